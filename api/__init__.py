@@ -1,0 +1,1 @@
+"""kinestream: an always-on, event-streaming GPU profiler."""

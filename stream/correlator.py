@@ -1,0 +1,164 @@
+"""Links GPU work to the call that launched it, and that call to its op and annotation."""
+
+import numpy as np
+
+from .batch import Shipment
+from .kinds import CALLS, GPU_WORK, LINKED, Kind
+from .rows import NO_ROWS, NO_TIME, Array, Rows
+from .scopes import Scopes
+from .tables import IdTable
+
+WAIT_NS = 5 * 10**9
+# No process makes 2**32 CUDA calls in an hour. An older match is another call with the same id.
+STALE_NS = 3600 * 10**9
+
+_SPANS = frozenset({Kind.CPU_OP, Kind.USER_ANNOTATION})
+_LAUNCHED = GPU_WORK | {Kind.CUDA_SYNC}
+_LINKS = ("op_id", "op", "annotation_id", "annotation")
+_HINTS = ("buffer", "orphan", "deadline_ns")
+
+
+class Correlator:
+    """The links of one process. Records may come in any order; each comes out exactly once.
+
+    Calls and ops are retained by count, since a kernel can start long after its launch and one
+    graph launch owns many kernels. A record that lacks something waits for it, up to `wait_ns`
+    and up to `capacity` records, and then leaves with the links that are known.
+    """
+
+    def __init__(self, wait_ns: int = WAIT_NS, capacity: int = 1 << 17) -> None:
+        self._wait_ns = wait_ns
+        self._capacity = capacity
+        self._ops = IdTable(2 * capacity, "id", "name")
+        self._open_ops = NO_ROWS
+        self._scopes = Scopes(capacity // 4)
+        self._externals = IdTable(capacity, "correlation", "op_id", "deadline_ns")
+        self._launches = IdTable(capacity, "correlation", "start_ns", "tid", *_LINKS)
+        self._waiting_calls = NO_ROWS
+        self._waiting_work = NO_ROWS
+        self._watermark_ns = NO_TIME
+        self._buffers_done = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting_calls) + len(self._waiting_work)
+
+    def feed(self, shipment: Shipment) -> Rows:
+        """Take a shipment, and return every activity that is now as linked as it will be."""
+        rows = shipment.rows
+        others = rows.where(~rows.is_kind(LINKED))
+        if shipment.may_launch:
+            self._remember(others, shipment)
+        if len(others) == len(rows) and not self.waiting:
+            return others.without(*_HINTS)
+        rows = rows.replace(deadline_ns=np.full(len(rows), shipment.steady_ns + self._wait_ns))
+        calls = Rows.concat([self._waiting_calls, rows.where(rows.is_kind(CALLS))])
+        work = Rows.concat([self._waiting_work, rows.where(rows.is_kind(_LAUNCHED))])
+        calls = self._link_calls(calls, shipment)
+        work = self._link_work(work, shipment)
+        return Rows.concat(part.without(*_HINTS) for part in (others, calls, work))
+
+    def _remember(self, rows: Rows, shipment: Shipment) -> None:
+        self._ops.add(rows.only("id", "name").where(rows.is_kind(_SPANS) & (rows["id"] > 0)))
+        self._scopes.close(rows)
+        expiry = np.full(len(shipment.externals), shipment.steady_ns + STALE_NS)
+        self._externals.add(shipment.externals.replace(deadline_ns=expiry))
+        if shipment.watermark_ns is not None:
+            self._watermark_ns = shipment.watermark_ns
+            self._buffers_done = shipment.buffers_done
+            self._scopes.set_open(shipment.open_spans)
+            self._open_ops = shipment.open_spans.take(shipment.open_spans["id"].argsort())
+
+    def _link_calls(self, calls: Rows, shipment: Shipment) -> Rows:
+        if not len(calls):
+            return calls
+        op_ids = self._op_ids(calls, shipment.steady_ns)
+        # A correlation record precedes its call's. Once every earlier buffer is in and none came,
+        # the call has no op and need not wait.
+        knows_op = (op_ids != 0) | (calls["buffer"] < self._buffers_done)
+        ready = knows_op & (calls["start_ns"] < self._watermark_ns)
+        ready = self._or_out_of_time(ready, calls, shipment)
+        self._waiting_calls = calls.where(~ready)
+        calls = calls.replace(op_id=op_ids).where(ready)
+        if not len(calls):
+            return calls
+        calls = self._scopes.annotate(self._name_ops(calls))
+        # A driver call inside a runtime call shares its id. The outer one is the launch.
+        is_driver = calls["kind"] == Kind.CUDA_DRIVER
+        launches = calls.only("correlation", "start_ns", "tid", *_LINKS)
+        self._launches.add(launches.where(~is_driver & (calls["correlation"] >= 0)))
+        if is_driver.any():
+            launches = launches.where(is_driver & (calls["correlation"] >= 0))
+            self._launches.add(launches.where(self._find_launches(launches) < 0))
+        return calls
+
+    def _link_work(self, work: Rows, shipment: Shipment) -> Rows:
+        if not len(work):
+            return work
+        slots = self._find_launches(work)
+        ready = self._or_out_of_time((slots >= 0) | work["orphan"], work, shipment)
+        self._waiting_work = work.where(~ready)
+        work, slots = work.where(ready), slots[ready]
+        if not len(work):
+            return work
+        links = {name: self._launches.get(name, slots, work[name]) for name in _LINKS}
+        # Without its launch, work can still have an op: from its source, or a correlation record.
+        alone = ((slots < 0) | (work["op_id"] != 0)).nonzero()[0]
+        if len(alone):
+            rows = work.take(alone)
+            rows = self._name_ops(rows.replace(op_id=self._op_ids(rows, shipment.steady_ns)))
+            for name in ("op_id", "op"):
+                links[name] = links[name].copy()
+                links[name][alone] = rows[name]
+        return work.replace(
+            launch_ns=self._launches.get("start_ns", slots, work["launch_ns"]),
+            launch_tid=self._launches.get("tid", slots, work["launch_tid"]),
+            **links,
+        )
+
+    def _find_launches(self, rows: Rows) -> Array:
+        slots = self._launches.find(rows["correlation"])
+        launched_ns = self._launches.get("start_ns", slots, rows["start_ns"])
+        return np.where(np.abs(rows["start_ns"] - launched_ns) < STALE_NS, slots, -1)
+
+    def _op_ids(self, rows: Rows, steady_ns: int) -> Array:
+        given, slots = rows["op_id"], self._externals.find(rows["correlation"])
+        stale = self._externals.get("deadline_ns", slots, given) <= steady_ns
+        return self._externals.get("op_id", np.where(stale | (given != 0), -1, slots), given)
+
+    def _name_ops(self, rows: Rows) -> Rows:
+        """Add each op's name. An id whose op is unknown leads nowhere, and is removed."""
+        ids = rows["op_id"]
+        slots = self._ops.find(ids)
+        names, known = self._ops.get("name", slots, rows["op"]), slots >= 0
+        if len(self._open_ops):
+            at = self._open_ops["id"][:-1].searchsorted(ids)
+            is_open = (self._open_ops["id"].take(at) == ids) & (ids > 0)
+            names = np.where(is_open, self._open_ops["name"].take(at), names)
+            known |= is_open
+        if "op" in rows.columns:  # from a rolled file whose op is in the file before
+            known |= rows["op"] != ""
+        return rows.replace(op_id=np.where(known, ids, 0), op=names)
+
+    def _or_out_of_time(self, ready: Array, rows: Rows, shipment: Shipment) -> Array:
+        ready = ready | (rows["deadline_ns"] <= shipment.steady_ns) | shipment.final
+        ready[(~ready).nonzero()[0][: -self._capacity]] = True
+        return ready
+
+
+class Unwrapper:
+    """Widens CUPTI's 32-bit correlation ids, so that one is never taken for an earlier one."""
+
+    def __init__(self) -> None:
+        self._latest: int | None = None
+
+    def widen(self, ids: Array) -> Array:
+        ids = ids.astype(np.int64)
+        if not len(ids):
+            return ids
+        previous = int(ids[0]) if self._latest is None else self._latest
+        steps = np.diff(ids, prepend=previous).astype(np.int32)
+        widened = previous + steps.cumsum(dtype=np.int64)
+        self._latest = int(widened[-1])
+        # Only a straggler from just before the first id that was seen can fall below zero.
+        return np.where(widened < 0, ids, widened)

@@ -1,0 +1,21 @@
+"""The failures that are the user's to fix."""
+
+
+class KinestreamError(Exception):
+    """An expected failure. Its message is one line that names the cause."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for any exception, looking through the groups that trio wraps around it."""
+    error = innermost_error(error)
+    if isinstance(error, KinestreamError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"{type(error).__name__}: {error}"
+
+
+def innermost_error(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

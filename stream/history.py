@@ -1,0 +1,45 @@
+"""The most recent batches, in bounded memory."""
+
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+
+from .batch import Batch
+from .rows import NO_ROWS
+
+_BATCH_OVERHEAD_BYTES = 4096
+_SAMPLED_ROWS = 32
+
+
+def weight_of(batch: Batch) -> int:
+    """About how many bytes holding this batch keeps alive."""
+    size = _BATCH_OVERHEAD_BYTES + sum(column.nbytes for column in batch.rows.columns.values())
+    if len(batch):
+        # Most text is shared with other batches and free. Text that is not repeats in no sample.
+        sample = np.arange(0, len(batch), max(len(batch) // _SAMPLED_ROWS, 1))
+        for column in ("name", "metadata"):
+            lengths = sorted(map(len, set(batch[column].take(sample).tolist())))
+            if 2 * len(lengths) > len(sample):
+                size += len(batch) * lengths[len(lengths) // 2]
+    return size
+
+
+class History:
+    def __init__(self, limit_bytes: int = 64 << 20) -> None:
+        self._limit_bytes = limit_bytes
+        self._bytes = 0
+        self._batches: deque[tuple[Batch, int]] = deque()
+
+    def add(self, batch: Batch) -> None:
+        if not len(batch) and not batch.losses:
+            return
+        weight = weight_of(batch)
+        self._batches.append((replace(batch, open_spans=NO_ROWS), weight))
+        self._bytes += weight
+        while self._bytes > self._limit_bytes and len(self._batches) > 1:
+            self._bytes -= self._batches.popleft()[1]
+
+    def batches(self) -> list[Batch]:
+        """Oldest first."""
+        return [batch for batch, _ in self._batches]

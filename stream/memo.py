@@ -1,0 +1,40 @@
+"""A bounded cache that is read a column at a time."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class Memo(dict[K, V]):
+    """Computes a value the first time its key is asked for. Starts over when it is full.
+
+    A hit is a plain dict lookup, several times cheaper than one through `functools.lru_cache`.
+    """
+
+    def __init__(self, compute: Callable[[K], V], limit: int = 1 << 15) -> None:
+        self._compute = compute
+        self._limit = limit
+
+    def __missing__(self, key: K) -> V:
+        if len(self) >= self._limit:
+            self.clear()
+        value = self[key] = self._compute(key)
+        return value
+
+    def column(self, keys: NDArray[Any], dtype: DTypeLike = object) -> NDArray[Any]:
+        return np.fromiter(map(self.__getitem__, keys.tolist()), dtype, len(keys))
+
+
+def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.uint32]]:
+    """The distinct objects of a column, and for each row the index of its own."""
+    items = values.tolist()
+    distinct = list(dict.fromkeys(items))
+    if len(distinct) == 1:
+        return distinct, np.zeros(len(items), np.uint32)
+    index = {value: at for at, value in enumerate(distinct)}
+    return distinct, np.fromiter(map(index.__getitem__, items), np.uint32, len(items))

@@ -1,0 +1,117 @@
+"""From shipments to sinks: correlate, count, fan out, and drain at the end."""
+
+import traceback
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+import trio
+
+from .batch import Batch, Shipment
+from .correlator import Correlator
+from .errors import describe, innermost_error
+from .fanout import Outlet
+from .gpu_spans import GpuSpans
+from .kinds import ALL_KINDS, Kind
+from .process import Process
+from .rows import Rows
+from .session import Session
+
+Source = Callable[[trio.MemorySendChannel[Shipment], Session], Awaitable[None]]
+Sink = Callable[[Outlet, Session], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class NamedSink:
+    name: str
+    run: Sink
+    # How long it may take no batch before it is no longer waited for.
+    patience_s: float = 30.0
+
+
+class _Linker:
+    """What the pipeline holds for one process."""
+
+    def __init__(self) -> None:
+        self._correlator = Correlator()
+        self._gpu_spans = GpuSpans()
+        self.latest: Shipment | None = None
+
+    def feed(self, shipment: Shipment, kinds: frozenset[Kind]) -> Batch:
+        self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
+        rows = self._correlator.feed(shipment)
+        if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.derives_spans:
+            rows = Rows.concat([rows, self._gpu_spans.feed(rows, shipment)])
+        open_spans = shipment.open_spans
+        # Only now, since unwanted calls and ops still carry the links of wanted kernels.
+        if kinds != ALL_KINDS:
+            rows, open_spans = (part.where(part.is_kind(kinds)) for part in (rows, open_spans))
+        return Batch(
+            shipment.process, rows, shipment.clock_ns, open_spans, shipment.losses, shipment.final
+        )
+
+
+class Pipeline:
+    def __init__(self, session: Session, sinks: list[NamedSink]) -> None:
+        self._session = session
+        self._sinks = [(sink, Outlet(f"sink:{sink.name}", session.ledger)) for sink in sinks]
+        self._linkers: dict[Process, _Linker] = {}
+        session.outlets += [outlet for _, outlet in self._sinks]
+
+    async def run(self, shipments: trio.MemoryReceiveChannel[Shipment]) -> None:
+        """Run until the senders close, then deliver what is held and let the sinks finish."""
+        async with trio.open_nursery() as nursery:
+            ending = trio.Event()
+            for sink, outlet in self._sinks:
+                nursery.start_soon(self._supervise, sink, outlet, ending)
+            async for shipment in shipments:
+                await self._take(shipment)
+            for linker in list(self._linkers.values()):
+                assert linker.latest is not None
+                await self._take(replace(linker.latest, open_spans=Rows(), final=True))
+            for _, outlet in self._sinks:
+                outlet.finish()
+            ending.set()
+
+    async def _take(self, shipment: Shipment) -> None:
+        session, process = self._session, shipment.process
+        if process not in self._linkers:
+            self._linkers[process] = _Linker()
+            session.processes.append(process)
+        session.simulated |= process.simulated
+        batch = self._linkers[process].feed(shipment, session.config.activities)
+        if shipment.final:
+            del self._linkers[process]
+            session.processes.remove(process)
+        for loss in batch.losses:
+            session.ledger.add(loss.stage, loss.reason, loss.count)
+        session.totals.add(batch.rows)
+        for sink, outlet in self._sinks:
+            if not session.live:
+                await outlet.wait_for_room(sink.patience_s)
+            outlet.offer(batch)
+
+    async def _supervise(self, sink: NamedSink, outlet: Outlet, ending: trio.Event) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._give_up_if_hung, sink, outlet, ending, nursery.cancel_scope)
+            try:
+                await sink.run(outlet, self._session)
+                outlet.abandon("sink_ended")
+            except Exception as error:
+                outlet.abandon("sink_failed")
+                frame = traceback.extract_tb(innermost_error(error).__traceback__)[-1]
+                place = f"{frame.filename}:{frame.lineno}"
+                text = f"sink {sink.name} failed, and the others go on: {describe(error)} ({place})"
+                self._session.observers.log(text, "error")
+            nursery.cancel_scope.cancel()
+
+    async def _give_up_if_hung(
+        self, sink: NamedSink, outlet: Outlet, ending: trio.Event, scope: trio.CancelScope
+    ) -> None:
+        await ending.wait()
+        delivered = None
+        while delivered != outlet.delivered:
+            delivered = outlet.delivered
+            await trio.sleep(sink.patience_s)
+        outlet.abandon("sink_stalled")
+        self._session.observers.log(f"sink {sink.name} hangs and was left behind", "warning")
+        scope.cancel()

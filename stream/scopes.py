@@ -1,0 +1,89 @@
+"""Which annotation a call was made in."""
+
+import numpy as np
+
+from .batch import FOREVER
+from .intervals import innermost_on_lane
+from .kinds import Kind
+from .rows import NO_ROWS, NO_TIME, Array, Rows
+from .tables import Ring
+
+
+class _Spans:
+    """Recent and open spans of one sort, searched by thread and time."""
+
+    def __init__(self, capacity: int, *names: str) -> None:
+        self._names = ("tid", "start_ns", "end_ns", *names)
+        self._closed = Ring(capacity, *self._names)
+        self._open = NO_ROWS
+        self._forgotten_ns = NO_TIME
+
+    def close(self, rows: Rows, mask: Array) -> None:
+        if not mask.any():
+            return
+        rows, ring = rows.only(*self._names).where(mask), self._closed
+        slots = ring.next_slots(len(rows))
+        leaving = [rows["end_ns"][: -ring.capacity]]
+        if ring.added:
+            leaving.append(ring["end_ns"].take(slots[slots < ring.added]))
+        self._forgotten_ns = int(np.concatenate(leaving).max(initial=self._forgotten_ns))
+        ring.add(rows)
+
+    def set_open(self, rows: Rows) -> None:
+        self._open = rows.replace(end_ns=np.full(len(rows), FOREVER)).only(*self._names)
+
+    def around(self, tids: Array, times: Array) -> tuple[Rows, Array]:
+        """Some spans, and for each time the index of the innermost one on its thread, or -1."""
+        spans, ring = self._open, self._closed
+        if ring.added and len(times):
+            near = ((ring["end_ns"] > times.min()) & (ring["start_ns"] <= times.max())).nonzero()[0]
+            spans = Rows.concat([ring.take(near), spans])
+        found = innermost_on_lane((spans["tid"], spans["start_ns"], spans["end_ns"]), tids, times)
+        # The right span may be forgotten, and the one around it would be a wrong answer.
+        found[times < self._forgotten_ns] = -1
+        return spans, found
+
+
+class Scopes:
+    """Finds annotations by time, so they may close in any order and need no CUPTI id."""
+
+    def __init__(self, capacity: int) -> None:
+        self._annotations = _Spans(capacity, "id", "name")
+        self._backward_ops = _Spans(capacity, "origin_tid")
+
+    def close(self, rows: Rows) -> None:
+        self._annotations.close(rows, _is_scope(rows))
+        if "origin_tid" in rows.columns:
+            self._backward_ops.close(rows, _works_for_another(rows))
+
+    def set_open(self, rows: Rows) -> None:
+        self._annotations.set_open(rows.where(_is_scope(rows)))
+        self._backward_ops.set_open(rows.where(_works_for_another(rows)))
+
+    def annotate(self, calls: Rows) -> Rows:
+        """Give each call the innermost annotation on its thread.
+
+        Autograd's threads seldom have one; they take that of the thread they work for.
+        """
+        ids, names = np.zeros(len(calls), np.int64), calls["annotation"].copy()
+
+        def look_up(asked: Array, tids: Array) -> Array:
+            spans, found = self._annotations.around(tids, calls["start_ns"].take(asked))
+            hit = found >= 0
+            ids[asked[hit]] = spans["id"].take(found[hit])
+            names[asked[hit]] = spans["name"].take(found[hit])
+            return asked[~hit]
+
+        bare = look_up(np.arange(len(calls)), calls["tid"])
+        if len(bare):
+            ops, found = self._backward_ops.around(calls["tid"][bare], calls["start_ns"][bare])
+            look_up(bare[found >= 0], ops["origin_tid"].take(found[found >= 0]))
+        return calls.replace(annotation_id=ids, annotation=names)
+
+
+def _is_scope(rows: Rows) -> Array:
+    return np.asarray((rows["kind"] == Kind.USER_ANNOTATION) & ~rows["detached"])
+
+
+def _works_for_another(rows: Rows) -> Array:
+    return np.asarray((rows["origin_tid"] != 0) & (rows["origin_tid"] != rows["tid"]))

@@ -1,0 +1,53 @@
+"""Making any name safe to show."""
+
+import hashlib
+import re
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BRACKETS = re.compile(r"[<>()]")
+_FUNCTOR = re.compile(
+    r"\b(?!gpu_kernel|[AB]?(?:Un|Bin)aryFunctor)"
+    r"(?:cutlass_\w+|launch_\w+|\w{0,60}(?:Functor|_functor|_kernel|Ops)\w*)"
+)
+LABEL_LENGTH = 96
+
+
+def valid_unicode(text: str) -> str:
+    """Replace lone surrogates, which no UTF-8 output can hold."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def printable(text: str) -> str:
+    """The text on one line, with nothing in it that a terminal would act on."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], valid_unicode(text))
+
+
+def short_label(name: str, stem: str | None = None) -> str:
+    """The name if it is short; otherwise its stem and a hash that keeps different names apart."""
+    stem = name if stem is None else stem
+    if stem == name and len(name) <= LABEL_LENGTH:
+        return name
+    digest = hashlib.blake2s(name.encode(), digest_size=4).hexdigest()
+    return f"{stem[: LABEL_LENGTH - 9]}#{digest}"
+
+
+def kernel_label(name: str) -> str:
+    """A kernel's name without its template and function arguments, the same in every run."""
+    bare = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    outside, depth, position = [], 0, 0
+    for bracket in _BRACKETS.finditer(bare):
+        if depth == 0:
+            outside.append(bare[position : bracket.start()])
+        depth = depth + 1 if bracket[0] in "<(" else max(depth - 1, 0)
+        position = bracket.end()
+    if depth == 0:
+        outside.append(bare[position:])
+    stem = "".join(outside).strip()
+    if bare != stem:
+        stem = stem.rpartition(" ")[2].removeprefix("at::native::")  # after the return type
+    # PyTorch and CUTLASS run hundreds of kernels through a few wrappers; this tells them apart.
+    arguments = bare.partition("<")[2]
+    if (functor := _FUNCTOR.search(arguments)) and bare.startswith(("at::native::", "cutlass::")):
+        stem = f"{stem}<{functor[0]}>"
+    return short_label(name, stem or name)

@@ -1,0 +1,68 @@
+"""Running totals of a session, for its closing summary."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .kinds import GPU_WORK, Kind
+from .memo import factorize
+from .rows import Rows
+
+MAX_PAIRS = 1 << 14
+
+
+@dataclass
+class KernelTotal:
+    kernel: str
+    op: str
+    count: int = 0
+    total_ns: int = 0
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._by_kind = np.zeros(len(Kind), np.int64)
+        self.gpu_work = 0
+        self.linked = 0  # GPU work with an op
+        self.kernel_ns = 0
+        self._pairs: dict[tuple[str, str], KernelTotal] = {}
+
+    @property
+    def by_kind(self) -> dict[Kind, int]:
+        return {kind: count for kind, count in zip(Kind, self._by_kind.tolist(), strict=True)}
+
+    @property
+    def activities(self) -> int:
+        return int(self._by_kind.sum())
+
+    def add(self, rows: Rows) -> None:
+        if not len(rows):
+            return
+        self._by_kind += np.bincount(rows["kind"], minlength=len(Kind))
+        is_work = rows.is_kind(GPU_WORK)
+        if not is_work.any():
+            return
+        self.gpu_work += int(is_work.sum())
+        self.linked += int(np.count_nonzero(rows["op_id"][is_work]))
+        kernels = rows.only("name", "op", "start_ns", "end_ns").where(rows["kind"] == Kind.KERNEL)
+        if len(kernels):
+            self._add_kernels(kernels)
+
+    def _add_kernels(self, kernels: Rows) -> None:
+        (names, name_at), (ops, op_at) = factorize(kernels["name"]), factorize(kernels["op"])
+        pairs, pair_at = np.unique(name_at.astype(np.int64) * len(ops) + op_at, return_inverse=True)
+        sums = np.zeros(len(pairs), np.int64)
+        np.add.at(sums, pair_at, kernels["end_ns"] - kernels["start_ns"])
+        self.kernel_ns += int(sums.sum())
+        counts = np.bincount(pair_at).tolist()
+        for pair, count, total_ns in zip(pairs.tolist(), counts, sums.tolist(), strict=True):
+            key = names[pair // len(ops)], ops[pair % len(ops)]
+            total = self._pairs.get(key) or self._pairs.setdefault(key, KernelTotal(*key))
+            total.count += count
+            total.total_ns += total_ns
+        if len(self._pairs) > MAX_PAIRS:
+            self._pairs = {(t.kernel, t.op): t for t in self.top_kernels(MAX_PAIRS // 2)}
+
+    def top_kernels(self, count: int) -> list[KernelTotal]:
+        """The pairs of kernel and op that took the most GPU time."""
+        return sorted(self._pairs.values(), key=lambda total: -total.total_ns)[:count]
