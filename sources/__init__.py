@@ -1,0 +1,1 @@
+"""Where activities come from: the collector in a job, trace files, the simulator."""

@@ -1,0 +1,137 @@
+"""The source that collectors connect to, over a Unix socket."""
+
+import contextlib
+import errno
+import math
+import socket
+import time
+from collections.abc import Callable
+
+import trio
+
+from ..stream.batch import Shipment
+from ..stream.session import Session
+from . import wire
+from .decoder import Decoder
+from .peers import Peer
+
+MAX_CONNECTIONS = 1024
+GREETING_SECONDS = 10.0
+_RECEIVE_BYTES = 1 << 20
+
+
+class Collectors:
+    """Serves every collector that connects. A bad one costs only its own connection."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        self._peers: list[Peer] = []
+        self._connections: set[trio.SocketStream] = set()
+        self._accepting = trio.CancelScope()
+        self._grace_s = math.inf
+        self.has_had_peers = False
+
+    def finish(self, grace_s: float) -> None:
+        """End once all have left, or after `grace_s` and what they have sent by then."""
+        self._grace_s = min(self._grace_s, grace_s)
+        self._accepting.cancel()
+
+    async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+        self._listener.setblocking(False)
+        async with trio.open_nursery() as nursery:
+
+            def serve(stream: trio.SocketStream) -> None:
+                self._connections.add(stream)
+                nursery.start_soon(self._serve, stream, send, session)
+
+            with self._accepting:
+                while True:
+                    await trio.lowlevel.wait_readable(self._listener)
+                    if not self._accept_waiting(serve):
+                        await trio.sleep(0.1)
+            # A job can end before the agent has started; its connection is still in the backlog.
+            finishing_at = trio.current_time()
+            self._accept_waiting(serve)
+            while self._connections and trio.current_time() < finishing_at + self._grace_s:
+                await trio.sleep(0.01 if self._grace_s < math.inf else 0.2)
+                self._accept_waiting(serve)
+            for stream in self._connections:
+                with contextlib.suppress(OSError):
+                    stream.socket.shutdown(socket.SHUT_RD)  # what is buffered can still be read
+
+    def _accept_waiting(self, serve: Callable[[trio.SocketStream], None]) -> bool:
+        """Returns False if some have to stay in the backlog."""
+        while len(self._connections) < MAX_CONNECTIONS:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:
+                return error.errno == errno.EAGAIN
+            serve(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
+        return False
+
+    async def _serve(
+        self, stream: trio.SocketStream, send: trio.MemorySendChannel[Shipment], session: Session
+    ) -> None:
+        connection = _Connection(stream, session, self._peers)
+        async with stream:
+            try:
+                await connection.read(send)
+            except wire.ProtocolError as error:
+                session.observers.warn_once(f"closed a connection to the collector socket: {error}")
+                session.ledger.add("socket", "bad_frame", 1)
+        if connection.peer:
+            self.has_had_peers = True
+            self._peers.remove(connection.peer)
+            await send.send(connection.last_shipment())
+        self._connections.remove(stream)
+
+
+class _Connection:
+    def __init__(self, stream: trio.SocketStream, session: Session, peers: list[Peer]) -> None:
+        self._stream = stream
+        self._session = session
+        self._peers = peers
+        self._reader = wire.FrameReader()
+        self._decoder: Decoder | None = None
+        self._cut_short = 0
+        self.peer: Peer | None = None
+
+    async def read(self, send: trio.MemorySendChannel[Shipment]) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            await self._stream.send_all(wire.settings_frame(self._session.config.collection, 1))
+        greeting_deadline = trio.current_time() + GREETING_SECONDS
+        while data := await self._receive(math.inf if self.peer else greeting_deadline):
+            for frame in self._reader.feed(data):
+                if isinstance(frame, dict):
+                    self._learn(frame)
+                else:
+                    await send.send(self._decode(frame))
+        self._cut_short = self._reader.unfinished_records()
+
+    async def _receive(self, deadline: float) -> bytes | bytearray:
+        with trio.move_on_at(deadline):
+            try:
+                return await self._stream.receive_some(_RECEIVE_BYTES)
+            except trio.BrokenResourceError:  # it left without reading its settings
+                return b""
+        raise wire.ProtocolError(f"it sent no greeting in {GREETING_SECONDS:g} s")
+
+    def _learn(self, facts: dict[str, str]) -> None:
+        if self.peer is None:
+            self.peer = Peer(facts, self._peers)
+            self._peers.append(self.peer)
+            self._decoder = Decoder(self.peer.process, self._session.observers.warn_once)
+        self.peer.learn(facts, self._session.observers)
+
+    def _decode(self, raw: wire.RawShipment) -> Shipment:
+        if self.peer is None or self._decoder is None:
+            raise wire.ProtocolError("it sent a shipment before its greeting")
+        shipment = self._decoder.decode(raw, time.monotonic_ns())
+        self.peer.see(shipment)
+        return shipment
+
+    def last_shipment(self) -> Shipment:
+        assert self.peer is not None and self._decoder is not None
+        shipment = self._decoder.finish(self._cut_short, time.monotonic_ns())
+        self.peer.see(shipment)
+        return shipment

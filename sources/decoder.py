@@ -1,0 +1,189 @@
+"""Turns one collector's raw shipments into columns. No I/O."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..stream.batch import FOREVER, Shipment
+from ..stream.correlator import Unwrapper
+from ..stream.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
+from ..stream.losses import Loss
+from ..stream.memo import Memo
+from ..stream.metadata import decode_metadata, join_metadata
+from ..stream.process import Process
+from ..stream.rows import NO_ROWS, Array, Rows, default_column, kind_table
+from . import wire
+from .syncs import Syncs
+from .texts import TextType, describe_text
+
+MAX_TEXT_BYTES = 16 << 20
+# Times outside 1970 to 2116 are garbage, and would overflow in later arithmetic.
+_LATEST_NS = 1 << 62
+
+_CATEGORIES = np.array([kind.label for kind in Kind], object)
+_KNOWN = kind_table(ALL_KINDS).copy()
+_KNOWN[[wire.EXTERNAL, wire.CUDA_EVENT, wire.THREAD_NAME]] = True
+_CORRELATED = kind_table(LINKED).copy()
+_CORRELATED[[wire.EXTERNAL, wire.CUDA_EVENT]] = True
+_TRANSFERS = kind_table(GPU_WORK - {Kind.KERNEL})
+_PLACED = (TextType.KERNEL, TextType.MEMCPY, TextType.MEMSET)
+
+
+class Decoder:
+    def __init__(self, process: Process, warn: Callable[[str], None]) -> None:
+        self._process = process
+        self._warn = warn
+        self._names = default_column("name", 256)
+        self._details = default_column("metadata", 256)
+        self._text_bytes = 0
+        self._described = Memo(self._describe, limit=4096)
+        self._unwrapper = Unwrapper()
+        self._syncs = Syncs()
+        self._open_spans: list[Rows] = []
+        self._still_open = NO_ROWS
+        self._may_launch = False
+        self._clock_ns = process.started_ns
+
+    def decode(self, raw: wire.RawShipment, steady_ns: int) -> Shipment:
+        if not 0 <= raw.watermark_ns < _LATEST_NS:
+            raise wire.ProtocolError("its watermark is not a time")
+        period = min(self._clock_ns, raw.watermark_ns), raw.watermark_ns
+        counts = dict(zip(wire.DROPS, raw.dropped, strict=True))
+        self._may_launch |= bool(raw.flags & wire.GPU_ON)
+        self._learn(raw.texts)
+        rows = externals = NO_ROWS
+        if len(raw.records):
+            rows, externals = self._sort_out(raw.records, counts)
+        complete, open_spans = bool(raw.flags & wire.COMPLETE), NO_ROWS
+        if complete:
+            open_spans, self._open_spans = Rows.concat(self._open_spans), []
+            ends = np.maximum(open_spans["start_ns"], raw.watermark_ns)
+            self._still_open = open_spans = open_spans.replace(end_ns=ends)
+            self._clock_ns = raw.watermark_ns
+            self._process.gpu_lag_ns = max(raw.watermark_ns - (raw.oldest_buffer_ns or FOREVER), 0)
+            rows = Rows.concat([rows, self._syncs.complete(NO_ROWS, raw.buffers_done)])
+        elif len(self._still_open):
+            spans = self._still_open
+            self._still_open = spans.where(~np.isin(spans["id"], rows["id"]))
+        return Shipment(
+            self._process,
+            rows,
+            externals,
+            watermark_ns=raw.watermark_ns if complete else None,
+            open_spans=open_spans,
+            buffers_done=raw.buffers_done,
+            clock_ns=self._clock_ns,
+            steady_ns=steady_ns,
+            may_launch=self._may_launch,
+            losses=tuple(Loss(*why, count, *period) for why, count in counts.items() if count),
+        )
+
+    def finish(self, cut_short: int, steady_ns: int) -> Shipment:
+        """The last shipment. Spans that the process never closed end where it was last seen."""
+        marked = [join_metadata(own, b'"unfinished":true') for own in self._still_open["metadata"]]
+        spans = self._still_open.replace(metadata=np.array(marked, object))
+        loss = Loss("collector", "job_died_mid_frame", cut_short, self._clock_ns, self._clock_ns)
+        return Shipment(
+            self._process,
+            Rows.concat([spans, self._syncs.complete(NO_ROWS, FOREVER)]),
+            clock_ns=self._clock_ns,
+            steady_ns=steady_ns,
+            may_launch=self._may_launch,
+            losses=(loss,) if cut_short else (),
+            final=True,
+        )
+
+    def _describe(self, text: tuple[int, bytes]) -> tuple[str, bytes]:
+        name, metadata = describe_text(*text, self._warn)
+        if text[0] in _PLACED and len(self._syncs.device_of_context) < 1024:
+            place = decode_metadata(metadata)
+            self._syncs.device_of_context[place["context"]] = place["device"] & 0x7FFF
+        return name, metadata
+
+    def _learn(self, texts: list[tuple[int, int, bytes]]) -> None:
+        for text_id, text_type, content in texts:
+            if text_id >= len(self._names):
+                more = 2 * text_id - len(self._names)
+                self._names = np.append(self._names, default_column("name", more))
+                self._details = np.append(self._details, default_column("metadata", more))
+            if text_id < wire.TEXT_IDS:
+                self._text_bytes += len(content)
+                if self._text_bytes > MAX_TEXT_BYTES:
+                    raise wire.ProtocolError(f"its names take more than {MAX_TEXT_BYTES:,} bytes")
+            self._names[text_id], self._details[text_id] = self._described[text_type, content]
+
+    def _sort_out(self, records: Array, counts: dict[tuple[str, str], int]) -> tuple[Rows, Rows]:
+        kinds = records["kind"].copy()
+        if not _KNOWN.take(kinds).all():
+            raise wire.ProtocolError("its shipment holds a record of an unknown kind")
+        if max(records["name"].max(), records["detail"].max()) >= len(self._names):
+            raise wire.ProtocolError("its shipment uses a name that it never sent")
+        ids, correlated = records["id"].copy(), _CORRELATED.take(kinds).nonzero()[0]
+        ids[correlated] = self._unwrapper.widen(ids.take(correlated))
+
+        for record in records[kinds == wire.THREAD_NAME]:
+            name = self._names[record["name"]]
+            self._process.name_thread(self._process.pid, int(record["tid"]), name)
+        if len(at := (kinds == wire.CUDA_EVENT).nonzero()[0]):
+            self._syncs.note_events(records["value"][at], ids[at], records["tid"][at])
+        at = (kinds == wire.EXTERNAL).nonzero()[0]
+        externals = Rows({"correlation": ids.take(at), "op_id": records["value"].take(at)})
+
+        is_activity, is_open = kinds < wire.EXTERNAL, records["flags"] & wire.OPEN != 0
+        if len(at := (is_activity & is_open).nonzero()[0]):
+            self._open_spans = [*self._open_spans[-7:], self._rows(records.take(at), ids.take(at))]
+        closed = is_activity & ~is_open
+        closed &= self._has_times(records, closed, counts)
+        if len(at := (closed & (kinds == Kind.CUDA_SYNC)).nonzero()[0]):
+            syncs = self._rows(records.take(at), ids.take(at)).replace(id=records["value"][at])
+            overflow = self._syncs.complete(syncs, 0)
+        else:
+            overflow = NO_ROWS
+        at = (closed & (kinds != Kind.CUDA_SYNC)).nonzero()[0]
+        return Rows.concat([self._rows(records.take(at), ids.take(at)), overflow]), externals
+
+    def _has_times(
+        self, records: Array, closed: Array, counts: dict[tuple[str, str], int]
+    ) -> Array:
+        starts, ends = records["start_ns"], records["end_ns"]
+        good: Array = (starts > 0) & (ends >= starts) & (ends < _LATEST_NS)
+        bad = closed & ~good
+        if bad.any():
+            unfinished = int(np.count_nonzero(bad & (records["flags"] & wire.FORCED != 0)))
+            counts["cupti", "unfinished_at_stop"] = unfinished
+            counts["cupti", "invalid_time"] = int(bad.sum()) - unfinished
+            if counts["cupti", "invalid_time"]:
+                self._warn(
+                    "CUPTI gave records with no valid time, often a sign that it has run out of "
+                    "device memory; they are counted as dropped and left out of all durations"
+                )
+        return good
+
+    def _rows(self, records: Array, ids: Array) -> Rows:
+        kinds, values = records["kind"].copy(), records["value"]
+        columns = {
+            "kind": kinds,
+            "category": _CATEGORIES.take(kinds),
+            "name": self._names.take(records["name"]),
+            "metadata": self._details.take(records["detail"]),
+            "start_ns": records["start_ns"].copy(),
+            "end_ns": records["end_ns"].copy(),
+            "pid": np.full(len(records), self._process.pid),
+            "tid": records["tid"].astype(np.int64),
+            "id": ids,
+        }
+        origins, linked = records["origin"].astype(np.int64), _CORRELATED.take(kinds)
+        if (is_op := kinds == Kind.CPU_OP).any():
+            columns["sequence"] = np.where(is_op, values, -1)
+            columns["origin_tid"] = np.where(is_op, origins, 0)
+        if (detached := records["flags"] & wire.DETACHED != 0).any():
+            columns["detached"] = detached
+        if linked.any():
+            columns["id"] = np.where(linked, 0, ids)
+            columns["correlation"] = np.where(linked, ids, -1)
+            columns["device"] = records["device"].copy()
+            columns["buffer"] = origins
+        if (moved := _TRANSFERS.take(kinds)).any():
+            duration_ns = np.maximum(columns["end_ns"] - columns["start_ns"], 1)
+            columns["gb_per_s"] = np.where(moved, values / duration_ns, np.nan)
+        return Rows(columns)

@@ -1,0 +1,41 @@
+"""The environment that makes a job load the collector. Light to import."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ..stream.config import Collection
+from ..stream.errors import KinestreamError
+
+_SOURCES = Path(__file__).parent
+_INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH",)
+
+
+def collector_path() -> Path:
+    path = _SOURCES / "native" / "libcollector.abi3.so"
+    if not path.exists():
+        raise KinestreamError(f"{path} is missing; reinstall kinestream with a C compiler present")
+    return path
+
+
+def job_variables(
+    environment: Mapping[str, str],
+    socket_path: str,
+    collection: Collection,
+    warn: Callable[[str], None],
+) -> dict[str, str]:
+    """The variables to add to `environment`."""
+    collector, site = str(collector_path()), str(_SOURCES / "site")
+    others = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path != site]
+    variables = {
+        "KINESTREAM_COLLECTOR": collector,
+        "KINESTREAM_AGENT_SOCKET": socket_path,
+        "KINESTREAM_COLLECT": str(collection.mask),
+        "PYTHONPATH": os.pathsep.join([site, *others] if any(others) else [site]),
+    }
+    for name in _INJECTION_VARIABLES:
+        if environment.get(name) in (None, "", collector, environment.get("KINESTREAM_COLLECTOR")):
+            variables[name] = collector
+        else:
+            warn(f"{name} already names another tool ({environment[name]}), which keeps it")
+    return variables

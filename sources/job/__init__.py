@@ -1,0 +1,76 @@
+"""The Python that runs inside a profiled job.
+
+The job may have another environment and any Python from 3.8, so this package uses the standard
+library only and imports nothing else of kinestream. A process that never imports torch and never
+annotates pays for this file alone.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from ctypes import CDLL
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+def collector() -> CDLL | None:
+    """The running collector, started if need be; None if this process is not profiled."""
+    from .library import start
+
+    return start()
+
+
+def install() -> None:
+    """Observe torch: now if it is imported, and otherwise as soon as it is."""
+    if "torch" in sys.modules:
+        _observe(sys.modules["torch"])
+    elif _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def _observe(torch: ModuleType) -> None:
+    if _finder in sys.meta_path:
+        sys.meta_path.remove(_finder)
+    from .pytorch import observe
+
+    observe(torch)
+
+
+class _TorchFinder:
+    """Lets the usual finders find torch, and runs `_observe` once its import has finished."""
+
+    _searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        from importlib.util import find_spec
+
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        loader = spec.loader if spec else None
+        # A loader that is a class, or has slots, serves other modules too.
+        if loader is None or isinstance(loader, type) or not hasattr(loader, "__dict__"):
+            return spec
+        execute = loader.exec_module
+
+        def execute_and_observe(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)
+            execute(module)
+            if module.__name__ == "torch":
+                _observe(module)
+
+        vars(loader)["exec_module"] = execute_and_observe
+        return spec
+
+
+_finder = _TorchFinder()

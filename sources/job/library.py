@@ -1,0 +1,35 @@
+"""Loads the collector into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+
+from .hooks import install_hooks
+
+NATIVE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "native")
+
+_library: ctypes.CDLL | None = None
+_has_failed = False
+
+
+def start() -> ctypes.CDLL | None:
+    global _library, _has_failed
+    path = os.environ.get("KINESTREAM_COLLECTOR")
+    if not path or _has_failed:
+        return None
+    if _library is None:
+        try:
+            _library = ctypes.CDLL(path)
+        except OSError as error:
+            _has_failed = True
+            print(f"kinestream: this process is not profiled: {error}", file=sys.stderr)
+            return None
+        install_hooks(_library)
+    return _library if _library.ks_start() else None
+
+
+def encode(text: str) -> bytes:
+    """Any string as a C string. The agent replaces what is not UTF-8."""
+    return text.replace("\0", "\ufffd").encode(errors="surrogatepass")

@@ -1,0 +1,184 @@
+/* Start, stop, fork, and the round in which the shipper collects and sends. */
+#include "internal.h"
+
+/* Under the 100 ms promised, and over CUPTI's flush period, whose end asks for a round. */
+#define PERIOD_NS (90 * MILLISECOND)
+/* An exiting job waits this long for an agent that takes nothing, and at most the second. */
+#define PATIENCE_NS (3 * SECOND)
+#define LONGEST_FLUSH_NS (10 * SECOND)
+
+enum state { STOPPED, RUNNING, FORKED, LEAVING };
+
+_Atomic uint32_t collect_mask, settings_serial;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic(enum state) state;
+static _Atomic pid_t owner;
+static void (*watcher)(uint32_t collect);
+static struct worker shipper = WORKER_INIT;
+
+/* The shipper's own. Connections are numbered, to tell which of them knows a text. */
+static uint32_t connection, applied_serial;
+static bool connected;
+
+static void set_mask_locked(uint32_t collect)
+{
+    if (atomic_exchange(&collect_mask, collect) != collect && watcher)
+        watcher(collect);
+}
+
+void ks_watch_settings(void (*new_watcher)(uint32_t))
+{
+    pthread_mutex_lock(&lock);
+    watcher = new_watcher;
+    watcher(collect_mask);
+    pthread_mutex_unlock(&lock);
+}
+
+static bool take_settings(void)
+{
+    struct ks_settings settings = {0};
+    if (!link_receive(&settings))
+        return false;
+    pthread_mutex_lock(&lock);
+    if (settings.serial && state == RUNNING) {
+        queue_set_limit(settings.backlog_mb);
+        set_mask_locked(settings.collect);
+        settings_serial = settings.serial;
+    }
+    pthread_mutex_unlock(&lock);
+    uint32_t serial = settings_serial;
+    if (cupti_has_applied(serial))
+        applied_serial = serial;
+    return true;
+}
+
+static bool collect_and_send(bool leaving)
+{
+    struct ks_shipment head = {.serial = applied_serial};
+    struct queue from_cupti = {0}, queue = {0};
+    /* In this order, the op around each launch taken here is among the spans, closed or open. */
+    buffers_progress(&head.buffers_done, &head.oldest_buffer_ns);
+    queue_take_shared(&from_cupti);
+    head.watermark_ns = wall_ns();
+    spans_collect(&queue, connection);
+    queue_append(&queue, &from_cupti);
+    head.flags = (leaving ? KS_GOODBYE : 0) | (cupti_was_on() ? KS_GPU_ON : 0);
+    return frames_send(&queue, head, connection);
+}
+
+static void ship(void)
+{
+    enum state at_start = state;
+    if (at_start == STOPPED)
+        return;
+    if (!connected && (connected = link_connect()))
+        connection++;
+    connected = connected && take_settings() && facts_send(connection) &&
+                collect_and_send(at_start == LEAVING) && at_start != LEAVING;
+    if (!connected)
+        link_close();
+    if (at_start == LEAVING)
+        atomic_compare_exchange_strong(&state, &at_start, STOPPED);
+}
+
+void ship_soon(void) { worker_ask(&shipper); }
+
+static void ship_and_wait(void)
+{
+    int64_t deadline_ns = steady_ns() + LONGEST_FLUSH_NS;
+    uint64_t ticket = worker_ask(&shipper);
+    while (!worker_wait(&shipper, ticket, 50 * MILLISECOND)) {
+        int64_t now_ns = steady_ns();
+        if (now_ns > deadline_ns || now_ns - link_progress_ns() > PATIENCE_NS)
+            break;
+    }
+}
+
+/* A child of vfork or of a raw clone runs no fork handler, and has none of our threads. */
+static bool is_running_here(void) { return state == RUNNING && owner == getpid(); }
+
+void ks_flush(void)
+{
+    if (is_running_here()) {
+        cupti_flush_and_wait(false);
+        ship_and_wait();
+    }
+}
+
+static void stop(bool exiting)
+{
+    if (!is_running_here())
+        return;
+    cupti_flush_and_wait(exiting);
+    pthread_mutex_lock(&lock);
+    if (exiting)
+        watcher = NULL; /* PyTorch's statics may be gone already */
+    set_mask_locked(0);
+    state = LEAVING;
+    pthread_mutex_unlock(&lock);
+    ship_and_wait();
+}
+
+void ks_stop(void) { stop(false); }
+void stop_at_exit(void) { stop(true); }
+
+/* Most children exec at once, so one gets its thread and socket only with its first span. */
+static void on_fork_in_child(void)
+{
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    shipper = (struct worker)WORKER_INIT;
+    connected = false;
+    connection++;
+    state = state == RUNNING || state == FORKED ? FORKED : STOPPED;
+    cupti_forget_after_fork();
+    link_forget_after_fork();
+    facts_forget_after_fork();
+    spans_forget_after_fork();
+    queue_forget_after_fork();
+    text_forget_after_fork();
+}
+
+static void run_locked(void)
+{
+    facts_describe_process();
+    owner = getpid();
+    state = RUNNING;
+    worker_start(&shipper, "kinestream", PERIOD_NS, ship);
+}
+
+void resume_after_fork(void)
+{
+    if (state != FORKED)
+        return;
+    pthread_mutex_lock(&lock);
+    if (state == FORKED)
+        run_locked();
+    pthread_mutex_unlock(&lock);
+}
+
+int ks_start(void)
+{
+    static bool has_handlers;
+    const char *path = getenv("KINESTREAM_AGENT_SOCKET"), *collect = getenv("KINESTREAM_COLLECT");
+    if (!path || !*path)
+        return 0;
+    pthread_mutex_lock(&lock);
+    bool is_new = state != RUNNING;
+    if (is_new) {
+        link_set_path(path);
+        /* The agent's settings follow, but the job's first ops should not wait for them. */
+        if (state != FORKED)
+            set_mask_locked(collect ? (uint32_t)strtoul(collect, NULL, 0) : ~KS_SHAPES);
+        if (!has_handlers) {
+            pthread_atfork(NULL, NULL, on_fork_in_child);
+            atexit(stop_at_exit);
+            has_handlers = true;
+        }
+        run_locked();
+    }
+    pthread_mutex_unlock(&lock);
+    if (is_new)
+        cupti_attach_if_cuda_runs();
+    return 1;
+}

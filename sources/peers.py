@@ -1,0 +1,80 @@
+"""Who a collector's process is: its rank, and whether it is a rank at all."""
+
+import socket
+from pathlib import Path
+
+from ..stream.batch import Shipment
+from ..stream.kinds import GPU_WORK, Kind
+from ..stream.observers import Observers
+from ..stream.process import Process
+from .wire import ProtocolError
+
+# torchrun's first: under srun, SLURM_PROCID numbers the launchers and not the ranks.
+_RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def _number(facts: dict[str, str], key: str) -> int | None:
+    text = facts.get(key, "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
+def _ancestors(pid: int) -> list[int]:
+    found: list[int] = []
+    while pid > 1 and len(found) < 16:
+        try:
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        except (OSError, IndexError, ValueError):
+            break
+        found.append(pid)
+    return found
+
+
+class Peer:
+    """A connected process and its place among the others."""
+
+    def __init__(self, facts: dict[str, str], others: list["Peer"]) -> None:
+        pid, started_ns = _number(facts, "pid"), _number(facts, "started_ns")
+        if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= 1 << 62:
+            raise ProtocolError("its greeting lacks a process id or a start time")
+        self.process = Process(pid, socket.gethostname(), started_ns=started_ns, helper=True)
+        by_pid = {peer.process.pid: peer for peer in others}
+        self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
+        self._rank_from: tuple[str, int] | None = None
+        self._has_ops = self._has_gpu_work = self._launched_ranks = False
+
+    def learn(self, facts: dict[str, str], observers: Observers) -> None:
+        process = self.process
+        process.name = process.pid_names[process.pid] = facts.get("name", "")
+        process.simulated = "simulated" in facts
+        for rank_variable, size_variable in _RANK_VARIABLES:
+            if (rank := _number(facts, rank_variable)) is not None and rank < 1 << 31:
+                process.rank, process.world_size = rank, _number(facts, size_variable)
+                self._rank_from = rank_variable, rank
+                break
+        if self._parent and self._parent._rank_from != self._rank_from:
+            self._parent._launched_ranks = True
+        if (version := _number(facts, "cupti_version")) is not None:
+            process.header = process.header | {"cupti_version": version}
+        process.gpu_status = facts.get("gpu", "")
+        if process.gpu_status not in ("", "on"):
+            observers.log_once(f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
+        if process.simulated:
+            observers.log_once("GPU activity is simulated: a stand-in for libcupti is loaded")
+        if "ops" in facts:
+            observers.warn_once(facts["ops"])
+
+    def see(self, shipment: Shipment) -> None:
+        """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""
+        if not self._has_gpu_work and len(shipment.rows):
+            self._has_gpu_work = bool(shipment.rows.is_kind(GPU_WORK).any())
+            self._has_ops = self._has_ops or bool((shipment.rows["kind"] != Kind.PYTHON_GC).any())
+        parent = self._parent
+        is_worker = parent is not None and parent._has_ops and parent._rank_from == self._rank_from
+        self.process.helper = not self._has_gpu_work and (
+            is_worker or self._launched_ranks or not self._has_ops
+        )

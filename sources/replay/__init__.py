@@ -1,0 +1,1 @@
+"""Chrome trace files as a source."""

@@ -1,0 +1,191 @@
+"""Finds trace files and reads them into recordings."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ...stream.errors import KinestreamError, describe
+from ...stream.losses import Loss
+from ...stream.process import Process
+from ...stream.text import valid_unicode
+from .events import INDEXED, LATEST_NS, EventReader, checked_metadata
+from .recording import Part, Recording
+from .scanner import NotATraceError, Scanner
+from .spool import Spool
+
+MAX_FILE_BYTES = 16 << 30
+MAX_EVENTS = 100_000_000
+NEWEST_FORMAT = 1
+_MAX_HEADER_BYTES = 1 << 20  # for one key, since every file of the replay repeats it
+_REWRITTEN_KEYS = ("baseTimeNanoseconds", "kinestream", "kinestream_counts", "traceName")
+_TRACE_NAMES = (".json", ".json.gz", ".part")
+_TIMES = slice(INDEXED.index("start_ns"), INDEXED.index("end_ns") + 1)
+
+
+class Loader:
+    """`progress` is told how many more bytes have been read."""
+
+    def __init__(self, warn: Callable[[str], None], progress: Callable[[int], None]) -> None:
+        self.spool = Spool()
+        self._warn = warn
+        self._progress = progress
+        self._events = 0
+
+    def load(self, files: dict[Path, bool]) -> list[Recording]:
+        """Read what `find_files` found. A bad file is skipped only if the user did not name it."""
+        by_process: dict[object, list[Part]] = {}
+        for path, is_named in files.items():
+            try:
+                found = self._read_file(path)
+            except (NotATraceError, OSError) as error:
+                if is_named:
+                    raise KinestreamError(f"cannot replay {path}: {describe(error)}") from None
+                if path.name.endswith(_TRACE_NAMES):
+                    self._warn(f"skipped {path}: {describe(error)}")
+                continue
+            key, part = found
+            if len(part.index):
+                by_process.setdefault(key or path, []).append(part)
+        if not by_process:
+            raise KinestreamError("there is nothing to replay: no trace with an activity was found")
+        return [Recording(by_process.pop(key), self.spool) for key in list(by_process)]
+
+    def record(self, events: Iterable[Any], header: dict[str, Any]) -> Recording:
+        """A recording of events that are in no file."""
+        reader = EventReader(self.spool)
+        for event in events:
+            reader.read(event)
+        return Recording([self._part(reader, header, "")[1]], self.spool)
+
+    def _read_file(self, path: Path) -> tuple[object, Part]:
+        reader, reported = EventReader(self.spool), 0
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise NotATraceError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GiB")
+            scanner = Scanner(file)
+            for event in scanner.events():
+                reader.read(event)
+                if reader.seen % 1024 == 0:
+                    self._check(reader)
+                    self._progress(scanner.bytes_read - reported)
+                    reported = scanner.bytes_read
+        self._progress(scanner.bytes_read - reported)
+        self._check(reader)
+        self._events += reader.seen
+        if scanner.is_truncated and not reader.seen:
+            raise NotATraceError("it ends before its first event")
+        if scanner.is_truncated:
+            unplaced = "" if "baseTimeNanoseconds" in scanner.header else ", with no base time"
+            self._warn(f"{path} is cut short; replaying its {reader.seen:,} whole events{unplaced}")
+        for reason, count in reader.skipped.items():
+            self._warn(f"{path}: left out {count:,} × {reason.replace('_', ' ')}")
+        return self._part(reader, scanner.header, str(path))
+
+    def _check(self, reader: EventReader) -> None:
+        if reader.seen and reader.skipped["malformed_event"] == reader.seen:
+            raise NotATraceError('its items are not trace events, which have a "ph" and a "ts"')
+        if self._events + reader.seen > MAX_EVENTS:
+            raise KinestreamError(f"the traces hold over {MAX_EVENTS:,} events; replay fewer")
+
+    def _part(self, reader: EventReader, header: dict[str, Any], path: str) -> tuple[object, Part]:
+        index, ours = reader.index(), _member(header, "kinestream", dict) or {}
+        if (_member(ours, "format", int) or 0) > NEWEST_FORMAT:
+            raise NotATraceError("a newer kinestream wrote it; upgrade")
+        base_ns = _base_ns(header)
+        if (
+            len(index)
+            and max(int(index[:, _TIMES].max()) + base_ns, -int(index[:, _TIMES].min()) - base_ns)
+            >= LATEST_NS
+        ):
+            raise NotATraceError("its times lie past the year 2116; they should be microseconds")
+        index[:, _TIMES] += base_ns
+        process = self._process(reader, header, ours, path)
+        first_ns = int(index[:, _TIMES].min()) if len(index) else 0
+        losses = [
+            Loss("replay", why, count, first_ns, first_ns) for why, count in reader.skipped.items()
+        ]
+        key = (
+            (process.host, process.pid, str(ours.get("started_ns")), str(header.get("trace_id")))
+            if ours
+            else None
+        )
+        return key, Part(process, index, reader, (*losses, *_recorded_losses(header)), bool(ours))
+
+    def _process(
+        self, reader: EventReader, header: dict[str, Any], ours: dict[str, Any], path: str
+    ) -> Process:
+        pids = [pid for pid, ran_ops in reader.cpu_pids.items() if ran_ops]
+        pids += [pid for pid in reader.cpu_pids if pid not in reader.device_of_pid and pid >= 0]
+        pid = _member(ours, "pid", int) or next(iter(pids), 0)
+        kept = {}
+        for key in [key for key in header if key not in _REWRITTEN_KEYS]:
+            if len(members := checked_metadata({key: header[key]})) <= _MAX_HEADER_BYTES:
+                kept |= json.loads(b"{%b}" % members)
+            else:
+                self._warn(f"{path}: left out the top-level key {key!r}, which is over 1 MiB")
+        distributed = kept["distributedInfo"] = _member(kept, "distributedInfo", dict) or {}
+        rank = str(distributed.get("rank"))
+        return Process(
+            pid,
+            host=valid_unicode(_member(header, "host_name", str) or "replay")[:256],
+            name=reader.pid_names.get(pid, ""),
+            rank=int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else 0,
+            world_size=_member(distributed, "world_size", int),
+            helper=ours.get("helper") is True,
+            simulated=ours.get("simulated") is True,
+            header=kept,
+        )
+
+
+def _member(values: dict[str, Any], key: str, wanted: type) -> Any:
+    value = values.get(key)
+    fits = type(value) is wanted and (wanted is not int or abs(value) < LATEST_NS)
+    return value if fits else None
+
+
+def _base_ns(header: dict[str, Any]) -> int:
+    given = header.get("baseTimeNanoseconds") or 0
+    try:
+        if abs(float(given)) < LATEST_NS:
+            return int(given)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise NotATraceError("its baseTimeNanoseconds is not a time")
+
+
+def _recorded_losses(header: dict[str, Any]) -> list[Loss]:
+    """What was dropped when the file was written is missing from its replay too."""
+    types = {"stage": str, "reason": str, "count": int, "start_ns": int, "end_ns": int}
+    dropped = _member(_member(header, "kinestream_counts", dict) or {}, "dropped", list) or []
+    found = [
+        [_member(one, *typed) for typed in types.items()]
+        for one in dropped
+        if isinstance(one, dict)
+    ]
+    return [
+        Loss("recorded", valid_unicode(reason)[:64], count, start_ns, end_ns)
+        for _, reason, count, start_ns, end_ns in (one for one in found[:64] if None not in one)
+        if count > 0
+    ]
+
+
+def find_files(paths: Iterable[Path]) -> dict[Path, bool]:
+    """The files to read, and for each whether the user named it or only its folder."""
+    files: dict[Path, tuple[Path, bool]] = {}
+    for path in paths:
+        if not path.exists():
+            raise KinestreamError(f"cannot replay {path}: there is no such file or folder")
+        if not path.is_dir():
+            files[path.resolve()] = path, True
+            continue
+        for inside in sorted(path.rglob("*")):
+            parts = inside.relative_to(path).parts
+            if (
+                parts[0] != "captures"
+                and not any(part.startswith(".") for part in parts)
+                and inside.is_file()
+            ):
+                files.setdefault(inside.resolve(), (inside, False))
+    return dict(files.values())

@@ -1,0 +1,107 @@
+"""Ships recordings in order of time, as their collectors would have."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import trio
+
+from ...stream.batch import Shipment
+from ...stream.rows import Rows
+from ...stream.session import Session
+from .recording import Recording
+
+SHIPMENT_ROWS = 1 << 14
+_LONGEST_SLICE_NS = 100_000_000
+_TICK_SECONDS = 0.05
+_LONGEST_GAP_SECONDS = 1.0
+
+
+class Player:
+    """`speed` is trace seconds per second. Looping moves the times to the present."""
+
+    def __init__(
+        self, recordings: list[Recording], speed: float = math.inf, loop: bool = False
+    ) -> None:
+        self._recordings = recordings
+        self._speed = speed
+        self._loop = loop
+        self._first_ns = min(recording.first_ns for recording in recordings)
+        self._period_ns = max(int(one.ends[-1]) for one in recordings) - self._first_ns + 1000
+        self._slice_ns = max(int(min(_TICK_SECONDS * speed * 1e9, _LONGEST_SLICE_NS)), 1)
+
+    async def run(self, send: trio.MemorySendChannel[Shipment], _session: Session) -> None:
+        shift_ns = time.time_ns() - self._first_ns if self._loop else 0
+        for recording in self._recordings:
+            recording.process.started_ns += shift_ns
+        due = trio.current_time()
+        for lap in itertools.count() if self._loop else [0]:
+            reached_ns = self._first_ns
+            for from_ns, until_ns in self._slices():
+                gap_s = (until_ns - reached_ns) / 1e9 / self._speed
+                due, reached_ns = due + min(gap_s, _LONGEST_GAP_SECONDS), until_ns
+                await trio.sleep_until(due)
+                for recording in self._recordings:
+                    for shipment in self._shipments(recording, from_ns, until_ns, shift_ns, lap):
+                        await send.send(shipment)
+            shift_ns += self._period_ns
+            for recording in self._recordings:
+                recording.rewind()
+
+    def _slices(self) -> Iterator[tuple[int, int]]:
+        """Stretches of time that are short, hold a modest number of rows, and skip the gaps."""
+        while left := [one for one in self._recordings if one.shipped < len(one.ends)]:
+            from_ns = min(int(one.ends[one.shipped]) for one in left)
+            filled = [
+                int(one.ends[at])
+                for one in left
+                if (at := one.shipped + SHIPMENT_ROWS - 1) < len(one.ends)
+            ]
+            last_ns = max(int(one.ends[-1]) for one in left)
+            yield from_ns, min(from_ns + self._slice_ns, last_ns, *filled)
+
+    def _shipments(
+        self, recording: Recording, from_ns: int, until_ns: int, shift_ns: int, lap: int
+    ) -> Iterator[Shipment]:
+        def has_more() -> bool:
+            return (
+                recording.shipped < len(recording.ends)
+                and recording.ends[recording.shipped] <= until_ns
+            )
+
+        def moved(rows: Rows) -> Rows:
+            return (
+                _shift(rows, shift_ns, lap * recording.id_span)
+                if self._loop and len(rows)
+                else rows
+            )
+
+        is_due = recording.first_ns <= until_ns and recording.shipped < len(recording.ends)
+        while is_due:
+            is_first = recording.shipped == lap == 0
+            rows = recording.next_rows(until_ns, SHIPMENT_ROWS)
+            is_due = has_more()
+            yield Shipment(
+                recording.process,
+                moved(rows),
+                watermark_ns=None if is_due else until_ns + shift_ns + 1,
+                open_spans=Rows() if is_due else moved(recording.open_spans(until_ns)),
+                clock_ns=from_ns + shift_ns,
+                steady_ns=from_ns + shift_ns,
+                may_launch=recording.may_launch,
+                losses=recording.losses if is_first and len(rows) else (),
+                final=recording.shipped == len(recording.ends) and not self._loop,
+            )
+
+
+def _shift(rows: Rows, by_ns: int, by_ids: int) -> Rows:
+    """Each lap has ids of its own, so that nothing links to the lap before."""
+    return rows.replace(
+        start_ns=rows["start_ns"] + by_ns,
+        end_ns=rows["end_ns"] + by_ns,
+        id=rows["id"] + np.sign(rows["id"]) * by_ids,
+        op_id=rows["op_id"] + np.sign(rows["op_id"]) * by_ids,
+        correlation=rows["correlation"] + (rows["correlation"] >= 0) * by_ids,
+    )

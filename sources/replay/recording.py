@@ -1,0 +1,158 @@
+"""One process's activities from trace files, ready to be shipped in order of time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...stream.intervals import innermost_on_lane
+from ...stream.kinds import CALLS, GPU_WORK, LINKED, Kind
+from ...stream.losses import Loss
+from ...stream.memo import Memo
+from ...stream.process import Process
+from ...stream.rows import COLUMNS, NO_ROWS, Array, Rows, kind_table
+from .events import INDEXED, SPOOLED, EventReader
+from .spool import Spool
+
+_SPANS = frozenset({Kind.CPU_OP, Kind.USER_ANNOTATION})
+_SHARED = ("category", "name", "metadata", "event_fields", "op", "annotation")
+
+
+@dataclass
+class Part:
+    """One file. A process has several if it was written by kinestream and rolled."""
+
+    process: Process
+    index: Array  # in the columns of INDEXED, with absolute times
+    reader: EventReader
+    losses: tuple[Loss, ...]
+    written_by_us: bool
+
+
+class Recording:
+    def __init__(self, parts: list[Part], spool: Spool) -> None:
+        self.process = parts[0].process
+        self.losses = tuple(loss for part in parts for loss in part.losses)
+        self._spool = spool
+        self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
+        self._device_of_pid = {}
+        for part in parts:
+            self._device_of_pid |= part.reader.device_of_pid
+            self.process.pid_names |= part.reader.pid_names
+            self.process.thread_names |= part.reader.thread_names
+        self._device_of_pid.pop(self.process.pid, None)
+        self._forward_tid = _forward_thread([part.reader for part in parts])
+
+        index = (
+            parts[0].index if len(parts) == 1 else np.concatenate([part.index for part in parts])
+        )
+        self._index = dict(zip(INDEXED, index.T, strict=True))
+        kinds, starts = self._index["kind"], self._index["start_ns"]
+        self._link_calls(parts[0].written_by_us)
+        self._by_end = self._index["end_ns"].argsort(kind="stable")
+        self.ends = self._index["end_ns"][self._by_end]
+        spans = kind_table(_SPANS)[kinds].nonzero()[0]
+        self._spans = spans[starts[spans].argsort(kind="stable")]
+        self._span_starts = starts[self._spans]
+        self.first_ns = self.process.started_ns = int(starts.min())
+        self.id_span = int(max(self._index["id"].max(), self._index["correlation"].max())) + 1
+        self.process.derives_spans = not (kinds == Kind.GPU_USER_ANNOTATION).any()
+        self.may_launch = bool(kind_table(LINKED)[kinds].any())
+        self.rewind()
+
+    def _link_calls(self, trust_ids: bool) -> None:
+        """Leave on each call the op id that a live run's correlation record would have given."""
+        kinds, ids, correlations = (self._index[name] for name in ("kind", "id", "correlation"))
+        calls = kind_table(CALLS)[kinds].nonzero()[0]
+        launched = kind_table(GPU_WORK | {Kind.CUDA_SYNC})[kinds].nonzero()[0]
+        if not trust_ids:
+            # Kineto wrote a call's own correlation id here: in 2022 and 2023 always, and for a
+            # while longer when it had no op. Following that id would lead to an unrelated op.
+            self._link_by_time(calls[ids[calls] == correlations[calls]])
+            ids[launched[ids[launched] == correlations[launched]]] = 0
+        calls = calls[correlations[calls] >= 0]
+        calls = calls[correlations[calls].argsort()]
+        self._orphans = np.zeros(len(kinds), np.bool_)
+        self._orphans[launched] = True
+        if len(calls):
+            found = calls[correlations[calls[:-1]].searchsorted(correlations[launched])]
+            has_call = correlations[found] == correlations[launched]
+            self._orphans[launched] = ~has_call
+            # The correlator finds these. Work keeps an op id only if its launch cannot tell it.
+            ids[launched[has_call & (ids[found] == ids[launched])]] = 0
+
+    def _link_by_time(self, calls: Array) -> None:
+        ids, tids, starts, ends = (
+            self._index[name] for name in ("id", "tid", "start_ns", "end_ns")
+        )
+        ops = (self._index["kind"] == Kind.CPU_OP).nonzero()[0]
+        ids[calls] = 0
+        if len(calls) and len(ops):
+            found = innermost_on_lane(
+                (tids[ops], starts[ops], ends[ops]), tids[calls], starts[calls]
+            )
+            calls, around = calls[found >= 0], ops[found[found >= 0]]
+            unnumbered = np.unique(around[ids[around] == 0])
+            ids[unnumbered] = ids.max() + 1 + np.arange(len(unnumbered))
+            ids[calls] = ids[around]
+
+    def rewind(self) -> None:
+        self.shipped = self._spans_begun = 0
+        self._open = np.zeros(0, np.int64)
+
+    def next_rows(self, until_ns: int, most: int) -> Rows:
+        """The next activities that end by this time."""
+        last = min(int(self.ends.searchsorted(until_ns, "right")), self.shipped + most)
+        at, self.shipped = self._by_end[self.shipped : last], last
+        return self._rows(at)
+
+    def open_spans(self, at_ns: int) -> Rows:
+        """The ops and annotations that are open at this time, which must not go back."""
+        begun = int(self._span_starts.searchsorted(at_ns, "right"))
+        spans, self._spans_begun = (
+            np.append(self._open, self._spans[self._spans_begun : begun]),
+            begun,
+        )
+        self._open = spans[self._index["end_ns"][spans] > at_ns]
+        rows = self._rows(self._open)
+        return rows.replace(end_ns=np.full(len(rows), at_ns)) if len(rows) else rows
+
+    def _rows(self, at: Array) -> Rows:
+        if not len(at):
+            return NO_ROWS
+        columns = {name: values[at] for name, values in self._index.items()}
+        spooled = zip(*self._spool.get(columns.pop("offset"), columns.pop("size")), strict=True)
+        for name, values in zip(SPOOLED, spooled, strict=True):
+            if name in _SHARED and any(values):
+                columns[name] = np.fromiter(map(self._shared.__getitem__, values), object, len(at))
+            elif name == "is_backward":
+                origins = (
+                    np.full(len(at), self._forward_tid) if self._forward_tid else columns["tid"]
+                )
+                columns["origin_tid"] = np.where(values, origins, 0)
+            elif name not in _SHARED:
+                columns[name] = np.array(values, COLUMNS[name].dtype)
+        for pid, device in self._device_of_pid.items():
+            columns["device"][(columns["pid"] == pid) & (columns["device"] < 0)] = device
+        kinds, ids = columns["kind"].astype(np.uint8), columns["id"]
+        linked = kind_table(LINKED)[kinds]
+        # An annotation needs some id, for the GPU work inside it to be grouped by.
+        own = np.where((ids == 0) & (kinds == Kind.USER_ANNOTATION), -1 - at, ids)
+        return Rows(columns).replace(
+            kind=kinds,
+            id=np.where(linked, 0, own),
+            op_id=np.where(linked, ids, 0),
+            orphan=self._orphans[at],
+            pid=np.where(columns["device"] < 0, columns["pid"], self.process.pid),
+        )
+
+
+def _forward_thread(readers: list[EventReader]) -> int | None:
+    """The thread that autograd's threads work for. A file names it only by torch's own number."""
+    backward = {tid for reader in readers for tid in reader.backward_threads}
+    counts: dict[int, int] = {}
+    for reader in readers:
+        for tid in reader.forward_ops.keys() - backward:
+            counts[tid] = counts.get(tid, 0) + reader.forward_ops[tid]
+    busiest = max(counts, key=counts.__getitem__, default=None)
+    # With several threads that train, none is better than the wrong one.
+    return busiest if busiest and counts[busiest] >= 0.9 * sum(counts.values()) else None
