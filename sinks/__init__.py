@@ -1,0 +1,1 @@
+"""Where activities go: WebSocket viewers, Prometheus and Chrome trace files."""

@@ -1,0 +1,1 @@
+"""Rolling Chrome trace files, in the dialect that Kineto writes."""

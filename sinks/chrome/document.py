@@ -1,0 +1,187 @@
+"""The text of one process's trace file. No I/O."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ...stream.intervals import groups
+from ...stream.kinds import CALLS, GPU_WORK, Kind
+from ...stream.losses import Loss, merge_losses
+from ...stream.metadata import encode_metadata
+from ...stream.process import Process
+from ...stream.rows import NO_TIME, Array, Rows
+from ...stream.tables import IdTable
+from .events import lane_piece, one_event, render, render_flows
+from .lanes import Track
+
+FORMAT_VERSION = 1
+SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
+_FIRST_EXTRA_TID = 1_000_000_000
+_CLASHING_DEVICE_PID = 1 << 23  # above any real pid
+_FLOW_ENDS = 1 << 16
+
+
+def footer(**members: Any) -> bytes:
+    return b"\n],\n%b}\n" % encode_metadata(members)
+
+
+class Document:
+    def __init__(self, process: Process, base_ns: int, ids: Mapping[str, str]) -> None:
+        self.process = process
+        self.base_ns = base_ns
+        self.activities = 0
+        self._ids = dict(ids)
+        self._losses: tuple[Loss, ...] = ()
+        self._tracks: dict[tuple[int, int], Track] = {}
+        self._extra_tids: dict[tuple[int, int, int], int] = {}
+        self._flow_count = 0
+        self.forget_unwritten()
+
+    def forget_unwritten(self) -> None:
+        """After a failed write, refer to nothing that may not be in the file."""
+        self._named: dict[tuple[int, int | None], str] = {}
+        # In these two, `name` holds a lane piece.
+        self._calls = IdTable(_FLOW_ENDS, "correlation", "start_ns", "name")
+        self._forward_ops = IdTable(_FLOW_ENDS, "sequence", "start_ns", "name")
+
+    def header(self) -> bytes:
+        process = self.process
+        distributed = {"rank": process.rank} | process.header.get("distributedInfo", {})
+        if process.world_size is not None:
+            distributed.setdefault("world_size", process.world_size)
+        members: dict[str, Any] = {
+            "schemaVersion": 1,
+            "kinestream": {
+                "format": FORMAT_VERSION,
+                "pid": process.pid,
+                "started_ns": process.started_ns,
+                "helper": process.helper,
+                "simulated": process.simulated,
+            },
+            # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
+            "distributedInfo": distributed | {"rank": process.rank},
+            **self._ids,
+            "host_name": process.host,
+            "displayTimeUnit": "ms",
+            "baseTimeNanoseconds": self.base_ns,
+        }
+        members |= {key: value for key, value in process.header.items() if key not in members}
+        self._header_keys = set(members)
+        first = self._name(process.pid, None, self._process_name(process.pid))
+        return json.dumps(members)[:-1].encode() + b',\n"traceEvents": [' + first[1:]
+
+    def footer(self) -> bytes:
+        # Devices are known only once CUDA has started, which can be after the header was written.
+        late = {k: v for k, v in self.process.header.items() if k not in self._header_keys}
+        counts = {"activities": self.activities, "dropped": [asdict(one) for one in self._losses]}
+        return footer(**late, kinestream_counts=counts)
+
+    def note_losses(self, losses: tuple[Loss, ...], at_ns: int) -> bytes:
+        self._losses = merge_losses((*self._losses, *losses))
+        return b"".join(
+            self.note(f"dropped {loss.count} ({loss.stage}: {loss.reason})", at_ns, asdict(loss))
+            for loss in losses
+        )
+
+    def note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> bytes:
+        pid, at_us = self.process.pid, max(at_ns - self.base_ns, 0) // 1000
+        return one_event(
+            name=text, cat="kinestream", ph="i", s="p", pid=pid, tid=pid, ts=at_us, args=args
+        )
+
+    def events(self, rows: Rows) -> bytes:
+        lanes, names = np.empty(len(rows), object), list[bytes]()
+        on_device = rows["device"] >= 0
+        # Kineto uses a device's number as its pid. In a container the job's pid can be as small.
+        pids = np.where(on_device, ~rows["device"].astype(np.int64), rows["pid"] + (1 << 32))
+        for key, in_group in groups(pids):
+            for tid, at in groups(rows["tid"].take(in_group)):
+                at = in_group.take(at)
+                device = ~key if key < 0 else None
+                lanes[at] = self._place(rows, at, device, key - (1 << 32), tid, names)
+        self.activities += len(rows)
+        text = render(rows, lanes, self.base_ns)
+        ends = rows.only("kind", "start_ns", "correlation", "sequence").replace(name=lanes)
+        return b"".join(
+            [*names, text, self._launch_flows(rows, ends), self._backward_flows(rows, ends)]
+        )
+
+    def _place(
+        self, rows: Rows, at: Array, device: int | None, pid: int, tid: int, names: list[bytes]
+    ) -> Array:
+        if device is None:
+            group_name = self._process_name(pid)
+            lane_name = self.process.thread_names.get((pid, tid), f"thread {tid}")
+        else:
+            pid = device + _CLASHING_DEVICE_PID * (device == self.process.pid)
+            group_name = f"GPU {device}{' (simulated)' * self.process.simulated}"
+            lane_name = f"stream {tid}" if tid >= 0 else "all streams"
+        names.append(self._name(pid, None, group_name))
+        track = self._tracks.get((pid, tid)) or self._tracks.setdefault((pid, tid), Track())
+        pieces = np.empty(len(at), object)
+        for level, same in groups(track.place(rows["start_ns"].take(at), rows["end_ns"].take(at))):
+            lane = self._extra_tid(pid, tid, level) if level else tid
+            names.append(self._name(pid, lane, f"{lane_name} +{level}" if level else lane_name))
+            pieces[same] = np.array([lane_piece(pid, lane)], object)
+        return pieces
+
+    def _extra_tid(self, pid: int, tid: int, level: int) -> int:
+        # Far from the extra lanes of a replayed file of our own, which arrive as plain threads.
+        replayed = [t for _, t in self.process.thread_names if _FIRST_EXTRA_TID <= t < 1 << 31]
+        first = max(replayed, default=_FIRST_EXTRA_TID - 1) + 1 if not self._extra_tids else 0
+        following = first or next(reversed(self._extra_tids.values())) + 1
+        return self._extra_tids.setdefault((pid, tid, level), following)
+
+    def _process_name(self, pid: int) -> str:
+        return self.process.pid_names.get(pid) or f"process {pid}"
+
+    def _name(self, pid: int, tid: int | None, name: str) -> bytes:
+        if self._named.get((pid, tid)) == name:
+            return b""
+        self._named[pid, tid] = name
+        what = "process_name" if tid is None else "thread_name"
+        return one_event(name=what, ph="M", ts=0, pid=pid, tid=tid or 0, args={"name": name})
+
+    def _launch_flows(self, rows: Rows, ends: Rows) -> bytes:
+        self._calls.add(ends.where(rows.is_kind(CALLS) & (rows["correlation"] >= 0)))
+        work = ends.where(rows.is_kind(GPU_WORK) & (rows["launch_ns"] != NO_TIME))
+        return self._flows(b"ac2g", self._calls, self._calls.find(work["correlation"]), work)
+
+    def _backward_flows(self, rows: Rows, ends: Rows) -> bytes:
+        if "sequence" not in rows.columns:
+            return b""
+        numbered, origins = (
+            (rows["kind"] == Kind.CPU_OP) & (rows["sequence"] >= 0),
+            rows["origin_tid"],
+        )
+        # Each forward thread counts on its own.
+        ends = ends.replace(
+            sequence=rows["sequence"] + (np.where(origins, origins, rows["tid"]) << 40)
+        )
+        forward, backward = (
+            ends.where(numbered & (origins == 0)),
+            ends.where(numbered & (origins != 0)),
+        )
+        # Ops share a number until one of them makes an autograd node, so the latest is the one.
+        self._forward_ops.add(forward.take(forward["start_ns"].argsort(kind="stable")))
+        slots = self._forward_ops.find(backward["sequence"])
+        return self._flows(b"fwdbwd", self._forward_ops, slots, backward)
+
+    def _flows(self, category: bytes, table: IdTable, slots: Array, ends: Rows) -> bytes:
+        """Perfetto refuses a flow that runs backwards, or whose start is in another file."""
+        drawn = (slots >= 0) & (table.get("start_ns", slots, ends["start_ns"]) <= ends["start_ns"])
+        if not drawn.any():
+            return b""
+        # Flow ids are global in Perfetto, and traces of several ranks are often merged.
+        first_id = (self.process.rank % 4096 + 1) * 10**8 + self._flow_count
+        self._flow_count += int(drawn.sum())
+        start, end = table.take(slots[drawn]), ends.where(drawn)
+        return render_flows(
+            category,
+            first_id,
+            (start["name"], start["start_ns"] - self.base_ns),
+            (end["name"], end["start_ns"] - self.base_ns),
+        )

@@ -1,0 +1,118 @@
+"""One trace file on disk.
+
+Each write adds a whole gzip member, so everything written is readable at once, and a failed write
+is undone by truncating. The finished name is given only to a whole file.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+from pathlib import Path
+
+from isal import igzip
+
+from ...stream.losses import Loss
+from ...stream.rows import Rows
+from .document import Document
+
+SUFFIX = ".pt.trace.json.gz"
+PART = ".part"
+
+
+def append_member(fd: int, offset: int, text: bytes) -> int:
+    """Write `text` at `offset`, whole or not at all, and return the file's new size."""
+    member = memoryview(igzip.compress(text, 1, mtime=0))
+    try:
+        written = 0
+        while written < len(member):
+            written += os.pwrite(fd, member[written:], offset + written)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.ftruncate(fd, offset)
+        raise
+    return offset + len(member)
+
+
+def finish_part(fd: int, part: Path) -> Path:
+    os.fsync(fd)
+    return part.rename(part.with_name(part.name.removesuffix(PART)))
+
+
+class TraceFile:
+    """Every method raises OSError if the disk refuses, and can then be tried again."""
+
+    def __init__(self, window_folder: Path, document: Document) -> None:
+        self.document = document
+        self.text_bytes = 0
+        self.disk_bytes = 0
+        self._window_folder = window_folder
+        self._is_helper = document.process.helper
+        self._has_footer = False
+        self._path, self._fd = self._create()
+        try:
+            # Tells an agent that starts in the same folder that this file's writer is alive.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._fd, fcntl.LOCK_EX)
+            self.append(document.header())
+        except OSError:
+            self.abandon()
+            self._path.unlink()
+            raise
+
+    def _create(self) -> tuple[Path, int]:
+        process = self.document.process
+        folder = self._window_folder / "helpers" if process.helper else self._window_folder
+        folder.mkdir(parents=True, exist_ok=True)
+        host = re.sub(r"[^\w.-]", "_", process.host, flags=re.ASCII).lstrip(".-")[:64] or "host"
+        for attempt in itertools.count(1):
+            # An earlier run, or a process before its exec, can have had the same name.
+            again = f"-{attempt}" if attempt > 1 else ""
+            finished = folder / f"{host}-rank{process.rank}-{process.pid}{again}{SUFFIX}"
+            part = finished.with_name(finished.name + PART)
+            with contextlib.suppress(FileExistsError):
+                if not finished.exists():
+                    return part, os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        raise AssertionError
+
+    def _follow_role(self) -> None:
+        """Whether a process is a helper shows only in what it does, so it can change."""
+        if self._is_helper != self.document.process.helper:
+            target, placeholder = self._create()
+            os.close(placeholder)
+            left, self._path = self._path.parent, self._path.replace(target)
+            self._is_helper = not self._is_helper
+            with contextlib.suppress(OSError):
+                left.rmdir()
+
+    def append(self, text: bytes) -> None:
+        self.disk_bytes = append_member(self._fd, self.disk_bytes, text)
+        self.text_bytes += len(text)
+
+    def write(self, rows: Rows) -> None:
+        self._follow_role()
+        try:
+            self.append(self.document.events(rows))
+        except OSError:
+            self.document.activities -= len(rows)
+            self.document.forget_unwritten()
+            raise
+
+    def write_losses(self, losses: tuple[Loss, ...], at_ns: int) -> None:
+        text = self.document.note_losses(losses, at_ns)
+        with contextlib.suppress(OSError):  # they are in the footer too
+            self.append(text)
+
+    def finish(self) -> Path:
+        self._follow_role()
+        if not self._has_footer:
+            self.append(self.document.footer())
+            self._has_footer = True
+        finished = finish_part(self._fd, self._path)
+        os.close(self._fd)
+        return finished
+
+    def abandon(self) -> None:
+        """Leave it unfinished, for the next agent in this folder to repair."""
+        os.close(self._fd)

@@ -1,0 +1,91 @@
+"""The sink that writes rolling trace files."""
+
+import time
+from pathlib import Path
+
+import trio
+
+from ...stream.batch import Batch
+from ...stream.fanout import Outlet
+from ...stream.losses import merge_losses
+from ...stream.process import Process
+from ...stream.rows import Rows
+from ...stream.session import Session
+from .windows import Windows
+
+# Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
+GATHER_SECONDS = 0.25
+_GATHER_ROWS = 1 << 15
+_IDLE_SECONDS = 1.0
+
+
+async def write_traces(batches: Outlet, session: Session) -> None:
+    """Write until the channel closes, then finish every file. The disk is used off the loop.
+
+    Cancelling leaves the open files unfinished, since a thread may be stuck in the disk.
+    """
+    writer = _Writer(session)
+    session.observers.tell("destination", kind="trace_dir", target=str(session.config.trace_dir))
+    while (gathered := await _gather(batches, session.live)) is not None:
+        await trio.to_thread.run_sync(writer.write, gathered, abandon_on_cancel=True)
+    await trio.to_thread.run_sync(writer.close, abandon_on_cancel=True)
+
+
+async def _gather(batches: Outlet, live: bool) -> list[Batch] | None:
+    gathered: list[Batch] = []
+    with trio.move_on_after(_IDLE_SECONDS) as waiting:
+        rows = 0
+        async for batch in batches:
+            gathered.append(batch)
+            if len(gathered) == 1:
+                waiting.relative_deadline = GATHER_SECONDS
+            rows += len(batch)
+            if rows >= _GATHER_ROWS or not live:
+                return gathered
+        return gathered or None
+    return gathered
+
+
+def _coalesce(batches: list[Batch]) -> list[Batch]:
+    by_process: dict[Process, list[Batch]] = {}
+    for batch in batches:
+        by_process.setdefault(batch.process, []).append(batch)
+    return [
+        Batch(
+            process,
+            Rows.concat(batch.rows for batch in own),
+            own[-1].clock_ns,
+            losses=merge_losses(loss for batch in own for loss in batch.losses),
+            final=own[-1].final,
+        )
+        for process, own in by_process.items()
+    ]
+
+
+class _Writer:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._windows = Windows(session, self._on_finished)
+        self._clock_ns: int | None = None
+
+    def write(self, batches: list[Batch]) -> None:
+        if batches:
+            # The earliest, or gathering would make the first rows look late.
+            clock_ns = min(batch.clock_ns for batch in batches)
+            self._clock_ns = max(clock_ns, clock_ns if self._clock_ns is None else self._clock_ns)
+        if self._session.live:
+            # Windows close while no job runs, and follow the wall clock when it steps back.
+            now_ns = time.time_ns()
+            self._clock_ns = min(self._clock_ns or now_ns, now_ns) if batches else now_ns
+        if self._clock_ns is not None:
+            self._windows.advance(self._clock_ns)
+        for batch in _coalesce(batches):
+            self._windows.write(batch)
+        self._windows.retry()
+
+    def close(self) -> None:
+        self._windows.close()
+
+    def _on_finished(self, path: Path) -> None:
+        self._session.finished_files += 1
+        self._session.observers.tell("destination", kind="trace_file", target=str(path))

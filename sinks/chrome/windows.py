@@ -1,0 +1,212 @@
+"""Sorts activities into time windows, each a folder with one file per process."""
+
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+
+from ...stream.batch import Batch
+from ...stream.errors import describe
+from ...stream.intervals import groups
+from ...stream.losses import Loss, merge_losses
+from ...stream.process import Process
+from ...stream.rows import Rows
+from ...stream.session import Session
+from .document import Document
+from .file import TraceFile
+
+SECOND = 10**9
+# Long enough for the records of a busy GPU, which CUPTI holds back, to reach their own window.
+GRACE_NS = 2 * SECOND
+# Readers hold `ts` in a double, which keeps nanoseconds for 46 days.
+LONGEST_SPAN_NS = 40 * 86400 * SECOND
+MAX_UNFINISHED = 64
+_FAR_AHEAD_NS = 60 * SECOND
+_MOST_ROWS = 1 << 15
+
+
+def folder_name(start_ns: int) -> str:
+    start = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=start_ns // 1000)
+    return start.strftime("%Y%m%dT%H%M%S.%fZ")
+
+
+@dataclass
+class _Window:
+    start_ns: int
+    base_ns: int | None = None  # chosen with its first activities
+    latest_ns: int = 0
+    files: dict[Process, TraceFile] = field(default_factory=dict)
+
+
+class Windows:
+    """Writes batches as they come. Blocks on the disk, and never raises for it."""
+
+    def __init__(self, session: Session, on_finished: Callable[[Path], None]) -> None:
+        config = session.config
+        self._session = session
+        self._on_finished = on_finished
+        self._roll_ns = round(config.roll_seconds * SECOND)
+        self._roll_bytes = config.roll_mb * 1e6
+        self._grace_ns = min(GRACE_NS, 2 * self._roll_ns)
+        # Live windows line up across hosts. A replay's start with it, so a short trace stays whole.
+        self._origin_ns = 0 if session.live else None
+        self._clock_ns: int | None = None
+        self._open: dict[int, _Window] = {}
+        self._started_ns: dict[Process, int] = {}
+        self._unfinished: list[TraceFile] = []
+        self._owed: dict[Process, tuple[Loss, ...]] = {}
+        self._is_failing = False
+
+    @property
+    def open_bytes(self) -> int:
+        return sum(file.disk_bytes for one in self._open.values() for file in one.files.values())
+
+    def write(self, batch: Batch) -> None:
+        """Call `advance` first, with a time no later than the batch's own."""
+        process, rows, clock_ns = batch.process, batch.rows, self._clock_ns
+        assert clock_ns is not None
+        self._started_ns.setdefault(process, process.started_ns)
+        if batch.losses:
+            self._owed[process] = merge_losses((*self._owed.get(process, ()), *batch.losses))
+        if len(rows):
+            slots = (rows["end_ns"] - (self._origin_ns or 0)) // self._roll_ns
+            slots[slots < self._slot(clock_ns - self._grace_ns)] = self._slot(clock_ns)
+            for slot, at in groups(slots):
+                self._write(slot, process, rows if len(at) == len(rows) else rows.take(at))
+        if process in self._owed and (batch.final or not self._is_failing):
+            self._write(self._slot(clock_ns), process, Rows())
+        if batch.final:
+            self._owed.pop(process, None)
+            del self._started_ns[process]
+            for window in self._open.values():
+                if process in window.files:
+                    self._finish(window.files.pop(process))
+
+    def advance(self, clock_ns: int) -> None:
+        """Move to this time, and finish the windows whose grace is over."""
+        self._clock_ns = clock_ns
+        if self._origin_ns is None:
+            self._origin_ns = clock_ns
+        first, last = self._slot(clock_ns - self._grace_ns), self._slot(clock_ns + _FAR_AHEAD_NS)
+        for slot in [slot for slot in self._open if not first <= slot <= last]:
+            self._close(self._open.pop(slot))
+
+    def retry(self) -> None:
+        """Finish the files that a full disk left unfinished."""
+        waiting, self._unfinished = self._unfinished, []
+        for file in waiting:
+            self._finish(file)
+
+    def close(self) -> None:
+        while self._open:
+            self._close(self._open.pop(min(self._open)))
+        self.retry()
+        for file in self._unfinished:
+            file.abandon()
+
+    def _slot(self, time_ns: int) -> int:
+        return (time_ns - (self._origin_ns or 0)) // self._roll_ns
+
+    def _write(self, slot: int, process: Process, rows: Rows) -> None:
+        try:
+            while True:
+                file = self._file(slot, process, rows)
+                window = self._open[slot]
+                if losses := self._owed.pop(process, ()):
+                    file.write_losses(losses, max(window.latest_ns, window.start_ns))
+                if not len(rows):
+                    break
+                now, rest = self._what_fits(file, rows)
+                file.write(_from_base(now, file.document.base_ns))
+                window.latest_ns = max(window.latest_ns, int(now["end_ns"].max()))
+                self._recovered()
+                if file.text_bytes >= self._roll_bytes:
+                    self._roll(slot)
+                if not len(rows := rest):
+                    break
+        except OSError as error:
+            self._lose(process, rows, error)
+
+    def _what_fits(self, file: TraceFile, rows: Rows) -> tuple[Rows, Rows]:
+        written = file.document.activities
+        bytes_each = file.text_bytes / written if written else 1000
+        room = min(max(int((self._roll_bytes - file.text_bytes) / bytes_each), 16), _MOST_ROWS)
+        if len(rows) <= room:
+            return rows, Rows()
+        order = rows["end_ns"].argsort(kind="stable")
+        return rows.take(order[:room]), rows.take(order[room:])
+
+    def _file(self, slot: int, process: Process, rows: Rows) -> TraceFile:
+        start_ns = (self._origin_ns or 0) + slot * self._roll_ns
+        window = self._open.setdefault(slot, _Window(start_ns, latest_ns=start_ns))
+        oldest_ns = int(rows["start_ns"].min(initial=window.start_ns))
+        too_old_ns = window.start_ns - LONGEST_SPAN_NS
+        if window.base_ns is not None and max(oldest_ns, too_old_ns) < window.base_ns:
+            window = self._roll(slot)  # a process has joined with a span from before the base
+        if window.base_ns is None:
+            earliest_ns = min(oldest_ns, *self._started_ns.values())
+            window.base_ns = max(earliest_ns, too_old_ns) // SECOND * SECOND
+        if process not in window.files:
+            folder = self._session.config.trace_dir / folder_name(window.start_ns)
+            document = Document(process, window.base_ns, self._session.ids())
+            window.files[process] = TraceFile(folder, document)
+        return window.files[process]
+
+    def _roll(self, slot: int) -> _Window:
+        """End a window early, for all processes. Its successor has the rest of its time."""
+        window = self._open[slot]
+        self._close(window)
+        start_ns = max(window.latest_ns, window.start_ns + 1000)
+        self._open[slot] = _Window(start_ns, latest_ns=start_ns)
+        return self._open[slot]
+
+    def _close(self, window: _Window) -> None:
+        for file in window.files.values():
+            self._finish(file)
+
+    def _finish(self, file: TraceFile) -> None:
+        try:
+            path = file.finish()
+        except OSError as error:
+            self._report(error)
+            if error.errno == errno.ENOENT:  # someone has deleted it
+                self._session.ledger.add("trace_file", "deleted", file.document.activities)
+                file.abandon()
+                return
+            self._unfinished.append(file)
+            if len(self._unfinished) > MAX_UNFINISHED:
+                self._unfinished.pop(0).abandon()
+        else:
+            self._on_finished(path)
+
+    def _lose(self, process: Process, rows: Rows, error: OSError) -> None:
+        self._report(error)
+        if len(rows):
+            reason = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "write_failed"
+            period = int(rows["start_ns"].min()), int(rows["end_ns"].max())
+            self._session.ledger.add("trace_file", reason, len(rows))
+            loss = Loss("trace_file", reason, len(rows), *period)
+            self._owed[process] = merge_losses((*self._owed.get(process, ()), loss))
+
+    def _report(self, error: OSError) -> None:
+        if not self._is_failing:
+            self._is_failing = True
+            text = f"cannot write traces in {self._session.config.trace_dir}: {describe(error)}"
+            self._session.observers.log(f"{text}; dropping and counting until it works", "error")
+
+    def _recovered(self) -> None:
+        if self._is_failing:
+            self._is_failing = False
+            self._session.observers.log("writing traces again")
+
+
+def _from_base(rows: Rows, base_ns: int) -> Rows:
+    """Cut off what lies more than 40 days before the window."""
+    if rows["start_ns"].min() >= base_ns:
+        return rows
+    return rows.replace(
+        **{name: np.maximum(rows[name], base_ns) for name in ("start_ns", "end_ns")}
+    )

@@ -1,0 +1,1 @@
+"""The HTTP port: the live page, its WebSocket stream, and plain routes."""

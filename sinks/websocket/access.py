@@ -1,0 +1,48 @@
+"""Who may use the port."""
+
+import hmac
+from http import HTTPStatus
+from urllib.parse import urlsplit
+
+from websockets.http11 import Request
+
+from ...stream.config import is_loopback
+
+
+class RefusedError(Exception):
+    def __init__(self, status: HTTPStatus, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def _only(request: Request, header: str) -> str | None:
+    values = request.headers.get_all(header)
+    if len(values) > 1:
+        raise RefusedError(HTTPStatus.BAD_REQUEST, f"more than one {header} header")
+    return values[0] if values else None
+
+
+def check_site(request: Request, token: str | None) -> None:
+    """Keep out other web pages, which a browser on this machine would let call us."""
+    host, origin = _only(request, "Host") or "", _only(request, "Origin")
+    try:
+        name, origin_host = urlsplit(f"//{host}").hostname or "", urlsplit(origin or "").netloc
+    except ValueError:
+        raise RefusedError(HTTPStatus.BAD_REQUEST, "the Host or Origin is malformed") from None
+    # A foreign name that resolves to loopback is how a page gets around its origin. It cannot know
+    # the token, and with one the agent may be reached under any name.
+    if token is None and not is_loopback(name):
+        raise RefusedError(HTTPStatus.FORBIDDEN, "without --token, the Host must be loopback")
+    if origin is not None and origin_host.lower() != host.lower():
+        raise RefusedError(HTTPStatus.FORBIDDEN, "requests from other origins are refused")
+
+
+def check_token(request: Request, query: dict[str, list[str]], token: str) -> None:
+    scheme, _, bearer = (_only(request, "Authorization") or "").partition(" ")
+    offered = [*query.get("token", []), *[bearer] * (scheme.lower() == "bearer")]
+    if not any(
+        hmac.compare_digest(one.encode(errors="replace"), token.encode()) for one in offered
+    ):
+        raise RefusedError(
+            HTTPStatus.UNAUTHORIZED, "give the token, as ?token= or as a Bearer token"
+        )

@@ -1,0 +1,218 @@
+"""The sink that streams to WebSocket clients. A slow one delays only itself."""
+
+import contextlib
+import fnmatch
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import trio
+from websockets import ConnectionClosed
+from websockets.trio.server import ServerConnection
+
+from ...stream.batch import Batch
+from ...stream.config import parse_kinds
+from ...stream.fanout import Outlet
+from ...stream.kinds import ALL_KINDS, Kind
+from ...stream.memo import Memo
+from ...stream.messages import VERSION, activity_messages, gap_message, pack
+from ...stream.rows import Rows
+from ...stream.session import Session
+
+MAX_VIEWERS = 128
+VIEWER_ROWS = 1 << 17
+SEND_SECONDS = 30.0
+GOODBYE_SECONDS = 1.0
+_STATUS_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What a client has asked for in its URL."""
+
+    kinds: frozenset[Kind] = ALL_KINDS
+    pids: frozenset[int] = frozenset()
+    name: str | None = None  # a shell pattern
+    history: bool = False
+
+    @staticmethod
+    def parse(query: dict[str, list[str]]) -> "Selection":
+        """Raises ValueError with the reason."""
+        if unknown := query.keys() - {"kind", "pid", "name", "history", "token"}:
+            raise ValueError(f"unknown parameter {min(unknown)!r}; use kind, pid, name or history")
+        kinds, pids = ",".join(query.get("kind", [])), ",".join(query.get("pid", []))
+        if not re.fullmatch(r"([0-9]{1,10}(,[0-9]{1,10})*)?", pids):
+            raise ValueError(f"pid {pids!r} is not a list of process ids")
+        name = query["name"][-1] if "name" in query else None
+        if name is not None and len(name) > 256:
+            raise ValueError("name is longer than 256 characters")
+        try:
+            wanted = parse_kinds(kinds) if kinds else ALL_KINDS
+        except ValueError as error:
+            raise ValueError(f"kind {kinds!r} {error}") from None
+        history = query.get("history", ["0"])[-1] not in ("0", "false")
+        return Selection(
+            wanted, frozenset(int(pid) for pid in pids.split(",") if pid), name, history
+        )
+
+
+class _Viewer:
+    def __init__(self, selection: Selection, session: Session) -> None:
+        self.outlet = Outlet("viewer", session.ledger, VIEWER_ROWS)
+        self.leaving = trio.CancelScope()
+        self._selection = selection
+        self._matches = Memo[str, bool](
+            lambda name: fnmatch.fnmatchcase(name, selection.name or ""), 4096
+        )
+
+    def select(self, batch: Batch) -> Batch | None:
+        selection = self._selection
+        if selection.pids and batch.process.pid not in selection.pids:
+            return None
+        if selection.kinds == ALL_KINDS and selection.name is None:
+            return batch
+        return replace(
+            batch, rows=self._filter(batch.rows), open_spans=self._filter(batch.open_spans)
+        )
+
+    def _filter(self, rows: Rows) -> Rows:
+        rows = rows.where(rows.is_kind(self._selection.kinds))
+        if self._selection.name is not None:
+            rows = rows.where(self._matches.column(rows["name"], np.bool_))
+        return rows
+
+
+class Viewers:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._viewers: set[_Viewer] = set()
+        self._has_ended = False
+        self._all_left = trio.Event()
+        # Viewers without a filter share one batch object, and so one encoding.
+        self._encoded: WeakKeyDictionary[Batch, list[bytes]] = WeakKeyDictionary()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._viewers) >= MAX_VIEWERS
+
+    async def sink(self, batches: Outlet, session: Session) -> None:
+        try:
+            async for batch in batches:
+                # Here, so that a new viewer's history ends exactly where its stream begins.
+                session.history.add(batch)
+                for viewer in self._viewers:
+                    if (selected := viewer.select(batch)) is not None:
+                        viewer.outlet.offer(selected)
+        finally:
+            self._has_ended = True
+            for viewer in self._viewers:
+                viewer.outlet.finish()
+
+    async def say_goodbye(self) -> None:
+        """Wait while the viewers take what is queued for them, but not for one that has stalled."""
+        delivered = None
+        for _ in range(10):
+            before, delivered = delivered, [viewer.outlet.delivered for viewer in self._viewers]
+            if not self._viewers or before == delivered:
+                break
+            self._all_left = trio.Event()
+            with trio.move_on_after(GOODBYE_SECONDS):
+                await self._all_left.wait()
+        for viewer in self._viewers:
+            viewer.leaving.cancel()
+
+    async def serve(self, connection: ServerConnection, selection: Selection) -> None:
+        viewer = _Viewer(selection, self._session)
+        earlier = self._session.history.batches() if selection.history else []
+        self._viewers.add(viewer)
+        if self._has_ended:
+            viewer.outlet.finish()
+        try:
+            with viewer.leaving:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_drain, connection, viewer.leaving)
+                    with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
+                        await self._stream(connection, viewer, earlier)
+                    nursery.cancel_scope.cancel()
+        finally:
+            self._viewers.remove(viewer)
+            if not self._viewers:
+                self._all_left.set()
+            # A cancelled send has corrupted the stream, and a polite close would hang on it.
+            await trio.aclose_forcefully(connection.stream)
+
+    async def _stream(
+        self, connection: ServerConnection, viewer: _Viewer, earlier: list[Batch]
+    ) -> None:
+        async def send(messages: Iterable[bytes]) -> None:
+            for message in messages:
+                with trio.fail_after(SEND_SECONDS):
+                    await connection.send(message)
+
+        await send([self._greeting(), self._status("status")])
+        earlier.reverse()
+        while earlier:
+            if (selected := viewer.select(earlier.pop())) is not None:
+                await send([*map(gap_message, selected.losses), *activity_messages(selected)])
+        status_due = trio.current_time() + _STATUS_SECONDS
+        while True:
+            batch = None
+            with trio.move_on_at(status_due):
+                if (batch := await anext(viewer.outlet, None)) is None:
+                    break
+            if batch is not None:
+                await send(self._messages(batch))
+            if trio.current_time() >= status_due:
+                await send([self._status("status")])
+                status_due = trio.current_time() + _STATUS_SECONDS
+        await send([*map(gap_message, viewer.outlet.untold_losses()), self._status("end")])
+        with trio.fail_after(SEND_SECONDS):
+            await connection.aclose()
+
+    def _messages(self, batch: Batch) -> list[bytes]:
+        messages = self._encoded.get(batch)
+        if messages is None:
+            messages = [*map(gap_message, batch.losses), *activity_messages(batch)]
+            if len(self._viewers) > 1:
+                self._encoded[batch] = messages
+        return messages
+
+    def _greeting(self) -> bytes:
+        session = self._session
+        kinds = [kind.label for kind in Kind]
+        return pack(
+            {
+                "type": "hello",
+                "version": VERSION,
+                **session.ids(),
+                "live": session.live,
+                "kinds": kinds,
+            }
+        )
+
+    def _status(self, message_type: str) -> bytes:
+        session = self._session
+        dropped = [
+            {"stage": stage, "reason": reason, "count": count}
+            for (stage, reason), count in session.ledger.counts().items()
+        ]
+        return pack(
+            {
+                "type": message_type,
+                "activities": session.totals.activities,
+                "gpu_work": session.totals.gpu_work,
+                "linked": session.totals.linked,
+                "simulated": session.simulated,
+                "dropped": dropped,
+            }
+        )
+
+
+async def _drain(connection: ServerConnection, leaving: trio.CancelScope) -> None:
+    """Unread messages would keep pongs from being read, and a healthy client would be dropped."""
+    with contextlib.suppress(ConnectionClosed):
+        async for _ in connection:
+            pass
+    leaving.cancel()

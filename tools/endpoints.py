@@ -1,0 +1,89 @@
+"""What an agent needs from the machine, claimed before anything starts so that it fails early."""
+
+import contextlib
+import errno
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+from ..stream.config import DEFAULT_PORT, Address, Config
+from ..stream.errors import KinestreamError, describe
+
+_BACKLOG = 1024
+_LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes
+
+
+def check_trace_dir(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder):
+            pass
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else describe(error)
+        raise KinestreamError(f"cannot write traces in {folder}: {reason}") from None
+
+
+def _listen(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    with contextlib.ExitStack() as on_failure:
+        listener = on_failure.enter_context(socket.socket(family))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(_BACKLOG)
+        on_failure.pop_all()
+    return listener
+
+
+def open_port(address: Address | None) -> socket.socket:
+    wanted = address or Address("127.0.0.1", DEFAULT_PORT)
+    try:
+        return _listen(wanted)
+    except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded
+        if address is None and isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            return _listen(Address("127.0.0.1", 0))
+        raise KinestreamError(
+            f"cannot listen on {wanted.host}:{wanted.port}: {describe(error)}"
+        ) from None
+
+
+def prepare(config: Config) -> socket.socket:
+    """Check the trace folder, and return the listening port."""
+    if not config.no_trace:
+        check_trace_dir(config.trace_dir)
+    return open_port(config.listen)
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+
+
+def announcement(listener: socket.socket, config: Config) -> str:
+    # Never the token itself: a job's stderr often ends up in a shared log.
+    return f"live timeline at {url_of(listener)}" + (" (add ?token=...)" if config.token else "")
+
+
+class PrivateSockets:
+    """Unix sockets in a folder that only this user can enter."""
+
+    def __init__(self) -> None:
+        parent = tempfile.gettempdir()
+        short = parent if len(os.fsencode(parent)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="kinestream-", dir=short))
+        self.collectors = self._listen("collectors")
+
+    def _listen(self, name: str) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(self._folder / name))
+        listener.listen(_BACKLOG)
+        return listener
+
+    def close(self) -> None:
+        self.collectors.close()
+        with contextlib.suppress(OSError):
+            for path in self._folder.iterdir():
+                path.unlink()
+            self._folder.rmdir()

@@ -1,0 +1,35 @@
+"""The lines that close a session."""
+
+from collections.abc import Iterator
+
+from ..stream.session import Session
+from ..stream.text import kernel_label, short_label
+
+TOP_KERNELS = 5
+
+
+def _duration(ns: int) -> str:
+    size, unit = next((u for u in ((1e9, "s"), (1e6, "ms")) if ns >= u[0]), (1e3, "us"))
+    return f"{ns / size:,.1f} {unit}"
+
+
+def summary_lines(session: Session) -> Iterator[str]:
+    totals, config = session.totals, session.config
+    counts = sorted(totals.by_kind.items(), key=lambda item: -item[1])
+    kinds = ", ".join(f"{count:,} {kind.label}" for kind, count in counts[:4] if count)
+    yield f"{totals.activities:,} activities" + (f" ({kinds})" if kinds else "")
+    if totals.gpu_work:
+        share = 1000 * totals.linked // totals.gpu_work / 10  # down, so that 100% means all
+        what = "simulated GPU activities" if session.simulated else "GPU activities"
+        yield f"{share:g}% of {totals.gpu_work:,} {what} linked to an op"
+    if top := totals.top_kernels(TOP_KERNELS):
+        yield "top kernels, with the ops that launched them:"
+    for one in top:
+        time = f"{_duration(one.total_ns):>10} {one.total_ns / max(totals.kernel_ns, 1):>4.0%}"
+        yield f"{time} {one.count:>8,}x  {kernel_label(one.kernel)} <- {short_label(one.op) or 'no op'}"
+    dropped = session.ledger.counts()
+    reasons = ", ".join(f"{count:,} {stage} {reason}" for (stage, reason), count in dropped.items())
+    yield f"dropped: {reasons or 'nothing'}"
+    if not config.no_trace:
+        files = f"{session.finished_files:,} trace file{'s' * (session.finished_files != 1)}"
+        yield f"wrote {files} in {config.trace_dir}"
