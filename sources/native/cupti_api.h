@@ -32,6 +32,7 @@ typedef void complete_callback(void *context, uint32_t stream, uint8_t *buffer, 
 typedef void api_callback(void *user, int domain, uint32_t cbid, const void *data);
 
 struct cupti {
+    uint32_t version;
     int (*GetVersion)(uint32_t *version);
     int (*GetTimestamp)(uint64_t *now);
     int (*GetCallbackName)(int domain, uint32_t cbid, const char **name);

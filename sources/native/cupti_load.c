@@ -115,13 +115,12 @@ bool cupti_load(void)
     FIND(ActivityEnableRuntimeApi);
     FIND(ActivityEnableDriverApi);
 
-    uint32_t version = 0;
-    int error = cupti.GetVersion ? cupti.GetVersion(&version) : 0;
+    int error = cupti.GetVersion ? cupti.GetVersion(&cupti.version) : 0;
     if (error) {
         gpu_status("cuptiGetVersion failed with error %d", error);
         return false;
     }
-    if (cupti.GetVersion && !is_supported(version))
+    if (cupti.GetVersion && !is_supported(cupti.version))
         return false;
     if (missing)
         gpu_status("this libcupti has no %s", missing);

@@ -171,7 +171,9 @@ static void read_sync(struct entry *entry, const uint8_t *raw)
 
 static void read_overhead(struct entry *entry, const uint8_t *raw)
 {
-    enum { OBJECT_THREAD = 2 };
+    enum { OBJECT_THREAD = 2, FIRST_VERSION_WITH_DATA = 22 };
+    if (cupti.version >= FIRST_VERSION_WITH_DATA)
+        free(READ(void *, 48)); /* CUPTI leaves this to its client */
     read_times(&entry->record, raw, 24);
     entry->record.kind = KS_OVERHEAD;
     entry->record.tid = U32(8) == OBJECT_THREAD ? U32(16) : 0;

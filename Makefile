@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip --quiet --disable-pip-version-check
+NATIVE := $(wildcard sources/native/*.c sources/native/*.h)
+# The tests compile a stand-in libcupti against the headers of each of these CUPTI releases.
+CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
+NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/installed
+	$(BIN)/kinestream demo
+
+test: $(VENV)/dev $(NVIDIA)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed/kinestream
+	ln -sr api/* stream sources sinks tools build/typed/kinestream
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p kinestream
+
+bench: $(VENV)/dev $(NVIDIA)
+	$(BIN)/python -m kinestream.tools.bench $$($(BIN)/python -m tests.standin) $(ARGS)
+
+clean:
+	rm -rf $(VENV) build *.egg-info sources/native/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(PIP) install --editable .
+	touch $@
+
+$(VENV)/dev: pyproject.toml | $(VENV)/installed
+	$(PIP) install --editable '.[dev]'
+	touch $@
+
+$(VENV)/nvidia/12.%: | $(BIN)/python
+	$(PIP) install --no-deps --target $@ nvidia-cuda-cupti-cu12==12.$* nvidia-cuda-runtime-cu12==12.$*
+
+$(VENV)/nvidia/13.%: | $(BIN)/python
+	$(PIP) install --no-deps --target $@ nvidia-cuda-cupti==13.$* 'nvidia-cuda-runtime==13.$(basename $*).*'
+
+$(VENV)/nvidia/common: | $(BIN)/python
+	$(PIP) install --no-deps --target $@ 'nvidia-cuda-crt==13.*' 'nvidia-nvtx==13.*' cupti-python==13.4.0

@@ -1,0 +1,87 @@
+import os
+import shutil
+import sys
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from . import standin
+from .support import JOBS, KINESTREAM, ROOT, Command, require
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("KINESTREAM_")]:
+    del os.environ[name]
+os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start any program in the test's folder. Whatever still runs at the end is killed."""
+    started = []
+
+    def start(*arguments, **env):
+        started.append(Command(arguments, tmp_path, {"KINESTREAM_LISTEN": "127.0.0.1:0"} | env))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill()
+
+
+@pytest.fixture
+def kinestream(start):
+    return lambda *arguments, **env: start(KINESTREAM, *arguments, **env)
+
+
+@pytest.fixture
+def run(kinestream, tmp_path):
+    """Profile a Python script, given as text."""
+
+    def run(script, *options, python=sys.executable, **env):
+        (tmp_path / "job.py").write_text(textwrap.dedent(script))
+        return kinestream("run", *options, "--", python, "job.py", **{"PYTHONPATH": JOBS} | env)
+
+    return run
+
+
+@pytest.fixture
+def build_standin():
+    def build(release=standin.NEWEST, flags=()):
+        require(list(standin.NVIDIA.glob(f"{release}.*")), "NVIDIA's headers; run `make test`")
+        return standin.build_standin(release, flags)
+
+    return build
+
+
+@pytest.fixture
+def simulate(run, build_standin):
+    """Profile a script that has the simulated GPU as `sim`, already initialised."""
+
+    def simulate(script, *options, release=standin.NEWEST, init=True, **env):
+        prelude = "import sim\n" + "sim.init()\n" * init
+        script = prelude + textwrap.dedent(script) + "\nsim.wait()\n"
+        return run(script, *options, KINESTREAM_LIBCUPTI=build_standin(release), **env)
+
+    return simulate
+
+
+@pytest.fixture
+def page():
+    """A tab of a real Chromium. The test fails if its console shows an error."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = require(shutil.which("chromium") or shutil.which("google-chrome"), "Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        tab, errors = browser.new_page(viewport={"width": 1400, "height": 800}), []
+        tab.on("pageerror", lambda error: errors.append(str(error)))
+        tab.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        yield tab
+        seen = list(errors)
+        browser.close()
+    assert not seen

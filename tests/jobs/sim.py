@@ -1,0 +1,92 @@
+"""Imported by test jobs: the simulated GPU, and ops without PyTorch."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import sys
+from ctypes import c_char_p, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
+
+gpu = ctypes.CDLL(os.environ["KINESTREAM_LIBCUPTI"])
+collector = ctypes.CDLL(os.environ["KINESTREAM_COLLECTOR"])
+gpu.standin_get.restype = gpu.standin_rival_stop.restype = c_int64
+for _name in ("launch", "driver_launch", "graph_launch", "memcpy", "memset", "event_record"):
+    getattr(gpu, f"standin_{_name}").restype = c_uint32
+init, wait = gpu.standin_init, gpu.standin_wait
+_keys = itertools.count(1)
+
+
+class _Span(ctypes.Structure):
+    _fields_ = (
+        *(("key", c_void_p), ("name", c_char_p), ("json", c_char_p), ("sequence", c_int64)),
+        *(("origin", c_uint32), ("kind", c_uint8), ("flags", c_uint8)),
+    )
+
+
+def _bytes(name):
+    return name if isinstance(name, bytes) else name.encode()
+
+
+def set_knobs(**knobs):
+    for name, value in knobs.items():
+        gpu.standin_set(name.encode(), c_int64(value))
+
+
+def knob(name):
+    return gpu.standin_get(name.encode())
+
+
+def launch(name, stream=7, ns=1000):
+    return gpu.standin_launch(_bytes(name), stream, c_int64(ns))
+
+
+def graph_launch(name, nodes, stream=7):
+    return gpu.standin_graph_launch(_bytes(name), nodes, stream)
+
+
+def memcpy(size, stream=7, ns=1000, peer=-1):
+    return gpu.standin_memcpy(c_uint64(size), stream, c_int64(ns), peer)
+
+
+def memset(size, stream=7, ns=1000):
+    return gpu.standin_memset(c_uint64(size), stream, c_int64(ns))
+
+
+def begin(name, kind=1, json=None, flags=0):
+    key = next(_keys)
+    collector.ks_begin(ctypes.byref(_Span(key, _bytes(name), json, -1, 0, kind, flags)))
+    return key
+
+
+def end(key):
+    collector.ks_end(c_void_p(key))
+
+
+@contextlib.contextmanager
+def op(name, kind=1):
+    key = begin(name, kind)
+    try:
+        yield
+    finally:
+        end(key)
+
+
+def annotation(name):
+    return op(name, kind=2)
+
+
+def flush():
+    """Wait until the GPU is idle and all that it did has been sent."""
+    wait()
+    collector.ks_flush()
+
+
+def launch_from_torch_ops():
+    init()
+    ctypes.CDLL(os.environ["TORCH_GPU"]).launch_from_ops(gpu.standin_launch)
+
+
+def checkpoint(word="ready"):
+    """Tell the test that we are here, and wait for its word to go on."""
+    print(word, flush=True)
+    return sys.stdin.readline()

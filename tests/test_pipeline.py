@@ -1,0 +1,98 @@
+"""The fan-out, on a fake clock."""
+
+import pytest
+import trio
+import trio.testing
+from kinestream.stream.batch import Shipment
+from kinestream.stream.config import Config
+from kinestream.stream.fanout import QUEUE_ROWS
+from kinestream.stream.kinds import Kind
+from kinestream.stream.observers import Observers
+from kinestream.stream.pipeline import NamedSink, Pipeline
+from kinestream.stream.process import Process
+from kinestream.stream.rows import Rows
+from kinestream.stream.session import Session
+
+BATCH_ROWS, BATCHES = QUEUE_ROWS // 4, 12
+TOTAL = BATCH_ROWS * BATCHES
+
+
+def stream(sinks, live=True, rows=None):
+    """Returns each sink's outlet, the ledger, and what was said."""
+    said, process = [], Process(1, "host")
+    observers = Observers(lambda event: said.append(event.data.get("text", "")))
+    session = Session(Config(), observers, live=live)
+    rows = rows or Rows.of(kind=Kind.CPU_OP, start_ns=range(BATCH_ROWS))
+
+    async def main():
+        send, receive = trio.open_memory_channel(0)
+        async with trio.open_nursery() as nursery, send:
+            nursery.start_soon(Pipeline(session, [NamedSink(*one) for one in sinks.items()]).run, receive)
+            for _ in range(BATCHES):
+                await send.send(Shipment(process, rows))
+                await trio.sleep(0.1)
+
+    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    observers.close()
+    for outlet in session.outlets:
+        assert outlet.produced == outlet.delivered + outlet.dropped == len(rows) * BATCHES
+    assert sum(session.ledger.counts().values()) == sum(outlet.dropped for outlet in session.outlets)
+    return dict(zip(sinks, session.outlets, strict=True)), session.ledger.counts(), "\n".join(said)
+
+
+async def quick(batches, _):
+    async for _ in batches:
+        pass
+
+
+def slow(seen):
+    async def sink(batches, _):
+        async for batch in batches:
+            seen.append(batch)
+            await trio.sleep(0.55)
+
+    return sink
+
+
+async def hung(*_):
+    await trio.sleep_forever()
+
+
+async def broken(batches, _):
+    async with batches:
+        await batches.receive()
+        raise RuntimeError("oops")
+
+
+def test_slow_sink_alone_drops_and_is_told_of_its_gap():
+    seen = []
+    outlets, ledger, _ = stream({"quick": quick, "slow": slow(seen)})
+    assert outlets["quick"].delivered == TOTAL
+    assert ledger == {("sink:slow", "queue_full"): TOTAL - sum(map(len, seen))}
+    assert sum(loss.count for batch in seen for loss in batch.losses) == outlets["slow"].dropped > 0
+    assert seen[-1].final
+
+
+def test_source_that_can_wait_is_slowed_and_nothing_drops():
+    assert stream({"slow": slow([])}, live=False)[1] == {}
+
+
+@pytest.mark.parametrize("live", [True, False])
+def test_sinks_that_raise_or_hang_are_isolated_and_reported(live):
+    outlets, ledger, said = stream({"broken": broken, "hung": hung, "quick": quick}, live)
+    assert (outlets["quick"].delivered, outlets["hung"].delivered) == (TOTAL, 0)
+    assert ledger["sink:broken", "sink_failed"] == TOTAL - BATCH_ROWS
+    assert "sink broken failed, and the others go on: RuntimeError: oops" in said
+    assert "sink hung hangs" in said
+
+
+def test_sink_cannot_change_what_the_others_get():
+    async def vandal(batches, _):
+        (await batches.receive())["start_ns"][:] = 0
+
+    assert "read-only" in stream({"vandal": vandal})[2]
+
+
+def test_work_that_still_waits_is_delivered_at_the_end():
+    outlets, ledger, _ = stream({"quick": quick}, rows=Rows.of(kind=Kind.KERNEL, correlation=[1, 2]))
+    assert (outlets["quick"].delivered, ledger) == (2 * BATCHES, {})

@@ -1,0 +1,57 @@
+"""Usage: python -m kinestream.tools.bench STAND_IN_LIBCUPTI"""
+
+import contextlib
+import statistics
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+
+from websockets import ConnectionClosed
+from websockets.sync.client import connect
+
+from .harness import Profiled, Result, alone, profiled
+
+
+def op_cost(peer_ns: float) -> Iterator[Result]:
+    with profiled("add_observed") as job:
+        added_ns, dropped = job.ask(), job.finish()
+    yield Result("CPU time added per op, shipping included", added_ns, "ns", "torch.profiler", peer_ns, dropped)
+
+
+def _watch(job: Profiled) -> None:
+    """Be a viewer of the whole stream, and a Prometheus that scrapes every 5 s."""
+    opener, scrape_due = urllib.request.build_opener(urllib.request.ProxyHandler({})), 0.0
+    with connect(f"ws{job.url[4:]}ws", proxy=None, max_queue=None) as viewer:
+        with contextlib.suppress(ConnectionClosed, OSError):
+            for _ in viewer:
+                if time.monotonic() > scrape_due:
+                    scrape_due = time.monotonic() + 5
+                    opener.open(f"{job.url}metrics").close()
+
+
+def agent_rate(standin: str, peer_rate: float) -> Iterator[Result]:
+    for offered in (41_000, 300_000):
+        with profiled("simulated_training", KINESTREAM_LIBCUPTI=standin) as job:
+            threading.Thread(target=_watch, args=(job,), daemon=True).start()
+            job.ask(f"{offered} 1")
+            rates = []
+            for _ in range(3):
+                time.sleep(0.5)
+                before_s, made = job.agent_cpu_seconds(), job.ask(f"{offered} 5")
+                time.sleep(0.5)  # for the last batches to reach the disk
+                rates.append(made / (job.agent_cpu_seconds() - before_s))
+            measure, dropped = f"activities per agent CPU second, at {offered:,}/s", job.finish()
+        yield Result(measure, statistics.median(rates), "/s", "torch.profiler with export", peer_rate, dropped)
+
+
+def main(standin: str) -> None:
+    print("GPU activity is simulated. Ratios are ours over the peer's, measured in this run.")
+    peer = alone("add_peer")
+    for results in (op_cost(peer["added_ns"]), agent_rate(standin, peer["per_second"])):
+        for result in results:
+            print(result, flush=True)
+
+
+main(sys.argv[1])
