@@ -26,6 +26,8 @@ _KNOWN[[wire.EXTERNAL, wire.CUDA_EVENT, wire.THREAD_NAME]] = True
 _CORRELATED = kind_table(LINKED).copy()
 _CORRELATED[[wire.EXTERNAL, wire.CUDA_EVENT]] = True
 _TRANSFERS = kind_table(GPU_WORK - {Kind.KERNEL})
+# The correlator takes rows apart like this, which is free if they come in this order.
+_GROUPS = (kind_table(LINKED) * 2 + kind_table(GPU_WORK)).astype(np.uint8)
 _PLACED = (TextType.KERNEL, TextType.MEMCPY, TextType.MEMSET)
 
 
@@ -130,7 +132,8 @@ class Decoder:
         externals = Rows({"correlation": ids.take(at), "op_id": records["value"].take(at)})
 
         is_activity, is_open = kinds < wire.EXTERNAL, records["flags"] & wire.OPEN != 0
-        if len(at := (is_activity & is_open).nonzero()[0]):
+        has_begun = (records["start_ns"] > 0) & (records["start_ns"] < _LATEST_NS)
+        if len(at := (is_activity & is_open & has_begun).nonzero()[0]):
             self._open_spans = [*self._open_spans[-7:], self._rows(records.take(at), ids.take(at))]
         closed = is_activity & ~is_open
         closed &= self._has_times(records, closed, counts)
@@ -140,6 +143,7 @@ class Decoder:
         else:
             overflow = NO_ROWS
         at = (closed & (kinds != Kind.CUDA_SYNC)).nonzero()[0]
+        at = at.take(_GROUPS.take(kinds.take(at)).argsort(kind="stable"))
         return Rows.concat([self._rows(records.take(at), ids.take(at)), overflow]), externals
 
     def _has_times(

@@ -85,7 +85,7 @@ class _Job:
 
     def _forward(self) -> None:
         for op, inner, kernel, microseconds in _LAYER * _LAYERS:
-            with self._span(op, **{"Sequence number": next(self._ids)}):
+            with self._span(op, "cpu_op", **{"Sequence number": next(self._ids)}):
                 with self._span(inner) if inner else contextlib.nullcontext():
                     self._launch(kernel, microseconds)
             self._now_us += self._about(300)

@@ -50,7 +50,7 @@ class GpuSpans:
 
 
 def _streams(rows: Rows) -> Array:
-    return rows["tid"] << 16 | rows["device"].astype(np.uint16)
+    return np.asarray(rows["tid"] << 16 | rows["device"].astype(np.uint16))
 
 
 def _merge(rows: Rows) -> Rows:

@@ -1,5 +1,6 @@
 """Questions about half-open time intervals, answered a column at a time."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -87,5 +88,5 @@ def groups(keys: Array) -> Iterator[tuple[int, Array]]:
     order = keys.argsort(kind="stable")
     ordered = keys.take(order)
     edges = [0, *((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
-    for first, last in zip(edges, edges[1:], strict=False):
+    for first, last in itertools.pairwise(edges):
         yield int(ordered[first]), order[first:last]

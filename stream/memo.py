@@ -31,10 +31,17 @@ class Memo(dict[K, V]):
 
 
 def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.uint32]]:
-    """The distinct objects of a column, and for each row the index of its own."""
-    items = values.tolist()
-    distinct = list(dict.fromkeys(items))
-    if len(distinct) == 1:
-        return distinct, np.zeros(len(items), np.uint32)
-    index = {value: at for at, value in enumerate(distinct)}
-    return distinct, np.fromiter(map(index.__getitem__, items), np.uint32, len(items))
+    """The objects of a column, and for each row the index of its own. Two may be equal."""
+    # Equal texts are nearly always one object, so their addresses can stand for them.
+    addresses = np.frombuffer(values.tobytes(), np.uintp)
+    ordered = np.sort(addresses)
+    unique = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
+    slots = (addresses >> 4).astype(np.uint16)
+    table = np.empty(1 << 16, np.uint32)
+    table[(unique >> 4).astype(np.uint16)] = np.arange(len(unique))
+    index = table.take(slots)
+    clashed = (unique.take(index) != addresses).nonzero()[0]
+    index[clashed] = unique.searchsorted(addresses.take(clashed))
+    examples = np.empty(len(unique), np.intp)
+    examples[index] = np.arange(len(index))
+    return values.take(examples).tolist(), index

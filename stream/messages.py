@@ -1,4 +1,4 @@
-"""Batches as msgpack messages, each of which decodes on its own. docs/protocol.md describes them."""
+"""Batches as msgpack messages, each of which decodes on its own. See docs/protocol.md."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -15,8 +15,8 @@ from .process import Process
 from .rows import COLUMNS, Rows
 
 VERSION = 1
-# About half a megabyte, which is under the default limit of common clients.
-MESSAGE_ROWS = 4096
+# Under 1 MiB, which is the default limit of common clients.
+MESSAGE_ROWS = 6000
 MESSAGE_BYTES = 1_000_000
 
 NUMBERS = (
@@ -49,7 +49,7 @@ def activity_messages(batch: Batch) -> Iterator[bytes]:
 
 
 def _messages(batch: Batch, first: int, last: int) -> Iterator[bytes]:
-    rows = Rows({name: column[first:last] for name, column in batch.rows.columns.items()})
+    rows = batch.rows.between(first, last)
     process, is_last = batch.process, last == len(batch)
     lanes = [(process.pid, process.pid)]
     for part in (rows, batch.open_spans):
@@ -80,7 +80,10 @@ def _messages(batch: Batch, first: int, last: int) -> Iterator[bytes]:
 def _pack_rows(rows: Rows) -> dict[str, Any]:
     columns, tables = {name: rows[name].tobytes() for name in NUMBERS}, {}
     for name in TABLES:
-        tables[name], index = factorize(rows[name])
+        if name in rows.columns:
+            tables[name], index = factorize(rows[name])
+        else:
+            tables[name], index = [COLUMNS[name].default], np.zeros(len(rows), np.uint32)
         columns[name] = index.tobytes()
     tables["metadata"] = [_decoded[members] for members in tables["metadata"]]
     return {"count": len(rows), "columns": columns, "tables": tables}

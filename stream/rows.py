@@ -106,7 +106,15 @@ class Rows:
         index = mask.nonzero()[0]
         if len(index) == self._size:
             return self
-        return self.take(index) if len(index) else NO_ROWS
+        if not len(index):
+            return NO_ROWS
+        # Sources group their rows by kind, so this is the usual case, and it copies nothing.
+        if index[-1] - index[0] + 1 == len(index):
+            return self.between(index[0], index[-1] + 1)
+        return self.take(index)
+
+    def between(self, first: int, last: int) -> "Rows":
+        return Rows({name: column[first:last] for name, column in self.columns.items()})
 
     def only(self, *names: str) -> "Rows":
         return Rows({name: self[name] for name in names})

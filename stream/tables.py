@@ -6,7 +6,7 @@ from .rows import COLUMNS, Array, Rows
 
 
 class Ring:
-    """The latest `capacity` rows, in some columns. Takes no memory until the first is added."""
+    """The latest `capacity` rows, a power of two. Takes no memory until the first is added."""
 
     def __init__(self, capacity: int, *names: str) -> None:
         self.capacity = capacity
@@ -18,7 +18,7 @@ class Ring:
         return self._columns[name][: self.added]
 
     def next_slots(self, count: int) -> Array:
-        return np.arange(self.added, self.added + min(count, self.capacity)) % self.capacity
+        return np.arange(self.added, self.added + min(count, self.capacity)) & (self.capacity - 1)
 
     def add(self, rows: Rows) -> None:
         if not self._columns:
@@ -54,14 +54,18 @@ class IdTable(Ring):
             return
         if not len(self._index):
             self._index = np.zeros(self._mask + 1, np.int32)
-        self._index[rows[self._key][-self.capacity :] & self._mask] = self.next_slots(len(rows))
+        self._index[self._places(rows[self._key][-self.capacity :])] = self.next_slots(len(rows))
         super().add(rows)
+
+    def _places(self, ids: Array) -> Array:
+        # Neighbours never collide, and ids that differ only in their high bits land far apart.
+        return np.asarray((ids + (ids >> 28) * (self._mask * 38 // 100 | 1)) & self._mask)
 
     def find(self, ids: Array) -> Array:
         """The slot of each id, or -1."""
         if not self.added:
             return np.full(len(ids), -1)
-        slots = self._index.take(ids & self._mask)
+        slots = self._index.take(self._places(ids))
         return np.where(self[self._key].take(slots) == ids, slots, -1)
 
     def get(self, name: str, slots: Array, otherwise: Array) -> Array:

@@ -29,7 +29,7 @@ class Totals:
 
     @property
     def by_kind(self) -> dict[Kind, int]:
-        return {kind: count for kind, count in zip(Kind, self._by_kind.tolist(), strict=True)}
+        return dict(zip(Kind, self._by_kind.tolist(), strict=True))
 
     @property
     def activities(self) -> int:

@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 JOBS = ROOT / "tests" / "jobs"
 SHARED = ROOT.parent / "shared"
 KINESTREAM = str(Path(sys.executable).with_name("kinestream"))
-PATIENCE_S = 90
+PATIENCE_S = 60
 GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 
 
@@ -190,18 +190,24 @@ class Command:
 
         def find():
             with contextlib.suppress(OSError):
-                return next((pid for pid in children_of(self.process.pid) if os.getsid(pid) == pid), None)
+                return next(
+                    (pid for pid in children_of(self.process.pid) if os.getsid(pid) == pid), None
+                )
 
         return eventually(find)
 
     def get(self, path, **headers):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(urllib.request.Request(self.url + path, headers=headers), timeout=PATIENCE_S) as reply:
+        with opener.open(
+            urllib.request.Request(self.url + path, headers=headers), timeout=PATIENCE_S
+        ) as reply:
             return reply.read()
 
     def samples(self, name):
         families = text_string_to_metric_families(self.get("metrics").decode())
-        return [one for family in families for one in family.samples if one.name == f"kinestream_{name}"]
+        return [
+            one for family in families for one in family.samples if one.name == f"kinestream_{name}"
+        ]
 
     def metric(self, name, **labels):
         return sum(one.value for one in self.samples(name) if labels.items() <= one.labels.items())

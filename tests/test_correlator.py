@@ -56,7 +56,9 @@ def test_kernel_whose_launch_never_comes_is_delivered_unlinked_at_the_bound():
     correlator = Correlator(WAIT_NS)
     correlator.feed(ship(kernel(7)))
     assert not correlator.feed(ship(steady_ns=WAIT_NS - 1))
-    assert kernels_of(correlator.feed(ship(steady_ns=WAIT_NS)), "op_id", "launch_ns") == [(0, NO_TIME)]
+    assert kernels_of(correlator.feed(ship(steady_ns=WAIT_NS)), "op_id", "launch_ns") == [
+        (0, NO_TIME)
+    ]
 
 
 def test_waiting_is_bounded_by_count_too():
@@ -84,7 +86,12 @@ def test_l7_same_id_hours_later_is_another_launch():
 
 def test_ids_widen_across_a_wrap_in_either_order():
     top = 1 << 32
-    assert Unwrapper().widen(np.array([top - 2, 1, top - 1, 2])).tolist() == [top - 2, top + 1, top - 1, top + 2]
+    assert Unwrapper().widen(np.array([top - 2, 1, top - 1, 2])).tolist() == [
+        top - 2,
+        top + 1,
+        top - 1,
+        top + 2,
+    ]
 
 
 def test_forgotten_op_or_annotation_gives_no_link_and_never_a_wrong_one():
@@ -92,7 +99,9 @@ def test_forgotten_op_or_annotation_gives_no_link_and_never_a_wrong_one():
     outer = op(99, "outer", 0, 0, Kind.USER_ANNOTATION)
     correlator.feed(ship(op(1), op(2, "inner", 5, 15, Kind.USER_ANNOTATION), open_spans=outer))
     crowd = op(range(257, 300), "crowd", 200, 210, Kind.USER_ANNOTATION)
-    linked = correlator.feed(ship(crowd, launch(7), kernel(7), externals=external(7, 1), open_spans=outer))
+    linked = correlator.feed(
+        ship(crowd, launch(7), kernel(7), externals=external(7, 1), open_spans=outer)
+    )
     assert kernels_of(linked, "op_id", "annotation") == [(0, "")]
 
 
@@ -129,7 +138,11 @@ def test_gpu_span_runs_from_first_to_last_work_and_ends_when_the_stream_moves_on
     assert not feed(launch(1), kernel(1, 50, end_ns=60), open_spans=step, watermark_ns=20)
     assert not feed(step, launch(2, 30), kernel(2, 70, end_ns=80), watermark_ns=45)
     span = feed(launch(3, 46), kernel(3, 90, end_ns=95), watermark_ns=100)
-    assert [span[name].tolist() for name in ("name", "start_ns", "end_ns")] == [["step"], [50], [80]]
+    assert [span[name].tolist() for name in ("name", "start_ns", "end_ns")] == [
+        ["step"],
+        [50],
+        [80],
+    ]
 
 
 class _Program:
@@ -142,7 +155,14 @@ class _Program:
             now_ns = 10 * number
             if action in ("op", "annotation"):
                 kind = Kind.CPU_OP if action == "op" else Kind.USER_ANNOTATION
-                span = {"id": number, "name": f"{action} {number}", "start_ns": now_ns, "end_ns": 10**6, "kind": kind, "tid": tid}
+                span = {
+                    "id": number,
+                    "name": f"{action} {number}",
+                    "start_ns": now_ns,
+                    "end_ns": 10**6,
+                    "kind": kind,
+                    "tid": tid,
+                }
                 self.spans.append(span)
                 (ops if action == "op" else annotations)[tid].append(span)
             elif action == "end op" and ops[tid]:
@@ -156,14 +176,19 @@ class _Program:
                     self.records.append(("external", external(correlation, ops[tid][-1]["id"])))
                 self.records.append(("row", launch(correlation, now_ns, tid=tid)))
                 self.records += [("row", kernel(correlation, now_ns + 3))] * choice
-                names = [stack[tid][-1]["name"] if stack[tid] else "" for stack in (ops, annotations)]
+                names = [
+                    stack[tid][-1]["name"] if stack[tid] else "" for stack in (ops, annotations)
+                ]
                 self.links += [(correlation, now_ns, *names)] * choice
 
 
 _ACTIONS = st.sampled_from(["op", "end op", "annotation", "end annotation", "launch", "launch"])
 
 
-@given(st.lists(st.tuples(st.sampled_from([1, 2]), _ACTIONS, st.integers(0, 3)), max_size=50), st.randoms(use_true_random=True))
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 2]), _ACTIONS, st.integers(0, 3)), max_size=50),
+    st.randoms(use_true_random=True),
+)
 def test_any_order_and_split_within_the_bound_gives_the_same_links(actions, random):
     program, rounds = _Program(actions), random.randint(1, 8)
     watermarks = [*sorted(random.randrange(520) for _ in range(rounds - 1)), 10**6 + 1]
@@ -178,7 +203,9 @@ def test_any_order_and_split_within_the_bound_gives_the_same_links(actions, rand
     correlator, linked, previous = Correlator(WAIT_NS), [], 0
     for now, watermark_ns in enumerate(watermarks):
         arrived = [one for one in placed if arrives_in[one[0]] == now]
-        rows = [r.replace(buffer=np.array([number])) for number, sort, r in arrived if sort == "row"]
+        rows = [
+            r.replace(buffer=np.array([number])) for number, sort, r in arrived if sort == "row"
+        ]
         rows += [op(**span) for span in program.spans if previous <= span["end_ns"] < watermark_ns]
         random.shuffle(rows)
         still_open = [op(**s) for s in program.spans if s["start_ns"] < watermark_ns <= s["end_ns"]]
@@ -197,4 +224,6 @@ def test_any_order_and_split_within_the_bound_gives_the_same_links(actions, rand
     everything = Rows.concat(linked)
     assert correlator.waiting == 0
     assert len(everything) == len(program.spans) + sum(sort == "row" for sort, _ in program.records)
-    assert sorted(kernels_of(everything, "correlation", "launch_ns", "op", "annotation")) == sorted(program.links)
+    assert sorted(kernels_of(everything, "correlation", "launch_ns", "op", "annotation")) == sorted(
+        program.links
+    )

@@ -29,7 +29,9 @@ def test_kernels_of_real_ops_reach_all_three_sinks_linked(simulate, release):
     links = job.traces().links()
     assert len(links) == launched
     assert all(kernel == f"kernel of {op}" for kernel, op in links)
-    assert Counter((k.name, k.op) for k in viewer.until_end().activities("kernel")) == Counter(links)
+    assert Counter((k.name, k.op) for k in viewer.until_end().activities("kernel")) == Counter(
+        links
+    )
     per_op = Counter(op for _, op in links)
     assert {s.labels["kernel"]: s.value for s in job.samples("kernel_duration_seconds_count")} == {
         f"kernel of {op}": count for op, count in per_op.items()
@@ -44,10 +46,17 @@ def test_real_trace_as_shuffled_raw_records_gives_kinetos_links(simulate):
     job = simulate(f"import play_trace; play_trace.play({str(path)!r})").succeeds()
 
     events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
-    expected = {e["args"]["correlation"]: e["args"]["External id"] for e in events if e.get("cat") in GPU_WORK}
+    expected = {
+        e["args"]["correlation"]: e["args"]["External id"]
+        for e in events
+        if e.get("cat") in GPU_WORK
+    }
     traces = job.traces()
     kinetos_id = {op["args"]["External id"]: op["args"]["was"] for op in traces.of("cpu_op")}
-    found = [(e["args"]["correlation"], kinetos_id[e["args"]["External id"]]) for e in traces.of(*GPU_WORK)]
+    found = [
+        (e["args"]["correlation"], kinetos_id[e["args"]["External id"]])
+        for e in traces.of(*GPU_WORK)
+    ]
     assert len(found) == 3774
     assert dict(found) == expected
 
@@ -112,7 +121,11 @@ def test_l6_kernel_stamped_before_its_launch(simulate):
     viewer = job.viewer()
     traces = job.succeeds().traces()
     (kernel,) = viewer.until_end().activities("kernel")
-    assert (kernel.op, kernel.launch_ns - kernel.start_ns, kernel.launch_delay_ns) == ("op", 2000, 0)
+    assert (kernel.op, kernel.launch_ns - kernel.start_ns, kernel.launch_delay_ns) == (
+        "op",
+        2000,
+        0,
+    )
     assert traces.links() == [("early", "op")]
     assert traces.of("ac2g") == []
 
@@ -198,7 +211,10 @@ def test_captured_launch_yields_no_kernel_and_nested_driver_call_no_second_link(
     """).succeeds()
     traces = job.traces()
     assert traces.links() == [("real", "op")]
-    assert traces.names("cuda_runtime", "cuda_driver") == [*["cudaLaunchKernel"] * 2, "cuLaunchKernel"]
+    assert traces.names("cuda_runtime", "cuda_driver") == [
+        *["cudaLaunchKernel"] * 2,
+        "cuLaunchKernel",
+    ]
 
 
 def test_unfinished_kernel_holds_back_its_buffer_and_the_lag_shows(simulate):
@@ -215,7 +231,14 @@ def test_unfinished_kernel_holds_back_its_buffer_and_the_lag_shows(simulate):
     assert job.succeeds().traces().links() == [("stuck", "op")]
 
 
-NAMES = ['a "quote"', "back\\slash", "new\nline", "a\ttab", "emoji 🔥", "<img src=x onerror=alert(1)>"]
+NAMES = [
+    'a "quote"',
+    "back\\slash",
+    "new\nline",
+    "a\ttab",
+    "emoji 🔥",
+    "<img src=x onerror=alert(1)>",
+]
 
 
 def test_t1_t2_any_name_survives_every_sink(simulate, page):
@@ -228,7 +251,9 @@ def test_t1_t2_any_name_survives_every_sink(simulate, page):
     job.says("serving for")
     names = [*NAMES, "bad \ufffd byte", "\x1b[2Jescape"]
     assert job.traces().links() == [(name, name) for name in names]
-    assert [(k.name, k.op) for k in job.viewer().until_end().activities("kernel")] == [(n, n) for n in names]
+    assert [(k.name, k.op) for k in job.viewer().until_end().activities("kernel")] == [
+        (n, n) for n in names
+    ]
     assert [sample.labels["op"] for sample in job.samples("op_gpu_seconds_total")] == names
     page.goto(job.url)
     page.locator("#top", has_text="<img src=x").wait_for()

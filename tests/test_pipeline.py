@@ -27,7 +27,9 @@ def stream(sinks, live=True, rows=None):
     async def main():
         send, receive = trio.open_memory_channel(0)
         async with trio.open_nursery() as nursery, send:
-            nursery.start_soon(Pipeline(session, [NamedSink(*one) for one in sinks.items()]).run, receive)
+            nursery.start_soon(
+                Pipeline(session, [NamedSink(*one) for one in sinks.items()]).run, receive
+            )
             for _ in range(BATCHES):
                 await send.send(Shipment(process, rows))
                 await trio.sleep(0.1)
@@ -36,7 +38,9 @@ def stream(sinks, live=True, rows=None):
     observers.close()
     for outlet in session.outlets:
         assert outlet.produced == outlet.delivered + outlet.dropped == len(rows) * BATCHES
-    assert sum(session.ledger.counts().values()) == sum(outlet.dropped for outlet in session.outlets)
+    assert sum(session.ledger.counts().values()) == sum(
+        outlet.dropped for outlet in session.outlets
+    )
     return dict(zip(sinks, session.outlets, strict=True)), session.ledger.counts(), "\n".join(said)
 
 
@@ -94,5 +98,7 @@ def test_sink_cannot_change_what_the_others_get():
 
 
 def test_work_that_still_waits_is_delivered_at_the_end():
-    outlets, ledger, _ = stream({"quick": quick}, rows=Rows.of(kind=Kind.KERNEL, correlation=[1, 2]))
+    outlets, ledger, _ = stream(
+        {"quick": quick}, rows=Rows.of(kind=Kind.KERNEL, correlation=[1, 2])
+    )
     assert (outlets["quick"].delivered, ledger) == (2 * BATCHES, {})

@@ -10,7 +10,12 @@ from .support import shared, shared_tool
 
 @pytest.mark.parametrize(
     "name",
-    ["a100_ddp_nccl.json.gz", "h100_qwen.json.gz", "b200_eager_overlap.json.gz", "rtx5080_cudagraph_manual.json"],
+    [
+        "a100_ddp_nccl.json.gz",
+        "h100_qwen.json.gz",
+        "b200_eager_overlap.json.gz",
+        "rtx5080_cudagraph_manual.json",
+    ],
 )
 def test_real_trace_replays_with_no_fault(kinestream, name):
     path = shared(f"traces/{name}")
@@ -24,14 +29,20 @@ def test_metrics_equal_plain_sums_over_a_real_trace(kinestream):
     slices = checker.slices_of(checker.parse(checker.read_text(path)))
     kernels = [one for one in slices if one.category == "kernel"]
     busy_ns = reached_ns = 0
-    for one in sorted((s for s in slices if s.category in checker.GPU_WORK), key=lambda s: s.start_ns):
+    for one in sorted(
+        (s for s in slices if s.category in checker.GPU_WORK), key=lambda s: s.start_ns
+    ):
         busy_ns += max(one.end_ns - max(one.start_ns, reached_ns), 0)
         reached_ns = max(reached_ns, one.end_ns)
 
-    replay = kinestream("replay", path, "--speed", "max", "--no-trace", "--linger", 80, "--trace-id", "t")
+    replay = kinestream(
+        "replay", path, "--speed", "max", "--no-trace", "--linger", 80, "--trace-id", "t"
+    )
     replay.says("serving for")
     assert replay.metric("kernel_duration_seconds_count") == len(kernels)
-    assert len(replay.samples("kernel_duration_seconds_count")) == len({one.name for one in kernels})
+    assert len(replay.samples("kernel_duration_seconds_count")) == len(
+        {one.name for one in kernels}
+    )
     kernel_seconds = sum(one.end_ns - one.start_ns for one in kernels) / 1e9
     assert replay.metric("kernel_duration_seconds_sum") == pytest.approx(kernel_seconds, abs=1e-12)
     assert replay.metric("gpu_busy_seconds_total") == busy_ns / 1e9
@@ -46,8 +57,25 @@ def write_trace(folder, events):
 
 
 def test_unknown_category_and_typed_arguments_are_kept(kinestream, tmp_path):
-    args = {"n": -3, "big": 2**64 - 1, "x": 0.5, "on": True, "s": "1", "list": [[1], []], "o": {"a": None}}
-    event = {"ph": "X", "cat": "mine", "name": "n", "pid": 1, "tid": 2, "ts": 5.001, "dur": 0.002, "args": args}
+    args = {
+        "n": -3,
+        "big": 2**64 - 1,
+        "x": 0.5,
+        "on": True,
+        "s": "1",
+        "list": [[1], []],
+        "o": {"a": None},
+    }
+    event = {
+        "ph": "X",
+        "cat": "mine",
+        "name": "n",
+        "pid": 1,
+        "tid": 2,
+        "ts": 5.001,
+        "dur": 0.002,
+        "args": args,
+    }
     replay = kinestream("replay", write_trace(tmp_path, [event])).succeeds()
     (written,) = replay.traces().of("mine")
     assert (written["start_ns"], written["end_ns"]) == (5001, 5003)
@@ -55,8 +83,13 @@ def test_unknown_category_and_typed_arguments_are_kept(kinestream, tmp_path):
 
 
 def test_files_roll_by_time_into_window_folders(kinestream, tmp_path):
-    events = [{"ph": "X", "cat": "cpu_op", "name": f"{s}", "pid": 9, "tid": 9, "ts": s * 10**6, "dur": 1} for s in range(6)]
-    replay = kinestream("replay", write_trace(tmp_path, events), "--speed", "max", "--roll-seconds", 2)
+    events = [
+        {"ph": "X", "cat": "cpu_op", "name": f"{s}", "pid": 9, "tid": 9, "ts": s * 10**6, "dur": 1}
+        for s in range(6)
+    ]
+    replay = kinestream(
+        "replay", write_trace(tmp_path, events), "--speed", "max", "--roll-seconds", 2
+    )
     traces = replay.succeeds().traces()
     assert [str(path.relative_to(replay.folder)) for path in traces.paths] == [
         f"19700101T00000{second}.000001Z/replay-rank0-9.pt.trace.json.gz" for second in (0, 2, 4)
@@ -81,15 +114,15 @@ def test_demo_is_labelled_simulated_and_drains_on_a_signal(kinestream, number):
 def test_timeline_scrolls_pauses_and_names_a_kernels_op(kinestream, page):
     demo = kinestream("demo", "--no-trace")
     page.goto(demo.url)
-    page.locator("#top", has_text="sim_gemm").wait_for()
+    page.locator("#top", has_text="sim_fused_adamw").wait_for()
     assert page.locator("#simulated").is_visible()
     picture = "document.getElementById('timeline').toDataURL()"
     page.wait_for_function(f"(before) => {picture} !== before", arg=page.evaluate(picture))
     page.keyboard.press("Space")
     page.locator("#state", has_text="paused").wait_for()
     tips = []
-    for y in range(60, 300, 9):
-        for x in (500, 600, 700):
+    for y in range(80, 150, 17):
+        for x in range(300, 1000, 50):
             page.mouse.move(x, y)
             tips.append(page.locator("#tooltip").text_content())
     assert any("kernel ·" in tip and "op: aten::" in tip for tip in tips)

@@ -116,17 +116,21 @@ def test_run_dies_of_the_signal_that_the_job_died_of(kinestream, number):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to run", "to the group"])
 def test_signal_reaches_the_job_once_and_all_is_drained(simulate, number, send):
-    job = simulate(f"""
+    job = simulate(
+        f"""
         import signal
         awaited = {{{number}, signal.SIGUSR1}}
         signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         signal.signal({number}, lambda *_: None)
+        sim.init()
         print("ready", flush=True)
         while (got := signal.sigwait(awaited)) != signal.SIGUSR1:
             with sim.op("cleanup"):
                 sim.launch("last")
             print("got", flush=True)
-    """)
+    """,
+        init=False,
+    )
     assert job.line() == "ready"
     send(job.process.pid, number)
     assert job.line() == "got"

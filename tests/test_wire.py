@@ -1,5 +1,6 @@
 """The collector's protocol: layout, any split, and any damage."""
 
+import itertools
 import subprocess
 
 import numpy as np
@@ -26,20 +27,38 @@ def test_record_dtype_matches_the_c_struct(tmp_path):
     checks += [f'static_assert(sizeof(struct ks_shipment) == {wire.SHIPMENT.size}, "");']
     for name, (_, offset) in wire.RECORD.fields.items():
         checks.append(f'static_assert(offsetof(struct ks_record, {name}) == {offset}, "{name}");')
-    (tmp_path / "check.c").write_text("\n".join(["#include <stddef.h>", '#include "wire.h"', *checks]))
+    (tmp_path / "check.c").write_text(
+        "\n".join(["#include <stddef.h>", '#include "wire.h"', *checks])
+    )
     command = ["cc", "-fsyntax-only", "-I", ROOT / "sources" / "native", tmp_path / "check.c"]
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
 def shipment_frame():
-    texts = [(1, 0, b"op"), (2, 2, b"_Z3addPf"), (3, 4, bytes(56)), (4, 1, b'{"a":1}'), (5, 7, b"\2\0\0\0\1\0\0\0")]
+    texts = [
+        (1, 0, b"op"),
+        (2, 2, b"_Z3addPf"),
+        (3, 4, bytes(56)),
+        (4, 1, b'{"a":1}'),
+        (5, 7, b"\2\0\0\0\1\0\0\0"),
+    ]
     records = np.zeros(7, wire.RECORD)
-    records["kind"] = [Kind.CPU_OP, wire.EXTERNAL, Kind.CUDA_RUNTIME, Kind.KERNEL, Kind.CUDA_SYNC, wire.CUDA_EVENT, Kind.USER_ANNOTATION]
+    records["kind"] = [
+        Kind.CPU_OP,
+        wire.EXTERNAL,
+        Kind.CUDA_RUNTIME,
+        Kind.KERNEL,
+        Kind.CUDA_SYNC,
+        wire.CUDA_EVENT,
+        Kind.USER_ANNOTATION,
+    ]
     records["start_ns"], records["end_ns"], records["id"], records["value"] = 10, 20, 5, 5
     records["name"], records["detail"] = [1, 0, 1, 2, 5, 0, 1], [4, 0, 0, 3, 5, 0, 0]
     records["flags"][-1] = wire.OPEN
     content = b"".join(text for *_, text in texts)
-    head = wire.SHIPMENT.pack(30, 0, *[0] * 5, 1, 1, wire.COMPLETE | wire.GPU_ON, 7, len(texts), len(content))
+    head = wire.SHIPMENT.pack(
+        30, 0, *[0] * 5, 1, 1, wire.COMPLETE | wire.GPU_ON, 7, len(texts), len(content)
+    )
     heads = b"".join(wire.TEXT_HEAD.pack(number, len(text), sort) for number, sort, text in texts)
     return wire.frame(wire.FrameType.SHIPMENT, head + records.tobytes() + heads + content)
 
@@ -53,7 +72,13 @@ def digest(chunks):
     correlator, spans, seen = Correlator(capacity=64), GpuSpans(), []
     for shipment in [*shipments, decoder.finish(reader.unfinished_records(), 0)]:
         rows = correlator.feed(shipment)
-        batch = Batch(process, Rows.concat([rows, spans.feed(rows, shipment)]), 0, shipment.open_spans, shipment.losses)
+        batch = Batch(
+            process,
+            Rows.concat([rows, spans.feed(rows, shipment)]),
+            0,
+            shipment.open_spans,
+            shipment.losses,
+        )
         Totals().add(batch.rows)
         list(activity_messages(batch))
         if len(batch):
@@ -65,8 +90,10 @@ def digest(chunks):
 @given(st.lists(st.integers(0, 2 * len(shipment_frame())), max_size=8))
 def test_any_split_of_the_bytes_decodes_alike(cuts):
     data, cuts = shipment_frame() * 2, [0, *sorted(cuts), None]
-    seen = digest(data[first:last] for first, last in zip(cuts, cuts[1:], strict=False))
-    assert [(one.name, one.op) for one in seen if one.kind == Kind.KERNEL] == [("add(float*)", "op")] * 2
+    seen = digest(data[first:last] for first, last in itertools.pairwise(cuts))
+    assert [(one.name, one.op) for one in seen if one.kind == Kind.KERNEL] == [
+        ("add(float*)", "op")
+    ] * 2
 
 
 @settings(max_examples=600)
@@ -74,7 +101,9 @@ def test_any_split_of_the_bytes_decodes_alike(cuts):
 def test_damaged_frame_is_refused_or_gives_sound_activities(random):
     data = bytearray(shipment_frame())
     for _ in range(random.randint(1, 6)):
-        data[random.randrange(len(data))] = random.choice([0, 1, 4, 9, 127, 128, 255, random.randrange(256)])
+        data[random.randrange(len(data))] = random.choice(
+            [0, 1, 4, 9, 127, 128, 255, random.randrange(256)]
+        )
     try:
         seen = digest([data])
     except wire.ProtocolError:

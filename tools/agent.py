@@ -1,6 +1,7 @@
 """Wires a source to the sinks and runs them."""
 
 import contextlib
+import ctypes
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -27,6 +28,14 @@ def open_session(config: Config, *, live: bool) -> Iterator[Session]:
         yield Session(config, observers, live=live)
     finally:
         observers.close()
+
+
+def _keep_freed_memory() -> None:
+    """Each batch needs megabytes for a moment. glibc would return them and fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 32 << 20)
+        mallopt(mmap_threshold, 16 << 20)
 
 
 class Agent:
@@ -56,6 +65,7 @@ class Agent:
 
     def run(self, *tasks: Callable[[], Awaitable[None]]) -> None:
         """Block until the session is over. `tasks` run beside it, and are then cancelled."""
+        _keep_freed_memory()
         try:
             trio.run(self._run, tasks)
         except BaseExceptionGroup as group:

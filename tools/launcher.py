@@ -73,6 +73,8 @@ class _AgentProcess:
     def _become_agent(self, news: int) -> None:
         os.close(self._lifeline)
         os.setsid()  # Ctrl-C is for the job; the agent ends when the job has
+        while signal.sigtimedwait(_FORWARDED, 0):
+            pass
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(2, 1)  # stdout is the job's alone
@@ -140,30 +142,32 @@ def _job_environment(config: Config, sockets: PrivateSockets) -> dict[str, str]:
 def run_job(config: Config, command: Sequence[str]) -> int:
     """Return the job's exit status, or die of the signal that it died of."""
     _check_command(command[0])
-    with prepare(config) as port, contextlib.closing(PrivateSockets()) as sockets:
+    with contextlib.ExitStack() as stack:
+        port = stack.enter_context(prepare(config))
+        sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
         environment = _job_environment(config, sockets)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        witness = stack.enter_context(contextlib.closing(Witness()))
         say(announcement(port, config))
         try:
             job = subprocess.Popen(
                 command,
                 env=environment,
                 close_fds=False,
-                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),  # noqa: PLW1509
+                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
             )
         except OSError as error:
             raise CommandError(command[0], describe(error), 126) from None
         agent, interrupted = _AgentProcess(config, port, sockets, job.pid), False
-        with contextlib.closing(Witness()) as witness:
-            while job.poll() is None:
-                received = signal.sigwaitinfo(_AWAITED)
-                interrupted |= received.si_signo in _ENDING
-                if received.si_signo != signal.SIGCHLD:
-                    if not (witness.also_got(received) and os.getpgid(job.pid) == os.getpgrp()):
-                        job.send_signal(received.si_signo)
-                elif job.poll() is None:
-                    agent.restart_if_dead()
+        while job.poll() is None:
+            received = signal.sigwaitinfo(_AWAITED)
+            interrupted |= received.si_signo in _ENDING
+            if received.si_signo != signal.SIGCHLD:
+                if not (witness.also_got(received) and os.getpgid(job.pid) == os.getpgrp()):
+                    job.send_signal(received.si_signo)
+            elif job.poll() is None:
+                agent.restart_if_dead()
         # The signal that ended the job may have reached us too, and is not a second request.
         while signal.sigtimedwait(_ENDING, 0):
             interrupted = True

@@ -35,9 +35,7 @@ def replay(config: Config, paths: Sequence[Path], speed: float, loop: bool) -> i
             delay=_PROGRESS_AFTER_SECONDS,
             mininterval=interval_s,
         )
-        loader = Loader(
-            lambda text: session.observers.log(text, "warning"), lambda size: bar.update(size)
-        )
+        loader = Loader(lambda text: session.observers.log(text, "warning"), bar.update)
         with contextlib.closing(loader.spool):
             with bar:
                 recordings = loader.load(files)

@@ -26,7 +26,8 @@ def summary_lines(session: Session) -> Iterator[str]:
         yield "top kernels, with the ops that launched them:"
     for one in top:
         time = f"{_duration(one.total_ns):>10} {one.total_ns / max(totals.kernel_ns, 1):>4.0%}"
-        yield f"{time} {one.count:>8,}x  {kernel_label(one.kernel)} <- {short_label(one.op) or 'no op'}"
+        op = short_label(one.op) or "no op"
+        yield f"{time} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
     dropped = session.ledger.counts()
     reasons = ", ".join(f"{count:,} {stage} {reason}" for (stage, reason), count in dropped.items())
     yield f"dropped: {reasons or 'nothing'}"

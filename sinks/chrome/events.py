@@ -36,21 +36,22 @@ def one_event(**members: Any) -> bytes:
 
 
 def _join(size: int, pieces: list[Array | bytes]) -> bytes:
-    matrix = np.empty((size, len(pieces)), object)
+    woven = [b""] * (size * len(pieces))
     for at, piece in enumerate(pieces):
-        matrix[:, at] = np.array([piece], object) if isinstance(piece, bytes) else piece
-    return b"".join(matrix.ravel().tolist())
+        woven[at :: len(pieces)] = [piece] * size if isinstance(piece, bytes) else piece.tolist()
+    return b"".join(woven)
 
 
 def render(rows: Rows, lanes: Array, base_ns: int) -> bytes:
     """`lanes` holds each row's `lane_piece`."""
-    bandwidth = np.nan_to_num(rows["gb_per_s"], nan=-1.0).clip(-1, 1e12)
     numbers = {
         b'"External id":': np.where((ids := external_ids(rows)) > 0, ids, -1),
         b'"correlation":': rows["correlation"],
         b'"Sequence number":': rows["sequence"],
-        b'"memory bandwidth (GB/s)":': (bandwidth * 1000).round().astype(np.int64),
     }
+    if "gb_per_s" in rows.columns:
+        bandwidth = np.nan_to_num(rows["gb_per_s"], nan=-1.0).clip(-1, 1e12)
+        numbers[b'"memory bandwidth (GB/s)":'] = (bandwidth * 1000).round().astype(np.int64)
     # Rows of one kind that have the same numeric arguments fit one template.
     shapes = rows["kind"].astype(np.uint16)
     for bit, values in enumerate(numbers.values(), 8):

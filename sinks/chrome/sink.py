@@ -15,7 +15,7 @@ from .windows import Windows
 
 # Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
 GATHER_SECONDS = 0.25
-_GATHER_ROWS = 1 << 15
+_GATHER_ROWS = 1 << 14
 _IDLE_SECONDS = 1.0
 
 

@@ -25,7 +25,7 @@ GRACE_NS = 2 * SECOND
 LONGEST_SPAN_NS = 40 * 86400 * SECOND
 MAX_UNFINISHED = 64
 _FAR_AHEAD_NS = 60 * SECOND
-_MOST_ROWS = 1 << 15
+_MOST_ROWS = 1 << 16  # in one write, which bounds the memory for its text
 
 
 def folder_name(start_ns: int) -> str:
@@ -133,9 +133,10 @@ class Windows:
     def _what_fits(self, file: TraceFile, rows: Rows) -> tuple[Rows, Rows]:
         written = file.document.activities
         bytes_each = file.text_bytes / written if written else 1000
-        room = min(max(int((self._roll_bytes - file.text_bytes) / bytes_each), 16), _MOST_ROWS)
+        room = max(int((self._roll_bytes - file.text_bytes) / bytes_each), 16)
         if len(rows) <= room:
-            return rows, Rows()
+            return rows.between(0, _MOST_ROWS), rows.between(_MOST_ROWS, len(rows))
+        room = min(room, _MOST_ROWS)
         order = rows["end_ns"].argsort(kind="stable")
         return rows.take(order[:room]), rows.take(order[room:])
 

@@ -92,7 +92,8 @@ class Server:
         if request.method not in ("GET", "HEAD"):
             raise RefusedError(HTTPStatus.METHOD_NOT_ALLOWED, "only GET and HEAD are served")
         if path == "/ws":
-            return self._admit(query)
+            self._admit(query)
+            return None
         if path in self._routes:
             return _respond(request, HTTPStatus.OK, *await self._routes[path]())
         if path not in self._page:

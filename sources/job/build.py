@@ -105,20 +105,22 @@ def _writable_folder() -> str:
     raise BuildError(f"{cache_folders()[0]} cannot be written")
 
 
-def _compile(torch: ModuleType, compiler: list[str], target: str, log: str) -> None:
+def compile_arguments(torch: ModuleType, source: str, target: str) -> list[str]:
     root = os.path.dirname(torch.__file__ or "")
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    partial = f"{target}.{os.uname().nodename}-{os.getpid()}"
-    command = [
-        *compiler,
+    return [
         "-std=c++20" if version >= (2, 12) else "-std=c++17",
-        *("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={_abi(torch)}",
-        *("-isystem", os.path.join(root, "include")),
-        os.path.join(NATIVE_FOLDER, "observer.cpp"),
+        *("-isystem", os.path.join(root, "include"), source),
         # No rpath: these are loaded already, wherever torch is installed.
-        *("-L", os.path.join(root, "lib"), "-ltorch_cpu", "-lc10", "-o", partial),
+        *("-L", os.path.join(root, "lib"), "-ltorch_cpu", "-lc10", "-o", target),
     ]
+
+
+def _compile(torch: ModuleType, compiler: list[str], target: str, log: str) -> None:
+    partial = f"{target}.{os.uname().nodename}-{os.getpid()}"
+    command = compiler + compile_arguments(torch, os.path.join(NATIVE_FOLDER, _SOURCES[0]), partial)
     try:
         subprocess.run(
             command,

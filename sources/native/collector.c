@@ -1,5 +1,5 @@
 /* Start, stop, fork, and the round in which the shipper collects and sends. */
-#include "internal.h"
+#include "clock.h"
 
 /* Under the 100 ms promised, and over CUPTI's flush period, whose end asks for a round. */
 #define PERIOD_NS (90 * MILLISECOND)
@@ -72,6 +72,7 @@ static void ship(void)
     enum state at_start = state;
     if (at_start == STOPPED)
         return;
+    clock_calibrate();
     if (!connected && (connected = link_connect()))
         connection++;
     connected = connected && take_settings() && facts_send(connection) &&

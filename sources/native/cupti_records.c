@@ -26,7 +26,8 @@ _Atomic bool gpu_has_worked;
 static _Atomic int64_t unwanted_from_ns, unwanted_until_ns;
 
 static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct text *api_texts[2][MAX_CBID], *kernel_names[1024];
+static struct text *api_texts[2][MAX_CBID];
+static struct name_cache kernel_names;
 
 void records_want_calls(bool wanted)
 {
@@ -73,20 +74,6 @@ static struct text *api_text(bool runtime, uint32_t cbid)
     return text;
 }
 
-/* Comparing is far cheaper than hashing a long name. The pointer alone proves nothing: after a
- * module is reloaded it can hold another name. */
-static struct text *kernel_name(const char *name)
-{
-    struct text **cached = &kernel_names[((uintptr_t)name * 0x9e3779b97f4a7c15u) >> 54];
-    name = name ? name : "";
-    if (*cached && !strcmp((*cached)->bytes, name))
-        return *cached;
-    struct text *text = text_of_string(KS_TEXT_SYMBOL, name, true);
-    if (text && text->id)
-        *cached = text;
-    return text;
-}
-
 static void read_times(struct ks_record *record, const uint8_t *raw, size_t offset)
 {
     uint64_t start = U64(offset), end = U64(offset + 8), shift = (uint64_t)gpu_clock_offset_ns;
@@ -116,7 +103,8 @@ static void read_kernel(struct entry *entry, const uint8_t *raw)
     read_work(entry, raw, &kernel.place);
     entry->record.kind = KS_KERNEL;
     entry->record.id = U32(92);
-    entry->name = kernel_name(READ(const char *, 104));
+    const char *name = READ(const char *, 104);
+    entry->name = text_of_name(KS_TEXT_SYMBOL, name ? name : "", &kernel_names);
     entry->detail = text_of(KS_TEXT_KERNEL, &kernel, sizeof kernel, false);
 }
 

@@ -72,6 +72,7 @@ bool frames_send(struct queue *queue, struct ks_shipment last, uint32_t connecti
     bool connected = true;
     for (struct chunk *chunk = queue->first; chunk; chunk = chunk_recycle(chunk)) {
         for (size_t at = 0; at < chunk->used; at++) {
+            __builtin_prefetch((char *)&chunk->entries[at] + 1024);
             if (connected && is_full(&packing.head))
                 connected = send_frame(&packing);
             if (connected)

@@ -47,6 +47,11 @@ struct text {
 /* Returns NULL when memory is used up. Release the result with text_release. */
 struct text *text_of(enum ks_text_type type, const void *bytes, size_t size, bool precious);
 struct text *text_of_string(enum ks_text_type type, const char *string, bool precious);
+/* For names that mostly come again at the same address. One thread at a time may use a cache. */
+struct name_cache {
+    struct text *texts[512];
+};
+struct text *text_of_name(enum ks_text_type type, const char *name, struct name_cache *cache);
 struct text *text_share(struct text *text);
 void text_release(struct text *text);
 void text_forget_after_fork(void);
@@ -70,8 +75,9 @@ struct queue {
 
 extern _Atomic uint64_t dropped[KS_DROP_REASONS];
 
-/* Takes over the entry's texts. Past the memory limit it drops and counts, unless `needed`. */
-void queue_push(struct queue *queue, const struct entry *entry, bool needed);
+/* Takes over the entry's texts. Past the memory limit it drops and counts, unless `needed`.
+ * Returns the queued copy, or NULL. */
+struct entry *queue_push(struct queue *queue, const struct entry *entry, bool needed);
 void queue_append(struct queue *queue, struct queue *emptied);
 void queue_share(struct queue *emptied);
 void queue_take_shared(struct queue *into);

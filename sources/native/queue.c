@@ -64,18 +64,21 @@ void entry_drop(const struct entry *entry, enum ks_drop reason)
     entry_release(entry);
 }
 
-void queue_push(struct queue *queue, const struct entry *entry, bool needed)
+struct entry *queue_push(struct queue *queue, const struct entry *entry, bool needed)
 {
     if (!queue->last || queue->last->used == COUNT(queue->last->entries)) {
         struct chunk *chunk = chunk_take(needed);
         if (!chunk) {
             entry_drop(entry, KS_DROP_MEMORY);
-            return;
+            return NULL;
         }
         *(queue->last ? &queue->last->next : &queue->first) = chunk;
         queue->last = chunk;
     }
-    queue->last->entries[queue->last->used++] = *entry;
+    struct entry *queued = &queue->last->entries[queue->last->used++];
+    __builtin_prefetch((char *)queued + 3 * sizeof *queued, 1); /* the shipper's core had it last */
+    *queued = *entry;
+    return queued;
 }
 
 void queue_append(struct queue *queue, struct queue *emptied)

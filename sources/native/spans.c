@@ -1,11 +1,12 @@
 /* CPU spans: what each thread has open, and the op ids that CUPTI sees. */
-#include "internal.h"
+#include "clock.h"
 
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #define MAX_OPEN 4096
 #define MAX_IDS 256
+#define IDS_AT_ONCE 64
 
 struct open_span {
     struct entry entry; /* of kind 0 for an NVTX push made while paused */
@@ -16,7 +17,7 @@ struct open_span {
 struct thread {
     /* Contended only for the moment in which the shipper, or a thread that ends one of these
      * spans, looks in. */
-    pthread_mutex_t lock;
+    _Atomic bool locked;
     struct open_span *open;
     size_t depth, capacity;
     struct queue closed;
@@ -28,58 +29,69 @@ struct thread {
 
     /* Only the thread itself touches the rest. */
     uint32_t tid, refused_pushes;
+    uint64_t last_id;
+    struct thread_clock clock;
+    struct name_cache op_names;
     size_t id_count;
     uint64_t ids[MAX_IDS]; /* mirrors CUPTI's stack, which can only pop its top */
 };
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 /* Heads the list of threads, and holds the spans that belong to none. */
-static struct thread detached = {.lock = PTHREAD_MUTEX_INITIALIZER};
+static struct thread detached;
 static _Thread_local struct thread *current;
 static pthread_key_t exit_key;
-static _Atomic uint64_t last_id;
+static _Atomic uint64_t ids_taken;
 
-static bool hold(struct thread *thread, const struct open_span *span)
+/* Taken twice per op, where a mutex costs several times as much. */
+static void lock(struct thread *thread)
+{
+    for (int tries = 0; atomic_exchange_explicit(&thread->locked, true, memory_order_acquire);)
+        if (++tries > 1000)
+            nanosleep(&(struct timespec){0, 1000}, NULL);
+}
+
+static void unlock(struct thread *thread)
+{
+    atomic_store_explicit(&thread->locked, false, memory_order_release);
+}
+
+/* A place for one more open span, or NULL. */
+static struct open_span *grow(struct thread *thread)
 {
     if (thread->depth == thread->capacity) {
         size_t capacity = thread->capacity ? 2 * thread->capacity : 16;
-        void *open = capacity <= MAX_OPEN ? realloc(thread->open, capacity * sizeof *span) : NULL;
-        if (!open) {
-            if (span->entry.record.kind)
-                entry_drop(&span->entry, KS_DROP_DEPTH);
-            return false;
-        }
+        void *open = capacity <= MAX_OPEN ? realloc(thread->open, capacity * sizeof *thread->open) : NULL;
+        if (!open)
+            return NULL;
         thread->open = open;
         thread->capacity = capacity;
     }
-    thread->open[thread->depth++] = *span;
-    return true;
+    return &thread->open[thread->depth++];
 }
 
 static void close_at(struct thread *thread, size_t at, int64_t end_ns)
 {
     struct open_span *span = &thread->open[at];
-    /* The wall clock can step back. */
-    span->entry.record.end_ns =
-        end_ns > span->entry.record.start_ns ? end_ns : span->entry.record.start_ns;
-    if (span->entry.record.kind)
-        queue_push(&thread->closed, &span->entry, false);
+    struct entry *closed = span->entry.record.kind ? queue_push(&thread->closed, &span->entry, false) : NULL;
+    if (closed) /* the wall clock can step back */
+        closed->record.end_ns = end_ns > closed->record.start_ns ? end_ns : closed->record.start_ns;
     if (at < --thread->depth)
         memmove(span, span + 1, (thread->depth - at) * sizeof *span);
 }
 
 /* Closes the latest span with this key. Returns its id, or 0 if there is none. */
-static uint64_t close_key(struct thread *thread, uintptr_t key, int64_t end_ns)
+static inline uint64_t close_key(struct thread *thread, uintptr_t key, int64_t end_ns)
 {
     uint64_t id = 0;
-    pthread_mutex_lock(&thread->lock);
+    lock(thread);
     for (size_t at = thread->depth; at-- && !id;) {
         if (thread->open[at].key == key) {
             id = thread->open[at].entry.record.id;
             close_at(thread, at, end_ns);
         }
     }
-    pthread_mutex_unlock(&thread->lock);
+    unlock(thread);
     return id;
 }
 
@@ -96,17 +108,18 @@ static void on_thread_exit(void *pointer)
     thread->previous->next = thread->next;
     if (thread->next)
         thread->next->previous = thread->previous;
-    pthread_mutex_lock(&detached.lock);
+    lock(&detached);
     while (thread->depth) {
-        if (thread->open[thread->depth - 1].pushed)
-            close_at(thread, thread->depth - 1, wall_ns());
+        struct open_span *heir = thread->open[thread->depth - 1].pushed ? NULL : grow(&detached);
+        if (heir)
+            *heir = thread->open[--thread->depth];
         else
-            hold(&detached, &thread->open[--thread->depth]);
+            close_at(thread, thread->depth - 1, clock_read(&thread->clock));
     }
     if (thread->closed.first)
         push_name(thread, &thread->closed);
     queue_append(&detached.closed, &thread->closed);
-    pthread_mutex_unlock(&detached.lock);
+    unlock(&detached);
     pthread_mutex_unlock(&registry_lock);
     text_release(thread->name);
     free(thread->open);
@@ -116,18 +129,17 @@ static void on_thread_exit(void *pointer)
 
 static void create_exit_key(void) { pthread_key_create(&exit_key, on_thread_exit); }
 
-static struct thread *this_thread(void)
+static struct thread *register_thread(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    struct thread *thread = current;
-    if (thread || !(thread = calloc(1, sizeof *thread)))
-        return thread;
+    struct thread *thread = calloc(1, sizeof *thread);
+    if (!thread)
+        return NULL;
     resume_after_fork();
     char name[17] = "";
     prctl(PR_GET_NAME, name);
     thread->name = text_of_string(KS_TEXT_PLAIN, name, false);
     thread->tid = (uint32_t)syscall(SYS_gettid);
-    pthread_mutex_init(&thread->lock, NULL);
     pthread_once(&once, create_exit_key);
     pthread_setspecific(exit_key, thread);
     pthread_mutex_lock(&registry_lock);
@@ -137,6 +149,12 @@ static struct thread *this_thread(void)
     detached.next = thread;
     pthread_mutex_unlock(&registry_lock);
     return current = thread;
+}
+
+static inline struct thread *this_thread(void)
+{
+    struct thread *thread = current;
+    return thread ? thread : register_thread();
 }
 
 static void push_id(struct thread *thread, uint64_t id)
@@ -161,32 +179,23 @@ static void remove_id(struct thread *thread, uint64_t id)
 
 static void remove_ids_ended_elsewhere(struct thread *thread)
 {
-    if (!atomic_load_explicit(&thread->ended_elsewhere, memory_order_relaxed))
-        return;
     thread->ended_elsewhere = false;
     for (size_t left = thread->id_count; left--;) {
         bool is_open = false;
-        pthread_mutex_lock(&thread->lock);
+        lock(thread);
         for (size_t at = 0; at < thread->depth; at++)
             is_open |= thread->open[at].entry.record.id == thread->ids[left];
-        pthread_mutex_unlock(&thread->lock);
+        unlock(thread);
         if (!is_open)
             remove_id(thread, thread->ids[left]);
     }
 }
 
-static bool describe(struct entry *entry, const struct ks_span *span, const struct thread *thread)
+static uint64_t next_id(struct thread *thread)
 {
-    *entry = (struct entry){
-        .record = {.id = ++last_id, .value = span->sequence, .tid = thread->tid, .device = -1,
-                   .origin = span->origin, .kind = span->kind, .flags = span->flags},
-        .name = text_of_string(KS_TEXT_PLAIN, span->name, span->kind == KS_CPU_OP),
-        .detail = span->json ? text_of_string(KS_TEXT_JSON, span->json, false) : NULL,
-    };
-    if (entry->name && (entry->detail || !span->json))
-        return true;
-    entry_drop(entry, KS_DROP_MEMORY);
-    return false;
+    if (thread->last_id % IDS_AT_ONCE == 0)
+        thread->last_id = atomic_fetch_add(&ids_taken, IDS_AT_ONCE);
+    return ++thread->last_id;
 }
 
 /* Autograd runs a node's hooks, DDP's all-reduce among them, in a wrapper op around the node. */
@@ -197,49 +206,70 @@ static void mark_wrapper(struct entry *around, uint32_t origin)
         around->record.origin = origin;
 }
 
-static bool begin(struct thread *holder, struct open_span *span)
+/* Returns the span's id, or 0 if it could not be opened. A span of kind 0 only holds a place. */
+static uint64_t begin(struct thread *thread, const struct ks_span *span, bool pushed)
 {
-    pthread_mutex_lock(&holder->lock);
+    struct thread *holder = span->flags & KS_DETACHED ? &detached : thread;
+    bool is_op = span->kind == KS_CPU_OP;
+    struct text *name = is_op ? text_of_name(KS_TEXT_PLAIN, span->name, &thread->op_names)
+                              : text_of_string(KS_TEXT_PLAIN, span->name, false);
+    struct text *detail = span->json ? text_of_string(KS_TEXT_JSON, span->json, false) : NULL;
+    bool has_texts = name && (detail || !span->json);
+    uint64_t id = next_id(thread);
+
+    lock(holder);
     struct open_span *around = holder->depth ? &holder->open[holder->depth - 1] : NULL;
     /* While the observer swaps one callback for another, both see the same op. */
-    bool is_new = span->pushed || span->entry.record.kind != KS_CPU_OP || !around ||
-                  around->key != span->key;
-    if (around && span->entry.record.origin)
-        mark_wrapper(&around->entry, span->entry.record.origin);
-    /* Stamped under the lock, so that a span is never older than a watermark that missed it. */
-    span->entry.record.start_ns = wall_ns();
-    bool held = is_new && hold(holder, span);
-    pthread_mutex_unlock(&holder->lock);
-    if (!is_new)
-        entry_release(&span->entry);
-    return held;
+    bool is_repeat = is_op && around && around->key == span->key;
+    if (around && span->origin)
+        mark_wrapper(&around->entry, span->origin);
+    struct open_span *open = (has_texts || pushed) && !is_repeat ? grow(holder) : NULL;
+    if (open) {
+        /* Stamped under the lock, so that a span is never older than a watermark that missed it. */
+        open->entry.record = (struct ks_record){
+            clock_read(&thread->clock), 0, id, span->sequence, 0, 0, thread->tid, span->origin,
+            -1, has_texts ? span->kind : 0, span->flags, 0};
+        open->entry.name = name;
+        open->entry.detail = detail;
+        open->key = span->key;
+        open->pushed = pushed;
+    }
+    unlock(holder);
+
+    if (!open || !has_texts || !span->kind) {
+        entry_release(&(struct entry){.name = name, .detail = detail});
+        if (span->kind && !is_repeat)
+            dropped[has_texts ? KS_DROP_DEPTH : KS_DROP_MEMORY]++;
+    }
+    return open ? id : 0;
+}
+
+static inline void tidy_ids(struct thread *thread)
+{
+    if (atomic_load_explicit(&thread->ended_elsewhere, memory_order_relaxed))
+        remove_ids_ended_elsewhere(thread);
 }
 
 int ks_begin(const struct ks_span *span)
 {
     struct thread *thread;
-    struct open_span open = {.key = span->key};
-    if (!collecting(KS_BIT(span->kind)) || !(thread = this_thread()) ||
-        !describe(&open.entry, span, thread))
+    if (!collecting(KS_BIT(span->kind)) || !(thread = this_thread()))
         return 0;
-    if (span->flags & KS_DETACHED)
-        return begin(&detached, &open);
-    remove_ids_ended_elsewhere(thread);
-    if (!begin(thread, &open))
-        return 0;
-    if (span->kind == KS_CPU_OP)
-        push_id(thread, open.entry.record.id);
-    return 1;
+    tidy_ids(thread);
+    uint64_t id = begin(thread, span, false);
+    if (id && span->kind == KS_CPU_OP && !(span->flags & KS_DETACHED))
+        push_id(thread, id);
+    return id != 0;
 }
 
 void ks_end(uintptr_t key)
 {
-    int64_t end_ns = wall_ns();
     struct thread *thread = current;
+    int64_t end_ns = thread ? clock_read(&thread->clock) : wall_ns();
     uint64_t id = thread ? close_key(thread, key, end_ns) : 0;
     if (id) {
         remove_id(thread, id);
-        remove_ids_ended_elsewhere(thread);
+        tidy_ids(thread);
         return;
     }
     pthread_mutex_lock(&registry_lock);
@@ -257,15 +287,9 @@ int ks_annotate(uintptr_t key, const char *name, const char *json)
 
 void ks_point(int kind, const char *name, const char *json)
 {
-    struct thread *thread;
-    struct entry entry;
-    if (!collecting(KS_BIT(kind)) || !(thread = this_thread()) ||
-        !describe(&entry, &(struct ks_span){0, name, json, -1, 0, (uint8_t)kind, 0}, thread))
-        return;
-    pthread_mutex_lock(&thread->lock);
-    entry.record.start_ns = entry.record.end_ns = wall_ns();
-    queue_push(&thread->closed, &entry, false);
-    pthread_mutex_unlock(&thread->lock);
+    static const char key;
+    if (ks_begin(&(struct ks_span){(uintptr_t)&key, name, json, -1, 0, (uint8_t)kind, 0}))
+        close_key(current, (uintptr_t)&key, 0); /* where it began */
 }
 
 void ks_python_gc(const wchar_t *phase, void *info)
@@ -275,7 +299,7 @@ void ks_python_gc(const wchar_t *phase, void *info)
     if (!wcscmp(phase, L"start"))
         ks_begin(&(struct ks_span){(uintptr_t)&key, "Python GC", NULL, -1, 0, KS_PYTHON_GC, 0});
     else if (current)
-        close_key(current, (uintptr_t)&key, wall_ns());
+        close_key(current, (uintptr_t)&key, clock_read(&current->clock));
 }
 
 void ks_name_thread(const char *name)
@@ -284,20 +308,20 @@ void ks_name_thread(const char *name)
     if (!thread)
         return;
     struct text *text = text_of_string(KS_TEXT_PLAIN, name, false);
-    pthread_mutex_lock(&thread->lock);
+    lock(thread);
     text_release(thread->name);
     thread->name = text;
     thread->named_to = 0;
-    pthread_mutex_unlock(&thread->lock);
+    unlock(thread);
 }
 
 static int level_of(struct thread *thread, uintptr_t key)
 {
     int level = (int)thread->refused_pushes;
-    pthread_mutex_lock(&thread->lock);
+    lock(thread);
     for (size_t at = 0; at < thread->depth; at++)
         level += thread->open[at].key == key;
-    pthread_mutex_unlock(&thread->lock);
+    unlock(thread);
     return level;
 }
 
@@ -307,12 +331,9 @@ int spans_push(uintptr_t key, const char *name, const char *json)
     if (!thread)
         return -1;
     int level = level_of(thread, key);
-    struct open_span open = {.key = key, .pushed = true};
     /* An unrecorded push still needs its place, or its pop would close the span around it. */
-    if (!collecting(KS_BIT(KS_ANNOTATION)) ||
-        !describe(&open.entry, &(struct ks_span){key, name, json, -1, 0, KS_ANNOTATION, 0}, thread))
-        open.entry = (struct entry){.record.id = UINT64_MAX};
-    if (!begin(thread, &open))
+    struct ks_span span = {key, name, json, -1, 0, KS_ANNOTATION, 0}, place = {key, "", NULL, -1, 0, 0, 0};
+    if (!begin(thread, collecting(KS_BIT(KS_ANNOTATION)) ? &span : &place, true))
         thread->refused_pushes++;
     return level;
 }
@@ -322,7 +343,7 @@ int spans_pop(uintptr_t key)
     struct thread *thread = current;
     if (thread && thread->refused_pushes)
         thread->refused_pushes--;
-    else if (!thread || !close_key(thread, key, wall_ns()))
+    else if (!thread || !close_key(thread, key, clock_read(&thread->clock)))
         return -1;
     return level_of(thread, key);
 }
@@ -331,7 +352,7 @@ void spans_collect(struct queue *into, uint32_t connection)
 {
     pthread_mutex_lock(&registry_lock);
     for (struct thread *thread = &detached; thread; thread = thread->next) {
-        pthread_mutex_lock(&thread->lock);
+        lock(thread);
         if (thread->name && thread->named_to != connection) {
             push_name(thread, into);
             thread->named_to = connection;
@@ -347,7 +368,7 @@ void spans_collect(struct queue *into, uint32_t connection)
         }
         struct queue closed = thread->closed;
         thread->closed = (struct queue){0};
-        pthread_mutex_unlock(&thread->lock);
+        unlock(thread);
         queue_append(into, &closed);
     }
     pthread_mutex_unlock(&registry_lock);
@@ -357,7 +378,7 @@ void spans_collect(struct queue *into, uint32_t connection)
 void spans_forget_after_fork(void)
 {
     registry_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    detached = (struct thread){.lock = PTHREAD_MUTEX_INITIALIZER};
+    detached = (struct thread){0};
     if (current)
         pthread_setspecific(exit_key, NULL);
     current = NULL;

@@ -84,6 +84,19 @@ struct text *text_of_string(enum ks_text_type type, const char *string, bool pre
     return text_of(type, string, strnlen(string, KS_TEXT_BYTES), precious);
 }
 
+/* Comparing is cheaper than hashing. The address alone proves nothing: after a module is
+ * reloaded, or a string freed, it can hold another name. */
+struct text *text_of_name(enum ks_text_type type, const char *name, struct name_cache *cache)
+{
+    struct text **cached = &cache->texts[((uintptr_t)name * 0x9e3779b97f4a7c15u) >> 55];
+    if (*cached && !strcmp((*cached)->bytes, name))
+        return *cached;
+    struct text *text = text_of_string(type, name, true);
+    if (text && text->id)
+        *cached = text;
+    return text;
+}
+
 struct text *text_share(struct text *text)
 {
     if (text && !text->id)

@@ -18,7 +18,10 @@ from .spool import Spool
 
 # What each event keeps in memory, and what in the spool.
 INDEXED = ("kind", "start_ns", "end_ns", "tid", "id", "correlation", "offset", "size")
-SPOOLED = ("category", "name", "metadata", "event_fields", "pid", "device", "sequence", "op", "annotation", "is_backward")  # fmt: skip
+SPOOLED = (
+    *("category", "name", "metadata", "event_fields", "pid", "device", "sequence"),
+    *("op", "annotation", "is_backward"),
+)
 
 LATEST_NS = 1 << 62
 _KINDS = {label: kind for label, kind in KIND_BY_LABEL.items() if kind not in POINTS} | {
@@ -164,7 +167,7 @@ class EventReader:
 
     def _number(self, given: Any) -> tuple[int, str | None]:
         """A pid or tid that every viewer can hold, and the name to show if it had to change."""
-        text = _text(0 if given is None else given)
+        text = _text(given or 0)
         if (found := re.fullmatch(r"(?:stream )?(-?[0-9]{1,10})", text)) and abs(
             int(found[1])
         ) < 1 << 32:

@@ -27,7 +27,7 @@ _TIMES = slice(INDEXED.index("start_ns"), INDEXED.index("end_ns") + 1)
 class Loader:
     """`progress` is told how many more bytes have been read."""
 
-    def __init__(self, warn: Callable[[str], None], progress: Callable[[int], None]) -> None:
+    def __init__(self, warn: Callable[[str], None], progress: Callable[[int], object]) -> None:
         self.spool = Spool()
         self._warn = warn
         self._progress = progress
@@ -119,7 +119,7 @@ class Loader:
         pids = [pid for pid, ran_ops in reader.cpu_pids.items() if ran_ops]
         pids += [pid for pid in reader.cpu_pids if pid not in reader.device_of_pid and pid >= 0]
         pid = _member(ours, "pid", int) or next(iter(pids), 0)
-        kept = {}
+        kept: dict[str, Any] = {}
         for key in [key for key in header if key not in _REWRITTEN_KEYS]:
             if len(members := checked_metadata({key: header[key]})) <= _MAX_HEADER_BYTES:
                 kept |= json.loads(b"{%b}" % members)
@@ -141,7 +141,7 @@ class Loader:
 
 def _member(values: dict[str, Any], key: str, wanted: type) -> Any:
     value = values.get(key)
-    fits = type(value) is wanted and (wanted is not int or abs(value) < LATEST_NS)
+    fits = type(value) is wanted and (not isinstance(value, int) or abs(value) < LATEST_NS)
     return value if fits else None
 
 

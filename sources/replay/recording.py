@@ -34,7 +34,7 @@ class Recording:
         self.losses = tuple(loss for part in parts for loss in part.losses)
         self._spool = spool
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
-        self._device_of_pid = {}
+        self._device_of_pid: dict[int, int] = {}
         for part in parts:
             self._device_of_pid |= part.reader.device_of_pid
             self.process.pid_names |= part.reader.pid_names

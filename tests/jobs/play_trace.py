@@ -23,7 +23,10 @@ def play(path):
             work[event["args"]["correlation"]] = event
     sim.set_knobs(hold=1, shuffle=7, buffer_records=50)
     one_call = threading.Lock()
-    players = [threading.Thread(target=_play_thread, args=(own, work, one_call)) for own in threads.values()]
+    players = [
+        threading.Thread(target=_play_thread, args=(own, work, one_call))
+        for own in threads.values()
+    ]
     for player in players:
         player.start()
     for player in players:

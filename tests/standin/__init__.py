@@ -15,7 +15,10 @@ NEWEST = RELEASES[-1]
 
 
 def includes(release):
-    folders = [*NVIDIA.glob(f"{release}.*/nvidia/*/include"), *NVIDIA.glob("common/nvidia/*/include")]
+    folders = [
+        *NVIDIA.glob(f"{release}.*/nvidia/*/include"),
+        *NVIDIA.glob("common/nvidia/*/include"),
+    ]
     return [flag for folder in folders for flag in ("-isystem", str(folder))]
 
 

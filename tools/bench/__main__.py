@@ -16,8 +16,16 @@ from .harness import Profiled, Result, alone, profiled
 
 def op_cost(peer_ns: float) -> Iterator[Result]:
     with profiled("add_observed") as job:
-        added_ns, dropped = job.ask(), job.finish()
-    yield Result("CPU time added per op, shipping included", added_ns, "ns", "torch.profiler", peer_ns, dropped)
+        added_ns, dropped = statistics.median(job.ask() for _ in range(5)), job.finish()
+    yield Result(
+        "CPU time added per op, shipping included",
+        added_ns,
+        "ns",
+        "torch.profiler",
+        peer_ns,
+        dropped,
+    )
+    yield Result("  of which PyTorch's, for an empty callback", alone("add_floor"), "ns")
 
 
 def _watch(job: Profiled) -> None:
@@ -43,7 +51,14 @@ def agent_rate(standin: str, peer_rate: float) -> Iterator[Result]:
                 time.sleep(0.5)  # for the last batches to reach the disk
                 rates.append(made / (job.agent_cpu_seconds() - before_s))
             measure, dropped = f"activities per agent CPU second, at {offered:,}/s", job.finish()
-        yield Result(measure, statistics.median(rates), "/s", "torch.profiler with export", peer_rate, dropped)
+        yield Result(
+            measure,
+            statistics.median(rates),
+            "/s",
+            "torch.profiler with export",
+            peer_rate,
+            dropped,
+        )
 
 
 def main(standin: str) -> None:

@@ -25,7 +25,9 @@ class Result:
     note: str = ""
 
     def __str__(self) -> str:
-        beside = f"{self.ours / self.peers:6.2f}x {self.peer} ({self.peers:,.0f})" if self.peers else ""
+        beside = (
+            f"{self.ours / self.peers:6.2f}x {self.peer} ({self.peers:,.0f})" if self.peers else ""
+        )
         return f"{self.measure:<46}{self.ours:>11,.0f} {self.unit:<4}{beside}  {self.note}".rstrip()
 
 

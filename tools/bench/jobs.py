@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import json
 import os
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -14,8 +16,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-ADDS = 50_000
-ROUNDS = 21
+ROUND_CALLS = 2_000
+ROUNDS = 400
 
 
 def _collector() -> ctypes.PyDLL:
@@ -28,38 +30,55 @@ def _torch() -> Any:
     return torch
 
 
-def _add_loop_ns(then: Callable[[], object] = lambda: None) -> float:
-    """CPU time of the whole process for one `torch.add`, so that our own threads count."""
-    add, one = _torch().add, _torch().ones(4)
-    started_ns = time.process_time_ns()
-    for _ in range(ADDS):
-        add(one, one)
-    then()
-    return (time.process_time_ns() - started_ns) / ADDS
+def _loop_ns(work: Callable[[], object]) -> float:
+    started_ns = time.thread_time_ns()
+    for _ in range(ROUND_CALLS):
+        work()
+    return (time.thread_time_ns() - started_ns) / ROUND_CALLS
 
 
-def add_observed(_: str) -> float:
+def _added_per_op_ns(rounds: int) -> float:
+    """Short rounds with callbacks off and on alternate, so that both meet the same noise."""
     torch, added = _torch(), []
-    for _round in range(ROUNDS):
+    add = functools.partial(torch.add, torch.ones(4), torch.ones(4))
+    for _ in range(rounds):
         torch.autograd._enable_record_function(False)
-        plain_ns = _add_loop_ns()
+        plain_ns = _loop_ns(add)
         torch.autograd._enable_record_function(True)
-        added.append(_add_loop_ns(_collector().ks_flush) - plain_ns)
-        time.sleep(0.1)  # for the agent to finish, so that it shares no cache with the next round
+        added.append(_loop_ns(add) - plain_ns)
     return statistics.median(added)
 
 
+def _other_threads_ns() -> int:
+    return time.process_time_ns() - time.thread_time_ns()
+
+
+def add_observed(_: str) -> float:
+    _added_per_op_ns(1)
+    before_ns, added_ns = _other_threads_ns(), _added_per_op_ns(ROUNDS)
+    _collector().ks_flush()
+    return added_ns + (_other_threads_ns() - before_ns) / (ROUNDS * ROUND_CALLS)
+
+
+def add_floor(_: str) -> float:
+    build = importlib.import_module("kinestream.sources.job.build")
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = os.path.join(os.path.dirname(__file__), "floor.cpp"), f"{folder}/floor.so"
+        subprocess.run(["c++", *build.compile_arguments(_torch(), source, library)], check=True)
+        ctypes.CDLL(library).observe_nothing()
+    return _added_per_op_ns(ROUNDS)
+
+
 def add_peer(_: str) -> dict[str, float]:
-    torch, added, rates = _torch(), [], []
-    for round_number in range(ROUNDS):
-        plain_ns = _add_loop_ns()
-        with torch.profiler.profile() as profiler:
-            added.append(_add_loop_ns() - plain_ns)
+    added, rates, rounds = [], [], ROUNDS // 10
+    for _window in range(5):
+        with _torch().profiler.profile() as profiler:
+            added.append(_added_per_op_ns(rounds))
             stopping_ns = time.process_time_ns()
-        if round_number < 3:
-            with tempfile.TemporaryDirectory() as folder:
-                profiler.export_chrome_trace(f"{folder}/trace.json")
-            rates.append(1e9 / (added[-1] + (time.process_time_ns() - stopping_ns) / ADDS))
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+        export_ns = (time.process_time_ns() - stopping_ns) / (rounds * ROUND_CALLS)
+        rates.append(1e9 / (added[-1] + export_ns))
     return {"added_ns": statistics.median(added), "per_second": statistics.median(rates)}
 
 
@@ -73,12 +92,29 @@ class _Span(ctypes.Structure):
 def simulated_training(request: str) -> int:
     """Ops, calls and kernels in the proportions of a real job, on two threads and four streams."""
     rate, seconds = map(float, request.split())
-    gpu, collector, choose = ctypes.PyDLL(os.environ["KINESTREAM_LIBCUPTI"]), _collector(), random.Random(1)
+    gpu, collector, choose = (
+        ctypes.PyDLL(os.environ["KINESTREAM_LIBCUPTI"]),
+        _collector(),
+        random.Random(1),
+    )
     gpu.standin_init()
-    kernels = [b"void kernel_%d<%b>(float*)" % (n, b"at::Tile<float, 128>, " * 12) for n in range(400)]
-    ops = [[ctypes.byref(_Span(depth, b"aten::op_%d" % n, None, n, 0, 1)) for n in range(100)] for depth in (1, 2)]
-    plan = [(choose.choice(ops[0]), choose.choice(ops[1]), choose.choice(kernels), 7 + n % 4) for n in range(500)]
-    begin, end, launch, call = collector.ks_begin, collector.ks_end, gpu.standin_launch, gpu.standin_call
+    kernels = [
+        b"void kernel_%d<%b>(float*)" % (n, b"at::Tile<float, 128>, " * 12) for n in range(400)
+    ]
+    ops = [
+        [ctypes.byref(_Span(depth, b"aten::op_%d" % n, None, n, 0, 1)) for n in range(100)]
+        for depth in (1, 2)
+    ]
+    plan = [
+        (choose.choice(ops[0]), choose.choice(ops[1]), choose.choice(kernels), 7 + n % 4)
+        for n in range(500)
+    ]
+    begin, end, launch, call = (
+        collector.ks_begin,
+        collector.ks_end,
+        gpu.standin_launch,
+        gpu.standin_call,
+    )
     duration = ctypes.c_int64(9000)
 
     def phase(name: bytes) -> int:
