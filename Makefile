@@ -7,13 +7,19 @@ NATIVE := $(wildcard sources/native/*.c sources/native/*.h)
 CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
 NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-gpu lint bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/kinestream demo
 
 test: $(VENV)/dev $(NVIDIA)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# Installs nothing, so it needs no network. GPU_PYTHON must have a CUDA build of PyTorch.
+TEST_PYTHON ?= $(BIN)/python
+GPU_PYTHON ?= python3
+test-gpu:
+	GPU_PYTHON=$(GPU_PYTHON) $(TEST_PYTHON) -m pytest -m gpu -s $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -46,4 +52,5 @@ $(VENV)/nvidia/13.%: | $(BIN)/python
 	$(PIP) install --no-deps --target $@ nvidia-cuda-cupti==13.$* 'nvidia-cuda-runtime==13.$(basename $*).*'
 
 $(VENV)/nvidia/common: | $(BIN)/python
-	$(PIP) install --no-deps --target $@ 'nvidia-cuda-crt==13.*' 'nvidia-nvtx==13.*' cupti-python==13.4.0
+	$(PIP) install --no-deps --target $@ 'nvidia-cuda-crt==13.*' 'nvidia-nvtx==13.*' \
+		'nvidia-nvml-dev==13.*' cupti-python==13.4.0

@@ -6,13 +6,16 @@ import math
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import trio
 
 from ..stream.batch import Shipment
+from ..stream.rows import Rows
 from ..stream.session import Session
 from . import wire
 from .decoder import Decoder
+from .devices import Devices
 from .peers import Peer
 
 MAX_CONNECTIONS = 1024
@@ -26,6 +29,7 @@ class Collectors:
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._peers: list[Peer] = []
+        self._devices = Devices(self._peers)
         self._connections: set[trio.SocketStream] = set()
         self._accepting = trio.CancelScope()
         self._grace_s = math.inf
@@ -37,6 +41,12 @@ class Collectors:
         self._accepting.cancel()
 
     async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._devices.run, session)
+            await self._serve_all(send, session)
+            nursery.cancel_scope.cancel()
+
+    async def _serve_all(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
         self._listener.setblocking(False)
         async with trio.open_nursery() as nursery:
 
@@ -72,7 +82,7 @@ class Collectors:
     async def _serve(
         self, stream: trio.SocketStream, send: trio.MemorySendChannel[Shipment], session: Session
     ) -> None:
-        connection = _Connection(stream, session, self._peers)
+        connection = _Connection(stream, session, self._peers, self._devices)
         async with stream:
             try:
                 await connection.read(send)
@@ -87,10 +97,13 @@ class Collectors:
 
 
 class _Connection:
-    def __init__(self, stream: trio.SocketStream, session: Session, peers: list[Peer]) -> None:
+    def __init__(
+        self, stream: trio.SocketStream, session: Session, peers: list[Peer], devices: Devices
+    ) -> None:
         self._stream = stream
         self._session = session
         self._peers = peers
+        self._devices = devices
         self._reader = wire.FrameReader()
         self._decoder: Decoder | None = None
         self._cut_short = 0
@@ -128,6 +141,8 @@ class _Connection:
             raise wire.ProtocolError("it sent a shipment before its greeting")
         shipment = self._decoder.decode(raw, time.monotonic_ns())
         self.peer.see(shipment)
+        if readings := self._devices.attend(self.peer, self._session):
+            shipment = replace(shipment, rows=Rows.concat([shipment.rows, readings]))
         return shipment
 
     def last_shipment(self) -> Shipment:

@@ -180,8 +180,9 @@ class Decoder:
         if (is_op := kinds == Kind.CPU_OP).any():
             columns["sequence"] = np.where(is_op, values, -1)
             columns["origin_tid"] = np.where(is_op, origins, 0)
-        if (detached := records["flags"] & wire.DETACHED != 0).any():
-            columns["detached"] = detached
+        for name, flag in (("detached", wire.DETACHED), ("collective", wire.COLLECTIVE)):
+            if (flagged := records["flags"] & flag != 0).any():
+                columns[name] = flagged
         if linked.any():
             columns["id"] = np.where(linked, 0, ids)
             columns["correlation"] = np.where(linked, ids, -1)

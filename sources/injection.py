@@ -1,6 +1,8 @@
 """The environment that makes a job load the collector. Light to import."""
 
+import glob
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from ..stream.config import Collection
 from ..stream.errors import KinestreamError
 
 _SOURCES = Path(__file__).parent
-_INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH",)
+_INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH")
 
 
 def collector_path() -> Path:
@@ -33,9 +35,22 @@ def job_variables(
         "KINESTREAM_COLLECT": str(collection.mask),
         "PYTHONPATH": os.pathsep.join([site, *others] if any(others) else [site]),
     }
+    wheels = (
+        os.path.join(glob.escape(entry), "nvidia/*/lib/libcupti.so.*")
+        for entry in sys.path
+        if entry
+    )
+    if found := [path for pattern in wheels for path in sorted(glob.glob(pattern))]:
+        variables["KINESTREAM_LIBCUPTI_CANDIDATES"] = os.pathsep.join(found)  # if the job has none
     for name in _INJECTION_VARIABLES:
         if environment.get(name) in (None, "", collector, environment.get("KINESTREAM_COLLECTOR")):
             variables[name] = collector
         else:
             warn(f"{name} already names another tool ({environment[name]}), which keeps it")
     return variables
+
+
+def without_injection(environment: Mapping[str, str]) -> dict[str, str]:
+    """For our own helper processes, which should not be profiled."""
+    ours = ("KINESTREAM_COLLECTOR", "KINESTREAM_AGENT_SOCKET", *_INJECTION_VARIABLES)
+    return {name: value for name, value in environment.items() if name not in ours}

@@ -1,12 +1,17 @@
 """Who a collector's process is: its rank, and whether it is a rank at all."""
 
+import contextlib
+import re
 import socket
 from pathlib import Path
 
+import numpy as np
+
 from ..stream.batch import Shipment
-from ..stream.kinds import GPU_WORK, Kind
+from ..stream.kinds import CALLS, GPU_WORK, Kind
 from ..stream.observers import Observers
 from ..stream.process import Process
+from ..stream.rows import Rows
 from .wire import ProtocolError
 
 # torchrun's first: under srun, SLURM_PROCID numbers the launchers and not the ranks.
@@ -45,7 +50,9 @@ class Peer:
         by_pid = {peer.process.pid: peer for peer in others}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
         self._rank_from: tuple[str, int] | None = None
-        self._has_ops = self._has_gpu_work = self._launched_ranks = False
+        self._has_ops = self._launched_ranks = False
+        self.device_uuids: list[str] = []  # in the order that the process numbers them
+        self.used_devices: set[int] = set()
 
     def learn(self, facts: dict[str, str], observers: Observers) -> None:
         process = self.process
@@ -60,6 +67,7 @@ class Peer:
             self._parent._launched_ranks = True
         if (version := _number(facts, "cupti_version")) is not None:
             process.header = process.header | {"cupti_version": version}
+        self.device_uuids = re.findall("[0-9a-f]{32}", facts.get("devices", ""))
         process.gpu_status = facts.get("gpu", "")
         if process.gpu_status not in ("", "on"):
             observers.log_once(f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
@@ -70,11 +78,24 @@ class Peer:
 
     def see(self, shipment: Shipment) -> None:
         """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""
-        if not self._has_gpu_work and len(shipment.rows):
-            self._has_gpu_work = bool(shipment.rows.is_kind(GPU_WORK).any())
-            self._has_ops = self._has_ops or bool((shipment.rows["kind"] != Kind.PYTHON_GC).any())
+        if len(rows := shipment.rows):
+            self._has_ops = self._has_ops or bool((rows["kind"] != Kind.PYTHON_GC).any())
+            if "device" in rows.columns:
+                devices = rows["device"][rows.is_kind(GPU_WORK)]
+                self.used_devices.update(np.bincount(devices[devices >= 0]).nonzero()[0].tolist())
+                self._name_threads(rows)
         parent = self._parent
         is_worker = parent is not None and parent._has_ops and parent._rank_from == self._rank_from
-        self.process.helper = not self._has_gpu_work and (
+        self.process.helper = not self.used_devices and (
             is_worker or self._launched_ranks or not self._has_ops
         )
+
+    def _name_threads(self, rows: Rows) -> None:
+        """A thread that only makes CUDA calls never passes through the collector."""
+        pid, tids = self.process.pid, rows["tid"][rows.is_kind(CALLS)]
+        for tid in set(tids[np.diff(tids, prepend=-1) != 0].tolist()):
+            if (pid, tid) not in self.process.thread_names:
+                name = f"thread {tid}"
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{pid}/task/{tid}/comm").read_text(errors="replace").strip()
+                self.process.name_thread(pid, tid, name)

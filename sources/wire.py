@@ -39,7 +39,7 @@ RECORD = np.dtype(
 )
 
 EXTERNAL, CUDA_EVENT, THREAD_NAME = 32, 33, 34  # record kinds that are not activities
-OPEN, DETACHED, FORCED = 1, 2, 4  # record flags
+OPEN, DETACHED, FORCED, COLLECTIVE = 1, 2, 4, 8  # record flags
 COMPLETE, GOODBYE, GPU_ON = 1, 2, 4  # shipment flags
 DROPS = (
     ("collector", "backlog_full"),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .batch import Shipment
+from .collectives import Collectives
 from .kinds import CALLS, GPU_WORK, LINKED, Kind
 from .rows import NO_ROWS, NO_TIME, Array, Rows
 from .scopes import Scopes
@@ -15,7 +16,7 @@ STALE_NS = 3600 * 10**9
 _SPANS = frozenset({Kind.CPU_OP, Kind.USER_ANNOTATION})
 _LAUNCHED = GPU_WORK | {Kind.CUDA_SYNC}
 _LINKS = ("op_id", "op", "annotation_id", "annotation")
-_HINTS = ("buffer", "orphan", "deadline_ns")
+_HINTS = ("buffer", "orphan", "collective", "deadline_ns")
 
 
 class Correlator:
@@ -32,6 +33,7 @@ class Correlator:
         self._ops = IdTable(2 * capacity, "id", "name")
         self._open_ops = NO_ROWS
         self._scopes = Scopes(capacity // 4)
+        self._collectives = Collectives()
         self._externals = IdTable(capacity, "correlation", "op_id", "deadline_ns")
         self._launches = IdTable(capacity, "correlation", "start_ns", "tid", *_LINKS)
         self._waiting_calls = NO_ROWS
@@ -55,12 +57,14 @@ class Correlator:
         calls = Rows.concat([self._waiting_calls, rows.where(rows.is_kind(CALLS))])
         work = Rows.concat([self._waiting_work, rows.where(rows.is_kind(_LAUNCHED))])
         calls = self._link_calls(calls, shipment)
-        work = self._link_work(work, shipment)
+        work = self._collectives.carry(self._link_work(work, shipment))
         return Rows.concat(part.without(*_HINTS) for part in (others, calls, work))
 
     def _remember(self, rows: Rows, shipment: Shipment) -> None:
         self._ops.add(rows.only("id", "name").where(rows.is_kind(_SPANS) & (rows["id"] > 0)))
         self._scopes.close(rows)
+        self._collectives.remember(rows)
+        self._collectives.remember(shipment.open_spans)
         expiry = np.full(len(shipment.externals), shipment.steady_ns + STALE_NS)
         self._externals.add(shipment.externals.replace(deadline_ns=expiry))
         if shipment.watermark_ns is not None:

@@ -55,7 +55,8 @@ def test_flags_win_over_the_environment_which_is_checked_too(kinestream, tmp_pat
     ).succeeds()
     assert os.listdir(tmp_path) == ["flag"]
     assert (
-        "KINESTREAM_LINGER: 'soon'" in kinestream("demo", KINESTREAM_LINGER="soon").finish().stderr
+        "KINESTREAM_LINGER: 'soon'"
+        in kinestream("demo", "--simulated", KINESTREAM_LINGER="soon").finish().stderr
     )
 
 
@@ -97,7 +98,7 @@ def test_other_sites_are_refused(kinestream):
 
 
 def test_token_guards_every_route_but_healthz(kinestream, page):
-    demo = kinestream("demo", "--no-trace", "--token", "s3cret &")
+    demo = kinestream("demo", "--simulated", "--no-trace", "--token", "s3cret &")
     for path in ("", "main.js", "metrics", "ws", "metrics?token=wrong"):
         assert status_of(demo, path) == 401
     assert (

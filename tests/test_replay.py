@@ -99,7 +99,7 @@ def test_files_roll_by_time_into_window_folders(kinestream, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_demo_is_labelled_simulated_and_drains_on_a_signal(kinestream, number):
-    demo = kinestream("demo")
+    demo = kinestream("demo", "--simulated")
     viewer = demo.viewer()
     viewer.wait_for(lambda: viewer.activities("gpu_user_annotation"))
     assert demo.metric("session_info", simulated="true") == 1
@@ -112,7 +112,7 @@ def test_demo_is_labelled_simulated_and_drains_on_a_signal(kinestream, number):
 
 
 def test_timeline_scrolls_pauses_and_names_a_kernels_op(kinestream, page):
-    demo = kinestream("demo", "--no-trace")
+    demo = kinestream("demo", "--simulated", "--no-trace")
     page.goto(demo.url)
     page.locator("#top", has_text="sim_fused_adamw").wait_for()
     assert page.locator("#simulated").is_visible()

@@ -61,14 +61,31 @@ def replay(config: Config, files: tuple[Path, ...], speed: str, loop: bool) -> i
 
 @kinestream.command()
 @click.option("--seconds", default="60", metavar="S", help="How long to run. [60]")
+@click.option("--simulated", is_flag=True, help="Simulate the GPU even if there is one.")
 @agent_options
-def demo(config: Config, seconds: str) -> int:
+def demo(config: Config, seconds: str, simulated: bool) -> int:
     """Run a bundled workload; on a machine with no GPU, a simulated one."""
     duration = Option("seconds", "", parse_number, "").read(seconds, "--seconds")
+    from ..sources.cuda_probe import probe
+
+    if not simulated and probe(every_device=False).get("devices"):
+        workload = f"{__package__}.gpu_workload"
+        return run_job(config, [sys.executable, "-P", "-m", workload, str(duration)])
     _single_threaded_numpy()
     from .replay import simulate
 
     return simulate(config, duration)
+
+
+@kinestream.command()
+@click.option("--build", is_flag=True, help="Compile the PyTorch observer now, into the cache.")
+@click.option("--python", default=sys.executable, metavar="PATH", help="The job's Python. [ours]")
+@agent_options
+def doctor(config: Config, build: bool, python: str) -> int:
+    """Say what works on this machine, and the fix for what does not."""
+    from .doctor import doctor
+
+    return doctor(config, python, build)
 
 
 def main() -> None:

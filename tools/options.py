@@ -77,6 +77,7 @@ OPTIONS = (
     Option("group_trace_id", "ID", _text, "The ID that all ranks of the job share. [generated]"),
     Option("activities", "LIST", parse_kinds, "The kinds to collect, such as kernel,cpu_op. [all]"),
     Option("no_external_correlation", None, parse_switch, "Do not link GPU work to ops."),
+    Option("record_shapes", None, parse_switch, "Record each op's input dims, strides and types."),
 )
 
 

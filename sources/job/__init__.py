@@ -1,8 +1,8 @@
 """The Python that runs inside a profiled job.
 
 The job may have another environment and any Python from 3.8, so this package uses the standard
-library only and imports nothing else of kinestream. A process that never imports torch and never
-annotates pays for this file alone.
+library only and imports nothing else of kinestream. A process that imports no GPU package and
+never annotates pays for this file alone.
 """
 
 from __future__ import annotations
@@ -16,12 +16,21 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+_GPU_PACKAGES = frozenset({"cuda", "cupy", "jax", "nvtx", "pycuda", "tensorflow", "tensorrt"})
+
+
+def _part(name: str) -> ModuleType:
+    """A module of the copy that sitecustomize loaded, if it did: hooks must go in only once."""
+    from importlib import import_module
+
+    package = "_kinestream_job" if "_kinestream_job" in sys.modules else __name__
+    return import_module(f"{package}.{name}")
+
 
 def collector() -> CDLL | None:
     """The running collector, started if need be; None if this process is not profiled."""
-    from .library import start
-
-    return start()
+    library: CDLL | None = _part("library").start()
+    return library
 
 
 def install() -> None:
@@ -35,9 +44,7 @@ def install() -> None:
 def _observe(torch: ModuleType) -> None:
     if _finder in sys.meta_path:
         sys.meta_path.remove(_finder)
-    from .pytorch import observe
-
-    observe(torch)
+    _part("pytorch").observe(torch)
 
 
 class _TorchFinder:
@@ -48,6 +55,8 @@ class _TorchFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name in _GPU_PACKAGES:
+            collector()  # CUDA or NVTX would load it, but without the hooks in Python
         if name != "torch" or self._searching:
             return None
         from importlib.util import find_spec

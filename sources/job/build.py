@@ -18,7 +18,7 @@ from .library import NATIVE_FOLDER
 COMPILE_SECONDS = 300
 # The other ranks that waited for the lock should not each repeat a build that has just failed.
 RETRY_SECONDS = 60
-_SOURCES = ("observer.cpp", "collector.h", "wire.h")
+_SOURCES = ("observer.cpp", "describe.hpp", "collector.h", "wire.h")
 
 
 class BuildError(Exception):
@@ -81,7 +81,7 @@ def build_observer(torch: ModuleType, retry_seconds: float = RETRY_SECONDS) -> s
     compiler = find_compiler()
     if not compiler:
         raise BuildError("there is no C++ compiler")
-    target = os.path.join(_writable_folder(), _file_name(torch))
+    target = os.path.join(writable_cache_folder(), _file_name(torch))
     with open(target + ".lock", "w") as lock:
         # On a file system without locks each rank builds its own, which is slower but safe.
         with contextlib.suppress(OSError):
@@ -95,7 +95,7 @@ def build_observer(torch: ModuleType, retry_seconds: float = RETRY_SECONDS) -> s
     return target
 
 
-def _writable_folder() -> str:
+def writable_cache_folder() -> str:
     for folder in cache_folders():
         with contextlib.suppress(OSError):
             private = folder == _private_temporary_folder()
@@ -112,6 +112,7 @@ def compile_arguments(torch: ModuleType, source: str, target: str) -> list[str]:
         "-std=c++20" if version >= (2, 12) else "-std=c++17",
         *("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={_abi(torch)}",
+        f"-DKS_TORCH_VERSION={100 * version[0] + version[1]}",
         *("-isystem", os.path.join(root, "include"), source),
         # No rpath: these are loaded already, wherever torch is installed.
         *("-L", os.path.join(root, "lib"), "-ltorch_cpu", "-lc10", "-o", target),

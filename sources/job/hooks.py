@@ -4,8 +4,46 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
+import gc
+import os
+import threading
+from typing import Any, Callable
+
+
+def encode(text: str) -> bytes:
+    """Any string as a C string. The agent replaces what is not UTF-8."""
+    return text.replace("\0", "\ufffd").encode(errors="replace")
+
+
+def call_first(owner: object, name: str, first: Callable[..., object]) -> None:
+    """Make `owner.name`, if there is one, call `first` with its arguments before it runs."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
 
 
 def install_hooks(library: ctypes.CDLL) -> None:
     # Early, while the CUDA context is sure to be alive.
     atexit.register(library.ks_flush)
+    # These run no exit handler, and every multiprocessing worker leaves through the first.
+    for name in ("_exit", "execv", "execve"):
+        call_first(os, name, lambda *_, **__: library.ks_flush())
+
+    # A C function and not a Python one, in which a Ctrl-C would be raised and then ignored.
+    on_collection = ctypes.PYFUNCTYPE(None, ctypes.c_wchar_p, ctypes.py_object)
+    gc.callbacks.append(on_collection(("ks_python_gc", library)))
+
+    # Before 3.14 the system does not know Python's names. A new thread calls this method first.
+    call_first(
+        threading.Thread,
+        "_set_native_id",
+        lambda thread: library.ks_name_thread(encode(thread.name)),
+    )

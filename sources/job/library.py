@@ -10,6 +10,21 @@ from .hooks import install_hooks
 
 NATIVE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "native")
 
+
+class Span(ctypes.Structure):
+    """`struct ks_span`"""
+
+    _fields_ = (
+        ("key", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("json", ctypes.c_char_p),
+        ("sequence", ctypes.c_int64),
+        ("origin", ctypes.c_uint32),
+        ("kind", ctypes.c_uint8),
+        ("flags", ctypes.c_uint8),
+    )
+
+
 _library: ctypes.CDLL | None = None
 _has_failed = False
 
@@ -28,8 +43,3 @@ def start() -> ctypes.CDLL | None:
             return None
         install_hooks(_library)
     return _library if _library.ks_start() else None
-
-
-def encode(text: str) -> bytes:
-    """Any string as a C string. The agent replaces what is not UTF-8."""
-    return text.replace("\0", "\ufffd").encode(errors="surrogatepass")

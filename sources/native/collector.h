@@ -48,6 +48,8 @@ KS_EXPORT void ks_python_gc(const wchar_t *phase, void *info);
 
 /* The CUDA driver calls this while it initialises, if CUDA_INJECTION64_PATH names us. */
 KS_EXPORT int InitializeInjection(void);
+/* NVTX calls this at its first use, if NVTX_INJECTION64_PATH names us. */
+KS_EXPORT int InitializeInjectionNvtx2(const void *(*get_table)(uint32_t id));
 
 #ifdef __cplusplus
 }

@@ -1,6 +1,8 @@
 /* Taking CUPTI, keeping it in step with the settings, and giving it up. */
 #include "cupti_api.h"
 
+#include <stdio.h>
+
 #define FLUSH_PERIOD_NS (80 * MILLISECOND)
 #define LONGEST_WAIT_NS (2 * SECOND)
 #define QUIET_ROUNDS 6
@@ -39,6 +41,7 @@ static _Atomic uint32_t applied_serial;
 static _Atomic uint64_t launches_watched;
 static struct worker flusher = WORKER_INIT;
 static void *subscriber;
+static char rival[64];
 static bool enabled[COUNT(kinds)];
 
 bool cupti_is_on(void) { return atomic_load_explicit(&state, memory_order_acquire) == ON; }
@@ -200,8 +203,17 @@ void cupti_flush_and_wait(bool last)
     worker_wait(&flusher, worker_ask(&flusher), LONGEST_WAIT_NS);
 }
 
+static void report_rival(void)
+{
+    gpu_status("%s started in the job, and keeps CUPTI until the job ends", rival);
+}
+
 static bool take_cupti(void)
 {
+    if (*rival) {
+        report_rival();
+        return false;
+    }
     if (!cupti_load())
         return false;
     int error = cupti.Subscribe(&subscriber, on_launch, NULL);
@@ -269,13 +281,12 @@ int InitializeInjection(void)
 void ks_stand_down(const char *tool)
 {
     pthread_mutex_lock(&lock);
-    if (state != OFF)
-        gpu_status("%s started in the job and has CUPTI from here on", tool);
+    snprintf(rival, sizeof rival, "%s", tool);
     if (state == ON) {
         flush(false);
         release();
+        report_rival();
     }
-    state = OFF;
     pthread_mutex_unlock(&lock);
 }
 

@@ -45,6 +45,25 @@ static void *open_loaded(const char *prefix)
                                                    : NULL;
 }
 
+/* The copy that came with the job's CUDA runtime, in NVIDIA's wheels or in a toolkit. */
+static void *open_beside_runtime(void)
+{
+    static const char *const places[] = {
+        "libcupti.so.13", "libcupti.so.12", "../../cuda_cupti/lib/libcupti.so.12",
+        "../extras/CUPTI/lib64/libcupti.so",
+    };
+    struct search search = {.prefix = "libcudart"};
+    void *library = NULL;
+    if (!dl_iterate_phdr(match_library, &search))
+        return NULL;
+    char *name = strrchr(search.path, '/') + 1;
+    for (size_t at = 0; !library && at < COUNT(places); at++) {
+        snprintf(name, sizeof search.path - (size_t)(name - search.path), "%s", places[at]);
+        library = dlopen(search.path, RTLD_NOW);
+    }
+    return library;
+}
+
 static void *open_listed(const char *paths)
 {
     char *copy = strdup(paths ? paths : ""), *rest = copy, *path;
@@ -65,7 +84,7 @@ static void *open_library(void)
         return library;
     }
     /* Two copies in one process collide, so the job's own comes first. */
-    if ((library = open_loaded("libcupti")) ||
+    if ((library = open_loaded("libcupti")) || (library = open_beside_runtime()) ||
         (library = open_listed(getenv("KINESTREAM_LIBCUPTI_CANDIDATES"))) ||
         (library = open_listed("libcupti.so.13:libcupti.so.12:libcupti.so:"
                                "/usr/local/cuda/lib64/libcupti.so:"

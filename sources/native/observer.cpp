@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdio>
 
 #include "collector.h"
+#include "describe.hpp"
 
 namespace {
 
@@ -29,23 +29,44 @@ void note_forward_thread(uint64_t torch_thread) {
   }
 }
 
+// Out of line, to keep the path of a plain op short.
+[[gnu::noinline]] void begin_described(ks_span span, const at::RecordFunction& fn, bool shapes) {
+  std::string json;
+  try {
+    if (fn.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+      span.origin = tid_of_torch_thread[fn.forwardThreadId() % kThreads];
+      describe::number(json, "Fwd thread id", static_cast<int64_t>(fn.forwardThreadId()));
+    }
+    if (at::kParamCommsCallName == span.name && describe::collective(json, fn)) {
+      span.flags |= KS_COLLECTIVE;
+    }
+    if (shapes) {
+      describe::shapes(json, fn);
+    }
+    span.json = json.empty() ? nullptr : json.append("}").c_str();
+  } catch (const std::exception&) {
+    // An exotic tensor costs the op its arguments, and the job nothing.
+  }
+  begin(&span);
+}
+
+template <bool shapes>
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& fn) {
   ks_span span{reinterpret_cast<uintptr_t>(&fn), fn.name(), nullptr, fn.seqNr(), 0, KS_CPU_OP, 0};
-  char forward[48];
+  bool is_backward = fn.scope() == at::RecordScope::BACKWARD_FUNCTION;
   if (fn.scope() == at::RecordScope::USER_SCOPE) {
     span.kind = KS_ANNOTATION;
-  } else if (fn.scope() == at::RecordScope::BACKWARD_FUNCTION) {
-    span.origin = tid_of_torch_thread[fn.forwardThreadId() % kThreads];
-    std::snprintf(forward, sizeof forward, "{\"Fwd thread id\":%llu}",
-                  static_cast<unsigned long long>(fn.forwardThreadId()));
-    span.json = forward;
-  } else if (span.sequence >= 0) {
+  } else if (span.sequence >= 0 && !is_backward) {
     note_forward_thread(fn.threadId());
   }
   if (fn.isAsync()) {
     span.flags = KS_DETACHED;
   }
-  begin(&span);
+  if (shapes || is_backward || span.name[0] == 'r' /* as in record_param_comms */) {
+    begin_described(span, fn, shapes);
+  } else {
+    begin(&span);
+  }
   return nullptr;  // the RecordFunction's address is the key, which saves an allocation
 }
 
@@ -73,7 +94,7 @@ class Switch {
   bool on_ = false;
 };
 
-at::RecordFunctionCallback callback_for(bool annotations) {
+at::RecordFunctionCallback callback_for(bool annotations, bool shapes) {
   std::unordered_set<at::RecordScope> scopes;
   for (size_t number = 0; number < static_cast<size_t>(at::RecordScope::NUM_SCOPES); number++) {
     auto scope = static_cast<at::RecordScope>(number);
@@ -81,12 +102,17 @@ at::RecordFunctionCallback callback_for(bool annotations) {
       scopes.insert(scope);
     }
   }
-  return at::RecordFunctionCallback(on_start, on_end).scopes(scopes);
+  auto start = shapes ? on_start<true> : on_start<false>;
+  return at::RecordFunctionCallback(start, on_end).scopes(scopes).needsInputs(shapes);
 }
 
 void on_settings(uint32_t collect) {
-  static Switch ops(callback_for(false)), annotations(callback_for(true));
-  ops.set(collect & KS_BIT(KS_CPU_OP));
+  static Switch ops(callback_for(false, false)), ops_with_shapes(callback_for(false, true)),
+      annotations(callback_for(true, false));
+  // One goes on before the other goes off, so that no op is missed.
+  Switch& wanted = collect & KS_SHAPES ? ops_with_shapes : ops;
+  wanted.set(collect & KS_BIT(KS_CPU_OP));
+  (&wanted == &ops ? ops_with_shapes : ops).set(false);
   annotations.set(collect & KS_BIT(KS_ANNOTATION));
 }
 

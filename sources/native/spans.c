@@ -2,7 +2,6 @@
 #include "clock.h"
 
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 
 #define MAX_OPEN 4096
 #define MAX_IDS 256
@@ -287,14 +286,14 @@ int ks_annotate(uintptr_t key, const char *name, const char *json)
 
 void ks_point(int kind, const char *name, const char *json)
 {
-    static const char key;
+    static const int key;
     if (ks_begin(&(struct ks_span){(uintptr_t)&key, name, json, -1, 0, (uint8_t)kind, 0}))
         close_key(current, (uintptr_t)&key, 0); /* where it began */
 }
 
 void ks_python_gc(const wchar_t *phase, void *info)
 {
-    static const char key;
+    static const int key;
     (void)info;
     if (!wcscmp(phase, L"start"))
         ks_begin(&(struct ks_span){(uintptr_t)&key, "Python GC", NULL, -1, 0, KS_PYTHON_GC, 0});

@@ -52,3 +52,12 @@ def build_torch_gpu():
     command = ["c++", "-std=c++20", "-DNDEBUG", "-shared", "-fPIC", "-isystem", torch / "include"]
     libraries = ["-L", torch / "lib", "-ltorch_cpu", "-lc10"]
     return compile_once("torch_gpu.so", [*command, HERE / "torch_gpu.cpp", *libraries])
+
+
+def build_driver(folder, standin):
+    """Put a stand-in libcuda.so.1 and libnvidia-ml.so.1 in a folder, for LD_LIBRARY_PATH."""
+    for name, source in (("libcuda.so.1", "libcuda.c"), ("libnvidia-ml.so.1", "libnvml.c")):
+        command = ["cc", "-Wall", "-Werror", "-shared", "-fPIC", f"-Wl,-soname,{name}"]
+        built = compile_once(name, [*command, *includes(NEWEST), HERE / source, standin, "-ldl"])
+        (folder / name).symlink_to(built)
+    return folder

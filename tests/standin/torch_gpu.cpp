@@ -1,5 +1,6 @@
 // Makes real PyTorch ops launch simulated kernels, each named after its op.
 #include <ATen/record_function.h>
+#include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
 #include <cstring>
 #include <string>
@@ -19,4 +20,13 @@ static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& f
 extern "C" void launch_from_ops(decltype(&standin_launch) launch_kernel) {
   launch = launch_kernel;
   at::addGlobalCallback(at::RecordFunctionCallback(on_start));
+}
+
+// Records a collective as ProcessGroupNCCL does, around a simulated NCCL kernel.
+extern "C" void all_reduce(decltype(&standin_launch) launch_kernel, int64_t elements) {
+  RECORD_PARAM_COMMS(std::make_tuple(int64_t{41}, false),
+                     std::make_tuple(std::string("0"), std::string("a \"group\"")), 1, "allreduce",
+                     elements, elements, at::kFloat, std::vector<int64_t>(), std::vector<int64_t>(),
+                     0, 1, 2);
+  launch_kernel("ncclDevKernel_AllReduce", 20, 1000);
 }

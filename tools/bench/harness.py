@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_JOBS = [sys.executable, str(Path(__file__).with_name("jobs.py"))]
+_JOBS = [sys.executable, "-m", f"{__package__}.jobs"]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The programs that are measured. Run as a script, with the name of one."""
+"""The programs that are measured. Run as a module, with the name of one."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+from ...sources.job.build import compile_arguments
+from ...sources.job.library import Span
 
 ROUND_CALLS = 2_000
 ROUNDS = 400
@@ -61,10 +64,9 @@ def add_observed(_: str) -> float:
 
 
 def add_floor(_: str) -> float:
-    build = importlib.import_module("kinestream.sources.job.build")
     with tempfile.TemporaryDirectory() as folder:
         source, library = os.path.join(os.path.dirname(__file__), "floor.cpp"), f"{folder}/floor.so"
-        subprocess.run(["c++", *build.compile_arguments(_torch(), source, library)], check=True)
+        subprocess.run(["c++", *compile_arguments(_torch(), source, library)], check=True)
         ctypes.CDLL(library).observe_nothing()
     return _added_per_op_ns(ROUNDS)
 
@@ -82,13 +84,6 @@ def add_peer(_: str) -> dict[str, float]:
     return {"added_ns": statistics.median(added), "per_second": statistics.median(rates)}
 
 
-class _Span(ctypes.Structure):
-    _fields_ = (
-        *(("key", ctypes.c_void_p), ("name", ctypes.c_char_p), ("json", ctypes.c_char_p)),
-        *(("sequence", ctypes.c_int64), ("origin", ctypes.c_uint32), ("kind", ctypes.c_uint16)),
-    )
-
-
 def simulated_training(request: str) -> int:
     """Ops, calls and kernels in the proportions of a real job, on two threads and four streams."""
     rate, seconds = map(float, request.split())
@@ -102,7 +97,7 @@ def simulated_training(request: str) -> int:
         b"void kernel_%d<%b>(float*)" % (n, b"at::Tile<float, 128>, " * 12) for n in range(400)
     ]
     ops = [
-        [ctypes.byref(_Span(depth, b"aten::op_%d" % n, None, n, 0, 1)) for n in range(100)]
+        [ctypes.byref(Span(depth, b"aten::op_%d" % n, None, n, 0, 1)) for n in range(100)]
         for depth in (1, 2)
     ]
     plan = [

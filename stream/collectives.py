@@ -1,0 +1,36 @@
+"""Carries a collective's metadata from its `record_param_comms` op to its kernels."""
+
+from .catalog import COLLECTIVE_FIELDS
+from .kinds import Kind
+from .memo import Memo
+from .metadata import decode_metadata, encode_metadata, join_metadata
+from .rows import Rows
+from .tables import IdTable
+
+
+def _merge(pair: tuple[bytes, bytes]) -> bytes:
+    own, op = pair
+    values = decode_metadata(op)
+    return join_metadata(
+        own, encode_metadata({key: values[key] for key in COLLECTIVE_FIELDS if key in values})
+    )
+
+
+class Collectives:
+    def __init__(self, capacity: int = 1 << 13) -> None:
+        self._ops = IdTable(capacity, "id", "metadata")
+        self._merged = Memo(_merge, limit=1024)
+
+    def remember(self, spans: Rows) -> None:
+        if "collective" in spans.columns:
+            self._ops.add(spans.only("id", "metadata").where(spans["collective"]))
+
+    def carry(self, work: Rows) -> Rows:
+        if not self._ops.added or not len(work):
+            return work
+        slots = self._ops.find(work["op_id"])
+        at = ((slots >= 0) & (work["kind"] == Kind.KERNEL)).nonzero()[0]
+        metadata = work["metadata"].copy()
+        for row, op in zip(at.tolist(), self._ops["metadata"].take(slots.take(at)), strict=True):
+            metadata[row] = self._merged[metadata[row], op]
+        return work.replace(metadata=metadata)

@@ -1,0 +1,196 @@
+"""`kinestream doctor`: what works on this machine, and the fix for what does not."""
+
+import contextlib
+import gzip
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ..sources.cuda_probe import probe
+from ..sources.injection import collector_path, without_injection
+from ..sources.job.build import BuildError, find_compiler, writable_cache_folder
+from ..stream.config import DEFAULT_PORT, Config
+from ..stream.errors import KinestreamError, describe
+from ..stream.text import printable
+from . import gpu_workload
+from .endpoints import check_trace_dir, open_port, url_of
+
+_SECONDS = 360
+_FIND_CUPTI = "from cuda.pathfinder import load_nvidia_dynamic_lib as f; print(f('cupti').abs_path)"
+# By path, since the job's Python need not have kinestream.
+_CHECK_TORCH = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("_kinestream_job", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module(spec.name + ".check").report(sys.argv[2] == "True")
+"""
+
+
+class Finding(NamedTuple):
+    # "note" is for something that kinestream runs without.
+    verdict: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+    fix: str = ""
+
+
+def _run(*command: object) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        list(map(str, command)),
+        env={
+            k: v
+            for k, v in without_injection(os.environ).items()
+            if k in ("KINESTREAM_LIBCUPTI", "KINESTREAM_CACHE_DIR")
+            or not k.startswith("KINESTREAM_")
+        },
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_SECONDS,
+    )
+
+
+def _driver(probed: dict[str, Any]) -> Finding:
+    if not probed.get("devices"):
+        fix = "install NVIDIA's driver, or give the container a GPU; CPU ops work without"
+        return Finding("note", "driver", f"no usable GPU: {probed.get('error', 'no devices')}", fix)
+    major, minor = divmod(probed["driver_version"] // 10, 100)
+    names = ", ".join(device["name"] for device in probed["devices"].values())
+    return Finding("ok", "driver", f"CUDA {major}.{minor}; {names}")
+
+
+def _cupti() -> Finding:
+    path = os.environ.get("KINESTREAM_LIBCUPTI")
+    if path and not os.path.exists(path):
+        return Finding(
+            "FAIL",
+            "CUPTI",
+            f"KINESTREAM_LIBCUPTI names {path}, which is not there",
+            "correct or unset it",
+        )
+    if path := path or _run(sys.executable, "-c", _FIND_CUPTI).stdout.strip():
+        return Finding("ok", "CUPTI", path)
+    fix = "pip install nvidia-cuda-cupti (or -cu12); a CUDA build of PyTorch brings its own"
+    return Finding("note", "CUPTI", "no libcupti in this environment or on the system", fix)
+
+
+def _compiler() -> Finding:
+    if compiler := find_compiler():
+        return Finding("ok", "compiler", " ".join(compiler))
+    fix = "install g++ or set CXX; or run `kinestream doctor --build` while building the image"
+    return Finding("note", "compiler", "no C++ compiler, which PyTorch ops need once", fix)
+
+
+def _torch(python: str, build: bool) -> Iterator[Finding]:
+    job_package = collector_path().parents[1] / "job" / "__init__.py"
+    try:
+        found = json.loads(
+            _run(python, "-c", _CHECK_TORCH, job_package, build).stdout.splitlines()[-1]
+        )
+    except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
+        reason = describe(error) if isinstance(error, OSError) else "it gave no answer"
+        yield Finding(
+            "FAIL", "torch", f"cannot ask {python}: {reason}", "give the job's Python with --python"
+        )
+        return
+    if "version" not in found:
+        fix = "if the job has its own environment, name its Python with --python"
+        yield Finding("FAIL" if build else "note", "torch", found["error"], fix)
+        return
+    yield Finding(
+        "ok",
+        "torch",
+        f"{found['version']} ({'CUDA ' + found['cuda'] if found['cuda'] else 'no CUDA'})",
+    )
+    if "error" in found:
+        yield Finding("FAIL", "observer", found["error"], "install g++ 10 or later, or set CXX")
+    elif found["observer"]:
+        yield Finding("ok", "observer", found["observer"])
+    else:
+        yield Finding(
+            "note",
+            "observer",
+            "not built yet; the first job will build it",
+            "kinestream doctor --build",
+        )
+
+
+def _port(config: Config) -> Finding:
+    try:
+        with open_port(config.listen) as port:
+            if config.listen or port.getsockname()[1] == DEFAULT_PORT:
+                return Finding("ok", "port", f"{url_of(port)} is free")
+        text = f"{DEFAULT_PORT} is taken, so a free port will be used"
+        return Finding("note", "port", text, "choose a fixed one for Prometheus with --listen")
+    except KinestreamError as error:
+        return Finding("FAIL", "port", str(error), "choose another with --listen")
+
+
+def _folders(config: Config) -> Iterator[Finding]:
+    existed = config.trace_dir.exists()
+    try:
+        check_trace_dir(config.trace_dir)
+        room = os.statvfs(config.trace_dir)
+        free_mb = room.f_bavail * room.f_frsize / 1e6
+        text = f"{config.trace_dir} has {free_mb:,.0f} MB free for a quota of {config.keep_mb:,.0f}"
+        roomy = free_mb >= config.keep_mb
+        yield Finding("ok" if roomy else "note", "traces", text, "" if roomy else "lower --keep-mb")
+    except KinestreamError as error:
+        yield Finding("FAIL", "traces", str(error), "choose another folder with --trace-dir")
+    if not existed:
+        with contextlib.suppress(OSError):
+            config.trace_dir.rmdir()
+    try:
+        yield Finding("ok", "cache", writable_cache_folder())
+    except BuildError as error:
+        yield Finding("FAIL", "cache", str(error), "set KINESTREAM_CACHE_DIR")
+
+
+def _kernel() -> Finding:
+    with tempfile.TemporaryDirectory() as folder:
+        options = "--listen", "127.0.0.1:0", "--trace-dir", folder
+        job = sys.executable, "-m", gpu_workload.__name__, 0
+        done = _run(sys.executable, "-m", "kinestream", "run", *options, "--", *job)
+        traces = [
+            json.loads(gzip.decompress(path.read_bytes())) for path in Path(folder).rglob("*.gz")
+        ]
+    events = (event for trace in traces for event in trace["traceEvents"])
+    arrived = {(e["args"].get("Op name"), e["name"]) for e in events if e.get("cat") == "kernel"}
+    if arrived == {(op, kernel) for op, kernel, _ in gpu_workload.STEP}:
+        simulated = any(trace["kinestream"]["simulated"] for trace in traces)
+        return Finding(
+            "ok", "kernel", "launched, and arrived linked to its op" + " (simulated)" * simulated
+        )
+    reasons = [line for line in done.stderr.splitlines() if "error" in line or "no GPU" in line]
+    text = "it arrived, but not linked to its op" if arrived else "it did not arrive"
+    fix = "close other profilers, and check that CUPTI's major version is one the driver supports"
+    return Finding("FAIL", "kernel", "; ".join([text, *reasons[:1]]), fix)
+
+
+def _findings(config: Config, python: str, build: bool) -> Iterator[Finding]:
+    yield Finding("ok", "collector", str(collector_path()))
+    probed = probe(every_device=False)
+    yield _driver(probed)
+    yield _cupti()
+    yield _compiler()
+    yield from _torch(python, build)
+    yield _port(config)
+    yield from _folders(config)
+    if probed.get("devices"):
+        yield _kernel()
+
+
+def doctor(config: Config, python: str, build: bool) -> int:
+    status = 0
+    for finding in _findings(config, python, build):
+        print(f"{finding.verdict:<5} {finding.subject:<10} {printable(finding.text)}", flush=True)
+        if finding.fix:
+            print(f"{'':<17}fix: {finding.fix}")
+        status |= finding.verdict == "FAIL"
+    return status
