@@ -143,7 +143,7 @@ def test_real_libcupti_and_cupti_python_agree_with_our_decoder(simulate, build_s
 
 
 def _plain_program(library, flags=()):
-    command = ["cc", "-g", "-O1", "-Wall", "-Werror", *flags, *standin.includes(standin.NEWEST)]
+    command = ["cc", "-g", "-O1", "-Wall", "-Werror", "-rdynamic", *flags, *standin.includes(standin.NEWEST)]
     return standin.compile_once("plain", [*command, JOBS / "plain.c", library, "-ldl", "-pthread"])
 
 

@@ -9,7 +9,10 @@
 
 #include "../standin/standin.h"
 
-static int rounds;
+static int rounds, is_child;
+
+/* A forked child leaves its parent's queues alone on purpose: they may be in mid-change. */
+int __lsan_is_turned_off(void) { return is_child; }
 
 static void *work(void *range)
 {
@@ -58,6 +61,7 @@ int main(int count, char **arguments)
     for (int at = 0; at < thread_count; at++)
         pthread_join(threads[at], NULL);
     if (count > 3 && !fork()) {
+        is_child = 1;
         nvtxMarkA("in the child");
         exit(0);
     }
