@@ -41,6 +41,7 @@ class Collectors:
         self._accepting.cancel()
 
     async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+        session.control.has_collectors = True
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._devices.run, session)
             await self._serve_all(send, session)
@@ -83,12 +84,15 @@ class Collectors:
         self, stream: trio.SocketStream, send: trio.MemorySendChannel[Shipment], session: Session
     ) -> None:
         connection = _Connection(stream, session, self._peers, self._devices)
-        async with stream:
+        async with stream, trio.open_nursery() as nursery:
+            nursery.start_soon(connection.send_settings)
             try:
                 await connection.read(send)
             except wire.ProtocolError as error:
                 session.observers.warn_once(f"closed a connection to the collector socket: {error}")
                 session.ledger.add("socket", "bad_frame", 1)
+            nursery.cancel_scope.cancel()
+        session.control.acknowledge(connection, None)
         if connection.peer:
             self.has_had_peers = True
             self._peers.remove(connection.peer)
@@ -109,9 +113,15 @@ class _Connection:
         self._cut_short = 0
         self.peer: Peer | None = None
 
-    async def read(self, send: trio.MemorySendChannel[Shipment]) -> None:
+    async def send_settings(self) -> None:
+        control = self._session.control
         with contextlib.suppress(trio.BrokenResourceError):
-            await self._stream.send_all(wire.settings_frame(self._session.config.collection, 1))
+            while True:
+                serial = control.serial
+                await self._stream.send_all(wire.settings_frame(control.current, serial))
+                await control.wait_for_change(serial)
+
+    async def read(self, send: trio.MemorySendChannel[Shipment]) -> None:
         greeting_deadline = trio.current_time() + GREETING_SECONDS
         while data := await self._receive(math.inf if self.peer else greeting_deadline):
             for frame in self._reader.feed(data):
@@ -133,15 +143,17 @@ class _Connection:
         if self.peer is None:
             self.peer = Peer(facts, self._peers)
             self._peers.append(self.peer)
+            self._session.control.acknowledge(self, 0)
             self._decoder = Decoder(self.peer.process, self._session.observers.warn_once)
         self.peer.learn(facts, self._session.observers)
 
     def _decode(self, raw: wire.RawShipment) -> Shipment:
         if self.peer is None or self._decoder is None:
             raise wire.ProtocolError("it sent a shipment before its greeting")
+        self._session.control.acknowledge(self, raw.serial)
         shipment = self._decoder.decode(raw, time.monotonic_ns())
         self.peer.see(shipment)
-        if readings := self._devices.attend(self.peer, self._session):
+        if readings := self._devices.attend(self.peer):
             shipment = replace(shipment, rows=Rows.concat([shipment.rows, readings]))
         return shipment
 

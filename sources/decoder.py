@@ -9,7 +9,7 @@ from ..stream.correlator import Unwrapper
 from ..stream.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
 from ..stream.losses import Loss
 from ..stream.memo import Memo
-from ..stream.metadata import decode_metadata, join_metadata
+from ..stream.metadata import decode_metadata, mark_unfinished
 from ..stream.process import Process
 from ..stream.rows import NO_ROWS, Array, Rows, default_column, kind_table
 from . import wire
@@ -82,8 +82,7 @@ class Decoder:
 
     def finish(self, cut_short: int, steady_ns: int) -> Shipment:
         """The last shipment. Spans that the process never closed end where it was last seen."""
-        marked = [join_metadata(own, b'"unfinished":true') for own in self._still_open["metadata"]]
-        spans = self._still_open.replace(metadata=np.array(marked, object))
+        spans = mark_unfinished(self._still_open)
         loss = Loss("collector", "job_died_mid_frame", cut_short, self._clock_ns, self._clock_ns)
         return Shipment(
             self._process,

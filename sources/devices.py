@@ -26,7 +26,7 @@ class Devices:
         self._probed: dict[str, Any] | None = None
         self._readings: dict[Peer, Rows] = {}
 
-    def attend(self, peer: Peer, session: Session) -> Rows:
+    def attend(self, peer: Peer) -> Rows:
         """Describe the peer's devices once that is possible, and return its new readings."""
         if peer.process.gpu_status == "on":
             self._wanted.set()
@@ -41,7 +41,6 @@ class Devices:
                 "cuda_driver_version": self._probed["driver_version"],
             }
             peer.process.header = peer.process.header | described
-            session.observers.tell("devices", pid=peer.process.pid, devices=devices)
         return self._readings.pop(peer, NO_ROWS)
 
     async def run(self, session: Session) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import socket
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +45,7 @@ class Peer:
         pid, started_ns = _number(facts, "pid"), _number(facts, "started_ns")
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= 1 << 62:
             raise ProtocolError("its greeting lacks a process id or a start time")
-        self.process = Process(pid, socket.gethostname(), started_ns=started_ns, helper=True)
+        self.process = Process(pid, started_ns=started_ns, helper=True, derives_steps=True)
         by_pid = {peer.process.pid: peer for peer in others}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
         self._rank_from: tuple[str, int] | None = None
@@ -65,7 +64,10 @@ class Peer:
                 break
         if self._parent and self._parent._rank_from != self._rank_from:
             self._parent._launched_ranks = True
-        if (version := _number(facts, "cupti_version")) is not None:
+        if (version := _number(facts, "cupti_version")) not in (
+            None,
+            process.header.get("cupti_version"),
+        ):
             process.header = process.header | {"cupti_version": version}
         self.device_uuids = re.findall("[0-9a-f]{32}", facts.get("devices", ""))
         process.gpu_status = facts.get("gpu", "")

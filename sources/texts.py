@@ -10,6 +10,7 @@ from typing import Any
 
 import cxxfilt
 
+from ..stream.catalog import CATALOG, MetadataTypeError, check_user_field
 from ..stream.metadata import encode_metadata
 from .wire import ProtocolError
 
@@ -74,6 +75,12 @@ def _user_metadata(content: bytes, warn: Callable[[str], None]) -> bytes:
     try:
         values = json.loads(content.decode(errors="replace"))
         if isinstance(values, dict):
+            for name in values.keys() & CATALOG.keys():
+                try:
+                    check_user_field(name, values[name])
+                except MetadataTypeError as error:
+                    warn(f"{error}; it was left out")
+                    del values[name]
             return encode_metadata(values)
     except (ValueError, RecursionError, TypeError):
         pass

@@ -1,16 +1,15 @@
 """What sources send and what sinks receive."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from .kinds import LINKED, Kind
+from .activity import Activity, activities, rows_of
 from .losses import Loss
-from .metadata import decode_metadata
 from .process import Process
-from .rows import NO_ROWS, NO_TIME, Array, Rows
+from .rows import NO_ROWS, Array, Rows
 
 FOREVER = int(np.iinfo(np.int64).max)
 
@@ -38,34 +37,12 @@ class Shipment:
     losses: tuple[Loss, ...] = ()
     final: bool = False
 
-
-@dataclass(frozen=True, slots=True)
-class Activity:
-    """One thing that happened. A field that does not apply to it is None."""
-
-    kind: Kind
-    category: str
-    name: str
-    start_ns: int
-    end_ns: int
-    pid: int
-    tid: int  # the stream, on a device
-    device: int | None
-    external_id: int | None
-    correlation: int | None
-    op: str | None
-    annotation: str | None
-    launch_ns: int | None
-    metadata: dict[str, Any]
-
-    @property
-    def duration_ns(self) -> int:
-        return self.end_ns - self.start_ns
-
-    @property
-    def launch_delay_ns(self) -> int | None:
-        """From launch to start. Never negative, though GPU clocks can say so."""
-        return None if self.launch_ns is None else max(self.start_ns - self.launch_ns, 0)
+    @staticmethod
+    def of(process: Process, given: Iterable[Activity]) -> "Shipment":
+        """For a plug-in source. A catalog field of the wrong type raises MetadataTypeError."""
+        rows = rows_of(given, process.pid)
+        clock_ns = int(rows["end_ns"].max()) if len(rows) else time.time_ns()
+        return Shipment(process, rows, clock_ns=clock_ns, steady_ns=time.monotonic_ns())
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,44 +73,3 @@ class Batch:
 
     def __iter__(self) -> Iterator[Activity]:
         return activities(self.rows)
-
-
-def external_ids(rows: Rows) -> Array:
-    """Kineto's `External id` for each row, or 0 where there is none."""
-    own = np.maximum(rows["id"], 0)
-    return np.where(rows.is_kind(LINKED), rows["op_id"], own)
-
-
-def activities(rows: Rows) -> Iterator[Activity]:
-    if not len(rows):
-        return
-    columns = {name: rows[name].tolist() for name in _READ}
-    for at, external_id in enumerate(external_ids(rows).tolist()):
-        row = {name: column[at] for name, column in columns.items()}
-        metadata = decode_metadata(row["metadata"])
-        if row["sequence"] >= 0:
-            metadata["Sequence number"] = row["sequence"]
-        if row["gb_per_s"] >= 0:
-            metadata["memory bandwidth (GB/s)"] = row["gb_per_s"]
-        yield Activity(
-            kind=Kind(row["kind"]),
-            category=row["category"],
-            name=row["name"],
-            start_ns=row["start_ns"],
-            end_ns=row["end_ns"],
-            pid=row["pid"],
-            tid=row["tid"],
-            device=None if row["device"] < 0 else row["device"],
-            external_id=external_id or None,
-            correlation=None if row["correlation"] < 0 else row["correlation"],
-            op=row["op"] or None,
-            annotation=row["annotation"] or None,
-            launch_ns=None if row["launch_ns"] == NO_TIME else row["launch_ns"],
-            metadata=metadata,
-        )
-
-
-_READ = (
-    *("kind", "category", "name", "start_ns", "end_ns", "pid", "tid", "device", "correlation"),
-    *("op", "annotation", "launch_ns", "metadata", "sequence", "gb_per_s"),
-)

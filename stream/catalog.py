@@ -57,6 +57,8 @@ _OP_FIELDS = {
 }
 CATALOG: Mapping[str, FieldType] = MappingProxyType(_CUDA_FIELDS | _OP_FIELDS | COLLECTIVE_FIELDS)
 
+_SET_BY_US = ("External id", "correlation", "Op name", "Annotation")
+
 
 def _is_int64(value: Any) -> bool:
     return type(value) is int and -(1 << 63) <= value < 1 << 63
@@ -83,8 +85,10 @@ _FITS: dict[FieldType, Callable[[Any], bool]] = {
 }
 
 
-def check_field(name: str, value: Any) -> None:
+def check_user_field(name: str, value: Any) -> None:
     """Raise MetadataTypeError if this is a catalog field and the value is not of its type."""
+    if name in _SET_BY_US:
+        raise MetadataTypeError(f"metadata field {name!r} is set by kinestream alone")
     field_type = CATALOG.get(name)
     if field_type and not _FITS[field_type](value):
         given = type(value).__name__

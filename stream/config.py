@@ -1,23 +1,17 @@
 """An agent's options. Light to import, since `run` reads them before it starts the job."""
 
-import difflib
 import ipaddress
-import math
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from .kinds import ALL_KINDS, KIND_BY_LABEL, Kind
+from .kinds import ALL_KINDS, Kind
+from .request import Request
+from .values import Address
 
 DEFAULT_PORT = 9477
+DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/"
 EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
 
 
 @dataclass(frozen=True)
@@ -54,10 +48,16 @@ class Config:
     activities: frozenset[Kind] = ALL_KINDS
     no_external_correlation: bool = False
     record_shapes: bool = False
+    sink: tuple[str, ...] = ()
+    source: tuple[str, ...] = ()
+    observer: tuple[str, ...] = ()
+    request: Request = field(default_factory=Request)  # Kineto's keys in the configuration file
+    warnings: tuple[str, ...] = ()  # about that file, for the observers
 
     @property
     def collection(self) -> Collection:
-        return Collection(self.activities, not self.no_external_correlation, self.record_shapes)
+        links, backlog_mb = not self.no_external_correlation, self.request.backlog_mb or 0
+        return Collection(self.activities, links, self.record_shapes, backlog_mb)
 
 
 def is_loopback(host: str) -> bool:
@@ -65,43 +65,3 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-# Each parser raises ValueError with the end of a sentence that begins with the value.
-
-
-def parse_address(text: str) -> Address:
-    found = re.fullmatch(r"(?:\[(.+)\]:|([^:]+):)?([0-9]{1,5})", text.strip())
-    if not found or int(found[3]) > 65535:
-        raise ValueError("is not HOST:PORT, such as 127.0.0.1:9477")
-    return Address(found[1] or found[2] or "127.0.0.1", int(found[3]))
-
-
-def parse_number(text: str, least: float = 0.0, most: float = 1e9) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not least <= number <= most:
-        raise ValueError(f"is not a number from {least:g} to {most:,.0f}")
-    return number
-
-
-def parse_kinds(text: str) -> frozenset[Kind]:
-    labels = [label for label in re.split(r"[\s,]+", text.lower()) if label]
-    if not labels:
-        raise ValueError("names no kind of activity")
-    for label in labels:
-        if label not in KIND_BY_LABEL:
-            close = difflib.get_close_matches(label, KIND_BY_LABEL, 1)
-            hint = f"did you mean {close[0]}?" if close else f"use {', '.join(KIND_BY_LABEL)}"
-            raise ValueError(f"has the unknown kind {label!r}; {hint}")
-    return frozenset(KIND_BY_LABEL[label] for label in labels)
-
-
-def parse_switch(text: str) -> bool:
-    if text.lower() in ("1", "true", "t", "yes", "y", "on"):
-        return True
-    if text.lower() in ("0", "false", "f", "no", "n", "off"):
-        return False
-    raise ValueError("is not true or false")

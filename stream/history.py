@@ -26,7 +26,7 @@ def weight_of(batch: Batch) -> int:
 
 
 class History:
-    def __init__(self, limit_bytes: int = 64 << 20) -> None:
+    def __init__(self, limit_bytes: int = 128 << 20) -> None:
         self._limit_bytes = limit_bytes
         self._bytes = 0
         self._batches: deque[tuple[Batch, int]] = deque()

@@ -23,7 +23,7 @@ NUMBERS = (
     *("kind", "start_ns", "end_ns", "pid", "device", "tid", "id", "correlation", "op_id"),
     *("annotation_id", "launch_ns", "launch_tid", "sequence", "gb_per_s", "origin_tid"),
 )
-TABLES = ("category", "name", "op", "annotation", "metadata")
+TABLES = ("category", "name", "op", "annotation", "metadata", "event_fields")
 _PROCESS_FIELDS = (
     *("pid", "host", "name", "rank", "world_size", "started_ns", "helper", "simulated"),
     *("gpu_status", "gpu_lag_ns"),
@@ -107,6 +107,7 @@ def unpack_batch(message: dict[str, Any], processes: dict[int, Process]) -> Batc
     process = processes.setdefault(described["key"], Process(described["pid"], described["host"]))
     for name in _PROCESS_FIELDS:
         setattr(process, name, described[name])
+    process.pid_names[process.pid] = process.name
     for pid, tid, name in message["threads"]:
         process.name_thread(pid, tid, name)
     if message["final"]:

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import orjson
 
+from .rows import Rows
 from .text import valid_unicode
 
 # JSON has no such floats. Any reader takes these as the strings "NaN", "Infinity" and "-Infinity";
@@ -43,6 +45,12 @@ def decode_metadata(members: bytes) -> dict[str, Any]:
 
 def join_metadata(*parts: bytes) -> bytes:
     return b",".join(filter(None, parts))
+
+
+def mark_unfinished(spans: Rows) -> Rows:
+    """For spans that are reported without having ended."""
+    marked = [join_metadata(own, b'"unfinished":true') for own in spans["metadata"]]
+    return spans.replace(metadata=np.array(marked, object))
 
 
 def _plain_number(value: object) -> float:

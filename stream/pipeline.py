@@ -8,13 +8,14 @@ import trio
 
 from .batch import Batch, Shipment
 from .correlator import Correlator
-from .errors import describe, innermost_error
+from .errors import KinestreamError, describe, innermost_error
 from .fanout import Outlet
 from .gpu_spans import GpuSpans
 from .kinds import ALL_KINDS, Kind
 from .process import Process
 from .rows import Rows
 from .session import Session
+from .steps import Steps
 
 Source = Callable[[trio.MemorySendChannel[Shipment], Session], Awaitable[None]]
 Sink = Callable[[Outlet, Session], Awaitable[None]]
@@ -31,7 +32,9 @@ class NamedSink:
 class _Linker:
     """What the pipeline holds for one process."""
 
-    def __init__(self) -> None:
+    def __init__(self, process: Process) -> None:
+        self._steps = Steps(process)
+        self.header: object = None  # as the observers know it
         self._correlator = Correlator()
         self._gpu_spans = GpuSpans()
         self.latest: Shipment | None = None
@@ -41,6 +44,8 @@ class _Linker:
         rows = self._correlator.feed(shipment)
         if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.derives_spans:
             rows = Rows.concat([rows, self._gpu_spans.feed(rows, shipment)])
+        if shipment.process.derives_steps:
+            rows = Rows.concat([rows, self._steps.feed(rows)])
         open_spans = shipment.open_spans
         # Only now, since unwanted calls and ops still carry the links of wanted kernels.
         if kinds != ALL_KINDS:
@@ -75,10 +80,13 @@ class Pipeline:
     async def _take(self, shipment: Shipment) -> None:
         session, process = self._session, shipment.process
         if process not in self._linkers:
-            self._linkers[process] = _Linker()
+            self._linkers[process] = _Linker(process)
             session.processes.append(process)
         session.simulated |= process.simulated
-        batch = self._linkers[process].feed(shipment, session.config.activities)
+        if self._linkers[process].header is not process.header:
+            self._linkers[process].header = process.header
+            self._introduce(process)
+        batch = self._linkers[process].feed(shipment, session.control.shown_kinds)
         if shipment.final:
             del self._linkers[process]
             session.processes.remove(process)
@@ -90,12 +98,22 @@ class Pipeline:
                 await outlet.wait_for_room(sink.patience_s)
             outlet.offer(batch)
 
+    def _introduce(self, process: Process) -> None:
+        observers, header = self._session.observers, dict(process.header)
+        if devices := header.pop("deviceProperties", None):
+            observers.tell("devices", pid=process.pid, devices=devices)
+        known = {name: getattr(process, name) for name in ("host", "name", "rank", "world_size")}
+        observers.tell("metadata", pid=process.pid, values=header | known)
+
     async def _supervise(self, sink: NamedSink, outlet: Outlet, ending: trio.Event) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._give_up_if_hung, sink, outlet, ending, nursery.cancel_scope)
             try:
                 await sink.run(outlet, self._session)
                 outlet.abandon("sink_ended")
+            except KinestreamError as error:
+                outlet.abandon("sink_failed")
+                self._session.observers.log(f"sink {sink.name}: {error}", "error")
             except Exception as error:
                 outlet.abandon("sink_failed")
                 frame = traceback.extract_tb(innermost_error(error).__traceback__)[-1]

@@ -1,6 +1,8 @@
 """The process that a batch comes from."""
 
 import itertools
+import socket
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,14 +18,15 @@ class Process:
     """
 
     pid: int
-    host: str
+    host: str = field(default_factory=socket.gethostname)
     name: str = ""
     rank: int = 0
     world_size: int | None = None
-    started_ns: int = 0
+    started_ns: int = field(default_factory=time.time_ns)
     helper: bool = False  # a launcher or a DataLoader worker, and not a rank
     simulated: bool = False
     derives_spans: bool = True  # False when its source already holds the derived spans
+    derives_steps: bool = False
     gpu_status: str = ""  # "on", or why there is no GPU data; empty before CUDA starts
     gpu_lag_ns: int = 0  # the age of the oldest buffer that CUPTI has not handed back
     header: dict[str, Any] = field(default_factory=dict)  # top-level keys for its trace files

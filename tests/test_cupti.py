@@ -143,7 +143,16 @@ def test_real_libcupti_and_cupti_python_agree_with_our_decoder(simulate, build_s
 
 
 def _plain_program(library, flags=()):
-    command = ["cc", "-g", "-O1", "-Wall", "-Werror", "-rdynamic", *flags, *standin.includes(standin.NEWEST)]
+    command = [
+        "cc",
+        "-g",
+        "-O1",
+        "-Wall",
+        "-Werror",
+        "-rdynamic",
+        *flags,
+        *standin.includes(standin.NEWEST),
+    ]
     return standin.compile_once("plain", [*command, JOBS / "plain.c", library, "-ldl", "-pthread"])
 
 
@@ -207,12 +216,14 @@ def test_observer_is_clean_under_sanitizers(kinestream, sanitizer, runtime):
         for name in (runtime, "libstdc++.so")
     ]
     require(os.path.exists(preload[0]), runtime)
-    compiler = f"env -u LD_PRELOAD c++ -Wall -Wextra -Werror -fsanitize={sanitizer} -fno-sanitize=vptr -fno-sanitize-recover=all"
+    flags = f"-fsanitize={sanitizer} -fno-sanitize=vptr -fno-sanitize-recover=all"
+    compiler = f"c++ -Wall -Wextra -Werror {flags}"
     cache = {"KINESTREAM_CACHE_DIR": ROOT / "build" / f"cache-{runtime}", "CXX": compiler}
     kinestream("doctor", "--build", **cache).finish()  # built outside the sanitised process
     script = """if True:
         import threading, train
-        threads = [threading.Thread(target=lambda: train.model(train.torch.ones(1, 2, 16)).sum().backward()) for _ in range(2)]
+        work = lambda: train.model(train.torch.ones(1, 2, 16)).sum().backward()
+        threads = [threading.Thread(target=work) for _ in range(2)]
         [thread.start() for thread in threads]
         [thread.join() for thread in threads]
     """

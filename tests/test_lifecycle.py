@@ -12,6 +12,7 @@ from .support import children_of, eventually
 def test_c5_four_forked_dataloader_workers_neither_hang_nor_duplicate(simulate):
     job = simulate("""
         import torch
+        from torch.utils.data import DataLoader
 
         class Items(torch.utils.data.Dataset):
             def __len__(self):
@@ -22,7 +23,7 @@ def test_c5_four_forked_dataloader_workers_neither_hang_nor_duplicate(simulate):
 
         with torch.profiler.record_function("open at the fork"), sim.op("before the fork"):
             sim.launch("kernel")
-            loader = torch.utils.data.DataLoader(Items(), num_workers=4, multiprocessing_context="fork")
+            loader = DataLoader(Items(), num_workers=4, multiprocessing_context="fork")
             print(sum(int(batch[0, 0]) for batch in loader))
     """).succeeds()
     traces = job.traces()
@@ -43,7 +44,8 @@ def test_spawn_exec_and_os_exit_lose_nothing(run):
         import multiprocessing, os, sys, nvtx
 
         if __name__ == "__main__" and len(sys.argv) == 1:
-            child = multiprocessing.get_context("spawn").Process(target=nvtx.mark, args=("spawned",))
+            spawn = multiprocessing.get_context("spawn")
+            child = spawn.Process(target=nvtx.mark, args=("spawned",))
             child.start()
             child.join()
             nvtx.mark("before exec")

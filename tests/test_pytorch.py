@@ -54,7 +54,8 @@ def test_backward_ops_point_to_their_forward_ops(run):
 def test_collective_metadata_reaches_its_kernel(simulate):
     script = """
         import ctypes, os, torch
-        ctypes.CDLL(os.environ["TORCH_GPU"]).all_reduce(sim.gpu.standin_launch, ctypes.c_int64(1 << 33))
+        nccl = ctypes.CDLL(os.environ["TORCH_GPU"])
+        nccl.all_reduce(sim.gpu.standin_launch, ctypes.c_int64(1 << 33))
     """
     traces = simulate(script, TORCH_GPU=standin.build_torch_gpu()).succeeds().traces()
     expected = {
@@ -93,7 +94,8 @@ def test_nvtx_package_and_garbage_collections_appear_with_no_gpu(run):
             started = nvtx.start_range("started")
             nvtx.mark("marked")
             gc.collect()
-        thread = threading.Thread(target=nvtx.annotate("in thread")(nvtx.end_range), args=(started,), name="closer")
+        close = nvtx.annotate("in thread")(nvtx.end_range)
+        thread = threading.Thread(target=close, args=(started,), name="closer")
         thread.start()
         thread.join()
     """).succeeds()

@@ -65,7 +65,7 @@ def shipment_frame():
 
 def digest(chunks):
     """Take bytes through everything that a shipment's content reaches."""
-    process = Process(1, "host")
+    process = Process(1, "host", started_ns=1)
     reader, decoder = wire.FrameReader(), Decoder(process, lambda _: None)
     frames = [frame for chunk in chunks for frame in reader.feed(chunk)]
     shipments = [decoder.decode(frame, 0) for frame in frames if not isinstance(frame, dict)]

@@ -9,25 +9,63 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 import trio
 
 from ..sinks import prometheus
+from ..sinks.chrome.capture import scheduled_capture
+from ..sinks.chrome.recorder import FlightRecorder
 from ..sinks.chrome.sink import write_traces
 from ..sinks.websocket.server import Server
 from ..sinks.websocket.viewers import Viewers
 from ..stream.batch import Shipment
 from ..stream.config import Config
-from ..stream.errors import KinestreamError, innermost_error
-from ..stream.observers import Observers
+from ..stream.errors import KinestreamError, describe, innermost_error
+from ..stream.isolation import isolated_sink, isolated_source
+from ..stream.observers import Event, Observer, Observers
 from ..stream.pipeline import NamedSink, Pipeline, Source
 from ..stream.session import Session
+from . import plugins
+from .endpoints import url_of
 from .summary import summary_lines
+
+# How long a plug-in sink may take no batch before it is left behind.
+PLUGIN_SECONDS = 3.0
+COUNTS_SECONDS = 10.0
 
 
 @contextlib.contextmanager
-def open_session(config: Config, *, live: bool) -> Iterator[Session]:
-    observers = Observers()
-    try:
-        yield Session(config, observers, live=live)
-    finally:
-        observers.close()
+def open_session(
+    config: Config, *, live: bool, ids: dict[str, str] | None = None
+) -> Iterator[Session]:
+    """Observers are registered for as long as this lasts, however it ends."""
+    loaded = {(sort, name): plugins.load(sort, name) for sort, name in plugins.named_in(config)}
+    with contextlib.closing(Observers()) as observers:
+        session = Session(config, observers, live=live, ids=ids)
+        for name in config.observer:
+            observers.add(name, _with_session(loaded["observer", name], session))
+        observers.tell("trace_ids", **session.ids())
+        observers.tell("stage", name="starting")
+        for warning in config.warnings:
+            observers.log(warning, "warning")
+        try:
+            yield session
+        except BaseException as error:
+            observers.tell("stage", name="failed", reason=describe(error))
+            raise
+        observers.tell("stage", name="finished")
+
+
+def _with_session(plugin: Callable[[Event, Session], object], session: Session) -> Observer:
+    return lambda event: plugin(event, session)
+
+
+def _tell_counts(session: Session) -> None:
+    activities = {kind.label: count for kind, count in session.totals.by_kind.items()}
+    dropped = {" ".join(why): count for why, count in session.ledger.counts().items()}
+    session.observers.tell("event_counts", activities=activities, dropped=dropped)
+
+
+async def _keep_telling_counts(session: Session) -> None:
+    while True:
+        await trio.sleep(COUNTS_SECONDS)
+        _tell_counts(session)
 
 
 def _keep_freed_memory() -> None:
@@ -54,11 +92,17 @@ class Agent:
         self.session = session
         self.stopped_by: signal.Signals | None = None
         self.has_drained = False
-        self._listener = listener
+        self.save_at_end: str | None = None  # why the flight recorder should be saved
+        self._listeners = [listener]
         self._source = source
         self._source_scope = trio.CancelScope()
         self._stop_source = stop_source or self._source_scope.cancel
         self._lingering = trio.CancelScope()
+
+    def serve_owner(self, listener: socket.socket) -> None:
+        """Serve a Unix socket too, whose clients may change the job without the token."""
+        self._listeners.append(listener)
+        self.session.control_socket = listener.getsockname()
 
     def skip_linger(self) -> None:
         self._lingering.cancel()
@@ -79,6 +123,10 @@ class Agent:
         sinks = [NamedSink("websocket", viewers.sink), NamedSink("prometheus", metrics.sink)]
         if not config.no_trace:
             sinks.append(NamedSink("trace", write_traces))
+        if config.request.has_window:
+            sinks.append(NamedSink("capture", scheduled_capture))
+        for name in config.sink:
+            sinks.append(NamedSink(name, isolated_sink(plugins.load("sink", name)), PLUGIN_SECONDS))
 
         async def scrape() -> tuple[str, bytes]:
             return prometheus.CONTENT_TYPE, await metrics.render()
@@ -87,10 +135,16 @@ class Agent:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, nursery.cancel_scope)
-                nursery.start_soon(server.run, self._listener)
+                nursery.start_soon(_keep_telling_counts, session)
+                for listener in self._listeners:
+                    nursery.start_soon(server.run, listener)
                 for task in tasks:
                     nursery.start_soon(task)
+                session.observers.tell("destination", kind="url", target=url_of(self._listeners[0]))
                 await self._stream(pipeline)
+                if self.save_at_end:
+                    await FlightRecorder(session).save(self.save_at_end)
+                _tell_counts(session)
                 self.has_drained = True
                 for line in summary_lines(session):
                     session.observers.log(line)
@@ -108,8 +162,19 @@ class Agent:
         send, receive = trio.open_memory_channel[Shipment](1)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(pipeline.run, receive)
+            self.session.observers.tell("stage", name="collecting")
             with send, self._source_scope:
-                await self._source(send, self.session)
+                await self._run_sources(send)
+            self.session.observers.tell("stage", name="draining")
+
+    async def _run_sources(self, send: trio.MemorySendChannel[Shipment]) -> None:
+        async with trio.open_nursery() as nursery:
+            for name in self.session.config.source:
+                nursery.start_soon(
+                    isolated_source(name, plugins.load("source", name)), send, self.session
+                )
+            await self._source(send, self.session)
+            nursery.cancel_scope.cancel()
 
     async def _handle_signals(
         self, signals: AsyncIterator[int], everything: trio.CancelScope

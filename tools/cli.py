@@ -4,15 +4,20 @@ import math
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ..stream.config import Config, parse_number
+from ..stream.config import DEFAULT_URL, Config
+from ..stream.config_file import ConfigError, read_entries
 from ..stream.errors import KinestreamError, describe
 from ..stream.observers import say
+from ..stream.request import Request, parse_request
+from ..stream.values import parse_number
 from .launcher import CommandError, run_job
-from .options import Option, UsageError, agent_options
+from .options import Option, agent_options
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -34,7 +39,7 @@ def _single_threaded_numpy() -> None:
 def run(config: Config, command: tuple[str, ...]) -> int:
     """Profile COMMAND and all its child processes, and exit with its status."""
     if not command:
-        raise UsageError("give the command to profile, as in: kinestream run -- python train.py")
+        raise ConfigError("give the command to profile, as in: kinestream run -- python train.py")
     return run_job(config, command)
 
 
@@ -88,6 +93,81 @@ def doctor(config: Config, build: bool, python: str) -> int:
     return doctor(config, python, build)
 
 
+_url = click.argument("url", default=DEFAULT_URL, envvar="KINESTREAM_URL")
+_token = click.option("--token", metavar="TEXT", help="The agent's token, if it has one.")
+
+
+@kinestream.command()
+@_url
+@click.option("--kind", "kinds", multiple=True, metavar="LIST", help="Only these kinds.")
+@click.option("--pid", "pids", multiple=True, type=int, help="Only this process. Repeatable.")
+@click.option("--name", metavar="PATTERN", help="Only names that match this shell pattern.")
+@click.option("--history", is_flag=True, help="Begin with what the agent still holds.")
+@_token
+def tail(url: str, **selection: Any) -> int:
+    """Print the activities of a running agent as JSON lines."""
+    _single_threaded_numpy()
+    from ..sources.subscription import Subscription
+    from .tail import tail
+
+    return tail(Subscription(url, **selection))
+
+
+@kinestream.command()
+@_url
+@click.option("--last", metavar="S", help="Save the last S seconds, from the flight recorder.")
+@click.option("--next", "coming", metavar="S", help="Save the next S seconds.")
+@click.option(
+    "--config", type=Path, metavar="FILE", help="Save what Kineto's KEY=VALUE keys ask for."
+)
+@click.option("-o", "--output", type=Path, metavar="DIR", help="Where the files go.")
+@_token
+def capture(
+    url: str,
+    last: str | None,
+    coming: str | None,
+    config: Path | None,
+    output: Path | None,
+    token: str | None,
+) -> int:
+    """Save a window from a running agent, and print the paths of its files."""
+    if [last, coming, config].count(None) != 2:
+        raise ConfigError("give one of --last, --next and --config")
+    seconds = Option("seconds", "", lambda text: parse_number(text, 0.001, 7 * 86400), "")
+    request = Request(seconds=None if coming is None else seconds.read(coming, "--next"))
+    if config:
+        request = parse_request(read_entries(config), lambda text: say(f"warning: {text}"))
+    if output:
+        request = replace(request, log_file=None)
+    if not (folder := output or (request.log_file and request.log_file.parent)):
+        raise ConfigError("give a folder with -o")
+    last_s = None if last is None else seconds.read(last, "--last")
+    _single_threaded_numpy()
+    from .capture import capture
+
+    return capture(url, token, folder, request, last_s)
+
+
+@kinestream.command()
+@_url
+@_token
+def pause(url: str, token: str | None) -> None:
+    """Stop collecting in the job of a running agent."""
+    from .remote import set_paused
+
+    set_paused(url, token, True)
+
+
+@kinestream.command()
+@_url
+@_token
+def resume(url: str, token: str | None) -> None:
+    """Collect again after a pause."""
+    from .remote import set_paused
+
+    set_paused(url, token, False)
+
+
 def main() -> None:
     """Turn each expected failure into one line and an exit status."""
     try:
@@ -103,7 +183,7 @@ def main() -> None:
     except KinestreamError as error:
         say(f"error: {error}")
         status = (
-            error.status if isinstance(error, CommandError) else 1 + isinstance(error, UsageError)
+            error.status if isinstance(error, CommandError) else 1 + isinstance(error, ConfigError)
         )
     except OSError as error:
         say(f"error: {describe(error)}" + (f": {error.filename}" if error.filename else ""))

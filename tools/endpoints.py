@@ -5,10 +5,12 @@ import errno
 import os
 import socket
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..stream.config import DEFAULT_PORT, Address, Config
+from ..stream.config import DEFAULT_PORT, Config
 from ..stream.errors import KinestreamError, describe
+from ..stream.values import Address
 
 _BACKLOG = 1024
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes
@@ -69,11 +71,17 @@ def announcement(listener: socket.socket, config: Config) -> str:
 class PrivateSockets:
     """Unix sockets in a folder that only this user can enter."""
 
-    def __init__(self) -> None:
-        parent = tempfile.gettempdir()
-        short = parent if len(os.fsencode(parent)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="kinestream-", dir=short))
-        self.collectors = self._listen("collectors")
+    def __init__(self, descriptors: Sequence[int] = ()) -> None:
+        """Make new ones, or take over the `descriptors` of another process's."""
+        if descriptors:
+            self.collectors, self.control = (socket.socket(fileno=fd) for fd in descriptors)
+            self._folder = Path(self.control.getsockname()).parent
+        else:
+            parent = tempfile.gettempdir()
+            short = parent if len(os.fsencode(parent)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+            self._folder = Path(tempfile.mkdtemp(prefix="kinestream-", dir=short))
+            self.collectors, self.control = self._listen("collectors"), self._listen("control")
+        self.descriptors = self.collectors.fileno(), self.control.fileno()
 
     def _listen(self, name: str) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
@@ -83,6 +91,7 @@ class PrivateSockets:
 
     def close(self) -> None:
         self.collectors.close()
+        self.control.close()
         with contextlib.suppress(OSError):
             for path in self._folder.iterdir():
                 path.unlink()

@@ -1,14 +1,18 @@
 """The agent of one job, which lives as long as the job does."""
 
 import os
+import pickle
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import trio
 
 from ..sources.collectors import Collectors
 from ..stream.config import Config
+from ..stream.errors import KinestreamError
+from . import plugins
 from .agent import Agent, open_session
 from .endpoints import PrivateSockets
 
@@ -22,33 +26,53 @@ def serve_job(
     config: Config,
     port: socket.socket,
     sockets: PrivateSockets,
-    ids: tuple[str, str],
+    ids: dict[str, str],
     news: int,
     job_pid: int,
 ) -> None:
     """`news` is a pipe that gives the job's status and whether the user has interrupted it."""
-    collectors = Collectors(sockets.collectors)
+    collectors, parent_pid = Collectors(sockets.collectors), os.getppid()
 
     async def await_end() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
         await trio.lowlevel.wait_readable(news)
         if told := os.read(news, 64).split():
-            if int(told[1]):
+            status, is_interrupted = map(int, told)
+            if is_interrupted:
                 agent.skip_linger()
+            elif status:
+                agent.save_at_end = "crash"
         else:  # the parent was killed
+            agent.save_at_end = "crash" if parent_pid == job_pid else None
             while _is_running(job_pid):
                 await trio.sleep(0.5)
         collectors.finish(STRAGGLER_SECONDS)
 
-    with open_session(config, live=True) as session:
-        session.trace_id, session.group_trace_id = ids
+    with open_session(config, live=True, ids=ids) as session:
         agent = Agent(session, port, collectors.run, lambda: collectors.finish(TERMINATION_SECONDS))
+        agent.serve_owner(sockets.control)
         agent.run(await_end)
         if not collectors.has_had_peers:
             session.observers.log(
                 "nothing was recorded: the job used no PyTorch, CUDA or annotation"
             )
     sockets.close()
+
+
+def main() -> None:
+    """The agent of `kinestream.profile()`, which sends its orders, and later its news, on stdin."""
+    config, port, descriptors, ids, job_pid = pickle.load(sys.stdin.buffer)
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)
+        try:
+            for sort, name in plugins.named_in(config):
+                plugins.load(sort, name)
+        except KinestreamError as error:
+            print(error, file=answer)
+            return
+        print("ready", file=answer)
+    serve_job(config, socket.socket(fileno=port), PrivateSockets(descriptors), ids, 0, job_pid)
+    os._exit(0)  # a plug-in that was left behind may hold a thread
 
 
 def _is_running(pid: int) -> bool:

@@ -12,7 +12,6 @@ import socket
 import subprocess
 import time
 import traceback
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +19,9 @@ from ..sources.injection import job_variables
 from ..stream.config import Config
 from ..stream.errors import KinestreamError, describe
 from ..stream.observers import say
+from ..stream.trace_ids import TraceIds
 from .endpoints import PrivateSockets, announcement, prepare
+from .plugins import check_in_a_child
 from .witness import Witness
 
 MAX_RESTARTS = 5
@@ -48,7 +49,7 @@ class _AgentProcess:
         self, config: Config, port: socket.socket, sockets: PrivateSockets, job_pid: int
     ) -> None:
         self._config, self._port, self._sockets, self._job_pid = config, port, sockets, job_pid
-        self._ids = uuid.uuid4().hex, uuid.uuid4().hex  # here, so that a restart keeps them
+        self._ids = TraceIds().ids()  # here, so that a restart keeps them
         self._starts = 0
         self._start()
 
@@ -142,6 +143,7 @@ def _job_environment(config: Config, sockets: PrivateSockets) -> dict[str, str]:
 def run_job(config: Config, command: Sequence[str]) -> int:
     """Return the job's exit status, or die of the signal that it died of."""
     _check_command(command[0])
+    check_in_a_child(config)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
         sockets = stack.enter_context(contextlib.closing(PrivateSockets()))

@@ -2,35 +2,25 @@
 
 import functools
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..stream.config import (
-    Config,
-    is_loopback,
-    parse_address,
-    parse_kinds,
-    parse_number,
-    parse_switch,
-)
-from ..stream.errors import KinestreamError
+from ..stream.config import Config, is_loopback
+from ..stream.config_file import ConfigError, Entry, read_entries
+from ..stream.request import parse_request
+from ..stream.values import parse_address, parse_id, parse_kinds, parse_number, parse_switch
 
 
-class UsageError(KinestreamError):
-    """A bad option."""
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for name in re.split(r"[\s,]+", text) if name))
 
 
-def _text(text: str) -> str:
-    if not 0 < len(text) <= 256:
-        raise ValueError("must have from 1 to 256 characters")
-    return text
-
-
-def _folder(text: str) -> Path:
+def _path(text: str) -> Path:
     if not text or "\0" in text:
         raise ValueError("is not a path")
     return Path(os.path.expanduser(text))
@@ -56,7 +46,7 @@ class Option:
             return self.parse(text)
         except ValueError as error:
             shown = "the value" if self.name == "token" else repr(text[:80])
-            raise UsageError(f"{origin}: {shown} {error}") from None
+            raise ConfigError(f"{origin}: {shown} {error}") from None
 
 
 _positive = functools.partial(parse_number, least=0.01)
@@ -65,34 +55,77 @@ OPTIONS = (
         "listen", "HOST:PORT", parse_address, "Where to serve. [127.0.0.1:9477, or a free port]"
     ),
     Option(
-        "token", "TEXT", _text, "Required of clients, and for any address that is not loopback."
+        "token", "TEXT", parse_id, "Required of clients, and for any address that is not loopback."
     ),
-    Option("trace_dir", "DIR", _folder, "Where trace files go. [./kinestream-traces]"),
+    Option("trace_dir", "DIR", _path, "Where trace files go. [./kinestream-traces]"),
     Option("no_trace", None, parse_switch, "Write no rolling trace files."),
     Option("roll_seconds", "S", _positive, "Start new files after this long. [30]"),
     Option("roll_mb", "MB", _positive, "Start new files at this uncompressed size. [200]"),
     Option("keep_mb", "MB", _positive, "Delete our oldest files beyond this total. [2048]"),
     Option("linger", "S", parse_number, "Keep serving this long after the source ends. [0]"),
-    Option("trace_id", "ID", _text, "The session's trace ID. [generated]"),
-    Option("group_trace_id", "ID", _text, "The ID that all ranks of the job share. [generated]"),
+    Option("trace_id", "ID", parse_id, "The session's trace ID. [generated]"),
+    Option("group_trace_id", "ID", parse_id, "The ID that all ranks of the job share. [generated]"),
     Option("activities", "LIST", parse_kinds, "The kinds to collect, such as kernel,cpu_op. [all]"),
     Option("no_external_correlation", None, parse_switch, "Do not link GPU work to ops."),
     Option("record_shapes", None, parse_switch, "Record each op's input dims, strides and types."),
+    Option("sink", "NAME|module:callable", _names, "Also stream to this plug-in. Repeatable."),
+    Option("source", "NAME|module:callable", _names, "Also stream from this plug-in. Repeatable."),
+    Option(
+        "observer",
+        "NAME|module:callable",
+        _names,
+        "Also tell this: jsonl, trace or a plug-in. Repeatable.",
+    ),
+    Option("config", "FILE", _path, "KEY=VALUE lines: Kineto's keys, and these options."),
 )
+_BY_KEY = {key: option for option in OPTIONS[:-1] for key in (option.name.upper(), option.variable)}
+# What Kineto's keys mean for an agent: fields that a Request and a Config both have.
+_STANDING = ("activities", "record_shapes", "no_external_correlation", "trace_id", "group_trace_id")
 
 
-def resolve(flags: dict[str, Any]) -> Config:
-    """Flags win, then the environment."""
+def _from_file(entries: list[Entry]) -> dict[str, Any]:
+    warnings: list[str] = []
+    request = parse_request(entries, warnings.append, _BY_KEY)
+    values = {name: value for name in _STANDING if (value := getattr(request, name)) is not None}
+    if request.log_file and not request.has_window:
+        values["trace_dir"] = request.log_file.parent
+    for entry in entries:
+        if option := _BY_KEY.get(entry.key):
+            value = option.read(entry.value, f"{entry.place}: {entry.key}")
+            values[option.name] = (
+                values.get(option.name, ()) + value if option.parse is _names else value
+            )
+    return values | {"request": request, "warnings": tuple(warnings)}
+
+
+def resolve(flags: dict[str, str]) -> Config:
+    """Flags win, then the environment, then the configuration file."""
     values = {}
     for option in OPTIONS:
-        if (given := flags.get(option.name)) not in (None, False):
-            values[option.name] = option.read(str(given), option.flag)
+        if option.name in flags:
+            values[option.name] = option.read(flags[option.name], option.flag)
         elif text := os.environ.get(option.variable):
             values[option.name] = option.read(text, option.variable)
+    if path := values.pop("config", None):
+        values = _from_file(read_entries(path)) | values
     config = Config(**values)
     if config.listen and not is_loopback(config.listen.host) and config.token is None:
-        raise UsageError(f"listening on {config.listen.host}, which is not loopback, needs --token")
+        raise ConfigError(
+            f"listening on {config.listen.host}, which is not loopback, needs --token"
+        )
     return config
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(getattr(item, "label", None) or str(item) for item in value)
+    return str(value)
+
+
+def resolve_keywords(keywords: dict[str, Any]) -> Config:
+    if unknown := keywords.keys() - {option.name for option in OPTIONS}:
+        raise TypeError(f"{min(unknown)!r} is not an option of the agent")
+    return resolve({name: _as_text(value) for name, value in keywords.items() if value is not None})
 
 
 def agent_options(command: Callable[..., int]) -> Callable[..., int]:
@@ -101,12 +134,17 @@ def agent_options(command: Callable[..., int]) -> Callable[..., int]:
     @functools.wraps(command)
     def with_config(**arguments: Any) -> int:
         flags = {option.name: arguments.pop(option.name) for option in OPTIONS}
-        return command(config=resolve(flags), **arguments)
+        given = {name: value for name, value in flags.items() if value not in (False, ())}
+        return command(config=resolve_keywords(given), **arguments)
 
     decorated: Callable[..., int] = with_config
     for option in reversed(OPTIONS):
-        is_flag = option.metavar is None
-        decorated = click.option(
-            option.flag, metavar=option.metavar, is_flag=is_flag, help=option.help
-        )(decorated)
+        declare = click.option(
+            option.flag,
+            metavar=option.metavar,
+            is_flag=option.metavar is None,
+            multiple=option.parse is _names,
+            help=option.help,
+        )
+        decorated = declare(decorated)
     return decorated

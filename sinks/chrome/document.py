@@ -28,6 +28,10 @@ def footer(**members: Any) -> bytes:
     return b"\n],\n%b}\n" % encode_metadata(members)
 
 
+def is_footer(text: bytes) -> bool:
+    return text.startswith(b"\n],")
+
+
 class Document:
     def __init__(self, process: Process, base_ns: int, ids: Mapping[str, str]) -> None:
         self.process = process

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ...stream.batch import external_ids
+from ...stream.activity import external_ids
 from ...stream.intervals import groups
 from ...stream.kinds import GPU_WORK, POINTS, Kind
 from ...stream.memo import Memo

@@ -11,6 +11,8 @@ from ...stream.losses import merge_losses
 from ...stream.process import Process
 from ...stream.rows import Rows
 from ...stream.session import Session
+from .repair import repair_folder
+from .retention import Retention
 from .windows import Windows
 
 # Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
@@ -26,9 +28,19 @@ async def write_traces(batches: Outlet, session: Session) -> None:
     """
     writer = _Writer(session)
     session.observers.tell("destination", kind="trace_dir", target=str(session.config.trace_dir))
-    while (gathered := await _gather(batches, session.live)) is not None:
-        await trio.to_thread.run_sync(writer.write, gathered, abandon_on_cancel=True)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_repair, session)
+        while (gathered := await _gather(batches, session.live)) is not None:
+            await trio.to_thread.run_sync(writer.write, gathered, abandon_on_cancel=True)
     await trio.to_thread.run_sync(writer.close, abandon_on_cancel=True)
+
+
+async def _repair(session: Session) -> None:
+    def on_repaired(path: Path) -> None:
+        session.observers.log(f"repaired {path}, which an agent left unfinished")
+
+    folder, warn = session.config.trace_dir, session.observers.warn_once
+    await trio.to_thread.run_sync(repair_folder, folder, on_repaired, warn, abandon_on_cancel=True)
 
 
 async def _gather(batches: Outlet, live: bool) -> list[Batch] | None:
@@ -65,7 +77,11 @@ def _coalesce(batches: list[Batch]) -> list[Batch]:
 class _Writer:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._windows = Windows(session, self._on_finished)
+        self._windows = Windows(
+            session.config, session, session, self._on_finished, aligned=session.live
+        )
+        self._retention = Retention(session.config.trace_dir, session.config.keep_mb * 1e6)
+        self._newest: list[Path] = []
         self._clock_ns: int | None = None
 
     def write(self, batches: list[Batch]) -> None:
@@ -82,10 +98,23 @@ class _Writer:
         for batch in _coalesce(batches):
             self._windows.write(batch)
         self._windows.retry()
+        self._enforce_quota()
 
     def close(self) -> None:
         self._windows.close()
+        self._enforce_quota()
 
-    def _on_finished(self, path: Path) -> None:
+    def _enforce_quota(self) -> None:
+        if self._retention.enforce(self._windows.open_bytes, spare=self._newest):
+            keep_mb = self._session.config.keep_mb
+            self._session.observers.log_once(
+                f"deleting the oldest traces to stay under {keep_mb:g} MB"
+            )
+
+    def _on_finished(self, path: Path, _process: Process) -> None:
+        # However small the quota, the latest whole window stays.
+        window = path.relative_to(self._session.config.trace_dir).parts[0]
+        self._newest = [*(one for one in self._newest if window in one.parts), path]
+        self._retention.add(path)
         self._session.finished_files += 1
         self._session.observers.tell("destination", kind="trace_file", target=str(path))

@@ -1,5 +1,6 @@
 """Sorts activities into time windows, each a folder with one file per process."""
 
+import contextlib
 import errno
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,12 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from ...stream.batch import Batch
+from ...stream.config import Config
 from ...stream.errors import describe
 from ...stream.intervals import groups
 from ...stream.losses import Loss, merge_losses
 from ...stream.process import Process
 from ...stream.rows import Rows
 from ...stream.session import Session
+from ...stream.trace_ids import TraceIds
 from .document import Document
 from .file import TraceFile
 
@@ -44,15 +47,24 @@ class _Window:
 class Windows:
     """Writes batches as they come. Blocks on the disk, and never raises for it."""
 
-    def __init__(self, session: Session, on_finished: Callable[[Path], None]) -> None:
-        config = session.config
+    def __init__(
+        self,
+        config: Config,
+        session: Session,
+        ids: TraceIds,
+        on_finished: Callable[[Path, Process], None],
+        *,
+        aligned: bool,
+    ) -> None:
+        self._folder = config.trace_dir
+        self._ids = ids
         self._session = session
         self._on_finished = on_finished
         self._roll_ns = round(config.roll_seconds * SECOND)
         self._roll_bytes = config.roll_mb * 1e6
         self._grace_ns = min(GRACE_NS, 2 * self._roll_ns)
         # Live windows line up across hosts. A replay's start with it, so a short trace stays whole.
-        self._origin_ns = 0 if session.live else None
+        self._origin_ns = 0 if aligned else None
         self._clock_ns: int | None = None
         self._open: dict[int, _Window] = {}
         self._started_ns: dict[Process, int] = {}
@@ -78,6 +90,7 @@ class Windows:
                 self._write(slot, process, rows if len(at) == len(rows) else rows.take(at))
         if process in self._owed and (batch.final or not self._is_failing):
             self._write(self._slot(clock_ns), process, Rows())
+        self._write_notes()
         if batch.final:
             self._owed.pop(process, None)
             del self._started_ns[process]
@@ -93,6 +106,21 @@ class Windows:
         first, last = self._slot(clock_ns - self._grace_ns), self._slot(clock_ns + _FAR_AHEAD_NS)
         for slot in [slot for slot in self._open if not first <= slot <= last]:
             self._close(self._open.pop(slot))
+
+    def _write_notes(self) -> None:
+        """Into the newest window that has files. Until there is one, they wait."""
+        notes, slots = (
+            self._session.trace_notes,
+            [slot for slot, one in self._open.items() if one.files],
+        )
+        while notes and slots and self._ids is self._session:
+            window, event = self._open[max(slots)], notes.popleft()
+            for file in window.files.values():
+                with contextlib.suppress(OSError):
+                    text = f"{event.data['level']}: {event.data['text']}"
+                    file.append(
+                        file.document.note(text, window.latest_ns, {"time_ns": event.time_ns})
+                    )
 
     def retry(self) -> None:
         """Finish the files that a full disk left unfinished."""
@@ -151,8 +179,8 @@ class Windows:
             earliest_ns = min(oldest_ns, *self._started_ns.values())
             window.base_ns = max(earliest_ns, too_old_ns) // SECOND * SECOND
         if process not in window.files:
-            folder = self._session.config.trace_dir / folder_name(window.start_ns)
-            document = Document(process, window.base_ns, self._session.ids())
+            folder = self._folder / folder_name(window.start_ns)
+            document = Document(process, window.base_ns, self._ids.ids())
             window.files[process] = TraceFile(folder, document)
         return window.files[process]
 
@@ -181,7 +209,7 @@ class Windows:
             if len(self._unfinished) > MAX_UNFINISHED:
                 self._unfinished.pop(0).abandon()
         else:
-            self._on_finished(path)
+            self._on_finished(path, file.document.process)
 
     def _lose(self, process: Process, rows: Rows, error: OSError) -> None:
         self._report(error)
@@ -195,7 +223,7 @@ class Windows:
     def _report(self, error: OSError) -> None:
         if not self._is_failing:
             self._is_failing = True
-            text = f"cannot write traces in {self._session.config.trace_dir}: {describe(error)}"
+            text = f"cannot write traces in {self._folder}: {describe(error)}"
             self._session.observers.log(f"{text}; dropping and counting until it works", "error")
 
     def _recovered(self) -> None:

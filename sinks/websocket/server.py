@@ -15,6 +15,7 @@ from websockets.trio.server import ServerConnection, serve
 
 from ...stream.session import Session
 from .access import RefusedError, check_site, check_token
+from .control import serve_control
 from .viewers import Selection, Viewers
 
 # Returns the content type and the body.
@@ -53,6 +54,7 @@ def _respond(request: Request, status: HTTPStatus, content_type: str, body: byte
 
 class Server:
     def __init__(self, session: Session, viewers: Viewers, routes: dict[str, Route]) -> None:
+        self._session = session
         self._token = session.config.token
         self._viewers = viewers
         self._routes = routes
@@ -76,19 +78,26 @@ class Server:
             logger=_QUIET,
         )
 
-    async def _answer(self, _: ServerConnection, request: Request) -> Response | None:
+    async def _answer(self, connection: ServerConnection, request: Request) -> Response | None:
+        assert isinstance(connection.stream, trio.SocketStream)
         try:
-            return await self._route(request)
+            return await self._route(request, connection.stream.socket.family == socket.AF_UNIX)
         except RefusedError as refusal:
             return _respond(request, refusal.status, _TEXT, f"{refusal}\n".encode(errors="replace"))
 
-    async def _route(self, request: Request) -> Response | None:
+    async def _route(self, request: Request, is_owner: bool) -> Response | None:
         path, query = _split(request)
         if path == "/healthz":
             return _respond(request, HTTPStatus.OK, _TEXT, b"ok\n")
-        check_site(request, self._token)
-        if self._token is not None:
-            check_token(request, query, self._token)
+        if not is_owner:
+            check_site(request, self._token)
+            if self._token is not None:
+                check_token(request, query, self._token)
+            elif path == "/control":  # GPU hosts are shared, so loopback proves nothing
+                reason = "only the agent's owner can change the job, unless it has a --token"
+                raise RefusedError(HTTPStatus.FORBIDDEN, reason)
+        if path == "/control":
+            return None
         if request.method not in ("GET", "HEAD"):
             raise RefusedError(HTTPStatus.METHOD_NOT_ALLOWED, "only GET and HEAD are served")
         if path == "/ws":
@@ -115,4 +124,8 @@ class Server:
 
     async def _handle(self, connection: ServerConnection) -> None:
         assert connection.request is not None
-        await self._viewers.serve(connection, Selection.parse(_split(connection.request)[1]))
+        path, query = _split(connection.request)
+        if path == "/control":
+            await serve_control(connection, self._session)
+        else:
+            await self._viewers.serve(connection, Selection.parse(query))

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
@@ -13,13 +14,14 @@ from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ...stream.batch import Batch
-from ...stream.config import parse_kinds
 from ...stream.fanout import Outlet
 from ...stream.kinds import ALL_KINDS, Kind
 from ...stream.memo import Memo
 from ...stream.messages import VERSION, activity_messages, gap_message, pack
+from ...stream.process import Process
 from ...stream.rows import Rows
 from ...stream.session import Session
+from ...stream.values import parse_kinds
 
 MAX_VIEWERS = 128
 VIEWER_ROWS = 1 << 17
@@ -63,9 +65,17 @@ class _Viewer:
         self.outlet = Outlet("viewer", session.ledger, VIEWER_ROWS)
         self.leaving = trio.CancelScope()
         self._selection = selection
+        self._headers: WeakKeyDictionary[Process, object] = WeakKeyDictionary()
         self._matches = Memo[str, bool](
             lambda name: fnmatch.fnmatchcase(name, selection.name or ""), 4096
         )
+
+    def introduce(self, process: Process) -> list[bytes]:
+        """The process's trace header, if this viewer has not had it yet."""
+        if self._headers.get(process) is process.header:
+            return []
+        self._headers[process] = process.header
+        return [pack({"type": "process", "key": process.key, "header": process.header})]
 
     def select(self, batch: Batch) -> Batch | None:
         selection = self._selection
@@ -125,7 +135,7 @@ class Viewers:
 
     async def serve(self, connection: ServerConnection, selection: Selection) -> None:
         viewer = _Viewer(selection, self._session)
-        earlier = self._session.history.batches() if selection.history else []
+        earlier = self._session.history.batches() if selection.history else None
         self._viewers.add(viewer)
         if self._has_ended:
             viewer.outlet.finish()
@@ -144,7 +154,7 @@ class Viewers:
             await trio.aclose_forcefully(connection.stream)
 
     async def _stream(
-        self, connection: ServerConnection, viewer: _Viewer, earlier: list[Batch]
+        self, connection: ServerConnection, viewer: _Viewer, earlier: list[Batch] | None
     ) -> None:
         async def send(messages: Iterable[bytes]) -> None:
             for message in messages:
@@ -152,10 +162,13 @@ class Viewers:
                     await connection.send(message)
 
         await send([self._greeting(), self._status("status")])
-        earlier.reverse()
-        while earlier:
-            if (selected := viewer.select(earlier.pop())) is not None:
-                await send([*map(gap_message, selected.losses), *activity_messages(selected)])
+        if earlier is not None:
+            earlier.reverse()
+            while earlier:
+                if (selected := viewer.select(earlier.pop())) is not None:
+                    await send(viewer.introduce(selected.process))
+                    await send([*map(gap_message, selected.losses), *activity_messages(selected)])
+            await send([pack({"type": "history_end"})])
         status_due = trio.current_time() + _STATUS_SECONDS
         while True:
             batch = None
@@ -163,7 +176,7 @@ class Viewers:
                 if (batch := await anext(viewer.outlet, None)) is None:
                     break
             if batch is not None:
-                await send(self._messages(batch))
+                await send([*viewer.introduce(batch.process), *self._messages(batch)])
             if trio.current_time() >= status_due:
                 await send([self._status("status")])
                 status_due = trio.current_time() + _STATUS_SECONDS
@@ -188,6 +201,9 @@ class Viewers:
                 "version": VERSION,
                 **session.ids(),
                 "live": session.live,
+                "paused": session.control.paused,
+                "time_ns": time.time_ns(),
+                "control_socket": session.control_socket,
                 "kinds": kinds,
             }
         )
@@ -205,6 +221,7 @@ class Viewers:
                 "gpu_work": session.totals.gpu_work,
                 "linked": session.totals.linked,
                 "simulated": session.simulated,
+                "paused": session.control.paused,
                 "dropped": dropped,
             }
         )

@@ -23,7 +23,10 @@ static bool connected;
 
 static void set_mask_locked(uint32_t collect)
 {
-    if (atomic_exchange(&collect_mask, collect) != collect && watcher)
+    uint32_t before = atomic_exchange(&collect_mask, collect);
+    if (before & ~collect & (KS_BIT(KS_CPU_OP) | KS_EXTERNAL_CORRELATION))
+        cupti_disown_ids();
+    if (before != collect && watcher)
         watcher(collect);
 }
 
@@ -73,8 +76,10 @@ static void ship(void)
     if (at_start == STOPPED)
         return;
     clock_calibrate();
-    if (!connected && (connected = link_connect()))
+    if (!connected && (connected = link_connect())) {
         connection++;
+        settings_serial = applied_serial = 0; /* each agent counts for itself */
+    }
     connected = connected && take_settings() && facts_send(connection) &&
                 collect_and_send(at_start == LEAVING) && at_start != LEAVING;
     if (!connected)

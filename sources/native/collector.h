@@ -38,8 +38,8 @@ KS_EXPORT void ks_stand_down(const char *tool);
 /* Returns 0 if the span is not recorded; ks_end is then not needed. */
 KS_EXPORT int ks_begin(const struct ks_span *span);
 KS_EXPORT void ks_end(uintptr_t key);
-/* ks_begin for an annotation, in a form that is cheap to call through ctypes. */
-KS_EXPORT int ks_annotate(uintptr_t key, const char *name, const char *json);
+/* ks_begin for an annotation, in a form that is cheap through ctypes. Its key is `name`. */
+KS_EXPORT int ks_annotate(const char *name, const char *json);
 /* Record an instant or a counter sample. */
 KS_EXPORT void ks_point(int kind, const char *name, const char *json);
 KS_EXPORT void ks_name_thread(const char *name);

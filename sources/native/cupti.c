@@ -51,7 +51,15 @@ bool cupti_has_applied(uint32_t serial) { return !cupti_is_on() || applied_seria
 bool cupti_push_id(uint64_t id)
 {
     return collecting(KS_EXTERNAL_CORRELATION) && cupti_is_on() &&
-           !cupti.ActivityPushExternalCorrelationId(EXTERNAL_CUSTOM2, id);
+           !cupti.ActivityPushExternalCorrelationId(EXTERNAL_CUSTOM2, id | id_era);
+}
+
+/* While links are off, an op can open inside one whose id is still on CUPTI's stack. Its launches
+ * would link to that outer op, so ids carry an era, and those of an earlier one are ignored. */
+void cupti_disown_ids(void)
+{
+    id_era_began_ns = wall_ns();
+    id_era += ~ERA_BITS + 1;
 }
 
 void cupti_pop_id(void)
@@ -176,10 +184,10 @@ static void flush_round(void)
         int error = apply(collect_mask);
         if (error)
             gpu_status("CUPTI refused to trace kernels, with error %d", error);
-        applied_serial = serial;
         if (gpu_clock_offset_ns)
             measure_clock();
         flush(false);
+        applied_serial = serial;
         if (gpu_has_worked && !described) {
             cuda_describe_devices();
             described = true;

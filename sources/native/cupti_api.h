@@ -73,7 +73,11 @@ void buffers_forget_after_fork(void);
 /* cupti_records.c */
 extern _Atomic int64_t gpu_clock_offset_ns;
 extern _Atomic bool gpu_has_worked;
-void records_decode(uint8_t *buffer, size_t valid, uint32_t number, struct queue *into);
+#define ERA_BITS 0xff00000000000000u
+extern _Atomic uint64_t id_era;
+extern _Atomic int64_t id_era_began_ns;
+void records_decode(uint8_t *buffer, size_t valid, uint32_t number, int64_t requested_ns,
+                    struct queue *into);
 void records_want_calls(bool wanted);
 void records_mute_noise(bool muted);
 

@@ -63,7 +63,7 @@ void buffer_completed(void *context, uint32_t stream, uint8_t *bytes, size_t siz
 
     /* Decoded here, while the names that the records point to are sure to be alive. */
     struct queue queue = {0};
-    records_decode(bytes, valid, buffer->number, &queue);
+    records_decode(bytes, valid, buffer->number, buffer->requested_ns, &queue);
     queue_share(&queue);
 
     /* Only now, so that buffers_progress never vouches for records that are not yet queued. */

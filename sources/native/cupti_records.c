@@ -21,6 +21,8 @@ static const uint32_t driver_noise[] = {
 
 _Atomic int64_t gpu_clock_offset_ns;
 _Atomic bool gpu_has_worked;
+_Atomic uint64_t id_era;
+_Atomic int64_t id_era_began_ns;
 
 /* Calls begun in this period, the latest in which they were not wanted, are discarded. */
 static _Atomic int64_t unwanted_from_ns, unwanted_until_ns;
@@ -169,7 +171,7 @@ static void read_overhead(struct entry *entry, const uint8_t *raw)
 }
 
 /* Returns false for a record that is not to be shipped. */
-static bool read_record(struct entry *entry, const uint8_t *raw)
+static bool read_record(struct entry *entry, const uint8_t *raw, bool is_of_this_era)
 {
     struct ks_record *record = &entry->record;
     switch (U32(0)) {
@@ -200,22 +202,23 @@ static bool read_record(struct entry *entry, const uint8_t *raw)
         return true;
     case KIND_EXTERNAL_CORRELATION:
         record->kind = KS_EXTERNAL;
-        record->value = (int64_t)U64(8);
+        record->value = (int64_t)(U64(8) & ~ERA_BITS);
         record->id = U32(16);
-        return U32(4) == EXTERNAL_CUSTOM2;
+        return U32(4) == EXTERNAL_CUSTOM2 && (!is_of_this_era || (U64(8) & ERA_BITS) == id_era);
     default:
         return false;
     }
 }
 
-void records_decode(uint8_t *buffer, size_t valid, uint32_t number, struct queue *into)
+void records_decode(uint8_t *buffer, size_t valid, uint32_t number, int64_t requested_ns,
+                    struct queue *into)
 {
     uint8_t *raw = NULL, flags = buffers_forced ? KS_FORCED : 0;
     int error = ERROR_END_OF_BUFFER;
     pthread_mutex_lock(&cache_lock);
     while (valid && !(error = cupti.ActivityGetNextRecord(buffer, valid, &raw))) {
         struct entry entry = {.record = {.origin = number, .device = -1, .flags = flags}};
-        if (!read_record(&entry, raw))
+        if (!read_record(&entry, raw, requested_ns > id_era_began_ns))
             continue;
         if (entry.record.kind < KS_EXTERNAL && !(entry.name && entry.detail))
             entry_drop(&entry, KS_DROP_MEMORY);

@@ -103,6 +103,7 @@ bool cupti_is_on(void);
 bool cupti_was_on(void);
 bool cupti_push_id(uint64_t id);
 void cupti_pop_id(void);
+void cupti_disown_ids(void);
 void cupti_flush_and_wait(bool last);
 bool cupti_has_applied(uint32_t serial);
 void cupti_forget_after_fork(void);

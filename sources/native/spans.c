@@ -279,9 +279,9 @@ void ks_end(uintptr_t key)
     pthread_mutex_unlock(&registry_lock);
 }
 
-int ks_annotate(uintptr_t key, const char *name, const char *json)
+int ks_annotate(const char *name, const char *json)
 {
-    return ks_begin(&(struct ks_span){key, name, json, -1, 0, KS_ANNOTATION, 0});
+    return ks_begin(&(struct ks_span){(uintptr_t)name, name, json, -1, 0, KS_ANNOTATION, 0});
 }
 
 void ks_point(int kind, const char *name, const char *json)

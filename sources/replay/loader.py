@@ -19,7 +19,13 @@ MAX_FILE_BYTES = 16 << 30
 MAX_EVENTS = 100_000_000
 NEWEST_FORMAT = 1
 _MAX_HEADER_BYTES = 1 << 20  # for one key, since every file of the replay repeats it
-_REWRITTEN_KEYS = ("baseTimeNanoseconds", "kinestream", "kinestream_counts", "traceName")
+_REWRITTEN_KEYS = (
+    "baseTimeNanoseconds",
+    "kinestream",
+    "kinestream_counts",
+    "kinestream_repaired",
+    "traceName",
+)
 _TRACE_NAMES = (".json", ".json.gz", ".part")
 _TIMES = slice(INDEXED.index("start_ns"), INDEXED.index("end_ns") + 1)
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import trio
@@ -32,7 +33,8 @@ class Player:
         self._period_ns = max(int(one.ends[-1]) for one in recordings) - self._first_ns + 1000
         self._slice_ns = max(int(min(_TICK_SECONDS * speed * 1e9, _LONGEST_SLICE_NS)), 1)
 
-    async def run(self, send: trio.MemorySendChannel[Shipment], _session: Session) -> None:
+    async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+        links = session.control.standing.external_correlation
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
@@ -45,7 +47,8 @@ class Player:
                 await trio.sleep_until(due)
                 for recording in self._recordings:
                     for shipment in self._shipments(recording, from_ns, until_ns, shift_ns, lap):
-                        await send.send(shipment)
+                        rows = shipment.rows if links else shipment.rows.without("op_id", "op")
+                        await send.send(replace(shipment, rows=rows))
             shift_ns += self._period_ns
             for recording in self._recordings:
                 recording.rewind()

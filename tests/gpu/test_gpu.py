@@ -80,7 +80,6 @@ def test_slowdown_and_gpu_lag_are_measured(kinestream):
     lags_ms = [
         (batch.clock_ns - batch["end_ns"].min()) / 1e6 for batch in viewer.batches if len(batch)
     ]
-    print(
-        f"\nslowdown {profiled_s / plain_s:.3f}x; GPU lag: median {statistics.median(lags_ms):.0f} ms, longest {max(lags_ms):.0f} ms"
-    )
+    print(f"\nslowdown: {profiled_s / plain_s:.3f}x")
+    print(f"GPU lag: median {statistics.median(lags_ms):.0f} ms, longest {max(lags_ms):.0f} ms")
     assert "dropped: nothing" in job.stderr

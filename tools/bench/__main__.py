@@ -11,12 +11,15 @@ from collections.abc import Iterator
 from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
+from ..remote import set_paused
 from .harness import Profiled, Result, alone, profiled
 
 
 def op_cost(peer_ns: float) -> Iterator[Result]:
     with profiled("add_observed") as job:
-        added_ns, dropped = statistics.median(job.ask() for _ in range(5)), job.finish()
+        added_ns = statistics.median(job.ask() for _ in range(5))
+        set_paused(job.url, None, True)
+        paused_ns, dropped = job.ask(), job.finish()
     yield Result(
         "CPU time added per op, shipping included",
         added_ns,
@@ -26,6 +29,18 @@ def op_cost(peer_ns: float) -> Iterator[Result]:
         dropped,
     )
     yield Result("  of which PyTorch's, for an empty callback", alone("add_floor"), "ns")
+    yield Result("CPU time added per op while paused", paused_ns, "ns")
+
+
+def span_cost() -> Iterator[Result]:
+    with profiled("span_ns") as job:
+        under_run, dropped = job.ask(), job.finish()
+    for measure, found, key, note in (
+        ("span(), profiled", under_run, "span", dropped),
+        ("span() with two metadata fields, profiled", under_run, "with_metadata", ""),
+        ("span(), not profiled", alone("span_ns"), "span", ""),
+    ):
+        yield Result(measure, found[key], "ns", "nullcontext", found["nullcontext"], note)
 
 
 def _watch(job: Profiled) -> None:
@@ -64,7 +79,11 @@ def agent_rate(standin: str, peer_rate: float) -> Iterator[Result]:
 def main(standin: str) -> None:
     print("GPU activity is simulated. Ratios are ours over the peer's, measured in this run.")
     peer = alone("add_peer")
-    for results in (op_cost(peer["added_ns"]), agent_rate(standin, peer["per_second"])):
+    for results in (
+        op_cost(peer["added_ns"]),
+        span_cost(),
+        agent_rate(standin, peer["per_second"]),
+    ):
         for result in results:
             print(result, flush=True)
 

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ..._annotations import span
 from ...sources.job.build import compile_arguments
 from ...sources.job.library import Span
 
@@ -61,6 +62,25 @@ def add_observed(_: str) -> float:
     before_ns, added_ns = _other_threads_ns(), _added_per_op_ns(ROUNDS)
     _collector().ks_flush()
     return added_ns + (_other_threads_ns() - before_ns) / (ROUNDS * ROUND_CALLS)
+
+
+def span_ns(_: str) -> dict[str, float]:
+    def enter(context: Callable[[str], Any]) -> None:
+        with context("load"):
+            pass
+
+    def with_metadata() -> None:
+        with span("load", shard=3, path="a"):
+            pass
+
+    loops = {
+        "span": functools.partial(enter, span),
+        "with_metadata": with_metadata,
+        "nullcontext": functools.partial(enter, contextlib.nullcontext),
+        "call": functools.partial(lambda _: None, span),
+    }
+    rounds = [{name: _loop_ns(work) for name, work in loops.items()} for _round in range(100)]
+    return {name: statistics.median(one[name] - one["call"] for one in rounds) for name in loops}
 
 
 def add_floor(_: str) -> float:
@@ -113,7 +133,7 @@ def simulated_training(request: str) -> int:
     duration = ctypes.c_int64(9000)
 
     def phase(name: bytes) -> int:
-        collector.ks_annotate(3, name, None)
+        collector.ks_annotate(name, None)
         for outer, inner, kernel, stream in plan:
             begin(outer)
             begin(inner)
@@ -123,7 +143,7 @@ def simulated_training(request: str) -> int:
             launch(kernel, stream, duration)
             end(2)
             end(1)
-        end(3)
+        end(name)
         return 6 * len(plan) + 1
 
     made, started = 0, time.monotonic()

@@ -59,6 +59,7 @@ function connect() {
 
 function state() {
   if (connection !== "live" && connection !== "replay") return connection;
+  if (status?.paused) return "collection paused";
   if (!store.groups.size) return "waiting for activity";
   return view.following ? connection : "paused";
 }

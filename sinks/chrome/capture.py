@@ -1,0 +1,94 @@
+"""Saves a chosen stretch of the stream as one window."""
+
+import gzip
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import trio
+
+from ...stream.batch import Batch
+from ...stream.capture_window import CaptureWindow
+from ...stream.fanout import Outlet
+from ...stream.request import Request
+from ...stream.session import Session
+from ...stream.trace_ids import TraceIds
+from .windows import Windows
+
+_NEVER = 1e9  # seconds or megabytes
+
+
+class Capture(TraceIds):
+    """Batches on their way into `folder`. It has trace IDs of its own, and blocks on the disk."""
+
+    def __init__(self, folder: Path, session: Session, request: Request) -> None:
+        super().__init__(request.trace_id, request.group_trace_id)
+        self.group_trace_id = session.group_trace_id
+        self._log_file = request.log_file
+        self._files: list[tuple[Path, int]] = []
+        config = replace(session.config, trace_dir=folder, roll_seconds=_NEVER, roll_mb=_NEVER)
+        self._windows = Windows(
+            config,
+            session,
+            self,
+            lambda path, process: self._files.append((path, process.pid)),
+            aligned=False,
+        )
+        self._has_begun = False
+
+    def write(self, batch: Batch) -> None:
+        if not len(batch) and not batch.losses:
+            return
+        if not self._has_begun:
+            self._windows.advance(int(batch["end_ns"].min(initial=batch.clock_ns)))
+            self._has_begun = True
+        self._windows.write(batch)
+
+    def finish(self) -> list[Path]:
+        self._windows.close()
+        if self._log_file is None:
+            return [path for path, _ in self._files]
+        return [_move_to_log_file(path, pid, self._log_file) for path, pid in self._files]
+
+
+def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
+    """Kineto's naming: the pid goes before ".json", and only ".gz" asks for compression."""
+    stem, dot_json, rest = log_file.name.partition(".json")
+    target = log_file.with_name(f"{stem}_{pid}{dot_json}{rest}")
+    if target.suffix != ".gz":
+        plain = path.with_suffix(".plain")
+        with gzip.open(path) as packed, plain.open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked)
+        plain.replace(path)
+    path.replace(target)
+    for folder in path.parents:
+        if folder == target.parent or any(folder.iterdir()):
+            break
+        folder.rmdir()
+    return target
+
+
+async def scheduled_capture(batches: Outlet, session: Session) -> None:
+    """The sink for a window that the agent's own configuration file describes."""
+    request, window = session.config.request, None
+    folder = request.log_file.parent if request.log_file else session.config.trace_dir / "captures"
+    capture = Capture(folder, session, request)
+    async for batch in batches:
+        window = window or CaptureWindow(request, min(batch.process.started_ns, time.time_ns()))
+        await trio.to_thread.run_sync(capture.write, window.feed(batch))
+        if window.is_done():
+            break
+    for batch in window.unfinished() if window else ():
+        await trio.to_thread.run_sync(capture.write, batch)
+    paths = await trio.to_thread.run_sync(capture.finish)
+    for path in paths:
+        session.observers.tell("destination", kind="capture_file", target=str(path))
+    if paths:
+        session.observers.log(f"saved the configured capture in {paths[0].parent}")
+    else:
+        session.observers.log(
+            "the configured capture holds nothing: its window never came", "warning"
+        )
+    async for _ in batches:  # leaving would count the rest of the run as dropped
+        pass

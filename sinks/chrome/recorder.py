@@ -1,0 +1,68 @@
+"""The flight recorder: saves the agent's recent history when something has gone wrong."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+
+import trio
+
+from ...stream.batch import Batch
+from ...stream.errors import describe
+from ...stream.observers import Observers
+from ...stream.request import Request
+from ...stream.session import Session
+from .capture import Capture
+from .retention import Retention
+
+SAVED_SECONDS = 30.0
+QUIET_SECONDS = 60.0
+QUOTA_SHARE = 0.25  # of --keep-mb, and on top of it
+
+
+def last_seconds(
+    batches: list[Batch], seconds: float, observers: Observers | None = None
+) -> Generator[Batch, None, None]:
+    """What ended in the last `seconds` of this history."""
+    since_ns = max((batch.clock_ns for batch in batches), default=0) - round(seconds * 1e9)
+    if observers and batches and batches[0].clock_ns > since_ns:
+        held_s = seconds - (batches[0].clock_ns - since_ns) / 1e9
+        observers.log(f"the agent holds only the last {held_s:.1f} s", "warning")
+    for batch in batches:
+        losses = tuple(loss for loss in batch.losses if loss.end_ns >= since_ns)
+        yield replace(batch, rows=batch.rows.where(batch["end_ns"] >= since_ns), losses=losses)
+
+
+class FlightRecorder:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._folder = session.config.trace_dir / "captures"
+        self._quiet_until = -1.0
+
+    async def save(self, reason: str) -> bool:
+        """Returns False if it saved too recently. `reason` is a word that names the folder."""
+        if trio.current_time() < self._quiet_until:
+            return False
+        self._quiet_until = trio.current_time() + QUIET_SECONDS
+        batches, observers = self._session.history.batches(), self._session.observers
+        try:
+            paths = await trio.to_thread.run_sync(self._write, batches, reason)
+        except OSError as error:
+            observers.log(f"cannot save the flight recorder: {describe(error)}", "error")
+            return False
+        for path in paths:
+            observers.tell("destination", kind="capture_file", target=str(path))
+        if paths:
+            observers.log(
+                f"{reason}: saved the flight recorder in {min(path.parent for path in paths)}"
+            )
+        return True
+
+    def _write(self, batches: list[Batch], reason: str) -> list[Path]:
+        capture = Capture(self._folder / reason, self._session, Request())
+        for batch in last_seconds(batches, SAVED_SECONDS):
+            capture.write(batch)
+        paths = capture.finish()
+        quota_bytes = self._session.config.keep_mb * 1e6 * QUOTA_SHARE
+        if paths:
+            Retention(self._folder, quota_bytes, depth=2).enforce(spare=paths)
+        return paths

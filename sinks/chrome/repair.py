@@ -1,0 +1,69 @@
+"""Finishes the files that a killed agent left behind."""
+
+import fcntl
+import os
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from ...stream.errors import describe
+from .document import SIGNATURE, footer, is_footer
+from .file import PART, SUFFIX, append_member, finish_part
+from .retention import remove, window_files
+
+# A writer locks its file just after making it, and only then writes.
+_JUST_MADE_SECONDS = 10
+_CHUNK_BYTES = 1 << 16
+
+
+def repair_folder(
+    folder: Path, on_repaired: Callable[[Path], None], warn: Callable[[str], None]
+) -> None:
+    for _, part in sorted(window_files(folder, SUFFIX + PART)):
+        try:
+            if finished := repair(part):
+                on_repaired(finished)
+        except (BlockingIOError, FileNotFoundError):
+            pass  # its agent is running, or another has just repaired it
+        except OSError as error:
+            warn(f"cannot repair {part}: {describe(error)}")
+
+
+def repair(part: Path) -> Path | None:
+    with part.open("r+b") as file:
+        status = os.fstat(file.fileno())
+        if not status.st_size and time.time() - status.st_mtime < _JUST_MADE_SECONDS:
+            return None
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if part.stat().st_ino != status.st_ino:
+            return None
+        if not status.st_size:
+            remove(part)
+            return None
+        whole_bytes, first, last = _whole_members(file)
+        if not first.startswith(SIGNATURE):
+            return None
+        file.truncate(whole_bytes)
+        if not is_footer(last):
+            append_member(file.fileno(), whole_bytes, footer(kinestream_repaired=True))
+        return finish_part(file.fileno(), part)
+
+
+def _whole_members(file: BinaryIO) -> tuple[int, bytes, bytes]:
+    """Where the last whole gzip member ends, and how the first and the last one begin."""
+    whole_bytes, first, last, data = 0, b"", b"", b""
+    while True:
+        member, opening = zlib.decompressobj(31), b""
+        while not member.eof:
+            data = data or file.read(_CHUNK_BYTES)
+            try:
+                text = member.decompress(data, 1 << 20)
+            except zlib.error:
+                return whole_bytes, first, last
+            if not data and not text:
+                return whole_bytes, first, last
+            opening, data = (opening + text[:64])[:64], member.unconsumed_tail
+        data = member.unused_data
+        whole_bytes, first, last = file.tell() - len(data), first or opening, opening

@@ -1,0 +1,110 @@
+"""Activities one at a time, for people who would rather not work in columns."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .catalog import check_user_field
+from .kinds import LINKED, POINTS, Kind
+from .metadata import decode_metadata, encode_metadata
+from .rows import NO_ROWS, NO_TIME, Array, Rows
+from .text import valid_unicode
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """One thing that happened. A field that does not apply to it is None."""
+
+    kind: Kind
+    name: str
+    start_ns: int
+    end_ns: int
+    category: str = ""  # the kind's label, unless a replayed file gave another
+    pid: int = 0
+    tid: int = 0  # the stream, on a device
+    device: int | None = None
+    external_id: int | None = None
+    correlation: int | None = None
+    op: str | None = None
+    annotation: str | None = None
+    launch_ns: int | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    @property
+    def launch_delay_ns(self) -> int | None:
+        """From launch to start. Never negative, though GPU clocks can say so."""
+        return None if self.launch_ns is None else max(self.start_ns - self.launch_ns, 0)
+
+
+def external_ids(rows: Rows) -> Array:
+    """Kineto's `External id` for each row, or 0 where there is none."""
+    own = np.maximum(rows["id"], 0)
+    return np.where(rows.is_kind(LINKED), rows["op_id"], own)
+
+
+def activities(rows: Rows) -> Iterator[Activity]:
+    if not len(rows):
+        return
+    columns = {name: rows[name].tolist() for name in _READ}
+    for at, external_id in enumerate(external_ids(rows).tolist()):
+        row = {name: column[at] for name, column in columns.items()}
+        metadata = decode_metadata(row["metadata"])
+        if row["sequence"] >= 0:
+            metadata["Sequence number"] = row["sequence"]
+        if row["gb_per_s"] >= 0:
+            metadata["memory bandwidth (GB/s)"] = row["gb_per_s"]
+        yield Activity(
+            kind=Kind(row["kind"]),
+            category=row["category"],
+            name=row["name"],
+            start_ns=row["start_ns"],
+            end_ns=row["end_ns"],
+            pid=row["pid"],
+            tid=row["tid"],
+            device=None if row["device"] < 0 else row["device"],
+            external_id=external_id or None,
+            correlation=None if row["correlation"] < 0 else row["correlation"],
+            op=row["op"] or None,
+            annotation=row["annotation"] or None,
+            launch_ns=None if row["launch_ns"] == NO_TIME else row["launch_ns"],
+            metadata=metadata,
+        )
+
+
+_READ = (
+    *("kind", "category", "name", "start_ns", "end_ns", "pid", "tid", "device", "correlation"),
+    *("op", "annotation", "launch_ns", "metadata", "sequence", "gb_per_s"),
+)
+
+
+def rows_of(given: Iterable[Activity], pid: int) -> Rows:
+    """Raises MetadataTypeError or ValueError for an activity that cannot be stored."""
+    listed = list(given)
+    for one in listed:
+        if not 0 <= one.start_ns <= one.end_ns < 1 << 62:
+            raise ValueError(f"activity {one.name!r} needs 0 <= start_ns <= end_ns")
+        for name, value in one.metadata.items():
+            check_user_field(name, value)
+    if not listed:
+        return NO_ROWS
+    return Rows.of(
+        kind=[Kind(one.kind) for one in listed],
+        category=[valid_unicode(one.category or Kind(one.kind).label) for one in listed],
+        name=[valid_unicode(one.name) for one in listed],
+        metadata=[encode_metadata(one.metadata) for one in listed],
+        start_ns=[one.start_ns for one in listed],
+        end_ns=[one.start_ns if one.kind in POINTS else one.end_ns for one in listed],
+        pid=[one.pid or pid for one in listed],
+        tid=[one.tid for one in listed],
+        device=[-1 if one.device is None else one.device for one in listed],
+        id=[0 if one.kind in LINKED else one.external_id or 0 for one in listed],
+        op_id=[one.external_id or 0 if one.kind in LINKED else 0 for one in listed],
+        correlation=[-1 if one.correlation is None else one.correlation for one in listed],
+        orphan=[one.correlation is None for one in listed],
+    )

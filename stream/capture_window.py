@@ -1,0 +1,144 @@
+"""Picks out of a stream what one capture has asked for. No I/O."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .batch import FOREVER, Batch
+from .correlator import WAIT_NS
+from .errors import KinestreamError
+from .kinds import ALL_KINDS
+from .metadata import mark_unfinished
+from .process import Process
+from .request import DEFAULT_SECONDS, Request
+from .rows import NO_ROWS, NO_TIME, Rows
+from .steps import steps_in
+
+# For the last kernels to be flushed and shipped.
+SETTLE_NS = 300_000_000
+_OLDEST_START_NS = 10 * 10**9
+
+
+@dataclass
+class _Period:
+    start_ns: int = FOREVER
+    end_ns: int = FOREVER
+    last_step: int | None = None
+
+
+@dataclass
+class _Progress:
+    clock_ns: int
+    open_spans: Rows
+    gpu_behind_ns: int
+
+
+class CaptureWindow:
+    """An activity is taken if it overlaps the window; GPU work, if it was launched in it.
+
+    Counted in steps, each rank has its own window, and processes without steps share the first.
+    """
+
+    def __init__(self, request: Request, ready_ns: int) -> None:
+        self._request = request
+        self._duration_ns = round((request.seconds or DEFAULT_SECONDS) * 1e9)
+        if request.start_ns is not None and request.start_ns < ready_ns - _OLDEST_START_NS:
+            ago = (ready_ns - request.start_ns) / 1e9
+            raise KinestreamError(f"PROFILE_START_TIME was {ago:,.0f} s ago")
+        self._ready_ns = max(
+            ready_ns + round((request.warmup_seconds or 0) * 1e9), request.start_ns or NO_TIME
+        )
+        self._shared = _Period()
+        if not request.counts_steps:
+            self._shared = _Period(self._ready_ns, self._ready_ns + self._duration_ns)
+        self._own: dict[Process, _Period] = {}
+        self._progress: dict[Process, _Progress] = {}
+        self._clock_ns = ready_ns
+
+    @property
+    def has_begun(self) -> bool:
+        return self._shared.start_ns <= self._clock_ns
+
+    def feed(self, batch: Batch) -> Batch:
+        if self._request.counts_steps:
+            self._follow_steps(batch)
+        period = self._own.get(batch.process, self._shared)
+        self._clock_ns = max(self._clock_ns, batch.clock_ns)
+        if batch.final:
+            self._progress.pop(batch.process, None)
+        else:
+            self._progress[batch.process] = _Progress(
+                batch.clock_ns, batch.open_spans, batch.process.gpu_lag_ns
+            )
+        losses = (
+            one
+            for one in batch.losses
+            if one.end_ns >= period.start_ns and one.start_ns < period.end_ns
+        )
+        return replace(
+            batch, rows=self._inside(batch.rows, period), losses=tuple(losses), final=False
+        )
+
+    def is_done(self, now_ns: int | None = None) -> bool:
+        """`now_ns` lets it end when no process says anything."""
+        clock_ns = max(self._clock_ns, now_ns or NO_TIME)
+        ends = [self._own.get(process, self._shared).end_ns for process in self._progress]
+        if clock_ns > max([self._shared.end_ns, *ends]) + WAIT_NS:
+            return True
+        return clock_ns > self._shared.end_ns + SETTLE_NS and all(
+            progress.clock_ns - progress.gpu_behind_ns > end_ns + SETTLE_NS
+            for progress, end_ns in zip(self._progress.values(), ends, strict=True)
+        )
+
+    def unfinished(self) -> list[Batch]:
+        """The spans that reach into the window and have not ended yet."""
+        return [
+            Batch(
+                process,
+                mark_unfinished(
+                    self._inside(progress.open_spans, self._own.get(process, self._shared))
+                ),
+                progress.clock_ns,
+            )
+            for process, progress in self._progress.items()
+        ]
+
+    def _inside(self, rows: Rows, period: _Period) -> Rows:
+        if not len(rows):
+            return NO_ROWS
+        launched = rows["launch_ns"] != NO_TIME
+        starts = np.where(launched, rows["launch_ns"], rows["start_ns"])
+        ends = np.where(launched, starts, rows["end_ns"])
+        overlaps = (starts < period.end_ns) & (
+            (ends > period.start_ns) | (starts > period.start_ns)
+        )
+        return rows.where(overlaps & rows.is_kind(self._request.activities or ALL_KINDS))
+
+    def _follow_steps(self, batch: Batch) -> None:
+        numbers, steps = steps_in(batch.rows)
+        ended = zip(
+            numbers.tolist(), steps["start_ns"].tolist(), steps["end_ns"].tolist(), strict=True
+        )
+        for number, start_ns, end_ns in ended:
+            is_first = not self._own
+            period = self._own.setdefault(batch.process, self._shared if is_first else _Period())
+            if period.start_ns == FOREVER:
+                self._begin_after(period, number, end_ns)
+            elif period.last_step is not None and number >= period.last_step:
+                period.end_ns = min(
+                    period.end_ns, end_ns if number == period.last_step else start_ns
+                )
+
+    def _begin_after(self, period: _Period, number: int, end_ns: int) -> None:
+        wanted = self._request.start_iteration
+        # Step 0 holds the job's start-up, and is over before anything says that it was a step.
+        if wanted is not None and number >= max(wanted, 1):
+            raise KinestreamError(
+                f"PROFILE_START_ITERATION is {wanted}, and the job is past step {number}"
+            )
+        if end_ns >= self._ready_ns if wanted is None else number + 1 >= wanted:
+            period.start_ns = end_ns
+            if self._request.iterations is None:
+                period.end_ns = end_ns + self._duration_ns
+            else:
+                period.last_step = number + self._request.iterations

@@ -1,0 +1,59 @@
+"""Reads Kineto's KEY=VALUE files."""
+
+import codecs
+import contextlib
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import KinestreamError, describe
+
+MAX_BYTES = 1 << 20
+_QUOTED = re.compile(r"""(["'])(.*?)\1\s*(#.*)?|“(.*?)”\s*(?:#.*)?""")
+
+
+class ConfigError(KinestreamError):
+    """A bad option, or a bad line in a configuration file."""
+
+
+class Entry(NamedTuple):
+    place: str  # the file and line, for messages
+    key: str  # in upper case, with underscores
+    value: str
+
+
+def read_entries(path: Path) -> list[Entry]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {describe(error)}") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is over 1 MiB, so it is not a configuration file")
+    return parse_entries(_decode(data), str(path))
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode("utf-8-sig")
+    return data.decode("cp1252", errors="replace")
+
+
+def parse_entries(text: str, name: str) -> list[Entry]:
+    entries = []
+    for number, whole in enumerate(re.split(r"\r\n?|\n", text.rstrip("\x1a")), 1):
+        line, place = whole.strip(), f"{name}:{number}"
+        if not line or line.startswith("#"):
+            continue
+        key, equals, value = (part.strip() for part in line.partition("="))
+        key = key.removeprefix("export ").strip()
+        if not equals or not re.fullmatch(r"[\w.-]+", key):
+            raise ConfigError(f"{place}: expected KEY=VALUE, not {line[:60]!r}")
+        if quoted := _QUOTED.fullmatch(value):
+            value = quoted[2] or quoted[4] or ""
+        else:
+            value = re.split(r"(?:^|\s)#", value)[0].strip()
+        entries.append(Entry(place, key.upper().replace("-", "_"), value))
+    return entries

@@ -1,0 +1,90 @@
+"""What the jobs are asked to collect: the standing settings, a pause, or one request."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import trio
+
+from .config import Collection
+from .errors import KinestreamError
+from .kinds import Kind
+
+PAUSED = Collection(frozenset(), external_correlation=False)
+
+
+class BusyError(KinestreamError):
+    """Another request is in force."""
+
+
+class Control:
+    """A request overrides a pause, so a job can stay paused and still be captured on demand."""
+
+    def __init__(self, standing: Collection) -> None:
+        self.standing = standing
+        self.paused = False
+        self.has_collectors = False
+        self._request: tuple[str, Collection] | None = None
+        self._serials = itertools.count(1)
+        self.serial = next(self._serials)
+        self._applied: dict[object, int] = {}
+        self._changed, self._acknowledged = trio.Event(), trio.Event()
+
+    @property
+    def current(self) -> Collection:
+        if self._request:
+            return self._request[1]
+        return PAUSED if self.paused else self.standing
+
+    @property
+    def shown_kinds(self) -> frozenset[Kind]:
+        """Wider than `current`, since what was collected before a change still arrives after it."""
+        return self.standing.kinds | self.current.kinds
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self._announce()
+
+    @contextlib.contextmanager
+    def request(self, trace_id: str, collection: Collection) -> Iterator[None]:
+        if self._request:
+            raise BusyError(f"capture {self._request[0]} is in progress; try again after it")
+        self._request = trace_id, collection
+        self._announce()
+        try:
+            yield
+        finally:
+            self._request = None
+            self._announce()
+
+    def _announce(self) -> None:
+        self.serial = next(self._serials)
+        self._changed.set()
+        self._changed = trio.Event()
+
+    async def wait_for_change(self, known_serial: int) -> None:
+        while self.serial == known_serial:
+            await self._changed.wait()
+
+    def acknowledge(self, collector: object, serial: int | None) -> None:
+        """Note which settings a collector has in force; None when it has left."""
+        if serial is None:
+            self._applied.pop(collector, None)
+        elif self._applied.get(collector) != serial:
+            self._applied[collector] = serial
+        else:
+            return
+        self._acknowledged.set()
+        self._acknowledged = trio.Event()
+
+    async def wait_until_applied(self, patience_s: float) -> int:
+        """Returns how many collectors have not answered, such as those of stopped processes."""
+        serial = self.serial
+
+        def behind() -> int:
+            return sum(applied < serial for applied in self._applied.values())
+
+        with trio.move_on_after(patience_s):
+            while behind():
+                await self._acknowledged.wait()
+        return behind()

@@ -1,0 +1,136 @@
+"""An on-demand capture, as Kineto's configuration keys describe it."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .config_file import ConfigError, Entry
+from .kinds import KIND_BY_LABEL, Kind
+from .values import parse_id, parse_integer, parse_kinds, parse_number, parse_switch
+
+DEFAULT_SECONDS = 0.5  # Kineto's
+LONGEST_SECONDS = 7 * 86400
+# Types that Kineto knows and we do not collect. Links are a switch of their own here.
+_KINETO_ONLY = re.compile(
+    r"python_function|cuda_event|cuda_profiler_range|collective_comm"
+    r"|(mtia|xpu|hpu|glow|privateuse1)_\w+"
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """None leaves a thing as it stands."""
+
+    activities: frozenset[Kind] | None = None
+    record_shapes: bool | None = None
+    no_external_correlation: bool | None = None
+    backlog_mb: int | None = None
+    trace_id: str | None = None
+    group_trace_id: str | None = None
+    log_file: Path | None = None
+    seconds: float | None = None
+    iterations: int | None = None
+    warmup_seconds: float | None = None
+    start_ns: int | None = None
+    start_iteration: int | None = None
+
+    @property
+    def counts_steps(self) -> bool:
+        return self.iterations is not None or self.start_iteration is not None
+
+    @property
+    def has_window(self) -> bool:
+        timing = self.seconds, self.warmup_seconds, self.start_ns
+        return self.counts_steps or any(value is not None for value in timing)
+
+    @property
+    def changes_job(self) -> bool:
+        changes = self.activities, self.record_shapes, self.no_external_correlation, self.backlog_mb
+        return any(value is not None for value in changes)
+
+
+def _start_ns(text: str) -> int | None:
+    milliseconds = parse_integer(text, 0, 4 * 10**12)
+    if 0 < milliseconds < 10**12:
+        raise ValueError("is not a time in milliseconds since 1970")
+    return milliseconds * 10**6 or None
+
+
+def _log_file(text: str) -> Path:
+    path = text.removeprefix("file://")
+    if "://" in path or "\0" in path or not Path(path).name:
+        raise ValueError("is not the path of a local file")
+    return Path(os.path.expanduser(path))
+
+
+def _not_negative(number: int) -> int | None:
+    return None if number < 0 else number
+
+
+_KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "ACTIVITY_TYPES": ("activities", parse_kinds),
+    "ACTIVITIES_DURATION_SECS": (
+        "seconds",
+        lambda text: parse_number(text, 0.001, LONGEST_SECONDS),
+    ),
+    "ACTIVITIES_DURATION_MSECS": (
+        "seconds",
+        lambda text: parse_integer(text, 1, LONGEST_SECONDS * 1000) / 1000,
+    ),
+    "ACTIVITIES_ITERATIONS": ("iterations", lambda text: parse_integer(text, 0, 10**9) or None),
+    "ACTIVITIES_WARMUP_PERIOD_SECS": (
+        "warmup_seconds",
+        lambda text: parse_number(text, 0, LONGEST_SECONDS),
+    ),
+    "PROFILE_START_TIME": ("start_ns", _start_ns),
+    "PROFILE_START_ITERATION": (
+        "start_iteration",
+        lambda text: _not_negative(parse_integer(text, -1, 10**15)),
+    ),
+    "ACTIVITIES_LOG_FILE": ("log_file", _log_file),
+    "ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB": ("backlog_mb", lambda text: parse_integer(text, 1, 65536)),
+    "PROFILE_REPORT_INPUT_SHAPES": ("record_shapes", parse_switch),
+    "REQUEST_TRACE_ID": ("trace_id", parse_id),
+    "REQUEST_GROUP_TRACE_ID": ("group_trace_id", parse_id),
+    "ACTIVITIES_DISABLE_EXTERNAL_CORRELATION": ("no_external_correlation", parse_switch),
+}
+_TEXT_FIELDS = ("log_file", "trace_id", "group_trace_id")
+
+
+def _our_types(entry: Entry, value: str, warn: Callable[[str], None]) -> str:
+    labels = [label for label in re.split(r"[\s,]+", value.lower()) if label]
+    if foreign := [label for label in labels if _KINETO_ONLY.fullmatch(label)]:
+        warn(f"{entry.place}: kinestream does not collect {', '.join(foreign)}")
+    ours = (Kind.INSTANT.label if label == "cpu_instant_event" else label for label in labels)
+    return ",".join(label for label in ours if label in KIND_BY_LABEL or label not in foreign)
+
+
+def parse_request(
+    entries: Iterable[Entry], warn: Callable[[str], None], other_keys: Collection[str] = ()
+) -> Request:
+    """Warns by name of each key that is neither supported nor among `other_keys`."""
+    values: dict[str, Any] = {}
+    for entry in entries:
+        if entry.key not in _KEYS:
+            if entry.key not in other_keys:
+                close = difflib.get_close_matches(entry.key[:64], [*_KEYS, *other_keys], 1, 0.9)
+                hint = f"; did you mean {close[0]}?" if close else ""
+                warn(f"{entry.place}: {entry.key} is not supported, and is ignored{hint}")
+            continue
+        field, parse = _KEYS[entry.key]
+        value = entry.value if field in _TEXT_FIELDS else entry.value.partition("#")[0].strip()
+        if not value and field in (*_TEXT_FIELDS, "activities"):
+            continue  # Kineto's tools write these keys even when they have nothing to say
+        if field in values:
+            warn(f"{entry.place}: {entry.key} replaces an earlier line")
+        try:
+            values[field] = parse(
+                _our_types(entry, value, warn) if field == "activities" else value
+            )
+        except ValueError as error:
+            raise ConfigError(f"{entry.place}: {entry.key}: {value[:80]!r} {error}") from None
+    return Request(**values)

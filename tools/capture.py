@@ -1,0 +1,104 @@
+"""`kinestream capture`. It writes the files itself, so that no client can make an agent write."""
+
+import contextlib
+import time
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from ..sinks.chrome.capture import Capture
+from ..sinks.chrome.recorder import last_seconds
+from ..sources.subscription import Subscription
+from ..stream.batch import Batch
+from ..stream.capture_window import CaptureWindow
+from ..stream.config import Config
+from ..stream.errors import KinestreamError
+from ..stream.kinds import Kind
+from ..stream.observers import Observers
+from ..stream.request import Request
+from ..stream.session import Session
+from .endpoints import check_trace_dir
+from .remote import command
+
+_STEP_KINDS = {Kind.USER_ANNOTATION, Kind.INSTANT}
+
+
+def capture(
+    url: str, token: str | None, folder: Path, request: Request, last_s: float | None
+) -> int:
+    check_trace_dir(folder)
+    with contextlib.closing(Observers()) as observers:
+        with Subscription(url, history=last_s is not None, token=token) as stream:
+            session = Session(Config(), observers, live=False)
+            session.group_trace_id = stream.greeting["group_trace_id"]
+            saved = Capture(folder, session, request)
+            if last_s is None:
+                batches = _coming(stream, url, token, request, saved, observers)
+            else:
+                batches = last_seconds(list(_history(stream)), last_s, observers)
+            try:
+                with contextlib.closing(batches):
+                    for batch in batches:
+                        saved.write(batch)
+                        for loss in batch.losses:
+                            session.ledger.add(loss.stage, loss.reason, loss.count)
+            except KeyboardInterrupt:
+                observers.log("interrupted; saving what has arrived", "warning")
+            finally:
+                paths = saved.finish()
+                for path in paths:
+                    print(path)
+        lost = session.ledger.counts()
+        for (stage, reason), count in lost.items():
+            observers.log(f"{count:,} activities are missing ({stage}: {reason})", "warning")
+        if not paths:
+            raise KinestreamError("nothing was captured: there was no activity in that window")
+        observers.log(f"saved capture {saved.trace_id}")
+    return int(any(stage == "trace_file" for stage, _ in lost))
+
+
+def _history(stream: Subscription) -> Iterator[Batch]:
+    while stream.in_history:
+        if (batch := stream.poll()) is not None:
+            yield batch
+
+
+def _coming(
+    stream: Subscription,
+    url: str,
+    token: str | None,
+    request: Request,
+    saved: Capture,
+    observers: Observers,
+) -> Generator[Batch, None, None]:
+    is_live = stream.greeting["live"]
+    with contextlib.ExitStack() as stack:
+        window = None
+        if request.changes_job or stream.greeting["paused"]:
+            kinds = request.activities and request.activities | (
+                _STEP_KINDS if request.counts_steps else set()
+            )
+            unlinked = request.no_external_correlation
+            change = command(
+                url,
+                token,
+                type="request",
+                kinds=kinds and ",".join(kind.label for kind in kinds),
+                external_correlation=None if unlinked is None else not unlinked,
+                shapes=request.record_shapes,
+                backlog_mb=request.backlog_mb,
+                **saved.ids(),
+            )
+            window = CaptureWindow(request, stack.enter_context(change)["at_ns"])
+        elif is_live:
+            window = CaptureWindow(request, stream.greeting["time_ns"])
+        observers.log("waiting for the job's next step" if request.counts_steps else "capturing")
+        # The agent's clock, which on another host need not be ours.
+        offset_ns = stream.greeting["time_ns"] - time.time_ns()
+        while not (window and window.is_done(time.time_ns() + offset_ns if is_live else None)):
+            if stream.has_ended:
+                observers.log("the session ended before the capture did", "warning")
+                break
+            if (batch := stream.poll()) is not None:
+                window = window or CaptureWindow(request, batch.clock_ns)
+                yield window.feed(batch)
+    yield from window.unfinished() if window else ()

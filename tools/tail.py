@@ -1,0 +1,40 @@
+"""`kinestream tail`: activities as JSON lines."""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from ..sources.subscription import Subscription
+from ..stream.activity import Activity
+from ..stream.metadata import encode_metadata
+
+
+def _line(values: dict[str, Any]) -> bytes:
+    line = b"{%b}" % encode_metadata(values)
+    if not line.isascii() or b"\x7f" in line:  # JSON allows characters that a terminal acts on
+        line = json.dumps(json.loads(line), separators=(",", ":")).encode()
+    return line + b"\n"
+
+
+def _fields(activity: Activity) -> dict[str, Any]:
+    values = {name: getattr(activity, name) for name in Activity.__slots__}
+    return {name: value for name, value in values.items() if value is not None} | {
+        "kind": activity.kind.label
+    }
+
+
+def tail(stream: Subscription) -> int:
+    try:
+        with stream:
+            for batch in stream:
+                lines = [_line({"kind": "gap", **asdict(loss)}) for loss in batch.losses]
+                lines += (_line(_fields(one) | {"rank": batch.process.rank}) for one in batch)
+                sys.stdout.buffer.write(b"".join(lines))
+                sys.stdout.buffer.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        pass
+    return 0
