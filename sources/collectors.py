@@ -16,7 +16,7 @@ from ..stream.session import Session
 from . import wire
 from .decoder import Decoder
 from .devices import Devices
-from .peers import Peer
+from .peers import LOST_HOOK, Peer
 
 MAX_CONNECTIONS = 1024
 GREETING_SECONDS = 10.0
@@ -111,6 +111,7 @@ class _Connection:
         self._reader = wire.FrameReader()
         self._decoder: Decoder | None = None
         self._cut_short = 0
+        self._said_goodbye = False
         self.peer: Peer | None = None
 
     async def send_settings(self) -> None:
@@ -152,13 +153,22 @@ class _Connection:
             raise wire.ProtocolError("it sent a shipment before its greeting")
         self._session.control.acknowledge(self, raw.serial)
         shipment = self._decoder.decode(raw, time.monotonic_ns())
+        had_gpu_work = bool(self.peer.used_devices)
         self.peer.see(shipment)
+        if self.peer.used_devices and not had_gpu_work and self.peer.runs_torch_unobserved():
+            self._session.observers.warn_once(f"no PyTorch ops: {LOST_HOOK}")
+        self._said_goodbye = bool(raw.flags & wire.GOODBYE)
         if readings := self._devices.attend(self.peer):
             shipment = replace(shipment, rows=Rows.concat([shipment.rows, readings]))
         return shipment
 
     def last_shipment(self) -> Shipment:
         assert self.peer is not None and self._decoder is not None
+        if not self._said_goodbye:
+            self._session.observers.warn_once(
+                "a process was killed, or outlived the job; what it had not yet sent is missing "
+                "and uncounted (its last 100 ms, if the agent was keeping up)"
+            )
         shipment = self._decoder.finish(self._cut_short, time.monotonic_ns())
         self.peer.see(shipment)
         return shipment

@@ -13,6 +13,7 @@ from ..stream.process import Process
 from ..stream.rows import Rows
 from .wire import ProtocolError
 
+LOST_HOOK = "Python needs the PYTHONPATH that `run` sets, so add to it, and do not use -I or -E"
 # torchrun's first: under srun, SLURM_PROCID numbers the launchers and not the ranks.
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
@@ -49,7 +50,7 @@ class Peer:
         by_pid = {peer.process.pid: peer for peer in others}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
         self._rank_from: tuple[str, int] | None = None
-        self._has_ops = self._launched_ranks = False
+        self._has_ops = self._launched_ranks = self._has_seen_torch = False
         self.device_uuids: list[str] = []  # in the order that the process numbers them
         self.used_devices: set[int] = set()
 
@@ -75,8 +76,10 @@ class Peer:
             observers.log_once(f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
         if process.simulated:
             observers.log_once("GPU activity is simulated: a stand-in for libcupti is loaded")
-        if "ops" in facts:
-            observers.warn_once(facts["ops"])
+        self._has_seen_torch = "torch" in facts
+        for key in facts:
+            if key.startswith("warning."):
+                observers.warn_once(facts[key])
 
     def see(self, shipment: Shipment) -> None:
         """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""
@@ -91,6 +94,15 @@ class Peer:
         self.process.helper = not self.used_devices and (
             is_worker or self._launched_ranks or not self._has_ops
         )
+
+    def runs_torch_unobserved(self) -> bool:
+        try:
+            maps = (
+                b"" if self._has_seen_torch else Path(f"/proc/{self.process.pid}/maps").read_bytes()
+            )
+        except OSError:
+            return False
+        return b"libtorch_python" in maps
 
     def _name_threads(self, rows: Rows) -> None:
         """A thread that only makes CUDA calls never passes through the collector."""

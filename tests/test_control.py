@@ -82,7 +82,9 @@ def test_config_changes_the_job_for_some_steps_and_the_standing_settings_return(
     viewer = job.viewer("")
     viewer.wait_for(lambda: any(kernel.op == "op" for kernel in viewer.activities("kernel")))
     viewer.wait_for(
-        lambda: any(op.name == "aten::neg" and not op.metadata for op in viewer.activities())
+        lambda: any(
+            op.name == "aten::neg" and "Input Dims" not in op.metadata for op in viewer.activities()
+        )
     )
     job.succeeds()
 

@@ -66,8 +66,8 @@ def test_every_record_is_read_in_full_with_kinetos_names(simulate, release):
     assert args_of("Stream Wait Event") == linked | {
         "cuda_sync_kind": "Stream Wait Event",
         "stream": 7,
-        "wait_on_stream": 9,
-        "wait_on_cuda_event_record_corr_id": int(job.stdout),
+        "wait_on_stream": -1 if release == "12.9" else 9,  # tracing events is intrusive there
+        "wait_on_cuda_event_record_corr_id": -1 if release == "12.9" else int(job.stdout),
         "wait_on_cuda_event_id": 5,
     }
     assert args_of("Context Sync") == linked | {"cuda_sync_kind": "Context Sync", "stream": -1}
@@ -86,7 +86,9 @@ def test_real_libcupti_and_cupti_python_agree_with_our_decoder(simulate, build_s
         PYTHONPATH=f"{JOBS}:{standin.NVIDIA / 'common'}",
     ).succeeds()
     records, traces = json.loads(job.stdout), job.traces()
-    assert {record["kind"] for record in records} == {1, 2, 4, 5, 10, 17, 22, 36, 38, 39}
+    assert {record["kind"] for record in records} == {1, 2, 4, 5, 10, 17, 22, 38, 39} | (
+        {36} if release == "13.1" else set()
+    )
     categories = {
         1: "gpu_memcpy",
         22: "gpu_memcpy",
@@ -98,7 +100,9 @@ def test_real_libcupti_and_cupti_python_agree_with_our_decoder(simulate, build_s
         38: "cuda_sync",
     }
     op_ids = {r["correlation_id"]: r["external_id"] for r in records if r["kind"] == 39}
-    (event_record,) = [record for record in records if record["kind"] == 36]
+    event_record = next(
+        (r for r in records if r["kind"] == 36), {"stream_id": -1, "correlation_id": -1}
+    )
     timed = [record for record in records if record["kind"] in categories]
     assert len(timed) == len(traces.of(*categories.values()))
     for r in timed:
@@ -331,6 +335,15 @@ def test_c4_torch_profiler_starts_mid_run_and_its_trace_is_intact(simulate):
     assert "no GPU activity: torch.profiler started" in job.stderr
     assert job.traces().links() == [("ours", "op")]
     assert job.traces().names("cpu_op").count("aten::ones") == 50
+
+
+def test_c4_jax_profiler_gets_the_subscription(simulate, tmp_path):
+    (tmp_path / "jax" / "_src").mkdir(parents=True)
+    (tmp_path / "jax" / "_src" / "profiler.py").write_text(
+        "import sim\ndef start_trace(): print(sim.knob('subscribed'))"
+    )
+    job = simulate("from jax._src.profiler import start_trace; start_trace()").succeeds()
+    assert job.stdout == "0\n" and "jax.profiler started" in job.stderr
 
 
 def test_c4_tool_that_takes_over_unannounced_is_noticed(simulate):

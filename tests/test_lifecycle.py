@@ -3,10 +3,11 @@
 import os
 import signal
 import socket
+import sys
 import venv
 from collections import Counter
 
-from .support import children_of, eventually
+from .support import JOBS, KINESTREAM, children_of, eventually
 
 
 def test_c5_four_forked_dataloader_workers_neither_hang_nor_duplicate(simulate):
@@ -41,20 +42,21 @@ def test_c5_four_forked_dataloader_workers_neither_hang_nor_duplicate(simulate):
 
 def test_spawn_exec_and_os_exit_lose_nothing(run):
     job = run("""
-        import multiprocessing, os, sys, nvtx
+        import multiprocessing, os, pickle, sys, nvtx
 
         if __name__ == "__main__" and len(sys.argv) == 1:
             spawn = multiprocessing.get_context("spawn")
             child = spawn.Process(target=nvtx.mark, args=("spawned",))
             child.start()
             child.join()
+            assert pickle.loads(pickle.dumps(os._exit)) is os._exit and os.execve in os.supports_fd
             nvtx.mark("before exec")
             os.execl(sys.executable, sys.executable, __file__, "again")
         elif __name__ == "__main__":
             nvtx.mark("before _exit")
             os._exit(5)
     """).finish()
-    assert job.status == 5
+    assert job.status == 5 and "was killed" not in job.stderr
     assert job.traces().names("instant") == ["spawned", "before exec", "before _exit"]
 
 
@@ -214,6 +216,7 @@ def test_killed_job_leaves_valid_traces_up_to_its_last_250_ms(simulate):
     assert job.status == -9 and not list(job.folder.rglob("*.part"))
     assert int(job.stdout) - traces.of("cpu_op")[-1]["end_ns"] < 250e6
     assert traces.of("user_annotation")[0]["args"]["unfinished"] is True
+    assert "a process was killed" in job.stderr
 
 
 def test_c6_exit_during_a_stuck_flush_with_a_stalled_browser(simulate):
@@ -250,3 +253,29 @@ def test_agent_serves_on_when_run_itself_is_killed_and_ends_with_the_job(simulat
     job.process.kill()
     job.finish()
     assert eventually(lambda: job.traces().names("kernel")) == ["after"]
+
+
+def test_closed_stdin_and_stdout_and_a_script_with_no_shebang(start, tmp_path):
+    (tmp_path / "script").write_text(
+        f"{sys.executable} -c 'import nvtx, sys; nvtx.mark(repr(sys.stdin))'"
+    )
+    (tmp_path / "script").chmod(0o755)
+    job = start("sh", "-c", 'exec "$0" run -- ./script <&- >&-', KINESTREAM).succeeds()
+    assert job.traces().names("instant") == ["None"]
+
+
+def test_job_that_overwrites_pythonpath_is_told_why_it_has_no_ops(kinestream, build_standin):
+    script = "import torch, sim; sim.launch('kernel'); sim.flush(); input()"
+    job = kinestream(
+        "run",
+        "--",
+        "env",
+        f"PYTHONPATH={JOBS}",
+        sys.executable,
+        "-c",
+        script,
+        KINESTREAM_LIBCUPTI=build_standin(),
+    )
+    job.says("no PyTorch ops: Python needs the PYTHONPATH")
+    job.tell()
+    assert job.succeeds().traces().names("kernel") == ["kernel"]

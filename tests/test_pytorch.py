@@ -110,6 +110,12 @@ def test_nvtx_package_and_garbage_collections_appear_with_no_gpu(run):
     assert "closer" in [event["args"]["name"] for event in traces.events if event["ph"] == "M"]
 
 
+def test_running_out_of_registered_nvtx_strings_is_said(run):
+    script = "import nvtx\nfor n in range(9000): nvtx.mark(f'{n:01000}')"
+    job = run(script, "--no-trace").succeeds()
+    assert job.stderr.count("too many NVTX strings") == 1 and "9,000 instant" in job.stderr
+
+
 def test_ranks_that_start_at_once_compile_once_and_a_prebuilt_observer_needs_no_compiler(
     kinestream, run, tmp_path
 ):

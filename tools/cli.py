@@ -170,6 +170,10 @@ def resume(url: str, token: str | None) -> None:
 
 def main() -> None:
     """Turn each expected failure into one line and an exit status."""
+    # With stdin or stdout closed, a socket would take its number. The job still finds it closed.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
     try:
         status = kinestream.main(prog_name="kinestream", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 import trio
 
 from ..sources.collectors import Collectors
+from ..sources.peers import LOST_HOOK
 from ..stream.config import Config
 from ..stream.errors import KinestreamError
 from . import plugins
@@ -54,7 +55,7 @@ def serve_job(
         agent.run(await_end)
         if not collectors.has_had_peers:
             session.observers.log(
-                "nothing was recorded: the job used no PyTorch, CUDA or annotation"
+                f"no PyTorch, CUDA or annotation was seen. If the job has some: {LOST_HOOK}"
             )
     sockets.close()
 

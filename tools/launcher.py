@@ -4,6 +4,7 @@ Whatever happens to the agent, the job runs on and its status is returned.
 """
 
 import contextlib
+import errno
 import os
 import resource
 import shutil
@@ -12,7 +13,7 @@ import socket
 import subprocess
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..sources.injection import job_variables
@@ -140,6 +141,24 @@ def _job_environment(config: Config, sockets: PrivateSockets) -> dict[str, str]:
     )
 
 
+def _start_job(
+    command: Sequence[str], environment: dict[str, str], mask: Iterable[int]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            env=environment,
+            close_fds=False,
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
+        )
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and command[0] != "/bin/sh":  # a script with no "#!"
+            return _start_job(
+                ["/bin/sh", shutil.which(command[0]) or "", *command[1:]], environment, mask
+            )
+        raise CommandError(command[0], describe(error), 126) from None
+
+
 def run_job(config: Config, command: Sequence[str]) -> int:
     """Return the job's exit status, or die of the signal that it died of."""
     _check_command(command[0])
@@ -152,15 +171,7 @@ def run_job(config: Config, command: Sequence[str]) -> int:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         witness = stack.enter_context(contextlib.closing(Witness()))
         say(announcement(port, config))
-        try:
-            job = subprocess.Popen(
-                command,
-                env=environment,
-                close_fds=False,
-                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
-            )
-        except OSError as error:
-            raise CommandError(command[0], describe(error), 126) from None
+        job = _start_job(command, environment, mask)
         agent, interrupted = _AgentProcess(config, port, sockets, job.pid), False
         while job.poll() is None:
             received = signal.sigwaitinfo(_AWAITED)

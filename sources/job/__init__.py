@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 _GPU_PACKAGES = frozenset({"cuda", "cupy", "jax", "nvtx", "pycuda", "tensorflow", "tensorrt"})
+# The function with which each of these starts to use CUPTI, and what to call it.
+_PROFILERS = {
+    "jax._src.profiler": ("start_trace", "jax.profiler"),
+    "tensorflow.python.profiler.profiler_v2": ("start", "TensorFlow's profiler"),
+}
+_WATCHED = {"torch", *_PROFILERS}
 
 
 def _part(name: str) -> ModuleType:
@@ -34,21 +40,22 @@ def collector() -> CDLL | None:
 
 
 def install() -> None:
-    """Observe torch: now if it is imported, and otherwise as soon as it is."""
-    if "torch" in sys.modules:
-        _observe(sys.modules["torch"])
-    elif _finder not in sys.meta_path:
+    """Attach to each watched module: now if it is imported, and otherwise as soon as it is."""
+    for name in _WATCHED & sys.modules.keys():
+        _attach(sys.modules[name])
+    if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
 
-def _observe(torch: ModuleType) -> None:
-    if _finder in sys.meta_path:
-        sys.meta_path.remove(_finder)
-    _part("pytorch").observe(torch)
+def _attach(module: ModuleType) -> None:
+    if module.__name__ == "torch":
+        _part("pytorch").observe(module)
+    elif module.__name__ in _PROFILERS and (library := collector()):
+        _part("hooks").stand_down_before(library, module, *_PROFILERS[module.__name__])
 
 
-class _TorchFinder:
-    """Lets the usual finders find torch, and runs `_observe` once its import has finished."""
+class _Finder:
+    """Lets the usual finders find a watched module, and attaches once its import has finished."""
 
     _searching = False
 
@@ -57,7 +64,7 @@ class _TorchFinder:
     ) -> ModuleSpec | None:
         if name in _GPU_PACKAGES:
             collector()  # CUDA or NVTX would load it, but without the hooks in Python
-        if name != "torch" or self._searching:
+        if name not in _WATCHED or self._searching:
             return None
         from importlib.util import find_spec
 
@@ -72,14 +79,13 @@ class _TorchFinder:
             return spec
         execute = loader.exec_module
 
-        def execute_and_observe(module: ModuleType) -> None:
+        def execute_and_attach(module: ModuleType) -> None:
             vars(loader).pop("exec_module", None)
             execute(module)
-            if module.__name__ == "torch":
-                _observe(module)
+            _attach(module)
 
-        vars(loader)["exec_module"] = execute_and_observe
+        vars(loader)["exec_module"] = execute_and_attach
         return spec
 
 
-_finder = _TorchFinder()
+_finder = _Finder()

@@ -8,6 +8,7 @@ import functools
 import gc
 import os
 import threading
+from types import ModuleType
 from typing import Any, Callable
 
 
@@ -27,6 +28,10 @@ def call_first(owner: object, name: str, first: Callable[..., object]) -> None:
         first(*args, **kwargs)
         return original(*args, **kwargs)
 
+    if isinstance(owner, ModuleType):
+        wrapper.__module__ = owner.__name__  # so that it can still be pickled
+    if original in os.supports_fd:
+        os.supports_fd.add(wrapper)
     setattr(owner, name, wrapper)
 
 
@@ -35,7 +40,7 @@ def install_hooks(library: ctypes.CDLL) -> None:
     atexit.register(library.ks_flush)
     # These run no exit handler, and every multiprocessing worker leaves through the first.
     for name in ("_exit", "execv", "execve"):
-        call_first(os, name, lambda *_, **__: library.ks_flush())
+        call_first(os, name, lambda *_, **__: library.ks_farewell())
 
     # A C function and not a Python one, in which a Ctrl-C would be raised and then ignored.
     on_collection = ctypes.PYFUNCTYPE(None, ctypes.c_wchar_p, ctypes.py_object)
@@ -47,3 +52,8 @@ def install_hooks(library: ctypes.CDLL) -> None:
         "_set_native_id",
         lambda thread: library.ks_name_thread(encode(thread.name)),
     )
+
+
+def stand_down_before(library: ctypes.CDLL, module: object, function: str, tool: str) -> None:
+    """Another profiler's trace is whole only if we let go of CUPTI before it starts."""
+    call_first(module, function, lambda *_, **__: library.ks_stand_down(tool.encode()))

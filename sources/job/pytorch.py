@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 
 from .build import build_observer
-from .hooks import call_first, encode
+from .hooks import encode, stand_down_before
 from .library import start
 
 _is_observed = False
@@ -20,14 +20,14 @@ def observe(torch: ModuleType) -> None:
     if collector is None or _is_observed:
         return
     _is_observed = True
-    # Kineto takes CUPTI over without asking, and its trace is whole only if we let go first.
+    collector.ks_set_fact(b"torch", b"seen")
+    # Whatever activities are asked for: on a machine with a GPU, Kineto registers its own buffer
+    # and clock callbacks in any case.
     profiler = sys.modules.get("torch.autograd.profiler")
-    call_first(
-        profiler, "_prepare_profiler", lambda *_, **__: collector.ks_stand_down(b"torch.profiler")
-    )
+    stand_down_before(collector, profiler, "_prepare_profiler", "torch.profiler")
     try:
         observer = ctypes.CDLL(build_observer(torch))
         observer.ks_observe_torch(collector.ks_begin, collector.ks_end, collector.ks_watch_settings)
     except Exception as error:
         advice = "install g++, or run `kinestream doctor --build` where there is one"
-        collector.ks_set_fact(b"ops", encode(f"no PyTorch ops, because {error}; {advice}"))
+        collector.ks_set_fact(b"warning.ops", encode(f"no PyTorch ops, because {error}; {advice}"))

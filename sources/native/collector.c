@@ -13,7 +13,7 @@ _Atomic uint32_t collect_mask, settings_serial;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(enum state) state;
-static _Atomic pid_t owner;
+static _Atomic pid_t owner, departing;
 static void (*watcher)(uint32_t collect);
 static struct worker shipper = WORKER_INIT;
 
@@ -66,7 +66,7 @@ static bool collect_and_send(bool leaving)
     head.watermark_ns = wall_ns();
     spans_collect(&queue, connection);
     queue_append(&queue, &from_cupti);
-    head.flags = (leaving ? KS_GOODBYE : 0) | (cupti_was_on() ? KS_GPU_ON : 0);
+    head.flags = (leaving || departing == owner ? KS_GOODBYE : 0) | (cupti_was_on() ? KS_GPU_ON : 0);
     return frames_send(&queue, head, connection);
 }
 
@@ -110,6 +110,12 @@ void ks_flush(void)
         cupti_flush_and_wait(false);
         ship_and_wait();
     }
+}
+
+void ks_farewell(void)
+{
+    departing = getpid();
+    ks_flush();
 }
 
 static void stop(bool exiting)

@@ -26,6 +26,8 @@ struct ks_span {
 KS_EXPORT int ks_start(void);
 /* Ship what has been collected, waiting a bounded time for the agent to take it. */
 KS_EXPORT void ks_flush(void);
+/* ks_flush for a process that is about to exec, or to exit without running its handlers. */
+KS_EXPORT void ks_farewell(void);
 /* Flush, say goodbye and collect nothing until the next ks_start. */
 KS_EXPORT void ks_stop(void);
 /* Tell this and any later agent something about the process. */

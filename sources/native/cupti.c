@@ -70,6 +70,13 @@ void cupti_pop_id(void)
 
 static bool is_call_kind(size_t at) { return kinds[at].wanted_by == NEEDS_CALLS; }
 
+/* In 12.8 and 12.9, tracing an event also timestamps it on the device, which puts work on the
+ * job's streams and cannot be switched off. */
+static bool is_intrusive(size_t at)
+{
+    return kinds[at].kind == KIND_CUDA_EVENT && cupti.version >= 26 && cupti.version <= 28;
+}
+
 /* Returns CUPTI's error if kernels are wanted and cannot be had. */
 static int apply(uint32_t collect)
 {
@@ -84,7 +91,7 @@ static int apply(uint32_t collect)
         }
     }
     for (size_t at = 0; at < COUNT(kinds); at++) {
-        if (!enabled[at] && (collect & kinds[at].wanted_by)) {
+        if (!enabled[at] && (collect & kinds[at].wanted_by) && !is_intrusive(at)) {
             int error = cupti.ActivityEnable(kinds[at].kind);
             enabled[at] = true;
             if (kinds[at].kind == KIND_CONCURRENT_KERNEL)

@@ -7,7 +7,8 @@
 #define NAME_BYTES 4096
 #define MAX_DOMAIN_BYTES 128
 /* A registered string must last for ever. This is for those that find the text table full. */
-#define REGISTERED_BYTES (2u << 20)
+#define REGISTERED_BYTES (4u << 20)
+#define MALLOC_BYTES 24
 
 enum { TABLE_OF_CALLBACKS = 1, MODULE_CORE = 1, MODULE_CORE2 = 5 };
 enum { MESSAGE_ASCII = 1, MESSAGE_WIDE, MESSAGE_REGISTERED };
@@ -145,10 +146,16 @@ static const char *keep(const char *string)
 {
     static _Atomic size_t kept_bytes;
     struct text *text = text_of_string(KS_TEXT_PLAIN, string ? string : "", false);
-    if (text && (text->id || (kept_bytes += sizeof *text + text->size) < REGISTERED_BYTES))
+    if (text && text->id)
         return text->bytes;
+    bool fits = text && (kept_bytes += text->size + MALLOC_BYTES) < REGISTERED_BYTES;
+    const char *copy = fits ? strdup(text->bytes) : NULL;
     text_release(text);
-    return "(too many NVTX strings)";
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    if (!copy && !atomic_flag_test_and_set(&has_warned))
+        ks_set_fact("warning.nvtx", "the job has registered too many NVTX strings, and new ones lose "
+                                    "their names; put what varies in the payload");
+    return copy ? copy : "(too many NVTX strings)";
 }
 
 #define NAMED(type, text) (&(struct attributes){.size = sizeof(struct attributes), .message_type = type, .message = text})

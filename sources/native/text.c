@@ -73,7 +73,8 @@ struct text *text_of(enum ks_text_type type, const void *bytes, size_t size, boo
         pthread_mutex_unlock(&lock);
     }
     if (!text && loose_bytes < LOOSE_BYTES && (text = make(hash, type, bytes, size))) {
-        if ((loose_bytes += cost) > LOOSE_BYTES / 4)
+        size_t before = atomic_fetch_add(&loose_bytes, cost);
+        if (before < LOOSE_BYTES / 4 && before + cost >= LOOSE_BYTES / 4)
             ship_soon();
     }
     return text;
