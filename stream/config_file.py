@@ -54,6 +54,7 @@ def parse_entries(text: str, name: str) -> list[Entry]:
         if quoted := _QUOTED.fullmatch(value):
             value = quoted[2] or quoted[4] or ""
         else:
-            value = re.split(r"(?:^|\s)#", value)[0].strip()
+            # No-break spaces come along when a line is pasted from a web page.
+            value = re.split(r"(?:^|\s)#", value)[0].strip().replace("\xa0", " ")
         entries.append(Entry(place, key.upper().replace("-", "_"), value))
     return entries

@@ -114,6 +114,9 @@ class Correlator:
             for name in ("op_id", "op"):
                 links[name] = links[name].copy()
                 links[name][alone] = rows[name]
+        if "annotation" in work.columns:  # our own files name it, and may not hold the span
+            given = work["annotation"]
+            links["annotation"] = np.where(given != "", given, links["annotation"])
         return work.replace(
             launch_ns=self._launches.get("start_ns", slots, work["launch_ns"]),
             launch_tid=self._launches.get("tid", slots, work["launch_tid"]),

@@ -12,7 +12,7 @@ from .rows import NO_ROWS, Array, Rows
 
 STEP_MARK = "kinestream.step"
 # A lane of their own: a step that ends with the optimizer's would cross the job's annotations.
-STEP_TID = 0
+STEP_TID = 999_999_999
 _MARKERS = frozenset({Kind.USER_ANNOTATION, Kind.INSTANT})
 # In rising order of authority. Once a higher one is seen, the lower ones are ignored.
 _NONE, _OPTIMIZER, _MARK, _PROFILER = range(4)

@@ -114,6 +114,14 @@ def test_invalid_utf8_lone_surrogates_and_nan_leave_a_valid_file(read):
     assert read.written["traceEvents"][-1]["args"] == {"x": "NaN", "\ufffd": 1e308, "big": 10**30}
 
 
+@pytest.mark.parametrize("spell", [str, float])
+def test_ids_as_strings_or_floats_still_link(read, spell):
+    linked = {"External id": spell(1), "correlation": spell(9)}
+    launch = event("launch", "cuda_runtime", args=linked, tid=spell(1))
+    found = read([event(args={"External id": spell(1)}), launch, event("k", "kernel", args=linked)])
+    assert (found["k"].op, found["k"].correlation, found["launch"].tid) == ("op", 9, 1)
+
+
 def test_false_external_ids_are_replaced_by_the_op_around_the_launch(read):
     def pair(name, number, ts):
         args = {"External id": number, "correlation": number}

@@ -240,7 +240,9 @@ def test_part_cut_at_any_byte_is_repaired_up_to_its_last_whole_write(tmp_path):
     cut = tmp_path / "cut" / part.relative_to(tmp_path / "whole")
     cut.parent.mkdir(parents=True)
     for size in [*range(ends[0], len(whole), 7), len(whole)]:
-        cut.write_bytes(whole[:size] + bytes(size % 3))  # a crash of the host can leave zeros
+        cut.write_bytes(
+            whole[:size] + b"\xaa" * (size % 3)
+        )  # a crash of the host can leave garbage
         repair_folder(tmp_path / "cut", lambda _: None, pytest.fail)
         assert ids_in(read_trace(cut.with_suffix(""))) == [
             n for n, end in enumerate(ends, 1) if end <= size

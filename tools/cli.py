@@ -137,6 +137,8 @@ def capture(
     request = Request(seconds=None if coming is None else seconds.read(coming, "--next"))
     if config:
         request = parse_request(read_entries(config), lambda text: say(f"warning: {text}"))
+        if request == Request():
+            say(f"warning: {config} asks for nothing, so the next 0.5 s are saved")
     if output:
         request = replace(request, log_file=None)
     if not (folder := output or (request.log_file and request.log_file.parent)):

@@ -124,7 +124,8 @@ class Document:
             group_name = f"GPU {device}{' (simulated)' * self.process.simulated}"
             lane_name = f"stream {tid}" if tid >= 0 else "all streams"
         names.append(self._name(pid, None, group_name))
-        track = self._tracks.get((pid, tid)) or self._tracks.setdefault((pid, tid), Track())
+        key = pid, tid or pid  # Perfetto takes thread 0 for the main thread
+        track = self._tracks.get(key) or self._tracks.setdefault(key, Track())
         pieces = np.empty(len(at), object)
         for level, same in groups(track.place(rows["start_ns"].take(at), rows["end_ns"].take(at))):
             lane = self._extra_tid(pid, tid, level) if level else tid

@@ -56,9 +56,15 @@ def _nanoseconds(microseconds: Any) -> int:
     raise _MalformedError
 
 
+def _whole(value: Any) -> Any:
+    """An id that has been through a spreadsheet or pandas comes back as 7.0."""
+    is_whole = type(value) is Decimal and -LATEST_NS < value < LATEST_NS and value == int(value)
+    return int(value) if is_whole else value
+
+
 def _take_id(args: dict[str, Any], key: str, least: int) -> int | None:
     """Move an argument to its column, if it is a number that fits there."""
-    value = args.get(key)
+    value = _whole(args.get(key))
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
         value = int(value)
     if type(value) is not int or not least <= value < 1 << 62:
@@ -167,7 +173,7 @@ class EventReader:
 
     def _number(self, given: Any) -> tuple[int, str | None]:
         """A pid or tid that every viewer can hold, and the name to show if it had to change."""
-        text = _text(given or 0)
+        text = _text(_whole(given) or 0)
         if (found := re.fullmatch(r"(?:stream )?(-?[0-9]{1,10})", text)) and abs(
             int(found[1])
         ) < 1 << 32:
@@ -253,7 +259,7 @@ class EventReader:
         return sequence, is_backward
 
     def _place(self, pid: int, tid: int, args: dict[str, Any]) -> tuple[int, int]:
-        device, stream = args.get("device"), args.get("stream")
+        device, stream = _whole(args.get("device")), _whole(args.get("stream"))
         if type(device) is not int or not 0 <= device < 1 << 15:
             device = self.device_of_pid.get(pid, pid & 0x7FFF if pid >= 0 else 0)
         self.device_of_pid[pid] = device

@@ -5,6 +5,7 @@
 const MAX_SPANS = 400_000;
 const MAX_DEPTH = 12;
 const REBASE_NS = 2 ** 52;
+const STEPS_TID = 999_999_999;
 const NO_TIME = -(2n ** 63n);
 
 /** One row of a lane: spans in order, none overlapping. */
@@ -142,7 +143,7 @@ export class Store {
       const stream = tid < 0 ? "all streams" : `stream ${tid}`;
       const thread = onGpu ? stream : (threads.get(`${pid} ${tid}`) ?? `thread ${tid}`);
       const suffix = { other: " · other", false: "" }[apart && kind] ?? " · annotations";
-      const lane = new Lane(thread + suffix, [Number(kind === "other"), pid, tid, Number(!apart)]);
+      const lane = new Lane(thread + suffix, [Number(kind === "other"), pid, tid === STEPS_TID ? -1 : tid, Number(!apart)]);
       group.lanes.set(key, lane);
     }
     return group.lanes.get(key);

@@ -1,0 +1,64 @@
+"""Every example in the README and the manual is run, against a real job."""
+
+import gzip
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from .support import JOBS, ROOT
+
+_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = {
+    path.name: _BLOCK.findall(path.read_text())
+    for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+}
+ENDLESS = """
+    import select, sys, train
+    train.train_step()
+    print("ready", flush=True)
+    while not select.select([sys.stdin], [], [], 0.05)[0]:
+        train.train_step()
+"""
+
+
+@pytest.mark.parametrize(
+    "page", [name for name, blocks in PAGES.items() if any(kind != "text" for kind, _ in blocks)]
+)
+def test_examples_run(run, start, tmp_path, page):
+    (tmp_path / "train.py").write_text(
+        (JOBS / "train.py").read_text().partition("if __name__")[0]
+        + "for _ in range(6):\n    train_step()\n"
+    )
+    op = {"ph": "X", "cat": "cpu_op", "name": "op", "pid": 1, "tid": 1, "ts": 1, "dur": 1}
+    (tmp_path / "trace.json.gz").write_bytes(gzip.compress(json.dumps([op]).encode()))
+    job = run(ENDLESS, "--no-trace")
+    assert job.line() == "ready"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    runners = {"sh": ("bash", "-eo", "pipefail", "-c"), "python": (sys.executable, "-c")}
+    for language, text in PAGES[page]:
+        if named := re.match(r"# ([\w-]+\.\w+)\n", text):
+            (tmp_path / named[1]).write_text(text)  # for a later example to use
+        elif language != "text":
+            example = start(*runners[language], text, PATH=path, KINESTREAM_URL=job.url).succeeds()
+            assert not re.search("error:|warning: (?!the agent holds only)", example.stderr), (
+                example.stderr
+            )
+    job.succeeds()
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target, _, anchor in (
+            link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())
+        ):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings
+                ]
