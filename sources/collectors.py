@@ -64,7 +64,7 @@ class Collectors:
             finishing_at = trio.current_time()
             self._accept_waiting(serve)
             while self._connections and trio.current_time() < finishing_at + self._grace_s:
-                await trio.sleep(0.01 if self._grace_s < math.inf else 0.2)
+                await trio.sleep(0.01)
                 self._accept_waiting(serve)
             for stream in self._connections:
                 with contextlib.suppress(OSError):

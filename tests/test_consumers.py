@@ -69,7 +69,8 @@ def test_t4_ops_a_nanosecond_apart_keep_their_order_in_the_browser(kinestream, t
     replay.says("serving for")
     page.goto(replay.url)
     spans = page.evaluate("""async () => {
-        const [{ decode }, { Store }] = await Promise.all([import("./msgpack.js"), import("./store.js")]);
+        const { decode } = await import("./msgpack.js");
+        const { Store } = await import("./store.js");
         const socket = new WebSocket(`ws://${location.host}/ws?history=1`);
         socket.binaryType = "arraybuffer";
         let store;

@@ -8,7 +8,8 @@ _Atomic uint64_t cycle_scale;
 static bool kernel_trusts_cycles(void)
 {
     char name[8] = "";
-    int fd = open("/sys/devices/system/clocksource/clocksource0/current_clocksource", O_RDONLY | O_CLOEXEC);
+    int fd = open("/sys/devices/system/clocksource/clocksource0/current_clocksource",
+                  O_RDONLY | O_CLOEXEC);
     bool trusts = fd >= 0 && read(fd, name, sizeof name - 1) > 0 && !strcmp(name, "tsc\n");
     if (fd >= 0)
         close(fd);
@@ -29,7 +30,8 @@ void clock_calibrate(void)
     if (!trusted || now_ns - before_ns > 2000 || now_ns - earlier_ns < 50 * MILLISECOND)
         return;
     if (earlier_cycles && now_cycles > earlier_cycles)
-        cycle_scale = (uint64_t)((double)(now_ns - earlier_ns) / (double)(now_cycles - earlier_cycles) * 0x1p32);
+        cycle_scale = (uint64_t)((double)(now_ns - earlier_ns) /
+                                 (double)(now_cycles - earlier_cycles) * 0x1p32);
     earlier_cycles = now_cycles;
     earlier_ns = now_ns;
 }

@@ -66,7 +66,8 @@ static bool collect_and_send(bool leaving)
     head.watermark_ns = wall_ns();
     spans_collect(&queue, connection);
     queue_append(&queue, &from_cupti);
-    head.flags = (leaving || departing == owner ? KS_GOODBYE : 0) | (cupti_was_on() ? KS_GPU_ON : 0);
+    head.flags =
+        (leaving || departing == owner ? KS_GOODBYE : 0) | (cupti_was_on() ? KS_GPU_ON : 0);
     return frames_send(&queue, head, connection);
 }
 

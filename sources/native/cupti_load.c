@@ -49,7 +49,9 @@ static void *open_loaded(const char *prefix)
 static void *open_beside_runtime(void)
 {
     static const char *const places[] = {
-        "libcupti.so.13", "libcupti.so.12", "../../cuda_cupti/lib/libcupti.so.12",
+        "libcupti.so.13",
+        "libcupti.so.12",
+        "../../cuda_cupti/lib/libcupti.so.12",
         "../extras/CUPTI/lib64/libcupti.so",
     };
     struct search search = {.prefix = "libcudart"};
@@ -164,7 +166,8 @@ bool cuda_runs(void)
 
 void cuda_check_for_driver(void)
 {
-    if (!getenv("KINESTREAM_LIBCUPTI") && access("/dev/nvidiactl", F_OK) && access("/dev/dxg", F_OK))
+    if (!getenv("KINESTREAM_LIBCUPTI") && access("/dev/nvidiactl", F_OK) &&
+        access("/dev/dxg", F_OK))
         gpu_status("there is no NVIDIA driver on this machine");
 }
 

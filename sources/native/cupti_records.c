@@ -11,12 +11,18 @@
 /* Calls that frameworks make around every launch and that explain nothing. A deny-list, so that
  * a new way to launch is never missed. */
 static const uint32_t runtime_noise[] = {
-    10 /* GetLastError */, 16 /* SetDevice */, 17 /* GetDevice */,
-    133, 134, 136 /* event create and destroy */,
+    10 /* GetLastError */,
+    16 /* SetDevice */,
+    17 /* GetDevice */,
+    133,
+    134,
+    136 /* event create and destroy */,
 };
 static const uint32_t driver_noise[] = {
-    304 /* CtxGetCurrent */,            310 /* PointerGetAttribute */,
-    392 /* DevicePrimaryCtxGetState */, 686 /* KernelGetAttribute */,
+    304 /* CtxGetCurrent */,
+    310 /* PointerGetAttribute */,
+    392 /* DevicePrimaryCtxGetState */,
+    686 /* KernelGetAttribute */,
 };
 
 _Atomic int64_t gpu_clock_offset_ns;
@@ -115,8 +121,12 @@ static void read_memcpy(struct entry *entry, const uint8_t *raw, bool peer)
     struct ks_memcpy copy = {
         .place = {U32(32), U32(36), U32(40), U32(peer ? 80 : 72), U64(peer ? 72 : 64)},
         .bytes = U64(8),
-        .copy_kind = raw[4], .source_kind = raw[5], .target_kind = raw[6],
-        .is_peer = peer, .source_device = peer ? U32(44) : 0, .target_device = peer ? U32(52) : 0,
+        .copy_kind = raw[4],
+        .source_kind = raw[5],
+        .target_kind = raw[6],
+        .is_peer = peer,
+        .source_device = peer ? U32(44) : 0,
+        .target_device = peer ? U32(52) : 0,
     };
     read_work(entry, raw, &copy.place);
     entry->record.kind = KS_MEMCPY;
@@ -175,25 +185,14 @@ static bool read_record(struct entry *entry, const uint8_t *raw, bool is_of_this
 {
     struct ks_record *record = &entry->record;
     switch (U32(0)) {
-    case KIND_CONCURRENT_KERNEL:
-        read_kernel(entry, raw);
-        return true;
+    case KIND_CONCURRENT_KERNEL: read_kernel(entry, raw); return true;
     case KIND_MEMCPY:
-    case KIND_MEMCPY_PEER:
-        read_memcpy(entry, raw, U32(0) == KIND_MEMCPY_PEER);
-        return true;
-    case KIND_MEMSET:
-        read_memset(entry, raw);
-        return true;
+    case KIND_MEMCPY_PEER: read_memcpy(entry, raw, U32(0) == KIND_MEMCPY_PEER); return true;
+    case KIND_MEMSET: read_memset(entry, raw); return true;
     case KIND_RUNTIME:
-    case KIND_DRIVER:
-        return read_call(entry, raw, U32(0) == KIND_RUNTIME);
-    case KIND_SYNCHRONIZATION:
-        read_sync(entry, raw);
-        return true;
-    case KIND_OVERHEAD:
-        read_overhead(entry, raw);
-        return true;
+    case KIND_DRIVER: return read_call(entry, raw, U32(0) == KIND_RUNTIME);
+    case KIND_SYNCHRONIZATION: read_sync(entry, raw); return true;
+    case KIND_OVERHEAD: read_overhead(entry, raw); return true;
     case KIND_CUDA_EVENT:
         record->kind = KS_CUDA_EVENT;
         record->id = U32(4);
@@ -205,8 +204,7 @@ static bool read_record(struct entry *entry, const uint8_t *raw, bool is_of_this
         record->value = (int64_t)(U64(8) & ~ERA_BITS);
         record->id = U32(16);
         return U32(4) == EXTERNAL_CUSTOM2 && (!is_of_this_era || (U64(8) & ERA_BITS) == id_era);
-    default:
-        return false;
+    default: return false;
     }
 }
 

@@ -31,7 +31,8 @@ static void pack(struct packing *packing, const struct entry *entry)
     struct ks_record *record = &body.records[packing->head.records++];
     *record = entry->record;
     record->name = pack_text(packing, entry->name);
-    record->detail = entry->detail == entry->name ? record->name : pack_text(packing, entry->detail);
+    record->detail =
+        entry->detail == entry->name ? record->name : pack_text(packing, entry->detail);
     packing->activities += record->kind < KS_EXTERNAL && !(record->flags & KS_OPEN);
     entry_release(entry);
 }

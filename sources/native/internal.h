@@ -88,6 +88,16 @@ void entry_release(const struct entry *entry);
 void entry_drop(const struct entry *entry, enum ks_drop reason);
 struct chunk *chunk_recycle(struct chunk *chunk); /* returns the next one */
 
+/* op_ids.c */
+
+struct op_ids {
+    size_t count;
+    uint64_t ids[256];
+};
+
+void op_ids_push(struct op_ids *stack, uint64_t id);
+void op_ids_remove(struct op_ids *stack, uint64_t id);
+
 /* spans.c */
 
 /* For NVTX, whose pop closes the calling thread's latest push. Both return the nesting level. */

@@ -101,7 +101,8 @@ bool link_send(const void *bytes, size_t size)
 bool link_receive(struct ks_settings *settings)
 {
     while (is_ours()) {
-        ssize_t got = recv(fd, (char *)&inbox + inbox_used, sizeof inbox - inbox_used, MSG_DONTWAIT);
+        ssize_t got =
+            recv(fd, (char *)&inbox + inbox_used, sizeof inbox - inbox_used, MSG_DONTWAIT);
         if (got <= 0)
             return got < 0 && (errno == EAGAIN || errno == EINTR);
         if ((inbox_used += (size_t)got) < sizeof inbox)

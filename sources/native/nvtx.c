@@ -63,9 +63,13 @@ static char *print_payload(char *end, const struct attributes *given)
 {
     int type = given->payload_type;
     if (type == PAYLOAD_U64 || type == PAYLOAD_U32)
-        return end + sprintf(end, ",\"payload\":%llu", type == PAYLOAD_U32 ? given->payload.u32 : (unsigned long long)given->payload.u64);
+        return end + sprintf(end, ",\"payload\":%llu",
+                             type == PAYLOAD_U32 ? given->payload.u32
+                                                 : (unsigned long long)given->payload.u64);
     if (type == PAYLOAD_I64 || type == PAYLOAD_I32)
-        return end + sprintf(end, ",\"payload\":%lld", type == PAYLOAD_I32 ? given->payload.i32 : (long long)given->payload.i64);
+        return end +
+               sprintf(end, ",\"payload\":%lld",
+                       type == PAYLOAD_I32 ? given->payload.i32 : (long long)given->payload.i64);
     if (type != PAYLOAD_DOUBLE && type != PAYLOAD_FLOAT)
         return end;
     double number = type == PAYLOAD_FLOAT ? given->payload.f32 : given->payload.f64;
@@ -95,7 +99,8 @@ static void read_event(struct event *event, const char *domain, const struct att
     if (given && given->size >= sizeof *given) {
         if (given->message_type == MESSAGE_WIDE)
             event->name = narrow(given->message, event->narrowed);
-        else if (given->message && (given->message_type == MESSAGE_ASCII || given->message_type == MESSAGE_REGISTERED))
+        else if (given->message && (given->message_type == MESSAGE_ASCII ||
+                                    given->message_type == MESSAGE_REGISTERED))
             event->name = given->message;
         if (given->category)
             end += sprintf(end, ",\"category\":%u", given->category);
@@ -123,7 +128,8 @@ static uint64_t domain_start(const char *domain, const struct attributes *given)
     uint64_t range = ++ranges;
     struct event event;
     read_event(&event, domain, given);
-    struct ks_span span = {range_key(range), event.name, event.json, -1, 0, KS_ANNOTATION, KS_DETACHED};
+    struct ks_span span = {range_key(range), event.name, event.json, -1, 0,
+                           KS_ANNOTATION,    KS_DETACHED};
     return ks_begin(&span) ? range : 0;
 }
 
@@ -153,12 +159,14 @@ static const char *keep(const char *string)
     text_release(text);
     static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     if (!copy && !atomic_flag_test_and_set(&has_warned))
-        ks_set_fact("warning.nvtx", "the job has registered too many NVTX strings, and new ones lose "
-                                    "their names; put what varies in the payload");
+        ks_set_fact("warning.nvtx",
+                    "the job has registered too many NVTX strings, and new ones lose "
+                    "their names; put what varies in the payload");
     return copy ? copy : "(too many NVTX strings)";
 }
 
-#define NAMED(type, text) (&(struct attributes){.size = sizeof(struct attributes), .message_type = type, .message = text})
+#define NAMED(type, text)                                                                          \
+    (&(struct attributes){.size = sizeof(struct attributes), .message_type = type, .message = text})
 #define NARROWED(wide) narrow(wide, (char[NAME_BYTES]){0})
 
 static void mark_ex(const struct attributes *given) { domain_mark(NULL, given); }
@@ -172,8 +180,14 @@ static int push_a(const char *name) { return push_ex(NAMED(MESSAGE_ASCII, name))
 static int push_w(const wchar_t *name) { return push_ex(NAMED(MESSAGE_WIDE, name)); }
 static int pop(void) { return domain_pop(NULL); }
 static void domain_end(const char *domain, uint64_t range) { (void)domain, end_range(range); }
-static const char *register_a(const char *domain, const char *text) { return (void)domain, keep(text); }
-static const char *register_w(const char *domain, const wchar_t *text) { return register_a(domain, NARROWED(text)); }
+static const char *register_a(const char *domain, const char *text)
+{
+    return (void)domain, keep(text);
+}
+static const char *register_w(const char *domain, const wchar_t *text)
+{
+    return register_a(domain, NARROWED(text));
+}
 static const char *create_a(const char *name) { return name && *name ? keep(name) : NULL; }
 static const char *create_w(const wchar_t *name) { return create_a(NARROWED(name)); }
 
@@ -202,12 +216,13 @@ int InitializeInjectionNvtx2(const void *(*get_table)(uint32_t id))
 {
 #define F (function)
     static const function core[] = {
-        [1] = F mark_ex, F mark_a, F mark_w, F start_ex, F start_a, F start_w, F end_range,
-        F push_ex, F push_a, F push_w, F pop, [14] = F name_thread_a, F name_thread_w,
+        [1] = F mark_ex, F mark_a,  F mark_w, F start_ex, F start_a, F start_w,
+        F end_range,     F push_ex, F push_a, F push_w,   F pop,     [14] = F name_thread_a,
+        F name_thread_w,
     };
     static const function core2[] = {
         [1] = F domain_mark, F domain_start, F domain_end, F domain_push, F domain_pop,
-        [10] = F register_a, F register_w, F create_a, F create_w,
+        [10] = F register_a, F register_w,   F create_a,   F create_w,
     };
     const struct callbacks *callbacks = get_table(TABLE_OF_CALLBACKS);
     return callbacks && ks_start() && fill(callbacks, MODULE_CORE, core, COUNT(core)) &&

@@ -1,10 +1,9 @@
-/* CPU spans: what each thread has open, and the op ids that CUPTI sees. */
+/* CPU spans: what each thread has open, and what it has closed since the last shipment. */
 #include "clock.h"
 
 #include <sys/prctl.h>
 
 #define MAX_OPEN 4096
-#define MAX_IDS 256
 #define IDS_AT_ONCE 64
 
 struct open_span {
@@ -31,8 +30,7 @@ struct thread {
     uint64_t last_id;
     struct thread_clock clock;
     struct name_cache op_names;
-    size_t id_count;
-    uint64_t ids[MAX_IDS]; /* mirrors CUPTI's stack, which can only pop its top */
+    struct op_ids op_ids;
 };
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -60,7 +58,8 @@ static struct open_span *grow(struct thread *thread)
 {
     if (thread->depth == thread->capacity) {
         size_t capacity = thread->capacity ? 2 * thread->capacity : 16;
-        void *open = capacity <= MAX_OPEN ? realloc(thread->open, capacity * sizeof *thread->open) : NULL;
+        void *open =
+            capacity <= MAX_OPEN ? realloc(thread->open, capacity * sizeof *thread->open) : NULL;
         if (!open)
             return NULL;
         thread->open = open;
@@ -72,7 +71,8 @@ static struct open_span *grow(struct thread *thread)
 static void close_at(struct thread *thread, size_t at, int64_t end_ns)
 {
     struct open_span *span = &thread->open[at];
-    struct entry *closed = span->entry.record.kind ? queue_push(&thread->closed, &span->entry, false) : NULL;
+    struct entry *closed =
+        span->entry.record.kind ? queue_push(&thread->closed, &span->entry, false) : NULL;
     if (closed) /* the wall clock can step back */
         closed->record.end_ns = end_ns > closed->record.start_ns ? end_ns : closed->record.start_ns;
     if (at < --thread->depth)
@@ -96,7 +96,8 @@ static inline uint64_t close_key(struct thread *thread, uintptr_t key, int64_t e
 
 static void push_name(struct thread *thread, struct queue *into)
 {
-    struct entry entry = {{.kind = KS_THREAD_NAME, .tid = thread->tid}, text_share(thread->name), 0};
+    struct entry entry = {
+        {.kind = KS_THREAD_NAME, .tid = thread->tid}, text_share(thread->name), 0};
     queue_push(into, &entry, false);
 }
 
@@ -156,37 +157,17 @@ static inline struct thread *this_thread(void)
     return thread ? thread : register_thread();
 }
 
-static void push_id(struct thread *thread, uint64_t id)
-{
-    if (thread->id_count < MAX_IDS && cupti_push_id(id))
-        thread->ids[thread->id_count++] = id;
-}
-
-/* Goes by what was pushed and not by the settings, so a switch in mid-op leaves no id behind. */
-static void remove_id(struct thread *thread, uint64_t id)
-{
-    size_t count = thread->id_count, at = count;
-    while (at && thread->ids[at - 1] != id)
-        at--;
-    if (!at)
-        return;
-    for (; thread->id_count >= at; thread->id_count--)
-        cupti_pop_id();
-    for (; at < count; at++)
-        push_id(thread, thread->ids[at]);
-}
-
 static void remove_ids_ended_elsewhere(struct thread *thread)
 {
     thread->ended_elsewhere = false;
-    for (size_t left = thread->id_count; left--;) {
+    for (size_t left = thread->op_ids.count; left--;) {
         bool is_open = false;
         lock(thread);
         for (size_t at = 0; at < thread->depth; at++)
-            is_open |= thread->open[at].entry.record.id == thread->ids[left];
+            is_open |= thread->open[at].entry.record.id == thread->op_ids.ids[left];
         unlock(thread);
         if (!is_open)
-            remove_id(thread, thread->ids[left]);
+            op_ids_remove(&thread->op_ids, thread->op_ids.ids[left]);
     }
 }
 
@@ -225,9 +206,18 @@ static uint64_t begin(struct thread *thread, const struct ks_span *span, bool pu
     struct open_span *open = (has_texts || pushed) && !is_repeat ? grow(holder) : NULL;
     if (open) {
         /* Stamped under the lock, so that a span is never older than a watermark that missed it. */
-        open->entry.record = (struct ks_record){
-            clock_read(&thread->clock), 0, id, span->sequence, 0, 0, thread->tid, span->origin,
-            -1, has_texts ? span->kind : 0, span->flags, 0};
+        open->entry.record = (struct ks_record){clock_read(&thread->clock),
+                                                0,
+                                                id,
+                                                span->sequence,
+                                                0,
+                                                0,
+                                                thread->tid,
+                                                span->origin,
+                                                -1,
+                                                has_texts ? span->kind : 0,
+                                                span->flags,
+                                                0};
         open->entry.name = name;
         open->entry.detail = detail;
         open->key = span->key;
@@ -257,7 +247,7 @@ int ks_begin(const struct ks_span *span)
     tidy_ids(thread);
     uint64_t id = begin(thread, span, false);
     if (id && span->kind == KS_CPU_OP && !(span->flags & KS_DETACHED))
-        push_id(thread, id);
+        op_ids_push(&thread->op_ids, id);
     return id != 0;
 }
 
@@ -267,7 +257,7 @@ void ks_end(uintptr_t key)
     int64_t end_ns = thread ? clock_read(&thread->clock) : wall_ns();
     uint64_t id = thread ? close_key(thread, key, end_ns) : 0;
     if (id) {
-        remove_id(thread, id);
+        op_ids_remove(&thread->op_ids, id);
         tidy_ids(thread);
         return;
     }
@@ -331,7 +321,8 @@ int spans_push(uintptr_t key, const char *name, const char *json)
         return -1;
     int level = level_of(thread, key);
     /* An unrecorded push still needs its place, or its pop would close the span around it. */
-    struct ks_span span = {key, name, json, -1, 0, KS_ANNOTATION, 0}, place = {key, "", NULL, -1, 0, 0, 0};
+    struct ks_span span = {key, name, json, -1, 0, KS_ANNOTATION, 0},
+                   place = {key, "", NULL, -1, 0, 0, 0};
     if (!begin(thread, collecting(KS_BIT(KS_ANNOTATION)) ? &span : &place, true))
         thread->refused_pushes++;
     return level;

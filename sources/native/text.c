@@ -113,7 +113,8 @@ void text_release(struct text *text)
     }
 }
 
-/* The table stays: a text is published in one store, and the child's connection has a new number. */
+/* The table stays: a text is published in one store, and the child's connection has a new number.
+ */
 void text_forget_after_fork(void)
 {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;

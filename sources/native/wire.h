@@ -45,9 +45,9 @@ enum ks_kind {
 #define KS_SHAPES KS_BIT(17)
 
 enum ks_record_flag {
-    KS_OPEN = 1,     /* still running at the watermark */
-    KS_DETACHED = 2, /* may end on another thread, so it encloses nothing */
-    KS_FORCED = 4,   /* came out of a forced flush and may be unfinished */
+    KS_OPEN = 1,       /* still running at the watermark */
+    KS_DETACHED = 2,   /* may end on another thread, so it encloses nothing */
+    KS_FORCED = 4,     /* came out of a forced flush and may be unfinished */
     KS_COLLECTIVE = 8, /* its metadata belongs on its kernels too */
 };
 

@@ -15,7 +15,7 @@ from ...stream.session import Session
 from .recording import Recording
 
 SHIPMENT_ROWS = 1 << 14
-_LONGEST_SLICE_NS = 100_000_000
+_LONGEST_SLICE_SECONDS = 10.0
 _TICK_SECONDS = 0.05
 _LONGEST_GAP_SECONDS = 1.0
 
@@ -31,17 +31,20 @@ class Player:
         self._loop = loop
         self._first_ns = min(recording.first_ns for recording in recordings)
         self._period_ns = max(int(one.ends[-1]) for one in recordings) - self._first_ns + 1000
-        self._slice_ns = max(int(min(_TICK_SECONDS * speed * 1e9, _LONGEST_SLICE_NS)), 1)
 
     async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
         links = session.control.standing.external_correlation
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
+        # No longer than a window, or the trace writer would have many of them open at once.
+        slice_s = min(
+            _TICK_SECONDS * self._speed, _LONGEST_SLICE_SECONDS, session.config.roll_seconds
+        )
         due = trio.current_time()
         for lap in itertools.count() if self._loop else [0]:
             reached_ns = self._first_ns
-            for from_ns, until_ns in self._slices():
+            for from_ns, until_ns in self._slices(max(int(slice_s * 1e9), 1)):
                 gap_s = (until_ns - reached_ns) / 1e9 / self._speed
                 due, reached_ns = due + min(gap_s, _LONGEST_GAP_SECONDS), until_ns
                 await trio.sleep_until(due)
@@ -53,7 +56,7 @@ class Player:
             for recording in self._recordings:
                 recording.rewind()
 
-    def _slices(self) -> Iterator[tuple[int, int]]:
+    def _slices(self, longest_ns: int) -> Iterator[tuple[int, int]]:
         """Stretches of time that are short, hold a modest number of rows, and skip the gaps."""
         while left := [one for one in self._recordings if one.shipped < len(one.ends)]:
             from_ns = min(int(one.ends[one.shipped]) for one in left)
@@ -63,7 +66,7 @@ class Player:
                 if (at := one.shipped + SHIPMENT_ROWS - 1) < len(one.ends)
             ]
             last_ns = max(int(one.ends[-1]) for one in left)
-            yield from_ns, min(from_ns + self._slice_ns, last_ns, *filled)
+            yield from_ns, min(from_ns + longest_ns, last_ns, *filled)
 
     def _shipments(
         self, recording: Recording, from_ns: int, until_ns: int, shift_ns: int, lap: int

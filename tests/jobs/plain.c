@@ -43,9 +43,10 @@ int main(int count, char **arguments)
     standin_set("buffer_records", 500);
 
     nvtxDomainHandle_t domain = nvtxDomainCreateW(L"dom\"ain");
-    nvtxEventAttributes_t event = {NVTX_VERSION, NVTX_EVENT_ATTRIB_STRUCT_SIZE, .category = 4,
-                                   .payloadType = NVTX_PAYLOAD_TYPE_DOUBLE, .payload.dValue = -0.5,
-                                   .messageType = NVTX_MESSAGE_TYPE_REGISTERED};
+    nvtxEventAttributes_t event = {
+        NVTX_VERSION,           NVTX_EVENT_ATTRIB_STRUCT_SIZE,
+        .category = 4,          .payloadType = NVTX_PAYLOAD_TYPE_DOUBLE,
+        .payload.dValue = -0.5, .messageType = NVTX_MESSAGE_TYPE_REGISTERED};
     event.message.registered = nvtxDomainRegisterStringA(domain, "registered");
     nvtxNameOsThreadA((uint32_t)gettid(), "named by NVTX");
     nvtxDomainRangePushEx(domain, &event);

@@ -164,10 +164,12 @@ bool enter_call(bool runtime, uint32_t cbid, uint32_t correlation)
         return false;
     for (int kind = 0; kind < CUPTI_EXTERNAL_CORRELATION_KIND_SIZE; kind++) {
         if (stacks[kind].depth)
-            emit(&(CUpti_ActivityExternalCorrelation){
-                     .kind = CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION, .externalKind = kind,
-                     .externalId = stacks[kind].ids[stacks[kind].depth - 1],
-                     .correlationId = correlation},
+            emit(&(CUpti_ActivityExternalCorrelation){.kind =
+                                                          CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION,
+                                                      .externalKind = kind,
+                                                      .externalId =
+                                                          stacks[kind].ids[stacks[kind].depth - 1],
+                                                      .correlationId = correlation},
                  0);
     }
     return true;
@@ -289,7 +291,8 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind)
     require(kind != CUPTI_ACTIVITY_KIND_KERNEL, "this kind serialises the GPU");
     require(request, "callbacks come before any kind");
     if ((kind == CUPTI_ACTIVITY_KIND_MEMCPY2 && !is_enabled(CUPTI_ACTIVITY_KIND_MEMCPY)) ||
-        (kind == CUPTI_ACTIVITY_KIND_CUDA_EVENT && !is_enabled(CUPTI_ACTIVITY_KIND_SYNCHRONIZATION)))
+        (kind == CUPTI_ACTIVITY_KIND_CUDA_EVENT &&
+         !is_enabled(CUPTI_ACTIVITY_KIND_SYNCHRONIZATION)))
         return unlock(refuse(CUPTI_ERROR_NOT_COMPATIBLE));
     if (kind == CUPTI_ACTIVITY_KIND_RUNTIME || kind == CUPTI_ACTIVITY_KIND_DRIVER)
         memset(muted[kind == CUPTI_ACTIVITY_KIND_RUNTIME], 0, sizeof *muted);
@@ -347,7 +350,8 @@ CUptiResult cuptiActivityPopExternalCorrelationId(CUpti_ExternalCorrelationKind 
     return CUPTI_SUCCESS;
 }
 
-CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *subscriber, CUpti_CallbackFunc callback, void *user)
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *subscriber, CUpti_CallbackFunc callback,
+                           void *user)
 {
     lock();
     (void)user;
@@ -403,7 +407,8 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t cbid, con
 {
     if (real_callback_name)
         return real_callback_name(domain, cbid, name);
-#define NAME(prefix, call) case prefix##call: *name = #call; return CUPTI_SUCCESS
+#define NAME(prefix, call)                                                                         \
+    case prefix##call: *name = #call; return CUPTI_SUCCESS
     if (domain == CUPTI_CB_DOMAIN_DRIVER_API) {
         switch (cbid) {
             NAME(CUPTI_DRIVER_TRACE_CBID_, cuLaunchKernel);

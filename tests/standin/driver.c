@@ -23,7 +23,9 @@ void standin_init(void)
 
 static _Atomic int64_t *knob_named(const char *wanted)
 {
-#define MATCH(name) if (!strcmp(wanted, #name)) return &knobs.name;
+#define MATCH(name)                                                                                \
+    if (!strcmp(wanted, #name))                                                                    \
+        return &knobs.name;
     KNOBS(MATCH)
     abort();
 }
@@ -52,10 +54,14 @@ static void emit_call(struct call call)
     static pid_t pid;
     pid = pid ? pid : getpid();
     if (call.traced)
-        emit(&(CUpti_ActivityAPI){
-                 .kind = call.runtime ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER,
-                 .cbid = call.cbid, .start = (uint64_t)call.start_ns, .end = (uint64_t)now_ns(),
-                 .processId = (uint32_t)pid, .threadId = thread_id(), .correlationId = call.id},
+        emit(&(CUpti_ActivityAPI){.kind = call.runtime ? CUPTI_ACTIVITY_KIND_RUNTIME
+                                                       : CUPTI_ACTIVITY_KIND_DRIVER,
+                                  .cbid = call.cbid,
+                                  .start = (uint64_t)call.start_ns,
+                                  .end = (uint64_t)now_ns(),
+                                  .processId = (uint32_t)pid,
+                                  .threadId = thread_id(),
+                                  .correlationId = call.id},
              0);
 }
 
@@ -114,7 +120,8 @@ uint32_t standin_launch(const char *kernel, uint32_t stream, int64_t duration_ns
     struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000);
     run_kernel(call, kernel, stream, duration_ns, 0);
     if (knobs.nested_driver)
-        emit_call((struct call){false, call.traced, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, call.id, now_ns()});
+        emit_call((struct call){false, call.traced, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, call.id,
+                                now_ns()});
     return leave(call);
 }
 
@@ -167,8 +174,11 @@ uint32_t standin_memset(uint64_t bytes, uint32_t stream, int64_t duration_ns)
 uint32_t standin_event_record(uint32_t event, uint32_t stream)
 {
     struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaEventRecord_v3020);
-    emit(&(CudaEvent){.kind = CUPTI_ACTIVITY_KIND_CUDA_EVENT, .correlationId = call.id,
-                      .contextId = CONTEXT, .streamId = stream, .eventId = event},
+    emit(&(CudaEvent){.kind = CUPTI_ACTIVITY_KIND_CUDA_EVENT,
+                      .correlationId = call.id,
+                      .contextId = CONTEXT,
+                      .streamId = stream,
+                      .eventId = event},
          0);
     return leave(call);
 }
@@ -176,9 +186,13 @@ uint32_t standin_event_record(uint32_t event, uint32_t stream)
 uint32_t standin_sync(int type, uint32_t event, uint32_t stream)
 {
     struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaStreamSynchronize_v3020);
-    emit(&(Sync){.kind = CUPTI_ACTIVITY_KIND_SYNCHRONIZATION, .type = type,
-                 .start = (uint64_t)call.start_ns, .end = (uint64_t)now_ns(),
-                 .correlationId = call.id, .contextId = CONTEXT, .streamId = stream,
+    emit(&(Sync){.kind = CUPTI_ACTIVITY_KIND_SYNCHRONIZATION,
+                 .type = type,
+                 .start = (uint64_t)call.start_ns,
+                 .end = (uint64_t)now_ns(),
+                 .correlationId = call.id,
+                 .contextId = CONTEXT,
+                 .streamId = stream,
                  .cudaEventId = event},
          0);
     return leave(call);
@@ -193,7 +207,8 @@ void standin_overhead(void)
                          .overheadKind = CUPTI_ACTIVITY_OVERHEAD_CUPTI_INSTRUMENTATION,
                          .objectKind = CUPTI_ACTIVITY_OBJECT_THREAD,
                          .objectId.pt = {(uint32_t)getpid(), thread_id()},
-                         .start = (uint64_t)now_ns(), .end = (uint64_t)now_ns() + 10};
+                         .start = (uint64_t)now_ns(),
+                         .end = (uint64_t)now_ns() + 10};
 #if CUPTI_API_VERSION >= 26
     if (knobs.enabled >> overhead.kind & 1)
         overhead.overheadData = malloc(16); /* the client must free it */
@@ -220,7 +235,8 @@ static void rival_request(uint8_t **buffer, size_t *size, size_t *max_records)
     *max_records = 0;
 }
 
-static void rival_complete(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size, size_t valid)
+static void rival_complete(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size,
+                           size_t valid)
 {
     (void)context, (void)stream;
     if (size != RIVAL_BYTES)

@@ -69,12 +69,32 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
     return CUDA_SUCCESS;
 }
 
-CUresult cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return CUDA_SUCCESS; }
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return CUDA_SUCCESS; }
-CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { *bytes = 1ull << 35; return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version)
+{
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device)
+{
+    *bytes = 1ull << 35;
+    return CUDA_SUCCESS;
+}
 CUresult cuCtxSetCurrent(CUcontext context) { return CUDA_SUCCESS; }
-CUresult cuModuleLoadData(CUmodule *module, const void *image) { *module = (CUmodule)strdup(image); return CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream stream) { standin_wait(); return CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    *module = (CUmodule)strdup(image);
+    return CUDA_SUCCESS;
+}
+CUresult cuStreamSynchronize(CUstream stream)
+{
+    standin_wait();
+    return CUDA_SUCCESS;
+}
 
 CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult *status)

@@ -1,4 +1,4 @@
-"""Usage: python -m kinestream.tools.bench STAND_IN_LIBCUPTI"""
+"""Usage: python -m kinestream.tools.bench STAND_IN_LIBCUPTI [replay]"""
 
 import contextlib
 import statistics
@@ -12,6 +12,7 @@ from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
 from ..remote import set_paused
+from .big_trace import replay_cost
 from .harness import Profiled, Result, alone, profiled
 
 
@@ -76,16 +77,13 @@ def agent_rate(standin: str, peer_rate: float) -> Iterator[Result]:
         )
 
 
-def main(standin: str) -> None:
-    print("GPU activity is simulated. Ratios are ours over the peer's, measured in this run.")
+def _live(standin: str) -> Iterator[Result]:
     peer = alone("add_peer")
-    for results in (
-        op_cost(peer["added_ns"]),
-        span_cost(),
-        agent_rate(standin, peer["per_second"]),
-    ):
-        for result in results:
-            print(result, flush=True)
+    yield from op_cost(peer["added_ns"])
+    yield from span_cost()
+    yield from agent_rate(standin, peer["per_second"])
 
 
-main(sys.argv[1])
+print("GPU activity is simulated. Ratios are ours over the peer's, measured in this run.")
+for result in replay_cost() if sys.argv[2:] == ["replay"] else _live(sys.argv[1]):
+    print(result, flush=True)

@@ -73,7 +73,7 @@ def span_ns(_: str) -> dict[str, float]:
         with span("load", shard=3, path="a"):
             pass
 
-    loops = {
+    loops: dict[str, Callable[[], object]] = {
         "span": functools.partial(enter, span),
         "with_metadata": with_metadata,
         "nullcontext": functools.partial(enter, contextlib.nullcontext),

@@ -1,6 +1,11 @@
 // Numbers and names as the page shows them.
 
-const UNITS = [[60e9, "min"], [1e9, "s"], [1e6, "ms"], [1e3, "µs"]];
+const UNITS = [
+  [60e9, "min"],
+  [1e9, "s"],
+  [1e6, "ms"],
+  [1e3, "µs"],
+];
 
 export function duration(ns) {
   const [size, unit] = UNITS.find(([size]) => Math.abs(ns) >= size) ?? [1, "ns"];
@@ -9,7 +14,11 @@ export function duration(ns) {
 
 export const count = (number) => number.toLocaleString("en-US");
 
-export const shortName = (name) => name.replace(/^void /, "").replace(/^at::native::/, "").slice(0, 160);
+export const shortName = (name) =>
+  name
+    .replace(/^void /, "")
+    .replace(/^at::native::/, "")
+    .slice(0, 160);
 
 /** The same colour for a name in every run. */
 export function colourOf(name) {
@@ -21,5 +30,7 @@ export function colourOf(name) {
 export function valueText(value) {
   if (Array.isArray(value)) return `[${value.map(valueText).join(", ")}]`;
   if (value === null || typeof value !== "object") return String(value);
-  return `{${Object.entries(value).map(([key, item]) => `${key}: ${valueText(item)}`).join(", ")}}`;
+  return `{${Object.entries(value)
+    .map(([key, item]) => `${key}: ${valueText(item)}`)
+    .join(", ")}}`;
 }

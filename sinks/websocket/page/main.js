@@ -73,9 +73,18 @@ function frame() {
   showHeader({ state: state(), status, process, following: view.following });
 }
 
-attachControls(view, timeline, () => connection === "ended", () => (needsDrawing = true));
+attachControls(
+  view,
+  timeline,
+  () => connection === "ended",
+  () => (needsDrawing = true),
+);
 timeline.canvas.addEventListener("pointermove", (event) => {
-  showTooltip(event.buttons ? null : timeline.spanAt(event.offsetX, event.offsetY), event.clientX, event.clientY);
+  showTooltip(
+    event.buttons ? null : timeline.spanAt(event.offsetX, event.offsetY),
+    event.clientX,
+    event.clientY,
+  );
 });
 timeline.canvas.addEventListener("pointerleave", () => showTooltip(null));
 setInterval(() => {

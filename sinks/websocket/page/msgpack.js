@@ -27,29 +27,52 @@ export function decode(buffer) {
     if (tag < 0xc0) return text(tag - 0xa0);
     if (tag >= 0xe0) return tag - 0x100;
     switch (tag) {
-      case 0xc0: return null;
-      case 0xc2: return false;
-      case 0xc3: return true;
-      case 0xc4: return bytes(u8());
-      case 0xc5: return bytes(u16());
-      case 0xc6: return bytes(u32());
-      case 0xcb: return view.getFloat64(skip(8));
-      case 0xcc: return u8();
-      case 0xcd: return u16();
-      case 0xce: return u32();
-      case 0xcf: return narrow(view.getBigUint64(skip(8)));
-      case 0xd0: return view.getInt8(skip(1));
-      case 0xd1: return view.getInt16(skip(2));
-      case 0xd2: return view.getInt32(skip(4));
-      case 0xd3: return narrow(view.getBigInt64(skip(8)));
-      case 0xd9: return text(u8());
-      case 0xda: return text(u16());
-      case 0xdb: return text(u32());
-      case 0xdc: return list(u16());
-      case 0xdd: return list(u32());
-      case 0xde: return map(u16());
-      case 0xdf: return map(u32());
-      default: throw new Error(`unexpected msgpack tag ${tag}`);
+      case 0xc0:
+        return null;
+      case 0xc2:
+        return false;
+      case 0xc3:
+        return true;
+      case 0xc4:
+        return bytes(u8());
+      case 0xc5:
+        return bytes(u16());
+      case 0xc6:
+        return bytes(u32());
+      case 0xcb:
+        return view.getFloat64(skip(8));
+      case 0xcc:
+        return u8();
+      case 0xcd:
+        return u16();
+      case 0xce:
+        return u32();
+      case 0xcf:
+        return narrow(view.getBigUint64(skip(8)));
+      case 0xd0:
+        return view.getInt8(skip(1));
+      case 0xd1:
+        return view.getInt16(skip(2));
+      case 0xd2:
+        return view.getInt32(skip(4));
+      case 0xd3:
+        return narrow(view.getBigInt64(skip(8)));
+      case 0xd9:
+        return text(u8());
+      case 0xda:
+        return text(u16());
+      case 0xdb:
+        return text(u32());
+      case 0xdc:
+        return list(u16());
+      case 0xdd:
+        return list(u32());
+      case 0xde:
+        return map(u16());
+      case 0xdf:
+        return map(u32());
+      default:
+        throw new Error(`unexpected msgpack tag ${tag}`);
     }
   }
   return next();

@@ -28,8 +28,8 @@ class Row {
     const first = this.firstAfter(span.start);
     let last = first;
     while (last < this.spans.length && this.spans[last].start < span.end) last++;
-    const around = last > first &&
-      (this.spans[first].start < span.start || this.spans[last - 1].end > span.end);
+    const around =
+      last > first && (this.spans[first].start < span.start || this.spans[last - 1].end > span.end);
     return around ? null : this.spans.splice(first, last - first, span);
   }
 }
@@ -77,7 +77,8 @@ export class Store {
   }
 
   add(message) {
-    if (Math.abs(this.time(message.clock_ns)) > REBASE_NS) Object.assign(this, new Store(this.kinds));
+    if (Math.abs(this.time(message.clock_ns)) > REBASE_NS)
+      Object.assign(this, new Store(this.kinds));
     const { process } = message;
     const threads = new Map(message.threads.map(([pid, tid, name]) => [`${pid} ${tid}`, name]));
     const byLane = Map.groupBy(this.#spans(message), (span) => this.#lane(process, threads, span));
@@ -101,10 +102,22 @@ export class Store {
 
   *#spans({ count, columns, tables }) {
     const big = (name) => new BigInt64Array(columns[name]);
-    const text = (name) => Array.from(new Uint32Array(columns[name]), (index) => tables[name][index]);
-    const [starts, ends, pids, tids, launches] = ["start_ns", "end_ns", "pid", "tid", "launch_ns"].map(big);
-    const [names, categories, ops, annotations, metadata] =
-      ["name", "category", "op", "annotation", "metadata"].map(text);
+    const text = (name) =>
+      Array.from(new Uint32Array(columns[name]), (index) => tables[name][index]);
+    const [starts, ends, pids, tids, launches] = [
+      "start_ns",
+      "end_ns",
+      "pid",
+      "tid",
+      "launch_ns",
+    ].map(big);
+    const [names, categories, ops, annotations, metadata] = [
+      "name",
+      "category",
+      "op",
+      "annotation",
+      "metadata",
+    ].map(text);
     const kinds = new Uint8Array(columns.kind);
     const devices = new Int16Array(columns.device);
     for (let at = 0; at < count; at++) {
@@ -128,7 +141,8 @@ export class Store {
   #lane(process, threads, { kind, pid, tid, device }) {
     const onGpu = device >= 0;
     const groupKey = `${process.key} ${device}`;
-    if (!this.groups.has(groupKey)) this.groups.set(groupKey, { process: process.key, lanes: new Map() });
+    if (!this.groups.has(groupKey))
+      this.groups.set(groupKey, { process: process.key, lanes: new Map() });
     const group = this.groups.get(groupKey);
     if (group.described !== process) {
       const what = onGpu ? `GPU ${device}` : `${process.name || "process"} ${process.pid}`;
@@ -143,15 +157,24 @@ export class Store {
       const stream = tid < 0 ? "all streams" : `stream ${tid}`;
       const thread = onGpu ? stream : (threads.get(`${pid} ${tid}`) ?? `thread ${tid}`);
       const suffix = { other: " · other", false: "" }[apart && kind] ?? " · annotations";
-      const lane = new Lane(thread + suffix, [Number(kind === "other"), pid, tid === STEPS_TID ? -1 : tid, Number(!apart)]);
+      const lane = new Lane(thread + suffix, [
+        Number(kind === "other"),
+        pid,
+        tid === STEPS_TID ? -1 : tid,
+        Number(!apart),
+      ]);
       group.lanes.set(key, lane);
     }
     return group.lanes.get(key);
   }
 
   #forgetOldest() {
-    const rows = [...this.groups.values()].flatMap((g) => [...g.lanes.values()].flatMap((l) => l.rows));
-    const sample = rows.flatMap((row) => row.spans.filter((_, at) => at % 64 === 0).map((s) => s.end));
+    const rows = [...this.groups.values()].flatMap((g) =>
+      [...g.lanes.values()].flatMap((l) => l.rows),
+    );
+    const sample = rows.flatMap((row) =>
+      row.spans.filter((_, at) => at % 64 === 0).map((s) => s.end),
+    );
     this.earliest = sample.sort((a, b) => a - b)[sample.length >> 2] ?? this.earliest;
     for (const row of rows) row.spans.splice(0, row.firstAfter(this.earliest));
     this.#size = rows.reduce((size, row) => size + row.spans.length, 0);

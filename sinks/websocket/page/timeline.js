@@ -42,11 +42,13 @@ export class Timeline {
       this.#box("panel", 0, y, width, GROUP_PX);
       this.#label(group.label, "ink", 8, y + GROUP_PX / 2, width, "600 ");
       y += GROUP_PX + 2;
-      for (const lane of [...group.lanes.values()].sort(byOrder)) y = this.#drawLane(lane, y, height);
+      for (const lane of [...group.lanes.values()].sort(byOrder))
+        y = this.#drawLane(lane, y, height);
     }
     this.contentPx = y + view.scrollPx;
     context.fillStyle = "rgb(230 70 60 / 18%)";
-    for (const gap of store.gaps) context.fillRect(this.#x(gap.start), 0, this.#x(gap.end) - this.#x(gap.start) + 1, height);
+    for (const gap of store.gaps)
+      context.fillRect(this.#x(gap.start), 0, this.#x(gap.end) - this.#x(gap.start) + 1, height);
     this.#drawAxis(width);
   }
 
@@ -87,7 +89,7 @@ export class Timeline {
 
   #drawRow(row, y) {
     const perPx = this.view.spanNs / this.widthPx;
-    for (let at = row.firstAfter(this.view.start); at < row.spans.length; ) {
+    for (let at = row.firstAfter(this.view.start); at < row.spans.length;) {
       const span = row.spans[at];
       if (span.start > this.view.end) break;
       const [left, right] = [this.#x(span.start), this.#x(span.end)];
@@ -100,7 +102,8 @@ export class Timeline {
     if (!this.#colours.has(name)) this.#colours.set(name, colourOf(name));
     this.context.fillStyle = this.#colours.get(name);
     this.context.fillRect(left, y, Math.max(right - left - (right - left > 4), 1), ROW_PX - 1);
-    if (right - left > 28) this.#label(shortName(name), null, left + 3, y + ROW_PX / 2, right - left - 6);
+    if (right - left > 28)
+      this.#label(shortName(name), null, left + 3, y + ROW_PX / 2, right - left - 6);
   }
 
   #drawAxis(width) {

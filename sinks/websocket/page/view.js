@@ -38,19 +38,26 @@ export class View {
 export function attachControls(view, timeline, hasEnded, changed) {
   const { canvas } = timeline;
   const scroll = (byPx) => {
-    view.scrollPx = Math.max(Math.min(view.scrollPx + byPx, timeline.contentPx - canvas.clientHeight), 0);
+    view.scrollPx = Math.max(
+      Math.min(view.scrollPx + byPx, timeline.contentPx - canvas.clientHeight),
+      0,
+    );
   };
-  canvas.addEventListener("wheel", (event) => {
-    event.preventDefault();
-    if (event.offsetX < GUTTER_PX) {
-      scroll(event.deltaY);
-    } else {
-      view.following &&= !hasEnded();
-      const share = view.following ? 1 : (event.offsetX - GUTTER_PX) / timeline.widthPx;
-      view.zoom(Math.exp(event.deltaY / 400), share);
-    }
-    changed();
-  }, { passive: false });
+  canvas.addEventListener(
+    "wheel",
+    (event) => {
+      event.preventDefault();
+      if (event.offsetX < GUTTER_PX) {
+        scroll(event.deltaY);
+      } else {
+        view.following &&= !hasEnded();
+        const share = view.following ? 1 : (event.offsetX - GUTTER_PX) / timeline.widthPx;
+        view.zoom(Math.exp(event.deltaY / 400), share);
+      }
+      changed();
+    },
+    { passive: false },
+  );
   canvas.addEventListener("pointerdown", (event) => canvas.setPointerCapture(event.pointerId));
   canvas.addEventListener("pointermove", (event) => {
     if (!canvas.hasPointerCapture(event.pointerId)) return;
