@@ -43,12 +43,12 @@ _steps = itertools.count()
 
 def connect() -> None:
     """Send annotations to the collector if this process is profiled now, and nowhere if not."""
-    global _collector
+    global _collector, _steps
     import ctypes
 
     from .sources.job import collector
 
-    library = collector()
+    library, _steps = collector(), itertools.count()
     # PyDLL keeps the GIL: giving it up for so short a call could cost the job a whole time slice.
     _collector = None if library is None else ctypes.PyDLL(library._name)
 
@@ -137,12 +137,30 @@ class span:
             with span(name, **metadata):
                 return (yield from function(*args, **kwargs))
 
+        async def streaming(*args: Any, **kwargs: Any) -> Any:
+            with span(name, **metadata):
+                items = function(*args, **kwargs)
+                advance = items.asend(None)
+                while True:
+                    try:
+                        item = await advance
+                    except StopAsyncIteration:
+                        return
+                    try:
+                        advance = items.asend((yield item))
+                    except GeneratorExit:
+                        await items.aclose()
+                        raise
+                    except BaseException as error:
+                        advance = items.athrow(error)
+
         def calling(*args: Any, **kwargs: Any) -> Any:
             with span(name, **metadata):
                 return function(*args, **kwargs)
 
         wrapper = awaiting if inspect.iscoroutinefunction(function) else calling
         wrapper = yielding if inspect.isgeneratorfunction(function) else wrapper
+        wrapper = streaming if inspect.isasyncgenfunction(function) else wrapper
         return cast(Function, functools.wraps(function)(wrapper))
 
 
@@ -171,4 +189,4 @@ def counter(name: str, /, value: float | None = None, **series: float) -> None:
 def step() -> None:
     """End one step of the job and begin the next."""
     if _collector is not None:
-        _collector.ks_point(_INSTANT, b"kinestream.step", b'{"step":%d}' % next(_steps))
+        _collector.ks_step(b'{"step":%d}' % next(_steps))

@@ -11,6 +11,7 @@ from dataclasses import replace
 import trio
 
 from ..stream.batch import Shipment
+from ..stream.kinds import Kind
 from ..stream.rows import Rows
 from ..stream.session import Session
 from . import wire
@@ -111,7 +112,7 @@ class _Connection:
         self._reader = wire.FrameReader()
         self._decoder: Decoder | None = None
         self._cut_short = 0
-        self._said_goodbye = False
+        self._said_goodbye = self._was_blind = False
         self.peer: Peer | None = None
 
     async def send_settings(self) -> None:
@@ -144,6 +145,7 @@ class _Connection:
         if self.peer is None:
             self.peer = Peer(facts, self._peers)
             self._peers.append(self.peer)
+            self._was_blind = bool(facts.get("reconnected"))
             self._session.control.acknowledge(self, 0)
             self._decoder = Decoder(self.peer.process, self._session.observers.warn_once)
         self.peer.learn(facts, self._session.observers)
@@ -153,6 +155,11 @@ class _Connection:
             raise wire.ProtocolError("it sent a shipment before its greeting")
         self._session.control.acknowledge(self, raw.serial)
         shipment = self._decoder.decode(raw, time.monotonic_ns())
+        control = self._session.control
+        is_blind = Kind.USER_ANNOTATION not in control.current.kinds
+        if self._was_blind:
+            shipment = replace(shipment, after_blindness=True)
+        self._was_blind = is_blind or (self._was_blind and raw.serial != control.serial)
         had_gpu_work = bool(self.peer.used_devices)
         self.peer.see(shipment)
         if self.peer.used_devices and not had_gpu_work and self.peer.runs_torch_unobserved():

@@ -105,6 +105,7 @@ class Subscription:
             self._stack = stack.pop_all()
         self.status: dict[str, Any] = {}
         self.in_history = history
+        self.forgotten_ns: int | None = None
         self.has_ended = False
         self._processes: dict[int, Process] = {}
         self._headers: dict[int, dict[str, Any]] = {}
@@ -147,7 +148,7 @@ class Subscription:
                     )
                 )
             case "history_end":
-                self.in_history = False
+                self.in_history, self.forgotten_ns = False, message["forgotten_ns"]
             case "status":
                 self.status = message
             case "end":

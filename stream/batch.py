@@ -34,6 +34,8 @@ class Shipment:
     steady_ns: int = 0
     # False while the process has no GPU source, so that its ops need not be retained.
     may_launch: bool = True
+    # Annotations may have gone unseen since the last shipment: in a pause, or by an earlier agent.
+    after_blindness: bool = False
     losses: tuple[Loss, ...] = ()
     final: bool = False
 

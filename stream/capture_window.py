@@ -16,7 +16,6 @@ from .steps import steps_in
 
 # For the last kernels to be flushed and shipped.
 SETTLE_NS = 300_000_000
-_OLDEST_START_NS = 10 * 10**9
 
 
 @dataclass
@@ -42,9 +41,7 @@ class CaptureWindow:
     def __init__(self, request: Request, ready_ns: int) -> None:
         self._request = request
         self._duration_ns = round((request.seconds or DEFAULT_SECONDS) * 1e9)
-        if request.start_ns is not None and request.start_ns < ready_ns - _OLDEST_START_NS:
-            ago = (ready_ns - request.start_ns) / 1e9
-            raise KinestreamError(f"PROFILE_START_TIME was {ago:,.0f} s ago")
+        self.lateness_s = request.lateness_s(ready_ns)
         self._ready_ns = max(
             ready_ns + round((request.warmup_seconds or 0) * 1e9), request.start_ns or NO_TIME
         )
@@ -54,10 +51,6 @@ class CaptureWindow:
         self._own: dict[Process, _Period] = {}
         self._progress: dict[Process, _Progress] = {}
         self._clock_ns = ready_ns
-
-    @property
-    def has_begun(self) -> bool:
-        return self._shared.start_ns <= self._clock_ns
 
     def feed(self, batch: Batch) -> Batch:
         if self._request.counts_steps:

@@ -55,9 +55,18 @@ class Config:
     warnings: tuple[str, ...] = ()  # about that file, for the observers
 
     @property
+    def capture_dir(self) -> Path:
+        """Where the capture that `request` schedules goes."""
+        return (
+            self.request.log_file.parent if self.request.log_file else self.trace_dir / "captures"
+        )
+
+    @property
     def collection(self) -> Collection:
         links, backlog_mb = not self.no_external_correlation, self.request.backlog_mb or 0
-        return Collection(self.activities, links, self.record_shapes, backlog_mb)
+        return Collection(
+            self.request.with_steps(self.activities), links, self.record_shapes, backlog_mb
+        )
 
 
 def is_loopback(host: str) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from .batch import Batch
+from .process import Process
 from .rows import NO_ROWS
 
 _BATCH_OVERHEAD_BYTES = 4096
@@ -27,19 +28,25 @@ def weight_of(batch: Batch) -> int:
 
 class History:
     def __init__(self, limit_bytes: int = 128 << 20) -> None:
+        self.forgotten_ns: int | None = None  # the clock of the latest batch that it let go
         self._limit_bytes = limit_bytes
         self._bytes = 0
         self._batches: deque[tuple[Batch, int]] = deque()
+        self._heartbeats: dict[Process, Batch] = {}
 
     def add(self, batch: Batch) -> None:
+        self._heartbeats[batch.process] = replace(batch, rows=NO_ROWS, losses=())
+        if batch.final:
+            del self._heartbeats[batch.process]
         if not len(batch) and not batch.losses:
             return
         weight = weight_of(batch)
         self._batches.append((replace(batch, open_spans=NO_ROWS), weight))
         self._bytes += weight
         while self._bytes > self._limit_bytes and len(self._batches) > 1:
-            self._bytes -= self._batches.popleft()[1]
+            oldest, weight = self._batches.popleft()
+            self.forgotten_ns, self._bytes = oldest.clock_ns, self._bytes - weight
 
     def batches(self) -> list[Batch]:
-        """Oldest first."""
-        return [batch for batch, _ in self._batches]
+        """Oldest first, and then an empty one with the open spans of each living process."""
+        return [*(batch for batch, _ in self._batches), *self._heartbeats.values()]

@@ -45,7 +45,7 @@ class _Linker:
         if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.derives_spans:
             rows = Rows.concat([rows, self._gpu_spans.feed(rows, shipment)])
         if shipment.process.derives_steps:
-            rows = Rows.concat([rows, self._steps.feed(rows)])
+            rows = Rows.concat([rows, self._steps.feed(rows, shipment.after_blindness)])
         open_spans = shipment.open_spans
         # Only now, since unwanted calls and ops still carry the links of wanted kernels.
         if kinds != ALL_KINDS:

@@ -14,6 +14,7 @@ from .values import parse_id, parse_integer, parse_kinds, parse_number, parse_sw
 
 DEFAULT_SECONDS = 0.5  # Kineto's
 LONGEST_SECONDS = 7 * 86400
+_MOST_LATE_SECONDS = 10
 # Types that Kineto knows and we do not collect. Links are a switch of their own here.
 _KINETO_ONLY = re.compile(
     r"python_function|cuda_event|cuda_profiler_range|collective_comm"
@@ -42,6 +43,17 @@ class Request:
     def counts_steps(self) -> bool:
         return self.iterations is not None or self.start_iteration is not None
 
+    def with_steps(self, kinds: frozenset[Kind]) -> frozenset[Kind]:
+        """These kinds, and the one that steps are told by, if steps are to be counted."""
+        return kinds | {Kind.USER_ANNOTATION} if self.counts_steps else kinds
+
+    def lateness_s(self, now_ns: int) -> float:
+        """How long ago the window should have begun. Raises if that is too long, as Kineto does."""
+        late_s = 0 if self.start_ns is None else max(now_ns - self.start_ns, 0) / 1e9
+        if late_s > _MOST_LATE_SECONDS:
+            raise ConfigError(f"PROFILE_START_TIME was {late_s:,.0f} s ago")
+        return late_s
+
     @property
     def has_window(self) -> bool:
         timing = self.seconds, self.warmup_seconds, self.start_ns
@@ -62,7 +74,7 @@ def _start_ns(text: str) -> int | None:
 
 def _log_file(text: str) -> Path:
     path = text.removeprefix("file://")
-    if "://" in path or "\0" in path or not Path(path).name:
+    if "://" in path or "\0" in path or not os.path.basename(path):
         raise ValueError("is not the path of a local file")
     return Path(os.path.expanduser(path))
 

@@ -49,9 +49,11 @@ class Steps:
         self._sort = _NONE
         self._optimizer: str | None = None
         self._number = 0
+        self._may_have_missed_one = False
         self._start_ns: int | None = None
 
-    def feed(self, rows: Rows) -> Rows:
+    def feed(self, rows: Rows, after_blindness: bool) -> Rows:
+        self._may_have_missed_one |= after_blindness
         markers = rows.only("name", "start_ns", "end_ns", "metadata").where(rows.is_kind(_MARKERS))
         if not len(markers):
             return NO_ROWS
@@ -94,6 +96,8 @@ class Steps:
             number = decode_metadata(metadata).get("step", "")
             if type(number) is not int:
                 return None
-        is_whole = number == self._number  # not after a pause, or in a restarted agent
+        # A mark says by its number whether one was missed. The optimizer's steps have none.
+        is_whole = number == self._number if self._sort == _MARK else not self._may_have_missed_one
+        self._may_have_missed_one = False
         self._number, self._start_ns = number + 1, end_ns
         return (f"ProfilerStep#{number}", min(began_ns, end_ns), end_ns) if is_whole else None

@@ -101,8 +101,12 @@ DECORATED = """
     @kinestream.span("coroutine")
     async def wait():
         await asyncio.sleep(0)
+        return [item async for item in stream()][0]
+
+    @kinestream.span("async generator")
+    async def stream():
+        yield 1
         kinestream.mark("inside")
-        return 1
 
     @kinestream.span("generator")
     def items():
@@ -125,7 +129,12 @@ def test_span_decorates_any_function_and_does_nothing_when_not_profiled(run):
     job = run(DECORATED).succeeds()
     assert (alone.stdout, alone.stderr) == (job.stdout, "") == ("0 1 [2] countdown\nset()\n", "")
     spans = job.traces().of("user_annotation")
-    assert [span["name"] for span in spans[2:]] == [*["plain"] * 3, "coroutine", "generator"]
+    assert [span["name"] for span in spans[2:]] == [
+        *["plain"] * 3,
+        "coroutine",
+        "async generator",
+        "generator",
+    ]
     assert spans[-2]["start_ns"] < job.traces().of("instant")[0]["start_ns"] < spans[-2]["end_ns"]
 
 

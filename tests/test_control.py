@@ -1,6 +1,8 @@
 """Changing a running job, and captures."""
 
 import json
+import os
+import signal
 import socket
 import sys
 import time
@@ -141,7 +143,7 @@ def test_start_iteration_is_waited_for_and_refused_once_past(simulate, kinestrea
 def test_agents_own_config_sets_it_up_and_schedules_a_capture(simulate, tmp_path):
     (tmp_path / "agent.conf").write_text(
         "trace-dir = from_file\nKINESTREAM_ROLL_SECONDS=3600\nREQUEST_TRACE_ID=file\n"
-        "ACTIVITY_TYPES=kernel,user_annotation,cpu_instant_event\nPROFILE_START_ITERATION=2\n"
+        "ACTIVITY_TYPES=kernel,user_annotation\nPROFILE_START_ITERATION=2\n"
         "ACTIVITIES_ITERATIONS=3\nACTIVITIES_WARMUP_PERIOD_SECS=0\n"
     )
     script = "import kinestream\nfor _ in range(9): sim.launch('kernel'); kinestream.step()"
@@ -328,3 +330,85 @@ def test_slow_client_is_told_exactly_what_it_missed_and_delays_no_one(simulate):
     }
     assert counts["gap"] > 0 and sum(counts.values()) == 600_600
     job.succeeds()
+
+
+def test_interrupted_capture_saves_what_it_has_with_the_open_spans(simulate, kinestream, tmp_path):
+    job = simulate("with sim.annotation('open'):\n    while sim.checkpoint(): sim.launch('kernel')")
+    job.line()
+    capture, viewer = kinestream("capture", job.url, "--next", 600, "-o", "out"), job.viewer("")
+    capture.says("capturing")
+    job.tell()
+    viewer.wait_for(lambda: viewer.activities("kernel"))
+    eventually(lambda: list(tmp_path.glob("out/*/*.part")))
+    assert capture.stop().status == 0
+    assert Traces(tmp_path / "out").names("user_annotation", "kernel") == ["open", "kernel"]
+    job.succeeds()
+
+
+def test_pause_survives_a_restart_and_no_step_spans_either(simulate, kinestream):
+    script = """
+        while sim.checkpoint():
+            for _ in range(2):
+                with sim.annotation("Optimizer.step#SGD.step"):
+                    pass
+            sim.flush()
+    """
+    job = simulate(script, "--no-trace")
+
+    def steps_after_two_more():
+        viewer = job.viewer("")
+        viewer.wait_for(lambda: len(viewer.batches) > 2)
+        job.tell()
+        job.line()
+        viewer.wait_for(lambda: len(viewer.activities("user_annotation")) >= 2)
+        return [one.name for one in viewer.activities() if one.name.startswith("ProfilerStep")]
+
+    job.line()
+    assert steps_after_two_more() == ["ProfilerStep#0", "ProfilerStep#1"]
+    for verb in ("pause", "resume"):
+        kinestream(verb, job.url).succeeds()
+    assert steps_after_two_more() == ["ProfilerStep#3"]
+    kinestream("pause", job.url).succeeds()
+    os.kill(job.agent_pid, signal.SIGKILL)
+    job.says("starting another")
+    assert job.viewer("").messages[0]["paused"]
+    kinestream("resume", job.url).succeeds()
+    assert steps_after_two_more() == ["ProfilerStep#1"]
+    job.succeeds()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("PROFILE_START_TIME=1700000000000", "s ago"),
+        ("ACTIVITIES_LOG_FILE=job.py/t.json", "cannot write traces in job.py"),
+        ("ACTIVITIES_LOG_FILE=folder/", "is not the path of a local file"),
+    ],
+)
+def test_capture_that_cannot_be_scheduled_is_refused_before_the_job_starts(
+    run, tmp_path, line, cause
+):
+    (tmp_path / "a.conf").write_text(f"ACTIVITIES_DURATION_SECS=1\n{line}")
+    job = run("print('ran')", "--config", "a.conf").finish()
+    assert job.status and job.stdout == "" and cause in job.stderr
+
+
+def test_warm_up_delays_the_window_and_the_buffer_size_bounds_the_backlog(simulate, tmp_path):
+    (tmp_path / "a.conf").write_text(
+        "ACTIVITIES_WARMUP_PERIOD_SECS=100\nACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=1\n"
+        "REQUEST_GROUP_TRACE_ID=g"
+    )
+    script = """
+        sim.checkpoint()
+        sim.set_knobs(hold=1)
+        sim.graph_launch("node", 100_000)
+        sim.wait()
+        sim.set_knobs(hold=0)
+    """
+    job = simulate(script, "--config", "a.conf", "--token", "t")
+    job.line()
+    hold(job, "t", type="resume")[0].close()
+    traces = job.succeeds().traces()
+    assert traces.dropped()["backlog_full"] + len(traces.of("kernel", "cuda_runtime")) == 100_001
+    assert traces.files[0]["group_trace_id"] == "g"
+    assert "the configured capture holds nothing" in job.stderr

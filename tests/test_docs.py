@@ -44,9 +44,7 @@ def test_examples_run(run, start, tmp_path, page):
             (tmp_path / named[1]).write_text(text)  # for a later example to use
         elif language != "text":
             example = start(*runners[language], text, PATH=path, KINESTREAM_URL=job.url).succeeds()
-            assert not re.search("error:|warning: (?!the agent holds only)", example.stderr), (
-                example.stderr
-            )
+            assert not re.search("error:|warning:", example.stderr), example.stderr
     job.succeeds()
 
 

@@ -19,6 +19,7 @@ import trio
 import trio.testing
 from kinestream.sinks.chrome.recorder import FlightRecorder
 from kinestream.sinks.chrome.repair import repair_folder
+from kinestream.sinks.chrome.retention import Retention
 from kinestream.sinks.chrome.sink import _Writer
 from kinestream.stream.batch import Batch
 from kinestream.stream.config import Config
@@ -298,14 +299,38 @@ def test_capture_last_saves_recent_history_also_with_no_trace(run, kinestream, t
     job.tell("recent")
     viewer.wait_for(lambda: len(viewer.activities("instant")) == 2)
     kinestream("capture", job.url, "--last", 3.5, "-o", "short").succeeds()
-    assert (
-        "holds only the last"
-        in kinestream("capture", job.url, "--last", 600, "-o", "long").succeeds().stderr
-    )
+    kinestream("capture", job.url, "--last", 600, "-o", "long").succeeds()
     assert Traces(tmp_path / "short").names("instant") == ["recent"]
     assert Traces(tmp_path / "long").names("instant") == ["old", "recent"]
     job.tell()
     assert not job.succeeds().folder.exists()
+
+
+def test_capture_last_shows_where_a_job_is_stuck_and_is_safe_from_retention(run, kinestream):
+    script = """
+        import kinestream
+        kinestream.mark("long ago")
+        with kinestream.span("stuck"):
+            input()
+        raise RuntimeError
+    """
+    job = run(script, "--keep-mb", 0.01)
+    viewer = job.viewer()
+    (mark,) = viewer.wait_for(lambda: viewer.activities("instant"))
+    viewer.wait_for(lambda: viewer.batches[-1].clock_ns > mark.end_ns + SECOND)
+    folders = job.folder, job.folder / "captures" / "mine"
+    saved = [
+        kinestream("capture", job.url, "--last", 0.5, "-o", one).succeeds().stdout.strip()
+        for one in folders
+    ]
+    assert "saved the flight recorder" in job.finish().stderr
+    for folder, depth in ((job.folder, 1), (job.folder / "captures", 2)):
+        assert Retention(folder, quota_bytes=0, depth=depth).enforce()
+    for trace in map(read_trace, saved):
+        events = [event for event in trace["traceEvents"] if event["ph"] != "M"]
+        assert [(event["name"], event["args"]["unfinished"]) for event in events] == [
+            ("stuck", True)
+        ]
 
 
 @pytest.mark.parametrize("ending", ["raise RuntimeError", "sim.flush(); os.abort()"])
@@ -347,4 +372,4 @@ def test_history_is_bounded_whether_rows_share_their_text_or_not():
     process, history = Process(1), History(limit_bytes=1 << 20)
     for number in range(200):
         history.add(Batch(process, Rows.of(name=[f"{number} {n:01000}" for n in range(100)]), 0))
-    assert 5 < len(history.batches()) <= 10
+    assert 5 < len(history.batches()) <= 11 and history.forgotten_ns == 0

@@ -1,8 +1,10 @@
 """`kinestream capture`. It writes the files itself, so that no client can make an agent write."""
 
 import contextlib
+import signal
+import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from ..sinks.chrome.capture import Capture
@@ -12,14 +14,11 @@ from ..stream.batch import Batch
 from ..stream.capture_window import CaptureWindow
 from ..stream.config import Config
 from ..stream.errors import KinestreamError
-from ..stream.kinds import Kind
 from ..stream.observers import Observers
 from ..stream.request import Request
 from ..stream.session import Session
 from .endpoints import check_trace_dir
 from .remote import command
-
-_STEP_KINDS = {Kind.USER_ANNOTATION, Kind.INSTANT}
 
 
 def capture(
@@ -34,15 +33,13 @@ def capture(
             if last_s is None:
                 batches = _coming(stream, url, token, request, saved, observers)
             else:
-                batches = last_seconds(list(_history(stream)), last_s, observers)
+                batches = _recent(stream, last_s, observers)
             try:
                 with contextlib.closing(batches):
                     for batch in batches:
                         saved.write(batch)
                         for loss in batch.losses:
                             session.ledger.add(loss.stage, loss.reason, loss.count)
-            except KeyboardInterrupt:
-                observers.log("interrupted; saving what has arrived", "warning")
             finally:
                 paths = saved.finish()
                 for path in paths:
@@ -56,10 +53,28 @@ def capture(
     return int(any(stage == "trace_file" for stage, _ in lost))
 
 
-def _history(stream: Subscription) -> Iterator[Batch]:
+def _recent(
+    stream: Subscription, seconds: float, observers: Observers
+) -> Generator[Batch, None, None]:
+    batches = []
     while stream.in_history:
         if (batch := stream.poll()) is not None:
-            yield batch
+            batches.append(batch)
+    if stream.forgotten_ns is not None:
+        held_s = (max(batch.clock_ns for batch in batches) - stream.forgotten_ns) / 1e9
+        if held_s < seconds:
+            observers.log(f"the agent holds only the last {held_s:.1f} s", "warning")
+    yield from last_seconds(batches, seconds)
+
+
+def _note_interruptions() -> list[int]:
+    """Ctrl-C or SIGTERM ends a capture between two batches, so that its files are whole."""
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(
+            number, lambda which, _: sys.exit(128 + which) if received else received.append(which)
+        )
+    return received
 
 
 def _coming(
@@ -74,9 +89,7 @@ def _coming(
     with contextlib.ExitStack() as stack:
         window = None
         if request.changes_job or stream.greeting["paused"]:
-            kinds = request.activities and request.activities | (
-                _STEP_KINDS if request.counts_steps else set()
-            )
+            kinds = request.activities and request.with_steps(request.activities)
             unlinked = request.no_external_correlation
             change = command(
                 url,
@@ -91,12 +104,19 @@ def _coming(
             window = CaptureWindow(request, stack.enter_context(change)["at_ns"])
         elif is_live:
             window = CaptureWindow(request, stream.greeting["time_ns"])
+        if window and window.lateness_s:
+            late = (
+                f"PROFILE_START_TIME was {window.lateness_s:.1f} s ago, so the capture starts now"
+            )
+            observers.log(late, "warning")
+        interruptions = _note_interruptions()
         observers.log("waiting for the job's next step" if request.counts_steps else "capturing")
         # The agent's clock, which on another host need not be ours.
         offset_ns = stream.greeting["time_ns"] - time.time_ns()
         while not (window and window.is_done(time.time_ns() + offset_ns if is_live else None)):
-            if stream.has_ended:
-                observers.log("the session ended before the capture did", "warning")
+            if stream.has_ended or interruptions:
+                why = "interrupted" if interruptions else "the session has ended"
+                observers.log(f"{why}; saving what has arrived", "warning")
                 break
             if (batch := stream.poll()) is not None:
                 window = window or CaptureWindow(request, batch.clock_ns)

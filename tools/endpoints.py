@@ -5,6 +5,7 @@ import errno
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -53,6 +54,9 @@ def prepare(config: Config) -> socket.socket:
     """Check the trace folder, and return the listening port."""
     if not config.no_trace:
         check_trace_dir(config.trace_dir)
+    if config.request.has_window:
+        config.request.lateness_s(time.time_ns())
+        check_trace_dir(config.capture_dir)
     return open_port(config.listen)
 
 
@@ -81,6 +85,7 @@ class PrivateSockets:
             short = parent if len(os.fsencode(parent)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
             self._folder = Path(tempfile.mkdtemp(prefix="kinestream-", dir=short))
             self.collectors, self.control = self._listen("collectors"), self._listen("control")
+        self.pause_marker = self._folder / "paused"  # for an agent that replaces a dead one
         self.descriptors = self.collectors.fileno(), self.control.fileno()
 
     def _listen(self, name: str) -> socket.socket:

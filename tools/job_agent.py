@@ -1,5 +1,6 @@
 """The agent of one job, which lives as long as the job does."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -49,10 +50,21 @@ def serve_job(
                 await trio.sleep(0.5)
         collectors.finish(STRAGGLER_SECONDS)
 
+    async def remember_pauses() -> None:
+        while True:
+            serial = session.control.serial
+            with contextlib.suppress(OSError):
+                if session.control.paused:
+                    sockets.pause_marker.touch()
+                else:
+                    sockets.pause_marker.unlink()
+            await session.control.wait_for_change(serial)
+
     with open_session(config, live=True, ids=ids) as session:
         agent = Agent(session, port, collectors.run, lambda: collectors.finish(TERMINATION_SECONDS))
         agent.serve_owner(sockets.control)
-        agent.run(await_end)
+        session.control.paused = sockets.pause_marker.exists()
+        agent.run(await_end, remember_pauses)
         if not collectors.has_had_peers:
             session.observers.log(
                 f"no PyTorch, CUDA or annotation was seen. If the job has some: {LOST_HOOK}"

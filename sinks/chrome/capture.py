@@ -10,6 +10,7 @@ import trio
 
 from ...stream.batch import Batch
 from ...stream.capture_window import CaptureWindow
+from ...stream.errors import KinestreamError
 from ...stream.fanout import Outlet
 from ...stream.request import Request
 from ...stream.session import Session
@@ -22,7 +23,9 @@ _NEVER = 1e9  # seconds or megabytes
 class Capture(TraceIds):
     """Batches on their way into `folder`. It has trace IDs of its own, and blocks on the disk."""
 
-    def __init__(self, folder: Path, session: Session, request: Request) -> None:
+    def __init__(
+        self, folder: Path, session: Session, request: Request, expires: bool = False
+    ) -> None:
         super().__init__(request.trace_id, request.group_trace_id)
         self.group_trace_id = session.group_trace_id
         self._log_file = request.log_file
@@ -34,6 +37,7 @@ class Capture(TraceIds):
             self,
             lambda path, process: self._files.append((path, process.pid)),
             aligned=False,
+            expires=expires,
         )
         self._has_begun = False
 
@@ -71,9 +75,25 @@ def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
 
 async def scheduled_capture(batches: Outlet, session: Session) -> None:
     """The sink for a window that the agent's own configuration file describes."""
-    request, window = session.config.request, None
-    folder = request.log_file.parent if request.log_file else session.config.trace_dir / "captures"
-    capture = Capture(folder, session, request)
+    capture = Capture(session.config.capture_dir, session, session.config.request)
+    why_empty = "there was no activity in its window"
+    try:
+        await _fill(capture, batches, session.config.request)
+    except KinestreamError as error:
+        why_empty = str(error)
+    paths = await trio.to_thread.run_sync(capture.finish)
+    for path in paths:
+        session.observers.tell("destination", kind="capture_file", target=str(path))
+    if paths:
+        session.observers.log(f"saved the configured capture in {paths[0].parent}")
+    else:
+        session.observers.log(f"the configured capture holds nothing: {why_empty}", "warning")
+    async for _ in batches:  # leaving would count the rest of the run as dropped
+        pass
+
+
+async def _fill(capture: Capture, batches: Outlet, request: Request) -> None:
+    window = None
     async for batch in batches:
         window = window or CaptureWindow(request, min(batch.process.started_ns, time.time_ns()))
         await trio.to_thread.run_sync(capture.write, window.feed(batch))
@@ -81,14 +101,3 @@ async def scheduled_capture(batches: Outlet, session: Session) -> None:
             break
     for batch in window.unfinished() if window else ():
         await trio.to_thread.run_sync(capture.write, batch)
-    paths = await trio.to_thread.run_sync(capture.finish)
-    for path in paths:
-        session.observers.tell("destination", kind="capture_file", target=str(path))
-    if paths:
-        session.observers.log(f"saved the configured capture in {paths[0].parent}")
-    else:
-        session.observers.log(
-            "the configured capture holds nothing: its window never came", "warning"
-        )
-    async for _ in batches:  # leaving would count the rest of the run as dropped
-        pass

@@ -19,6 +19,8 @@ from .lanes import Track
 
 FORMAT_VERSION = 1
 SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
+# Files that a user asked for lack this, and retention leaves them wherever they are.
+EXPIRING_SIGNATURE = SIGNATURE + b'"expires": true,'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
 _FLOW_ENDS = 1 << 16
@@ -33,11 +35,14 @@ def is_footer(text: bytes) -> bool:
 
 
 class Document:
-    def __init__(self, process: Process, base_ns: int, ids: Mapping[str, str]) -> None:
+    def __init__(
+        self, process: Process, base_ns: int, ids: Mapping[str, str], expires: bool = True
+    ) -> None:
         self.process = process
         self.base_ns = base_ns
         self.activities = 0
         self._ids = dict(ids)
+        self._expires = expires
         self._losses: tuple[Loss, ...] = ()
         self._tracks: dict[tuple[int, int], Track] = {}
         self._extra_tids: dict[tuple[int, int, int], int] = {}
@@ -59,6 +64,7 @@ class Document:
         members: dict[str, Any] = {
             "schemaVersion": 1,
             "kinestream": {
+                "expires": self._expires,
                 "format": FORMAT_VERSION,
                 "pid": process.pid,
                 "started_ns": process.started_ns,

@@ -1,6 +1,6 @@
 """The flight recorder: saves the agent's recent history when something has gone wrong."""
 
-from collections.abc import Generator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +8,9 @@ import trio
 
 from ...stream.batch import Batch
 from ...stream.errors import describe
-from ...stream.observers import Observers
+from ...stream.metadata import mark_unfinished
 from ...stream.request import Request
+from ...stream.rows import Rows
 from ...stream.session import Session
 from .capture import Capture
 from .retention import Retention
@@ -19,17 +20,13 @@ QUIET_SECONDS = 60.0
 QUOTA_SHARE = 0.25  # of --keep-mb, and on top of it
 
 
-def last_seconds(
-    batches: list[Batch], seconds: float, observers: Observers | None = None
-) -> Generator[Batch, None, None]:
-    """What ended in the last `seconds` of this history."""
+def last_seconds(batches: list[Batch], seconds: float) -> Iterator[Batch]:
+    """What ended in the last `seconds` of this history, and what has not ended."""
     since_ns = max((batch.clock_ns for batch in batches), default=0) - round(seconds * 1e9)
-    if observers and batches and batches[0].clock_ns > since_ns:
-        held_s = seconds - (batches[0].clock_ns - since_ns) / 1e9
-        observers.log(f"the agent holds only the last {held_s:.1f} s", "warning")
     for batch in batches:
+        rows = [batch.rows.where(batch["end_ns"] >= since_ns), mark_unfinished(batch.open_spans)]
         losses = tuple(loss for loss in batch.losses if loss.end_ns >= since_ns)
-        yield replace(batch, rows=batch.rows.where(batch["end_ns"] >= since_ns), losses=losses)
+        yield replace(batch, rows=Rows.concat(rows), losses=losses)
 
 
 class FlightRecorder:
@@ -58,7 +55,7 @@ class FlightRecorder:
         return True
 
     def _write(self, batches: list[Batch], reason: str) -> list[Path]:
-        capture = Capture(self._folder / reason, self._session, Request())
+        capture = Capture(self._folder / reason, self._session, Request(), expires=True)
         for batch in last_seconds(batches, SAVED_SECONDS):
             capture.write(batch)
         paths = capture.finish()

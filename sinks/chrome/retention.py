@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from .document import SIGNATURE
+from .document import EXPIRING_SIGNATURE
 from .file import SUFFIX
 
 # Other agents may write to the same folder.
@@ -24,10 +24,13 @@ def window_files(folder: Path, suffix: str, depth: int = 1) -> Iterator[tuple[st
                 yield from ((window.name, path) for path in found if not path.is_symlink())
 
 
-def is_ours(path: Path) -> bool:
+def may_expire(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return zlib.decompressobj(31).decompress(file.read(4096), len(SIGNATURE)) == SIGNATURE
+            return (
+                zlib.decompressobj(31).decompress(file.read(4096), len(EXPIRING_SIGNATURE))
+                == EXPIRING_SIGNATURE
+            )
     except (OSError, zlib.error):
         return False
 
@@ -72,7 +75,7 @@ class Retention:
             if path not in spare:
                 self._bytes -= self._files.pop(path)[1]
                 with contextlib.suppress(OSError):
-                    if is_ours(path):  # it may have been replaced since the scan
+                    if may_expire(path):  # it may have been replaced since the scan
                         remove(path)
                         deleted += 1
         return deleted
@@ -81,6 +84,6 @@ class Retention:
         known, self._files, self._bytes = self._files, {}, 0
         with contextlib.suppress(OSError):
             for _, path in window_files(self._folder, SUFFIX, self._depth):
-                if path in known or is_ours(path):
+                if path in known or may_expire(path):
                     self.add(path)
         self._rescan_at = time.monotonic() + RESCAN_SECONDS

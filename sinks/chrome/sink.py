@@ -78,7 +78,7 @@ class _Writer:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._windows = Windows(
-            session.config, session, session, self._on_finished, aligned=session.live
+            session.config, session, session, self._on_finished, aligned=session.live, expires=True
         )
         self._retention = Retention(session.config.trace_dir, session.config.keep_mb * 1e6)
         self._newest: list[Path] = []

@@ -55,9 +55,11 @@ class Windows:
         on_finished: Callable[[Path, Process], None],
         *,
         aligned: bool,
+        expires: bool,
     ) -> None:
         self._folder = config.trace_dir
         self._ids = ids
+        self._expires = expires
         self._session = session
         self._on_finished = on_finished
         self._roll_ns = round(config.roll_seconds * SECOND)
@@ -180,7 +182,7 @@ class Windows:
             window.base_ns = max(earliest_ns, too_old_ns) // SECOND * SECOND
         if process not in window.files:
             folder = self._folder / folder_name(window.start_ns)
-            document = Document(process, window.base_ns, self._ids.ids())
+            document = Document(process, window.base_ns, self._ids.ids(), self._expires)
             window.files[process] = TraceFile(folder, document)
         return window.files[process]
 

@@ -161,6 +161,7 @@ class Viewers:
                 with trio.fail_after(SEND_SECONDS):
                     await connection.send(message)
 
+        forgotten_ns = self._session.history.forgotten_ns
         await send([self._greeting(), self._status("status")])
         if earlier is not None:
             earlier.reverse()
@@ -168,7 +169,7 @@ class Viewers:
                 if (selected := viewer.select(earlier.pop())) is not None:
                     await send(viewer.introduce(selected.process))
                     await send([*map(gap_message, selected.losses), *activity_messages(selected)])
-            await send([pack({"type": "history_end"})])
+            await send([pack({"type": "history_end", "forgotten_ns": forgotten_ns})])
         status_due = trio.current_time() + _STATUS_SECONDS
         while True:
             batch = None

@@ -13,6 +13,7 @@ _Atomic uint32_t collect_mask, settings_serial;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(enum state) state;
+static _Atomic bool has_had_agent;
 static _Atomic pid_t owner, departing;
 static void (*watcher)(uint32_t collect);
 static struct worker shipper = WORKER_INIT;
@@ -78,6 +79,7 @@ static void ship(void)
         return;
     clock_calibrate();
     if (!connected && (connected = link_connect())) {
+        ks_set_fact("reconnected", atomic_exchange(&has_had_agent, true) ? "1" : "");
         connection++;
         settings_serial = applied_serial = 0; /* each agent counts for itself */
     }
@@ -156,6 +158,7 @@ static void run_locked(void)
 {
     facts_describe_process();
     owner = getpid();
+    has_had_agent = false;
     state = RUNNING;
     worker_start(&shipper, "kinestream", PERIOD_NS, ship);
 }

@@ -44,6 +44,8 @@ KS_EXPORT void ks_end(uintptr_t key);
 KS_EXPORT int ks_annotate(const char *name, const char *json);
 /* Record an instant or a counter sample. */
 KS_EXPORT void ks_point(int kind, const char *name, const char *json);
+/* Mark the end of a step, whichever kinds are collected, unless none is. */
+KS_EXPORT void ks_step(const char *json);
 KS_EXPORT void ks_name_thread(const char *name);
 /* An entry for Python's gc.callbacks. */
 KS_EXPORT void ks_python_gc(const wchar_t *phase, void *info);

@@ -274,11 +274,25 @@ int ks_annotate(const char *name, const char *json)
     return ks_begin(&(struct ks_span){(uintptr_t)name, name, json, -1, 0, KS_ANNOTATION, 0});
 }
 
-void ks_point(int kind, const char *name, const char *json)
+static void point(uint8_t kind, const char *name, const char *json)
 {
     static const int key;
-    if (ks_begin(&(struct ks_span){(uintptr_t)&key, name, json, -1, 0, (uint8_t)kind, 0}))
-        close_key(current, (uintptr_t)&key, 0); /* where it began */
+    struct thread *thread = this_thread();
+    struct ks_span span = {(uintptr_t)&key, name, json, -1, 0, kind, 0};
+    if (thread && begin(thread, &span, false))
+        close_key(thread, span.key, 0); /* where it began */
+}
+
+void ks_point(int kind, const char *name, const char *json)
+{
+    if (collecting(KS_BIT(kind)))
+        point((uint8_t)kind, name, json);
+}
+
+void ks_step(const char *json)
+{
+    if (collecting(KS_ANY_KIND))
+        point(KS_INSTANT, "kinestream.step", json);
 }
 
 void ks_python_gc(const wchar_t *phase, void *info)

@@ -41,6 +41,7 @@ enum ks_kind {
 
 /* Bits of ks_settings.collect: one per kind, and two switches. */
 #define KS_BIT(kind) (1u << (kind))
+#define KS_ANY_KIND 0xffffu
 #define KS_EXTERNAL_CORRELATION KS_BIT(16)
 #define KS_SHAPES KS_BIT(17)
 
