@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 
 from ..remote import set_paused
 from .big_trace import replay_cost
-from .harness import Profiled, Result, alone, profiled
+from .harness import Result, alone, profiled
 
 
 def op_cost(peer_ns: float) -> Iterator[Result]:
@@ -44,21 +44,26 @@ def span_cost() -> Iterator[Result]:
         yield Result(measure, found[key], "ns", "nullcontext", found["nullcontext"], note)
 
 
-def _watch(job: Profiled) -> None:
-    """Be a viewer of the whole stream, and a Prometheus that scrapes every 5 s."""
-    opener, scrape_due = urllib.request.build_opener(urllib.request.ProxyHandler({})), 0.0
-    with connect(f"ws{job.url[4:]}ws", proxy=None, max_queue=None) as viewer:
-        with contextlib.suppress(ConnectionClosed, OSError):
+def _view(url: str) -> None:
+    with contextlib.suppress(ConnectionClosed, OSError):
+        with connect(f"ws{url[4:]}ws", proxy=None, max_queue=None) as viewer:
             for _ in viewer:
-                if time.monotonic() > scrape_due:
-                    scrape_due = time.monotonic() + 5
-                    opener.open(f"{job.url}metrics").close()
+                pass
+
+
+def _scrape(url: str) -> None:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError):
+        for _ in range(4):
+            opener.open(f"{url}metrics").close()
+            time.sleep(5)
 
 
 def agent_rate(standin: str, peer_rate: float) -> Iterator[Result]:
     for offered in (41_000, 300_000):
         with profiled("simulated_training", KINESTREAM_LIBCUPTI=standin) as job:
-            threading.Thread(target=_watch, args=(job,), daemon=True).start()
+            for consumer in (_view, _scrape):
+                threading.Thread(target=consumer, args=(job.url,), daemon=True).start()
             job.ask(f"{offered} 1")
             rates = []
             for _ in range(3):
