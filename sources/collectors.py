@@ -173,7 +173,7 @@ class _Connection:
         assert self.peer is not None and self._decoder is not None
         if not self._said_goodbye:
             self._session.observers.warn_once(
-                "a process was killed, or outlived the job; what it had not yet sent is missing "
+                "a process was killed or could not finish sending; what it still held is missing "
                 "and uncounted (its last 100 ms, if the agent was keeping up)"
             )
         shipment = self._decoder.finish(self._cut_short, time.monotonic_ns())

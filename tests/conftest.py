@@ -26,10 +26,12 @@ os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")
 @pytest.fixture
 def start(tmp_path):
     """Start any program in the test's folder. Whatever still runs at the end is killed."""
+    # One long window, so that no result depends on where the wall clock's half minute falls.
+    defaults = {"KINESTREAM_LISTEN": "127.0.0.1:0", "KINESTREAM_ROLL_SECONDS": 10**7}
     started = []
 
     def start(*arguments, **env):
-        started.append(Command(arguments, tmp_path, {"KINESTREAM_LISTEN": "127.0.0.1:0"} | env))
+        started.append(Command(arguments, tmp_path, defaults | env))
         return started[-1]
 
     yield start

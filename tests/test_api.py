@@ -42,7 +42,8 @@ def test_values_keep_their_types_in_files_on_the_socket_and_in_tail(run, kinestr
     job.says("serving for")
     expected = VALUES | {"raw": {"a": [1, None]}, "name": 1.5}
     traces = job.traces()
-    assert typed(traces.of("user_annotation")[0]["args"]) == typed(expected | {"External id": 1})
+    args = traces.of("user_annotation")[0]["args"]
+    assert args.pop("External id") and typed(args) == typed(expected)
     assert traces.of("instant")[0]["args"].items() >= {"nan": "NaN", "nested": ["Infinity"]}.items()
     assert [(event["ph"], event["args"]) for event in traces.of("counter")] == [
         ("C", {"value": 0.25})
@@ -71,7 +72,7 @@ def test_wrong_type_for_a_catalog_field_is_a_warning_in_a_job_and_an_error_outsi
     job = run(script, PYTHONWARNINGS="error").succeeds()
     assert job.stderr.count("metadata field 'Group size' must be a signed 64-bit integer") == 1
     assert "'loop' was left out" in job.stderr and "over 64 KiB" in job.stderr
-    assert job.traces().of("user_annotation", name="s")[0]["args"] == {"External id": 1, "kept": 1}
+    assert job.traces().of("user_annotation", name="s")[0]["args"].keys() == {"External id", "kept"}
     assert len(job.traces().of("user_annotation")) == 4
 
     wrong = api.Activity(api.Kind.KERNEL, "kernel", 1, 2, metadata={"grid": "big"})

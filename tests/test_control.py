@@ -93,7 +93,7 @@ def test_config_changes_the_job_for_some_steps_and_the_standing_settings_return(
 
 def test_capture_by_time_takes_its_window_and_only_the_asked_types(looping, kinestream, tmp_path):
     job = looping()
-    start_ms = time.time_ns() // 10**6 + 2500
+    start_ms = time.time_ns() // 10**6 + 6000
     (tmp_path / "ask.conf").write_text(
         f"ACTIVITY_TYPES=kernel,cuda_runtime,mtia_runtime\nPROFILE_START_TIME={start_ms}\n"
         "ACTIVITIES_DURATION_MSECS=400\n"

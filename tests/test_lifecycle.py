@@ -160,7 +160,7 @@ def test_job_finishes_with_its_result_while_the_agent_stays_stopped(simulate):
     os.kill(job.agent_pid, signal.SIGSTOP)
     job.finish()
     assert job.status == 7 and job.stdout.endswith("result\n")
-    assert "job_died_mid_frame" in job.stderr
+    assert "could not finish sending; what it still held is missing" in job.stderr
 
 
 def test_killed_agent_is_replaced_and_the_collector_resends_its_names(simulate):

@@ -193,6 +193,19 @@ def test_agent_that_cannot_write_goes_on_serving_and_then_resumes(run):
     assert job.succeeds().traces().names("instant") == ["kept"]
 
 
+def test_live_windows_are_aligned_across_processes_and_each_file_stands_alone(kinestream):
+    ranks = 'for rank in 0 1; do RANK=$rank WORLD_SIZE=2 "$0" -c "$1" & done; wait'
+    script = "import nvtx, time\nfor n in range(300): nvtx.mark(str(n)); time.sleep(0.005)"
+    job = kinestream("run", "--roll-seconds", 0.5, "--", "sh", "-c", ranks, sys.executable, script)
+    traces = job.succeeds().traces()
+    assert Counter(traces.names("instant")) == {str(n): 2 for n in range(300)}
+    windows = {path.relative_to(job.folder).parts[0] for path in traces.paths}
+    assert len(windows) > 2 and all(name.endswith((".000000Z", ".500000Z")) for name in windows)
+    for trace in traces.files:
+        assert trace["distributedInfo"]["world_size"] == 2 and trace["group_trace_id"]
+        assert "thread_name" in [event["name"] for event in trace["traceEvents"]]
+
+
 def test_t8_unwritable_folder_is_named_at_once_and_the_job_never_starts(run):
     job = run("print('ran')", "--trace-dir", "/proc/self/traces").finish()
     assert (job.status, job.stdout) == (

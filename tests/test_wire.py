@@ -111,6 +111,13 @@ def test_damaged_frame_is_refused_or_gives_sound_activities(random):
     assert all(0 < one.start_ns <= one.end_ns for one in seen)
 
 
+def test_records_of_a_frame_that_was_cut_short_are_counted():
+    reader, decoder = wire.FrameReader(), Decoder(Process(1), print)
+    assert list(reader.feed(shipment_frame()[:-1])) == []
+    (loss,) = decoder.finish(reader.unfinished_records(), 0).losses
+    assert (loss.reason, loss.count) == ("job_died_mid_frame", 7)
+
+
 def test_oversized_frame_is_refused_by_its_header():
     with pytest.raises(wire.ProtocolError, match="is over"):
         list(wire.FrameReader().feed(wire.FRAME.pack(wire.MAGIC, 1, 2, wire.MAX_FRAME_BYTES + 1)))
