@@ -11,14 +11,12 @@ from ..stream.losses import Loss
 from ..stream.memo import Memo
 from ..stream.metadata import decode_metadata, mark_unfinished
 from ..stream.process import Process
-from ..stream.rows import NO_ROWS, Array, Rows, default_column, kind_table
+from ..stream.rows import LATEST_NS, NO_ROWS, Array, Rows, default_column, kind_table
 from . import wire
 from .syncs import Syncs
 from .texts import TextType, describe_text
 
 MAX_TEXT_BYTES = 16 << 20
-# Times outside 1970 to 2116 are garbage, and would overflow in later arithmetic.
-_LATEST_NS = 1 << 62
 
 _CATEGORIES = np.array([kind.label for kind in Kind], object)
 _KNOWN = kind_table(ALL_KINDS).copy()
@@ -47,7 +45,7 @@ class Decoder:
         self._clock_ns = process.started_ns
 
     def decode(self, raw: wire.RawShipment, steady_ns: int) -> Shipment:
-        if not 0 <= raw.watermark_ns < _LATEST_NS:
+        if not 0 <= raw.watermark_ns < LATEST_NS:
             raise wire.ProtocolError("its watermark is not a time")
         period = min(self._clock_ns, raw.watermark_ns), raw.watermark_ns
         counts = dict(zip(wire.DROPS, raw.dropped, strict=True))
@@ -131,7 +129,7 @@ class Decoder:
         externals = Rows({"correlation": ids.take(at), "op_id": records["value"].take(at)})
 
         is_activity, is_open = kinds < wire.EXTERNAL, records["flags"] & wire.OPEN != 0
-        has_begun = (records["start_ns"] > 0) & (records["start_ns"] < _LATEST_NS)
+        has_begun = (records["start_ns"] > 0) & (records["start_ns"] < LATEST_NS)
         if len(at := (is_activity & is_open & has_begun).nonzero()[0]):
             self._open_spans = [*self._open_spans[-7:], self._rows(records.take(at), ids.take(at))]
         closed = is_activity & ~is_open
@@ -149,7 +147,7 @@ class Decoder:
         self, records: Array, closed: Array, counts: dict[tuple[str, str], int]
     ) -> Array:
         starts, ends = records["start_ns"], records["end_ns"]
-        good: Array = (starts > 0) & (ends >= starts) & (ends < _LATEST_NS)
+        good: Array = (starts > 0) & (ends >= starts) & (ends < LATEST_NS)
         bad = closed & ~good
         if bad.any():
             unfinished = int(np.count_nonzero(bad & (records["flags"] & wire.FORCED != 0)))

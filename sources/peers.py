@@ -10,7 +10,8 @@ from ..stream.batch import Shipment
 from ..stream.kinds import CALLS, GPU_WORK, Kind
 from ..stream.observers import Observers
 from ..stream.process import Process
-from ..stream.rows import Rows
+from ..stream.rows import LATEST_NS, Rows
+from .procfs import stat_fields
 from .wire import ProtocolError
 
 LOST_HOOK = "Python needs the PYTHONPATH that `run` sets, so add to it, and do not use -I or -E"
@@ -30,12 +31,8 @@ def _number(facts: dict[str, str], key: str) -> int | None:
 
 def _ancestors(pid: int) -> list[int]:
     found: list[int] = []
-    while pid > 1 and len(found) < 16:
-        try:
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-        except (OSError, IndexError, ValueError):
-            break
-        found.append(pid)
+    while len(found) < 16 and (fields := stat_fields(pid)):
+        found.append(pid := int(fields[1]))
     return found
 
 
@@ -44,7 +41,7 @@ class Peer:
 
     def __init__(self, facts: dict[str, str], others: list["Peer"]) -> None:
         pid, started_ns = _number(facts, "pid"), _number(facts, "started_ns")
-        if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= 1 << 62:
+        if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
         self.process = Process(pid, started_ns=started_ns, helper=True, derives_steps=True)
         by_pid = {peer.process.pid: peer for peer in others}

@@ -9,7 +9,7 @@ import numpy as np
 from .catalog import check_user_field
 from .kinds import LINKED, POINTS, Kind
 from .metadata import decode_metadata, encode_metadata
-from .rows import NO_ROWS, NO_TIME, Array, Rows
+from .rows import LATEST_NS, NO_ROWS, NO_TIME, Array, Rows
 from .text import valid_unicode
 
 
@@ -88,7 +88,7 @@ def rows_of(given: Iterable[Activity], pid: int) -> Rows:
     """Raises MetadataTypeError or ValueError for an activity that cannot be stored."""
     listed = list(given)
     for one in listed:
-        if not 0 <= one.start_ns <= one.end_ns < 1 << 62:
+        if not 0 <= one.start_ns <= one.end_ns < LATEST_NS:
             raise ValueError(f"activity {one.name!r} needs 0 <= start_ns <= end_ns")
         for name, value in one.metadata.items():
             check_user_field(name, value)

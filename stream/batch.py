@@ -40,11 +40,13 @@ class Shipment:
     final: bool = False
 
     @staticmethod
-    def of(process: Process, given: Iterable[Activity]) -> "Shipment":
+    def of(process: Process, given: Iterable[Activity], *, final: bool = False) -> "Shipment":
         """For a plug-in source. A catalog field of the wrong type raises MetadataTypeError."""
         rows = rows_of(given, process.pid)
         clock_ns = int(rows["end_ns"].max()) if len(rows) else time.time_ns()
-        return Shipment(process, rows, clock_ns=clock_ns, steady_ns=time.monotonic_ns())
+        return Shipment(
+            process, rows, clock_ns=clock_ns, steady_ns=time.monotonic_ns(), final=final
+        )
 
 
 @dataclass(frozen=True, eq=False)

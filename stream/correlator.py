@@ -4,7 +4,7 @@ import numpy as np
 
 from .batch import Shipment
 from .collectives import Collectives
-from .kinds import CALLS, GPU_WORK, LINKED, Kind
+from .kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from .rows import NO_ROWS, NO_TIME, Array, Rows
 from .scopes import Scopes
 from .tables import IdTable
@@ -13,7 +13,6 @@ WAIT_NS = 5 * 10**9
 # No process makes 2**32 CUDA calls in an hour. An older match is another call with the same id.
 STALE_NS = 3600 * 10**9
 
-_SPANS = frozenset({Kind.CPU_OP, Kind.USER_ANNOTATION})
 _LAUNCHED = GPU_WORK | {Kind.CUDA_SYNC}
 _LINKS = ("op_id", "op", "annotation_id", "annotation")
 _HINTS = ("buffer", "orphan", "collective", "deadline_ns")
@@ -61,7 +60,7 @@ class Correlator:
         return Rows.concat(part.without(*_HINTS) for part in (others, calls, work))
 
     def _remember(self, rows: Rows, shipment: Shipment) -> None:
-        self._ops.add(rows.only("id", "name").where(rows.is_kind(_SPANS) & (rows["id"] > 0)))
+        self._ops.add(rows.only("id", "name").where(rows.is_kind(SPANS) & (rows["id"] > 0)))
         self._scopes.close(rows)
         self._collectives.remember(rows)
         self._collectives.remember(shipment.open_spans)

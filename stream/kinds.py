@@ -32,6 +32,7 @@ KIND_BY_LABEL = {kind.label: kind for kind in Kind}
 
 GPU_WORK = frozenset({Kind.KERNEL, Kind.GPU_MEMCPY, Kind.GPU_MEMSET})
 CALLS = frozenset({Kind.CUDA_RUNTIME, Kind.CUDA_DRIVER})
+SPANS = frozenset({Kind.CPU_OP, Kind.USER_ANNOTATION})  # what a launch can be linked to
 POINTS = frozenset({Kind.INSTANT, Kind.COUNTER})
 # A deny-list: these carry their op's id as `External id`, and any other kind carries its own.
 LINKED = GPU_WORK | CALLS | {Kind.CUDA_SYNC}

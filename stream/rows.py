@@ -11,6 +11,8 @@ from .kinds import Kind
 
 Array = NDArray[Any]
 NO_TIME = np.iinfo(np.int64).min
+# The year 2116. A later time is garbage, and would overflow in our arithmetic.
+LATEST_NS = 1 << 62
 
 
 class Column(NamedTuple):

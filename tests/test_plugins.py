@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from .support import JOBS, ROOT
+from .support import JOBS, ROOT, eventually, trace_paths
 
 PLUGINS = """
 import sys, threading, kinestream, trio
@@ -30,7 +30,7 @@ def asleep(event, session):
 
 async def extra(send, session):
     one = kinestream.Activity(kinestream.Kind.OTHER, "mine", 10**18, 10**18 + 5, metadata={"n": 1})
-    await send.send(kinestream.Shipment.of(kinestream.Process(7), [one]))
+    await send.send(kinestream.Shipment.of(kinestream.Process(7), [one], final=True))
     await send.send("not a shipment")
 
 def not_async(batches, session):
@@ -95,6 +95,7 @@ def test_plugins_that_raise_or_hang_cost_the_other_sinks_nothing(simulate):
 def test_plugin_source_streams_beside_the_job_and_its_failure_is_its_own(run):
     job = run("import nvtx; input(); nvtx.mark('m')", "--source", "mine:extra")
     job.says("source mine:extra failed: TypeError: a source sends Shipment objects")
+    eventually(lambda: trace_paths(job.folder))  # its process has ended, so its file is finished
     job.tell()
     traces = job.succeeds().traces()
     assert [(event["name"], event["pid"], event["args"]) for event in traces.of("other")] == [

@@ -6,12 +6,12 @@ import pickle
 import signal
 import socket
 import sys
-from pathlib import Path
 
 import trio
 
 from ..sources.collectors import Collectors
 from ..sources.peers import LOST_HOOK
+from ..sources.procfs import stat_fields
 from ..stream.config import Config
 from ..stream.errors import KinestreamError
 from . import plugins
@@ -89,7 +89,4 @@ def main() -> None:
 
 
 def _is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
-    except OSError:
-        return False
+    return stat_fields(pid)[:1] not in ([], [b"Z"])

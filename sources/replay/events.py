@@ -11,7 +11,7 @@ import numpy as np
 
 from ...stream.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
 from ...stream.metadata import encode_metadata
-from ...stream.rows import Array
+from ...stream.rows import LATEST_NS, Array
 from ...stream.text import valid_unicode
 from .scanner import MAX_NESTING, TooDeepError
 from .spool import Spool
@@ -23,7 +23,6 @@ SPOOLED = (
     *("op", "annotation", "is_backward"),
 )
 
-LATEST_NS = 1 << 62
 _KINDS = {label: kind for label, kind in KIND_BY_LABEL.items() if kind not in POINTS} | {
     # Kineto before 2022
     "Operator": Kind.CPU_OP,

@@ -9,8 +9,9 @@ from typing import Any
 from ...stream.errors import KinestreamError, describe
 from ...stream.losses import Loss
 from ...stream.process import Process
+from ...stream.rows import LATEST_NS
 from ...stream.text import valid_unicode
-from .events import INDEXED, LATEST_NS, EventReader, checked_metadata
+from .events import INDEXED, EventReader, checked_metadata
 from .recording import Part, Recording
 from .scanner import NotATraceError, Scanner
 from .spool import Spool

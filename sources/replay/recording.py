@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...stream.intervals import innermost_on_lane
-from ...stream.kinds import CALLS, GPU_WORK, LINKED, Kind
+from ...stream.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ...stream.losses import Loss
 from ...stream.memo import Memo
 from ...stream.process import Process
@@ -13,7 +13,6 @@ from ...stream.rows import COLUMNS, NO_ROWS, Array, Rows, kind_table
 from .events import INDEXED, SPOOLED, EventReader
 from .spool import Spool
 
-_SPANS = frozenset({Kind.CPU_OP, Kind.USER_ANNOTATION})
 _SHARED = ("category", "name", "metadata", "event_fields", "op", "annotation")
 
 
@@ -50,7 +49,7 @@ class Recording:
         self._link_calls(parts[0].written_by_us)
         self._by_end = self._index["end_ns"].argsort(kind="stable")
         self.ends = self._index["end_ns"][self._by_end]
-        spans = kind_table(_SPANS)[kinds].nonzero()[0]
+        spans = kind_table(SPANS)[kinds].nonzero()[0]
         self._spans = spans[starts[spans].argsort(kind="stable")]
         self._span_starts = starts[self._spans]
         self.first_ns = self.process.started_ns = int(starts.min())

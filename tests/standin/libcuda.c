@@ -50,7 +50,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
 {
-    fprintf(stderr, "stand-in: context made\n");
+    if (getenv("STANDIN_NO_CONTEXT"))
+        abort();
     *context = (CUcontext)visible;
     return CUDA_SUCCESS;
 }

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...sources.procfs import stat_fields
+
 _JOBS = [sys.executable, "-m", f"{__package__}.jobs"]
 
 
@@ -52,7 +54,7 @@ class Profiled:
         pid = self._process.pid
         children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
         agent = next(child for child in children if os.getsid(child) == child)
-        fields = Path(f"/proc/{agent}/stat").read_text().rpartition(")")[2].split()
+        fields = stat_fields(agent)
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def finish(self) -> str:
