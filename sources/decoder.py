@@ -17,6 +17,8 @@ from .syncs import Syncs
 from .texts import TextType, describe_text
 
 MAX_TEXT_BYTES = 16 << 20
+# CUPTI promises no order, and a record can be put in a buffer some time after its launch.
+SETTLE_MARGIN_NS = 200_000_000
 
 _CATEGORIES = np.array([kind.label for kind in Kind], object)
 _KNOWN = kind_table(ALL_KINDS).copy()
@@ -75,6 +77,7 @@ class Decoder:
             clock_ns=self._clock_ns,
             steady_ns=steady_ns,
             may_launch=self._may_launch,
+            settled_ns=self._clock_ns - self._process.gpu_lag_ns - SETTLE_MARGIN_NS,
             losses=tuple(Loss(*why, count, *period) for why, count in counts.items() if count),
         )
 

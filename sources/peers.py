@@ -43,7 +43,9 @@ class Peer:
         pid, started_ns = _number(facts, "pid"), _number(facts, "started_ns")
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
-        self.process = Process(pid, started_ns=started_ns, helper=True, derives_steps=True)
+        self.process = Process(
+            pid, started_ns=started_ns, helper=True, derives_steps=True, has_heartbeat=True
+        )
         by_pid = {peer.process.pid: peer for peer in others}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
         self._rank_from: tuple[str, int] | None = None

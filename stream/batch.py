@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .activity import Activity, activities, rows_of
+from .analysis.digest import Digest
 from .losses import Loss
 from .process import Process
 from .rows import NO_ROWS, Array, Rows
@@ -38,6 +39,9 @@ class Shipment:
     after_blindness: bool = False
     losses: tuple[Loss, ...] = ()
     final: bool = False
+    # All GPU work that was launched before this time has been shipped. None for `clock_ns`.
+    settled_ns: int | None = None
+    has_more_work: bool = True  # False after the last GPU work of a file
 
     @staticmethod
     def of(process: Process, given: Iterable[Activity], *, final: bool = False) -> "Shipment":
@@ -63,6 +67,7 @@ class Batch:
     open_spans: Rows = NO_ROWS
     losses: tuple[Loss, ...] = ()  # what this sink has missed since the process's last batch
     final: bool = False
+    digest: Digest | None = None  # the answers for all of the process's batches since the last one
 
     def __post_init__(self) -> None:
         # Every sink gets the same arrays.

@@ -51,6 +51,9 @@ class Config:
     sink: tuple[str, ...] = ()
     source: tuple[str, ...] = ()
     observer: tuple[str, ...] = ()
+    hang_seconds: float = 60.0
+    slow_step_factor: float = 3.0
+    max_series: int = 10_000
     request: Request = field(default_factory=Request)  # Kineto's keys in the configuration file
     warnings: tuple[str, ...] = ()  # about that file, for the observers
 

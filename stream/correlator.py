@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .batch import Shipment
+from .batch import FOREVER, Shipment
 from .collectives import Collectives
 from .kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from .rows import NO_ROWS, NO_TIME, Array, Rows
@@ -43,6 +43,11 @@ class Correlator:
     @property
     def waiting(self) -> int:
         return len(self._waiting_calls) + len(self._waiting_work)
+
+    @property
+    def earliest_waiting_ns(self) -> int:
+        """When the oldest GPU work that is still held began."""
+        return int(self._waiting_work["start_ns"].min()) if len(self._waiting_work) else FOREVER
 
     def feed(self, shipment: Shipment) -> Rows:
         """Take a shipment, and return every activity that is now as linked as it will be."""

@@ -35,13 +35,13 @@ class History:
         self._heartbeats: dict[Process, Batch] = {}
 
     def add(self, batch: Batch) -> None:
-        self._heartbeats[batch.process] = replace(batch, rows=NO_ROWS, losses=())
+        self._heartbeats[batch.process] = replace(batch, rows=NO_ROWS, losses=(), digest=None)
         if batch.final:
             del self._heartbeats[batch.process]
         if not len(batch) and not batch.losses:
             return
         weight = weight_of(batch)
-        self._batches.append((replace(batch, open_spans=NO_ROWS), weight))
+        self._batches.append((replace(batch, open_spans=NO_ROWS, digest=None), weight))
         self._bytes += weight
         while self._bytes > self._limit_bytes and len(self._batches) > 1:
             oldest, weight = self._batches.popleft()

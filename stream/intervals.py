@@ -71,11 +71,63 @@ def are_nested(starts: Array, ends: Array) -> bool:
 
 
 def union(starts: Array, ends: Array) -> tuple[Array, Array]:
-    """The ordered, disjoint intervals that cover the same time. There must be at least one."""
+    """The ordered, disjoint intervals that cover the same time."""
     order = starts.argsort(kind="stable")
-    starts, reach = starts.take(order), np.maximum.accumulate(ends.take(order))
+    return union_of_ordered(starts.take(order), ends.take(order))
+
+
+def union_of_ordered(starts: Array, ends: Array) -> tuple[Array, Array]:
+    if not len(starts):
+        return starts, ends
+    reach = np.maximum.accumulate(ends)
     gaps = (starts[1:] > reach[:-1]).nonzero()[0]
     return starts.take(np.append(0, gaps + 1)), reach.take(np.append(gaps, len(reach) - 1))
+
+
+def covered_before(starts: Array, ends: Array, times: Array) -> Array:
+    """How much of these ordered, disjoint intervals lies before each time."""
+    if not len(starts):
+        return np.zeros(len(times), np.int64)
+    begun = starts.searchsorted(times)
+    unspent = np.where(begun > 0, np.maximum(ends.take(begun - 1) - times, 0), 0)
+    return np.asarray(np.append(0, (ends - starts).cumsum()).take(begun) - unspent)
+
+
+def complement(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """All the time outside these ordered, disjoint intervals."""
+    return np.append(-_NEVER, ends), np.append(starts, _NEVER)
+
+
+def intersect(
+    starts: Array, ends: Array, other_starts: Array, other_ends: Array
+) -> tuple[Array, Array, Array]:
+    """What two ordered, disjoint sets share: starts, ends, and the index of each in the other."""
+    first = other_ends.searchsorted(starts, "right")
+    counts = np.maximum(other_starts.searchsorted(ends) - first, 0)
+    own = np.arange(len(starts)).repeat(counts)
+    other = np.arange(len(own)) + (first - (counts.cumsum() - counts)).take(own)
+    starts = np.maximum(starts.take(own), other_starts.take(other))
+    ends = np.minimum(ends.take(own), other_ends.take(other))
+    at = (ends > starts).nonzero()[0]
+    return starts.take(at), ends.take(at), other.take(at)
+
+
+def flatten_outermost(starts: Array, ends: Array) -> tuple[Array, Array, Array]:
+    """Ordered, disjoint stretches, each with the index of the earliest interval that holds it."""
+    order = outer_first(starts, ends)
+    ends = ends.take(order)
+    before = np.append(-_NEVER, np.maximum.accumulate(ends)[:-1])
+    at = (ends > before).nonzero()[0]
+    own = order.take(at)
+    return np.maximum(starts.take(own), before.take(at)), ends.take(at), own
+
+
+def flatten_innermost(starts: Array, ends: Array) -> tuple[Array, Array, Array]:
+    """The same, with the latest-begun interval."""
+    edges = np.sort(np.append(starts, ends))
+    own = innermost(starts, ends, edges[:-1])
+    at = ((own >= 0) & (edges[1:] > edges[:-1])).nonzero()[0]
+    return edges.take(at), edges.take(at + 1), own.take(at)
 
 
 def groups(keys: Array) -> Iterator[tuple[int, Array]]:

@@ -50,3 +50,9 @@ class Ledger:
     def counts(self) -> dict[tuple[str, str], int]:
         with self._lock:
             return dict(self._counts)
+
+    def listed(self) -> list[dict[str, str | int]]:
+        return [
+            {"stage": stage, "reason": reason, "count": count}
+            for (stage, reason), count in self.counts().items()
+        ]

@@ -22,6 +22,7 @@ EventType = Literal[
     "destination",
     "event_counts",
     "metadata",
+    "incident",
     "unregistered",
 ]
 QUEUE_EVENTS = 1024

@@ -1,21 +1,27 @@
 """From shipments to sinks: correlate, count, fan out, and drain at the end."""
 
+import time
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import trio
 
+from .analysis.analyst import Analyst
 from .batch import Batch, Shipment
+from .config import Config
 from .correlator import Correlator
 from .errors import KinestreamError, describe, innermost_error
 from .fanout import Outlet
 from .gpu_spans import GpuSpans
 from .kinds import ALL_KINDS, Kind
 from .process import Process
-from .rows import Rows
+from .rows import NO_ROWS, Rows
 from .session import Session
 from .steps import Steps
+
+TICK_SECONDS = 1.0
 
 Source = Callable[[trio.MemorySendChannel[Shipment], Session], Awaitable[None]]
 Sink = Callable[[Outlet, Session], Awaitable[None]]
@@ -32,14 +38,15 @@ class NamedSink:
 class _Linker:
     """What the pipeline holds for one process."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, config: Config) -> None:
+        self.analyst = Analyst(process, config)
         self._steps = Steps(process)
         self.header: object = None  # as the observers know it
         self._correlator = Correlator()
         self._gpu_spans = GpuSpans()
         self.latest: Shipment | None = None
 
-    def feed(self, shipment: Shipment, kinds: frozenset[Kind]) -> Batch:
+    def feed(self, shipment: Shipment, kinds: frozenset[Kind], is_blind: bool) -> Batch:
         self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
         rows = self._correlator.feed(shipment)
         if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.derives_spans:
@@ -50,13 +57,24 @@ class _Linker:
         # Only now, since unwanted calls and ops still carry the links of wanted kernels.
         if kinds != ALL_KINDS:
             rows, open_spans = (part.where(part.is_kind(kinds)) for part in (rows, open_spans))
-        return Batch(
+        batch = Batch(
             shipment.process, rows, shipment.clock_ns, open_spans, shipment.losses, shipment.final
         )
+        if shipment.settled_ns is not None and self._correlator.waiting:
+            settled_ns = min(shipment.settled_ns, self._correlator.earliest_waiting_ns)
+            shipment = replace(shipment, settled_ns=settled_ns)
+        digest = self.analyst.feed(batch, shipment, is_blind)
+        return replace(batch, digest=digest) if digest else batch
 
 
 class Pipeline:
-    def __init__(self, session: Session, sinks: list[NamedSink]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        sinks: list[NamedSink],
+        on_incident: Callable[[dict[str, Any]], object] = lambda _: None,
+    ) -> None:
+        self._on_incident = on_incident
         self._session = session
         self._sinks = [(sink, Outlet(f"sink:{sink.name}", session.ledger)) for sink in sinks]
         self._linkers: dict[Process, _Linker] = {}
@@ -68,35 +86,62 @@ class Pipeline:
             ending = trio.Event()
             for sink, outlet in self._sinks:
                 nursery.start_soon(self._supervise, sink, outlet, ending)
-            async for shipment in shipments:
-                await self._take(shipment)
+            async with trio.open_nursery() as ticking:
+                if self._session.live:
+                    ticking.start_soon(self._keep_time)
+                async for shipment in shipments:
+                    await self._take(shipment)
+                ticking.cancel_scope.cancel()
             for linker in list(self._linkers.values()):
                 assert linker.latest is not None
                 await self._take(replace(linker.latest, open_spans=Rows(), final=True))
+            self._session.is_streaming = False
             for _, outlet in self._sinks:
                 outlet.finish()
             ending.set()
 
+    async def _keep_time(self) -> None:
+        """Counts ticks and not the clock, so that an agent that was stopped blames no job."""
+        while True:
+            await trio.sleep(TICK_SECONDS)
+            for process, linker in self._linkers.items():
+                digest, latest = linker.analyst.tick(round(TICK_SECONDS * 1e9)), linker.latest
+                if digest and latest:
+                    batch = Batch(process, NO_ROWS, latest.clock_ns, latest.open_spans)
+                    self._publish(replace(batch, digest=digest))
+
     async def _take(self, shipment: Shipment) -> None:
         session, process = self._session, shipment.process
         if process not in self._linkers:
-            self._linkers[process] = _Linker(process)
+            self._linkers[process] = _Linker(process, session.config)
             session.processes.append(process)
         session.simulated |= process.simulated
         if self._linkers[process].header is not process.header:
             self._linkers[process].header = process.header
             self._introduce(process)
-        batch = self._linkers[process].feed(shipment, session.control.shown_kinds)
+        is_blind = process.has_heartbeat and not session.control.current.kinds
+        batch = self._linkers[process].feed(shipment, session.control.shown_kinds, is_blind)
+        if process.has_heartbeat:
+            session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
         if shipment.final:
+            session.lags_ns.pop(process, None)
             del self._linkers[process]
             session.processes.remove(process)
+        if not session.live:
+            for sink, outlet in self._sinks:
+                await outlet.wait_for_room(sink.patience_s)
+        self._publish(batch)
+
+    def _publish(self, batch: Batch) -> None:
+        session = self._session
         for loss in batch.losses:
             session.ledger.add(loss.stage, loss.reason, loss.count)
         session.totals.add(batch.rows)
-        for sink, outlet in self._sinks:
-            if not session.live:
-                await outlet.wait_for_room(sink.patience_s)
+        for _, outlet in self._sinks:
             outlet.offer(batch)
+        for incident in session.answers.add(batch):
+            session.observers.tell("incident", **incident)
+            self._on_incident(incident)
 
     def _introduce(self, process: Process) -> None:
         observers, header = self._session.observers, dict(process.header)

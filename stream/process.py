@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_LANE_NAMES = 8192
+REPLAY_HOST = "replay"  # for a file that names none
 _keys = itertools.count(1)
 
 
@@ -27,6 +28,10 @@ class Process:
     simulated: bool = False
     derives_spans: bool = True  # False when its source already holds the derived spans
     derives_steps: bool = False
+    lacks_steps: bool = False  # a file with no step spans: they are inferred, and not written
+    has_heartbeat: bool = False  # so its silence is a hang
+    is_remote: bool = False  # it comes from another agent
+    job: str = ""  # the same on all ranks of one job
     gpu_status: str = ""  # "on", or why there is no GPU data; empty before CUDA starts
     gpu_lag_ns: int = 0  # the age of the oldest buffer that CUPTI has not handed back
     header: dict[str, Any] = field(default_factory=dict)  # top-level keys for its trace files

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from .analysis.answers import Answers
 from .config import Config
 from .control import Control
 from .fanout import Outlet
@@ -34,12 +35,19 @@ class Session(TraceIds):
         self.control_socket: str | None = None
         self.ledger = Ledger()
         self.totals = Totals()
+        self.answers = Answers()
         self.history = History()
         self.outlets: list[Outlet] = []
         self.processes: list[Process] = []
         self.trace_notes: deque[Event] = deque(maxlen=256)  # for the trace writer to take
         self.simulated = False
         self.finished_files = 0
+        self.is_streaming = True
+        self.lags_ns: dict[Process, int] = {}  # from a heartbeat's making to its handling
+
+    @property
+    def lag_s(self) -> float:
+        return max(self.lags_ns.values(), default=0) / 1e9
 
     def _set(self, name: str, value: str) -> None:
         super()._set(name, value)

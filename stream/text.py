@@ -51,3 +51,8 @@ def kernel_label(name: str) -> str:
     if (functor := _FUNCTOR.search(arguments)) and bare.startswith(("at::native::", "cutlass::")):
         stem = f"{stem}<{functor[0]}>"
     return short_label(name, stem or name)
+
+
+def duration_text(ns: float) -> str:
+    size, unit = next((u for u in ((1e9, "s"), (1e6, "ms")) if abs(ns) >= u[0]), (1e3, "us"))
+    return f"{ns / size:,.1f} {unit}"

@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import trio
 
-from ..sinks import prometheus
 from ..sinks.chrome.capture import scheduled_capture
-from ..sinks.chrome.recorder import FlightRecorder
 from ..sinks.chrome.sink import write_traces
+from ..sinks.prometheus.sink import CONTENT_TYPE, Metrics
 from ..sinks.websocket.server import Server
 from ..sinks.websocket.viewers import Viewers
 from ..stream.batch import Shipment
@@ -22,6 +21,7 @@ from ..stream.observers import Event, Observer, Observers
 from ..stream.pipeline import NamedSink, Pipeline, Source
 from ..stream.session import Session
 from . import plugins
+from .alarms import Alarms
 from .endpoints import url_of
 from .summary import summary_lines
 
@@ -119,7 +119,7 @@ class Agent:
 
     async def _run(self, tasks: tuple[Callable[[], Awaitable[None]], ...]) -> None:
         session, config = self.session, self.session.config
-        viewers, metrics = Viewers(session), prometheus.Metrics(session)
+        viewers, metrics = Viewers(session), Metrics(session)
         sinks = [NamedSink("websocket", viewers.sink), NamedSink("prometheus", metrics.sink)]
         if not config.no_trace:
             sinks.append(NamedSink("trace", write_traces))
@@ -129,9 +129,11 @@ class Agent:
             sinks.append(NamedSink(name, isolated_sink(plugins.load("sink", name)), PLUGIN_SECONDS))
 
         async def scrape() -> tuple[str, bytes]:
-            return prometheus.CONTENT_TYPE, await metrics.render()
+            return CONTENT_TYPE, await metrics.render()
 
-        pipeline, server = Pipeline(session, sinks), Server(session, viewers, {"/metrics": scrape})
+        alarms = Alarms(session)
+        pipeline = Pipeline(session, sinks, alarms.raise_alarm)
+        server = Server(session, viewers, {"/metrics": scrape})
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, nursery.cancel_scope)
@@ -141,9 +143,10 @@ class Agent:
                 for task in tasks:
                     nursery.start_soon(task)
                 session.observers.tell("destination", kind="url", target=url_of(self._listeners[0]))
-                await self._stream(pipeline)
-                if self.save_at_end:
-                    await FlightRecorder(session).save(self.save_at_end)
+                async with alarms.saving():
+                    await self._stream(pipeline)
+                    if self.save_at_end:
+                        alarms.save(self.save_at_end)
                 _tell_counts(session)
                 self.has_drained = True
                 for line in summary_lines(session):

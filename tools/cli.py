@@ -17,7 +17,7 @@ from ..stream.observers import say
 from ..stream.request import Request, parse_request
 from ..stream.values import parse_number
 from .launcher import CommandError, run_job
-from .options import Option, agent_options
+from .options import Option, agent_options, options_named
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -91,6 +91,44 @@ def doctor(config: Config, build: bool, python: str) -> int:
     from .doctor import doctor
 
     return doctor(config, python, build)
+
+
+_paths = click.Path(path_type=Path, readable=False)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_top = click.option(
+    "--top", default=10, type=click.IntRange(1), metavar="N", help="Rows in each table. [10]"
+)
+
+
+@kinestream.command()
+@click.argument("paths", nargs=-1, required=True, type=_paths)
+@_top
+@_json
+@options_named("hang_seconds", "slow_step_factor")
+def report(config: Config, paths: tuple[Path, ...], top: int, as_json: bool) -> int:
+    """Say where the time went in trace files or folders."""
+    _single_threaded_numpy()
+    from .report.command import report
+
+    return report(config, paths, top, as_json)
+
+
+@kinestream.command()
+@click.argument("before", type=_paths)
+@click.argument("after", type=_paths)
+@click.option(
+    "--fail-over", metavar="PERCENT", help="Exit with 1 if step or GPU time grew by more than this."
+)
+@_top
+@_json
+def diff(before: Path, after: Path, fail_over: str | None, top: int, as_json: bool) -> int:
+    """Rank what changed per step, by kernel and op, from trace BEFORE to trace AFTER."""
+    percent = Option("fail_over", "", lambda text: parse_number(text.removesuffix("%")), "")
+    limit = None if fail_over is None else percent.read(fail_over, "--fail-over")
+    _single_threaded_numpy()
+    from .report.command import diff
+
+    return diff(before, after, limit, top, as_json)
 
 
 _url = click.argument("url", default=DEFAULT_URL, envvar="KINESTREAM_URL")

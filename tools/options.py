@@ -13,7 +13,14 @@ import click
 from ..stream.config import Config, is_loopback
 from ..stream.config_file import ConfigError, Entry, read_entries
 from ..stream.request import parse_request
-from ..stream.values import parse_address, parse_id, parse_kinds, parse_number, parse_switch
+from ..stream.values import (
+    parse_address,
+    parse_id,
+    parse_integer,
+    parse_kinds,
+    parse_number,
+    parse_switch,
+)
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -24,6 +31,12 @@ def _path(text: str) -> Path:
     if not text or "\0" in text:
         raise ValueError("is not a path")
     return Path(os.path.expanduser(text))
+
+
+def _factor(text: str) -> float:
+    if 0 < (factor := parse_number(text)) <= 1:
+        raise ValueError("is neither above 1 nor 0")
+    return factor
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,19 @@ OPTIONS = (
     Option("activities", "LIST", parse_kinds, "The kinds to collect, such as kernel,cpu_op. [all]"),
     Option("no_external_correlation", None, parse_switch, "Do not link GPU work to ops."),
     Option("record_shapes", None, parse_switch, "Record each op's input dims, strides and types."),
+    Option("hang_seconds", "S", parse_number, "Call it a hang after this long; 0 for never. [60]"),
+    Option(
+        "slow_step_factor",
+        "N",
+        _factor,
+        "Call a step slow at this many times the usual; 0 for never. [3]",
+    ),
+    Option(
+        "max_series",
+        "N",
+        lambda text: parse_integer(text, 1000, 10**6),
+        "Keep /metrics to about this many series. [10000]",
+    ),
     Option("sink", "NAME|module:callable", _names, "Also stream to this plug-in. Repeatable."),
     Option("source", "NAME|module:callable", _names, "Also stream from this plug-in. Repeatable."),
     Option(
@@ -98,10 +124,10 @@ def _from_file(entries: list[Entry]) -> dict[str, Any]:
     return values | {"request": request, "warnings": tuple(warnings)}
 
 
-def resolve(flags: dict[str, str]) -> Config:
+def resolve(flags: dict[str, str], options: Iterable[Option] = OPTIONS) -> Config:
     """Flags win, then the environment, then the configuration file."""
     values = {}
-    for option in OPTIONS:
+    for option in options:
         if option.name in flags:
             values[option.name] = option.read(flags[option.name], option.flag)
         elif text := os.environ.get(option.variable):
@@ -128,23 +154,37 @@ def resolve_keywords(keywords: dict[str, Any]) -> Config:
     return resolve({name: _as_text(value) for name, value in keywords.items() if value is not None})
 
 
-def agent_options(command: Callable[..., int]) -> Callable[..., int]:
-    """Give a command the agent's options, resolved into its `config` argument."""
+Command = Callable[..., int]
 
-    @functools.wraps(command)
-    def with_config(**arguments: Any) -> int:
-        flags = {option.name: arguments.pop(option.name) for option in OPTIONS}
-        given = {name: value for name, value in flags.items() if value not in (False, ())}
-        return command(config=resolve_keywords(given), **arguments)
 
-    decorated: Callable[..., int] = with_config
-    for option in reversed(OPTIONS):
-        declare = click.option(
-            option.flag,
-            metavar=option.metavar,
-            is_flag=option.metavar is None,
-            multiple=option.parse is _names,
-            help=option.help,
-        )
-        decorated = declare(decorated)
-    return decorated
+def options_named(*names: str) -> Callable[[Command], Command]:
+    """Give a command these options, resolved into its `config` argument."""
+    options = [option for option in OPTIONS if option.name in names]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_config(**arguments: Any) -> int:
+            flags = {option.name: arguments.pop(option.name) for option in options}
+            given = {
+                name: _as_text(value)
+                for name, value in flags.items()
+                if value not in (None, False, ())
+            }
+            return command(config=resolve(given, options), **arguments)
+
+        decorated: Command = with_config
+        for option in reversed(options):
+            declare = click.option(
+                option.flag,
+                metavar=option.metavar,
+                is_flag=option.metavar is None,
+                multiple=option.parse is _names,
+                help=option.help,
+            )
+            decorated = declare(decorated)
+        return decorated
+
+    return decorate
+
+
+agent_options = options_named(*(option.name for option in OPTIONS))

@@ -1,13 +1,11 @@
 """`kinestream replay`, and the simulated demo, which is a replay too."""
 
 import contextlib
-import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
 
 import trio
-from tqdm import tqdm
 
 from ..sources import simulator
 from ..sources.replay.loader import Loader, find_files
@@ -17,30 +15,15 @@ from ..stream.config import Config
 from ..stream.session import Session
 from .agent import Agent, open_session
 from .endpoints import announcement, prepare
-
-_PROGRESS_AFTER_SECONDS = 2
+from .reading import open_recordings
 
 
 def replay(config: Config, paths: Sequence[Path], speed: float, loop: bool) -> int:
     files = find_files(paths)
     with prepare(config) as port, open_session(config, live=False) as session:
-        # In a log, a bar that redraws ten times a second is only noise.
-        interval_s = 0.2 if os.isatty(2) else 10
-        size = sum(path.stat().st_size for path in files)
-        bar = tqdm(
-            desc="kinestream: reading",
-            total=size,
-            unit="B",
-            unit_scale=True,
-            delay=_PROGRESS_AFTER_SECONDS,
-            mininterval=interval_s,
-        )
-        loader = Loader(lambda text: session.observers.log(text, "warning"), bar.update)
-        with contextlib.closing(loader.spool):
-            with bar:
-                recordings = loader.load(files)
+        with open_recordings(files, lambda text: session.observers.log(text, "warning")) as found:
             session.observers.log(announcement(port, config))
-            agent = Agent(session, port, Player(recordings, speed, loop).run)
+            agent = Agent(session, port, Player(found, speed, loop).run)
             agent.run()
     return _status(agent)
 
@@ -48,9 +31,9 @@ def replay(config: Config, paths: Sequence[Path], speed: float, loop: bool) -> i
 def simulate(config: Config, seconds: float) -> int:
     with prepare(config) as port, open_session(config, live=True) as session:
         loader = Loader(session.observers.log, lambda _: None)
-        player = Player(
-            [loader.record(simulator.simulated_events(), simulator.HEADER)], 1.0, loop=True
-        )
+        recording = loader.record(simulator.simulated_events(), simulator.HEADER)
+        recording.process.derives_steps, recording.process.lacks_steps = True, False
+        player = Player([recording], 1.0, loop=True)
 
         async def source(send: trio.MemorySendChannel[Shipment], session: Session) -> None:
             with trio.move_on_after(seconds):

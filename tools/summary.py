@@ -3,14 +3,9 @@
 from collections.abc import Iterator
 
 from ..stream.session import Session
-from ..stream.text import kernel_label, short_label
+from ..stream.text import duration_text, kernel_label, short_label
 
 TOP_KERNELS = 5
-
-
-def _duration(ns: int) -> str:
-    size, unit = next((u for u in ((1e9, "s"), (1e6, "ms")) if ns >= u[0]), (1e3, "us"))
-    return f"{ns / size:,.1f} {unit}"
 
 
 def summary_lines(session: Session) -> Iterator[str]:
@@ -25,7 +20,7 @@ def summary_lines(session: Session) -> Iterator[str]:
     if top := totals.top_kernels(TOP_KERNELS):
         yield "top kernels, with the ops that launched them:"
     for one in top:
-        time = f"{_duration(one.total_ns):>10} {one.total_ns / max(totals.kernel_ns, 1):>4.0%}"
+        time = f"{duration_text(one.total_ns):>10} {one.total_ns / max(totals.kernel_ns, 1):>4.0%}"
         op = short_label(one.op) or "no op"
         yield f"{time} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
     dropped = session.ledger.counts()

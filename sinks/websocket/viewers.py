@@ -211,10 +211,6 @@ class Viewers:
 
     def _status(self, message_type: str) -> bytes:
         session = self._session
-        dropped = [
-            {"stage": stage, "reason": reason, "count": count}
-            for (stage, reason), count in session.ledger.counts().items()
-        ]
         return pack(
             {
                 "type": message_type,
@@ -223,7 +219,7 @@ class Viewers:
                 "linked": session.totals.linked,
                 "simulated": session.simulated,
                 "paused": session.control.paused,
-                "dropped": dropped,
+                "dropped": session.ledger.listed(),
             }
         )
 

@@ -106,6 +106,7 @@ class EventReader:
 
     def __init__(self, spool: Spool) -> None:
         self.seen = 0
+        self.has_steps = False
         self.skipped: Counter[str] = Counter()
         self.pid_names: dict[int, str] = {}
         self.thread_names: dict[tuple[int, int], str] = {}
@@ -206,6 +207,7 @@ class EventReader:
         elif kind := _KINDS.get(category, Kind.OTHER):
             category = kind.label
 
+        self.has_steps = self.has_steps or name.startswith("ProfilerStep#")
         span_id = correlation = sequence = None
         device, op, annotation, is_backward = -1, "", "", False
         if kind not in POINTS:

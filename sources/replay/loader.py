@@ -8,7 +8,7 @@ from typing import Any
 
 from ...stream.errors import KinestreamError, describe
 from ...stream.losses import Loss
-from ...stream.process import Process
+from ...stream.process import REPLAY_HOST, Process
 from ...stream.rows import LATEST_NS
 from ...stream.text import valid_unicode
 from .events import INDEXED, EventReader, checked_metadata
@@ -136,7 +136,7 @@ class Loader:
         rank = str(distributed.get("rank"))
         return Process(
             pid,
-            host=valid_unicode(_member(header, "host_name", str) or "replay")[:256],
+            host=valid_unicode(_member(header, "host_name", str) or REPLAY_HOST)[:256],
             name=reader.pid_names.get(pid, ""),
             rank=int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else 0,
             world_size=_member(distributed, "world_size", int),

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import trio
 
-from ...stream.batch import Shipment
+from ...stream.batch import FOREVER, Shipment
 from ...stream.rows import Rows
 from ...stream.session import Session
 from .recording import Recording
@@ -99,6 +99,8 @@ class Player:
                 may_launch=recording.may_launch,
                 losses=recording.losses if is_first and len(rows) else (),
                 final=recording.shipped == len(recording.ends) and not self._loop,
+                settled_ns=min(recording.next_launch_ns, until_ns) + shift_ns,
+                has_more_work=self._loop or recording.next_launch_ns != FOREVER,
             )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...stream.batch import FOREVER
 from ...stream.intervals import innermost_on_lane
 from ...stream.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ...stream.losses import Loss
@@ -46,7 +47,7 @@ class Recording:
         )
         self._index = dict(zip(INDEXED, index.T, strict=True))
         kinds, starts = self._index["kind"], self._index["start_ns"]
-        self._link_calls(parts[0].written_by_us)
+        launched_ns = self._link_calls(parts[0].written_by_us)
         self._by_end = self._index["end_ns"].argsort(kind="stable")
         self.ends = self._index["end_ns"][self._by_end]
         spans = kind_table(SPANS)[kinds].nonzero()[0]
@@ -56,10 +57,23 @@ class Recording:
         self.id_span = int(max(self._index["id"].max(), self._index["correlation"].max())) + 1
         self.process.derives_spans = not (kinds == Kind.GPU_USER_ANNOTATION).any()
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
+        self.process.lacks_steps = not any(part.reader.has_steps for part in parts)
+        # For each place in the order of shipping, the earliest launch of the work from there on.
+        self._launches_left = np.minimum.accumulate(launched_ns[self._by_end][::-1])[::-1]
         self.rewind()
 
-    def _link_calls(self, trust_ids: bool) -> None:
-        """Leave on each call the op id that a live run's correlation record would have given."""
+    @property
+    def next_launch_ns(self) -> int:
+        """The earliest launch of any GPU work that has not been shipped, or FOREVER."""
+        return int(self._launches_left[self.shipped]) if self.shipped < len(self.ends) else FOREVER
+
+    def _link_calls(self, trust_ids: bool) -> Array:
+        """Leave on each call the op id that a live run's correlation record would have given.
+
+        Returns the time of launch for GPU work, and FOREVER for the rest.
+        """
+        starts = self._index["start_ns"]
+        launched_ns: Array = starts.copy()
         kinds, ids, correlations = (self._index[name] for name in ("kind", "id", "correlation"))
         calls = kind_table(CALLS)[kinds].nonzero()[0]
         launched = kind_table(GPU_WORK | {Kind.CUDA_SYNC})[kinds].nonzero()[0]
@@ -78,6 +92,10 @@ class Recording:
             self._orphans[launched] = ~has_call
             # The correlator finds these. Work keeps an op id only if its launch cannot tell it.
             ids[launched[has_call & (ids[found] == ids[launched])]] = 0
+            own = launched[has_call]
+            launched_ns[own] = np.minimum(starts[own], starts[found[has_call]])
+        launched_ns[~kind_table(GPU_WORK)[kinds]] = FOREVER
+        return launched_ns
 
     def _link_by_time(self, calls: Array) -> None:
         ids, tids, starts, ends = (

@@ -1,0 +1,42 @@
+"""Prometheus's text format for the many series whose labels are rendered already.
+
+prometheus-client escapes and sorts the labels of every sample in every scrape, which at the cap
+takes over 100 ms with the GIL held. It renders the few metrics of the agent itself.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from ...stream.analysis.tally import COUNT, NS
+from ...stream.rows import Array
+
+PREFIX = "kinestream_"
+
+
+def escape(value: str) -> str:
+    return value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+
+
+def label_text(**labels: object) -> str:
+    return ",".join(f'{name}="{escape(str(value))}"' for name, value in labels.items())
+
+
+def _heading(name: str, help_text: str, metric_type: str) -> str:
+    return f"# HELP {PREFIX}{name} {help_text}\n# TYPE {PREFIX}{name} {metric_type}\n"
+
+
+def samples(name: str, help_text: str, values: Iterable[tuple[str, float]]) -> Iterator[str]:
+    """A counter if the name ends as one's does, and otherwise a gauge."""
+    yield _heading(name, help_text, "counter" if name.endswith("_total") else "gauge")
+    yield "".join([f"{PREFIX}{name}{{{labels}}} {value}\n" for labels, value in values])
+
+
+def histograms(
+    name: str, help_text: str, bounds_ns: Array, labels: list[str], values: Array
+) -> Iterator[str]:
+    yield _heading(name, help_text, "histogram")
+    bounds = [*(str(bound / 1e9) for bound in bounds_ns.tolist()), "+Inf"]
+    buckets, name = values[:, NS + 1 :].cumsum(axis=1).tolist(), PREFIX + name
+    for own, row, counts in zip(labels, values.tolist(), buckets, strict=True):
+        for bound, count in zip(bounds, counts, strict=True):
+            yield f'{name}_bucket{{{own},le="{bound}"}} {count}\n'
+        yield f"{name}_count{{{own}}} {row[COUNT]}\n{name}_sum{{{own}}} {row[NS] / 1e9}\n"

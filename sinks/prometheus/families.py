@@ -1,0 +1,129 @@
+"""The metrics that are exported for each process and device, and the tables they come from."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...stream.analysis.idle import CAUSES
+from ...stream.analysis.naming import CLASSES
+from ...stream.analysis.tally import BUCKETS_NS, BYTES, COUNT, NS
+from ...stream.memo import Memo
+from ...stream.text import kernel_label, short_label
+
+NONE = "none"
+
+
+class Column(NamedTuple):
+    """One metric, from one column of a table, or from all of them if it is a histogram."""
+
+    name: str
+    help: str
+    at: int | None = NS
+
+
+class Family(NamedTuple):
+    table: str
+    label: str | None  # for the table's names
+    columns: tuple[Column, ...]
+    # Of the series that are left after the fixed ones, if there can be any number of names.
+    share: float = 0.0
+    spell: Callable[[str], str] = str
+    at_zero: tuple[str, ...] = ()  # from the start, so that `increase` sees the first
+
+    @property
+    def series(self) -> int:
+        return sum(len(BUCKETS_NS) + 3 if one.at is None else 1 for one in self.columns)
+
+
+def _span_label(name: str) -> str:
+    return short_label(name) if name else NONE
+
+
+def _one(name: str, help_text: str, at: int | None = NS) -> tuple[Column]:
+    return (Column(name, help_text, at),)
+
+
+_kernel_labels = Memo(kernel_label, limit=1 << 14)
+FAMILIES = (
+    Family(
+        "kernels",
+        "kernel",
+        _one("kernel_duration_seconds", "Kernel durations.", None),
+        0.78,
+        _kernel_labels.__getitem__,
+    ),
+    Family(
+        "ops",
+        "op",
+        _one("op_gpu_seconds_total", "GPU time by the op that launched it."),
+        0.12,
+        _span_label,
+    ),
+    Family(
+        "annotations",
+        "annotation",
+        _one("annotation_gpu_seconds_total", "GPU time by the annotation around its launch."),
+        0.05,
+        _span_label,
+    ),
+    Family(
+        "idle_spans",
+        "span",
+        _one("span_gpu_idle_seconds_total", "Idle time by the op or annotation that was running."),
+        0.05,
+        _span_label,
+    ),
+    Family(
+        "idle_causes",
+        "cause",
+        _one("gpu_idle_seconds_total", "Time with no work, by what the launching thread did."),
+        at_zero=tuple(CAUSES),
+    ),
+    Family(
+        "classes",
+        "class",
+        _one("kernel_class_seconds_total", "Kernel time by class."),
+        at_zero=CLASSES,
+    ),
+    Family("delays", None, _one("launch_delay_seconds", "From launch to start.", None)),
+    Family(
+        "copies",
+        "direction",
+        (
+            Column("copy_bytes_total", "Bytes copied.", BYTES),
+            Column("copy_seconds_total", "Time in copies."),
+        ),
+    ),
+    Family(
+        "collectives",
+        "collective",
+        (
+            Column("collectives_total", "Communication kernels.", COUNT),
+            Column("collective_seconds_total", "Time in communication kernels."),
+            Column("collective_bytes_total", "The larger of their input and output.", BYTES),
+        ),
+    ),
+)
+
+# By part of the time split. Idle time is above, by cause.
+SPLIT = {
+    "busy": Column("gpu_busy_seconds_total", "Time with work on any stream."),
+    "compute": Column("gpu_compute_seconds_total", "Time with a kernel that computes."),
+    "communication": Column("gpu_communication_seconds_total", "Time with one that communicates."),
+    "exposed_communication": Column(
+        "gpu_exposed_communication_seconds_total", "Communication that no compute hid."
+    ),
+    "copy": Column("gpu_copy_seconds_total", "Time with a copy or a fill."),
+}
+# By NVML counter: the gauge, its help and its scale.
+READINGS = {
+    "GPU utilisation/compute %": ("gpu_utilization_ratio", "Time with a kernel, by NVML.", 0.01),
+    "GPU utilisation/memory %": ("gpu_memory_utilization_ratio", "Time in memory access.", 0.01),
+    "GPU memory/used bytes": ("gpu_memory_used_bytes", "Device memory in use.", 1),
+    "GPU memory/total bytes": ("gpu_memory_size_bytes", "Device memory in all.", 1),
+    "GPU power/watts": ("gpu_power_watts", "Power draw.", 1),
+    "GPU temperature/celsius": ("gpu_temperature_celsius", "Temperature.", 1),
+}
+THROTTLING = "GPU throttling/"
+STEP_BUCKETS_NS = np.array([0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100]) * 1e9

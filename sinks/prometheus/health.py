@@ -1,0 +1,103 @@
+"""The metrics of the agent itself, and of its jobs as wholes."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ...stream.kinds import Kind
+from ...stream.session import Session
+from .exposition import PREFIX
+
+Values = Iterable[tuple[Sequence[object], float]]
+
+
+def _family(name: str, help_text: str, labels: Sequence[str], values: Values) -> Metric:
+    sort = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = sort(PREFIX + name, help_text, labels=labels)
+    for own, value in values:
+        family.add_metric(list(map(str, own)), value)
+    return family
+
+
+class Health(Collector):
+    """A snapshot, which any thread can render."""
+
+    def __init__(self, session: Session, counts: Counter[str], most_ranks: int) -> None:
+        self._families = [*_agent(session, counts), *_jobs(session, most_ranks)]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._families
+        yield from ProcessCollector(namespace="kinestream", registry=None).collect()
+
+
+def _agent(session: Session, counts: Counter[str]) -> Iterator[Metric]:
+    kinds = (([kind.label], counts[kind.label]) for kind in Kind)
+    yield _family("activities_total", "Activities by kind.", ["kind"], kinds)
+    # At zero from the start, so that `increase` sees the first drop.
+    dropped = {(outlet.stage, "queue_full"): 0 for outlet in session.outlets}
+    dropped |= {("collector", "backlog_full"): 0, ("cupti", "no_buffer_space"): 0}
+    dropped |= session.ledger.counts()
+    yield _family(
+        "dropped_total", "Activities not delivered.", ["stage", "reason"], dropped.items()
+    )
+    work = counts["linked"] + counts["unlinked"]
+    for name, help_text, value in (
+        ("gpu_activities_total", "Kernels, copies and fills.", work),
+        ("unlinked_gpu_activities_total", "Those of them with no op.", counts["unlinked"]),
+        ("lag_seconds", "How far the agent is behind its most delayed process.", session.lag_s),
+        ("processes", "Processes that are connected.", len(session.processes)),
+        ("paused", "1 while collection is paused.", session.control.paused),
+    ):
+        yield _family(name, help_text, [], [([], value)])
+    for name, help_text, field in (
+        ("queued_activities", "Activities that wait for a sink.", "queued"),
+        ("produced_activities_total", "Activities offered to a sink.", "produced"),
+        ("delivered_activities_total", "Activities that a sink has taken.", "delivered"),
+    ):
+        own = (([outlet.stage], getattr(outlet, field)) for outlet in session.outlets)
+        yield _family(name, help_text, ["stage"], own)
+    info = session.ids() | {"simulated": str(session.simulated).lower()}
+    yield _family("session_info", "The session's identity.", list(info), [(list(info.values()), 1)])
+
+
+def _jobs(session: Session, most_ranks: int) -> Iterator[Metric]:
+    jobs = {key or session.group_trace_id: job for key, job in session.answers.jobs.items()}
+    waits = (
+        ((key, rank), one.waited_ns / 1e9)
+        for key, job in reversed(jobs.items())
+        for rank, one in job.ranks.items()
+    )
+    yield _family(
+        "collective_wait_seconds_total",
+        "Time in collectives beyond that of the last rank to arrive.",
+        ["group", "rank"],
+        itertools.islice(waits, most_ranks),
+    )
+    yield _family(
+        "matched_collectives_total",
+        "Collectives found on all their ranks.",
+        ["group", "matching"],
+        (
+            ((key, matching), count)
+            for key, job in jobs.items()
+            for matching, count in (
+                ("sequence", job.matched - job.inferred),
+                ("inferred", job.inferred),
+            )
+        ),
+    )
+    yield _family(
+        "straggler_wait_ratio",
+        "The share of time that the others wait for this rank; only while it is a straggler.",
+        ["group", "rank", "matching"],
+        (
+            ((key, one.rank, "inferred" if one.inferred else "sequence"), one.share)
+            for key, job in jobs.items()
+            for one in job.stragglers
+            if job.living or not session.is_streaming
+        ),
+    )

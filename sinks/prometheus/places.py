@@ -1,0 +1,119 @@
+"""The metrics of one profiled process that are not tables of names."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...stream.analysis.digest import Digest
+from ...stream.analysis.split import PARTS
+from ...stream.analysis.tally import HISTOGRAM_WIDTH, OTHER
+from ...stream.process import Process
+from .exposition import histograms, label_text, samples
+from .families import READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
+
+ELSEWHERE = label_text(rank=OTHER, process=OTHER)
+
+
+def labels_of(process: Process) -> str:
+    # On a hub, pids repeat from host to host.
+    name = f"{process.host}:{process.pid}" if process.is_remote else process.pid
+    return label_text(rank=process.rank, process=name)
+
+
+class Place:
+    """All that is exported under one `rank` and `process`."""
+
+    def __init__(self, labels: str) -> None:
+        self.labels = labels
+        self.living: dict[Process, float] = {}  # each with the seconds for which it has hung
+        self.ended_at = 0.0
+        self.devices: dict[int, str] = {}
+        self.split: dict[str, Counter[str]] = {}
+        self.readings: dict[tuple[str, str], float] = {}
+        self.steps = np.zeros(HISTOGRAM_WIDTH, np.int64)
+        self.step_parts: Counter[str] = Counter()
+        self.last_step_s = 0.0
+        self.incidents: Counter[str] = Counter()
+
+    def add(self, process: Process, digest: Digest) -> None:
+        hang = digest.hang
+        self.living[process] = (hang.end_ns - hang.start_ns) / 1e9 if hang else 0.0
+        self.incidents.update(incident.type for incident in digest.incidents)
+        if digest.steps:
+            durations = np.array([step.end_ns - step.start_ns for step in digest.steps])
+            buckets = np.bincount(STEP_BUCKETS_NS.searchsorted(durations), minlength=10)
+            self.steps += np.append([len(durations), durations.sum()], buckets)
+            self.last_step_s = int(durations[-1]) / 1e9
+            for step in digest.steps:
+                self.step_parts.update(step.split)
+        if self.labels != ELSEWHERE:  # readings do not add up
+            for (name, device), value in digest.readings.items():
+                if device in self.devices and len(self.readings) < 16 * len(self.devices):
+                    self.readings[name, self.devices[device]] = value
+
+
+def render_places(places: list[Place]) -> Iterator[str]:
+    for part, column in SPLIT.items():
+        own = ((labels, ns[part] / 1e9) for one in places for labels, ns in one.split.items())
+        yield from samples(column.name, column.help, own)
+    readings = [
+        (*key, value) for one in places if one.living for key, value in one.readings.items()
+    ]
+    for counter, (name, help_text, scale) in READINGS.items():
+        own = ((labels, value * scale) for key, labels, value in readings if key == counter)
+        yield from samples(name, help_text, own)
+    yield from samples(
+        "gpu_throttled",
+        "1 while the clocks are held down for this reason.",
+        (
+            (f"{label_text(reason=key.removeprefix(THROTTLING))},{labels}", value)
+            for key, labels, value in readings
+            if key.startswith(THROTTLING)
+        ),
+    )
+    yield from _steps([one for one in places if one.steps[0]])
+    for name, help_text, incident in (
+        ("slow_steps_total", "Steps far slower than their neighbours.", "slow_step"),
+        ("hangs_total", "Hangs.", "hang"),
+    ):
+        yield from samples(
+            name, help_text, ((one.labels, one.incidents[incident]) for one in places)
+        )
+    yield from samples(
+        "hang_seconds",
+        "For how long the process has hung; 0 while it does not.",
+        ((one.labels, max(one.living.values(), default=0)) for one in places),
+    )
+    lags = {
+        one.labels: [process.gpu_lag_ns for process in one.living if process.gpu_status == "on"]
+        for one in places
+    }
+    yield from samples(
+        "gpu_lag_seconds",
+        "Age of the oldest buffer that CUPTI holds.",
+        ((labels, max(own) / 1e9) for labels, own in lags.items() if own),
+    )
+
+
+def _steps(places: list[Place]) -> Iterator[str]:
+    values = np.array([one.steps for one in places], np.int64).reshape(-1, HISTOGRAM_WIDTH)
+    labels = [one.labels for one in places]
+    yield from histograms(
+        "step_duration_seconds", "Step durations.", STEP_BUCKETS_NS, labels, values
+    )
+    yield from samples(
+        "last_step_seconds",
+        "The duration of the latest step.",
+        ((one.labels, one.last_step_s) for one in places),
+    )
+    yield from samples(
+        "step_gpu_seconds_total",
+        "The time split of finished steps, over all devices.",
+        (
+            (f'part="{part}",{one.labels}', one.step_parts[part] / 1e9)
+            for one in places
+            for part in PARTS
+            if one.step_parts
+        ),
+    )

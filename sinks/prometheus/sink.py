@@ -1,0 +1,158 @@
+"""Adds up the digests, and renders them off the loop."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import trio
+from prometheus_client import generate_latest
+
+from ...stream.analysis.digest import CPU, Digest
+from ...stream.analysis.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
+from ...stream.batch import Batch
+from ...stream.fanout import Outlet
+from ...stream.process import Process
+from ...stream.rows import Array
+from ...stream.session import Session
+from .exposition import histograms, samples
+from .families import FAMILIES, Family
+from .health import Health
+from .places import ELSEWHERE, Place, labels_of, render_places
+from .table import Table
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
+# About how many series each takes, whatever names it has.
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 80, 24, 76
+_PLACES_SHARE = 0.65  # of the cap, at most
+
+
+class Metrics:
+    def __init__(self, session: Session, now: Callable[[], float] = time.monotonic) -> None:
+        self._session = session
+        self._now = now
+        self._counts: Counter[str] = Counter()
+        self._tables = {family.table: Table(family) for family in FAMILIES}
+        self._places: dict[str, Place] = {}
+        self._place_of: dict[Process, Place] = {}
+        self._fixed_series = 0
+        self._rendering = trio.CapacityLimiter(1)
+        self._reserve(_AGENT_SERIES)
+
+    async def sink(self, batches: Outlet, _session: Session) -> None:
+        async for batch in batches:
+            self.add(batch)
+
+    def add(self, batch: Batch) -> None:
+        process = batch.process
+        if digest := batch.digest:
+            for table in ("activities", "links"):
+                if (table, CPU) in digest.tables:
+                    self._counts.update(digest.tables[table, CPU].column(COUNT))
+            # Launchers and DataLoader workers come and go, and have little to show.
+            if process in self._place_of or not process.helper or _has_news(digest):
+                self._add(self._place(process), process, digest)
+        if batch.final and (place := self._place_of.pop(process, None)):
+            del place.living[process]
+            place.ended_at = self._now()
+
+    def _add(self, place: Place, process: Process, digest: Digest) -> None:
+        for (table, device), tally in digest.tables.items():
+            if device == CPU:
+                continue
+            labels = place.devices.get(device) or self._device(place, device)
+            if table == "split":
+                place.split.setdefault(labels, Counter()).update(tally.column())
+            elif table == "idle":
+                self._add_idle(labels, tally)
+            elif table in self._tables:
+                self._tables[table].add(labels, tally)
+        place.add(process, digest)
+
+    def _add_idle(self, labels: str, idle: Tally) -> None:
+        parts = [key.partition(":") for key in idle.names]
+        causes = Tally([cause for cause, _, _ in parts], idle.values)
+        self._tables["idle_causes"].add(labels, causes)
+        named = [at for at, (cause, _, _) in enumerate(parts) if cause in ("op", "annotation")]
+        if named:
+            names = [parts[at][2] or OTHER for at in named]
+            self._tables["idle_spans"].add(labels, Tally(names, idle.values[named]))
+
+    def _place(self, process: Process) -> Place:
+        if process not in self._place_of:
+            labels = labels_of(process)
+            if labels not in self._places and not self._has_room(_PROCESS_SERIES + _DEVICE_SERIES):
+                labels = ELSEWHERE
+            if labels not in self._places:
+                self._places[labels] = Place(labels)
+                self._reserve(_PROCESS_SERIES)
+            self._place_of[process] = self._places[labels]
+            self._places[labels].living[process] = 0.0
+        return self._place_of[process]
+
+    def _device(self, place: Place, device: int) -> str:
+        has_own = place.labels != ELSEWHERE and (
+            not place.devices or self._has_room(_DEVICE_SERIES)
+        )
+        key = device if has_own else CPU
+        if key not in place.devices:
+            place.devices[key] = f'device="{device if has_own else OTHER}",{place.labels}'
+            self._reserve(_DEVICE_SERIES)
+        return place.devices[key]
+
+    def _has_room(self, series: int) -> bool:
+        """Makes room, if ended processes hold some."""
+        ended = [one for one in self._places.values() if not one.living]
+        ended.sort(key=lambda one: -one.ended_at)
+        while self._fixed_series + series > _PLACES_SHARE * self._session.config.max_series:
+            if not ended or not self._session.live:
+                return False
+            self._remove(ended.pop())
+        return True
+
+    def _reserve(self, series: int) -> None:
+        self._fixed_series += series
+        left = max(self._session.config.max_series - self._fixed_series, 0)
+        for table in self._tables.values():
+            table.set_cap(int(left * table.family.share) // table.family.series)
+
+    def _remove(self, place: Place) -> None:
+        del self._places[place.labels]
+        for labels in place.devices.values():
+            for table in self._tables.values():
+                table.remove(labels)
+        self._reserve(-_PROCESS_SERIES - _DEVICE_SERIES * len(place.devices))
+
+    def snapshot(self) -> Callable[[], bytes]:
+        """Returns a function that renders today's values, on any thread."""
+        session = self._session
+        if session.live and session.is_streaming:
+            for place in list(self._places.values()):
+                if not place.living and self._now() > place.ended_at + EXPIRY_SECONDS:
+                    self._remove(place)
+        tables = [(table.family, *table.snapshot()) for table in self._tables.values()]
+        places = list(render_places(list(self._places.values())))
+        health = Health(session, self._counts, session.config.max_series // 20)
+
+        def render() -> bytes:
+            lines = [line for table in tables for line in _render(*table)]
+            return "".join([*lines, *places]).encode(errors="replace") + generate_latest(health)
+
+        return render
+
+    async def render(self) -> bytes:
+        async with self._rendering:
+            return await trio.to_thread.run_sync(self.snapshot())
+
+
+def _has_news(digest: Digest) -> bool:
+    return bool(digest.incidents) or any(device != CPU for _, device in digest.tables)
+
+
+def _render(family: Family, labels: list[str], values: Array) -> Iterator[str]:
+    for name, help_text, at in family.columns:
+        if at is None:
+            yield from histograms(name, help_text, BUCKETS_NS, labels, values)
+        else:
+            column = values[:, at] / 1e9 if at == NS else values[:, at]
+            yield from samples(name, help_text, zip(labels, column.tolist(), strict=True))

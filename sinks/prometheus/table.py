@@ -1,0 +1,126 @@
+"""The counters of one family, with a bounded number of names."""
+
+import heapq
+
+import numpy as np
+
+from ...stream.analysis.tally import HISTOGRAM_WIDTH, NS, OTHER, Tally
+from ...stream.rows import Array
+from .exposition import escape
+from .families import Family
+
+MAX_CANDIDATES = 4096
+_PROMOTIONS = 16  # in one digest
+_UNUSED = np.iinfo(np.int64).max
+
+
+class Table:
+    """Names past the cap are counted under `other`.
+
+    One that has gathered twice the time of the lightest series takes its place, and the counts of
+    that series move to `other`. So the sum over a place is exact, and no counter falls.
+    """
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self._slots: dict[str, dict[str, int]] = {}  # by the place's labels, then the name's
+        self._owners: list[tuple[str, str] | None] = []
+        self._texts: list[str] = []
+        self._free: list[int] = []
+        self._values = np.zeros((16, HISTOGRAM_WIDTH), np.int64)
+        self._is_named = np.zeros(16, np.bool_)
+        self._named = 0
+        self._cap = 0
+        self._candidates: dict[tuple[str, str], int] = {}
+
+    def set_cap(self, names: int) -> None:
+        self._cap = names
+        while self.family.share and self._named > names:
+            self._evict(self._lightest())
+
+    def add(self, place: str, tally: Tally) -> None:
+        if place not in self._slots:
+            self._slots[place] = {}
+            for name in self.family.at_zero:
+                self._open(place, name)
+        slots, labels = self._slots[place], list(map(self.family.spell, tally.names))
+        if not slots.keys() >= set(labels):
+            self._admit(place, labels, tally.values[:, NS].tolist())
+        at = [slots[label] if label in slots else slots[OTHER] for label in labels]
+        values = self._values[:, : tally.values.shape[1]]
+        if len(set(at)) == len(at):
+            values[at] += tally.values
+        else:
+            np.add.at(values, at, tally.values)
+
+    def _admit(self, place: str, labels: list[str], times_ns: list[int]) -> None:
+        slots, candidates = self._slots[place], self._candidates
+        new = {label: ns for label, ns in zip(labels, times_ns, strict=True) if label not in slots}
+        room = max(self._cap - self._named, 0) if self.family.share else 16 - len(slots)
+        fitting = list(new) if len(new) <= room else heapq.nlargest(room, new, new.__getitem__)
+        for label in fitting:
+            self._open(place, label)
+            del new[label]
+        if not new:
+            return
+        if OTHER not in slots:
+            self._open(place, OTHER)
+        new.pop(OTHER, None)
+        if not self.family.share or not self._named:
+            return
+        for label in new:
+            new[label] = candidates[place, label] = candidates.get((place, label), 0) + new[label]
+        for label in heapq.nlargest(_PROMOTIONS, new, new.__getitem__):
+            if new[label] <= 2 * self._values[lightest := self._lightest(), NS]:
+                break
+            self._evict(lightest)
+            # Or the next newcomer would take its place before it has been given its time.
+            self._is_named[self._open(place, label)] = False
+            del candidates[place, label]
+            if not self._is_named.any():
+                break
+        self._is_named[[slots[label] for label in new if label in slots]] = True
+        if len(candidates) > MAX_CANDIDATES:
+            heaviest = heapq.nlargest(MAX_CANDIDATES // 4, candidates, candidates.__getitem__)
+            self._candidates = {key: candidates[key] for key in heaviest}
+
+    def _lightest(self) -> int:
+        return int(np.where(self._is_named, self._values[:, NS], _UNUSED).argmin())
+
+    def _open(self, place: str, label: str) -> int:
+        if not self._free:
+            self._free.append(len(self._owners))
+            self._owners.append(None)
+            self._texts.append("")
+            if len(self._owners) > len(self._values):
+                self._values = np.concatenate([self._values, np.zeros_like(self._values)])
+                self._is_named = np.append(self._is_named, np.zeros_like(self._is_named))
+        slot = self._slots[place][label] = self._free.pop()
+        self._owners[slot] = place, label
+        name = self.family.label
+        self._texts[slot] = f'{name}="{escape(label)}",{place}' if name else place
+        self._is_named[slot] = label != OTHER
+        self._named += label != OTHER
+        return slot
+
+    def _close(self, slot: int) -> None:
+        self._named -= bool(self._is_named[slot])
+        self._values[slot], self._is_named[slot], self._owners[slot] = 0, False, None
+        self._free.append(slot)
+
+    def _evict(self, slot: int) -> None:
+        owner = self._owners[slot]
+        assert owner is not None
+        slots = self._slots[owner[0]]
+        other = slots[OTHER] if OTHER in slots else self._open(owner[0], OTHER)
+        self._values[other] += self._values[slot]
+        self._close(slots.pop(owner[1]))
+
+    def remove(self, place: str) -> None:
+        for slot in self._slots.pop(place, {}).values():
+            self._close(slot)
+
+    def snapshot(self) -> tuple[list[str], Array]:
+        """The label text and the values of each series."""
+        used = [slot for slots in self._slots.values() for slot in slots.values()]
+        return [self._texts[slot] for slot in used], self._values[used]

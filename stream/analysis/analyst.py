@@ -1,0 +1,134 @@
+"""Turns one process's batches into digests."""
+
+import numpy as np
+
+from ..batch import FOREVER, Batch, Shipment
+from ..config import Config
+from ..intervals import groups
+from ..losses import Loss
+from ..process import Process
+from ..rows import NO_ROWS, NO_TIME, Rows
+from ..steps import Steps
+from .calls import Calls
+from .digest import Digest, Tables
+from .hangs import HangWatch
+from .idle import Explanation
+from .settler import Settler, main_thread, steps_among
+from .split import PARTS, Split
+from .tables import readings_in, sort_out, with_roles
+from .tally import tally_of
+
+# Live batches are small, and most of the cost is per digest and not per activity.
+DIGEST_NS = 500_000_000
+DIGEST_ROWS = 1 << 16
+_CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
+
+
+class Analyst:
+    def __init__(self, process: Process, config: Config) -> None:
+        self._process = process
+        self._settler = Settler(process.pid, config.slow_step_factor)
+        self._hangs = HangWatch(process, round(config.hang_seconds * 1e9))
+        self._calls = Calls(process)
+        self._steps = Steps(process) if process.lacks_steps else None
+        self._parts: list[Rows] = []
+        self._rows = 0
+        self._losses: list[Loss] = []
+        self._open = NO_ROWS
+        self._latest: Shipment | None = None
+        self._settled_ns = self._digested_ns = self._due_ns = NO_TIME
+        self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
+        self._silent_ns = 0
+        self._is_blind = False
+
+    def feed(self, batch: Batch, shipment: Shipment, is_blind: bool = False) -> Digest | None:
+        """`is_blind` says that collection is paused, so that silence means nothing."""
+        before, self._latest, self._silent_ns = self._latest or shipment, shipment, 0
+        if self._digested_ns == NO_TIME:
+            self._digested_ns = int(batch["start_ns"].min(initial=batch.clock_ns))
+        is_complete = shipment.watermark_ns is not None
+        elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
+        self._hangs.see(batch, max(elapsed_ns, 0), is_complete)
+        if len(batch):
+            self._parts.append(batch.rows)
+            self._rows += len(batch)
+        self._losses += batch.losses
+        if is_complete:
+            self._open = batch.open_spans
+            self._settled_ns = (
+                batch.clock_ns if shipment.settled_ns is None else shipment.settled_ns
+            )
+        has_stepped = self._clock_has_stepped(before, shipment)
+        if batch.losses or shipment.after_blindness:
+            self._calls.lose_count()
+        if is_blind or has_stepped:
+            self._hangs.start_over()
+        self._is_blind |= is_blind or has_stepped
+        is_due = shipment.steady_ns >= self._due_ns or self._rows >= DIGEST_ROWS
+        # Partway through a backlog, the spans that enclose these have not come.
+        if batch.final or has_stepped or (is_due and is_complete) or self._rows >= 2 * DIGEST_ROWS:
+            return self._digest(batch.final)
+        return None
+
+    def tick(self, elapsed_ns: int) -> Digest | None:
+        """Call as real time passes, for a source that has gone quiet."""
+        was_silent, self._silent_ns = self._silent_ns > 0, self._silent_ns + elapsed_ns
+        if was_silent and (self._parts or self._process.has_heartbeat):
+            return self._digest(final=False)
+        return None
+
+    def _clock_has_stepped(self, before: Shipment, now: Shipment) -> bool:
+        if not self._process.has_heartbeat:
+            return False
+        lead_ns, most_ns = now.clock_ns - now.steady_ns, self._clock_lead_ns
+        # A backlog only ever makes the clock seem behind.
+        is_ahead = most_ns != NO_TIME and lead_ns > most_ns + _CLOCK_STEP_AHEAD_NS
+        is_back = now.clock_ns < before.clock_ns - _CLOCK_STEP_BACK_NS
+        self._clock_lead_ns = lead_ns if is_back else max(lead_ns, most_ns)
+        return is_ahead or is_back
+
+    def _digest(self, final: bool) -> Digest:
+        shipment, parts = self._latest, self._parts
+        assert shipment is not None
+        end_ns = max(shipment.clock_ns, self._settled_ns)
+        if final:
+            end_ns = max([end_ns, *(int(part["end_ns"].max()) for part in parts)])
+        found = sort_out(parts)
+        digest = Digest(min(self._digested_ns, end_ns), end_ns, found.tables, readings_in(parts))
+        open_spans = with_roles(self._open)[0]
+        settled_ns = end_ns if final else self._settled_ns
+
+        self._settler.add(found.work, found.spans, self._losses)
+        self._settler.add_steps(*steps_among(found.spans))
+        for part in parts if self._steps else ():
+            assert self._steps is not None
+            self._settler.add_steps(*steps_among(with_roles(self._steps.feed(part, False))[0]))
+        has_ended = final or self._is_blind or not shipment.has_more_work
+        self._settler.settle(digest, settled_ns, open_spans, has_ended)
+        if self._is_blind:
+            self._settler.start_over()
+        if (self._process.world_size or 0) > 1:
+            self._calls.add(found.communication, found.spans, parts)
+            self._calls.settle(digest, FOREVER if final else settled_ns, open_spans)
+        if not final:
+            self._hangs.note_training(found.spans)
+            digest.incidents += self._hangs.check(self._silent_ns * self._process.has_heartbeat)
+            digest.hang = self._hangs.current
+
+        self._parts, self._rows, self._losses, self._is_blind = [], 0, [], False
+        self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
+        return digest
+
+
+def tables_between(process: Process, parts: list[Rows], from_ns: int, to_ns: int) -> Tables:
+    """The answers for any stretch, from all the activities that overlap it, open ones too."""
+    found = sort_out(parts)
+    tables, work = found.tables, found.work
+    main_tid = main_thread(process.pid, work["launch_tid"])
+    for device, at in groups(work["device"]):
+        split = Split(work.take(at), from_ns, to_ns)
+        (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
+        tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
+        explanation = Explanation(split.gaps(main_tid), found.spans, main_tid)
+        tables["idle", device] = explanation.between(from_ns, to_ns)
+    return tables

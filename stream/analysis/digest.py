@@ -1,0 +1,116 @@
+"""What the analysis found in a stretch of one process's stream.
+
+Digests add up, so the metrics, the page, a hub and `report` all show sums of the same numbers.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from .tally import HISTOGRAM_WIDTH, Tally, merge
+
+CPU = -1  # in place of a device
+# Each table and its number of columns.
+WIDTHS = {
+    "activities": 2,  # by kind
+    "links": 2,  # GPU work, "linked" to an op or "unlinked"
+    "cpu_ops": 2,  # time on the CPU, that of the ops inside included
+    "kernels": HISTOGRAM_WIDTH,
+    "delays": HISTOGRAM_WIDTH,  # from launch to start, under the one name ""
+    "classes": 2,
+    "ops": 2,  # GPU time by op
+    "annotations": 2,
+    "copies": 3,  # by direction
+    "collectives": 3,
+    "split": 2,
+    "idle": 2,  # by "cause:name". With no GPU, what the main thread did all the time
+}
+Tables = dict[tuple[str, int], Tally]  # by table and device
+
+
+class Step(NamedTuple):
+    number: int
+    start_ns: int
+    end_ns: int
+    split: dict[str, int]  # summed over the process's devices; empty with none
+    is_slow: bool
+
+
+class Incident(NamedTuple):
+    type: str  # slow_step, hang, hang_ended or straggler
+    start_ns: int
+    end_ns: int
+    text: str
+    details: dict[str, Any]
+
+
+class Order(IntEnum):
+    """How far a collective's number can be trusted to be the same on every rank."""
+
+    GIVEN = 0  # PyTorch's own sequence number
+    COUNTED = 1
+    AFTER_DROP = 2
+    SEVERAL_GROUPS = 3
+
+
+class Call(NamedTuple):
+    """One rank's part in a collective."""
+
+    group: str  # empty if it is not known
+    size: int
+    number: int
+    name: str
+    start_ns: int
+    end_ns: int
+    order: int
+
+
+@dataclass
+class Digest:
+    start_ns: int
+    end_ns: int
+    tables: Tables = field(default_factory=dict)
+    readings: dict[tuple[str, int], float] = field(default_factory=dict)  # NVML's, by device
+    steps: list[Step] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    hang: Incident | None = None  # the one that is going on
+    calls: list[Call] = field(default_factory=list)
+    entered: dict[str, Call] = field(default_factory=dict)  # the latest begun, by group
+
+
+def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
+    found: dict[tuple[str, int], list[Tally]] = {}
+    for tables in parts:
+        for key, one in tables.items():
+            found.setdefault(key, []).append(one)
+    return {key: merge(tallies) for key, tallies in found.items()}
+
+
+def merge_digests(digests: list[Digest]) -> Digest:
+    """Of one process, oldest first."""
+    return Digest(
+        digests[0].start_ns,
+        digests[-1].end_ns,
+        merge_tables(one.tables for one in digests),
+        {key: value for one in digests for key, value in one.readings.items()},
+        [step for one in digests for step in one.steps],
+        [incident for one in digests for incident in one.incidents],
+        digests[-1].hang,
+        [call for one in digests for call in one.calls],
+        digests[-1].entered,
+    )
+
+
+def trimmed(tables: Tables, most: int) -> Tables:
+    """With at most about `most` names in a table, and the same totals."""
+    return {key: _trim(key[0], one, most) for key, one in tables.items()}
+
+
+def _trim(table: str, one: Tally, most: int) -> Tally:
+    if len(one.names) <= most or table in ("activities", "split", "classes"):
+        return one
+    if table != "idle":
+        return one.heaviest(most)
+    kept = set(one.heaviest(most).names)  # the others keep their cause
+    return one.renamed(lambda name: name if name in kept else name.partition(":")[0] + ":")

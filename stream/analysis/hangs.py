@@ -1,0 +1,180 @@
+"""Tells a process that is stuck from one that is idle."""
+
+import re
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from ..batch import Batch
+from ..intervals import groups
+from ..kinds import CALLS, GPU_WORK, SPANS, Kind
+from ..process import Process
+from ..rows import Rows
+from ..text import duration_text, short_label
+from .digest import Incident
+from .naming import Role, span_role
+
+MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
+_RECENT_ROWS = 1 << 17
+_SUSPICIOUS_LAG_NS = 10**9
+# Not calls: NCCL's watchdog keeps polling through any hang.
+_PROGRESS = SPANS | GPU_WORK
+_COMPILING = re.compile(r"dynamo_timed|compile_|\.compile|[Aa]utotun")
+_CAUSES = {Role.GLOO: "collective", Role.LOADING: "data_loading"}
+
+
+class HangWatch:
+    """Counts its own time, from heartbeats, so that a step of the wall clock is no hang."""
+
+    def __init__(self, process: Process, limit_ns: int) -> None:
+        self.current: Incident | None = None
+        self._process = process
+        self._limit_ns = limit_ns
+        self._now_ns = self._progress_ns = self._work_ns = 0
+        self._quiet_since: dict[int, int] = {}  # of each thread that has a span open
+        self._open = Rows()
+        self._clock_ns = 0
+        self._is_training = False
+        self._recent: deque[Batch] = deque()
+        self._recent_rows = 0
+        self._suspects: dict[str, Any] | None = None
+
+    def see(self, batch: Batch, elapsed_ns: int, is_complete: bool) -> None:
+        self._now_ns += elapsed_ns
+        self._clock_ns = batch.clock_ns
+        moved = batch["tid"][:0]
+        if len(batch):
+            moved = batch["tid"][batch.rows.is_kind(_PROGRESS)]
+            if len(moved):
+                self._progress_ns = self._now_ns
+            if batch.rows.is_kind(GPU_WORK).any():
+                self._work_ns = self._now_ns
+        if batch.losses:  # what was dropped may have been anyone's progress
+            self.start_over()
+        if is_complete:
+            self._open, known = batch.open_spans, self._quiet_since
+            tids = self._open["tid"].tolist() if len(self._open) else []
+            self._quiet_since = {tid: known.get(tid, self._now_ns) for tid in tids}
+        if len(moved):
+            for tid in self._quiet_since:
+                if moved[-1] == tid or (moved == tid).any():
+                    self._quiet_since[tid] = self._now_ns
+        self._remember(batch)
+
+    def start_over(self) -> None:
+        self._progress_ns = self._work_ns = self._now_ns
+        self._quiet_since = {}
+
+    def note_training(self, spans: Rows) -> None:
+        if not self._is_training and len(spans):
+            names = spans["name"][spans["kind"] == Kind.USER_ANNOTATION].tolist()
+            self._is_training = any(name.startswith("Optimizer.step#") for name in set(names))
+
+    def _remember(self, batch: Batch) -> None:
+        """Keep what happened since CUPTI's oldest buffer was begun, until that looks overdue."""
+        lag_ns = self._process.gpu_lag_ns
+        if lag_ns < min(_SUSPICIOUS_LAG_NS, self._limit_ns // 2):
+            self._suspects = None
+        elif self._suspects is None:
+            self._suspects = _suspects([*self._recent, batch], batch.clock_ns - lag_ns)
+        if len(batch) and self._suspects is None and self._process.gpu_status == "on":
+            self._recent.append(batch)
+            self._recent_rows += len(batch)
+        while self._recent and (
+            self._recent[0].clock_ns < batch.clock_ns - lag_ns or self._recent_rows > _RECENT_ROWS
+        ):
+            self._recent_rows -= len(self._recent.popleft())
+
+    def check(self, silent_ns: int = 0) -> list[Incident]:
+        """Update `current`, and return the news. `silent_ns` is the time with no heartbeat."""
+        before, found = self.current, self._diagnose(silent_ns) if self._limit_ns else None
+        self.current = self._describe(*found, silent_ns) if found else None
+        if self.current:
+            return [] if before else [self.current]
+        if before is None:
+            return []
+        end_ns = max(self._clock_ns, before.end_ns)
+        text = f"the hang is over, after {duration_text(end_ns - before.start_ns)}"
+        return [Incident("hang_ended", before.start_ns, end_ns, text, {})]
+
+    def _diagnose(self, silent_ns: int) -> tuple[str, int, str] | None:
+        """The cause, for how long, and the span's name."""
+        if silent_ns >= self._limit_ns:
+            return "silent", silent_ns, ""
+        # A stuck kernel hides its own record, and those of the calls around it.
+        stuck_ns = min(self._process.gpu_lag_ns, self._now_ns - self._work_ns)
+        if stuck_ns >= self._limit_ns:
+            return "gpu", stuck_ns, ""
+        quiet = {
+            tid: self._now_ns - since_ns
+            for tid, since_ns in self._quiet_since.items()
+            if self._now_ns - since_ns >= self._limit_ns
+        }
+        found = []
+        for tid, spans in self._stacks().items() if quiet else ():
+            names = spans["name"].tolist()
+            if tid not in quiet or any(map(_COMPILING.search, names)):
+                continue
+            quiet_ns = min(quiet[tid], self._clock_ns - int(spans["start_ns"][-1]))
+            roles = {span_role[name] for name in names}
+            cause = next((cause for role, cause in _CAUSES.items() if role in roles), None)
+            if cause is None and (spans["kind"] != Kind.USER_ANNOTATION).any():
+                cause = "op"
+            elif cause is None and self._is_training:
+                # A server waits for requests inside annotations all day. Training does not.
+                cause, quiet_ns = "annotation", min(quiet_ns, self._now_ns - self._progress_ns)
+            if cause and quiet_ns >= self._limit_ns:
+                found.append((cause, quiet_ns, names[-1]))
+        return max(found, key=lambda one: (one[0] != "annotation", one[1]), default=None)
+
+    def _stacks(self) -> dict[int, Rows]:
+        """Each thread's open spans, outermost first."""
+        spans = self._open.only("kind", "name", "start_ns", "tid")
+        spans = spans.take(spans["start_ns"].argsort(kind="stable"))
+        return {tid: spans.take(at) for tid, at in groups(spans["tid"])}
+
+    def _describe(self, cause: str, stuck_ns: int, name: str, silent_ns: int) -> Incident:
+        now_ns, process = self._clock_ns + silent_ns, self._process
+        threads: list[dict[str, Any]] = [
+            {
+                "tid": tid,
+                "name": process.thread_names.get((process.pid, tid), f"thread {tid}"),
+                "spans": [
+                    {"name": short_label(span), "open_ns": now_ns - int(start_ns)}
+                    for span, start_ns in zip(spans["name"], spans["start_ns"], strict=True)
+                ][-MAX_DEPTH:],
+            }
+            for tid, spans in list(self._stacks().items())[:MAX_THREADS]
+        ]
+        what = {
+            "silent": "the process has sent no heartbeat, so it is stopped or frozen",
+            "gpu": "GPU work has not finished",
+        }.get(cause, f"{short_label(name)} has not ended")
+        text = f"hung for {duration_text(stuck_ns)}: {what}"
+        suspects = (self._suspects if cause == "gpu" else None) or {"launch": None, "ops": []}
+        if launch := suspects["launch"]:
+            text += f"; it was launched by {launch['op'] or launch['call']}"
+        elif suspects["ops"]:
+            text += f"; its launch is hidden, among {', '.join(suspects['ops'])}"
+        for thread in threads[:4]:
+            text += f"; {thread['name']} is in {' > '.join(one['name'] for one in thread['spans'])}"
+        details = {"cause": cause, "threads": threads, **suspects}
+        return Incident("hang", now_ns - stuck_ns, now_ns, text, details)
+
+
+def _suspects(batches: list[Batch], since_ns: int) -> dict[str, Any]:
+    """The first launch since then whose work has not come, and the ops that ran."""
+    columns = "kind", "name", "start_ns", "end_ns", "correlation", "op", "annotation"
+    rows = Rows.concat(batch.rows.only(*columns) for batch in batches)
+    rows = rows.where(rows["end_ns"] >= since_ns)
+    rows = rows.take(rows["start_ns"].argsort(kind="stable"))
+    finished = rows["correlation"][rows.is_kind(GPU_WORK)]
+    calls = rows.where(rows.is_kind(CALLS) & ~np.isin(rows["correlation"], finished))
+    at = next((at for at, name in enumerate(calls["name"]) if "Launch" in name), None)
+    launch = None
+    if at is not None:
+        launch = {key: short_label(calls[key][at]) for key in ("op", "annotation")}
+        launch |= {"call": short_label(calls["name"][at])}
+    ops = dict.fromkeys(rows["name"][rows["kind"] == Kind.CPU_OP].tolist())
+    return {"launch": launch, "ops": [short_label(name) for name in list(ops)[:8]]}

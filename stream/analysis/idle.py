@@ -1,0 +1,130 @@
+"""Why a device was idle: what the thread that next gave it work was doing in the meantime."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..intervals import (
+    complement,
+    flatten_innermost,
+    flatten_outermost,
+    groups,
+    intersect,
+    union,
+)
+from ..kinds import Kind
+from ..losses import Loss
+from ..rows import Array, Rows
+from ..text import short_label
+from .naming import Role
+from .tally import Tally, merge, tally, tally_of
+
+CAUSES = {
+    "data_loading": "data loading",
+    "gc": "garbage collection",
+    "sync": "a sync",
+    "op": "op",
+    "collective": "a collective on the CPU",
+    "annotation": "annotation",
+    "python": "plain Python",
+    "launch": "launch latency",
+    "unknown": "unknown",
+}
+
+
+def in_words(key: str) -> str:
+    """For a name in an "idle" table."""
+    cause, _, name = key.partition(":")
+    words = CAUSES.get(cause, cause)
+    if cause in ("op", "annotation"):
+        return f"{words} {short_label(name)}" if name else f"other {words}s"
+    return words
+
+
+class _Pieces(NamedTuple):
+    cause: str
+    starts: Array
+    ends: Array
+    names: Array | None = None
+
+
+class Explanation:
+    """Gives each nanosecond of the gaps one cause.
+
+    `spans` have a `role`, and must hold all that overlap the gaps. Autograd's threads have nothing
+    open between ops, so time that its own thread does not explain goes to `main_tid`.
+    """
+
+    def __init__(self, gaps: Rows, spans: Rows, main_tid: int, losses: Sequence[Loss] = ()) -> None:
+        self._pieces: list[_Pieces] = []
+        if not len(gaps):
+            return
+        starts, ends, tids = gaps["start_ns"], gaps["end_ns"], gaps["tid"]
+        launched = gaps["launch_ns"].clip(starts, ends)
+        self._pieces.append(_Pieces("launch", launched, ends))
+        at = (launched > starts).nonzero()[0]
+        starts, ends, tids = starts.take(at), launched.take(at), tids.take(at)
+        if len(at) and len(spans):
+            spans = spans.where((spans["end_ns"] > starts[0]) & (spans["start_ns"] < ends[-1]))
+        for tid, at in groups(tids):
+            left = starts.take(at), ends.take(at)
+            for layer in _layers(spans, tid or main_tid, main_tid, losses):
+                left = self._carve(left, layer)
+                if not len(left[0]):
+                    break
+            self._pieces.append(_Pieces("python" if tid else "unknown", *left))
+
+    def _carve(self, gaps: tuple[Array, Array], layer: _Pieces) -> tuple[Array, Array]:
+        starts, ends, at = intersect(*gaps, layer.starts, layer.ends)
+        if not len(at):
+            return gaps
+        names = None if layer.names is None else layer.names.take(at)
+        self._pieces.append(_Pieces(layer.cause, starts, ends, names))
+        return intersect(*gaps, *complement(starts, ends))[:2]
+
+    def between(self, from_ns: int, to_ns: int) -> Tally:
+        unnamed: dict[str, int] = {}
+        named = []
+        for cause, starts, ends, names in self._pieces:
+            durations = np.maximum(np.minimum(ends, to_ns) - np.maximum(starts, from_ns), 0)
+            if not (total_ns := int(durations.sum())):
+                continue
+            if names is None:
+                unnamed[f"{cause}:"] = unnamed.get(f"{cause}:", 0) + total_ns
+            else:
+                found = tally(names[durations > 0], durations[durations > 0])
+                named.append(Tally([f"{cause}:{name}" for name in found.names], found.values))
+        return merge([tally_of(unnamed), *named])
+
+
+def _layers(spans: Rows, tid: int, main_tid: int, losses: Sequence[Loss]) -> Iterator[_Pieces]:
+    """Ordered, disjoint stretches of each cause. An earlier layer hides the later ones."""
+    if losses:
+        periods = np.array([(loss.start_ns, loss.end_ns) for loss in losses])
+        yield _Pieces("unknown", *union(periods[:, 0], periods[:, 1]))
+    if not len(spans):
+        return
+    starts, ends, kinds, roles = (spans[name] for name in ("start_ns", "end_ns", "kind", "role"))
+
+    def any_of(cause: str, mask: Array) -> Iterator[_Pieces]:
+        if mask.any():
+            yield _Pieces(cause, *union(starts[mask], ends[mask]))
+
+    def each_of(cause: str, mask: Array) -> Iterator[_Pieces]:
+        if len(at := mask.nonzero()[0]):
+            # The outermost op is the one that the user called; the innermost annotation says most.
+            flatten = flatten_outermost if cause == "op" else flatten_innermost
+            *stretches, own = flatten(starts.take(at), ends.take(at))
+            yield _Pieces(cause, stretches[0], stretches[1], spans["name"].take(at.take(own)))
+
+    yield from any_of("gc", kinds == Kind.PYTHON_GC)  # on any thread, since it holds the GIL
+    threads = [spans["tid"] == one for one in dict.fromkeys((tid, main_tid))]
+    is_annotation, is_step = kinds == Kind.USER_ANNOTATION, roles == Role.STEP
+    for own in threads:
+        yield from any_of("data_loading", own & (roles == Role.LOADING))
+        yield from any_of("sync", own & (roles == Role.SYNC))
+        yield from each_of("op", own & ~is_annotation & ~is_step)
+    yield from any_of("collective", roles == Role.GLOO)
+    for own in threads:
+        yield from each_of("annotation", own & is_annotation & ~is_step)

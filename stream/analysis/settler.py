@@ -1,0 +1,169 @@
+"""Accounts for a process's time once all the GPU work in it is known.
+
+Records come late, and counters must not fall. So idle time and exposed communication, which later
+work could shrink, are counted only up to a time by which all work that was launched has arrived.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from ..busy import BusyTime
+from ..intervals import groups
+from ..losses import Loss
+from ..rows import NO_ROWS, NO_TIME, Array, Rows
+from .digest import CPU, Digest, Step, merge_tables
+from .idle import Explanation
+from .naming import Role
+from .split import PARTS, Split
+from .step_times import StepTimes, slow_step
+from .tally import Tally, merge, tally_of
+
+MAX_ROWS = 1 << 18
+MAX_STEPS = 1 << 14
+# A gap is left open this long for the launch that ends it, which says whose fault it was.
+OPEN_GAP_NS = 10**9
+# A kernel that runs for the job's whole life holds one buffer back for ever.
+LONGEST_WAIT_NS = 10 * 10**9
+_NO_CAUSES = tally_of({})
+
+
+class Settler:
+    def __init__(self, pid: int, slow_step_factor: float) -> None:
+        self._pid = pid
+        self._work = self._spans = NO_ROWS
+        self._losses: deque[Loss] = deque(maxlen=64)
+        self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
+        self._busy: dict[int, BusyTime] = {}
+        self._last_work_ns = NO_TIME
+        self._last_tid = self._main_tid = 0
+        self._step_times = StepTimes(slow_step_factor)
+        self._steps: deque[tuple[int, int, int]] = deque(maxlen=MAX_STEPS)
+        self._step_split = np.zeros(len(PARTS), np.int64)  # of the step that is going on
+        self._step_causes = _NO_CAUSES
+
+    def add(self, work: Rows, spans: Rows, losses: list[Loss]) -> None:
+        self._losses += losses
+        self._work, self._spans = Rows.concat([self._work, work]), Rows.concat([self._spans, spans])
+        if len(work):
+            self._counted_ns.pop(CPU, None)
+            self._last_work_ns = max(self._last_work_ns, int(work["end_ns"].max()))
+            self._last_tid = int(work["launch_tid"][work["launch_ns"].argmax()])
+            if self._main_tid != self._pid or not self._busy:
+                self._main_tid = main_thread(self._pid, work["launch_tid"])
+            for device, at in groups(work["device"]):
+                self._busy.setdefault(device, BusyTime())
+                self._counted_ns.setdefault(device, int(work["start_ns"].take(at).min()))
+        elif len(spans) and not self._busy:
+            self._counted_ns.setdefault(CPU, int(spans["start_ns"].min()))
+            if self._main_tid != self._pid:
+                self._main_tid = main_thread(self._pid, spans["tid"])
+
+    def add_steps(self, numbers: Array, steps: Rows) -> None:
+        columns = numbers, steps["start_ns"], steps["end_ns"]
+        self._steps += zip(*(column.tolist() for column in columns), strict=True)
+
+    def start_over(self) -> None:
+        """After a pause or a step of the clock, the time until the next work is nobody's."""
+        self._counted_ns, self._last_work_ns = {}, NO_TIME
+        self._busy = {device: BusyTime() for device in self._busy}
+        self._work = self._spans = NO_ROWS
+        self._losses.clear()
+        self._step_times.start_over()
+
+    def settle(self, digest: Digest, settled_ns: int, open_spans: Rows, has_ended: bool) -> None:
+        """`has_ended` says that no more GPU work will come, so that no idle time follows."""
+        work = self._work
+        until_ns = max(settled_ns, self._last_work_ns - LONGEST_WAIT_NS)
+        if len(work) > MAX_ROWS:
+            until_ns = max(until_ns, int(np.median(work["end_ns"])))
+        if self._busy and (has_ended or until_ns - OPEN_GAP_NS < self._last_work_ns):
+            until_ns = self._last_work_ns if has_ended else min(until_ns, self._last_work_ns)
+        cuts = self._cuts(max(until_ns, settled_ns) if has_ended else until_ns)
+        edges = np.array([NO_TIME, *cuts, max([until_ns, *cuts])])
+        splits, explanations = np.zeros((len(cuts) + 1, len(PARTS)), np.int64), []
+        spans = Rows.concat([self._spans, open_spans])
+        for device, from_ns in self._counted_ns.items():
+            own, to_ns = work.where(work["device"] == device), max(until_ns, from_ns)
+            split = Split(own, from_ns, to_ns)
+            gaps = split.gaps(self._main_tid if device == CPU else self._last_tid)
+            explanations.append(Explanation(gaps, spans, self._main_tid, self._losses))
+            tables = {("idle", device): explanations[-1].between(from_ns, to_ns)}
+            if device != CPU:
+                splits += (by_step := split.between(edges))
+                totals = dict(zip(PARTS, by_step.sum(axis=0).tolist(), strict=True))
+                totals["busy"] = self._newly_busy(device, split, own, from_ns)
+                tables["split", device] = tally_of(totals)
+            digest.tables = merge_tables([digest.tables, tables])
+            self._counted_ns[device] = to_ns
+        self._end_steps(digest, edges.tolist(), splits, explanations)
+        self._forget(until_ns)
+
+    def _newly_busy(self, device: int, split: Split, work: Rows, from_ns: int) -> int:
+        """Work that comes later than its source promised still counts as busy time, once."""
+        busy, late = self._busy[device], work["start_ns"] < from_ns
+        starts = np.append(split.busy[0], work["start_ns"][late])
+        ends = np.append(split.busy[1], np.minimum(work["end_ns"][late], from_ns))
+        before_ns = busy.total_ns
+        if len(starts):
+            busy.add(starts, ends)
+        return busy.total_ns - before_ns
+
+    def _cuts(self, until_ns: int) -> list[int]:
+        """When the GPU was through with each step that it has finished."""
+        if not self._steps:
+            return []
+        ends = np.array([end_ns for *_, end_ns in self._steps])
+        if len(work := self._work):
+            order = work["launch_ns"].argsort(kind="stable")
+            reach = np.append(NO_TIME, np.maximum.accumulate(work["end_ns"].take(order)))
+            ends = np.maximum(ends, reach.take(work["launch_ns"].take(order).searchsorted(ends)))
+        ends = np.maximum.accumulate(ends)
+        cuts: list[int] = ends[ends <= until_ns].tolist()
+        return cuts
+
+    def _end_steps(
+        self, digest: Digest, edges: list[int], splits: Array, explanations: list[Explanation]
+    ) -> None:
+        def causes(at: int) -> Tally:
+            own = (one.between(edges[at], edges[at + 1]) for one in explanations)
+            return merge([_NO_CAUSES if at else self._step_causes, *own])
+
+        splits[0] += self._step_split
+        for at, parts in enumerate(splits[:-1].tolist()):
+            number, start_ns, end_ns = self._steps.popleft()
+            # Step 0 holds the job's start-up.
+            usual_ns = self._step_times.usual_if_slow(end_ns - start_ns) if number else None
+            split = dict(zip(PARTS, parts, strict=True)) if self._busy else {}
+            digest.steps.append(Step(number, start_ns, end_ns, split, usual_ns is not None))
+            if usual_ns is not None:
+                digest.incidents.append(slow_step(digest.steps[-1], usual_ns, causes(at)))
+        self._step_split, self._step_causes = splits[-1], causes(len(splits) - 1)
+        if len(self._step_causes.names) > 256:
+            self._step_causes = self._step_causes.heaviest(64)
+
+    def _forget(self, until_ns: int) -> None:
+        self._work = self._work.where(self._work["end_ns"] > until_ns)
+        spans = self._spans.where(self._spans["end_ns"] > until_ns)
+        if len(spans) > MAX_ROWS:
+            # The short ones go. Their time falls to what was around them.
+            durations = spans["end_ns"] - spans["start_ns"]
+            spans = spans.take(np.sort(durations.argpartition(-MAX_ROWS // 2)[-MAX_ROWS // 2 :]))
+        self._spans = spans
+        while self._losses and self._losses[0].end_ns <= until_ns:
+            self._losses.popleft()
+
+
+def main_thread(pid: int, tids: Array) -> int:
+    """The process's first thread if it is among these, or else the one that is there most."""
+    if not len(tids) or (tids == pid).any():
+        return pid
+    distinct, counts = np.unique(tids, return_counts=True)
+    return int(distinct[counts.argmax()])
+
+
+def steps_among(spans: Rows) -> tuple[Array, Rows]:
+    """The number and the row of each step, in order. Kineto once wrote them as ops."""
+    steps = spans.where(spans["role"] == Role.STEP) if len(spans) else spans
+    steps = steps.take(steps["end_ns"].argsort(kind="stable"))
+    return np.array([int(name.partition("#")[2]) for name in steps["name"]], np.int64), steps

@@ -1,0 +1,65 @@
+"""How a stretch of one device's time divides, with work that overlaps counted once."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from ..intervals import covered_before, union_of_ordered
+from ..rows import Array, Rows
+
+PARTS = ("busy", "idle", "compute", "communication", "exposed_communication", "copy")
+
+
+class Part(IntEnum):
+    COMPUTE = 0
+    COMMUNICATION = 1
+    COPY = 2  # and fills
+
+
+class Split:
+    """`work` has a `part`, and must hold everything that overlaps the stretch."""
+
+    def __init__(self, work: Rows, from_ns: int, to_ns: int) -> None:
+        self._from_ns, self._to_ns = from_ns, to_ns
+        inside = ((work["end_ns"] > from_ns) & (work["start_ns"] < to_ns)).nonzero()[0]
+        self._work = work = work.take(inside.take(work["start_ns"][inside].argsort(kind="stable")))
+        self._starts = np.maximum(work["start_ns"], from_ns)
+        self._ends = np.minimum(work["end_ns"], to_ns)
+        self.busy = union_of_ordered(self._starts, self._ends)
+
+    def between(self, cuts: Array) -> Array:
+        """A row of PARTS for each stretch between two neighbouring times."""
+        cuts = cuts.clip(self._from_ns, self._to_ns)
+        parts = self._work["part"] if len(self._work) else np.zeros(0, np.uint8)
+
+        def covered(mask: Array) -> Array:
+            if mask.all():
+                return busy
+            return covered_before(*union_of_ordered(self._starts[mask], self._ends[mask]), cuts)
+
+        busy = covered_before(*self.busy, cuts)
+        compute = covered(parts == Part.COMPUTE)
+        columns = (
+            busy,
+            cuts - self._from_ns - busy,
+            compute,
+            covered(parts == Part.COMMUNICATION),
+            covered(parts != Part.COPY) - compute,
+            covered(parts == Part.COPY),
+        )
+        return np.diff(np.column_stack(columns), axis=0)
+
+    def gaps(self, last_tid: int) -> Rows:
+        """The idle stretches, each with the launch that ended it.
+
+        One that nothing has ended yet is put down to `last_tid`, which has not launched.
+        """
+        starts, ends = self.busy
+        first = self._starts.searchsorted(starts)
+        gaps = {
+            "start_ns": np.append(self._from_ns, ends),
+            "end_ns": np.append(starts, self._to_ns),
+            "launch_ns": np.append(self._work["launch_ns"].take(first), self._to_ns),
+            "tid": np.append(self._work["launch_tid"].take(first), last_tid),
+        }
+        return Rows(gaps).where(gaps["end_ns"] > gaps["start_ns"])

@@ -1,0 +1,54 @@
+"""Tells a step that is far slower than the ones before it."""
+
+import statistics
+from collections import deque
+
+from ..text import duration_text
+from .digest import Incident, Step
+from .idle import in_words
+from .tally import Tally
+
+NEIGHBOURS = 32
+FEWEST_NEIGHBOURS = 5
+# On a busy host, a short step can take many times its usual for no reason worth a look.
+LEAST_EXCESS_NS = 200_000_000
+
+
+class StepTimes:
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+        self._recent: deque[int] = deque(maxlen=NEIGHBOURS)
+
+    def usual_if_slow(self, duration_ns: int) -> int | None:
+        """Takes the next step. If it is slow, returns the median of its neighbours."""
+        usual_ns = None
+        if self._factor and duration_ns > LEAST_EXCESS_NS:
+            if len(self._recent) >= FEWEST_NEIGHBOURS:
+                ordered = sorted(self._recent)
+                median_ns = statistics.median_low(ordered)
+                # Steps that vary a lot, as with batches of any length, need more to stand out.
+                spread_ns = 2 * ordered[(len(ordered) - 1) * 9 // 10] - median_ns
+                bar_ns = max(self._factor * median_ns, median_ns + LEAST_EXCESS_NS, spread_ns)
+                usual_ns = median_ns if duration_ns > bar_ns else None
+        self._recent.append(duration_ns)
+        return usual_ns
+
+    def start_over(self) -> None:
+        self._recent.clear()
+
+
+def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:
+    """`idle` is the step's own table."""
+    duration_ns = step.end_ns - step.start_ns
+    times = {key: (in_words(key), time_ns) for key, time_ns in idle.column().items()}
+    if step.split:
+        exposed_ns = step.split["exposed_communication"]
+        times["communication:"] = "communication", exposed_ns
+        times["gpu_work:"] = "GPU work", step.split["busy"] - exposed_ns
+    text = f"step {step.number} took {duration_text(duration_ns)}, not {duration_text(usual_ns)}"
+    key = max(times, key=lambda key: times[key][1], default=None)
+    if key:
+        text += f"; {duration_text(times[key][1])} went to {times[key][0]}"
+    cause, _, name = (key or "unknown").partition(":")
+    details = {"step": step.number, "usual_ns": usual_ns, "cause": cause, "name": name[:1024]}
+    return Incident("slow_step", step.start_ns, step.end_ns, text, details)

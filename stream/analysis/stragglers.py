@@ -1,0 +1,205 @@
+"""Which rank the others wait for. It compares durations, so the hosts' clocks need not agree."""
+
+import heapq
+import statistics
+from collections import Counter, deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..process import REPLAY_HOST, Process
+from ..rows import Array
+from .calls import MAX_GROUPS
+from .digest import Call, Digest, Order
+from .idle import in_words
+from .matching import ByOrder, BySequence, Match
+from .naming import COMMUNICATION, SYNCHRONISING
+
+MAX_RANKS = 1 << 16
+WINDOW_NS = 60 * 10**9
+WINDOW_WAITS = 1 << 19  # one per rank and collective
+FEWEST_COLLECTIVES = 12
+LEAST_SHARE = 0.1  # of the time that the others must have waited for it
+# Among equals, a rank waits about as long as it is waited for.
+LEAST_RATIO = 3
+_OUTLIERS = 2  # one late start or one checkpoint does not make a straggler
+_USES_KEPT = 24
+
+
+class Straggler(NamedTuple):
+    rank: int
+    share: float  # of the time, which the others spent waiting for it
+    instead: str  # what it spent more time on than they did; may be empty
+    inferred: bool
+
+    @property
+    def text(self) -> str:
+        instead = f", while it is in {self.instead}" if self.instead else ""
+        inferred = " (inferred from issue order)" if self.inferred else ""
+        return (
+            f"the others wait for rank {self.rank} {self.share:.0%} of the time{instead}{inferred}"
+        )
+
+
+class _Waits(NamedTuple):
+    ranks: Array
+    waits_ns: Array
+    last_rank: int
+    caused_ns: int  # how long the others waited for that one, at the median
+    began_ns: int  # on its clock
+    at_ns: int  # the job's age
+    inferred: bool
+
+
+class _Rank:
+    def __init__(self) -> None:
+        self.waited_ns = 0
+        self.entered: dict[str, Call] = {}
+        self.uses: Counter[str] = Counter()  # where its time has gone lately
+        self.lately_ns = 1.0
+        self.age_ns = 0
+
+    def add(self, digest: Digest) -> None:
+        period_ns = digest.end_ns - digest.start_ns
+        self.age_ns += period_ns
+        self.entered = digest.entered
+        kept = 0.5 ** (4 * period_ns / WINDOW_NS)
+        uses = Counter({key: int(ns * kept) for key, ns in self.uses.most_common(_USES_KEPT)})
+        for (table, _), one in digest.tables.items():
+            if table in ("idle", "classes"):
+                uses.update(one.column())
+        self.uses, self.lately_ns = uses, self.lately_ns * kept + period_ns
+
+
+class Job:
+    """The ranks of one distributed job."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[int, _Rank] = {}
+        self.living: set[Process] = set()
+        self.matched = self.inferred = 0
+        self.is_in_step = True
+        self.stragglers: list[Straggler] = []
+        self._matchers: dict[tuple[str, bool], BySequence | ByOrder] = {}
+        self._window: deque[_Waits] = deque()
+        self._window_waits = 0
+        self._age_ns = self._judged_ns = 0
+        self._has_news = False
+
+    def add(self, process: Process, digest: Digest) -> None:
+        if process.rank not in self.ranks and len(self.ranks) >= MAX_RANKS:
+            return
+        if process.rank not in self.ranks:
+            self.ranks[process.rank] = _Rank()
+        own = self.ranks[process.rank]
+        own.add(digest)
+        self._age_ns = max(self._age_ns, own.age_ns)
+        clock = process.rank if process.host == REPLAY_HOST else process.host
+        for call in digest.calls:
+            key = call.group, call.order == Order.GIVEN
+            if key not in self._matchers and len(self._matchers) < 16 * MAX_GROUPS:
+                self._matchers[key] = BySequence() if key[1] else ByOrder()
+            if call.size > 1 and key in self._matchers:
+                for match in self._matchers[key].add(process.rank, clock, call):
+                    self._take(match, inferred=not key[1])
+
+    def _take(self, match: Match | None, inferred: bool) -> None:
+        self._has_news = True
+        self.is_in_step = match is not None
+        if match is None:
+            if any(one.inferred for one in self._window):
+                self._window = deque(one for one in self._window if not one.inferred)
+                self._window_waits = sum(len(one.ranks) for one in self._window)
+            return
+        self.matched += 1
+        self.inferred += inferred
+        calls = list(match.values())
+        if calls[0].name not in SYNCHRONISING:
+            return
+        durations = np.array([call.end_ns - call.start_ns for call in calls])
+        waits, last = durations - durations.min(), int(durations.argmin())
+        for rank, wait_ns in zip(match, waits.tolist(), strict=True):
+            self.ranks[rank].waited_ns += wait_ns
+        ranks, caused_ns = np.array(list(match)), int(np.sort(waits)[(len(waits) + 1) // 2])
+        began_ns = calls[last].start_ns
+        self._window.append(
+            _Waits(ranks, waits, int(ranks[last]), caused_ns, began_ns, self._age_ns, inferred)
+        )
+        self._window_waits += len(ranks)
+        while self._window_waits > WINDOW_WAITS or len(self._window) > WINDOW_WAITS // 32:
+            self._window_waits -= len(self._window.popleft().ranks)
+
+    def judge(self, at_once: bool = False) -> list[Straggler]:
+        """Update `stragglers`, about once a second, and return those that are new."""
+        if not at_once and self._age_ns < self._judged_ns + 10**9:
+            return []
+        window = self._window
+        # Slow steps keep enough collectives for a verdict, but none is kept for ever.
+        while window and window[0].at_ns < self._age_ns - WINDOW_NS * (
+            1 if len(window) > 4 * FEWEST_COLLECTIVES else 10
+        ):
+            self._window_waits -= len(window.popleft().ranks)
+            self._has_news = True
+        if not self._has_news:
+            return []
+        self._judged_ns, self._has_news = self._age_ns, False
+        before = {one.rank for one in self.stragglers}
+        self.stragglers = self._verdict() if len(window) >= FEWEST_COLLECTIVES else []
+        return [one for one in self.stragglers if one.rank not in before]
+
+    def _verdict(self) -> list[Straggler]:
+        blame: dict[int, list[_Waits]] = {}
+        for one in self._window:
+            blame.setdefault(one.last_rank, []).append(one)
+        found = []
+        for rank, own in blame.items():
+            caused_ns = _without_outliers([one.caused_ns for one in own])
+            period_ns = max(
+                abs(own[-1].began_ns - own[0].began_ns),
+                self._window[-1].at_ns - self._window[0].at_ns,
+                1,
+            )
+            if caused_ns < LEAST_SHARE * period_ns:
+                continue
+            # In all its groups, which clears a rank that is late only because it waited elsewhere.
+            waits = [int(one.waits_ns[one.ranks == rank].sum()) for one in self._window]
+            if caused_ns > LEAST_RATIO * _without_outliers(waits):
+                share, inferred = min(caused_ns / period_ns, 1), any(one.inferred for one in own)
+                found.append(Straggler(rank, share, self._instead(rank), inferred))
+        return sorted(found, key=lambda one: -one.share)
+
+    def _instead(self, rank: int) -> str:
+        own, others = self.ranks[rank], [one for at, one in self.ranks.items() if at != rank]
+        excess = {
+            key: time_ns / own.lately_ns
+            - statistics.median(one.uses[key] / one.lately_ns for one in others)
+            for key, time_ns in own.uses.most_common(_USES_KEPT)
+            if key not in (COMMUNICATION, "collective:")
+        }
+        key = max(excess, key=excess.__getitem__, default="")
+        if not key or excess[key] < LEAST_SHARE / 4:
+            return ""
+        return in_words(key) if ":" in key else f"{key} kernels"
+
+    def absentees(self, rank: int) -> dict[str, Any] | None:
+        """The ranks that have not entered a collective which this one has, if that can be told."""
+        entered = self.ranks[rank].entered if rank in self.ranks else {}
+        given = {group: call for group, call in entered.items() if call.order == Order.GIVEN}
+        for group, call in sorted((given or entered).items(), key=lambda item: item[1].start_ns):
+            calls = {
+                at: one.entered[group] for at, one in self.ranks.items() if group in one.entered
+            }
+            if any(one.order > Order.COUNTED for one in calls.values()):
+                continue
+            if not given and not self.is_in_step:
+                continue
+            absent = {at for at, one in calls.items() if one.number < call.number}
+            if call.size == len(self.ranks):
+                absent |= self.ranks.keys() - calls.keys()
+            if absent:
+                return {"collective": call.name, "absent": sorted(absent), "inferred": not given}
+        return None
+
+
+def _without_outliers(values: list[int]) -> int:
+    return sum(values) - sum(heapq.nlargest(_OUTLIERS, values))

@@ -1,0 +1,93 @@
+"""Tables as plain data, in the one form that the page, `top` and `report --json` share."""
+
+from typing import Any
+
+from ..process import Process
+from ..text import kernel_label, short_label
+from .digest import CPU, Tables
+from .idle import in_words
+from .naming import kernel_class
+from .split import PARTS
+from .stragglers import Job
+from .tally import COUNT, NS, Tally, merge
+
+_ALL = 16  # of a table whose names are ours
+_COLUMNS = ("count", "total_ns", "bytes")
+
+
+def describe_process(process: Process) -> dict[str, Any]:
+    names = "key", "pid", "host", "name", "rank", "world_size", "helper", "simulated", "job"
+    return {name: getattr(process, name) for name in names}
+
+
+def listed(table: str, tally: Tally | None, most: int) -> list[dict[str, Any]]:
+    """The heaviest names, and then the rest as `other`."""
+    if tally is None:
+        return []
+    top = tally.narrowed(3 if table in ("copies", "collectives") else 2).heaviest(most)
+    rows = []
+    for name, values in zip(top.names, top.values.tolist(), strict=True):
+        row = {"name": name, "label": short_label(name) or "none"}
+        if table == "kernels":
+            row |= {"label": kernel_label(name), "class": kernel_class[name]}
+        rows.append(row | dict(zip(_COLUMNS, values, strict=False)))
+    return rows
+
+
+def idle_causes(idle: Tally | None, most: int) -> list[dict[str, Any]]:
+    return [
+        {"cause": key.partition(":")[0], "name": key.partition(":")[2], "label": in_words(key)}
+        | {"total_ns": time_ns}
+        for key, time_ns in (idle.heaviest(most).column().items() if idle else ())
+        if time_ns
+    ]
+
+
+def describe_devices(tables: Tables, most: int) -> list[dict[str, Any]]:
+    """Each device's time split, and why it was idle."""
+    described = []
+    for device in sorted({device for _, device in tables} - {CPU}):
+        split = tables["split", device].column() if ("split", device) in tables else {}
+        delays = tables.get(("delays", device))
+        count, total_ns = delays.values[0, [COUNT, NS]].tolist() if delays else (0, 0)
+        idle = tables.get(("idle", device))
+        causes = idle.renamed(lambda key: key.partition(":")[0]).column() if idle else {}
+        described.append(
+            {
+                "device": device,
+                "split_ns": {part: split.get(part, 0) for part in PARTS},
+                "idle_ns": causes,
+                "idle": idle_causes(idle, most),
+                "mean_launch_delay_ns": total_ns // count if count else None,
+                **{
+                    table: listed(table, tables.get((table, device)), _ALL)
+                    for table in ("classes", "copies", "collectives")
+                },
+            }
+        )
+    return described
+
+
+def across(all_tables: list[Tables], table: str) -> Tally | None:
+    """One table, summed over processes and devices."""
+    found = [one for tables in all_tables for key, one in tables.items() if key[0] == table]
+    return merge(one.narrowed() for one in found) if found else None
+
+
+def describe_names(all_tables: list[Tables], most: int) -> dict[str, list[dict[str, Any]]]:
+    return {
+        table: listed(table, across(all_tables, table), most)
+        for table in ("kernels", "ops", "annotations", "cpu_ops")
+    }
+
+
+def describe_job(key: str, job: Job) -> dict[str, Any]:
+    return {
+        "job": key,
+        "ranks": len(job.ranks),
+        "matched": job.matched,
+        "inferred": job.inferred,
+        "in_step": job.is_in_step,
+        "waited_ns": [[rank, job.ranks[rank].waited_ns] for rank in sorted(job.ranks)],
+        "stragglers": [one._asdict() | {"text": one.text} for one in job.stragglers],
+    }

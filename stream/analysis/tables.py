@@ -1,0 +1,160 @@
+"""The tables that are plain sums over activities, in whatever order those arrive."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..intervals import groups
+from ..kinds import CALLS, GPU_WORK, SPANS, Kind
+from ..memo import Memo, factorize
+from ..metadata import decode_metadata
+from ..rows import NO_ROWS, NO_TIME, Array, Rows
+from .digest import CPU, Tables
+from .naming import (
+    COMMUNICATION,
+    Role,
+    collective_name,
+    copy_direction,
+    kernel_class,
+    span_role,
+)
+from .split import Part
+from .tally import Tally, tally, tally_indexed
+
+_TIMES = ("kind", "name", "start_ns", "end_ns", "tid")
+_WORK = (*_TIMES, "device", "op", "annotation", "launch_ns", "launch_tid")
+_ON_THREADS = SPANS | CALLS | {Kind.PYTHON_GC}
+_SHORTEST_CALL_NS = 20_000  # a shorter one explains no idle time
+_MOST_BYTES = 1 << 44
+_ELEMENT_BYTES = {
+    **dict.fromkeys(("Half", "BFloat16", "Short", "UInt16"), 2),
+    **dict.fromkeys(("Float", "Int", "UInt32", "ComplexHalf"), 4),
+    **dict.fromkeys(("Double", "Long", "UInt64", "ComplexFloat"), 8),
+    "ComplexDouble": 16,
+}
+_LABELS = [kind.label for kind in Kind]
+
+
+def whole(values: dict[str, Any], key: str, otherwise: int = 0) -> int:
+    """A replayed file can hold anything under any key."""
+    value = values.get(key)
+    return value if type(value) is int and 0 <= value < _MOST_BYTES else otherwise
+
+
+def _bytes_moved(members: bytes) -> int:
+    values = decode_metadata(members)
+    elements = max(whole(values, "In msg nelems"), whole(values, "Out msg nelems"))
+    return whole(values, "bytes") or elements * _ELEMENT_BYTES.get(str(values.get("dtype")), 1)
+
+
+def _collective_in(members: bytes) -> str:
+    return collective_name[str(decode_metadata(members).get("Collective name"))]
+
+
+_bytes, _collectives = Memo(_bytes_moved, limit=4096), Memo(_collective_in, limit=1024)
+
+
+class Sorted(NamedTuple):
+    """Activities taken apart for the rest of the analysis."""
+
+    tables: Tables
+    work: Rows  # with a `part`
+    spans: Rows  # with a `role`
+    communication: Rows  # kernels, each named for its collective
+
+
+def _gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
+    return Rows.concat(part.only(*names).where(part.is_kind(kinds)) for part in parts)
+
+
+def sort_out(parts: list[Rows]) -> Sorted:
+    parts = [part for part in parts if len(part)]
+    if not parts:
+        return Sorted({}, NO_ROWS, NO_ROWS, NO_ROWS)
+    counts = sum(np.bincount(part["kind"], minlength=len(Kind)) for part in parts)
+    tables = {("activities", CPU): Tally(_LABELS, np.outer(counts, [1, 0]))}
+    spans, ops = with_roles(_gather(parts, _ON_THREADS, *_TIMES))
+    if ops:
+        tables["cpu_ops", CPU] = ops
+    work = _gather(parts, GPU_WORK, *_WORK, "metadata", "op_id")
+    if not len(work):
+        return Sorted(tables, work, spans, NO_ROWS)
+    linked = np.count_nonzero(work["op_id"])
+    tables["links", CPU] = Tally(
+        ["linked", "unlinked"], np.outer([linked, len(work) - linked], [1, 0])
+    )
+    work = work.replace(device=np.maximum(work["device"], 0))  # a plug-in may name none
+    part_of, communication = np.empty(len(work), np.uint8), []
+    for device, at in groups(work["device"]):
+        own = work if len(at) == len(work) else work.take(at)
+        found, part_of[at], kernels = _device_tables(own)
+        tables |= {(name, device): one for name, one in found.items() if one.names}
+        communication.append(kernels)
+    # Work with no launch counts as launched when it began, on no thread.
+    launched = np.where(work["launch_ns"] == NO_TIME, work["start_ns"], work["launch_ns"])
+    work = work.only("start_ns", "end_ns", "device", "launch_tid")
+    work = work.replace(part=part_of, launch_ns=np.minimum(launched, work["start_ns"]))
+    return Sorted(tables, work, spans, Rows.concat(communication))
+
+
+def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
+    """Those that can explain idle time, and the tally of the ops among them."""
+    if not len(spans):
+        return NO_ROWS, None
+    names, index = factorize(spans["name"])
+    roles = np.fromiter(map(span_role.__getitem__, names), np.uint8, len(names)).take(index)
+    durations = spans["end_ns"] - spans["start_ns"]
+    at = ((spans["kind"] == Kind.CPU_OP) & (roles != Role.STEP)).nonzero()[0]
+    ops = tally_indexed(names, index.take(at), durations.take(at)) if len(at) else None
+    telling = ~spans.is_kind(CALLS) | (roles == Role.SYNC) | (durations >= _SHORTEST_CALL_NS)
+    return spans.only(*_TIMES).replace(role=roles).where(telling), ops
+
+
+def _device_tables(work: Rows) -> tuple[dict[str, Tally], Array, Rows]:
+    durations, is_kernel = work["end_ns"] - work["start_ns"], work["kind"] == Kind.KERNEL
+    names, index = factorize(work["name"])
+    kernels = tally_indexed(names, index[is_kernel], durations[is_kernel], histogram=True)
+    launched = work["launch_ns"] != NO_TIME
+    delays = np.maximum(work["start_ns"][launched] - work["launch_ns"][launched], 0)
+    tables = {
+        "kernels": kernels,
+        "classes": kernels.narrowed().renamed(kernel_class.__getitem__),
+        "ops": tally(work["op"], durations),
+        "annotations": tally(work["annotation"], durations).renamed(_without_step_number),
+        "delays": tally_indexed([""], np.zeros(len(delays), np.intp), delays, histogram=True),
+    }
+    talks = np.array([kernel_class[name] == COMMUNICATION for name in names]).take(index)
+    talks &= is_kernel
+    parts = np.where(is_kernel, np.where(talks, Part.COMMUNICATION, Part.COMPUTE), Part.COPY)
+    copies = work.only("name", "metadata", "start_ns", "end_ns")
+    if len(copies := copies.where(work["kind"] == Kind.GPU_MEMCPY)):
+        tables["copies"] = _with_bytes(copies).renamed(copy_direction.__getitem__)
+    if len(talking := work.where(talks)):
+        # One NCCL kernel serves several collectives, so the metadata knows better than the name.
+        given = _collectives.column(talking["metadata"])
+        named = np.where(given == "other", collective_name.column(talking["name"]), given)
+        tables["collectives"] = _with_bytes(talking := talking.replace(name=named))
+    return tables, parts, talking
+
+
+def _with_bytes(rows: Rows) -> Tally:
+    moved = _bytes.column(rows["metadata"], np.int64)
+    return tally(rows["name"], rows["end_ns"] - rows["start_ns"], moved)
+
+
+def _without_step_number(name: str) -> str:
+    return "ProfilerStep" if span_role[name] == Role.STEP else name
+
+
+def readings_in(parts: list[Rows]) -> dict[tuple[str, int], float]:
+    """The latest value of each NVML counter, under "counter/series" and the device."""
+    readings = {}
+    counters = _gather(parts, frozenset({Kind.COUNTER}), "category", "name", "device", "metadata")
+    counters = counters.where((counters["category"] == "nvml") & (counters["device"] >= 0))
+    columns = (counters[name].tolist() for name in ("name", "device", "metadata"))
+    for name, device, members in zip(*columns, strict=True):
+        for series, value in decode_metadata(members).items():
+            if type(value) in (int, float) and abs(value) < 1e18 and math.isfinite(value):
+                readings[f"{name}/{series}", device] = float(value)
+    return readings

@@ -1,0 +1,91 @@
+"""Sums by name: the one shape of every table of answers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ..memo import factorize
+from ..rows import Array
+
+COUNT, NS, BYTES = 0, 1, 2  # columns; in a histogram, the buckets follow NS
+OTHER = "other"
+BUCKETS_NS = np.array([4_000, 16_000, 64_000, 250_000, 10**6, 4 * 10**6, 16 * 10**6, 10**8, 10**9])
+HISTOGRAM_WIDTH = 2 + len(BUCKETS_NS) + 1
+
+
+class Tally(NamedTuple):
+    """One row of integers for each distinct name."""
+
+    names: list[str]
+    values: Array
+
+    def column(self, at: int = NS) -> dict[str, int]:
+        return dict(zip(self.names, self.values[:, at].tolist(), strict=True))
+
+    def renamed(self, rename: Callable[[str], str]) -> "Tally":
+        return _distinct(list(map(rename, self.names)), self.values)
+
+    def narrowed(self, width: int = 2) -> "Tally":
+        return Tally(self.names, self.values[:, :width].copy())
+
+    def heaviest(self, most: int) -> "Tally":
+        """In falling order of time, with all but `most` names added up under `other`."""
+        order = (-self.values[:, NS]).argsort(kind="stable")
+        names = [self.names[at] for at in order[:most].tolist()]
+        return _distinct(names + [OTHER] * (len(order) - len(names)), self.values[order])
+
+
+def _distinct(names: list[str], values: Array) -> Tally:
+    slots = dict.fromkeys(names, 0)
+    if len(slots) == len(names):
+        return Tally(names, values)
+    slots = {name: at for at, name in enumerate(slots)}
+    index = np.fromiter(map(slots.__getitem__, names), np.intp, len(names))
+    sums = [sum_by(index, column, len(slots)) for column in values.T]
+    return Tally(list(slots), np.column_stack(sums))
+
+
+def sum_by(index: Array, values: Array, size: int) -> Array:
+    """As `bincount` with weights, whose floats would lose nanoseconds."""
+    sums = np.zeros(size, np.int64)
+    np.add.at(sums, index, values)
+    return sums
+
+
+def tally(names: Array, durations: Array, *more: Array, histogram: bool = False) -> Tally:
+    return tally_indexed(*factorize(names), durations, *more, histogram=histogram)
+
+
+def tally_indexed(
+    names: list[str], index: Array, durations: Array, *more: Array, histogram: bool = False
+) -> Tally:
+    """For a column that is factorized already. Names that no row has are left out."""
+    size, index = len(names), index.astype(np.intp, copy=False)
+    columns = [np.bincount(index, minlength=size)]
+    columns += [sum_by(index, values, size) for values in (durations, *more)]
+    if histogram:
+        buckets = len(BUCKETS_NS) + 1
+        cells = index * buckets + BUCKETS_NS.searchsorted(durations)
+        columns.append(np.bincount(cells, minlength=size * buckets).reshape(size, buckets))
+    used = columns[COUNT].nonzero()[0]
+    if len(used) < size:
+        names = [names[at] for at in used.tolist()]
+    return _distinct(names, np.column_stack(columns)[used])
+
+
+def tally_of(times_ns: Mapping[str, int]) -> Tally:
+    """For times that are not made of things to count."""
+    values = np.zeros((len(times_ns), 2), np.int64)
+    values[:, NS] = list(times_ns.values())
+    return Tally(list(times_ns), values)
+
+
+def merge(tallies: Iterable[Tally]) -> Tally:
+    """There must be at least one. The result is as wide as the narrowest."""
+    parts = list(tallies)
+    if len(parts) == 1:
+        return parts[0]
+    width = min(part.values.shape[1] for part in parts)
+    names = [name for part in parts for name in part.names]
+    return _distinct(names, np.concatenate([part.values[:, :width] for part in parts]))

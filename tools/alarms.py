@@ -1,0 +1,59 @@
+"""What an agent does about an incident: it says so, and saves the flight recorder."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import Any
+
+import trio
+
+from ..sinks.chrome.recorder import FlightRecorder
+from ..stream.session import Session
+
+# All ranks see one incident, and a job that is unwell has many. The page has every one.
+QUIET_SECONDS = 60.0
+_LINES_AT_ONCE = {"hang": 8, "hang_ended": 8}
+_SAVED = {"slow_step": "slow-step", "hang": "hang"}
+_GATHER_SECONDS = 1.0  # for the other ranks' side of it
+
+
+class Alarms:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._said: dict[str, tuple[float, int]] = {}
+        self._send, self._reasons = trio.open_memory_channel[str](16)
+        self._is_over = trio.Event()
+
+    def raise_alarm(self, incident: dict[str, Any]) -> None:
+        sort, now = incident["type"], trio.current_time()
+        since, count = self._said.get(sort, (now, 0))
+        since, count = (now, 0) if now > since + QUIET_SECONDS else (since, count)
+        self._said[sort] = since, count + 1
+        if count < _LINES_AT_ONCE.get(sort, 1):
+            who = "" if sort == "straggler" else f"rank {incident['rank']}, pid {incident['pid']}: "
+            # What a file holds is no news, and is saved already.
+            is_urgent = self._session.live and sort != "hang_ended"
+            self._session.observers.log(who + incident["text"], "warning" if is_urgent else "info")
+        if sort in _SAVED and not count and self._session.live:
+            self.save(_SAVED[sort])
+
+    def save(self, reason: str) -> None:
+        with contextlib.suppress(trio.WouldBlock):
+            self._send.send_nowait(reason)
+
+    @contextlib.asynccontextmanager
+    async def saving(self) -> AsyncIterator[None]:
+        """Saves while the block runs, and waits at its end for those that were asked for."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_saving)
+            with self._send:
+                yield
+            self._is_over.set()
+
+    async def _keep_saving(self) -> None:
+        # One for each reason, so that a slow step cannot use up the turn of the hang after it.
+        recorders = defaultdict[str, FlightRecorder](lambda: FlightRecorder(self._session))
+        async for reason in self._reasons:
+            with trio.move_on_after(_GATHER_SECONDS):
+                await self._is_over.wait()
+            await recorders[reason].save(reason)

@@ -1,0 +1,33 @@
+"""Reads trace files for a command, with a progress bar if that takes a while."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..sources.replay.loader import Loader
+from ..sources.replay.recording import Recording
+
+_PROGRESS_AFTER_SECONDS = 2
+
+
+@contextlib.contextmanager
+def open_recordings(
+    files: dict[Path, bool], warn: Callable[[str], None]
+) -> Iterator[list[Recording]]:
+    bar = tqdm(
+        desc="kinestream: reading",
+        total=sum(path.stat().st_size for path in files),
+        unit="B",
+        unit_scale=True,
+        delay=_PROGRESS_AFTER_SECONDS,
+        # In a log, a bar that redraws ten times a second is only noise.
+        mininterval=0.2 if os.isatty(2) else 10,
+    )
+    loader = Loader(warn, bar.update)
+    with contextlib.closing(loader.spool):
+        with bar:
+            recordings = loader.load(files)
+        yield recordings

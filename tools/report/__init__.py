@@ -1,0 +1,1 @@
+"""`kinestream report` and `kinestream diff`."""

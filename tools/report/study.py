@@ -1,0 +1,98 @@
+"""Runs trace files through the pipeline of a live agent, and keeps its answers."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import trio
+
+from ...sources.replay.loader import find_files
+from ...sources.replay.player import Player
+from ...stream.analysis.digest import Step, Tables, merge_tables
+from ...stream.analysis.tables import sort_out
+from ...stream.batch import Batch, Shipment
+from ...stream.config import Config
+from ...stream.errors import KinestreamError
+from ...stream.fanout import Outlet
+from ...stream.kinds import GPU_WORK, Kind
+from ...stream.observers import Observers, say
+from ...stream.pipeline import NamedSink, Pipeline
+from ...stream.process import Process
+from ...stream.rows import NO_TIME, Rows
+from ...stream.session import Session
+from ..reading import open_recordings
+
+_COMPARED = GPU_WORK | {Kind.CPU_OP}
+_COLUMNS = ("kind", "name", "start_ns", "end_ns", "device", "op", "launch_ns")
+_MAX_HELD_ROWS = 1 << 22  # a file with no steps would be held whole
+
+
+@dataclass
+class Findings:
+    """Of one process."""
+
+    tables: Tables = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    in_steps: Tables = field(default_factory=dict)  # of what those steps launched, but for step 0
+    _held: list[Rows] = field(default_factory=list)
+
+    def add(self, batch: Batch, by_step: bool) -> None:
+        if by_step and len(batch):
+            self._held.append(batch.rows.only(*_COLUMNS).where(batch.rows.is_kind(_COMPARED)))
+            while sum(map(len, self._held)) > _MAX_HELD_ROWS:
+                del self._held[0]
+        if digest := batch.digest:
+            self.tables = merge_tables([self.tables, digest.tables])
+            self.steps += digest.steps
+            if by_step and (steps := [step for step in digest.steps if step.number]):
+                self._count_steps(steps)
+
+    def _count_steps(self, steps: list[Step]) -> None:
+        rows = Rows.concat(self._held)
+        starts, ends = np.array(sorted((step.start_ns, step.end_ns) for step in steps)).T
+        times = np.where(rows["launch_ns"] == NO_TIME, rows["start_ns"], rows["launch_ns"])
+        at = starts.searchsorted(times, "right") - 1
+        inside = rows.where((at >= 0) & (times < ends.take(at)))
+        self.in_steps = merge_tables([self.in_steps, sort_out([inside]).tables])
+        self._held = [rows.where(times >= ends.max())]
+
+
+@dataclass
+class Study:
+    session: Session
+    processes: dict[Process, Findings]
+    incidents: list[dict[str, Any]]
+
+
+def study(config: Config, paths: Sequence[Path], by_step: bool = False) -> Study:
+    with (
+        open_recordings(find_files(paths), lambda text: say(f"warning: {text}")) as recordings,
+        contextlib.closing(Observers()) as observers,
+    ):
+        in_order = sorted(
+            (one.process for one in recordings), key=lambda one: (one.helper, one.rank)
+        )
+        session = Session(config, observers, live=False)
+        found = Study(session, {process: Findings() for process in in_order}, [])
+
+        async def sink(batches: Outlet, _: Session) -> None:
+            async for batch in batches:
+                found.processes[batch.process].add(batch, by_step)
+
+        async def play() -> None:
+            send, receive = trio.open_memory_channel[Shipment](1)
+            pipeline = Pipeline(session, [NamedSink("report", sink)], found.incidents.append)
+            async with trio.open_nursery() as nursery, send:
+                nursery.start_soon(pipeline.run, receive)
+                await Player(recordings).run(send, session)
+
+        try:
+            trio.run(play)
+        except* KeyboardInterrupt:
+            raise KeyboardInterrupt from None
+    if session.outlets[0].dropped:
+        raise KinestreamError("the analysis did not finish")
+    return found

@@ -1,0 +1,144 @@
+"""The answers as tables for a terminal. Names stay text: no markup, and no control characters."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..stream.text import duration_text, printable
+
+NAME_TABLES = {
+    "kernels": "Kernel",
+    "ops": "GPU time by op",
+    "annotations": "GPU time by annotation",
+    "cpu_ops": "CPU time by op, inner ops included",
+}
+_PARTS = {
+    "busy": "Busy",
+    "idle": "Idle",
+    "compute": "Compute",
+    "communication": "Comm",
+    "exposed_communication": "Exposed",
+    "copy": "Copies",
+}
+_CAUSES = {
+    "data_loading": "Data",
+    "gc": "GC",
+    "sync": "Sync",
+    "op": "Ops",
+    "collective": "Collective",
+    "annotation": "Annotations",
+    "python": "Python",
+    "launch": "Launch",
+    "unknown": "Unknown",
+}
+
+
+def open_console() -> Console:
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=160)
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> Table:
+    """The first `names` columns are text, and the rest numbers."""
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for at, heading in enumerate(headings):
+        if at < names:
+            made.add_column(line(heading), overflow="fold")
+        else:
+            made.add_column(line(heading), justify="right", no_wrap=True)
+    for row in rows:
+        made.add_row(*map(line, row))
+    return made
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.1%}" if whole else "-"
+
+
+def who(process: dict[str, Any]) -> str:
+    return f"rank {process['rank']}, pid {process['pid']}"
+
+
+def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
+    devices = {
+        f"{who(process)}, GPU {device['device']}": device
+        for process in processes
+        for device in process["devices"]
+    }
+    if not devices:
+        return
+    splits = []
+    for place, device in devices.items():
+        split, delay_ns = device["split_ns"], device["mean_launch_delay_ns"]
+        whole_ns = split["busy"] + split["idle"]
+        parts = (share(split[part], whole_ns) for part in _PARTS)
+        delay = "-" if delay_ns is None else duration_text(delay_ns)
+        splits.append([place, duration_text(whole_ns), *parts, delay])
+    yield table(["Time split", "Period", *_PARTS.values(), "Launch delay"], splits)
+    causes = [key for key in _CAUSES if any(one["idle_ns"].get(key) for one in devices.values())]
+    if causes:
+        yield table(
+            ["Why idle", *(_CAUSES[key] for key in causes)],
+            (
+                [
+                    place,
+                    *(share(one["idle_ns"].get(key, 0), one["split_ns"]["idle"]) for key in causes),
+                ]
+                for place, one in devices.items()
+            ),
+        )
+    spans = [
+        [place if not at else "", one["label"], duration_text(one["total_ns"])]
+        for place, device in devices.items()
+        for at, one in enumerate(
+            [one for one in device["idle"] if one["name"]][: None if len(devices) == 1 else 1]
+        )
+    ]
+    if spans:
+        yield table(["Idle during", "", "Time"], spans, names=2)
+
+
+def name_table(heading: str, rows: list[dict[str, Any]]) -> Table:
+    whole_ns = sum(row["total_ns"] for row in rows)
+    return table(
+        [heading, "Calls", "Time", "Share", "Mean"],
+        (
+            [
+                row["label"],
+                f"{row['count']:,}",
+                duration_text(row["total_ns"]),
+                share(row["total_ns"], whole_ns),
+                duration_text(row["total_ns"] / max(row["count"], 1)),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def job_lines(jobs: list[dict[str, Any]]) -> Iterator[Text]:
+    for job in jobs:
+        if job["ranks"] < 2:
+            continue
+        how = f", {job['inferred']:,} inferred from issue order" if job["inferred"] else ""
+        verdict = "; ".join(one["text"] for one in job["stragglers"]) or (
+            "no straggler" if job["in_step"] and job["matched"] else "no verdict: not in step"
+        )
+        text = f"{job['ranks']} ranks, {job['matched']:,} collectives matched{how}: {verdict}"
+        yield line(text, "bold yellow" if job["stragglers"] else "")
+
+
+def incident_line(incident: dict[str, Any]) -> Text:
+    prefix = "" if incident["type"] == "straggler" else f"{who(incident)}: "
+    return line(prefix + incident["text"], "yellow")
+
+
+def dropped_text(dropped: list[dict[str, Any]]) -> str:
+    reasons = (f"{one['count']:,} {one['stage']} {one['reason']}" for one in dropped)
+    return f"dropped: {', '.join(reasons) or 'nothing'}"
