@@ -43,5 +43,6 @@ def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.uint32]]:
     clashed = (unique.take(index) != addresses).nonzero()[0]
     index[clashed] = unique.searchsorted(addresses.take(clashed))
     examples = np.empty(len(unique), np.intp)
-    examples[index] = np.arange(len(index))
-    return values.take(examples).tolist(), index
+    examples[index[::-1]] = np.arange(len(index))[::-1]
+    order = examples.argsort()
+    return values.take(examples[order]).tolist(), order.argsort().astype(np.uint32).take(index)

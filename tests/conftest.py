@@ -91,3 +91,18 @@ def page():
         seen = list(errors)
         browser.close()
     assert not seen
+
+
+@pytest.fixture
+def hta(monkeypatch):
+    monkeypatch.setenv("HTA_DISABLE_NS_ROUNDING", "1")
+    from hta.trace_analysis import TraceAnalysis
+
+    return lambda folder: TraceAnalysis(trace_dir=str(folder), include_last_profiler_step=True)
+
+
+@pytest.fixture
+def with_driver(build_standin, tmp_path_factory):
+    library = build_standin()
+    folder = standin.build_driver(tmp_path_factory.mktemp("driver"), library)
+    return {"LD_LIBRARY_PATH": folder, "KINESTREAM_LIBCUPTI": library}

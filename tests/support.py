@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -49,13 +50,18 @@ def shared_tool(name):
     return module
 
 
-def eventually(check):
+def eventually(check, what="the awaited state"):
     """Poll for a state of another process that has no event to wait on."""
     deadline = time.monotonic() + PATIENCE_S
     while not (result := check()):
-        assert time.monotonic() < deadline, "the awaited state never came"
+        assert time.monotonic() < deadline, f"{what} never came"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def children_of(pid):

@@ -87,14 +87,6 @@ def test_t4_ops_a_nanosecond_apart_keep_their_order_in_the_browser(kinestream, t
     assert replay.stop().traces().names("cpu_op") == ["0", "1", "2"]
 
 
-@pytest.fixture
-def hta(monkeypatch):
-    monkeypatch.setenv("HTA_DISABLE_NS_ROUNDING", "1")
-    from hta.trace_analysis import TraceAnalysis
-
-    return lambda folder: TraceAnalysis(trace_dir=str(folder), include_last_profiler_step=True)
-
-
 def test_hta_breakdowns_of_our_copy_equal_those_of_the_original(kinestream, tmp_path, hta):
     from pandas.testing import assert_frame_equal
 

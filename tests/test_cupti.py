@@ -376,13 +376,6 @@ def test_stuck_kernel_is_not_taken_for_another_tool_and_is_counted_at_exit(simul
     assert job.traces().dropped() == {"unfinished_at_stop": 31}
 
 
-@pytest.fixture
-def with_driver(build_standin, tmp_path_factory):
-    library = build_standin()
-    folder = standin.build_driver(tmp_path_factory.mktemp("driver"), library)
-    return {"LD_LIBRARY_PATH": folder, "KINESTREAM_LIBCUPTI": library}
-
-
 def test_devices_are_matched_by_uuid_and_the_agent_makes_no_context(run, with_driver):
     script = """
         import ctypes, sim

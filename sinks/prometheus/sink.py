@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import trio
 from prometheus_client import generate_latest
 
@@ -11,6 +12,7 @@ from ...stream.analysis.digest import CPU, Digest
 from ...stream.analysis.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
 from ...stream.batch import Batch
 from ...stream.fanout import Outlet
+from ...stream.kinds import KIND_BY_LABEL, Kind
 from ...stream.process import Process
 from ...stream.rows import Array
 from ...stream.session import Session
@@ -45,8 +47,11 @@ class Metrics:
 
     def add(self, batch: Batch) -> None:
         process = batch.process
+        if len(batch) and not process.is_remote:  # which may send fewer than it has counted
+            counts = np.bincount(batch["kind"], minlength=len(Kind)).tolist()
+            self._counts.update(dict(zip(KIND_BY_LABEL, counts, strict=True)))
         if digest := batch.digest:
-            for table in ("activities", "links"):
+            for table in ("links", "activities") if process.is_remote else ("links",):
                 if (table, CPU) in digest.tables:
                     self._counts.update(digest.tables[table, CPU].column(COUNT))
             # Launchers and DataLoader workers come and go, and have little to show.

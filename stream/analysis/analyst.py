@@ -1,5 +1,7 @@
 """Turns one process's batches into digests."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..batch import FOREVER, Batch, Shipment
@@ -10,7 +12,7 @@ from ..process import Process
 from ..rows import NO_ROWS, NO_TIME, Rows
 from ..steps import Steps
 from .calls import Calls
-from .digest import Digest, Tables
+from .digest import Digest, Tables, merge_digests
 from .hangs import HangWatch
 from .idle import Explanation
 from .settler import Settler, main_thread, steps_among
@@ -39,7 +41,6 @@ class Analyst:
         self._settled_ns = self._digested_ns = self._due_ns = NO_TIME
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
         self._silent_ns = 0
-        self._is_blind = False
 
     def feed(self, batch: Batch, shipment: Shipment, is_blind: bool = False) -> Digest | None:
         """`is_blind` says that collection is paused, so that silence means nothing."""
@@ -49,32 +50,42 @@ class Analyst:
         is_complete = shipment.watermark_ns is not None
         elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
         self._hangs.see(batch, max(elapsed_ns, 0), is_complete)
-        if len(batch):
-            self._parts.append(batch.rows)
-            self._rows += len(batch)
         self._losses += batch.losses
+        if batch.losses or shipment.after_blindness:
+            self._calls.lose_count()
+        rows, earlier = batch.rows, []
+        if self._clock_has_stepped(before, shipment):
+            is_old = abs(rows["start_ns"] - before.clock_ns) < abs(
+                rows["start_ns"] - batch.clock_ns
+            )
+            self._parts.append(rows.where(is_old))
+            self._hangs.start_over()
+            rows, earlier = rows.where(~is_old), [self._digest(before, starts_over=True)]
+            self._digested_ns = self._settled_ns = batch.clock_ns
+        if len(rows):
+            self._parts.append(rows)
+            self._rows += len(rows)
         if is_complete:
             self._open = batch.open_spans
             self._settled_ns = (
                 batch.clock_ns if shipment.settled_ns is None else shipment.settled_ns
             )
-        has_stepped = self._clock_has_stepped(before, shipment)
-        if batch.losses or shipment.after_blindness:
-            self._calls.lose_count()
-        if is_blind or has_stepped:
+        if is_blind:
             self._hangs.start_over()
-        self._is_blind |= is_blind or has_stepped
         is_due = shipment.steady_ns >= self._due_ns or self._rows >= DIGEST_ROWS
         # Partway through a backlog, the spans that enclose these have not come.
-        if batch.final or has_stepped or (is_due and is_complete) or self._rows >= 2 * DIGEST_ROWS:
-            return self._digest(batch.final)
-        return None
+        if batch.final or (is_due and is_complete) or self._rows >= 2 * DIGEST_ROWS:
+            digest = self._digest(shipment, batch.final, starts_over=is_blind)
+            if earlier:
+                return replace(merge_digests([*earlier, digest]), start_ns=digest.start_ns)
+            return digest
+        return earlier[0] if earlier else None
 
     def tick(self, elapsed_ns: int) -> Digest | None:
         """Call as real time passes, for a source that has gone quiet."""
         was_silent, self._silent_ns = self._silent_ns > 0, self._silent_ns + elapsed_ns
-        if was_silent and (self._parts or self._process.has_heartbeat):
-            return self._digest(final=False)
+        if self._latest and was_silent and (self._parts or self._process.has_heartbeat):
+            return self._digest(self._latest)
         return None
 
     def _clock_has_stepped(self, before: Shipment, now: Shipment) -> bool:
@@ -87,9 +98,8 @@ class Analyst:
         self._clock_lead_ns = lead_ns if is_back else max(lead_ns, most_ns)
         return is_ahead or is_back
 
-    def _digest(self, final: bool) -> Digest:
-        shipment, parts = self._latest, self._parts
-        assert shipment is not None
+    def _digest(self, shipment: Shipment, final: bool = False, starts_over: bool = False) -> Digest:
+        parts = [part for part in self._parts if len(part)]
         end_ns = max(shipment.clock_ns, self._settled_ns)
         if final:
             end_ns = max([end_ns, *(int(part["end_ns"].max()) for part in parts)])
@@ -103,9 +113,9 @@ class Analyst:
         for part in parts if self._steps else ():
             assert self._steps is not None
             self._settler.add_steps(*steps_among(with_roles(self._steps.feed(part, False))[0]))
-        has_ended = final or self._is_blind or not shipment.has_more_work
+        has_ended = final or starts_over or not shipment.has_more_work
         self._settler.settle(digest, settled_ns, open_spans, has_ended)
-        if self._is_blind:
+        if starts_over:
             self._settler.start_over()
         if (self._process.world_size or 0) > 1:
             self._calls.add(found.communication, found.spans, parts)
@@ -115,7 +125,7 @@ class Analyst:
             digest.incidents += self._hangs.check(self._silent_ns * self._process.has_heartbeat)
             digest.hang = self._hangs.current
 
-        self._parts, self._rows, self._losses, self._is_blind = [], 0, [], False
+        self._parts, self._rows, self._losses = [], 0, []
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
         return digest
 

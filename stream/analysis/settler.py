@@ -69,6 +69,8 @@ class Settler:
         self._busy = {device: BusyTime() for device in self._busy}
         self._work = self._spans = NO_ROWS
         self._losses.clear()
+        self._steps.clear()
+        self._step_split, self._step_causes = np.zeros(len(PARTS), np.int64), _NO_CAUSES
         self._step_times.start_over()
 
     def settle(self, digest: Digest, settled_ns: int, open_spans: Rows, has_ended: bool) -> None:

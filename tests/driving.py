@@ -1,0 +1,52 @@
+"""Made-up activities, fed to the analysis with no process and no clock."""
+
+from kinestream.stream.analysis.analyst import Analyst
+from kinestream.stream.analysis.digest import merge_digests
+from kinestream.stream.batch import Batch, Shipment
+from kinestream.stream.config import Config
+from kinestream.stream.kinds import Kind
+from kinestream.stream.process import Process
+from kinestream.stream.rows import NO_ROWS, Rows
+
+MS, SECOND = 10**6, 10**9
+
+
+def span(name, start, end, kind=Kind.CPU_OP, tid=1, **more):
+    return Rows.of(kind=kind, name=name, start_ns=start, end_ns=end, tid=tid, pid=1, **more)
+
+
+def annotation(name, start, end, **more):
+    return span(name, start, end, Kind.USER_ANNOTATION, **more)
+
+
+def kernel(name, start, end, launch=None, kind=Kind.KERNEL, **more):
+    more = {"device": 0, "launch_tid": 1, "tid": 7} | more
+    return span(name, start, end, kind, launch_ns=start if launch is None else launch, **more)
+
+
+class Driver:
+    def __init__(self, process=None, **options):
+        self.process = process or Process(1, has_heartbeat=True)
+        self.analyst = Analyst(self.process, Config(**options))
+        self.batches = []
+
+    def ship(self, at, *rows, open_spans=(), final=False, losses=(), blind=False, **more):
+        """Returns the batch, with its digest if one was due."""
+        rows, spans = Rows.concat(rows), Rows.concat(open_spans)
+        shipment = Shipment(self.process, rows, **{"clock_ns": at, "steady_ns": at} | more)
+        digest = self.analyst.feed(
+            Batch(self.process, rows, at, spans, losses, final), shipment, blind
+        )
+        self.batches.append(Batch(self.process, NO_ROWS, at, final=final, digest=digest))
+        return self.batches[-1]
+
+    @property
+    def digests(self):
+        return [batch.digest for batch in self.batches if batch.digest]
+
+    @property
+    def total(self):
+        return merge_digests(self.digests)
+
+    def table(self, name, device=0):
+        return {key: ns for key, ns in self.total.tables[name, device].column().items() if ns}
