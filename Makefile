@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
+PAGE_BIN := $(VENV)/page/node_modules/.bin
 NATIVE := $(wildcard sources/native/*.c sources/native/*.h)
 # The tests compile a stand-in libcupti against the headers of each of these CUPTI releases.
 CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
@@ -21,7 +22,9 @@ GPU_PYTHON ?= python3
 test-gpu:
 	GPU_PYTHON=$(GPU_PYTHON) $(TEST_PYTHON) -m pytest -m gpu -s $(ARGS)
 
-lint: $(VENV)/dev
+lint: $(VENV)/dev $(VENV)/page
+	$(PAGE_BIN)/prettier --print-width 100 --check sinks/websocket/page
+	$(PAGE_BIN)/tsc
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/kinestream
@@ -44,6 +47,10 @@ $(VENV)/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 $(VENV)/dev: pyproject.toml | $(VENV)/installed
 	$(PIP) install --editable '.[dev]'
 	touch $@
+
+# Only to check the page, which is served as it is written.
+$(VENV)/page: | $(BIN)/python
+	npm install --silent --no-audit --no-fund --prefix $@ prettier@3.6.2 typescript@5.9.2
 
 $(VENV)/nvidia/12.%: | $(BIN)/python
 	$(PIP) install --no-deps --target $@ nvidia-cuda-cupti-cu12==12.$* nvidia-cuda-runtime-cu12==12.$*

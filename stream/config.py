@@ -54,6 +54,9 @@ class Config:
     hang_seconds: float = 60.0
     slow_step_factor: float = 3.0
     max_series: int = 10_000
+    history_mb: float = 128.0
+    allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
     request: Request = field(default_factory=Request)  # Kineto's keys in the configuration file
     warnings: tuple[str, ...] = ()  # about that file, for the observers
 

@@ -29,23 +29,25 @@ def weight_of(batch: Batch) -> int:
 class History:
     def __init__(self, limit_bytes: int = 128 << 20) -> None:
         self.forgotten_ns: int | None = None  # the clock of the latest batch that it let go
-        self._limit_bytes = limit_bytes
+        self.limit_bytes = limit_bytes
         self._bytes = 0
         self._batches: deque[tuple[Batch, int]] = deque()
         self._heartbeats: dict[Process, Batch] = {}
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch) -> Batch | None:
+        """Returns the copy that it holds, if it holds one."""
         self._heartbeats[batch.process] = replace(batch, rows=NO_ROWS, losses=(), digest=None)
         if batch.final:
             del self._heartbeats[batch.process]
         if not len(batch) and not batch.losses:
-            return
-        weight = weight_of(batch)
-        self._batches.append((replace(batch, open_spans=NO_ROWS, digest=None), weight))
+            return None
+        held, weight = replace(batch, open_spans=NO_ROWS, digest=None), weight_of(batch)
+        self._batches.append((held, weight))
         self._bytes += weight
-        while self._bytes > self._limit_bytes and len(self._batches) > 1:
+        while self._bytes > self.limit_bytes and len(self._batches) > 1:
             oldest, weight = self._batches.popleft()
             self.forgotten_ns, self._bytes = oldest.clock_ns, self._bytes - weight
+        return held
 
     def batches(self) -> list[Batch]:
         """Oldest first, and then an empty one with the open spans of each living process."""

@@ -30,19 +30,15 @@ class Memo(dict[K, V]):
         return np.fromiter(map(self.__getitem__, keys.tolist()), dtype, len(keys))
 
 
+def group_rows(keys: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
+    """The first row with each distinct key, in order, and for each row the number of its key."""
+    _, firsts, index = np.unique(keys, return_index=True, return_inverse=True)
+    order = firsts.argsort()
+    return firsts.take(order), order.argsort().astype(np.uint32).take(index)
+
+
 def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.uint32]]:
     """The objects of a column, and for each row the index of its own. Two may be equal."""
     # Equal texts are nearly always one object, so their addresses can stand for them.
-    addresses = np.frombuffer(values.tobytes(), np.uintp)
-    ordered = np.sort(addresses)
-    unique = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
-    slots = (addresses >> 4).astype(np.uint16)
-    table = np.empty(1 << 16, np.uint32)
-    table[(unique >> 4).astype(np.uint16)] = np.arange(len(unique))
-    index = table.take(slots)
-    clashed = (unique.take(index) != addresses).nonzero()[0]
-    index[clashed] = unique.searchsorted(addresses.take(clashed))
-    examples = np.empty(len(unique), np.intp)
-    examples[index[::-1]] = np.arange(len(index))[::-1]
-    order = examples.argsort()
-    return values.take(examples[order]).tolist(), order.argsort().astype(np.uint32).take(index)
+    firsts, index = group_rows(np.frombuffer(values.tobytes(), np.int64))
+    return values.take(firsts).tolist(), index

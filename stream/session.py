@@ -36,7 +36,7 @@ class Session(TraceIds):
         self.ledger = Ledger()
         self.totals = Totals()
         self.answers = Answers()
-        self.history = History()
+        self.history = History(round(config.history_mb * (1 << 20)))
         self.outlets: list[Outlet] = []
         self.processes: list[Process] = []
         self.trace_notes: deque[Event] = deque(maxlen=256)  # for the trace writer to take

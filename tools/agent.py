@@ -10,9 +10,9 @@ import trio
 
 from ..sinks.chrome.capture import scheduled_capture
 from ..sinks.chrome.sink import write_traces
-from ..sinks.prometheus.sink import CONTENT_TYPE, Metrics
+from ..sinks.prometheus.sink import Metrics
+from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.server import Server
-from ..sinks.websocket.viewers import Viewers
 from ..stream.batch import Shipment
 from ..stream.config import Config
 from ..stream.errors import KinestreamError, describe, innermost_error
@@ -23,6 +23,7 @@ from ..stream.session import Session
 from . import plugins
 from .alarms import Alarms
 from .endpoints import url_of
+from .routes import plain_routes
 from .summary import summary_lines
 
 # How long a plug-in sink may take no batch before it is left behind.
@@ -119,8 +120,9 @@ class Agent:
 
     async def _run(self, tasks: tuple[Callable[[], Awaitable[None]], ...]) -> None:
         session, config = self.session, self.session.config
-        viewers, metrics = Viewers(session), Metrics(session)
-        sinks = [NamedSink("websocket", viewers.sink), NamedSink("prometheus", metrics.sink)]
+        timeline, metrics = Timeline(session.history), Metrics(session)
+        server = Server(session, timeline, plain_routes(session, timeline, metrics))
+        sinks = [NamedSink("websocket", server.sink), NamedSink("prometheus", metrics.sink)]
         if not config.no_trace:
             sinks.append(NamedSink("trace", write_traces))
         if config.request.has_window:
@@ -128,18 +130,13 @@ class Agent:
         for name in config.sink:
             sinks.append(NamedSink(name, isolated_sink(plugins.load("sink", name)), PLUGIN_SECONDS))
 
-        async def scrape() -> tuple[str, bytes]:
-            return CONTENT_TYPE, await metrics.render()
-
         alarms = Alarms(session)
         pipeline = Pipeline(session, sinks, alarms.raise_alarm)
-        server = Server(session, viewers, {"/metrics": scrape})
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, nursery.cancel_scope)
                 nursery.start_soon(_keep_telling_counts, session)
-                for listener in self._listeners:
-                    nursery.start_soon(server.run, listener)
+                nursery.start_soon(server.run, self._listeners)
                 for task in tasks:
                     nursery.start_soon(task)
                 session.observers.tell("destination", kind="url", target=url_of(self._listeners[0]))
@@ -157,7 +154,7 @@ class Agent:
                             f"serving for {config.linger:g} s more; Ctrl-C ends it"
                         )
                         await trio.sleep(config.linger)
-                await viewers.say_goodbye()
+                await server.say_goodbye()
                 nursery.cancel_scope.cancel()
 
     async def _stream(self, pipeline: Pipeline) -> None:

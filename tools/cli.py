@@ -137,6 +137,21 @@ _token = click.option("--token", metavar="TEXT", help="The agent's token, if it 
 
 @kinestream.command()
 @_url
+@click.option("--seconds", default="10", metavar="S", help="Sum up the last S seconds. [10]")
+@click.option("--once", is_flag=True, help="Print one table and exit, as with no terminal.")
+@_token
+def top(url: str, seconds: str, once: bool, token: str | None) -> int:
+    """Show a running agent's answers as a live table."""
+    period = Option("seconds", "", lambda text: parse_number(text, 0.001, 1e8), "")
+    period_s = period.read(seconds, "--seconds")
+    _single_threaded_numpy()
+    from .top import top
+
+    return top(url, token, period_s, once)
+
+
+@kinestream.command()
+@_url
 @click.option("--kind", "kinds", multiple=True, metavar="LIST", help="Only these kinds.")
 @click.option("--pid", "pids", multiple=True, type=int, help="Only this process. Repeatable.")
 @click.option("--name", metavar="PATTERN", help="Only names that match this shell pattern.")

@@ -22,9 +22,33 @@ from ..stream.values import (
     parse_switch,
 )
 
+_HOST = r"[\w.-]+|\[[0-9a-f:.]+\]"
+
 
 def _names(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in re.split(r"[\s,]+", text) if name))
+
+
+def _hosts(text: str) -> tuple[str, ...]:
+    found = [re.fullmatch(rf"({_HOST})(:[0-9]+)?", name) for name in _names(text.lower())]
+    if not all(found):
+        raise ValueError("is not a host name, such as gpu.example.com")
+    return tuple(one[1].strip("[]") for one in found if one)
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    found = [
+        re.fullmatch(rf"(https?://({_HOST})(:[0-9]+)?)/?", one) for one in _names(text.lower())
+    ]
+    if not all(found):
+        raise ValueError("is not an origin, such as https://grafana.example.com")
+    # A browser leaves the usual port out.
+    return tuple(
+        re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one[1]) for one in found if one
+    )
+
+
+_REPEATABLE = (_names, _hosts, _origins)
 
 
 def _path(text: str) -> Path:
@@ -70,11 +94,21 @@ OPTIONS = (
     Option(
         "token", "TEXT", parse_id, "Required of clients, and for any address that is not loopback."
     ),
+    Option(
+        "allow_host", "NAME", _hosts, "Also answer to this host name, as a proxy's. Repeatable."
+    ),
+    Option("allow_origin", "URL", _origins, "Also serve pages of this origin. Repeatable."),
     Option("trace_dir", "DIR", _path, "Where trace files go. [./kinestream-traces]"),
     Option("no_trace", None, parse_switch, "Write no rolling trace files."),
     Option("roll_seconds", "S", _positive, "Start new files after this long. [30]"),
     Option("roll_mb", "MB", _positive, "Start new files at this uncompressed size. [200]"),
     Option("keep_mb", "MB", _positive, "Delete our oldest files beyond this total. [2048]"),
+    Option(
+        "history_mb",
+        "MB",
+        functools.partial(parse_number, least=1, most=1 << 20),
+        "Keep this much of the exact stream in memory. [128]",
+    ),
     Option("linger", "S", parse_number, "Keep serving this long after the source ends. [0]"),
     Option("trace_id", "ID", parse_id, "The session's trace ID. [generated]"),
     Option("group_trace_id", "ID", parse_id, "The ID that all ranks of the job share. [generated]"),
@@ -119,7 +153,7 @@ def _from_file(entries: list[Entry]) -> dict[str, Any]:
         if option := _BY_KEY.get(entry.key):
             value = option.read(entry.value, f"{entry.place}: {entry.key}")
             values[option.name] = (
-                values.get(option.name, ()) + value if option.parse is _names else value
+                values.get(option.name, ()) + value if option.parse in _REPEATABLE else value
             )
     return values | {"request": request, "warnings": tuple(warnings)}
 
@@ -178,7 +212,7 @@ def options_named(*names: str) -> Callable[[Command], Command]:
                 option.flag,
                 metavar=option.metavar,
                 is_flag=option.metavar is None,
-                multiple=option.parse is _names,
+                multiple=option.parse in _REPEATABLE,
                 help=option.help,
             )
             decorated = declare(decorated)

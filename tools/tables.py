@@ -105,7 +105,7 @@ def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
         yield table(["Idle during", "", "Time"], spans, names=2)
 
 
-def name_table(heading: str, rows: list[dict[str, Any]]) -> Table:
+def name_table(heading: str, rows: list[dict[str, Any]], most: int | None = None) -> Table:
     whole_ns = sum(row["total_ns"] for row in rows)
     return table(
         [heading, "Calls", "Time", "Share", "Mean"],
@@ -117,7 +117,7 @@ def name_table(heading: str, rows: list[dict[str, Any]]) -> Table:
                 share(row["total_ns"], whole_ns),
                 duration_text(row["total_ns"] / max(row["count"], 1)),
             ]
-            for row in rows
+            for row in rows[:most]
         ),
     )
 

@@ -23,6 +23,7 @@ SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
 EXPIRING_SIGNATURE = SIGNATURE + b'"expires": true,'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
+_PIDS_APART = 2 * _CLASHING_DEVICE_PID
 _FLOW_ENDS = 1 << 16
 
 
@@ -36,8 +37,15 @@ def is_footer(text: bytes) -> bool:
 
 class Document:
     def __init__(
-        self, process: Process, base_ns: int, ids: Mapping[str, str], expires: bool = True
+        self,
+        process: Process,
+        base_ns: int,
+        ids: Mapping[str, str],
+        expires: bool = True,
+        among: int | None = None,
     ) -> None:
+        """`among` numbers a process that shares its file with others, whose pids may be its own."""
+        self._among = among
         self.process = process
         self.base_ns = base_ns
         self.activities = 0
@@ -80,7 +88,7 @@ class Document:
         }
         members |= {key: value for key, value in process.header.items() if key not in members}
         self._header_keys = set(members)
-        first = self._name(process.pid, None, self._process_name(process.pid))
+        first = self._name(process.pid, None, self._prefixed(self._process_name(process.pid)))
         return json.dumps(members)[:-1].encode() + b',\n"traceEvents": [' + first[1:]
 
     def footer(self) -> bytes:
@@ -129,7 +137,8 @@ class Document:
             pid = device + _CLASHING_DEVICE_PID * (device == self.process.pid)
             group_name = f"GPU {device}{' (simulated)' * self.process.simulated}"
             lane_name = f"stream {tid}" if tid >= 0 else "all streams"
-        names.append(self._name(pid, None, group_name))
+        pid += (self._among or 0) % 127 * _PIDS_APART
+        names.append(self._name(pid, None, self._prefixed(group_name)))
         key = pid, tid or pid  # Perfetto takes thread 0 for the main thread
         track = self._tracks.get(key) or self._tracks.setdefault(key, Track())
         pieces = np.empty(len(at), object)
@@ -145,6 +154,9 @@ class Document:
         first = max(replayed, default=_FIRST_EXTRA_TID - 1) + 1 if not self._extra_tids else 0
         following = first or next(reversed(self._extra_tids.values())) + 1
         return self._extra_tids.setdefault((pid, tid, level), following)
+
+    def _prefixed(self, name: str) -> str:
+        return name if self._among is None else f"rank {self.process.rank}: {name}"
 
     def _process_name(self, pid: int) -> str:
         return self.process.pid_names.get(pid) or f"process {pid}"
@@ -187,7 +199,8 @@ class Document:
         if not drawn.any():
             return b""
         # Flow ids are global in Perfetto, and traces of several ranks are often merged.
-        first_id = (self.process.rank % 4096 + 1) * 10**8 + self._flow_count
+        number = self.process.rank if self._among is None else self._among
+        first_id = (number % 4096 + 1) * 10**8 + self._flow_count
         self._flow_count += int(drawn.sum())
         start, end = table.take(slots[drawn]), ends.where(drawn)
         return render_flows(

@@ -28,7 +28,7 @@ GRACE_NS = 2 * SECOND
 LONGEST_SPAN_NS = 40 * 86400 * SECOND
 MAX_UNFINISHED = 64
 _FAR_AHEAD_NS = 60 * SECOND
-_MOST_ROWS = 1 << 16  # in one write, which bounds the memory for its text
+MOST_ROWS = 1 << 16  # in one write, which bounds the memory for its text
 
 
 def folder_name(start_ns: int) -> str:
@@ -150,7 +150,7 @@ class Windows:
                 if not len(rows):
                     break
                 now, rest = self._what_fits(file, rows)
-                file.write(_from_base(now, file.document.base_ns))
+                file.write(from_base(now, file.document.base_ns))
                 window.latest_ns = max(window.latest_ns, int(now["end_ns"].max()))
                 self._recovered()
                 if file.text_bytes >= self._roll_bytes:
@@ -165,8 +165,8 @@ class Windows:
         bytes_each = file.text_bytes / written if written else 1000
         room = max(int((self._roll_bytes - file.text_bytes) / bytes_each), 16)
         if len(rows) <= room:
-            return rows.between(0, _MOST_ROWS), rows.between(_MOST_ROWS, len(rows))
-        room = min(room, _MOST_ROWS)
+            return rows.between(0, MOST_ROWS), rows.between(MOST_ROWS, len(rows))
+        room = min(room, MOST_ROWS)
         order = rows["end_ns"].argsort(kind="stable")
         return rows.take(order[:room]), rows.take(order[room:])
 
@@ -234,7 +234,7 @@ class Windows:
             self._session.observers.log("writing traces again")
 
 
-def _from_base(rows: Rows, base_ns: int) -> Rows:
+def from_base(rows: Rows, base_ns: int) -> Rows:
     """Cut off what lies more than 40 days before the window."""
     if rows["start_ns"].min() >= base_ns:
         return rows

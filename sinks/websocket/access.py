@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from websockets.http11 import Request
 
-from ...stream.config import is_loopback
+from ...stream.config import Config, is_loopback
 
 
 class RefusedError(Exception):
@@ -22,19 +22,23 @@ def _only(request: Request, header: str) -> str | None:
     return values[0] if values else None
 
 
-def check_site(request: Request, token: str | None) -> None:
+def check_site(request: Request, config: Config) -> None:
     """Keep out other web pages, which a browser on this machine would let call us."""
-    host, origin = _only(request, "Host") or "", _only(request, "Origin")
+    host, origin = (_only(request, "Host") or "").lower(), _only(request, "Origin")
     try:
-        name, origin_host = urlsplit(f"//{host}").hostname or "", urlsplit(origin or "").netloc
+        name, site = urlsplit(f"//{host}").hostname or "", urlsplit((origin or "").lower())
+        is_proxy = site.hostname in config.allow_host and site.port is None
     except ValueError:
         raise RefusedError(HTTPStatus.BAD_REQUEST, "the Host or Origin is malformed") from None
     # A foreign name that resolves to loopback is how a page gets around its origin. It cannot know
     # the token, and with one the agent may be reached under any name.
-    if token is None and not is_loopback(name):
-        raise RefusedError(HTTPStatus.FORBIDDEN, "without --token, the Host must be loopback")
-    if origin is not None and origin_host.lower() != host.lower():
-        raise RefusedError(HTTPStatus.FORBIDDEN, "requests from other origins are refused")
+    if config.token is None and not is_loopback(name) and name not in config.allow_host:
+        reason = "without --token, the Host must be loopback or be named by --allow-host"
+        raise RefusedError(HTTPStatus.FORBIDDEN, reason)
+    if origin is None or site.netloc == host or is_proxy or origin.lower() in config.allow_origin:
+        return
+    reason = "requests from other origins are refused, unless named by --allow-origin"
+    raise RefusedError(HTTPStatus.FORBIDDEN, reason)
 
 
 def check_token(request: Request, query: dict[str, list[str]], token: str) -> None:

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
+from typing import cast
 from urllib.parse import parse_qs, quote
 
 import trio
@@ -13,16 +14,23 @@ from websockets.datastructures import Headers
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
+from ...stream.fanout import Outlet
 from ...stream.session import Session
+from ..timeline.store import Timeline
+from . import limits
 from .access import RefusedError, check_site, check_token
 from .control import serve_control
+from .stage import Stage
 from .viewers import Selection, Viewers
+from .views import Views
 
-# Returns the content type and the body.
-Route = Callable[[], Awaitable[tuple[str, bytes]]]
+Query = dict[str, list[str]]
+# Returns the content type and the body. May raise RefusedError.
+Route = Callable[[Query], Awaitable[tuple[str, bytes]]]
 
 PAGE_FOLDER = Path(__file__).with_name("page")
-MAX_REQUEST_BYTES = 1 << 16
+_MAX_ADDRESSES = 4096
+GZIP = "application/gzip"
 _TEXT = "text/plain; charset=utf-8"
 _PAGE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
@@ -38,26 +46,35 @@ _QUIET = logging.Logger("kinestream.http")
 _QUIET.addHandler(logging.NullHandler())
 
 
-def _split(request: Request) -> tuple[str, dict[str, list[str]]]:
+def _split(request: Request) -> tuple[str, Query]:
+    """Only the last part of the path counts, since a proxy may leave its prefix on."""
     path, _, query = request.path.partition("?")
-    return path, parse_qs(query, keep_blank_values=True)
+    return "/" + path.rpartition("/")[2], parse_qs(query, keep_blank_values=True)
 
 
 def _respond(request: Request, status: HTTPStatus, content_type: str, body: bytes) -> Response:
     headers = Headers(_HEADERS | {"Content-Type": content_type})
-    if len(body) > 4096 and "gzip" in ",".join(request.headers.get_all("Accept-Encoding")):
+    accepted = ",".join(request.headers.get_all("Accept-Encoding"))
+    if content_type == GZIP:
+        headers["Content-Disposition"] = 'attachment; filename="kinestream.pt.trace.json.gz"'
+    elif len(body) > 4096 and "gzip" in accepted:
         body = igzip.compress(body, 1)
         headers["Content-Encoding"] = "gzip"
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        headers["Retry-After"] = "1"
     headers["Content-Length"] = str(len(body))
     return Response(status, status.phrase, headers, b"" if request.method == "HEAD" else body)
 
 
 class Server:
-    def __init__(self, session: Session, viewers: Viewers, routes: dict[str, Route]) -> None:
+    def __init__(self, session: Session, timeline: Timeline, routes: dict[str, Route]) -> None:
         self._session = session
         self._token = session.config.token
-        self._viewers = viewers
+        self._timeline = timeline
+        self._viewers = Viewers(session)
+        self._views = Views(Stage(session, timeline))
         self._routes = routes
+        self._allowances: dict[str, limits.Allowance] = {}
         self._page = {
             f"/{path.name}": (f"{_PAGE_TYPES[path.suffix]}; charset=utf-8", path.read_bytes())
             for path in PAGE_FOLDER.iterdir()
@@ -65,14 +82,37 @@ class Server:
         }
         self._page["/"] = self._page.pop("/index.html")
 
-    async def run(self, listener: socket.socket) -> None:
+    async def sink(self, batches: Outlet, _session: Session) -> None:
+        try:
+            async for batch in batches:
+                # Together, so that a new client's history ends exactly where its stream begins.
+                self._timeline.add(batch)
+                self._viewers.offer(batch)
+                self._views.notify()
+        finally:
+            self._viewers.finish()
+            self._views.finish()
+
+    async def say_goodbye(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._viewers.say_goodbye)
+            nursery.start_soon(self._views.say_goodbye)
+
+    async def run(self, listeners: list[socket.socket]) -> None:
         """Serve until cancelled, which drops every connection at once."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._views.run)
+            for listener in listeners:
+                nursery.start_soon(self._listen, listener)
+
+    async def _listen(self, listener: socket.socket) -> None:
+        own = trio.SocketListener(trio.socket.from_stdlib_socket(listener.dup()))
         await serve(
             self._handle,
-            listeners=[trio.SocketListener(trio.socket.from_stdlib_socket(listener.dup()))],
+            listeners=[cast(trio.SocketListener, limits.LimitedListener(own))],
             process_request=self._answer,
             compression=None,  # deflate is a hundred times slower than sending it all
-            max_size=MAX_REQUEST_BYTES,
+            max_size=limits.MAX_REQUEST_BYTES,
             open_timeout=30,  # also limits how long a plain response may take
             server_header=None,
             logger=_QUIET,
@@ -80,31 +120,51 @@ class Server:
 
     async def _answer(self, connection: ServerConnection, request: Request) -> Response | None:
         assert isinstance(connection.stream, trio.SocketStream)
+        is_owner = connection.stream.socket.family == socket.AF_UNIX
         try:
-            return await self._route(request, connection.stream.socket.family == socket.AF_UNIX)
+            address = None if is_owner else str((connection.remote_address or [""])[0])
+            response = await self._route(request, address)
         except RefusedError as refusal:
-            return _respond(request, refusal.status, _TEXT, f"{refusal}\n".encode(errors="replace"))
+            body = f"{refusal}\n".encode(errors="replace")
+            response = _respond(request, refusal.status, _TEXT, body)
+        for origin in request.headers.get_all("Origin")[:1]:
+            if response and origin.lower() in self._session.config.allow_origin:
+                response.headers["Access-Control-Allow-Origin"] = origin
+        return response
 
-    async def _route(self, request: Request, is_owner: bool) -> Response | None:
+    def _check_rate(self, address: str) -> None:
+        if address not in self._allowances:
+            if len(self._allowances) >= _MAX_ADDRESSES:
+                self._allowances.clear()
+            rate = limits.REQUESTS_PER_SECOND, limits.REQUEST_BURST
+            self._allowances[address] = limits.Allowance(*rate)
+        if not self._allowances[address].allows_one():
+            reason = f"more than {limits.REQUESTS_PER_SECOND} requests a second"
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, reason)
+
+    async def _route(self, request: Request, address: str | None) -> Response | None:
+        """`address` is None for the agent's owner."""
         path, query = _split(request)
         if path == "/healthz":
             return _respond(request, HTTPStatus.OK, _TEXT, b"ok\n")
-        if not is_owner:
-            check_site(request, self._token)
+        if address is not None:
+            check_site(request, self._session.config)
             if self._token is not None:
                 check_token(request, query, self._token)
             elif path == "/control":  # GPU hosts are shared, so loopback proves nothing
                 reason = "only the agent's owner can change the job, unless it has a --token"
                 raise RefusedError(HTTPStatus.FORBIDDEN, reason)
+            # Last, or a stranger behind the same proxy could use up the scraper's requests.
+            self._check_rate(address)
         if path == "/control":
             return None
         if request.method not in ("GET", "HEAD"):
             raise RefusedError(HTTPStatus.METHOD_NOT_ALLOWED, "only GET and HEAD are served")
-        if path == "/ws":
-            self._admit(query)
+        if path in ("/ws", "/view"):
+            self._admit(query if path == "/ws" else {})
             return None
         if path in self._routes:
-            return _respond(request, HTTPStatus.OK, *await self._routes[path]())
+            return _respond(request, HTTPStatus.OK, *await self._routes[path](query))
         if path not in self._page:
             raise RefusedError(HTTPStatus.NOT_FOUND, "not found")
         content_type, body = self._page[path]
@@ -114,8 +174,8 @@ class Server:
             body = body.replace(b'.js"', b'.js%b"' % suffix).replace(b'.css"', b'.css%b"' % suffix)
         return _respond(request, HTTPStatus.OK, content_type, body)
 
-    def _admit(self, query: dict[str, list[str]]) -> None:
-        if self._viewers.is_full:
+    def _admit(self, query: Query) -> None:
+        if len(self._viewers) + len(self._views) >= limits.MAX_VIEWERS:
             raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "there are too many viewers")
         try:
             Selection.parse(query)
@@ -127,5 +187,7 @@ class Server:
         path, query = _split(connection.request)
         if path == "/control":
             await serve_control(connection, self._session)
+        elif path == "/view":
+            await self._views.serve(connection)
         else:
             await self._viewers.serve(connection, Selection.parse(query))

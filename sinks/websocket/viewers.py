@@ -1,4 +1,4 @@
-"""The sink that streams to WebSocket clients. A slow one delays only itself."""
+"""The exact stream, for the clients of /ws. A slow one delays only itself."""
 
 import contextlib
 import fnmatch
@@ -22,11 +22,9 @@ from ...stream.process import Process
 from ...stream.rows import Rows
 from ...stream.session import Session
 from ...stream.values import parse_kinds
+from .limits import GOODBYE_SECONDS, MESSAGE_BURST, MESSAGES_PER_SECOND, SEND_SECONDS, Allowance
 
-MAX_VIEWERS = 128
 VIEWER_ROWS = 1 << 17
-SEND_SECONDS = 30.0
-GOODBYE_SECONDS = 1.0
 _STATUS_SECONDS = 1.0
 
 
@@ -103,22 +101,18 @@ class Viewers:
         # Viewers without a filter share one batch object, and so one encoding.
         self._encoded: WeakKeyDictionary[Batch, list[bytes]] = WeakKeyDictionary()
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._viewers) >= MAX_VIEWERS
+    def __len__(self) -> int:
+        return len(self._viewers)
 
-    async def sink(self, batches: Outlet, session: Session) -> None:
-        try:
-            async for batch in batches:
-                # Here, so that a new viewer's history ends exactly where its stream begins.
-                session.history.add(batch)
-                for viewer in self._viewers:
-                    if (selected := viewer.select(batch)) is not None:
-                        viewer.outlet.offer(selected)
-        finally:
-            self._has_ended = True
-            for viewer in self._viewers:
-                viewer.outlet.finish()
+    def offer(self, batch: Batch) -> None:
+        for viewer in self._viewers:
+            if (selected := viewer.select(batch)) is not None:
+                viewer.outlet.offer(selected)
+
+    def finish(self) -> None:
+        self._has_ended = True
+        for viewer in self._viewers:
+            viewer.outlet.finish()
 
     async def say_goodbye(self) -> None:
         """Wait while the viewers take what is queued for them, but not for one that has stalled."""
@@ -226,7 +220,8 @@ class Viewers:
 
 async def _drain(connection: ServerConnection, leaving: trio.CancelScope) -> None:
     """Unread messages would keep pongs from being read, and a healthy client would be dropped."""
+    allowance = Allowance(MESSAGES_PER_SECOND, MESSAGE_BURST)
     with contextlib.suppress(ConnectionClosed):
         async for _ in connection:
-            pass
+            await trio.sleep(allowance.spend(1))
     leaving.cancel()

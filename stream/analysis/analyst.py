@@ -6,13 +6,12 @@ import numpy as np
 
 from ..batch import FOREVER, Batch, Shipment
 from ..config import Config
-from ..intervals import groups
 from ..losses import Loss
 from ..process import Process
 from ..rows import NO_ROWS, NO_TIME, Rows
 from ..steps import Steps
 from .calls import Calls
-from .digest import Digest, Tables, merge_digests
+from .digest import CPU, Digest, Tables, merge_digests
 from .hangs import HangWatch
 from .idle import Explanation
 from .settler import Settler, main_thread, steps_among
@@ -130,15 +129,18 @@ class Analyst:
         return digest
 
 
-def tables_between(process: Process, parts: list[Rows], from_ns: int, to_ns: int) -> Tables:
+def tables_between(
+    process: Process, parts: list[Rows], from_ns: int, to_ns: int, devices: set[int]
+) -> Tables:
     """The answers for any stretch, from all the activities that overlap it, open ones too."""
     found = sort_out(parts)
     tables, work = found.tables, found.work
-    main_tid = main_thread(process.pid, work["launch_tid"])
-    for device, at in groups(work["device"]):
-        split = Split(work.take(at), from_ns, to_ns)
-        (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
-        tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
+    main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else found.spans["tid"])
+    for device in devices or {CPU}:
+        split = Split(work.where(work["device"] == device), from_ns, to_ns)
+        if device != CPU:
+            (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
+            tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
         explanation = Explanation(split.gaps(main_tid), found.spans, main_tid)
         tables["idle", device] = explanation.between(from_ns, to_ns)
     return tables

@@ -1,36 +1,60 @@
 // Numbers and names as the page shows them.
 
+/** @type {[number, string][]} */
 const UNITS = [
+  [3600e9, "h"],
   [60e9, "min"],
   [1e9, "s"],
   [1e6, "ms"],
   [1e3, "µs"],
 ];
+const WHOLE = new Intl.NumberFormat("en-US");
+const COMPACT = new Intl.NumberFormat("en-US", {
+  notation: "compact",
+  maximumSignificantDigits: 3,
+});
 
-export function duration(ns) {
+/** @param {Time} time */
+export function duration(time, digits = 3) {
+  const ns = Number(time);
   const [size, unit] = UNITS.find(([size]) => Math.abs(ns) >= size) ?? [1, "ns"];
-  return `${Number((ns / size).toPrecision(3))} ${unit}`;
+  return `${Number((ns / size).toPrecision(digits))} ${unit}`;
 }
 
-export const count = (number) => number.toLocaleString("en-US");
+/** @param {number} number */
+export const count = (number) => WHOLE.format(number);
 
-export const shortName = (name) =>
-  name
-    .replace(/^void /, "")
-    .replace(/^at::native::/, "")
-    .slice(0, 160);
+/** @param {number} number */
+export const compact = (number) => COMPACT.format(number).replace("B", "G");
 
-/** The same colour for a name in every run. */
+/** @param {number} share */
+export const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.095 ? 1 : 0)}%`;
+
+/** @param {number} value @param {number} least @param {number} most */
+export const clamp = (value, least, most) => Math.max(Math.min(value, most), least);
+
+/** @type {Map<string, string>} */
+const colours = new Map();
+
+/** The same for a name in every run. Numbered names, such as steps, share one. @param {string} name */
 export function colourOf(name) {
+  let colour = colours.get(name);
+  if (colour) return colour;
   let hash = 0;
-  for (let at = 0; at < name.length; at++) hash = Math.imul(hash ^ name.charCodeAt(at), 0x01000193);
-  return `hsl(${(hash >>> 8) % 360} 58% ${68 + ((hash >>> 20) % 10)}%)`;
+  for (const letter of name.replace(/^(ProfilerStep)#\d+$/, "$1"))
+    hash = Math.imul(hash ^ letter.charCodeAt(0), 0x01000193);
+  if (colours.size > 8192) colours.clear();
+  colours.set(name, (colour = `hsl(${(hash >>> 8) % 360} 52% ${66 + ((hash >>> 20) % 10)}%)`));
+  return colour;
 }
 
-export function valueText(value) {
-  if (Array.isArray(value)) return `[${value.map(valueText).join(", ")}]`;
-  if (value === null || typeof value !== "object") return String(value);
-  return `{${Object.entries(value)
-    .map(([key, item]) => `${key}: ${valueText(item)}`)
-    .join(", ")}}`;
+/** @param {unknown} value */
+export const valueText = (value) =>
+  typeof value === "string" ? value : JSON.stringify(value).replaceAll(/,(?=[\d[])/g, ", ");
+
+/** @param {ProcessInfo} process */
+export function processTitle({ helper, world_size, rank, name, pid }) {
+  const own = name || `process ${pid}`;
+  if (helper) return `${own} (helper)`;
+  return (world_size ?? 0) > 1 || rank ? `rank ${rank}` : own;
 }

@@ -1,95 +1,107 @@
-// Connects to the agent and keeps the page up to date.
+// Wires the page together, and draws at most once per animation frame.
 
-import { decode } from "./msgpack.js";
-import { showHeader, showTooltip, showTop } from "./panels.js";
-import { Store } from "./store.js";
+import { Actions } from "./actions.js";
+import { showChoice, showRanks, showSummary } from "./answers_panel.js";
+import { Connection } from "./connection.js";
+import { showDetails } from "./details_panel.js";
+import { element } from "./dom.js";
+import { Gestures } from "./gestures.js";
+import { Keys } from "./keys.js";
+import { Model } from "./model.js";
+import { Search } from "./search.js";
+import { showEvents, showHealth, showState } from "./state_panel.js";
+import { Minimap, StepStrip } from "./strips.js";
+import { attachTheme } from "./theme.js";
 import { Timeline } from "./timeline.js";
-import { View, attachControls } from "./view.js";
+import { TopTable } from "./top_table.js";
+import { Wishes } from "./wishes.js";
 
-const RECONNECT_MS = 1000;
-const TABLE_MS = 500;
+const STRIPS_MS = 200; // between their drawings, while only time moves
 
-const timeline = new Timeline(document.getElementById("timeline"));
-const view = new View();
-let store = new Store([]);
-let connection = "connecting";
-let status = null;
-let process = null;
-let needsDrawing = true;
-let needsTable = true;
+/** What has changed since the last frame: a message's type, or `camera`. @type {Set<string>} */
+const news = new Set(["status"]);
+const changed = (/** @type {string} */ what) => void news.add(what);
+const redraw = () => changed("camera");
 
-const handlers = {
-  hello(message) {
-    store = new Store(message.kinds);
-    connection = message.live ? "live" : "replay";
-    view.following = true;
+const model = new Model();
+const timeline = new Timeline(model, redraw);
+const connection = new Connection(
+  {
+    hello(message) {
+      if (message.trace_id !== model.hello?.trace_id) timeline.layout.choices.clear();
+      model.greet(message);
+      for (const what of ["processes", "summary", "selection", "incidents"]) changed(what);
+    },
+    processes: (message) => model.setProcesses(message.processes),
+    status(message) {
+      model.setStatus(message);
+      connection.expectsEnd = message.ended;
+    },
+    incidents: (message) => (model.incidents = message.incidents),
+    steps: (message) => model.setSteps(message),
+    summary: (message) => (model.summary = message),
+    frame: (message) => model.addFrame(message),
+    selection(message) {
+      if (`${message.place.start_ns}` === `${model.selection?.place.start_ns}`)
+        model.selection = message;
+    },
+    found: (message) => search.take(message),
+    refused: (message) => (model.problem = `The agent refused a request: ${message.reason}.`),
   },
-  activities(message) {
-    store.add(message);
-    if (!message.process.helper) process = message.process;
-  },
-  gap: (message) => store.addGap(message),
-  status: (message) => (status = message),
-  end(message) {
-    status = message;
-    connection = "ended";
-  },
-};
-
-function connect() {
-  const url = new URL("ws", location.href);
-  url.protocol = url.protocol.replace("http", "ws");
-  url.searchParams.set("history", "1");
-  const token = new URLSearchParams(location.search).get("token");
-  if (token) url.searchParams.set("token", token);
-  const socket = new WebSocket(url);
-  socket.binaryType = "arraybuffer";
-  socket.onmessage = ({ data }) => {
-    const message = decode(data);
-    handlers[message.type]?.(message);
-    needsDrawing = true;
-  };
-  socket.onclose = () => {
-    if (connection === "ended") return;
-    connection = "disconnected";
-    needsDrawing = true;
-    setTimeout(connect, RECONNECT_MS);
-  };
-}
-
-function state() {
-  if (connection !== "live" && connection !== "replay") return connection;
-  if (status?.paused) return "collection paused";
-  if (!store.groups.size) return "waiting for activity";
-  return view.following ? connection : "paused";
-}
-
-function frame() {
-  requestAnimationFrame(frame);
-  if (!view.follow(store) && !needsDrawing) return;
-  needsDrawing = false;
-  needsTable = true;
-  timeline.draw(store, view);
-  showHeader({ state: state(), status, process, following: view.following });
-}
-
-attachControls(
-  view,
-  timeline,
-  () => connection === "ended",
-  () => (needsDrawing = true),
+  changed,
 );
-timeline.canvas.addEventListener("pointermove", (event) => {
-  showTooltip(
-    event.buttons ? null : timeline.spanAt(event.offsetX, event.offsetY),
-    event.clientX,
-    event.clientY,
-  );
-});
-timeline.canvas.addEventListener("pointerleave", () => showTooltip(null));
-setInterval(() => {
-  if (needsTable) showTop(store, view);
-  needsTable = false;
-}, TABLE_MS);
-connect();
-frame();
+const actions = new Actions(model, timeline, connection, changed);
+const search = new Search(model, actions, connection, changed);
+const gestures = new Gestures(model, timeline, actions, changed);
+const keys = new Keys(model, actions);
+const wishes = new Wishes(model, timeline, connection);
+const strips = [new Minimap(model, redraw), new StepStrip(model, actions, redraw)];
+const table = new TopTable(model, (label) => search.highlight(label === model.match ? "" : label));
+
+/** Each part of the page, after the news that concerns it. @type {[string[], () => void][]} */
+const PANELS = [
+  [["status", "camera", "processes"], () => showState(model, connection)],
+  [["status", "processes"], () => (showHealth(model), showRanks(model, actions))],
+  [["processes"], () => showChoice(model)],
+  [["incidents"], () => showEvents(model, actions)],
+  [["summary"], () => (showSummary(model), table.show())],
+  [["selection"], () => showDetails(model, actions)],
+];
+let [beforeMs, stripsDueMs] = [0, 0];
+
+/** @param {number} nowMs */
+function frame(nowMs) {
+  requestAnimationFrame(frame);
+  if (keys.advance(nowMs - beforeMs, gestures.x)) redraw();
+  if (model.camera.advance(nowMs - beforeMs)) changed("time");
+  beforeMs = nowMs;
+  if (news.has("frame") || news.has("processes")) timeline.isLaidOut = false;
+  if (news.has("frame")) actions.seek();
+  if (news.size) {
+    timeline.draw();
+    const isOnlyTime = model.camera.following && !news.has("camera");
+    if (!isOnlyTime || nowMs >= stripsDueMs) {
+      for (const strip of strips) strip.draw();
+      stripsDueMs = nowMs + STRIPS_MS;
+    }
+    for (const [topics, show] of PANELS) if (topics.some((topic) => news.has(topic))) show();
+    news.clear();
+  }
+  wishes.update(nowMs);
+}
+
+element("follow").onclick = () => actions.toggleFollowing();
+element("download").onclick = () => actions.download();
+element("deselect").onclick = () => actions.select(null);
+element("hang").onclick = () =>
+  model.status?.hangs.slice(0, 1).forEach((one) => actions.showIncident(one));
+element("focus").onchange = ({ target }) =>
+  actions.showProcess(Number(/** @type {HTMLSelectElement} */ (target).value));
+// A hidden tab gets no animation frames, and should get no data.
+document.onvisibilitychange = () => wishes.update(performance.now() + 1000);
+attachTheme(redraw);
+connection.open();
+requestAnimationFrame(frame);
+
+/** For tests and the benchmark. */
+export const app = { model, timeline, connection };

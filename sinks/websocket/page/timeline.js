@@ -1,134 +1,213 @@
-// Draws the lanes on a canvas. The work follows the pixels and not the number of spans.
+// The main canvas: what is drawn where, and what is under the pointer.
 
-import { colourOf, duration, shortName } from "./format.js";
+/** @import { Band } from "./layout.js" */
+/** @import { Model } from "./model.js" */
+import { GUTTER_PX } from "./camera.js";
+import { Surface, element } from "./dom.js";
+import { count } from "./format.js";
+import { Headers } from "./headers.js";
+import { firstEndingFrom } from "./lane.js";
+import { Layout, ROW_PX, RULER_PX } from "./layout.js";
+import { busyShares, fitText, paintCounter, paintShares, paintSpans } from "./paint_lanes.js";
+import {
+  paintArrow,
+  paintHatch,
+  paintMeasure,
+  paintOutline,
+  paintRuler,
+  ticksOf,
+} from "./paint_marks.js";
+import { palette } from "./theme.js";
 
-export const GUTTER_PX = 190;
-const AXIS_PX = 22;
-const GROUP_PX = 24;
-const ROW_PX = 18;
-
-const byOrder = (a, b) => a.order.map((part, at) => part - b.order[at]).find((step) => step) ?? 0;
+const REACH_PX = 3;
+const MARGIN_PX = 100;
 
 export class Timeline {
-  /** What was last drawn, top to bottom: {y, row} or {y, spans}. */
-  #drawn = [];
-  #colours = new Map();
-  contentPx = 0;
+  layout = new Layout();
+  scroller = element("scroller");
+  isLaidOut = false;
+  /** The bands on the screen or close to it. @type {Band[]} */
+  near = [];
+  #scrolled = 0;
+  #model;
+  #headers;
 
-  constructor(canvas) {
-    this.canvas = canvas;
-    this.context = canvas.getContext("2d");
+  /** @param {Model} model @param {() => void} redraw */
+  constructor(model, redraw) {
+    this.#model = model;
+    this.surface = new Surface("timeline", redraw);
+    this.#headers = new Headers(this.layout, () => ((this.isLaidOut = false), redraw()));
+    this.scroller.onscroll = redraw;
   }
 
-  get widthPx() {
-    return Math.max(this.canvas.clientWidth - GUTTER_PX, 1);
+  draw() {
+    const [model, { surface, layout }] = [this.#model, this];
+    const { camera } = model;
+    this.#scrolled = this.scroller.scrollTop;
+    camera.width = Math.max(surface.width - GUTTER_PX, 1);
+    this.layOut();
+    this.near = layout.between(
+      this.#scrolled - MARGIN_PX,
+      this.#scrolled + surface.height + MARGIN_PX,
+    );
+    this.#headers.update(this.near);
+    const context = surface.clear(palette.paper);
+    if (!camera.held) return;
+    const ticks = ticksOf(model);
+    context.fillStyle = palette.line;
+    for (const time of ticks.times)
+      context.fillRect(Math.round(camera.x(time)), 0, 1, surface.height);
+    for (const band of this.near) this.#paintBand(context, band);
+    this.#paintMissing(context);
+    this.#paintSelection(context);
+    for (const band of this.near) this.#paintName(context, band);
+    paintRuler(context, model, ticks);
+    if (model.measured) paintMeasure(context, camera, model.measured, surface.height);
   }
 
-  draw(store, view) {
-    const { canvas, context } = this;
-    const [width, height] = [canvas.clientWidth, canvas.clientHeight];
-    canvas.width = width * devicePixelRatio;
-    canvas.height = height * devicePixelRatio;
-    context.scale(devicePixelRatio, devicePixelRatio);
-    context.textBaseline = "middle";
-    const style = getComputedStyle(canvas);
-    this.theme = (name) => style.getPropertyValue(`--${name}`);
-    this.view = view;
-    this.#drawn = [];
-    if (this.#colours.size > 20_000) this.#colours.clear();
-
-    let y = AXIS_PX - view.scrollPx;
-    for (const group of [...store.groups.values()].sort(byOrder)) {
-      this.#box("panel", 0, y, width, GROUP_PX);
-      this.#label(group.label, "ink", 8, y + GROUP_PX / 2, width, "600 ");
-      y += GROUP_PX + 2;
-      for (const lane of [...group.lanes.values()].sort(byOrder))
-        y = this.#drawLane(lane, y, height);
-    }
-    this.contentPx = y + view.scrollPx;
-    context.fillStyle = "rgb(230 70 60 / 18%)";
-    for (const gap of store.gaps)
-      context.fillRect(this.#x(gap.start), 0, this.#x(gap.end) - this.#x(gap.start) + 1, height);
-    this.#drawAxis(width);
+  layOut() {
+    if (this.isLaidOut) return;
+    this.layout.update(this.#model);
+    element("groups").style.height = `${this.layout.height + RULER_PX}px`;
+    this.isLaidOut = true;
   }
 
-  /** The span under a point of the canvas, if any. */
-  spanAt(x, y) {
-    const line = this.#drawn.find((line) => y >= line.y && y < line.y + ROW_PX);
-    if (!line || x < GUTTER_PX) return null;
-    const perPx = this.view.spanNs / this.widthPx;
-    const time = this.view.start + (x - GUTTER_PX) * perPx;
-    const open = line.open && line.open.start <= time ? line.open : null;
-    const span = line.row?.spans[line.row.firstAfter(time - 2 * perPx)];
-    return span && span.start <= time + 2 * perPx ? span : open;
+  /** @param {Context} context @param {Band} band */
+  #paintBand(context, { top, height, scene, lanes, group }) {
+    const { camera, match } = this.#model;
+    const [y, reached] = [top - this.#scrolled, scene?.reached ?? 0];
+    if (group) {
+      context.fillStyle = group.level ? palette.paper : palette.panel;
+      context.fillRect(0, y, this.surface.width, height);
+      context.fillStyle = palette.line;
+      context.fillRect(0, y, this.surface.width, 1);
+      context.fillStyle = palette.faint;
+      const shares = busyShares(lanes, camera, lanes.length && Math.ceil(camera.width / 2));
+      if (lanes.length) paintShares(context, shares, camera.width, y + height - 2, height - 6);
+      else context.fillText(group.note, GUTTER_PX + 4, y + height / 2 + 1);
+    } else if (lanes[0].info.sort === "counter")
+      paintCounter(context, camera, lanes[0], y + 2, height - 5, reached);
+    else paintSpans(context, camera, lanes[0], y + 1, reached, Boolean(match));
   }
 
-  #x(time) {
-    const share = (time - this.view.start) / this.view.spanNs;
-    return GUTTER_PX + Math.min(Math.max(share, 0), 1) * this.widthPx;
+  /** @param {Context} context @param {Band} band */
+  #paintName(context, { top, height, lanes, group }) {
+    const y = top - this.#scrolled;
+    context.fillStyle = group?.level === 0 ? palette.panel : palette.paper;
+    context.fillRect(0, y + Number(Boolean(group)), GUTTER_PX, height);
+    context.fillStyle = palette.line;
+    context.fillRect(GUTTER_PX - 1, y, 1, height);
+    if (group) return;
+    const { name, sort } = lanes[0].info;
+    const isMain = sort === "work" || sort === "counter";
+    context.fillStyle = isMain ? palette.ink : palette.faint;
+    const text = isMain ? name : `${name} · ${sort === "annotations" ? "spans" : sort}`;
+    fitText(context, text, 22, y + 1 + ROW_PX / 2, GUTTER_PX - 27);
   }
 
-  #drawLane(lane, top, height) {
-    const depth = Math.max(lane.rows.length, lane.open.length, 1);
-    this.#label(lane.label, "faint", 14, top + ROW_PX / 2, GUTTER_PX - 20);
-    for (let at = 0, y = top; at < depth; at++, y += ROW_PX) {
-      if (y + ROW_PX < 0 || y > height) continue;
-      const [row, open] = [lane.rows[at], lane.open[at]];
-      this.#drawn.push({ y, row, open });
-      if (open && open.start < this.view.end) {
-        this.context.globalAlpha = 0.5;
-        this.#drawSpan(open, this.#x(open.start), this.#x(Infinity), y);
-        this.context.globalAlpha = 1;
+  /** Dropped data, and GPU work that CUPTI has not handed over yet. @param {Context} context */
+  #paintMissing(context) {
+    const { camera, status } = this.#model;
+    for (const process of new Set(this.near.map((band) => band.process))) {
+      const own = this.near.filter((band) => band.process === process);
+      const onGpu = own.filter(({ lanes: [lane], group }) => !group && lane.info.device >= 0);
+      const scene = own[0].scene;
+      for (const gap of scene?.gaps ?? []) {
+        const text = `${count(gap.count)} dropped (${gap.reason})`;
+        paintHatch(context, camera, gap, { ...this.#extent(own), colour: palette.alarm, text });
       }
-      if (row) this.#drawRow(row, y);
-    }
-    const bottom = top + depth * ROW_PX + 2;
-    this.#box("line", 0, bottom, this.canvas.clientWidth, 1);
-    return bottom + 3;
-  }
-
-  #drawRow(row, y) {
-    const perPx = this.view.spanNs / this.widthPx;
-    for (let at = row.firstAfter(this.view.start); at < row.spans.length;) {
-      const span = row.spans[at];
-      if (span.start > this.view.end) break;
-      const [left, right] = [this.#x(span.start), this.#x(span.end)];
-      this.#drawSpan(span, left, right, y);
-      at = right - left >= 1 ? at + 1 : Math.max(at + 1, row.firstAfter(span.start + perPx));
+      if (!onGpu.length || process.ended || !status?.gpu_lag_ns || !camera.held) continue;
+      const { end } = camera.held;
+      const latest = onGpu.map(({ lanes: [{ info, items }] }) =>
+        info.sort === "work" ? (items.at(-1)?.end ?? -Infinity) : -Infinity,
+      );
+      const pending = { start: Math.max(end - status.gpu_lag_ns, ...latest), end };
+      const look = { ...this.#extent(onGpu), colour: palette.faint, text: "not delivered yet" };
+      if (pending.start < end) paintHatch(context, camera, pending, look);
     }
   }
 
-  #drawSpan({ name }, left, right, y) {
-    if (!this.#colours.has(name)) this.#colours.set(name, colourOf(name));
-    this.context.fillStyle = this.#colours.get(name);
-    this.context.fillRect(left, y, Math.max(right - left - (right - left > 4), 1), ROW_PX - 1);
-    if (right - left > 28)
-      this.#label(shortName(name), null, left + 3, y + ROW_PX / 2, right - left - 6);
+  /** @param {Band[]} bands */
+  #extent(bands) {
+    const [first, last] = [bands[0], bands[bands.length - 1]];
+    return { top: first.top - this.#scrolled, height: last.top + last.height - first.top };
   }
 
-  #drawAxis(width) {
-    const { spanNs } = this.view;
-    this.#box("paper", 0, 0, width, AXIS_PX);
-    const rough = (spanNs * 120) / this.widthPx;
-    const power = 10 ** Math.floor(Math.log10(rough));
-    const step = Math.max(power * [1, 2, 5, 10].find((factor) => power * factor >= rough), 1);
-    for (let offset = 0; offset < spanNs; offset += step) {
-      const x = this.#x(this.view.start + offset);
-      this.#box("faint", x, AXIS_PX - 14, 1, 14);
-      this.#label(offset ? `+${duration(offset)}` : "0", "faint", x + 4, AXIS_PX / 2, 100);
+  /** The top of an activity's row, from the top of all lanes. @param {Place} place */
+  topOf(place) {
+    const band = this.layout.find(place);
+    if (!band || band.group) return band ? band.top + 2 : null;
+    return band.top + 1 + band.lanes[0].depthOf(this.#model.epoch.stretch(place)) * ROW_PX;
+  }
+
+  /** From each launch, or the op if the launch is not shown, to its work. */
+  get arrows() {
+    const { selection } = this.#model;
+    if (!selection?.activity) return [];
+    const { activity, launch, op, work = [] } = selection;
+    const pairs = [[launch ?? op, activity], ...work.map((one) => [activity, one])];
+    return pairs.flatMap(([from, to]) =>
+      from && to && to.launch_ns !== null && to.lane !== from.lane
+        ? [{ from, to, at: to.launch_ns }]
+        : [],
+    );
+  }
+
+  /** @param {Context} context */
+  #paintSelection(context) {
+    const { selection, camera, epoch } = this.#model;
+    if (!selection) return;
+    const { activity, place, launch, op, work = [] } = selection;
+    /** @type {Map<Place, number>} */
+    const tops = new Map();
+    for (const one of [...work, launch, op, activity ?? place]) {
+      const top = one ? this.topOf(one) : null;
+      if (!one || top === null) continue;
+      tops.set(one, top - this.#scrolled);
+      const colour = one === (activity ?? place) ? palette.ink : palette.accent;
+      if (work.length < 32 || colour === palette.ink)
+        paintOutline(context, camera, epoch.stretch(one), top - this.#scrolled, colour);
     }
+    context.globalAlpha = work.length < 32 ? 1 : 0.35;
+    for (const { from, to, at } of this.arrows) {
+      const [fromY, toY] = [from, to].map((one) => (tops.get(one) ?? NaN) + ROW_PX / 2);
+      paintArrow(context, camera, [
+        [epoch.local(at), fromY],
+        [epoch.local(to.start_ns), toY],
+      ]);
+    }
+    context.globalAlpha = 1;
   }
 
-  #box(colour, ...area) {
-    this.context.fillStyle = this.theme(colour);
-    this.context.fillRect(...area);
+  /** @param {number} x @param {number} y on the canvas */
+  at(x, y) {
+    const { camera } = this.#model;
+    const [band] = this.layout.between(y + this.#scrolled, y + this.#scrolled);
+    if (!band || band.group || x < GUTTER_PX || y < RULER_PX) return null;
+    const [[lane], time] = [band.lanes, camera.timeAt(x)];
+    const gap = band.scene?.gaps.find((gap) => gap.start <= time && time <= gap.end);
+    if (lane.info.sort === "counter")
+      return { band, lane, gap, item: lane.items[firstEndingFrom(lane.items, time) - 1] ?? null };
+    const { item, distance } = lane.nearest(
+      time,
+      Math.floor((y + this.#scrolled - band.top) / ROW_PX),
+    );
+    const isClose = distance <= (REACH_PX * camera.span) / camera.width;
+    return { band, lane, gap, item: isClose ? item : null };
   }
 
-  #label(text, colour, x, y, room, weight = "") {
-    const { context } = this;
-    const fits = Math.floor(room / 6.2);
-    context.font = `${weight}11px system-ui, sans-serif`;
-    context.fillStyle = colour ? this.theme(colour) : "#14181d";
-    context.fillText(text.length > fits ? `${text.slice(0, fits - 1)}…` : text, x, y, room);
+  /** Opens what hides a place, and scrolls to it. Returns whether its lane is known. @param {Place} place */
+  reveal(place) {
+    const lane = this.#model.scenes.get(place.process)?.lanes.get(place.lane);
+    this.layout.choices.set(`${place.process}`, true);
+    if (lane) this.layout.choices.set(`${place.process}/${lane.info.device}`, true);
+    this.isLaidOut = false;
+    this.layOut();
+    const header = this.layout.bands.find((band) => band.process.key === place.process);
+    const top = this.topOf(place) ?? header?.top ?? 0;
+    const { scrollTop, clientHeight } = this.scroller;
+    if (top < scrollTop + RULER_PX || top > scrollTop + clientHeight - 2 * ROW_PX)
+      this.scroller.scrollTop = top - clientHeight / 3;
+    return Boolean(lane);
   }
 }

@@ -1,0 +1,35 @@
+"""A stretch of the stream as one trace file in memory, for a download."""
+
+from collections.abc import Iterator, Mapping
+
+from isal import igzip
+
+from ...stream.batch import Batch
+from ...stream.metadata import mark_unfinished
+from ...stream.rows import Rows
+from .document import Document
+from .windows import LONGEST_SPAN_NS, MOST_ROWS, SECOND, from_base
+
+
+def excerpt(batches: list[Batch], ids: Mapping[str, str]) -> bytes:
+    """Takes one batch for each process. The first gives the file its header."""
+    return b"".join(igzip.compress(text, 1, mtime=0) for text in _texts(batches, ids))
+
+
+def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes]:
+    parts = [Rows.concat([one.rows, mark_unfinished(one.open_spans)]) for one in batches]
+    first_ns = min(int(rows["start_ns"].min()) for rows in parts)
+    last_ns = max(int(rows["end_ns"].max()) for rows in parts)
+    base_ns = max(first_ns, last_ns - LONGEST_SPAN_NS) // SECOND * SECOND
+    documents = [
+        Document(one.process, base_ns, ids, False, among=at if len(batches) > 1 else None)
+        for at, one in enumerate(batches)
+    ]
+    yield documents[0].header()
+    for document, batch, rows in zip(documents, batches, parts, strict=True):
+        for first in range(0, len(rows), MOST_ROWS):
+            yield document.events(from_base(rows.between(first, first + MOST_ROWS), base_ns))
+        for loss in batch.losses:
+            yield documents[0].note_losses((loss,), loss.start_ns)
+    documents[0].activities = sum(map(len, parts))
+    yield documents[0].footer()

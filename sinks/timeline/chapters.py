@@ -1,0 +1,69 @@
+"""One process's digests and steps, in less detail as they age."""
+
+from typing import NamedTuple
+
+from ...stream.analysis.digest import Digest, Incident, Step, Tables, merge_tables, trimmed
+
+MAX_STEPS = 512
+_NAMES_KEPT = 48
+
+
+class Chapter(NamedTuple):
+    start_ns: int
+    end_ns: int
+    tables: Tables
+
+
+class Chapters:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.hang: Incident | None = None
+        self._chapters: list[Chapter] = []
+        self._sum: tuple[object, Chapter] | None = None
+
+    def add(self, digest: Digest) -> None:
+        self.hang = digest.hang
+        if digest.tables:
+            tables = {
+                key: one.narrowed(3 if key[0] in ("copies", "collectives") else 2)
+                for key, one in digest.tables.items()
+            }
+            self._chapters.append(
+                Chapter(digest.start_ns, digest.end_ns, trimmed(tables, 8 * _NAMES_KEPT))
+            )
+        self.steps += digest.steps
+        while len(steps := self.steps) > MAX_STEPS:
+            # The slower of each older pair stays, since that is the one that people look for.
+            half = len(steps) // 4 * 2
+            pairs = zip(steps[:half:2], steps[1:half:2], strict=True)
+            steps[:half] = [max(pair, key=lambda one: one.end_ns - one.start_ns) for pair in pairs]
+
+    def shrink(self, most: int) -> None:
+        """Join the neighbours that are shortest for their age. Joins a few, to do so seldom."""
+        own = self._chapters
+        while len(own) > most:
+            now_ns, joined = own[-1].end_ns, min(4, len(own))
+            at = min(
+                range(len(own) - joined + 1),
+                key=lambda at: (
+                    abs(own[at + joined - 1].end_ns - own[at].start_ns)
+                    / (abs(now_ns - own[at].start_ns) + 1)
+                ),
+            )
+            one = _sum(own[at : at + joined])
+            own[at : at + joined] = [one._replace(tables=trimmed(one.tables, _NAMES_KEPT))]
+
+    def between(self, from_ns: int, to_ns: int) -> Chapter | None:
+        """The sum of those that overlap this stretch, which so covers a little more."""
+        own = [one for one in self._chapters if one.end_ns >= from_ns and one.start_ns <= to_ns]
+        if not own:
+            return None
+        key = own[0].start_ns, own[-1].end_ns, len(own)
+        if self._sum is None or self._sum[0] != key:
+            self._sum = key, _sum(own)
+        return self._sum[1]
+
+
+def _sum(chapters: list[Chapter]) -> Chapter:
+    tables = merge_tables(one.tables for one in chapters)
+    return Chapter(chapters[0].start_ns, chapters[-1].end_ns, tables)

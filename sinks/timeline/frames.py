@@ -1,0 +1,124 @@
+"""What a viewport shows of one process, and later only what has changed in it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...stream.batch import FOREVER
+from ...stream.intervals import groups
+from ...stream.kinds import Kind
+from ...stream.memo import Memo, factorize
+from ...stream.rows import NO_ROWS, Array, Rows
+from ...stream.text import kernel_label, short_label
+from .items import items_of, merged
+from .lookup import named_like
+from .reel import Reel
+
+MAX_ITEMS = 30_000  # in a frame; more than this are merged further
+MAX_LANES = 256
+_CELL_PIXELS = 2  # at least
+_FURTHEST_NS = 1 << 52  # from a frame's origin, so that a double holds it
+
+_kernel_labels, _labels = Memo(kernel_label, limit=4096), Memo(short_label, limit=4096)
+
+
+def level_for(span_ns: int, pixels: int) -> int:
+    return min(max(_CELL_PIXELS * span_ns // pixels - 1, 0).bit_length(), 60)
+
+
+class Cut(NamedTuple):
+    """All that decides a frame's content, given the reel's version."""
+
+    from_ns: int
+    to_ns: int
+    level: int
+    match: str
+    is_patch: bool
+
+
+@dataclass
+class Cursor:
+    """What one view has been sent of one process."""
+
+    level: int
+    version: int | None = None
+    reached_ns: int = 0
+
+    def advance(self, reel: Reel, from_ns: int, to_ns: int, match: str) -> Cut | None:
+        """None if nothing has changed."""
+        if self.version == reel.version:
+            return None
+        change = None if self.version is None else reel.change_since(self.version)
+        if from_ns < self.reached_ns:  # the clock has stepped back
+            change = None
+        self.version, self.reached_ns = reel.version, from_ns
+        if change and (change.low_start_ns > to_ns or change.low_end_ns == FOREVER):
+            return Cut(FOREVER, to_ns, self.level, match, is_patch=True)
+        from_ns = max(from_ns, change.low_end_ns) if change else from_ns
+        return Cut(from_ns >> self.level << self.level, to_ns, self.level, match, bool(change))
+
+
+def frame(reel: Reel, cut: Cut) -> tuple[dict[str, Any], int]:
+    """The frame and its level. If that is not the cut's, a patch is of no use."""
+    from_ns, to_ns, level, match, is_patch = cut
+    items = matches = NO_ROWS
+    if from_ns != FOREVER:
+        items = reel.items(from_ns, to_ns, level)
+        while len(items) > MAX_ITEMS and level < 60:
+            items = merged(items, level := level + 1)
+        if match:
+            matches = reel.items(from_ns, to_ns, level, named_like(match))
+        if not is_patch:
+            items = Rows.concat([items, reel.readings_before(from_ns)])
+    open_spans = reel.open_spans.where(reel.open_spans["start_ns"] <= to_ns)
+    open_spans = open_spans.replace(end_ns=open_spans["start_ns"]) if len(open_spans) else NO_ROWS
+    origin_ns = min(to_ns, reel.clock_ns)
+    described = {
+        "process": reel.process.key,
+        "origin_ns": origin_ns,
+        "cell_ns": 1 << level,
+        "patch": is_patch,
+        "from_ns": None if from_ns == FOREVER else from_ns,
+        "gaps": [asdict(gap) for gap in reel.gaps if gap.start_ns <= to_ns],
+    }
+    labels: dict[str, int] = {"": 0}
+    parts = {"lanes": items, "matches": matches, "open": items_of([open_spans], reel.lanes, 0)}
+    lanes = {key: _lanes(reel, part, origin_ns, labels) for key, part in parts.items()}
+    return described | lanes | {"labels": list(labels)}, level
+
+
+def _numbered(names: Array, spell: Memo[str, str], labels: dict[str, int]) -> Array:
+    distinct, index = factorize(names)
+    numbers = [labels.setdefault(spell[name], len(labels)) for name in distinct]
+    return np.array(numbers, np.int32).take(index)
+
+
+def _lanes(reel: Reel, items: Rows, origin_ns: int, labels: dict[str, int]) -> list[dict[str, Any]]:
+    if not len(items):
+        return []
+    items = items.take(items["end_ns"].argsort(kind="stable"))
+    names, is_kernel = np.zeros(len(items), np.int32), items["kind"] == Kind.KERNEL
+    for own, spell in ((is_kernel, _kernel_labels), (~is_kernel, _labels)):
+        names[own] = _numbered(items["name"][own], spell, labels)
+    starts, ends = (
+        (items[name] - origin_ns).clip(-_FURTHEST_NS, _FURTHEST_NS)
+        for name in ("start_ns", "end_ns")
+    )
+    shares = np.ceil(100 * items["value"] / np.maximum(ends - starts, 1))
+    columns = {
+        "start": starts,
+        "duration": ends - starts,
+        "kind": items["kind"],
+        "label": names,
+        "op": _numbered(items["op"], _labels, labels),
+        "count": items["count"],
+    }
+    found = []
+    for lane, at in list(groups(items["lane"]))[:MAX_LANES]:
+        described = reel.lanes.describe(lane)
+        is_counter = described["sort"] == "counter"
+        values = items["value"].take(at) if is_counter else shares.take(at).clip(0, 100).astype(int)
+        own_columns = {name: column.take(at) for name, column in columns.items()}
+        found.append(described | own_columns | {"value": values})
+    return found

@@ -1,0 +1,147 @@
+"""Finds single activities: the one that was clicked, those linked to it, and those by name."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...stream.activity import activities
+from ...stream.batch import FOREVER
+from ...stream.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from ...stream.memo import factorize
+from ...stream.metadata import mark_unfinished
+from ...stream.rows import NO_ROWS, NO_TIME, Array, Rows
+from ...stream.text import kernel_label, short_label
+from .reel import Filter, Reel
+
+MAX_LINKS = 200
+_LAUNCH_REACH_NS = 30 * 10**9  # how long after its launch GPU work is looked for
+_LONGEST_NAME = 16_384
+
+
+class Place(NamedTuple):
+    """Names one activity. Search results are in this order."""
+
+    start_ns: int
+    process: int
+    lane: int
+    end_ns: int
+
+
+def named_like(text: str) -> Filter:
+    """Keeps names that hold the text in any case, or kernels whose label is the text."""
+    wanted = text.casefold()
+
+    def fits(name: str) -> bool:
+        is_label = text[-9:-8] == "#" and text in (kernel_label(name), short_label(name))
+        return is_label or wanted in name.casefold()
+
+    def keep(rows: Rows) -> Rows:
+        names, index = factorize(rows["name"])
+        found = np.array(list(map(fits, names)), np.bool_).take(index)
+        return rows.where(found & (rows["kind"] != Kind.COUNTER))
+
+    return keep
+
+
+def search(reels: list[Reel], text: str, after: Place, backwards: bool) -> dict[str, Any]:
+    """The next match, going round at the ends."""
+    found = []
+    for reel in reels:
+        items = reel.items(NO_TIME, FOREVER, 0, named_like(text))
+        if len(items) and len(items := items.where(items["count"] == 1)):
+            keys = np.full(len(items), reel.process.key)
+            found.append(np.stack([items["start_ns"], keys, items["lane"], items["end_ns"]]))
+    if not found:
+        return {"count": 0, "index": None, "place": None}
+    places = np.concatenate(found, axis=1)
+    # Sorting a million matches to take one would stall the stream.
+    beyond, is_equal = np.zeros(places.shape[1], np.bool_), np.ones(places.shape[1], np.bool_)
+    for column, value in zip(places, after, strict=True):
+        beyond |= is_equal & (column < value if backwards else column > value)
+        is_equal &= column == value
+    left = places[:, beyond] if beyond.any() else places
+    count, remaining = places.shape[1], left.shape[1]
+    for at in range(len(after)):
+        left = left[:, left[at] == (left[at].max() if backwards else left[at].min())]
+    index = remaining - 1 if backwards else count - remaining
+    return {"count": count, "index": index, "place": Place(*left[:, 0].tolist())}
+
+
+def _find(reel: Reel, from_ns: int, to_ns: int, test: Callable[[Rows], Array]) -> Rows:
+    parts = [batch.rows for batch in reel.held(from_ns, to_ns)]
+    found = [part.where(test(part)) for part in parts]
+    if len(reel.open_spans):
+        found.append(mark_unfinished(reel.open_spans.where(test(reel.open_spans))))
+    return Rows.concat(found)
+
+
+def select(reel: Reel, place: Place) -> dict[str, Any]:
+    """An activity and its links, or none if it is no longer held. `end_ns` picks among equals."""
+    start_ns = place.start_ns
+    rows = _find(reel, start_ns, start_ns, lambda rows: rows["start_ns"] == start_ns)
+    if not len(rows) or not len(rows := rows.where(reel.lanes.of(rows) == place.lane)):
+        return {"activity": None}
+    row = rows.take(np.abs(rows["end_ns"] - place.end_ns).argsort(kind="stable")[:1])
+    (own,) = activities(row)
+    call = op = work = NO_ROWS
+    if own.kind in LINKED:
+        at_ns = own.start_ns if own.launch_ns is None else own.launch_ns
+        if op_id := int(row["op_id"][0]):
+            op = _find(reel, at_ns, at_ns, lambda rows: rows.is_kind(SPANS) & (rows["id"] == op_id))
+        if own.kind not in CALLS and own.launch_ns is not None:
+            call = _find(
+                reel,
+                at_ns,
+                at_ns,
+                lambda rows: rows.is_kind(CALLS) & (rows["correlation"] == own.correlation),
+            )
+    if own.kind in SPANS | CALLS:
+        reach = own.start_ns - _LAUNCH_REACH_NS // 1000, own.end_ns + _LAUNCH_REACH_NS
+        work = _find(reel, *reach, lambda rows: rows.is_kind(GPU_WORK) & _launched_by(row, rows))
+    listed = work.take(work["start_ns"].argsort()[:MAX_LINKS])
+    details = {
+        name: getattr(own, name)
+        for name in ("op", "annotation", "launch_delay_ns", "external_id", "correlation", "tid")
+    }
+    details |= {"name": own.name[:_LONGEST_NAME], "metadata": own.metadata}
+    return {
+        "activity": _placed(reel, row)[0] | details,
+        "launch": next(iter(_placed(reel, call)), None),
+        "op": next(iter(_placed(reel, op)), None),
+        "work": _placed(reel, listed),
+        "work_count": len(work),
+        "work_ns": int((work["end_ns"] - work["start_ns"]).sum()),
+    }
+
+
+def _launched_by(span: Rows, rows: Rows) -> Array:
+    """By the span itself, or by anything inside it."""
+    kind, own_id, correlation = (int(span[name][0]) for name in ("kind", "id", "correlation"))
+    if kind in CALLS:
+        return np.asarray((rows["correlation"] == correlation) & (correlation >= 0))
+    launched = rows["launch_ns"]
+    inside = (launched >= span["start_ns"][0]) & (launched < span["end_ns"][0])
+    if not span["name"][0].startswith("ProfilerStep#"):  # which is of the whole process
+        inside &= rows["launch_tid"] == span["tid"][0]
+    by_id = rows["op_id" if kind == Kind.CPU_OP else "annotation_id"] == own_id
+    return np.asarray(inside | (by_id & (own_id != 0)))
+
+
+def _placed(reel: Reel, rows: Rows) -> list[dict[str, Any]]:
+    if not len(rows):
+        return []
+    names = "kind", "category", "name", "start_ns", "end_ns", "launch_ns"
+    columns = [reel.lanes.of(rows).tolist(), *(rows[name].tolist() for name in names)]
+    return [
+        {
+            "process": reel.process.key,
+            "lane": str(lane),
+            "kind": category or Kind(kind).label,
+            "label": (kernel_label if kind == Kind.KERNEL else short_label)(name),
+            "start_ns": start_ns,
+            "end_ns": end_ns,
+            "launch_ns": None if launch_ns == NO_TIME else launch_ns,
+        }
+        for lane, kind, category, name, start_ns, end_ns, launch_ns in zip(*columns, strict=True)
+    ]

@@ -1,0 +1,164 @@
+"""One process's part of the timeline."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...stream.batch import FOREVER, Batch
+from ...stream.kinds import GPU_WORK, Kind
+from ...stream.losses import Loss, merge_losses
+from ...stream.process import Process
+from ...stream.rows import NO_ROWS, NO_TIME, Rows
+from .chapters import Chapters
+from .items import SOURCE_COLUMNS, items_of, merged, overlapping
+from .lanes import Lanes, device_of
+from .slab import Reference, Slab, joined, names_in, text_bytes
+
+LEVELS = (20, 25, 30)  # outlines of about 1 ms, 30 ms and 1 s, each older than the one before
+SLAB_NS = 10**9
+SLAB_ROWS = 1 << 15
+MAX_GAPS = 128
+_MOST_PENDING = 64
+_JOINED_AT_ONCE = 16
+_KNOWN_NAMES = 1 << 13
+_COUNTER_REACH_NS = 10 * 10**9
+
+Filter = Callable[[Rows], Rows]
+
+
+class Change(NamedTuple):
+    low_start_ns: int
+    low_end_ns: int
+
+
+class Reel:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.lanes = Lanes(process)
+        self.chapters = Chapters()
+        self.tiers: list[deque[Slab]] = [deque() for _ in LEVELS]
+        self.tier_bytes = [0] * len(LEVELS)
+        self.version = 0
+        self.clock_ns = NO_TIME
+        self.has_ended = False
+        self.open_spans = NO_ROWS
+        self.gaps: list[Loss] = []
+        self.devices: set[int] = set()
+        self.work_ns = FOREVER, NO_TIME  # from its first GPU work to its last
+        self._changes: deque[Change] = deque(maxlen=256)
+        self._pending: list[Batch] = []
+        self._pending_rows = 0
+        self._has_news = False
+        self._names: set[str] = set()
+
+    def add(self, batch: Batch, held: Batch | None) -> bool:
+        """`held` is the history's copy. Returns whether `flush` is due even with no viewer."""
+        self._has_news, self.has_ended = True, batch.final
+        self.open_spans = NO_ROWS if batch.final else batch.open_spans
+        is_its_own = self.process.has_heartbeat or self.process.is_remote
+        self.clock_ns = batch.clock_ns if is_its_own else max(self.clock_ns, batch.clock_ns)
+        if batch.digest:
+            self.chapters.add(batch.digest)
+        self.gaps += batch.losses
+        if len(self.gaps) > MAX_GAPS:
+            self.gaps[: MAX_GAPS // 2] = merge_losses(self.gaps[: MAX_GAPS // 2])[: MAX_GAPS // 4]
+        if held is not None and len(held):
+            self._pending.append(held)
+            self._pending_rows += len(held)
+        return self._pending_rows >= SLAB_ROWS or len(self._pending) >= _MOST_PENDING or batch.final
+
+    def flush(self) -> None:
+        """Make what was added visible, as a new version."""
+        if not self._has_news:
+            return
+        change = Change(FOREVER, FOREVER)
+        if self._pending:
+            slab, newest = self._slab(), self.tiers[0]
+            change = Change(slab.first_ns, slab.low_end_ns)
+            if self.has_ended or not (self.process.has_heartbeat or self.process.is_remote):
+                self.clock_ns = max(self.clock_ns, slab.last_ns)
+            if newest and newest[-1].rows + slab.rows < SLAB_ROWS:
+                if abs(slab.last_ns - newest[-1].low_end_ns) < SLAB_NS:
+                    self.tier_bytes[0] -= newest[-1].bytes
+                    slab = joined([newest.pop(), slab], slab.level)
+            newest.append(slab)
+            self.tier_bytes[0] += slab.bytes
+        self._changes.append(change)
+        self.version, self._has_news = self.version + 1, False
+
+    def _slab(self) -> Slab:
+        batches, rows = self._pending, self._pending_rows
+        self._pending, self._pending_rows = [], 0
+        outline = items_of([batch.rows for batch in batches], self.lanes, LEVELS[0])
+        new = names_in(outline) - self._names
+        self._names = self._names | new if len(self._names) < _KNOWN_NAMES else set()
+        if len(outline):
+            self.devices |= set(map(device_of, set(outline["lane"].tolist()))) - {-1}
+        if (is_work := outline.is_kind(GPU_WORK)).any():
+            self.work_ns = (
+                int(outline["start_ns"][is_work].min(initial=self.work_ns[0])),
+                int(outline["end_ns"][is_work].max(initial=self.work_ns[1])),
+            )
+        low_end_ns = min(int(batch["end_ns"].min()) for batch in batches)
+        references = list(map(Reference.to, batches))
+        return Slab(LEVELS[0], outline, references, low_end_ns, rows, text_bytes(new))
+
+    def age(self, tier: int) -> None:
+        """Move the oldest slabs of a tier to the next, or forget one of the last."""
+        own, is_last = self.tiers[tier], tier == len(LEVELS) - 1
+        count = 1 if is_last else min(_JOINED_AT_ONCE, (len(own) + 3) // 4)
+        leaving = [own.popleft() for _ in range(count)]
+        self.tier_bytes[tier] -= sum(slab.bytes for slab in leaving)
+        if not is_last:
+            self.tiers[tier + 1].append(slab := joined(leaving, LEVELS[tier + 1]))
+            self.tier_bytes[tier + 1] += slab.bytes
+
+    @property
+    def first_ns(self) -> int:
+        """Where what is held begins. A span that was open for days does not move this."""
+        if (oldest := next(self.slabs(), None)) is None:
+            return self.clock_ns
+        reach_ns = 0 if self.tiers[-1] else max(oldest.last_ns - oldest.low_end_ns, 60 * SLAB_NS)
+        return max(min(slab.first_ns for slab in self.slabs()), oldest.low_end_ns - reach_ns)
+
+    def change_since(self, version: int) -> Change | None:
+        """None if that version is too old to tell."""
+        if (count := self.version - version) > len(self._changes):
+            return None
+        recent = [Change(FOREVER, FOREVER), *(self._changes[-1 - at] for at in range(count))]
+        return Change(*map(min, zip(*recent, strict=True)))
+
+    def slabs(self, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Iterator[Slab]:
+        for tier in reversed(self.tiers):
+            yield from (one for one in tier if one.last_ns >= from_ns and one.first_ns <= to_ns)
+
+    def batches(self, from_ns: int, to_ns: int) -> list[Batch | None]:
+        return [one for slab in self.slabs(from_ns, to_ns) for one in slab.batches(from_ns, to_ns)]
+
+    def held(self, from_ns: int, to_ns: int) -> list[Batch]:
+        return [one for one in self.batches(from_ns, to_ns) if one is not None]
+
+    def items(self, from_ns: int, to_ns: int, level: int, keep: Filter | None = None) -> Rows:
+        """`keep` chooses by name, so it looks at exact activities wherever they are held."""
+        exact, outlines = [], []
+        for slab in self.slabs(from_ns, to_ns):
+            batches = slab.batches(from_ns, to_ns) if keep or level < slab.level else [None]
+            if None in batches:
+                outlines.append(slab.outline)
+            else:
+                exact += [one.rows.only(*SOURCE_COLUMNS, "metadata") for one in batches if one]
+        rows, outline = (overlapping(Rows.concat(own), from_ns, to_ns) for own in (exact, outlines))
+        if keep:
+            rows, outline = keep(rows), keep(outline)
+        return merged(Rows.concat([items_of([rows], self.lanes, level), outline]), level)
+
+    def readings_before(self, time_ns: int) -> Rows:
+        """Each counter's last, which still holds at this time."""
+        outlines = (slab.outline for slab in self.slabs(time_ns - _COUNTER_REACH_NS, time_ns))
+        found = Rows.concat(one.where(one["kind"] == Kind.COUNTER) for one in outlines)
+        if not len(found := found.where(found["end_ns"] < time_ns)):
+            return NO_ROWS
+        found = found.take(found["end_ns"].argsort()[::-1])
+        return found.take(np.unique(found["lane"], return_index=True)[1])

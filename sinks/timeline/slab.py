@@ -1,0 +1,77 @@
+"""A stretch of one process's stream: its outline, and the way to its exact activities."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...stream.batch import Batch
+from ...stream.memo import factorize
+from ...stream.rows import Rows
+from .items import merged
+
+_SLAB_BYTES, _REFERENCE_BYTES, _TEXT_BYTES = 2048, 200, 64
+
+
+class Reference(NamedTuple):
+    """To a batch that lives for as long as the history, or a paused viewer, holds it."""
+
+    first_ns: int
+    last_ns: int
+    batch: Callable[[], Batch | None]
+
+    @staticmethod
+    def to(batch: Batch) -> "Reference":
+        return Reference(
+            int(batch["start_ns"].min()), int(batch["end_ns"].max()), weakref.ref(batch)
+        )
+
+
+def names_in(items: Rows) -> set[str]:
+    return {name for column in ("name", "op") for name in factorize(items[column])[0]}
+
+
+def text_bytes(names: set[str]) -> int:
+    return sum(map(len, names)) + _TEXT_BYTES * len(names)
+
+
+@dataclass(eq=False)
+class Slab:
+    level: int
+    outline: Rows
+    references: list[Reference]
+    low_end_ns: int
+    rows: int
+    text_bytes: int  # of the names that it was the first to hold
+
+    def __post_init__(self) -> None:
+        self.first_ns = min(one.first_ns for one in self.references)
+        self.last_ns = max(one.last_ns for one in self.references)
+        self.bytes = _SLAB_BYTES + _REFERENCE_BYTES * len(self.references) + self.text_bytes
+        self.bytes += sum(column.nbytes for column in self.outline.columns.values())
+
+    def batches(self, from_ns: int, to_ns: int) -> list[Batch | None]:
+        """None for each that has been let go."""
+        return [
+            one.batch()
+            for one in self.references
+            if one.last_ns >= from_ns and one.first_ns <= to_ns
+        ]
+
+
+def joined(slabs: list[Slab], level: int) -> Slab:
+    outline = merged(Rows.concat(slab.outline for slab in slabs), level)
+    references: list[Reference] = []
+    every = (one for slab in slabs for one in slab.references)
+    for is_gone, run in itertools.groupby(every, lambda one: one.batch() is None):
+        if is_gone:
+            firsts, lasts, gone = zip(*run, strict=True)
+            references.append(Reference(min(firsts), max(lasts), gone[0]))
+        else:
+            references += run
+    texts = sum(slab.text_bytes for slab in slabs)
+    if level > slabs[0].level and texts:
+        texts = min(texts, text_bytes(names_in(outline)))
+    low_end_ns = min(slab.low_end_ns for slab in slabs)
+    return Slab(level, outline, references, low_end_ns, sum(slab.rows for slab in slabs), texts)

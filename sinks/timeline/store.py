@@ -1,0 +1,120 @@
+"""The timelines of all processes, in bounded memory."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from ...stream.batch import Batch
+from ...stream.history import History, weight_of
+from ...stream.rows import Rows
+from .items import overlapping
+from .reel import Reel
+
+# Of the history's size, and on top of it.
+TIER_SHARES = (1 / 12, 1 / 24, 1 / 24)
+PIN_SHARE, ALL_PINS_SHARE = 1 / 4, 1 / 2
+_CHAPTERS, _FEWEST_CHAPTERS, _MOST_CHAPTERS = 1024, 8, 192  # in all, and of one process
+_ENDED_KEPT = 64
+
+
+class Timeline:
+    def __init__(self, history: History) -> None:
+        self.reels: dict[int, Reel] = {}  # by the process's key
+        self._history = history
+        self._pins: dict[Hashable, tuple[int, int, list[Batch], int]] = {}
+        self._most_living = 0
+
+    def add(self, batch: Batch) -> None:
+        """Adds it to the history too."""
+        key = batch.process.key
+        if key not in self.reels:
+            self.reels[key] = Reel(batch.process)
+            living = sum(not reel.has_ended for reel in self.reels.values())
+            self._most_living = max(self._most_living, living)
+        reel = self.reels[key]
+        if reel.add(batch, self._history.add(batch)):
+            reel.flush()
+            self._make_room()
+        if batch.digest:
+            share = _CHAPTERS // len(self.reels)
+            reel.chapters.shrink(min(max(share, _FEWEST_CHAPTERS), _MOST_CHAPTERS))
+        if batch.final:
+            self._forget_ended()
+
+    def flush(self) -> None:
+        for reel in self.reels.values():
+            reel.flush()
+        self._make_room()
+
+    def _make_room(self) -> None:
+        reels = self.reels.values()
+        for tier, share in enumerate(TIER_SHARES):
+            while sum(reel.tier_bytes[tier] for reel in reels) > share * self._history.limit_bytes:
+                # The largest gives way, so that a flood costs the others nothing. What has ended
+                # counts for more, or it would keep its share for ever.
+                max(reels, key=lambda one: one.tier_bytes[tier] * (1 + 7 * one.has_ended)).age(tier)
+
+    def _forget_ended(self) -> None:
+        ended = [reel for reel in self.reels.values() if reel.has_ended]
+        ended.sort(key=lambda reel: (any(reel.tiers), not reel.process.helper, reel.clock_ns))
+        for at, reel in enumerate(ended):
+            is_empty = not any(reel.tiers) and not reel.gaps
+            if is_empty or len(ended) - at > max(_ENDED_KEPT, self._most_living):
+                del self.reels[reel.process.key]
+
+    def shown(self) -> list[Reel]:
+        """Those that have something to show, in the order of the page."""
+        reels = [one for one in self.reels.values() if one.version]
+        is_going_on = {one.process.job for one in reels if not one.has_ended}
+        return sorted(
+            reels,
+            key=lambda one: (
+                one.process.job not in is_going_on,
+                one.process.job,
+                one.process.helper,
+                one.process.rank,
+                one.process.key,
+            ),
+        )
+
+    @property
+    def now_ns(self) -> int:
+        reels = [one for one in self.reels.values() if one.version]
+        living = [one for one in reels if not one.has_ended]
+        return max((one.clock_ns for one in living or reels), default=0)
+
+    def excerpt(self, from_ns: int, to_ns: int) -> list[Batch]:
+        """The exact activities that are held of this stretch, as one batch for each process."""
+        batches = []
+        for reel in self.shown():
+            held = (overlapping(one.rows, from_ns, to_ns) for one in reel.held(from_ns, to_ns))
+            still_open = reel.open_spans.where(reel.open_spans["start_ns"] <= to_ns)
+            gaps = (one for one in reel.gaps if one.end_ns >= from_ns and one.start_ns <= to_ns)
+            batch = Batch(reel.process, Rows.concat(held), reel.clock_ns, losses=tuple(gaps))
+            if len(batch) or len(still_open):
+                batches.append(replace(batch, open_spans=still_open))
+        return batches
+
+    def pin(self, viewer: Hashable, from_ns: int, to_ns: int) -> None:
+        """Keep the activities around a paused view, so that it can still be zoomed into later."""
+        middle_ns, limit = (from_ns + to_ns) // 2, self._history.limit_bytes
+        if (known := self._pins.get(viewer)) and known[0] <= middle_ns <= known[1]:
+            return
+        held = [one for reel in self.reels.values() for one in reel.held(from_ns, to_ns)]
+        held.sort(key=lambda batch: abs(batch.clock_ns - middle_ns))
+        kept, size, reach_ns = [], 0, (to_ns - from_ns) // 2
+        for batch in held:
+            if size > PIN_SHARE * limit:
+                reach_ns = abs(batch.clock_ns - middle_ns)
+                break
+            kept.append(batch)
+            size += weight_of(batch)
+        if kept:
+            self.unpin(viewer)
+            self._pins[viewer] = middle_ns - reach_ns, middle_ns + reach_ns, kept, size
+        while len(self._pins) > 1 and (
+            sum(size for *_, size in self._pins.values()) > ALL_PINS_SHARE * limit
+        ):
+            self.unpin(next(iter(self._pins)))
+
+    def unpin(self, viewer: Hashable) -> None:
+        self._pins.pop(viewer, None)

@@ -1,0 +1,75 @@
+"""How much a client may ask of an agent, which has a job to keep up with."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import trio
+
+MAX_CONNECTIONS = 512
+MAX_VIEWERS = 128
+MAX_REQUEST_BYTES = 1 << 16
+REQUESTS_PER_SECOND, REQUEST_BURST = 100, 1000  # over HTTP, from one address
+MESSAGES_PER_SECOND, MESSAGE_BURST = 60, 120  # on one WebSocket
+VIEW_BYTES_PER_SECOND, VIEW_BYTES_BURST = 800_000, 2_000_000
+VIEW_CPU_SHARE, VIEW_CPU_BURST_S = 0.25, 0.5  # for all views together
+SEND_SECONDS = 30.0
+GOODBYE_SECONDS = 1.0
+
+
+class Allowance:
+    """A token bucket that may be overdrawn."""
+
+    def __init__(self, per_second: float, burst: float) -> None:
+        self._per_second, self._burst = per_second, burst
+        self._left, self._at = burst, trio.current_time()
+
+    def spend(self, amount: float) -> float:
+        """Returns the seconds until the debt is paid."""
+        now = trio.current_time()
+        self._left = min(self._left + (now - self._at) * self._per_second, self._burst) - amount
+        self._at = now
+        return max(-self._left / self._per_second, 0)
+
+    def allows_one(self) -> bool:
+        if is_over := self.spend(1) > 0:
+            self.spend(-1)
+        return not is_over
+
+
+class CpuShare:
+    """Lets work run on the loop in turn, and for no more than its share of the time."""
+
+    def __init__(self) -> None:
+        self._allowance = Allowance(VIEW_CPU_SHARE, VIEW_CPU_BURST_S)
+        self._turns = trio.StrictFIFOLock()
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        async with self._turns:
+            if debt_s := self._allowance.spend(0):
+                await trio.sleep(debt_s)
+            began_s = time.thread_time()
+            yield
+            self._allowance.spend(time.thread_time() - began_s)
+
+
+class LimitedListener(trio.abc.Listener[trio.SocketStream]):
+    """Turns connections away before they use up the descriptors that trace files need."""
+
+    def __init__(self, listener: trio.SocketListener) -> None:
+        self._listener = listener
+        self.socket = listener.socket
+        self._streams: list[trio.SocketStream] = []
+
+    async def accept(self) -> trio.SocketStream:
+        while True:
+            stream = await self._listener.accept()
+            self._streams = [one for one in self._streams if one.socket.fileno() >= 0]
+            if len(self._streams) < MAX_CONNECTIONS:
+                self._streams.append(stream)
+                return stream
+            await trio.aclose_forcefully(stream)
+
+    async def aclose(self) -> None:
+        await self._listener.aclose()

@@ -1,0 +1,128 @@
+// The answers for the stretch in view: the time split, why the GPU is idle, and the ranks.
+
+/** @import { Actions } from "./actions.js" */
+/** @import { Model } from "./model.js" */
+import { element, fill, link, make, show } from "./dom.js";
+import { count, duration, percent, processTitle } from "./format.js";
+
+const RANKS_SHOWN = 8;
+
+/** @param {Node | string} label @param {number} share @param {string} text */
+function bar(label, share, text) {
+  const row = make("div", { className: "bar" }, make("span", {}, label), make("span", {}, text));
+  row.title = typeof label === "string" ? label : "";
+  row.style.setProperty("--share", `${100 * share}%`);
+  return row;
+}
+
+/** @param {string} title @param {Total[]} totals */
+function bars(title, totals) {
+  const sum = totals.reduce((sum, one) => sum + Number(one.total_ns), 0);
+  const rows = totals
+    .filter((one) => one.total_ns >= sum / 1000)
+    .map((one) =>
+      bar(
+        one.label,
+        one.total_ns / sum,
+        `${duration(one.total_ns)} · ${percent(one.total_ns / sum)}`,
+      ),
+    );
+  return sum ? [make("h3", {}, title), ...rows] : [];
+}
+
+/** @param {DeviceSummary} device */
+function describeDevice({ device, split_ns, idle, classes, mean_launch_delay_ns: delay }) {
+  const { busy, compute, communication, exposed_communication: exposed } = split_ns;
+  const whole = Number(busy) + Number(split_ns.idle);
+  if (!whole) return [];
+  /** @type {[string, string, number][]} */
+  const parts = [
+    ["compute", "compute", compute],
+    ["exposed", "communication", exposed],
+    ["copy", "copies", busy - compute - exposed],
+    ["idle", "idle", split_ns.idle],
+  ];
+  const [split, legend] = ["split", "legend"].map((className) => make("div", { className }));
+  for (const [className, words, ns] of parts.filter(([, , ns]) => ns > 0)) {
+    split.appendChild(make("i", { className })).style.flexGrow = `${ns / whole}`;
+    legend.append(make("span", {}, make("i", { className }), `${words} ${percent(ns / whole)}`));
+  }
+  const notes = [];
+  if (communication)
+    notes.push(`Compute hides ${percent(1 - exposed / communication)} of all communication.`);
+  if (delay !== null) notes.push(`Work starts ${duration(delay)} after its launch, on average.`);
+  return [
+    make(
+      "p",
+      { className: "headline" },
+      make("b", {}, percent(busy / whole)),
+      ` busy on GPU ${device}`,
+    ),
+    split,
+    legend,
+    make("p", { className: "note" }, notes.join(" ")),
+    ...bars("Why it is idle", idle),
+    ...bars("Kernel time by class", classes),
+  ];
+}
+
+/** @param {Model} model */
+export function showSummary({ summary, epoch, measured }) {
+  const [own] = summary?.processes ?? [];
+  if (!summary || !own) return (show("range", "In view"), fill("answers", []));
+  const { start, end } = epoch.stretch(summary);
+  show(
+    "range",
+    summary.exact
+      ? `${measured ? "Measured" : "In view"}: ${duration(end - start)}`
+      : `About the view: ${duration(end - start)}`,
+  );
+  const parts = [
+    ...own.devices.flatMap(describeDevice),
+    ...bars("The main thread's time", own.main_thread),
+  ];
+  fill("answers", parts);
+}
+
+/** @param {Model} model */
+export function showChoice({ processes, focus }) {
+  const choice = /** @type {HTMLSelectElement} */ (element("focus"));
+  choice.hidden = processes.length < 2;
+  const options = processes.map(
+    (one) => new Option(`${processTitle(one)} · pid ${one.pid}`, `${one.key}`),
+  );
+  choice.replaceChildren(...options);
+  choice.value = `${focus?.key}`;
+}
+
+/** @param {Model} model @param {Actions} actions */
+export function showRanks({ status, focus, processes }, actions) {
+  const job = status?.jobs.find((one) => one.job === focus?.job);
+  element("ranks-section").hidden = !job || job.ranks < 2;
+  if (!job) return;
+  const toRank = (/** @type {number} */ rank, /** @type {string} */ text) =>
+    link(text, () => {
+      const own = processes.find((one) => one.job === job.job && one.rank === rank && !one.helper);
+      if (own) actions.showProcess(own.key);
+    });
+  const verdicts = job.stragglers.map((one) =>
+    make("p", { className: "alarm" }, toRank(one.rank, one.text)),
+  );
+  const calm = job.in_step
+    ? "No rank holds the others up."
+    : "No verdict until the ranks are in step again.";
+  const inferred = job.inferred ? ", inferred from issue order" : "";
+  const matched = `${count(job.matched)} collectives matched on ${job.ranks} ranks${inferred}.`;
+  const waits = job.waited_ns
+    .map(([rank, ns]) => ({ rank, ns: Number(ns) }))
+    .sort((a, b) => a.ns - b.ns);
+  const most = waits.at(-1)?.ns || 1;
+  const rows = waits
+    .slice(0, RANKS_SHOWN)
+    .map(({ rank, ns }) => bar(toRank(rank, `rank ${rank}`), ns / most, duration(ns)));
+  fill("ranks", [
+    ...verdicts,
+    make("p", { className: "note" }, `${verdicts.length || !job.matched ? "" : calm} ${matched}`),
+    ...(job.matched ? [make("h3", {}, "Waiting for the others, least first"), ...rows] : []),
+  ]);
+}

@@ -1,0 +1,70 @@
+// The WebSocket to the agent, which comes back by itself.
+
+const FIRST_RETRY_MS = 500;
+const LAST_RETRY_MS = 5000;
+const RETRY_AFTER_END_MS = 30_000;
+
+/** Relative, so that it works behind a proxy's prefix. @param {string} route */
+export function urlOf(route) {
+  const url = new URL(route, location.href);
+  const token = new URLSearchParams(location.search).get("token");
+  if (token) url.searchParams.set("token", token);
+  return url;
+}
+
+export class Connection {
+  /** @type {"connecting" | "open" | "lost"} */
+  state = "connecting";
+  expectsEnd = false;
+  /** @type {WebSocket | null} */
+  #socket = null;
+  /** @type {Map<string, string>} */
+  #standing = new Map();
+  #retryMs = FIRST_RETRY_MS;
+  #timer = 0;
+  #handlers;
+  #onChange;
+
+  /** @param {Handlers} handlers @param {(type: string) => void} onChange */
+  constructor(handlers, onChange) {
+    this.#handlers = handlers;
+    this.#onChange = onChange;
+    // Whoever comes back to the tab may just have started the next run.
+    addEventListener("focus", () => this.open());
+  }
+
+  open() {
+    if (this.#socket) return;
+    clearTimeout(this.#timer);
+    const url = urlOf("view");
+    url.protocol = url.protocol.replace("http", "ws");
+    this.#socket = new WebSocket(url);
+    this.#socket.onmessage = ({ data }) => {
+      const message = JSON.parse(data);
+      [this.state, this.#retryMs] = ["open", FIRST_RETRY_MS];
+      this.#handlers[/** @type {keyof Messages} */ (message.type)]?.(message);
+      this.#onChange(message.type);
+    };
+    this.#socket.onclose = () => {
+      [this.state, this.#socket] = ["lost", null];
+      this.#standing.clear();
+      const waitMs = this.expectsEnd ? RETRY_AFTER_END_MS : this.#retryMs;
+      this.#retryMs = Math.min(2 * this.#retryMs, LAST_RETRY_MS);
+      this.#timer = setTimeout(() => this.open(), waitMs);
+      this.#onChange("status");
+    };
+  }
+
+  /** @param {object} request */
+  send(request) {
+    if (this.state === "open") this.#socket?.send(JSON.stringify(request));
+  }
+
+  /** Sends a request that stays in force, unless it is so already. @param {string} key @param {object} request */
+  keep(key, request) {
+    const text = JSON.stringify(request);
+    if (this.state !== "open" || this.#standing.get(key) === text) return;
+    this.#standing.set(key, text);
+    this.#socket?.send(text);
+  }
+}

@@ -1,0 +1,69 @@
+// All that is known of the selected activity, and its links.
+
+/** @import { Actions } from "./actions.js" */
+/** @import { Model } from "./model.js" */
+import { element, facts, fill, link, make } from "./dom.js";
+import { count, duration, valueText } from "./format.js";
+
+const WORK_SHOWN = 12;
+
+/** @param {Model} model @param {Actions} actions */
+export function showDetails({ selection, epoch }, actions) {
+  element("details-section").hidden = !selection;
+  if (!selection) return;
+  const { activity, launch, op, work = [], work_count = 0, work_ns = 0 } = selection;
+  if (!activity) {
+    const text = "The agent holds only an outline of this time. The trace files have the details.";
+    return fill("details", [make("p", { className: "note" }, text)]);
+  }
+  const to = (/** @type {Placed} */ one) => link(one.label, () => actions.goTo(one));
+  const { start, end } = epoch.stretch(activity);
+  /** @type {[string, Node | string | null][]} */
+  const pairs = [
+    ["Kind", activity.kind],
+    ["Start", epoch.clock(start, 1)],
+    ["Duration", duration(end - start, 6)],
+    ["Op", op ? to(op) : activity.op || null],
+    ["Annotation", activity.annotation || null],
+    ["Launch", launch ? to(launch) : null],
+    [
+      "Launch delay",
+      activity.launch_delay_ns === null ? null : duration(activity.launch_delay_ns, 4),
+    ],
+  ];
+  const metadata = {
+    "External id": activity.external_id,
+    correlation: activity.correlation,
+    ...activity.metadata,
+  };
+  for (const [key, value] of Object.entries(metadata))
+    pairs.push([key, value === null ? null : valueText(value)]);
+  const known = /** @type {[string, Node | string][]} */ (
+    pairs.filter(([, value]) => value !== null)
+  );
+  const launched = work.slice(0, WORK_SHOWN).map((one) => make("li", {}, to(one)));
+  if (work_count > WORK_SHOWN)
+    launched.push(make("li", {}, `and ${count(work_count - WORK_SHOWN)} more`));
+  const hasLinks = launch || op || work.length;
+  fill("details", [
+    make("p", { className: "name" }, activity.name),
+    make(
+      "p",
+      {},
+      make("button", { onclick: () => actions.showSelection(false) }, "Zoom to it"),
+      " ",
+      make(
+        "button",
+        { onclick: () => actions.showSelection(true), hidden: !hasLinks },
+        "Show its links",
+      ),
+    ),
+    ...(work_count
+      ? [
+          make("h3", {}, `Launched ${count(work_count)}, for ${duration(work_ns)} of GPU time`),
+          make("ul", {}, ...launched),
+        ]
+      : []),
+    facts(known),
+  ]);
+}

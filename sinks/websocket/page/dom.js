@@ -1,0 +1,72 @@
+// Builds elements. Text reaches the page only as text nodes, so no name can become markup.
+
+/** @param {string} id */
+export const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Partial<HTMLElementTagNameMap[Tag]>} properties
+ * @param {(Node | string)[]} children
+ */
+export function make(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** Hidden when the text is empty. @param {string} id @param {string} text */
+export function show(id, text) {
+  const own = element(id);
+  own.hidden = !text;
+  if (own.textContent !== text) own.textContent = text;
+}
+
+/** @param {string} text @param {() => void} onclick */
+export const link = (text, onclick) => make("button", { className: "link", onclick }, text);
+
+/** @param {[string, Node | string][]} pairs */
+export const facts = (pairs) =>
+  make("dl", {}, ...pairs.flatMap(([key, value]) => [make("dt", {}, key), make("dd", {}, value)]));
+
+/** Keeps the keyboard's place among the buttons. @param {string} id @param {Node[]} children */
+export function fill(id, children) {
+  const own = element(id);
+  const buttons = () => /** @type {Element[]} */ ([...own.querySelectorAll("button")]);
+  const at = buttons().indexOf(document.activeElement ?? own);
+  own.replaceChildren(...children);
+  /** @type {HTMLElement | undefined} */ (buttons()[at])?.focus({ preventScroll: true });
+}
+
+/** A canvas that is drawn in CSS pixels. */
+export class Surface {
+  width = 1;
+  height = 1;
+
+  /** @param {string} id @param {() => void} onResize */
+  constructor(id, onResize) {
+    this.canvas = /** @type {HTMLCanvasElement} */ (element(id));
+    this.context = /** @type {Context} */ (this.canvas.getContext("2d", { alpha: false }));
+    new ResizeObserver(([{ contentRect }]) => {
+      this.width = Math.max(contentRect.width, 1);
+      this.height = Math.max(contentRect.height, 1);
+      onResize();
+    }).observe(this.canvas);
+  }
+
+  /** @param {string} colour */
+  clear(colour) {
+    const { canvas, context } = this;
+    const [width, height] = [this.width, this.height].map((px) =>
+      Math.round(px * devicePixelRatio),
+    );
+    if (canvas.width !== width || canvas.height !== height)
+      Object.assign(canvas, { width, height });
+    context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+    context.font = "11px system-ui, sans-serif";
+    context.textBaseline = "middle";
+    context.fillStyle = colour;
+    context.fillRect(0, 0, this.width, this.height);
+    return context;
+  }
+}

@@ -1,0 +1,188 @@
+// The messages of /view, as docs/protocol.md describes them, and what the page makes of them.
+
+/** Nanoseconds since 1970: a decimal string if a double cannot hold it. */
+type Time = number | string;
+
+interface Place {
+  process: number;
+  lane: string;
+  start_ns: Time;
+  end_ns: Time;
+}
+
+interface Placed extends Place {
+  kind: string;
+  label: string;
+  launch_ns: Time | null;
+}
+
+interface ProcessInfo {
+  key: number;
+  pid: number;
+  host: string;
+  name: string;
+  rank: number;
+  world_size: number | null;
+  helper: boolean;
+  simulated: boolean;
+  job: string;
+}
+
+interface ShownProcess extends ProcessInfo {
+  devices: number[];
+  ended: boolean;
+  gpu_status: string;
+}
+
+interface Drop {
+  stage: string;
+  reason: string;
+  count: number;
+}
+
+interface JobInfo {
+  job: string;
+  ranks: number;
+  matched: number;
+  inferred: number;
+  in_step: boolean;
+  waited_ns: [number, Time][];
+  stragglers: { rank: number; text: string }[];
+}
+
+interface Incident {
+  type: string;
+  process: number;
+  rank: number;
+  start_ns: Time;
+  end_ns: Time;
+  text: string;
+}
+
+interface Status {
+  ended: boolean;
+  paused: boolean;
+  simulated: boolean;
+  first_ns: Time | null;
+  now_ns: Time | null;
+  forgotten_ns: Time | null;
+  activities: number;
+  gpu_work: number;
+  linked: number;
+  dropped: Drop[];
+  lag_ns: number;
+  gpu_lag_ns: number;
+  hangs: Incident[];
+  jobs: JobInfo[];
+  cpu_share: number | null;
+  memory_bytes: number;
+}
+
+interface Total {
+  name: string;
+  label: string;
+  total_ns: number;
+}
+
+interface Counted extends Total {
+  count: number;
+}
+
+type TableName = "kernels" | "ops" | "annotations" | "cpu_ops";
+
+interface DeviceSummary {
+  device: number;
+  split_ns: Record<string, number>;
+  idle: Total[];
+  classes: Counted[];
+  mean_launch_delay_ns: number | null;
+}
+
+interface Summary extends Record<TableName, Counted[]> {
+  exact: boolean;
+  start_ns: Time;
+  end_ns: Time;
+  processes: (ProcessInfo & { devices: DeviceSummary[]; main_thread: Total[] })[];
+}
+
+interface LaneInfo {
+  lane: string;
+  sort: "annotations" | "work" | "other" | "marks" | "counter";
+  name: string;
+  device: number;
+  pid: number;
+  tid: number;
+}
+
+type Columns = Record<"start" | "duration" | "kind" | "label" | "op" | "count" | "value", number[]>;
+
+interface Frame extends Record<"lanes" | "matches" | "open", (LaneInfo & Columns)[]> {
+  view: string;
+  process: number;
+  origin_ns: Time;
+  cell_ns: Time;
+  patch: boolean;
+  from_ns: Time | null;
+  gaps: (Drop & { start_ns: Time; end_ns: Time })[];
+  labels: string[];
+}
+
+interface Activity extends Placed {
+  name: string;
+  op: string | null;
+  annotation: string | null;
+  launch_delay_ns: number | null;
+  external_id: Time | null;
+  correlation: Time | null;
+  metadata: Record<string, unknown>;
+}
+
+interface Chosen {
+  place: Place;
+  activity: Activity | null;
+  launch?: Placed | null;
+  op?: Placed | null;
+  work?: Placed[];
+  work_count?: number;
+  work_ns?: number;
+}
+
+interface Messages {
+  hello: { live: boolean; trace_id: string; kinds: string[] };
+  processes: { processes: ShownProcess[] };
+  status: Status;
+  incidents: { incidents: Incident[] };
+  steps: { process: number; steps: [number, Time, number, number | null, boolean][] };
+  summary: Summary;
+  frame: Frame;
+  selection: Chosen;
+  found: { text: string; count: number; index: number | null; place: Place | null };
+  refused: { reason: string };
+}
+
+type Handlers = { [Type in keyof Messages]: (message: Messages[Type]) => void };
+
+/** On the page, times are nanoseconds since its own origin. */
+interface Stretch {
+  start: number;
+  end: number;
+}
+
+interface Item extends Stretch {
+  kind: number;
+  label: string;
+  op: string;
+  count: number;
+  value: number;
+  depth: number;
+}
+
+interface Step extends Stretch {
+  number: number;
+  busy: number | null;
+  isSlow: boolean;
+}
+
+type Colour = "paper" | "panel" | "ink" | "faint" | "line" | "accent" | "alarm" | "busy" | "found";
+type Palette = Record<Colour, string>;
+type Context = CanvasRenderingContext2D;

@@ -1,0 +1,106 @@
+// All that the page knows, and how each message changes it.
+
+import { Camera, FOLLOW_SPAN_NS } from "./camera.js";
+import { Epoch } from "./epoch.js";
+import { Scene } from "./scene.js";
+
+const CLOCK_STEP_NS = 5e9;
+
+export class Model {
+  epoch = new Epoch();
+  camera = new Camera();
+  /** @type {Messages["hello"] | null} */
+  hello = null;
+  /** @type {Status | null} */
+  status = null;
+  /** @type {ShownProcess[]} */
+  processes = [];
+  /** @type {Incident[]} */
+  incidents = [];
+  /** @type {Step[]} */
+  steps = [];
+  /** @type {Summary | null} */
+  summary = null;
+  /** Of the timeline, by process. @type {Map<number, Scene>} */
+  scenes = new Map();
+  /** Of the minimap. */
+  outline = new Scene();
+  /** @type {Chosen | null} */
+  selection = null;
+  /** @type {Stretch | null} */
+  measured = null;
+  match = "";
+  /** The process that the user has chosen for the panels. @type {number | null} */
+  chosenKey = null;
+  problem = "";
+
+  /** The process that the panels, the steps and the minimap are about. */
+  get focus() {
+    const { processes, chosenKey } = this;
+    return processes.find((one) => one.key === chosenKey) ?? processes.at(0);
+  }
+
+  /** @param {Messages["hello"]} hello */
+  greet(hello) {
+    if (hello.trace_id !== this.hello?.trace_id) {
+      Object.assign(this, { status: null, processes: [], incidents: [], summary: null });
+      this.#startOver();
+    }
+    this.hello = hello;
+  }
+
+  #startOver() {
+    this.scenes.clear();
+    Object.assign(this, { outline: new Scene(), steps: [], selection: null, measured: null });
+    Object.assign(this.camera, { following: true, held: null, span: FOLLOW_SPAN_NS });
+  }
+
+  /** @param {ShownProcess[]} processes */
+  setProcesses(processes) {
+    this.processes = processes;
+    const keys = new Set(processes.map((one) => one.key));
+    for (const key of this.scenes.keys()) if (!keys.has(key)) this.scenes.delete(key);
+  }
+
+  /** @param {Status} status */
+  setStatus(status) {
+    const { camera, epoch } = this;
+    const hadEnded = this.status?.ended;
+    this.status = status;
+    if (status.now_ns === null || status.first_ns === null) return;
+    if (epoch.keepNear(status.now_ns)) this.#startOver();
+    const [start, now] = [epoch.local(status.first_ns), epoch.local(status.now_ns)];
+    // Frames are more recent than this, unless the clock has stepped back.
+    const known = camera.held?.end ?? -Infinity;
+    const end = status.ended || known > now + CLOCK_STEP_NS ? now : Math.max(known, now);
+    const isFirst = !camera.held;
+    camera.held = { start: Math.min(start, end), end };
+    if (status.ended && !hadEnded && camera.following) {
+      if (isFirst || end - start < camera.span) camera.fit(camera.held, 0.01);
+      else camera.moveTo(end - camera.span);
+    }
+  }
+
+  /** @param {Frame} frame */
+  addFrame(frame) {
+    const { camera, epoch } = this;
+    if (!camera.held) return;
+    if (frame.view === "map") {
+      if (frame.process === this.focus?.key) this.outline.apply(frame, epoch, camera.held.start);
+      return;
+    }
+    const scene = this.scenes.get(frame.process) ?? new Scene();
+    this.scenes.set(frame.process, scene);
+    scene.apply(frame, epoch, camera.following ? camera.start - camera.span / 4 : -Infinity);
+    if (this.processes.some((one) => one.key === frame.process && !one.ended))
+      camera.held.end = Math.max(camera.held.end, scene.reached);
+  }
+
+  /** @param {Messages["steps"]} message */
+  setSteps({ steps }) {
+    this.steps = steps.map(([number, start_ns, length, busy, isSlow]) => {
+      const start = this.epoch.local(start_ns);
+      return { number, start, end: start + length, busy, isSlow };
+    });
+  }
+}

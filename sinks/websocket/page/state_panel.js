@@ -1,0 +1,91 @@
+// The state of the session: the header's badges, notices, events and health.
+
+/** @import { Actions } from "./actions.js" */
+/** @import { Connection } from "./connection.js" */
+/** @import { Model } from "./model.js" */
+import { element, facts, fill, link, make, show } from "./dom.js";
+import { count, duration, percent } from "./format.js";
+
+const EVENTS_SHOWN = 12;
+
+/** @param {Model} model @param {Connection} connection */
+function stateOf({ status, hello, camera }, { state }) {
+  if (status?.ended) return "ended";
+  if (state !== "open") return state === "lost" ? "disconnected" : state;
+  if (status?.paused) return "collection paused";
+  if (!camera.held || !status?.activities) return "waiting for activity";
+  if (!camera.following) return "paused";
+  return hello?.live ? "live" : "replay";
+}
+
+/** @param {Model} model @param {Connection} connection */
+function noticeOf({ status, processes, problem }, { state }) {
+  if (state === "lost")
+    return status?.ended
+      ? "The run has ended and its agent is gone, so no more detail can be loaded. Its trace files have it."
+      : "The agent cannot be reached. Trying again…";
+  if (problem) return problem;
+  if (status?.paused)
+    return "Collection is paused in the job. `kinestream resume` starts it again.";
+  const own = processes.filter((one) => !one.helper && !one.ended);
+  const why = own.find((one) => one.gpu_status && one.gpu_status !== "on")?.gpu_status;
+  if (why) return `No GPU activity: ${why}.`;
+  const isCpuOnly = own.length && status?.activities && !status.gpu_work;
+  return isCpuOnly ? "No GPU activity so far. The CPU side is shown." : "";
+}
+
+/** @param {Model} model @param {Connection} connection */
+export function showState(model, connection) {
+  const { status, camera, processes } = model;
+  const state = stateOf(model, connection);
+  show("state", state);
+  element("state").dataset.state = state;
+  show("follow", status?.ended ? "" : camera.following ? "Pause" : "Follow");
+  show("notice", noticeOf(model, connection));
+  const waiting = connection.state === "open" && !status?.activities;
+  show(
+    "empty",
+    waiting ? (status?.ended ? "Nothing was recorded." : "Waiting for the first activity…") : "",
+  );
+  element("simulated").hidden = !status?.simulated;
+  const dropped = status?.dropped.reduce((sum, drop) => sum + drop.count, 0);
+  show("dropped", dropped ? `${count(dropped)} dropped` : "");
+  const [hang] = status?.hangs ?? [];
+  show(
+    "hang",
+    hang ? `${processes.length > 1 ? `Rank ${hang.rank}` : "The job has"} ${hang.text}` : "",
+  );
+  document.title = `${hang ? "hung · " : ""}kinestream`;
+}
+
+/** @param {Model} model */
+export function showHealth({ status }) {
+  if (!status) return;
+  /** @type {[string, string][]} */
+  const pairs = [["Activities", count(status.activities)]];
+  if (status.gpu_work)
+    pairs.push(["Linked to an op", `${percent(status.linked / status.gpu_work)} of GPU work`]);
+  pairs.push(["Lag", duration(status.lag_ns)]);
+  if (status.gpu_work) pairs.push(["GPU lag", duration(status.gpu_lag_ns)]);
+  const drops = status.dropped.map((one) => `${count(one.count)} (${one.stage}, ${one.reason})`);
+  const cpu = status.cpu_share === null ? "" : `${percent(status.cpu_share)} of a core, `;
+  pairs.push(["Dropped", drops.join("\n") || "nothing"]);
+  pairs.push(["Agent's cost", `${cpu}${count(Math.round(status.memory_bytes / 1e6))} MB`]);
+  fill("health", [facts(pairs)]);
+}
+
+/** @param {Model} model @param {Actions} actions */
+export function showEvents({ incidents, epoch, processes }, actions) {
+  element("events-section").hidden = !incidents.length;
+  const events = incidents.slice(-EVENTS_SHOWN).map((one) => {
+    const rank = processes.length > 1 && one.type !== "straggler" ? `rank ${one.rank}: ` : "";
+    const time = make("time", {}, epoch.clock(epoch.local(one.start_ns)));
+    return make(
+      "li",
+      {},
+      time,
+      link(rank + one.text, () => actions.showIncident(one)),
+    );
+  });
+  fill("events", events.reverse());
+}

@@ -1,0 +1,43 @@
+// What the pointer is over.
+
+/** @import { Model } from "./model.js" */
+/** @import { Timeline } from "./timeline.js" */
+import { element, show } from "./dom.js";
+import { clamp, count, duration } from "./format.js";
+
+/** @param {string[]} lines @param {MouseEvent} event */
+export function showTooltip(lines, { clientX, clientY }) {
+  show("tooltip", lines.join("\n"));
+  if (!lines.length) return;
+  const { style, offsetWidth, offsetHeight } = element("tooltip");
+  style.left = `${clamp(clientX + 14, 0, innerWidth - offsetWidth - 8)}px`;
+  style.top = `${clamp(clientY + 14, 0, innerHeight - offsetHeight - 8)}px`;
+}
+
+/** @param {Model} model @param {ReturnType<Timeline["at"]>} hit */
+export function describe({ hello, status, epoch }, hit) {
+  if (!hit) return [];
+  const { item, lane, gap, band } = hit;
+  const lines = gap ? [`${count(gap.count)} dropped around here: ${gap.stage}, ${gap.reason}`] : [];
+  if (!item) return lines;
+  if (lane.info.sort === "counter") return [lane.info.name, count(item.value), ...lines];
+  const length = duration(
+    Math.min(item.end, Math.max(band.scene?.reached ?? 0, item.start)) - item.start,
+  );
+  if (item.count > 1) {
+    const isOld = status?.forgotten_ns && item.end < epoch.local(status.forgotten_ns);
+    return [
+      `${count(item.count)} activities in ${length}`,
+      `longest: ${item.label}`,
+      isOld ? "this is older than the exact history; see the trace files" : "click to zoom in",
+      ...lines,
+    ];
+  }
+  const time = item.end === Infinity ? `open for ${length}` : duration(item.end - item.start);
+  return [
+    item.label,
+    `${hello?.kinds[item.kind]} · ${time}`,
+    ...(item.op ? [`op: ${item.op}`] : []),
+    ...lines,
+  ];
+}

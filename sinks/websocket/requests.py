@@ -1,0 +1,114 @@
+"""What a client of /view can ask for. Text in, requests out. See docs/protocol.md."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from ...stream.errors import KinestreamError
+from ...stream.rows import LATEST_NS
+from ..timeline.lookup import Place
+
+MAX_PIXELS = 16_384
+MAX_PROCESSES = 32
+MAX_TEXT = 256
+
+
+class RequestError(KinestreamError):
+    pass
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """With no `start_ns`, the latest `span_ns`, wherever that is."""
+
+    start_ns: int | None
+    span_ns: int
+    processes: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class View:
+    id: str
+    stretch: Stretch
+    pixels: int
+    match: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    stretch: Stretch
+
+
+@dataclass(frozen=True)
+class Select:
+    place: Place
+
+
+@dataclass(frozen=True)
+class Search:
+    text: str
+    after: Place
+    backwards: bool
+
+
+Request = View | Summary | Select | Search
+
+
+def whole_number(value: object, name: str, least: int = -LATEST_NS, most: int = LATEST_NS) -> int:
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,19}", value):
+        value = int(value)
+    if type(value) is not int or not least <= value <= most:
+        raise RequestError(f"{name} must be a whole number from {least} to {most}")
+    return value
+
+
+def _text(fields: dict[str, Any], name: str, otherwise: str = "") -> str:
+    if not isinstance(text := fields.get(name, otherwise), str) or len(text) > MAX_TEXT:
+        raise RequestError(f"{name} must be text of at most {MAX_TEXT} characters")
+    return text
+
+
+def _stretch(fields: dict[str, Any]) -> Stretch:
+    start_ns, keys = fields.get("start_ns"), fields.get("processes")
+    if keys is not None and (not isinstance(keys, list) or len(keys) > MAX_PROCESSES):
+        raise RequestError(f"processes must be a list of at most {MAX_PROCESSES} keys")
+    return Stretch(
+        None if start_ns is None else whole_number(start_ns, "start_ns", -LATEST_NS // 2),
+        whole_number(fields.get("span_ns"), "span_ns", 1, LATEST_NS // 2),
+        None if keys is None else tuple(whole_number(key, "a process's key", 0) for key in keys),
+    )
+
+
+def _place(fields: object) -> Place:
+    if not isinstance(fields, dict):
+        raise RequestError("a place must be an object")
+    return Place(
+        whole_number(fields.get("start_ns"), "start_ns"),
+        whole_number(fields.get("process", 0), "process", 0),
+        whole_number(fields.get("lane", 0), "lane", 0, (1 << 63) - 1),
+        whole_number(fields.get("end_ns", fields.get("start_ns")), "end_ns"),
+    )
+
+
+def parse_request(data: str | bytes) -> Request:
+    try:
+        fields = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        fields = None
+    if not isinstance(fields, dict):
+        raise RequestError("a request must be a JSON object")
+    match fields.get("type"):
+        case "view":
+            pixels = whole_number(fields.get("pixels"), "pixels", 1, MAX_PIXELS)
+            view_id = _text(fields, "id", "main")
+            return View(view_id, _stretch(fields), pixels, _text(fields, "match"))
+        case "summary":
+            return Summary(_stretch(fields))
+        case "select":
+            return Select(_place(fields))
+        case "search":
+            after = _place(fields.get("after", {"start_ns": -LATEST_NS}))
+            return Search(_text(fields, "text"), after, fields.get("backwards") is True)
+    raise RequestError("type must be view, summary, select or search")

@@ -1,0 +1,146 @@
+"""Makes the messages of /view, each once for all the viewers that need it."""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import orjson
+import trio
+
+from ...stream.batch import FOREVER
+from ...stream.kinds import Kind
+from ...stream.session import Session
+from ...stream.text import valid_unicode
+from ..timeline import lookup, overview
+from ..timeline.frames import Cursor, Cut, frame
+from ..timeline.reel import Reel
+from ..timeline.store import Timeline
+from .limits import CpuShare
+from .requests import MAX_PROCESSES, Search, Select, Stretch, View
+
+VERSION = 1
+FRAME_SECONDS = 0.08
+OVERVIEW_SECONDS = 1.0
+_MOST_CACHED_BYTES = 8 << 20
+
+
+def _for_javascript(value: Any) -> Any:
+    """A double holds no time since 1970 to the nanosecond."""
+    match value:
+        case str():
+            return valid_unicode(value)
+        case int():
+            return value if abs(value) < 1 << 53 else str(value)
+        case float():
+            return value if math.isfinite(value) else str(value)
+        case dict():
+            return {valid_unicode(key): _for_javascript(item) for key, item in value.items()}
+        case list() | tuple():
+            return list(map(_for_javascript, value))
+    return value
+
+
+def encode(message_type: str, fields: dict[str, Any]) -> bytes:
+    message = {"type": message_type, **_for_javascript(fields)}
+    return orjson.dumps(message, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+class Stage:
+    def __init__(self, session: Session, timeline: Timeline) -> None:
+        self.session = session
+        self.timeline = timeline
+        self.has_ended = False
+        self.cpu = CpuShare()
+        self._cost = overview.OwnCost()
+        self._frames: dict[Hashable, tuple[bytes, int]] = {}
+        self._frame_bytes = self._shown = 0
+        self._overviews: dict[Hashable, bytes] = {}
+        self._overviews_until = 0.0
+
+    def refresh(self, at_once: bool = False) -> None:
+        """Take in what has arrived."""
+        self.timeline.flush()
+        # The first of a process should not wait for the next second.
+        known, self._shown = self._shown, len(self.timeline.reels)
+        at_once |= known != self._shown
+        self._frames, self._frame_bytes = {}, 0
+        if at_once or trio.current_time() >= self._overviews_until:
+            self._overviews, self._overviews_until = {}, trio.current_time() + OVERVIEW_SECONDS
+
+    def greeting(self) -> bytes:
+        fields = {"version": VERSION, "live": self.session.live, **self.session.ids()}
+        return encode("hello", fields | {"kinds": [kind.label for kind in Kind]})
+
+    def _shared(self, name: str, key: Hashable, make: Callable[[], dict[str, Any]]) -> bytes:
+        if (name, key) not in self._overviews:
+            if len(self._overviews) > 256:
+                self._overviews.clear()
+            self._overviews[name, key] = encode(name, make())
+        return self._overviews[name, key]
+
+    def overviews(self, asked: Stretch | None) -> dict[str, bytes]:
+        session, timeline = self.session, self.timeline
+        found = {
+            "processes": self._shared("processes", None, lambda: overview.processes(timeline)),
+            "status": self._shared(
+                "status",
+                None,
+                lambda: {"ended": self.has_ended} | overview.status(session, timeline, self._cost),
+            ),
+            "incidents": self._shared("incidents", None, lambda: overview.incidents(session)),
+        }
+        if asked and (reels := self.reels(asked)):
+            found["steps"] = self._shared("steps", reels[0], lambda: overview.steps(reels[0]))
+        return found
+
+    def summary(self, asked: Stretch) -> bytes:
+        def make() -> dict[str, Any]:
+            from_ns, to_ns = self.bounds(asked)
+            to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
+            return overview.summary(self.reels(asked), from_ns, to_ns, asked.start_ns is None)
+
+        return self._shared("summary", asked, make)
+
+    def reels(self, asked: Stretch) -> list[Reel]:
+        if asked.processes is None:
+            shown = self.timeline.shown()
+            return ([one for one in shown if not one.process.helper] or shown)[:MAX_PROCESSES]
+        reels = map(self.timeline.reels.get, asked.processes)
+        return [reel for reel in reels if reel and reel.version]
+
+    def bounds(self, asked: Stretch) -> tuple[int, int]:
+        if asked.start_ns is None:
+            return self.timeline.now_ns - asked.span_ns, FOREVER
+        return asked.start_ns, asked.start_ns + asked.span_ns
+
+    def frame(self, view: View, reel: Reel, cursor: Cursor, bounds: tuple[int, int]) -> bytes:
+        """Empty if there is no news."""
+        if (cut := cursor.advance(reel, *bounds, view.match)) is None:
+            return b""
+        message, level = self._frame(reel, cut)
+        if level != cursor.level:
+            cursor.level, cursor.version = level, None
+            return self.frame(view, reel, cursor, bounds)
+        return b'{"view":%b,%b' % (orjson.dumps(view.id), message[1:])
+
+    def _frame(self, reel: Reel, cut: Cut) -> tuple[bytes, int]:
+        if (known := self._frames.get(key := (reel, reel.version, cut))) is None:
+            fields, level = frame(reel, cut)
+            known = encode("frame", fields), level
+            if self._frame_bytes < _MOST_CACHED_BYTES:
+                self._frames[key] = known
+                self._frame_bytes += len(known[0])
+        return known
+
+    def answer(self, request: Select | Search) -> bytes:
+        if isinstance(request, Select):
+            return encode("selection", self._select(request.place))
+        found = lookup.search(self.timeline.shown(), request.text, request.after, request.backwards)
+        place = found.pop("place")
+        described = place and place._asdict() | {"lane": str(place.lane)}
+        return encode("found", found | {"text": request.text, "place": described})
+
+    def _select(self, place: lookup.Place) -> dict[str, Any]:
+        reel = self.timeline.reels.get(place.process)
+        asked = place._asdict() | {"lane": str(place.lane)}
+        return {"place": asked} | (lookup.select(reel, place) if reel else {"activity": None})

@@ -1,0 +1,211 @@
+"""The route of the page and of other dashboards: each gets what its viewport can show.
+
+Nothing is queued for a viewer. It is sent the present state whenever it can take more, so one that
+stalls holds no memory, and misses nothing that the agent still has.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import trio
+from websockets import ConnectionClosed
+from websockets.trio.server import ServerConnection
+
+from ..timeline.frames import Cursor, level_for
+from ..timeline.reel import Reel
+from . import limits
+from .limits import Allowance
+from .requests import Request, RequestError, Search, Select, Stretch, Summary, View, parse_request
+from .stage import FRAME_SECONDS, OVERVIEW_SECONDS, Stage, encode
+
+MAX_VIEWS = 4  # on one connection
+_SETTLED_NS = 60 * 10**9  # the answers for a stretch no longer change this long after it
+
+
+class _Viewport:
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.level = level_for(view.stretch.span_ns, view.pixels)
+        self.cursors: dict[Reel, Cursor] = {}
+        self.latest: dict[Reel, int] = {}  # the hash of each one's last frame
+        self.due = -math.inf
+
+
+class _Viewer:
+    def __init__(self, stage: Stage, connection: ServerConnection) -> None:
+        self.wake = trio.Event()
+        self.is_done = False
+        self.leaving = trio.CancelScope()
+        self._stage = stage
+        self._connection = connection
+        self._viewports: dict[str, _Viewport] = {}
+        self._summary: Stretch | None = None
+        self._is_summarised = False
+        self._questions: dict[type, Select | Search | RequestError] = {}  # the latest of each sort
+        self._sent: dict[str, bytes] = {}
+        self._bytes = Allowance(limits.VIEW_BYTES_PER_SECOND, limits.VIEW_BYTES_BURST)
+
+    async def listen(self) -> None:
+        allowance = Allowance(limits.MESSAGES_PER_SECOND, limits.MESSAGE_BURST)
+        with contextlib.suppress(ConnectionClosed):
+            async for data in self._connection:
+                try:
+                    self._take(parse_request(data))
+                except RequestError as error:
+                    self._questions[RequestError] = error.with_traceback(None)
+                self.wake.set()
+                await trio.sleep(allowance.spend(1))
+        self.leaving.cancel()
+
+    def _take(self, request: Request) -> None:
+        if isinstance(request, Summary):
+            self._summary, self._is_summarised = request.stretch, False
+            self._sent.pop("summary", None)
+        elif not isinstance(request, View):
+            self._questions[type(request)] = request
+        elif request.id not in self._viewports and len(self._viewports) >= MAX_VIEWS:
+            raise RequestError(f"a connection can have {MAX_VIEWS} views")
+        else:
+            before = self._viewports.get(request.id)
+            viewport = self._viewports[request.id] = _Viewport(request)
+            if before and _same_but_for_processes(before.view, request):
+                viewport.cursors = before.cursors
+
+    async def talk(self) -> None:
+        await self._send(self._stage.greeting())
+        while True:
+            self.wake, is_last = trio.Event(), self._stage.has_ended
+            messages = self._messages(is_last)
+            while True:
+                async with self._stage.cpu.turn():
+                    message = next(messages, None)
+                if message is None:
+                    break
+                await self._send(message)
+            if self.is_done and is_last and not self.wake.is_set():
+                return
+            await self.wake.wait()
+
+    async def _send(self, message: bytes) -> None:
+        with trio.fail_after(limits.SEND_SECONDS):
+            await self._connection.send(message, text=True)
+        if debt_s := self._bytes.spend(len(message)):
+            await trio.sleep(debt_s)
+
+    def _messages(self, is_last: bool) -> Iterator[bytes]:
+        stage = self._stage
+        for name, message in stage.overviews(self._summary).items():
+            yield from self._if_new(name, message)
+        while self._questions:
+            question = self._questions.pop(next(iter(self._questions)))
+            if isinstance(question, RequestError):
+                yield encode("refused", {"reason": str(question)})
+            else:
+                yield stage.answer(question)
+        for viewport in list(self._viewports.values()):
+            if is_last or trio.current_time() >= viewport.due:
+                yield from self._frames(viewport)
+        if (asked := self._summary) and not self._is_summarised:
+            self._is_summarised = stage.timeline.now_ns - _SETTLED_NS > stage.bounds(asked)[1]
+            yield from self._if_new("summary", stage.summary(asked))
+
+    def _if_new(self, name: str, message: bytes) -> Iterator[bytes]:
+        if self._sent.get(name) != message:
+            self._sent[name] = message
+            yield message
+
+    def _frames(self, viewport: _Viewport) -> Iterator[bytes]:
+        stage, view = self._stage, viewport.view
+        # Until a cell has gone by, a new frame would look the same.
+        wait_s = min(2**viewport.level / 1e9, OVERVIEW_SECONDS) - FRAME_SECONDS
+        viewport.due = trio.current_time() + wait_s
+        bounds, reels = stage.bounds(view.stretch), stage.reels(view.stretch)
+        if view.id == next(iter(self._viewports)):
+            if view.stretch.start_ns is None:
+                stage.timeline.unpin(self)
+            elif not viewport.cursors:
+                stage.timeline.pin(self, *bounds)
+        known = viewport.cursors
+        viewport.cursors = {reel: known.get(reel) or Cursor(viewport.level) for reel in reels}
+        viewport.latest = {reel: viewport.latest.get(reel, 0) for reel in reels}
+        for reel, cursor in viewport.cursors.items():
+            if self._viewports[view.id] is not viewport:  # the user has moved on
+                return
+            message = stage.frame(view, reel, cursor, bounds)
+            if message and hash(message) != viewport.latest[reel]:
+                viewport.latest[reel] = hash(message)
+                yield message
+
+
+def _same_but_for_processes(one: View, other: View) -> bool:
+    own, others = (
+        (view.stretch.start_ns, view.stretch.span_ns, view.pixels, view.match)
+        for view in (one, other)
+    )
+    return own == others
+
+
+class Views:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._viewers: set[_Viewer] = set()
+        self._news = trio.Event()
+        self._all_left = trio.Event()
+
+    def __len__(self) -> int:
+        return len(self._viewers)
+
+    def notify(self) -> None:
+        if self._viewers:
+            self._news.set()
+
+    def finish(self) -> None:
+        self._stage.has_ended = True
+        if self._viewers:
+            self._refresh(at_once=True)
+
+    async def run(self) -> None:
+        """Wakes the viewers when there is news. With none of them, it does nothing."""
+        while True:
+            with trio.move_on_after(OVERVIEW_SECONDS if self._viewers else math.inf):
+                await self._news.wait()
+            self._news = trio.Event()
+            self._refresh(at_once=False)
+            await trio.sleep(FRAME_SECONDS)
+
+    def _refresh(self, at_once: bool) -> None:
+        self._stage.refresh(at_once)
+        for viewer in self._viewers:
+            viewer.wake.set()
+
+    async def say_goodbye(self) -> None:
+        """Let each viewer have the final state, but do not wait for one that has stalled."""
+        for viewer in self._viewers:
+            viewer.is_done = True
+        self._refresh(at_once=True)
+        self._all_left = trio.Event()
+        with trio.move_on_after(limits.GOODBYE_SECONDS if self._viewers else 0):
+            await self._all_left.wait()
+        for viewer in self._viewers:
+            viewer.leaving.cancel()
+
+    async def serve(self, connection: ServerConnection) -> None:
+        viewer = _Viewer(self._stage, connection)
+        self._stage.refresh(at_once=not self._viewers)
+        self._viewers.add(viewer)
+        self.notify()
+        try:
+            with viewer.leaving:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(viewer.listen)
+                    with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
+                        await viewer.talk()
+                        await connection.aclose()
+                    nursery.cancel_scope.cancel()
+        finally:
+            self._viewers.remove(viewer)
+            self._stage.timeline.unpin(viewer)
+            if not self._viewers:
+                self._all_left.set()
+            await trio.aclose_forcefully(connection.stream)

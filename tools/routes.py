@@ -1,0 +1,36 @@
+"""The plain HTTP routes, which join the port to the other sinks."""
+
+from http import HTTPStatus
+
+import trio
+
+from ..sinks.chrome.excerpt import excerpt
+from ..sinks.prometheus.sink import CONTENT_TYPE, Metrics
+from ..sinks.timeline.store import Timeline
+from ..sinks.websocket.access import RefusedError
+from ..sinks.websocket.requests import RequestError, whole_number
+from ..sinks.websocket.server import GZIP, Query, Route
+from ..stream.session import Session
+
+
+def plain_routes(session: Session, timeline: Timeline, metrics: Metrics) -> dict[str, Route]:
+    downloading = trio.Lock()
+
+    async def scrape(_: Query) -> tuple[str, bytes]:
+        return CONTENT_TYPE, await metrics.render()
+
+    async def download(query: Query) -> tuple[str, bytes]:
+        try:
+            bounds = [whole_number(query.get(key, [""])[-1], key) for key in ("start_ns", "end_ns")]
+        except RequestError as error:
+            raise RefusedError(HTTPStatus.BAD_REQUEST, str(error)) from None
+        if downloading.locked():
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "another download is being made")
+        async with downloading:
+            timeline.flush()
+            if not (batches := timeline.excerpt(*bounds)):
+                reason = "the agent holds no activities of that time; the trace files may"
+                raise RefusedError(HTTPStatus.NOT_FOUND, reason)
+            return GZIP, await trio.to_thread.run_sync(excerpt, batches, session.ids())
+
+    return {"/metrics": scrape, "/trace": download}

@@ -1,0 +1,81 @@
+"""`kinestream top`: the answers that stand beside the timeline, in a terminal."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from websockets import ConnectionClosed
+from websockets.sync.client import ClientConnection
+
+from ..sources.subscription import open_route
+from ..stream.errors import KinestreamError
+from ..stream.text import duration_text
+from . import tables
+
+_INCIDENTS = 3
+State = dict[str, dict[str, Any]]  # the latest message of each type
+
+
+def _states(connection: ClientConnection) -> Iterator[State]:
+    state: State = {}
+    with contextlib.suppress(ConnectionClosed):
+        for data in connection:
+            message = json.loads(data)
+            state[message["type"]] = message
+            if "summary" in state and message["type"] in ("status", "summary"):
+                yield state
+    if not state.get("status", {}).get("ended"):
+        raise KinestreamError("the connection to the agent was lost")
+
+
+def _heading(status: dict[str, Any], seconds: float) -> Iterator[RenderableType]:
+    state = "ended" if status["ended"] else "paused" if status["paused"] else "live"
+    state = "waiting for a job" if status["now_ns"] is None and state == "live" else state
+    yield tables.line(
+        f"kinestream: {state}{', simulated GPU' * status['simulated']}, the last {seconds:g} s",
+        "bold",
+    )
+    cpu = "-" if status["cpu_share"] is None else f"{status['cpu_share']:.0%}"
+    yield tables.line(
+        f"{status['activities']:,} activities, lag {duration_text(int(status['lag_ns']))}, "
+        f"agent {cpu} of a core and {status['memory_bytes'] / 1e6:,.0f} MB, "
+        f"{tables.dropped_text(status['dropped'])}"
+    )
+
+
+def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]:
+    status, summary = state["status"], state["summary"]
+    yield from _heading(status, seconds)
+    for hang in status["hangs"]:
+        yield tables.line(f"rank {hang['rank']}: {hang['text']}", "bold red")
+    yield from tables.job_lines(status["jobs"])
+    yield from map(tables.incident_line, state["incidents"]["incidents"][-_INCIDENTS:])
+    named = ("kernels", "ops") if summary["kernels"] else ("cpu_ops",)
+    for table in (
+        *tables.device_tables(summary["processes"]),
+        *(
+            tables.name_table(tables.NAME_TABLES[name], summary[name], rows)
+            for name in named
+            if summary[name]
+        ),
+    ):
+        yield from ("", table)
+
+
+def top(url: str, token: str | None, seconds: float, once: bool) -> int:
+    console = tables.open_console()
+    with open_route(url, "view", token) as connection, contextlib.suppress(KeyboardInterrupt):
+        connection.send(json.dumps({"type": "summary", "span_ns": round(seconds * 1e9)}))
+        states = _states(connection)
+        if once or not console.is_terminal:
+            if state := next(states, None):
+                console.print(Group(*_screen(state, seconds, 10)))
+            return 0
+        with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
+            for state in states:
+                rows = max((console.height - 22) // 2, 3)
+                live.update(Group(*_screen(state, seconds, rows)), refresh=True)
+    return 0
