@@ -14,7 +14,7 @@ _COMPUTE, _COMMUNICATION = 7, 20
 _LAYERS = 6
 # Op, the op inside it that launches, kernel, and its microseconds.
 _LAYER = (
-    ("aten::layer_norm", "aten::native_layer_norm", "sim_layer_norm<bf16>", 210),
+    ("aten::layer_norm", "aten::native_layer_norm", "sim_layer_norm_bf16", 210),
     ("aten::linear", "aten::addmm", "sim_gemm_bf16_128x256", 1500),
     (
         "aten::scaled_dot_product_attention",
@@ -23,8 +23,8 @@ _LAYER = (
         2100,
     ),
     ("aten::linear", "aten::addmm", "sim_gemm_bf16_256x128", 2600),
-    ("aten::gelu", None, "sim_elementwise<Gelu>", 380),
-    ("aten::add", None, "sim_elementwise<Add>", 160),
+    ("aten::gelu", None, "sim_elementwise_gelu", 380),
+    ("aten::add", None, "sim_elementwise_add", 160),
 )
 
 

@@ -191,6 +191,10 @@ class Command:
         return self.says(r"http://\S+")[0]
 
     @property
+    def port(self):
+        return int(self.url.rpartition(":")[2].strip("/"))
+
+    @property
     def agent_pid(self):
         """Of `run`: its only child with a session of its own."""
 

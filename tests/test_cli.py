@@ -99,7 +99,7 @@ def test_other_sites_are_refused(kinestream):
 
 def test_token_guards_every_route_but_healthz(kinestream, page):
     demo = kinestream("demo", "--simulated", "--no-trace", "--token", "s3cret &")
-    for path in ("", "main.js", "metrics", "ws", "metrics?token=wrong"):
+    for path in ("", "main.js", "metrics", "ws", "view", "trace", "metrics?token=wrong"):
         assert status_of(demo, path) == 401
     assert (
         status_of(demo, "healthz")

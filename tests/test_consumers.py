@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from . import standin
+from .browsing import Tab
 from .support import SHARED, require, shared, shared_tool, trace_paths
 
 REAL_TRACES = sorted(str(path.relative_to(SHARED)) for path in SHARED.glob("traces/**/*.json*"))
@@ -67,22 +68,8 @@ def test_t4_ops_a_nanosecond_apart_keep_their_order_in_the_browser(kinestream, t
     )
     replay = kinestream("replay", "t.json", "--linger", 50)
     replay.says("serving for")
-    page.goto(replay.url)
-    spans = page.evaluate("""async () => {
-        const { decode } = await import("./msgpack.js");
-        const { Store } = await import("./store.js");
-        const socket = new WebSocket(`ws://${location.host}/ws?history=1`);
-        socket.binaryType = "arraybuffer";
-        let store;
-        socket.onmessage = ({ data }) => {
-            const message = decode(data);
-            if (message.type === "hello") store = new Store(message.kinds);
-            if (message.type === "activities") store.add(message);
-        };
-        await new Promise((resolve) => (socket.onclose = resolve));
-        const [lane] = [...store.groups.values()][0].lanes.values();
-        return lane.rows[0].spans.map(({ name, start }) => [name, start - store.earliest]);
-    }""")
+    spans = Tab(page, replay.url).until("""timeline.near.at(-1)?.lanes[0]?.items.map(
+        ({ label, start }) => [label, start - camera.held.start])""")
     assert spans == [["0", 0], ["1", 1], ["2", 2]]
     assert replay.stop().traces().names("cpu_op") == ["0", "1", "2"]
 

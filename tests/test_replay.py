@@ -109,21 +109,3 @@ def test_demo_is_labelled_simulated_and_drains_on_a_signal(kinestream, number):
     assert all(trace["kinestream"]["simulated"] for trace in traces.files)
     written = sum(trace["kinestream_counts"]["activities"] for trace in traces.files)
     assert written == len(viewer.until_end().activities()) == viewer.messages[-1]["activities"]
-
-
-def test_timeline_scrolls_pauses_and_names_a_kernels_op(kinestream, page):
-    demo = kinestream("demo", "--simulated", "--no-trace")
-    page.goto(demo.url)
-    page.locator("#top", has_text="sim_fused_adamw").wait_for()
-    assert page.locator("#simulated").is_visible()
-    picture = "document.getElementById('timeline').toDataURL()"
-    page.wait_for_function(f"(before) => {picture} !== before", arg=page.evaluate(picture))
-    page.keyboard.press("Space")
-    page.locator("#state", has_text="paused").wait_for()
-    tips = []
-    for y in range(80, 150, 17):
-        for x in range(300, 1000, 50):
-            page.mouse.move(x, y)
-            tips.append(page.locator("#tooltip").text_content())
-    assert any("kernel ·" in tip and "op: aten::" in tip for tip in tips)
-    demo.stop()

@@ -14,6 +14,7 @@ from websockets.datastructures import Headers
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
+from ...stream.errors import describe
 from ...stream.fanout import Outlet
 from ...stream.session import Session
 from ..timeline.store import Timeline
@@ -185,9 +186,12 @@ class Server:
     async def _handle(self, connection: ServerConnection) -> None:
         assert connection.request is not None
         path, query = _split(connection.request)
-        if path == "/control":
-            await serve_control(connection, self._session)
-        elif path == "/view":
-            await self._views.serve(connection)
-        else:
-            await self._viewers.serve(connection, Selection.parse(query))
+        try:
+            if path == "/control":
+                await serve_control(connection, self._session)
+            elif path == "/view":
+                await self._views.serve(connection)
+            else:
+                await self._viewers.serve(connection, Selection.parse(query))
+        except Exception as error:  # the library would only tell the logger that we silence
+            self._session.observers.warn_once(f"a client of {path} was cut off: {describe(error)}")

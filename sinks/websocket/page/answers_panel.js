@@ -2,14 +2,31 @@
 
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
-import { element, fill, link, make, show } from "./dom.js";
+import { element, elided, fill, link, make, show } from "./dom.js";
 import { count, duration, percent, processTitle } from "./format.js";
 
 const RANKS_SHOWN = 8;
+const FEWEST_COLLECTIVES = 12;
+/** @type {Record<string, string>} */
+const CAUSES = {
+  data_loading: "data loading",
+  gc: "garbage collection",
+  sync: "waiting in a sync",
+  op: "CPU time in ops",
+  collective: "a collective on the CPU",
+  annotation: "Python in annotations",
+  python: "plain Python",
+  launch: "launch latency",
+};
 
 /** @param {Node | string} label @param {number} share @param {string} text */
 function bar(label, share, text) {
-  const row = make("div", { className: "bar" }, make("span", {}, label), make("span", {}, text));
+  const row = make(
+    "div",
+    { className: "bar" },
+    typeof label === "string" ? elided(label) : label,
+    make("span", {}, text),
+  );
   row.title = typeof label === "string" ? label : "";
   row.style.setProperty("--share", `${100 * share}%`);
   return row;
@@ -30,8 +47,27 @@ function bars(title, totals) {
   return sum ? [make("h3", {}, title), ...rows] : [];
 }
 
+/** Each cause, and under it the ops or annotations that it consists of. @param {Record<string, number>} causes @param {Cause[]} heaviest */
+function whyIdle(causes, heaviest) {
+  const sum = Object.values(causes).reduce((sum, ns) => sum + Number(ns), 0);
+  const row = (/** @type {string} */ label, /** @type {number} */ ns) =>
+    bar(label, ns / sum, `${duration(ns)} · ${percent(ns / sum)}`);
+  const rows = Object.entries(causes)
+    .filter(([, ns]) => ns > sum / 1000)
+    .sort(([, a], [, b]) => b - a)
+    .flatMap(([cause, ns]) => {
+      const own = heaviest.filter(
+        (one) => one.cause === cause && one.name && one.total_ns > sum / 100,
+      );
+      const inner = own.map((one) => row(one.name.slice(0, 200), one.total_ns));
+      for (const one of inner) one.classList.add("inner");
+      return [row(CAUSES[cause] ?? cause, ns), ...inner];
+    });
+  return sum ? [make("h3", {}, "Why it is idle"), ...rows] : [];
+}
+
 /** @param {DeviceSummary} device */
-function describeDevice({ device, split_ns, idle, classes, mean_launch_delay_ns: delay }) {
+function describeDevice({ device, split_ns, idle_ns, idle, classes, mean_launch_delay_ns: delay }) {
   const { busy, compute, communication, exposed_communication: exposed } = split_ns;
   const whole = Number(busy) + Number(split_ns.idle);
   if (!whole) return [];
@@ -61,7 +97,7 @@ function describeDevice({ device, split_ns, idle, classes, mean_launch_delay_ns:
     split,
     legend,
     make("p", { className: "note" }, notes.join(" ")),
-    ...bars("Why it is idle", idle),
+    ...whyIdle(idle_ns, idle),
     ...bars("Kernel time by class", classes),
   ];
 }
@@ -75,7 +111,7 @@ export function showSummary({ summary, epoch, measured }) {
     "range",
     summary.exact
       ? `${measured ? "Measured" : "In view"}: ${duration(end - start)}`
-      : `About the view: ${duration(end - start)}`,
+      : `Around the view: ${duration(end - start)}`,
   );
   const parts = [
     ...own.devices.flatMap(describeDevice),
@@ -109,7 +145,9 @@ export function showRanks({ status, focus, processes }, actions) {
     make("p", { className: "alarm" }, toRank(one.rank, one.text)),
   );
   const calm = job.in_step
-    ? "No rank holds the others up."
+    ? job.matched < FEWEST_COLLECTIVES
+      ? "Too few for a verdict:"
+      : "No rank holds the others up."
     : "No verdict until the ranks are in step again.";
   const inferred = job.inferred ? ", inferred from issue order" : "";
   const matched = `${count(job.matched)} collectives matched on ${job.ranks} ranks${inferred}.`;

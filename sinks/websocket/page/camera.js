@@ -2,7 +2,7 @@
 
 import { clamp } from "./format.js";
 
-export const GUTTER_PX = 150;
+export const GUTTER_PX = 170;
 export const FOLLOW_SPAN_NS = 2e9;
 const SHORTEST_NS = 10;
 const SHORTEST_FOLLOWED_NS = 1e8;

@@ -1,5 +1,7 @@
 // Builds elements. Text reaches the page only as text nodes, so no name can become markup.
 
+const TAIL_LETTERS = 14;
+
 /** @param {string} id */
 export const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
@@ -22,8 +24,19 @@ export function show(id, text) {
   if (own.textContent !== text) own.textContent = text;
 }
 
-/** @param {string} text @param {() => void} onclick */
+/** @param {Node | string} text @param {() => void} onclick */
 export const link = (text, onclick) => make("button", { className: "link", onclick }, text);
+
+/** Gives way in the middle, since the end of a kernel's name says the most. @param {string} text */
+export function elided(text) {
+  const letters = [...text.replace(/#[0-9a-f]{8}$/, "")];
+  const parts = [letters.slice(0, -TAIL_LETTERS), letters.slice(-TAIL_LETTERS)];
+  return make(
+    "span",
+    { className: "elided" },
+    ...parts.map((part) => make("span", {}, part.join(""))),
+  );
+}
 
 /** @param {[string, Node | string][]} pairs */
 export const facts = (pairs) =>

@@ -28,7 +28,10 @@ export const count = (number) => WHOLE.format(number);
 export const compact = (number) => COMPACT.format(number).replace("B", "G");
 
 /** @param {number} share */
-export const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.095 ? 1 : 0)}%`;
+export function percent(share) {
+  const isNearAnEnd = (share > 0 && share < 0.095) || (share > 0.99 && share < 1);
+  return `${(100 * share).toFixed(Number(isNearAnEnd))}%`;
+}
 
 /** @param {number} value @param {number} least @param {number} most */
 export const clamp = (value, least, most) => Math.max(Math.min(value, most), least);
@@ -43,6 +46,7 @@ export function colourOf(name) {
   let hash = 0;
   for (const letter of name.replace(/^(ProfilerStep)#\d+$/, "$1"))
     hash = Math.imul(hash ^ letter.charCodeAt(0), 0x01000193);
+  hash = Math.imul(hash ^ (hash >>> 15), 0x85ebca6b); // or names that end alike look alike
   if (colours.size > 8192) colours.clear();
   colours.set(name, (colour = `hsl(${(hash >>> 8) % 360} 52% ${66 + ((hash >>> 20) % 10)}%)`));
   return colour;

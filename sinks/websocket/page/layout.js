@@ -24,13 +24,28 @@ const SORTS = ["annotations", "work", "other", "marks", "counter"];
  * @typedef {{id: string, title: string, note: string, level: number, isOpen: boolean}} Group
  */
 
-/** @param {Lane} a @param {Lane} b */
-function inOrder({ info: a }, { info: b }) {
-  const last = (/** @type {LaneInfo} */ { sort }) => Number(sort === "counter");
-  const bySort = SORTS.indexOf(a.sort) - SORTS.indexOf(b.sort);
-  const byThread =
-    a.pid - b.pid || Number(a.tid !== a.pid) - Number(b.tid !== b.pid) || a.tid - b.tid;
-  return last(a) - last(b) || (last(a) ? a.name.localeCompare(b.name) : byThread || bySort);
+/** Its own threads first, the main one at their head, and counters last. @param {number} ownPid */
+function inOrder(ownPid) {
+  /** @param {Lane} lane */
+  const key = ({ info: { sort, pid, tid, name } }) =>
+    [
+      sort === "counter",
+      pid !== ownPid,
+      pid,
+      name !== "steps",
+      tid !== pid,
+      tid < 0,
+      tid,
+      SORTS.indexOf(sort),
+    ].map(Number);
+  return (/** @type {Lane} */ a, /** @type {Lane} */ b) => {
+    const other = key(b);
+    return (
+      key(a)
+        .map((own, at) => own - other[at])
+        .find(Boolean) ?? a.info.name.localeCompare(b.info.name)
+    );
+  };
 }
 
 export class Layout {
@@ -46,7 +61,7 @@ export class Layout {
     const isCrowded = processes.filter((one) => !one.helper && one.devices.length).length > 2;
     for (const process of processes) {
       const scene = scenes.get(process.key);
-      const lanes = [...(scene?.lanes.values() ?? [])].sort(inOrder);
+      const lanes = [...(scene?.lanes.values() ?? [])].sort(inOrder(process.pid));
       const on = (/** @type {number} */ device) =>
         lanes.filter((one) => one.info.device === device);
       const state = process.ended ? " · ended" : "";

@@ -60,7 +60,7 @@ const table = new TopTable(model, (label) => search.highlight(label === model.ma
 
 /** Each part of the page, after the news that concerns it. @type {[string[], () => void][]} */
 const PANELS = [
-  [["status", "camera", "processes"], () => showState(model, connection)],
+  [["status", "camera", "processes", "frame"], () => showState(model, connection)],
   [["status", "processes"], () => (showHealth(model), showRanks(model, actions))],
   [["processes"], () => showChoice(model)],
   [["incidents"], () => showEvents(model, actions)],

@@ -84,6 +84,10 @@ interface Total {
   total_ns: number;
 }
 
+interface Cause extends Total {
+  cause: string;
+}
+
 interface Counted extends Total {
   count: number;
 }
@@ -93,7 +97,8 @@ type TableName = "kernels" | "ops" | "annotations" | "cpu_ops";
 interface DeviceSummary {
   device: number;
   split_ns: Record<string, number>;
-  idle: Total[];
+  idle_ns: Record<string, number>;
+  idle: Cause[];
   classes: Counted[];
   mean_launch_delay_ns: number | null;
 }

@@ -8,12 +8,17 @@ import { count, duration, percent } from "./format.js";
 
 const EVENTS_SHOWN = 12;
 
+/** A span that has not ended counts too. @param {Model} model */
+const hasActivity = ({ status, scenes }) =>
+  status?.activities || [...scenes.values()].some((scene) => scene.lanes.size);
+
 /** @param {Model} model @param {Connection} connection */
-function stateOf({ status, hello, camera }, { state }) {
+function stateOf(model, { state }) {
+  const { status, hello, camera } = model;
   if (status?.ended) return "ended";
   if (state !== "open") return state === "lost" ? "disconnected" : state;
   if (status?.paused) return "collection paused";
-  if (!camera.held || !status?.activities) return "waiting for activity";
+  if (!camera.held || !hasActivity(model)) return "waiting for activity";
   if (!camera.following) return "paused";
   return hello?.live ? "live" : "replay";
 }
@@ -42,7 +47,7 @@ export function showState(model, connection) {
   element("state").dataset.state = state;
   show("follow", status?.ended ? "" : camera.following ? "Pause" : "Follow");
   show("notice", noticeOf(model, connection));
-  const waiting = connection.state === "open" && !status?.activities;
+  const waiting = connection.state === "open" && !hasActivity(model);
   show(
     "empty",
     waiting ? (status?.ended ? "Nothing was recorded." : "Waiting for the first activity…") : "",

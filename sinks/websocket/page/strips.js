@@ -9,7 +9,7 @@ import { busyShares, fitText, paintShares } from "./paint_lanes.js";
 import { palette } from "./theme.js";
 import { showTooltip } from "./tooltip.js";
 
-const WIDEST_STEP_PX = 22;
+const WIDEST_STEP_PX = 60;
 
 /** @param {Context} context @param {number} height @param {string} title @param {string} note */
 function paintTitle(context, height, title, note) {

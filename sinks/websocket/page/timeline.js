@@ -21,6 +21,7 @@ import { palette } from "./theme.js";
 
 const REACH_PX = 3;
 const MARGIN_PX = 100;
+const SUFFIXES = { annotations: "spans", work: "", other: "other", marks: "marks", counter: "" };
 
 export class Timeline {
   layout = new Layout();
@@ -99,10 +100,18 @@ export class Timeline {
     context.fillRect(GUTTER_PX - 1, y, 1, height);
     if (group) return;
     const { name, sort } = lanes[0].info;
-    const isMain = sort === "work" || sort === "counter";
-    context.fillStyle = isMain ? palette.ink : palette.faint;
-    const text = isMain ? name : `${name} · ${sort === "annotations" ? "spans" : sort}`;
-    fitText(context, text, 22, y + 1 + ROW_PX / 2, GUTTER_PX - 27);
+    const suffix = SUFFIXES[sort];
+    const room = GUTTER_PX - 27 - (suffix ? context.measureText(suffix).width + 6 : 0);
+    context.fillStyle = suffix ? palette.faint : palette.ink;
+    // Kineto's form hides the part that tells threads apart.
+    fitText(
+      context,
+      name.replace(/^thread (\d+) \((.+)\)$/, "$2 $1"),
+      22,
+      y + 1 + ROW_PX / 2,
+      room,
+    );
+    context.fillText(suffix, 28 + room, y + 1 + ROW_PX / 2);
   }
 
   /** Dropped data, and GPU work that CUPTI has not handed over yet. @param {Context} context */

@@ -1,9 +1,10 @@
 // The heaviest kernels and ops of the stretch in view.
 
 /** @import { Model } from "./model.js" */
-import { element, fill, link, make } from "./dom.js";
+import { element, elided, fill, link, make } from "./dom.js";
 import { colourOf, count, duration } from "./format.js";
 
+const REST = "other";
 /** @type {[TableName, string][]} */
 const TABS = [
   ["kernels", "Kernels"],
@@ -62,6 +63,7 @@ export class TopTable {
       cell.ariaSort = cell.textContent === this.#column ? direction : null;
     const totals = [...(summary?.[tab] ?? [])].sort(ORDERS[this.#column]);
     if (this.#isReversed) totals.reverse();
+    totals.sort((a, b) => Number(a.name === REST) - Number(b.name === REST));
     fill(
       "top",
       totals.map((one) => this.#row(one)),
@@ -71,7 +73,7 @@ export class TopTable {
   /** @param {Counted} total */
   #row({ name, label, total_ns, count: calls }) {
     const cells = [
-      link(label, () => this.#onPick(label)),
+      name === REST ? "all others" : link(elided(label), () => this.#onPick(label)),
       count(calls),
       duration(total_ns / calls),
       duration(total_ns),
