@@ -10,23 +10,12 @@ from ..stream.batch import Shipment
 from ..stream.kinds import CALLS, GPU_WORK, Kind
 from ..stream.observers import Observers
 from ..stream.process import Process
+from ..stream.ranks import job_in, number_in, rank_in
 from ..stream.rows import LATEST_NS, Rows
 from .procfs import stat_fields
 from .wire import ProtocolError
 
 LOST_HOOK = "Python needs the PYTHONPATH that `run` sets, so add to it, and do not use -I or -E"
-# torchrun's first: under srun, SLURM_PROCID numbers the launchers and not the ranks.
-_RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
-
-
-def _number(facts: dict[str, str], key: str) -> int | None:
-    text = facts.get(key, "")
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
 
 
 def _ancestors(pid: int) -> list[int]:
@@ -40,13 +29,14 @@ class Peer:
     """A connected process and its place among the others."""
 
     def __init__(self, facts: dict[str, str], others: list["Peer"]) -> None:
-        pid, started_ns = _number(facts, "pid"), _number(facts, "started_ns")
+        pid, started_ns = number_in(facts, "pid"), number_in(facts, "started_ns")
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
         self.process = Process(
             pid, started_ns=started_ns, helper=True, derives_steps=True, has_heartbeat=True
         )
-        by_pid = {peer.process.pid: peer for peer in others}
+        self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
+        by_pid = {peer.process.pid: peer for peer in others if peer._launch == self._launch}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
         self._rank_from: tuple[str, int] | None = None
         self._has_ops = self._launched_ranks = self._has_seen_torch = False
@@ -57,14 +47,12 @@ class Peer:
         process = self.process
         process.name = process.pid_names[process.pid] = facts.get("name", "")
         process.simulated = "simulated" in facts
-        for rank_variable, size_variable in _RANK_VARIABLES:
-            if (rank := _number(facts, rank_variable)) is not None and rank < 1 << 31:
-                process.rank, process.world_size = rank, _number(facts, size_variable)
-                self._rank_from = rank_variable, rank
-                break
+        process.job = job_in(facts, process.host)
+        if found := rank_in(facts):
+            self._rank_from, (_, process.rank, process.world_size) = found[:2], found
         if self._parent and self._parent._rank_from != self._rank_from:
             self._parent._launched_ranks = True
-        if (version := _number(facts, "cupti_version")) not in (
+        if (version := number_in(facts, "cupti_version")) not in (
             None,
             process.header.get("cupti_version"),
         ):

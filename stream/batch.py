@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .activity import Activity, activities, rows_of
-from .analysis.digest import Digest
-from .losses import Loss
+from .analysis.digest import Digest, merge_digests
+from .losses import Loss, merge_losses
 from .process import Process
 from .rows import NO_ROWS, Array, Rows
 
@@ -68,6 +68,7 @@ class Batch:
     losses: tuple[Loss, ...] = ()  # what this sink has missed since the process's last batch
     final: bool = False
     digest: Digest | None = None  # the answers for all of the process's batches since the last one
+    is_repeat: bool = False  # an earlier hub has had it, so it is in the trace files already
 
     def __post_init__(self) -> None:
         # Every sink gets the same arrays.
@@ -82,3 +83,26 @@ class Batch:
 
     def __iter__(self) -> Iterator[Activity]:
         return activities(self.rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relayed(Shipment):
+    """A batch that another agent has linked and analysed."""
+
+    batch: Batch
+    lag_ns: int = 0
+
+
+def coalesced(batches: Iterable[Batch], with_digests: bool = True) -> list[Batch]:
+    """One batch for each process."""
+    by_process: dict[Process, list[Batch]] = {}
+    for batch in batches:
+        by_process.setdefault(batch.process, []).append(batch)
+    joined = []
+    for own in by_process.values():
+        rows = Rows.concat(batch.rows for batch in own)
+        losses = merge_losses(loss for batch in own for loss in batch.losses)
+        digests = [batch.digest for batch in own if batch.digest and with_digests]
+        digest = merge_digests(digests) if digests else None
+        joined.append(replace(own[-1], rows=rows, losses=losses, digest=digest))
+    return joined

@@ -4,6 +4,7 @@ import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .broker.address import Broker
 from .kinds import ALL_KINDS, Kind
 from .request import Request
 from .values import Address
@@ -51,14 +52,24 @@ class Config:
     sink: tuple[str, ...] = ()
     source: tuple[str, ...] = ()
     observer: tuple[str, ...] = ()
+    request: Request = field(default_factory=Request)  # Kineto's keys in the configuration file
+    warnings: tuple[str, ...] = ()  # about that file, for the observers
     hang_seconds: float = 60.0
     slow_step_factor: float = 3.0
     max_series: int = 10_000
     history_mb: float = 128.0
     allow_host: tuple[str, ...] = ()
     allow_origin: tuple[str, ...] = ()
-    request: Request = field(default_factory=Request)  # Kineto's keys in the configuration file
-    warnings: tuple[str, ...] = ()  # about that file, for the observers
+    job: str | None = None
+    publish: Broker | None = None
+    publish_summaries: bool = False
+    publish_buffer_mb: float = 64.0
+    subscribe: Broker | None = None
+    subject: tuple[str, ...] = ()
+    nats_creds: Path | None = None
+    nats_ca: Path | None = None
+    nats_cert: Path | None = None
+    nats_key: Path | None = None
 
     @property
     def capture_dir(self) -> Path:

@@ -13,6 +13,8 @@ QUEUE_ROWS = 1 << 18
 # Even an empty batch takes room, so that heartbeats cannot pile up without bound.
 _BATCH_ROWS = 16
 _MAX_OWED = 1024
+_QUIET_SECONDS = 1.0
+_MODEST_SHARE = 1 / 8  # of the queue
 
 
 class Outlet(trio.abc.ReceiveChannel[Batch]):
@@ -28,13 +30,19 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self._limit_rows = limit_rows
         self._send, self._receive = trio.open_memory_channel[Batch](math.inf)
         self._owed: dict[Process, tuple[Loss, ...]] = {}
+        self._shares: dict[Process, int] = {}  # of the queue, in rows
         self._taken = trio.Event()
         self._stalled = False
         self._refusal: str | None = None
 
-    def _has_room(self) -> bool:
+    def _has_room(self, times: float = 1) -> bool:
         batches = self._send.statistics().current_buffer_used
-        return self.queued + _BATCH_ROWS * batches < self._limit_rows
+        return self.queued + _BATCH_ROWS * batches < times * self._limit_rows
+
+    def _is_modest(self, batch: Batch) -> bool:
+        """A queue that others have filled has some more room for a process that asks little."""
+        share = self._shares.get(batch.process, 0) + len(batch) + _BATCH_ROWS
+        return share <= _MODEST_SHARE * self._limit_rows and self._has_room(1.5)
 
     async def wait_for_room(self, patience_s: float) -> None:
         """Hold back a source that can wait, unless the consumer has stopped taking batches."""
@@ -49,7 +57,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self.produced += len(batch)
         if self._refusal:
             self._drop(batch, self._refusal)
-        elif self._has_room():
+        elif self._has_room() or self._is_modest(batch):
             self._queue(batch)
         else:
             loss = self._drop(batch, "queue_full")
@@ -64,6 +72,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         if owed := self._owed.pop(batch.process, ()):
             batch = replace(batch, losses=merge_losses((*owed, *batch.losses)))
         self.queued += len(batch)
+        self._shares[batch.process] = self._shares.get(batch.process, 0) + len(batch) + _BATCH_ROWS
         self._send.send_nowait(batch)
 
     def _drop(self, batch: Batch, reason: str) -> tuple[Loss, ...]:
@@ -90,6 +99,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self._ledger.add(self.stage, reason, self.queued)
         self.dropped += self.queued
         self.queued = 0
+        self._shares.clear()
         self._receive.close()
         self._taken.set()
 
@@ -99,6 +109,8 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         if not self._refusal:
             self.queued -= len(batch)
             self.delivered += len(batch)
+            if share := self._shares.pop(batch.process) - len(batch) - _BATCH_ROWS:
+                self._shares[batch.process] = share
         return batch
 
     async def receive(self) -> Batch:
@@ -107,3 +119,18 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
     async def aclose(self) -> None:
         """Only the pipeline ends an outlet, since only it knows why the consumer stopped."""
         await trio.lowlevel.checkpoint()
+
+
+async def gather(batches: Outlet, seconds: float, most_rows: int) -> list[Batch] | None:
+    """What comes within `seconds` of the next batch. Empty if none comes; None at the end."""
+    gathered: list[Batch] = []
+    with trio.move_on_after(_QUIET_SECONDS) as waiting:
+        rows = 0
+        async for batch in batches:
+            gathered.append(batch)
+            if len(gathered) == 1:
+                waiting.relative_deadline = seconds
+            if (rows := rows + len(batch)) >= most_rows:
+                return gathered
+        return gathered or None
+    return gathered

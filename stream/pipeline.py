@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from .analysis.analyst import Analyst
-from .batch import Batch, Shipment
+from .batch import Batch, Relayed, Shipment
 from .config import Config
 from .correlator import Correlator
 from .errors import KinestreamError, describe, innermost_error
@@ -41,7 +41,6 @@ class _Linker:
     def __init__(self, process: Process, config: Config) -> None:
         self.analyst = Analyst(process, config)
         self._steps = Steps(process)
-        self.header: object = None  # as the observers know it
         self._correlator = Correlator()
         self._gpu_spans = GpuSpans()
         self.latest: Shipment | None = None
@@ -78,6 +77,7 @@ class Pipeline:
         self._session = session
         self._sinks = [(sink, Outlet(f"sink:{sink.name}", session.ledger)) for sink in sinks]
         self._linkers: dict[Process, _Linker] = {}
+        self._headers: dict[Process, object] = {}  # of every process, as the observers know it
         session.outlets += [outlet for _, outlet in self._sinks]
 
     async def run(self, shipments: trio.MemoryReceiveChannel[Shipment]) -> None:
@@ -112,36 +112,48 @@ class Pipeline:
 
     async def _take(self, shipment: Shipment) -> None:
         session, process = self._session, shipment.process
-        if process not in self._linkers:
-            self._linkers[process] = _Linker(process, session.config)
+        if process not in self._headers:
             session.processes.append(process)
         session.simulated |= process.simulated
-        if self._linkers[process].header is not process.header:
-            self._linkers[process].header = process.header
+        if self._headers.get(process) is not process.header:
+            self._headers[process] = process.header
             self._introduce(process)
-        is_blind = process.has_heartbeat and not session.control.current.kinds
-        batch = self._linkers[process].feed(shipment, session.control.shown_kinds, is_blind)
-        if process.has_heartbeat:
-            session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
-        if shipment.final:
-            session.lags_ns.pop(process, None)
-            del self._linkers[process]
+        if isinstance(shipment, Relayed):
+            batch, session.lags_ns[process] = shipment.batch, shipment.lag_ns
+        else:
+            batch = self._link(shipment)
+        if batch.final:
+            for held in (session.lags_ns, self._linkers, self._headers):
+                held.pop(process, None)
             session.processes.remove(process)
-        if not session.live:
+        if not session.live or process.is_remote:  # the broker holds what has to wait
             for sink, outlet in self._sinks:
                 await outlet.wait_for_room(sink.patience_s)
         self._publish(batch)
+
+    def _link(self, shipment: Shipment) -> Batch:
+        session, process = self._session, shipment.process
+        if process not in self._linkers:
+            self._linkers[process] = _Linker(process, session.config)
+        is_blind = process.has_heartbeat and not session.control.current.kinds
+        if process.has_heartbeat:
+            session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
+        return self._linkers[process].feed(shipment, session.control.shown_kinds, is_blind)
 
     def _publish(self, batch: Batch) -> None:
         session = self._session
         for loss in batch.losses:
             session.ledger.add(loss.stage, loss.reason, loss.count)
-        session.totals.add(batch.rows)
+        if not batch.process.is_summarised:
+            session.totals.add(batch.rows)
+        elif batch.digest:
+            session.totals.add_tables(batch.digest.tables)
         for _, outlet in self._sinks:
             outlet.offer(batch)
         for incident in session.answers.add(batch):
-            session.observers.tell("incident", **incident)
-            self._on_incident(incident)
+            if not batch.is_repeat:
+                session.observers.tell("incident", **incident)
+                self._on_incident(incident)
 
     def _introduce(self, process: Process) -> None:
         observers, header = self._session.observers, dict(process.header)

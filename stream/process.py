@@ -28,16 +28,17 @@ class Process:
     simulated: bool = False
     derives_spans: bool = True  # False when its source already holds the derived spans
     derives_steps: bool = False
-    lacks_steps: bool = False  # a file with no step spans: they are inferred, and not written
-    has_heartbeat: bool = False  # so its silence is a hang
-    is_remote: bool = False  # it comes from another agent
-    job: str = ""  # the same on all ranks of one job
     gpu_status: str = ""  # "on", or why there is no GPU data; empty before CUDA starts
     gpu_lag_ns: int = 0  # the age of the oldest buffer that CUPTI has not handed back
     header: dict[str, Any] = field(default_factory=dict)  # top-level keys for its trace files
     pid_names: dict[int, str] = field(default_factory=dict)
     thread_names: dict[tuple[int, int], str] = field(default_factory=dict)
     key: int = field(default_factory=lambda: next(_keys))  # pids repeat, and this does not
+    lacks_steps: bool = False  # a file with no step spans: they are inferred, and not written
+    has_heartbeat: bool = False  # so its silence is a hang
+    is_remote: bool = False  # it comes from another agent
+    is_summarised: bool = False  # of which only digests come, and an outline drawn from them
+    job: str = ""  # the same on all ranks of one job
 
     def name_thread(self, pid: int, tid: int, name: str) -> None:
         self.thread_names.pop((pid, tid), None)

@@ -43,6 +43,8 @@ class Session(TraceIds):
         self.simulated = False
         self.finished_files = 0
         self.is_streaming = True
+        self.has_many_jobs = False  # so each gets a trace folder of its own
+        self.is_catching_up = False  # a hub that reads again what the last one has counted
         self.lags_ns: dict[Process, int] = {}  # from a heartbeat's making to its handling
 
     @property

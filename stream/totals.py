@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .kinds import GPU_WORK, Kind
+from .analysis.digest import CPU, Tables
+from .analysis.tally import COUNT
+from .kinds import GPU_WORK, KIND_BY_LABEL, Kind
 from .memo import factorize
 from .rows import Rows
 
@@ -47,6 +49,15 @@ class Totals:
         kernels = rows.only("name", "op", "start_ns", "end_ns").where(rows["kind"] == Kind.KERNEL)
         if len(kernels):
             self._add_kernels(kernels)
+
+    def add_tables(self, tables: Tables) -> None:
+        """For a process whose activities stay on its host."""
+        if kinds := tables.get(("activities", CPU)):
+            for label, count in kinds.column(COUNT).items():
+                self._by_kind[KIND_BY_LABEL[label]] += count
+        if links := tables.get(("links", CPU)):
+            self.gpu_work += sum(links.column(COUNT).values())
+            self.linked += links.column(COUNT).get("linked", 0)
 
     def _add_kernels(self, kernels: Rows) -> None:
         (names, name_at), (ops, op_at) = factorize(kernels["name"]), factorize(kernels["op"])

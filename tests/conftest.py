@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from . import standin
+from .brokers import Broker
 from .support import JOBS, KINESTREAM, ROOT, Command, require
 
 settings.register_profile(
@@ -106,3 +107,10 @@ def with_driver(build_standin, tmp_path_factory):
     library = build_standin()
     folder = standin.build_driver(tmp_path_factory.mktemp("driver"), library)
     return {"LD_LIBRARY_PATH": folder, "KINESTREAM_LIBCUPTI": library}
+
+
+@pytest.fixture
+def broker(start):
+    """Starts a real nats-server with JetStream."""
+    require(shutil.which("nats-server"), "nats-server")
+    return lambda *options: Broker(start, options)

@@ -105,6 +105,11 @@ class Agent:
         self._listeners.append(listener)
         self.session.control_socket = listener.getsockname()
 
+    @property
+    def status(self) -> int:
+        """Being stopped is how a demo, a loop or a service ends, if the drain was clean."""
+        return 0 if self.has_drained else 128 + (self.stopped_by or signal.SIGINT)
+
     def skip_linger(self) -> None:
         self._lingering.cancel()
 
@@ -125,6 +130,10 @@ class Agent:
         sinks = [NamedSink("websocket", server.sink), NamedSink("prometheus", metrics.sink)]
         if not config.no_trace:
             sinks.append(NamedSink("trace", write_traces))
+        if config.publish:
+            from ..sinks.nats.publisher import publish
+
+            sinks.append(NamedSink("nats", publish))
         if config.request.has_window:
             sinks.append(NamedSink("capture", scheduled_capture))
         for name in config.sink:

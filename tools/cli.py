@@ -17,7 +17,7 @@ from ..stream.observers import say
 from ..stream.request import Request, parse_request
 from ..stream.values import parse_number
 from .launcher import CommandError, run_job
-from .options import Option, agent_options, options_named
+from .options import Option, agent_options, hub_options, options_named
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -35,12 +35,41 @@ def _single_threaded_numpy() -> None:
 
 @kinestream.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--attach",
+    type=Path,
+    envvar="KINESTREAM_ATTACH",
+    metavar="PATH",
+    help="Join the agent that serves this socket, and start none.",
+)
 @agent_options
-def run(config: Config, command: tuple[str, ...]) -> int:
+def run(config: Config, command: tuple[str, ...], attach: Path | None) -> int:
     """Profile COMMAND and all its child processes, and exit with its status."""
     if not command:
         raise ConfigError("give the command to profile, as in: kinestream run -- python train.py")
+    if attach:
+        from .attach import attach as become_job
+
+        become_job(config, attach, command)
     return run_job(config, command)
+
+
+@kinestream.command()
+@click.option(
+    "--socket",
+    "path",
+    type=Path,
+    envvar="KINESTREAM_SOCKET",
+    metavar="PATH",
+    help="Where jobs attach. [$XDG_RUNTIME_DIR/kinestream.sock; none for a hub]",
+)
+@hub_options
+def serve(config: Config, path: Path | None) -> int:
+    """Run an agent that jobs join and leave, or with --subscribe a hub for many hosts."""
+    _single_threaded_numpy()
+    from .serve import serve
+
+    return serve(config, path)
 
 
 def _parse_speed(text: str) -> float:

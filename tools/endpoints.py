@@ -2,15 +2,17 @@
 
 import contextlib
 import errno
+import importlib.util
 import os
 import socket
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..stream.config import DEFAULT_PORT, Config
 from ..stream.errors import KinestreamError, describe
+from ..stream.ranks import rank_in
 from ..stream.values import Address
 
 _BACKLOG = 1024
@@ -43,8 +45,11 @@ def open_port(address: Address | None) -> socket.socket:
     try:
         return _listen(wanted)
     except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded
-        if address is None and isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            return _listen(Address("127.0.0.1", 0))
+        # Ranks that are started one by one share their options, and only one can have the port.
+        is_one_of_many = (found := rank_in(os.environ)) and (found[2] or 0) > 1
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            if address is None or is_one_of_many:
+                return _listen(Address(wanted.host, 0))
         raise KinestreamError(
             f"cannot listen on {wanted.host}:{wanted.port}: {describe(error)}"
         ) from None
@@ -57,7 +62,51 @@ def prepare(config: Config) -> socket.socket:
     if config.request.has_window:
         config.request.lateness_s(time.time_ns())
         check_trace_dir(config.capture_dir)
+    if config.publish or config.subscribe:
+        _check_nats(config)
     return open_port(config.listen)
+
+
+def _check_nats(config: Config) -> None:
+    if not importlib.util.find_spec("nats"):
+        raise KinestreamError("NATS needs an extra: pip install 'kinestream[nats]'")
+    for path in filter(
+        None, (config.nats_creds, config.nats_ca, config.nats_cert, config.nats_key)
+    ):
+        try:
+            path.open("rb").close()
+        except OSError as error:
+            raise KinestreamError(f"cannot read {path}: {describe(error)}") from None
+
+
+def default_socket() -> Path:
+    if folder := os.environ.get("XDG_RUNTIME_DIR"):
+        return Path(folder, "kinestream.sock")
+    return Path.home() / ".kinestream.sock"
+
+
+@contextlib.contextmanager
+def open_job_socket(path: Path) -> Iterator[socket.socket]:
+    """Who may join is up to the umask and the folder, as for any file."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            if path.is_socket():
+                with socket.socket(socket.AF_UNIX) as probe:
+                    probe.settimeout(1)
+                    if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+                        raise KinestreamError(f"cannot serve {path}: another agent does")
+                path.unlink()  # a killed agent has left it
+            elif os.path.lexists(path):
+                raise KinestreamError(f"cannot serve {path}: it exists, and is not a socket")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            listener.bind(str(path.absolute()))
+            listener.listen(_BACKLOG)
+        except OSError as error:
+            raise KinestreamError(f"cannot serve {path}: {describe(error)}") from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def url_of(listener: socket.socket) -> str:

@@ -122,20 +122,21 @@ class _AgentProcess:
                 os.kill(self.pid, signal.SIGTERM)
 
 
-def _check_command(command: str) -> None:
+def check_command(command: str) -> None:
     if shutil.which(command) is None:
         if os.sep in command and os.path.exists(command):
             raise CommandError(command, "it is not executable", 126)
         raise CommandError(command, "command not found", 127)
 
 
-def _job_environment(config: Config, sockets: PrivateSockets) -> dict[str, str]:
+def job_environment(config: Config, path: str) -> dict[str, str]:
     environment = dict(os.environ)
     # Python sets LC_CTYPE for itself when the locale is C, and the job should not inherit that.
     with contextlib.suppress(OSError):
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             environment.pop("LC_CTYPE", None)
-    path = sockets.collectors.getsockname()
+    if config.job:
+        environment["KINESTREAM_JOB"] = config.job
     return environment | job_variables(
         environment, path, config.collection, lambda text: say(f"warning: {text}")
     )
@@ -161,12 +162,12 @@ def _start_job(
 
 def run_job(config: Config, command: Sequence[str]) -> int:
     """Return the job's exit status, or die of the signal that it died of."""
-    _check_command(command[0])
+    check_command(command[0])
     check_in_a_child(config)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
         sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
-        environment = _job_environment(config, sockets)
+        environment = job_environment(config, sockets.collectors.getsockname())
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         witness = stack.enter_context(contextlib.closing(Witness()))

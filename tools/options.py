@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ..stream.broker.address import parse_broker, parse_subjects
 from ..stream.config import Config, is_loopback
 from ..stream.config_file import ConfigError, Entry, read_entries
 from ..stream.request import parse_request
@@ -48,7 +49,8 @@ def _origins(text: str) -> tuple[str, ...]:
     )
 
 
-_REPEATABLE = (_names, _hosts, _origins)
+_REPEATABLE = (_names, _hosts, _origins, parse_subjects)
+_SECRET = ("token", "publish", "subscribe")
 
 
 def _path(text: str) -> Path:
@@ -82,7 +84,7 @@ class Option:
         try:
             return self.parse(text)
         except ValueError as error:
-            shown = "the value" if self.name == "token" else repr(text[:80])
+            shown = "the value" if self.name in _SECRET else repr(text[:80])
             raise ConfigError(f"{origin}: {shown} {error}") from None
 
 
@@ -128,6 +130,16 @@ OPTIONS = (
         lambda text: parse_integer(text, 1000, 10**6),
         "Keep /metrics to about this many series. [10000]",
     ),
+    Option("job", "NAME", parse_id, "What the job is called on all its hosts. [from the launcher]"),
+    Option("publish", "URL", parse_broker, "Send the stream to NATS JetStream, for a hub."),
+    Option("publish_summaries", None, parse_switch, "Send only steps, collectives and totals."),
+    Option("publish_buffer_mb", "MB", _positive, "Hold this much while the broker is away. [64]"),
+    Option("subscribe", "URL", parse_broker, "Be a hub: show what hosts publish to this broker."),
+    Option("subject", "FILTER", parse_subjects, "Only these, as kinestream.JOB.HOST. Repeatable."),
+    Option("nats_creds", "FILE", _path, "A NATS credentials file."),
+    Option("nats_ca", "FILE", _path, "The authority of the broker's certificate. [the system's]"),
+    Option("nats_cert", "FILE", _path, "Our certificate, for a broker that asks for one."),
+    Option("nats_key", "FILE", _path, "Its key, unless that file holds it."),
     Option("sink", "NAME|module:callable", _names, "Also stream to this plug-in. Repeatable."),
     Option("source", "NAME|module:callable", _names, "Also stream from this plug-in. Repeatable."),
     Option(
@@ -139,6 +151,7 @@ OPTIONS = (
     Option("config", "FILE", _path, "KEY=VALUE lines: Kineto's keys, and these options."),
 )
 _BY_KEY = {key: option for option in OPTIONS[:-1] for key in (option.name.upper(), option.variable)}
+_HUB_ONLY = ("subscribe", "subject")
 # What Kineto's keys mean for an agent: fields that a Request and a Config both have.
 _STANDING = ("activities", "record_shapes", "no_external_correlation", "trace_id", "group_trace_id")
 
@@ -169,6 +182,10 @@ def resolve(flags: dict[str, str], options: Iterable[Option] = OPTIONS) -> Confi
     if path := values.pop("config", None):
         values = _from_file(read_entries(path)) | values
     config = Config(**values)
+    if config.publish_summaries and not config.publish:
+        raise ConfigError("--publish-summaries needs --publish")
+    if config.subject and not config.subscribe:
+        raise ConfigError("--subject needs --subscribe")
     if config.listen and not is_loopback(config.listen.host) and config.token is None:
         raise ConfigError(
             f"listening on {config.listen.host}, which is not loopback, needs --token"
@@ -183,7 +200,7 @@ def _as_text(value: object) -> str:
 
 
 def resolve_keywords(keywords: dict[str, Any]) -> Config:
-    if unknown := keywords.keys() - {option.name for option in OPTIONS}:
+    if unknown := keywords.keys() - {one.name for one in OPTIONS if one.name not in _HUB_ONLY}:
         raise TypeError(f"{min(unknown)!r} is not an option of the agent")
     return resolve({name: _as_text(value) for name, value in keywords.items() if value is not None})
 
@@ -221,4 +238,5 @@ def options_named(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
-agent_options = options_named(*(option.name for option in OPTIONS))
+hub_options = options_named(*(option.name for option in OPTIONS))
+agent_options = options_named(*(one.name for one in OPTIONS if one.name not in _HUB_ONLY))

@@ -129,6 +129,8 @@ class Profile(TraceIds):
 
     def _inject(self, socket_path: str) -> dict[str, str | None]:
         variables = job_variables(os.environ, socket_path, self._config.collection, say)
+        if self._config.job:
+            variables["KINESTREAM_JOB"] = self._config.job
         before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         return before

@@ -1,7 +1,6 @@
 """`kinestream replay`, and the simulated demo, which is a replay too."""
 
 import contextlib
-import signal
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,9 +22,11 @@ def replay(config: Config, paths: Sequence[Path], speed: float, loop: bool) -> i
     with prepare(config) as port, open_session(config, live=False) as session:
         with open_recordings(files, lambda text: session.observers.log(text, "warning")) as found:
             session.observers.log(announcement(port, config))
+            for recording in found:
+                recording.process.job = config.job or recording.process.job
             agent = Agent(session, port, Player(found, speed, loop).run)
             agent.run()
-    return _status(agent)
+    return agent.status
 
 
 def simulate(config: Config, seconds: float) -> int:
@@ -46,9 +47,4 @@ def simulate(config: Config, seconds: float) -> int:
         with contextlib.closing(loader.spool):
             agent = Agent(session, port, source)
             agent.run()
-    return _status(agent)
-
-
-def _status(agent: Agent) -> int:
-    """Being stopped is how a demo or a loop ends, and the drain was clean."""
-    return 0 if agent.has_drained else 128 + (agent.stopped_by or signal.SIGINT)
+    return agent.status

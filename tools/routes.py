@@ -17,6 +17,9 @@ def plain_routes(session: Session, timeline: Timeline, metrics: Metrics) -> dict
     downloading = trio.Lock()
 
     async def scrape(_: Query) -> tuple[str, bytes]:
+        if session.is_catching_up:  # or Prometheus would see the counters fall, and count twice
+            reason = "the hub is catching up with the totals that it had before its restart"
+            raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, reason)
         return CONTENT_TYPE, await metrics.render()
 
     async def download(query: Query) -> tuple[str, bytes]:

@@ -78,6 +78,7 @@ class Document:
                 "started_ns": process.started_ns,
                 "helper": process.helper,
                 "simulated": process.simulated,
+                **({"job": process.job} if process.job else {}),
             },
             # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
             "distributedInfo": distributed | {"rank": process.rank},
@@ -87,15 +88,21 @@ class Document:
             "baseTimeNanoseconds": self.base_ns,
         }
         members |= {key: value for key, value in process.header.items() if key not in members}
-        self._header_keys = set(members)
+        self._header_keys, self._told = set(members), self._role()
         first = self._name(process.pid, None, self._prefixed(self._process_name(process.pid)))
         return json.dumps(members)[:-1].encode() + b',\n"traceEvents": [' + first[1:]
 
     def footer(self) -> bytes:
         # Devices are known only once CUDA has started, which can be after the header was written.
         late = {k: v for k, v in self.process.header.items() if k not in self._header_keys}
+        if self._role() != self._told:
+            late["kinestream_role"] = self._role()
         counts = {"activities": self.activities, "dropped": [asdict(one) for one in self._losses]}
         return footer(**late, kinestream_counts=counts)
+
+    def _role(self) -> dict[str, bool]:
+        """These show only in what a process does, which can be after the header was written."""
+        return {"helper": self.process.helper, "simulated": self.process.simulated}
 
     def note_losses(self, losses: tuple[Loss, ...], at_ns: int) -> bytes:
         self._losses = merge_losses((*self._losses, *losses))

@@ -19,6 +19,11 @@ from .document import Document
 
 SUFFIX = ".pt.trace.json.gz"
 PART = ".part"
+JOB_PREFIX = "job-"
+
+
+def plain_name(text: str, otherwise: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII).lstrip(".-")[:64] or otherwise
 
 
 def append_member(fd: int, offset: int, text: bytes) -> int:
@@ -65,7 +70,7 @@ class TraceFile:
         process = self.document.process
         folder = self._window_folder / "helpers" if process.helper else self._window_folder
         folder.mkdir(parents=True, exist_ok=True)
-        host = re.sub(r"[^\w.-]", "_", process.host, flags=re.ASCII).lstrip(".-")[:64] or "host"
+        host = plain_name(process.host, "host")
         for attempt in itertools.count(1):
             # An earlier run, or a process before its exec, can have had the same name.
             again = f"-{attempt}" if attempt > 1 else ""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from .document import EXPIRING_SIGNATURE
-from .file import SUFFIX
+from .file import JOB_PREFIX, SUFFIX
 
 # Other agents may write to the same folder.
 RESCAN_SECONDS = 30.0
@@ -17,7 +17,8 @@ _WINDOW = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
 
 def window_files(folder: Path, suffix: str, depth: int = 1) -> Iterator[tuple[str, Path]]:
     """The plain files that are named and placed as ours are, each with its window's name."""
-    for window in folder.glob("/".join("*" * depth)):
+    of_jobs = (one for one in folder.glob(f"{JOB_PREFIX}*/*") if not one.parent.is_symlink())
+    for window in [*folder.glob("/".join("*" * depth)), *(of_jobs if depth == 1 else ())]:
         if _WINDOW.fullmatch(window.name) and not window.is_symlink():
             for place in (window, window / "helpers"):
                 found = () if place.is_symlink() else place.glob(f"*-rank*{suffix}")
@@ -40,8 +41,11 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         path.parent.rmdir()
-        if path.parent.name == "helpers":
-            path.parent.parent.rmdir()
+        window = path.parent
+        if window.name == "helpers":
+            (window := window.parent).rmdir()
+        if window.parent.name.startswith(JOB_PREFIX):
+            window.parent.rmdir()
 
 
 class Retention:

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import trio
 
-from ...stream.batch import Batch
-from ...stream.fanout import Outlet
-from ...stream.losses import merge_losses
+from ...stream.batch import Batch, coalesced
+from ...stream.fanout import Outlet, gather
 from ...stream.process import Process
-from ...stream.rows import Rows
 from ...stream.session import Session
 from .repair import repair_folder
 from .retention import Retention
@@ -18,7 +16,6 @@ from .windows import Windows
 # Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
 GATHER_SECONDS = 0.25
 _GATHER_ROWS = 1 << 14
-_IDLE_SECONDS = 1.0
 
 
 async def write_traces(batches: Outlet, session: Session) -> None:
@@ -30,7 +27,9 @@ async def write_traces(batches: Outlet, session: Session) -> None:
     session.observers.tell("destination", kind="trace_dir", target=str(session.config.trace_dir))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_repair, session)
-        while (gathered := await _gather(batches, session.live)) is not None:
+        most_rows = _GATHER_ROWS * session.live
+        while (gathered := await gather(batches, GATHER_SECONDS, most_rows)) is not None:
+            gathered = [batch for batch in gathered if not batch.is_repeat]
             await trio.to_thread.run_sync(writer.write, gathered, abandon_on_cancel=True)
     await trio.to_thread.run_sync(writer.close, abandon_on_cancel=True)
 
@@ -41,37 +40,6 @@ async def _repair(session: Session) -> None:
 
     folder, warn = session.config.trace_dir, session.observers.warn_once
     await trio.to_thread.run_sync(repair_folder, folder, on_repaired, warn, abandon_on_cancel=True)
-
-
-async def _gather(batches: Outlet, live: bool) -> list[Batch] | None:
-    gathered: list[Batch] = []
-    with trio.move_on_after(_IDLE_SECONDS) as waiting:
-        rows = 0
-        async for batch in batches:
-            gathered.append(batch)
-            if len(gathered) == 1:
-                waiting.relative_deadline = GATHER_SECONDS
-            rows += len(batch)
-            if rows >= _GATHER_ROWS or not live:
-                return gathered
-        return gathered or None
-    return gathered
-
-
-def _coalesce(batches: list[Batch]) -> list[Batch]:
-    by_process: dict[Process, list[Batch]] = {}
-    for batch in batches:
-        by_process.setdefault(batch.process, []).append(batch)
-    return [
-        Batch(
-            process,
-            Rows.concat(batch.rows for batch in own),
-            own[-1].clock_ns,
-            losses=merge_losses(loss for batch in own for loss in batch.losses),
-            final=own[-1].final,
-        )
-        for process, own in by_process.items()
-    ]
 
 
 class _Writer:
@@ -95,7 +63,7 @@ class _Writer:
             self._clock_ns = min(self._clock_ns or now_ns, now_ns) if batches else now_ns
         if self._clock_ns is not None:
             self._windows.advance(self._clock_ns)
-        for batch in _coalesce(batches):
+        for batch in coalesced(batches, with_digests=False):
             self._windows.write(batch)
         self._windows.retry()
         self._enforce_quota()
@@ -113,7 +81,7 @@ class _Writer:
 
     def _on_finished(self, path: Path, _process: Process) -> None:
         # However small the quota, the latest whole window stays.
-        window = path.relative_to(self._session.config.trace_dir).parts[0]
+        window = path.relative_to(self._session.config.trace_dir).parts[self._session.has_many_jobs]
         self._newest = [*(one for one in self._newest if window in one.parts), path]
         self._retention.add(path)
         self._session.finished_files += 1

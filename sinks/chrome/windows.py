@@ -19,7 +19,7 @@ from ...stream.rows import Rows
 from ...stream.session import Session
 from ...stream.trace_ids import TraceIds
 from .document import Document
-from .file import TraceFile
+from .file import JOB_PREFIX, TraceFile, plain_name
 
 SECOND = 10**9
 # Long enough for the records of a busy GPU, which CUPTI holds back, to reach their own window.
@@ -67,6 +67,8 @@ class Windows:
         self._grace_ns = min(GRACE_NS, 2 * self._roll_ns)
         # Live windows line up across hosts. A replay's start with it, so a short trace stays whole.
         self._origin_ns = 0 if aligned else None
+        # HTA compares ranks by `ts` alone, so agents that know nothing of each other need one base.
+        self._base_unit_ns = 86400 * SECOND if aligned else SECOND
         self._clock_ns: int | None = None
         self._open: dict[int, _Window] = {}
         self._started_ns: dict[Process, int] = {}
@@ -179,9 +181,12 @@ class Windows:
             window = self._roll(slot)  # a process has joined with a span from before the base
         if window.base_ns is None:
             earliest_ns = min(oldest_ns, *self._started_ns.values())
-            window.base_ns = max(earliest_ns, too_old_ns) // SECOND * SECOND
+            window.base_ns = max(earliest_ns, too_old_ns) // self._base_unit_ns * self._base_unit_ns
         if process not in window.files:
-            folder = self._folder / folder_name(window.start_ns)
+            folder = self._folder
+            if self._session.has_many_jobs and self._ids is self._session:
+                folder /= JOB_PREFIX + plain_name(process.job, "default")
+            folder /= folder_name(window.start_ns)
             document = Document(process, window.base_ns, self._ids.ids(), self._expires)
             window.files[process] = TraceFile(folder, document)
         return window.files[process]

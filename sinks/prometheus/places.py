@@ -15,10 +15,10 @@ from .families import READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
 ELSEWHERE = label_text(rank=OTHER, process=OTHER)
 
 
-def labels_of(process: Process) -> str:
+def labels_of(process: Process, suffix: str = "") -> str:
     # On a hub, pids repeat from host to host.
     name = f"{process.host}:{process.pid}" if process.is_remote else process.pid
-    return label_text(rank=process.rank, process=name)
+    return label_text(rank=process.rank, process=f"{name}{suffix}")
 
 
 class Place:

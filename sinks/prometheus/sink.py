@@ -47,11 +47,11 @@ class Metrics:
 
     def add(self, batch: Batch) -> None:
         process = batch.process
-        if len(batch) and not process.is_remote:  # which may send fewer than it has counted
+        if len(batch) and not process.is_summarised:
             counts = np.bincount(batch["kind"], minlength=len(Kind)).tolist()
             self._counts.update(dict(zip(KIND_BY_LABEL, counts, strict=True)))
         if digest := batch.digest:
-            for table in ("links", "activities") if process.is_remote else ("links",):
+            for table in ("links", "activities") if process.is_summarised else ("links",):
                 if (table, CPU) in digest.tables:
                     self._counts.update(digest.tables[table, CPU].column(COUNT))
             # Launchers and DataLoader workers come and go, and have little to show.
@@ -86,6 +86,9 @@ class Metrics:
     def _place(self, process: Process) -> Place:
         if process not in self._place_of:
             labels = labels_of(process)
+            taken = self._places[labels].living if labels in self._places else ()
+            if any(one.job != process.job for one in taken):  # in containers, pids repeat
+                labels = labels_of(process, f"/{process.key}")
             if labels not in self._places and not self._has_room(_PROCESS_SERIES + _DEVICE_SERIES):
                 labels = ELSEWHERE
             if labels not in self._places:

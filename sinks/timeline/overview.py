@@ -109,7 +109,7 @@ def summary(reels: list[Reel], from_ns: int, to_ns: int, is_following: bool) -> 
     chapters, is_exact = {}, True
     for reel in reels:
         found = None
-        if reel.has_ended or not is_following:
+        if (reel.has_ended or not is_following) and not reel.process.is_summarised:
             found = _exact(reel, from_ns, to_ns, EXACT_ROWS // len(reels))
         if found is None and (found := reel.chapters.between(from_ns, to_ns)):
             is_exact = False

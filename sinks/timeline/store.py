@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...stream.batch import Batch
 from ...stream.history import History, weight_of
+from ...stream.process import Process
 from ...stream.rows import Rows
 from .items import overlapping
 from .reel import Reel
@@ -14,6 +15,10 @@ TIER_SHARES = (1 / 12, 1 / 24, 1 / 24)
 PIN_SHARE, ALL_PINS_SHARE = 1 / 4, 1 / 2
 _CHAPTERS, _FEWEST_CHAPTERS, _MOST_CHAPTERS = 1024, 8, 192  # in all, and of one process
 _ENDED_KEPT = 64
+
+
+def _rank_of(process: Process) -> tuple[str, str, int, int | None]:
+    return process.job, process.host, process.rank, process.world_size
 
 
 class Timeline:
@@ -65,16 +70,15 @@ class Timeline:
         """Those that have something to show, in the order of the page."""
         reels = [one for one in self.reels.values() if one.version]
         is_going_on = {one.process.job for one in reels if not one.has_ended}
-        return sorted(
-            reels,
-            key=lambda one: (
-                one.process.job not in is_going_on,
-                one.process.job,
-                one.process.helper,
-                one.process.rank,
-                one.process.key,
-            ),
-        )
+        ranks = {_rank_of(one.process) for one in reels if not one.process.helper}
+
+        def order(reel: Reel) -> tuple[object, ...]:
+            """Workers follow their rank, and launchers come last."""
+            own = reel.process
+            is_launcher, is_over = _rank_of(own) not in ranks, own.job not in is_going_on
+            return is_launcher, is_over, own.job, own.rank, own.helper, own.key
+
+        return sorted(reels, key=order)
 
     @property
     def now_ns(self) -> int:

@@ -9,7 +9,7 @@ struct fact {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct fact facts[32];
+static struct fact facts[48];
 static uint32_t sent_to;
 
 void ks_set_fact(const char *key, const char *value)
@@ -36,8 +36,10 @@ static void set_number(const char *key, long long number)
 void facts_describe_process(void)
 {
     static const char *const variables[] = {
-        "RANK",     "WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-        "PMI_RANK", "PMI_SIZE",   "SLURM_PROCID",         "SLURM_NTASKS",
+        "RANK",           "WORLD_SIZE",     "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+        "PMI_RANK",       "PMI_SIZE",       "SLURM_PROCID",         "SLURM_NTASKS",
+        "MASTER_ADDR",    "MASTER_PORT",    "TORCHELASTIC_RUN_ID",  "SLURM_JOB_ID",
+        "PMIX_NAMESPACE", "KINESTREAM_JOB", "KINESTREAM_LAUNCH",
     };
     set_number("pid", getpid());
     set_number("started_ns", wall_ns());

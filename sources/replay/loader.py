@@ -25,6 +25,7 @@ _REWRITTEN_KEYS = (
     "kinestream",
     "kinestream_counts",
     "kinestream_repaired",
+    "kinestream_role",
     "traceName",
 )
 _TRACE_NAMES = (".json", ".json.gz", ".part")
@@ -100,6 +101,7 @@ class Loader:
         index, ours = reader.index(), _member(header, "kinestream", dict) or {}
         if (_member(ours, "format", int) or 0) > NEWEST_FORMAT:
             raise NotATraceError("a newer kinestream wrote it; upgrade")
+        ours = ours and ours | (_member(header, "kinestream_role", dict) or {})
         base_ns = _base_ns(header)
         if (
             len(index)
@@ -142,6 +144,7 @@ class Loader:
             world_size=_member(distributed, "world_size", int),
             helper=ours.get("helper") is True,
             simulated=ours.get("simulated") is True,
+            job=valid_unicode(_member(ours, "job", str) or "")[:256],
             header=kept,
         )
 

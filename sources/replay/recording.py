@@ -31,6 +31,8 @@ class Part:
 class Recording:
     def __init__(self, parts: list[Part], spool: Spool) -> None:
         self.process = parts[0].process
+        self.process.helper = parts[-1].process.helper  # a rank has done nothing yet at its start
+        self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
         self._spool = spool
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)

@@ -65,8 +65,13 @@ export class Layout {
       const on = (/** @type {number} */ device) =>
         lanes.filter((one) => one.info.device === device);
       const state = process.ended ? " · ended" : "";
-      const note = `pid ${process.pid} · ${process.host}${state}`;
-      const own = { id: `${process.key}`, title: processTitle(process), note, level: 0 };
+      const note = `pid ${process.pid} · ${process.host}${process.job && ` · job ${process.job}`}${state}`;
+      const own = {
+        id: `${process.key}`,
+        title: processTitle(process),
+        note,
+        level: Number(process.helper),
+      };
       const shown = on(process.devices.at(0) ?? -1);
       if (!this.#header(process, scene, shown, own, !process.helper)) continue;
       for (const device of [...process.devices, -1]) {

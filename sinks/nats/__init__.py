@@ -1,0 +1,1 @@
+"""Publishes this host's stream to NATS JetStream."""

@@ -1,0 +1,81 @@
+"""Gathers batches into numbered messages, by subject. No I/O."""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...stream.analysis.digest import trimmed
+from ...stream.batch import Batch, coalesced
+from ...stream.broker.address import subject_of
+from ...stream.broker.parcels import MAX_BYTES, Piece, pieces_of, seal
+from ...stream.process import Process
+from ...stream.rows import NO_ROWS
+
+NAMES_IN_A_SUMMARY = 16  # of each table; the rest add up under `other`
+_HELPER_NS = 30 * 10**9  # between the summaries of a launcher or a DataLoader worker
+_MAX_SUBJECTS = 4096
+
+
+class Message(NamedTuple):
+    subject: str
+    id: str  # by which the broker knows one that is sent twice
+    data: bytes  # empty if it was too large to make
+    activities: int
+
+
+class _Series:
+    def __init__(self) -> None:
+        self.publisher = secrets.token_hex(8)
+        self.sequence = self.sent = 0
+
+
+class Packer:
+    def __init__(self, is_summary: bool) -> None:
+        self._is_summary = is_summary
+        self._series: OrderedDict[str, _Series] = OrderedDict()
+        self._waiting: dict[Process, Batch] = {}
+
+    def pack(self, batches: list[Batch]) -> Iterator[Message]:
+        by_subject: dict[str, list[Piece]] = {}
+        for batch in self._summaries(batches) if self._is_summary else coalesced(batches):
+            pieces = by_subject.setdefault(subject_of(batch.process.job, batch.process.host), [])
+            pieces += pieces_of(batch, self._is_summary)
+        for subject, pieces in by_subject.items():
+            held: list[Piece] = []
+            size = 0
+            for piece in pieces:
+                if not piece.data:
+                    yield self._message(subject, [piece])._replace(data=b"")
+                    continue
+                if size + len(piece.data) > MAX_BYTES:
+                    yield self._message(subject, held)
+                    held, size = [], 0
+                held.append(piece)
+                size += len(piece.data)
+            if held:
+                yield self._message(subject, held)
+
+    def _summaries(self, batches: list[Batch]) -> Iterator[Batch]:
+        for batch in coalesced([replace(batch, rows=NO_ROWS) for batch in batches]):
+            if earlier := self._waiting.pop(batch.process, None):
+                (batch,) = coalesced([earlier, batch])
+            if digest := batch.digest:
+                tables = trimmed(digest.tables, NAMES_IN_A_SUMMARY)
+                batch = replace(batch, digest=replace(digest, tables=tables))
+            is_due = digest and (digest.incidents or digest.end_ns - digest.start_ns > _HELPER_NS)
+            if is_due or batch.final or not batch.process.helper:
+                yield batch
+            else:
+                self._waiting[batch.process] = batch
+
+    def _message(self, subject: str, pieces: list[Piece]) -> Message:
+        own = self._series.setdefault(subject, _Series())
+        self._series.move_to_end(subject)
+        if len(self._series) > _MAX_SUBJECTS:
+            self._series.popitem(last=False)
+        data = seal(own.publisher, own.sequence, own.sent, pieces)
+        activities = sum(piece.activities for piece in pieces)
+        own.sequence, own.sent = own.sequence + 1, own.sent + activities
+        return Message(subject, f"{own.publisher}-{own.sequence}", data, activities)

@@ -1,0 +1,112 @@
+"""The sink. A bounded buffer bridges an outage of the broker, and the excess is counted."""
+
+import asyncio
+import threading
+from collections import deque
+
+import trio
+from nats.aio.client import Client
+
+from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
+from ...stream.fanout import Outlet, gather
+from ...stream.session import Session
+from .packer import Message, Packer
+
+GATHER_SECONDS, SUMMARY_SECONDS = 0.25, 2.0
+LAST_CHANCE_SECONDS = 10.0  # at the end, for a broker that takes nothing
+_GATHER_ROWS = 1 << 14
+_HEADER_BYTES = 256  # the broker counts them against its limit
+_MESSAGE_BYTES = 400  # that holding one takes beside its data
+_POLL_SECONDS = 0.05
+
+
+class _Outbox:
+    """Filled by one thread and emptied by another."""
+
+    def __init__(self, session: Session) -> None:
+        self.bytes = self.sent = 0
+        self.limit_bytes = session.config.publish_buffer_mb * 1e6
+        self._session = session
+        self._lock = threading.Lock()
+        self._messages: deque[Message] = deque()
+        self._sending: Message | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._messages or self._sending)
+
+    def add(self, message: Message) -> None:
+        """The oldest give way, so that a hub sees the present once the broker is back."""
+        with self._lock:
+            self._messages.append(message)
+            self.bytes += len(message.data) + _MESSAGE_BYTES
+            while self.bytes > self.limit_bytes and len(self._messages) > 1:
+                self.drop(self._take(), "buffer_full")
+
+    def _take(self) -> Message:
+        self.bytes -= len(self._messages[0].data) + _MESSAGE_BYTES
+        return self._messages.popleft()
+
+    def next(self) -> Message | None:
+        """The same one until it is `done`, since the broker may have stored it unannounced."""
+        with self._lock:
+            if not self._sending and self._messages:
+                self._sending = self._take()
+            return self._sending
+
+    def done(self) -> None:
+        self._sending = None
+        self.sent += 1
+
+    def drop(self, message: Message, reason: str) -> None:
+        self._session.ledger.add("publish", reason, message.activities)
+
+
+async def publish(batches: Outlet, session: Session) -> None:
+    """Publish until the channel closes. What the broker has not taken by then is counted."""
+    config, outbox = session.config, _Outbox(session)
+    assert config.publish
+    link, packer = Link(config.publish, config, session.observers), Packer(config.publish_summaries)
+
+    async def send(client: Client) -> None:
+        streams = client.jetstream(timeout=TIMEOUT_SECONDS)
+        while True:
+            if (message := outbox.next()) is None:
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            if message.data and len(message.data) + _HEADER_BYTES <= client.max_payload:
+                headers = {"Nats-Msg-Id": message.id}
+                await streams.publish(message.subject, message.data, headers=headers)
+                link.is_working()
+            else:
+                outbox.drop(message, "too_large")
+            outbox.done()
+
+    async def drain(to_bytes: float) -> bool:
+        """Returns False if the broker has stopped taking messages."""
+        sent, deadline = None, 0.0
+        while outbox and outbox.bytes >= to_bytes:
+            if sent != outbox.sent:
+                sent, deadline = outbox.sent, trio.current_time() + LAST_CHANCE_SECONDS
+            if trio.current_time() > deadline:
+                return False
+            await trio.sleep(_POLL_SECONDS)
+        return True
+
+    session.observers.tell("destination", kind="nats", target=str(config.publish))
+    seconds = SUMMARY_SECONDS if config.publish_summaries else GATHER_SECONDS
+    waits = not session.live
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run_asyncio, lambda: link.keep(send))
+            most_rows = _GATHER_ROWS * (16 if config.publish_summaries else 1)
+            while (gathered := await gather(batches, seconds, most_rows)) is not None:
+                own = [batch for batch in gathered if not batch.process.is_remote]
+                for message in await trio.to_thread.run_sync(list, packer.pack(own)):
+                    waits = waits and await drain(outbox.limit_bytes / 2)
+                    outbox.add(message)
+            await drain(0)
+            nursery.cancel_scope.cancel()
+    finally:
+        while unsent := outbox.next():
+            outbox.drop(unsent, "broker_gone")
+            outbox.done()

@@ -1,0 +1,1 @@
+"""The source of a hub: other hosts' streams, from NATS JetStream."""

@@ -1,0 +1,117 @@
+"""Turns broker messages into the batches of processes that last. No I/O."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from ...stream.analysis.digest import Digest
+from ...stream.batch import Batch
+from ...stream.broker.parcels import Part, unseal
+from ...stream.broker.schema import Envelope, MalformedError, PackedProcess
+from ...stream.kinds import Kind
+from ...stream.losses import Ledger, Loss
+from ...stream.process import Process
+from ...stream.rows import NO_ROWS, Rows
+from ...stream.steps import STEP_TID
+
+MAX_PROCESSES = 16_384
+SILENT_SECONDS = 120.0
+_MAX_PUBLISHERS = 1 << 16
+_COLLECTIVES_TID = STEP_TID - 1
+
+
+class Roster:
+    def __init__(self, ledger: Ledger, warn: Callable[[str], None]) -> None:
+        self._ledger = ledger
+        self._warn = warn
+        self._next: OrderedDict[str, tuple[int, int]] = OrderedDict()  # sequence and activities
+        # Not by publisher, so that a process stays itself when its agent is replaced.
+        self._known: dict[tuple[str, int, int, int], tuple[Process, int, float]] = {}
+
+    def take(self, message: bytes, now_s: float) -> list[Batch]:
+        try:
+            envelope, parts = unseal(message)
+        except MalformedError as error:
+            self._ledger.add("subscribe", "bad_message", 1)
+            self._warn(f"skipped a message from NATS: {error}")
+            return []
+        if (missed := self._missed_before(envelope)) is None:
+            return []
+        batches = []
+        for part in parts:
+            if (batch := self._adopt(part, now_s)) is None:
+                self._ledger.add("subscribe", "too_many_processes", len(part.batch) or 1)
+                continue
+            if missed:  # of any process on that host; the first carries the news
+                since_ns = self._known.get(_key(batch.process), (0, batch.clock_ns))[1]
+                period = min(since_ns, batch.clock_ns), batch.clock_ns
+                loss, missed = Loss("subscribe", "missed", missed, *period), 0
+                batch = replace(batch, losses=(*batch.losses, loss))
+            if batch.final:
+                self._known.pop(_key(batch.process), None)
+            else:
+                self._known[_key(batch.process)] = batch.process, batch.clock_ns, now_s
+            batches.append(batch)
+        self._ledger.add("subscribe", "missed", missed)
+        return batches
+
+    def _missed_before(self, envelope: Envelope) -> int | None:
+        """None for a message that has come before. What a late joiner never had is not missed."""
+        own = envelope.sequence, envelope.sent_before
+        sequence, activities = self._next.get(envelope.publisher, own)
+        if envelope.sequence < sequence:
+            return None
+        self._next[envelope.publisher] = own[0] + 1, own[1] + envelope.activities
+        self._next.move_to_end(envelope.publisher)
+        if len(self._next) > _MAX_PUBLISHERS:
+            self._next.popitem(last=False)
+        return max(envelope.sent_before - activities, 0)
+
+    def _adopt(self, part: Part, now_s: float) -> Batch | None:
+        batch, told = part.batch, part.batch.process
+        if _key(told) not in self._known and len(self._known) >= MAX_PROCESSES:
+            return None
+        process = self._known.get(_key(told), (told,))[0]
+        for name in PackedProcess.__struct_fields__:
+            setattr(process, name, getattr(told, name))
+        process.is_summarised, process.pid_names[process.pid] = part.is_summary, process.name
+        if told.header and told.header != process.header:
+            process.header = told.header
+        for lane, name in list(told.thread_names.items()):
+            if process.thread_names.get(lane) != name:
+                process.name_thread(*lane, name)
+        rows = _outline(process, batch.digest) if part.is_summary else batch.rows
+        return replace(batch, process=process, rows=rows)
+
+    def expire(self, now_s: float) -> Iterator[Batch]:
+        """Ends the processes of hosts that have gone without a word."""
+        for key, (process, clock_ns, heard_s) in list(self._known.items()):
+            if now_s - heard_s > SILENT_SECONDS:
+                del self._known[key]
+                self._warn(f"{process.host} has sent nothing for {SILENT_SECONDS:g} s")
+                yield Batch(
+                    process, NO_ROWS, clock_ns, final=True, digest=Digest(clock_ns, clock_ns)
+                )
+
+
+def _key(process: Process) -> tuple[str, int, int, int]:
+    return process.host, process.pid, process.started_ns, process.rank
+
+
+def _outline(process: Process, digest: Digest | None) -> Rows:
+    """The steps and collectives of a summary, as something to draw and to write."""
+    if digest is None:
+        return NO_ROWS
+    steps = [(f"ProfilerStep#{one.number}", one.start_ns, one.end_ns) for one in digest.steps]
+    calls = [(one.name, one.start_ns, one.end_ns) for one in digest.calls]
+    parts = []
+    for spans, kind, category, tid, lane in (
+        (steps, Kind.USER_ANNOTATION, Kind.USER_ANNOTATION.label, STEP_TID, "steps"),
+        (calls, Kind.OTHER, "collective", _COLLECTIVES_TID, "collectives"),
+    ):
+        if spans:
+            process.thread_names[process.pid, tid] = lane
+            names, starts, ends = zip(*spans, strict=True)
+            place = {"kind": kind, "category": category, "pid": process.pid, "tid": tid}
+            parts.append(Rows.of(name=names, start_ns=starts, end_ns=ends, **place))
+    return Rows.concat(parts)

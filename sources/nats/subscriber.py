@@ -1,0 +1,168 @@
+"""Reads the stream in order, no faster than the sinks take it."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import time
+from dataclasses import replace
+
+import msgspec
+import trio
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
+
+from ...stream.batch import Batch, Relayed, Shipment
+from ...stream.broker.address import EVERY_SUBJECT, STREAM
+from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
+from ...stream.errors import KinestreamError, describe
+from ...stream.session import Session
+from .positions import Bookmark, Position
+from .roster import Roster
+
+_FETCHED = 32
+_FETCH_SECONDS = 0.3
+_CHECK_SECONDS = 3.0
+_SAVE_SECONDS = 1.0
+
+
+class _Reader:
+    """Of one subject filter. Its asyncio side fetches, and its trio side does the rest."""
+
+    def __init__(self, subject: str, session: Session) -> None:
+        self.position: Position | None = None
+        self.bookmark = Bookmark(session.config.trace_dir, subject)
+        self.next = 0
+        self.is_repeating = True  # until it is known not to be
+        self.current_at = 0.0  # when it last had all that there was
+        self.send, self.receive = trio.open_memory_channel[tuple[Position, list[Msg]]](0)
+        self._fetching: Position | None = None
+        self._subject = subject
+        self._token = trio.lowlevel.current_trio_token()
+        assert session.config.subscribe
+        self._link = Link(session.config.subscribe, session.config, session.observers)
+
+    async def fetch(self) -> None:
+        await run_asyncio(lambda: self._link.keep(self._read))
+
+    async def _locate(self, client: Client) -> Position:
+        reply = await client.request(f"$JS.API.STREAM.INFO.{STREAM}", timeout=TIMEOUT_SECONDS)
+        info = json.loads(reply.data)
+        created, oldest, newest = (
+            info["created"],
+            *map(info["state"].get, ("first_seq", "last_seq")),
+        )
+        if not self._fetching or self._fetching.created != created or newest + 1 < self.next:
+            self._fetching = self.bookmark.resume(created, oldest, newest)
+            self.next = self._fetching.first
+        return self._fetching
+
+    async def _read(self, client: Client) -> None:
+        position = await self._locate(client)
+        # The broker keeps nothing for us. A lost message shows in the numbers, and we start over.
+        settings = ConsumerConfig(
+            ack_policy=AckPolicy.NONE,
+            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=self.next,
+            inactive_threshold=300,
+        )
+        streams = client.jetstream(timeout=TIMEOUT_SECONDS)
+        consumer = await streams.pull_subscribe(self._subject, stream=STREAM, config=settings)
+        self._link.is_working()
+        delivered, checked_at = 0, time.monotonic()
+        while True:
+            messages: list[Msg] = []
+            with contextlib.suppress(TimeoutError):
+                messages = await consumer.fetch(_FETCHED, _FETCH_SECONDS)
+            for message in messages:
+                if message.metadata.sequence.consumer != (delivered := delivered + 1):
+                    raise KinestreamError("a message was lost on the way")
+            if messages:
+                self.next = messages[-1].metadata.sequence.stream + 1
+            elif time.monotonic() > checked_at + _CHECK_SECONDS:
+                told, checked_at = (await consumer.consumer_info()).delivered, time.monotonic()
+                if told and told.consumer_seq > delivered + consumer.pending_msgs:
+                    raise KinestreamError("a message was lost on the way")
+            handing = functools.partial(self.send.send, (position, messages))
+            await asyncio.to_thread(trio.from_thread.run, handing, trio_token=self._token)
+
+
+class Subscriber:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._roster = Roster(session.ledger, session.observers.warn_once)
+        self._readers: list[_Reader] = []
+        self._reading = trio.CancelScope()
+        self._heard_s = 0.0  # counts only the time in which a host could have been heard
+
+    def finish(self) -> None:
+        self._reading.cancel()
+
+    async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+        subjects = session.config.subject or (EVERY_SUBJECT,)
+        self._readers = [_Reader(subject, session) for subject in subjects]
+        with self._reading:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._keep_time, send)
+                for reader in self._readers:
+                    nursery.start_soon(reader.fetch)
+                    nursery.start_soon(self._relay, reader, send)
+        session.is_catching_up = False
+
+    async def _relay(self, reader: _Reader, send: trio.MemorySendChannel[Shipment]) -> None:
+        with reader.receive:
+            async for position, messages in reader.receive:
+                reader.position, is_current = position, not messages
+                for message in messages:
+                    await trio.lowlevel.checkpoint()
+                    about = message.metadata
+                    self._note(reader, about.sequence.stream <= position.last)
+                    lag_ns = max(time.time_ns() - round(about.timestamp.timestamp() * 1e9), 0)
+                    with trio.CancelScope(shield=True):  # all of a message counts, or none
+                        for batch in self._roster.take(message.data, self._heard_s):
+                            batch = replace(batch, is_repeat=reader.is_repeating)
+                            await send.send(Relayed(batch.process, batch=batch, lag_ns=lag_ns))
+                    position.last = max(position.last, about.sequence.stream)
+                    is_current = not about.num_pending
+                if is_current:
+                    reader.current_at = trio.current_time()
+                    self._note(reader, is_repeating=False)
+
+    def _note(self, reader: _Reader, is_repeating: bool) -> None:
+        reader.is_repeating = is_repeating
+        started = (one for one in self._readers if one.position)
+        self._session.is_catching_up = any(one.is_repeating for one in started)
+
+    async def _keep_time(self, send: trio.MemorySendChannel[Shipment]) -> None:
+        while True:
+            # A position is saved a moment late, when the trace files have all that came before.
+            noted, outlets = self._positions(), self._session.outlets
+            produced = [outlet.produced for outlet in outlets]
+            await trio.sleep(_SAVE_SECONDS)
+            taken = (one.delivered + one.dropped for one in outlets)
+            if all(map(int.__ge__, taken, produced)):
+                await trio.to_thread.run_sync(self._save, noted)
+            if all(one.current_at > trio.current_time() - 5 for one in self._readers):
+                self._heard_s += _SAVE_SECONDS
+                ended: list[Batch] = list(self._roster.expire(self._heard_s))
+                for batch in ended:
+                    await send.send(Relayed(batch.process, batch=batch))
+
+    def _positions(self) -> list[tuple[Bookmark, Position]]:
+        own = ((one.bookmark, one.position) for one in self._readers)
+        return [(mark, msgspec.structs.replace(position)) for mark, position in own if position]
+
+    def _save(self, positions: list[tuple[Bookmark, Position]]) -> None:
+        try:
+            for bookmark, position in positions:
+                bookmark.save(position)
+        except OSError as error:
+            self._session.observers.warn_once(
+                f"cannot note the hub's position in {self._session.config.trace_dir}: "
+                f"{describe(error)}; after a restart it will read the whole stream as new"
+            )
+
+    def save(self) -> None:
+        """Call once the sinks have finished."""
+        self._save(self._positions())

@@ -1,0 +1,87 @@
+"""Rows in the form that compresses best, and back, trusting nothing."""
+
+import numpy as np
+import orjson
+
+from ..kinds import Kind
+from ..memo import Memo, factorize
+from ..messages import NUMBERS
+from ..rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Array, Rows
+from ..text import valid_unicode
+from .schema import MalformedError, PackedRows
+
+_TEXTS, _MEMBERS = ("category", "name", "op", "annotation"), ("metadata", "event_fields")
+
+
+def _planes(values: Array) -> bytes:
+    """Differences, with their first bytes together, and so on. Most planes are then constant."""
+    whole = np.ascontiguousarray(values).view(f"<u{values.itemsize}")
+    steps = whole.copy()
+    steps[1:] -= whole[:-1]
+    return steps.view(np.uint8).reshape(-1, values.itemsize).T.tobytes()
+
+
+def _values(planes: bytes, dtype: np.dtype[np.generic], count: int) -> Array:
+    if len(planes) != count * dtype.itemsize:
+        raise MalformedError("a column has the wrong length")
+    steps = np.frombuffer(planes, np.uint8).reshape(dtype.itemsize, count).T.copy()
+    whole = steps.view(f"<u{dtype.itemsize}").ravel()
+    return whole.cumsum(dtype=whole.dtype).view(dtype)
+
+
+def pack_rows(rows: Rows) -> PackedRows | None:
+    if not len(rows):
+        return None
+    packed = PackedRows(len(rows), {}, {}, {})
+    for name, column in rows.columns.items():
+        if name in NUMBERS:
+            packed.columns[name] = _planes(column.astype(COLUMNS[name].dtype, copy=False))
+        elif name in _TEXTS or name in _MEMBERS:
+            table, index = factorize(column)
+            packed.columns[name] = _planes(index)
+            if name in _TEXTS:
+                packed.texts[name] = list(map(valid_unicode, table))
+            else:
+                packed.members[name] = table
+    return packed
+
+
+def _checked(members: bytes) -> bytes:
+    """They are spliced into trace files unparsed."""
+    try:
+        orjson.loads(b"{%b}" % members)
+    except orjson.JSONDecodeError:
+        raise MalformedError("its metadata is not JSON") from None
+    return members
+
+
+# Equal texts of different messages become one object, as they are in a local stream.
+_members, _texts = Memo(_checked, limit=1 << 13), Memo[str, str](str, limit=1 << 13)
+
+
+def unpack_rows(packed: PackedRows | None) -> Rows:
+    if packed is None or not packed.count:
+        return NO_ROWS
+    columns = {}
+    for name, planes in packed.columns.items():
+        if name in NUMBERS:
+            columns[name] = _values(planes, np.dtype(COLUMNS[name].dtype), packed.count)
+        elif name in _TEXTS or name in _MEMBERS:
+            table: list[object] = (
+                [_texts[one] for one in packed.texts.get(name, ())]
+                if name in _TEXTS
+                else [_members[one] for one in packed.members.get(name, ())]
+            )
+            index = _values(planes, np.dtype(np.uint32), packed.count)
+            if index.max() >= len(table):
+                raise MalformedError("it uses a name that it does not hold")
+            columns[name] = np.array(table, object).take(index)
+    rows = Rows(columns)
+    starts, ends, launches = rows["start_ns"], rows["end_ns"], rows["launch_ns"]
+    are_times = (starts > -LATEST_NS) & (ends >= starts) & (ends < LATEST_NS)
+    are_times &= (launches == NO_TIME) | ((launches > -LATEST_NS) & (launches < LATEST_NS))
+    if not len(rows) or not are_times.all():
+        raise MalformedError("its activities have no valid times")
+    if rows["kind"].max() >= len(Kind) or rows["device"].min() < -1:
+        raise MalformedError("it holds an unknown kind or device")
+    return rows

@@ -1,0 +1,148 @@
+"""Batches as broker messages, each of which decodes on its own. No I/O."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import orjson
+from isal import isal_zlib
+
+from ..analysis.digest import CPU, Digest, trimmed
+from ..analysis.tally import COUNT
+from ..batch import Batch
+from ..losses import Loss
+from ..process import Process
+from ..rows import NO_ROWS, Rows
+from ..text import valid_unicode
+from .columns import pack_rows, unpack_rows
+from .digests import pack_digest, unpack_digest
+from .schema import Entry, Envelope, MalformedError, PackedProcess
+
+MAGIC = b"KSN1"
+# Before compression, so that a message is always under the 1 MiB that NATS takes by default.
+MAX_BYTES = 960_000
+_ENTRY_ROWS = 5000
+_MAX_HEADER_BYTES = 1 << 16
+_UNREADABLE: tuple[Any, ...] = ValueError, RecursionError, msgspec.DecodeError, isal_zlib.error
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise NotImplementedError
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+_envelopes, _entries = msgspec.msgpack.Decoder(Envelope), msgspec.msgpack.Decoder(list[Entry])
+
+
+class Piece(NamedTuple):
+    """An encoded entry. One that cannot be made small enough has no data."""
+
+    data: bytes
+    activities: int
+
+
+class Part(NamedTuple):
+    """A decoded entry, and a batch of a process that nothing else knows yet."""
+
+    batch: Batch
+    is_summary: bool
+
+
+def counted(digest: Digest | None) -> int:
+    own = digest.tables.get(("activities", CPU)) if digest else None
+    return int(own.values[:, COUNT].sum()) if own else 0
+
+
+def pieces_of(batch: Batch, is_summary: bool) -> Iterator[Piece]:
+    """A summary stands for the activities that its digest has counted."""
+    if len(batch) <= _ENTRY_ROWS and len(data := _encode(_entry(batch, is_summary))) <= MAX_BYTES:
+        yield Piece(data, counted(batch.digest) if is_summary else len(batch))
+    elif len(batch) > 1:
+        cut = min(len(batch) // 2, _ENTRY_ROWS)
+        first = Batch(batch.process, batch.rows.between(0, cut), batch.clock_ns, batch.open_spans)
+        yield from pieces_of(first, is_summary)
+        yield from pieces_of(replace(batch, rows=batch.rows.between(cut, len(batch))), is_summary)
+    elif batch.digest and (most := _most_names(batch.digest)) > 8:
+        lighter = replace(batch.digest, tables=trimmed(batch.digest.tables, most // 2))
+        yield from pieces_of(replace(batch, digest=lighter), is_summary)
+    elif len(batch.open_spans):
+        yield from pieces_of(replace(batch, open_spans=NO_ROWS), is_summary)
+    elif len(batch):
+        yield Piece(b"", 1)
+        yield from pieces_of(replace(batch, rows=NO_ROWS), is_summary)
+    else:
+        yield Piece(b"", counted(batch.digest) * is_summary)
+
+
+def _most_names(digest: Digest) -> int:
+    fixed = "activities", "split", "classes", "idle"
+    own = (len(one.names) for (table, _), one in digest.tables.items() if table not in fixed)
+    return max(own, default=0)
+
+
+def _entry(batch: Batch, is_summary: bool) -> Entry:
+    process = batch.process
+    fields = (getattr(process, name) for name in PackedProcess.__struct_fields__)
+    known: list[Any] = [
+        valid_unicode(one)[:1024] if isinstance(one, str) else one for one in fields
+    ]
+    lanes = {(process.pid, process.pid)}
+    for rows in (batch.rows, batch.open_spans):
+        tids, at = np.unique(rows["tid"], return_index=True)
+        lanes.update(zip(rows["pid"].take(at).tolist(), tids.tolist(), strict=True))
+    header, names = json.dumps(process.header).encode(), process.thread_names
+    return Entry(
+        PackedProcess(*known),
+        batch.clock_ns,
+        is_summary,
+        batch.final,
+        b"{}" if is_summary or len(header) > _MAX_HEADER_BYTES else header,
+        [(*lane, valid_unicode(name)) for lane in lanes if (name := names.get(lane))],
+        pack_rows(batch.rows),
+        pack_rows(batch.open_spans),
+        list(map(astuple, batch.losses[:64])),
+        pack_digest(batch.digest) if batch.digest else None,
+    )
+
+
+def seal(publisher: str, sequence: int, sent_before: int, pieces: list[Piece]) -> bytes:
+    entries = isal_zlib.compress(_encode([msgspec.Raw(one.data) for one in pieces]), 2)
+    activities = sum(one.activities for one in pieces)
+    return MAGIC + _encode(Envelope(publisher, sequence, sent_before, activities, entries))
+
+
+def unseal(message: bytes) -> tuple[Envelope, list[Part]]:
+    """All of it is checked before any of it is returned."""
+    if not message.startswith(MAGIC):
+        is_ours = message.startswith(MAGIC[:3])
+        raise MalformedError("it is of another version" if is_ours else "it is not kinestream's")
+    try:
+        envelope, inflating = _envelopes.decode(message[len(MAGIC) :]), isal_zlib.decompressobj()
+        data = inflating.decompress(envelope.entries, 2 * MAX_BYTES)
+        if not inflating.eof:
+            raise MalformedError(f"it is cut short, or holds over {2 * MAX_BYTES:,} bytes")
+        return envelope, [Part(_batch(one), one.is_summary) for one in _entries.decode(data)]
+    except _UNREADABLE:
+        raise MalformedError("it does not have the form of a message") from None
+
+
+def _batch(entry: Entry) -> Batch:
+    process = Process(**msgspec.structs.asdict(entry.process), is_remote=True)
+    process.header = orjson.loads(entry.header)
+    if not isinstance(process.header, dict):
+        raise MalformedError("its header is not a JSON object")
+    if not isinstance(process.header.get("distributedInfo", {}), dict):
+        raise MalformedError("its distributedInfo is not a JSON object")
+    for lane in entry.threads:
+        process.name_thread(*lane)
+    rows: Rows = unpack_rows(entry.rows)
+    losses = tuple(Loss(*one) for one in entry.losses)
+    digest = unpack_digest(entry.digest) if entry.digest else None
+    return Batch(
+        process, rows, entry.clock_ns, unpack_rows(entry.open), losses, entry.final, digest
+    )

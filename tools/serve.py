@@ -1,0 +1,64 @@
+"""`kinestream serve`: an agent that outlives jobs, and with --subscribe a hub for other hosts."""
+
+import contextlib
+import resource
+from pathlib import Path
+
+import trio
+
+from ..sources.collectors import Collectors
+from ..stream.batch import Shipment
+from ..stream.config import Config
+from ..stream.session import Session
+from .agent import Agent, open_session
+from .endpoints import PrivateSockets, announcement, default_socket, open_job_socket, prepare
+
+_GRACE_SECONDS = 0.3  # for a shipment that is on its way; the jobs then wait for the next agent
+
+
+def _allow_many_files() -> None:
+    """Each process takes a socket and up to two trace files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def serve(config: Config, path: Path | None) -> int:
+    _allow_many_files()
+    with contextlib.ExitStack() as stack:
+        port = stack.enter_context(prepare(config))
+        collectors = subscriber = None
+        if path or not config.subscribe:
+            path = path or default_socket()
+            collectors = Collectors(stack.enter_context(open_job_socket(path)))
+        sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
+        session = stack.enter_context(open_session(config, live=True))
+        session.has_many_jobs = True
+        session.observers.log(announcement(port, config))
+        if path:
+            session.observers.log(f"jobs join with: kinestream run --attach {path} -- COMMAND")
+        if config.subscribe:
+            from ..sources.nats.subscriber import Subscriber
+
+            subscriber = Subscriber(session)
+            session.observers.log(f"showing what hosts publish to {config.subscribe}")
+
+        async def source(send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+            async with trio.open_nursery() as nursery:
+                if collectors:
+                    nursery.start_soon(collectors.run, send, session)
+                if subscriber:
+                    nursery.start_soon(subscriber.run, send, session)
+
+        def stop() -> None:
+            if collectors:
+                collectors.finish(_GRACE_SECONDS)
+            if subscriber:
+                subscriber.finish()
+
+        agent = Agent(session, port, source, stop)
+        agent.serve_owner(sockets.control)
+        agent.run()
+        if subscriber and agent.has_drained:
+            subscriber.save()
+    return agent.status
