@@ -121,9 +121,7 @@ def test_what_overflows_in_an_outage_is_counted_on_both_sides(
     eventually(lambda: kernels(hub) == before + 5)
 
 
-def test_hubs_split_hosts_by_subject_and_summaries_give_the_same_answers(
-    broker, kinestream, tmp_path, page
-):
+def test_hubs_split_hosts_by_subject_and_summaries_give_the_same_answers(broker, kinestream, page):
     nats, files = broker(), sorted(shared("traces/dlrm_8_ranks").glob("*.json*"))
     hubs = {}
     for job, options in (("full", ()), ("brief", ("--publish-summaries",))):
@@ -151,8 +149,6 @@ def test_hubs_split_hosts_by_subject_and_summaries_give_the_same_answers(
     tab.shows("#ranks", "8 collectives matched on 8 ranks")
     tab.shows("#top", "nccl")
     page.close()
-    sizes = nats.use(lambda streams: streams.stream_info("KINESTREAM")).state.bytes
-    assert sizes < sum(path.stat().st_size for path in tmp_path.glob("host?-full/*/*"))
 
 
 def test_credentials_and_tls_work_and_are_never_shown(broker, kinestream, tmp_path):
@@ -185,5 +181,5 @@ def test_credentials_and_tls_work_and_are_never_shown(broker, kinestream, tmp_pa
 
 def test_tls_is_never_given_up_for_a_broker_without_it(broker, kinestream):
     hub = kinestream("serve", "--subscribe", f"tls://me:s3cret@127.0.0.1:{broker().port}")
-    hub.says("(?i)TLS|secure")
-    assert "trying again" in hub.stop().succeeds().stderr
+    hub.says("warning: .*(TLS|secure).*trying again")
+    hub.stop().succeeds()

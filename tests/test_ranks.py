@@ -1,5 +1,7 @@
 """Many processes on one host: real launchers, and an agent that jobs join."""
 
+import contextlib
+import gzip
 import json
 import os
 import shlex
@@ -102,6 +104,12 @@ def test_eight_real_ranks_replay_with_matched_collectives(kinestream, hta):
     assert sorted(hta(window).t.traces) == list(range(8))
 
 
+def _spans_in(part):
+    with contextlib.suppress(OSError, EOFError):  # it is being written
+        return gzip.decompress(part.read_bytes()).count(b'"user_annotation"')
+    return 0
+
+
 def _is_nccl(event):
     return event.get("cat") == "kernel" and event["name"].startswith("nccl")
 
@@ -136,6 +144,7 @@ def test_jobs_join_and_leave_an_agent_and_outlive_its_restart(kinestream):
     eventually(lambda: agent.metric("activities_total", kind="user_annotation") == 200)
     assert short.finish().status == 3
     eventually(lambda: agent.metric("processes") == 1)
+    eventually(lambda: sum(map(_spans_in, agent.folder.glob("job-long/**/*.part"))) == 100)
     agent.process.kill()
     agent.finish()
 

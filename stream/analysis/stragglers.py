@@ -107,6 +107,7 @@ class Job:
         self._has_news = True
         self.is_in_step = match is not None
         if match is None:
+            self.stragglers = [one for one in self.stragglers if not one.inferred]
             if any(one.inferred for one in self._window):
                 self._window = deque(one for one in self._window if not one.inferred)
                 self._window_waits = sum(len(one.ranks) for one in self._window)

@@ -1,5 +1,7 @@
 """Rows in the form that compresses best, and back, trusting nothing."""
 
+import functools
+
 import numpy as np
 import orjson
 
@@ -46,17 +48,21 @@ def pack_rows(rows: Rows) -> PackedRows | None:
     return packed
 
 
-def _checked(members: bytes) -> bytes:
+def _checked(form: bytes, members: bytes) -> bytes:
     """They are spliced into trace files unparsed."""
     try:
-        orjson.loads(b"{%b}" % members)
+        orjson.loads(form % members)
     except orjson.JSONDecodeError:
         raise MalformedError("its metadata is not JSON") from None
     return members
 
 
 # Equal texts of different messages become one object, as they are in a local stream.
-_members, _texts = Memo(_checked, limit=1 << 13), Memo[str, str](str, limit=1 << 13)
+_texts = Memo[str, str](str, limit=1 << 13)
+_members = {
+    name: Memo[bytes, bytes](functools.partial(_checked, form), limit=1 << 13)
+    for name, form in (("metadata", b"{%b}"), ("event_fields", b'{"":0%b}'))
+}
 
 
 def unpack_rows(packed: PackedRows | None) -> Rows:
@@ -70,7 +76,7 @@ def unpack_rows(packed: PackedRows | None) -> Rows:
             table: list[object] = (
                 [_texts[one] for one in packed.texts.get(name, ())]
                 if name in _TEXTS
-                else [_members[one] for one in packed.members.get(name, ())]
+                else [_members[name][one] for one in packed.members.get(name, ())]
             )
             index = _values(planes, np.dtype(np.uint32), packed.count)
             if index.max() >= len(table):
