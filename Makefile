@@ -3,12 +3,12 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
 PAGE_BIN := $(VENV)/page/node_modules/.bin
-NATIVE := $(wildcard sources/native/*.c sources/native/*.h)
+NATIVE := $(wildcard sources/native/*.c sources/native/*.h stream/*.c)
 # The tests compile a stand-in libcupti against the headers of each of these CUPTI releases.
 CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
 NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
 
-.PHONY: demo test test-gpu lint bench clean
+.PHONY: demo test test-gpu lint bench soak fuzz clean
 
 demo: $(VENV)/installed
 	$(BIN)/kinestream demo
@@ -34,8 +34,15 @@ lint: $(VENV)/dev $(VENV)/page
 bench: $(VENV)/dev $(NVIDIA)
 	$(BIN)/python -m kinestream.tools.bench $$($(BIN)/python -m tests.standin) $(ARGS)
 
+soak: $(VENV)/dev $(NVIDIA)
+	$(BIN)/python -m kinestream.tools.bench.soak $$($(BIN)/python -m tests.standin) $(ARGS)
+
+# The parsers' property tests, with far more and with random examples.
+fuzz: $(VENV)/dev
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 clean:
-	rm -rf $(VENV) build *.egg-info sources/native/*.so
+	rm -rf $(VENV) build *.egg-info sources/native/*.so stream/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -66,7 +66,10 @@ class Decoder:
             rows = Rows.concat([rows, self._syncs.complete(NO_ROWS, raw.buffers_done)])
         elif len(self._still_open):
             spans = self._still_open
-            self._still_open = spans.where(~np.isin(spans["id"], rows["id"]))
+            ended = rows["id"][
+                np.isin(rows["id"], spans["id"])
+            ]  # the other way round is far slower
+            self._still_open = spans.where(~np.isin(spans["id"], ended))
         return Shipment(
             self._process,
             rows,
@@ -77,6 +80,7 @@ class Decoder:
             clock_ns=self._clock_ns,
             steady_ns=steady_ns,
             may_launch=self._may_launch,
+            is_crowded=bool(raw.flags & wire.CROWDED),
             settled_ns=self._clock_ns - self._process.gpu_lag_ns - SETTLE_MARGIN_NS,
             losses=tuple(Loss(*why, count, *period) for why, count in counts.items() if count),
         )

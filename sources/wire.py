@@ -40,7 +40,7 @@ RECORD = np.dtype(
 
 EXTERNAL, CUDA_EVENT, THREAD_NAME = 32, 33, 34  # record kinds that are not activities
 OPEN, DETACHED, FORCED, COLLECTIVE = 1, 2, 4, 8  # record flags
-COMPLETE, GOODBYE, GPU_ON = 1, 2, 4  # shipment flags
+COMPLETE, GOODBYE, GPU_ON, CROWDED = 1, 2, 4, 8  # shipment flags
 DROPS = (
     ("collector", "backlog_full"),
     ("cupti", "no_buffer_space"),

@@ -42,6 +42,7 @@ class Shipment:
     # All GPU work that was launched before this time has been shipped. None for `clock_ns`.
     settled_ns: int | None = None
     has_more_work: bool = True  # False after the last GPU work of a file
+    is_crowded: bool = False  # its source will soon drop, unless the agent takes more
 
     @staticmethod
     def of(process: Process, given: Iterable[Activity], *, final: bool = False) -> "Shipment":

@@ -52,15 +52,15 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
                 await self._taken.wait()
             self._stalled = waiting.cancelled_caught
 
-    def offer(self, batch: Batch) -> None:
+    def offer(self, batch: Batch, sheds: bool = False) -> None:
         """Queue the batch or drop it. Never waits."""
         self.produced += len(batch)
         if self._refusal:
             self._drop(batch, self._refusal)
-        elif self._has_room() or self._is_modest(batch):
+        elif not sheds and (self._has_room() or self._is_modest(batch)):
             self._queue(batch)
         else:
-            loss = self._drop(batch, "queue_full")
+            loss = self._drop(batch, "overloaded" if sheds else "queue_full")
             owed = merge_losses((*self._owed.get(batch.process, ()), *batch.losses, *loss))
             if owed and (batch.process in self._owed or len(self._owed) < _MAX_OWED):
                 self._owed[batch.process] = owed

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .loops import innermost_of_ordered
 from .rows import Array
 
 _NEVER = np.iinfo(np.int64).max
@@ -17,37 +18,13 @@ def outer_first(starts: Array, ends: Array) -> Array:
     return np.lexsort((-ends, starts)) if (ordered[1:] == ordered[:-1]).any() else order
 
 
-def _climb(found: Array, times: Array, ends: Array, parents: Array) -> None:
-    """Move each entry of `found` outwards until its interval is still open at its time."""
-    todo = (ends.take(found) <= times).nonzero()[0]
-    while len(todo):
-        outer = found[todo] = parents.take(found.take(todo))
-        todo = todo[ends.take(outer) <= times.take(todo)]
-
-
-def _parents(starts: Array, ends: Array) -> tuple[Array, Array]:
-    """For ordered intervals, the latest one open at each one's start, and the ends.
-
-    Both arrays count from 1; entry 0 is an interval around everything.
-    """
-    ends = np.concatenate(([_NEVER], ends))
-    parents = np.arange(-1, len(starts))
-    parents[0] = 0
-    # Climbing through the array that is being filled doubles the stride in every round.
-    _climb(parents, np.concatenate((starts[:1], starts)), ends, parents)
-    return parents, ends
-
-
 def innermost(starts: Array, ends: Array, times: Array) -> Array:
     """For each time, the index of the latest-begun interval that holds it, or -1."""
     if not len(starts):
         return np.full(len(times), -1)
     order = outer_first(starts, ends)
-    starts = starts.take(order)
-    parents, ends = _parents(starts, ends.take(order))
-    found = starts.searchsorted(times, side="right")
-    _climb(found, times, ends, parents)
-    return np.concatenate(([-1], order)).take(found)
+    found = innermost_of_ordered(starts.take(order), ends.take(order), times)
+    return np.append(order, -1).take(found)
 
 
 def innermost_on_lane(spans: tuple[Array, Array, Array], lanes: Array, times: Array) -> Array:
@@ -60,14 +37,6 @@ def innermost_on_lane(spans: tuple[Array, Array, Array], lanes: Array, times: Ar
             found = innermost(starts.take(own), ends.take(own), times.take(asked))
             result[asked] = np.where(found < 0, -1, own.take(found))
     return result
-
-
-def are_nested(starts: Array, ends: Array) -> bool:
-    """Whether no two of these intervals, ordered by `outer_first`, cross."""
-    if (starts[1:] >= ends[:-1]).all():
-        return True
-    parents, ends = _parents(starts, ends)
-    return bool((ends.take(parents) >= ends).all())
 
 
 def union(starts: Array, ends: Array) -> tuple[Array, Array]:

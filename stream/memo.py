@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from .loops import group_rows
+
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
@@ -28,13 +30,6 @@ class Memo(dict[K, V]):
 
     def column(self, keys: NDArray[Any], dtype: DTypeLike = object) -> NDArray[Any]:
         return np.fromiter(map(self.__getitem__, keys.tolist()), dtype, len(keys))
-
-
-def group_rows(keys: NDArray[np.int64]) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
-    """The first row with each distinct key, in order, and for each row the number of its key."""
-    _, firsts, index = np.unique(keys, return_index=True, return_inverse=True)
-    order = firsts.argsort()
-    return firsts.take(order), order.argsort().astype(np.uint32).take(index)
 
 
 def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.uint32]]:

@@ -22,6 +22,7 @@ from .session import Session
 from .steps import Steps
 
 TICK_SECONDS = 1.0
+_SHED_SHIPMENTS = 4  # after each sign of crowding
 
 Source = Callable[[trio.MemorySendChannel[Shipment], Session], Awaitable[None]]
 Sink = Callable[[Outlet, Session], Awaitable[None]]
@@ -33,6 +34,8 @@ class NamedSink:
     run: Sink
     # How long it may take no batch before it is no longer waited for.
     patience_s: float = 30.0
+    # It gives way when a source is about to drop, so that the answers and metrics stay exact.
+    is_costly: bool = False
 
 
 class _Linker:
@@ -77,6 +80,7 @@ class Pipeline:
         self._session = session
         self._sinks = [(sink, Outlet(f"sink:{sink.name}", session.ledger)) for sink in sinks]
         self._linkers: dict[Process, _Linker] = {}
+        self._shed_left: dict[Process, int] = {}
         self._headers: dict[Process, object] = {}  # of every process, as the observers know it
         session.outlets += [outlet for _, outlet in self._sinks]
 
@@ -129,7 +133,11 @@ class Pipeline:
         if not session.live or process.is_remote:  # the broker holds what has to wait
             for sink, outlet in self._sinks:
                 await outlet.wait_for_room(sink.patience_s)
-        self._publish(batch)
+        if shipment.is_crowded:
+            self._shed_left[process] = _SHED_SHIPMENTS
+        if (left := self._shed_left.pop(process, 0)) > 1 and not batch.final:
+            self._shed_left[process] = left - 1
+        self._publish(batch, sheds=bool(left) and not batch.final)
 
     def _link(self, shipment: Shipment) -> Batch:
         session, process = self._session, shipment.process
@@ -140,7 +148,7 @@ class Pipeline:
             session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
         return self._linkers[process].feed(shipment, session.control.shown_kinds, is_blind)
 
-    def _publish(self, batch: Batch) -> None:
+    def _publish(self, batch: Batch, sheds: bool = False) -> None:
         session = self._session
         for loss in batch.losses:
             session.ledger.add(loss.stage, loss.reason, loss.count)
@@ -148,8 +156,8 @@ class Pipeline:
             session.totals.add(batch.rows)
         elif batch.digest:
             session.totals.add_tables(batch.digest.tables)
-        for _, outlet in self._sinks:
-            outlet.offer(batch)
+        for sink, outlet in self._sinks:
+            outlet.offer(batch, sheds and sink.is_costly)
         for incident in session.answers.add(batch):
             if not batch.is_repeat:
                 session.observers.tell("incident", **incident)

@@ -7,10 +7,12 @@ import numpy as np
 from .analysis.digest import CPU, Tables
 from .analysis.tally import COUNT
 from .kinds import GPU_WORK, KIND_BY_LABEL, Kind
+from .loops import group_rows
 from .memo import factorize
 from .rows import Rows
 
 MAX_PAIRS = 1 << 14
+_HELD_ROWS = 1 << 14
 
 
 @dataclass
@@ -26,7 +28,8 @@ class Totals:
         self._by_kind = np.zeros(len(Kind), np.int64)
         self.gpu_work = 0
         self.linked = 0  # GPU work with an op
-        self.kernel_ns = 0
+        self._kernel_ns = 0
+        self._held: list[Rows] = []  # kernels, since adding many at once costs far less
         self._pairs: dict[tuple[str, str], KernelTotal] = {}
 
     @property
@@ -48,7 +51,9 @@ class Totals:
         self.linked += int(np.count_nonzero(rows["op_id"][is_work]))
         kernels = rows.only("name", "op", "start_ns", "end_ns").where(rows["kind"] == Kind.KERNEL)
         if len(kernels):
-            self._add_kernels(kernels)
+            self._held.append(kernels)
+            if len(self._held) > 64 or sum(map(len, self._held)) > _HELD_ROWS:
+                self._add_held()
 
     def add_tables(self, tables: Tables) -> None:
         """For a process whose activities stay on its host."""
@@ -59,12 +64,21 @@ class Totals:
             self.gpu_work += sum(links.column(COUNT).values())
             self.linked += links.column(COUNT).get("linked", 0)
 
-    def _add_kernels(self, kernels: Rows) -> None:
+    @property
+    def kernel_ns(self) -> int:
+        self._add_held()
+        return self._kernel_ns
+
+    def _add_held(self) -> None:
+        kernels, self._held = Rows.concat(self._held), []
+        if not len(kernels):
+            return
         (names, name_at), (ops, op_at) = factorize(kernels["name"]), factorize(kernels["op"])
-        pairs, pair_at = np.unique(name_at.astype(np.int64) * len(ops) + op_at, return_inverse=True)
+        firsts, pair_at = group_rows(keys := name_at.astype(np.int64) * len(ops) + op_at)
+        pairs = keys.take(firsts)
         sums = np.zeros(len(pairs), np.int64)
         np.add.at(sums, pair_at, kernels["end_ns"] - kernels["start_ns"])
-        self.kernel_ns += int(sums.sum())
+        self._kernel_ns += int(sums.sum())
         counts = np.bincount(pair_at).tolist()
         for pair, count, total_ns in zip(pairs.tolist(), counts, sums.tolist(), strict=True):
             key = names[pair // len(ops)], ops[pair % len(ops)]
@@ -76,4 +90,5 @@ class Totals:
 
     def top_kernels(self, count: int) -> list[KernelTotal]:
         """The pairs of kernel and op that took the most GPU time."""
+        self._add_held()
         return sorted(self._pairs.values(), key=lambda total: -total.total_ns)[:count]

@@ -1,7 +1,6 @@
 """Wires a source to the sinks and runs them."""
 
 import contextlib
-import ctypes
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -23,6 +22,7 @@ from ..stream.session import Session
 from . import plugins
 from .alarms import Alarms
 from .endpoints import url_of
+from .memory import keep_freed_memory, return_freed_memory
 from .routes import plain_routes
 from .summary import summary_lines
 
@@ -63,18 +63,11 @@ def _tell_counts(session: Session) -> None:
     session.observers.tell("event_counts", activities=activities, dropped=dropped)
 
 
-async def _keep_telling_counts(session: Session) -> None:
+async def _keep_house(session: Session) -> None:
     while True:
         await trio.sleep(COUNTS_SECONDS)
         _tell_counts(session)
-
-
-def _keep_freed_memory() -> None:
-    """Each batch needs megabytes for a moment. glibc would return them and fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 32 << 20)
-        mallopt(mmap_threshold, 16 << 20)
+        return_freed_memory()
 
 
 class Agent:
@@ -115,7 +108,7 @@ class Agent:
 
     def run(self, *tasks: Callable[[], Awaitable[None]]) -> None:
         """Block until the session is over. `tasks` run beside it, and are then cancelled."""
-        _keep_freed_memory()
+        keep_freed_memory()
         try:
             trio.run(self._run, tasks)
         except BaseExceptionGroup as group:
@@ -129,7 +122,7 @@ class Agent:
         server = Server(session, timeline, plain_routes(session, timeline, metrics))
         sinks = [NamedSink("websocket", server.sink), NamedSink("prometheus", metrics.sink)]
         if not config.no_trace:
-            sinks.append(NamedSink("trace", write_traces))
+            sinks.append(NamedSink("trace", write_traces, is_costly=True))
         if config.publish:
             from ..sinks.nats.publisher import publish
 
@@ -144,7 +137,7 @@ class Agent:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, nursery.cancel_scope)
-                nursery.start_soon(_keep_telling_counts, session)
+                nursery.start_soon(_keep_house, session)
                 nursery.start_soon(server.run, self._listeners)
                 for task in tasks:
                     nursery.start_soon(task)

@@ -1,7 +1,7 @@
 """The text of one process's trace file. No I/O."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from ...stream.intervals import groups
 from ...stream.kinds import CALLS, GPU_WORK, Kind
+from ...stream.loops import Texts
 from ...stream.losses import Loss, merge_losses
 from ...stream.metadata import encode_metadata
 from ...stream.process import Process
@@ -54,15 +55,16 @@ class Document:
         self._losses: tuple[Loss, ...] = ()
         self._tracks: dict[tuple[int, int], Track] = {}
         self._extra_tids: dict[tuple[int, int, int], int] = {}
+        self._lanes: dict[bytes, int] = {}  # each `lane_piece`, and its number
         self._flow_count = 0
         self.forget_unwritten()
 
     def forget_unwritten(self) -> None:
         """After a failed write, refer to nothing that may not be in the file."""
         self._named: dict[tuple[int, int | None], str] = {}
-        # In these two, `name` holds a lane piece.
-        self._calls = IdTable(_FLOW_ENDS, "correlation", "start_ns", "name")
-        self._forward_ops = IdTable(_FLOW_ENDS, "sequence", "start_ns", "name")
+        # In these two, `tid` holds the number of a lane.
+        self._calls = IdTable(_FLOW_ENDS, "correlation", "start_ns", "tid")
+        self._forward_ops = IdTable(_FLOW_ENDS, "sequence", "start_ns", "tid")
 
     def header(self) -> bytes:
         process = self.process
@@ -118,7 +120,10 @@ class Document:
         )
 
     def events(self, rows: Rows) -> bytes:
-        lanes, names = np.empty(len(rows), object), list[bytes]()
+        return b"".join(self.event_texts(rows))
+
+    def event_texts(self, rows: Rows) -> Iterator[bytes | memoryview]:
+        lanes, names = np.empty(len(rows), np.int64), list[bytes]()
         on_device = rows["device"] >= 0
         # Kineto uses a device's number as its pid. In a container the job's pid can be as small.
         pids = np.where(on_device, ~rows["device"].astype(np.int64), rows["pid"] + (1 << 32))
@@ -128,11 +133,11 @@ class Document:
                 device = ~key if key < 0 else None
                 lanes[at] = self._place(rows, at, device, key - (1 << 32), tid, names)
         self.activities += len(rows)
-        text = render(rows, lanes, self.base_ns)
-        ends = rows.only("kind", "start_ns", "correlation", "sequence").replace(name=lanes)
-        return b"".join(
-            [*names, text, self._launch_flows(rows, ends), self._backward_flows(rows, ends)]
-        )
+        yield b"".join(names)
+        yield from render(rows, Texts(list(self._lanes), lanes), self.base_ns)
+        ends = rows.only("kind", "start_ns", "correlation", "sequence").replace(tid=lanes)
+        yield from self._launch_flows(rows, ends)
+        yield from self._backward_flows(rows, ends)
 
     def _place(
         self, rows: Rows, at: Array, device: int | None, pid: int, tid: int, names: list[bytes]
@@ -148,11 +153,11 @@ class Document:
         names.append(self._name(pid, None, self._prefixed(group_name)))
         key = pid, tid or pid  # Perfetto takes thread 0 for the main thread
         track = self._tracks.get(key) or self._tracks.setdefault(key, Track())
-        pieces = np.empty(len(at), object)
+        pieces = np.empty(len(at), np.int64)
         for level, same in groups(track.place(rows["start_ns"].take(at), rows["end_ns"].take(at))):
             lane = self._extra_tid(pid, tid, level) if level else tid
             names.append(self._name(pid, lane, f"{lane_name} +{level}" if level else lane_name))
-            pieces[same] = np.array([lane_piece(pid, lane)], object)
+            pieces[same] = self._lanes.setdefault(lane_piece(pid, lane), len(self._lanes))
         return pieces
 
     def _extra_tid(self, pid: int, tid: int, level: int) -> int:
@@ -175,14 +180,14 @@ class Document:
         what = "process_name" if tid is None else "thread_name"
         return one_event(name=what, ph="M", ts=0, pid=pid, tid=tid or 0, args={"name": name})
 
-    def _launch_flows(self, rows: Rows, ends: Rows) -> bytes:
+    def _launch_flows(self, rows: Rows, ends: Rows) -> Iterable[memoryview]:
         self._calls.add(ends.where(rows.is_kind(CALLS) & (rows["correlation"] >= 0)))
         work = ends.where(rows.is_kind(GPU_WORK) & (rows["launch_ns"] != NO_TIME))
         return self._flows(b"ac2g", self._calls, self._calls.find(work["correlation"]), work)
 
-    def _backward_flows(self, rows: Rows, ends: Rows) -> bytes:
+    def _backward_flows(self, rows: Rows, ends: Rows) -> Iterable[memoryview]:
         if "sequence" not in rows.columns:
-            return b""
+            return ()
         numbered, origins = (
             (rows["kind"] == Kind.CPU_OP) & (rows["sequence"] >= 0),
             rows["origin_tid"],
@@ -200,11 +205,13 @@ class Document:
         slots = self._forward_ops.find(backward["sequence"])
         return self._flows(b"fwdbwd", self._forward_ops, slots, backward)
 
-    def _flows(self, category: bytes, table: IdTable, slots: Array, ends: Rows) -> bytes:
+    def _flows(
+        self, category: bytes, table: IdTable, slots: Array, ends: Rows
+    ) -> Iterable[memoryview]:
         """Perfetto refuses a flow that runs backwards, or whose start is in another file."""
         drawn = (slots >= 0) & (table.get("start_ns", slots, ends["start_ns"]) <= ends["start_ns"])
         if not drawn.any():
-            return b""
+            return ()
         # Flow ids are global in Perfetto, and traces of several ranks are often merged.
         number = self.process.rank if self._among is None else self._among
         first_id = (number % 4096 + 1) * 10**8 + self._flow_count
@@ -213,6 +220,6 @@ class Document:
         return render_flows(
             category,
             first_id,
-            (start["name"], start["start_ns"] - self.base_ns),
-            (end["name"], end["start_ns"] - self.base_ns),
+            (Texts(list(self._lanes), start["tid"]), start["start_ns"] - self.base_ns),
+            (Texts(list(self._lanes), end["tid"]), end["start_ns"] - self.base_ns),
         )

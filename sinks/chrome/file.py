@@ -9,9 +9,10 @@ import fcntl
 import itertools
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from isal import igzip
+from isal import isal_zlib
 
 from ...stream.losses import Loss
 from ...stream.rows import Rows
@@ -26,9 +27,17 @@ def plain_name(text: str, otherwise: str) -> str:
     return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII).lstrip(".-")[:64] or otherwise
 
 
-def append_member(fd: int, offset: int, text: bytes) -> int:
-    """Write `text` at `offset`, whole or not at all, and return the file's new size."""
-    member = memoryview(igzip.compress(text, 1, mtime=0))
+def member_of(texts: Iterable[bytes | memoryview]) -> tuple[bytes, int]:
+    """One gzip member, and the size of its text."""
+    compressor, parts, size = isal_zlib.compressobj(1, wbits=31), [], 0
+    for text in texts:
+        parts.append(compressor.compress(text))
+        size += len(text)
+    return b"".join([*parts, compressor.flush()]), size
+
+
+def append_member(fd: int, offset: int, member: bytes) -> int:
+    """Write it at `offset`, whole or not at all, and return the file's new size."""
     try:
         written = 0
         while written < len(member):
@@ -92,13 +101,17 @@ class TraceFile:
                 left.rmdir()
 
     def append(self, text: bytes) -> None:
-        self.disk_bytes = append_member(self._fd, self.disk_bytes, text)
-        self.text_bytes += len(text)
+        self._append([text])
+
+    def _append(self, texts: Iterable[bytes | memoryview]) -> None:
+        member, size = member_of(texts)
+        self.disk_bytes = append_member(self._fd, self.disk_bytes, member)
+        self.text_bytes += size
 
     def write(self, rows: Rows) -> None:
         self._follow_role()
         try:
-            self.append(self.document.events(rows))
+            self._append(self.document.event_texts(rows))
         except OSError:
             self.document.activities -= len(rows)
             self.document.forget_unwritten()

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ...stream.intervals import are_nested, innermost, outer_first
+from ...stream.intervals import innermost, outer_first
+from ...stream.loops import first_fit
 from ...stream.rows import NO_TIME, Array
 
 # Past this many lanes for one thread, each slice gets its own, which needs no search.
@@ -17,11 +18,8 @@ class _Level:
 
     def admit(self, starts: Array, ends: Array) -> Array:
         """Take those of these ordered slices that fit, and say which."""
-        fits = ~self._cross_earlier(starts, ends)
-        at = fits.nonzero()[0]
-        if not are_nested(starts.take(at), ends.take(at)):
-            fits[at] = _first_fit(starts.take(at).tolist(), ends.take(at).tolist())
-        if len(at):
+        fits = first_fit(starts, ends, ~self._cross_earlier(starts, ends))
+        if fits.any():
             latest = max(int(ends[fits].max()), self._chunks[-1][2] if self._chunks else NO_TIME)
             self._chunks.append((starts[fits], ends[fits], latest))
         return fits
@@ -35,10 +33,8 @@ class _Level:
         old_starts, old_ends = (
             np.concatenate([c[i] for c in self._chunks[first:]]) for i in (0, 1)
         )
-        # Only a slice that has the start or the end of a new one inside it can cross that one.
-        points = np.sort(np.append(starts, ends))
-        near = points.searchsorted(old_starts, "right") < points.searchsorted(old_ends, "left")
-        old_starts, old_ends = old_starts[near], old_ends[near]
+        near = ((old_ends > starts[0]) & (old_starts < ends.max())).nonzero()[0]
+        old_starts, old_ends = old_starts.take(near), old_ends.take(near)
         if not len(old_starts):
             return np.zeros(len(starts), np.bool_)
         at_start = innermost(old_starts + 1, old_ends, starts)
@@ -46,17 +42,6 @@ class _Level:
         crosses: Array = (at_start >= 0) & (old_ends.take(at_start) < ends)
         crosses |= (at_end >= 0) & (old_starts.take(at_end) > starts)
         return crosses
-
-
-def _first_fit(starts: list[int], ends: list[int]) -> list[bool]:
-    fits, open_ends = [], list[int]()
-    for start, end in zip(starts, ends, strict=True):
-        while open_ends and open_ends[-1] <= start:
-            open_ends.pop()
-        fits.append(not open_ends or end <= open_ends[-1])
-        if fits[-1]:
-            open_ends.append(end)
-    return fits
 
 
 class Track:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from ...stream.errors import describe
 from .document import SIGNATURE, footer, is_footer
-from .file import PART, SUFFIX, append_member, finish_part
+from .file import PART, SUFFIX, append_member, finish_part, member_of
 from .retention import remove, window_files
 
 # A writer locks its file just after making it, and only then writes.
@@ -47,7 +47,8 @@ def repair(part: Path) -> Path | None:
             return None
         file.truncate(whole_bytes)
         if not is_footer(last):
-            append_member(file.fileno(), whole_bytes, footer(kinestream_repaired=True))
+            member, _ = member_of([footer(kinestream_repaired=True)])
+            append_member(file.fileno(), whole_bytes, member)
         return finish_part(file.fileno(), part)
 
 

@@ -11,7 +11,8 @@ import math
 import numpy as np
 
 from ...stream.kinds import Kind
-from ...stream.memo import Memo, group_rows
+from ...stream.loops import group_rows
+from ...stream.memo import Memo
 from ...stream.metadata import decode_metadata
 from ...stream.rows import NO_ROWS, Array, Rows
 from .lanes import Lanes

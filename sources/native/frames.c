@@ -51,6 +51,7 @@ static bool send_frame(struct packing *packing)
                              (uint32_t)(sizeof *head + records + heads + head->text_bytes)};
     for (size_t reason = 0; reason < KS_DROP_REASONS; reason++)
         head->dropped[reason] = atomic_exchange(&dropped[reason], 0);
+    head->flags = (head->flags & ~(uint32_t)KS_CROWDED) | (queue_is_crowded() ? KS_CROWDED : 0);
 
     char start[sizeof frame + sizeof *head];
     memcpy(start, &frame, sizeof frame);

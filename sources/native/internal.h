@@ -82,6 +82,8 @@ struct entry *queue_push(struct queue *queue, const struct entry *entry, bool ne
 void queue_append(struct queue *queue, struct queue *emptied);
 void queue_share(struct queue *emptied);
 void queue_take_shared(struct queue *into);
+/* Call once for each frame. */
+bool queue_is_crowded(void);
 void queue_set_limit(uint32_t megabytes);
 void queue_forget_after_fork(void);
 void entry_release(const struct entry *entry);

@@ -112,6 +112,17 @@ void queue_take_shared(struct queue *into)
     pthread_mutex_unlock(&shared_lock);
 }
 
+/* A backlog that is draining is no danger, and neither is one frame that was slow to go. */
+bool queue_is_crowded(void)
+{
+    enum { SLACK_CHUNKS = 32 };
+    static size_t before, frames;
+    size_t now = in_use;
+    frames = now > limit / 2 && now + SLACK_CHUNKS > before ? frames + 1 : 0;
+    before = now;
+    return frames > 1;
+}
+
 void queue_set_limit(uint32_t megabytes)
 {
     limit = (megabytes ? megabytes : DEFAULT_LIMIT_MB) * CHUNKS_PER_MB;

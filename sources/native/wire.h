@@ -56,6 +56,7 @@ enum ks_shipment_flag {
     KS_COMPLETE = 1, /* ends a collection: the watermark and buffers_done hold */
     KS_GOODBYE = 2,
     KS_GPU_ON = 4,
+    KS_CROWDED = 8, /* records come as fast as the agent takes them, and room is running out */
 };
 
 enum ks_drop {

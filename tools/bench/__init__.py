@@ -1,1 +1,1 @@
-"""`make bench`: our costs beside those of torch.profiler, measured in one run."""
+"""`make bench` and `make soak`: our costs beside those of our peers, measured in one run."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...sources.simulator import simulated_events
-from .harness import Result
+from .harness import Bench, Result
 
 _LAP_US = 10_000_000
 _LAP_IDS = 100_000
@@ -39,7 +39,7 @@ def _cost(*arguments: object) -> tuple[float, float]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
-def replay_cost() -> Iterator[Result]:
+def replay_cost(_: Bench) -> Iterator[Result]:
     for megabytes in (250, 1000):
         with tempfile.TemporaryDirectory() as folder:
             _write(path := Path(folder, "trace.json"), megabytes)

@@ -1,20 +1,31 @@
 """Runs the benchmark jobs, alone or under a real agent."""
 
 import contextlib
+import functools
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...sources.procfs import stat_fields
+from prometheus_client.parser import text_string_to_metric_families
 
-_JOBS = [sys.executable, "-m", f"{__package__}.jobs"]
+KINESTREAM = [sys.executable, "-m", "kinestream"]
+JOBS = [sys.executable, "-m", f"{__package__}.jobs"]
+LOAD = [sys.executable, "-m", f"{__package__}.load"]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3f}" if value < 2 else f"{value:.1f}"
 
 
 @dataclass(frozen=True)
@@ -25,54 +36,120 @@ class Result:
     peer: str = ""
     peers: float | None = None
     note: str = ""
+    target: tuple[str, bool] | None = None  # in words, and whether it is met
 
     def __str__(self) -> str:
-        beside = (
-            f"{self.ours / self.peers:6.2f}x {self.peer} ({self.peers:,.0f})" if self.peers else ""
-        )
-        return f"{self.measure:<46}{self.ours:>11,.0f} {self.unit:<4}{beside}  {self.note}".rstrip()
+        parts = [f"{self.measure:<56}{_figure(self.ours):>10} {self.unit:<5}"]
+        if self.peers:
+            parts.append(f"{self.ours / self.peers:.3g}x {self.peer} ({_figure(self.peers)})")
+        if self.target:
+            parts.append(f"[{'met' if self.target[1] else 'MISSED'}: {self.target[0]}]")
+        return "  ".join([*parts, self.note]).rstrip()
 
 
 def alone(*job: str) -> Any:
-    return json.loads(subprocess.run([*_JOBS, *job], check=True, capture_output=True).stdout)
+    return json.loads(subprocess.run([*JOBS, *job], check=True, capture_output=True).stdout)
 
 
-class Profiled:
-    """A job under `kinestream run`. It prints a line of JSON for each line that it is sent."""
+class Bench:
+    """What the groups share. A peer is measured once, when it is first needed."""
+
+    def __init__(self, standin: str) -> None:
+        self.standin = standin
+        self.peer = functools.cache(alone)
+
+
+class Job:
+    """It prints a line of JSON for each line that it is sent."""
 
     def __init__(self, process: subprocess.Popen[str]) -> None:
-        assert process.stdin and process.stdout and process.stderr
-        self._process = process
-        self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
-        self.url = self._stderr.readline().split()[-1]
+        assert process.stdin and process.stdout
+        self.process, self._stdin, self._stdout = process, process.stdin, process.stdout
 
-    def ask(self, request: str = "") -> Any:
-        print(request, file=self._stdin, flush=True)
+    def tell(self, **request: float) -> None:
+        print(json.dumps(request), file=self._stdin, flush=True)
+
+    def answer(self) -> Any:
         return json.loads(self._stdout.readline())
 
-    def agent_cpu_seconds(self) -> float:
-        pid = self._process.pid
-        children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-        agent = next(child for child in children if os.getsid(child) == child)
-        fields = stat_fields(agent)
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-    def finish(self) -> str:
-        """Returns what was dropped, in the words of the closing summary."""
-        self._stdin.close()
-        found = re.search("dropped: .*", said := self._stderr.read())
-        if self._process.wait() or not found:
-            raise RuntimeError(f"the benchmark job failed:\n{said}")
-        return found[0]
+    def ask(self, **request: float) -> Any:
+        self.tell(**request)
+        return self.answer()
 
 
 @contextlib.contextmanager
-def profiled(*job: str, **environment: str) -> Iterator[Profiled]:
-    with tempfile.TemporaryDirectory() as folder:
-        options = ["--listen", "127.0.0.1:0", "--trace-dir", folder]
-        command = [sys.executable, "-m", "kinestream", "run", *options, "--", *_JOBS, *job]
-        pipe = subprocess.PIPE
+def started(*command: object, **environment: str) -> Iterator[Job]:
+    pipe, words = subprocess.PIPE, list(map(str, command))
+    variables = os.environ | environment
+    with subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True, env=variables) as process:
+        yield Job(process)
+
+
+class Served:
+    """A running `kinestream serve`, which has the last core to itself."""
+
+    def __init__(self, process: subprocess.Popen[str], folder: Path) -> None:
+        assert process.stderr
+        self.process, self.folder, self.log = process, folder, list[str]()
+        if not (found := re.search(r"http://\S+", first := process.stderr.readline())):
+            raise RuntimeError(f"the agent did not start: {first}{process.stderr.read()}")
+        self.url = found[0]
+        self.reader = threading.Thread(target=self.log.extend, args=(process.stderr,))
+        self.reader.start()
+        self.scrape()
+
+    def attach(self, *job: str, **environment: str) -> contextlib.AbstractContextManager[Job]:
+        socket = self.folder / "socket"
+        return started(*KINESTREAM, "run", "--attach", socket, "--", *job, **environment)
+
+    def cpu_seconds(self) -> float:
+        return time.clock_gettime(~self.process.pid << 3 | 2)  # as clock_getcpuclockid makes it
+
+    def status(self, key: str) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition(f"\n{key}:")[2].split()[0])
+
+    def megabytes(self, key: str = "VmHWM") -> float:
+        return self.status(key) * 1024 / 1e6
+
+    def scrape(self) -> str:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{self.url}metrics", timeout=60) as reply:
+            return str(reply.read().decode())
+
+    def metric(self, name: str, *labels: str) -> Counter[str]:
+        """Its values, summed by these labels."""
+        lines = [one for one in self.scrape().splitlines() if one.startswith(f"kinestream_{name}")]
+        sums = Counter[str]()
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for one in family.samples:
+                key = " ".join(one.labels[label] for label in labels)
+                sums[key] += round(one.value)
+        return sums
+
+    def dropped(self) -> Counter[str]:
+        return +self.metric("dropped_total", "stage", "reason")
+
+    def settle(self) -> None:
+        """Wait until it has nothing left to do."""
+        while True:
+            before_s = self.cpu_seconds()
+            time.sleep(0.3)
+            if self.cpu_seconds() - before_s < 0.05:
+                return
+
+
+@contextlib.contextmanager
+def served(*options: object, **environment: str) -> Iterator[Served]:
+    core = max(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as name:
+        places = "--socket", f"{name}/socket", "--trace-dir", name, "--listen", "127.0.0.1:0"
+        command = ["taskset", "-c", core, *KINESTREAM, "serve", *places, *options]
         with subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=os.environ | environment
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=os.environ | environment
         ) as process:
-            yield Profiled(process)
+            try:
+                yield (agent := Served(process, Path(name)))
+            finally:
+                process.terminate()
+            agent.reader.join()

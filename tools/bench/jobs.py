@@ -4,24 +4,24 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import json
 import os
-import random
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..._annotations import span
 from ...sources.job.build import compile_arguments
-from ...sources.job.library import Span
 
 ROUND_CALLS = 2_000
 ROUNDS = 400
+PEER_WINDOW_SECONDS = 2
 
 
 def _collector() -> ctypes.PyDLL:
@@ -83,11 +83,15 @@ def span_ns(_: str) -> dict[str, float]:
     return {name: statistics.median(one[name] - one["call"] for one in rounds) for name in loops}
 
 
-def add_floor(_: str) -> float:
+def _observe_nothing() -> None:
     with tempfile.TemporaryDirectory() as folder:
         source, library = os.path.join(os.path.dirname(__file__), "floor.cpp"), f"{folder}/floor.so"
         subprocess.run(["c++", *compile_arguments(_torch(), source, library)], check=True)
         ctypes.CDLL(library).observe_nothing()
+
+
+def add_floor(_: str) -> float:
+    _observe_nothing()
     return _added_per_op_ns(ROUNDS)
 
 
@@ -104,56 +108,86 @@ def add_peer(_: str) -> dict[str, float]:
     return {"added_ns": statistics.median(added), "per_second": statistics.median(rates)}
 
 
-def simulated_training(request: str) -> int:
-    """Ops, calls and kernels in the proportions of a real job, on two threads and four streams."""
-    rate, seconds = map(float, request.split())
-    gpu, collector, choose = (
-        ctypes.PyDLL(os.environ["KINESTREAM_LIBCUPTI"]),
-        _collector(),
-        random.Random(1),
-    )
-    gpu.standin_init()
-    kernels = [
-        b"void kernel_%d<%b>(float*)" % (n, b"at::Tile<float, 128>, " * 12) for n in range(400)
-    ]
-    ops = [
-        [ctypes.byref(Span(depth, b"aten::op_%d" % n, None, n, 0, 1)) for n in range(100)]
-        for depth in (1, 2)
-    ]
-    plan = [
-        (choose.choice(ops[0]), choose.choice(ops[1]), choose.choice(kernels), 7 + n % 4)
-        for n in range(500)
-    ]
-    begin, end, launch, call = (
-        collector.ks_begin,
-        collector.ks_end,
-        gpu.standin_launch,
-        gpu.standin_call,
-    )
-    duration = ctypes.c_int64(9000)
+@functools.cache
+def _transformer_step() -> Callable[[], None]:
+    """So small that its time goes to dispatching ops, which is the worst case for a profiler."""
+    torch = _torch()
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 2)
+    optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.ones(4, 16, 32)
 
-    def phase(name: bytes) -> int:
-        collector.ks_annotate(name, None)
-        for outer, inner, kernel, stream in plan:
-            begin(outer)
-            begin(inner)
-            end(2)
-            begin(inner)
-            call(1, 135)
-            launch(kernel, stream, duration)
-            end(2)
-            end(1)
-        end(name)
-        return 6 * len(plan) + 1
+    def step() -> None:
+        optimizer.zero_grad()
+        model(inputs).sum().backward()
+        optimizer.step()
 
-    made, started = 0, time.monotonic()
-    with ThreadPoolExecutor(1) as second_thread:
-        while made < rate * seconds:
-            made += phase(b"forward") + second_thread.submit(phase, b"backward").result()
-            time.sleep(max(started + made / rate - time.monotonic(), 0))
-    gpu.standin_wait()
-    collector.ks_flush()
-    return made
+    for _ in range(20):
+        step()
+    return step
+
+
+def _step_times_ns(seconds: float) -> list[int]:
+    step, times = _transformer_step(), [time.perf_counter_ns()]
+    while times[-1] - times[0] < seconds * 1e9:
+        step()
+        times.append(time.perf_counter_ns())
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def transformer_ns(_: str) -> float:
+    _step_times_ns(0.1)  # for the agent to get to work, or to finish it
+    return statistics.mean(_step_times_ns(0.3))
+
+
+def transformer_floor(_: str) -> float:
+    _observe_nothing()
+    ratios = []
+    for _round in range(60):
+        times = []
+        for is_on in (False, True):
+            _torch().autograd._enable_record_function(is_on)
+            times.append(statistics.mean(_step_times_ns(0.1)))
+        ratios.append(times[1] / times[0])
+    return statistics.median(ratios)
+
+
+def transformer_peer(_: str) -> dict[str, float]:
+    """torch.profiler, exporting one window after another."""
+    torch, windows = _torch(), []
+    settings = torch._C._profiler._ExperimentalConfig(trace_only=True)
+    _transformer_step()
+    before_mb = _peak_mb()
+    for _window in range(3):
+        plain_ns, began_ns = statistics.mean(_step_times_ns(1)), time.perf_counter_ns()
+        with tempfile.TemporaryDirectory() as folder:
+            with torch.profiler.profile(experimental_config=settings) as profiler:
+                times = _step_times_ns(PEER_WINDOW_SECONDS)
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+        whole_ns = time.perf_counter_ns() - began_ns
+        pause_ns = whole_ns - sum(times)
+        windows.append((whole_ns / len(times) / plain_ns, pause_ns / whole_ns, pause_ns / 1e6))
+    medians = map(statistics.median, zip(*windows, strict=True))
+    found = dict(zip(("slowdown", "blind", "pause_ms"), medians, strict=True))
+    return found | {"megabytes": _peak_mb() - before_mb}
+
+
+def _peak_mb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
+def longest_pause_ms(_: str) -> float:
+    """The longest that any one op took, of 600,000, whatever the cause."""
+    torch = _torch()
+    add, now = functools.partial(torch.add, torch.ones(4), torch.ones(4)), time.perf_counter_ns
+    longest_ns, last_ns = 0, now()
+    for _call in range(600_000):
+        add()
+        longest_ns = max(longest_ns, -last_ns + (last_ns := now()))
+    return longest_ns / 1e6
+
+
+def first_op(_: str) -> None:
+    _torch().ones(1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,128 @@
+"""The loops that are in C, each because a profile showed that NumPy cannot do it.
+
+They decide nothing. docs/performance.md has what each costs.
+"""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from ctypes import c_int64, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .rows import Array
+
+# They take microseconds, and winning back the GIL from a busy thread takes milliseconds.
+_library = ctypes.PyDLL(str(Path(__file__).with_name("libloops.abi3.so")))
+_library.group_rows.restype = _library.weave.restype = c_int64
+_SLACK = bytes(32)
+_LONGEST_NUMBER = 22
+_WOVEN_ROWS = 2048
+_LITERAL, _TEXT, _WHOLE, _THOUSANDTHS, _UNCOMMA = range(5)
+
+
+def _call(name: str, *arguments: Array | int) -> int:
+    given = (
+        c_int64(one) if isinstance(one, int) else c_void_p(one.ctypes.data) for one in arguments
+    )
+    result: int = getattr(_library, name)(*given)
+    return result
+
+
+def _whole(values: Array) -> Array:
+    return np.ascontiguousarray(values, np.int64)
+
+
+def group_rows(keys: Array) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
+    """The first row with each distinct key, in order, and for each row the number of its key.
+
+    NumPy can only do this by sorting.
+    """
+    firsts, index = np.empty(len(keys), np.intp), np.empty(len(keys), np.uint32)
+    if (count := _call("group_rows", _whole(keys), len(keys), firsts, index)) < 0:
+        raise MemoryError
+    return firsts[:count], index
+
+
+def innermost_of_ordered(starts: Array, ends: Array, times: Array) -> Array:
+    """For each time, the last of these intervals that holds it, or -1.
+
+    It walks up a tree, which in NumPy takes a pass over all rows for each level.
+    """
+    assert len(starts) == len(ends)
+    scratch, found = np.empty(len(starts), np.int64), np.empty(len(times), np.int64)
+    intervals = _whole(starts), _whole(ends), len(starts), scratch
+    _call("innermost", *intervals, _whole(times), len(times), found)
+    return found
+
+
+def first_fit(starts: Array, ends: Array, allowed: Array) -> Array:
+    """Which allowed, ordered intervals cross none that fits before them. It needs a stack."""
+    assert len(starts) == len(ends) == len(allowed)
+    fits, scratch = allowed.astype(np.bool_), np.empty(len(starts), np.int64)
+    _call("first_fit", _whole(starts), _whole(ends), len(starts), scratch, fits)
+    return fits
+
+
+class Texts(NamedTuple):
+    choices: Sequence[bytes]
+    chosen: Array
+
+
+class Numbers(NamedTuple):
+    """A negative one is left out, with what goes before and after it."""
+
+    before: bytes
+    values: Array
+    after: bytes = b""  # one character at most
+    in_thousandths: bool = False  # a float would lose nanoseconds
+
+
+class Closing(NamedTuple):
+    """Text that takes the place of a comma just before it."""
+
+    text: bytes
+
+
+Piece = bytes | Texts | Numbers | Closing
+
+
+def weave(rows: int, pieces: Sequence[Piece]) -> Iterator[memoryview]:
+    """The bytes of each row's pieces, one row after another, in parts that fit the cache.
+
+    NumPy has no strings of uneven length, and `bytes.join` needs an object for every piece.
+    """
+    held: list[Array] = []
+    firsts = np.arange(0, rows, _WOVEN_ROWS)
+    fields, fixed, room = [], 0, np.full(len(firsts), len(_SLACK))
+
+    def address(values: Array) -> int:
+        held.append(values)
+        return values.ctypes.data
+
+    for piece in pieces:
+        numbers = index = after = 0
+        if isinstance(piece, Texts):
+            sizes = np.fromiter(map(len, (b"", *piece.choices)), np.int64)
+            chosen = np.ascontiguousarray(piece.chosen, np.uint32)
+            assert len(chosen) == rows
+            room += np.add.reduceat(sizes[1:].take(chosen), firsts)  # which checks the index too
+            sort, text = _TEXT, b"".join(piece.choices)
+            numbers, index = address(sizes.cumsum()), address(chosen)
+        elif isinstance(piece, Numbers):
+            assert len(piece.values) == rows
+            sort, text = _THOUSANDTHS if piece.in_thousandths else _WHOLE, piece.before
+            numbers, after = address(_whole(piece.values)), ord(piece.after or b"\0")
+            fixed += len(text) + _LONGEST_NUMBER
+        else:
+            sort, text = (_LITERAL, piece) if isinstance(piece, bytes) else (_UNCOMMA, piece.text)
+            fixed += len(text)
+        padded = address(np.frombuffer(text + _SLACK, np.uint8))
+        fields.append((sort, padded, len(text), numbers, index, after))
+    table = np.array(fields, np.int64)
+    for first, size in zip(firsts.tolist(), room.tolist(), strict=True):
+        last = min(first + _WOVEN_ROWS, rows)
+        woven = np.empty(size + fixed * (last - first), np.uint8)
+        yield woven[: _call("weave", table, len(table), first, last, woven)].data

@@ -1,0 +1,95 @@
+"""What a whole agent can take on one core, and what it uses."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+
+from .clients import watch
+from .harness import LOAD, Bench, Job, Result, Served, served
+from .jobs import PEER_WINDOW_SECONDS
+
+REAL_RATE = 41_000  # of one A100 rank in a real trace
+_TRIED = range(500_000, 1_600_000, 100_000)
+
+
+@contextlib.contextmanager
+def _loaded(bench: Bench, *options: object, jobs: int = 1) -> Iterator[tuple[Served, list[Job]]]:
+    with served(*options) as agent, contextlib.ExitStack() as stack:
+        watch(agent)
+        own = [agent.attach(*LOAD, KINESTREAM_LIBCUPTI=bench.standin) for _ in range(jobs)]
+        yield agent, list(map(stack.enter_context, own))
+
+
+def _cost_ns(agent: Served, jobs: list[Job], **load: float) -> float:
+    before_s = agent.cpu_seconds()
+    for job in jobs:
+        job.tell(**load)
+    made: int = sum(job.answer()["made"] for job in jobs)
+    agent.settle()
+    return (agent.cpu_seconds() - before_s) * 1e9 / made
+
+
+def _idle(bench: Bench) -> Iterator[Result]:
+    def share(agent: Served) -> float:
+        agent.settle()
+        before_s = agent.cpu_seconds()
+        time.sleep(10)
+        return (agent.cpu_seconds() - before_s) * 10
+
+    with served() as agent:
+        empty = share(agent)
+        with agent.attach(*LOAD, KINESTREAM_LIBCUPTI=bench.standin) as job:
+            job.ask(rate=REAL_RATE, seconds=1)
+            time.sleep(6)  # for what waits for late records
+            idle = share(agent)
+    note = f"{empty:.2f}% with no job"
+    yield Result(
+        "idle agent, with an idle GPU job", idle, "%", note=note, target=("under 1", idle < 1)
+    )
+
+
+def agent_cost(bench: Bench) -> Iterator[Result]:
+    peer_rate, sustained, megabytes = bench.peer("add_peer")["per_second"], 0, 0.0
+    with _loaded(bench) as (agent, jobs):
+        _cost_ns(agent, jobs, rate=REAL_RATE, seconds=1)
+        cost_ns = statistics.median(
+            _cost_ns(agent, jobs, rate=REAL_RATE, seconds=4) for _ in range(3)
+        )
+        yield Result(f"agent's share of a core at {REAL_RATE:,}/s", cost_ns * REAL_RATE / 1e7, "%")
+        for rate in _TRIED:
+            began = time.monotonic()
+            tried_ns = _cost_ns(agent, jobs, rate=rate, seconds=10)
+            # Its queues could hide a small shortfall, so it must also have had time to spare.
+            if agent.dropped() or tried_ns * rate > 1e9 or time.monotonic() - began > 11.5:
+                break
+            sustained, cost_ns, megabytes = rate, tried_ns, agent.megabytes()
+    yield Result(
+        *("activities on one core, with no drop", sustained, "/s", "torch.profiler", peer_rate),
+        f"{cost_ns:,.0f} ns each; tried in steps of {_TRIED.step:,}",
+        ("5x and 600,000", sustained >= max(5 * peer_rate, 600_000)),
+    )
+    peer = (
+        f"torch.profiler's for {PEER_WINDOW_SECONDS} s",
+        bench.peer("transformer_peer")["megabytes"],
+    )
+    yield Result(
+        "peak memory until then", megabytes, "MB", *peer, target=("under 400", 0 < megabytes < 400)
+    )
+    yield from _idle(bench)
+
+
+def flatness(bench: Bench) -> Iterator[Result]:
+    for what, sides in {
+        "4,000 kernel names": [((), 1, {"rate": 300_000, "names": n}) for n in (4000, 400)],
+        "10 processes": [((), count, {"rate": 30_000}) for count in (10, 1)],
+        "128 MB of history": [(("--history-mb", mb), 1, {"rate": 300_000}) for mb in (128, 12.8)],
+    }.items():
+        with contextlib.ExitStack() as stack:
+            setups = [
+                (stack.enter_context(_loaded(bench, *options, jobs=count)), load)
+                for options, count, load in sides
+            ]
+            runs = [[_cost_ns(*own, seconds=3, **load) for own, load in setups] for _ in range(4)]
+        large, small = map(statistics.median, zip(*runs[1:], strict=True))
+        yield Result(f"agent's time per activity with {what}", large, "ns", "with a tenth", small)

@@ -1,0 +1,54 @@
+"""The soak's troubles: a clock that steps, a full disk, stalled viewers and passing jobs."""
+
+import json
+import socket
+import struct
+import subprocess
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from .clients import FOLLOWING
+from .harness import Served
+
+_UPGRADE = (
+    "GET /{} HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
+)
+
+
+class Machine:
+    """What the processes that run with `environment` believe of the clock and the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        library, self._path = folder / "faults.so", folder / "faults"
+        source = Path(__file__).with_suffix(".c")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+        self._path.write_bytes(bytes(16))
+        self._offset_s = 0
+        self.environment = {"LD_PRELOAD": str(library), "KINESTREAM_SOAK_FAULTS": str(self._path)}
+
+    def _set(self, at: int, value: int) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(at)
+            file.write(struct.pack("q", value))
+
+    def step_clock(self, seconds: int) -> None:
+        self._offset_s += seconds
+        self._set(0, self._offset_s)
+
+    def fill_disk(self, seconds: float) -> None:
+        self._set(8, 1)
+        time.sleep(seconds)
+        self._set(8, 0)
+
+
+def stalled_viewer(agent: Served, route: str) -> socket.socket:
+    """It asks for a view, and never reads."""
+    raw, request = socket.socket(), json.dumps(FOLLOWING[0]).encode()
+    raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    raw.connect(("127.0.0.1", urlsplit(agent.url).port))
+    raw.sendall(_UPGRADE.format(route).encode())
+    raw.recv(12)
+    raw.sendall(bytes([0x81, 0x80 | len(request), 0, 0, 0, 0]) + request)
+    return raw
