@@ -8,6 +8,8 @@ from typing import Any
 
 MAX_LANE_NAMES = 8192
 REPLAY_HOST = "replay"  # for a file that names none
+SUMMARY_KEY = "kinestream_summary"  # in the header of a file that has only steps and collectives
+PIDS_APART = 1 << 24  # in a file that several processes share
 _keys = itertools.count(1)
 
 

@@ -17,6 +17,9 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile(
+    "fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=2000, deadline=5000
+)
 settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("KINESTREAM_")]:

@@ -8,6 +8,7 @@ import sys
 import urllib.error
 
 import pytest
+from kinestream.stream.broker.parcels import unseal
 
 from .browsing import Tab
 from .support import eventually, require, shared
@@ -30,6 +31,12 @@ def work(jobs, count):
 def kernels(hub):
     with contextlib.suppress(urllib.error.HTTPError):  # while it catches up
         return hub.metric("activities_total", kind="kernel")
+
+
+async def _sent(streams):
+    state = (await streams.stream_info("KINESTREAM")).state
+    envelope, _ = unseal((await streams.get_msg("KINESTREAM", state.last_seq)).data)
+    return envelope.sent_before + envelope.activities
 
 
 def hosts(simulate, count, *options):
@@ -62,7 +69,10 @@ def test_totals_are_exact_across_a_broker_restart_and_a_hub_restart(broker, simu
 
     assert nats.use(meddle).startswith("kinestream.big_run.")
     work(jobs, 30)
+    nats.stop()
     hub = kinestream("serve", "--subscribe", nats.url)
+    assert kernels(hub) is None  # and not a total of zero, which would be counted again
+    nats.start()
     made = sum(job.metric("activities_total", kind="kernel") for job in jobs)
     for job in jobs:
         assert "dropped: nothing" in job.succeeds().stderr
@@ -85,12 +95,14 @@ def test_a_hub_whose_start_the_stream_has_let_go_counts_only_what_is_new(
     work(jobs, 50)
     eventually(lambda: kernels(hub) == 50)
     hub.stop().succeeds()
-    nats.use(lambda streams: streams.purge_stream("KINESTREAM", seq=2))
+    work(jobs, 20)
+    eventually(lambda: nats.use(_sent) == 210)
+    nats.use(lambda streams: streams.purge_stream("KINESTREAM"))
     work(jobs, 7), jobs[0].succeeds()
     hub = kinestream("serve", "--subscribe", nats.url)
     eventually(lambda: kernels(hub))
     eventually(lambda: not hub.metric("processes"))
-    assert kernels(hub) == 7
+    assert kernels(hub) == 7 and hub.metric("dropped_total", reason="missed") == 3 * 20
 
 
 def test_what_overflows_in_an_outage_is_counted_on_both_sides(
@@ -98,10 +110,8 @@ def test_what_overflows_in_an_outage_is_counted_on_both_sides(
 ):
     nats = broker()
     hub = kinestream("serve", "--subscribe", nats.url, "--no-trace")
-    (job,) = jobs = hosts(simulate, 1, "--publish", nats.url, "--publish-buffer-mb", 0.02)
-    work(jobs, 10)
-    eventually(lambda: kernels(hub) == 10)
     nats.stop()
+    (job,) = jobs = hosts(simulate, 1, "--publish", nats.url, "--publish-buffer-mb", 0.02)
     while not job.metric("dropped_total", reason="buffer_full"):
         work(jobs, 3000)
     nats.start()
@@ -109,9 +119,8 @@ def test_what_overflows_in_an_outage_is_counted_on_both_sides(
         int(job.succeeds().says(pattern)[1].replace(",", ""))
         for pattern in (r"([\d,]+) activities", r"([\d,]+) publish buffer_full")
     )
-    eventually(lambda: not hub.metric("processes"))
+    eventually(lambda: hub.metric("activities_total") == made - dropped)
     assert hub.metric("dropped_total", reason="missed") == dropped
-    assert hub.metric("activities_total") == made - dropped
 
     nats.stop()  # and comes back with nothing
     shutil.rmtree(tmp_path / "store")
@@ -149,6 +158,18 @@ def test_hubs_split_hosts_by_subject_and_summaries_give_the_same_answers(broker,
     tab.shows("#ranks", "8 collectives matched on 8 ranks")
     tab.shows("#top", "nccl")
     page.close()
+
+
+def test_a_hubs_files_of_summaries_say_what_they_are(broker, kinestream):
+    nats = broker()
+    hub = kinestream("serve", "--subscribe", nats.url)
+    script = "import kinestream\nfor _ in range(4): kinestream.step()"
+    publish = "--no-trace", "--publish", nats.url, "--publish-summaries"
+    kinestream("run", *publish, "--", sys.executable, "-c", script).succeeds()
+    eventually(lambda: hub.metric("step_duration_seconds_count") == 4)
+    assert len(hub.stop().traces().of("user_annotation")) == 4
+    assert "a hub's summary" in kinestream("report", hub.folder).succeeds().stderr
+    assert kinestream("serve", "--subscribe", nats.url, *publish).finish().status == 2
 
 
 def test_credentials_and_tls_work_and_are_never_shown(broker, kinestream, tmp_path):

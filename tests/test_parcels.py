@@ -162,3 +162,13 @@ def test_a_token_and_a_cluster_are_read():
     )
     with pytest.raises(ValueError, match="nats://"):
         parse_broker("http://a")
+
+
+def test_summaries_hold_back_a_helper_and_lose_none_of_its_counts():
+    driver, packer, messages = Driver(Process(1, helper=True)), Packer(True), []
+    for second in range(1, 71):
+        batch = driver.ship(
+            second * SECOND, span("op", second * SECOND, second * SECOND), final=second == 70
+        )
+        messages += packer.pack([batch])
+    assert len(messages) == 3 and sum(one.activities for one in messages) == 70

@@ -13,7 +13,7 @@ from kinestream.sinks.websocket import limits
 from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from .support import PATIENCE_S, eventually
+from .support import PATIENCE_S, eventually, shared
 
 
 def open_view(agent, route="view", **options):
@@ -171,3 +171,18 @@ def test_top_shows_the_answers_once_or_until_the_job_ends(simulate, kinestream, 
     job.succeeds()
     assert "ended" in live.succeeds().stdout
     assert "cannot" in kinestream("top", job.url).finish().stderr
+
+
+def test_a_download_of_several_ranks_gives_the_answers_of_their_files(kinestream, tmp_path):
+    folder = shared("traces/dlrm_8_ranks")
+    agent = kinestream("replay", folder, "--speed", "max", "--no-trace", "--linger", 100)
+    agent.says("serving for")
+    (tmp_path / "saved.json.gz").write_bytes(agent.get(f"trace?start_ns=0&end_ns={1 << 62}"))
+    ours, theirs = (
+        json.loads(kinestream("report", path, "--json").succeeds().stdout)
+        for path in ("saved.json.gz", folder)
+    )
+    assert [one["rank"] for one in ours["processes"]] == list(range(8))
+    assert (ours["ops"], ours["jobs"]) == (theirs["ops"], theirs["jobs"])
+    for own, other in zip(ours["processes"], theirs["processes"], strict=True):
+        assert own["devices"][0]["idle_ns"] == other["devices"][0]["idle_ns"]

@@ -184,6 +184,8 @@ def resolve(flags: dict[str, str], options: Iterable[Option] = OPTIONS) -> Confi
     config = Config(**values)
     if config.publish_summaries and not config.publish:
         raise ConfigError("--publish-summaries needs --publish")
+    if config.publish and config.subscribe:
+        raise ConfigError("a hub cannot also --publish; it shows the jobs that attach to it anyway")
     if config.subject and not config.subscribe:
         raise ConfigError("--subject needs --subscribe")
     if config.listen and not is_loopback(config.listen.host) and config.token is None:

@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 import trio
 
-from ..sinks.chrome.excerpt import excerpt
+from ..sinks.chrome.excerpt import MAX_PROCESSES, excerpt
 from ..sinks.prometheus.sink import CONTENT_TYPE, Metrics
 from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.access import RefusedError
@@ -34,6 +34,9 @@ def plain_routes(session: Session, timeline: Timeline, metrics: Metrics) -> dict
             if not (batches := timeline.excerpt(*bounds)):
                 reason = "the agent holds no activities of that time; the trace files may"
                 raise RefusedError(HTTPStatus.NOT_FOUND, reason)
+            if len(batches) > MAX_PROCESSES:
+                reason = f"one file holds at most {MAX_PROCESSES} processes; use the trace files"
+                raise RefusedError(HTTPStatus.BAD_REQUEST, reason)
             return GZIP, await trio.to_thread.run_sync(excerpt, batches, session.ids())
 
     return {"/metrics": scrape, "/trace": download}

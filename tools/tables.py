@@ -7,6 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ..stream.analysis.stragglers import FEWEST_COLLECTIVES
 from ..stream.text import duration_text, printable
 
 NAME_TABLES = {
@@ -105,6 +106,17 @@ def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
         yield table(["Idle during", "", "Time"], spans, names=2)
 
 
+def thread_tables(processes: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
+    threads = [
+        ["" if at else who(process), one["label"], duration_text(one["total_ns"])]
+        for process in processes
+        for at, one in enumerate(process["main_thread"][: most if len(processes) == 1 else 3])
+        if not process["devices"]
+    ]
+    if threads:
+        yield table(["Main thread, with no GPU", "", "Time"], threads, names=2)
+
+
 def name_table(heading: str, rows: list[dict[str, Any]], most: int | None = None) -> Table:
     whole_ns = sum(row["total_ns"] for row in rows)
     return table(
@@ -127,9 +139,9 @@ def job_lines(jobs: list[dict[str, Any]]) -> Iterator[Text]:
         if job["ranks"] < 2:
             continue
         how = f", {job['inferred']:,} inferred from issue order" if job["inferred"] else ""
-        verdict = "; ".join(one["text"] for one in job["stragglers"]) or (
-            "no straggler" if job["in_step"] and job["matched"] else "no verdict: not in step"
-        )
+        calm = "no straggler" if job["matched"] >= FEWEST_COLLECTIVES else "too few for a verdict"
+        calm = calm if job["in_step"] else "no verdict: not in step"
+        verdict = "; ".join(one["text"] for one in job["stragglers"]) or calm
         text = f"{job['ranks']} ranks, {job['matched']:,} collectives matched{how}: {verdict}"
         yield line(text, "bold yellow" if job["stragglers"] else "")
 

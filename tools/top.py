@@ -56,6 +56,7 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
     named = ("kernels", "ops") if summary["kernels"] else ("cpu_ops",)
     for table in (
         *tables.device_tables(summary["processes"]),
+        *tables.thread_tables(summary["processes"], rows),
         *(
             tables.name_table(tables.NAME_TABLES[name], summary[name], rows)
             for name in named

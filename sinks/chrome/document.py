@@ -12,7 +12,7 @@ from ...stream.kinds import CALLS, GPU_WORK, Kind
 from ...stream.loops import Texts
 from ...stream.losses import Loss, merge_losses
 from ...stream.metadata import encode_metadata
-from ...stream.process import Process
+from ...stream.process import PIDS_APART, Process
 from ...stream.rows import NO_TIME, Array, Rows
 from ...stream.tables import IdTable
 from .events import lane_piece, one_event, render, render_flows
@@ -24,7 +24,6 @@ SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
 EXPIRING_SIGNATURE = SIGNATURE + b'"expires": true,'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
-_PIDS_APART = 2 * _CLASHING_DEVICE_PID
 _FLOW_ENDS = 1 << 16
 
 
@@ -66,26 +65,32 @@ class Document:
         self._calls = IdTable(_FLOW_ENDS, "correlation", "start_ns", "tid")
         self._forward_ops = IdTable(_FLOW_ENDS, "sequence", "start_ns", "tid")
 
-    def header(self) -> bytes:
+    def identity(self) -> dict[str, Any]:
         process = self.process
         distributed = {"rank": process.rank} | process.header.get("distributedInfo", {})
         if process.world_size is not None:
             distributed.setdefault("world_size", process.world_size)
-        members: dict[str, Any] = {
-            "schemaVersion": 1,
+        return {
             "kinestream": {
                 "expires": self._expires,
                 "format": FORMAT_VERSION,
                 "pid": process.pid,
                 "started_ns": process.started_ns,
-                "helper": process.helper,
-                "simulated": process.simulated,
+                **self._role(),
                 **({"job": process.job} if process.job else {}),
             },
             # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
             "distributedInfo": distributed | {"rank": process.rank},
-            **self._ids,
             "host_name": process.host,
+        }
+
+    def header(self, **more: Any) -> bytes:
+        process = self.process
+        members: dict[str, Any] = {
+            "schemaVersion": 1,
+            **self.identity(),
+            **more,
+            **self._ids,
             "displayTimeUnit": "ms",
             "baseTimeNanoseconds": self.base_ns,
         }
@@ -149,7 +154,7 @@ class Document:
             pid = device + _CLASHING_DEVICE_PID * (device == self.process.pid)
             group_name = f"GPU {device}{' (simulated)' * self.process.simulated}"
             lane_name = f"stream {tid}" if tid >= 0 else "all streams"
-        pid += (self._among or 0) % 127 * _PIDS_APART
+        pid += (self._among or 0) * PIDS_APART
         names.append(self._name(pid, None, self._prefixed(group_name)))
         key = pid, tid or pid  # Perfetto takes thread 0 for the main thread
         track = self._tracks.get(key) or self._tracks.setdefault(key, Track())

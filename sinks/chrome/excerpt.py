@@ -10,6 +10,8 @@ from ...stream.rows import Rows
 from .document import Document
 from .windows import LONGEST_SPAN_NS, MOST_ROWS, SECOND, from_base
 
+MAX_PROCESSES = 127  # beyond which their pids would not fit in 31 bits
+
 
 def excerpt(batches: list[Batch], ids: Mapping[str, str]) -> bytes:
     """Takes one batch for each process. The first gives the file its header."""
@@ -25,7 +27,8 @@ def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes]:
         Document(one.process, base_ns, ids, False, among=at if len(batches) > 1 else None)
         for at, one in enumerate(batches)
     ]
-    yield documents[0].header()
+    shared = {"kinestream_parts": [one.identity() for one in documents]}
+    yield documents[0].header(**(shared if len(documents) > 1 else {}))
     for document, batch, rows in zip(documents, batches, parts, strict=True):
         for first in range(0, len(rows), MOST_ROWS):
             yield document.events(from_base(rows.between(first, first + MOST_ROWS), base_ns))

@@ -151,6 +151,10 @@ class Windows:
                     file.write_losses(losses, max(window.latest_ns, window.start_ns))
                 if not len(rows):
                     break
+                if (is_old := rows["end_ns"] < file.document.base_ns).any():
+                    self._count(process, rows.where(is_old), "too_old")
+                    rows = rows.where(~is_old)
+                    continue
                 now, rest = self._what_fits(file, rows)
                 file.write(from_base(now, file.document.base_ns))
                 window.latest_ns = max(window.latest_ns, int(now["end_ns"].max()))
@@ -220,8 +224,11 @@ class Windows:
 
     def _lose(self, process: Process, rows: Rows, error: OSError) -> None:
         self._report(error)
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        self._count(process, rows, "disk_full" if is_full else "write_failed")
+
+    def _count(self, process: Process, rows: Rows, reason: str) -> None:
         if len(rows):
-            reason = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "write_failed"
             period = int(rows["start_ns"].min()), int(rows["end_ns"].max())
             self._session.ledger.add("trace_file", reason, len(rows))
             loss = Loss("trace_file", reason, len(rows), *period)

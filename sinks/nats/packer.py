@@ -20,7 +20,8 @@ _MAX_SUBJECTS = 4096
 
 class Message(NamedTuple):
     subject: str
-    id: str  # by which the broker knows one that is sent twice
+    publisher: str
+    sequence: int
     data: bytes  # empty if it was too large to make
     activities: int
 
@@ -59,7 +60,7 @@ class Packer:
 
     def _summaries(self, batches: list[Batch]) -> Iterator[Batch]:
         for batch in coalesced([replace(batch, rows=NO_ROWS) for batch in batches]):
-            if earlier := self._waiting.pop(batch.process, None):
+            if (earlier := self._waiting.pop(batch.process, None)) is not None:
                 (batch,) = coalesced([earlier, batch])
             if digest := batch.digest:
                 tables = trimmed(digest.tables, NAMES_IN_A_SUMMARY)
@@ -78,4 +79,4 @@ class Packer:
         data = seal(own.publisher, own.sequence, own.sent, pieces)
         activities = sum(piece.activities for piece in pieces)
         own.sequence, own.sent = own.sequence + 1, own.sent + activities
-        return Message(subject, f"{own.publisher}-{own.sequence}", data, activities)
+        return Message(subject, own.publisher, own.sequence, data, activities)

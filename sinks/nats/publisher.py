@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
-from collections import deque
+from collections import Counter, deque
 
 import trio
 from nats.aio.client import Client
 
+from ...stream.broker.address import DROPPED_HEADER
 from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
 from ...stream.fanout import Outlet, gather
 from ...stream.session import Session
@@ -26,6 +27,7 @@ class _Outbox:
     def __init__(self, session: Session) -> None:
         self.bytes = self.sent = 0
         self.limit_bytes = session.config.publish_buffer_mb * 1e6
+        self.dropped = Counter[str]()  # by publisher, since its last message that went out
         self._session = session
         self._lock = threading.Lock()
         self._messages: deque[Message] = deque()
@@ -58,6 +60,7 @@ class _Outbox:
         self.sent += 1
 
     def drop(self, message: Message, reason: str) -> None:
+        self.dropped[message.publisher] += message.activities
         self._session.ledger.add("publish", reason, message.activities)
 
 
@@ -74,9 +77,13 @@ async def publish(batches: Outlet, session: Session) -> None:
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
             if message.data and len(message.data) + _HEADER_BYTES <= client.max_payload:
-                headers = {"Nats-Msg-Id": message.id}
+                # By the id, the broker knows one that is sent twice.
+                headers = {"Nats-Msg-Id": f"{message.publisher}-{message.sequence}"}
+                if unsent := outbox.dropped.get(message.publisher):
+                    headers[DROPPED_HEADER] = str(unsent)
                 await streams.publish(message.subject, message.data, headers=headers)
                 link.is_working()
+                outbox.dropped.pop(message.publisher, None)
             else:
                 outbox.drop(message, "too_large")
             outbox.done()
@@ -100,8 +107,7 @@ async def publish(batches: Outlet, session: Session) -> None:
             nursery.start_soon(run_asyncio, lambda: link.keep(send))
             most_rows = _GATHER_ROWS * (16 if config.publish_summaries else 1)
             while (gathered := await gather(batches, seconds, most_rows)) is not None:
-                own = [batch for batch in gathered if not batch.process.is_remote]
-                for message in await trio.to_thread.run_sync(list, packer.pack(own)):
+                for message in await trio.to_thread.run_sync(list, packer.pack(gathered)):
                     waits = waits and await drain(outbox.limit_bytes / 2)
                     outbox.add(message)
             await drain(0)

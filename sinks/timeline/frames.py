@@ -105,7 +105,7 @@ def _lanes(reel: Reel, items: Rows, origin_ns: int, labels: dict[str, int]) -> l
         (items[name] - origin_ns).clip(-_FURTHEST_NS, _FURTHEST_NS)
         for name in ("start_ns", "end_ns")
     )
-    shares = np.ceil(100 * items["value"] / np.maximum(ends - starts, 1))
+    shares = np.ceil(100 * np.nan_to_num(items["value"]) / np.maximum(ends - starts, 1))
     columns = {
         "start": starts,
         "duration": ends - starts,

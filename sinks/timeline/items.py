@@ -25,9 +25,9 @@ _MAX_SERIES = 16  # of one counter
 
 def _readings_in(members: bytes) -> list[tuple[str, float]]:
     return [
-        (series, float(value))
+        (series, float(value) if abs(value) < 1e300 else math.nan)
         for series, value in decode_metadata(members).items()
-        if type(value) in (int, float, bool) and abs(value) < 1e300 and math.isfinite(value)
+        if type(value) in (int, float, bool) and (type(value) is float or abs(value) < 1e300)
     ][:_MAX_SERIES]
 
 
@@ -91,7 +91,8 @@ def merged(items: Rows, level: int) -> Rows:
 
     size = len(heaviest)
     # A block takes its name from its longest activity, and a counter shows its peak.
-    peaks = reduced(np.maximum, values)
+    with np.errstate(invalid="ignore"):  # a reading that is no number shows in its block
+        peaks = reduced(np.maximum, values)
     at = (values == peaks.take(index)).nonzero()[0]
     heaviest[index.take(at)] = at
     blocks = items.only("kind", "name", "op", "lane").take(heaviest)

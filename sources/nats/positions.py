@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 
 import msgspec
@@ -11,12 +12,21 @@ class Position(msgspec.Struct):
     created: str  # tells the stream from an earlier one of its name
     first: int  # the sequence number from which the totals count
     last: int  # the latest that the sinks have had
+    expected: dict[str, tuple[int, int]] = {}  # next from each publisher, by which a gap is counted
 
 
 class Bookmark:
     def __init__(self, folder: Path, subject: str) -> None:
         name = hashlib.blake2s(subject.encode(), digest_size=6).hexdigest()
         self._path = folder / f".hub-{name}.json"
+
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(self._path)
+
+    @property
+    def is_among_others(self) -> bool:
+        return not self.exists and any(self._path.parent.glob(".hub-*.json"))
 
     def resume(self, created: str, oldest: int, newest: int) -> Position:
         """Where to read from, given what the stream holds.
@@ -27,8 +37,10 @@ class Bookmark:
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             known = msgspec.json.decode(self._path.read_bytes(), type=Position)
             if known.created == created and 0 < known.first <= known.last + 1 <= newest + 1:
-                first = known.first if known.first >= oldest else max(known.last + 1, oldest)
-                return Position(created, first, max(known.last, first - 1))
+                if known.first >= oldest:
+                    return Position(created, known.first, known.last)
+                first = max(known.last + 1, oldest)
+                return Position(created, first, first - 1, known.expected)
         return Position(created, max(oldest, 1), max(oldest, 1) - 1)
 
     def save(self, position: Position) -> None:

@@ -10,7 +10,7 @@ from ...stream.broker.parcels import Part, unseal
 from ...stream.broker.schema import Envelope, MalformedError, PackedProcess
 from ...stream.kinds import Kind
 from ...stream.losses import Ledger, Loss
-from ...stream.process import Process
+from ...stream.process import SUMMARY_KEY, Process
 from ...stream.rows import NO_ROWS, Rows
 from ...stream.steps import STEP_TID
 
@@ -24,18 +24,18 @@ class Roster:
     def __init__(self, ledger: Ledger, warn: Callable[[str], None]) -> None:
         self._ledger = ledger
         self._warn = warn
-        self._next: OrderedDict[str, tuple[int, int]] = OrderedDict()  # sequence and activities
+        self.expected: OrderedDict[str, tuple[int, int]] = OrderedDict()  # sequence and activities
         # Not by publisher, so that a process stays itself when its agent is replaced.
         self._known: dict[tuple[str, int, int, int], tuple[Process, int, float]] = {}
 
-    def take(self, message: bytes, now_s: float) -> list[Batch]:
+    def take(self, message: bytes, now_s: float, dropped: int = 0) -> list[Batch]:
         try:
             envelope, parts = unseal(message)
         except MalformedError as error:
             self._ledger.add("subscribe", "bad_message", 1)
             self._warn(f"skipped a message from NATS: {error}")
             return []
-        if (missed := self._missed_before(envelope)) is None:
+        if (missed := self._missed_before(envelope, dropped)) is None:
             return []
         batches = []
         for part in parts:
@@ -55,16 +55,18 @@ class Roster:
         self._ledger.add("subscribe", "missed", missed)
         return batches
 
-    def _missed_before(self, envelope: Envelope) -> int | None:
+    def _missed_before(self, envelope: Envelope, dropped: int) -> int | None:
         """None for a message that has come before. What a late joiner never had is not missed."""
         own = envelope.sequence, envelope.sent_before
-        sequence, activities = self._next.get(envelope.publisher, own)
+        sequence, activities = self.expected.get(
+            envelope.publisher, (own[0], max(own[1] - dropped, 0))
+        )
         if envelope.sequence < sequence:
             return None
-        self._next[envelope.publisher] = own[0] + 1, own[1] + envelope.activities
-        self._next.move_to_end(envelope.publisher)
-        if len(self._next) > _MAX_PUBLISHERS:
-            self._next.popitem(last=False)
+        self.expected[envelope.publisher] = own[0] + 1, own[1] + envelope.activities
+        self.expected.move_to_end(envelope.publisher)
+        if len(self.expected) > _MAX_PUBLISHERS:
+            self.expected.popitem(last=False)
         return max(envelope.sent_before - activities, 0)
 
     def _adopt(self, part: Part, now_s: float) -> Batch | None:
@@ -75,6 +77,8 @@ class Roster:
         for name in PackedProcess.__struct_fields__:
             setattr(process, name, getattr(told, name))
         process.is_summarised, process.pid_names[process.pid] = part.is_summary, process.name
+        if part.is_summary:
+            told.header = {SUMMARY_KEY: True}
         if told.header and told.header != process.header:
             process.header = told.header
         for lane, name in list(told.thread_names.items()):

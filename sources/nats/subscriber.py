@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import time
 from dataclasses import replace
@@ -14,9 +15,10 @@ from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
 from ...stream.batch import Batch, Relayed, Shipment
-from ...stream.broker.address import EVERY_SUBJECT, STREAM
+from ...stream.broker.address import DROPPED_HEADER, EVERY_SUBJECT, STREAM
 from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
 from ...stream.errors import KinestreamError, describe
+from ...stream.ranks import number_in
 from ...stream.session import Session
 from .positions import Bookmark, Position
 from .roster import Roster
@@ -25,6 +27,7 @@ _FETCHED = 32
 _FETCH_SECONDS = 0.3
 _CHECK_SECONDS = 3.0
 _SAVE_SECONDS = 1.0
+_PUBLISHERS_SAVED = 4096
 
 
 class _Reader:
@@ -34,7 +37,7 @@ class _Reader:
         self.position: Position | None = None
         self.bookmark = Bookmark(session.config.trace_dir, subject)
         self.next = 0
-        self.is_repeating = True  # until it is known not to be
+        self.is_repeating = self.bookmark.exists  # until it is known not to be
         self.current_at = 0.0  # when it last had all that there was
         self.send, self.receive = trio.open_memory_channel[tuple[Position, list[Msg]]](0)
         self._fetching: Position | None = None
@@ -94,33 +97,42 @@ class Subscriber:
         self._roster = Roster(session.ledger, session.observers.warn_once)
         self._readers: list[_Reader] = []
         self._reading = trio.CancelScope()
+        self._subjects = session.config.subject or (EVERY_SUBJECT,)
+        marks = [Bookmark(session.config.trace_dir, subject) for subject in self._subjects]
+        session.is_catching_up = any(mark.exists for mark in marks)
+        if any(mark.is_among_others for mark in marks):
+            session.observers.warn_once(
+                f"a hub with another --subject has written in {session.config.trace_dir}; "
+                "what both filters match is written there again"
+            )
         self._heard_s = 0.0  # counts only the time in which a host could have been heard
 
     def finish(self) -> None:
         self._reading.cancel()
 
     async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
-        subjects = session.config.subject or (EVERY_SUBJECT,)
-        self._readers = [_Reader(subject, session) for subject in subjects]
+        self._readers = [_Reader(subject, session) for subject in self._subjects]
         with self._reading:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._keep_time, send)
                 for reader in self._readers:
                     nursery.start_soon(reader.fetch)
                     nursery.start_soon(self._relay, reader, send)
-        session.is_catching_up = False
 
     async def _relay(self, reader: _Reader, send: trio.MemorySendChannel[Shipment]) -> None:
         with reader.receive:
             async for position, messages in reader.receive:
-                reader.position, is_current = position, not messages
+                for publisher, expected in position.expected.items():
+                    self._roster.expected.setdefault(publisher, expected)
+                reader.position, position.expected, is_current = position, {}, not messages
                 for message in messages:
                     await trio.lowlevel.checkpoint()
                     about = message.metadata
                     self._note(reader, about.sequence.stream <= position.last)
                     lag_ns = max(time.time_ns() - round(about.timestamp.timestamp() * 1e9), 0)
+                    dropped = number_in(message.headers or {}, DROPPED_HEADER) or 0
                     with trio.CancelScope(shield=True):  # all of a message counts, or none
-                        for batch in self._roster.take(message.data, self._heard_s):
+                        for batch in self._roster.take(message.data, self._heard_s, dropped):
                             batch = replace(batch, is_repeat=reader.is_repeating)
                             await send.send(Relayed(batch.process, batch=batch, lag_ns=lag_ns))
                     position.last = max(position.last, about.sequence.stream)
@@ -131,17 +143,17 @@ class Subscriber:
 
     def _note(self, reader: _Reader, is_repeating: bool) -> None:
         reader.is_repeating = is_repeating
-        started = (one for one in self._readers if one.position)
-        self._session.is_catching_up = any(one.is_repeating for one in started)
+        self._session.is_catching_up = any(one.is_repeating for one in self._readers)
 
     async def _keep_time(self, send: trio.MemorySendChannel[Shipment]) -> None:
         while True:
             # A position is saved a moment late, when the trace files have all that came before.
             noted, outlets = self._positions(), self._session.outlets
             produced = [outlet.produced for outlet in outlets]
+            is_repeating = self._session.is_catching_up  # then the last hub's note is the better
             await trio.sleep(_SAVE_SECONDS)
             taken = (one.delivered + one.dropped for one in outlets)
-            if all(map(int.__ge__, taken, produced)):
+            if not is_repeating and all(map(int.__ge__, taken, produced)):
                 await trio.to_thread.run_sync(self._save, noted)
             if all(one.current_at > trio.current_time() - 5 for one in self._readers):
                 self._heard_s += _SAVE_SECONDS
@@ -151,7 +163,8 @@ class Subscriber:
 
     def _positions(self) -> list[tuple[Bookmark, Position]]:
         own = ((one.bookmark, one.position) for one in self._readers)
-        return [(mark, msgspec.structs.replace(position)) for mark, position in own if position]
+        latest = dict(itertools.islice(reversed(self._roster.expected.items()), _PUBLISHERS_SAVED))
+        return [(mark, msgspec.structs.replace(at, expected=latest)) for mark, at in own if at]
 
     def _save(self, positions: list[tuple[Bookmark, Position]]) -> None:
         try:
@@ -165,4 +178,5 @@ class Subscriber:
 
     def save(self) -> None:
         """Call once the sinks have finished."""
-        self._save(self._positions())
+        if not self._session.is_catching_up:
+            self._save(self._positions())

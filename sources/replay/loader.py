@@ -8,7 +8,7 @@ from typing import Any
 
 from ...stream.errors import KinestreamError, describe
 from ...stream.losses import Loss
-from ...stream.process import REPLAY_HOST, Process
+from ...stream.process import PIDS_APART, REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.rows import LATEST_NS
 from ...stream.text import valid_unicode
 from .events import INDEXED, EventReader, checked_metadata
@@ -24,6 +24,7 @@ _REWRITTEN_KEYS = (
     "baseTimeNanoseconds",
     "kinestream",
     "kinestream_counts",
+    "kinestream_parts",
     "kinestream_repaired",
     "kinestream_role",
     "traceName",
@@ -40,6 +41,7 @@ class Loader:
         self._warn = warn
         self._progress = progress
         self._events = 0
+        self._has_met_summary = False
 
     def load(self, files: dict[Path, bool]) -> list[Recording]:
         """Read what `find_files` found. A bad file is skipped only if the user did not name it."""
@@ -53,9 +55,9 @@ class Loader:
                 if path.name.endswith(_TRACE_NAMES):
                     self._warn(f"skipped {path}: {describe(error)}")
                 continue
-            key, part = found
-            if len(part.index):
-                by_process.setdefault(key or path, []).append(part)
+            for key, part in found:
+                if len(part.index):
+                    by_process.setdefault(key or path, []).append(part)
         if not by_process:
             raise KinestreamError("there is nothing to replay: no trace with an activity was found")
         return [Recording(by_process.pop(key), self.spool) for key in list(by_process)]
@@ -67,15 +69,21 @@ class Loader:
             reader.read(event)
         return Recording([self._part(reader, header, "")[1]], self.spool)
 
-    def _read_file(self, path: Path) -> tuple[object, Part]:
+    def _read_file(self, path: Path) -> list[tuple[object, Part]]:
         reader, reported = EventReader(self.spool), 0
+        others: dict[int, EventReader] = {}  # a download from the page can hold several processes
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
                 raise NotATraceError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GiB")
             scanner = Scanner(file)
-            for event in scanner.events():
-                reader.read(event)
-                if reader.seen % 1024 == 0:
+            for count, event in enumerate(scanner.events(), 1):
+                if number := _take_part_number(event, scanner.header):
+                    others[number] = others.get(number) or EventReader(self.spool)
+                    others[number].read(event)
+                    self._events += 1
+                else:
+                    reader.read(event)
+                if count % 1024 == 0:
                     self._check(reader)
                     self._progress(scanner.bytes_read - reported)
                     reported = scanner.bytes_read
@@ -89,7 +97,22 @@ class Loader:
             self._warn(f"{path} is cut short; replaying its {reader.seen:,} whole events{unplaced}")
         for reason, count in reader.skipped.items():
             self._warn(f"{path}: left out {count:,} × {reason.replace('_', ' ')}")
-        return self._part(reader, scanner.header, str(path))
+        if scanner.header.get(SUMMARY_KEY) and not self._has_met_summary:
+            self._has_met_summary = True
+            self._warn(
+                f"{path} is a hub's summary, with only steps and collectives; answers about "
+                "kernels, ops, idle time and stragglers need the hosts' own files"
+            )
+        found = [self._part(reader, scanner.header, str(path))]
+        for number, own in sorted(others.items()):
+            identity = scanner.header["kinestream_parts"][number]
+            header: dict[str, Any] = (
+                scanner.header
+                | {"kinestream_counts": {}}
+                | (identity if type(identity) is dict else {})
+            )
+            found.append(self._part(own, header, str(path)))
+        return found
 
     def _check(self, reader: EventReader) -> None:
         if reader.seen and reader.skipped["malformed_event"] == reader.seen:
@@ -116,7 +139,13 @@ class Loader:
             Loss("replay", why, count, first_ns, first_ns) for why, count in reader.skipped.items()
         ]
         key = (
-            (process.host, process.pid, str(ours.get("started_ns")), str(header.get("trace_id")))
+            (
+                process.host,
+                process.pid,
+                process.rank,
+                str(ours.get("started_ns")),
+                str(header.get("trace_id")),
+            )
             if ours
             else None
         )
@@ -147,6 +176,17 @@ class Loader:
             job=valid_unicode(_member(ours, "job", str) or "")[:256],
             header=kept,
         )
+
+
+def _take_part_number(event: Any, header: dict[str, Any]) -> int:
+    """Which of a file's processes an event is of. Its pid is made that process's own again."""
+    if type(parts := header.get("kinestream_parts")) is not list or type(event) is not dict:
+        return 0
+    number = ((_member(event, "pid", int) or 0) + PIDS_APART // 4) // PIDS_APART
+    if not 0 < number < min(len(parts), 128):
+        return 0
+    event["pid"] -= number * PIDS_APART
+    return int(number)
 
 
 def _member(values: dict[str, Any], key: str, wanted: type) -> Any:

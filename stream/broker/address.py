@@ -6,6 +6,8 @@ from urllib.parse import unquote, urlsplit
 
 STREAM = "KINESTREAM"
 EVERY_SUBJECT = "kinestream.>"
+# Activities that a host dropped just before this message, for a hub that has had no earlier one.
+DROPPED_HEADER = "Kinestream-Dropped"
 _DEFAULT_PORT = 4222
 
 

@@ -21,7 +21,7 @@ def _loaded(bench: Bench, *options: object, jobs: int = 1) -> Iterator[tuple[Ser
         yield agent, list(map(stack.enter_context, own))
 
 
-def _cost_ns(agent: Served, jobs: list[Job], **load: float) -> float:
+def _cost_ns(agent: Served, jobs: list[Job], /, **load: float) -> float:
     before_s = agent.cpu_seconds()
     for job in jobs:
         job.tell(**load)
@@ -80,11 +80,12 @@ def agent_cost(bench: Bench) -> Iterator[Result]:
 
 
 def flatness(bench: Bench) -> Iterator[Result]:
-    for what, sides in {
+    pairs: dict[str, list[tuple[tuple[object, ...], int, dict[str, float]]]] = {
         "4,000 kernel names": [((), 1, {"rate": 300_000, "names": n}) for n in (4000, 400)],
         "10 processes": [((), count, {"rate": 30_000}) for count in (10, 1)],
         "128 MB of history": [(("--history-mb", mb), 1, {"rate": 300_000}) for mb in (128, 12.8)],
-    }.items():
+    }
+    for what, sides in pairs.items():
         with contextlib.ExitStack() as stack:
             setups = [
                 (stack.enter_context(_loaded(bench, *options, jobs=count)), load)

@@ -70,7 +70,7 @@ def _pauses(bench: Bench) -> Iterator[Result]:
     longest_ms, peer_ms = statistics.median(ours), bench.peer("transformer_peer")["pause_ms"]
     yield Result(
         *("longest pause in 600,000 ops", longest_ms, "ms", "torch.profiler", peer_ms),
-        f"worst run {max(ours):.1f}; unprofiled {statistics.median(plain):.1f}, worst {max(plain):.1f}",
+        f"worst {max(ours):.1f}; alone {statistics.median(plain):.1f}, worst {max(plain):.1f}",
         ("under 5", longest_ms < 5),
     )
 

@@ -1,9 +1,10 @@
 """Prints how many CUPTI records torch's own monitor decodes in a CPU second.
 
-It reads them through the real libcupti 13.1, which needs no driver for that. The Makefile installs it.
+It reads them through the real libcupti 13.1, which the Makefile installs. That needs no driver.
 """
 
 import ctypes
+import gc
 import importlib
 import os
 import struct
@@ -42,6 +43,8 @@ def main() -> None:
         monitor = module.CuptiMonitor(folder)
         monitor._time_converter = torch._C._profiler._ApproximateClockToUnixTimeConverter()
         monitor._trace_window_prepared = monitor._trace_window_active = True
+        monitor._process_completed_buffer(0, 0, ctypes.addressof(buffer), len(data) // 100)
+        gc.disable()  # which is kind to it
         began_s = time.thread_time()
         monitor._process_completed_buffer(0, 0, ctypes.addressof(buffer), len(data))
         seconds = time.thread_time() - began_s

@@ -105,7 +105,7 @@ class Soak:
         rate, dropped = self._phase(job, 1.3 * sustainable, 15)
         is_exact = all(why.startswith("sink:trace") for why in dropped)
         yield (
-            f"at {rate / sustainable:.1f}x ({rate:,.0f}/s), only traces give way: {dict(dropped)}",
+            f"at {rate / sustainable:.1f}x ({rate:,.0f}/s), only traces go: {dict(dropped)}",
             is_exact,
         )
         with self.job() as second:
@@ -155,7 +155,7 @@ class Soak:
             self.made == arrived + lost,
         )
         for stage, count in produced.items():
-            text = f"{stage}: produced {count:,} = delivered {delivered[stage]:,} + dropped {dropped[stage]:,}"
+            text = f"{stage}: {count:,} = {delivered[stage]:,} delivered + {dropped[stage]:,}"
             yield text, count == delivered[stage] + dropped[stage] == kinds.total()
         written, refused = self.files.activities, dropped["trace_file"]
         yield (

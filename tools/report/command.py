@@ -54,14 +54,7 @@ def _report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType
     if len(incidents) > top:
         yield tables.line(f"and {len(incidents) - top:,} more incidents; --json lists them all")
     yield from tables.device_tables(processes)
-    threads = [
-        ["" if at else tables.who(process), one["label"], duration_text(one["total_ns"])]
-        for process in processes
-        for at, one in enumerate(process["main_thread"][: top if len(processes) == 1 else 3])
-        if not process["devices"]
-    ]
-    if threads:
-        yield tables.table(["Main thread, with no GPU", "", "Time"], threads, names=2)
+    yield from tables.thread_tables(processes, top)
     if steps := [_step_row(process) for process in processes if process["steps"]]:
         headings = ["Steps", "Count", "Median", "Slowest", "Busy", "Exposed comm"]
         yield tables.table(headings, steps)

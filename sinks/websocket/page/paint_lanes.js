@@ -78,19 +78,24 @@ export function paintSpans(context, camera, lane, top, reached, isSearching) {
 export function paintCounter(context, camera, { items, info }, top, height, reached) {
   const shown = items.slice(Math.max(firstEndingFrom(items, camera.start) - 1, 0));
   if (!shown.length) return;
-  const most = shown.reduce((most, item) => Math.max(most, item.value), 0);
-  const least = shown.reduce((least, item) => Math.min(least, item.value), 0);
+  const values = shown.map((item) => item.value).filter(Number.isFinite);
+  const [lowest, highest] = [Math.min(...values), Math.max(...values)];
+  const [least, most] = [Math.min(lowest, 0), Math.max(highest, 0)];
   const y = (/** @type {number} */ value) => top + ((most - value) / (most - least || 1)) * height;
-  context.fillStyle = colourOf(info.name);
   context.globalAlpha = 0.65;
   shown.forEach(({ end, value }, at) => {
     const x = Math.max(camera.x(end), GUTTER_PX);
     const to = Math.min(camera.x(shown[at + 1]?.end ?? reached), GUTTER_PX + camera.width);
-    if (to >= x) context.fillRect(x, y(value), Math.max(to - x, 1), y(0) - y(value) || 1);
+    const isNumber = Number.isFinite(value);
+    context.fillStyle = isNumber ? colourOf(info.name) : palette.alarm;
+    const [from, tall] = isNumber ? [y(value), y(0) - y(value) || 1] : [top, height];
+    if (to >= x) context.fillRect(x, from, Math.max(to - x, 1), tall);
   });
   context.globalAlpha = 1;
   context.fillStyle = palette.ink;
-  context.fillText(`peak ${compact(most)}`, GUTTER_PX + 4, top + 7);
+  const range = values.length ? [`${compact(lowest)} to ${compact(highest)}`] : [];
+  if (values.length < shown.length) range.push("not a number where red");
+  context.fillText(range.join("; "), GUTTER_PX + 4, top + 7);
 }
 
 /**

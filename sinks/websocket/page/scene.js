@@ -54,7 +54,7 @@ export class Scene {
         label: labels[columns.label[at]],
         op: labels[columns.op[at]],
         count: columns.count[at],
-        value: columns.value[at],
+        value: columns.value[at] ?? NaN,
         depth: 0,
       });
     });
