@@ -8,7 +8,7 @@ NATIVE := $(wildcard sources/native/*.c sources/native/*.h stream/*.c)
 CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
 NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
 
-.PHONY: demo test test-gpu lint bench soak fuzz clean
+.PHONY: demo test test-gpu lint bench soak fuzz nvidia clean
 
 demo: $(VENV)/installed
 	$(BIN)/kinestream demo
@@ -40,6 +40,8 @@ soak: $(VENV)/dev $(NVIDIA)
 # The parsers' property tests, with far more and with random examples.
 fuzz: $(VENV)/dev
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+nvidia: $(NVIDIA)
 
 clean:
 	rm -rf $(VENV) build *.egg-info sources/native/*.so stream/*.so

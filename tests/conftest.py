@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("KINESTREAM_")]:
     del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes compile us anew
 os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")
 
 

@@ -16,6 +16,21 @@ PAGES = {
     path.name: _BLOCK.findall(path.read_text())
     for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
 }
+# With a step of its own, since torch's optimizers take seconds to import.
+TRAIN = """
+import torch
+
+model = torch.nn.Linear(16, 4)
+
+def train_step():
+    model(torch.randn(8, 16)).square().mean().backward()
+    with torch.profiler.record_function("Optimizer.step#SGD.step"), torch.no_grad():
+        model.weight -= 0.01 * model.weight.grad
+
+for _ in range(6):
+    train_step()
+"""
+NEEDS_AN_AGENT = re.compile(r"kinestream (tail|top|capture|pause)|subscribe\(|KINESTREAM_URL")
 ENDLESS = """
     import select, sys, train
     train.train_step()
@@ -29,23 +44,25 @@ ENDLESS = """
     "page", [name for name, blocks in PAGES.items() if any(kind != "text" for kind, _ in blocks)]
 )
 def test_examples_run(run, start, tmp_path, page):
-    (tmp_path / "train.py").write_text(
-        (JOBS / "train.py").read_text().partition("if __name__")[0]
-        + "for _ in range(6):\n    train_step()\n"
-    )
+    (tmp_path / "train.py").write_text(TRAIN)
     op = {"ph": "X", "cat": "cpu_op", "name": "op", "pid": 1, "tid": 1, "ts": 1, "dur": 1}
     (tmp_path / "trace.json.gz").write_bytes(gzip.compress(json.dumps([op]).encode()))
-    job = run(ENDLESS, "--no-trace")
-    assert job.line() == "ready"
+    job, url = None, ""
+    if any(NEEDS_AN_AGENT.search(text) for _, text in PAGES[page]):
+        job = run(ENDLESS, "--no-trace")
+        assert job.line() == "ready"
+        url = job.url
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     runners = {"sh": ("bash", "-eo", "pipefail", "-c"), "python": (sys.executable, "-c")}
     for language, text in PAGES[page]:
         if named := re.match(r"# ([\w-]+\.\w+)\n", text):
             (tmp_path / named[1]).write_text(text)  # for a later example to use
         elif language != "text":
-            example = start(*runners[language], text, PATH=path, KINESTREAM_URL=job.url).succeeds()
+            example = start(
+                *runners[language], text, PATH=path, KINESTREAM_URL=url, PYTHONPATH=JOBS
+            ).succeeds()
             assert not re.search("error:|warning:", example.stderr), example.stderr
-    job.succeeds()
+    assert job is None or job.succeeds()
 
 
 def test_links_between_pages_lead_somewhere():

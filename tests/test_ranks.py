@@ -17,7 +17,7 @@ from kinestream.stream.ranks import job_in, rank_in
 from .browsing import Tab
 from .support import JOBS, ROOT, Traces, eventually, free_port, shared
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": JOBS}
 ANNOTATE = """
 import kinestream, sys
 for line in sys.stdin:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,7 +15,7 @@ from ..stream.observers import say
 from .launcher import CommandError, check_command, job_environment
 
 
-def attach(config: Config, path: Path, command: Sequence[str]) -> NoReturn:
+def attach(config: Config, path: Path, command: Sequence[str], has_other_flags: bool) -> NoReturn:
     check_command(command[0])
     try:
         with socket.socket(socket.AF_UNIX) as probe:
@@ -25,7 +24,7 @@ def attach(config: Config, path: Path, command: Sequence[str]) -> NoReturn:
     except OSError as error:
         reason = f"{describe(error)}; is `kinestream serve --socket {path}` running?"
         raise KinestreamError(f"cannot attach to {path}: {reason}") from None
-    if replace(config, job=None) != Config():
+    if has_other_flags:
         say("warning: with --attach, the running agent's options apply, and of these only --job")
     environment = job_environment(config, str(path.absolute()))
     environment["KINESTREAM_LAUNCH"] = f"{Path(command[0]).name[:32]}-{os.urandom(3).hex()}"

@@ -19,6 +19,8 @@ from ..stream.values import parse_number
 from .launcher import CommandError, run_job
 from .options import Option, agent_options, hub_options, options_named
 
+_COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="kinestream")
@@ -50,7 +52,11 @@ def run(config: Config, command: tuple[str, ...], attach: Path | None) -> int:
     if attach:
         from .attach import attach as become_job
 
-        become_job(config, attach, command)
+        context = click.get_current_context()
+        flags = {
+            one for one in context.params if context.get_parameter_source(one) == _COMMAND_LINE
+        }
+        become_job(config, attach, command, bool(flags - {"attach", "job", "command"}))
     return run_job(config, command)
 
 
