@@ -17,6 +17,7 @@ from ..stream.session import Session
 from . import wire
 from .decoder import Decoder
 from .devices import Devices
+from .heartbeats import Thinner
 from .peers import LOST_HOOK, Peer
 
 MAX_CONNECTIONS = 1024
@@ -110,6 +111,7 @@ class _Connection:
         self._peers = peers
         self._devices = devices
         self._reader = wire.FrameReader()
+        self._thinner = Thinner()
         self._decoder: Decoder | None = None
         self._cut_short = 0
         self._said_goodbye = self._was_blind = False
@@ -129,7 +131,8 @@ class _Connection:
             for frame in self._reader.feed(data):
                 if isinstance(frame, dict):
                     self._learn(frame)
-                else:
+                    self._thinner = Thinner()
+                elif self._thinner.passes(frame, trio.current_time()):
                     await send.send(self._decode(frame))
         self._cut_short = self._reader.unfinished_records()
 

@@ -51,18 +51,22 @@ class Correlator:
 
     def feed(self, shipment: Shipment) -> Rows:
         """Take a shipment, and return every activity that is now as linked as it will be."""
+        return Rows.concat(self.feed_apart(shipment))
+
+    def feed_apart(self, shipment: Shipment) -> tuple[Rows, Rows, Rows]:
+        """The same, as three parts: what needs no link, the calls, and what they launched."""
         rows = shipment.rows
         others = rows.where(~rows.is_kind(LINKED))
         if shipment.may_launch:
             self._remember(others, shipment)
         if len(others) == len(rows) and not self.waiting:
-            return others.without(*_HINTS)
+            return others.without(*_HINTS), NO_ROWS, NO_ROWS
         rows = rows.replace(deadline_ns=np.full(len(rows), shipment.steady_ns + self._wait_ns))
         calls = Rows.concat([self._waiting_calls, rows.where(rows.is_kind(CALLS))])
         work = Rows.concat([self._waiting_work, rows.where(rows.is_kind(_LAUNCHED))])
         calls = self._link_calls(calls, shipment)
         work = self._collectives.carry(self._link_work(work, shipment))
-        return Rows.concat(part.without(*_HINTS) for part in (others, calls, work))
+        return others.without(*_HINTS), calls.without(*_HINTS), work.without(*_HINTS)
 
     def _remember(self, rows: Rows, shipment: Shipment) -> None:
         self._ops.add(rows.only("id", "name").where(rows.is_kind(SPANS) & (rows["id"] > 0)))

@@ -50,11 +50,13 @@ class _Linker:
 
     def feed(self, shipment: Shipment, kinds: frozenset[Kind], is_blind: bool) -> Batch:
         self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
-        rows = self._correlator.feed(shipment)
+        others, calls, work = self._correlator.feed_apart(shipment)
+        gpu_spans = steps = NO_ROWS
         if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.derives_spans:
-            rows = Rows.concat([rows, self._gpu_spans.feed(rows, shipment)])
+            gpu_spans = self._gpu_spans.feed(work, shipment)
         if shipment.process.derives_steps:
-            rows = Rows.concat([rows, self._steps.feed(rows, shipment.after_blindness)])
+            steps = self._steps.feed(others, shipment.after_blindness)
+        rows = Rows.concat([others, steps, calls, work, gpu_spans])
         open_spans = shipment.open_spans
         # Only now, since unwanted calls and ops still carry the links of wanted kernels.
         if kinds != ALL_KINDS:

@@ -90,7 +90,7 @@ class Rows:
         if len(filled) == 1:
             return filled[0]
         names = dict.fromkeys(name for part in filled for name in part.columns)
-        return Rows({name: np.concatenate([part[name] for part in filled]) for name in names})
+        return Rows({name: _joined(name, filled) for name in names})
 
     def __len__(self) -> int:
         return self._size
@@ -100,7 +100,9 @@ class Rows:
         return default_column(name, self._size) if column is None else column
 
     def is_kind(self, kinds: frozenset[Kind]) -> NDArray[np.bool_]:
-        return kind_table(kinds).take(self["kind"])
+        # Thrice as fast as `take`, which first widens each index to eight bytes.
+        own = bytearray(self["kind"].astype(np.uint8, copy=False).data)
+        return np.frombuffer(own.translate(kind_table(kinds).data), np.bool_)
 
     def take(self, index: Array) -> "Rows":
         return Rows({name: column.take(index) for name, column in self.columns.items()})
@@ -127,6 +129,16 @@ class Rows:
 
     def replace(self, **columns: Array) -> "Rows":
         return Rows(self.columns | columns)
+
+
+def _joined(name: str, parts: list[Rows]) -> Array:
+    own = [column for part in parts if (column := part.columns.get(name)) is not None]
+    if len(own) == len(parts):
+        return np.concatenate(own)
+    joined, at = np.empty(sum(map(len, parts)), np.result_type(COLUMNS[name].dtype, *own)), 0
+    for part in parts:
+        joined[at : (at := at + len(part))] = part.columns.get(name, COLUMNS[name].default)
+    return joined
 
 
 NO_ROWS = Rows()

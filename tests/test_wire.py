@@ -1,5 +1,7 @@
 """The collector's protocol: layout, any split, and any damage."""
 
+import copy
+import dataclasses
 import itertools
 import subprocess
 
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from kinestream.sinks.chrome.document import Document
 from kinestream.sources import wire
 from kinestream.sources.decoder import Decoder
+from kinestream.sources.heartbeats import Thinner
 from kinestream.stream.batch import Batch
 from kinestream.stream.correlator import Correlator
 from kinestream.stream.gpu_spans import GpuSpans
@@ -121,3 +124,16 @@ def test_records_of_a_frame_that_was_cut_short_are_counted():
 def test_oversized_frame_is_refused_by_its_header():
     with pytest.raises(wire.ProtocolError, match="is over"):
         list(wire.FrameReader().feed(wire.FRAME.pack(wire.MAGIC, 1, 2, wire.MAX_FRAME_BYTES + 1)))
+
+
+def test_only_the_heartbeats_of_a_long_idle_job_are_thinned():
+    idle = wire.RawShipment(1, 0, (0,) * 5, 0, 1, wire.COMPLETE, np.zeros(0, wire.RECORD), [])
+    thinner = Thinner()
+    passed = [tenth for tenth in range(100) if thinner.passes(idle, tenth / 10)]
+    assert passed == [*range(61), 68, 76, 84, 92]
+    for change in (
+        {"dropped": (1, 0, 0, 0, 0)},
+        {"serial": 2},
+        {"records": np.ones(1, wire.RECORD)},
+    ):
+        assert copy.copy(thinner).passes(dataclasses.replace(idle, **change), 9.9)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...stream.intervals import innermost, outer_first
-from ...stream.loops import first_fit
+from ...stream.intervals import outer_first
+from ...stream.loops import first_fit, innermost_of_ordered
 from ...stream.rows import NO_TIME, Array
 
 # Past this many lanes for one thread, each slice gets its own, which needs no search.
@@ -25,22 +25,17 @@ class _Level:
         return fits
 
     def _cross_earlier(self, starts: Array, ends: Array) -> Array:
-        first = len(self._chunks)
-        while first and self._chunks[first - 1][2] > starts[0]:
-            first -= 1
-        if first == len(self._chunks):
-            return np.zeros(len(starts), np.bool_)
-        old_starts, old_ends = (
-            np.concatenate([c[i] for c in self._chunks[first:]]) for i in (0, 1)
-        )
-        near = ((old_ends > starts[0]) & (old_starts < ends.max())).nonzero()[0]
-        old_starts, old_ends = old_starts.take(near), old_ends.take(near)
-        if not len(old_starts):
-            return np.zeros(len(starts), np.bool_)
-        at_start = innermost(old_starts + 1, old_ends, starts)
-        at_end = innermost(old_starts + 1, old_ends, ends)
-        crosses: Array = (at_start >= 0) & (old_ends.take(at_start) < ends)
-        crosses |= (at_end >= 0) & (old_starts.take(at_end) > starts)
+        crosses = np.zeros(len(starts), np.bool_)
+        for old_starts, old_ends, latest in reversed(self._chunks):
+            if latest <= starts[0]:
+                break
+            # Only a slice that has the start or the end of a new one inside it can cross that one.
+            at = (ends[: starts.searchsorted(latest)] > old_starts[0]).nonzero()[0]
+            own_starts, own_ends, insides = starts.take(at), ends.take(at), old_starts + 1
+            at_start = innermost_of_ordered(insides, old_ends, own_starts)
+            at_end = innermost_of_ordered(insides, old_ends, own_ends)
+            crosses[at[(at_start >= 0) & (old_ends.take(at_start) < own_ends)]] = True
+            crosses[at[(at_end >= 0) & (old_starts.take(at_end) > own_starts)]] = True
         return crosses
 
 

@@ -10,7 +10,7 @@ from .harness import LOAD, Bench, Job, Result, Served, served
 from .jobs import PEER_WINDOW_SECONDS
 
 REAL_RATE = 41_000  # of one A100 rank in a real trace
-_TRIED = range(500_000, 1_600_000, 100_000)
+_TRIED = range(300_000, 1_600_000, 100_000)
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def _idle(bench: Bench) -> Iterator[Result]:
         empty = share(agent)
         with agent.attach(*LOAD, KINESTREAM_LIBCUPTI=bench.standin) as job:
             job.ask(rate=REAL_RATE, seconds=1)
-            time.sleep(6)  # for what waits for late records
+            time.sleep(7)  # for what waits for late records
             idle = share(agent)
     note = f"{empty:.2f}% with no job"
     yield Result(

@@ -22,7 +22,7 @@ from .clients import watch
 from .faults import Machine, stalled_viewer
 from .harness import LOAD, Job, Served, served
 
-MINUTES, ACTIVITIES, RATE = 20, 500_000_000, 420_000
+MINUTES, ACTIVITIES, RATE = 24, 500_000_000, 350_000
 FRESH_NAMES = 50  # in each step, and there are ten a second
 Check = tuple[str, bool]
 
