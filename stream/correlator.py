@@ -29,7 +29,7 @@ class Correlator:
     def __init__(self, wait_ns: int = WAIT_NS, capacity: int = 1 << 17) -> None:
         self._wait_ns = wait_ns
         self._capacity = capacity
-        self._ops = IdTable(2 * capacity, "id", "name")
+        self._ops = IdTable(2 * capacity, "id", "name", spread=2)  # our own ids are dense
         self._open_ops = NO_ROWS
         self._scopes = Scopes(capacity // 4)
         self._collectives = Collectives()

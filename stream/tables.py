@@ -43,10 +43,10 @@ class IdTable(Ring):
     are sparse: every CUDA call uses one up, and most calls are not recorded.
     """
 
-    def __init__(self, capacity: int, key: str, *names: str) -> None:
+    def __init__(self, capacity: int, key: str, *names: str, spread: int = 8) -> None:
         super().__init__(capacity, key, *names)
         self._key = key
-        self._mask = 8 * capacity - 1
+        self._mask = spread * capacity - 1
         self._index = np.zeros(0, np.int32)
 
     def add(self, rows: Rows) -> None:

@@ -63,11 +63,10 @@ def _tell_counts(session: Session) -> None:
     session.observers.tell("event_counts", activities=activities, dropped=dropped)
 
 
-async def _keep_house(session: Session) -> None:
+async def _keep_telling_counts(session: Session) -> None:
     while True:
         await trio.sleep(COUNTS_SECONDS)
         _tell_counts(session)
-        return_freed_memory()
 
 
 class Agent:
@@ -137,7 +136,8 @@ class Agent:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, nursery.cancel_scope)
-                nursery.start_soon(_keep_house, session)
+                nursery.start_soon(_keep_telling_counts, session)
+                nursery.start_soon(return_freed_memory)
                 nursery.start_soon(server.run, self._listeners)
                 for task in tasks:
                     nursery.start_soon(task)

@@ -1,8 +1,15 @@
 """Tells glibc's allocator how an agent uses memory."""
 
 import ctypes
+import math
+
+import trio
+
+from ..stream.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_CHECK_SECONDS, _TRIM_SECONDS = 0.5, 10.0
+_MOST_GROWTH_BYTES = 56 << 20  # more than the work on one batch takes and frees again
 
 
 def keep_freed_memory() -> None:
@@ -13,7 +20,12 @@ def keep_freed_memory() -> None:
         mallopt(_ARENA_MAX, 1)  # or each worker thread would keep as much again
 
 
-def return_freed_memory() -> None:
-    """The holes that a burst has left in the heap would otherwise stay ours for ever."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+async def return_freed_memory() -> None:
+    """Passing arrays leave holes among those that stay, which would come to half of our size."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    least_bytes, due = 0, -math.inf
+    while trim:
+        if resident_bytes() > least_bytes + _MOST_GROWTH_BYTES or trio.current_time() > due:
+            trim(0)
+            least_bytes, due = resident_bytes(), trio.current_time() + _TRIM_SECONDS
+        await trio.sleep(_CHECK_SECONDS)

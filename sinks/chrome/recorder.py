@@ -21,9 +21,14 @@ QUOTA_SHARE = 0.25  # of --keep-mb, and on top of it
 
 
 def last_seconds(batches: list[Batch], seconds: float) -> Iterator[Batch]:
-    """What ended in the last `seconds` of this history, and what has not ended."""
+    """What ended in the last `seconds` of this history, and what has not ended.
+
+    It empties the list as it goes, since the history fills anew while a save is written.
+    """
     since_ns = max((batch.clock_ns for batch in batches), default=0) - round(seconds * 1e9)
-    for batch in batches:
+    batches.reverse()
+    while batches:
+        batch = batches.pop()
         rows = [batch.rows.where(batch["end_ns"] >= since_ns), mark_unfinished(batch.open_spans)]
         losses = tuple(loss for loss in batch.losses if loss.end_ns >= since_ns)
         yield replace(batch, rows=Rows.concat(rows), losses=losses)

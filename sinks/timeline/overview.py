@@ -1,6 +1,5 @@
 """What stands beside the timeline: the session's state, and the answers for a stretch of it."""
 
-import os
 import time
 from typing import Any
 
@@ -15,6 +14,7 @@ from ...stream.analysis.summary import (
 )
 from ...stream.rows import Rows
 from ...stream.session import Session
+from ...stream.usage import resident_bytes
 from .chapters import Chapter
 from .items import overlapping
 from .reel import Reel
@@ -34,9 +34,7 @@ class OwnCost:
         now, (wall_s, cpu_s) = (time.monotonic(), time.process_time()), self._at
         if now[0] - wall_s >= 2:
             self._at, self._share = now, round((now[1] - cpu_s) / (now[0] - wall_s), 4)
-        with open("/proc/self/statm", "rb") as file:
-            resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return {"cpu_share": self._share, "memory_bytes": resident}
+        return {"cpu_share": self._share, "memory_bytes": resident_bytes()}
 
 
 def status(session: Session, timeline: Timeline, cost: OwnCost) -> dict[str, Any]:

@@ -92,5 +92,8 @@ def flatness(bench: Bench) -> Iterator[Result]:
                 for options, count, load in sides
             ]
             runs = [[_cost_ns(*own, seconds=3, **load) for own, load in setups] for _ in range(4)]
+            note = "peak {:.0f} and {:.0f} MB".format(*(own[0].megabytes() for own, _ in setups))
         large, small = map(statistics.median, zip(*runs[1:], strict=True))
-        yield Result(f"agent's time per activity with {what}", large, "ns", "with a tenth", small)
+        yield Result(
+            f"agent's time per activity with {what}", large, "ns", "with a tenth", small, note
+        )
