@@ -57,7 +57,7 @@ class Config:
     hang_seconds: float = 60.0
     slow_step_factor: float = 3.0
     max_series: int = 10_000
-    history_mb: float = 128.0
+    history_mb: float = 96.0
     allow_host: tuple[str, ...] = ()
     allow_origin: tuple[str, ...] = ()
     job: str | None = None

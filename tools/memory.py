@@ -1,6 +1,7 @@
-"""Tells glibc's allocator how an agent uses memory."""
+"""Tells the allocators how an agent uses memory."""
 
 import ctypes
+import gc
 import math
 
 import trio
@@ -14,6 +15,9 @@ _MOST_GROWTH_BYTES = 56 << 20  # more than the work on one batch takes and frees
 
 def keep_freed_memory() -> None:
     """Each batch needs megabytes for a moment. glibc would return them and fault them in again."""
+    # Python's collector would go through all that is held many times a second, and find nothing.
+    gc.freeze()
+    gc.set_threshold(50_000, 5, 10)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_TRIM_THRESHOLD, 32 << 20)
         mallopt(_MMAP_THRESHOLD, 16 << 20)

@@ -109,7 +109,7 @@ OPTIONS = (
         "history_mb",
         "MB",
         functools.partial(parse_number, least=1, most=1 << 20),
-        "Keep this much of the exact stream in memory. [128]",
+        "Keep this much of the exact stream in memory. [96]",
     ),
     Option("linger", "S", parse_number, "Keep serving this long after the source ends. [0]"),
     Option("trace_id", "ID", parse_id, "The session's trace ID. [generated]"),

@@ -15,7 +15,7 @@ _TRIED = range(300_000, 1_600_000, 100_000)
 
 @contextlib.contextmanager
 def _loaded(bench: Bench, *options: object, jobs: int = 1) -> Iterator[tuple[Served, list[Job]]]:
-    with served(*options) as agent, contextlib.ExitStack() as stack:
+    with served(*options, one_core=True) as agent, contextlib.ExitStack() as stack:
         watch(agent)
         own = [agent.attach(*LOAD, KINESTREAM_LIBCUPTI=bench.standin) for _ in range(jobs)]
         yield agent, list(map(stack.enter_context, own))
@@ -83,7 +83,7 @@ def flatness(bench: Bench) -> Iterator[Result]:
     pairs: dict[str, list[tuple[tuple[object, ...], int, dict[str, float]]]] = {
         "4,000 kernel names": [((), 1, {"rate": 300_000, "names": n}) for n in (4000, 400)],
         "10 processes": [((), count, {"rate": 30_000}) for count in (10, 1)],
-        "128 MB of history": [(("--history-mb", mb), 1, {"rate": 300_000}) for mb in (128, 12.8)],
+        "96 MB of history": [(("--history-mb", mb), 1, {"rate": 300_000}) for mb in (96, 9.6)],
     }
     for what, sides in pairs.items():
         with contextlib.ExitStack() as stack:

@@ -86,7 +86,7 @@ def started(*command: object, **environment: str) -> Iterator[Job]:
 
 
 class Served:
-    """A running `kinestream serve`, which has the last core to itself."""
+    """A running `kinestream serve`."""
 
     def __init__(self, process: subprocess.Popen[str], folder: Path) -> None:
         assert process.stderr
@@ -140,13 +140,16 @@ class Served:
 
 
 @contextlib.contextmanager
-def served(*options: object, **environment: str) -> Iterator[Served]:
-    core = max(os.sched_getaffinity(0))
+def served(
+    *options: object, one_core: bool = False, environment: dict[str, str] | None = None
+) -> Iterator[Served]:
+    pinning = ["taskset", "-c", max(os.sched_getaffinity(0))] * one_core
+    variables = os.environ | (environment or {})
     with tempfile.TemporaryDirectory() as name:
         places = "--socket", f"{name}/socket", "--trace-dir", name, "--listen", "127.0.0.1:0"
-        command = ["taskset", "-c", core, *KINESTREAM, "serve", *places, *options]
+        command = [*pinning, *KINESTREAM, "serve", *places, *options]
         with subprocess.Popen(
-            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=os.environ | environment
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=variables
         ) as process:
             try:
                 yield (agent := Served(process, Path(name)))

@@ -16,7 +16,7 @@ _WITHOUT_OPS = ",".join(kind.label for kind in Kind if kind != Kind.CPU_OP)
 
 def _per_op(bench: Bench) -> Iterator[Result]:
     ours, peers = [], []
-    with served() as agent, agent.attach(*JOBS, "add_observed") as job:
+    with served(one_core=True) as agent, agent.attach(*JOBS, "add_observed") as job:
         for turn in range(3):
             peers.append((alone if turn else bench.peer)("add_peer")["added_ns"])
             ours += [job.ask(), job.ask()]
@@ -34,7 +34,7 @@ def _per_op(bench: Bench) -> Iterator[Result]:
 
 def _transformer(bench: Bench) -> Iterator[Result]:
     rounds = []
-    with served() as agent, agent.attach(*JOBS, "transformer_ns") as job:
+    with served(one_core=True) as agent, agent.attach(*JOBS, "transformer_ns") as job:
         watch(agent)
         job.ask()
         for _ in range(30):
@@ -58,7 +58,7 @@ def _transformer(bench: Bench) -> Iterator[Result]:
 
 def _pauses(bench: Bench) -> Iterator[Result]:
     runs = []
-    with served() as agent, agent.attach(*JOBS, "longest_pause_ms") as job:
+    with served(one_core=True) as agent, agent.attach(*JOBS, "longest_pause_ms") as job:
         watch(agent)
         job.ask()
         with started(*JOBS, "longest_pause_ms", KINESTREAM_COLLECTOR="") as control:
@@ -91,7 +91,7 @@ def _start_up() -> Iterator[Result]:
 
 
 def _spans() -> Iterator[Result]:
-    with served() as agent, agent.attach(*JOBS, "span_ns") as job:
+    with served(one_core=True) as agent, agent.attach(*JOBS, "span_ns") as job:
         profiled = job.ask()
     for measure, found, key in (
         ("span(), profiled", profiled, "span"),

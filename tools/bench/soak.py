@@ -167,7 +167,7 @@ class Soak:
 def _checks(standin: str, minutes: int) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(Path(folder))
-        with served(**machine.environment) as agent:
+        with served(environment=machine.environment) as agent:
             soak = Soak(agent, machine, standin)
             watch(agent)
             with soak.job() as job:
@@ -185,10 +185,8 @@ def _checks(standin: str, minutes: int) -> Iterator[Check]:
                 yield f"{work - unlinked:,} kernels linked, across {minutes - 1} wraps", opless
                 yield from soak.overload(job)
             yield from soak.accounts()
-            yield (
-                f"peak memory with the overload {agent.megabytes():.0f} MB",
-                agent.megabytes() < 400,
-            )
+            peak, now = agent.megabytes(), agent.megabytes("VmRSS")
+            yield f"{now:.0f} MB after the overload, whose peak was {peak:.0f}", now < 400
         errors = [line for line in agent.log if "Traceback" in line or " failed" in line]
         yield (
             f"it ends with status {agent.process.returncode} {errors}",

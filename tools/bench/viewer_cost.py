@@ -36,7 +36,6 @@ Object.defineProperty(WebSocket.prototype, "onmessage", { set(work) {
 
 def _page(agent: Served, job: Job) -> Iterator[Result]:
     with importlib.import_module("playwright.sync_api").sync_playwright() as playwright:
-        # With no GPU it paints on the CPU, which it should not take from the job or the agent.
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1400, "height": 800})
         page.add_init_script(_METER)
