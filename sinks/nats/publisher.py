@@ -13,7 +13,7 @@ from ...stream.fanout import Outlet, gather
 from ...stream.session import Session
 from .packer import Message, Packer
 
-GATHER_SECONDS, SUMMARY_SECONDS = 0.25, 2.0
+GATHER_SECONDS, SUMMARY_SECONDS = 0.25, 5.0
 LAST_CHANCE_SECONDS = 10.0  # at the end, for a broker that takes nothing
 _GATHER_ROWS = 1 << 14
 _HEADER_BYTES = 256  # the broker counts them against its limit
