@@ -9,8 +9,9 @@ import trio
 from ..stream.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_CHECK_SECONDS, _TRIM_SECONDS = 0.5, 10.0
-_MOST_GROWTH_BYTES = 56 << 20  # more than the work on one batch takes and frees again
+_CHECK_SECONDS, _TRIM_SECONDS = 0.5, 30.0
+# Well over what a backlog takes and frees again, since faulting that in is slow.
+_MOST_GROWTH_BYTES = 128 << 20
 
 
 def keep_freed_memory() -> None:
@@ -19,7 +20,7 @@ def keep_freed_memory() -> None:
     gc.freeze()
     gc.set_threshold(50_000, 5, 10)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, _MOST_GROWTH_BYTES)
         mallopt(_MMAP_THRESHOLD, 16 << 20)
         mallopt(_ARENA_MAX, 1)  # or each worker thread would keep as much again
 

@@ -176,8 +176,11 @@ def _checks(standin: str, minutes: int) -> Iterator[Check]:
                 yield f"{soak.made:,} activities", soak.made >= ACTIVITIES * minutes / MINUTES
                 yield from soak.flatness()
                 dropped = agent.dropped()
-                is_faults_only = all(why.startswith(("viewer", "trace_file")) for why in dropped)
-                yield f"only the faults cost data: {dict(dropped)}", is_faults_only
+                # Traces may give way on a slow machine. The answers and the metrics may not.
+                is_exact = all(
+                    why.startswith(("viewer", "trace_file", "sink:trace")) for why in dropped
+                )
+                yield f"metrics have missed nothing; dropped: {dict(dropped)}", is_exact
                 work, unlinked = (
                     agent.metric(f"{one}gpu_activities_total").total() for one in ("", "unlinked_")
                 )
