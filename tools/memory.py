@@ -9,9 +9,9 @@ import trio
 from ..stream.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_CHECK_SECONDS, _TRIM_SECONDS = 0.5, 30.0
+_CHECK_SECONDS, _TRIM_SECONDS = 0.5, 15.0
 # Well over what a backlog takes and frees again, since faulting that in is slow.
-_MOST_GROWTH_BYTES = 128 << 20
+_MOST_GROWTH_BYTES = 96 << 20
 
 
 def keep_freed_memory() -> None:
@@ -31,6 +31,7 @@ async def return_freed_memory() -> None:
     least_bytes, due = 0, -math.inf
     while trim:
         if resident_bytes() > least_bytes + _MOST_GROWTH_BYTES or trio.current_time() > due:
+            gc.collect()  # a viewer or a process that has left can be part of a cycle
             trim(0)
             least_bytes, due = resident_bytes(), trio.current_time() + _TRIM_SECONDS
         await trio.sleep(_CHECK_SECONDS)
