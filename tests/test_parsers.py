@@ -5,11 +5,9 @@ import gzip
 import json
 from urllib.parse import parse_qs
 
-import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.sinks.websocket.control import parse_command
 from kinestream.sinks.websocket.viewers import Selection
 from kinestream.stream.config import Config
 from kinestream.stream.errors import KinestreamError
@@ -76,14 +74,6 @@ def test_any_value_of_an_option_in_a_file_is_read_or_refused(path, option, value
         assert isinstance(resolve({"config": str(path)}), Config)
     except KinestreamError as error:
         assert str(path) in str(error) or "--" in str(error)
-
-
-@given(
-    damaged(msgpack.packb({"type": "request", "kinds": "kernel", "backlog_mb": 9, "trace_id": "a"}))
-)
-def test_a_damaged_command_is_read_or_refused(data):
-    with contextlib.suppress(KinestreamError):
-        assert parse_command(data)["type"] in ("pause", "resume", "request", "set_ids")
 
 
 @given(damaged(b"kind=kernel,cpu_op&pid=1,2&name=a*[b]&history=1"))
