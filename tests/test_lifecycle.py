@@ -89,7 +89,7 @@ def test_job_in_another_environment_keeps_its_own_sitecustomize(run, tmp_path):
         print(sitecustomize.MINE, importlib.util.find_spec("kinestream"), "numpy" in sys.modules)
         print([entry for entry in sys.path if entry.endswith("sources/site")])
     """
-    job = run(script, python=tmp_path / "other" / "bin" / "python").succeeds()
+    job = run(script, python=tmp_path / "other" / "bin" / "python", PYTHONPATH="").succeeds()
     assert job.stdout == "my own None False\n[]\n"
     assert "no PyTorch ops" in job.stderr
 
@@ -122,12 +122,15 @@ FLOOD = """
     sim.flush()
     sim.checkpoint()
     before = resident_mb()
-    for number in range(60_000):
-        with sim.annotation(f"request {number} " + "x" * 200):
-            pass
-    for _ in range(1500):
+    for launch in range(1500):
         sim.graph_launch("node", 1000)
-    sim.wait()
+        # Or the figure is of how many buffers the stand-in has yet to hand back.
+        sim.wait()
+        sim.gpu.cuptiActivityFlushAll(0)
+        # Names fill their own budget, and those of the kernels must be in it first.
+        for number in range(60_000 * (launch == 100)):
+            with sim.annotation(f"request {number} " + "x" * 200):
+                pass
     sim.checkpoint(resident_mb() - before)
 """
 
@@ -138,7 +141,7 @@ def test_stopped_agent_costs_the_job_at_most_64_mib_and_every_drop_is_counted(si
     job.get("healthz")
     os.kill(job.agent_pid, signal.SIGSTOP)
     job.tell()
-    assert 20 < float(job.line()) < 64
+    assert 40 < float(job.line()) < 64
     os.kill(job.agent_pid, signal.SIGCONT)
     job.tell()
     job.says("serving for")
