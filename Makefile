@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/kinestream demo
 
 test: $(VENV)/dev $(NVIDIA)
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # Installs nothing, so it needs no network. GPU_PYTHON must have a CUDA build of PyTorch.
 TEST_PYTHON ?= $(BIN)/python
@@ -53,9 +53,10 @@ $(VENV)/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(PIP) install --editable .
 	touch $@
 
-$(VENV)/dev: pyproject.toml | $(VENV)/installed
-	$(PIP) install --editable '.[dev]'
-	touch $@
+# Compiling all of PyTorch takes longer than compiling what the tests import of it.
+$(VENV)/dev: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(PIP) install --no-compile --editable '.[dev]'
+	touch $@ $(VENV)/installed
 
 # Only to check the page, which is served as it is written.
 $(VENV)/page: | $(BIN)/python
