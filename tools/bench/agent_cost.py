@@ -91,7 +91,7 @@ def flatness(bench: Bench) -> Iterator[Result]:
                 (stack.enter_context(_loaded(bench, *options, jobs=count)), load)
                 for options, count, load in sides
             ]
-            runs = [[_cost_ns(*own, seconds=3, **load) for own, load in setups] for _ in range(4)]
+            runs = [[_cost_ns(*own, seconds=3, **load) for own, load in setups] for _ in range(8)]
             note = "peak {:.0f} and {:.0f} MB".format(*(own[0].megabytes() for own, _ in setups))
         large, small = map(statistics.median, zip(*runs[1:], strict=True))
         yield Result(
