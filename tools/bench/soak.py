@@ -5,6 +5,7 @@ check fails. A run shorter than the default is held to a share of the activities
 """
 
 import contextlib
+import glob
 import gzip
 import json
 import os
@@ -35,7 +36,9 @@ class FileCount:
         self._folder, self._seen = folder, set[tuple[Path, int]]()
 
     def update(self) -> None:
-        for path in self._folder.glob(f"job-*/**/*{SUFFIX}"):
+        # Path.glob raises if retention removes a folder that it is about to list.
+        for name in glob.glob(f"job-*/**/*{SUFFIX}", root_dir=self._folder, recursive=True):
+            path = self._folder / name
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 if (path, status.st_mtime_ns) not in self._seen:
