@@ -152,6 +152,12 @@ void emit(const void *record, int64_t finished_ns)
         buffer->finished_ns = finished_ns;
 }
 
+void finish_earlier(int64_t by_ns)
+{
+    for (size_t at = 0; at < buffer_count; at++)
+        buffers[at].finished_ns -= by_ns;
+}
+
 bool enter_call(bool runtime, uint32_t cbid, uint32_t correlation)
 {
     if (on_api && watched[CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel] &&

@@ -39,12 +39,26 @@ struct call {
     int64_t start_ns;
 };
 
+/* A GPU does not stop and wait for a wall clock that was set back. */
+static void follow_clock(int64_t wall_ns)
+{
+    static int64_t latest_ns;
+    if (wall_ns < latest_ns) {
+        for (size_t stream = 0; stream < STREAMS; stream++)
+            stream_free_ns[stream] -= latest_ns - wall_ns;
+        idle_ns -= latest_ns - wall_ns;
+        finish_earlier(latest_ns - wall_ns);
+    }
+    latest_ns = wall_ns;
+}
+
 static struct call enter(bool runtime, uint32_t cbid)
 {
     if (!initialised_by)
         standin_init();
     pthread_mutex_lock(&cupti_lock);
     struct call call = {runtime, false, cbid, (uint32_t)++knobs.correlation, now_ns()};
+    follow_clock(call.start_ns);
     call.traced = enter_call(runtime, cbid, call.id);
     return call;
 }

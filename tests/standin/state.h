@@ -81,6 +81,8 @@ int64_t now_ns(void);
 size_t record_size(CUpti_ActivityKind kind);
 /* Under cupti_lock. The record's buffer is held back until `finished_ns`. */
 void emit(const void *record, int64_t finished_ns);
+/* Under cupti_lock: for all the buffers that are held back. */
+void finish_earlier(int64_t by_ns);
 /* Under cupti_lock: the records that precede a call's own. Returns whether it is traced. */
 bool enter_call(bool runtime, uint32_t cbid, uint32_t correlation);
 uint32_t thread_id(void);
