@@ -55,6 +55,12 @@ class Correlator:
 
     def feed_apart(self, shipment: Shipment) -> tuple[Rows, Rows, Rows]:
         """The same, as three parts: what needs no link, the calls, and what they launched."""
+        before_ns, parts = self._watermark_ns, self._link(shipment)
+        if shipment.process.has_heartbeat and self._watermark_ns < before_ns:
+            self._scopes.step_back(self._watermark_ns)
+        return parts
+
+    def _link(self, shipment: Shipment) -> tuple[Rows, Rows, Rows]:
         rows = shipment.rows
         others = rows.where(~rows.is_kind(LINKED))
         if shipment.may_launch:
@@ -88,7 +94,9 @@ class Correlator:
         # A correlation record precedes its call's. Once every earlier buffer is in and none came,
         # the call has no op and need not wait.
         knows_op = (op_ids != 0) | (calls["buffer"] < self._buffers_done)
-        ready = knows_op & (calls["start_ns"] < self._watermark_ns)
+        # A collector takes its calls before its watermark, even if the clock then says otherwise.
+        is_vouched = shipment.process.has_heartbeat and shipment.watermark_ns is not None
+        ready = knows_op & (is_vouched or calls["start_ns"] < self._watermark_ns)
         ready = self._or_out_of_time(ready, calls, shipment)
         self._waiting_calls = calls.where(~ready)
         calls = calls.replace(op_id=op_ids).where(ready)

@@ -32,6 +32,12 @@ class _Spans:
     def set_open(self, rows: Rows) -> None:
         self._open = rows.replace(end_ns=np.full(len(rows), FOREVER)).only(*self._names)
 
+    def step_back(self, now_ns: int) -> None:
+        if self._closed.added:
+            ends = self._closed["end_ns"]
+            ends[ends > now_ns] = NO_TIME
+        self._forgotten_ns = min(self._forgotten_ns, now_ns)
+
     def around(self, tids: Array, times: Array) -> tuple[Rows, Array]:
         """Some spans, and for each time the index of the innermost one on its thread, or -1."""
         spans, ring = self._open, self._closed
@@ -59,6 +65,11 @@ class Scopes:
     def set_open(self, rows: Rows) -> None:
         self._annotations.set_open(rows.where(_is_scope(rows)))
         self._backward_ops.set_open(rows.where(_works_for_another(rows)))
+
+    def step_back(self, now_ns: int) -> None:
+        """The clock was set back. Spans that lie ahead of it would be taken for those to come."""
+        self._annotations.step_back(now_ns)
+        self._backward_ops.step_back(now_ns)
 
     def annotate(self, calls: Rows) -> Rows:
         """Give each call the innermost annotation on its thread.

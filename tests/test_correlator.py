@@ -105,6 +105,27 @@ def test_forgotten_op_or_annotation_gives_no_link_and_never_a_wrong_one():
     assert kernels_of(linked, "op_id", "annotation") == [(0, "")]
 
 
+def live(*parts, **fields):
+    return Shipment(Process(1, has_heartbeat=True), Rows.concat(parts), **fields)
+
+
+def test_launch_from_before_the_clock_was_set_back_does_not_wait_for_it_to_catch_up():
+    correlator = Correlator(WAIT_NS)
+    correlator.feed(live(op(1, "early", 9000, 9100), watermark_ns=9200))
+    late = live(launch(7, 9010), kernel(7, 9050), externals=external(7, 1), watermark_ns=100)
+    assert kernels_of(correlator.feed(late), "op") == [("early",)]
+
+
+def test_annotations_are_found_again_after_the_clock_is_set_back():
+    correlator = Correlator(WAIT_NS, capacity=16)
+    before = op(range(1, 20), "before", 9000, 9100, Kind.USER_ANNOTATION)
+    correlator.feed(live(before, watermark_ns=9200))
+    correlator.feed(live(watermark_ns=100))
+    after = op(30, "after", 200, 9500, Kind.USER_ANNOTATION)
+    again = live(after, launch([7, 8], [210, 9010]), kernel([7, 8], 9600), watermark_ns=9700)
+    assert kernels_of(correlator.feed(again), "annotation") == [("after",)] * 2
+
+
 def test_l2_memory_is_flat_over_100_000_launches_of_an_old_graph():
     correlator, spans = Correlator(capacity=1 << 12), GpuSpans()
 
