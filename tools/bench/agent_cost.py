@@ -10,7 +10,7 @@ from .harness import LOAD, Bench, Job, Result, Served, served
 from .jobs import PEER_WINDOW_SECONDS
 
 REAL_RATE = 41_000  # of one A100 rank in a real trace
-_TRIED = range(300_000, 1_600_000, 100_000)
+_TRIED = range(100_000, 1_600_000, 100_000)
 
 
 @contextlib.contextmanager

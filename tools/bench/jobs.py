@@ -7,7 +7,6 @@ import importlib
 import itertools
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -172,7 +171,9 @@ def transformer_peer(_: str) -> dict[str, float]:
 
 
 def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    """Not from getrusage, whose figure starts at the parent's size."""
+    with open("/proc/self/status") as status:
+        return int(status.read().partition("\nVmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def longest_pause_ms(_: str) -> float:
