@@ -1,13 +1,15 @@
 """Usage: python -m kinestream.tools.bench.soak STAND_IN_LIBCUPTI [MINUTES]
 
 One agent with its defaults, under a simulated load and every fault in turn. Exits with 1 if a
-check fails. A run shorter than the default is held to a share of the activities.
+check fails. The load is fitted to the machine, so a slower one takes longer over the same
+activities. A run that MINUTES cuts short is held to a share of them.
 """
 
 import contextlib
 import glob
 import gzip
 import json
+import math
 import os
 import statistics
 import sys
@@ -23,7 +25,8 @@ from .clients import watch
 from .faults import Machine, stalled_viewer
 from .harness import LOAD, Job, Served, served
 
-MINUTES, ACTIVITIES, RATE = 24, 500_000_000, 350_000
+ACTIVITIES, LEAST_MINUTES, MOST_MINUTES = 500_000_000, 24, 90
+CORE_SHARE = 0.6  # for the steady load; the faults need the rest
 FRESH_NAMES = 50  # in each step, and there are ten a second
 Check = tuple[str, bool]
 
@@ -52,8 +55,8 @@ class FileCount:
 
 
 class Soak:
-    def __init__(self, agent: Served, machine: Machine, standin: str) -> None:
-        self.made = 0
+    def __init__(self, agent: Served, machine: Machine, standin: str, rate: int) -> None:
+        self.made, self._rate = 0, rate
         self.samples: list[tuple[float, int, int]] = []  # megabytes, threads, open files
         self.files = FileCount(agent.folder)
         self._agent, self._machine, self._standin = agent, machine, standin
@@ -69,7 +72,8 @@ class Soak:
     def minute(self, job: Job, number: int) -> None:
         agent, machine = self._agent, self._machine
         # Each minute uses up more ids than are left, so there is a wrap in each but the first.
-        job.tell(rate=RATE, seconds=60, fresh_names=FRESH_NAMES, ids_left=10**6 * bool(number))
+        ids_left = 10**6 * bool(number)
+        job.tell(rate=self._rate, seconds=60, fresh_names=FRESH_NAMES, ids_left=ids_left)
         with contextlib.ExitStack() as stack:
             for route in ("view", "view", "ws"):
                 stack.enter_context(stalled_viewer(agent, route))
@@ -103,8 +107,8 @@ class Soak:
 
     def overload(self, job: Job) -> Iterator[Check]:
         before_s = self._agent.cpu_seconds()
-        self._phase(job, RATE, 10)
-        sustainable = 10 * RATE / (self._agent.cpu_seconds() - before_s)
+        self._phase(job, self._rate, 10)
+        sustainable = 10 * self._rate / (self._agent.cpu_seconds() - before_s)
         rate, dropped = self._phase(job, 1.3 * sustainable, 15)
         is_exact = all(why.startswith("sink:trace") for why in dropped)
         yield (
@@ -122,7 +126,7 @@ class Soak:
             f"at {rate / sustainable:.1f}x ({rate:,.0f}/s), it sheds visibly: {dict(dropped)}",
             bool(dropped),
         )
-        rate, dropped = self._phase(job, RATE, 15)
+        rate, dropped = self._phase(job, self._rate, 15)
         yield f"at {rate:,.0f}/s again, it drops nothing: {dict(dropped)}", not dropped
 
     def flatness(self) -> Iterator[Check]:
@@ -167,16 +171,29 @@ class Soak:
         )
 
 
-def _checks(standin: str, minutes: int) -> Iterator[Check]:
+def _steady_rate(standin: str) -> int:
+    """What takes CORE_SHARE of another agent. Larger batches are cheaper, so it is approached."""
+    rate = 100_000.0
+    with served() as agent, agent.attach(*LOAD, KINESTREAM_LIBCUPTI=standin) as job:
+        watch(agent)
+        for _ in range(5):
+            before_s = agent.cpu_seconds()
+            job.ask(rate=rate, seconds=6, fresh_names=FRESH_NAMES)
+            agent.settle()
+            rate *= CORE_SHARE * 6 / (agent.cpu_seconds() - before_s)
+    return min(int(round(rate, -3)), math.ceil(ACTIVITIES / LEAST_MINUTES / 60))
+
+
+def _checks(standin: str, rate: int, minutes: int, activities: float) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(Path(folder))
         with served(environment=machine.environment) as agent:
-            soak = Soak(agent, machine, standin)
+            soak = Soak(agent, machine, standin, rate)
             watch(agent)
             with soak.job() as job:
                 for number in range(minutes):
                     soak.minute(job, number)
-                yield f"{soak.made:,} activities", soak.made >= ACTIVITIES * minutes / MINUTES
+                yield f"{soak.made:,} activities", soak.made >= activities
                 yield from soak.flatness()
                 dropped = agent.dropped()
                 # Traces may give way on a slow machine. The answers and the metrics may not.
@@ -202,8 +219,14 @@ def _checks(standin: str, minutes: int) -> Iterator[Check]:
 
 def main() -> None:
     print("GPU activity, the full disk and the steps of the clock are simulated.")
+    rate = _steady_rate(sys.argv[1])
+    needed = math.ceil(ACTIVITIES / rate / 60)
+    minutes = int(sys.argv[2]) if sys.argv[2:] else needed
+    if minutes > MOST_MINUTES:
+        sys.exit(f"{minutes} minutes at {rate:,}/s are over the limit of {MOST_MINUTES}.")
+    print(f"{rate:,} activities a second for {minutes} minutes", flush=True)
     has_failed = False
-    for text, holds in _checks(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else MINUTES):
+    for text, holds in _checks(sys.argv[1], rate, minutes, ACTIVITIES * min(minutes / needed, 1)):
         print("ok    " if holds else "FAILED", text, flush=True)
         has_failed |= not holds
     sys.exit(has_failed)
