@@ -137,7 +137,7 @@ class Agent:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, nursery.cancel_scope)
                 nursery.start_soon(_keep_telling_counts, session)
-                nursery.start_soon(return_freed_memory)
+                nursery.start_soon(return_freed_memory, session.history.limit_bytes)
                 nursery.start_soon(server.run, self._listeners)
                 for task in tasks:
                     nursery.start_soon(task)

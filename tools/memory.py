@@ -12,6 +12,8 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _CHECK_SECONDS, _TRIM_SECONDS = 0.5, 15.0
 # Well over what a backlog takes and frees again, since faulting that in is slow.
 _MOST_GROWTH_BYTES = 96 << 20
+# Past this size, on top of the history, staying small is worth more than those faults.
+_TIGHT_BYTES, _TIGHT_GROWTH_BYTES = 224 << 20, 32 << 20
 
 
 def keep_freed_memory() -> None:
@@ -25,13 +27,17 @@ def keep_freed_memory() -> None:
         mallopt(_ARENA_MAX, 1)  # or each worker thread would keep as much again
 
 
-async def return_freed_memory() -> None:
+async def return_freed_memory(history_bytes: int) -> None:
     """Passing arrays leave holes among those that stay, which would come to half of our size."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    least_bytes, due = 0, -math.inf
+    most_bytes, due = 0, -math.inf
     while trim:
-        if resident_bytes() > least_bytes + _MOST_GROWTH_BYTES or trio.current_time() > due:
+        if is_due := trio.current_time() > due:
             gc.collect()  # a viewer or a process that has left can be part of a cycle
+            due = trio.current_time() + _TRIM_SECONDS
+        if is_due or resident_bytes() > most_bytes:
             trim(0)
-            least_bytes, due = resident_bytes(), trio.current_time() + _TRIM_SECONDS
+            least_bytes = resident_bytes()
+            room_bytes = history_bytes + _TIGHT_BYTES - least_bytes
+            most_bytes = least_bytes + min(max(room_bytes, _TIGHT_GROWTH_BYTES), _MOST_GROWTH_BYTES)
         await trio.sleep(_CHECK_SECONDS)
