@@ -9,7 +9,7 @@ import trio
 from ..stream.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_CHECK_SECONDS, _TRIM_SECONDS = 0.5, 15.0
+_GROWING_CHECK_SECONDS, _CHECK_SECONDS, _TRIM_SECONDS = 0.1, 0.5, 15.0
 # Well over what a backlog takes and frees again, since faulting that in is slow.
 _MOST_GROWTH_BYTES = 96 << 20
 # Past this size, on top of the history, staying small is worth more than those faults.
@@ -30,14 +30,15 @@ def keep_freed_memory() -> None:
 async def return_freed_memory(history_bytes: int) -> None:
     """Passing arrays leave holes among those that stay, which would come to half of our size."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    most_bytes, due = 0, -math.inf
+    size_bytes, most_bytes, due = 0, 0, -math.inf
     while trim:
+        before_bytes, size_bytes = size_bytes, resident_bytes()
         if is_due := trio.current_time() > due:
             gc.collect()  # a viewer or a process that has left can be part of a cycle
             due = trio.current_time() + _TRIM_SECONDS
-        if is_due or resident_bytes() > most_bytes:
+        if is_due or size_bytes > most_bytes:
             trim(0)
             least_bytes = resident_bytes()
             room_bytes = history_bytes + _TIGHT_BYTES - least_bytes
             most_bytes = least_bytes + min(max(room_bytes, _TIGHT_GROWTH_BYTES), _MOST_GROWTH_BYTES)
-        await trio.sleep(_CHECK_SECONDS)
+        await trio.sleep(_CHECK_SECONDS if size_bytes == before_bytes else _GROWING_CHECK_SECONDS)
