@@ -25,6 +25,7 @@ _KNOWN = kind_table(ALL_KINDS).copy()
 _KNOWN[[wire.EXTERNAL, wire.CUDA_EVENT, wire.THREAD_NAME]] = True
 _CORRELATED = kind_table(LINKED).copy()
 _CORRELATED[[wire.EXTERNAL, wire.CUDA_EVENT]] = True
+_ON_THE_CPU = kind_table(LINKED - GPU_WORK)
 _TRANSFERS = kind_table(GPU_WORK - {Kind.KERNEL})
 # The correlator takes rows apart like this, which is free if they come in this order.
 _GROUPS = (kind_table(LINKED) * 2 + kind_table(GPU_WORK)).astype(np.uint8)
@@ -155,8 +156,11 @@ class Decoder:
     ) -> Array:
         starts, ends = records["start_ns"], records["end_ns"]
         good: Array = (starts > 0) & (ends >= starts) & (ends < LATEST_NS)
-        bad = closed & ~good
-        if bad.any():
+        if (closed & ~good).any():
+            # The clock can be set back during a call, whose kernel still needs it for its link.
+            is_timed = (ends > 0) & (ends < starts) & (starts < LATEST_NS)
+            good |= is_timed & _ON_THE_CPU.take(records["kind"])
+            bad = closed & ~good
             unfinished = int(np.count_nonzero(bad & (records["flags"] & wire.FORCED != 0)))
             counts["cupti", "unfinished_at_stop"] = unfinished
             counts["cupti", "invalid_time"] = int(bad.sum()) - unfinished
@@ -175,7 +179,7 @@ class Decoder:
             "name": self._names.take(records["name"]),
             "metadata": self._details.take(records["detail"]),
             "start_ns": records["start_ns"].copy(),
-            "end_ns": records["end_ns"].copy(),
+            "end_ns": np.maximum(records["start_ns"], records["end_ns"]),
             "pid": np.full(len(records), self._process.pid),
             "tid": records["tid"].astype(np.int64),
             "id": ids,

@@ -37,7 +37,7 @@ def test_record_dtype_matches_the_c_struct(tmp_path):
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
-def shipment_frame():
+def shipment_frame(call_end_ns=20):
     texts = [
         (1, 0, b"op"),
         (2, 2, b"_Z3addPf"),
@@ -57,7 +57,7 @@ def shipment_frame():
     ]
     records["start_ns"], records["end_ns"], records["id"], records["value"] = 10, 20, 5, 5
     records["name"], records["detail"] = [1, 0, 1, 2, 5, 0, 1], [4, 0, 0, 3, 5, 0, 0]
-    records["flags"][-1] = wire.OPEN
+    records["flags"][-1], records["end_ns"][2] = wire.OPEN, call_end_ns
     content = b"".join(text for *_, text in texts)
     head = wire.SHIPMENT.pack(
         30, 0, *[0] * 5, 1, 1, wire.COMPLETE | wire.GPU_ON, 7, len(texts), len(content)
@@ -88,6 +88,12 @@ def digest(chunks):
             Document(process, 0, {}).events(batch.rows)
         seen += batch
     return seen
+
+
+@pytest.mark.parametrize(("end_ns", "durations"), [(3, [0]), (0, [])])
+def test_call_during_which_the_clock_is_set_back_is_kept_but_not_one_with_no_end(end_ns, durations):
+    seen = digest([shipment_frame(call_end_ns=end_ns)])
+    assert [one.end_ns - one.start_ns for one in seen if one.kind == Kind.CUDA_RUNTIME] == durations
 
 
 @given(st.lists(st.integers(0, 2 * len(shipment_frame())), max_size=8))
