@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.error
 import urllib.request
 from decimal import Decimal
 from pathlib import Path
@@ -212,6 +213,12 @@ class Command:
             urllib.request.Request(self.url + path, headers=headers), timeout=PATIENCE_S
         ) as reply:
             return reply.read()
+
+    def is_ready(self):
+        """False while a hub catches up, and answers 503."""
+        with contextlib.suppress(urllib.error.HTTPError):
+            return bool(self.get("metrics"))
+        return False
 
     def samples(self, name):
         families = text_string_to_metric_families(self.get("metrics").decode())
