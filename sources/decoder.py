@@ -5,13 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from ..stream.batch import FOREVER, Shipment
+from ..stream.columns.memo import Memo
+from ..stream.columns.table import Array
 from ..stream.correlator import Unwrapper
 from ..stream.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
 from ..stream.losses import Loss
-from ..stream.memo import Memo
 from ..stream.metadata import decode_metadata, mark_unfinished
 from ..stream.process import Process
-from ..stream.rows import LATEST_NS, NO_ROWS, Array, Rows, default_column, kind_table
+from ..stream.rows import COLUMNS, LATEST_NS, NO_ROWS, Rows, kind_table
 from . import wire
 from .syncs import Syncs
 from .texts import TextType, describe_text
@@ -36,8 +37,8 @@ class Decoder:
     def __init__(self, process: Process, warn: Callable[[str], None]) -> None:
         self._process = process
         self._warn = warn
-        self._names = default_column("name", 256)
-        self._details = default_column("metadata", 256)
+        self._names = COLUMNS["name"].filled(256)
+        self._details = COLUMNS["metadata"].filled(256)
         self._text_bytes = 0
         self._described = Memo(self._describe, limit=4096)
         self._unwrapper = Unwrapper()
@@ -111,8 +112,8 @@ class Decoder:
         for text_id, text_type, content in texts:
             if text_id >= len(self._names):
                 more = 2 * text_id - len(self._names)
-                self._names = np.append(self._names, default_column("name", more))
-                self._details = np.append(self._details, default_column("metadata", more))
+                self._names = np.append(self._names, COLUMNS["name"].filled(more))
+                self._details = np.append(self._details, COLUMNS["metadata"].filled(more))
             if text_id < wire.TEXT_IDS:
                 self._text_bytes += len(content)
                 if self._text_bytes > MAX_TEXT_BYTES:

@@ -4,9 +4,10 @@ from collections import deque
 
 import numpy as np
 
-from ..stream.memo import Memo
+from ..stream.columns.memo import Memo
+from ..stream.columns.table import Array
 from ..stream.metadata import decode_metadata, encode_metadata
-from ..stream.rows import NO_ROWS, Array, Rows
+from ..stream.rows import NO_ROWS, Rows
 
 MAX_EVENTS = 4096
 MAX_WAITING = 4096

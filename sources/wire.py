@@ -7,9 +7,9 @@ from enum import IntEnum
 
 import numpy as np
 
+from ..stream.columns.table import Array
 from ..stream.config import Collection
 from ..stream.errors import KinestreamError
-from ..stream.rows import Array
 
 MAGIC = b"KSTM"
 VERSION = 1

@@ -8,9 +8,10 @@ import numpy as np
 
 from .activity import Activity, activities, rows_of
 from .analysis.digest import Digest, merge_digests
+from .columns.table import Array
 from .losses import Loss, merge_losses
 from .process import Process
-from .rows import NO_ROWS, Array, Rows
+from .rows import NO_ROWS, Rows
 
 FOREVER = int(np.iinfo(np.int64).max)
 

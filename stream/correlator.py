@@ -4,10 +4,11 @@ import numpy as np
 
 from .batch import FOREVER, Shipment
 from .collectives import Collectives
+from .columns.rings import IdTable
+from .columns.table import Array
 from .kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from .rows import NO_ROWS, NO_TIME, Array, Rows
+from .rows import NO_ROWS, NO_TIME, Rows
 from .scopes import Scopes
-from .tables import IdTable
 
 WAIT_NS = 5 * 10**9
 # No process makes 2**32 CUDA calls in an hour. An older match is another call with the same id.

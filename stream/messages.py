@@ -8,8 +8,8 @@ import msgpack
 import numpy as np
 
 from .batch import Batch
+from .columns.memo import Memo, factorize
 from .losses import Loss
-from .memo import Memo, factorize
 from .metadata import decode_metadata, encode_metadata
 from .process import Process
 from .rows import COLUMNS, Rows

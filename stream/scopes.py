@@ -3,10 +3,11 @@
 import numpy as np
 
 from .batch import FOREVER
-from .intervals import innermost_on_lane
+from .columns.intervals import innermost_on_lane
+from .columns.rings import Ring
+from .columns.table import Array
 from .kinds import Kind
-from .rows import NO_ROWS, NO_TIME, Array, Rows
-from .tables import Ring
+from .rows import NO_ROWS, NO_TIME, Rows
 
 
 class _Spans:
@@ -43,7 +44,7 @@ class _Spans:
         spans, ring = self._open, self._closed
         if ring.added and len(times):
             near = ((ring["end_ns"] > times.min()) & (ring["start_ns"] <= times.max())).nonzero()[0]
-            spans = Rows.concat([ring.take(near), spans])
+            spans = Rows.concat([Rows(ring.take(near)), spans])
         found = innermost_on_lane((spans["tid"], spans["start_ns"], spans["end_ns"]), tids, times)
         # The right span may be forgotten, and the one around it would be a wrong answer.
         found[times < self._forgotten_ns] = -1

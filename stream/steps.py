@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 
+from .columns.memo import Memo
+from .columns.table import Array
 from .kinds import Kind
-from .memo import Memo
 from .metadata import decode_metadata
 from .process import Process
-from .rows import NO_ROWS, Array, Rows
+from .rows import NO_ROWS, Rows
 
 STEP_MARK = "kinestream.step"
 # A lane of their own: a step that ends with the optimizer's would cross the job's annotations.

@@ -6,9 +6,9 @@ import numpy as np
 
 from .analysis.digest import CPU, Tables
 from .analysis.tally import COUNT
+from .columns.loops import group_rows
+from .columns.memo import factorize
 from .kinds import GPU_WORK, KIND_BY_LABEL, Kind
-from .loops import group_rows
-from .memo import factorize
 from .rows import Rows
 
 MAX_PAIRS = 1 << 14

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.sinks.chrome.lanes import Track
-from kinestream.stream.busy import BusyTime
-from kinestream.stream.intervals import innermost
+from kinestream.stream.columns.coverage import Coverage
+from kinestream.stream.columns.intervals import innermost
 
 INTERVAL = st.tuples(st.integers(0, 40), st.integers(0, 15)).map(lambda pair: (pair[0], sum(pair)))
 BATCHES = st.lists(st.lists(INTERVAL, min_size=1, max_size=12), max_size=6)
@@ -31,7 +31,7 @@ def test_innermost_is_the_latest_begun_and_then_the_shortest(intervals):
 
 @given(BATCHES)
 def test_busy_time_is_the_union_in_any_order(batches):
-    busy = BusyTime()
+    busy = Coverage()
     for batch in batches:
         busy.add(*columns(batch))
     assert busy.total_ns == len({ns for batch in batches for one in batch for ns in range(*one)})

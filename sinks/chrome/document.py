@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...stream.intervals import groups
+from ...stream.columns.intervals import groups
+from ...stream.columns.loops import Texts
+from ...stream.columns.rings import IdTable
+from ...stream.columns.table import Array
 from ...stream.kinds import CALLS, GPU_WORK, Kind
-from ...stream.loops import Texts
 from ...stream.losses import Loss, merge_losses
 from ...stream.metadata import encode_metadata
 from ...stream.process import PIDS_APART, Process
-from ...stream.rows import NO_TIME, Array, Rows
-from ...stream.tables import IdTable
+from ...stream.rows import NO_TIME, Rows
 from .events import lane_piece, one_event, render, render_flows
 from .lanes import Track
 

@@ -7,11 +7,12 @@ import numpy as np
 import orjson
 
 from ...stream.activity import external_ids
+from ...stream.columns.loops import Closing, Numbers, Piece, Texts, join_pieces
+from ...stream.columns.memo import Memo, factorize
+from ...stream.columns.table import Array
 from ...stream.kinds import GPU_WORK, POINTS, Kind
-from ...stream.loops import Closing, Numbers, Piece, Texts, weave
-from ...stream.memo import Memo, factorize
 from ...stream.metadata import encode_metadata
-from ...stream.rows import Array, Rows
+from ...stream.rows import Rows
 
 _GENERIC = POINTS | {Kind.OTHER}
 _PHASES = {Kind.INSTANT: b',"ph":"i","s":"t"', Kind.COUNTER: b',"ph":"C"'}
@@ -78,7 +79,7 @@ def render(rows: Rows, lanes: Texts, base_ns: int) -> Iterator[memoryview]:
         # By name too, since the op itself may be in the previous file.
         work = work[np.any([one.values.take(work) >= 0 for one in numbers], axis=0)]
         pieces += [_texts(rows["op"], _ops, work), _texts(rows["annotation"], _annotations, work)]
-    return weave(len(rows), [*pieces, _texts(rows["metadata"], None), Closing(b"}}")])
+    return join_pieces(len(rows), [*pieces, _texts(rows["metadata"], None), Closing(b"}}")])
 
 
 def render_flows(
@@ -94,4 +95,4 @@ def render_flows(
             lanes,
             b"}",
         ]
-    return weave(len(ids), pieces)
+    return join_pieces(len(ids), pieces)

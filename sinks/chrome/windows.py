@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from ...stream.batch import Batch
+from ...stream.columns.intervals import groups
 from ...stream.config import Config
 from ...stream.errors import describe
-from ...stream.intervals import groups
 from ...stream.losses import Loss, merge_losses
 from ...stream.process import Process
 from ...stream.rows import Rows

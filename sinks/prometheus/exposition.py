@@ -7,7 +7,7 @@ takes over 100 ms with the GIL held. It renders the few metrics of the agent its
 from collections.abc import Iterable, Iterator
 
 from ...stream.analysis.tally import COUNT, NS
-from ...stream.rows import Array
+from ...stream.columns.table import Array
 
 PREFIX = "kinestream_"
 

@@ -11,10 +11,10 @@ from prometheus_client import generate_latest
 from ...stream.analysis.digest import CPU, Digest
 from ...stream.analysis.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
 from ...stream.batch import Batch
+from ...stream.columns.table import Array
 from ...stream.fanout import Outlet
 from ...stream.kinds import KIND_BY_LABEL, Kind
 from ...stream.process import Process
-from ...stream.rows import Array
 from ...stream.session import Session
 from .exposition import histograms, samples
 from .families import FAMILIES, Family

@@ -5,7 +5,7 @@ import heapq
 import numpy as np
 
 from ...stream.analysis.tally import HISTOGRAM_WIDTH, NS, OTHER, Tally
-from ...stream.rows import Array
+from ...stream.columns.table import Array
 from .exposition import escape
 from .families import Family
 

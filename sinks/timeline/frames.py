@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...stream.batch import FOREVER
-from ...stream.intervals import groups
+from ...stream.columns.intervals import groups
+from ...stream.columns.memo import Memo, factorize
+from ...stream.columns.table import Array
 from ...stream.kinds import Kind
-from ...stream.memo import Memo, factorize
-from ...stream.rows import NO_ROWS, Array, Rows
+from ...stream.rows import NO_ROWS, Rows
 from ...stream.text import kernel_label, short_label
 from .items import items_of, merged
 from .lookup import named_like

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ...stream.intervals import groups
+from ...stream.columns.intervals import groups
+from ...stream.columns.table import Array
 from ...stream.kinds import Kind
 from ...stream.process import Process
-from ...stream.rows import Array, Rows
+from ...stream.rows import Rows
 from ...stream.text import short_label
 
 

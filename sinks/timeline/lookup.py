@@ -7,10 +7,11 @@ import numpy as np
 
 from ...stream.activity import activities
 from ...stream.batch import FOREVER
+from ...stream.columns.memo import factorize
+from ...stream.columns.table import Array
 from ...stream.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from ...stream.memo import factorize
 from ...stream.metadata import mark_unfinished
-from ...stream.rows import NO_ROWS, NO_TIME, Array, Rows
+from ...stream.rows import NO_ROWS, NO_TIME, Rows
 from ...stream.text import kernel_label, short_label
 from .reel import Filter, Reel
 

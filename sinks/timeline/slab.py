@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...stream.batch import Batch
-from ...stream.memo import factorize
+from ...stream.columns.memo import factorize
 from ...stream.rows import Rows
 from .items import merged
 

@@ -14,9 +14,9 @@ from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ...stream.batch import Batch
+from ...stream.columns.memo import Memo
 from ...stream.fanout import Outlet
 from ...stream.kinds import ALL_KINDS, Kind
-from ...stream.memo import Memo
 from ...stream.messages import VERSION, activity_messages, gap_message, pack
 from ...stream.process import Process
 from ...stream.rows import Rows

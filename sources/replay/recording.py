@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...stream.batch import FOREVER
-from ...stream.intervals import innermost_on_lane
+from ...stream.columns.intervals import innermost_on_lane
+from ...stream.columns.memo import Memo
+from ...stream.columns.table import Array
 from ...stream.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ...stream.losses import Loss
-from ...stream.memo import Memo
 from ...stream.process import Process
-from ...stream.rows import COLUMNS, NO_ROWS, Array, Rows, kind_table
+from ...stream.rows import COLUMNS, NO_ROWS, Rows, kind_table
 from .events import INDEXED, SPOOLED, EventReader
 from .spool import Spool
 

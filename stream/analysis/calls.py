@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from ..memo import Memo
+from ..columns.memo import Memo
 from ..metadata import decode_metadata
 from ..process import Process
 from ..rows import NO_ROWS, Rows

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..batch import Batch
-from ..intervals import groups
+from ..columns.intervals import groups
 from ..kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..process import Process
 from ..rows import Rows

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..intervals import (
+from ..columns.intervals import (
     complement,
     flatten_innermost,
     flatten_outermost,
@@ -13,9 +13,10 @@ from ..intervals import (
     intersect,
     union,
 )
+from ..columns.table import Array
 from ..kinds import Kind
 from ..losses import Loss
-from ..rows import Array, Rows
+from ..rows import Rows
 from ..text import short_label
 from .naming import Role
 from .tally import Tally, merge, tally, tally_of

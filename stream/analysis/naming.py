@@ -3,7 +3,7 @@
 import re
 from enum import IntEnum
 
-from ..memo import Memo
+from ..columns.memo import Memo
 
 COMMUNICATION = "communication"
 # The first that matches wins: attention and convolution kernels often have "gemm" in their names.

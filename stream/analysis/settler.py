@@ -8,10 +8,11 @@ from collections import deque
 
 import numpy as np
 
-from ..busy import BusyTime
-from ..intervals import groups
+from ..columns.coverage import Coverage
+from ..columns.intervals import groups
+from ..columns.table import Array
 from ..losses import Loss
-from ..rows import NO_ROWS, NO_TIME, Array, Rows
+from ..rows import NO_ROWS, NO_TIME, Rows
 from .digest import CPU, Digest, Step, merge_tables
 from .idle import Explanation
 from .naming import Role
@@ -34,7 +35,7 @@ class Settler:
         self._work = self._spans = NO_ROWS
         self._losses: deque[Loss] = deque(maxlen=64)
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
-        self._busy: dict[int, BusyTime] = {}
+        self._busy: dict[int, Coverage] = {}
         self._last_work_ns = NO_TIME
         self._last_tid = self._main_tid = 0
         self._step_times = StepTimes(slow_step_factor)
@@ -52,7 +53,7 @@ class Settler:
             if self._main_tid != self._pid or not self._busy:
                 self._main_tid = main_thread(self._pid, work["launch_tid"])
             for device, at in groups(work["device"]):
-                self._busy.setdefault(device, BusyTime())
+                self._busy.setdefault(device, Coverage())
                 self._counted_ns.setdefault(device, int(work["start_ns"].take(at).min()))
         elif len(spans) and not self._busy:
             self._counted_ns.setdefault(CPU, int(spans["start_ns"].min()))
@@ -66,7 +67,7 @@ class Settler:
     def start_over(self) -> None:
         """After a pause or a step of the clock, the time until the next work is nobody's."""
         self._counted_ns, self._last_work_ns = {}, NO_TIME
-        self._busy = {device: BusyTime() for device in self._busy}
+        self._busy = {device: Coverage() for device in self._busy}
         self._work = self._spans = NO_ROWS
         self._losses.clear()
         self._steps.clear()

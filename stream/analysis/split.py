@@ -4,8 +4,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from ..intervals import covered_before, union_of_ordered
-from ..rows import Array, Rows
+from ..columns.intervals import covered_before, union_of_ordered
+from ..columns.table import Array
+from ..rows import Rows
 
 PARTS = ("busy", "idle", "compute", "communication", "exposed_communication", "copy")
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..columns.table import Array
 from ..process import REPLAY_HOST, Process
-from ..rows import Array
 from .calls import MAX_GROUPS
 from .digest import Call, Digest, Order
 from .idle import in_words

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..intervals import groups
+from ..columns.intervals import groups
+from ..columns.memo import Memo, factorize
+from ..columns.table import Array
 from ..kinds import CALLS, GPU_WORK, SPANS, Kind
-from ..memo import Memo, factorize
 from ..metadata import decode_metadata
-from ..rows import NO_ROWS, NO_TIME, Array, Rows
+from ..rows import NO_ROWS, NO_TIME, Rows
 from .digest import CPU, Tables
 from .naming import (
     COMMUNICATION,

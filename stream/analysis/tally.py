@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..memo import factorize
-from ..rows import Array
+from ..columns.memo import factorize
+from ..columns.table import Array
 
 COUNT, NS, BYTES = 0, 1, 2  # columns; in a histogram, the buckets follow NS
 OTHER = "other"

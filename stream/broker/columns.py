@@ -5,10 +5,11 @@ import functools
 import numpy as np
 import orjson
 
+from ..columns.memo import Memo, factorize
+from ..columns.table import Array
 from ..kinds import Kind
-from ..memo import Memo, factorize
 from ..messages import NUMBERS
-from ..rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Array, Rows
+from ..rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Rows
 from ..text import valid_unicode
 from .schema import MalformedError, PackedRows
 

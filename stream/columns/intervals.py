@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .loops import innermost_of_ordered
-from .rows import Array
+from .table import Array
 
 _NEVER = np.iinfo(np.int64).max
 

@@ -127,7 +127,7 @@ static inline char *put_whole(char *out, uint64_t number)
 }
 
 /* Writes each row's pieces in turn, and returns how many bytes. A negative number is left out. */
-EXPORT int64_t weave(const struct piece *pieces, int64_t count, int64_t first, int64_t last,
+EXPORT int64_t join_pieces(const struct piece *pieces, int64_t count, int64_t first, int64_t last,
                      char *text)
 {
     char *out = text;

@@ -1,6 +1,6 @@
 """The loops that are in C, each because a profile showed that NumPy cannot do it.
 
-They decide nothing. docs/performance.md has what each costs.
+With them an activity takes about two thirds of the time that it does in NumPy alone.
 """
 
 import ctypes
@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .rows import Array
+from .table import Array
 
 # They take microseconds, and winning back the GIL from a busy thread takes milliseconds.
 _library = ctypes.PyDLL(str(Path(__file__).with_name("libloops.abi3.so")))
-_library.group_rows.restype = _library.weave.restype = c_int64
+_library.group_rows.restype = _library.join_pieces.restype = c_int64
 _SLACK = bytes(32)
 _LONGEST_NUMBER = 22
-_WOVEN_ROWS = 2048
+_JOINED_ROWS = 2048
 _LITERAL, _TEXT, _WHOLE, _THOUSANDTHS, _UNCOMMA = range(5)
 
 
@@ -89,13 +89,13 @@ class Closing(NamedTuple):
 Piece = bytes | Texts | Numbers | Closing
 
 
-def weave(rows: int, pieces: Sequence[Piece]) -> Iterator[memoryview]:
+def join_pieces(rows: int, pieces: Sequence[Piece]) -> Iterator[memoryview]:
     """The bytes of each row's pieces, one row after another, in parts that fit the cache.
 
     NumPy has no strings of uneven length, and `bytes.join` needs an object for every piece.
     """
     held: list[Array] = []
-    firsts = np.arange(0, rows, _WOVEN_ROWS)
+    firsts = np.arange(0, rows, _JOINED_ROWS)
     fields, fixed, room = [], 0, np.full(len(firsts), len(_SLACK))
 
     def address(values: Array) -> int:
@@ -123,6 +123,6 @@ def weave(rows: int, pieces: Sequence[Piece]) -> Iterator[memoryview]:
         fields.append((sort, padded, len(text), numbers, index, after))
     table = np.array(fields, np.int64)
     for first, size in zip(firsts.tolist(), room.tolist(), strict=True):
-        last = min(first + _WOVEN_ROWS, rows)
-        woven = np.empty(size + fixed * (last - first), np.uint8)
-        yield woven[: _call("weave", table, len(table), first, last, woven)].data
+        last = min(first + _JOINED_ROWS, rows)
+        joined = np.empty(size + fixed * (last - first), np.uint8)
+        yield joined[: _call("join_pieces", table, len(table), first, last, joined)].data

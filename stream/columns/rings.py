@@ -1,8 +1,8 @@
-"""Fixed-size memories of recent rows."""
+"""Ring buffers of table rows, searchable by id."""
 
 import numpy as np
 
-from .rows import COLUMNS, Array, Rows
+from .table import Array, Table
 
 
 class Ring:
@@ -20,9 +20,9 @@ class Ring:
     def next_slots(self, count: int) -> Array:
         return np.arange(self.added, self.added + min(count, self.capacity)) & (self.capacity - 1)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Table) -> None:
         if not self._columns:
-            self._columns = {n: np.empty(self.capacity, COLUMNS[n].dtype) for n in self._names}
+            self._columns = {n: np.empty(self.capacity, rows.SCHEMA[n].dtype) for n in self._names}
         count, at = min(len(rows), self.capacity), self.added % self.capacity
         before_wrap = min(count, self.capacity - at)
         for name, column in self._columns.items():
@@ -31,8 +31,8 @@ class Ring:
             column[: count - before_wrap] = values[before_wrap:]
         self.added += count
 
-    def take(self, slots: Array) -> Rows:
-        return Rows({name: column.take(slots) for name, column in self._columns.items()})
+    def take(self, slots: Array) -> dict[str, Array]:
+        return {name: column.take(slots) for name, column in self._columns.items()}
 
 
 class IdTable(Ring):
@@ -40,7 +40,7 @@ class IdTable(Ring):
 
     An index of `id & mask` points into the ring, and the full id is checked, so a row that was
     overwritten is a miss and never another row. The index is larger than the ring because ids
-    are sparse: every CUDA call uses one up, and most calls are not recorded.
+    can be sparse.
     """
 
     def __init__(self, capacity: int, key: str, *names: str, spread: int = 8) -> None:
@@ -49,7 +49,7 @@ class IdTable(Ring):
         self._mask = spread * capacity - 1
         self._index = np.zeros(0, np.int32)
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Table) -> None:
         if not len(rows):
             return
         if not len(self._index):

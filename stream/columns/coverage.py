@@ -1,23 +1,23 @@
-"""How long a device was busy: the union of its work across streams."""
+"""The total time that a growing set of intervals covers."""
 
 import numpy as np
 
 from .intervals import union
-from .rows import NO_TIME, Array
+from .table import Array
 
 
-class BusyTime:
-    """Counts each nanosecond once, in whatever order the work arrives.
+class Coverage:
+    """Counts each nanosecond once, in whatever order the intervals arrive.
 
-    Recent busy periods are kept to set late work against. Work older than all of them can no
-    longer be told from what was counted, and adds nothing.
+    The latest covered periods are kept for comparison. An interval older than all of them cannot
+    be told from what was counted, and adds nothing.
     """
 
     def __init__(self, capacity: int = 1 << 16) -> None:
         self.total_ns = 0
         self._capacity = capacity
         self._starts = self._ends = np.zeros(0, np.int64)
-        self._forgotten_ns = NO_TIME
+        self._forgotten_ns = np.iinfo(np.int64).min
 
     def add(self, starts: Array, ends: Array) -> None:
         starts, ends = np.maximum(starts, self._forgotten_ns), np.maximum(ends, self._forgotten_ns)

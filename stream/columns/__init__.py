@@ -1,0 +1,1 @@
+"""Tables of NumPy columns, time intervals and caches. Nothing here knows about profiling."""

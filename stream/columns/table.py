@@ -1,0 +1,87 @@
+"""A table that is held as one NumPy array for each column."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+
+class Column(NamedTuple):
+    dtype: DTypeLike
+    default: object
+
+    def filled(self, size: int) -> Array:
+        values = np.empty(size, self.dtype)
+        values.fill(self.default)
+        return values
+
+
+class Table:
+    """Columns of equal length. One that was never set reads as its default and costs nothing."""
+
+    __slots__ = ("_size", "columns")
+    SCHEMA: ClassVar[Mapping[str, Column]]  # set by each subclass
+
+    def __init__(self, columns: Mapping[str, Array] | None = None) -> None:
+        self.columns = dict(columns or {})
+        self._size = len(next(iter(self.columns.values()), ()))
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """Build a table from lists; a single value is repeated."""
+        arrays = [np.array(one, cls.SCHEMA[name].dtype, ndmin=1) for name, one in values.items()]
+        return cls(dict(zip(values, map(np.array, np.broadcast_arrays(*arrays)), strict=True)))
+
+    @classmethod
+    def concat(cls, parts: Iterable[Self]) -> Self:
+        filled = [part for part in parts if len(part)]
+        if len(filled) == 1:
+            return filled[0]
+        names = dict.fromkeys(name for part in filled for name in part.columns)
+        return cls({name: _joined(name, cls.SCHEMA, filled) for name in names})
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, name: str) -> Array:
+        column = self.columns.get(name)
+        return self.SCHEMA[name].filled(self._size) if column is None else column
+
+    def take(self, index: Array) -> Self:
+        return type(self)({name: column.take(index) for name, column in self.columns.items()})
+
+    def where(self, mask: Array) -> Self:
+        index = mask.nonzero()[0]
+        if len(index) == self._size:
+            return self
+        if not len(index):
+            return type(self)()
+        # Rows that belong together mostly lie together, and a slice copies nothing.
+        if index[-1] - index[0] + 1 == len(index):
+            return self.between(index[0], index[-1] + 1)
+        return self.take(index)
+
+    def between(self, first: int, last: int) -> Self:
+        return type(self)({name: column[first:last] for name, column in self.columns.items()})
+
+    def only(self, *names: str) -> Self:
+        return type(self)({name: self[name] for name in names})
+
+    def without(self, *names: str) -> Self:
+        return type(self)({name: one for name, one in self.columns.items() if name not in names})
+
+    def replace(self, **columns: Array) -> Self:
+        return type(self)(self.columns | columns)
+
+
+def _joined(name: str, schema: Mapping[str, Column], parts: Sequence[Table]) -> Array:
+    own = [column for part in parts if (column := part.columns.get(name)) is not None]
+    if len(own) == len(parts):
+        return np.concatenate(own)
+    joined, at = np.empty(sum(map(len, parts)), np.result_type(schema[name].dtype, *own)), 0
+    for part in parts:
+        joined[at : (at := at + len(part))] = part.columns.get(name, schema[name].default)
+    return joined
