@@ -13,14 +13,14 @@ from ._annotations import RawJson, counter, mark, span, step
 
 if TYPE_CHECKING:
     from .sources.subscription import Subscription as subscribe
-    from .stream.activity import Activity
-    from .stream.batch import Batch, Shipment
-    from .stream.catalog import CATALOG, FieldType, MetadataTypeError
-    from .stream.errors import KinestreamError
-    from .stream.kinds import Kind
-    from .stream.losses import Loss
+    from .stream.model.activity import Activity
+    from .stream.model.batch import Batch, Shipment
+    from .stream.model.catalog import CATALOG, FieldType, MetadataTypeError
+    from .stream.model.errors import KinestreamError
+    from .stream.model.kinds import Kind
+    from .stream.model.losses import Loss
+    from .stream.model.process import Process
     from .stream.observers import Event
-    from .stream.process import Process
     from .stream.session import Session
     from .tools.profile import Profile as profile
 
@@ -47,18 +47,18 @@ __all__ = [
 ]
 
 _LAZY = {
-    "Activity": "stream.activity.Activity",
-    "Batch": "stream.batch.Batch",
-    "CATALOG": "stream.catalog.CATALOG",
+    "Activity": "stream.model.activity.Activity",
+    "Batch": "stream.model.batch.Batch",
+    "CATALOG": "stream.model.catalog.CATALOG",
     "Event": "stream.observers.Event",
-    "FieldType": "stream.catalog.FieldType",
-    "Kind": "stream.kinds.Kind",
-    "KinestreamError": "stream.errors.KinestreamError",
-    "Loss": "stream.losses.Loss",
-    "MetadataTypeError": "stream.catalog.MetadataTypeError",
-    "Process": "stream.process.Process",
+    "FieldType": "stream.model.catalog.FieldType",
+    "Kind": "stream.model.kinds.Kind",
+    "KinestreamError": "stream.model.errors.KinestreamError",
+    "Loss": "stream.model.losses.Loss",
+    "MetadataTypeError": "stream.model.catalog.MetadataTypeError",
+    "Process": "stream.model.process.Process",
     "Session": "stream.session.Session",
-    "Shipment": "stream.batch.Shipment",
+    "Shipment": "stream.model.batch.Shipment",
     "profile": "tools.profile.Profile",
     "subscribe": "sources.subscription.Subscription",
 }

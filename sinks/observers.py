@@ -2,7 +2,7 @@
 
 import os
 
-from ..stream.metadata import encode_metadata
+from ..stream.model.metadata import encode_metadata
 from ..stream.observers import Event
 from ..stream.session import Session
 

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import trio
 
-from ..stream.batch import Shipment
-from ..stream.kinds import Kind
-from ..stream.rows import Rows
+from ..stream.model.batch import Shipment
+from ..stream.model.kinds import Kind
+from ..stream.model.rows import Rows
+from ..stream.pipeline import Sender
 from ..stream.session import Session
 from . import wire
 from .decoder import Decoder
@@ -42,14 +43,14 @@ class Collectors:
         self._grace_s = min(self._grace_s, grace_s)
         self._accepting.cancel()
 
-    async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+    async def run(self, send: Sender, session: Session) -> None:
         session.control.has_collectors = True
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._devices.run, session)
             await self._serve_all(send, session)
             nursery.cancel_scope.cancel()
 
-    async def _serve_all(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+    async def _serve_all(self, send: Sender, session: Session) -> None:
         self._listener.setblocking(False)
         async with trio.open_nursery() as nursery:
 
@@ -82,9 +83,7 @@ class Collectors:
             serve(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
         return False
 
-    async def _serve(
-        self, stream: trio.SocketStream, send: trio.MemorySendChannel[Shipment], session: Session
-    ) -> None:
+    async def _serve(self, stream: trio.SocketStream, send: Sender, session: Session) -> None:
         connection = _Connection(stream, session, self._peers, self._devices)
         async with stream, trio.open_nursery() as nursery:
             nursery.start_soon(connection.send_settings)
@@ -125,7 +124,7 @@ class _Connection:
                 await self._stream.send_all(wire.settings_frame(control.current, serial))
                 await control.wait_for_change(serial)
 
-    async def read(self, send: trio.MemorySendChannel[Shipment]) -> None:
+    async def read(self, send: Sender) -> None:
         greeting_deadline = trio.current_time() + GREETING_SECONDS
         while data := await self._receive(math.inf if self.peer else greeting_deadline):
             for frame in self._reader.feed(data):

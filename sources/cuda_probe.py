@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import Any
 
-from ..stream.errors import KinestreamError, describe
+from ..stream.model.errors import KinestreamError, describe
 from .injection import without_injection
 
 PROBE_SECONDS = 60

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..stream.batch import FOREVER, Shipment
 from ..stream.columns.memo import Memo
 from ..stream.columns.table import Array
 from ..stream.correlator import Unwrapper
-from ..stream.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
-from ..stream.losses import Loss
-from ..stream.metadata import decode_metadata, mark_unfinished
-from ..stream.process import Process
-from ..stream.rows import COLUMNS, LATEST_NS, NO_ROWS, Rows, kind_table
+from ..stream.model.batch import Shipment
+from ..stream.model.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
+from ..stream.model.losses import Loss
+from ..stream.model.metadata import decode_metadata, mark_unfinished
+from ..stream.model.process import Process
+from ..stream.model.rows import COLUMNS, FOREVER, LATEST_NS, NO_ROWS, Rows, kind_table
 from . import wire
 from .syncs import Syncs
 from .texts import TextType, describe_text

@@ -5,10 +5,10 @@ from typing import Any
 
 import trio
 
-from ..stream.errors import describe
-from ..stream.kinds import Kind
-from ..stream.metadata import encode_metadata
-from ..stream.rows import NO_ROWS, Rows
+from ..stream.model.errors import describe
+from ..stream.model.kinds import Kind
+from ..stream.model.metadata import encode_metadata
+from ..stream.model.rows import NO_ROWS, Rows
 from ..stream.session import Session
 from .cuda_probe import probe
 from .nvml import Nvml

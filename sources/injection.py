@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..stream.config import Collection
-from ..stream.errors import KinestreamError
+from ..stream.model.errors import KinestreamError
 
 _SOURCES = Path(__file__).parent
 _INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..stream.batch import Shipment
-from ..stream.kinds import CALLS, GPU_WORK, Kind
+from ..stream.model.batch import Shipment
+from ..stream.model.kinds import CALLS, GPU_WORK, Kind
+from ..stream.model.process import COLLECTOR, Process
+from ..stream.model.rows import LATEST_NS, Rows
 from ..stream.observers import Observers
-from ..stream.process import Process
 from ..stream.ranks import job_in, number_in, rank_in
-from ..stream.rows import LATEST_NS, Rows
 from .procfs import stat_fields
 from .wire import ProtocolError
 
@@ -32,9 +32,7 @@ class Peer:
         pid, started_ns = number_in(facts, "pid"), number_in(facts, "started_ns")
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
-        self.process = Process(
-            pid, started_ns=started_ns, helper=True, derives_steps=True, has_heartbeat=True
-        )
+        self.process = Process(pid, started_ns=started_ns, helper=True, origin=COLLECTOR)
         self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
         by_pid = {peer.process.pid: peer for peer in others if peer._launch == self._launch}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)

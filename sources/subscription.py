@@ -11,13 +11,13 @@ import msgpack
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from ..stream.batch import Batch
 from ..stream.config import DEFAULT_URL, is_loopback
-from ..stream.errors import KinestreamError, describe
-from ..stream.losses import Loss
 from ..stream.messages import VERSION, unpack_batch
-from ..stream.process import Process
-from ..stream.rows import NO_ROWS
+from ..stream.model.batch import Batch
+from ..stream.model.errors import KinestreamError, describe
+from ..stream.model.losses import Loss
+from ..stream.model.process import Process
+from ..stream.model.rows import NO_ROWS
 
 _MAX_MESSAGE_BYTES = 256 << 20
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..stream.columns.memo import Memo
 from ..stream.columns.table import Array
-from ..stream.metadata import decode_metadata, encode_metadata
-from ..stream.rows import NO_ROWS, Rows
+from ..stream.model.metadata import decode_metadata, encode_metadata
+from ..stream.model.rows import NO_ROWS, Rows
 
 MAX_EVENTS = 4096
 MAX_WAITING = 4096

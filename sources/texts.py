@@ -10,8 +10,8 @@ from typing import Any
 
 import cxxfilt
 
-from ..stream.catalog import CATALOG, MetadataTypeError, check_user_field
-from ..stream.metadata import encode_metadata
+from ..stream.model.catalog import CATALOG, MetadataTypeError, check_user_field
+from ..stream.model.metadata import encode_metadata
 from .wire import ProtocolError
 
 Described = tuple[str, dict[str, Any]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..stream.columns.table import Array
 from ..stream.config import Collection
-from ..stream.errors import KinestreamError
+from ..stream.model.errors import KinestreamError
 
 MAGIC = b"KSTM"
 VERSION = 1

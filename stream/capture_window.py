@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .batch import FOREVER, Batch
 from .correlator import WAIT_NS
-from .errors import KinestreamError
-from .kinds import ALL_KINDS
-from .metadata import mark_unfinished
-from .process import Process
+from .model.batch import Batch
+from .model.errors import KinestreamError
+from .model.kinds import ALL_KINDS
+from .model.metadata import mark_unfinished
+from .model.process import Process
+from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .request import DEFAULT_SECONDS, Request
-from .rows import NO_ROWS, NO_TIME, Rows
 from .steps import steps_in
 
 # For the last kernels to be flushed and shipped.

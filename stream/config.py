@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .broker.address import Broker
-from .kinds import ALL_KINDS, Kind
+from .model.kinds import ALL_KINDS, Kind
 from .request import Request
 from .values import Address
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import KinestreamError, describe
+from .model.errors import KinestreamError, describe
 
 MAX_BYTES = 1 << 20
 _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(#.*)?|“(.*?)”\s*(?:#.*)?""")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import trio
 
 from .config import Collection
-from .errors import KinestreamError
-from .kinds import Kind
+from .model.errors import KinestreamError
+from .model.kinds import Kind
 
 PAUSED = Collection(frozenset(), external_correlation=False)
 

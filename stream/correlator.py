@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from .batch import FOREVER, Shipment
 from .collectives import Collectives
 from .columns.rings import IdTable
 from .columns.table import Array
-from .kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from .rows import NO_ROWS, NO_TIME, Rows
+from .model.batch import Shipment
+from .model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .scopes import Scopes
 
 WAIT_NS = 5 * 10**9
@@ -57,7 +57,7 @@ class Correlator:
     def feed_apart(self, shipment: Shipment) -> tuple[Rows, Rows, Rows]:
         """The same, as three parts: what needs no link, the calls, and what they launched."""
         before_ns, parts = self._watermark_ns, self._link(shipment)
-        if shipment.process.has_heartbeat and self._watermark_ns < before_ns:
+        if shipment.process.origin.has_heartbeat and self._watermark_ns < before_ns:
             self._scopes.step_back(self._watermark_ns)
         return parts
 
@@ -96,7 +96,7 @@ class Correlator:
         # the call has no op and need not wait.
         knows_op = (op_ids != 0) | (calls["buffer"] < self._buffers_done)
         # A collector takes its calls before its watermark, even if the clock then says otherwise.
-        is_vouched = shipment.process.has_heartbeat and shipment.watermark_ns is not None
+        is_vouched = shipment.process.origin.has_heartbeat and shipment.watermark_ns is not None
         ready = knows_op & (is_vouched or calls["start_ns"] < self._watermark_ns)
         ready = self._or_out_of_time(ready, calls, shipment)
         self._waiting_calls = calls.where(~ready)

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import trio
 
-from .batch import Batch, Shipment
-from .errors import describe, innermost_error
 from .fanout import Outlet
-from .pipeline import Sink, Source
+from .model.batch import Batch, Shipment
+from .model.errors import describe, innermost_error
+from .pipeline import Sender, Sink, Source
 from .session import Session
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class _Batches(trio.abc.ReceiveChannel[Batch]):
 
 
 class _Sender(trio.abc.SendChannel[Shipment]):
-    def __init__(self, channel: trio.abc.SendChannel[Shipment]) -> None:
+    def __init__(self, channel: Sender) -> None:
         self._channel = channel
         self._token = trio.lowlevel.current_trio_token()
 
@@ -74,7 +74,7 @@ def isolated_sink(plugin: Plugin) -> Sink:
 
 
 def isolated_source(name: str, plugin: Plugin) -> Source:
-    async def source(send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+    async def source(send: Sender, session: Session) -> None:
         try:
             await _run_apart(plugin, _Sender(send), session)
         except Exception as error:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .errors import describe
-from .text import printable
+from .model.errors import describe
+from .model.text import printable
 
 Level = Literal["info", "warning", "error"]
 EventType = Literal[

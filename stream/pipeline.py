@@ -9,22 +9,23 @@ from typing import Any
 import trio
 
 from .analysis.analyst import Analyst
-from .batch import Batch, Relayed, Shipment
 from .config import Config
 from .correlator import Correlator
-from .errors import KinestreamError, describe, innermost_error
 from .fanout import Outlet
 from .gpu_spans import GpuSpans
-from .kinds import ALL_KINDS, Kind
-from .process import Process
-from .rows import NO_ROWS, Rows
+from .model.batch import Batch, Relayed, Shipment
+from .model.errors import KinestreamError, describe, innermost_error
+from .model.kinds import ALL_KINDS, Kind
+from .model.process import Process
+from .model.rows import NO_ROWS, Rows
 from .session import Session
 from .steps import Steps
 
 TICK_SECONDS = 1.0
 _SHED_SHIPMENTS = 4  # after each sign of crowding
 
-Source = Callable[[trio.MemorySendChannel[Shipment], Session], Awaitable[None]]
+Sender = trio.MemorySendChannel[Shipment | Relayed]
+Source = Callable[[Sender, Session], Awaitable[None]]
 Sink = Callable[[Outlet, Session], Awaitable[None]]
 
 
@@ -52,9 +53,9 @@ class _Linker:
         self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
         others, calls, work = self._correlator.feed_apart(shipment)
         gpu_spans = steps = NO_ROWS
-        if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.derives_spans:
+        if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.origin.derives_spans:
             gpu_spans = self._gpu_spans.feed(work, shipment)
-        if shipment.process.derives_steps:
+        if shipment.process.origin.derives_steps:
             steps = self._steps.feed(others, shipment.after_blindness)
         rows = Rows.concat([others, steps, calls, work, gpu_spans])
         open_spans = shipment.open_spans
@@ -86,7 +87,7 @@ class Pipeline:
         self._headers: dict[Process, object] = {}  # of every process, as the observers know it
         session.outlets += [outlet for _, outlet in self._sinks]
 
-    async def run(self, shipments: trio.MemoryReceiveChannel[Shipment]) -> None:
+    async def run(self, shipments: trio.MemoryReceiveChannel[Shipment | Relayed]) -> None:
         """Run until the senders close, then deliver what is held and let the sinks finish."""
         async with trio.open_nursery() as nursery:
             ending = trio.Event()
@@ -116,8 +117,9 @@ class Pipeline:
                     batch = Batch(process, NO_ROWS, latest.clock_ns, latest.open_spans)
                     self._publish(replace(batch, digest=digest))
 
-    async def _take(self, shipment: Shipment) -> None:
-        session, process = self._session, shipment.process
+    async def _take(self, shipment: Shipment | Relayed) -> None:
+        session = self._session
+        process = (shipment.batch if isinstance(shipment, Relayed) else shipment).process
         if process not in self._headers:
             session.processes.append(process)
         session.simulated |= process.simulated
@@ -132,10 +134,10 @@ class Pipeline:
             for held in (session.lags_ns, self._linkers, self._headers):
                 held.pop(process, None)
             session.processes.remove(process)
-        if not session.live or process.is_remote:  # the broker holds what has to wait
+        if not session.live or process.origin.is_remote:  # the broker holds what has to wait
             for sink, outlet in self._sinks:
                 await outlet.wait_for_room(sink.patience_s)
-        if shipment.is_crowded:
+        if isinstance(shipment, Shipment) and shipment.is_crowded:
             self._shed_left[process] = _SHED_SHIPMENTS
         if (left := self._shed_left.pop(process, 0)) > 1 and not batch.final:
             self._shed_left[process] = left - 1
@@ -145,8 +147,8 @@ class Pipeline:
         session, process = self._session, shipment.process
         if process not in self._linkers:
             self._linkers[process] = _Linker(process, session.config)
-        is_blind = process.has_heartbeat and not session.control.current.kinds
-        if process.has_heartbeat:
+        is_blind = process.origin.has_heartbeat and not session.control.current.kinds
+        if process.origin.has_heartbeat:
             session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
         return self._linkers[process].feed(shipment, session.control.shown_kinds, is_blind)
 
@@ -154,7 +156,7 @@ class Pipeline:
         session = self._session
         for loss in batch.losses:
             session.ledger.add(loss.stage, loss.reason, loss.count)
-        if not batch.process.is_summarised:
+        if not batch.process.origin.is_summarised:
             session.totals.add(batch.rows)
         elif batch.digest:
             session.totals.add_tables(batch.digest.tables)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .config_file import ConfigError, Entry
-from .kinds import KIND_BY_LABEL, Kind
+from .model.kinds import KIND_BY_LABEL, Kind
 from .values import parse_id, parse_integer, parse_kinds, parse_number, parse_switch
 
 DEFAULT_SECONDS = 0.5  # Kineto's

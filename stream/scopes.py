@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from .batch import FOREVER
 from .columns.intervals import innermost_on_lane
 from .columns.rings import Ring
 from .columns.table import Array
-from .kinds import Kind
-from .rows import NO_ROWS, NO_TIME, Rows
+from .model.kinds import Kind
+from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 
 
 class _Spans:

@@ -7,9 +7,9 @@ from .config import Config
 from .control import Control
 from .fanout import Outlet
 from .history import History
-from .losses import Ledger
+from .model.losses import Ledger
+from .model.process import Process
 from .observers import Event, Observers
-from .process import Process
 from .totals import Totals
 from .trace_ids import TraceIds
 

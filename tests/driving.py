@@ -1,12 +1,12 @@
 """Made-up activities, fed to the analysis with no process and no clock."""
 
 from kinestream.stream.analysis.analyst import Analyst
-from kinestream.stream.analysis.digest import merge_digests
-from kinestream.stream.batch import Batch, Shipment
 from kinestream.stream.config import Config
-from kinestream.stream.kinds import Kind
-from kinestream.stream.process import Process
-from kinestream.stream.rows import NO_ROWS, Rows
+from kinestream.stream.model.batch import Batch, Shipment
+from kinestream.stream.model.digest import merge_digests
+from kinestream.stream.model.kinds import Kind
+from kinestream.stream.model.process import COLLECTOR, Process
+from kinestream.stream.model.rows import NO_ROWS, Rows
 
 MS, SECOND = 10**6, 10**9
 
@@ -26,7 +26,7 @@ def kernel(name, start, end, launch=None, kind=Kind.KERNEL, **more):
 
 class Driver:
     def __init__(self, process=None, **options):
-        self.process = process or Process(1, has_heartbeat=True)
+        self.process = process or Process(1, origin=COLLECTOR)
         self.analyst = Analyst(self.process, Config(**options))
         self.batches = []
 

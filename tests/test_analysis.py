@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.stream.analysis.naming import kernel_class
-from kinestream.stream.kinds import Kind
-from kinestream.stream.losses import Loss
-from kinestream.stream.process import Process
+from kinestream.stream.model.kinds import Kind
+from kinestream.stream.model.losses import Loss
+from kinestream.stream.model.process import COLLECTOR, Process
 
 from .driving import MS, SECOND, Driver, annotation, kernel, span
 
@@ -158,7 +158,7 @@ def test_only_a_step_far_slower_than_its_neighbours_is_an_incident():
 
 
 def wait_in(*spans, beside=(), training=False, lag=False, seconds=100, **more):
-    process = Process(1, has_heartbeat=True, gpu_status="on")
+    process = Process(1, origin=COLLECTOR, gpu_status="on")
     driver = Driver(process)
     driver.ship(SECOND, annotation("Optimizer.step#SGD.step" if training else "warm up", 0, 1))
     for at in range(2 * SECOND, seconds * SECOND, SECOND):

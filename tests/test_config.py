@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from kinestream.sinks.websocket.control import parse_command
 from kinestream.sinks.websocket.viewers import Selection
 from kinestream.stream.config_file import ConfigError, parse_entries, read_entries
-from kinestream.stream.errors import KinestreamError
-from kinestream.stream.kinds import Kind
+from kinestream.stream.model.errors import KinestreamError
+from kinestream.stream.model.kinds import Kind
 from kinestream.stream.request import _KEYS, Request, parse_request
 
 LINES = ["ACTIVITIES_DURATION_SECS=2", "ACTIVITY_TYPES=kernel,cpu_op", "REQUEST_TRACE_ID=é#1=x"]

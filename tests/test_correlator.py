@@ -3,12 +3,12 @@ import tracemalloc
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.stream.batch import Shipment
 from kinestream.stream.correlator import STALE_NS, Correlator, Unwrapper
 from kinestream.stream.gpu_spans import GpuSpans
-from kinestream.stream.kinds import Kind
-from kinestream.stream.process import Process
-from kinestream.stream.rows import NO_TIME, Rows
+from kinestream.stream.model.batch import Shipment
+from kinestream.stream.model.kinds import Kind
+from kinestream.stream.model.process import COLLECTOR, Process
+from kinestream.stream.model.rows import NO_TIME, Rows
 
 PROCESS = Process(1, "host")
 WAIT_NS = 1000
@@ -106,7 +106,7 @@ def test_forgotten_op_or_annotation_gives_no_link_and_never_a_wrong_one():
 
 
 def live(*parts, **fields):
-    return Shipment(Process(1, has_heartbeat=True), Rows.concat(parts), **fields)
+    return Shipment(Process(1, origin=COLLECTOR), Rows.concat(parts), **fields)
 
 
 def test_launch_from_before_the_clock_was_set_back_does_not_wait_for_it_to_catch_up():

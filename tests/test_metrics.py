@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from kinestream.sinks.prometheus.sink import EXPIRY_SECONDS, Metrics
 from kinestream.stream.config import Config
+from kinestream.stream.model.process import Process
+from kinestream.stream.model.text import kernel_label
 from kinestream.stream.observers import Observers
-from kinestream.stream.process import Process
 from kinestream.stream.session import Session
-from kinestream.stream.text import kernel_label
 from prometheus_client.parser import text_string_to_metric_families
 
 from .driving import SECOND, Driver, kernel

@@ -13,15 +13,15 @@ from kinestream.sinks.nats.packer import Packer
 from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.sinks.timeline.store import Timeline
 from kinestream.sources.nats.roster import SILENT_SECONDS, Roster
-from kinestream.stream.batch import Batch
 from kinestream.stream.broker.address import parse_broker
 from kinestream.stream.broker.parcels import MAGIC, unseal
 from kinestream.stream.config import Config
 from kinestream.stream.fanout import Outlet
-from kinestream.stream.losses import Ledger
+from kinestream.stream.model.batch import Batch
+from kinestream.stream.model.losses import Ledger
+from kinestream.stream.model.process import Process
+from kinestream.stream.model.rows import Rows
 from kinestream.stream.observers import Observers
-from kinestream.stream.process import Process
-from kinestream.stream.rows import Rows
 from kinestream.stream.session import Session
 
 from .driving import MS, SECOND, Driver, annotation, kernel, span

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.sinks.websocket.viewers import Selection
 from kinestream.stream.config import Config
-from kinestream.stream.errors import KinestreamError
+from kinestream.stream.model.errors import KinestreamError
 from kinestream.tools.options import OPTIONS, resolve
 from kinestream.tools.report.study import study
 

@@ -3,14 +3,14 @@
 import pytest
 import trio
 import trio.testing
-from kinestream.stream.batch import Shipment
 from kinestream.stream.config import Config
 from kinestream.stream.fanout import QUEUE_ROWS
-from kinestream.stream.kinds import Kind
+from kinestream.stream.model.batch import Shipment
+from kinestream.stream.model.kinds import Kind
+from kinestream.stream.model.process import Process
+from kinestream.stream.model.rows import Rows
 from kinestream.stream.observers import Observers
 from kinestream.stream.pipeline import NamedSink, Pipeline
-from kinestream.stream.process import Process
-from kinestream.stream.rows import Rows
 from kinestream.stream.session import Session
 
 BATCH_ROWS, BATCHES = QUEUE_ROWS // 4, 12

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.stream.analysis.answers import Answers
-from kinestream.stream.losses import Loss
-from kinestream.stream.metadata import encode_metadata
-from kinestream.stream.process import Process
+from kinestream.stream.model.losses import Loss
+from kinestream.stream.model.metadata import encode_metadata
+from kinestream.stream.model.process import Process
 
 from .driving import MS, SECOND, Driver, annotation, kernel
 

@@ -13,13 +13,13 @@ from kinestream.sinks.chrome.document import Document
 from kinestream.sources import wire
 from kinestream.sources.decoder import Decoder
 from kinestream.sources.heartbeats import Thinner
-from kinestream.stream.batch import Batch
 from kinestream.stream.correlator import Correlator
 from kinestream.stream.gpu_spans import GpuSpans
-from kinestream.stream.kinds import Kind
 from kinestream.stream.messages import activity_messages
-from kinestream.stream.process import Process
-from kinestream.stream.rows import Rows
+from kinestream.stream.model.batch import Batch
+from kinestream.stream.model.kinds import Kind
+from kinestream.stream.model.process import Process
+from kinestream.stream.model.rows import Rows
 from kinestream.stream.totals import Totals
 
 from .support import ROOT

@@ -12,12 +12,12 @@ from ..sinks.chrome.sink import write_traces
 from ..sinks.prometheus.sink import Metrics
 from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.server import Server
-from ..stream.batch import Shipment
 from ..stream.config import Config
-from ..stream.errors import KinestreamError, describe, innermost_error
 from ..stream.isolation import isolated_sink, isolated_source
+from ..stream.model.batch import Relayed, Shipment
+from ..stream.model.errors import KinestreamError, describe, innermost_error
 from ..stream.observers import Event, Observer, Observers
-from ..stream.pipeline import NamedSink, Pipeline, Source
+from ..stream.pipeline import NamedSink, Pipeline, Sender, Source
 from ..stream.session import Session
 from . import plugins
 from .alarms import Alarms
@@ -161,7 +161,7 @@ class Agent:
 
     async def _stream(self, pipeline: Pipeline) -> None:
         # One shipment of room: more would only hide a backlog from the source that can count it.
-        send, receive = trio.open_memory_channel[Shipment](1)
+        send, receive = trio.open_memory_channel[Shipment | Relayed](1)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(pipeline.run, receive)
             self.session.observers.tell("stage", name="collecting")
@@ -169,7 +169,7 @@ class Agent:
                 await self._run_sources(send)
             self.session.observers.tell("stage", name="draining")
 
-    async def _run_sources(self, send: trio.MemorySendChannel[Shipment]) -> None:
+    async def _run_sources(self, send: Sender) -> None:
         async with trio.open_nursery() as nursery:
             for name in self.session.config.source:
                 nursery.start_soon(

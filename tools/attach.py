@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..stream.config import Config
-from ..stream.errors import KinestreamError, describe
+from ..stream.model.errors import KinestreamError, describe
 from ..stream.observers import say
 from .launcher import CommandError, check_command, job_environment
 

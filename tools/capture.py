@@ -10,10 +10,10 @@ from pathlib import Path
 from ..sinks.chrome.capture import Capture
 from ..sinks.chrome.recorder import last_seconds
 from ..sources.subscription import Subscription
-from ..stream.batch import Batch
 from ..stream.capture_window import CaptureWindow
 from ..stream.config import Config
-from ..stream.errors import KinestreamError
+from ..stream.model.batch import Batch
+from ..stream.model.errors import KinestreamError
 from ..stream.observers import Observers
 from ..stream.request import Request
 from ..stream.session import Session

@@ -12,7 +12,7 @@ import click
 
 from ..stream.config import DEFAULT_URL, Config
 from ..stream.config_file import ConfigError, read_entries
-from ..stream.errors import KinestreamError, describe
+from ..stream.model.errors import KinestreamError, describe
 from ..stream.observers import say
 from ..stream.request import Request, parse_request
 from ..stream.values import parse_number

@@ -15,8 +15,8 @@ from ..sources.cuda_probe import probe
 from ..sources.injection import collector_path, without_injection
 from ..sources.job.build import BuildError, find_compiler, writable_cache_folder
 from ..stream.config import DEFAULT_PORT, Config
-from ..stream.errors import KinestreamError, describe
-from ..stream.text import printable
+from ..stream.model.errors import KinestreamError, describe
+from ..stream.model.text import printable
 from . import gpu_workload
 from .endpoints import check_trace_dir, open_port, url_of
 

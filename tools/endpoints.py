@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..stream.config import DEFAULT_PORT, Config
-from ..stream.errors import KinestreamError, describe
+from ..stream.model.errors import KinestreamError, describe
 from ..stream.ranks import rank_in
 from ..stream.values import Address
 

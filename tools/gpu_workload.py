@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from ..sources.cuda_probe import checked
 from ..sources.job import collector
 from ..sources.job.library import Span
-from ..stream.errors import describe
-from ..stream.kinds import Kind
+from ..stream.model.errors import describe
+from ..stream.model.kinds import Kind
 
 # Each spins for as many nanoseconds as it is told. PTX, so that it needs no compiler.
 _KERNEL = """

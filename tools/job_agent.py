@@ -13,7 +13,7 @@ from ..sources.collectors import Collectors
 from ..sources.peers import LOST_HOOK
 from ..sources.procfs import stat_fields
 from ..stream.config import Config
-from ..stream.errors import KinestreamError
+from ..stream.model.errors import KinestreamError
 from . import plugins
 from .agent import Agent, open_session
 from .endpoints import PrivateSockets

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from ..sources.injection import job_variables
 from ..stream.config import Config
-from ..stream.errors import KinestreamError, describe
+from ..stream.model.errors import KinestreamError, describe
 from ..stream.observers import say
 from ..stream.trace_ids import TraceIds
 from .endpoints import PrivateSockets, announcement, prepare

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..stream.config import Config
 from ..stream.config_file import ConfigError
-from ..stream.errors import describe
+from ..stream.model.errors import describe
 
 Sort = Literal["sink", "source", "observer"]
 _FORMS = {

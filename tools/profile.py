@@ -13,7 +13,7 @@ from typing import Any, Self
 from .._annotations import connect
 from ..sources import job
 from ..sources.injection import job_variables, without_injection
-from ..stream.errors import KinestreamError
+from ..stream.model.errors import KinestreamError
 from ..stream.observers import say
 from ..stream.trace_ids import TraceIds
 from .endpoints import PrivateSockets, announcement, prepare, url_of

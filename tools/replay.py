@@ -9,8 +9,9 @@ import trio
 from ..sources import simulator
 from ..sources.replay.loader import Loader, find_files
 from ..sources.replay.player import Player
-from ..stream.batch import Shipment
 from ..stream.config import Config
+from ..stream.model.process import SIMULATOR
+from ..stream.pipeline import Sender
 from ..stream.session import Session
 from .agent import Agent, open_session
 from .endpoints import announcement, prepare
@@ -33,10 +34,10 @@ def simulate(config: Config, seconds: float) -> int:
     with prepare(config) as port, open_session(config, live=True) as session:
         loader = Loader(session.observers.log, lambda _: None)
         recording = loader.record(simulator.simulated_events(), simulator.HEADER)
-        recording.process.derives_steps, recording.process.lacks_steps = True, False
+        recording.process.origin = SIMULATOR
         player = Player([recording], 1.0, loop=True)
 
-        async def source(send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+        async def source(send: Sender, session: Session) -> None:
             with trio.move_on_after(seconds):
                 await player.run(send, session)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import trio
 
 from ..sources.collectors import Collectors
-from ..stream.batch import Shipment
 from ..stream.config import Config
+from ..stream.pipeline import Sender
 from ..stream.session import Session
 from .agent import Agent, open_session
 from .endpoints import PrivateSockets, announcement, default_socket, open_job_socket, prepare
@@ -43,7 +43,7 @@ def serve(config: Config, path: Path | None) -> int:
             subscriber = Subscriber(session)
             session.observers.log(f"showing what hosts publish to {config.subscribe}")
 
-        async def source(send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+        async def source(send: Sender, session: Session) -> None:
             async with trio.open_nursery() as nursery:
                 if collectors:
                     nursery.start_soon(collectors.run, send, session)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ..stream.model.text import duration_text, kernel_label, short_label
 from ..stream.session import Session
-from ..stream.text import duration_text, kernel_label, short_label
 
 TOP_KERNELS = 5
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..stream.analysis.stragglers import FEWEST_COLLECTIVES
-from ..stream.text import duration_text, printable
+from ..stream.model.text import duration_text, printable
 
 NAME_TABLES = {
     "kernels": "Kernel",

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from ..sources.subscription import Subscription
-from ..stream.activity import Activity
-from ..stream.metadata import encode_metadata
+from ..stream.model.activity import Activity
+from ..stream.model.metadata import encode_metadata
 
 
 def _line(values: dict[str, Any]) -> bytes:

@@ -11,8 +11,8 @@ from websockets import ConnectionClosed
 from websockets.sync.client import ClientConnection
 
 from ..sources.subscription import open_route
-from ..stream.errors import KinestreamError
-from ..stream.text import duration_text
+from ..stream.model.errors import KinestreamError
+from ..stream.model.text import duration_text
 from . import tables
 
 _INCIDENTS = 3

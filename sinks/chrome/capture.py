@@ -8,10 +8,10 @@ from pathlib import Path
 
 import trio
 
-from ...stream.batch import Batch
 from ...stream.capture_window import CaptureWindow
-from ...stream.errors import KinestreamError
 from ...stream.fanout import Outlet
+from ...stream.model.batch import Batch
+from ...stream.model.errors import KinestreamError
 from ...stream.request import Request
 from ...stream.session import Session
 from ...stream.trace_ids import TraceIds

@@ -11,11 +11,11 @@ from ...stream.columns.intervals import groups
 from ...stream.columns.loops import Texts
 from ...stream.columns.rings import IdTable
 from ...stream.columns.table import Array
-from ...stream.kinds import CALLS, GPU_WORK, Kind
-from ...stream.losses import Loss, merge_losses
-from ...stream.metadata import encode_metadata
-from ...stream.process import PIDS_APART, Process
-from ...stream.rows import NO_TIME, Rows
+from ...stream.model.kinds import CALLS, GPU_WORK, Kind
+from ...stream.model.losses import Loss, merge_losses
+from ...stream.model.metadata import encode_metadata
+from ...stream.model.process import PIDS_APART, Process
+from ...stream.model.rows import NO_TIME, Rows
 from .events import lane_piece, one_event, render, render_flows
 from .lanes import Track
 

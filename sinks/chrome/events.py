@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ...stream.activity import external_ids
 from ...stream.columns.loops import Closing, Numbers, Piece, Texts, join_pieces
 from ...stream.columns.memo import Memo, factorize
 from ...stream.columns.table import Array
-from ...stream.kinds import GPU_WORK, POINTS, Kind
-from ...stream.metadata import encode_metadata
-from ...stream.rows import Rows
+from ...stream.model.activity import external_ids
+from ...stream.model.kinds import GPU_WORK, POINTS, Kind
+from ...stream.model.metadata import encode_metadata
+from ...stream.model.rows import Rows
 
 _GENERIC = POINTS | {Kind.OTHER}
 _PHASES = {Kind.INSTANT: b',"ph":"i","s":"t"', Kind.COUNTER: b',"ph":"C"'}

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from isal import igzip
 
-from ...stream.batch import Batch
-from ...stream.metadata import mark_unfinished
-from ...stream.rows import Rows
+from ...stream.model.batch import Batch
+from ...stream.model.metadata import mark_unfinished
+from ...stream.model.rows import Rows
 from .document import Document
 from .windows import LONGEST_SPAN_NS, MOST_ROWS, SECOND, from_base
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from isal import isal_zlib
 
-from ...stream.losses import Loss
-from ...stream.rows import Rows
+from ...stream.model.losses import Loss
+from ...stream.model.rows import Rows
 from .document import Document
 
 SUFFIX = ".pt.trace.json.gz"

@@ -5,7 +5,7 @@ import numpy as np
 from ...stream.columns.intervals import outer_first
 from ...stream.columns.loops import first_fit, innermost_of_ordered
 from ...stream.columns.table import Array
-from ...stream.rows import NO_TIME
+from ...stream.model.rows import NO_TIME
 
 # Past this many lanes for one thread, each slice gets its own, which needs no search.
 MAX_LEVELS = 64

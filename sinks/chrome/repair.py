@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from ...stream.errors import describe
+from ...stream.model.errors import describe
 from .document import SIGNATURE, footer, is_footer
 from .file import PART, SUFFIX, append_member, finish_part, member_of
 from .retention import remove, window_files

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import trio
 
-from ...stream.batch import Batch, coalesced
 from ...stream.fanout import Outlet, gather
-from ...stream.process import Process
+from ...stream.model.batch import Batch, coalesced
+from ...stream.model.process import Process
 from ...stream.session import Session
 from .repair import repair_folder
 from .retention import Retention

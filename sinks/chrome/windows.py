@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ...stream.batch import Batch
 from ...stream.columns.intervals import groups
 from ...stream.config import Config
-from ...stream.errors import describe
-from ...stream.losses import Loss, merge_losses
-from ...stream.process import Process
-from ...stream.rows import Rows
+from ...stream.model.batch import Batch
+from ...stream.model.errors import describe
+from ...stream.model.losses import Loss, merge_losses
+from ...stream.model.process import Process
+from ...stream.model.rows import Rows
 from ...stream.session import Session
 from ...stream.trace_ids import TraceIds
 from .document import Document

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...stream.analysis.digest import trimmed
-from ...stream.batch import Batch, coalesced
 from ...stream.broker.address import subject_of
 from ...stream.broker.parcels import MAX_BYTES, Piece, pieces_of, seal
-from ...stream.process import Process
-from ...stream.rows import NO_ROWS
+from ...stream.model.batch import Batch, coalesced
+from ...stream.model.digest import trimmed
+from ...stream.model.process import Process
+from ...stream.model.rows import NO_ROWS
 
 NAMES_IN_A_SUMMARY = 16  # of each table; the rest add up under `other`
 _HELPER_NS = 30 * 10**9  # between the summaries of a launcher or a DataLoader worker

@@ -6,8 +6,8 @@ takes over 100 ms with the GIL held. It renders the few metrics of the agent its
 
 from collections.abc import Iterable, Iterator
 
-from ...stream.analysis.tally import COUNT, NS
 from ...stream.columns.table import Array
+from ...stream.model.tally import COUNT, NS
 
 PREFIX = "kinestream_"
 

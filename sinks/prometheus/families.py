@@ -7,9 +7,9 @@ import numpy as np
 
 from ...stream.analysis.idle import CAUSES
 from ...stream.analysis.naming import CLASSES
-from ...stream.analysis.tally import BUCKETS_NS, BYTES, COUNT, NS
 from ...stream.columns.memo import Memo
-from ...stream.text import kernel_label, short_label
+from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS
+from ...stream.model.text import kernel_label, short_label
 
 NONE = "none"
 

@@ -8,7 +8,7 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ...stream.kinds import Kind
+from ...stream.model.kinds import Kind
 from ...stream.session import Session
 from .exposition import PREFIX
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...stream.analysis.digest import Digest
 from ...stream.analysis.split import PARTS
-from ...stream.analysis.tally import HISTOGRAM_WIDTH, OTHER
-from ...stream.process import Process
+from ...stream.model.digest import Digest
+from ...stream.model.process import Process
+from ...stream.model.tally import HISTOGRAM_WIDTH, OTHER
 from .exposition import histograms, label_text, samples
 from .families import READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
 
@@ -17,7 +17,7 @@ ELSEWHERE = label_text(rank=OTHER, process=OTHER)
 
 def labels_of(process: Process, suffix: str = "") -> str:
     # On a hub, pids repeat from host to host.
-    name = f"{process.host}:{process.pid}" if process.is_remote else process.pid
+    name = f"{process.host}:{process.pid}" if process.origin.is_remote else process.pid
     return label_text(rank=process.rank, process=f"{name}{suffix}")
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import trio
 from prometheus_client import generate_latest
 
-from ...stream.analysis.digest import CPU, Digest
-from ...stream.analysis.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
-from ...stream.batch import Batch
 from ...stream.columns.table import Array
 from ...stream.fanout import Outlet
-from ...stream.kinds import KIND_BY_LABEL, Kind
-from ...stream.process import Process
+from ...stream.model.batch import Batch
+from ...stream.model.digest import CPU, Digest
+from ...stream.model.kinds import KIND_BY_LABEL, Kind
+from ...stream.model.process import Process
+from ...stream.model.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
 from ...stream.session import Session
 from .exposition import histograms, samples
 from .families import FAMILIES, Family
@@ -47,11 +47,11 @@ class Metrics:
 
     def add(self, batch: Batch) -> None:
         process = batch.process
-        if len(batch) and not process.is_summarised:
+        if len(batch) and not process.origin.is_summarised:
             counts = np.bincount(batch["kind"], minlength=len(Kind)).tolist()
             self._counts.update(dict(zip(KIND_BY_LABEL, counts, strict=True)))
         if digest := batch.digest:
-            for table in ("links", "activities") if process.is_summarised else ("links",):
+            for table in ("links", "activities") if process.origin.is_summarised else ("links",):
                 if (table, CPU) in digest.tables:
                     self._counts.update(digest.tables[table, CPU].column(COUNT))
             # Launchers and DataLoader workers come and go, and have little to show.

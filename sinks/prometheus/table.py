@@ -4,8 +4,8 @@ import heapq
 
 import numpy as np
 
-from ...stream.analysis.tally import HISTOGRAM_WIDTH, NS, OTHER, Tally
 from ...stream.columns.table import Array
+from ...stream.model.tally import HISTOGRAM_WIDTH, NS, OTHER, Tally
 from .exposition import escape
 from .families import Family
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...stream.analysis.digest import Digest, Incident, Step, Tables, merge_tables, trimmed
+from ...stream.model.digest import Digest, Incident, Step, Tables, merge_tables, trimmed
 
 MAX_STEPS = 512
 _NAMES_KEPT = 48

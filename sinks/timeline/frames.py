@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...stream.batch import FOREVER
 from ...stream.columns.intervals import groups
 from ...stream.columns.memo import Memo, factorize
 from ...stream.columns.table import Array
-from ...stream.kinds import Kind
-from ...stream.rows import NO_ROWS, Rows
-from ...stream.text import kernel_label, short_label
+from ...stream.model.kinds import Kind
+from ...stream.model.rows import FOREVER, NO_ROWS, Rows
+from ...stream.model.text import kernel_label, short_label
 from .items import items_of, merged
 from .lookup import named_like
 from .reel import Reel

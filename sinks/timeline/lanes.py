@@ -7,10 +7,10 @@ import numpy as np
 
 from ...stream.columns.intervals import groups
 from ...stream.columns.table import Array
-from ...stream.kinds import Kind
-from ...stream.process import Process
-from ...stream.rows import Rows
-from ...stream.text import short_label
+from ...stream.model.kinds import Kind
+from ...stream.model.process import Process
+from ...stream.model.rows import Rows
+from ...stream.model.text import short_label
 
 
 class Sort(IntEnum):

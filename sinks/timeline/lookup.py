@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...stream.activity import activities
-from ...stream.batch import FOREVER
 from ...stream.columns.memo import factorize
 from ...stream.columns.table import Array
-from ...stream.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from ...stream.metadata import mark_unfinished
-from ...stream.rows import NO_ROWS, NO_TIME, Rows
-from ...stream.text import kernel_label, short_label
+from ...stream.model.activity import activities
+from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from ...stream.model.metadata import mark_unfinished
+from ...stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ...stream.model.text import kernel_label, short_label
 from .reel import Filter, Reel
 
 MAX_LINKS = 200

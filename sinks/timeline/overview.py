@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 from ...stream.analysis.analyst import tables_between
-from ...stream.analysis.digest import CPU
 from ...stream.analysis.summary import (
     describe_devices,
     describe_job,
@@ -12,7 +11,8 @@ from ...stream.analysis.summary import (
     describe_process,
     idle_causes,
 )
-from ...stream.rows import Rows
+from ...stream.model.digest import CPU
+from ...stream.model.rows import Rows
 from ...stream.session import Session
 from ...stream.usage import resident_bytes
 from .chapters import Chapter
@@ -107,7 +107,7 @@ def summary(reels: list[Reel], from_ns: int, to_ns: int, is_following: bool) -> 
     chapters, is_exact = {}, True
     for reel in reels:
         found = None
-        if (reel.has_ended or not is_following) and not reel.process.is_summarised:
+        if (reel.has_ended or not is_following) and not reel.process.origin.is_summarised:
             found = _exact(reel, from_ns, to_ns, EXACT_ROWS // len(reels))
         if found is None and (found := reel.chapters.between(from_ns, to_ns)):
             is_exact = False

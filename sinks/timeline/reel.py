@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.batch import FOREVER, Batch
-from ...stream.kinds import GPU_WORK, Kind
-from ...stream.losses import Loss, merge_losses
-from ...stream.process import Process
-from ...stream.rows import NO_ROWS, NO_TIME, Rows
+from ...stream.model.batch import Batch
+from ...stream.model.kinds import GPU_WORK, Kind
+from ...stream.model.losses import Loss, merge_losses
+from ...stream.model.process import Process
+from ...stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .chapters import Chapters
 from .items import SOURCE_COLUMNS, items_of, merged, overlapping
 from .lanes import Lanes, device_of
@@ -57,7 +57,7 @@ class Reel:
         """`held` is the history's copy. Returns whether `flush` is due even with no viewer."""
         self._has_news, self.has_ended = True, batch.final
         self.open_spans = NO_ROWS if batch.final else batch.open_spans
-        is_its_own = self.process.has_heartbeat or self.process.is_remote
+        is_its_own = self.process.origin.has_heartbeat or self.process.origin.is_remote
         self.clock_ns = batch.clock_ns if is_its_own else max(self.clock_ns, batch.clock_ns)
         if batch.digest:
             self.chapters.add(batch.digest)
@@ -77,7 +77,9 @@ class Reel:
         if self._pending:
             slab, newest = self._slab(), self.tiers[0]
             change = Change(slab.first_ns, slab.low_end_ns)
-            if self.has_ended or not (self.process.has_heartbeat or self.process.is_remote):
+            if self.has_ended or not (
+                self.process.origin.has_heartbeat or self.process.origin.is_remote
+            ):
                 self.clock_ns = max(self.clock_ns, slab.last_ns)
             if newest and newest[-1].rows + slab.rows < SLAB_ROWS:
                 if abs(slab.last_ns - newest[-1].low_end_ns) < SLAB_NS:

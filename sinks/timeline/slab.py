@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...stream.batch import Batch
 from ...stream.columns.memo import factorize
-from ...stream.rows import Rows
+from ...stream.model.batch import Batch
+from ...stream.model.rows import Rows
 from .items import merged
 
 _SLAB_BYTES, _REFERENCE_BYTES, _TEXT_BYTES = 2048, 200, 64

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from ...stream.batch import Batch
 from ...stream.history import History, weight_of
-from ...stream.process import Process
-from ...stream.rows import Rows
+from ...stream.model.batch import Batch
+from ...stream.model.process import Process
+from ...stream.model.rows import Rows
 from .items import overlapping
 from .reel import Reel
 

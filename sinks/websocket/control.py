@@ -11,8 +11,8 @@ from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ...stream.config import Collection
-from ...stream.errors import KinestreamError
 from ...stream.messages import pack
+from ...stream.model.errors import KinestreamError
 from ...stream.session import Session
 from ...stream.values import parse_id, parse_kinds
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from ...stream.errors import KinestreamError
-from ...stream.rows import LATEST_NS
+from ...stream.model.errors import KinestreamError
+from ...stream.model.rows import LATEST_NS
 from ..timeline.lookup import Place
 
 MAX_PIXELS = 16_384

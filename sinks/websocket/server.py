@@ -14,8 +14,8 @@ from websockets.datastructures import Headers
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
-from ...stream.errors import describe
 from ...stream.fanout import Outlet
+from ...stream.model.errors import describe
 from ...stream.session import Session
 from ..timeline.store import Timeline
 from . import limits

@@ -7,10 +7,10 @@ from typing import Any
 import orjson
 import trio
 
-from ...stream.batch import FOREVER
-from ...stream.kinds import Kind
+from ...stream.model.kinds import Kind
+from ...stream.model.rows import FOREVER
+from ...stream.model.text import valid_unicode
 from ...stream.session import Session
-from ...stream.text import valid_unicode
 from ..timeline import lookup, overview
 from ..timeline.frames import Cursor, Cut, frame
 from ..timeline.reel import Reel

@@ -13,13 +13,13 @@ import trio
 from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
-from ...stream.batch import Batch
 from ...stream.columns.memo import Memo
 from ...stream.fanout import Outlet
-from ...stream.kinds import ALL_KINDS, Kind
 from ...stream.messages import VERSION, activity_messages, gap_message, pack
-from ...stream.process import Process
-from ...stream.rows import Rows
+from ...stream.model.batch import Batch
+from ...stream.model.kinds import ALL_KINDS, Kind
+from ...stream.model.process import Process
+from ...stream.model.rows import Rows
 from ...stream.session import Session
 from ...stream.values import parse_kinds
 from .limits import GOODBYE_SECONDS, MESSAGE_BURST, MESSAGES_PER_SECOND, SEND_SECONDS, Allowance

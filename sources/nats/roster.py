@@ -4,14 +4,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ...stream.analysis.digest import Digest
-from ...stream.batch import Batch
-from ...stream.broker.parcels import Part, unseal
+from ...stream.broker.parcels import unseal
 from ...stream.broker.schema import Envelope, MalformedError, PackedProcess
-from ...stream.kinds import Kind
-from ...stream.losses import Ledger, Loss
-from ...stream.process import SUMMARY_KEY, Process
-from ...stream.rows import NO_ROWS, Rows
+from ...stream.model.batch import Batch
+from ...stream.model.digest import Digest
+from ...stream.model.kinds import Kind
+from ...stream.model.losses import Ledger, Loss
+from ...stream.model.process import SUMMARY_KEY, Process
+from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.steps import STEP_TID
 
 MAX_PROCESSES = 16_384
@@ -40,7 +40,7 @@ class Roster:
         batches = []
         for part in parts:
             if (batch := self._adopt(part, now_s)) is None:
-                self._ledger.add("subscribe", "too_many_processes", len(part.batch) or 1)
+                self._ledger.add("subscribe", "too_many_processes", len(part) or 1)
                 continue
             if missed:  # of any process on that host; the first carries the news
                 since_ns = self._known.get(_key(batch.process), (0, batch.clock_ns))[1]
@@ -69,22 +69,22 @@ class Roster:
             self.expected.popitem(last=False)
         return max(envelope.sent_before - activities, 0)
 
-    def _adopt(self, part: Part, now_s: float) -> Batch | None:
-        batch, told = part.batch, part.batch.process
+    def _adopt(self, batch: Batch, now_s: float) -> Batch | None:
+        told = batch.process
         if _key(told) not in self._known and len(self._known) >= MAX_PROCESSES:
             return None
         process = self._known.get(_key(told), (told,))[0]
         for name in PackedProcess.__struct_fields__:
             setattr(process, name, getattr(told, name))
-        process.is_summarised, process.pid_names[process.pid] = part.is_summary, process.name
-        if part.is_summary:
+        process.origin, process.pid_names[process.pid] = told.origin, process.name
+        if told.origin.is_summarised:
             told.header = {SUMMARY_KEY: True}
         if told.header and told.header != process.header:
             process.header = told.header
         for lane, name in list(told.thread_names.items()):
             if process.thread_names.get(lane) != name:
                 process.name_thread(*lane, name)
-        rows = _outline(process, batch.digest) if part.is_summary else batch.rows
+        rows = _outline(process, batch.digest) if told.origin.is_summarised else batch.rows
         return replace(batch, process=process, rows=rows)
 
     def expire(self, now_s: float) -> Iterator[Batch]:

@@ -14,10 +14,11 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
-from ...stream.batch import Batch, Relayed, Shipment
 from ...stream.broker.address import DROPPED_HEADER, EVERY_SUBJECT, STREAM
 from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
-from ...stream.errors import KinestreamError, describe
+from ...stream.model.batch import Batch, Relayed
+from ...stream.model.errors import KinestreamError, describe
+from ...stream.pipeline import Sender
 from ...stream.ranks import number_in
 from ...stream.session import Session
 from .positions import Bookmark, Position
@@ -110,7 +111,7 @@ class Subscriber:
     def finish(self) -> None:
         self._reading.cancel()
 
-    async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+    async def run(self, send: Sender, session: Session) -> None:
         self._readers = [_Reader(subject, session) for subject in self._subjects]
         with self._reading:
             async with trio.open_nursery() as nursery:
@@ -119,7 +120,7 @@ class Subscriber:
                     nursery.start_soon(reader.fetch)
                     nursery.start_soon(self._relay, reader, send)
 
-    async def _relay(self, reader: _Reader, send: trio.MemorySendChannel[Shipment]) -> None:
+    async def _relay(self, reader: _Reader, send: Sender) -> None:
         with reader.receive:
             async for position, messages in reader.receive:
                 for publisher, expected in position.expected.items():
@@ -134,7 +135,7 @@ class Subscriber:
                     with trio.CancelScope(shield=True):  # all of a message counts, or none
                         for batch in self._roster.take(message.data, self._heard_s, dropped):
                             batch = replace(batch, is_repeat=reader.is_repeating)
-                            await send.send(Relayed(batch.process, batch=batch, lag_ns=lag_ns))
+                            await send.send(Relayed(batch, lag_ns))
                     position.last = max(position.last, about.sequence.stream)
                     is_current = not about.num_pending
                 if is_current:
@@ -145,7 +146,7 @@ class Subscriber:
         reader.is_repeating = is_repeating
         self._session.is_catching_up = any(one.is_repeating for one in self._readers)
 
-    async def _keep_time(self, send: trio.MemorySendChannel[Shipment]) -> None:
+    async def _keep_time(self, send: Sender) -> None:
         while True:
             # A position is saved a moment late, when the trace files have all that came before.
             noted, outlets = self._positions(), self._session.outlets
@@ -159,7 +160,7 @@ class Subscriber:
                 self._heard_s += _SAVE_SECONDS
                 ended: list[Batch] = list(self._roster.expire(self._heard_s))
                 for batch in ended:
-                    await send.send(Relayed(batch.process, batch=batch))
+                    await send.send(Relayed(batch))
 
     def _positions(self) -> list[tuple[Bookmark, Position]]:
         own = ((one.bookmark, one.position) for one in self._readers)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ...stream.columns.table import Array
-from ...stream.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
-from ...stream.metadata import encode_metadata
-from ...stream.rows import LATEST_NS
-from ...stream.text import valid_unicode
+from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
+from ...stream.model.metadata import encode_metadata
+from ...stream.model.rows import LATEST_NS
+from ...stream.model.text import valid_unicode
 from .scanner import MAX_NESTING, TooDeepError
 from .spool import Spool
 

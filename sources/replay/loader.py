@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ...stream.errors import KinestreamError, describe
-from ...stream.losses import Loss
-from ...stream.process import PIDS_APART, REPLAY_HOST, SUMMARY_KEY, Process
-from ...stream.rows import LATEST_NS
-from ...stream.text import valid_unicode
+from ...stream.model.errors import KinestreamError, describe
+from ...stream.model.losses import Loss
+from ...stream.model.process import PIDS_APART, REPLAY_HOST, SUMMARY_KEY, Process
+from ...stream.model.rows import LATEST_NS
+from ...stream.model.text import valid_unicode
 from .events import INDEXED, EventReader, checked_metadata
 from .recording import Part, Recording
 from .scanner import NotATraceError, Scanner

@@ -9,8 +9,9 @@ from dataclasses import replace
 import numpy as np
 import trio
 
-from ...stream.batch import FOREVER, Shipment
-from ...stream.rows import Rows
+from ...stream.model.batch import Shipment
+from ...stream.model.rows import FOREVER, Rows
+from ...stream.pipeline import Sender
 from ...stream.session import Session
 from .recording import Recording
 
@@ -32,7 +33,7 @@ class Player:
         self._first_ns = min(recording.first_ns for recording in recordings)
         self._period_ns = max(int(one.ends[-1]) for one in recordings) - self._first_ns + 1000
 
-    async def run(self, send: trio.MemorySendChannel[Shipment], session: Session) -> None:
+    async def run(self, send: Sender, session: Session) -> None:
         links = session.control.standing.external_correlation
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:

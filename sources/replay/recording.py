@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...stream.batch import FOREVER
 from ...stream.columns.intervals import innermost_on_lane
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
-from ...stream.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from ...stream.losses import Loss
-from ...stream.process import Process
-from ...stream.rows import COLUMNS, NO_ROWS, Rows, kind_table
+from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from ...stream.model.losses import Loss
+from ...stream.model.process import Origin, Process
+from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
 from .events import INDEXED, SPOOLED, EventReader
 from .spool import Spool
 
@@ -58,9 +57,11 @@ class Recording:
         self._span_starts = starts[self._spans]
         self.first_ns = self.process.started_ns = int(starts.min())
         self.id_span = int(max(self._index["id"].max(), self._index["correlation"].max())) + 1
-        self.process.derives_spans = not (kinds == Kind.GPU_USER_ANNOTATION).any()
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
-        self.process.lacks_steps = not any(part.reader.has_steps for part in parts)
+        self.process.origin = Origin(
+            derives_spans=not (kinds == Kind.GPU_USER_ANNOTATION).any(),
+            lacks_steps=not any(part.reader.has_steps for part in parts),
+        )
         # For each place in the order of shipping, the earliest launch of the work from there on.
         self._launches_left = np.minimum.accumulate(launched_ns[self._by_end][::-1])[::-1]
         self.rewind()

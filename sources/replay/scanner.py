@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, BinaryIO
 
-from ...stream.errors import KinestreamError
+from ...stream.model.errors import KinestreamError
 
 MAX_VALUE_CHARS = 64 << 20
 MAX_NESTING = 100

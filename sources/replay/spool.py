@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from ...stream.columns.table import Array
-from ...stream.errors import KinestreamError, describe
+from ...stream.model.errors import KinestreamError, describe
 
 
 class Spool:

@@ -4,20 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..batch import FOREVER, Batch, Shipment
 from ..config import Config
-from ..losses import Loss
-from ..process import Process
-from ..rows import NO_ROWS, NO_TIME, Rows
+from ..model.batch import Batch, Shipment
+from ..model.digest import CPU, Digest, Tables, merge_digests
+from ..model.losses import Loss
+from ..model.process import Process
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.tally import tally_of
 from ..steps import Steps
 from .calls import Calls
-from .digest import CPU, Digest, Tables, merge_digests
 from .hangs import HangWatch
 from .idle import Explanation
 from .settler import Settler, main_thread, steps_among
 from .split import PARTS, Split
 from .tables import readings_in, sort_out, with_roles
-from .tally import tally_of
 
 # Live batches are small, and most of the cost is per digest and not per activity.
 DIGEST_NS = 500_000_000
@@ -31,7 +31,7 @@ class Analyst:
         self._settler = Settler(process.pid, config.slow_step_factor)
         self._hangs = HangWatch(process, round(config.hang_seconds * 1e9))
         self._calls = Calls(process)
-        self._steps = Steps(process) if process.lacks_steps else None
+        self._steps = Steps(process) if process.origin.lacks_steps else None
         self._parts: list[Rows] = []
         self._rows = 0
         self._losses: list[Loss] = []
@@ -83,12 +83,12 @@ class Analyst:
     def tick(self, elapsed_ns: int) -> Digest | None:
         """Call as real time passes, for a source that has gone quiet."""
         was_silent, self._silent_ns = self._silent_ns > 0, self._silent_ns + elapsed_ns
-        if self._latest and was_silent and (self._parts or self._process.has_heartbeat):
+        if self._latest and was_silent and (self._parts or self._process.origin.has_heartbeat):
             return self._digest(self._latest)
         return None
 
     def _clock_has_stepped(self, before: Shipment, now: Shipment) -> bool:
-        if not self._process.has_heartbeat:
+        if not self._process.origin.has_heartbeat:
             return False
         lead_ns, most_ns = now.clock_ns - now.steady_ns, self._clock_lead_ns
         # A backlog only ever makes the clock seem behind.
@@ -121,7 +121,9 @@ class Analyst:
             self._calls.settle(digest, FOREVER if final else settled_ns, open_spans)
         if not final:
             self._hangs.note_training(found.spans)
-            digest.incidents += self._hangs.check(self._silent_ns * self._process.has_heartbeat)
+            digest.incidents += self._hangs.check(
+                self._silent_ns * self._process.origin.has_heartbeat
+            )
             digest.hang = self._hangs.current
 
         self._parts, self._rows, self._losses = [], 0, []

@@ -3,9 +3,9 @@
 from collections import deque
 from typing import Any
 
-from ..batch import Batch
-from ..process import Process
-from .digest import Incident
+from ..model.batch import Batch
+from ..model.digest import Incident
+from ..model.process import Process
 from .stragglers import Job
 
 MAX_INCIDENTS = 256

@@ -4,10 +4,10 @@ from collections import deque
 from typing import Any
 
 from ..columns.memo import Memo
-from ..metadata import decode_metadata
-from ..process import Process
-from ..rows import NO_ROWS, Rows
-from .digest import Call, Digest, Order
+from ..model.digest import CollectiveCall, Digest, Order
+from ..model.metadata import decode_metadata
+from ..model.process import Process
+from ..model.rows import NO_ROWS, Rows
 from .naming import POINT_TO_POINT, Role, collective_name
 from .tables import whole
 
@@ -44,7 +44,7 @@ class Calls:
         self._counts: dict[str, int] = {}
         self._issue_count = 0
         self._streams: dict[int, int] = {}  # when each last ran a collective of no known group
-        self._entered: dict[str, Call] = {}
+        self._entered: dict[str, CollectiveCall] = {}
         self._order = Order.COUNTED
 
     def lose_count(self) -> None:
@@ -75,7 +75,7 @@ class Calls:
     def _enter(self, group: str, size: int, number: int, name: str, at_ns: int, order: int) -> None:
         if group in self._entered or len(self._entered) < MAX_GROUPS:
             size = size or self._process.world_size or 0
-            self._entered[group] = Call(group, size, number, name, at_ns, at_ns, order)
+            self._entered[group] = CollectiveCall(group, size, number, name, at_ns, at_ns, order)
 
     def settle(self, digest: Digest, settled_ns: int, open_spans: Rows) -> None:
         digest.entered = dict(self._entered)
@@ -112,7 +112,7 @@ class Calls:
                 order = Order.SEVERAL_GROUPS if len(self._streams) > 1 else order
             number = number if order == Order.GIVEN else self._count(group)
             size = size or self._process.world_size or 0
-            digest.calls.append(Call(group, size, number, name, start_ns, end_ns, order))
+            digest.calls.append(CollectiveCall(group, size, number, name, start_ns, end_ns, order))
 
     def _number_ranges(self, digest: Digest, ranges: Rows) -> None:
         found = []
@@ -124,7 +124,9 @@ class Calls:
         size = self._process.world_size or 0
         for _, name, start_ns, end_ns in sorted(found):
             number = self._count("gloo")
-            digest.calls.append(Call("gloo", size, number, name, start_ns, end_ns, self._order))
+            digest.calls.append(
+                CollectiveCall("gloo", size, number, name, start_ns, end_ns, self._order)
+            )
 
     def _count(self, group: str) -> int:
         if group not in self._counts and len(self._counts) >= MAX_GROUPS:

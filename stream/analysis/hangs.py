@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import Batch
 from ..columns.intervals import groups
-from ..kinds import CALLS, GPU_WORK, SPANS, Kind
-from ..process import Process
-from ..rows import Rows
-from ..text import duration_text, short_label
-from .digest import Incident
+from ..model.batch import Batch
+from ..model.digest import Incident
+from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
+from ..model.process import Process
+from ..model.rows import Rows
+from ..model.text import duration_text, short_label
 from .naming import Role, span_role
 
 MAX_THREADS, MAX_DEPTH = 32, 16  # in a description

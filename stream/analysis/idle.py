@@ -14,12 +14,12 @@ from ..columns.intervals import (
     union,
 )
 from ..columns.table import Array
-from ..kinds import Kind
-from ..losses import Loss
-from ..rows import Rows
-from ..text import short_label
+from ..model.kinds import Kind
+from ..model.losses import Loss
+from ..model.rows import Rows
+from ..model.tally import Tally, merge, tally, tally_of
+from ..model.text import short_label
 from .naming import Role
-from .tally import Tally, merge, tally, tally_of
 
 CAUSES = {
     "data_loading": "data loading",

@@ -3,19 +3,19 @@
 from collections import deque
 from collections.abc import Hashable, Iterator
 
-from .digest import Call, Order
+from ..model.digest import CollectiveCall, Order
 from .naming import SYNCHRONISING
 
 MAX_WAITING = 1 << 14
 _SLACK_NS = 1_000_000  # for clocks that drift, and ranks that leave one after another
-Match = dict[int, Call]  # by rank
+Match = dict[int, CollectiveCall]  # by rank
 
 
 class BySequence:
     def __init__(self) -> None:
         self._waiting: dict[int, Match] = {}
 
-    def add(self, rank: int, _clock: Hashable, call: Call) -> Iterator[Match | None]:
+    def add(self, rank: int, _clock: Hashable, call: CollectiveCall) -> Iterator[Match | None]:
         match = self._waiting.setdefault(call.number, {})
         match.setdefault(rank, call)
         if len(match) >= call.size:
@@ -33,12 +33,12 @@ class ByOrder:
     """
 
     def __init__(self) -> None:
-        self._queues: dict[int, deque[Call]] = {}
+        self._queues: dict[int, deque[CollectiveCall]] = {}
         self._clocks: dict[int, Hashable] = {}
         self._offsets_ns: dict[Hashable, int] = {}
         self._filled = 0
 
-    def add(self, rank: int, clock: Hashable, call: Call) -> Iterator[Match | None]:
+    def add(self, rank: int, clock: Hashable, call: CollectiveCall) -> Iterator[Match | None]:
         """Ranks with an equal `clock` share one."""
         if rank not in self._queues:
             self._queues[rank] = deque(maxlen=max(16 * MAX_WAITING // call.size, 256))

@@ -11,14 +11,14 @@ import numpy as np
 from ..columns.coverage import Coverage
 from ..columns.intervals import groups
 from ..columns.table import Array
-from ..losses import Loss
-from ..rows import NO_ROWS, NO_TIME, Rows
-from .digest import CPU, Digest, Step, merge_tables
+from ..model.digest import CPU, Digest, Step, merge_tables
+from ..model.losses import Loss
+from ..model.rows import NO_ROWS, NO_TIME, Rows
+from ..model.tally import Tally, merge, tally_of
 from .idle import Explanation
 from .naming import Role
 from .split import PARTS, Split
 from .step_times import StepTimes, slow_step
-from .tally import Tally, merge, tally_of
 
 MAX_ROWS = 1 << 18
 MAX_STEPS = 1 << 14

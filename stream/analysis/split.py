@@ -6,7 +6,7 @@ import numpy as np
 
 from ..columns.intervals import covered_before, union_of_ordered
 from ..columns.table import Array
-from ..rows import Rows
+from ..model.rows import Rows
 
 PARTS = ("busy", "idle", "compute", "communication", "exposed_communication", "copy")
 

@@ -3,10 +3,10 @@
 import statistics
 from collections import deque
 
-from ..text import duration_text
-from .digest import Incident, Step
+from ..model.digest import Incident, Step
+from ..model.tally import Tally
+from ..model.text import duration_text
 from .idle import in_words
-from .tally import Tally
 
 NEIGHBOURS = 32
 FEWEST_NEIGHBOURS = 5

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.table import Array
-from ..process import REPLAY_HOST, Process
+from ..model.digest import CollectiveCall, Digest, Order
+from ..model.process import REPLAY_HOST, Process
 from .calls import MAX_GROUPS
-from .digest import Call, Digest, Order
 from .idle import in_words
 from .matching import ByOrder, BySequence, Match
 from .naming import COMMUNICATION, SYNCHRONISING
@@ -54,7 +54,7 @@ class _Waits(NamedTuple):
 class _Rank:
     def __init__(self) -> None:
         self.waited_ns = 0
-        self.entered: dict[str, Call] = {}
+        self.entered: dict[str, CollectiveCall] = {}
         self.uses: Counter[str] = Counter()  # where its time has gone lately
         self.lately_ns = 1.0
         self.age_ns = 0

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..process import Process
-from ..text import kernel_label, short_label
-from .digest import CPU, Tables
+from ..model.digest import CPU, Tables
+from ..model.process import Process
+from ..model.tally import COUNT, NS, Tally, merge
+from ..model.text import kernel_label, short_label
 from .idle import in_words
 from .naming import kernel_class
 from .split import PARTS
 from .stragglers import Job
-from .tally import COUNT, NS, Tally, merge
 
 _ALL = 16  # of a table whose names are ours
 _COLUMNS = ("count", "total_ns", "bytes")

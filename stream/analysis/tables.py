@@ -8,10 +8,11 @@ import numpy as np
 from ..columns.intervals import groups
 from ..columns.memo import Memo, factorize
 from ..columns.table import Array
-from ..kinds import CALLS, GPU_WORK, SPANS, Kind
-from ..metadata import decode_metadata
-from ..rows import NO_ROWS, NO_TIME, Rows
-from .digest import CPU, Tables
+from ..model.digest import CPU, Tables
+from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
+from ..model.metadata import decode_metadata
+from ..model.rows import NO_ROWS, NO_TIME, Rows
+from ..model.tally import Tally, tally, tally_indexed
 from .naming import (
     COMMUNICATION,
     Role,
@@ -21,7 +22,6 @@ from .naming import (
     span_role,
 )
 from .split import Part
-from .tally import Tally, tally, tally_indexed
 
 _TIMES = ("kind", "name", "start_ns", "end_ns", "tid")
 _WORK = (*_TIMES, "device", "op", "annotation", "launch_ns", "launch_tid")

@@ -7,10 +7,10 @@ import orjson
 
 from ..columns.memo import Memo, factorize
 from ..columns.table import Array
-from ..kinds import Kind
 from ..messages import NUMBERS
-from ..rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Rows
-from ..text import valid_unicode
+from ..model.kinds import Kind
+from ..model.rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Rows
+from ..model.text import valid_unicode
 from .schema import MalformedError, PackedRows
 
 _TEXTS, _MEMBERS = ("category", "name", "op", "annotation"), ("metadata", "event_fields")

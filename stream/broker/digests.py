@@ -5,13 +5,13 @@ from typing import Any, cast
 import numpy as np
 import orjson
 
-from ..analysis.digest import WIDTHS, Call, Digest, Incident, Step, Tables
 from ..analysis.idle import CAUSES
 from ..analysis.split import PARTS
-from ..analysis.tally import OTHER, Tally
-from ..kinds import KIND_BY_LABEL
-from ..rows import LATEST_NS
-from ..text import valid_unicode
+from ..model.digest import WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
+from ..model.kinds import KIND_BY_LABEL
+from ..model.rows import LATEST_NS
+from ..model.tally import OTHER, Tally
+from ..model.text import valid_unicode
 from .schema import MalformedError, PackedDigest, PackedIncident
 
 _OWN_NAMES = {
@@ -79,8 +79,8 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         Step(number, start_ns, end_ns, dict(zip(PARTS, split, strict=False)), is_slow)
         for number, start_ns, end_ns, split, is_slow in packed.steps
     ]
-    calls = list(map(Call._make, packed.calls))
-    periods: list[Step | Call | PackedDigest] = [packed, *steps, *calls]
+    calls = list(map(CollectiveCall._make, packed.calls))
+    periods: list[Step | CollectiveCall | PackedDigest] = [packed, *steps, *calls]
     if not all(0 <= one.end_ns - one.start_ns < LATEST_NS >> 2 for one in periods):
         raise MalformedError("a period of its digest ends before it starts")
     return Digest(
@@ -92,5 +92,5 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         list(map(_unpack_incident, packed.incidents)),
         _unpack_incident(packed.hang) if packed.hang else None,
         calls,
-        {one[0]: Call(*one) for one in packed.entered},
+        {one[0]: CollectiveCall(*one) for one in packed.entered},
     )

@@ -12,7 +12,7 @@ from nats.js.api import StreamConfig
 from nats.js.errors import NotFoundError
 
 from ..config import Config
-from ..errors import KinestreamError, describe
+from ..model.errors import KinestreamError, describe
 from ..observers import Observers
 from .address import EVERY_SUBJECT, STREAM, Broker
 

@@ -10,13 +10,13 @@ import numpy as np
 import orjson
 from isal import isal_zlib
 
-from ..analysis.digest import CPU, Digest, trimmed
-from ..analysis.tally import COUNT
-from ..batch import Batch
-from ..losses import Loss
-from ..process import Process
-from ..rows import NO_ROWS, Rows
-from ..text import valid_unicode
+from ..model.batch import Batch
+from ..model.digest import CPU, Digest, trimmed
+from ..model.losses import Loss
+from ..model.process import HOST_STREAM, HOST_SUMMARY, Process
+from ..model.rows import NO_ROWS, Rows
+from ..model.tally import COUNT
+from ..model.text import valid_unicode
 from .columns import pack_rows, unpack_rows
 from .digests import pack_digest, unpack_digest
 from .schema import Entry, Envelope, MalformedError, PackedProcess
@@ -44,13 +44,6 @@ class Piece(NamedTuple):
 
     data: bytes
     activities: int
-
-
-class Part(NamedTuple):
-    """A decoded entry, and a batch of a process that nothing else knows yet."""
-
-    batch: Batch
-    is_summary: bool
 
 
 def counted(digest: Digest | None) -> int:
@@ -116,8 +109,8 @@ def seal(publisher: str, sequence: int, sent_before: int, pieces: list[Piece]) -
     return MAGIC + _encode(Envelope(publisher, sequence, sent_before, activities, entries))
 
 
-def unseal(message: bytes) -> tuple[Envelope, list[Part]]:
-    """All of it is checked before any of it is returned."""
+def unseal(message: bytes) -> tuple[Envelope, list[Batch]]:
+    """Checks all of a message before it returns any. Each batch has a new Process."""
     if not message.startswith(MAGIC):
         is_ours = message.startswith(MAGIC[:3])
         raise MalformedError("it is of another version" if is_ours else "it is not kinestream's")
@@ -126,13 +119,14 @@ def unseal(message: bytes) -> tuple[Envelope, list[Part]]:
         data = inflating.decompress(envelope.entries, 2 * MAX_BYTES)
         if not inflating.eof:
             raise MalformedError(f"it is cut short, or holds over {2 * MAX_BYTES:,} bytes")
-        return envelope, [Part(_batch(one), one.is_summary) for one in _entries.decode(data)]
+        return envelope, list(map(_batch, _entries.decode(data)))
     except _UNREADABLE:
         raise MalformedError("it does not have the form of a message") from None
 
 
 def _batch(entry: Entry) -> Batch:
-    process = Process(**msgspec.structs.asdict(entry.process), is_remote=True)
+    origin = HOST_SUMMARY if entry.is_summary else HOST_STREAM
+    process = Process(**msgspec.structs.asdict(entry.process), origin=origin)
     process.header = orjson.loads(entry.header)
     if not isinstance(process.header, dict):
         raise MalformedError("its header is not a JSON object")

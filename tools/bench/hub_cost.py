@@ -15,13 +15,13 @@ import numpy as np
 from ...sinks.nats.packer import Message, Packer
 from ...sinks.nats.publisher import SUMMARY_SECONDS
 from ...stream.analysis.analyst import Analyst
-from ...stream.analysis.digest import Digest
-from ...stream.analysis.tally import NS, Tally
-from ...stream.batch import Batch
 from ...stream.config import Config
 from ...stream.correlator import Correlator
-from ...stream.process import Process
-from ...stream.rows import NO_ROWS
+from ...stream.model.batch import Batch
+from ...stream.model.digest import Digest
+from ...stream.model.process import Process
+from ...stream.model.rows import NO_ROWS
+from ...stream.model.tally import NS, Tally
 from .agent_cost import REAL_RATE
 from .clients import watch
 from .harness import Bench, Result, served

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from ...stream.kinds import Kind
+from ...stream.model.kinds import Kind
 from ..remote import command, set_paused
 from .clients import watch
 from .harness import JOBS, KINESTREAM, Bench, Result, alone, served, started

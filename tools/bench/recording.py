@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from ...sources.decoder import Decoder
 from ...sources.injection import job_variables
 from ...sources.wire import FrameReader, RawShipment
-from ...stream.batch import Shipment
 from ...stream.config import Collection
-from ...stream.process import Process
+from ...stream.model.batch import Shipment
+from ...stream.model.process import COLLECTOR, Process
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Recording:
     collector_ns: int
 
     def shipments(self) -> Iterator[Shipment]:
-        process = Process(1, started_ns=0, derives_steps=True, has_heartbeat=True)
+        process = Process(1, started_ns=0, origin=COLLECTOR)
         reader, decoder = FrameReader(), Decoder(process, print)
         for chunk in self.chunks:
             for raw in reader.feed(chunk):

@@ -13,16 +13,16 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from ...sinks.prometheus.sink import Metrics
 from ...stream.analysis.analyst import DIGEST_NS, DIGEST_ROWS
-from ...stream.analysis.digest import Digest
 from ...stream.analysis.tables import sort_out
-from ...stream.analysis.tally import BUCKETS_NS
-from ...stream.batch import Batch
 from ...stream.config import Config
 from ...stream.correlator import Correlator
-from ...stream.kinds import Kind
+from ...stream.model.batch import Batch
+from ...stream.model.digest import Digest
+from ...stream.model.kinds import Kind
+from ...stream.model.process import Process
+from ...stream.model.rows import NO_ROWS, Rows
+from ...stream.model.tally import BUCKETS_NS
 from ...stream.observers import Observers
-from ...stream.process import Process
-from ...stream.rows import NO_ROWS, Rows
 from ...stream.session import Session
 from ..memory import keep_freed_memory
 from .agent_cost import REAL_RATE

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...sources.subscription import Subscription
-from ...stream.errors import KinestreamError
-from ...stream.kinds import Kind
+from ...stream.model.errors import KinestreamError
+from ...stream.model.kinds import Kind
 from .clients import in_background, watch
 from .harness import LOAD, Bench, Job, Result, Served, served
 

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from ...stream.config import Config
-from ...stream.text import duration_text
+from ...stream.model.text import duration_text
 from .. import tables
 from .documents import COMPARED, diff_of, report_of
 from .study import study

@@ -4,7 +4,6 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from ...stream.analysis.digest import CPU
 from ...stream.analysis.summary import (
     across,
     describe_devices,
@@ -13,8 +12,9 @@ from ...stream.analysis.summary import (
     describe_process,
     idle_causes,
 )
-from ...stream.analysis.tally import COUNT, NS
-from ...stream.text import kernel_label, short_label
+from ...stream.model.digest import CPU
+from ...stream.model.tally import COUNT, NS
+from ...stream.model.text import kernel_label, short_label
 from .study import Study
 
 VERSION = 1

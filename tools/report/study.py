@@ -11,17 +11,17 @@ import trio
 
 from ...sources.replay.loader import find_files
 from ...sources.replay.player import Player
-from ...stream.analysis.digest import Step, Tables, merge_tables
 from ...stream.analysis.tables import sort_out
-from ...stream.batch import Batch, Shipment
 from ...stream.config import Config
-from ...stream.errors import KinestreamError
 from ...stream.fanout import Outlet
-from ...stream.kinds import GPU_WORK, Kind
+from ...stream.model.batch import Batch, Relayed, Shipment
+from ...stream.model.digest import Step, Tables, merge_tables
+from ...stream.model.errors import KinestreamError
+from ...stream.model.kinds import GPU_WORK, Kind
+from ...stream.model.process import Process
+from ...stream.model.rows import NO_TIME, Rows
 from ...stream.observers import Observers, say
 from ...stream.pipeline import NamedSink, Pipeline
-from ...stream.process import Process
-from ...stream.rows import NO_TIME, Rows
 from ...stream.session import Session
 from ..reading import open_recordings
 
@@ -83,7 +83,7 @@ def study(config: Config, paths: Sequence[Path], by_step: bool = False) -> Study
                 found.processes[batch.process].add(batch, by_step)
 
         async def play() -> None:
-            send, receive = trio.open_memory_channel[Shipment](1)
+            send, receive = trio.open_memory_channel[Shipment | Relayed](1)
             pipeline = Pipeline(session, [NamedSink("report", sink)], found.incidents.append)
             async with trio.open_nursery() as nursery, send:
                 nursery.start_soon(pipeline.run, receive)

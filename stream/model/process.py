@@ -4,13 +4,43 @@ import itertools
 import socket
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_LANE_NAMES = 8192
 REPLAY_HOST = "replay"  # for a file that names none
 SUMMARY_KEY = "kinestream_summary"  # in the header of a file that has only steps and collectives
 PIDS_APART = 1 << 24  # in a file that several processes share
 _keys = itertools.count(1)
+
+
+class Origin(NamedTuple):
+    """Where a process's activities come from, and so what is left for this agent to do."""
+
+    derives_spans: bool = True  # add the `gpu_user_annotation` spans
+    derives_steps: bool = False  # add a `ProfilerStep#N` span for each step
+    lacks_steps: bool = False  # infer steps for the answers only, and write no span
+    has_heartbeat: bool = False  # so its silence is a hang
+    is_remote: bool = False  # another agent has linked and analysed it
+    is_summarised: bool = False  # only its digests come
+
+
+PLUGIN, SIMULATOR = Origin(), Origin(derives_steps=True)
+COLLECTOR = Origin(derives_steps=True, has_heartbeat=True)
+HOST_STREAM, HOST_SUMMARY = Origin(is_remote=True), Origin(is_remote=True, is_summarised=True)
+
+
+class _OfOrigin:
+    """A field of `origin` that plug-ins can give, read and set on the process itself."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, process: "Process | None", _owner: type) -> bool | None:
+        return process and getattr(process.origin, self._name)
+
+    def __set__(self, process: "Process", value: bool | None) -> None:
+        if value is not None:
+            process.origin = process.origin._replace(**{self._name: value})
 
 
 @dataclass(eq=False)
@@ -20,6 +50,7 @@ class Process:
     Its source fills in the fields as it learns them.
     """
 
+    origin: Origin = field(default=PLUGIN, kw_only=True)
     pid: int
     host: str = field(default_factory=socket.gethostname)
     name: str = ""
@@ -28,18 +59,18 @@ class Process:
     started_ns: int = field(default_factory=time.time_ns)
     helper: bool = False  # a launcher or a DataLoader worker, and not a rank
     simulated: bool = False
-    derives_spans: bool = True  # False when its source already holds the derived spans
-    derives_steps: bool = False
+    derives_spans: _OfOrigin = _OfOrigin()
+    derives_steps: _OfOrigin = _OfOrigin()
     gpu_status: str = ""  # "on", or why there is no GPU data; empty before CUDA starts
     gpu_lag_ns: int = 0  # the age of the oldest buffer that CUPTI has not handed back
     header: dict[str, Any] = field(default_factory=dict)  # top-level keys for its trace files
     pid_names: dict[int, str] = field(default_factory=dict)
     thread_names: dict[tuple[int, int], str] = field(default_factory=dict)
     key: int = field(default_factory=lambda: next(_keys))  # pids repeat, and this does not
-    lacks_steps: bool = False  # a file with no step spans: they are inferred, and not written
-    has_heartbeat: bool = False  # so its silence is a hang
-    is_remote: bool = False  # it comes from another agent
-    is_summarised: bool = False  # of which only digests come, and an outline drawn from them
+    lacks_steps: _OfOrigin = _OfOrigin()
+    has_heartbeat: _OfOrigin = _OfOrigin()
+    is_remote: _OfOrigin = _OfOrigin()
+    is_summarised: _OfOrigin = _OfOrigin()
     job: str = ""  # the same on all ranks of one job
 
     def name_thread(self, pid: int, tid: int, name: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..columns.table import Array
 from .catalog import check_user_field
-from .columns.table import Array
 from .kinds import LINKED, POINTS, Kind
 from .metadata import decode_metadata, encode_metadata
 from .rows import LATEST_NS, NO_ROWS, NO_TIME, Rows

@@ -3,17 +3,14 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
-
+from ..columns.table import Array
 from .activity import Activity, activities, rows_of
-from .analysis.digest import Digest, merge_digests
-from .columns.table import Array
+from .digest import Digest, merge_digests
 from .losses import Loss, merge_losses
 from .process import Process
-from .rows import NO_ROWS, Rows
-
-FOREVER = int(np.iinfo(np.int64).max)
+from .rows import FOREVER, NO_ROWS, Rows
 
 
 @dataclass(frozen=True)
@@ -87,9 +84,8 @@ class Batch:
         return activities(self.rows)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Relayed(Shipment):
-    """A batch that another agent has linked and analysed."""
+class Relayed(NamedTuple):
+    """What a hub's source sends: a batch that another agent has already linked and analysed."""
 
     batch: Batch
     lag_ns: int = 0

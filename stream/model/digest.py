@@ -54,7 +54,7 @@ class Order(IntEnum):
     SEVERAL_GROUPS = 3
 
 
-class Call(NamedTuple):
+class CollectiveCall(NamedTuple):
     """One rank's part in a collective."""
 
     group: str  # empty if it is not known
@@ -75,8 +75,8 @@ class Digest:
     steps: list[Step] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
     hang: Incident | None = None  # the one that is going on
-    calls: list[Call] = field(default_factory=list)
-    entered: dict[str, Call] = field(default_factory=dict)  # the latest begun, by group
+    calls: list[CollectiveCall] = field(default_factory=list)
+    entered: dict[str, CollectiveCall] = field(default_factory=dict)  # the latest begun, by group
 
 
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:

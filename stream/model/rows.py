@@ -5,10 +5,11 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from .columns.table import Column, Table
+from ..columns.table import Column, Table
 from .kinds import Kind
 
 NO_TIME = np.iinfo(np.int64).min
+FOREVER = int(np.iinfo(np.int64).max)
 # The year 2116. A later time is garbage, and would overflow in our arithmetic.
 LATEST_NS = 1 << 62
 

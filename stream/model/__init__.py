@@ -1,0 +1,1 @@
+"""The data that flows through an agent: activities, batches, digests, processes, losses."""
