@@ -6,7 +6,7 @@ import numpy as np
 
 from ..stream.columns.memo import Memo
 from ..stream.columns.table import Array
-from ..stream.correlator import Unwrapper
+from ..stream.link.correlator import Unwrapper
 from ..stream.model.batch import Shipment
 from ..stream.model.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
 from ..stream.model.losses import Loss

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .correlator import WAIT_NS
+from .link.correlator import WAIT_NS
+from .link.steps import steps_in
 from .model.batch import Batch
 from .model.errors import KinestreamError
 from .model.kinds import ALL_KINDS
@@ -12,7 +13,6 @@ from .model.metadata import mark_unfinished
 from .model.process import Process
 from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .request import DEFAULT_SECONDS, Request
-from .steps import steps_in
 
 # For the last kernels to be flushed and shipped.
 SETTLE_NS = 300_000_000

@@ -10,16 +10,14 @@ import trio
 
 from .analysis.analyst import Analyst
 from .config import Config
-from .correlator import Correlator
 from .fanout import Outlet
-from .gpu_spans import GpuSpans
+from .link.linker import Linker
 from .model.batch import Batch, Relayed, Shipment
 from .model.errors import KinestreamError, describe, innermost_error
-from .model.kinds import ALL_KINDS, Kind
+from .model.kinds import Kind
 from .model.process import Process
 from .model.rows import NO_ROWS, Rows
 from .session import Session
-from .steps import Steps
 
 TICK_SECONDS = 1.0
 _SHED_SHIPMENTS = 4  # after each sign of crowding
@@ -39,36 +37,21 @@ class NamedSink:
     is_costly: bool = False
 
 
-class _Linker:
-    """What the pipeline holds for one process."""
+class _Stages:
+    """The linker and the analyser of one process."""
 
     def __init__(self, process: Process, config: Config) -> None:
+        self.linker = Linker(process)
         self.analyst = Analyst(process, config)
-        self._steps = Steps(process)
-        self._correlator = Correlator()
-        self._gpu_spans = GpuSpans()
         self.latest: Shipment | None = None
 
-    def feed(self, shipment: Shipment, kinds: frozenset[Kind], is_blind: bool) -> Batch:
+    def feed(self, shipment: Shipment, kinds: frozenset[Kind], is_paused: bool) -> Batch:
         self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
-        others, calls, work = self._correlator.feed_apart(shipment)
-        gpu_spans = steps = NO_ROWS
-        if Kind.GPU_USER_ANNOTATION in kinds and shipment.process.origin.derives_spans:
-            gpu_spans = self._gpu_spans.feed(work, shipment)
-        if shipment.process.origin.derives_steps:
-            steps = self._steps.feed(others, shipment.after_blindness)
-        rows = Rows.concat([others, steps, calls, work, gpu_spans])
-        open_spans = shipment.open_spans
-        # Only now, since unwanted calls and ops still carry the links of wanted kernels.
-        if kinds != ALL_KINDS:
-            rows, open_spans = (part.where(part.is_kind(kinds)) for part in (rows, open_spans))
-        batch = Batch(
-            shipment.process, rows, shipment.clock_ns, open_spans, shipment.losses, shipment.final
-        )
-        if shipment.settled_ns is not None and self._correlator.waiting:
-            settled_ns = min(shipment.settled_ns, self._correlator.earliest_waiting_ns)
+        batch, correlator = self.linker.feed(shipment, kinds), self.linker.correlator
+        if shipment.settled_ns is not None and correlator.waiting:
+            settled_ns = min(shipment.settled_ns, correlator.earliest_waiting_ns)
             shipment = replace(shipment, settled_ns=settled_ns)
-        digest = self.analyst.feed(batch, shipment, is_blind)
+        digest = self.analyst.feed(batch, shipment, is_paused)
         return replace(batch, digest=digest) if digest else batch
 
 
@@ -82,7 +65,7 @@ class Pipeline:
         self._on_incident = on_incident
         self._session = session
         self._sinks = [(sink, Outlet(f"sink:{sink.name}", session.ledger)) for sink in sinks]
-        self._linkers: dict[Process, _Linker] = {}
+        self._stages: dict[Process, _Stages] = {}
         self._shed_left: dict[Process, int] = {}
         self._headers: dict[Process, object] = {}  # of every process, as the observers know it
         session.outlets += [outlet for _, outlet in self._sinks]
@@ -99,7 +82,7 @@ class Pipeline:
                 async for shipment in shipments:
                     await self._take(shipment)
                 ticking.cancel_scope.cancel()
-            for linker in list(self._linkers.values()):
+            for linker in list(self._stages.values()):
                 assert linker.latest is not None
                 await self._take(replace(linker.latest, open_spans=Rows(), final=True))
             self._session.is_streaming = False
@@ -111,7 +94,7 @@ class Pipeline:
         """Counts ticks and not the clock, so that an agent that was stopped blames no job."""
         while True:
             await trio.sleep(TICK_SECONDS)
-            for process, linker in self._linkers.items():
+            for process, linker in self._stages.items():
                 digest, latest = linker.analyst.tick(round(TICK_SECONDS * 1e9)), linker.latest
                 if digest and latest:
                     batch = Batch(process, NO_ROWS, latest.clock_ns, latest.open_spans)
@@ -131,7 +114,7 @@ class Pipeline:
         else:
             batch = self._link(shipment)
         if batch.final:
-            for held in (session.lags_ns, self._linkers, self._headers):
+            for held in (session.lags_ns, self._stages, self._headers):
                 held.pop(process, None)
             session.processes.remove(process)
         if not session.live or process.origin.is_remote:  # the broker holds what has to wait
@@ -145,12 +128,12 @@ class Pipeline:
 
     def _link(self, shipment: Shipment) -> Batch:
         session, process = self._session, shipment.process
-        if process not in self._linkers:
-            self._linkers[process] = _Linker(process, session.config)
+        if process not in self._stages:
+            self._stages[process] = _Stages(process, session.config)
         is_blind = process.origin.has_heartbeat and not session.control.current.kinds
         if process.origin.has_heartbeat:
             session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
-        return self._linkers[process].feed(shipment, session.control.shown_kinds, is_blind)
+        return self._stages[process].feed(shipment, session.control.shown_kinds, is_blind)
 
     def _publish(self, batch: Batch, sheds: bool = False) -> None:
         session = self._session

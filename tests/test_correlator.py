@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.stream.correlator import STALE_NS, Correlator, Unwrapper
-from kinestream.stream.gpu_spans import GpuSpans
+from kinestream.stream.link.correlator import STALE_NS, Correlator, Unwrapper
+from kinestream.stream.link.gpu_spans import GpuSpans
 from kinestream.stream.model.batch import Shipment
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import COLLECTOR, Process

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kinestream.sinks.chrome.document import Document
 from kinestream.sources.replay import scanner
 from kinestream.sources.replay.loader import Loader, find_files
-from kinestream.stream.correlator import Correlator
+from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.messages import activity_messages
 from kinestream.stream.model.activity import activities
 from kinestream.stream.model.batch import Batch, Shipment

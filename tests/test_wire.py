@@ -13,8 +13,8 @@ from kinestream.sinks.chrome.document import Document
 from kinestream.sources import wire
 from kinestream.sources.decoder import Decoder
 from kinestream.sources.heartbeats import Thinner
-from kinestream.stream.correlator import Correlator
-from kinestream.stream.gpu_spans import GpuSpans
+from kinestream.stream.link.correlator import Correlator
+from kinestream.stream.link.gpu_spans import GpuSpans
 from kinestream.stream.messages import activity_messages
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from ...stream.broker.parcels import unseal
 from ...stream.broker.schema import Envelope, MalformedError, PackedProcess
+from ...stream.link.steps import STEP_TID
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
 from ...stream.model.kinds import Kind
 from ...stream.model.losses import Ledger, Loss
 from ...stream.model.process import SUMMARY_KEY, Process
 from ...stream.model.rows import NO_ROWS, Rows
-from ...stream.steps import STEP_TID
 
 MAX_PROCESSES = 16_384
 SILENT_SECONDS = 120.0

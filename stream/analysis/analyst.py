@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from ..config import Config
+from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
 from ..model.digest import CPU, Digest, Tables, merge_digests
 from ..model.losses import Loss
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.tally import tally_of
-from ..steps import Steps
 from .calls import Calls
 from .hangs import HangWatch
 from .idle import Explanation

@@ -36,7 +36,7 @@ class _OfOrigin:
         self._name = name
 
     def __get__(self, process: "Process | None", _owner: type) -> bool | None:
-        return process and getattr(process.origin, self._name)
+        return getattr(process.origin, self._name) if process else None
 
     def __set__(self, process: "Process", value: bool | None) -> None:
         if value is not None:

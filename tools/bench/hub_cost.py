@@ -16,7 +16,7 @@ from ...sinks.nats.packer import Message, Packer
 from ...sinks.nats.publisher import SUMMARY_SECONDS
 from ...stream.analysis.analyst import Analyst
 from ...stream.config import Config
-from ...stream.correlator import Correlator
+from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
 from ...stream.model.process import Process

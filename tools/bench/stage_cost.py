@@ -15,7 +15,7 @@ from ...sinks.prometheus.sink import Metrics
 from ...stream.analysis.analyst import DIGEST_NS, DIGEST_ROWS
 from ...stream.analysis.tables import sort_out
 from ...stream.config import Config
-from ...stream.correlator import Correlator
+from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
 from ...stream.model.kinds import Kind

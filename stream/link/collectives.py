@@ -1,11 +1,11 @@
 """Carries a collective's metadata from its `record_param_comms` op to its kernels."""
 
-from .columns.memo import Memo
-from .columns.rings import IdTable
-from .model.catalog import COLLECTIVE_FIELDS
-from .model.kinds import Kind
-from .model.metadata import decode_metadata, encode_metadata, join_metadata
-from .model.rows import Rows
+from ..columns.memo import Memo
+from ..columns.rings import IdTable
+from ..model.catalog import COLLECTIVE_FIELDS
+from ..model.kinds import Kind
+from ..model.metadata import decode_metadata, encode_metadata, join_metadata
+from ..model.rows import Rows
 
 
 def _merge(pair: tuple[bytes, bytes]) -> bytes:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .columns.intervals import innermost_on_lane
-from .columns.rings import Ring
-from .columns.table import Array
-from .model.kinds import Kind
-from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..columns.intervals import innermost_on_lane
+from ..columns.rings import Ring
+from ..columns.table import Array
+from ..model.kinds import Kind
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 
 
 class _Spans:
@@ -50,7 +50,7 @@ class _Spans:
         return spans, found
 
 
-class Scopes:
+class Annotations:
     """Finds annotations by time, so they may close in any order and need no CUPTI id."""
 
     def __init__(self, capacity: int) -> None:
@@ -58,12 +58,12 @@ class Scopes:
         self._backward_ops = _Spans(capacity, "origin_tid")
 
     def close(self, rows: Rows) -> None:
-        self._annotations.close(rows, _is_scope(rows))
+        self._annotations.close(rows, _encloses(rows))
         if "origin_tid" in rows.columns:
             self._backward_ops.close(rows, _works_for_another(rows))
 
     def set_open(self, rows: Rows) -> None:
-        self._annotations.set_open(rows.where(_is_scope(rows)))
+        self._annotations.set_open(rows.where(_encloses(rows)))
         self._backward_ops.set_open(rows.where(_works_for_another(rows)))
 
     def step_back(self, now_ns: int) -> None:
@@ -92,7 +92,7 @@ class Scopes:
         return calls.replace(annotation_id=ids, annotation=names)
 
 
-def _is_scope(rows: Rows) -> Array:
+def _encloses(rows: Rows) -> Array:
     return np.asarray((rows["kind"] == Kind.USER_ANNOTATION) & ~rows["detached"])
 
 

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 
-from .columns.memo import Memo
-from .columns.table import Array
-from .model.kinds import Kind
-from .model.metadata import decode_metadata
-from .model.process import Process
-from .model.rows import NO_ROWS, Rows
+from ..columns.memo import Memo
+from ..columns.table import Array
+from ..model.kinds import Kind
+from ..model.metadata import decode_metadata
+from ..model.process import Process
+from ..model.rows import NO_ROWS, Rows
 
 STEP_MARK = "kinestream.step"
 # A lane of their own: a step that ends with the optimizer's would cross the job's annotations.

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from .columns.intervals import groups
-from .columns.table import Array
+from ..columns.intervals import groups
+from ..columns.table import Array
+from ..model.batch import Shipment
+from ..model.kinds import GPU_WORK, Kind
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .correlator import WAIT_NS
-from .model.batch import Shipment
-from .model.kinds import GPU_WORK, Kind
-from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 
 MAX_GROWING = 1 << 14
 _KEPT = ("pid", "device", "tid", "annotation_id", "annotation", "start_ns", "end_ns")

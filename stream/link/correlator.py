@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from ..columns.rings import IdTable
+from ..columns.table import Array
+from ..model.batch import Shipment
+from ..model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from .annotations import Annotations
 from .collectives import Collectives
-from .columns.rings import IdTable
-from .columns.table import Array
-from .model.batch import Shipment
-from .model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from .scopes import Scopes
 
 WAIT_NS = 5 * 10**9
 # No process makes 2**32 CUDA calls in an hour. An older match is another call with the same id.
@@ -32,7 +32,7 @@ class Correlator:
         self._capacity = capacity
         self._ops = IdTable(2 * capacity, "id", "name", spread=2)  # our own ids are dense
         self._open_ops = NO_ROWS
-        self._scopes = Scopes(capacity // 4)
+        self._annotations = Annotations(capacity // 4)
         self._collectives = Collectives()
         self._externals = IdTable(capacity, "correlation", "op_id", "deadline_ns")
         self._launches = IdTable(capacity, "correlation", "start_ns", "tid", *_LINKS)
@@ -58,7 +58,7 @@ class Correlator:
         """The same, as three parts: what needs no link, the calls, and what they launched."""
         before_ns, parts = self._watermark_ns, self._link(shipment)
         if shipment.process.origin.has_heartbeat and self._watermark_ns < before_ns:
-            self._scopes.step_back(self._watermark_ns)
+            self._annotations.step_back(self._watermark_ns)
         return parts
 
     def _link(self, shipment: Shipment) -> tuple[Rows, Rows, Rows]:
@@ -77,7 +77,7 @@ class Correlator:
 
     def _remember(self, rows: Rows, shipment: Shipment) -> None:
         self._ops.add(rows.only("id", "name").where(rows.is_kind(SPANS) & (rows["id"] > 0)))
-        self._scopes.close(rows)
+        self._annotations.close(rows)
         self._collectives.remember(rows)
         self._collectives.remember(shipment.open_spans)
         expiry = np.full(len(shipment.externals), shipment.steady_ns + STALE_NS)
@@ -85,7 +85,7 @@ class Correlator:
         if shipment.watermark_ns is not None:
             self._watermark_ns = shipment.watermark_ns
             self._buffers_done = shipment.buffers_done
-            self._scopes.set_open(shipment.open_spans)
+            self._annotations.set_open(shipment.open_spans)
             self._open_ops = shipment.open_spans.take(shipment.open_spans["id"].argsort())
 
     def _link_calls(self, calls: Rows, shipment: Shipment) -> Rows:
@@ -103,7 +103,7 @@ class Correlator:
         calls = calls.replace(op_id=op_ids).where(ready)
         if not len(calls):
             return calls
-        calls = self._scopes.annotate(self._name_ops(calls))
+        calls = self._annotations.annotate(self._name_ops(calls))
         # A driver call inside a runtime call shares its id. The outer one is the launch.
         is_driver = calls["kind"] == Kind.CUDA_DRIVER
         launches = calls.only("correlation", "start_ns", "tid", *_LINKS)
