@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from .analysis.analyst import Analyst
+from .analysis.analyser import Analyser
 from .config import Config
 from .fanout import Outlet
 from .link.linker import Linker
@@ -42,7 +42,7 @@ class _Stages:
 
     def __init__(self, process: Process, config: Config) -> None:
         self.linker = Linker(process)
-        self.analyst = Analyst(process, config)
+        self.analyser = Analyser(process, config.hang_seconds, config.slow_step_factor)
         self.latest: Shipment | None = None
 
     def feed(self, shipment: Shipment, kinds: frozenset[Kind], is_paused: bool) -> Batch:
@@ -51,7 +51,7 @@ class _Stages:
         if shipment.settled_ns is not None and correlator.waiting:
             settled_ns = min(shipment.settled_ns, correlator.earliest_waiting_ns)
             shipment = replace(shipment, settled_ns=settled_ns)
-        digest = self.analyst.feed(batch, shipment, is_paused)
+        digest = self.analyser.feed(batch, shipment, is_paused)
         return replace(batch, digest=digest) if digest else batch
 
 
@@ -95,7 +95,7 @@ class Pipeline:
         while True:
             await trio.sleep(TICK_SECONDS)
             for process, linker in self._stages.items():
-                digest, latest = linker.analyst.tick(round(TICK_SECONDS * 1e9)), linker.latest
+                digest, latest = linker.analyser.tick(round(TICK_SECONDS * 1e9)), linker.latest
                 if digest and latest:
                     batch = Batch(process, NO_ROWS, latest.clock_ns, latest.open_spans)
                     self._publish(replace(batch, digest=digest))
@@ -130,10 +130,10 @@ class Pipeline:
         session, process = self._session, shipment.process
         if process not in self._stages:
             self._stages[process] = _Stages(process, session.config)
-        is_blind = process.origin.has_heartbeat and not session.control.current.kinds
+        is_paused = process.origin.has_heartbeat and not session.control.current.kinds
         if process.origin.has_heartbeat:
             session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
-        return self._stages[process].feed(shipment, session.control.shown_kinds, is_blind)
+        return self._stages[process].feed(shipment, session.control.shown_kinds, is_paused)
 
     def _publish(self, batch: Batch, sheds: bool = False) -> None:
         session = self._session

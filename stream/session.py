@@ -3,6 +3,7 @@
 from collections import deque
 
 from .analysis.answers import Answers
+from .analysis.totals import Totals
 from .config import Config
 from .control import Control
 from .fanout import Outlet
@@ -10,7 +11,6 @@ from .history import History
 from .model.losses import Ledger
 from .model.process import Process
 from .observers import Event, Observers
-from .totals import Totals
 from .trace_ids import TraceIds
 
 

@@ -1,6 +1,6 @@
 """Made-up activities, fed to the analysis with no process and no clock."""
 
-from kinestream.stream.analysis.analyst import Analyst
+from kinestream.stream.analysis.analyser import Analyser
 from kinestream.stream.config import Config
 from kinestream.stream.model.batch import Batch, Shipment
 from kinestream.stream.model.digest import merge_digests
@@ -27,14 +27,15 @@ def kernel(name, start, end, launch=None, kind=Kind.KERNEL, **more):
 class Driver:
     def __init__(self, process=None, **options):
         self.process = process or Process(1, origin=COLLECTOR)
-        self.analyst = Analyst(self.process, Config(**options))
+        config = Config(**options)
+        self.analyser = Analyser(self.process, config.hang_seconds, config.slow_step_factor)
         self.batches = []
 
     def ship(self, at, *rows, open_spans=(), final=False, losses=(), blind=False, **more):
         """Returns the batch, with its digest if one was due."""
         rows, spans = Rows.concat(rows), Rows.concat(open_spans)
         shipment = Shipment(self.process, rows, **{"clock_ns": at, "steady_ns": at} | more)
-        digest = self.analyst.feed(
+        digest = self.analyser.feed(
             Batch(self.process, rows, at, spans, losses, final), shipment, blind
         )
         self.batches.append(Batch(self.process, NO_ROWS, at, final=final, digest=digest))

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.stream.analysis.naming import kernel_class
+from kinestream.stream.analysis.classify import kernel_class
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.losses import Loss
 from kinestream.stream.model.process import COLLECTOR, Process
@@ -198,7 +198,7 @@ def test_hangs_are_told_from_waiting(spans, more, cause):
 
 def test_silent_process_hangs_and_recovers():
     driver = wait_in(seconds=3)
-    digests = [driver.analyst.tick(SECOND) for _ in range(70)]
+    digests = [driver.analyser.tick(SECOND) for _ in range(70)]
     (hang,) = [one for digest in digests if digest for one in digest.incidents]
     assert hang.details["cause"] == "silent"
     after = driver.ship(72 * SECOND).digest

@@ -13,6 +13,7 @@ from kinestream.sinks.chrome.document import Document
 from kinestream.sources import wire
 from kinestream.sources.decoder import Decoder
 from kinestream.sources.heartbeats import Thinner
+from kinestream.stream.analysis.totals import Totals
 from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.link.gpu_spans import GpuSpans
 from kinestream.stream.messages import activity_messages
@@ -20,7 +21,6 @@ from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
-from kinestream.stream.totals import Totals
 
 from .support import ROOT
 

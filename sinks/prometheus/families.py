@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...stream.analysis.classify import CLASSES
 from ...stream.analysis.idle import CAUSES
-from ...stream.analysis.naming import CLASSES
 from ...stream.columns.memo import Memo
 from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS
 from ...stream.model.text import kernel_label, short_label

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from ...stream.analysis.analyst import tables_between
-from ...stream.analysis.summary import (
+from ...stream.analysis.analyser import tables_between
+from ...stream.analysis.plain_data import (
     describe_devices,
     describe_job,
     describe_names,

@@ -107,7 +107,7 @@ def _outline(process: Process, digest: Digest | None) -> Rows:
     if digest is None:
         return NO_ROWS
     steps = [(f"ProfilerStep#{one.number}", one.start_ns, one.end_ns) for one in digest.steps]
-    calls = [(one.name, one.start_ns, one.end_ns) for one in digest.calls]
+    calls = [(one.name, one.start_ns, one.end_ns) for one in digest.collectives]
     parts = []
     for spans, kind, category, tid, lane in (
         (steps, Kind.USER_ANNOTATION, Kind.USER_ANNOTATION.label, STEP_TID, "steps"),

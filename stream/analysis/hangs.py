@@ -13,7 +13,7 @@ from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..model.process import Process
 from ..model.rows import Rows
 from ..model.text import duration_text, short_label
-from .naming import Role, span_role
+from .classify import Role, span_role
 
 MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
 _RECENT_ROWS = 1 << 17
@@ -24,7 +24,7 @@ _COMPILING = re.compile(r"dynamo_timed|compile_|\.compile|[Aa]utotun")
 _CAUSES = {Role.GLOO: "collective", Role.LOADING: "data_loading"}
 
 
-class HangWatch:
+class HangDetector:
     """Counts its own time, from heartbeats, so that a step of the wall clock is no hang."""
 
     def __init__(self, process: Process, limit_ns: int) -> None:

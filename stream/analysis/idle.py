@@ -19,7 +19,7 @@ from ..model.losses import Loss
 from ..model.rows import Rows
 from ..model.tally import Tally, merge, tally, tally_of
 from ..model.text import short_label
-from .naming import Role
+from .classify import Role
 
 CAUSES = {
     "data_loading": "data loading",

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 
 from ..model.digest import CollectiveCall, Order
-from .naming import SYNCHRONISING
+from .classify import SYNCHRONISING
 
 MAX_WAITING = 1 << 14
 _SLACK_NS = 1_000_000  # for clocks that drift, and ranks that leave one after another

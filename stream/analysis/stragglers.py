@@ -10,10 +10,10 @@ import numpy as np
 from ..columns.table import Array
 from ..model.digest import CollectiveCall, Digest, Order
 from ..model.process import REPLAY_HOST, Process
-from .calls import MAX_GROUPS
+from .classify import COMMUNICATION, SYNCHRONISING
+from .collective_numbers import MAX_GROUPS
 from .idle import in_words
 from .matching import ByOrder, BySequence, Match
-from .naming import COMMUNICATION, SYNCHRONISING
 
 MAX_RANKS = 1 << 16
 WINDOW_NS = 60 * 10**9
@@ -95,7 +95,7 @@ class Job:
         own.add(digest)
         self._age_ns = max(self._age_ns, own.age_ns)
         clock = process.rank if process.host == REPLAY_HOST else process.host
-        for call in digest.calls:
+        for call in digest.collectives:
             key = call.group, call.order == Order.GIVEN
             if key not in self._matchers and len(self._matchers) < 16 * MAX_GROUPS:
                 self._matchers[key] = BySequence() if key[1] else ByOrder()

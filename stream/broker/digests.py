@@ -42,7 +42,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         ],
         list(map(_pack_incident, digest.incidents)),
         _pack_incident(digest.hang) if digest.hang else None,
-        list(digest.calls),
+        list(digest.collectives),
         list(digest.entered.values()),
     )
 
@@ -79,7 +79,7 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         Step(number, start_ns, end_ns, dict(zip(PARTS, split, strict=False)), is_slow)
         for number, start_ns, end_ns, split, is_slow in packed.steps
     ]
-    calls = list(map(CollectiveCall._make, packed.calls))
+    calls = list(map(CollectiveCall._make, packed.collectives))
     periods: list[Step | CollectiveCall | PackedDigest] = [packed, *steps, *calls]
     if not all(0 <= one.end_ns - one.start_ns < LATEST_NS >> 2 for one in periods):
         raise MalformedError("a period of its digest ends before it starts")

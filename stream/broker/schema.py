@@ -38,7 +38,7 @@ class PackedDigest(Struct, array_like=True):
     steps: list[tuple[Count, Time, Time, list[Count], bool]]
     incidents: list[PackedIncident]
     hang: PackedIncident | None
-    calls: list[PackedCall]
+    collectives: list[PackedCall]
     entered: Annotated[list[PackedCall], Meta(max_length=256)]
 
 

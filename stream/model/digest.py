@@ -75,7 +75,7 @@ class Digest:
     steps: list[Step] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
     hang: Incident | None = None  # the one that is going on
-    calls: list[CollectiveCall] = field(default_factory=list)
+    collectives: list[CollectiveCall] = field(default_factory=list)
     entered: dict[str, CollectiveCall] = field(default_factory=dict)  # the latest begun, by group
 
 
@@ -97,7 +97,7 @@ def merge_digests(digests: list[Digest]) -> Digest:
         [step for one in digests for step in one.steps],
         [incident for one in digests for incident in one.incidents],
         digests[-1].hang,
-        [call for one in digests for call in one.calls],
+        [call for one in digests for call in one.collectives],
         digests[-1].entered,
     )
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...sinks.nats.packer import Message, Packer
 from ...sinks.nats.publisher import SUMMARY_SECONDS
-from ...stream.analysis.analyst import Analyst
+from ...stream.analysis.analyser import Analyser
 from ...stream.config import Config
 from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
@@ -33,14 +33,16 @@ _COLLECTIVES_PER_STEP = 5
 
 def _one_rank(bench: Bench) -> list[Batch]:
     load = {"rate": REAL_RATE, "seconds": SECONDS, "fresh_names": _COLLECTIVES_PER_STEP - 1}
-    correlator, analyst, batches = Correlator(), None, []
+    correlator, analyser, batches = Correlator(), None, []
     for shipment in record(bench.standin, **load).shipments():
         shipment.process.world_size = RANKS
-        analyst = analyst or Analyst(shipment.process, Config())
+        analyser = analyser or Analyser(
+            shipment.process, Config.hang_seconds, Config.slow_step_factor
+        )
         batch = Batch(
             shipment.process, correlator.feed(shipment), shipment.clock_ns, shipment.open_spans
         )
-        batches.append(replace(batch, digest=analyst.feed(batch, shipment)))
+        batches.append(replace(batch, digest=analyser.feed(batch, shipment)))
     return batches
 
 
@@ -50,10 +52,10 @@ def _varied(digest: Digest, noise: np.random.Generator) -> Digest:
     for key, (names, values) in digest.tables.items():
         tables[key] = Tally(names, values := values.copy())
         values[:, NS] += noise.integers(0, 1 + values[:, NS] // 20)
-    early = iter(noise.integers(0, 50_000, len(digest.calls) + len(digest.steps)).tolist())
-    calls = [one._replace(start_ns=one.start_ns - next(early)) for one in digest.calls]
+    early = iter(noise.integers(0, 50_000, len(digest.collectives) + len(digest.steps)).tolist())
+    calls = [one._replace(start_ns=one.start_ns - next(early)) for one in digest.collectives]
     steps = [one._replace(start_ns=one.start_ns - next(early)) for one in digest.steps]
-    return replace(digest, tables=tables, calls=calls, steps=steps)
+    return replace(digest, tables=tables, collectives=calls, steps=steps)
 
 
 def _rounds(batches: list[Batch]) -> Iterator[list[Message]]:

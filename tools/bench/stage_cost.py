@@ -12,8 +12,8 @@ import numpy as np
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from ...sinks.prometheus.sink import Metrics
-from ...stream.analysis.analyst import DIGEST_NS, DIGEST_ROWS
-from ...stream.analysis.tables import sort_out
+from ...stream.analysis.analyser import DIGEST_NS, DIGEST_ROWS
+from ...stream.analysis.sums import sum_activities
 from ...stream.config import Config
 from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
@@ -83,7 +83,9 @@ def _metrics(session: Session, size: str, recording: Recording, rate: int) -> Re
         for parts in stretches:
             for rows in parts:
                 metrics.add(Batch(process, rows, 0))
-            metrics.add(Batch(process, NO_ROWS, 0, digest=Digest(0, 0, sort_out(parts).tables)))
+            metrics.add(
+                Batch(process, NO_ROWS, 0, digest=Digest(0, 0, sum_activities(parts).tables))
+            )
 
     runs = [(_cpu_ns(count) / recording.made, _observe_ns()) for _ in range(7)]
     ours, peers = map(statistics.median, zip(*runs, strict=True))
@@ -96,7 +98,7 @@ def _scrape(session: Session) -> Result:
     times = {"start_ns": np.arange(len(names)), "end_ns": 10**6}
     rows = Rows.of(kind=Kind.KERNEL, name=names, op=names, annotation=names, device=0, **times)
     for rank in range(8):
-        digest = Digest(0, 0, sort_out([rows]).tables)
+        digest = Digest(0, 0, sum_activities([rows]).tables)
         metrics.add(Batch(Process(rank, rank=rank), NO_ROWS, 0, digest=digest))
     series = sum(not line.startswith(b"#") for line in metrics.snapshot()().splitlines())
     registry = CollectorRegistry()

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from ...stream.analysis.summary import (
+from ...stream.analysis.plain_data import (
     across,
     describe_devices,
     describe_job,

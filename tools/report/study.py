@@ -11,7 +11,7 @@ import trio
 
 from ...sources.replay.loader import find_files
 from ...sources.replay.player import Player
-from ...stream.analysis.tables import sort_out
+from ...stream.analysis.sums import sum_activities
 from ...stream.config import Config
 from ...stream.fanout import Outlet
 from ...stream.model.batch import Batch, Relayed, Shipment
@@ -56,7 +56,7 @@ class Findings:
         times = np.where(rows["launch_ns"] == NO_TIME, rows["start_ns"], rows["launch_ns"])
         at = starts.searchsorted(times, "right") - 1
         inside = rows.where((at >= 0) & (times < ends.take(at)))
-        self.in_steps = merge_tables([self.in_steps, sort_out([inside]).tables])
+        self.in_steps = merge_tables([self.in_steps, sum_activities([inside]).tables])
         self._held = [rows.where(times >= ends.max())]
 
 

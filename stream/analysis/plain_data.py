@@ -6,8 +6,8 @@ from ..model.digest import CPU, Tables
 from ..model.process import Process
 from ..model.tally import COUNT, NS, Tally, merge
 from ..model.text import kernel_label, short_label
+from .classify import kernel_class
 from .idle import in_words
-from .naming import kernel_class
 from .split import PARTS
 from .stragglers import Job
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..config import Config
 from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
 from ..model.digest import CPU, Digest, Tables, merge_digests
@@ -12,12 +11,12 @@ from ..model.losses import Loss
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.tally import tally_of
-from .calls import Calls
-from .hangs import HangWatch
+from .collective_numbers import CollectiveNumbers
+from .hangs import HangDetector
 from .idle import Explanation
-from .settler import Settler, main_thread, steps_among
 from .split import PARTS, Split
-from .tables import readings_in, sort_out, with_roles
+from .sums import readings_in, sum_activities, with_roles
+from .time_accounting import TimeAccounting, main_thread, steps_among
 
 # Live batches are small, and most of the cost is per digest and not per activity.
 DIGEST_NS = 500_000_000
@@ -25,12 +24,12 @@ DIGEST_ROWS = 1 << 16
 _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
 
 
-class Analyst:
-    def __init__(self, process: Process, config: Config) -> None:
+class Analyser:
+    def __init__(self, process: Process, hang_seconds: float, slow_step_factor: float) -> None:
         self._process = process
-        self._settler = Settler(process.pid, config.slow_step_factor)
-        self._hangs = HangWatch(process, round(config.hang_seconds * 1e9))
-        self._calls = Calls(process)
+        self._time = TimeAccounting(process.pid, slow_step_factor)
+        self._hangs = HangDetector(process, round(hang_seconds * 1e9))
+        self._collectives = CollectiveNumbers(process)
         self._steps = Steps(process) if process.origin.lacks_steps else None
         self._parts: list[Rows] = []
         self._rows = 0
@@ -41,8 +40,8 @@ class Analyst:
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
         self._silent_ns = 0
 
-    def feed(self, batch: Batch, shipment: Shipment, is_blind: bool = False) -> Digest | None:
-        """`is_blind` says that collection is paused, so that silence means nothing."""
+    def feed(self, batch: Batch, shipment: Shipment, is_paused: bool = False) -> Digest | None:
+        """`is_paused` says that collection is paused, so that silence means nothing."""
         before, self._latest, self._silent_ns = self._latest or shipment, shipment, 0
         if self._digested_ns == NO_TIME:
             self._digested_ns = int(batch["start_ns"].min(initial=batch.clock_ns))
@@ -51,7 +50,7 @@ class Analyst:
         self._hangs.see(batch, max(elapsed_ns, 0), is_complete)
         self._losses += batch.losses
         if batch.losses or shipment.after_blindness:
-            self._calls.lose_count()
+            self._collectives.note_drop()
         rows, earlier = batch.rows, []
         if self._clock_has_stepped(before, shipment):
             is_old = abs(rows["start_ns"] - before.clock_ns) < abs(
@@ -69,12 +68,12 @@ class Analyst:
             self._settled_ns = (
                 batch.clock_ns if shipment.settled_ns is None else shipment.settled_ns
             )
-        if is_blind:
+        if is_paused:
             self._hangs.start_over()
         is_due = shipment.steady_ns >= self._due_ns or self._rows >= DIGEST_ROWS
         # Partway through a backlog, the spans that enclose these have not come.
         if batch.final or (is_due and is_complete) or self._rows >= 2 * DIGEST_ROWS:
-            digest = self._digest(shipment, batch.final, starts_over=is_blind)
+            digest = self._digest(shipment, batch.final, starts_over=is_paused)
             if earlier:
                 return replace(merge_digests([*earlier, digest]), start_ns=digest.start_ns)
             return digest
@@ -102,23 +101,23 @@ class Analyst:
         end_ns = max(shipment.clock_ns, self._settled_ns)
         if final:
             end_ns = max([end_ns, *(int(part["end_ns"].max()) for part in parts)])
-        found = sort_out(parts)
+        found = sum_activities(parts)
         digest = Digest(min(self._digested_ns, end_ns), end_ns, found.tables, readings_in(parts))
         open_spans = with_roles(self._open)[0]
         settled_ns = end_ns if final else self._settled_ns
 
-        self._settler.add(found.work, found.spans, self._losses)
-        self._settler.add_steps(*steps_among(found.spans))
+        self._time.add(found.work, found.spans, self._losses)
+        self._time.add_steps(*steps_among(found.spans))
         for part in parts if self._steps else ():
             assert self._steps is not None
-            self._settler.add_steps(*steps_among(with_roles(self._steps.feed(part, False))[0]))
+            self._time.add_steps(*steps_among(with_roles(self._steps.feed(part, False))[0]))
         has_ended = final or starts_over or not shipment.has_more_work
-        self._settler.settle(digest, settled_ns, open_spans, has_ended)
+        self._time.account(digest, settled_ns, open_spans, has_ended)
         if starts_over:
-            self._settler.start_over()
+            self._time.start_over()
         if (self._process.world_size or 0) > 1:
-            self._calls.add(found.communication, found.spans, parts)
-            self._calls.settle(digest, FOREVER if final else settled_ns, open_spans)
+            self._collectives.add(found.communication, found.spans, parts)
+            self._collectives.number(digest, FOREVER if final else settled_ns, open_spans)
         if not final:
             self._hangs.note_training(found.spans)
             digest.incidents += self._hangs.check(
@@ -135,7 +134,7 @@ def tables_between(
     process: Process, parts: list[Rows], from_ns: int, to_ns: int, devices: set[int]
 ) -> Tables:
     """The answers for any stretch, from all the activities that overlap it, open ones too."""
-    found = sort_out(parts)
+    found = sum_activities(parts)
     tables, work = found.tables, found.work
     main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else found.spans["tid"])
     for device in devices or {CPU}:

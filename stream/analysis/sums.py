@@ -13,14 +13,7 @@ from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..model.metadata import decode_metadata
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.tally import Tally, tally, tally_indexed
-from .naming import (
-    COMMUNICATION,
-    Role,
-    collective_name,
-    copy_direction,
-    kernel_class,
-    span_role,
-)
+from .classify import COMMUNICATION, Role, collective_name, copy_direction, kernel_class, span_role
 from .split import Part
 
 _TIMES = ("kind", "name", "start_ns", "end_ns", "tid")
@@ -56,7 +49,7 @@ def _collective_in(members: bytes) -> str:
 _bytes, _collectives = Memo(_bytes_moved, limit=4096), Memo(_collective_in, limit=1024)
 
 
-class Sorted(NamedTuple):
+class Sums(NamedTuple):
     """Activities taken apart for the rest of the analysis."""
 
     tables: Tables
@@ -69,10 +62,10 @@ def _gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
     return Rows.concat(part.only(*names).where(part.is_kind(kinds)) for part in parts)
 
 
-def sort_out(parts: list[Rows]) -> Sorted:
+def sum_activities(parts: list[Rows]) -> Sums:
     parts = [part for part in parts if len(part)]
     if not parts:
-        return Sorted({}, NO_ROWS, NO_ROWS, NO_ROWS)
+        return Sums({}, NO_ROWS, NO_ROWS, NO_ROWS)
     counts = sum(np.bincount(part["kind"], minlength=len(Kind)) for part in parts)
     tables = {("activities", CPU): Tally(_LABELS, np.outer(counts, [1, 0]))}
     spans, ops = with_roles(_gather(parts, _ON_THREADS, *_TIMES))
@@ -80,7 +73,7 @@ def sort_out(parts: list[Rows]) -> Sorted:
         tables["cpu_ops", CPU] = ops
     work = _gather(parts, GPU_WORK, *_WORK, "metadata", "op_id")
     if not len(work):
-        return Sorted(tables, work, spans, NO_ROWS)
+        return Sums(tables, work, spans, NO_ROWS)
     linked = np.count_nonzero(work["op_id"])
     tables["links", CPU] = Tally(
         ["linked", "unlinked"], np.outer([linked, len(work) - linked], [1, 0])
@@ -96,7 +89,7 @@ def sort_out(parts: list[Rows]) -> Sorted:
     launched = np.where(work["launch_ns"] == NO_TIME, work["start_ns"], work["launch_ns"])
     work = work.only("start_ns", "end_ns", "device", "launch_tid")
     work = work.replace(part=part_of, launch_ns=np.minimum(launched, work["start_ns"]))
-    return Sorted(tables, work, spans, Rows.concat(communication))
+    return Sums(tables, work, spans, Rows.concat(communication))
 
 
 def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:

@@ -8,8 +8,8 @@ from ..model.digest import CollectiveCall, Digest, Order
 from ..model.metadata import decode_metadata
 from ..model.process import Process
 from ..model.rows import NO_ROWS, Rows
-from .naming import POINT_TO_POINT, Role, collective_name
-from .tables import whole
+from .classify import POINT_TO_POINT, Role, collective_name
+from .sums import whole
 
 MAX_HELD = 1 << 14
 MAX_GROUPS = 256
@@ -36,7 +36,7 @@ def _listed(rows: Rows, *names: str) -> list[tuple[Any, ...]]:
     return list(zip(*(rows[name].tolist() for name in ("start_ns", *names)), strict=True))
 
 
-class Calls:
+class CollectiveNumbers:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._kernels = self._ranges = NO_ROWS  # held until nothing earlier can come
@@ -47,7 +47,7 @@ class Calls:
         self._entered: dict[str, CollectiveCall] = {}
         self._order = Order.COUNTED
 
-    def lose_count(self) -> None:
+    def note_drop(self) -> None:
         self._order, self._issued = Order.AFTER_DROP, {}
 
     def add(self, kernels: Rows, spans: Rows, parts: list[Rows]) -> None:
@@ -77,7 +77,7 @@ class Calls:
             size = size or self._process.world_size or 0
             self._entered[group] = CollectiveCall(group, size, number, name, at_ns, at_ns, order)
 
-    def settle(self, digest: Digest, settled_ns: int, open_spans: Rows) -> None:
+    def number(self, digest: Digest, settled_ns: int, open_spans: Rows) -> None:
         digest.entered = dict(self._entered)
         if len(kernels := self._kernels):
             ready = kernels["start_ns"] < settled_ns
@@ -112,7 +112,9 @@ class Calls:
                 order = Order.SEVERAL_GROUPS if len(self._streams) > 1 else order
             number = number if order == Order.GIVEN else self._count(group)
             size = size or self._process.world_size or 0
-            digest.calls.append(CollectiveCall(group, size, number, name, start_ns, end_ns, order))
+            digest.collectives.append(
+                CollectiveCall(group, size, number, name, start_ns, end_ns, order)
+            )
 
     def _number_ranges(self, digest: Digest, ranges: Rows) -> None:
         found = []
@@ -124,13 +126,13 @@ class Calls:
         size = self._process.world_size or 0
         for _, name, start_ns, end_ns in sorted(found):
             number = self._count("gloo")
-            digest.calls.append(
+            digest.collectives.append(
                 CollectiveCall("gloo", size, number, name, start_ns, end_ns, self._order)
             )
 
     def _count(self, group: str) -> int:
         if group not in self._counts and len(self._counts) >= MAX_GROUPS:
             self._counts.clear()
-            self.lose_count()
+            self.note_drop()
         self._counts[group] = self._counts.get(group, 0) + 1
         return self._counts[group]

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .columns.loops import group_rows
-from .columns.memo import factorize
-from .model.digest import CPU, Tables
-from .model.kinds import GPU_WORK, KIND_BY_LABEL, Kind
-from .model.rows import Rows
-from .model.tally import COUNT
+from ..columns.loops import group_rows
+from ..columns.memo import factorize
+from ..model.digest import CPU, Tables
+from ..model.kinds import GPU_WORK, KIND_BY_LABEL, Kind
+from ..model.rows import Rows
+from ..model.tally import COUNT
 
 MAX_PAIRS = 1 << 14
 _HELD_ROWS = 1 << 14

@@ -15,8 +15,8 @@ from ..model.digest import CPU, Digest, Step, merge_tables
 from ..model.losses import Loss
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.tally import Tally, merge, tally_of
+from .classify import Role
 from .idle import Explanation
-from .naming import Role
 from .split import PARTS, Split
 from .step_times import StepTimes, slow_step
 
@@ -29,7 +29,7 @@ LONGEST_WAIT_NS = 10 * 10**9
 _NO_CAUSES = tally_of({})
 
 
-class Settler:
+class TimeAccounting:
     def __init__(self, pid: int, slow_step_factor: float) -> None:
         self._pid = pid
         self._work = self._spans = NO_ROWS
@@ -74,7 +74,7 @@ class Settler:
         self._step_split, self._step_causes = np.zeros(len(PARTS), np.int64), _NO_CAUSES
         self._step_times.start_over()
 
-    def settle(self, digest: Digest, settled_ns: int, open_spans: Rows, has_ended: bool) -> None:
+    def account(self, digest: Digest, settled_ns: int, open_spans: Rows, has_ended: bool) -> None:
         """`has_ended` says that no more GPU work will come, so that no idle time follows."""
         work = self._work
         until_ns = max(settled_ns, self._last_work_ns - LONGEST_WAIT_NS)
