@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ..stream.config import Collection
+from ..stream.config.settings import Collection
 from ..stream.model.errors import KinestreamError
 
 _SOURCES = Path(__file__).parent

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ..stream.config.ranks import job_in, number_in, rank_in
 from ..stream.model.batch import Shipment
 from ..stream.model.kinds import CALLS, GPU_WORK, Kind
 from ..stream.model.process import COLLECTOR, Process
 from ..stream.model.rows import LATEST_NS, Rows
 from ..stream.observers import Observers
-from ..stream.ranks import job_in, number_in, rank_in
 from .procfs import stat_fields
 from .wire import ProtocolError
 

@@ -11,7 +11,7 @@ import msgpack
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from ..stream.config import DEFAULT_URL, is_loopback
+from ..stream.config.settings import DEFAULT_URL, is_loopback
 from ..stream.messages import VERSION, unpack_batch
 from ..stream.model.batch import Batch
 from ..stream.model.errors import KinestreamError, describe

@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 
 from ..stream.columns.table import Array
-from ..stream.config import Collection
+from ..stream.config.settings import Collection
 from ..stream.model.errors import KinestreamError
 
 MAGIC = b"KSTM"

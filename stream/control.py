@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import trio
 
-from .config import Collection
+from .config.settings import Collection
 from .model.errors import KinestreamError
 from .model.kinds import Kind
 

@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from .analysis.analyser import Analyser
-from .config import Config
+from .config.settings import Config
 from .fanout import Outlet
 from .link.linker import Linker
 from .model.batch import Batch, Relayed, Shipment

@@ -1,7 +1,7 @@
 """Made-up activities, fed to the analysis with no process and no clock."""
 
 from kinestream.stream.analysis.analyser import Analyser
-from kinestream.stream.config import Config
+from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch, Shipment
 from kinestream.stream.model.digest import merge_digests
 from kinestream.stream.model.kinds import Kind

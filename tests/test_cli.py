@@ -8,7 +8,7 @@ import sys
 import urllib.error
 
 import pytest
-from kinestream.stream.config import DEFAULT_PORT
+from kinestream.stream.config.settings import DEFAULT_PORT
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 

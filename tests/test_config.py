@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.sinks.websocket.control import parse_command
 from kinestream.sinks.websocket.viewers import Selection
-from kinestream.stream.config_file import ConfigError, parse_entries, read_entries
+from kinestream.stream.config.capture_request import _KEYS, Request, parse_request
+from kinestream.stream.config.key_values import ConfigError, parse_entries, read_entries
 from kinestream.stream.model.errors import KinestreamError
 from kinestream.stream.model.kinds import Kind
-from kinestream.stream.request import _KEYS, Request, parse_request
 
 LINES = ["ACTIVITIES_DURATION_SECS=2", "ACTIVITY_TYPES=kernel,cpu_op", "REQUEST_TRACE_ID=é#1=x"]
 EXPECTED = Request(seconds=2, activities=frozenset({Kind.KERNEL, Kind.CPU_OP}), trace_id="é#1=x")

@@ -13,7 +13,7 @@ from decimal import Decimal
 import numpy as np
 import pytest
 from kinestream.sinks.prometheus.sink import EXPIRY_SECONDS, Metrics
-from kinestream.stream.config import Config
+from kinestream.stream.config.settings import Config
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.text import kernel_label
 from kinestream.stream.observers import Observers

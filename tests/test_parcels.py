@@ -13,9 +13,9 @@ from kinestream.sinks.nats.packer import Packer
 from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.sinks.timeline.store import Timeline
 from kinestream.sources.nats.roster import SILENT_SECONDS, Roster
-from kinestream.stream.broker.address import parse_broker
 from kinestream.stream.broker.parcels import MAGIC, unseal
-from kinestream.stream.config import Config
+from kinestream.stream.config.broker import parse_broker
+from kinestream.stream.config.settings import Config
 from kinestream.stream.fanout import Outlet
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.losses import Ledger

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.sinks.websocket.viewers import Selection
-from kinestream.stream.config import Config
+from kinestream.stream.config.options import OPTIONS, resolve
+from kinestream.stream.config.settings import Config
 from kinestream.stream.model.errors import KinestreamError
-from kinestream.tools.options import OPTIONS, resolve
 from kinestream.tools.report.study import study
 
 PIECES = st.binary(max_size=3) | st.sampled_from(

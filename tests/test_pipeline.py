@@ -3,7 +3,7 @@
 import pytest
 import trio
 import trio.testing
-from kinestream.stream.config import Config
+from kinestream.stream.config.settings import Config
 from kinestream.stream.fanout import QUEUE_ROWS
 from kinestream.stream.model.batch import Shipment
 from kinestream.stream.model.kinds import Kind

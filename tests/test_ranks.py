@@ -12,7 +12,7 @@ import subprocess
 import sys
 
 import pytest
-from kinestream.stream.ranks import job_in, rank_in
+from kinestream.stream.config.ranks import job_in, rank_in
 
 from .browsing import Tab
 from .support import JOBS, ROOT, Traces, eventually, free_port, shared

@@ -21,7 +21,7 @@ from kinestream.sinks.chrome.recorder import FlightRecorder
 from kinestream.sinks.chrome.repair import repair_folder
 from kinestream.sinks.chrome.retention import Retention
 from kinestream.sinks.chrome.sink import _Writer
-from kinestream.stream.config import Config
+from kinestream.stream.config.settings import Config
 from kinestream.stream.history import History
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind

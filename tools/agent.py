@@ -12,7 +12,7 @@ from ..sinks.chrome.sink import write_traces
 from ..sinks.prometheus.sink import Metrics
 from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.server import Server
-from ..stream.config import Config
+from ..stream.config.settings import Config
 from ..stream.isolation import isolated_sink, isolated_source
 from ..stream.model.batch import Relayed, Shipment
 from ..stream.model.errors import KinestreamError, describe, innermost_error

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ..stream.config import Config
+from ..stream.config.settings import Config
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.observers import say
 from .launcher import CommandError, check_command, job_environment

@@ -10,14 +10,15 @@ from typing import Any
 
 import click
 
-from ..stream.config import DEFAULT_URL, Config
-from ..stream.config_file import ConfigError, read_entries
+from ..stream.config.capture_request import Request, parse_request
+from ..stream.config.key_values import ConfigError, read_entries
+from ..stream.config.options import Option
+from ..stream.config.settings import DEFAULT_URL, Config
+from ..stream.config.values import parse_number
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.observers import say
-from ..stream.request import Request, parse_request
-from ..stream.values import parse_number
+from .flags import agent_options, hub_options, options_named
 from .launcher import CommandError, run_job
-from .options import Option, agent_options, hub_options, options_named
 
 _COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from ..sources.cuda_probe import probe
 from ..sources.injection import collector_path, without_injection
 from ..sources.job.build import BuildError, find_compiler, writable_cache_folder
-from ..stream.config import DEFAULT_PORT, Config
+from ..stream.config.settings import DEFAULT_PORT, Config
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.text import printable
 from . import gpu_workload

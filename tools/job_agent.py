@@ -12,7 +12,7 @@ import trio
 from ..sources.collectors import Collectors
 from ..sources.peers import LOST_HOOK
 from ..sources.procfs import stat_fields
-from ..stream.config import Config
+from ..stream.config.settings import Config
 from ..stream.model.errors import KinestreamError
 from . import plugins
 from .agent import Agent, open_session

@@ -17,10 +17,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..sources.injection import job_variables
-from ..stream.config import Config
+from ..stream.config.settings import Config
+from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.observers import say
-from ..stream.trace_ids import TraceIds
 from .endpoints import PrivateSockets, announcement, prepare
 from .plugins import check_in_a_child
 from .witness import Witness

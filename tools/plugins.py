@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ..stream.config import Config
-from ..stream.config_file import ConfigError
+from ..stream.config.key_values import ConfigError
+from ..stream.config.settings import Config
 from ..stream.model.errors import describe
 
 Sort = Literal["sink", "source", "observer"]

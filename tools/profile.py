@@ -13,12 +13,12 @@ from typing import Any, Self
 from .._annotations import connect
 from ..sources import job
 from ..sources.injection import job_variables, without_injection
+from ..stream.config.options import resolve_keywords
+from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError
 from ..stream.observers import say
-from ..stream.trace_ids import TraceIds
 from .endpoints import PrivateSockets, announcement, prepare, url_of
 from .launcher import DRAIN_SECONDS
-from .options import resolve_keywords
 
 _BOOT = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {0} import main; main()"

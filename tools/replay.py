@@ -9,7 +9,7 @@ import trio
 from ..sources import simulator
 from ..sources.replay.loader import Loader, find_files
 from ..sources.replay.player import Player
-from ..stream.config import Config
+from ..stream.config.settings import Config
 from ..stream.model.process import SIMULATOR
 from ..stream.pipeline import Sender
 from ..stream.session import Session

@@ -7,7 +7,7 @@ from pathlib import Path
 import trio
 
 from ..sources.collectors import Collectors
-from ..stream.config import Config
+from ..stream.config.settings import Config
 from ..stream.pipeline import Sender
 from ..stream.session import Session
 from .agent import Agent, open_session

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import trio
 
+from ...stream.config.capture_request import Request
 from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
-from ...stream.request import Request
 from ...stream.session import Session
 from .capture import Capture
 from .retention import Retention

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from ...stream.columns.intervals import groups
-from ...stream.config import Config
+from ...stream.config.settings import Config
+from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
 from ...stream.model.losses import Loss, merge_losses
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
 from ...stream.session import Session
-from ...stream.trace_ids import TraceIds
 from .document import Document
 from .file import JOB_PREFIX, TraceFile, plain_name
 

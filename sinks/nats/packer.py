@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...stream.broker.address import subject_of
 from ...stream.broker.parcels import MAX_BYTES, Piece, pieces_of, seal
+from ...stream.config.broker import subject_of
 from ...stream.model.batch import Batch, coalesced
 from ...stream.model.digest import trimmed
 from ...stream.model.process import Process

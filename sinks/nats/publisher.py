@@ -7,8 +7,8 @@ from collections import Counter, deque
 import trio
 from nats.aio.client import Client
 
-from ...stream.broker.address import DROPPED_HEADER
 from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
+from ...stream.config.broker import DROPPED_HEADER
 from ...stream.fanout import Outlet, gather
 from ...stream.session import Session
 from .packer import Message, Packer

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from websockets.http11 import Request
 
-from ...stream.config import Config, is_loopback
+from ...stream.config.settings import Config, is_loopback
 
 
 class RefusedError(Exception):

@@ -14,12 +14,12 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
-from ...stream.broker.address import DROPPED_HEADER, EVERY_SUBJECT, STREAM
 from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
+from ...stream.config.broker import DROPPED_HEADER, EVERY_SUBJECT, STREAM
+from ...stream.config.ranks import number_in
 from ...stream.model.batch import Batch, Relayed
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.pipeline import Sender
-from ...stream.ranks import number_in
 from ...stream.session import Session
 from .positions import Bookmark, Position
 from .roster import Roster

@@ -11,10 +11,10 @@ from nats.aio.client import Client
 from nats.js.api import StreamConfig
 from nats.js.errors import NotFoundError
 
-from ..config import Config
+from ..config.broker import EVERY_SUBJECT, STREAM, Broker
+from ..config.settings import Config
 from ..model.errors import KinestreamError, describe
 from ..observers import Observers
-from .address import EVERY_SUBJECT, STREAM, Broker
 
 TIMEOUT_SECONDS = 5
 # For a stream that we create. One that exists is left as its operator has set it.

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from kinestream.tools.options import resolve
+from kinestream.stream.config.options import resolve
 
 from ..support import JOBS, eventually
 from . import surface

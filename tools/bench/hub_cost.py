@@ -15,7 +15,7 @@ import numpy as np
 from ...sinks.nats.packer import Message, Packer
 from ...sinks.nats.publisher import SUMMARY_SECONDS
 from ...stream.analysis.analyser import Analyser
-from ...stream.config import Config
+from ...stream.config.settings import Config
 from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ...sources.decoder import Decoder
 from ...sources.injection import job_variables
 from ...sources.wire import FrameReader, RawShipment
-from ...stream.config import Collection
+from ...stream.config.settings import Collection
 from ...stream.model.batch import Shipment
 from ...stream.model.process import COLLECTOR, Process
 

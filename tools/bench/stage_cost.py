@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from ...sinks.prometheus.sink import Metrics
 from ...stream.analysis.analyser import DIGEST_NS, DIGEST_ROWS
 from ...stream.analysis.sums import sum_activities
-from ...stream.config import Config
+from ...stream.config.settings import Config
 from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest

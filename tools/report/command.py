@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from ...stream.config import Config
+from ...stream.config.settings import Config
 from ...stream.model.text import duration_text
 from .. import tables
 from .documents import COMPARED, diff_of, report_of

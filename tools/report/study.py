@@ -12,7 +12,7 @@ import trio
 from ...sources.replay.loader import find_files
 from ...sources.replay.player import Player
 from ...stream.analysis.sums import sum_activities
-from ...stream.config import Config
+from ...stream.config.settings import Config
 from ...stream.fanout import Outlet
 from ...stream.model.batch import Batch, Relayed, Shipment
 from ...stream.model.digest import Step, Tables, merge_tables

@@ -1,4 +1,4 @@
-"""Where a broker is, and the names used on it. Light to import."""
+"""Where a broker is, and the names used on it."""
 
 import re
 from dataclasses import dataclass, field

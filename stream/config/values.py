@@ -5,7 +5,7 @@ import math
 import re
 from typing import NamedTuple
 
-from .model.kinds import KIND_BY_LABEL, Kind
+from ..model.kinds import KIND_BY_LABEL, Kind
 
 
 class Address(NamedTuple):

@@ -1,8 +1,8 @@
-"""What a launcher's environment variables say about a process. Light to import."""
+"""What a launcher's environment variables say about a process."""
 
 from collections.abc import Mapping
 
-from .config import is_loopback
+from .settings import is_loopback
 
 # torchrun's first: under srun, SLURM_PROCID numbers the launchers and not the ranks.
 _RANK_VARIABLES = (

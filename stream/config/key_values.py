@@ -1,12 +1,10 @@
 """Reads Kineto's KEY=VALUE files."""
 
-import codecs
-import contextlib
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from .model.errors import KinestreamError, describe
+from ..model.errors import KinestreamError, describe
 
 MAX_BYTES = 1 << 20
 _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(#.*)?|“(.*?)”\s*(?:#.*)?""")
@@ -23,6 +21,8 @@ class Entry(NamedTuple):
 
 
 def read_entries(path: Path) -> list[Entry]:
+    from bs4 import UnicodeDammit  # slow to import, and most runs have no such file
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -30,15 +30,8 @@ def read_entries(path: Path) -> list[Entry]:
         raise ConfigError(f"cannot read {path}: {describe(error)}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, so it is not a configuration file")
-    return parse_entries(_decode(data), str(path))
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    with contextlib.suppress(UnicodeDecodeError):
-        return data.decode("utf-8-sig")
-    return data.decode("cp1252", errors="replace")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup
+    return parse_entries(text or "", str(path))
 
 
 def parse_entries(text: str, name: str) -> list[Entry]:

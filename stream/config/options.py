@@ -1,4 +1,4 @@
-"""The options of every command that hosts an agent."""
+"""The options of an agent, read from flags, the environment and a file."""
 
 import functools
 import os
@@ -8,20 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
-
-from ..stream.broker.address import parse_broker, parse_subjects
-from ..stream.config import Config, is_loopback
-from ..stream.config_file import ConfigError, Entry, read_entries
-from ..stream.request import parse_request
-from ..stream.values import (
-    parse_address,
-    parse_id,
-    parse_integer,
-    parse_kinds,
-    parse_number,
-    parse_switch,
-)
+from .broker import parse_broker, parse_subjects
+from .capture_request import parse_request
+from .key_values import ConfigError, Entry, read_entries
+from .settings import Config, is_loopback
+from .values import parse_address, parse_id, parse_integer, parse_kinds, parse_number, parse_switch
 
 _HOST = r"[\w.-]+|\[[0-9a-f:.]+\]"
 
@@ -49,7 +40,7 @@ def _origins(text: str) -> tuple[str, ...]:
     )
 
 
-_REPEATABLE = (_names, _hosts, _origins, parse_subjects)
+REPEATABLE = (_names, _hosts, _origins, parse_subjects)
 _SECRET = ("token", "publish", "subscribe")
 
 
@@ -151,7 +142,7 @@ OPTIONS = (
     Option("config", "FILE", _path, "KEY=VALUE lines: Kineto's keys, and these options."),
 )
 _BY_KEY = {key: option for option in OPTIONS[:-1] for key in (option.name.upper(), option.variable)}
-_HUB_ONLY = ("subscribe", "subject")
+HUB_ONLY = ("subscribe", "subject")
 # What Kineto's keys mean for an agent: fields that a Request and a Config both have.
 _STANDING = ("activities", "record_shapes", "no_external_correlation", "trace_id", "group_trace_id")
 
@@ -166,7 +157,7 @@ def _from_file(entries: list[Entry]) -> dict[str, Any]:
         if option := _BY_KEY.get(entry.key):
             value = option.read(entry.value, f"{entry.place}: {entry.key}")
             values[option.name] = (
-                values.get(option.name, ()) + value if option.parse in _REPEATABLE else value
+                values.get(option.name, ()) + value if option.parse in REPEATABLE else value
             )
     return values | {"request": request, "warnings": tuple(warnings)}
 
@@ -195,50 +186,13 @@ def resolve(flags: dict[str, str], options: Iterable[Option] = OPTIONS) -> Confi
     return config
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ",".join(getattr(item, "label", None) or str(item) for item in value)
     return str(value)
 
 
 def resolve_keywords(keywords: dict[str, Any]) -> Config:
-    if unknown := keywords.keys() - {one.name for one in OPTIONS if one.name not in _HUB_ONLY}:
+    if unknown := keywords.keys() - {one.name for one in OPTIONS if one.name not in HUB_ONLY}:
         raise TypeError(f"{min(unknown)!r} is not an option of the agent")
-    return resolve({name: _as_text(value) for name, value in keywords.items() if value is not None})
-
-
-Command = Callable[..., int]
-
-
-def options_named(*names: str) -> Callable[[Command], Command]:
-    """Give a command these options, resolved into its `config` argument."""
-    options = [option for option in OPTIONS if option.name in names]
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def with_config(**arguments: Any) -> int:
-            flags = {option.name: arguments.pop(option.name) for option in options}
-            given = {
-                name: _as_text(value)
-                for name, value in flags.items()
-                if value not in (None, False, ())
-            }
-            return command(config=resolve(given, options), **arguments)
-
-        decorated: Command = with_config
-        for option in reversed(options):
-            declare = click.option(
-                option.flag,
-                metavar=option.metavar,
-                is_flag=option.metavar is None,
-                multiple=option.parse in _REPEATABLE,
-                help=option.help,
-            )
-            decorated = declare(decorated)
-        return decorated
-
-    return decorate
-
-
-hub_options = options_named(*(option.name for option in OPTIONS))
-agent_options = options_named(*(one.name for one in OPTIONS if one.name not in _HUB_ONLY))
+    return resolve({name: as_text(value) for name, value in keywords.items() if value is not None})

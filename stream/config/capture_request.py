@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .config_file import ConfigError, Entry
-from .model.kinds import KIND_BY_LABEL, Kind
+from ..model.kinds import KIND_BY_LABEL, Kind
+from .key_values import ConfigError, Entry
 from .values import parse_id, parse_integer, parse_kinds, parse_number, parse_switch
 
 DEFAULT_SECONDS = 0.5  # Kineto's

@@ -1,12 +1,12 @@
-"""An agent's options. Light to import, since `run` reads them before it starts the job."""
+"""An agent's settings, once its options have been read."""
 
 import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .broker.address import Broker
-from .model.kinds import ALL_KINDS, Kind
-from .request import Request
+from ..model.kinds import ALL_KINDS, Kind
+from .broker import Broker
+from .capture_request import Request
 from .values import Address
 
 DEFAULT_PORT = 9477

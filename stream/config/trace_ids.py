@@ -3,7 +3,7 @@
 import os
 import uuid
 
-from .model.text import valid_unicode
+from ..model.text import valid_unicode
 from .values import parse_id
 
 
