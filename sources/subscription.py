@@ -12,12 +12,12 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.sync.client import ClientConnection, connect
 
 from ..stream.config.settings import DEFAULT_URL, is_loopback
-from ..stream.messages import VERSION, unpack_batch
 from ..stream.model.batch import Batch
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.losses import Loss
 from ..stream.model.process import Process
 from ..stream.model.rows import NO_ROWS
+from ..stream.wire.websocket import VERSION, unpack_batch
 
 _MAX_MESSAGE_BYTES = 256 << 20
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}

@@ -9,10 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .model.errors import describe
+from .model.errors import Level, describe
 from .model.text import printable
 
-Level = Literal["info", "warning", "error"]
 EventType = Literal[
     "registered",
     "message",

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import msgpack
 import pytest
-from kinestream.stream.messages import unpack_batch
+from kinestream.stream.wire.websocket import unpack_batch
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 

@@ -8,7 +8,7 @@ import sys
 import urllib.error
 
 import pytest
-from kinestream.stream.broker.parcels import unseal
+from kinestream.stream.wire.nats.envelopes import decode_message
 
 from .browsing import Tab
 from .support import eventually, require, shared
@@ -35,7 +35,7 @@ def kernels(hub):
 
 async def _sent(streams):
     state = (await streams.stream_info("KINESTREAM")).state
-    envelope, _ = unseal((await streams.get_msg("KINESTREAM", state.last_seq)).data)
+    envelope, _ = decode_message((await streams.get_msg("KINESTREAM", state.last_seq)).data)
     return envelope.sent_before + envelope.activities
 
 

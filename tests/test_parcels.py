@@ -13,7 +13,6 @@ from kinestream.sinks.nats.packer import Packer
 from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.sinks.timeline.store import Timeline
 from kinestream.sources.nats.roster import SILENT_SECONDS, Roster
-from kinestream.stream.broker.parcels import MAGIC, unseal
 from kinestream.stream.config.broker import parse_broker
 from kinestream.stream.config.settings import Config
 from kinestream.stream.fanout import Outlet
@@ -23,6 +22,7 @@ from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
 from kinestream.stream.observers import Observers
 from kinestream.stream.session import Session
+from kinestream.stream.wire.nats.envelopes import MAGIC, decode_message
 
 from .driving import MS, SECOND, Driver, annotation, kernel, span
 
@@ -34,7 +34,7 @@ def test_rows_cross_exactly(given_rows):
     names, starts, lengths, speeds = zip(*given_rows, strict=True)
     rows = span(list(names), starts, np.add(starts, lengths), gb_per_s=speeds, metadata=b'"a":1')
     (message,) = Packer(False).pack([Batch(Process(1), rows, 0)])
-    (part,) = unseal(message.data)[1]
+    (part,) = decode_message(message.data)[1]
     assert part.batch.rows.columns.keys() == rows.columns.keys()
     for name, column in rows.columns.items():
         np.testing.assert_array_equal(part.batch[name], column)

@@ -12,11 +12,11 @@ from kinestream.sinks.chrome.document import Document
 from kinestream.sources.replay import scanner
 from kinestream.sources.replay.loader import Loader, find_files
 from kinestream.stream.link.correlator import Correlator
-from kinestream.stream.messages import activity_messages
 from kinestream.stream.model.activity import activities
 from kinestream.stream.model.batch import Batch, Shipment
 from kinestream.stream.model.errors import KinestreamError
 from kinestream.stream.model.rows import FOREVER
+from kinestream.stream.wire.websocket import activity_messages
 
 
 def event(name="op", cat="cpu_op", ts=10, dur=5, **more):

@@ -16,11 +16,11 @@ from kinestream.sources.heartbeats import Thinner
 from kinestream.stream.analysis.totals import Totals
 from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.link.gpu_spans import GpuSpans
-from kinestream.stream.messages import activity_messages
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.wire.websocket import activity_messages
 
 from .support import ROOT
 

@@ -7,9 +7,9 @@ from typing import Any
 from websockets.sync.client import unix_connect
 
 from ..sources.subscription import Subscription, open_route, receive
-from ..stream.messages import pack
 from ..stream.model.errors import KinestreamError
 from ..stream.observers import say
+from ..stream.wire.websocket import pack
 
 
 @contextlib.contextmanager

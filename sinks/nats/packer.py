@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...stream.broker.parcels import MAX_BYTES, Piece, pieces_of, seal
 from ...stream.config.broker import subject_of
 from ...stream.model.batch import Batch, coalesced
 from ...stream.model.digest import trimmed
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
+from ...stream.wire.nats.envelopes import MAX_BYTES, EncodedEntry, encode_entries, encode_message
 
 NAMES_IN_A_SUMMARY = 16  # of each table; the rest add up under `other`
 _HELPER_NS = 30 * 10**9  # between the summaries of a launcher or a DataLoader worker
@@ -39,12 +39,12 @@ class Packer:
         self._waiting: dict[Process, Batch] = {}
 
     def pack(self, batches: list[Batch]) -> Iterator[Message]:
-        by_subject: dict[str, list[Piece]] = {}
+        by_subject: dict[str, list[EncodedEntry]] = {}
         for batch in self._summaries(batches) if self._is_summary else coalesced(batches):
             pieces = by_subject.setdefault(subject_of(batch.process.job, batch.process.host), [])
-            pieces += pieces_of(batch, self._is_summary)
+            pieces += encode_entries(batch, self._is_summary)
         for subject, pieces in by_subject.items():
-            held: list[Piece] = []
+            held: list[EncodedEntry] = []
             size = 0
             for piece in pieces:
                 if not piece.data:
@@ -71,12 +71,12 @@ class Packer:
             else:
                 self._waiting[batch.process] = batch
 
-    def _message(self, subject: str, pieces: list[Piece]) -> Message:
+    def _message(self, subject: str, pieces: list[EncodedEntry]) -> Message:
         own = self._series.setdefault(subject, _Series())
         self._series.move_to_end(subject)
         if len(self._series) > _MAX_SUBJECTS:
             self._series.popitem(last=False)
-        data = seal(own.publisher, own.sequence, own.sent, pieces)
+        data = encode_message(own.publisher, own.sequence, own.sent, pieces)
         activities = sum(piece.activities for piece in pieces)
         own.sequence, own.sent = own.sequence + 1, own.sent + activities
         return Message(subject, own.publisher, own.sequence, data, activities)

@@ -7,10 +7,10 @@ from collections import Counter, deque
 import trio
 from nats.aio.client import Client
 
-from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
 from ...stream.config.broker import DROPPED_HEADER
 from ...stream.fanout import Outlet, gather
 from ...stream.session import Session
+from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
 from .packer import Message, Packer
 
 GATHER_SECONDS, SUMMARY_SECONDS = 0.25, 5.0
@@ -68,7 +68,10 @@ async def publish(batches: Outlet, session: Session) -> None:
     """Publish until the channel closes. What the broker has not taken by then is counted."""
     config, outbox = session.config, _Outbox(session)
     assert config.publish
-    link, packer = Link(config.publish, config, session.observers), Packer(config.publish_summaries)
+    connection, packer = (
+        Connection(config.publish, config, session.observers.log),
+        Packer(config.publish_summaries),
+    )
 
     async def send(client: Client) -> None:
         streams = client.jetstream(timeout=TIMEOUT_SECONDS)
@@ -82,7 +85,7 @@ async def publish(batches: Outlet, session: Session) -> None:
                 if unsent := outbox.dropped.get(message.publisher):
                     headers[DROPPED_HEADER] = str(unsent)
                 await streams.publish(message.subject, message.data, headers=headers)
-                link.is_working()
+                connection.is_working()
                 outbox.dropped.pop(message.publisher, None)
             else:
                 outbox.drop(message, "too_large")
@@ -104,7 +107,7 @@ async def publish(batches: Outlet, session: Session) -> None:
     waits = not session.live
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(run_asyncio, lambda: link.keep(send))
+            nursery.start_soon(run_asyncio, lambda: connection.keep(send))
             most_rows = _GATHER_ROWS * (16 if config.publish_summaries else 1)
             while (gathered := await gather(batches, seconds, most_rows)) is not None:
                 for message in await trio.to_thread.run_sync(list, packer.pack(gathered)):

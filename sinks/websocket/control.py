@@ -12,9 +12,9 @@ from websockets.trio.server import ServerConnection
 
 from ...stream.config.settings import Collection
 from ...stream.config.values import parse_id, parse_kinds
-from ...stream.messages import pack
 from ...stream.model.errors import KinestreamError
 from ...stream.session import Session
+from ...stream.wire.websocket import pack
 
 APPLY_SECONDS = 3.0
 _COMMAND_SECONDS = 10.0

@@ -4,8 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ...stream.broker.parcels import unseal
-from ...stream.broker.schema import Envelope, MalformedError, PackedProcess
 from ...stream.link.steps import STEP_TID
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
@@ -13,6 +11,8 @@ from ...stream.model.kinds import Kind
 from ...stream.model.losses import Ledger, Loss
 from ...stream.model.process import SUMMARY_KEY, Process
 from ...stream.model.rows import NO_ROWS, Rows
+from ...stream.wire.nats.envelopes import decode_message
+from ...stream.wire.nats.schema import Envelope, MalformedError, PackedProcess
 
 MAX_PROCESSES = 16_384
 SILENT_SECONDS = 120.0
@@ -30,7 +30,7 @@ class Roster:
 
     def take(self, message: bytes, now_s: float, dropped: int = 0) -> list[Batch]:
         try:
-            envelope, parts = unseal(message)
+            envelope, parts = decode_message(message)
         except MalformedError as error:
             self._ledger.add("subscribe", "bad_message", 1)
             self._warn(f"skipped a message from NATS: {error}")

@@ -14,13 +14,13 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
-from ...stream.broker.link import TIMEOUT_SECONDS, Link, run_asyncio
 from ...stream.config.broker import DROPPED_HEADER, EVERY_SUBJECT, STREAM
 from ...stream.config.ranks import number_in
 from ...stream.model.batch import Batch, Relayed
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.pipeline import Sender
 from ...stream.session import Session
+from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
 from .positions import Bookmark, Position
 from .roster import Roster
 
@@ -45,10 +45,12 @@ class _Reader:
         self._subject = subject
         self._token = trio.lowlevel.current_trio_token()
         assert session.config.subscribe
-        self._link = Link(session.config.subscribe, session.config, session.observers)
+        self._connection = Connection(
+            session.config.subscribe, session.config, session.observers.log
+        )
 
     async def fetch(self) -> None:
-        await run_asyncio(lambda: self._link.keep(self._read))
+        await run_asyncio(lambda: self._connection.keep(self._read))
 
     async def _locate(self, client: Client) -> Position:
         reply = await client.request(f"$JS.API.STREAM.INFO.{STREAM}", timeout=TIMEOUT_SECONDS)
@@ -73,7 +75,7 @@ class _Reader:
         )
         streams = client.jetstream(timeout=TIMEOUT_SECONDS)
         consumer = await streams.pull_subscribe(self._subject, stream=STREAM, config=settings)
-        self._link.is_working()
+        self._connection.is_working()
         delivered, checked_at = 0, time.monotonic()
         while True:
             messages: list[Msg] = []

@@ -1,4 +1,10 @@
-"""The failures that are the user's to fix."""
+"""Expected failures, and how any failure is put into words."""
+
+from collections.abc import Callable
+from typing import Literal
+
+Level = Literal["info", "warning", "error"]
+Log = Callable[[str, Level], None]
 
 
 class KinestreamError(Exception):

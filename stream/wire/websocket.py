@@ -7,12 +7,12 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from .columns.memo import Memo, factorize
-from .model.batch import Batch
-from .model.losses import Loss
-from .model.metadata import decode_metadata, encode_metadata
-from .model.process import Process
-from .model.rows import COLUMNS, Rows
+from ..columns.memo import Memo, factorize
+from ..model.batch import Batch
+from ..model.losses import Loss
+from ..model.metadata import decode_metadata, encode_metadata
+from ..model.process import Process
+from ..model.rows import COLUMNS, Rows
 
 VERSION = 1
 # Under 1 MiB, which is the default limit of common clients.

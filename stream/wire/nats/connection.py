@@ -11,10 +11,9 @@ from nats.aio.client import Client
 from nats.js.api import StreamConfig
 from nats.js.errors import NotFoundError
 
-from ..config.broker import EVERY_SUBJECT, STREAM, Broker
-from ..config.settings import Config
-from ..model.errors import KinestreamError, describe
-from ..observers import Observers
+from ...config.broker import EVERY_SUBJECT, STREAM, Broker
+from ...config.settings import Config
+from ...model.errors import KinestreamError, Log, describe
 
 TIMEOUT_SECONDS = 5
 # For a stream that we create. One that exists is left as its operator has set it.
@@ -53,11 +52,11 @@ class _Client(Client):
         return super()._connect_command()
 
 
-class Link:
-    def __init__(self, broker: Broker, config: Config, observers: Observers) -> None:
+class Connection:
+    def __init__(self, broker: Broker, config: Config, log: Log) -> None:
         self._broker = broker
         self._options = connection_options(broker, config)
-        self._observers = observers
+        self._log = log
         self._trouble: str | None = None
         self._cause: Exception | None = None
 
@@ -106,14 +105,14 @@ class Link:
     def is_working(self) -> None:
         if self._trouble is not None:
             self._trouble = None
-            self._observers.log(f"NATS at {self._broker} works again")
+            self._log(f"NATS at {self._broker} works again", "info")
 
     def _complain(self, error: Exception) -> None:
         reason = self._broker.scrub(describe(error))
         if "ServiceUnavailable" in reason:
             reason += " (is JetStream on? nats-server needs -js)"
         if self._trouble is None:
-            self._observers.log(f"NATS at {self._broker}: {reason}; trying again", "warning")
+            self._log(f"NATS at {self._broker}: {reason}; trying again", "warning")
         self._trouble = reason
 
 

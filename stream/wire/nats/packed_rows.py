@@ -5,12 +5,12 @@ import functools
 import numpy as np
 import orjson
 
-from ..columns.memo import Memo, factorize
-from ..columns.table import Array
-from ..messages import NUMBERS
-from ..model.kinds import Kind
-from ..model.rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Rows
-from ..model.text import valid_unicode
+from ...columns.memo import Memo, factorize
+from ...columns.table import Array
+from ...model.kinds import Kind
+from ...model.rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Rows
+from ...model.text import valid_unicode
+from ..websocket import NUMBERS
 from .schema import MalformedError, PackedRows
 
 _TEXTS, _MEMBERS = ("category", "name", "op", "annotation"), ("metadata", "event_fields")

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from ..model.errors import KinestreamError
-from ..model.rows import LATEST_NS
+from ...model.errors import KinestreamError
+from ...model.rows import LATEST_NS
 
 Time = Annotated[int, Meta(ge=-LATEST_NS, le=LATEST_NS)]
 Count = Annotated[int, Meta(ge=0, le=LATEST_NS)]

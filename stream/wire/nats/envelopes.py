@@ -10,15 +10,15 @@ import numpy as np
 import orjson
 from isal import isal_zlib
 
-from ..model.batch import Batch
-from ..model.digest import CPU, Digest, trimmed
-from ..model.losses import Loss
-from ..model.process import HOST_STREAM, HOST_SUMMARY, Process
-from ..model.rows import NO_ROWS, Rows
-from ..model.tally import COUNT
-from ..model.text import valid_unicode
-from .columns import pack_rows, unpack_rows
-from .digests import pack_digest, unpack_digest
+from ...model.batch import Batch
+from ...model.digest import CPU, Digest, trimmed
+from ...model.losses import Loss
+from ...model.process import HOST_STREAM, HOST_SUMMARY, Process
+from ...model.rows import NO_ROWS, Rows
+from ...model.tally import COUNT
+from ...model.text import valid_unicode
+from .packed_digests import pack_digest, unpack_digest
+from .packed_rows import pack_rows, unpack_rows
 from .schema import Entry, Envelope, MalformedError, PackedProcess
 
 MAGIC = b"KSN1"
@@ -39,7 +39,7 @@ _encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 _envelopes, _entries = msgspec.msgpack.Decoder(Envelope), msgspec.msgpack.Decoder(list[Entry])
 
 
-class Piece(NamedTuple):
+class EncodedEntry(NamedTuple):
     """An encoded entry. One that cannot be made small enough has no data."""
 
     data: bytes
@@ -51,25 +51,27 @@ def counted(digest: Digest | None) -> int:
     return int(own.values[:, COUNT].sum()) if own else 0
 
 
-def pieces_of(batch: Batch, is_summary: bool) -> Iterator[Piece]:
+def encode_entries(batch: Batch, is_summary: bool) -> Iterator[EncodedEntry]:
     """A summary stands for the activities that its digest has counted."""
     if len(batch) <= _ENTRY_ROWS and len(data := _encode(_entry(batch, is_summary))) <= MAX_BYTES:
-        yield Piece(data, counted(batch.digest) if is_summary else len(batch))
+        yield EncodedEntry(data, counted(batch.digest) if is_summary else len(batch))
     elif len(batch) > 1:
         cut = min(len(batch) // 2, _ENTRY_ROWS)
         first = Batch(batch.process, batch.rows.between(0, cut), batch.clock_ns, batch.open_spans)
-        yield from pieces_of(first, is_summary)
-        yield from pieces_of(replace(batch, rows=batch.rows.between(cut, len(batch))), is_summary)
+        yield from encode_entries(first, is_summary)
+        yield from encode_entries(
+            replace(batch, rows=batch.rows.between(cut, len(batch))), is_summary
+        )
     elif batch.digest and (most := _most_names(batch.digest)) > 8:
         lighter = replace(batch.digest, tables=trimmed(batch.digest.tables, most // 2))
-        yield from pieces_of(replace(batch, digest=lighter), is_summary)
+        yield from encode_entries(replace(batch, digest=lighter), is_summary)
     elif len(batch.open_spans):
-        yield from pieces_of(replace(batch, open_spans=NO_ROWS), is_summary)
+        yield from encode_entries(replace(batch, open_spans=NO_ROWS), is_summary)
     elif len(batch):
-        yield Piece(b"", 1)
-        yield from pieces_of(replace(batch, rows=NO_ROWS), is_summary)
+        yield EncodedEntry(b"", 1)
+        yield from encode_entries(replace(batch, rows=NO_ROWS), is_summary)
     else:
-        yield Piece(b"", counted(batch.digest) * is_summary)
+        yield EncodedEntry(b"", counted(batch.digest) * is_summary)
 
 
 def _most_names(digest: Digest) -> int:
@@ -103,13 +105,15 @@ def _entry(batch: Batch, is_summary: bool) -> Entry:
     )
 
 
-def seal(publisher: str, sequence: int, sent_before: int, pieces: list[Piece]) -> bytes:
+def encode_message(
+    publisher: str, sequence: int, sent_before: int, pieces: list[EncodedEntry]
+) -> bytes:
     entries = isal_zlib.compress(_encode([msgspec.Raw(one.data) for one in pieces]), 2)
     activities = sum(one.activities for one in pieces)
     return MAGIC + _encode(Envelope(publisher, sequence, sent_before, activities, entries))
 
 
-def unseal(message: bytes) -> tuple[Envelope, list[Batch]]:
+def decode_message(message: bytes) -> tuple[Envelope, list[Batch]]:
     """Checks all of a message before it returns any. Each batch has a new Process."""
     if not message.startswith(MAGIC):
         is_ours = message.startswith(MAGIC[:3])

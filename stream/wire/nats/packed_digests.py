@@ -5,13 +5,13 @@ from typing import Any, cast
 import numpy as np
 import orjson
 
-from ..analysis.idle import CAUSES
-from ..analysis.split import PARTS
-from ..model.digest import WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
-from ..model.kinds import KIND_BY_LABEL
-from ..model.rows import LATEST_NS
-from ..model.tally import OTHER, Tally
-from ..model.text import valid_unicode
+from ...analysis.idle import CAUSES
+from ...analysis.split import PARTS
+from ...model.digest import WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
+from ...model.kinds import KIND_BY_LABEL
+from ...model.rows import LATEST_NS
+from ...model.tally import OTHER, Tally
+from ...model.text import valid_unicode
 from .schema import MalformedError, PackedDigest, PackedIncident
 
 _OWN_NAMES = {

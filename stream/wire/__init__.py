@@ -1,0 +1,1 @@
+"""The formats that both ends of a WebSocket or of a broker must agree on."""
