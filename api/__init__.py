@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from .stream.model.kinds import Kind
     from .stream.model.losses import Loss
     from .stream.model.process import Process
-    from .stream.observers import Event
-    from .stream.session import Session
+    from .stream.runtime.observers import Event
+    from .stream.runtime.session import Session
     from .tools.profile import Profile as profile
 
 __all__ = [
@@ -50,14 +50,14 @@ _LAZY = {
     "Activity": "stream.model.activity.Activity",
     "Batch": "stream.model.batch.Batch",
     "CATALOG": "stream.model.catalog.CATALOG",
-    "Event": "stream.observers.Event",
+    "Event": "stream.runtime.observers.Event",
     "FieldType": "stream.model.catalog.FieldType",
     "Kind": "stream.model.kinds.Kind",
     "KinestreamError": "stream.model.errors.KinestreamError",
     "Loss": "stream.model.losses.Loss",
     "MetadataTypeError": "stream.model.catalog.MetadataTypeError",
     "Process": "stream.model.process.Process",
-    "Session": "stream.session.Session",
+    "Session": "stream.runtime.session.Session",
     "Shipment": "stream.model.batch.Shipment",
     "profile": "tools.profile.Profile",
     "subscribe": "sources.subscription.Subscription",

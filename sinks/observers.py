@@ -3,8 +3,8 @@
 import os
 
 from ..stream.model.metadata import encode_metadata
-from ..stream.observers import Event
-from ..stream.session import Session
+from ..stream.runtime.observers import Event
+from ..stream.runtime.session import Session
 
 MAX_LOG_BYTES = 16 << 20
 

@@ -13,8 +13,8 @@ import trio
 from ..stream.model.batch import Shipment
 from ..stream.model.kinds import Kind
 from ..stream.model.rows import Rows
-from ..stream.pipeline import Sender
-from ..stream.session import Session
+from ..stream.runtime.pipeline import Sender
+from ..stream.runtime.session import Session
 from . import wire
 from .decoder import Decoder
 from .devices import Devices

@@ -9,7 +9,7 @@ from ..stream.model.errors import describe
 from ..stream.model.kinds import Kind
 from ..stream.model.metadata import encode_metadata
 from ..stream.model.rows import NO_ROWS, Rows
-from ..stream.session import Session
+from ..stream.runtime.session import Session
 from .cuda_probe import probe
 from .nvml import Nvml
 from .peers import Peer

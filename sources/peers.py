@@ -11,7 +11,7 @@ from ..stream.model.batch import Shipment
 from ..stream.model.kinds import CALLS, GPU_WORK, Kind
 from ..stream.model.process import COLLECTOR, Process
 from ..stream.model.rows import LATEST_NS, Rows
-from ..stream.observers import Observers
+from ..stream.runtime.observers import Observers
 from .procfs import stat_fields
 from .wire import ProtocolError
 

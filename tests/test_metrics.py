@@ -16,8 +16,8 @@ from kinestream.sinks.prometheus.sink import EXPIRY_SECONDS, Metrics
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.text import kernel_label
-from kinestream.stream.observers import Observers
-from kinestream.stream.session import Session
+from kinestream.stream.runtime.observers import Observers
+from kinestream.stream.runtime.session import Session
 from prometheus_client.parser import text_string_to_metric_families
 
 from .driving import SECOND, Driver, kernel

@@ -15,13 +15,13 @@ from kinestream.sinks.timeline.store import Timeline
 from kinestream.sources.nats.roster import SILENT_SECONDS, Roster
 from kinestream.stream.config.broker import parse_broker
 from kinestream.stream.config.settings import Config
-from kinestream.stream.fanout import Outlet
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.losses import Ledger
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
-from kinestream.stream.observers import Observers
-from kinestream.stream.session import Session
+from kinestream.stream.runtime.fanout import Outlet
+from kinestream.stream.runtime.observers import Observers
+from kinestream.stream.runtime.session import Session
 from kinestream.stream.wire.nats.envelopes import MAGIC, decode_message
 
 from .driving import MS, SECOND, Driver, annotation, kernel, span

@@ -4,14 +4,14 @@ import pytest
 import trio
 import trio.testing
 from kinestream.stream.config.settings import Config
-from kinestream.stream.fanout import QUEUE_ROWS
 from kinestream.stream.model.batch import Shipment
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
-from kinestream.stream.observers import Observers
-from kinestream.stream.pipeline import NamedSink, Pipeline
-from kinestream.stream.session import Session
+from kinestream.stream.runtime.fanout import QUEUE_ROWS
+from kinestream.stream.runtime.observers import Observers
+from kinestream.stream.runtime.pipeline import NamedSink, Pipeline
+from kinestream.stream.runtime.session import Session
 
 BATCH_ROWS, BATCHES = QUEUE_ROWS // 4, 12
 TOTAL = BATCH_ROWS * BATCHES

@@ -10,10 +10,10 @@ from kinestream.sinks.timeline import lookup
 from kinestream.sinks.timeline.frames import Cursor, frame, level_for
 from kinestream.sinks.timeline.store import Timeline
 from kinestream.sinks.websocket.requests import RequestError, parse_request
-from kinestream.stream.history import History
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import FOREVER, Rows
+from kinestream.stream.runtime.history import History
 
 from .driving import MS, SECOND, span
 

@@ -22,13 +22,13 @@ from kinestream.sinks.chrome.repair import repair_folder
 from kinestream.sinks.chrome.retention import Retention
 from kinestream.sinks.chrome.sink import _Writer
 from kinestream.stream.config.settings import Config
-from kinestream.stream.history import History
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
-from kinestream.stream.observers import Observers
-from kinestream.stream.session import Session
+from kinestream.stream.runtime.history import History
+from kinestream.stream.runtime.observers import Observers
+from kinestream.stream.runtime.session import Session
 
 from .support import ROOT, Traces, eventually, read_trace, trace_paths
 

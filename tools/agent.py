@@ -13,12 +13,12 @@ from ..sinks.prometheus.sink import Metrics
 from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.server import Server
 from ..stream.config.settings import Config
-from ..stream.isolation import isolated_sink, isolated_source
 from ..stream.model.batch import Relayed, Shipment
 from ..stream.model.errors import KinestreamError, describe, innermost_error
-from ..stream.observers import Event, Observer, Observers
-from ..stream.pipeline import NamedSink, Pipeline, Sender, Source
-from ..stream.session import Session
+from ..stream.runtime.isolation import isolated_sink, isolated_source
+from ..stream.runtime.observers import Event, Observer, Observers
+from ..stream.runtime.pipeline import NamedSink, Pipeline, Sender, Source
+from ..stream.runtime.session import Session
 from . import plugins
 from .alarms import Alarms
 from .endpoints import url_of

@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from ..sinks.chrome.recorder import FlightRecorder
-from ..stream.session import Session
+from ..stream.runtime.session import Session
 
 # All ranks see one incident, and a job that is unwell has many. The page has every one.
 QUIET_SECONDS = 60.0

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from ..stream.config.settings import Config
 from ..stream.model.errors import KinestreamError, describe
-from ..stream.observers import say
+from ..stream.runtime.observers import say
 from .launcher import CommandError, check_command, job_environment
 
 

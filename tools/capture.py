@@ -10,13 +10,13 @@ from pathlib import Path
 from ..sinks.chrome.capture import Capture
 from ..sinks.chrome.recorder import last_seconds
 from ..sources.subscription import Subscription
-from ..stream.capture_window import CaptureWindow
 from ..stream.config.capture_request import Request
 from ..stream.config.settings import Config
 from ..stream.model.batch import Batch
 from ..stream.model.errors import KinestreamError
-from ..stream.observers import Observers
-from ..stream.session import Session
+from ..stream.runtime.capture_window import CaptureWindow
+from ..stream.runtime.observers import Observers
+from ..stream.runtime.session import Session
 from .endpoints import check_trace_dir
 from .remote import command
 

@@ -16,7 +16,7 @@ from ..stream.config.options import Option
 from ..stream.config.settings import DEFAULT_URL, Config
 from ..stream.config.values import parse_number
 from ..stream.model.errors import KinestreamError, describe
-from ..stream.observers import say
+from ..stream.runtime.observers import say
 from .flags import agent_options, hub_options, options_named
 from .launcher import CommandError, run_job
 

@@ -20,7 +20,7 @@ from ..sources.injection import job_variables
 from ..stream.config.settings import Config
 from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError, describe
-from ..stream.observers import say
+from ..stream.runtime.observers import say
 from .endpoints import PrivateSockets, announcement, prepare
 from .plugins import check_in_a_child
 from .witness import Witness

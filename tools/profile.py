@@ -16,7 +16,7 @@ from ..sources.injection import job_variables, without_injection
 from ..stream.config.options import resolve_keywords
 from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError
-from ..stream.observers import say
+from ..stream.runtime.observers import say
 from .endpoints import PrivateSockets, announcement, prepare, url_of
 from .launcher import DRAIN_SECONDS
 

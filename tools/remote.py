@@ -8,7 +8,7 @@ from websockets.sync.client import unix_connect
 
 from ..sources.subscription import Subscription, open_route, receive
 from ..stream.model.errors import KinestreamError
-from ..stream.observers import say
+from ..stream.runtime.observers import say
 from ..stream.wire.websocket import pack
 
 

@@ -11,8 +11,8 @@ from ..sources.replay.loader import Loader, find_files
 from ..sources.replay.player import Player
 from ..stream.config.settings import Config
 from ..stream.model.process import SIMULATOR
-from ..stream.pipeline import Sender
-from ..stream.session import Session
+from ..stream.runtime.pipeline import Sender
+from ..stream.runtime.session import Session
 from .agent import Agent, open_session
 from .endpoints import announcement, prepare
 from .reading import open_recordings

@@ -10,7 +10,7 @@ from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.access import RefusedError
 from ..sinks.websocket.requests import RequestError, whole_number
 from ..sinks.websocket.server import GZIP, Query, Route
-from ..stream.session import Session
+from ..stream.runtime.session import Session
 
 
 def plain_routes(session: Session, timeline: Timeline, metrics: Metrics) -> dict[str, Route]:

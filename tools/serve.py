@@ -8,8 +8,8 @@ import trio
 
 from ..sources.collectors import Collectors
 from ..stream.config.settings import Config
-from ..stream.pipeline import Sender
-from ..stream.session import Session
+from ..stream.runtime.pipeline import Sender
+from ..stream.runtime.session import Session
 from .agent import Agent, open_session
 from .endpoints import PrivateSockets, announcement, default_socket, open_job_socket, prepare
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..stream.model.text import duration_text, kernel_label, short_label
-from ..stream.session import Session
+from ..stream.runtime.session import Session
 
 TOP_KERNELS = 5
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import trio
 
-from ...stream.capture_window import CaptureWindow
 from ...stream.config.capture_request import Request
 from ...stream.config.trace_ids import TraceIds
-from ...stream.fanout import Outlet
 from ...stream.model.batch import Batch
 from ...stream.model.errors import KinestreamError
-from ...stream.session import Session
+from ...stream.runtime.capture_window import CaptureWindow
+from ...stream.runtime.fanout import Outlet
+from ...stream.runtime.session import Session
 from .windows import Windows
 
 _NEVER = 1e9  # seconds or megabytes

@@ -11,7 +11,7 @@ from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
-from ...stream.session import Session
+from ...stream.runtime.session import Session
 from .capture import Capture
 from .retention import Retention
 

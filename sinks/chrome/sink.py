@@ -5,10 +5,10 @@ from pathlib import Path
 
 import trio
 
-from ...stream.fanout import Outlet, gather
 from ...stream.model.batch import Batch, coalesced
 from ...stream.model.process import Process
-from ...stream.session import Session
+from ...stream.runtime.fanout import Outlet, gather
+from ...stream.runtime.session import Session
 from .repair import repair_folder
 from .retention import Retention
 from .windows import Windows

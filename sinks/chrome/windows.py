@@ -17,7 +17,7 @@ from ...stream.model.errors import describe
 from ...stream.model.losses import Loss, merge_losses
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
-from ...stream.session import Session
+from ...stream.runtime.session import Session
 from .document import Document
 from .file import JOB_PREFIX, TraceFile, plain_name
 

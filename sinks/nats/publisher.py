@@ -8,8 +8,8 @@ import trio
 from nats.aio.client import Client
 
 from ...stream.config.broker import DROPPED_HEADER
-from ...stream.fanout import Outlet, gather
-from ...stream.session import Session
+from ...stream.runtime.fanout import Outlet, gather
+from ...stream.runtime.session import Session
 from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
 from .packer import Message, Packer
 

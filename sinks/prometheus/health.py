@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ...stream.model.kinds import Kind
-from ...stream.session import Session
+from ...stream.runtime.session import Session
 from .exposition import PREFIX
 
 Values = Iterable[tuple[Sequence[object], float]]

@@ -9,13 +9,13 @@ import trio
 from prometheus_client import generate_latest
 
 from ...stream.columns.table import Array
-from ...stream.fanout import Outlet
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CPU, Digest
 from ...stream.model.kinds import KIND_BY_LABEL, Kind
 from ...stream.model.process import Process
 from ...stream.model.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
-from ...stream.session import Session
+from ...stream.runtime.fanout import Outlet
+from ...stream.runtime.session import Session
 from .exposition import histograms, samples
 from .families import FAMILIES, Family
 from .health import Health

@@ -13,8 +13,8 @@ from ...stream.analysis.plain_data import (
 )
 from ...stream.model.digest import CPU
 from ...stream.model.rows import Rows
-from ...stream.session import Session
-from ...stream.usage import resident_bytes
+from ...stream.runtime.session import Session
+from ...stream.runtime.usage import resident_bytes
 from .chapters import Chapter
 from .items import overlapping
 from .reel import Reel

@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from ...stream.history import History, weight_of
 from ...stream.model.batch import Batch
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
+from ...stream.runtime.history import History, weight_of
 from .items import overlapping
 from .reel import Reel
 

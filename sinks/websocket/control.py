@@ -13,7 +13,7 @@ from websockets.trio.server import ServerConnection
 from ...stream.config.settings import Collection
 from ...stream.config.values import parse_id, parse_kinds
 from ...stream.model.errors import KinestreamError
-from ...stream.session import Session
+from ...stream.runtime.session import Session
 from ...stream.wire.websocket import pack
 
 APPLY_SECONDS = 3.0

@@ -14,9 +14,9 @@ from websockets.datastructures import Headers
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
-from ...stream.fanout import Outlet
 from ...stream.model.errors import describe
-from ...stream.session import Session
+from ...stream.runtime.fanout import Outlet
+from ...stream.runtime.session import Session
 from ..timeline.store import Timeline
 from . import limits
 from .access import RefusedError, check_site, check_token

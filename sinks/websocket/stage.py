@@ -10,7 +10,7 @@ import trio
 from ...stream.model.kinds import Kind
 from ...stream.model.rows import FOREVER
 from ...stream.model.text import valid_unicode
-from ...stream.session import Session
+from ...stream.runtime.session import Session
 from ..timeline import lookup, overview
 from ..timeline.frames import Cursor, Cut, frame
 from ..timeline.reel import Reel

@@ -15,12 +15,12 @@ from websockets.trio.server import ServerConnection
 
 from ...stream.columns.memo import Memo
 from ...stream.config.values import parse_kinds
-from ...stream.fanout import Outlet
 from ...stream.model.batch import Batch
 from ...stream.model.kinds import ALL_KINDS, Kind
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
-from ...stream.session import Session
+from ...stream.runtime.fanout import Outlet
+from ...stream.runtime.session import Session
 from ...stream.wire.websocket import VERSION, activity_messages, gap_message, pack
 from .limits import GOODBYE_SECONDS, MESSAGE_BURST, MESSAGES_PER_SECOND, SEND_SECONDS, Allowance
 

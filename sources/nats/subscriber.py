@@ -18,8 +18,8 @@ from ...stream.config.broker import DROPPED_HEADER, EVERY_SUBJECT, STREAM
 from ...stream.config.ranks import number_in
 from ...stream.model.batch import Batch, Relayed
 from ...stream.model.errors import KinestreamError, describe
-from ...stream.pipeline import Sender
-from ...stream.session import Session
+from ...stream.runtime.pipeline import Sender
+from ...stream.runtime.session import Session
 from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
 from .positions import Bookmark, Position
 from .roster import Roster

@@ -11,8 +11,8 @@ import trio
 
 from ...stream.model.batch import Shipment
 from ...stream.model.rows import FOREVER, Rows
-from ...stream.pipeline import Sender
-from ...stream.session import Session
+from ...stream.runtime.pipeline import Sender
+from ...stream.runtime.session import Session
 from .recording import Recording
 
 SHIPMENT_ROWS = 1 << 14

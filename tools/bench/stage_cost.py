@@ -22,8 +22,8 @@ from ...stream.model.kinds import Kind
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.model.tally import BUCKETS_NS
-from ...stream.observers import Observers
-from ...stream.session import Session
+from ...stream.runtime.observers import Observers
+from ...stream.runtime.session import Session
 from ..memory import keep_freed_memory
 from .agent_cost import REAL_RATE
 from .harness import Bench, Result

@@ -13,16 +13,16 @@ from ...sources.replay.loader import find_files
 from ...sources.replay.player import Player
 from ...stream.analysis.sums import sum_activities
 from ...stream.config.settings import Config
-from ...stream.fanout import Outlet
 from ...stream.model.batch import Batch, Relayed, Shipment
 from ...stream.model.digest import Step, Tables, merge_tables
 from ...stream.model.errors import KinestreamError
 from ...stream.model.kinds import GPU_WORK, Kind
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_TIME, Rows
-from ...stream.observers import Observers, say
-from ...stream.pipeline import NamedSink, Pipeline
-from ...stream.session import Session
+from ...stream.runtime.fanout import Outlet
+from ...stream.runtime.observers import Observers, say
+from ...stream.runtime.pipeline import NamedSink, Pipeline
+from ...stream.runtime.session import Session
 from ..reading import open_recordings
 
 _COMPARED = GPU_WORK | {Kind.CPU_OP}

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import trio
 
-from .config.settings import Collection
-from .model.errors import KinestreamError
-from .model.kinds import Kind
+from ..config.settings import Collection
+from ..model.errors import KinestreamError
+from ..model.kinds import Kind
 
 PAUSED = Collection(frozenset(), external_correlation=False)
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .config.capture_request import DEFAULT_SECONDS, Request
-from .link.correlator import WAIT_NS
-from .link.steps import steps_in
-from .model.batch import Batch
-from .model.errors import KinestreamError
-from .model.kinds import ALL_KINDS
-from .model.metadata import mark_unfinished
-from .model.process import Process
-from .model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..config.capture_request import DEFAULT_SECONDS, Request
+from ..link.correlator import WAIT_NS
+from ..link.steps import steps_in
+from ..model.batch import Batch
+from ..model.errors import KinestreamError
+from ..model.kinds import ALL_KINDS
+from ..model.metadata import mark_unfinished
+from ..model.process import Process
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 
 # For the last kernels to be flushed and shipped.
 SETTLE_NS = 300_000_000

@@ -8,15 +8,15 @@ from typing import Any
 
 import trio
 
-from .analysis.analyser import Analyser
-from .config.settings import Config
+from ..analysis.analyser import Analyser
+from ..config.settings import Config
+from ..link.linker import Linker
+from ..model.batch import Batch, Relayed, Shipment
+from ..model.errors import KinestreamError, describe, innermost_error
+from ..model.kinds import Kind
+from ..model.process import Process
+from ..model.rows import NO_ROWS, Rows
 from .fanout import Outlet
-from .link.linker import Linker
-from .model.batch import Batch, Relayed, Shipment
-from .model.errors import KinestreamError, describe, innermost_error
-from .model.kinds import Kind
-from .model.process import Process
-from .model.rows import NO_ROWS, Rows
 from .session import Session
 
 TICK_SECONDS = 1.0

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .model.errors import Level, describe
-from .model.text import printable
+from ..model.errors import Level, describe
+from ..model.text import printable
 
 EventType = Literal[
     "registered",

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from .model.batch import Batch
-from .model.process import Process
-from .model.rows import NO_ROWS
+from ..model.batch import Batch
+from ..model.process import Process
+from ..model.rows import NO_ROWS
 
 _BATCH_OVERHEAD_BYTES = 4096
 _SAMPLED_ROWS = 32

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import trio
 
-from .model.batch import Batch
-from .model.losses import Ledger, Loss, merge_losses
-from .model.process import Process
+from ..model.batch import Batch
+from ..model.losses import Ledger, Loss, merge_losses
+from ..model.process import Process
 
 QUEUE_ROWS = 1 << 18
 # Even an empty batch takes room, so that heartbeats cannot pile up without bound.

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import trio
 
+from ..model.batch import Batch, Shipment
+from ..model.errors import describe, innermost_error
 from .fanout import Outlet
-from .model.batch import Batch, Shipment
-from .model.errors import describe, innermost_error
 from .pipeline import Sender, Sink, Source
 from .session import Session
 

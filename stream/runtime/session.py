@@ -2,15 +2,15 @@
 
 from collections import deque
 
-from .analysis.answers import Answers
-from .analysis.totals import Totals
-from .config.settings import Config
-from .config.trace_ids import TraceIds
+from ..analysis.answers import Answers
+from ..analysis.totals import Totals
+from ..config.settings import Config
+from ..config.trace_ids import TraceIds
+from ..model.losses import Ledger
+from ..model.process import Process
 from .control import Control
 from .fanout import Outlet
 from .history import History
-from .model.losses import Ledger
-from .model.process import Process
 from .observers import Event, Observers
 
 

@@ -1,0 +1,1 @@
+"""Runs the stages: the pipeline, the sinks' queues, history, observers and plug-ins."""
