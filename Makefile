@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
 PAGE_BIN := $(VENV)/page/node_modules/.bin
-NATIVE := $(wildcard sources/native/*.c sources/native/*.h stream/columns/*.c)
+NATIVE := $(shell find sources stream -name '*.[ch]')
 # The tests compile a stand-in libcupti against the headers of each of these CUPTI releases.
 CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
 NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
@@ -44,7 +44,7 @@ fuzz: $(VENV)/dev
 nvidia: $(NVIDIA)
 
 clean:
-	rm -rf $(VENV) build *.egg-info sources/native/*.so stream/columns/*.so
+	rm -rf $(VENV) build *.egg-info sources/collector/native/*.so stream/columns/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -46,7 +46,7 @@ def connect() -> None:
     global _collector, _steps
     import ctypes
 
-    from .sources.job import collector
+    from .sources.collector.job import collector
 
     library, _steps = collector(), itertools.count()
     # PyDLL keeps the GIL: giving it up for so short a call could cost the job a whole time slice.
@@ -168,7 +168,7 @@ def _any_collector() -> PyDLL:
     """For a span that outlives its session, which the collector still holds open."""
     import ctypes
 
-    from .sources.injection import collector_path
+    from .sources.collector.injection import collector_path
 
     return ctypes.PyDLL(str(collector_path()))
 

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from ..stream.model.errors import KinestreamError, describe
-from .injection import without_injection
+from .collector.injection import without_injection
 
 PROBE_SECONDS = 60
 # Kineto's name for each property

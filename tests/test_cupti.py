@@ -197,7 +197,7 @@ def test_c_program_is_profiled_through_injection_with_its_own_cupti(
 def test_collector_is_clean_under_sanitizers(kinestream, build_standin, sanitizer):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
     strict = ["-std=c11", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror", "-g", "-O1"]
-    sources = sorted((ROOT / "sources" / "native").glob("*.c"))
+    sources = sorted((ROOT / "sources/collector/native").rglob("*.c"))
     collector = standin.compile_once(
         "collector.so", ["cc", *strict, *flags, "-shared", "-fPIC", *sources]
     )

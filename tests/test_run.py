@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 
 import pytest
-from kinestream.sources import wire
+from kinestream.sources.collector import frames
 
 from .support import JOBS, eventually
 
@@ -154,7 +154,7 @@ def test_summary_names_top_kernels_links_drops_and_files(simulate):
 
 
 def _greeting():
-    return wire.frame(wire.FrameType.FACTS, b"pid=1\0started_ns=1\0")
+    return frames.frame(frames.FrameType.FACTS, b"pid=1\0started_ns=1\0")
 
 
 @pytest.mark.parametrize(
@@ -163,8 +163,8 @@ def _greeting():
         (b"GET / HTTP/1.1\r\n\r\n", "does not speak the collector's protocol"),
         (struct.pack("<4sHHI", b"KSTM", 1, 2, 1 << 31), "2,147,483,648 bytes is over"),
         (struct.pack("<4sHHI", b"KSTM", 9, 1, 0), "protocol version 9"),
-        (wire.frame(wire.FrameType.SHIPMENT, bytes(80)), "before its greeting"),
-        (_greeting() + wire.frame(wire.FrameType.SHIPMENT, b"\xff" * 99), "do not add up"),
+        (frames.frame(frames.FrameType.SHIPMENT, bytes(80)), "before its greeting"),
+        (_greeting() + frames.frame(frames.FrameType.SHIPMENT, b"\xff" * 99), "do not add up"),
     ],
     ids=["garbled", "oversized", "newer", "rude", "inconsistent"],
 )

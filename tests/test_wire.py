@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.sinks.chrome.document import Document
-from kinestream.sources import wire
-from kinestream.sources.decoder import Decoder
-from kinestream.sources.heartbeats import Thinner
+from kinestream.sources.collector import frames
+from kinestream.sources.collector.decoder import Decoder
+from kinestream.sources.collector.heartbeats import HeartbeatFilter
 from kinestream.stream.analysis.totals import Totals
 from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.link.gpu_spans import GpuSpans
@@ -26,14 +26,14 @@ from .support import ROOT
 
 
 def test_record_dtype_matches_the_c_struct(tmp_path):
-    checks = [f'static_assert(sizeof(struct ks_record) == {wire.RECORD.itemsize}, "");']
-    checks += [f'static_assert(sizeof(struct ks_shipment) == {wire.SHIPMENT.size}, "");']
-    for name, (_, offset) in wire.RECORD.fields.items():
+    checks = [f'static_assert(sizeof(struct ks_record) == {frames.RECORD.itemsize}, "");']
+    checks += [f'static_assert(sizeof(struct ks_shipment) == {frames.SHIPMENT.size}, "");']
+    for name, (_, offset) in frames.RECORD.fields.items():
         checks.append(f'static_assert(offsetof(struct ks_record, {name}) == {offset}, "{name}");')
     (tmp_path / "check.c").write_text(
         "\n".join(["#include <stddef.h>", '#include "wire.h"', *checks])
     )
-    command = ["cc", "-fsyntax-only", "-I", ROOT / "sources" / "native", tmp_path / "check.c"]
+    command = ["cc", "-fsyntax-only", "-I", ROOT / "sources/collector/native", tmp_path / "check.c"]
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
@@ -45,33 +45,33 @@ def shipment_frame(call_end_ns=20):
         (4, 1, b'{"a":1}'),
         (5, 7, b"\2\0\0\0\1\0\0\0"),
     ]
-    records = np.zeros(7, wire.RECORD)
+    records = np.zeros(7, frames.RECORD)
     records["kind"] = [
         Kind.CPU_OP,
-        wire.EXTERNAL,
+        frames.EXTERNAL,
         Kind.CUDA_RUNTIME,
         Kind.KERNEL,
         Kind.CUDA_SYNC,
-        wire.CUDA_EVENT,
+        frames.CUDA_EVENT,
         Kind.USER_ANNOTATION,
     ]
     records["start_ns"], records["end_ns"], records["id"], records["value"] = 10, 20, 5, 5
     records["name"], records["detail"] = [1, 0, 1, 2, 5, 0, 1], [4, 0, 0, 3, 5, 0, 0]
-    records["flags"][-1], records["end_ns"][2] = wire.OPEN, call_end_ns
+    records["flags"][-1], records["end_ns"][2] = frames.OPEN, call_end_ns
     content = b"".join(text for *_, text in texts)
-    head = wire.SHIPMENT.pack(
-        30, 0, *[0] * 5, 1, 1, wire.COMPLETE | wire.GPU_ON, 7, len(texts), len(content)
+    head = frames.SHIPMENT.pack(
+        30, 0, *[0] * 5, 1, 1, frames.COMPLETE | frames.GPU_ON, 7, len(texts), len(content)
     )
-    heads = b"".join(wire.TEXT_HEAD.pack(number, len(text), sort) for number, sort, text in texts)
-    return wire.frame(wire.FrameType.SHIPMENT, head + records.tobytes() + heads + content)
+    heads = b"".join(frames.TEXT_HEAD.pack(number, len(text), sort) for number, sort, text in texts)
+    return frames.frame(frames.FrameType.SHIPMENT, head + records.tobytes() + heads + content)
 
 
 def digest(chunks):
     """Take bytes through everything that a shipment's content reaches."""
     process = Process(1, "host", started_ns=1)
-    reader, decoder = wire.FrameReader(), Decoder(process, lambda _: None)
-    frames = [frame for chunk in chunks for frame in reader.feed(chunk)]
-    shipments = [decoder.decode(frame, 0) for frame in frames if not isinstance(frame, dict)]
+    reader, decoder = frames.FrameReader(), Decoder(process, lambda _: None)
+    read = [frame for chunk in chunks for frame in reader.feed(chunk)]
+    shipments = [decoder.decode(frame, 0) for frame in read if not isinstance(frame, dict)]
     correlator, spans, seen = Correlator(capacity=64), GpuSpans(), []
     for shipment in [*shipments, decoder.finish(reader.unfinished_records(), 0)]:
         rows = correlator.feed(shipment)
@@ -115,31 +115,35 @@ def test_damaged_frame_is_refused_or_gives_sound_activities(random):
         )
     try:
         seen = digest([data])
-    except wire.ProtocolError:
+    except frames.ProtocolError:
         return
     assert all(0 < one.start_ns <= one.end_ns for one in seen)
 
 
 def test_records_of_a_frame_that_was_cut_short_are_counted():
-    reader, decoder = wire.FrameReader(), Decoder(Process(1), print)
+    reader, decoder = frames.FrameReader(), Decoder(Process(1), print)
     assert list(reader.feed(shipment_frame()[:-1])) == []
     (loss,) = decoder.finish(reader.unfinished_records(), 0).losses
     assert (loss.reason, loss.count) == ("job_died_mid_frame", 7)
 
 
 def test_oversized_frame_is_refused_by_its_header():
-    with pytest.raises(wire.ProtocolError, match="is over"):
-        list(wire.FrameReader().feed(wire.FRAME.pack(wire.MAGIC, 1, 2, wire.MAX_FRAME_BYTES + 1)))
+    with pytest.raises(frames.ProtocolError, match="is over"):
+        list(
+            frames.FrameReader().feed(
+                frames.FRAME.pack(frames.MAGIC, 1, 2, frames.MAX_FRAME_BYTES + 1)
+            )
+        )
 
 
 def test_only_the_heartbeats_of_a_long_idle_job_are_thinned():
-    idle = wire.RawShipment(1, 0, (0,) * 5, 0, 1, wire.COMPLETE, np.zeros(0, wire.RECORD), [])
-    thinner = Thinner()
+    idle = frames.RawShipment(1, 0, (0,) * 5, 0, 1, frames.COMPLETE, np.zeros(0, frames.RECORD), [])
+    thinner = HeartbeatFilter()
     passed = [tenth for tenth in range(100) if thinner.passes(idle, tenth / 10)]
     assert passed == [*range(61), 68, 76, 84, 92]
     for change in (
         {"dropped": (1, 0, 0, 0, 0)},
         {"serial": 2},
-        {"records": np.ones(1, wire.RECORD)},
+        {"records": np.ones(1, frames.RECORD)},
     ):
         assert copy.copy(thinner).passes(dataclasses.replace(idle, **change), 9.9)

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from ..sources.collector.injection import collector_path, without_injection
+from ..sources.collector.job.build import BuildError, find_compiler, writable_cache_folder
 from ..sources.cuda_probe import probe
-from ..sources.injection import collector_path, without_injection
-from ..sources.job.build import BuildError, find_compiler, writable_cache_folder
 from ..stream.config.settings import DEFAULT_PORT, Config
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.text import printable

@@ -6,9 +6,9 @@ import sys
 import time
 from collections.abc import Iterator
 
+from ..sources.collector.job import collector
+from ..sources.collector.job.library import Span
 from ..sources.cuda_probe import checked
-from ..sources.job import collector
-from ..sources.job.library import Span
 from ..stream.model.errors import describe
 from ..stream.model.kinds import Kind
 

@@ -9,9 +9,9 @@ import sys
 
 import trio
 
-from ..sources.collectors import Collectors
-from ..sources.peers import LOST_HOOK
-from ..sources.procfs import stat_fields
+from ..sources.collector.peers import LOST_HOOK
+from ..sources.collector.procfs import stat_fields
+from ..sources.collector.server import Collectors
 from ..stream.config.settings import Config
 from ..stream.model.errors import KinestreamError
 from . import plugins

@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..sources.injection import job_variables
+from ..sources.collector.injection import job_variables
 from ..stream.config.settings import Config
 from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError, describe

@@ -11,8 +11,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from .._annotations import connect
-from ..sources import job
-from ..sources.injection import job_variables, without_injection
+from ..sources.collector import job
+from ..sources.collector.injection import job_variables, without_injection
 from ..stream.config.options import resolve_keywords
 from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError

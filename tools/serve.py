@@ -6,7 +6,7 @@ from pathlib import Path
 
 import trio
 
-from ..sources.collectors import Collectors
+from ..sources.collector.server import Collectors
 from ..stream.config.settings import Config
 from ..stream.runtime.pipeline import Sender
 from ..stream.runtime.session import Session

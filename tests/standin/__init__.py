@@ -30,7 +30,7 @@ def compile_once(name, command):
     """Compile to a file whose folder changes with the command and with any of the sources."""
     digest = hashlib.sha256(repr(command).encode())
     sources = {Path(word) for word in map(str, command) if word.endswith((".c", ".cpp"))}
-    for path in sorted(sources | {header for one in sources for header in one.parent.glob("*.h")}):
+    for path in sorted(sources | {header for one in sources for header in one.parent.rglob("*.h")}):
         digest.update(path.read_bytes())
     target = BUILD / digest.hexdigest()[:12] / name
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._annotations import span
-from ...sources.job.build import compile_arguments
+from ...sources.collector.job.build import compile_arguments
 
 ROUND_CALLS = 2_000
 ROUNDS = 400

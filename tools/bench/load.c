@@ -2,7 +2,7 @@
 #define _GNU_SOURCE
 #include <time.h>
 
-#include "../../sources/native/collector.h"
+#include "../../sources/collector/native/collector.h"
 
 #define BURST 48 /* launches between two looks at the clock */
 

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...sources.decoder import Decoder
-from ...sources.injection import job_variables
-from ...sources.wire import FrameReader, RawShipment
+from ...sources.collector.decoder import Decoder
+from ...sources.collector.frames import FrameReader, RawShipment
+from ...sources.collector.injection import job_variables
 from ...stream.config.settings import Collection
 from ...stream.model.batch import Shipment
 from ...stream.model.process import COLLECTOR, Process

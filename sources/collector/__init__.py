@@ -1,0 +1,1 @@
+"""Live jobs. These modules are the agent's end; `job`, `site` and `native` run in the job."""

@@ -1,0 +1,89 @@
+"""The GPUs that profiled processes use: their properties, and a reading every second."""
+
+import time
+from typing import Any
+
+import trio
+
+from ...stream.model.errors import describe
+from ...stream.model.kinds import Kind
+from ...stream.model.metadata import encode_metadata
+from ...stream.model.rows import NO_ROWS, Rows
+from ...stream.runtime.session import Session
+from ..cuda_probe import probe
+from ..nvml import Nvml
+from .peers import Peer
+
+SAMPLE_SECONDS = 1.0
+
+
+class Devices:
+    """Does nothing until a process has used CUDA. A GPU in trouble can block NVML, never us."""
+
+    def __init__(self, peers: list[Peer]) -> None:
+        self._peers = peers
+        self._wanted = trio.Event()
+        self._probed: dict[str, Any] | None = None
+        self._readings: dict[Peer, Rows] = {}
+
+    def attend(self, peer: Peer) -> Rows:
+        """Describe the peer's devices once that is possible, and return its new readings."""
+        if peer.process.gpu_status == "on":
+            self._wanted.set()
+        if peer.device_uuids and self._probed and "deviceProperties" not in peer.process.header:
+            known = self._probed["devices"]
+            devices = [
+                {"id": ordinal, **known.get(uuid, {}), "uuid": uuid}
+                for ordinal, uuid in enumerate(peer.device_uuids)
+            ]
+            described = {
+                "deviceProperties": devices,
+                "cuda_driver_version": self._probed["driver_version"],
+            }
+            peer.process.header = peer.process.header | described
+        return self._readings.pop(peer, NO_ROWS)
+
+    async def run(self, session: Session) -> None:
+        await self._wanted.wait()
+        probed = await trio.to_thread.run_sync(
+            lambda: probe(every_device=True), abandon_on_cancel=True
+        )
+        if "error" not in probed:
+            self._probed = probed
+        elif not session.simulated:
+            session.observers.warn_once(f"traces will lack device properties: {probed['error']}")
+        while not any(peer.device_uuids for peer in self._peers):
+            await trio.sleep(SAMPLE_SECONDS / 4)
+        try:
+            nvml = await trio.to_thread.run_sync(Nvml, abandon_on_cancel=True)
+            while True:
+                await self._sample(nvml)
+                await trio.sleep(SAMPLE_SECONDS)
+        except Exception as error:
+            session.observers.warn_once(f"no GPU utilisation, memory or power: {describe(error)}")
+
+    async def _sample(self, nvml: Nvml) -> None:
+        # Only those that it works on: a rank usually sees all of its host's GPUs.
+        used = [
+            (peer, ordinal, uuid)
+            for peer in self._peers
+            for ordinal, uuid in enumerate(peer.device_uuids)
+            if ordinal in peer.used_devices
+        ]
+        uuids = {uuid for *_, uuid in used}
+        read = await trio.to_thread.run_sync(
+            lambda: {uuid: nvml.read(uuid) for uuid in uuids}, abandon_on_cancel=True
+        )
+        self._readings, now_ns = {}, time.time_ns()
+        for peer, ordinal, uuid in used:
+            counters = Rows.of(
+                kind=Kind.COUNTER,
+                category="nvml",
+                name=list(read[uuid]),
+                metadata=[encode_metadata(values) for values in read[uuid].values()],
+                start_ns=now_ns,
+                end_ns=now_ns,
+                pid=peer.process.pid,
+                device=ordinal,
+            )
+            self._readings[peer] = Rows.concat([self._readings.get(peer, NO_ROWS), counters])

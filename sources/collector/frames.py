@@ -1,0 +1,141 @@
+"""The collector's frames, as native/wire.h lays them out. Bytes in, frames out."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from ...stream.columns.table import Array
+from ...stream.config.settings import Collection
+from ...stream.model.errors import KinestreamError
+
+MAGIC = b"KSTM"
+VERSION = 1
+MAX_FRAME_BYTES = 4 << 20
+MAX_TEXTS = 16384
+TEXT_IDS = 65536
+
+FRAME = struct.Struct("<4sHHI")
+SETTINGS = struct.Struct("<III")
+SHIPMENT = struct.Struct("<qq5Q6I")
+TEXT_HEAD = struct.Struct("<III")
+RECORD = np.dtype(
+    [
+        ("start_ns", "<i8"),
+        ("end_ns", "<i8"),
+        ("id", "<i8"),
+        ("value", "<i8"),
+        ("name", "<u4"),
+        ("detail", "<u4"),
+        ("tid", "<u4"),
+        ("origin", "<u4"),
+        ("device", "<i2"),
+        ("kind", "u1"),
+        ("flags", "u1"),
+        ("unused", "<u4"),
+    ]
+)
+
+EXTERNAL, CUDA_EVENT, THREAD_NAME = 32, 33, 34  # record kinds that are not activities
+OPEN, DETACHED, FORCED, COLLECTIVE = 1, 2, 4, 8  # record flags
+COMPLETE, GOODBYE, GPU_ON, CROWDED = 1, 2, 4, 8  # shipment flags
+DROPS = (
+    ("collector", "backlog_full"),
+    ("cupti", "no_buffer_space"),
+    ("collector", "agent_gone"),
+    ("collector", "too_many_open_spans"),
+    ("cupti", "unreadable_buffer"),
+)
+
+
+class FrameType(IntEnum):
+    FACTS = 1
+    SHIPMENT = 2
+    SETTINGS = 3
+
+
+class ProtocolError(KinestreamError):
+    """The peer is not a collector that this agent can understand."""
+
+
+@dataclass(frozen=True)
+class RawShipment:
+    watermark_ns: int
+    oldest_buffer_ns: int
+    dropped: tuple[int, ...]
+    buffers_done: int
+    serial: int
+    flags: int
+    records: Array
+    texts: list[tuple[int, int, bytes]]  # id, type, content
+
+
+def frame(frame_type: FrameType, payload: bytes) -> bytes:
+    return FRAME.pack(MAGIC, VERSION, frame_type, len(payload)) + payload
+
+
+def settings_frame(collection: Collection, serial: int) -> bytes:
+    return frame(FrameType.SETTINGS, SETTINGS.pack(collection.mask, collection.backlog_mb, serial))
+
+
+class FrameReader:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes | bytearray) -> Iterator[dict[str, str] | RawShipment]:
+        """Yield the facts or shipment of each frame that is now whole."""
+        self._buffer += data
+        while self._buffer:
+            if not MAGIC.startswith(self._buffer[:4]):
+                raise ProtocolError("it does not speak the collector's protocol")
+            if len(self._buffer) < FRAME.size:
+                return
+            _, version, frame_type, size = FRAME.unpack_from(self._buffer)
+            if version != VERSION:
+                raise ProtocolError(f"it speaks protocol version {version} and we speak {VERSION}")
+            if size > MAX_FRAME_BYTES:
+                raise ProtocolError(f"its frame of {size:,} bytes is over {MAX_FRAME_BYTES:,}")
+            if frame_type not in (FrameType.FACTS, FrameType.SHIPMENT):
+                raise ProtocolError(f"its frame has the unknown type {frame_type}")
+            if len(self._buffer) < FRAME.size + size:
+                return
+            payload = bytes(memoryview(self._buffer)[FRAME.size : FRAME.size + size])
+            del self._buffer[: FRAME.size + size]
+            yield _facts(payload) if frame_type == FrameType.FACTS else _shipment(payload)
+
+    def unfinished_records(self) -> int:
+        """How many records the frame that was cut short said it held."""
+        if len(self._buffer) < FRAME.size + SHIPMENT.size:
+            return 0
+        if FRAME.unpack_from(self._buffer)[2] != FrameType.SHIPMENT:
+            return 0
+        claimed: int = SHIPMENT.unpack_from(self._buffer, FRAME.size)[-3]
+        return min(claimed, MAX_FRAME_BYTES // RECORD.itemsize)
+
+
+def _facts(payload: bytes) -> dict[str, str]:
+    pairs = (pair.partition("=") for pair in payload.decode(errors="replace").split("\0")[:64])
+    return {key: value[:1024] for key, _, value in pairs if key}
+
+
+def _shipment(payload: bytes) -> RawShipment:
+    if len(payload) < SHIPMENT.size:
+        raise ProtocolError("its shipment is shorter than a shipment's header")
+    watermark_ns, oldest_ns, *rest = SHIPMENT.unpack_from(payload)
+    *dropped, buffers_done, serial, flags, record_count, text_count, text_bytes = rest
+    heads_at = SHIPMENT.size + record_count * RECORD.itemsize
+    at = heads_at + text_count * TEXT_HEAD.size
+    if at + text_bytes != len(payload) or text_count > MAX_TEXTS:
+        raise ProtocolError("the sizes in its shipment do not add up")
+    texts = []
+    for text_id, size, text_type in TEXT_HEAD.iter_unpack(payload[heads_at:at]):
+        if not 0 < text_id < TEXT_IDS + MAX_TEXTS or at + size > len(payload):
+            raise ProtocolError("its shipment holds a text that is out of range")
+        texts.append((text_id, text_type, payload[at : at + size]))
+        at += size
+    records = np.frombuffer(payload, RECORD, record_count, SHIPMENT.size)
+    return RawShipment(
+        watermark_ns, oldest_ns, tuple(dropped), buffers_done, serial, flags, records, texts
+    )

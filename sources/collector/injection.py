@@ -1,0 +1,56 @@
+"""The environment that makes a job load the collector. Light to import."""
+
+import glob
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ...stream.config.settings import Collection
+from ...stream.model.errors import KinestreamError
+
+_HERE = Path(__file__).parent
+_INJECTION_VARIABLES = ("CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH")
+
+
+def collector_path() -> Path:
+    path = _HERE / "native" / "libcollector.abi3.so"
+    if not path.exists():
+        raise KinestreamError(f"{path} is missing; reinstall kinestream with a C compiler present")
+    return path
+
+
+def job_variables(
+    environment: Mapping[str, str],
+    socket_path: str,
+    collection: Collection,
+    warn: Callable[[str], None],
+) -> dict[str, str]:
+    """The variables to add to `environment`."""
+    collector, site = str(collector_path()), str(_HERE / "site")
+    others = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path != site]
+    variables = {
+        "KINESTREAM_COLLECTOR": collector,
+        "KINESTREAM_AGENT_SOCKET": socket_path,
+        "KINESTREAM_COLLECT": str(collection.mask),
+        "PYTHONPATH": os.pathsep.join([site, *others] if any(others) else [site]),
+    }
+    wheels = (
+        os.path.join(glob.escape(entry), "nvidia/*/lib/libcupti.so.*")
+        for entry in sys.path
+        if entry
+    )
+    if found := [path for pattern in wheels for path in sorted(glob.glob(pattern))]:
+        variables["KINESTREAM_LIBCUPTI_CANDIDATES"] = os.pathsep.join(found)  # if the job has none
+    for name in _INJECTION_VARIABLES:
+        if environment.get(name) in (None, "", collector, environment.get("KINESTREAM_COLLECTOR")):
+            variables[name] = collector
+        else:
+            warn(f"{name} already names another tool ({environment[name]}), which keeps it")
+    return variables
+
+
+def without_injection(environment: Mapping[str, str]) -> dict[str, str]:
+    """For our own helper processes, which should not be profiled."""
+    ours = ("KINESTREAM_COLLECTOR", "KINESTREAM_AGENT_SOCKET", *_INJECTION_VARIABLES)
+    return {name: value for name, value in environment.items() if name not in ours}

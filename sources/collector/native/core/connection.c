@@ -1,0 +1,125 @@
+#include "connection.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+static pthread_mutex_t address_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct sockaddr_un address = {.sun_family = AF_UNIX};
+static _Atomic int fd = -1;
+static _Atomic ino_t inode;
+static _Atomic int64_t progress_ns;
+
+static struct {
+    struct ks_frame frame;
+    struct ks_settings settings;
+} inbox;
+static size_t inbox_used;
+
+void connection_set_path(const char *path)
+{
+    pthread_mutex_lock(&address_lock);
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", path);
+    pthread_mutex_unlock(&address_lock);
+    progress_ns = steady_ns();
+}
+
+/* A job may close every descriptor and then open its own under the same number. */
+static bool is_ours(void)
+{
+    struct stat status;
+    return fd >= 0 && !fstat(fd, &status) && S_ISSOCK(status.st_mode) && status.st_ino == inode;
+}
+
+void connection_close(void)
+{
+    if (is_ours())
+        close(fd);
+    fd = -1;
+    inbox_used = 0;
+}
+
+static int open_socket(void)
+{
+    int opened = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (opened < 0 || opened > STDERR_FILENO)
+        return opened;
+    /* With stdout closed, the job's prints would otherwise land in our socket. */
+    int moved = fcntl(opened, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(opened);
+    return moved;
+}
+
+bool connection_open(void)
+{
+    pthread_mutex_lock(&address_lock);
+    struct sockaddr_un target = address;
+    pthread_mutex_unlock(&address_lock);
+
+    struct stat status;
+    int opened = open_socket(), room = 4 << 20;
+    if (opened < 0 || connect(opened, (struct sockaddr *)&target, sizeof target) ||
+        fstat(opened, &status)) {
+        if (opened >= 0)
+            close(opened);
+        progress_ns = 0;
+        return false;
+    }
+    setsockopt(opened, SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
+    inode = status.st_ino;
+    fd = opened;
+    progress_ns = steady_ns();
+    return true;
+}
+
+/* Waits for as long as the agent lives. Meanwhile the queues fill, and then drop and count. */
+bool connection_send(const void *bytes, size_t size)
+{
+    while (size) {
+        if (!is_ours())
+            return false;
+        ssize_t sent = send(fd, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT);
+        if (sent > 0) {
+            bytes = (const char *)bytes + sent;
+            size -= (size_t)sent;
+            progress_ns = steady_ns();
+        } else if (errno == EAGAIN || errno == EINTR) {
+            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 100);
+        } else {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Leaves the agent's latest settings, if any came. Returns false if the connection is gone. */
+bool connection_receive(struct ks_settings *settings)
+{
+    while (is_ours()) {
+        ssize_t got =
+            recv(fd, (char *)&inbox + inbox_used, sizeof inbox - inbox_used, MSG_DONTWAIT);
+        if (got <= 0)
+            return got < 0 && (errno == EAGAIN || errno == EINTR);
+        if ((inbox_used += (size_t)got) < sizeof inbox)
+            continue;
+        if (inbox.frame.magic != KS_MAGIC || inbox.frame.version != KS_VERSION ||
+            inbox.frame.type != KS_FRAME_SETTINGS || inbox.frame.size != sizeof *settings)
+            return false;
+        *settings = inbox.settings;
+        inbox_used = 0;
+    }
+    return false;
+}
+
+int64_t connection_progress_ns(void) { return progress_ns; }
+
+void connection_forget_after_fork(void)
+{
+    address_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    connection_close();
+    progress_ns = steady_ns();
+}

@@ -1,0 +1,12 @@
+/* The socket to the agent. Only the shipper's thread uses it. */
+#pragma once
+#include "base.h"
+
+bool connection_open(void);
+void connection_close(void);
+bool connection_send(const void *bytes, size_t size);
+bool connection_receive(struct ks_settings *settings);
+/* When the agent last took bytes, or 0 while there is none. */
+int64_t connection_progress_ns(void);
+void connection_set_path(const char *path);
+void connection_forget_after_fork(void);

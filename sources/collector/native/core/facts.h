@@ -1,0 +1,7 @@
+/* What the agent must know about this process. Kept, so that a restarted agent learns it too. */
+#pragma once
+#include "base.h"
+
+void facts_describe_process(void);
+bool facts_send(uint32_t connection);
+void facts_forget_after_fork(void);

@@ -1,0 +1,197 @@
+#include "shipper.h"
+#include "clock.h"
+#include "connection.h"
+#include "facts.h"
+#include "frames.h"
+#include "spans.h"
+
+/* Under the 100 ms promised, and over the GPU tracer's flush period, whose end asks for a round. */
+#define PERIOD_NS (90 * MILLISECOND)
+/* An exiting job waits this long for an agent that takes nothing, and at most the second. */
+#define PATIENCE_NS (3 * SECOND)
+#define LONGEST_FLUSH_NS (10 * SECOND)
+
+enum state { STOPPED, RUNNING, FORKED, LEAVING };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic(enum state) state;
+static _Atomic bool has_had_agent;
+static _Atomic pid_t owner, departing;
+static void (*watcher)(uint32_t collect);
+
+/* The shipper's own. Connections are numbered, to tell which of them knows a text. */
+static uint32_t connection, applied_serial;
+static bool connected;
+
+static void set_mask_locked(uint32_t collect)
+{
+    uint32_t before = atomic_exchange(&collect_mask, collect);
+    if (before & ~collect & (KS_BIT(KS_CPU_OP) | KS_EXTERNAL_CORRELATION))
+        gpu_tracer->disown_op_ids();
+    if (before != collect && watcher)
+        watcher(collect);
+}
+
+void ks_watch_settings(void (*new_watcher)(uint32_t))
+{
+    pthread_mutex_lock(&lock);
+    watcher = new_watcher;
+    watcher(collect_mask);
+    pthread_mutex_unlock(&lock);
+}
+
+static bool take_settings(void)
+{
+    struct ks_settings settings = {0};
+    if (!connection_receive(&settings))
+        return false;
+    pthread_mutex_lock(&lock);
+    if (settings.serial && state == RUNNING) {
+        queue_set_limit(settings.backlog_mb);
+        set_mask_locked(settings.collect);
+        settings_serial = settings.serial;
+    }
+    pthread_mutex_unlock(&lock);
+    uint32_t serial = settings_serial;
+    if (gpu_tracer->has_applied(serial))
+        applied_serial = serial;
+    return true;
+}
+
+static bool collect_and_send(bool leaving)
+{
+    struct ks_shipment head = {.serial = applied_serial};
+    struct queue from_gpu = {0}, queue = {0};
+    /* In this order, the op around each launch taken here is among the spans, closed or open. */
+    gpu_tracer->report_buffers(&head);
+    queue_take_shared(&from_gpu);
+    head.watermark_ns = wall_ns();
+    spans_collect(&queue, connection);
+    queue_append(&queue, &from_gpu);
+    head.flags =
+        (leaving || departing == owner ? KS_GOODBYE : 0) | (gpu_tracer->was_on() ? KS_GPU_ON : 0);
+    return frames_send(&queue, head, connection);
+}
+
+static void ship(void)
+{
+    enum state at_start = state;
+    if (at_start == STOPPED)
+        return;
+    clock_calibrate();
+    if (!connected && (connected = connection_open())) {
+        ks_set_fact("reconnected", atomic_exchange(&has_had_agent, true) ? "1" : "");
+        connection++;
+        settings_serial = applied_serial = 0; /* each agent counts for itself */
+    }
+    connected = connected && take_settings() && facts_send(connection) &&
+                collect_and_send(at_start == LEAVING) && at_start != LEAVING;
+    if (!connected)
+        connection_close();
+    if (at_start == LEAVING)
+        atomic_compare_exchange_strong(&state, &at_start, STOPPED);
+}
+
+static void ship_and_wait(void)
+{
+    int64_t deadline_ns = steady_ns() + LONGEST_FLUSH_NS;
+    uint64_t ticket = worker_ask(&shipper);
+    while (!worker_wait(&shipper, ticket, 50 * MILLISECOND)) {
+        int64_t now_ns = steady_ns();
+        if (now_ns > deadline_ns || now_ns - connection_progress_ns() > PATIENCE_NS)
+            break;
+    }
+}
+
+/* A child of vfork or of a raw clone runs no fork handler, and has none of our threads. */
+static bool is_running_here(void) { return state == RUNNING && owner == getpid(); }
+
+void ks_flush(void)
+{
+    if (is_running_here()) {
+        gpu_tracer->flush_and_wait(false);
+        ship_and_wait();
+    }
+}
+
+void ks_farewell(void)
+{
+    departing = getpid();
+    ks_flush();
+}
+
+static void stop(bool exiting)
+{
+    if (!is_running_here())
+        return;
+    gpu_tracer->flush_and_wait(exiting);
+    pthread_mutex_lock(&lock);
+    if (exiting)
+        watcher = NULL; /* PyTorch's statics may be gone already */
+    set_mask_locked(0);
+    state = LEAVING;
+    pthread_mutex_unlock(&lock);
+    ship_and_wait();
+}
+
+void ks_stop(void) { stop(false); }
+void stop_at_exit(void) { stop(true); }
+
+/* Most children exec at once, so one gets its thread and socket only with its first span. */
+static void on_fork_in_child(void)
+{
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    shipper = (struct worker)WORKER_INIT;
+    connected = false;
+    connection++;
+    state = state == RUNNING || state == FORKED ? FORKED : STOPPED;
+    gpu_tracer->forget_after_fork();
+    connection_forget_after_fork();
+    facts_forget_after_fork();
+    spans_forget_after_fork();
+    queue_forget_after_fork();
+    text_forget_after_fork();
+}
+
+static void run_locked(void)
+{
+    facts_describe_process();
+    owner = getpid();
+    has_had_agent = false;
+    state = RUNNING;
+    worker_start(&shipper, "kinestream", PERIOD_NS, ship);
+}
+
+static void resume_after_fork(void)
+{
+    if (state != FORKED)
+        return;
+    pthread_mutex_lock(&lock);
+    if (state == FORKED)
+        run_locked();
+    pthread_mutex_unlock(&lock);
+}
+
+bool shipper_start(const char *socket_path, const struct gpu_tracer *gpu)
+{
+    static bool has_handlers;
+    const char *collect = getenv("KINESTREAM_COLLECT");
+    pthread_mutex_lock(&lock);
+    bool is_new = state != RUNNING;
+    if (is_new) {
+        gpu_tracer = gpu;
+        spans_on_new_thread = resume_after_fork;
+        connection_set_path(socket_path);
+        /* The agent's settings follow, but the job's first ops should not wait for them. */
+        if (state != FORKED)
+            set_mask_locked(collect ? (uint32_t)strtoul(collect, NULL, 0) : ~KS_SHAPES);
+        if (!has_handlers) {
+            pthread_atfork(NULL, NULL, on_fork_in_child);
+            atexit(stop_at_exit);
+            has_handlers = true;
+        }
+        run_locked();
+    }
+    pthread_mutex_unlock(&lock);
+    return is_new;
+}

@@ -1,0 +1,394 @@
+#include "spans.h"
+#include "clock.h"
+#include "op_ids.h"
+#include "state.h"
+
+#include <sys/prctl.h>
+
+#define MAX_OPEN 4096
+#define IDS_AT_ONCE 64
+
+struct open_span {
+    struct entry entry; /* of kind 0 for a push made while paused */
+    uintptr_t key;
+    bool pushed; /* by spans_push, so only its own thread can end it */
+};
+
+struct thread {
+    /* Contended only for the moment in which the shipper, or a thread that ends one of these
+     * spans, looks in. */
+    _Atomic bool locked;
+    struct open_span *open;
+    size_t depth, capacity;
+    struct queue closed;
+    struct text *name;
+    uint32_t named_to; /* the connection that knows the name */
+
+    struct thread *next, *previous; /* under registry_lock */
+    _Atomic bool ended_elsewhere;
+
+    /* Only the thread itself touches the rest. */
+    uint32_t tid, refused_pushes;
+    uint64_t last_id;
+    struct thread_clock clock;
+    struct name_cache op_names;
+    struct op_ids op_ids;
+};
+
+void (*_Atomic spans_on_new_thread)(void);
+
+static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
+/* Heads the list of threads, and holds the spans that belong to none. */
+static struct thread detached;
+static _Thread_local struct thread *current;
+static pthread_key_t exit_key;
+static _Atomic uint64_t ids_taken;
+
+/* Taken twice per op, where a mutex costs several times as much. */
+static void lock(struct thread *thread)
+{
+    for (int tries = 0; atomic_exchange_explicit(&thread->locked, true, memory_order_acquire);)
+        if (++tries > 1000)
+            nanosleep(&(struct timespec){0, 1000}, NULL);
+}
+
+static void unlock(struct thread *thread)
+{
+    atomic_store_explicit(&thread->locked, false, memory_order_release);
+}
+
+/* A place for one more open span, or NULL. */
+static struct open_span *grow(struct thread *thread)
+{
+    if (thread->depth == thread->capacity) {
+        size_t capacity = thread->capacity ? 2 * thread->capacity : 16;
+        void *open =
+            capacity <= MAX_OPEN ? realloc(thread->open, capacity * sizeof *thread->open) : NULL;
+        if (!open)
+            return NULL;
+        thread->open = open;
+        thread->capacity = capacity;
+    }
+    return &thread->open[thread->depth++];
+}
+
+static void close_at(struct thread *thread, size_t at, int64_t end_ns)
+{
+    struct open_span *span = &thread->open[at];
+    struct entry *closed =
+        span->entry.record.kind ? queue_push(&thread->closed, &span->entry, false) : NULL;
+    if (closed) /* the wall clock can step back */
+        closed->record.end_ns = end_ns > closed->record.start_ns ? end_ns : closed->record.start_ns;
+    if (at < --thread->depth)
+        memmove(span, span + 1, (thread->depth - at) * sizeof *span);
+}
+
+/* Closes the latest span with this key. Returns its id, or 0 if there is none. */
+static inline uint64_t close_key(struct thread *thread, uintptr_t key, int64_t end_ns)
+{
+    uint64_t id = 0;
+    lock(thread);
+    for (size_t at = thread->depth; at-- && !id;) {
+        if (thread->open[at].key == key) {
+            id = thread->open[at].entry.record.id;
+            close_at(thread, at, end_ns);
+        }
+    }
+    unlock(thread);
+    return id;
+}
+
+static void push_name(struct thread *thread, struct queue *into)
+{
+    struct entry entry = {
+        {.kind = KS_THREAD_NAME, .tid = thread->tid}, text_share(thread->name), 0};
+    queue_push(into, &entry, false);
+}
+
+static void on_thread_exit(void *pointer)
+{
+    struct thread *thread = pointer;
+    pthread_mutex_lock(&registry_lock);
+    thread->previous->next = thread->next;
+    if (thread->next)
+        thread->next->previous = thread->previous;
+    lock(&detached);
+    while (thread->depth) {
+        struct open_span *heir = thread->open[thread->depth - 1].pushed ? NULL : grow(&detached);
+        if (heir)
+            *heir = thread->open[--thread->depth];
+        else
+            close_at(thread, thread->depth - 1, clock_read(&thread->clock));
+    }
+    if (thread->closed.first)
+        push_name(thread, &thread->closed);
+    queue_append(&detached.closed, &thread->closed);
+    unlock(&detached);
+    pthread_mutex_unlock(&registry_lock);
+    text_release(thread->name);
+    free(thread->open);
+    free(thread);
+    current = NULL;
+}
+
+static void create_exit_key(void) { pthread_key_create(&exit_key, on_thread_exit); }
+
+static struct thread *register_thread(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    struct thread *thread = calloc(1, sizeof *thread);
+    if (!thread)
+        return NULL;
+    if (spans_on_new_thread)
+        spans_on_new_thread();
+    char name[17] = "";
+    prctl(PR_GET_NAME, name);
+    thread->name = text_of_string(KS_TEXT_PLAIN, name, false);
+    thread->tid = (uint32_t)syscall(SYS_gettid);
+    pthread_once(&once, create_exit_key);
+    pthread_setspecific(exit_key, thread);
+    pthread_mutex_lock(&registry_lock);
+    thread->previous = &detached;
+    if ((thread->next = detached.next))
+        thread->next->previous = thread;
+    detached.next = thread;
+    pthread_mutex_unlock(&registry_lock);
+    return current = thread;
+}
+
+static inline struct thread *this_thread(void)
+{
+    struct thread *thread = current;
+    return thread ? thread : register_thread();
+}
+
+static void remove_ids_ended_elsewhere(struct thread *thread)
+{
+    thread->ended_elsewhere = false;
+    for (size_t left = thread->op_ids.count; left--;) {
+        bool is_open = false;
+        lock(thread);
+        for (size_t at = 0; at < thread->depth; at++)
+            is_open |= thread->open[at].entry.record.id == thread->op_ids.ids[left];
+        unlock(thread);
+        if (!is_open)
+            op_ids_remove(&thread->op_ids, thread->op_ids.ids[left]);
+    }
+}
+
+static uint64_t next_id(struct thread *thread)
+{
+    if (thread->last_id % IDS_AT_ONCE == 0)
+        thread->last_id = atomic_fetch_add(&ids_taken, IDS_AT_ONCE);
+    return ++thread->last_id;
+}
+
+/* Autograd runs a node's hooks, DDP's all-reduce among them, in a wrapper op around the node. */
+static void mark_wrapper(struct entry *around, uint32_t origin)
+{
+    static const char wrapper[] = "autograd::engine::";
+    if (around->name && !strncmp(around->name->bytes, wrapper, sizeof wrapper - 1))
+        around->record.origin = origin;
+}
+
+/* Returns the span's id, or 0 if it could not be opened. A span of kind 0 only holds a place. */
+static uint64_t begin(struct thread *thread, const struct ks_span *span, bool pushed)
+{
+    struct thread *holder = span->flags & KS_DETACHED ? &detached : thread;
+    bool is_op = span->kind == KS_CPU_OP;
+    struct text *name = is_op ? text_of_name(KS_TEXT_PLAIN, span->name, &thread->op_names)
+                              : text_of_string(KS_TEXT_PLAIN, span->name, false);
+    struct text *detail = span->json ? text_of_string(KS_TEXT_JSON, span->json, false) : NULL;
+    bool has_texts = name && (detail || !span->json);
+    uint64_t id = next_id(thread);
+
+    lock(holder);
+    struct open_span *around = holder->depth ? &holder->open[holder->depth - 1] : NULL;
+    /* While the observer swaps one callback for another, both see the same op. */
+    bool is_repeat = is_op && around && around->key == span->key;
+    if (around && span->origin)
+        mark_wrapper(&around->entry, span->origin);
+    struct open_span *open = (has_texts || pushed) && !is_repeat ? grow(holder) : NULL;
+    if (open) {
+        /* Stamped under the lock, so that a span is never older than a watermark that missed it. */
+        open->entry.record = (struct ks_record){clock_read(&thread->clock),
+                                                0,
+                                                id,
+                                                span->sequence,
+                                                0,
+                                                0,
+                                                thread->tid,
+                                                span->origin,
+                                                -1,
+                                                has_texts ? span->kind : 0,
+                                                span->flags,
+                                                0};
+        open->entry.name = name;
+        open->entry.detail = detail;
+        open->key = span->key;
+        open->pushed = pushed;
+    }
+    unlock(holder);
+
+    if (!open || !has_texts || !span->kind) {
+        entry_release(&(struct entry){.name = name, .detail = detail});
+        if (span->kind && !is_repeat)
+            dropped[has_texts ? KS_DROP_DEPTH : KS_DROP_MEMORY]++;
+    }
+    return open ? id : 0;
+}
+
+static inline void tidy_ids(struct thread *thread)
+{
+    if (atomic_load_explicit(&thread->ended_elsewhere, memory_order_relaxed))
+        remove_ids_ended_elsewhere(thread);
+}
+
+int ks_begin(const struct ks_span *span)
+{
+    struct thread *thread;
+    if (!collecting(KS_BIT(span->kind)) || !(thread = this_thread()))
+        return 0;
+    tidy_ids(thread);
+    uint64_t id = begin(thread, span, false);
+    if (id && span->kind == KS_CPU_OP && !(span->flags & KS_DETACHED))
+        op_ids_push(&thread->op_ids, id);
+    return id != 0;
+}
+
+void ks_end(uintptr_t key)
+{
+    struct thread *thread = current;
+    int64_t end_ns = thread ? clock_read(&thread->clock) : wall_ns();
+    uint64_t id = thread ? close_key(thread, key, end_ns) : 0;
+    if (id) {
+        op_ids_remove(&thread->op_ids, id);
+        tidy_ids(thread);
+        return;
+    }
+    pthread_mutex_lock(&registry_lock);
+    for (thread = &detached; thread && !close_key(thread, key, end_ns);)
+        thread = thread->next;
+    if (thread)
+        thread->ended_elsewhere = true;
+    pthread_mutex_unlock(&registry_lock);
+}
+
+int ks_annotate(const char *name, const char *json)
+{
+    return ks_begin(&(struct ks_span){(uintptr_t)name, name, json, -1, 0, KS_ANNOTATION, 0});
+}
+
+static void point(uint8_t kind, const char *name, const char *json)
+{
+    static const int key;
+    struct thread *thread = this_thread();
+    struct ks_span span = {(uintptr_t)&key, name, json, -1, 0, kind, 0};
+    if (thread && begin(thread, &span, false))
+        close_key(thread, span.key, 0); /* where it began */
+}
+
+void ks_point(int kind, const char *name, const char *json)
+{
+    if (collecting(KS_BIT(kind)))
+        point((uint8_t)kind, name, json);
+}
+
+void ks_step(const char *json)
+{
+    if (collecting(KS_ANY_KIND))
+        point(KS_INSTANT, "kinestream.step", json);
+}
+
+void ks_python_gc(const wchar_t *phase, void *info)
+{
+    static const int key;
+    (void)info;
+    if (!wcscmp(phase, L"start"))
+        ks_begin(&(struct ks_span){(uintptr_t)&key, "Python GC", NULL, -1, 0, KS_PYTHON_GC, 0});
+    else if (current)
+        close_key(current, (uintptr_t)&key, clock_read(&current->clock));
+}
+
+void ks_name_thread(const char *name)
+{
+    struct thread *thread = this_thread();
+    if (!thread)
+        return;
+    struct text *text = text_of_string(KS_TEXT_PLAIN, name, false);
+    lock(thread);
+    text_release(thread->name);
+    thread->name = text;
+    thread->named_to = 0;
+    unlock(thread);
+}
+
+static int level_of(struct thread *thread, uintptr_t key)
+{
+    int level = (int)thread->refused_pushes;
+    lock(thread);
+    for (size_t at = 0; at < thread->depth; at++)
+        level += thread->open[at].key == key;
+    unlock(thread);
+    return level;
+}
+
+int spans_push(uintptr_t key, const char *name, const char *json)
+{
+    struct thread *thread = this_thread();
+    if (!thread)
+        return -1;
+    int level = level_of(thread, key);
+    /* An unrecorded push still needs its place, or its pop would close the span around it. */
+    struct ks_span span = {key, name, json, -1, 0, KS_ANNOTATION, 0},
+                   place = {key, "", NULL, -1, 0, 0, 0};
+    if (!begin(thread, collecting(KS_BIT(KS_ANNOTATION)) ? &span : &place, true))
+        thread->refused_pushes++;
+    return level;
+}
+
+int spans_pop(uintptr_t key)
+{
+    struct thread *thread = current;
+    if (thread && thread->refused_pushes)
+        thread->refused_pushes--;
+    else if (!thread || !close_key(thread, key, clock_read(&thread->clock)))
+        return -1;
+    return level_of(thread, key);
+}
+
+void spans_collect(struct queue *into, uint32_t connection)
+{
+    pthread_mutex_lock(&registry_lock);
+    for (struct thread *thread = &detached; thread; thread = thread->next) {
+        lock(thread);
+        if (thread->name && thread->named_to != connection) {
+            push_name(thread, into);
+            thread->named_to = connection;
+        }
+        for (size_t at = 0; at < thread->depth; at++) {
+            struct entry entry = thread->open[at].entry;
+            if (!entry.record.kind)
+                continue;
+            entry.record.flags |= KS_OPEN;
+            text_share(entry.name);
+            text_share(entry.detail);
+            queue_push(into, &entry, true);
+        }
+        struct queue closed = thread->closed;
+        thread->closed = (struct queue){0};
+        unlock(thread);
+        queue_append(into, &closed);
+    }
+    pthread_mutex_unlock(&registry_lock);
+}
+
+/* Spans that were open at the fork are the parent's to report. */
+void spans_forget_after_fork(void)
+{
+    registry_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    detached = (struct thread){0};
+    if (current)
+        pthread_setspecific(exit_key, NULL);
+    current = NULL;
+}

@@ -1,0 +1,52 @@
+/* The part of CUPTI that the collector uses, declared here so that building needs no toolkit and
+ * one binary serves every release. The tests hold these numbers against NVIDIA's headers. */
+#pragma once
+#include "../core/base.h"
+
+enum {
+    KIND_MEMCPY = 1,
+    KIND_MEMSET = 2,
+    KIND_DRIVER = 4,
+    KIND_RUNTIME = 5,
+    KIND_CONCURRENT_KERNEL = 10, /* kind 3 would serialise the GPU */
+    KIND_OVERHEAD = 17,
+    KIND_MEMCPY_PEER = 22,
+    KIND_CUDA_EVENT = 36,
+    KIND_SYNCHRONIZATION = 38,
+    KIND_EXTERNAL_CORRELATION = 39,
+
+    DOMAIN_DRIVER = 1,
+    DOMAIN_RUNTIME = 2,
+    EXTERNAL_CUSTOM2 = 5, /* PyTorch uses CUSTOM0 and CUSTOM1 */
+    THREAD_ID_SYSTEM = 1,
+    FLUSH_FORCED = 1,
+    ERROR_END_OF_BUFFER = 12,
+    ERROR_OTHER_SUBSCRIBER = 39,
+};
+
+typedef void request_callback(uint8_t **buffer, size_t *size, size_t *max_records);
+typedef void complete_callback(void *context, uint32_t stream, uint8_t *buffer, size_t size,
+                               size_t valid);
+typedef void api_callback(void *user, int domain, uint32_t cbid, const void *data);
+
+struct cupti {
+    uint32_t version;
+    int (*GetVersion)(uint32_t *version);
+    int (*GetTimestamp)(uint64_t *now);
+    int (*GetCallbackName)(int domain, uint32_t cbid, const char **name);
+    int (*Subscribe)(void **subscriber, api_callback *callback, void *user);
+    int (*Unsubscribe)(void *subscriber);
+    int (*EnableCallback)(uint32_t enable, void *subscriber, int domain, uint32_t cbid);
+    int (*SetThreadIdType)(int type);
+    int (*ActivityRegisterCallbacks)(request_callback *request, complete_callback *complete);
+    int (*ActivityEnable)(int kind);
+    int (*ActivityDisable)(int kind);
+    int (*ActivityFlushAll)(uint32_t flags);
+    int (*ActivityGetNextRecord)(uint8_t *buffer, size_t valid, uint8_t **record);
+    int (*ActivityGetNumDroppedRecords)(void *context, uint32_t stream, size_t *dropped);
+    int (*ActivityPushExternalCorrelationId)(int kind, uint64_t id);
+    int (*ActivityPopExternalCorrelationId)(int kind, uint64_t *id);
+    /* NULL before 12.5 */
+    int (*ActivityEnableRuntimeApi)(uint32_t cbid, uint8_t enable);
+    int (*ActivityEnableDriverApi)(uint32_t cbid, uint8_t enable);
+};

@@ -1,0 +1,12 @@
+/* Finds libcupti and the driver, without linking either. */
+#pragma once
+#include "api.h"
+
+extern struct cupti cupti;
+
+/* On failure these say why, in the "gpu" fact. */
+bool cupti_load(void);
+bool cuda_runs(void);
+void cuda_check_for_driver(void);
+void cuda_describe_devices(void);
+void gpu_status(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -1,0 +1,100 @@
+"""Who a collector's process is: its rank, and whether it is a rank at all."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ...stream.config.ranks import job_in, number_in, rank_in
+from ...stream.model.batch import Shipment
+from ...stream.model.kinds import CALLS, GPU_WORK, Kind
+from ...stream.model.process import COLLECTOR, Process
+from ...stream.model.rows import LATEST_NS, Rows
+from ...stream.runtime.observers import Observers
+from .frames import ProtocolError
+from .procfs import stat_fields
+
+LOST_HOOK = "Python needs the PYTHONPATH that `run` sets, so add to it, and do not use -I or -E"
+
+
+def _ancestors(pid: int) -> list[int]:
+    found: list[int] = []
+    while len(found) < 16 and (fields := stat_fields(pid)):
+        found.append(pid := int(fields[1]))
+    return found
+
+
+class Peer:
+    """A connected process and its place among the others."""
+
+    def __init__(self, facts: dict[str, str], others: list["Peer"]) -> None:
+        pid, started_ns = number_in(facts, "pid"), number_in(facts, "started_ns")
+        if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
+            raise ProtocolError("its greeting lacks a process id or a start time")
+        self.process = Process(pid, started_ns=started_ns, helper=True, origin=COLLECTOR)
+        self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
+        by_pid = {peer.process.pid: peer for peer in others if peer._launch == self._launch}
+        self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
+        self._rank_from: tuple[str, int] | None = None
+        self._has_ops = self._launched_ranks = self._has_seen_torch = False
+        self.device_uuids: list[str] = []  # in the order that the process numbers them
+        self.used_devices: set[int] = set()
+
+    def learn(self, facts: dict[str, str], observers: Observers) -> None:
+        process = self.process
+        process.name = process.pid_names[process.pid] = facts.get("name", "")
+        process.simulated = "simulated" in facts
+        process.job = job_in(facts, process.host)
+        if found := rank_in(facts):
+            self._rank_from, (_, process.rank, process.world_size) = found[:2], found
+        if self._parent and self._parent._rank_from != self._rank_from:
+            self._parent._launched_ranks = True
+        if (version := number_in(facts, "cupti_version")) not in (
+            None,
+            process.header.get("cupti_version"),
+        ):
+            process.header = process.header | {"cupti_version": version}
+        self.device_uuids = re.findall("[0-9a-f]{32}", facts.get("devices", ""))
+        process.gpu_status = facts.get("gpu", "")
+        if process.gpu_status not in ("", "on"):
+            observers.log_once(f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
+        if process.simulated:
+            observers.log_once("GPU activity is simulated: a stand-in for libcupti is loaded")
+        self._has_seen_torch = "torch" in facts
+        for key in facts:
+            if key.startswith("warning."):
+                observers.warn_once(facts[key])
+
+    def see(self, shipment: Shipment) -> None:
+        """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""
+        if len(rows := shipment.rows):
+            self._has_ops = self._has_ops or bool((rows["kind"] != Kind.PYTHON_GC).any())
+            if "device" in rows.columns:
+                devices = rows["device"][rows.is_kind(GPU_WORK)]
+                self.used_devices.update(np.bincount(devices[devices >= 0]).nonzero()[0].tolist())
+                self._name_threads(rows)
+        parent = self._parent
+        is_worker = parent is not None and parent._has_ops and parent._rank_from == self._rank_from
+        self.process.helper = not self.used_devices and (
+            is_worker or self._launched_ranks or not self._has_ops
+        )
+
+    def runs_torch_unobserved(self) -> bool:
+        try:
+            maps = (
+                b"" if self._has_seen_torch else Path(f"/proc/{self.process.pid}/maps").read_bytes()
+            )
+        except OSError:
+            return False
+        return b"libtorch_python" in maps
+
+    def _name_threads(self, rows: Rows) -> None:
+        """A thread that only makes CUDA calls never passes through the collector."""
+        pid, tids = self.process.pid, rows["tid"][rows.is_kind(CALLS)]
+        for tid in set(tids[np.diff(tids, prepend=-1) != 0].tolist()):
+            if (pid, tid) not in self.process.thread_names:
+                name = f"thread {tid}"
+                with contextlib.suppress(OSError):
+                    name = Path(f"/proc/{pid}/task/{tid}/comm").read_text(errors="replace").strip()
+                self.process.name_thread(pid, tid, name)
