@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from ..sources.collector.injection import without_injection
 from ..stream.config.capture_request import Request, parse_request
 from ..stream.config.key_values import ConfigError, read_entries
 from ..stream.config.options import Option
@@ -107,9 +108,9 @@ def replay(config: Config, files: tuple[Path, ...], speed: str, loop: bool) -> i
 def demo(config: Config, seconds: str, simulated: bool) -> int:
     """Run a bundled workload; on a machine with no GPU, a simulated one."""
     duration = Option("seconds", "", parse_number, "").read(seconds, "--seconds")
-    from ..sources.cuda_probe import probe
+    from ..sources.gpu.cuda_probe import probe
 
-    if not simulated and probe(every_device=False).get("devices"):
+    if not simulated and probe(without_injection(os.environ)).get("devices"):
         workload = f"{__package__}.gpu_workload"
         return run_job(config, [sys.executable, "-P", "-m", workload, str(duration)])
     _single_threaded_numpy()

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..sources.collector.injection import collector_path, without_injection
 from ..sources.collector.job.build import BuildError, find_compiler, writable_cache_folder
-from ..sources.cuda_probe import probe
+from ..sources.gpu.cuda_probe import probe
 from ..stream.config.settings import DEFAULT_PORT, Config
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.text import printable
@@ -175,7 +175,7 @@ def _kernel() -> Finding:
 
 def _findings(config: Config, python: str, build: bool) -> Iterator[Finding]:
     yield Finding("ok", "collector", str(collector_path()))
-    probed = probe(every_device=False)
+    probed = probe(without_injection(os.environ))
     yield _driver(probed)
     yield _cupti()
     yield _compiler()

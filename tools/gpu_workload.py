@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ..sources.collector.job import collector
 from ..sources.collector.job.library import Span
-from ..sources.cuda_probe import checked
+from ..sources.gpu.cuda_probe import checked
 from ..stream.model.errors import describe
 from ..stream.model.kinds import Kind
 

@@ -1,5 +1,6 @@
 """The GPUs that profiled processes use: their properties, and a reading every second."""
 
+import os
 import time
 from typing import Any
 
@@ -10,8 +11,9 @@ from ...stream.model.kinds import Kind
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.runtime.session import Session
-from ..cuda_probe import probe
-from ..nvml import Nvml
+from ..gpu.cuda_probe import probe
+from ..gpu.nvml import Nvml
+from .injection import without_injection
 from .peers import Peer
 
 SAMPLE_SECONDS = 1.0
@@ -45,9 +47,9 @@ class Devices:
 
     async def run(self, session: Session) -> None:
         await self._wanted.wait()
-        probed = await trio.to_thread.run_sync(
-            lambda: probe(every_device=True), abandon_on_cancel=True
-        )
+        environment = without_injection(os.environ)
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # each job may see other devices
+        probed = await trio.to_thread.run_sync(probe, environment, abandon_on_cancel=True)
         if "error" not in probed:
             self._probed = probed
         elif not session.simulated:

@@ -4,13 +4,12 @@ It runs as a process of its own, so that the agent never loads the driver. It ma
 """
 
 import json
-import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any
 
-from ..stream.model.errors import KinestreamError, describe
-from .collector.injection import without_injection
+from ...stream.model.errors import KinestreamError, describe
 
 PROBE_SECONDS = 60
 # Kineto's name for each property
@@ -29,11 +28,8 @@ _ATTRIBUTES = {
 }
 
 
-def probe(*, every_device: bool) -> dict[str, Any]:
+def probe(environment: Mapping[str, str]) -> dict[str, Any]:
     """Returns "driver_version" and "devices" by UUID, or else "error"."""
-    environment = without_injection(os.environ)
-    if every_device:
-        environment.pop("CUDA_VISIBLE_DEVICES", None)
     command = [sys.executable, "-P", "-m", __name__]
     try:
         done = subprocess.run(

@@ -1,0 +1,1 @@
+"""What the CUDA driver and NVML say about a machine's GPUs."""
