@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.sinks.chrome.document import Document
-from kinestream.sources.replay import scanner
-from kinestream.sources.replay.loader import Loader, find_files
+from kinestream.sources.files import scanner
+from kinestream.sources.files.loader import Loader, find_files
 from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.model.activity import activities
 from kinestream.stream.model.batch import Batch, Shipment

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..sources.replay.loader import Loader
-from ..sources.replay.recording import Recording
+from ..sources.files.loader import Loader
+from ..sources.files.recording import Recording
 
 _PROGRESS_AFTER_SECONDS = 2
 

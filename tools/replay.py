@@ -7,8 +7,8 @@ from pathlib import Path
 import trio
 
 from ..sources import simulator
-from ..sources.replay.loader import Loader, find_files
-from ..sources.replay.player import Player
+from ..sources.files.loader import Loader, find_files
+from ..sources.files.player import Player
 from ..stream.config.settings import Config
 from ..stream.model.process import SIMULATOR
 from ..stream.runtime.pipeline import Sender

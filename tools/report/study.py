@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import trio
 
-from ...sources.replay.loader import find_files
-from ...sources.replay.player import Player
+from ...sources.files.loader import find_files
+from ...sources.files.player import Player
 from ...stream.analysis.sums import sum_activities
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, Relayed, Shipment
