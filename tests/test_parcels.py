@@ -12,7 +12,7 @@ from kinestream.sinks.chrome.document import Document
 from kinestream.sinks.nats.packer import Packer
 from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.sinks.timeline.store import Timeline
-from kinestream.sources.nats.roster import SILENT_SECONDS, Roster
+from kinestream.sources.nats.remote_processes import SILENT_SECONDS, RemoteProcesses
 from kinestream.stream.config.broker import parse_broker
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
@@ -46,7 +46,7 @@ def test_every_message_fits_the_broker_and_what_cannot_is_counted():
     rows = Rows.concat([span(names, 1, 2), span("x", np.arange(20_000), 20_000)])
     messages = list(Packer(False).pack([Batch(Process(1), rows, 0)]))
     assert max(len(one.data) for one in messages) < (1 << 20) - 256
-    roster = Roster(ledger := Ledger(), print)
+    roster = RemoteProcesses(ledger := Ledger(), print)
     batches = [batch for one in messages if one.data for batch in roster.take(one.data, 0)]
     assert sum(map(len, batches)) == len(rows) - 1 and not ledger.counts()
     assert [loss.count for batch in batches for loss in batch.losses] == [1]
@@ -106,7 +106,9 @@ def test_a_damaged_message_is_counted_or_harms_no_sink(at, value, is_summary):
     envelope["entries"] = isal_zlib.compress(msgpack.packb(entries))
     with contextlib.closing(Observers()) as observers:
         session = Session(Config(), observers)
-        batches = Roster(session.ledger, lambda _: None).take(MAGIC + msgpack.packb(envelope), 0)
+        batches = RemoteProcesses(session.ledger, lambda _: None).take(
+            MAGIC + msgpack.packb(envelope), 0
+        )
         assert len(batches) + sum(session.ledger.counts().values()) == 1
         for batch in batches:
             session.answers.add(batch)
@@ -124,12 +126,12 @@ def test_a_message_that_inflates_without_end_is_refused():
     envelope = msgpack.unpackb(SAMPLE[len(MAGIC) :])
     envelope["entries"] = isal_zlib.compress(bytes(200 << 20))
     said = []
-    assert Roster(Ledger(), said.append).take(MAGIC + msgpack.packb(envelope), 0) == []
+    assert RemoteProcesses(Ledger(), said.append).take(MAGIC + msgpack.packb(envelope), 0) == []
     assert "holds over" in said[0]
 
 
 def test_a_host_that_goes_silent_is_ended():
-    roster = Roster(Ledger(), lambda _: None)
+    roster = RemoteProcesses(Ledger(), lambda _: None)
     (batch,) = roster.take(SAMPLE, 10)
     assert list(roster.expire(SILENT_SECONDS)) == []
     (last,) = roster.expire(SILENT_SECONDS + 11)

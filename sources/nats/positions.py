@@ -15,7 +15,7 @@ class Position(msgspec.Struct):
     expected: dict[str, tuple[int, int]] = {}  # next from each publisher, by which a gap is counted
 
 
-class Bookmark:
+class PositionFile:
     def __init__(self, folder: Path, subject: str) -> None:
         name = hashlib.blake2s(subject.encode(), digest_size=6).hexdigest()
         self._path = folder / f".hub-{name}.json"

@@ -21,8 +21,8 @@ from ...stream.model.errors import KinestreamError, describe
 from ...stream.runtime.pipeline import Sender
 from ...stream.runtime.session import Session
 from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
-from .positions import Bookmark, Position
-from .roster import Roster
+from .positions import Position, PositionFile
+from .remote_processes import RemoteProcesses
 
 _FETCHED = 32
 _FETCH_SECONDS = 0.3
@@ -36,9 +36,9 @@ class _Reader:
 
     def __init__(self, subject: str, session: Session) -> None:
         self.position: Position | None = None
-        self.bookmark = Bookmark(session.config.trace_dir, subject)
+        self.position_file = PositionFile(session.config.trace_dir, subject)
         self.next = 0
-        self.is_repeating = self.bookmark.exists  # until it is known not to be
+        self.is_repeating = self.position_file.exists  # until it is known not to be
         self.current_at = 0.0  # when it last had all that there was
         self.send, self.receive = trio.open_memory_channel[tuple[Position, list[Msg]]](0)
         self._fetching: Position | None = None
@@ -60,7 +60,7 @@ class _Reader:
             *map(info["state"].get, ("first_seq", "last_seq")),
         )
         if not self._fetching or self._fetching.created != created or newest + 1 < self.next:
-            self._fetching = self.bookmark.resume(created, oldest, newest)
+            self._fetching = self.position_file.resume(created, oldest, newest)
             self.next = self._fetching.first
         return self._fetching
 
@@ -97,11 +97,11 @@ class _Reader:
 class Subscriber:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._roster = Roster(session.ledger, session.observers.warn_once)
+        self._processes = RemoteProcesses(session.ledger, session.observers.warn_once)
         self._readers: list[_Reader] = []
         self._reading = trio.CancelScope()
         self._subjects = session.config.subject or (EVERY_SUBJECT,)
-        marks = [Bookmark(session.config.trace_dir, subject) for subject in self._subjects]
+        marks = [PositionFile(session.config.trace_dir, subject) for subject in self._subjects]
         session.is_catching_up = any(mark.exists for mark in marks)
         if any(mark.is_among_others for mark in marks):
             session.observers.warn_once(
@@ -126,7 +126,7 @@ class Subscriber:
         with reader.receive:
             async for position, messages in reader.receive:
                 for publisher, expected in position.expected.items():
-                    self._roster.expected.setdefault(publisher, expected)
+                    self._processes.expected.setdefault(publisher, expected)
                 reader.position, position.expected, is_current = position, {}, not messages
                 for message in messages:
                     await trio.lowlevel.checkpoint()
@@ -135,7 +135,7 @@ class Subscriber:
                     lag_ns = max(time.time_ns() - round(about.timestamp.timestamp() * 1e9), 0)
                     dropped = number_in(message.headers or {}, DROPPED_HEADER) or 0
                     with trio.CancelScope(shield=True):  # all of a message counts, or none
-                        for batch in self._roster.take(message.data, self._heard_s, dropped):
+                        for batch in self._processes.take(message.data, self._heard_s, dropped):
                             batch = replace(batch, is_repeat=reader.is_repeating)
                             await send.send(Relayed(batch, lag_ns))
                     position.last = max(position.last, about.sequence.stream)
@@ -160,19 +160,21 @@ class Subscriber:
                 await trio.to_thread.run_sync(self._save, noted)
             if all(one.current_at > trio.current_time() - 5 for one in self._readers):
                 self._heard_s += _SAVE_SECONDS
-                ended: list[Batch] = list(self._roster.expire(self._heard_s))
+                ended: list[Batch] = list(self._processes.expire(self._heard_s))
                 for batch in ended:
                     await send.send(Relayed(batch))
 
-    def _positions(self) -> list[tuple[Bookmark, Position]]:
-        own = ((one.bookmark, one.position) for one in self._readers)
-        latest = dict(itertools.islice(reversed(self._roster.expected.items()), _PUBLISHERS_SAVED))
+    def _positions(self) -> list[tuple[PositionFile, Position]]:
+        own = ((one.position_file, one.position) for one in self._readers)
+        latest = dict(
+            itertools.islice(reversed(self._processes.expected.items()), _PUBLISHERS_SAVED)
+        )
         return [(mark, msgspec.structs.replace(at, expected=latest)) for mark, at in own if at]
 
-    def _save(self, positions: list[tuple[Bookmark, Position]]) -> None:
+    def _save(self, positions: list[tuple[PositionFile, Position]]) -> None:
         try:
-            for bookmark, position in positions:
-                bookmark.save(position)
+            for position_file, position in positions:
+                position_file.save(position)
         except OSError as error:
             self._session.observers.warn_once(
                 f"cannot note the hub's position in {self._session.config.trace_dir}: "

@@ -20,7 +20,7 @@ _MAX_PUBLISHERS = 1 << 16
 _COLLECTIVES_TID = STEP_TID - 1
 
 
-class Roster:
+class RemoteProcesses:
     def __init__(self, ledger: Ledger, warn: Callable[[str], None]) -> None:
         self._ledger = ledger
         self._warn = warn
