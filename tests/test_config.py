@@ -6,8 +6,8 @@ import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.sinks.websocket.control import parse_command
-from kinestream.sinks.websocket.viewers import Selection
+from kinestream.sinks.websocket.control_route import parse_command
+from kinestream.sinks.websocket.stream_route import Selection
 from kinestream.stream.config.capture_request import _KEYS, Request, parse_request
 from kinestream.stream.config.key_values import ConfigError, parse_entries, read_entries
 from kinestream.stream.model.errors import KinestreamError

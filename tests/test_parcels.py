@@ -11,7 +11,7 @@ from isal import isal_zlib
 from kinestream.sinks.chrome.document import Document
 from kinestream.sinks.nats.packer import Packer
 from kinestream.sinks.prometheus.sink import Metrics
-from kinestream.sinks.timeline.store import Timeline
+from kinestream.sinks.websocket.timeline.timeline import Timeline
 from kinestream.sources.nats.remote_processes import SILENT_SECONDS, RemoteProcesses
 from kinestream.stream.config.broker import parse_broker
 from kinestream.stream.config.settings import Config

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.sinks.websocket.viewers import Selection
+from kinestream.sinks.websocket.stream_route import Selection
 from kinestream.stream.config.options import OPTIONS, resolve
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.errors import KinestreamError

@@ -6,10 +6,10 @@ import json
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kinestream.sinks.timeline import lookup
-from kinestream.sinks.timeline.frames import Cursor, frame, level_for
-from kinestream.sinks.timeline.store import Timeline
-from kinestream.sinks.websocket.requests import RequestError, parse_request
+from kinestream.sinks.websocket.timeline import lookup
+from kinestream.sinks.websocket.timeline.timeline import Timeline
+from kinestream.sinks.websocket.timeline.view_frames import Cursor, frame, level_for
+from kinestream.sinks.websocket.view_requests import RequestError, parse_request
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import FOREVER, Rows
@@ -35,8 +35,8 @@ def listed(fields):
     ]
 
 
-def whole(reel, level, from_ns=0, to_ns=FOREVER):
-    return listed(frame(reel, Cursor(level).advance(reel, from_ns, to_ns, ""))[0])
+def whole(track, level, from_ns=0, to_ns=FOREVER):
+    return listed(frame(track, Cursor(level).advance(track, from_ns, to_ns, ""))[0])
 
 
 @given(BATCHES, st.sampled_from([0, 12, 19, 20, 22, 25]))
@@ -45,11 +45,11 @@ def test_patches_add_up_to_the_whole_frame_which_counts_everything_once(batches,
     for spans in batches:
         timeline.add(batch_of(process, spans))
         timeline.flush()
-        reel = timeline.reels[process.key]
-        fields, _ = frame(reel, cursor.advance(reel, 0, FOREVER, ""))
+        track = timeline.tracks[process.key]
+        fields, _ = frame(track, cursor.advance(track, 0, FOREVER, ""))
         held = [one for one in held if fields["patch"] and one[0] < fields["from_ns"]]
         held += listed(fields)
-        assert sorted(held) == sorted(whole(reel, level))
+        assert sorted(held) == sorted(whole(track, level))
     assert sum(count for *_, count in held) == sum(map(len, batches))
     if level == 0:
         every = [(start + length, start) for spans in batches for start, length, _ in spans]
@@ -61,7 +61,7 @@ def flood(timeline, process, seconds, rate=50_000):
         starts = tenth * SECOND // 10 + np.arange(rate // 10) * (SECOND // rate)
         timeline.add(Batch(process, span("op", starts, starts + 500), int(starts[-1])))
     timeline.flush()
-    return timeline.reels[process.key]
+    return timeline.tracks[process.key]
 
 
 def test_a_frames_size_follows_the_pixels_and_not_the_rate():
@@ -73,14 +73,14 @@ def test_a_frames_size_follows_the_pixels_and_not_the_rate():
 
 def test_old_time_keeps_an_outline_in_bounded_memory_and_a_paused_view_its_detail():
     timeline, process = Timeline(History(4 << 20)), Process(1)
-    reel = flood(timeline, process, range(2))
+    track = flood(timeline, process, range(2))
     timeline.pin("viewer", 0, MS)
     flood(timeline, process, range(2, 1200))
-    assert sum(reel.tier_bytes) < (4 << 20) / 5
-    assert sum(count for *_, count in whole(reel, 32)) == 120 * 50_000
-    assert [count for *_, count in whole(reel, 0, 0, MS)] == [1] * 51
+    assert sum(track.tier_bytes) < (4 << 20) / 5
+    assert sum(count for *_, count in whole(track, 32)) == 120 * 50_000
+    assert [count for *_, count in whole(track, 0, 0, MS)] == [1] * 51
     timeline.unpin("viewer")
-    assert min(count for *_, count in whole(reel, 0, 0, MS)) > 1
+    assert min(count for *_, count in whole(track, 0, 0, MS)) > 1
 
 
 @given(BATCHES, st.booleans())

@@ -10,8 +10,8 @@ import trio
 from ..sinks.chrome.capture import scheduled_capture
 from ..sinks.chrome.sink import write_traces
 from ..sinks.prometheus.sink import Metrics
-from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.server import Server
+from ..sinks.websocket.timeline.timeline import Timeline
 from ..stream.config.settings import Config
 from ..stream.model.batch import Relayed, Shipment
 from ..stream.model.errors import KinestreamError, describe, innermost_error

@@ -6,10 +6,10 @@ import trio
 
 from ..sinks.chrome.excerpt import MAX_PROCESSES, excerpt
 from ..sinks.prometheus.sink import CONTENT_TYPE, Metrics
-from ..sinks.timeline.store import Timeline
 from ..sinks.websocket.access import RefusedError
-from ..sinks.websocket.requests import RequestError, whole_number
 from ..sinks.websocket.server import GZIP, Query, Route
+from ..sinks.websocket.timeline.timeline import Timeline
+from ..sinks.websocket.view_requests import RequestError, whole_number
 from ..stream.runtime.session import Session
 
 

@@ -17,13 +17,13 @@ from websockets.trio.server import ServerConnection, serve
 from ...stream.model.errors import describe
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.session import Session
-from ..timeline.store import Timeline
 from . import limits
 from .access import RefusedError, check_site, check_token
-from .control import serve_control
-from .stage import Stage
-from .viewers import Selection, Viewers
-from .views import Views
+from .control_route import serve_control
+from .stream_route import Selection, StreamRoute
+from .timeline.timeline import Timeline
+from .view_messages import ViewMessages
+from .view_route import ViewRoute
 
 Query = dict[str, list[str]]
 # Returns the content type and the body. May raise RefusedError.
@@ -72,8 +72,8 @@ class Server:
         self._session = session
         self._token = session.config.token
         self._timeline = timeline
-        self._viewers = Viewers(session)
-        self._views = Views(Stage(session, timeline))
+        self._viewers = StreamRoute(session)
+        self._views = ViewRoute(ViewMessages(session, timeline))
         self._routes = routes
         self._allowances: dict[str, limits.Allowance] = {}
         self._page = {

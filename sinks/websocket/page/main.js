@@ -14,7 +14,7 @@ import { Minimap, StepStrip } from "./strips.js";
 import { attachTheme } from "./theme.js";
 import { Timeline } from "./timeline.js";
 import { TopTable } from "./top_table.js";
-import { Wishes } from "./wishes.js";
+import { Subscriptions } from "./subscriptions.js";
 
 const STRIPS_MS = 200; // between their drawings, while only time moves
 
@@ -54,7 +54,7 @@ const actions = new Actions(model, timeline, connection, changed);
 const search = new Search(model, actions, connection, changed);
 const gestures = new Gestures(model, timeline, actions, changed);
 const keys = new Keys(model, actions);
-const wishes = new Wishes(model, timeline, connection);
+const subscriptions = new Subscriptions(model, timeline, connection);
 const strips = [new Minimap(model, redraw), new StepStrip(model, actions, redraw)];
 const table = new TopTable(model, (label) => search.highlight(label === model.match ? "" : label));
 
@@ -87,7 +87,7 @@ function frame(nowMs) {
     for (const [topics, show] of PANELS) if (topics.some((topic) => news.has(topic))) show();
     news.clear();
   }
-  wishes.update(nowMs);
+  subscriptions.update(nowMs);
 }
 
 element("follow").onclick = () => actions.toggleFollowing();
@@ -98,7 +98,7 @@ element("hang").onclick = () =>
 element("focus").onchange = ({ target }) =>
   actions.showProcess(Number(/** @type {HTMLSelectElement} */ (target).value));
 // A hidden tab gets no animation frames, and should get no data.
-document.onvisibilitychange = () => wishes.update(performance.now() + 1000);
+document.onvisibilitychange = () => subscriptions.update(performance.now() + 1000);
 attachTheme(redraw);
 connection.open();
 requestAnimationFrame(frame);

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...stream.columns.intervals import groups
-from ...stream.columns.memo import Memo, factorize
-from ...stream.columns.table import Array
-from ...stream.model.kinds import Kind
-from ...stream.model.rows import FOREVER, NO_ROWS, Rows
-from ...stream.model.text import kernel_label, short_label
+from ....stream.columns.intervals import groups
+from ....stream.columns.memo import Memo, factorize
+from ....stream.columns.table import Array
+from ....stream.model.kinds import Kind
+from ....stream.model.rows import FOREVER, NO_ROWS, Rows
+from ....stream.model.text import kernel_label, short_label
 from .items import items_of, merged
 from .lookup import named_like
-from .reel import Reel
+from .track import Track
 
 MAX_ITEMS = 30_000  # in a frame; more than this are merged further
 MAX_LANES = 256
@@ -28,7 +28,7 @@ def level_for(span_ns: int, pixels: int) -> int:
 
 
 class Cut(NamedTuple):
-    """All that decides a frame's content, given the reel's version."""
+    """All that decides a frame's content, given the track's version."""
 
     from_ns: int
     to_ns: int
@@ -45,46 +45,46 @@ class Cursor:
     version: int | None = None
     reached_ns: int = 0
 
-    def advance(self, reel: Reel, from_ns: int, to_ns: int, match: str) -> Cut | None:
+    def advance(self, track: Track, from_ns: int, to_ns: int, match: str) -> Cut | None:
         """None if nothing has changed."""
-        if self.version == reel.version:
+        if self.version == track.version:
             return None
-        change = None if self.version is None else reel.change_since(self.version)
+        change = None if self.version is None else track.change_since(self.version)
         if from_ns < self.reached_ns:  # the clock has stepped back
             change = None
-        self.version, self.reached_ns = reel.version, from_ns
+        self.version, self.reached_ns = track.version, from_ns
         if change and (change.low_start_ns > to_ns or change.low_end_ns == FOREVER):
             return Cut(FOREVER, to_ns, self.level, match, is_patch=True)
         from_ns = max(from_ns, change.low_end_ns) if change else from_ns
         return Cut(from_ns >> self.level << self.level, to_ns, self.level, match, bool(change))
 
 
-def frame(reel: Reel, cut: Cut) -> tuple[dict[str, Any], int]:
+def frame(track: Track, cut: Cut) -> tuple[dict[str, Any], int]:
     """The frame and its level. If that is not the cut's, a patch is of no use."""
     from_ns, to_ns, level, match, is_patch = cut
     items = matches = NO_ROWS
     if from_ns != FOREVER:
-        items = reel.items(from_ns, to_ns, level)
+        items = track.items(from_ns, to_ns, level)
         while len(items) > MAX_ITEMS and level < 60:
             items = merged(items, level := level + 1)
         if match:
-            matches = reel.items(from_ns, to_ns, level, named_like(match))
+            matches = track.items(from_ns, to_ns, level, named_like(match))
         if not is_patch:
-            items = Rows.concat([items, reel.readings_before(from_ns)])
-    open_spans = reel.open_spans.where(reel.open_spans["start_ns"] <= to_ns)
+            items = Rows.concat([items, track.readings_before(from_ns)])
+    open_spans = track.open_spans.where(track.open_spans["start_ns"] <= to_ns)
     open_spans = open_spans.replace(end_ns=open_spans["start_ns"]) if len(open_spans) else NO_ROWS
-    origin_ns = min(to_ns, reel.clock_ns)
+    origin_ns = min(to_ns, track.clock_ns)
     described = {
-        "process": reel.process.key,
+        "process": track.process.key,
         "origin_ns": origin_ns,
         "cell_ns": 1 << level,
         "patch": is_patch,
         "from_ns": None if from_ns == FOREVER else from_ns,
-        "gaps": [asdict(gap) for gap in reel.gaps if gap.start_ns <= to_ns],
+        "gaps": [asdict(gap) for gap in track.gaps if gap.start_ns <= to_ns],
     }
     labels: dict[str, int] = {"": 0}
-    parts = {"lanes": items, "matches": matches, "open": items_of([open_spans], reel.lanes, 0)}
-    lanes = {key: _lanes(reel, part, origin_ns, labels) for key, part in parts.items()}
+    parts = {"lanes": items, "matches": matches, "open": items_of([open_spans], track.lanes, 0)}
+    lanes = {key: _lanes(track, part, origin_ns, labels) for key, part in parts.items()}
     return described | lanes | {"labels": list(labels)}, level
 
 
@@ -94,7 +94,9 @@ def _numbered(names: Array, spell: Memo[str, str], labels: dict[str, int]) -> Ar
     return np.array(numbers, np.int32).take(index)
 
 
-def _lanes(reel: Reel, items: Rows, origin_ns: int, labels: dict[str, int]) -> list[dict[str, Any]]:
+def _lanes(
+    track: Track, items: Rows, origin_ns: int, labels: dict[str, int]
+) -> list[dict[str, Any]]:
     if not len(items):
         return []
     items = items.take(items["end_ns"].argsort(kind="stable"))
@@ -116,7 +118,7 @@ def _lanes(reel: Reel, items: Rows, origin_ns: int, labels: dict[str, int]) -> l
     }
     found = []
     for lane, at in list(groups(items["lane"]))[:MAX_LANES]:
-        described = reel.lanes.describe(lane)
+        described = track.lanes.describe(lane)
         is_counter = described["sort"] == "counter"
         values = items["value"].take(at) if is_counter else shares.take(at).clip(0, 100).astype(int)
         own_columns = {name: column.take(at) for name, column in columns.items()}

@@ -92,13 +92,13 @@ class _Viewer:
         return rows
 
 
-class Viewers:
+class StreamRoute:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._viewers: set[_Viewer] = set()
         self._has_ended = False
         self._all_left = trio.Event()
-        # Viewers without a filter share one batch object, and so one encoding.
+        # StreamRoute without a filter share one batch object, and so one encoding.
         self._encoded: WeakKeyDictionary[Batch, list[bytes]] = WeakKeyDictionary()
 
     def __len__(self) -> int:

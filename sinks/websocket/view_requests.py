@@ -8,7 +8,7 @@ import orjson
 
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import LATEST_NS
-from ..timeline.lookup import Place
+from .timeline.lookup import Place
 
 MAX_PIXELS = 16_384
 MAX_PROCESSES = 32

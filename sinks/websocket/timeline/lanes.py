@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...stream.columns.intervals import groups
-from ...stream.columns.table import Array
-from ...stream.model.kinds import Kind
-from ...stream.model.process import Process
-from ...stream.model.rows import Rows
-from ...stream.model.text import short_label
+from ....stream.columns.intervals import groups
+from ....stream.columns.table import Array
+from ....stream.model.kinds import Kind
+from ....stream.model.process import Process
+from ....stream.model.rows import Rows
+from ....stream.model.text import short_label
 
 
 class Sort(IntEnum):

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...stream.columns.memo import factorize
-from ...stream.model.batch import Batch
-from ...stream.model.rows import Rows
+from ....stream.columns.memo import factorize
+from ....stream.model.batch import Batch
+from ....stream.model.rows import Rows
 from .items import merged
 
-_SLAB_BYTES, _REFERENCE_BYTES, _TEXT_BYTES = 2048, 200, 64
+_SEGMENT_BYTES, _REFERENCE_BYTES, _TEXT_BYTES = 2048, 200, 64
 
 
 class Reference(NamedTuple):
@@ -37,7 +37,7 @@ def text_bytes(names: set[str]) -> int:
 
 
 @dataclass(eq=False)
-class Slab:
+class Segment:
     level: int
     outline: Rows
     references: list[Reference]
@@ -48,7 +48,7 @@ class Slab:
     def __post_init__(self) -> None:
         self.first_ns = min(one.first_ns for one in self.references)
         self.last_ns = max(one.last_ns for one in self.references)
-        self.bytes = _SLAB_BYTES + _REFERENCE_BYTES * len(self.references) + self.text_bytes
+        self.bytes = _SEGMENT_BYTES + _REFERENCE_BYTES * len(self.references) + self.text_bytes
         self.bytes += sum(column.nbytes for column in self.outline.columns.values())
 
     def batches(self, from_ns: int, to_ns: int) -> list[Batch | None]:
@@ -60,18 +60,20 @@ class Slab:
         ]
 
 
-def joined(slabs: list[Slab], level: int) -> Slab:
-    outline = merged(Rows.concat(slab.outline for slab in slabs), level)
+def joined(segments: list[Segment], level: int) -> Segment:
+    outline = merged(Rows.concat(segment.outline for segment in segments), level)
     references: list[Reference] = []
-    every = (one for slab in slabs for one in slab.references)
+    every = (one for segment in segments for one in segment.references)
     for is_gone, run in itertools.groupby(every, lambda one: one.batch() is None):
         if is_gone:
             firsts, lasts, gone = zip(*run, strict=True)
             references.append(Reference(min(firsts), max(lasts), gone[0]))
         else:
             references += run
-    texts = sum(slab.text_bytes for slab in slabs)
-    if level > slabs[0].level and texts:
+    texts = sum(segment.text_bytes for segment in segments)
+    if level > segments[0].level and texts:
         texts = min(texts, text_bytes(names_in(outline)))
-    low_end_ns = min(slab.low_end_ns for slab in slabs)
-    return Slab(level, outline, references, low_end_ns, sum(slab.rows for slab in slabs), texts)
+    low_end_ns = min(segment.low_end_ns for segment in segments)
+    return Segment(
+        level, outline, references, low_end_ns, sum(segment.rows for segment in segments), texts
+    )

@@ -3,22 +3,22 @@
 import time
 from typing import Any
 
-from ...stream.analysis.analyser import tables_between
-from ...stream.analysis.plain_data import (
+from ....stream.analysis.analyser import tables_between
+from ....stream.analysis.plain_data import (
     describe_devices,
     describe_job,
     describe_names,
     describe_process,
     idle_causes,
 )
-from ...stream.model.digest import CPU
-from ...stream.model.rows import Rows
-from ...stream.runtime.session import Session
-from ...stream.runtime.usage import resident_bytes
-from .chapters import Chapter
+from ....stream.model.digest import CPU
+from ....stream.model.rows import Rows
+from ....stream.runtime.session import Session
+from ....stream.runtime.usage import resident_bytes
+from .digest_history import Period
 from .items import overlapping
-from .reel import Reel
-from .store import Timeline
+from .timeline import Timeline
+from .track import Track
 
 EXACT_ROWS = 150_000  # a summary of more comes from the digests
 INCIDENTS_SHOWN = 64
@@ -38,24 +38,24 @@ class OwnCost:
 
 
 def status(session: Session, timeline: Timeline, cost: OwnCost) -> dict[str, Any]:
-    reels, totals = timeline.shown(), session.totals
-    living = [reel for reel in reels if not reel.has_ended]
+    tracks, totals = timeline.shown(), session.totals
+    living = [track for track in tracks if not track.has_ended]
     return {
         "paused": session.control.paused,
         "simulated": session.simulated,
-        "first_ns": min((reel.first_ns for reel in reels), default=None),
-        "now_ns": timeline.now_ns if reels else None,
+        "first_ns": min((track.first_ns for track in tracks), default=None),
+        "now_ns": timeline.now_ns if tracks else None,
         "forgotten_ns": session.history.forgotten_ns,
         "activities": totals.activities,
         "gpu_work": totals.gpu_work,
         "linked": totals.linked,
         "dropped": session.ledger.listed(),
         "lag_ns": round(session.lag_s * 1e9),
-        "gpu_lag_ns": max((reel.process.gpu_lag_ns for reel in living), default=0),
+        "gpu_lag_ns": max((track.process.gpu_lag_ns for track in living), default=0),
         "hangs": [
-            {"process": reel.process.key, "rank": reel.process.rank} | hang._asdict()
-            for reel in living
-            if (hang := reel.chapters.hang)
+            {"process": track.process.key, "rank": track.process.rank} | hang._asdict()
+            for track in living
+            if (hang := track.digests.hang)
         ][:8],
         "jobs": [describe_job(key, job) for key, job in session.answers.jobs.items()],
         **cost.read(),
@@ -64,10 +64,10 @@ def status(session: Session, timeline: Timeline, cost: OwnCost) -> dict[str, Any
 
 def processes(timeline: Timeline) -> dict[str, Any]:
     listed = [
-        describe_process(reel.process)
-        | {"devices": sorted(reel.devices), "ended": reel.has_ended}
-        | {"gpu_status": reel.process.gpu_status}
-        for reel in timeline.shown()
+        describe_process(track.process)
+        | {"devices": sorted(track.devices), "ended": track.has_ended}
+        | {"gpu_status": track.process.gpu_status}
+        for track in timeline.shown()
     ]
     return {"processes": listed}
 
@@ -76,52 +76,52 @@ def incidents(session: Session) -> dict[str, Any]:
     return {"incidents": list(session.answers.incidents)[-INCIDENTS_SHOWN:]}
 
 
-def steps(reel: Reel) -> dict[str, Any]:
+def steps(track: Track) -> dict[str, Any]:
     listed = [
         [one.number, one.start_ns, one.end_ns - one.start_ns, one.split.get("busy"), one.is_slow]
-        for one in reel.chapters.steps
+        for one in track.digests.steps
     ]
-    return {"process": reel.process.key, "steps": listed}
+    return {"process": track.process.key, "steps": listed}
 
 
-def _exact(reel: Reel, from_ns: int, to_ns: int, most: int) -> Chapter | None:
-    batches = reel.batches(from_ns, to_ns)
+def _exact(track: Track, from_ns: int, to_ns: int, most: int) -> Period | None:
+    batches = track.batches(from_ns, to_ns)
     if None in batches or sum(len(one) for one in batches if one) > 4 * most:
         return None
     parts: list[Rows] = [overlapping(one.rows, from_ns, to_ns) for one in batches if one]
     if sum(map(len, parts)) > most:
         return None
     # As in the digests, a GPU is idle only after its first work, and not after the job's last.
-    first_ns, last_ns = reel.work_ns if reel.devices else (reel.first_ns, reel.clock_ns)
+    first_ns, last_ns = track.work_ns if track.devices else (track.first_ns, track.clock_ns)
     from_ns = max(from_ns, first_ns)
-    to_ns = min(to_ns, last_ns if reel.has_ended else reel.clock_ns - reel.process.gpu_lag_ns)
+    to_ns = min(to_ns, last_ns if track.has_ended else track.clock_ns - track.process.gpu_lag_ns)
     to_ns = max(to_ns, from_ns)
-    parts.append(reel.open_spans)
-    return Chapter(
-        from_ns, to_ns, tables_between(reel.process, parts, from_ns, to_ns, reel.devices)
+    parts.append(track.open_spans)
+    return Period(
+        from_ns, to_ns, tables_between(track.process, parts, from_ns, to_ns, track.devices)
     )
 
 
-def summary(reels: list[Reel], from_ns: int, to_ns: int, is_following: bool) -> dict[str, Any]:
+def summary(tracks: list[Track], from_ns: int, to_ns: int, is_following: bool) -> dict[str, Any]:
     """At the live edge, only the digests know which GPU work is still to come."""
-    chapters, is_exact = {}, True
-    for reel in reels:
+    periods, is_exact = {}, True
+    for track in tracks:
         found = None
-        if (reel.has_ended or not is_following) and not reel.process.origin.is_summarised:
-            found = _exact(reel, from_ns, to_ns, EXACT_ROWS // len(reels))
-        if found is None and (found := reel.chapters.between(from_ns, to_ns)):
+        if (track.has_ended or not is_following) and not track.process.origin.is_summarised:
+            found = _exact(track, from_ns, to_ns, EXACT_ROWS // len(tracks))
+        if found is None and (found := track.digests.between(from_ns, to_ns)):
             is_exact = False
         if found:
-            chapters[reel.process] = found
+            periods[track.process] = found
     return {
         "exact": is_exact,
-        "start_ns": min((one.start_ns for one in chapters.values()), default=from_ns),
-        "end_ns": max((one.end_ns for one in chapters.values()), default=to_ns),
+        "start_ns": min((one.start_ns for one in periods.values()), default=from_ns),
+        "end_ns": max((one.end_ns for one in periods.values()), default=to_ns),
         "processes": [
             describe_process(process)
             | {"devices": describe_devices(one.tables, _CAUSES)}
             | {"main_thread": idle_causes(one.tables.get(("idle", CPU)), _CAUSES)}
-            for process, one in chapters.items()
+            for process, one in periods.items()
         ],
-        **describe_names([one.tables for one in chapters.values()], _NAMES),
+        **describe_names([one.tables for one in periods.values()], _NAMES),
     }

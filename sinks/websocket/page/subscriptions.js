@@ -11,7 +11,7 @@ const MAX_PIXELS = 16_384;
 const MAP_PIXELS = 1000;
 const EASING_NS = 5e8; // a following camera is up to this far behind
 
-export class Wishes {
+export class Subscriptions {
   /** What was asked for while paused: the view, and a margin to pan into. @type {(Stretch & {span: number}) | null} */
   #loaded = null;
   #due = { view: 0, summary: 0 };

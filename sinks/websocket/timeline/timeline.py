@@ -3,17 +3,17 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from ...stream.model.batch import Batch
-from ...stream.model.process import Process
-from ...stream.model.rows import Rows
-from ...stream.runtime.history import History, weight_of
+from ....stream.model.batch import Batch
+from ....stream.model.process import Process
+from ....stream.model.rows import Rows
+from ....stream.runtime.history import History, weight_of
 from .items import overlapping
-from .reel import Reel
+from .track import Track
 
 # Of the history's size, and on top of it.
 TIER_SHARES = (1 / 12, 1 / 24, 1 / 24)
 PIN_SHARE, ALL_PINS_SHARE = 1 / 4, 1 / 2
-_CHAPTERS, _FEWEST_CHAPTERS, _MOST_CHAPTERS = 1024, 8, 192  # in all, and of one process
+_PERIODS, _FEWEST_PERIODS, _MOST_PERIODS = 1024, 8, 192  # in all, and of one process
 _ENDED_KEPT = 64
 
 
@@ -23,7 +23,7 @@ def _rank_of(process: Process) -> tuple[str, str, int, int | None]:
 
 class Timeline:
     def __init__(self, history: History) -> None:
-        self.reels: dict[int, Reel] = {}  # by the process's key
+        self.tracks: dict[int, Track] = {}  # by the process's key
         self._history = history
         self._pins: dict[Hashable, tuple[int, int, list[Batch], int]] = {}
         self._most_living = 0
@@ -31,69 +31,73 @@ class Timeline:
     def add(self, batch: Batch) -> None:
         """Adds it to the history too."""
         key = batch.process.key
-        if key not in self.reels:
-            self.reels[key] = Reel(batch.process)
-            living = sum(not reel.has_ended for reel in self.reels.values())
+        if key not in self.tracks:
+            self.tracks[key] = Track(batch.process)
+            living = sum(not track.has_ended for track in self.tracks.values())
             self._most_living = max(self._most_living, living)
-        reel = self.reels[key]
-        if reel.add(batch, self._history.add(batch)):
-            reel.flush()
+        track = self.tracks[key]
+        if track.add(batch, self._history.add(batch)):
+            track.flush()
             self._make_room()
         if batch.digest:
-            share = _CHAPTERS // len(self.reels)
-            reel.chapters.shrink(min(max(share, _FEWEST_CHAPTERS), _MOST_CHAPTERS))
+            share = _PERIODS // len(self.tracks)
+            track.digests.shrink(min(max(share, _FEWEST_PERIODS), _MOST_PERIODS))
         if batch.final:
             self._forget_ended()
 
     def flush(self) -> None:
-        for reel in self.reels.values():
-            reel.flush()
+        for track in self.tracks.values():
+            track.flush()
         self._make_room()
 
     def _make_room(self) -> None:
-        reels = self.reels.values()
+        tracks = self.tracks.values()
         for tier, share in enumerate(TIER_SHARES):
-            while sum(reel.tier_bytes[tier] for reel in reels) > share * self._history.limit_bytes:
+            while (
+                sum(track.tier_bytes[tier] for track in tracks) > share * self._history.limit_bytes
+            ):
                 # The largest gives way, so that a flood costs the others nothing. What has ended
                 # counts for more, or it would keep its share for ever.
-                max(reels, key=lambda one: one.tier_bytes[tier] * (1 + 7 * one.has_ended)).age(tier)
+                max(tracks, key=lambda one: one.tier_bytes[tier] * (1 + 7 * one.has_ended)).age(
+                    tier
+                )
 
     def _forget_ended(self) -> None:
-        ended = [reel for reel in self.reels.values() if reel.has_ended]
-        ended.sort(key=lambda reel: (any(reel.tiers), not reel.process.helper, reel.clock_ns))
-        for at, reel in enumerate(ended):
-            is_empty = not any(reel.tiers) and not reel.gaps
+        ended = [track for track in self.tracks.values() if track.has_ended]
+        ended.sort(key=lambda track: (any(track.tiers), not track.process.helper, track.clock_ns))
+        for at, track in enumerate(ended):
+            is_empty = not any(track.tiers) and not track.gaps
             if is_empty or len(ended) - at > max(_ENDED_KEPT, self._most_living):
-                del self.reels[reel.process.key]
+                del self.tracks[track.process.key]
 
-    def shown(self) -> list[Reel]:
+    def shown(self) -> list[Track]:
         """Those that have something to show, in the order of the page."""
-        reels = [one for one in self.reels.values() if one.version]
-        is_going_on = {one.process.job for one in reels if not one.has_ended}
-        ranks = {_rank_of(one.process) for one in reels if not one.process.helper}
+        tracks = [one for one in self.tracks.values() if one.version]
+        is_going_on = {one.process.job for one in tracks if not one.has_ended}
+        ranks = {_rank_of(one.process) for one in tracks if not one.process.helper}
 
-        def order(reel: Reel) -> tuple[object, ...]:
+        def order(track: Track) -> tuple[object, ...]:
             """Workers follow their rank, and launchers come last."""
-            own = reel.process
+            own = track.process
             is_launcher, is_over = _rank_of(own) not in ranks, own.job not in is_going_on
             return is_launcher, is_over, own.job, own.rank, own.helper, own.key
 
-        return sorted(reels, key=order)
+        return sorted(tracks, key=order)
 
     @property
     def now_ns(self) -> int:
-        reels = [one for one in self.reels.values() if one.version]
-        living = [one for one in reels if not one.has_ended]
-        return max((one.clock_ns for one in living or reels), default=0)
+        tracks = [one for one in self.tracks.values() if one.version]
+        living = [one for one in tracks if not one.has_ended]
+        return max((one.clock_ns for one in living or tracks), default=0)
 
     def excerpt(self, from_ns: int, to_ns: int) -> list[Batch]:
         """The exact activities that are held of this stretch, as one batch for each process."""
         batches = []
-        for reel in self.shown():
-            held = (overlapping(one.rows, from_ns, to_ns) for one in reel.held(from_ns, to_ns))
-            still_open = reel.open_spans.where(reel.open_spans["start_ns"] <= to_ns)
-            gaps = (one for one in reel.gaps if one.end_ns >= from_ns and one.start_ns <= to_ns)
-            batch = Batch(reel.process, Rows.concat(held), reel.clock_ns, losses=tuple(gaps))
+        for track in self.shown():
+            held = (overlapping(one.rows, from_ns, to_ns) for one in track.held(from_ns, to_ns))
+            still_open = track.open_spans.where(track.open_spans["start_ns"] <= to_ns)
+            gaps = (one for one in track.gaps if one.end_ns >= from_ns and one.start_ns <= to_ns)
+            batch = Batch(track.process, Rows.concat(held), track.clock_ns, losses=tuple(gaps))
             if len(batch) or len(still_open):
                 batches.append(replace(batch, open_spans=still_open))
         return batches
@@ -103,7 +107,7 @@ class Timeline:
         middle_ns, limit = (from_ns + to_ns) // 2, self._history.limit_bytes
         if (known := self._pins.get(viewer)) and known[0] <= middle_ns <= known[1]:
             return
-        held = [one for reel in self.reels.values() for one in reel.held(from_ns, to_ns)]
+        held = [one for track in self.tracks.values() for one in track.held(from_ns, to_ns)]
         held.sort(key=lambda batch: abs(batch.clock_ns - middle_ns))
         kept, size, reach_ns = [], 0, (to_ns - from_ns) // 2
         for batch in held:

@@ -12,12 +12,21 @@ import trio
 from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
-from ..timeline.frames import Cursor, level_for
-from ..timeline.reel import Reel
 from . import limits
 from .limits import Allowance
-from .requests import Request, RequestError, Search, Select, Stretch, Summary, View, parse_request
-from .stage import FRAME_SECONDS, OVERVIEW_SECONDS, Stage, encode
+from .timeline.track import Track
+from .timeline.view_frames import Cursor, level_for
+from .view_messages import FRAME_SECONDS, OVERVIEW_SECONDS, ViewMessages, encode
+from .view_requests import (
+    Request,
+    RequestError,
+    Search,
+    Select,
+    Stretch,
+    Summary,
+    View,
+    parse_request,
+)
 
 MAX_VIEWS = 4  # on one connection
 _SETTLED_NS = 60 * 10**9  # the answers for a stretch no longer change this long after it
@@ -27,17 +36,17 @@ class _Viewport:
     def __init__(self, view: View) -> None:
         self.view = view
         self.level = level_for(view.stretch.span_ns, view.pixels)
-        self.cursors: dict[Reel, Cursor] = {}
-        self.latest: dict[Reel, int] = {}  # the hash of each one's last frame
+        self.cursors: dict[Track, Cursor] = {}
+        self.latest: dict[Track, int] = {}  # the hash of each one's last frame
         self.due = -math.inf
 
 
 class _Viewer:
-    def __init__(self, stage: Stage, connection: ServerConnection) -> None:
+    def __init__(self, source: ViewMessages, connection: ServerConnection) -> None:
         self.wake = trio.Event()
         self.is_done = False
         self.leaving = trio.CancelScope()
-        self._stage = stage
+        self._source = source
         self._connection = connection
         self._viewports: dict[str, _Viewport] = {}
         self._summary: Stretch | None = None
@@ -73,12 +82,12 @@ class _Viewer:
                 viewport.cursors = before.cursors
 
     async def talk(self) -> None:
-        await self._send(self._stage.greeting())
+        await self._send(self._source.greeting())
         while True:
-            self.wake, is_last = trio.Event(), self._stage.has_ended
+            self.wake, is_last = trio.Event(), self._source.has_ended
             messages = self._messages(is_last)
             while True:
-                async with self._stage.cpu.turn():
+                async with self._source.cpu.turn():
                     message = next(messages, None)
                 if message is None:
                     break
@@ -94,21 +103,21 @@ class _Viewer:
             await trio.sleep(debt_s)
 
     def _messages(self, is_last: bool) -> Iterator[bytes]:
-        stage = self._stage
-        for name, message in stage.overviews(self._summary).items():
+        source = self._source
+        for name, message in source.overviews(self._summary).items():
             yield from self._if_new(name, message)
         while self._questions:
             question = self._questions.pop(next(iter(self._questions)))
             if isinstance(question, RequestError):
                 yield encode("refused", {"reason": str(question)})
             else:
-                yield stage.answer(question)
+                yield source.answer(question)
         for viewport in list(self._viewports.values()):
             if is_last or trio.current_time() >= viewport.due:
                 yield from self._frames(viewport)
         if (asked := self._summary) and not self._is_summarised:
-            self._is_summarised = stage.timeline.now_ns - _SETTLED_NS > stage.bounds(asked)[1]
-            yield from self._if_new("summary", stage.summary(asked))
+            self._is_summarised = source.timeline.now_ns - _SETTLED_NS > source.bounds(asked)[1]
+            yield from self._if_new("summary", source.summary(asked))
 
     def _if_new(self, name: str, message: bytes) -> Iterator[bytes]:
         if self._sent.get(name) != message:
@@ -116,25 +125,25 @@ class _Viewer:
             yield message
 
     def _frames(self, viewport: _Viewport) -> Iterator[bytes]:
-        stage, view = self._stage, viewport.view
+        source, view = self._source, viewport.view
         # Until a cell has gone by, a new frame would look the same.
         wait_s = min(2**viewport.level / 1e9, OVERVIEW_SECONDS) - FRAME_SECONDS
         viewport.due = trio.current_time() + wait_s
-        bounds, reels = stage.bounds(view.stretch), stage.reels(view.stretch)
+        bounds, tracks = source.bounds(view.stretch), source.tracks(view.stretch)
         if view.id == next(iter(self._viewports)):
             if view.stretch.start_ns is None:
-                stage.timeline.unpin(self)
+                source.timeline.unpin(self)
             elif not viewport.cursors:
-                stage.timeline.pin(self, *bounds)
+                source.timeline.pin(self, *bounds)
         known = viewport.cursors
-        viewport.cursors = {reel: known.get(reel) or Cursor(viewport.level) for reel in reels}
-        viewport.latest = {reel: viewport.latest.get(reel, 0) for reel in reels}
-        for reel, cursor in viewport.cursors.items():
+        viewport.cursors = {track: known.get(track) or Cursor(viewport.level) for track in tracks}
+        viewport.latest = {track: viewport.latest.get(track, 0) for track in tracks}
+        for track, cursor in viewport.cursors.items():
             if self._viewports[view.id] is not viewport:  # the user has moved on
                 return
-            message = stage.frame(view, reel, cursor, bounds)
-            if message and hash(message) != viewport.latest[reel]:
-                viewport.latest[reel] = hash(message)
+            message = source.frame(view, track, cursor, bounds)
+            if message and hash(message) != viewport.latest[track]:
+                viewport.latest[track] = hash(message)
                 yield message
 
 
@@ -146,9 +155,9 @@ def _same_but_for_processes(one: View, other: View) -> bool:
     return own == others
 
 
-class Views:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+class ViewRoute:
+    def __init__(self, source: ViewMessages) -> None:
+        self._source = source
         self._viewers: set[_Viewer] = set()
         self._news = trio.Event()
         self._all_left = trio.Event()
@@ -161,7 +170,7 @@ class Views:
             self._news.set()
 
     def finish(self) -> None:
-        self._stage.has_ended = True
+        self._source.has_ended = True
         if self._viewers:
             self._refresh(at_once=True)
 
@@ -175,7 +184,7 @@ class Views:
             await trio.sleep(FRAME_SECONDS)
 
     def _refresh(self, at_once: bool) -> None:
-        self._stage.refresh(at_once)
+        self._source.refresh(at_once)
         for viewer in self._viewers:
             viewer.wake.set()
 
@@ -191,8 +200,8 @@ class Views:
             viewer.leaving.cancel()
 
     async def serve(self, connection: ServerConnection) -> None:
-        viewer = _Viewer(self._stage, connection)
-        self._stage.refresh(at_once=not self._viewers)
+        viewer = _Viewer(self._source, connection)
+        self._source.refresh(at_once=not self._viewers)
         self._viewers.add(viewer)
         self.notify()
         try:
@@ -205,7 +214,7 @@ class Views:
                     nursery.cancel_scope.cancel()
         finally:
             self._viewers.remove(viewer)
-            self._stage.timeline.unpin(viewer)
+            self._source.timeline.unpin(viewer)
             if not self._viewers:
                 self._all_left.set()
             await trio.aclose_forcefully(connection.stream)

@@ -11,12 +11,12 @@ from ...stream.model.kinds import Kind
 from ...stream.model.rows import FOREVER
 from ...stream.model.text import valid_unicode
 from ...stream.runtime.session import Session
-from ..timeline import lookup, overview
-from ..timeline.frames import Cursor, Cut, frame
-from ..timeline.reel import Reel
-from ..timeline.store import Timeline
 from .limits import CpuShare
-from .requests import MAX_PROCESSES, Search, Select, Stretch, View
+from .timeline import lookup, overview
+from .timeline.timeline import Timeline
+from .timeline.track import Track
+from .timeline.view_frames import Cursor, Cut, frame
+from .view_requests import MAX_PROCESSES, Search, Select, Stretch, View
 
 VERSION = 1
 FRAME_SECONDS = 0.08
@@ -45,7 +45,7 @@ def encode(message_type: str, fields: dict[str, Any]) -> bytes:
     return orjson.dumps(message, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-class Stage:
+class ViewMessages:
     def __init__(self, session: Session, timeline: Timeline) -> None:
         self.session = session
         self.timeline = timeline
@@ -61,7 +61,7 @@ class Stage:
         """Take in what has arrived."""
         self.timeline.flush()
         # The first of a process should not wait for the next second.
-        known, self._shown = self._shown, len(self.timeline.reels)
+        known, self._shown = self._shown, len(self.timeline.tracks)
         at_once |= known != self._shown
         self._frames, self._frame_bytes = {}, 0
         if at_once or trio.current_time() >= self._overviews_until:
@@ -89,43 +89,43 @@ class Stage:
             ),
             "incidents": self._shared("incidents", None, lambda: overview.incidents(session)),
         }
-        if asked and (reels := self.reels(asked)):
-            found["steps"] = self._shared("steps", reels[0], lambda: overview.steps(reels[0]))
+        if asked and (tracks := self.tracks(asked)):
+            found["steps"] = self._shared("steps", tracks[0], lambda: overview.steps(tracks[0]))
         return found
 
     def summary(self, asked: Stretch) -> bytes:
         def make() -> dict[str, Any]:
             from_ns, to_ns = self.bounds(asked)
             to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
-            return overview.summary(self.reels(asked), from_ns, to_ns, asked.start_ns is None)
+            return overview.summary(self.tracks(asked), from_ns, to_ns, asked.start_ns is None)
 
         return self._shared("summary", asked, make)
 
-    def reels(self, asked: Stretch) -> list[Reel]:
+    def tracks(self, asked: Stretch) -> list[Track]:
         if asked.processes is None:
             shown = self.timeline.shown()
             return ([one for one in shown if not one.process.helper] or shown)[:MAX_PROCESSES]
-        reels = map(self.timeline.reels.get, asked.processes)
-        return [reel for reel in reels if reel and reel.version]
+        tracks = map(self.timeline.tracks.get, asked.processes)
+        return [track for track in tracks if track and track.version]
 
     def bounds(self, asked: Stretch) -> tuple[int, int]:
         if asked.start_ns is None:
             return self.timeline.now_ns - asked.span_ns, FOREVER
         return asked.start_ns, asked.start_ns + asked.span_ns
 
-    def frame(self, view: View, reel: Reel, cursor: Cursor, bounds: tuple[int, int]) -> bytes:
+    def frame(self, view: View, track: Track, cursor: Cursor, bounds: tuple[int, int]) -> bytes:
         """Empty if there is no news."""
-        if (cut := cursor.advance(reel, *bounds, view.match)) is None:
+        if (cut := cursor.advance(track, *bounds, view.match)) is None:
             return b""
-        message, level = self._frame(reel, cut)
+        message, level = self._frame(track, cut)
         if level != cursor.level:
             cursor.level, cursor.version = level, None
-            return self.frame(view, reel, cursor, bounds)
+            return self.frame(view, track, cursor, bounds)
         return b'{"view":%b,%b' % (orjson.dumps(view.id), message[1:])
 
-    def _frame(self, reel: Reel, cut: Cut) -> tuple[bytes, int]:
-        if (known := self._frames.get(key := (reel, reel.version, cut))) is None:
-            fields, level = frame(reel, cut)
+    def _frame(self, track: Track, cut: Cut) -> tuple[bytes, int]:
+        if (known := self._frames.get(key := (track, track.version, cut))) is None:
+            fields, level = frame(track, cut)
             known = encode("frame", fields), level
             if self._frame_bytes < _MOST_CACHED_BYTES:
                 self._frames[key] = known
@@ -141,6 +141,6 @@ class Stage:
         return encode("found", found | {"text": request.text, "place": described})
 
     def _select(self, place: lookup.Place) -> dict[str, Any]:
-        reel = self.timeline.reels.get(place.process)
+        track = self.timeline.tracks.get(place.process)
         asked = place._asdict() | {"lane": str(place.lane)}
-        return {"place": asked} | (lookup.select(reel, place) if reel else {"activity": None})
+        return {"place": asked} | (lookup.select(track, place) if track else {"activity": None})

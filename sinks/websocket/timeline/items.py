@@ -10,12 +10,12 @@ import math
 
 import numpy as np
 
-from ...stream.columns.loops import group_rows
-from ...stream.columns.memo import Memo
-from ...stream.columns.table import Array
-from ...stream.model.kinds import Kind
-from ...stream.model.metadata import decode_metadata
-from ...stream.model.rows import NO_ROWS, Rows
+from ....stream.columns.loops import group_rows
+from ....stream.columns.memo import Memo
+from ....stream.columns.table import Array
+from ....stream.model.kinds import Kind
+from ....stream.model.metadata import decode_metadata
+from ....stream.model.rows import NO_ROWS, Rows
 from .lanes import Lanes
 
 SOURCE_COLUMNS = ("kind", "name", "op", "start_ns", "end_ns", "pid", "tid", "device")

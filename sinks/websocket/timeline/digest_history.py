@@ -2,24 +2,24 @@
 
 from typing import NamedTuple
 
-from ...stream.model.digest import Digest, Incident, Step, Tables, merge_tables, trimmed
+from ....stream.model.digest import Digest, Incident, Step, Tables, merge_tables, trimmed
 
 MAX_STEPS = 512
 _NAMES_KEPT = 48
 
 
-class Chapter(NamedTuple):
+class Period(NamedTuple):
     start_ns: int
     end_ns: int
     tables: Tables
 
 
-class Chapters:
+class DigestHistory:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.hang: Incident | None = None
-        self._chapters: list[Chapter] = []
-        self._sum: tuple[object, Chapter] | None = None
+        self._periods: list[Period] = []
+        self._sum: tuple[object, Period] | None = None
 
     def add(self, digest: Digest) -> None:
         self.hang = digest.hang
@@ -28,8 +28,8 @@ class Chapters:
                 key: one.narrowed(3 if key[0] in ("copies", "collectives") else 2)
                 for key, one in digest.tables.items()
             }
-            self._chapters.append(
-                Chapter(digest.start_ns, digest.end_ns, trimmed(tables, 8 * _NAMES_KEPT))
+            self._periods.append(
+                Period(digest.start_ns, digest.end_ns, trimmed(tables, 8 * _NAMES_KEPT))
             )
         self.steps += digest.steps
         while len(steps := self.steps) > MAX_STEPS:
@@ -40,7 +40,7 @@ class Chapters:
 
     def shrink(self, most: int) -> None:
         """Join the neighbours that are shortest for their age. Joins a few, to do so seldom."""
-        own = self._chapters
+        own = self._periods
         while len(own) > most:
             now_ns, joined = own[-1].end_ns, min(4, len(own))
             at = min(
@@ -53,9 +53,9 @@ class Chapters:
             one = _sum(own[at : at + joined])
             own[at : at + joined] = [one._replace(tables=trimmed(one.tables, _NAMES_KEPT))]
 
-    def between(self, from_ns: int, to_ns: int) -> Chapter | None:
+    def between(self, from_ns: int, to_ns: int) -> Period | None:
         """The sum of those that overlap this stretch, which so covers a little more."""
-        own = [one for one in self._chapters if one.end_ns >= from_ns and one.start_ns <= to_ns]
+        own = [one for one in self._periods if one.end_ns >= from_ns and one.start_ns <= to_ns]
         if not own:
             return None
         key = own[0].start_ns, own[-1].end_ns, len(own)
@@ -64,6 +64,6 @@ class Chapters:
         return self._sum[1]
 
 
-def _sum(chapters: list[Chapter]) -> Chapter:
-    tables = merge_tables(one.tables for one in chapters)
-    return Chapter(chapters[0].start_ns, chapters[-1].end_ns, tables)
+def _sum(periods: list[Period]) -> Period:
+    tables = merge_tables(one.tables for one in periods)
+    return Period(periods[0].start_ns, periods[-1].end_ns, tables)

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...stream.columns.memo import factorize
-from ...stream.columns.table import Array
-from ...stream.model.activity import activities
-from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from ...stream.model.metadata import mark_unfinished
-from ...stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from ...stream.model.text import kernel_label, short_label
-from .reel import Filter, Reel
+from ....stream.columns.memo import factorize
+from ....stream.columns.table import Array
+from ....stream.model.activity import activities
+from ....stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from ....stream.model.metadata import mark_unfinished
+from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ....stream.model.text import kernel_label, short_label
+from .track import Filter, Track
 
 MAX_LINKS = 200
 _LAUNCH_REACH_NS = 30 * 10**9  # how long after its launch GPU work is looked for
@@ -44,13 +44,13 @@ def named_like(text: str) -> Filter:
     return keep
 
 
-def search(reels: list[Reel], text: str, after: Place, backwards: bool) -> dict[str, Any]:
+def search(tracks: list[Track], text: str, after: Place, backwards: bool) -> dict[str, Any]:
     """The next match, going round at the ends."""
     found = []
-    for reel in reels:
-        items = reel.items(NO_TIME, FOREVER, 0, named_like(text))
+    for track in tracks:
+        items = track.items(NO_TIME, FOREVER, 0, named_like(text))
         if len(items) and len(items := items.where(items["count"] == 1)):
-            keys = np.full(len(items), reel.process.key)
+            keys = np.full(len(items), track.process.key)
             found.append(np.stack([items["start_ns"], keys, items["lane"], items["end_ns"]]))
     if not found:
         return {"count": 0, "index": None, "place": None}
@@ -68,19 +68,19 @@ def search(reels: list[Reel], text: str, after: Place, backwards: bool) -> dict[
     return {"count": count, "index": index, "place": Place(*left[:, 0].tolist())}
 
 
-def _find(reel: Reel, from_ns: int, to_ns: int, test: Callable[[Rows], Array]) -> Rows:
-    parts = [batch.rows for batch in reel.held(from_ns, to_ns)]
+def _find(track: Track, from_ns: int, to_ns: int, test: Callable[[Rows], Array]) -> Rows:
+    parts = [batch.rows for batch in track.held(from_ns, to_ns)]
     found = [part.where(test(part)) for part in parts]
-    if len(reel.open_spans):
-        found.append(mark_unfinished(reel.open_spans.where(test(reel.open_spans))))
+    if len(track.open_spans):
+        found.append(mark_unfinished(track.open_spans.where(test(track.open_spans))))
     return Rows.concat(found)
 
 
-def select(reel: Reel, place: Place) -> dict[str, Any]:
+def select(track: Track, place: Place) -> dict[str, Any]:
     """An activity and its links, or none if it is no longer held. `end_ns` picks among equals."""
     start_ns = place.start_ns
-    rows = _find(reel, start_ns, start_ns, lambda rows: rows["start_ns"] == start_ns)
-    if not len(rows) or not len(rows := rows.where(reel.lanes.of(rows) == place.lane)):
+    rows = _find(track, start_ns, start_ns, lambda rows: rows["start_ns"] == start_ns)
+    if not len(rows) or not len(rows := rows.where(track.lanes.of(rows) == place.lane)):
         return {"activity": None}
     row = rows.take(np.abs(rows["end_ns"] - place.end_ns).argsort(kind="stable")[:1])
     (own,) = activities(row)
@@ -88,17 +88,19 @@ def select(reel: Reel, place: Place) -> dict[str, Any]:
     if own.kind in LINKED:
         at_ns = own.start_ns if own.launch_ns is None else own.launch_ns
         if op_id := int(row["op_id"][0]):
-            op = _find(reel, at_ns, at_ns, lambda rows: rows.is_kind(SPANS) & (rows["id"] == op_id))
+            op = _find(
+                track, at_ns, at_ns, lambda rows: rows.is_kind(SPANS) & (rows["id"] == op_id)
+            )
         if own.kind not in CALLS and own.launch_ns is not None:
             call = _find(
-                reel,
+                track,
                 at_ns,
                 at_ns,
                 lambda rows: rows.is_kind(CALLS) & (rows["correlation"] == own.correlation),
             )
     if own.kind in SPANS | CALLS:
         reach = own.start_ns - _LAUNCH_REACH_NS // 1000, own.end_ns + _LAUNCH_REACH_NS
-        work = _find(reel, *reach, lambda rows: rows.is_kind(GPU_WORK) & _launched_by(row, rows))
+        work = _find(track, *reach, lambda rows: rows.is_kind(GPU_WORK) & _launched_by(row, rows))
     listed = work.take(work["start_ns"].argsort()[:MAX_LINKS])
     details = {
         name: getattr(own, name)
@@ -106,10 +108,10 @@ def select(reel: Reel, place: Place) -> dict[str, Any]:
     }
     details |= {"name": own.name[:_LONGEST_NAME], "metadata": own.metadata}
     return {
-        "activity": _placed(reel, row)[0] | details,
-        "launch": next(iter(_placed(reel, call)), None),
-        "op": next(iter(_placed(reel, op)), None),
-        "work": _placed(reel, listed),
+        "activity": _placed(track, row)[0] | details,
+        "launch": next(iter(_placed(track, call)), None),
+        "op": next(iter(_placed(track, op)), None),
+        "work": _placed(track, listed),
         "work_count": len(work),
         "work_ns": int((work["end_ns"] - work["start_ns"]).sum()),
     }
@@ -128,14 +130,14 @@ def _launched_by(span: Rows, rows: Rows) -> Array:
     return np.asarray(inside | (by_id & (own_id != 0)))
 
 
-def _placed(reel: Reel, rows: Rows) -> list[dict[str, Any]]:
+def _placed(track: Track, rows: Rows) -> list[dict[str, Any]]:
     if not len(rows):
         return []
     names = "kind", "category", "name", "start_ns", "end_ns", "launch_ns"
-    columns = [reel.lanes.of(rows).tolist(), *(rows[name].tolist() for name in names)]
+    columns = [track.lanes.of(rows).tolist(), *(rows[name].tolist() for name in names)]
     return [
         {
-            "process": reel.process.key,
+            "process": track.process.key,
             "lane": str(lane),
             "kind": category or Kind(kind).label,
             "label": (kernel_label if kind == Kind.KERNEL else short_label)(name),

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.model.batch import Batch
-from ...stream.model.kinds import GPU_WORK, Kind
-from ...stream.model.losses import Loss, merge_losses
-from ...stream.model.process import Process
-from ...stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from .chapters import Chapters
+from ....stream.model.batch import Batch
+from ....stream.model.kinds import GPU_WORK, Kind
+from ....stream.model.losses import Loss, merge_losses
+from ....stream.model.process import Process
+from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from .digest_history import DigestHistory
 from .items import SOURCE_COLUMNS, items_of, merged, overlapping
 from .lanes import Lanes, device_of
-from .slab import Reference, Slab, joined, names_in, text_bytes
+from .segment import Reference, Segment, joined, names_in, text_bytes
 
 LEVELS = (20, 25, 30)  # outlines of about 1 ms, 30 ms and 1 s, each older than the one before
-SLAB_NS = 10**9
-SLAB_ROWS = 1 << 15
+SEGMENT_NS = 10**9
+SEGMENT_ROWS = 1 << 15
 MAX_GAPS = 128
 _MOST_PENDING = 64
 _JOINED_AT_ONCE = 16
@@ -33,12 +33,12 @@ class Change(NamedTuple):
     low_end_ns: int
 
 
-class Reel:
+class Track:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.lanes = Lanes(process)
-        self.chapters = Chapters()
-        self.tiers: list[deque[Slab]] = [deque() for _ in LEVELS]
+        self.digests = DigestHistory()
+        self.tiers: list[deque[Segment]] = [deque() for _ in LEVELS]
         self.tier_bytes = [0] * len(LEVELS)
         self.version = 0
         self.clock_ns = NO_TIME
@@ -60,14 +60,16 @@ class Reel:
         is_its_own = self.process.origin.has_heartbeat or self.process.origin.is_remote
         self.clock_ns = batch.clock_ns if is_its_own else max(self.clock_ns, batch.clock_ns)
         if batch.digest:
-            self.chapters.add(batch.digest)
+            self.digests.add(batch.digest)
         self.gaps += batch.losses
         if len(self.gaps) > MAX_GAPS:
             self.gaps[: MAX_GAPS // 2] = merge_losses(self.gaps[: MAX_GAPS // 2])[: MAX_GAPS // 4]
         if held is not None and len(held):
             self._pending.append(held)
             self._pending_rows += len(held)
-        return self._pending_rows >= SLAB_ROWS or len(self._pending) >= _MOST_PENDING or batch.final
+        return (
+            self._pending_rows >= SEGMENT_ROWS or len(self._pending) >= _MOST_PENDING or batch.final
+        )
 
     def flush(self) -> None:
         """Make what was added visible, as a new version."""
@@ -75,22 +77,22 @@ class Reel:
             return
         change = Change(FOREVER, FOREVER)
         if self._pending:
-            slab, newest = self._slab(), self.tiers[0]
-            change = Change(slab.first_ns, slab.low_end_ns)
+            segment, newest = self._segment(), self.tiers[0]
+            change = Change(segment.first_ns, segment.low_end_ns)
             if self.has_ended or not (
                 self.process.origin.has_heartbeat or self.process.origin.is_remote
             ):
-                self.clock_ns = max(self.clock_ns, slab.last_ns)
-            if newest and newest[-1].rows + slab.rows < SLAB_ROWS:
-                if abs(slab.last_ns - newest[-1].low_end_ns) < SLAB_NS:
+                self.clock_ns = max(self.clock_ns, segment.last_ns)
+            if newest and newest[-1].rows + segment.rows < SEGMENT_ROWS:
+                if abs(segment.last_ns - newest[-1].low_end_ns) < SEGMENT_NS:
                     self.tier_bytes[0] -= newest[-1].bytes
-                    slab = joined([newest.pop(), slab], slab.level)
-            newest.append(slab)
-            self.tier_bytes[0] += slab.bytes
+                    segment = joined([newest.pop(), segment], segment.level)
+            newest.append(segment)
+            self.tier_bytes[0] += segment.bytes
         self._changes.append(change)
         self.version, self._has_news = self.version + 1, False
 
-    def _slab(self) -> Slab:
+    def _segment(self) -> Segment:
         batches, rows = self._pending, self._pending_rows
         self._pending, self._pending_rows = [], 0
         outline = items_of([batch.rows for batch in batches], self.lanes, LEVELS[0])
@@ -105,25 +107,27 @@ class Reel:
             )
         low_end_ns = min(int(batch["end_ns"].min()) for batch in batches)
         references = list(map(Reference.to, batches))
-        return Slab(LEVELS[0], outline, references, low_end_ns, rows, text_bytes(new))
+        return Segment(LEVELS[0], outline, references, low_end_ns, rows, text_bytes(new))
 
     def age(self, tier: int) -> None:
-        """Move the oldest slabs of a tier to the next, or forget one of the last."""
+        """Move the oldest segments of a tier to the next, or forget one of the last."""
         own, is_last = self.tiers[tier], tier == len(LEVELS) - 1
         count = 1 if is_last else min(_JOINED_AT_ONCE, (len(own) + 3) // 4)
         leaving = [own.popleft() for _ in range(count)]
-        self.tier_bytes[tier] -= sum(slab.bytes for slab in leaving)
+        self.tier_bytes[tier] -= sum(segment.bytes for segment in leaving)
         if not is_last:
-            self.tiers[tier + 1].append(slab := joined(leaving, LEVELS[tier + 1]))
-            self.tier_bytes[tier + 1] += slab.bytes
+            self.tiers[tier + 1].append(segment := joined(leaving, LEVELS[tier + 1]))
+            self.tier_bytes[tier + 1] += segment.bytes
 
     @property
     def first_ns(self) -> int:
         """Where what is held begins. A span that was open for days does not move this."""
-        if (oldest := next(self.slabs(), None)) is None:
+        if (oldest := next(self.segments(), None)) is None:
             return self.clock_ns
-        reach_ns = 0 if self.tiers[-1] else max(oldest.last_ns - oldest.low_end_ns, 60 * SLAB_NS)
-        return max(min(slab.first_ns for slab in self.slabs()), oldest.low_end_ns - reach_ns)
+        reach_ns = 0 if self.tiers[-1] else max(oldest.last_ns - oldest.low_end_ns, 60 * SEGMENT_NS)
+        return max(
+            min(segment.first_ns for segment in self.segments()), oldest.low_end_ns - reach_ns
+        )
 
     def change_since(self, version: int) -> Change | None:
         """None if that version is too old to tell."""
@@ -132,12 +136,16 @@ class Reel:
         recent = [Change(FOREVER, FOREVER), *(self._changes[-1 - at] for at in range(count))]
         return Change(*map(min, zip(*recent, strict=True)))
 
-    def slabs(self, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Iterator[Slab]:
+    def segments(self, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Iterator[Segment]:
         for tier in reversed(self.tiers):
             yield from (one for one in tier if one.last_ns >= from_ns and one.first_ns <= to_ns)
 
     def batches(self, from_ns: int, to_ns: int) -> list[Batch | None]:
-        return [one for slab in self.slabs(from_ns, to_ns) for one in slab.batches(from_ns, to_ns)]
+        return [
+            one
+            for segment in self.segments(from_ns, to_ns)
+            for one in segment.batches(from_ns, to_ns)
+        ]
 
     def held(self, from_ns: int, to_ns: int) -> list[Batch]:
         return [one for one in self.batches(from_ns, to_ns) if one is not None]
@@ -145,10 +153,10 @@ class Reel:
     def items(self, from_ns: int, to_ns: int, level: int, keep: Filter | None = None) -> Rows:
         """`keep` chooses by name, so it looks at exact activities wherever they are held."""
         exact, outlines = [], []
-        for slab in self.slabs(from_ns, to_ns):
-            batches = slab.batches(from_ns, to_ns) if keep or level < slab.level else [None]
+        for segment in self.segments(from_ns, to_ns):
+            batches = segment.batches(from_ns, to_ns) if keep or level < segment.level else [None]
             if None in batches:
-                outlines.append(slab.outline)
+                outlines.append(segment.outline)
             else:
                 exact += [one.rows.only(*SOURCE_COLUMNS, "metadata") for one in batches if one]
         rows, outline = (overlapping(Rows.concat(own), from_ns, to_ns) for own in (exact, outlines))
@@ -158,7 +166,9 @@ class Reel:
 
     def readings_before(self, time_ns: int) -> Rows:
         """Each counter's last, which still holds at this time."""
-        outlines = (slab.outline for slab in self.slabs(time_ns - _COUNTER_REACH_NS, time_ns))
+        outlines = (
+            segment.outline for segment in self.segments(time_ns - _COUNTER_REACH_NS, time_ns)
+        )
         found = Rows.concat(one.where(one["kind"] == Kind.COUNTER) for one in outlines)
         if not len(found := found.where(found["end_ns"] < time_ns)):
             return NO_ROWS
