@@ -19,14 +19,14 @@ from ...stream.runtime.session import Session
 from .exposition import histograms, samples
 from .families import FAMILIES, Family
 from .health import Health
-from .places import ELSEWHERE, Place, labels_of, render_places
-from .table import Table
+from .processes import OTHER_PROCESSES, ProcessMetrics, labels_of, render_processes
+from .series import SeriesTable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
 # About how many series each takes, whatever names it has.
 _AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 80, 24, 76
-_PLACES_SHARE = 0.65  # of the cap, at most
+_PROCESSES_SHARE = 0.65  # of the cap, at most
 
 
 class Metrics:
@@ -34,9 +34,9 @@ class Metrics:
         self._session = session
         self._now = now
         self._counts: Counter[str] = Counter()
-        self._tables = {family.table: Table(family) for family in FAMILIES}
-        self._places: dict[str, Place] = {}
-        self._place_of: dict[Process, Place] = {}
+        self._tables = {family.table: SeriesTable(family) for family in FAMILIES}
+        self._places: dict[str, ProcessMetrics] = {}
+        self._place_of: dict[Process, ProcessMetrics] = {}
         self._fixed_series = 0
         self._rendering = trio.CapacityLimiter(1)
         self._reserve(_AGENT_SERIES)
@@ -61,7 +61,7 @@ class Metrics:
             del place.living[process]
             place.ended_at = self._now()
 
-    def _add(self, place: Place, process: Process, digest: Digest) -> None:
+    def _add(self, place: ProcessMetrics, process: Process, digest: Digest) -> None:
         for (table, device), tally in digest.tables.items():
             if device == CPU:
                 continue
@@ -83,23 +83,23 @@ class Metrics:
             names = [parts[at][2] or OTHER for at in named]
             self._tables["idle_spans"].add(labels, Tally(names, idle.values[named]))
 
-    def _place(self, process: Process) -> Place:
+    def _place(self, process: Process) -> ProcessMetrics:
         if process not in self._place_of:
             labels = labels_of(process)
             taken = self._places[labels].living if labels in self._places else ()
             if any(one.job != process.job for one in taken):  # in containers, pids repeat
                 labels = labels_of(process, f"/{process.key}")
             if labels not in self._places and not self._has_room(_PROCESS_SERIES + _DEVICE_SERIES):
-                labels = ELSEWHERE
+                labels = OTHER_PROCESSES
             if labels not in self._places:
-                self._places[labels] = Place(labels)
+                self._places[labels] = ProcessMetrics(labels)
                 self._reserve(_PROCESS_SERIES)
             self._place_of[process] = self._places[labels]
             self._places[labels].living[process] = 0.0
         return self._place_of[process]
 
-    def _device(self, place: Place, device: int) -> str:
-        has_own = place.labels != ELSEWHERE and (
+    def _device(self, place: ProcessMetrics, device: int) -> str:
+        has_own = place.labels != OTHER_PROCESSES and (
             not place.devices or self._has_room(_DEVICE_SERIES)
         )
         key = device if has_own else CPU
@@ -112,7 +112,7 @@ class Metrics:
         """Makes room, if ended processes hold some."""
         ended = [one for one in self._places.values() if not one.living]
         ended.sort(key=lambda one: -one.ended_at)
-        while self._fixed_series + series > _PLACES_SHARE * self._session.config.max_series:
+        while self._fixed_series + series > _PROCESSES_SHARE * self._session.config.max_series:
             if not ended or not self._session.live:
                 return False
             self._remove(ended.pop())
@@ -124,7 +124,7 @@ class Metrics:
         for table in self._tables.values():
             table.set_cap(int(left * table.family.share) // table.family.series)
 
-    def _remove(self, place: Place) -> None:
+    def _remove(self, place: ProcessMetrics) -> None:
         del self._places[place.labels]
         for labels in place.devices.values():
             for table in self._tables.values():
@@ -139,7 +139,7 @@ class Metrics:
                 if not place.living and self._now() > place.ended_at + EXPIRY_SECONDS:
                     self._remove(place)
         tables = [(table.family, *table.snapshot()) for table in self._tables.values()]
-        places = list(render_places(list(self._places.values())))
+        places = list(render_processes(list(self._places.values())))
         health = Health(session, self._counts, session.config.max_series // 20)
 
         def render() -> bytes:

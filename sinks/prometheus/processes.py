@@ -12,7 +12,7 @@ from ...stream.model.tally import HISTOGRAM_WIDTH, OTHER
 from .exposition import histograms, label_text, samples
 from .families import READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
 
-ELSEWHERE = label_text(rank=OTHER, process=OTHER)
+OTHER_PROCESSES = label_text(rank=OTHER, process=OTHER)
 
 
 def labels_of(process: Process, suffix: str = "") -> str:
@@ -21,7 +21,7 @@ def labels_of(process: Process, suffix: str = "") -> str:
     return label_text(rank=process.rank, process=f"{name}{suffix}")
 
 
-class Place:
+class ProcessMetrics:
     """All that is exported under one `rank` and `process`."""
 
     def __init__(self, labels: str) -> None:
@@ -47,13 +47,13 @@ class Place:
             self.last_step_s = int(durations[-1]) / 1e9
             for step in digest.steps:
                 self.step_parts.update(step.split)
-        if self.labels != ELSEWHERE:  # readings do not add up
+        if self.labels != OTHER_PROCESSES:  # readings do not add up
             for (name, device), value in digest.readings.items():
                 if device in self.devices and len(self.readings) < 16 * len(self.devices):
                     self.readings[name, self.devices[device]] = value
 
 
-def render_places(places: list[Place]) -> Iterator[str]:
+def render_processes(places: list[ProcessMetrics]) -> Iterator[str]:
     for part, column in SPLIT.items():
         own = ((labels, ns[part] / 1e9) for one in places for labels, ns in one.split.items())
         yield from samples(column.name, column.help, own)
@@ -96,7 +96,7 @@ def render_places(places: list[Place]) -> Iterator[str]:
     )
 
 
-def _steps(places: list[Place]) -> Iterator[str]:
+def _steps(places: list[ProcessMetrics]) -> Iterator[str]:
     values = np.array([one.steps for one in places], np.int64).reshape(-1, HISTOGRAM_WIDTH)
     labels = [one.labels for one in places]
     yield from histograms(

@@ -14,7 +14,7 @@ _PROMOTIONS = 16  # in one digest
 _UNUSED = np.iinfo(np.int64).max
 
 
-class Table:
+class SeriesTable:
     """Names past the cap are counted under `other`.
 
     One that has gathered twice the time of the lightest series takes its place, and the counts of
