@@ -1,12 +1,16 @@
 """Made-up activities, fed to the analysis with no process and no clock."""
 
+from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.stream.analysis.analyser import Analyser
 from kinestream.stream.config.settings import Config
+from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch, Shipment
 from kinestream.stream.model.digest import merge_digests
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import COLLECTOR, Process
 from kinestream.stream.model.rows import NO_ROWS, Rows
+from kinestream.stream.runtime.control import Control
+from kinestream.stream.runtime.status import Status
 
 MS, SECOND = 10**6, 10**9
 
@@ -51,3 +55,7 @@ class Driver:
 
     def table(self, name, device=0):
         return {key: ns for key, ns in self.total.tables[name, device].column().items() if ns}
+
+
+def metrics_sink(status=None, max_series=Config.max_series, **more):
+    return Metrics(status or Status(), Control(Config().collection), TraceIds(), max_series, **more)

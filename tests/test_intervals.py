@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.sinks.chrome.lanes import Track
+from kinestream.sinks.chrome.overlaps import LaneSet
 from kinestream.stream.columns.coverage import Coverage
 from kinestream.stream.columns.intervals import innermost
 
@@ -39,7 +39,7 @@ def test_busy_time_is_the_union_in_any_order(batches):
 
 @given(BATCHES)
 def test_slices_never_cross_on_a_lane_and_move_only_if_they_would(batches):
-    track, placed = Track(), []
+    track, placed = LaneSet(), []
     for batch in batches:
         placed += zip(batch, track.place(*columns(batch)).tolist(), strict=True)
     for (one, level), (other, other_level) in itertools.combinations(placed, 2):

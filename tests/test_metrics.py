@@ -12,15 +12,12 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from kinestream.sinks.prometheus.sink import EXPIRY_SECONDS, Metrics
-from kinestream.stream.config.settings import Config
+from kinestream.sinks.prometheus.sink import EXPIRY_SECONDS
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.text import kernel_label
-from kinestream.stream.runtime.observers import Observers
-from kinestream.stream.runtime.session import Session
 from prometheus_client.parser import text_string_to_metric_families
 
-from .driving import SECOND, Driver, kernel
+from .driving import SECOND, Driver, kernel, metrics_sink
 from .support import ROOT, SHARED, eventually, free_port, require, shared
 
 GPU_TRACES = [
@@ -95,8 +92,7 @@ class Scraped:
     def __init__(self, **options):
         self.now = 0
         self._before = {}
-        session = Session(Config(**options), Observers(lambda _: None))
-        self.metrics = Metrics(session, lambda: self.now)
+        self.metrics = metrics_sink(now=lambda: self.now, **options)
 
     def scrape(self):
         families = text_string_to_metric_families(self.metrics.snapshot()().decode())

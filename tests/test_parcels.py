@@ -1,7 +1,5 @@
 """The messages between hosts. No I/O."""
 
-import contextlib
-
 import msgpack
 import numpy as np
 import pytest
@@ -10,21 +8,19 @@ from hypothesis import strategies as st
 from isal import isal_zlib
 from kinestream.sinks.chrome.document import Document
 from kinestream.sinks.nats.packer import Packer
-from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.sinks.websocket.timeline.timeline import Timeline
 from kinestream.sources.nats.remote_processes import SILENT_SECONDS, RemoteProcesses
 from kinestream.stream.config.broker import parse_broker
-from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.losses import Ledger
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
 from kinestream.stream.runtime.fanout import Outlet
-from kinestream.stream.runtime.observers import Observers
-from kinestream.stream.runtime.session import Session
+from kinestream.stream.runtime.history import History
+from kinestream.stream.runtime.status import Status
 from kinestream.stream.wire.nats.envelopes import MAGIC, decode_message
 
-from .driving import MS, SECOND, Driver, annotation, kernel, span
+from .driving import MS, SECOND, Driver, annotation, kernel, metrics_sink, span
 
 TIMES = st.integers(-(1 << 60), 1 << 60)
 
@@ -104,19 +100,18 @@ def test_a_damaged_message_is_counted_or_harms_no_sink(at, value, is_summary):
     holder, key = places[at % len(places)]
     holder[key] = value
     envelope["entries"] = isal_zlib.compress(msgpack.packb(entries))
-    with contextlib.closing(Observers()) as observers:
-        session = Session(Config(), observers)
-        batches = RemoteProcesses(session.ledger, lambda _: None).take(
-            MAGIC + msgpack.packb(envelope), 0
-        )
-        assert len(batches) + sum(session.ledger.counts().values()) == 1
-        for batch in batches:
-            session.answers.add(batch)
-            (metrics := Metrics(session)).add(batch)
-            metrics.snapshot()()
-            (timeline := Timeline(session.history)).add(batch)
-            timeline.flush()
-            Document(batch.process, 0, {}).header()
+    status = Status()
+    batches = RemoteProcesses(status.ledger, lambda _: None).take(
+        MAGIC + msgpack.packb(envelope), 0
+    )
+    assert len(batches) + sum(status.ledger.counts().values()) == 1
+    for batch in batches:
+        status.answers.add(batch)
+        (metrics := metrics_sink(status)).add(batch)
+        metrics.snapshot()()
+        (timeline := Timeline(History())).add(batch)
+        timeline.flush()
+        Document(batch.process, 0, {}).header()
 
 
 SAMPLE = sample()

@@ -59,7 +59,7 @@ def path(tmp_path_factory):
 def test_a_damaged_trace_is_analysed_or_refused(path, data):
     path.write_bytes(data)
     try:
-        assert study(Config(), [path]).session.totals.activities > 0
+        assert study(Config(), [path]).status.totals.activities > 0
     except KinestreamError as error:
         assert str(path) in str(error) or "nothing to replay" in str(error)
 

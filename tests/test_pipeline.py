@@ -8,10 +8,11 @@ from kinestream.stream.model.batch import Shipment
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.fanout import QUEUE_ROWS
 from kinestream.stream.runtime.observers import Observers
 from kinestream.stream.runtime.pipeline import NamedSink, Pipeline
-from kinestream.stream.runtime.session import Session
+from kinestream.stream.runtime.status import Status
 
 BATCH_ROWS, BATCHES = QUEUE_ROWS // 4, 12
 TOTAL = BATCH_ROWS * BATCHES
@@ -21,14 +22,17 @@ def stream(sinks, live=True, rows=None):
     """Returns each sink's outlet, the ledger, and what was said."""
     said, process = [], Process(1, "host")
     observers = Observers(lambda event: said.append(event.data.get("text", "")))
-    session = Session(Config(), observers, live=live)
+    status, control = Status(live), Control(Config().collection)
     rows = rows or Rows.of(kind=Kind.CPU_OP, start_ns=range(BATCH_ROWS))
 
     async def main():
         send, receive = trio.open_memory_channel(0)
         async with trio.open_nursery() as nursery, send:
             nursery.start_soon(
-                Pipeline(session, [NamedSink(*one) for one in sinks.items()]).run, receive
+                Pipeline(
+                    Config(), control, status, observers, [NamedSink(*one) for one in sinks.items()]
+                ).run,
+                receive,
             )
             for _ in range(BATCHES):
                 await send.send(Shipment(process, rows))
@@ -36,21 +40,19 @@ def stream(sinks, live=True, rows=None):
 
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
     observers.close()
-    for outlet in session.outlets:
+    for outlet in status.outlets:
         assert outlet.produced == outlet.delivered + outlet.dropped == len(rows) * BATCHES
-    assert sum(session.ledger.counts().values()) == sum(
-        outlet.dropped for outlet in session.outlets
-    )
-    return dict(zip(sinks, session.outlets, strict=True)), session.ledger.counts(), "\n".join(said)
+    assert sum(status.ledger.counts().values()) == sum(outlet.dropped for outlet in status.outlets)
+    return dict(zip(sinks, status.outlets, strict=True)), status.ledger.counts(), "\n".join(said)
 
 
-async def quick(batches, _):
+async def quick(batches):
     async for _ in batches:
         pass
 
 
 def slow(seen):
-    async def sink(batches, _):
+    async def sink(batches):
         async for batch in batches:
             seen.append(batch)
             await trio.sleep(0.55)
@@ -62,7 +64,7 @@ async def hung(*_):
     await trio.sleep_forever()
 
 
-async def broken(batches, _):
+async def broken(batches):
     async with batches:
         await batches.receive()
         raise RuntimeError("oops")
@@ -91,7 +93,7 @@ def test_sinks_that_raise_or_hang_are_isolated_and_reported(live):
 
 
 def test_sink_cannot_change_what_the_others_get():
-    async def vandal(batches, _):
+    async def vandal(batches):
         (await batches.receive())["start_ns"][:] = 0
 
     assert "read-only" in stream({"vandal": vandal})[2]

@@ -17,18 +17,20 @@ import numpy as np
 import pytest
 import trio
 import trio.testing
-from kinestream.sinks.chrome.recorder import FlightRecorder
+from kinestream.sinks.chrome.file import chrome_format
+from kinestream.sinks.chrome.flight_recorder import FlightRecorder
 from kinestream.sinks.chrome.repair import repair_folder
-from kinestream.sinks.chrome.retention import Retention
-from kinestream.sinks.chrome.sink import _Writer
+from kinestream.sinks.files.retention import Retention
+from kinestream.sinks.files.rolling import RollingFiles
 from kinestream.stream.config.settings import Config
+from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
+from kinestream.stream.model.losses import Ledger
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
 from kinestream.stream.runtime.history import History
 from kinestream.stream.runtime.observers import Observers
-from kinestream.stream.runtime.session import Session
 
 from .support import ROOT, Traces, eventually, read_trace, trace_paths
 
@@ -42,8 +44,11 @@ class Disk:
     def __init__(self, folder, **options):
         self.said = []
         self._observers = Observers(lambda event: self.said.append(event.data.get("text")))
-        self.session = Session(Config(trace_dir=folder, **options), self._observers, live=False)
-        self._writer, self._ids = _Writer(self.session), itertools.count(1)
+        self.config, self.ledger = Config(trace_dir=folder, **options), Ledger()
+        self.writer = RollingFiles(
+            self.config, chrome_format(TraceIds()), self.ledger, self._observers, live=False
+        )
+        self._ids = itertools.count(1)
         self.processes = [
             Process(100 + rank, "host", rank=rank, started_ns=EPOCH_NS) for rank in (0, 1)
         ]
@@ -56,12 +61,12 @@ class Disk:
             kind=Kind.CPU_OP, name="op", id=ids, start_ns=start_ns, end_ns=end_ns, pid=100 + rank
         )
         clock_ns = EPOCH_NS + round((at_s if clock_s is None else clock_s) * SECOND)
-        self._writer.write([Batch(self.processes[rank], rows, clock_ns)])
+        self.writer.write([Batch(self.processes[rank], rows, clock_ns)])
 
     def close(self):
-        self._writer.close()
+        self.writer.close()
         self._observers.close()
-        return Traces(self.session.config.trace_dir)
+        return Traces(self.config.trace_dir)
 
 
 def ids_in(trace):
@@ -126,7 +131,7 @@ def test_retention_deletes_the_oldest_and_only_ever_our_own(tmp_path):
     disk = Disk(tmp_path, roll_seconds=1, keep_mb=0.05)
     for second in range(30):
         disk.write(second, count=1000)
-    disk._writer.close()
+    disk.writer.close()
     kept = [path for path in trace_paths(tmp_path) if path not in foreign]
     assert all(path.exists() for path in foreign) and not ours_from_before.exists()
     assert 30_000 < sum(path.stat().st_size for path in kept) <= 50_000
@@ -147,7 +152,7 @@ def test_a_thousand_rolls_leave_memory_and_open_files_flat(tmp_path):
     finally:
         tracemalloc.stop()
     disk.close()
-    assert disk.session.finished_files == 1000
+    assert disk.writer.finished_files == 1000
     assert sizes[1][0] - sizes[0][0] < 200_000 and sizes[1][1] <= sizes[0][1]
 
 
@@ -167,7 +172,7 @@ def test_full_disk_is_reported_and_counted_and_writing_resumes(tmp_path, monkeyp
     disk.write(16)
     traces = disk.close()
     assert [ids_in(trace) for trace in traces.files] == [[1], [32]]
-    assert disk.session.ledger.counts() == {("trace_file", "disk_full"): 30}
+    assert disk.ledger.counts() == {("trace_file", "disk_full"): 30}
     assert traces.dropped() == {"disk_full": 30}
     assert sum("No space left" in (text or "") for text in disk.said) == 1
     assert "writing traces again" in disk.said and not list(tmp_path.rglob("*.part"))
@@ -338,7 +343,7 @@ def test_capture_last_shows_where_a_job_is_stuck_and_is_safe_from_retention(run,
     ]
     assert "saved the flight recorder" in job.finish().stderr
     for folder, depth in ((job.folder, 1), (job.folder / "captures", 2)):
-        assert Retention(folder, quota_bytes=0, depth=depth).enforce()
+        assert Retention(folder, chrome_format(TraceIds()), quota_bytes=0, depth=depth).enforce()
     for trace in map(read_trace, saved):
         events = [event for event in trace["traceEvents"] if event["ph"] != "M"]
         assert [(event["name"], event["args"]["unfinished"]) for event in events] == [
@@ -362,7 +367,8 @@ def test_crash_saves_the_flight_recorder(simulate, ending):
 
 def test_flight_recorder_is_rate_limited_and_has_a_quota_of_its_own(tmp_path):
     disk = Disk(tmp_path, keep_mb=0.1)
-    recorder, saved = FlightRecorder(disk.session), []
+    history, saved = History(), []
+    recorder = FlightRecorder(disk.config, history, TraceIds(), disk.ledger, disk._observers)
 
     async def main():
         for second in range(0, 600, 40):
@@ -370,7 +376,7 @@ def test_flight_recorder_is_rate_limited_and_has_a_quota_of_its_own(tmp_path):
             rows = Rows.of(
                 kind=Kind.CPU_OP, name="op", id=range(1, 1501), start_ns=ends, end_ns=ends
             )
-            disk.session.history.add(Batch(disk.processes[0], rows, int(ends[-1])))
+            history.add(Batch(disk.processes[0], rows, int(ends[-1])))
             saved.append(await recorder.save("hang"))
             clock.jump(40)
 

@@ -3,22 +3,34 @@
 import contextlib
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from functools import partial
 
 import trio
 
 from ..sinks.chrome.capture import scheduled_capture
+from ..sinks.chrome.file import chrome_format
+from ..sinks.chrome.flight_recorder import FlightRecorder
 from ..sinks.chrome.sink import write_traces
+from ..sinks.files.rolling import RollingFiles
 from ..sinks.prometheus.sink import Metrics
+from ..sinks.websocket.control_route import serve_control
 from ..sinks.websocket.server import Server
+from ..sinks.websocket.stream_route import StreamRoute
 from ..sinks.websocket.timeline.timeline import Timeline
+from ..sinks.websocket.view_messages import ViewMessages
+from ..sinks.websocket.view_route import ViewRoute
+from ..sources.collector.server import Collectors
 from ..stream.config.settings import Config
 from ..stream.model.batch import Relayed, Shipment
 from ..stream.model.errors import KinestreamError, describe, innermost_error
+from ..stream.runtime.control import Control
+from ..stream.runtime.history import History
 from ..stream.runtime.isolation import isolated_sink, isolated_source
 from ..stream.runtime.observers import Event, Observer, Observers
-from ..stream.runtime.pipeline import NamedSink, Pipeline, Sender, Source
+from ..stream.runtime.pipeline import NamedSink, Pipeline, Source
 from ..stream.runtime.session import Session
+from ..stream.runtime.status import Status
 from . import plugins
 from .alarms import Alarms
 from .endpoints import url_of
@@ -29,16 +41,15 @@ from .summary import summary_lines
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
 COUNTS_SECONDS = 10.0
+Task = Callable[[], Awaitable[None]]
 
 
 @contextlib.contextmanager
-def open_session(
-    config: Config, *, live: bool, ids: dict[str, str] | None = None
-) -> Iterator[Session]:
+def open_session(config: Config, ids: dict[str, str] | None = None) -> Iterator[Session]:
     """Observers are registered for as long as this lasts, however it ends."""
     loaded = {(sort, name): plugins.load(sort, name) for sort, name in plugins.named_in(config)}
     with contextlib.closing(Observers()) as observers:
-        session = Session(config, observers, live=live, ids=ids)
+        session = Session(config, observers, ids)
         for name in config.observer:
             observers.add(name, _with_session(loaded["observer", name], session))
         observers.tell("trace_ids", **session.ids())
@@ -57,136 +68,156 @@ def _with_session(plugin: Callable[[Event, Session], object], session: Session) 
     return lambda event: plugin(event, session)
 
 
-def _tell_counts(session: Session) -> None:
-    activities = {kind.label: count for kind, count in session.totals.by_kind.items()}
-    dropped = {" ".join(why): count for why, count in session.ledger.counts().items()}
-    session.observers.tell("event_counts", activities=activities, dropped=dropped)
-
-
-async def _keep_telling_counts(session: Session) -> None:
-    while True:
-        await trio.sleep(COUNTS_SECONDS)
-        _tell_counts(session)
-
-
 class Agent:
-    """Serves `source` until it ends. SIGINT or SIGTERM ends it early, and drains what is held.
-
-    `stop_source` asks the source to end; without one, the source is cancelled.
-    """
+    """Builds the sinks around a source. With `by_job`, each job's files get their own folder."""
 
     def __init__(
-        self,
-        session: Session,
-        listener: socket.socket,
-        source: Source,
-        stop_source: Callable[[], None] | None = None,
+        self, session: Session, port: socket.socket, *, live: bool = True, by_job: bool = False
     ) -> None:
-        self.session = session
+        self.status, self.control = Status(live), Control(session.config.collection)
         self.stopped_by: signal.Signals | None = None
         self.has_drained = False
         self.save_at_end: str | None = None  # why the flight recorder should be saved
-        self._listeners = [listener]
-        self._source = source
-        self._source_scope = trio.CancelScope()
-        self._stop_source = stop_source or self._source_scope.cancel
-        self._lingering = trio.CancelScope()
+        self.is_catching_up: Callable[[], bool] = lambda: False  # a hub can be
+        self._session, self._config, self._observers = session, session.config, session.observers
+        self._history = History(round(session.config.history_mb * (1 << 20)))
+        self._files = RollingFiles(
+            *(session.config, chrome_format(session), self.status.ledger, session.observers),
+            live=live,
+            by_job=by_job,
+            notes=session.trace_notes,
+        )
+        self._listeners = [port]
+        self._source_scope, self._lingering = trio.CancelScope(), trio.CancelScope()
+
+    def collectors(self, listener: socket.socket) -> Collectors:
+        return Collectors(listener, self.control, self.status.ledger, self._observers)
 
     def serve_owner(self, listener: socket.socket) -> None:
         """Serve a Unix socket too, whose clients may change the job without the token."""
         self._listeners.append(listener)
-        self.session.control_socket = listener.getsockname()
+        self.control.socket_path = listener.getsockname()
 
     @property
-    def status(self) -> int:
+    def exit_status(self) -> int:
         """Being stopped is how a demo, a loop or a service ends, if the drain was clean."""
         return 0 if self.has_drained else 128 + (self.stopped_by or signal.SIGINT)
 
     def skip_linger(self) -> None:
         self._lingering.cancel()
 
-    def run(self, *tasks: Callable[[], Awaitable[None]]) -> None:
-        """Block until the session is over. `tasks` run beside it, and are then cancelled."""
+    def run(self, source: Source, stop: Callable[[], None] | None = None, *tasks: Task) -> None:
+        """Block until `source` has ended. `tasks` run beside it, and are then cancelled.
+
+        SIGINT or SIGTERM calls `stop`, or else cancels the source, and drains what is held.
+        """
         keep_freed_memory()
         try:
-            trio.run(self._run, tasks)
+            trio.run(self._run, source, stop or self._source_scope.cancel, tasks)
         except BaseExceptionGroup as group:
             if isinstance(error := innermost_error(group), KinestreamError):
                 raise error from None
             raise
 
-    async def _run(self, tasks: tuple[Callable[[], Awaitable[None]], ...]) -> None:
-        session, config = self.session, self.session.config
-        timeline, metrics = Timeline(session.history), Metrics(session)
-        server = Server(session, timeline, plain_routes(session, timeline, metrics))
-        sinks = [NamedSink("websocket", server.sink), NamedSink("prometheus", metrics.sink)]
+    def _server(self, metrics: Metrics) -> Server:
+        timeline, shared = Timeline(self._history), (self.status, self.control, self._session)
+        return Server(
+            self._config,
+            StreamRoute(self._history, *shared),
+            ViewRoute(ViewMessages(timeline, *shared)),
+            lambda client: serve_control(client, self.control, self._session, self._observers),
+            plain_routes(timeline, metrics, self._session, self.is_catching_up),
+            self._observers.warn_once,
+        )
+
+    def _optional_sinks(self) -> Iterator[NamedSink]:
+        config, ledger, observers = self._config, self.status.ledger, self._observers
         if not config.no_trace:
-            sinks.append(NamedSink("trace", write_traces, is_costly=True))
+            write = partial(write_traces, self._files, config.trace_dir, observers)
+            yield NamedSink("trace", write, is_costly=True)
         if config.publish:
             from ..sinks.nats.publisher import publish
 
-            sinks.append(NamedSink("nats", publish))
+            yield NamedSink("nats", partial(publish, config, ledger, observers, self.status.live))
         if config.request.has_window:
-            sinks.append(NamedSink("capture", scheduled_capture))
+            capture = partial(scheduled_capture, config, self._session, ledger, observers)
+            yield NamedSink("capture", capture)
         for name in config.sink:
-            sinks.append(NamedSink(name, isolated_sink(plugins.load("sink", name)), PLUGIN_SECONDS))
+            sink = isolated_sink(plugins.load("sink", name), self._session)
+            yield NamedSink(name, sink, PLUGIN_SECONDS)
 
-        alarms = Alarms(session)
-        pipeline = Pipeline(session, sinks, alarms.raise_alarm)
+    async def _run(self, source: Source, stop: Callable[[], None], tasks: Iterable[Task]) -> None:
+        config, status, observers = self._config, self.status, self._observers
+        metrics = Metrics(status, self.control, self._session, config.max_series)
+        server = self._server(metrics)
+        sinks = [NamedSink("websocket", server.sink), NamedSink("prometheus", metrics.sink)]
+        sinks += self._optional_sinks()
+        recorder = FlightRecorder(config, self._history, self._session, status.ledger, observers)
+        alarms = Alarms(recorder, observers.log, status.live)
+        pipeline = Pipeline(config, self.control, status, observers, sinks, alarms.raise_alarm)
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._handle_signals, signals, nursery.cancel_scope)
-                nursery.start_soon(_keep_telling_counts, session)
-                nursery.start_soon(return_freed_memory, session.history.limit_bytes)
+                nursery.start_soon(self._handle_signals, signals, stop, nursery.cancel_scope)
+                nursery.start_soon(return_freed_memory, self._history.limit_bytes)
                 nursery.start_soon(server.run, self._listeners)
-                for task in tasks:
+                for task in (self._keep_telling_counts, *tasks):
                     nursery.start_soon(task)
-                session.observers.tell("destination", kind="url", target=url_of(self._listeners[0]))
+                observers.tell("destination", kind="url", target=url_of(self._listeners[0]))
                 async with alarms.saving():
-                    await self._stream(pipeline)
+                    await self._stream(source, pipeline)
                     if self.save_at_end:
                         alarms.save(self.save_at_end)
-                _tell_counts(session)
                 self.has_drained = True
-                for line in summary_lines(session):
-                    session.observers.log(line)
+                self._sum_up()
                 with self._lingering:
                     if config.linger and not self._lingering.cancel_called:
-                        session.observers.log(
-                            f"serving for {config.linger:g} s more; Ctrl-C ends it"
-                        )
+                        observers.log(f"serving for {config.linger:g} s more; Ctrl-C ends it")
                         await trio.sleep(config.linger)
                 await server.say_goodbye()
                 nursery.cancel_scope.cancel()
 
-    async def _stream(self, pipeline: Pipeline) -> None:
+    async def _stream(self, source: Source, pipeline: Pipeline) -> None:
         # One shipment of room: more would only hide a backlog from the source that can count it.
         send, receive = trio.open_memory_channel[Shipment | Relayed](1)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(pipeline.run, receive)
-            self.session.observers.tell("stage", name="collecting")
+            self._observers.tell("stage", name="collecting")
             with send, self._source_scope:
-                await self._run_sources(send)
-            self.session.observers.tell("stage", name="draining")
+                async with trio.open_nursery() as plugged_in:
+                    for name in self._config.source:
+                        plugin = plugins.load("source", name)
+                        plugged_in.start_soon(isolated_source(name, plugin, self._session), send)
+                    await source(send)
+                    plugged_in.cancel_scope.cancel()
+            self._observers.tell("stage", name="draining")
 
-    async def _run_sources(self, send: Sender) -> None:
-        async with trio.open_nursery() as nursery:
-            for name in self.session.config.source:
-                nursery.start_soon(
-                    isolated_source(name, plugins.load("source", name)), send, self.session
-                )
-            await self._source(send, self.session)
-            nursery.cancel_scope.cancel()
+    def _tell_counts(self) -> None:
+        activities = {kind.label: count for kind, count in self.status.totals.by_kind.items()}
+        dropped = {" ".join(why): count for why, count in self.status.ledger.counts().items()}
+        self._observers.tell("event_counts", activities=activities, dropped=dropped)
+
+    async def _keep_telling_counts(self) -> None:
+        while True:
+            await trio.sleep(COUNTS_SECONDS)
+            self._tell_counts()
+
+    def _sum_up(self) -> None:
+        self._tell_counts()
+        for line in summary_lines(self.status):
+            self._observers.log(line)
+        if not self._config.no_trace:
+            count, folder = self._files.finished_files, self._config.trace_dir
+            self._observers.log(f"wrote {count:,} trace file{'s' * (count != 1)} in {folder}")
 
     async def _handle_signals(
-        self, signals: AsyncIterator[int], everything: trio.CancelScope
+        self, signals: AsyncIterator[int], stop: Callable[[], None], everything: trio.CancelScope
     ) -> None:
         self.stopped_by = signal.Signals(await anext(signals))
-        self._stop_source()
+        stop()
         self.skip_linger()
         # `timeout` and some supervisors signal both a process and its group: that is one request.
         insistent_from = trio.current_time() + 1
         async for _ in signals:
             if trio.current_time() > insistent_from:
-                self.session.observers.log("stopped without draining", "warning")
+                self._observers.log("stopped without draining", "warning")
                 everything.cancel()

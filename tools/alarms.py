@@ -1,14 +1,13 @@
 """What an agent does about an incident: it says so, and saves the flight recorder."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
 
 import trio
 
-from ..sinks.chrome.recorder import FlightRecorder
-from ..stream.runtime.session import Session
+from ..sinks.chrome.flight_recorder import FlightRecorder
+from ..stream.model.errors import Log
 
 # All ranks see one incident, and a job that is unwell has many. The page has every one.
 QUIET_SECONDS = 60.0
@@ -18,8 +17,8 @@ _GATHER_SECONDS = 1.0  # for the other ranks' side of it
 
 
 class Alarms:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, recorder: FlightRecorder, log: Log, live: bool) -> None:
+        self._recorder, self._log, self._live = recorder, log, live
         self._said: dict[str, tuple[float, int]] = {}
         self._send, self._reasons = trio.open_memory_channel[str](16)
         self._is_over = trio.Event()
@@ -32,9 +31,9 @@ class Alarms:
         if count < _LINES_AT_ONCE.get(sort, 1):
             who = "" if sort == "straggler" else f"rank {incident['rank']}, pid {incident['pid']}: "
             # What a file holds is no news, and is saved already.
-            is_urgent = self._session.live and sort != "hang_ended"
-            self._session.observers.log(who + incident["text"], "warning" if is_urgent else "info")
-        if sort in _SAVED and not count and self._session.live:
+            is_urgent = self._live and sort != "hang_ended"
+            self._log(who + incident["text"], "warning" if is_urgent else "info")
+        if sort in _SAVED and not count and self._live:
             self.save(_SAVED[sort])
 
     def save(self, reason: str) -> None:
@@ -51,9 +50,7 @@ class Alarms:
             self._is_over.set()
 
     async def _keep_saving(self) -> None:
-        # One for each reason, so that a slow step cannot use up the turn of the hang after it.
-        recorders = defaultdict[str, FlightRecorder](lambda: FlightRecorder(self._session))
         async for reason in self._reasons:
             with trio.move_on_after(_GATHER_SECONDS):
                 await self._is_over.wait()
-            await recorders[reason].save(reason)
+            await self._recorder.save(reason)

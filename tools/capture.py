@@ -8,15 +8,14 @@ from collections.abc import Generator
 from pathlib import Path
 
 from ..sinks.chrome.capture import Capture
-from ..sinks.chrome.recorder import last_seconds
+from ..sinks.chrome.flight_recorder import last_seconds
 from ..sources.subscription import Subscription
 from ..stream.config.capture_request import Request
-from ..stream.config.settings import Config
 from ..stream.model.batch import Batch
 from ..stream.model.errors import KinestreamError
+from ..stream.model.losses import Ledger
 from ..stream.runtime.capture_window import CaptureWindow
 from ..stream.runtime.observers import Observers
-from ..stream.runtime.session import Session
 from .endpoints import check_trace_dir
 from .remote import command
 
@@ -27,9 +26,8 @@ def capture(
     check_trace_dir(folder)
     with contextlib.closing(Observers()) as observers:
         with Subscription(url, history=last_s is not None, token=token) as stream:
-            session = Session(Config(), observers, live=False)
-            session.group_trace_id = stream.greeting["group_trace_id"]
-            saved = Capture(folder, session, request)
+            ledger, group = Ledger(), stream.greeting["group_trace_id"]
+            saved = Capture(folder, request, group, ledger, observers.log)
             if last_s is None:
                 batches = _coming(stream, url, token, request, saved, observers)
             else:
@@ -39,12 +37,12 @@ def capture(
                     for batch in batches:
                         saved.write(batch)
                         for loss in batch.losses:
-                            session.ledger.add(loss.stage, loss.reason, loss.count)
+                            ledger.add(loss.stage, loss.reason, loss.count)
             finally:
                 paths = saved.finish()
                 for path in paths:
                     print(path)
-        lost = session.ledger.counts()
+        lost = ledger.counts()
         for (stage, reason), count in lost.items():
             observers.log(f"{count:,} activities are missing ({stage}: {reason})", "warning")
         if not paths:

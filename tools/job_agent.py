@@ -6,12 +6,12 @@ import pickle
 import signal
 import socket
 import sys
+from functools import partial
 
 import trio
 
 from ..sources.collector.peers import LOST_HOOK
 from ..sources.collector.procfs import stat_fields
-from ..sources.collector.server import Collectors
 from ..stream.config.settings import Config
 from ..stream.model.errors import KinestreamError
 from . import plugins
@@ -33,7 +33,7 @@ def serve_job(
     job_pid: int,
 ) -> None:
     """`news` is a pipe that gives the job's status and whether the user has interrupted it."""
-    collectors, parent_pid = Collectors(sockets.collectors), os.getppid()
+    parent_pid = os.getppid()
 
     async def await_end() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
@@ -52,19 +52,21 @@ def serve_job(
 
     async def remember_pauses() -> None:
         while True:
-            serial = session.control.serial
+            serial = agent.control.serial
             with contextlib.suppress(OSError):
-                if session.control.paused:
+                if agent.control.paused:
                     sockets.pause_marker.touch()
                 else:
                     sockets.pause_marker.unlink()
-            await session.control.wait_for_change(serial)
+            await agent.control.wait_for_change(serial)
 
-    with open_session(config, live=True, ids=ids) as session:
-        agent = Agent(session, port, collectors.run, lambda: collectors.finish(TERMINATION_SECONDS))
+    with open_session(config, ids) as session:
+        agent = Agent(session, port)
+        collectors = agent.collectors(sockets.collectors)
         agent.serve_owner(sockets.control)
-        session.control.paused = sockets.pause_marker.exists()
-        agent.run(await_end, remember_pauses)
+        agent.control.paused = sockets.pause_marker.exists()
+        stop = partial(collectors.finish, TERMINATION_SECONDS)
+        agent.run(collectors.run, stop, await_end, remember_pauses)
         if not collectors.has_had_peers:
             session.observers.log(
                 f"no PyTorch, CUDA or annotation was seen. If the job has some: {LOST_HOOK}"

@@ -1,5 +1,6 @@
 """The plain HTTP routes, which join the port to the other sinks."""
 
+from collections.abc import Callable
 from http import HTTPStatus
 
 import trio
@@ -10,14 +11,16 @@ from ..sinks.websocket.access import RefusedError
 from ..sinks.websocket.server import GZIP, Query, Route
 from ..sinks.websocket.timeline.timeline import Timeline
 from ..sinks.websocket.view_requests import RequestError, whole_number
-from ..stream.runtime.session import Session
+from ..stream.config.trace_ids import TraceIds
 
 
-def plain_routes(session: Session, timeline: Timeline, metrics: Metrics) -> dict[str, Route]:
+def plain_routes(
+    timeline: Timeline, metrics: Metrics, ids: TraceIds, is_catching_up: Callable[[], bool]
+) -> dict[str, Route]:
     downloading = trio.Lock()
 
     async def scrape(_: Query) -> tuple[str, bytes]:
-        if session.is_catching_up:  # or Prometheus would see the counters fall, and count twice
+        if is_catching_up():  # or Prometheus would see the counters fall, and count twice
             reason = "the hub is catching up with the totals that it had before its restart"
             raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, reason)
         return CONTENT_TYPE, await metrics.render()
@@ -37,6 +40,6 @@ def plain_routes(session: Session, timeline: Timeline, metrics: Metrics) -> dict
             if len(batches) > MAX_PROCESSES:
                 reason = f"one file holds at most {MAX_PROCESSES} processes; use the trace files"
                 raise RefusedError(HTTPStatus.BAD_REQUEST, reason)
-            return GZIP, await trio.to_thread.run_sync(excerpt, batches, session.ids())
+            return GZIP, await trio.to_thread.run_sync(excerpt, batches, ids.ids())
 
     return {"/metrics": scrape, "/trace": download}

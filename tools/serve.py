@@ -6,10 +6,8 @@ from pathlib import Path
 
 import trio
 
-from ..sources.collector.server import Collectors
 from ..stream.config.settings import Config
 from ..stream.runtime.pipeline import Sender
-from ..stream.runtime.session import Session
 from .agent import Agent, open_session
 from .endpoints import PrivateSockets, announcement, default_socket, open_job_socket, prepare
 
@@ -27,28 +25,30 @@ def serve(config: Config, path: Path | None) -> int:
     _allow_many_files()
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
-        collectors = subscriber = None
+        listener = subscriber = None
         if path or not config.subscribe:
             path = path or default_socket()
-            collectors = Collectors(stack.enter_context(open_job_socket(path)))
+            listener = stack.enter_context(open_job_socket(path))
         sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
-        session = stack.enter_context(open_session(config, live=True))
-        session.has_many_jobs = True
+        session = stack.enter_context(open_session(config))
+        agent = Agent(session, port, by_job=True)
+        collectors = listener and agent.collectors(listener)
         session.observers.log(announcement(port, config))
         if path:
             session.observers.log(f"jobs join with: kinestream run --attach {path} -- COMMAND")
         if config.subscribe:
             from ..sources.nats.subscriber import Subscriber
 
-            subscriber = Subscriber(session)
+            subscriber = hub = Subscriber(config, agent.status, session.observers)
+            agent.is_catching_up = lambda: hub.is_catching_up
             session.observers.log(f"showing what hosts publish to {config.subscribe}")
 
-        async def source(send: Sender, session: Session) -> None:
+        async def source(send: Sender) -> None:
             async with trio.open_nursery() as nursery:
                 if collectors:
-                    nursery.start_soon(collectors.run, send, session)
+                    nursery.start_soon(collectors.run, send)
                 if subscriber:
-                    nursery.start_soon(subscriber.run, send, session)
+                    nursery.start_soon(subscriber.run, send)
 
         def stop() -> None:
             if collectors:
@@ -56,9 +56,8 @@ def serve(config: Config, path: Path | None) -> int:
             if subscriber:
                 subscriber.finish()
 
-        agent = Agent(session, port, source, stop)
         agent.serve_owner(sockets.control)
-        agent.run()
+        agent.run(source, stop)
         if subscriber and agent.has_drained:
             subscriber.save()
-    return agent.status
+    return agent.exit_status

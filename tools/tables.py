@@ -149,8 +149,3 @@ def job_lines(jobs: list[dict[str, Any]]) -> Iterator[Text]:
 def incident_line(incident: dict[str, Any]) -> Text:
     prefix = "" if incident["type"] == "straggler" else f"{who(incident)}: "
     return line(prefix + incident["text"], "yellow")
-
-
-def dropped_text(dropped: list[dict[str, Any]]) -> str:
-    reasons = (f"{one['count']:,} {one['stage']} {one['reason']}" for one in dropped)
-    return f"dropped: {', '.join(reasons) or 'nothing'}"

@@ -12,6 +12,7 @@ from websockets.sync.client import ClientConnection
 
 from ..sources.subscription import open_route
 from ..stream.model.errors import KinestreamError
+from ..stream.model.losses import dropped_text
 from ..stream.model.text import duration_text
 from . import tables
 
@@ -42,7 +43,7 @@ def _heading(status: dict[str, Any], seconds: float) -> Iterator[RenderableType]
     yield tables.line(
         f"{status['activities']:,} activities, lag {duration_text(int(status['lag_ns']))}, "
         f"agent {cpu} of a core and {status['memory_bytes'] / 1e6:,.0f} MB, "
-        f"{tables.dropped_text(status['dropped'])}"
+        f"{dropped_text(status['dropped'])}"
     )
 
 

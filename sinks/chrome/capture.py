@@ -3,42 +3,42 @@
 import gzip
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import trio
 
 from ...stream.config.capture_request import Request
+from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.errors import KinestreamError
+from ...stream.model.errors import KinestreamError, Log
+from ...stream.model.losses import Ledger
+from ...stream.model.process import Process
 from ...stream.runtime.capture_window import CaptureWindow
 from ...stream.runtime.fanout import Outlet
-from ...stream.runtime.session import Session
-from .windows import Windows
-
-_NEVER = 1e9  # seconds or megabytes
+from ...stream.runtime.observers import Observers
+from ..files.windows import Windows
+from .file import chrome_format
 
 
 class Capture(TraceIds):
     """Batches on their way into `folder`. It has trace IDs of its own, and blocks on the disk."""
 
     def __init__(
-        self, folder: Path, session: Session, request: Request, expires: bool = False
+        self,
+        folder: Path,
+        request: Request,
+        group_trace_id: str,
+        ledger: Ledger,
+        log: Log,
+        expires: bool = False,
     ) -> None:
         super().__init__(request.trace_id, request.group_trace_id)
-        self.group_trace_id = session.group_trace_id
+        self.group_trace_id = group_trace_id
+        self.format = chrome_format(self, expires)
         self._log_file = request.log_file
-        self._files: list[tuple[Path, int]] = []
-        config = replace(session.config, trace_dir=folder, roll_seconds=_NEVER, roll_mb=_NEVER)
-        self._windows = Windows(
-            config,
-            session,
-            self,
-            lambda path, process: self._files.append((path, process.pid)),
-            aligned=False,
-            expires=expires,
-        )
+        self._files: dict[Path, Process] = {}
+        self._windows = Windows(folder, self.format, ledger, log, self._files.__setitem__)
         self._has_begun = False
 
     def write(self, batch: Batch) -> None:
@@ -52,8 +52,10 @@ class Capture(TraceIds):
     def finish(self) -> list[Path]:
         self._windows.close()
         if self._log_file is None:
-            return [path for path, _ in self._files]
-        return [_move_to_log_file(path, pid, self._log_file) for path, pid in self._files]
+            return list(self._files)
+        return [
+            _move_to_log_file(path, one.pid, self._log_file) for path, one in self._files.items()
+        ]
 
 
 def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
@@ -73,21 +75,23 @@ def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
     return target
 
 
-async def scheduled_capture(batches: Outlet, session: Session) -> None:
+async def scheduled_capture(
+    config: Config, ids: TraceIds, ledger: Ledger, observers: Observers, batches: Outlet
+) -> None:
     """The sink for a window that the agent's own configuration file describes."""
-    capture = Capture(session.config.capture_dir, session, session.config.request)
+    capture = Capture(config.capture_dir, config.request, ids.group_trace_id, ledger, observers.log)
     why_empty = "there was no activity in its window"
     try:
-        await _fill(capture, batches, session.config.request)
+        await _fill(capture, batches, config.request)
     except KinestreamError as error:
         why_empty = str(error)
     paths = await trio.to_thread.run_sync(capture.finish)
     for path in paths:
-        session.observers.tell("destination", kind="capture_file", target=str(path))
+        observers.tell("destination", kind="capture_file", target=str(path))
     if paths:
-        session.observers.log(f"saved the configured capture in {paths[0].parent}")
+        observers.log(f"saved the configured capture in {paths[0].parent}")
     else:
-        session.observers.log(f"the configured capture holds nothing: {why_empty}", "warning")
+        observers.log(f"the configured capture holds nothing: {why_empty}", "warning")
     async for _ in batches:  # leaving would count the rest of the run as dropped
         pass
 

@@ -16,8 +16,8 @@ from ...stream.model.losses import Loss, merge_losses
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import PIDS_APART, Process
 from ...stream.model.rows import NO_TIME, Rows
-from .events import lane_piece, one_event, render, render_flows
-from .lanes import Track
+from .event_text import lane_piece, one_event, render, render_flows
+from .overlaps import LaneSet
 
 FORMAT_VERSION = 1
 SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
@@ -26,6 +26,8 @@ EXPIRING_SIGNATURE = SIGNATURE + b'"expires": true,'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
 _FLOW_ENDS = 1 << 16
+# Readers hold `ts` in a double, which keeps nanoseconds for 46 days.
+LONGEST_SPAN_NS = 40 * 86400 * 10**9
 
 
 def footer(**members: Any) -> bytes:
@@ -53,7 +55,7 @@ class Document:
         self._ids = dict(ids)
         self._expires = expires
         self._losses: tuple[Loss, ...] = ()
-        self._tracks: dict[tuple[int, int], Track] = {}
+        self._lane_sets: dict[tuple[int, int], LaneSet] = {}
         self._extra_tids: dict[tuple[int, int, int], int] = {}
         self._lanes: dict[bytes, int] = {}  # each `lane_piece`, and its number
         self._flow_count = 0
@@ -129,6 +131,9 @@ class Document:
         return b"".join(self.event_texts(rows))
 
     def event_texts(self, rows: Rows) -> Iterator[bytes | memoryview]:
+        if len(rows) and rows["start_ns"].min() < self.base_ns:  # cut off what `ts` cannot hold
+            cut = {name: np.maximum(rows[name], self.base_ns) for name in ("start_ns", "end_ns")}
+            rows = rows.replace(**cut)
         lanes, names = np.empty(len(rows), np.int64), list[bytes]()
         on_device = rows["device"] >= 0
         # Kineto uses a device's number as its pid. In a container the job's pid can be as small.
@@ -158,9 +163,11 @@ class Document:
         pid += (self._among or 0) * PIDS_APART
         names.append(self._name(pid, None, self._prefixed(group_name)))
         key = pid, tid or pid  # Perfetto takes thread 0 for the main thread
-        track = self._tracks.get(key) or self._tracks.setdefault(key, Track())
+        lane_set = self._lane_sets.get(key) or self._lane_sets.setdefault(key, LaneSet())
         pieces = np.empty(len(at), np.int64)
-        for level, same in groups(track.place(rows["start_ns"].take(at), rows["end_ns"].take(at))):
+        for level, same in groups(
+            lane_set.place(rows["start_ns"].take(at), rows["end_ns"].take(at))
+        ):
             lane = self._extra_tid(pid, tid, level) if level else tid
             names.append(self._name(pid, lane, f"{lane_name} +{level}" if level else lane_name))
             pieces[same] = self._lanes.setdefault(lane_piece(pid, lane), len(self._lanes))

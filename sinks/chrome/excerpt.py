@@ -7,8 +7,8 @@ from isal import igzip
 from ...stream.model.batch import Batch
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
-from .document import Document
-from .windows import LONGEST_SPAN_NS, MOST_ROWS, SECOND, from_base
+from ..files.windows import MOST_ROWS, SECOND
+from .document import LONGEST_SPAN_NS, Document
 
 MAX_PROCESSES = 127  # beyond which their pids would not fit in 31 bits
 
@@ -31,7 +31,7 @@ def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes]:
     yield documents[0].header(**(shared if len(documents) > 1 else {}))
     for document, batch, rows in zip(documents, batches, parts, strict=True):
         for first in range(0, len(rows), MOST_ROWS):
-            yield document.events(from_base(rows.between(first, first + MOST_ROWS), base_ns))
+            yield document.events(rows.between(first, first + MOST_ROWS))
         for loss in batch.losses:
             yield documents[0].note_losses((loss,), loss.start_ns)
     documents[0].activities = sum(map(len, parts))

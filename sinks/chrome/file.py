@@ -8,23 +8,23 @@ import contextlib
 import fcntl
 import itertools
 import os
-import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from isal import isal_zlib
 
+from ...stream.config.trace_ids import TraceIds
 from ...stream.model.losses import Loss
+from ...stream.model.process import Process
 from ...stream.model.rows import Rows
-from .document import Document
+from ..files.file_format import FileFormat
+from ..files.windows import plain_name
+from .document import EXPIRING_SIGNATURE, LONGEST_SPAN_NS, Document
 
 SUFFIX = ".pt.trace.json.gz"
 PART = ".part"
-JOB_PREFIX = "job-"
-
-
-def plain_name(text: str, otherwise: str) -> str:
-    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII).lstrip(".-")[:64] or otherwise
 
 
 def member_of(texts: Iterable[bytes | memoryview]) -> tuple[bytes, int]:
@@ -58,9 +58,8 @@ class TraceFile:
     """Every method raises OSError if the disk refuses, and can then be tried again."""
 
     def __init__(self, window_folder: Path, document: Document) -> None:
-        self.document = document
-        self.text_bytes = 0
-        self.disk_bytes = 0
+        self.document, self.process = document, document.process
+        self.activities = self.data_bytes = self.disk_bytes = 0
         self._window_folder = window_folder
         self._is_helper = document.process.helper
         self._has_footer = False
@@ -76,7 +75,7 @@ class TraceFile:
             raise
 
     def _create(self) -> tuple[Path, int]:
-        process = self.document.process
+        process = self.process
         folder = self._window_folder / "helpers" if process.helper else self._window_folder
         folder.mkdir(parents=True, exist_ok=True)
         host = plain_name(process.host, "host")
@@ -92,7 +91,7 @@ class TraceFile:
 
     def _follow_role(self) -> None:
         """Whether a process is a helper shows only in what it does, so it can change."""
-        if self._is_helper != self.document.process.helper:
+        if self._is_helper != self.process.helper:
             target, placeholder = self._create()
             os.close(placeholder)
             left, self._path = self._path.parent, self._path.replace(target)
@@ -106,7 +105,7 @@ class TraceFile:
     def _append(self, texts: Iterable[bytes | memoryview]) -> None:
         member, size = member_of(texts)
         self.disk_bytes = append_member(self._fd, self.disk_bytes, member)
-        self.text_bytes += size
+        self.data_bytes += size
 
     def write(self, rows: Rows) -> None:
         self._follow_role()
@@ -116,6 +115,10 @@ class TraceFile:
             self.document.activities -= len(rows)
             self.document.forget_unwritten()
             raise
+        self.activities += len(rows)
+
+    def write_note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> None:
+        self.append(self.document.note(text, at_ns, args))
 
     def write_losses(self, losses: tuple[Loss, ...], at_ns: int) -> None:
         text = self.document.note_losses(losses, at_ns)
@@ -134,3 +137,21 @@ class TraceFile:
     def abandon(self) -> None:
         """Leave it unfinished, for the next agent in this folder to repair."""
         os.close(self._fd)
+
+
+def may_expire(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return (
+                zlib.decompressobj(31).decompress(file.read(4096), len(EXPIRING_SIGNATURE))
+                == EXPIRING_SIGNATURE
+            )
+    except (OSError, zlib.error):
+        return False
+
+
+def chrome_format(ids: TraceIds, expires: bool = True) -> FileFormat:
+    def create(folder: Path, process: Process, base_ns: int) -> TraceFile:
+        return TraceFile(folder, Document(process, base_ns, ids.ids(), expires))
+
+    return FileFormat(SUFFIX, LONGEST_SPAN_NS, create, may_expire)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...stream.model.errors import describe
+from ..files.retention import remove, window_files
 from .document import SIGNATURE, footer, is_footer
 from .file import PART, SUFFIX, append_member, finish_part, member_of
-from .retention import remove, window_files
 
 # A writer locks its file just after making it, and only then writes.
 _JUST_MADE_SECONDS = 10

@@ -8,8 +8,10 @@ import trio
 from nats.aio.client import Client
 
 from ...stream.config.broker import DROPPED_HEADER
+from ...stream.config.settings import Config
+from ...stream.model.losses import Ledger
 from ...stream.runtime.fanout import Outlet, gather
-from ...stream.runtime.session import Session
+from ...stream.runtime.observers import Observers
 from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
 from .packer import Message, Packer
 
@@ -24,11 +26,11 @@ _POLL_SECONDS = 0.05
 class _Outbox:
     """Filled by one thread and emptied by another."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, limit_bytes: float, ledger: Ledger) -> None:
         self.bytes = self.sent = 0
-        self.limit_bytes = session.config.publish_buffer_mb * 1e6
+        self.limit_bytes = limit_bytes
         self.dropped = Counter[str]()  # by publisher, since its last message that went out
-        self._session = session
+        self._ledger = ledger
         self._lock = threading.Lock()
         self._messages: deque[Message] = deque()
         self._sending: Message | None = None
@@ -61,15 +63,17 @@ class _Outbox:
 
     def drop(self, message: Message, reason: str) -> None:
         self.dropped[message.publisher] += message.activities
-        self._session.ledger.add("publish", reason, message.activities)
+        self._ledger.add("publish", reason, message.activities)
 
 
-async def publish(batches: Outlet, session: Session) -> None:
+async def publish(
+    config: Config, ledger: Ledger, observers: Observers, live: bool, batches: Outlet
+) -> None:
     """Publish until the channel closes. What the broker has not taken by then is counted."""
-    config, outbox = session.config, _Outbox(session)
+    outbox = _Outbox(config.publish_buffer_mb * 1e6, ledger)
     assert config.publish
     connection, packer = (
-        Connection(config.publish, config, session.observers.log),
+        Connection(config.publish, config, observers.log),
         Packer(config.publish_summaries),
     )
 
@@ -102,9 +106,9 @@ async def publish(batches: Outlet, session: Session) -> None:
             await trio.sleep(_POLL_SECONDS)
         return True
 
-    session.observers.tell("destination", kind="nats", target=str(config.publish))
+    observers.tell("destination", kind="nats", target=str(config.publish))
     seconds = SUMMARY_SECONDS if config.publish_summaries else GATHER_SECONDS
-    waits = not session.live
+    waits = not live
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run_asyncio, lambda: connection.keep(send))

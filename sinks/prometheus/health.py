@@ -8,8 +8,9 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
-from ...stream.runtime.session import Session
+from ...stream.runtime.status import Status
 from .exposition import PREFIX
 
 Values = Iterable[tuple[Sequence[object], float]]
@@ -26,21 +27,23 @@ def _family(name: str, help_text: str, labels: Sequence[str], values: Values) ->
 class Health(Collector):
     """A snapshot, which any thread can render."""
 
-    def __init__(self, session: Session, counts: Counter[str], most_ranks: int) -> None:
-        self._families = [*_agent(session, counts), *_jobs(session, most_ranks)]
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
 
     def collect(self) -> Iterator[Metric]:
         yield from self._families
         yield from ProcessCollector(namespace="kinestream", registry=None).collect()
 
 
-def _agent(session: Session, counts: Counter[str]) -> Iterator[Metric]:
+def agent_metrics(
+    status: Status, is_paused: bool, ids: TraceIds, counts: Counter[str]
+) -> Iterator[Metric]:
     kinds = (([kind.label], counts[kind.label]) for kind in Kind)
     yield _family("activities_total", "Activities by kind.", ["kind"], kinds)
     # At zero from the start, so that `increase` sees the first drop.
-    dropped = {(outlet.stage, "queue_full"): 0 for outlet in session.outlets}
+    dropped = {(outlet.stage, "queue_full"): 0 for outlet in status.outlets}
     dropped |= {("collector", "backlog_full"): 0, ("cupti", "no_buffer_space"): 0}
-    dropped |= session.ledger.counts()
+    dropped |= status.ledger.counts()
     yield _family(
         "dropped_total", "Activities not delivered.", ["stage", "reason"], dropped.items()
     )
@@ -48,9 +51,9 @@ def _agent(session: Session, counts: Counter[str]) -> Iterator[Metric]:
     for name, help_text, value in (
         ("gpu_activities_total", "Kernels, copies and fills.", work),
         ("unlinked_gpu_activities_total", "Those of them with no op.", counts["unlinked"]),
-        ("lag_seconds", "How far the agent is behind its most delayed process.", session.lag_s),
-        ("processes", "Processes that are connected.", len(session.processes)),
-        ("paused", "1 while collection is paused.", session.control.paused),
+        ("lag_seconds", "How far the agent is behind its most delayed process.", status.lag_s),
+        ("processes", "Processes that are connected.", len(status.lags_ns)),
+        ("paused", "1 while collection is paused.", is_paused),
     ):
         yield _family(name, help_text, [], [([], value)])
     for name, help_text, field in (
@@ -58,14 +61,14 @@ def _agent(session: Session, counts: Counter[str]) -> Iterator[Metric]:
         ("produced_activities_total", "Activities offered to a sink.", "produced"),
         ("delivered_activities_total", "Activities that a sink has taken.", "delivered"),
     ):
-        own = (([outlet.stage], getattr(outlet, field)) for outlet in session.outlets)
+        own = (([outlet.stage], getattr(outlet, field)) for outlet in status.outlets)
         yield _family(name, help_text, ["stage"], own)
-    info = session.ids() | {"simulated": str(session.simulated).lower()}
+    info = ids.ids() | {"simulated": str(status.simulated).lower()}
     yield _family("session_info", "The session's identity.", list(info), [(list(info.values()), 1)])
 
 
-def _jobs(session: Session, most_ranks: int) -> Iterator[Metric]:
-    jobs = {key or session.group_trace_id: job for key, job in session.answers.jobs.items()}
+def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[Metric]:
+    jobs = {key or ids.group_trace_id: job for key, job in status.answers.jobs.items()}
     waits = (
         ((key, rank), one.waited_ns / 1e9)
         for key, job in reversed(jobs.items())
@@ -98,6 +101,6 @@ def _jobs(session: Session, most_ranks: int) -> Iterator[Metric]:
             ((key, one.rank, "inferred" if one.inferred else "sequence"), one.share)
             for key, job in jobs.items()
             for one in job.stragglers
-            if job.living or not session.is_streaming
+            if job.living or not status.is_streaming
         ),
     )

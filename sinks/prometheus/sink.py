@@ -9,16 +9,18 @@ import trio
 from prometheus_client import generate_latest
 
 from ...stream.columns.table import Array
+from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CPU, Digest
 from ...stream.model.kinds import KIND_BY_LABEL, Kind
 from ...stream.model.process import Process
 from ...stream.model.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
+from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
-from ...stream.runtime.session import Session
+from ...stream.runtime.status import Status
 from .exposition import histograms, samples
 from .families import FAMILIES, Family
-from .health import Health
+from .health import Health, agent_metrics, job_metrics
 from .processes import OTHER_PROCESSES, ProcessMetrics, labels_of, render_processes
 from .series import SeriesTable
 
@@ -30,9 +32,16 @@ _PROCESSES_SHARE = 0.65  # of the cap, at most
 
 
 class Metrics:
-    def __init__(self, session: Session, now: Callable[[], float] = time.monotonic) -> None:
-        self._session = session
-        self._now = now
+    def __init__(
+        self,
+        status: Status,
+        control: Control,
+        ids: TraceIds,
+        max_series: int,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._status, self._control, self._ids = status, control, ids
+        self._max_series, self._now = max_series, now
         self._counts: Counter[str] = Counter()
         self._tables = {family.table: SeriesTable(family) for family in FAMILIES}
         self._places: dict[str, ProcessMetrics] = {}
@@ -41,7 +50,7 @@ class Metrics:
         self._rendering = trio.CapacityLimiter(1)
         self._reserve(_AGENT_SERIES)
 
-    async def sink(self, batches: Outlet, _session: Session) -> None:
+    async def sink(self, batches: Outlet) -> None:
         async for batch in batches:
             self.add(batch)
 
@@ -112,15 +121,15 @@ class Metrics:
         """Makes room, if ended processes hold some."""
         ended = [one for one in self._places.values() if not one.living]
         ended.sort(key=lambda one: -one.ended_at)
-        while self._fixed_series + series > _PROCESSES_SHARE * self._session.config.max_series:
-            if not ended or not self._session.live:
+        while self._fixed_series + series > _PROCESSES_SHARE * self._max_series:
+            if not ended or not self._status.live:
                 return False
             self._remove(ended.pop())
         return True
 
     def _reserve(self, series: int) -> None:
         self._fixed_series += series
-        left = max(self._session.config.max_series - self._fixed_series, 0)
+        left = max(self._max_series - self._fixed_series, 0)
         for table in self._tables.values():
             table.set_cap(int(left * table.family.share) // table.family.series)
 
@@ -133,14 +142,15 @@ class Metrics:
 
     def snapshot(self) -> Callable[[], bytes]:
         """Returns a function that renders today's values, on any thread."""
-        session = self._session
-        if session.live and session.is_streaming:
+        status = self._status
+        if status.live and status.is_streaming:
             for place in list(self._places.values()):
                 if not place.living and self._now() > place.ended_at + EXPIRY_SECONDS:
                     self._remove(place)
         tables = [(table.family, *table.snapshot()) for table in self._tables.values()]
         places = list(render_processes(list(self._places.values())))
-        health = Health(session, self._counts, session.config.max_series // 20)
+        own = agent_metrics(status, self._control.paused, self._ids, self._counts)
+        health = Health([*own, *job_metrics(status, self._ids, self._max_series // 20)])
 
         def render() -> bytes:
             lines = [line for table in tables for line in _render(*table)]

@@ -11,9 +11,11 @@ from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ...stream.config.settings import Collection
+from ...stream.config.trace_ids import TraceIds
 from ...stream.config.values import parse_id, parse_kinds
 from ...stream.model.errors import KinestreamError
-from ...stream.runtime.session import Session
+from ...stream.runtime.control import Control
+from ...stream.runtime.observers import Observers
 from ...stream.wire.websocket import pack
 
 APPLY_SECONDS = 3.0
@@ -52,18 +54,26 @@ def parse_command(data: str | bytes) -> dict[str, Any]:
     return command
 
 
-async def serve_control(connection: ServerConnection, session: Session) -> None:
+async def serve_control(
+    connection: ServerConnection, control: Control, own_ids: TraceIds, observers: Observers
+) -> None:
     with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
         with trio.fail_after(_COMMAND_SECONDS):
             data = await connection.recv()
         try:
-            await _obey(parse_command(data), connection, session)
+            await _obey(parse_command(data), connection, control, own_ids, observers)
         except KinestreamError as error:
             await connection.send(pack({"type": "refused", "reason": str(error)}))
 
 
-async def _obey(command: dict[str, Any], connection: ServerConnection, session: Session) -> None:
-    control, verb = session.control, command.pop("type", None)
+async def _obey(
+    command: dict[str, Any],
+    connection: ServerConnection,
+    control: Control,
+    own_ids: TraceIds,
+    observers: Observers,
+) -> None:
+    verb = command.pop("type", None)
     ids = {key: command.pop(key) for key in ("trace_id", "group_trace_id") if key in command}
 
     async def confirm() -> None:
@@ -74,14 +84,14 @@ async def _obey(command: dict[str, Any], connection: ServerConnection, session: 
                     "type": "applied",
                     "at_ns": time.time_ns(),
                     "unanswered": unanswered,
-                    **session.ids(),
+                    **own_ids.ids(),
                 }
             )
         )
 
     if verb == "set_ids":
         for name, value in ids.items():
-            setattr(session, name, value)
+            setattr(own_ids, name, value)
         await confirm()
     elif verb not in ("pause", "resume", "request"):
         raise KinestreamError("the type of a command is pause, resume, request or set_ids")
@@ -90,13 +100,13 @@ async def _obey(command: dict[str, Any], connection: ServerConnection, session: 
     elif verb == "request":
         collection: Collection = replace(control.standing, **command)
         with control.request(ids.get("trace_id", "without an ID"), collection):
-            session.observers.tell("stage", name="capture_started", **ids)
+            observers.tell("stage", name="capture_started", **ids)
             try:
                 await confirm()
                 await connection.wait_closed()  # so a client that dies leaves nothing changed
             finally:
-                session.observers.tell("stage", name="capture_ended", **ids)
+                observers.tell("stage", name="capture_ended", **ids)
     else:
         control.set_paused(verb == "pause")
-        session.observers.tell("stage", name="paused" if control.paused else "collecting")
+        observers.tell("stage", name="paused" if control.paused else "collecting")
         await confirm()

@@ -14,15 +14,12 @@ from websockets.datastructures import Headers
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
+from ...stream.config.settings import Config
 from ...stream.model.errors import describe
 from ...stream.runtime.fanout import Outlet
-from ...stream.runtime.session import Session
 from . import limits
 from .access import RefusedError, check_site, check_token
-from .control_route import serve_control
 from .stream_route import Selection, StreamRoute
-from .timeline.timeline import Timeline
-from .view_messages import ViewMessages
 from .view_route import ViewRoute
 
 Query = dict[str, list[str]]
@@ -68,13 +65,17 @@ def _respond(request: Request, status: HTTPStatus, content_type: str, body: byte
 
 
 class Server:
-    def __init__(self, session: Session, timeline: Timeline, routes: dict[str, Route]) -> None:
-        self._session = session
-        self._token = session.config.token
-        self._timeline = timeline
-        self._viewers = StreamRoute(session)
-        self._views = ViewRoute(ViewMessages(session, timeline))
-        self._routes = routes
+    def __init__(
+        self,
+        config: Config,
+        stream: StreamRoute,
+        view: ViewRoute,
+        control: Callable[[ServerConnection], Awaitable[None]],
+        routes: dict[str, Route],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._config, self._token, self._warn = config, config.token, warn
+        self._stream, self._view, self._control, self._routes = stream, view, control, routes
         self._allowances: dict[str, limits.Allowance] = {}
         self._page = {
             f"/{path.name}": (f"{_PAGE_TYPES[path.suffix]}; charset=utf-8", path.read_bytes())
@@ -83,26 +84,25 @@ class Server:
         }
         self._page["/"] = self._page.pop("/index.html")
 
-    async def sink(self, batches: Outlet, _session: Session) -> None:
+    async def sink(self, batches: Outlet) -> None:
         try:
             async for batch in batches:
                 # Together, so that a new client's history ends exactly where its stream begins.
-                self._timeline.add(batch)
-                self._viewers.offer(batch)
-                self._views.notify()
+                self._view.add(batch)
+                self._stream.offer(batch)
         finally:
-            self._viewers.finish()
-            self._views.finish()
+            self._stream.finish()
+            self._view.finish()
 
     async def say_goodbye(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._viewers.say_goodbye)
-            nursery.start_soon(self._views.say_goodbye)
+            nursery.start_soon(self._stream.say_goodbye)
+            nursery.start_soon(self._view.say_goodbye)
 
     async def run(self, listeners: list[socket.socket]) -> None:
         """Serve until cancelled, which drops every connection at once."""
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._views.run)
+            nursery.start_soon(self._view.run)
             for listener in listeners:
                 nursery.start_soon(self._listen, listener)
 
@@ -129,7 +129,7 @@ class Server:
             body = f"{refusal}\n".encode(errors="replace")
             response = _respond(request, refusal.status, _TEXT, body)
         for origin in request.headers.get_all("Origin")[:1]:
-            if response and origin.lower() in self._session.config.allow_origin:
+            if response and origin.lower() in self._config.allow_origin:
                 response.headers["Access-Control-Allow-Origin"] = origin
         return response
 
@@ -149,7 +149,7 @@ class Server:
         if path == "/healthz":
             return _respond(request, HTTPStatus.OK, _TEXT, b"ok\n")
         if address is not None:
-            check_site(request, self._session.config)
+            check_site(request, self._config)
             if self._token is not None:
                 check_token(request, query, self._token)
             elif path == "/control":  # GPU hosts are shared, so loopback proves nothing
@@ -176,7 +176,7 @@ class Server:
         return _respond(request, HTTPStatus.OK, content_type, body)
 
     def _admit(self, query: Query) -> None:
-        if len(self._viewers) + len(self._views) >= limits.MAX_VIEWERS:
+        if len(self._stream) + len(self._view) >= limits.MAX_VIEWERS:
             raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "there are too many viewers")
         try:
             Selection.parse(query)
@@ -188,10 +188,10 @@ class Server:
         path, query = _split(connection.request)
         try:
             if path == "/control":
-                await serve_control(connection, self._session)
+                await self._control(connection)
             elif path == "/view":
-                await self._views.serve(connection)
+                await self._view.serve(connection)
             else:
-                await self._viewers.serve(connection, Selection.parse(query))
+                await self._stream.serve(connection, Selection.parse(query))
         except Exception as error:  # the library would only tell the logger that we silence
-            self._session.observers.warn_once(f"a client of {path} was cut off: {describe(error)}")
+            self._warn(f"a client of {path} was cut off: {describe(error)}")

@@ -14,13 +14,17 @@ from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ...stream.columns.memo import Memo
+from ...stream.config.trace_ids import TraceIds
 from ...stream.config.values import parse_kinds
 from ...stream.model.batch import Batch
 from ...stream.model.kinds import ALL_KINDS, Kind
+from ...stream.model.losses import Ledger
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
+from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
-from ...stream.runtime.session import Session
+from ...stream.runtime.history import History
+from ...stream.runtime.status import Status
 from ...stream.wire.websocket import VERSION, activity_messages, gap_message, pack
 from .limits import GOODBYE_SECONDS, MESSAGE_BURST, MESSAGES_PER_SECOND, SEND_SECONDS, Allowance
 
@@ -59,8 +63,8 @@ class Selection:
 
 
 class _Viewer:
-    def __init__(self, selection: Selection, session: Session) -> None:
-        self.outlet = Outlet("viewer", session.ledger, VIEWER_ROWS)
+    def __init__(self, selection: Selection, ledger: Ledger) -> None:
+        self.outlet = Outlet("viewer", ledger, VIEWER_ROWS)
         self.leaving = trio.CancelScope()
         self._selection = selection
         self._headers: WeakKeyDictionary[Process, object] = WeakKeyDictionary()
@@ -93,8 +97,8 @@ class _Viewer:
 
 
 class StreamRoute:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, history: History, status: Status, control: Control, ids: TraceIds) -> None:
+        self._history, self._status, self._control, self._ids = history, status, control, ids
         self._viewers: set[_Viewer] = set()
         self._has_ended = False
         self._all_left = trio.Event()
@@ -128,8 +132,8 @@ class StreamRoute:
             viewer.leaving.cancel()
 
     async def serve(self, connection: ServerConnection, selection: Selection) -> None:
-        viewer = _Viewer(selection, self._session)
-        earlier = self._session.history.batches() if selection.history else None
+        viewer = _Viewer(selection, self._status.ledger)
+        earlier = self._history.batches() if selection.history else None
         self._viewers.add(viewer)
         if self._has_ended:
             viewer.outlet.finish()
@@ -155,8 +159,8 @@ class StreamRoute:
                 with trio.fail_after(SEND_SECONDS):
                     await connection.send(message)
 
-        forgotten_ns = self._session.history.forgotten_ns
-        await send([self._greeting(), self._status("status")])
+        forgotten_ns = self._history.forgotten_ns
+        await send([self._greeting(), self._counts("status")])
         if earlier is not None:
             earlier.reverse()
             while earlier:
@@ -173,9 +177,9 @@ class StreamRoute:
             if batch is not None:
                 await send([*viewer.introduce(batch.process), *self._messages(batch)])
             if trio.current_time() >= status_due:
-                await send([self._status("status")])
+                await send([self._counts("status")])
                 status_due = trio.current_time() + _STATUS_SECONDS
-        await send([*map(gap_message, viewer.outlet.untold_losses()), self._status("end")])
+        await send([*map(gap_message, viewer.outlet.untold_losses()), self._counts("end")])
         with trio.fail_after(SEND_SECONDS):
             await connection.aclose()
 
@@ -188,32 +192,30 @@ class StreamRoute:
         return messages
 
     def _greeting(self) -> bytes:
-        session = self._session
         kinds = [kind.label for kind in Kind]
         return pack(
             {
                 "type": "hello",
                 "version": VERSION,
-                **session.ids(),
-                "live": session.live,
-                "paused": session.control.paused,
+                **self._ids.ids(),
+                "live": self._status.live,
+                "paused": self._control.paused,
                 "time_ns": time.time_ns(),
-                "control_socket": session.control_socket,
+                "control_socket": self._control.socket_path,
                 "kinds": kinds,
             }
         )
 
-    def _status(self, message_type: str) -> bytes:
-        session = self._session
+    def _counts(self, message_type: str) -> bytes:
         return pack(
             {
                 "type": message_type,
-                "activities": session.totals.activities,
-                "gpu_work": session.totals.gpu_work,
-                "linked": session.totals.linked,
-                "simulated": session.simulated,
-                "paused": session.control.paused,
-                "dropped": session.ledger.listed(),
+                "activities": self._status.totals.activities,
+                "gpu_work": self._status.totals.gpu_work,
+                "linked": self._status.totals.linked,
+                "simulated": self._status.simulated,
+                "paused": self._control.paused,
+                "dropped": self._status.ledger.listed(),
             }
         )
 

@@ -7,10 +7,12 @@ from typing import Any
 import orjson
 import trio
 
+from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.rows import FOREVER
 from ...stream.model.text import valid_unicode
-from ...stream.runtime.session import Session
+from ...stream.runtime.control import Control
+from ...stream.runtime.status import Status
 from .limits import CpuShare
 from .timeline import lookup, overview
 from .timeline.timeline import Timeline
@@ -46,8 +48,8 @@ def encode(message_type: str, fields: dict[str, Any]) -> bytes:
 
 
 class ViewMessages:
-    def __init__(self, session: Session, timeline: Timeline) -> None:
-        self.session = session
+    def __init__(self, timeline: Timeline, status: Status, control: Control, ids: TraceIds) -> None:
+        self._status, self._control, self._ids = status, control, ids
         self.timeline = timeline
         self.has_ended = False
         self.cpu = CpuShare()
@@ -68,7 +70,7 @@ class ViewMessages:
             self._overviews, self._overviews_until = {}, trio.current_time() + OVERVIEW_SECONDS
 
     def greeting(self) -> bytes:
-        fields = {"version": VERSION, "live": self.session.live, **self.session.ids()}
+        fields = {"version": VERSION, "live": self._status.live, **self._ids.ids()}
         return encode("hello", fields | {"kinds": [kind.label for kind in Kind]})
 
     def _shared(self, name: str, key: Hashable, make: Callable[[], dict[str, Any]]) -> bytes:
@@ -79,15 +81,16 @@ class ViewMessages:
         return self._overviews[name, key]
 
     def overviews(self, asked: Stretch | None) -> dict[str, bytes]:
-        session, timeline = self.session, self.timeline
+        status, timeline = self._status, self.timeline
+        state = {"ended": self.has_ended, "paused": self._control.paused}
         found = {
             "processes": self._shared("processes", None, lambda: overview.processes(timeline)),
             "status": self._shared(
                 "status",
                 None,
-                lambda: {"ended": self.has_ended} | overview.status(session, timeline, self._cost),
+                lambda: state | overview.describe_status(status, timeline, self._cost),
             ),
-            "incidents": self._shared("incidents", None, lambda: overview.incidents(session)),
+            "incidents": self._shared("incidents", None, lambda: overview.incidents(status)),
         }
         if asked and (tracks := self.tracks(asked)):
             found["steps"] = self._shared("steps", tracks[0], lambda: overview.steps(tracks[0]))

@@ -12,6 +12,7 @@ import trio
 from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
+from ...stream.model.batch import Batch
 from . import limits
 from .limits import Allowance
 from .timeline.track import Track
@@ -165,7 +166,8 @@ class ViewRoute:
     def __len__(self) -> int:
         return len(self._viewers)
 
-    def notify(self) -> None:
+    def add(self, batch: Batch) -> None:
+        self._source.timeline.add(batch)
         if self._viewers:
             self._news.set()
 
@@ -203,7 +205,7 @@ class ViewRoute:
         viewer = _Viewer(self._source, connection)
         self._source.refresh(at_once=not self._viewers)
         self._viewers.add(viewer)
-        self.notify()
+        self._news.set()
         try:
             with viewer.leaving:
                 async with trio.open_nursery() as nursery:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -10,7 +11,6 @@ from ...stream.model.errors import describe
 from ...stream.model.kinds import Kind
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import NO_ROWS, Rows
-from ...stream.runtime.session import Session
 from ..gpu.cuda_probe import probe
 from ..gpu.nvml import Nvml
 from .injection import without_injection
@@ -45,15 +45,15 @@ class Devices:
             peer.process.header = peer.process.header | described
         return self._readings.pop(peer, NO_ROWS)
 
-    async def run(self, session: Session) -> None:
+    async def run(self, warn: Callable[[str], None]) -> None:
         await self._wanted.wait()
         environment = without_injection(os.environ)
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # each job may see other devices
         probed = await trio.to_thread.run_sync(probe, environment, abandon_on_cancel=True)
         if "error" not in probed:
             self._probed = probed
-        elif not session.simulated:
-            session.observers.warn_once(f"traces will lack device properties: {probed['error']}")
+        elif not any(peer.process.simulated for peer in self._peers):
+            warn(f"traces will lack device properties: {probed['error']}")
         while not any(peer.device_uuids for peer in self._peers):
             await trio.sleep(SAMPLE_SECONDS / 4)
         try:
@@ -62,7 +62,7 @@ class Devices:
                 await self._sample(nvml)
                 await trio.sleep(SAMPLE_SECONDS)
         except Exception as error:
-            session.observers.warn_once(f"no GPU utilisation, memory or power: {describe(error)}")
+            warn(f"no GPU utilisation, memory or power: {describe(error)}")
 
     async def _sample(self, nvml: Nvml) -> None:
         # Only those that it works on: a rank usually sees all of its host's GPUs.

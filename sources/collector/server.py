@@ -12,9 +12,11 @@ import trio
 
 from ...stream.model.batch import Shipment
 from ...stream.model.kinds import Kind
+from ...stream.model.losses import Ledger
 from ...stream.model.rows import Rows
+from ...stream.runtime.control import Control
+from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
-from ...stream.runtime.session import Session
 from . import frames
 from .decoder import Decoder
 from .devices import Devices
@@ -29,8 +31,11 @@ _RECEIVE_BYTES = 1 << 20
 class Collectors:
     """Serves every collector that connects. A bad one costs only its own connection."""
 
-    def __init__(self, listener: socket.socket) -> None:
-        self._listener = listener
+    def __init__(
+        self, listener: socket.socket, control: Control, ledger: Ledger, observers: Observers
+    ) -> None:
+        self._listener, self._control = listener, control
+        self._ledger, self._observers = ledger, observers
         self._peers: list[Peer] = []
         self._devices = Devices(self._peers)
         self._connections: set[trio.SocketStream] = set()
@@ -43,20 +48,20 @@ class Collectors:
         self._grace_s = min(self._grace_s, grace_s)
         self._accepting.cancel()
 
-    async def run(self, send: Sender, session: Session) -> None:
-        session.control.has_collectors = True
+    async def run(self, send: Sender) -> None:
+        self._control.has_collectors = True
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._devices.run, session)
-            await self._serve_all(send, session)
+            nursery.start_soon(self._devices.run, self._observers.warn_once)
+            await self._serve_all(send)
             nursery.cancel_scope.cancel()
 
-    async def _serve_all(self, send: Sender, session: Session) -> None:
+    async def _serve_all(self, send: Sender) -> None:
         self._listener.setblocking(False)
         async with trio.open_nursery() as nursery:
 
             def serve(stream: trio.SocketStream) -> None:
                 self._connections.add(stream)
-                nursery.start_soon(self._serve, stream, send, session)
+                nursery.start_soon(self._serve, stream, send)
 
             with self._accepting:
                 while True:
@@ -83,17 +88,17 @@ class Collectors:
             serve(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
         return False
 
-    async def _serve(self, stream: trio.SocketStream, send: Sender, session: Session) -> None:
-        connection = _Connection(stream, session, self._peers, self._devices)
+    async def _serve(self, stream: trio.SocketStream, send: Sender) -> None:
+        connection = _Connection(stream, self._control, self._observers, self._peers, self._devices)
         async with stream, trio.open_nursery() as nursery:
             nursery.start_soon(connection.send_settings)
             try:
                 await connection.read(send)
             except frames.ProtocolError as error:
-                session.observers.warn_once(f"closed a connection to the collector socket: {error}")
-                session.ledger.add("socket", "bad_frame", 1)
+                self._observers.warn_once(f"closed a connection to the collector socket: {error}")
+                self._ledger.add("socket", "bad_frame", 1)
             nursery.cancel_scope.cancel()
-        session.control.acknowledge(connection, None)
+        self._control.acknowledge(connection, None)
         if connection.peer:
             self.has_had_peers = True
             self._peers.remove(connection.peer)
@@ -103,12 +108,15 @@ class Collectors:
 
 class _Connection:
     def __init__(
-        self, stream: trio.SocketStream, session: Session, peers: list[Peer], devices: Devices
+        self,
+        stream: trio.SocketStream,
+        control: Control,
+        observers: Observers,
+        peers: list[Peer],
+        devices: Devices,
     ) -> None:
-        self._stream = stream
-        self._session = session
-        self._peers = peers
-        self._devices = devices
+        self._stream, self._control, self._observers = stream, control, observers
+        self._peers, self._devices = peers, devices
         self._reader = frames.FrameReader()
         self._heartbeats = HeartbeatFilter()
         self._decoder: Decoder | None = None
@@ -117,7 +125,7 @@ class _Connection:
         self.peer: Peer | None = None
 
     async def send_settings(self) -> None:
-        control = self._session.control
+        control = self._control
         with contextlib.suppress(trio.BrokenResourceError):
             while True:
                 serial = control.serial
@@ -148,16 +156,16 @@ class _Connection:
             self.peer = Peer(facts, self._peers)
             self._peers.append(self.peer)
             self._was_blind = bool(facts.get("reconnected"))
-            self._session.control.acknowledge(self, 0)
-            self._decoder = Decoder(self.peer.process, self._session.observers.warn_once)
-        self.peer.learn(facts, self._session.observers)
+            self._control.acknowledge(self, 0)
+            self._decoder = Decoder(self.peer.process, self._observers.warn_once)
+        self.peer.learn(facts, self._observers)
 
     def _decode(self, raw: frames.RawShipment) -> Shipment:
         if self.peer is None or self._decoder is None:
             raise frames.ProtocolError("it sent a shipment before its greeting")
-        self._session.control.acknowledge(self, raw.serial)
+        self._control.acknowledge(self, raw.serial)
         shipment = self._decoder.decode(raw, time.monotonic_ns())
-        control = self._session.control
+        control = self._control
         is_blind = Kind.USER_ANNOTATION not in control.current.kinds
         if self._was_blind:
             shipment = replace(shipment, after_blindness=True)
@@ -165,7 +173,7 @@ class _Connection:
         had_gpu_work = bool(self.peer.used_devices)
         self.peer.see(shipment)
         if self.peer.used_devices and not had_gpu_work and self.peer.runs_torch_unobserved():
-            self._session.observers.warn_once(f"no PyTorch ops: {LOST_HOOK}")
+            self._observers.warn_once(f"no PyTorch ops: {LOST_HOOK}")
         self._said_goodbye = bool(raw.flags & frames.GOODBYE)
         if readings := self._devices.attend(self.peer):
             shipment = replace(shipment, rows=Rows.concat([shipment.rows, readings]))
@@ -174,7 +182,7 @@ class _Connection:
     def last_shipment(self) -> Shipment:
         assert self.peer is not None and self._decoder is not None
         if not self._said_goodbye:
-            self._session.observers.warn_once(
+            self._observers.warn_once(
                 "a process was killed or could not finish sending; what it still held is missing "
                 "and uncounted (its last 100 ms, if the agent was keeping up)"
             )

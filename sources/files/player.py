@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 import trio
 
+from ...stream.config.settings import Config
 from ...stream.model.batch import Shipment
 from ...stream.model.rows import FOREVER, Rows
 from ...stream.runtime.pipeline import Sender
-from ...stream.runtime.session import Session
 from .recording import Recording
 
 SHIPMENT_ROWS = 1 << 14
@@ -25,22 +25,25 @@ class Player:
     """`speed` is trace seconds per second. Looping moves the times to the present."""
 
     def __init__(
-        self, recordings: list[Recording], speed: float = math.inf, loop: bool = False
+        self,
+        recordings: list[Recording],
+        config: Config,
+        speed: float = math.inf,
+        loop: bool = False,
     ) -> None:
         self._recordings = recordings
-        self._speed = speed
-        self._loop = loop
+        self._config, self._speed, self._loop = config, speed, loop
         self._first_ns = min(recording.first_ns for recording in recordings)
         self._period_ns = max(int(one.ends[-1]) for one in recordings) - self._first_ns + 1000
 
-    async def run(self, send: Sender, session: Session) -> None:
-        links = session.control.standing.external_correlation
+    async def run(self, send: Sender) -> None:
+        links = not self._config.no_external_correlation
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
         # No longer than a window, or the trace writer would have many of them open at once.
         slice_s = min(
-            _TICK_SECONDS * self._speed, _LONGEST_SLICE_SECONDS, session.config.roll_seconds
+            _TICK_SECONDS * self._speed, _LONGEST_SLICE_SECONDS, self._config.roll_seconds
         )
         due = trio.current_time()
         for lap in itertools.count() if self._loop else [0]:

@@ -16,10 +16,12 @@ from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
 from ...stream.config.broker import DROPPED_HEADER, EVERY_SUBJECT, STREAM
 from ...stream.config.ranks import number_in
+from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, Relayed
-from ...stream.model.errors import KinestreamError, describe
+from ...stream.model.errors import KinestreamError, Log, describe
+from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
-from ...stream.runtime.session import Session
+from ...stream.runtime.status import Status
 from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
 from .positions import Position, PositionFile
 from .remote_processes import RemoteProcesses
@@ -34,9 +36,9 @@ _PUBLISHERS_SAVED = 4096
 class _Reader:
     """Of one subject filter. Its asyncio side fetches, and its trio side does the rest."""
 
-    def __init__(self, subject: str, session: Session) -> None:
+    def __init__(self, subject: str, config: Config, log: Log) -> None:
         self.position: Position | None = None
-        self.position_file = PositionFile(session.config.trace_dir, subject)
+        self.position_file = PositionFile(config.trace_dir, subject)
         self.next = 0
         self.is_repeating = self.position_file.exists  # until it is known not to be
         self.current_at = 0.0  # when it last had all that there was
@@ -44,10 +46,8 @@ class _Reader:
         self._fetching: Position | None = None
         self._subject = subject
         self._token = trio.lowlevel.current_trio_token()
-        assert session.config.subscribe
-        self._connection = Connection(
-            session.config.subscribe, session.config, session.observers.log
-        )
+        assert config.subscribe
+        self._connection = Connection(config.subscribe, config, log)
 
     async def fetch(self) -> None:
         await run_asyncio(lambda: self._connection.keep(self._read))
@@ -95,17 +95,18 @@ class _Reader:
 
 
 class Subscriber:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._processes = RemoteProcesses(session.ledger, session.observers.warn_once)
+    def __init__(self, config: Config, status: Status, observers: Observers) -> None:
+        self._config, self._outlets, self._observers = config, status.outlets, observers
+        self._processes = RemoteProcesses(status.ledger, observers.warn_once)
         self._readers: list[_Reader] = []
         self._reading = trio.CancelScope()
-        self._subjects = session.config.subject or (EVERY_SUBJECT,)
-        marks = [PositionFile(session.config.trace_dir, subject) for subject in self._subjects]
-        session.is_catching_up = any(mark.exists for mark in marks)
+        self._subjects = config.subject or (EVERY_SUBJECT,)
+        marks = [PositionFile(config.trace_dir, subject) for subject in self._subjects]
+        # True while it reads again what the last hub has counted.
+        self.is_catching_up = any(mark.exists for mark in marks)
         if any(mark.is_among_others for mark in marks):
-            session.observers.warn_once(
-                f"a hub with another --subject has written in {session.config.trace_dir}; "
+            observers.warn_once(
+                f"a hub with another --subject has written in {config.trace_dir}; "
                 "what both filters match is written there again"
             )
         self._heard_s = 0.0  # counts only the time in which a host could have been heard
@@ -113,8 +114,10 @@ class Subscriber:
     def finish(self) -> None:
         self._reading.cancel()
 
-    async def run(self, send: Sender, session: Session) -> None:
-        self._readers = [_Reader(subject, session) for subject in self._subjects]
+    async def run(self, send: Sender) -> None:
+        self._readers = [
+            _Reader(subject, self._config, self._observers.log) for subject in self._subjects
+        ]
         with self._reading:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._keep_time, send)
@@ -146,14 +149,14 @@ class Subscriber:
 
     def _note(self, reader: _Reader, is_repeating: bool) -> None:
         reader.is_repeating = is_repeating
-        self._session.is_catching_up = any(one.is_repeating for one in self._readers)
+        self.is_catching_up = any(one.is_repeating for one in self._readers)
 
     async def _keep_time(self, send: Sender) -> None:
         while True:
             # A position is saved a moment late, when the trace files have all that came before.
-            noted, outlets = self._positions(), self._session.outlets
+            noted, outlets = self._positions(), self._outlets
             produced = [outlet.produced for outlet in outlets]
-            is_repeating = self._session.is_catching_up  # then the last hub's note is the better
+            is_repeating = self.is_catching_up  # then the last hub's note is the better
             await trio.sleep(_SAVE_SECONDS)
             taken = (one.delivered + one.dropped for one in outlets)
             if not is_repeating and all(map(int.__ge__, taken, produced)):
@@ -176,12 +179,12 @@ class Subscriber:
             for position_file, position in positions:
                 position_file.save(position)
         except OSError as error:
-            self._session.observers.warn_once(
-                f"cannot note the hub's position in {self._session.config.trace_dir}: "
+            self._observers.warn_once(
+                f"cannot note the hub's position in {self._config.trace_dir}: "
                 f"{describe(error)}; after a restart it will read the whole stream as new"
             )
 
     def save(self) -> None:
         """Call once the sinks have finished."""
-        if not self._session.is_catching_up:
+        if not self.is_catching_up:
             self._save(self._positions())

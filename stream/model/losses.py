@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -56,3 +57,8 @@ class Ledger:
             {"stage": stage, "reason": reason, "count": count}
             for (stage, reason), count in self.counts().items()
         ]
+
+
+def dropped_text(dropped: list[dict[str, Any]]) -> str:
+    reasons = (f"{one['count']:,} {one['stage']} {one['reason']}" for one in dropped)
+    return f"dropped: {', '.join(reasons) or 'nothing'}"

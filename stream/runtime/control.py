@@ -24,6 +24,7 @@ class Control:
         self.standing = standing
         self.paused = False
         self.has_collectors = False
+        self.socket_path: str | None = None  # where the agent's owner sends commands
         self._request: tuple[str, Collection] | None = None
         self._serials = itertools.count(1)
         self.serial = next(self._serials)

@@ -69,12 +69,12 @@ async def _run_apart(plugin: Plugin, channel: object, session: Session) -> None:
     await trio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
 
 
-def isolated_sink(plugin: Plugin) -> Sink:
-    return lambda outlet, session: _run_apart(plugin, _Batches(outlet), session)
+def isolated_sink(plugin: Plugin, session: Session) -> Sink:
+    return lambda outlet: _run_apart(plugin, _Batches(outlet), session)
 
 
-def isolated_source(name: str, plugin: Plugin) -> Source:
-    async def source(send: Sender, session: Session) -> None:
+def isolated_source(name: str, plugin: Plugin, session: Session) -> Source:
+    async def source(send: Sender) -> None:
         try:
             await _run_apart(plugin, _Sender(send), session)
         except Exception as error:

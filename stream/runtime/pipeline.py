@@ -16,15 +16,17 @@ from ..model.errors import KinestreamError, describe, innermost_error
 from ..model.kinds import Kind
 from ..model.process import Process
 from ..model.rows import NO_ROWS, Rows
+from .control import Control
 from .fanout import Outlet
-from .session import Session
+from .observers import Observers
+from .status import Status
 
 TICK_SECONDS = 1.0
 _SHED_SHIPMENTS = 4  # after each sign of crowding
 
 Sender = trio.MemorySendChannel[Shipment | Relayed]
-Source = Callable[[Sender, Session], Awaitable[None]]
-Sink = Callable[[Outlet, Session], Awaitable[None]]
+Source = Callable[[Sender], Awaitable[None]]
+Sink = Callable[[Outlet], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -58,17 +60,21 @@ class _Stages:
 class Pipeline:
     def __init__(
         self,
-        session: Session,
+        config: Config,
+        control: Control,
+        status: Status,
+        observers: Observers,
         sinks: list[NamedSink],
         on_incident: Callable[[dict[str, Any]], object] = lambda _: None,
     ) -> None:
         self._on_incident = on_incident
-        self._session = session
-        self._sinks = [(sink, Outlet(f"sink:{sink.name}", session.ledger)) for sink in sinks]
+        self._config, self._control = config, control
+        self._status, self._observers = status, observers
+        self._sinks = [(sink, Outlet(f"sink:{sink.name}", status.ledger)) for sink in sinks]
         self._stages: dict[Process, _Stages] = {}
         self._shed_left: dict[Process, int] = {}
         self._headers: dict[Process, object] = {}  # of every process, as the observers know it
-        session.outlets += [outlet for _, outlet in self._sinks]
+        status.outlets += [outlet for _, outlet in self._sinks]
 
     async def run(self, shipments: trio.MemoryReceiveChannel[Shipment | Relayed]) -> None:
         """Run until the senders close, then deliver what is held and let the sinks finish."""
@@ -77,7 +83,7 @@ class Pipeline:
             for sink, outlet in self._sinks:
                 nursery.start_soon(self._supervise, sink, outlet, ending)
             async with trio.open_nursery() as ticking:
-                if self._session.live:
+                if self._status.live:
                     ticking.start_soon(self._keep_time)
                 async for shipment in shipments:
                     await self._take(shipment)
@@ -85,7 +91,7 @@ class Pipeline:
             for linker in list(self._stages.values()):
                 assert linker.latest is not None
                 await self._take(replace(linker.latest, open_spans=Rows(), final=True))
-            self._session.is_streaming = False
+            self._status.is_streaming = False
             for _, outlet in self._sinks:
                 outlet.finish()
             ending.set()
@@ -101,23 +107,21 @@ class Pipeline:
                     self._publish(replace(batch, digest=digest))
 
     async def _take(self, shipment: Shipment | Relayed) -> None:
-        session = self._session
+        status = self._status
         process = (shipment.batch if isinstance(shipment, Relayed) else shipment).process
-        if process not in self._headers:
-            session.processes.append(process)
-        session.simulated |= process.simulated
+        status.lags_ns.setdefault(process, 0)
+        status.simulated |= process.simulated
         if self._headers.get(process) is not process.header:
             self._headers[process] = process.header
             self._introduce(process)
         if isinstance(shipment, Relayed):
-            batch, session.lags_ns[process] = shipment.batch, shipment.lag_ns
+            batch, status.lags_ns[process] = shipment.batch, shipment.lag_ns
         else:
             batch = self._link(shipment)
         if batch.final:
-            for held in (session.lags_ns, self._stages, self._headers):
+            for held in (status.lags_ns, self._stages, self._headers):
                 held.pop(process, None)
-            session.processes.remove(process)
-        if not session.live or process.origin.is_remote:  # the broker holds what has to wait
+        if not status.live or process.origin.is_remote:  # the broker holds what has to wait
             for sink, outlet in self._sinks:
                 await outlet.wait_for_room(sink.patience_s)
         if isinstance(shipment, Shipment) and shipment.is_crowded:
@@ -127,31 +131,31 @@ class Pipeline:
         self._publish(batch, sheds=bool(left) and not batch.final)
 
     def _link(self, shipment: Shipment) -> Batch:
-        session, process = self._session, shipment.process
+        status, process = self._status, shipment.process
         if process not in self._stages:
-            self._stages[process] = _Stages(process, session.config)
-        is_paused = process.origin.has_heartbeat and not session.control.current.kinds
+            self._stages[process] = _Stages(process, self._config)
+        is_paused = process.origin.has_heartbeat and not self._control.current.kinds
         if process.origin.has_heartbeat:
-            session.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
-        return self._stages[process].feed(shipment, session.control.shown_kinds, is_paused)
+            status.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
+        return self._stages[process].feed(shipment, self._control.shown_kinds, is_paused)
 
     def _publish(self, batch: Batch, sheds: bool = False) -> None:
-        session = self._session
+        status = self._status
         for loss in batch.losses:
-            session.ledger.add(loss.stage, loss.reason, loss.count)
+            status.ledger.add(loss.stage, loss.reason, loss.count)
         if not batch.process.origin.is_summarised:
-            session.totals.add(batch.rows)
+            status.totals.add(batch.rows)
         elif batch.digest:
-            session.totals.add_tables(batch.digest.tables)
+            status.totals.add_tables(batch.digest.tables)
         for sink, outlet in self._sinks:
             outlet.offer(batch, sheds and sink.is_costly)
-        for incident in session.answers.add(batch):
+        for incident in status.answers.add(batch):
             if not batch.is_repeat:
-                session.observers.tell("incident", **incident)
+                self._observers.tell("incident", **incident)
                 self._on_incident(incident)
 
     def _introduce(self, process: Process) -> None:
-        observers, header = self._session.observers, dict(process.header)
+        observers, header = self._observers, dict(process.header)
         if devices := header.pop("deviceProperties", None):
             observers.tell("devices", pid=process.pid, devices=devices)
         known = {name: getattr(process, name) for name in ("host", "name", "rank", "world_size")}
@@ -161,17 +165,17 @@ class Pipeline:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._give_up_if_hung, sink, outlet, ending, nursery.cancel_scope)
             try:
-                await sink.run(outlet, self._session)
+                await sink.run(outlet)
                 outlet.abandon("sink_ended")
             except KinestreamError as error:
                 outlet.abandon("sink_failed")
-                self._session.observers.log(f"sink {sink.name}: {error}", "error")
+                self._observers.log(f"sink {sink.name}: {error}", "error")
             except Exception as error:
                 outlet.abandon("sink_failed")
                 frame = traceback.extract_tb(innermost_error(error).__traceback__)[-1]
                 place = f"{frame.filename}:{frame.lineno}"
                 text = f"sink {sink.name} failed, and the others go on: {describe(error)} ({place})"
-                self._session.observers.log(text, "error")
+                self._observers.log(text, "error")
             nursery.cancel_scope.cancel()
 
     async def _give_up_if_hung(
@@ -183,5 +187,5 @@ class Pipeline:
             delivered = outlet.delivered
             await trio.sleep(sink.patience_s)
         outlet.abandon("sink_stalled")
-        self._session.observers.log(f"sink {sink.name} hangs and was left behind", "warning")
+        self._observers.log(f"sink {sink.name} hangs and was left behind", "warning")
         scope.cancel()

@@ -1,6 +1,5 @@
 """Single stages of the agent, on what a real collector has sent."""
 
-import contextlib
 import json
 import statistics
 import subprocess
@@ -15,6 +14,7 @@ from ...sinks.prometheus.sink import Metrics
 from ...stream.analysis.analyser import DIGEST_NS, DIGEST_ROWS
 from ...stream.analysis.sums import sum_activities
 from ...stream.config.settings import Config
+from ...stream.config.trace_ids import TraceIds
 from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
@@ -22,8 +22,8 @@ from ...stream.model.kinds import Kind
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.model.tally import BUCKETS_NS
-from ...stream.runtime.observers import Observers
-from ...stream.runtime.session import Session
+from ...stream.runtime.control import Control
+from ...stream.runtime.status import Status
 from ..memory import keep_freed_memory
 from .agent_cost import REAL_RATE
 from .harness import Bench, Result
@@ -70,14 +70,18 @@ def _observe_ns() -> float:
     return _cpu_ns(observe) / 20_000
 
 
-def _metrics(session: Session, size: str, recording: Recording, rate: int) -> Result:
+def _sink() -> Metrics:
+    return Metrics(Status(), Control(Config().collection), TraceIds(), Config.max_series)
+
+
+def _metrics(size: str, recording: Recording, rate: int) -> Result:
     """The sums by name, which all answers share, and then the sink."""
     stretches: list[list[Rows]] = [[]]
     for rows in _linked(recording):
         if sum(map(len, stretches[-1])) >= min(DIGEST_ROWS, rate * DIGEST_NS / 1e9):
             stretches.append([])
         stretches[-1].append(rows)
-    metrics, process = Metrics(session), Process(1)
+    metrics, process = _sink(), Process(1)
 
     def count() -> None:
         for parts in stretches:
@@ -93,8 +97,8 @@ def _metrics(session: Session, size: str, recording: Recording, rate: int) -> Re
     return Result(measure, ours, "ns", "observe()", peers, target=("at most 100", ours <= 100))
 
 
-def _scrape(session: Session) -> Result:
-    metrics, names = Metrics(session), [f"kernel_{n}<{'Tile, ' * 50}>" for n in range(10_000)]
+def _scrape() -> Result:
+    metrics, names = _sink(), [f"kernel_{n}<{'Tile, ' * 50}>" for n in range(10_000)]
     times = {"start_ns": np.arange(len(names)), "end_ns": 10**6}
     rows = Rows.of(kind=Kind.KERNEL, name=names, op=names, annotation=names, device=0, **times)
     for rank in range(8):
@@ -114,13 +118,8 @@ def _scrape(session: Session) -> Result:
 
 def stage_cost(bench: Bench) -> Iterator[Result]:
     keep_freed_memory()
-    with contextlib.closing(Observers()) as observers:
-        session = Session(Config(), observers)
-        for size, rate, seconds in (
-            ("large batches", 600_000, 4),
-            ("small batches", REAL_RATE, 10),
-        ):
-            recording = record(bench.standin, rate=rate, seconds=seconds)
-            yield _decoding(size, recording)
-            yield _metrics(session, size, recording, rate)
-        yield _scrape(session)
+    for size, rate, seconds in (("large batches", 600_000, 4), ("small batches", REAL_RATE, 10)):
+        recording = record(bench.standin, rate=rate, seconds=seconds)
+        yield _decoding(size, recording)
+        yield _metrics(size, recording, rate)
+    yield _scrape()

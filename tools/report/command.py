@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from ...stream.config.settings import Config
+from ...stream.model.losses import dropped_text
 from ...stream.model.text import duration_text
 from .. import tables
 from .documents import COMPARED, diff_of, report_of
@@ -46,7 +47,7 @@ def _print(document: dict[str, Any], parts: Iterable[RenderableType] | None) -> 
 
 def _report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]:
     processes = [one for one in document["processes"] if one["devices"] or not one["helper"]]
-    dropped = tables.dropped_text(document["dropped"])
+    dropped = dropped_text(document["dropped"])
     yield tables.line(f"{document['activities']:,} activities; {dropped}")
     yield from tables.job_lines(document["jobs"])
     incidents = [one for one in document["incidents"] if one["type"] != "straggler"]

@@ -22,7 +22,7 @@ COMPARED = ("kernels", "ops", "cpu_ops")
 
 
 def report_of(study: Study, top: int) -> dict[str, Any]:
-    session = study.session
+    status = study.status
     processes = [
         describe_process(process)
         | {
@@ -43,13 +43,13 @@ def report_of(study: Study, top: int) -> dict[str, Any]:
     ]
     return {
         "version": VERSION,
-        "simulated": session.simulated,
-        "activities": session.totals.activities,
-        "dropped": session.ledger.listed(),
+        "simulated": status.simulated,
+        "activities": status.totals.activities,
+        "dropped": status.ledger.listed(),
         "processes": processes,
         **describe_names([found.tables for found in study.processes.values()], top),
         "incidents": study.incidents,
-        "jobs": [describe_job(key, job) for key, job in session.answers.jobs.items()],
+        "jobs": [describe_job(key, job) for key, job in status.answers.jobs.items()],
     }
 
 
@@ -64,7 +64,7 @@ class _Side:
         self.step_ns = statistics.median(durations) if by_step else None
         self._shares = self.steps if by_step else len(ranks)
         self._tables = [own.in_steps if by_step else own.tables for own in ranks]
-        self.simulated = study.session.simulated
+        self.simulated = study.status.simulated
 
     def per_step(self, table: str, column: int) -> Counter[str]:
         found = across(self._tables, table)

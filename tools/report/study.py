@@ -19,10 +19,11 @@ from ...stream.model.errors import KinestreamError
 from ...stream.model.kinds import GPU_WORK, Kind
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_TIME, Rows
+from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers, say
 from ...stream.runtime.pipeline import NamedSink, Pipeline
-from ...stream.runtime.session import Session
+from ...stream.runtime.status import Status
 from ..reading import open_recordings
 
 _COMPARED = GPU_WORK | {Kind.CPU_OP}
@@ -62,7 +63,7 @@ class Findings:
 
 @dataclass
 class Study:
-    session: Session
+    status: Status
     processes: dict[Process, Findings]
     incidents: list[dict[str, Any]]
 
@@ -75,24 +76,25 @@ def study(config: Config, paths: Sequence[Path], by_step: bool = False) -> Study
         in_order = sorted(
             (one.process for one in recordings), key=lambda one: (one.helper, one.rank)
         )
-        session = Session(config, observers, live=False)
-        found = Study(session, {process: Findings() for process in in_order}, [])
+        status, control = Status(live=False), Control(config.collection)
+        found = Study(status, {process: Findings() for process in in_order}, [])
 
-        async def sink(batches: Outlet, _: Session) -> None:
+        async def sink(batches: Outlet) -> None:
             async for batch in batches:
                 found.processes[batch.process].add(batch, by_step)
 
         async def play() -> None:
             send, receive = trio.open_memory_channel[Shipment | Relayed](1)
-            pipeline = Pipeline(session, [NamedSink("report", sink)], found.incidents.append)
+            sinks = [NamedSink("report", sink)]
+            pipeline = Pipeline(config, control, status, observers, sinks, found.incidents.append)
             async with trio.open_nursery() as nursery, send:
                 nursery.start_soon(pipeline.run, receive)
-                await Player(recordings).run(send, session)
+                await Player(recordings, config).run(send)
 
         try:
             trio.run(play)
         except* KeyboardInterrupt:
             raise KeyboardInterrupt from None
-    if session.outlets[0].dropped:
+    if status.outlets[0].dropped:
         raise KinestreamError("the analysis did not finish")
     return found

@@ -13,7 +13,7 @@ from ....stream.analysis.plain_data import (
 )
 from ....stream.model.digest import CPU
 from ....stream.model.rows import Rows
-from ....stream.runtime.session import Session
+from ....stream.runtime.status import Status
 from ....stream.runtime.usage import resident_bytes
 from .digest_history import Period
 from .items import overlapping
@@ -37,27 +37,26 @@ class OwnCost:
         return {"cpu_share": self._share, "memory_bytes": resident_bytes()}
 
 
-def status(session: Session, timeline: Timeline, cost: OwnCost) -> dict[str, Any]:
-    tracks, totals = timeline.shown(), session.totals
+def describe_status(status: Status, timeline: Timeline, cost: OwnCost) -> dict[str, Any]:
+    tracks, totals = timeline.shown(), status.totals
     living = [track for track in tracks if not track.has_ended]
     return {
-        "paused": session.control.paused,
-        "simulated": session.simulated,
+        "simulated": status.simulated,
         "first_ns": min((track.first_ns for track in tracks), default=None),
         "now_ns": timeline.now_ns if tracks else None,
-        "forgotten_ns": session.history.forgotten_ns,
+        "forgotten_ns": timeline.history.forgotten_ns,
         "activities": totals.activities,
         "gpu_work": totals.gpu_work,
         "linked": totals.linked,
-        "dropped": session.ledger.listed(),
-        "lag_ns": round(session.lag_s * 1e9),
+        "dropped": status.ledger.listed(),
+        "lag_ns": round(status.lag_s * 1e9),
         "gpu_lag_ns": max((track.process.gpu_lag_ns for track in living), default=0),
         "hangs": [
             {"process": track.process.key, "rank": track.process.rank} | hang._asdict()
             for track in living
             if (hang := track.digests.hang)
         ][:8],
-        "jobs": [describe_job(key, job) for key, job in session.answers.jobs.items()],
+        "jobs": [describe_job(key, job) for key, job in status.answers.jobs.items()],
         **cost.read(),
     }
 
@@ -72,8 +71,8 @@ def processes(timeline: Timeline) -> dict[str, Any]:
     return {"processes": listed}
 
 
-def incidents(session: Session) -> dict[str, Any]:
-    return {"incidents": list(session.answers.incidents)[-INCIDENTS_SHOWN:]}
+def incidents(status: Status) -> dict[str, Any]:
+    return {"incidents": list(status.answers.incidents)[-INCIDENTS_SHOWN:]}
 
 
 def steps(track: Track) -> dict[str, Any]:

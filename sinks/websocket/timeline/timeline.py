@@ -24,7 +24,7 @@ def _rank_of(process: Process) -> tuple[str, str, int, int | None]:
 class Timeline:
     def __init__(self, history: History) -> None:
         self.tracks: dict[int, Track] = {}  # by the process's key
-        self._history = history
+        self.history = history
         self._pins: dict[Hashable, tuple[int, int, list[Batch], int]] = {}
         self._most_living = 0
 
@@ -36,7 +36,7 @@ class Timeline:
             living = sum(not track.has_ended for track in self.tracks.values())
             self._most_living = max(self._most_living, living)
         track = self.tracks[key]
-        if track.add(batch, self._history.add(batch)):
+        if track.add(batch, self.history.add(batch)):
             track.flush()
             self._make_room()
         if batch.digest:
@@ -54,7 +54,7 @@ class Timeline:
         tracks = self.tracks.values()
         for tier, share in enumerate(TIER_SHARES):
             while (
-                sum(track.tier_bytes[tier] for track in tracks) > share * self._history.limit_bytes
+                sum(track.tier_bytes[tier] for track in tracks) > share * self.history.limit_bytes
             ):
                 # The largest gives way, so that a flood costs the others nothing. What has ended
                 # counts for more, or it would keep its share for ever.
@@ -104,7 +104,7 @@ class Timeline:
 
     def pin(self, viewer: Hashable, from_ns: int, to_ns: int) -> None:
         """Keep the activities around a paused view, so that it can still be zoomed into later."""
-        middle_ns, limit = (from_ns + to_ns) // 2, self._history.limit_bytes
+        middle_ns, limit = (from_ns + to_ns) // 2, self.history.limit_bytes
         if (known := self._pins.get(viewer)) and known[0] <= middle_ns <= known[1]:
             return
         held = [one for track in self.tracks.values() for one in track.held(from_ns, to_ns)]

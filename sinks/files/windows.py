@@ -2,33 +2,35 @@
 
 import contextlib
 import errno
+import re
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import numpy as np
-
 from ...stream.columns.intervals import groups
-from ...stream.config.settings import Config
-from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.errors import describe
-from ...stream.model.losses import Loss, merge_losses
+from ...stream.model.errors import Log, describe
+from ...stream.model.losses import Ledger, Loss, merge_losses
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
-from ...stream.runtime.session import Session
-from .document import Document
-from .file import JOB_PREFIX, TraceFile, plain_name
+from ...stream.runtime.observers import Event
+from .file_format import FileFormat, WindowFile
 
 SECOND = 10**9
 # Long enough for the records of a busy GPU, which CUPTI holds back, to reach their own window.
 GRACE_NS = 2 * SECOND
-# Readers hold `ts` in a double, which keeps nanoseconds for 46 days.
-LONGEST_SPAN_NS = 40 * 86400 * SECOND
 MAX_UNFINISHED = 64
 _FAR_AHEAD_NS = 60 * SECOND
 MOST_ROWS = 1 << 16  # in one write, which bounds the memory for its text
+
+
+JOB_PREFIX = "job-"
+
+
+def plain_name(text: str, otherwise: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII).lstrip(".-")[:64] or otherwise
 
 
 def folder_name(start_ns: int) -> str:
@@ -41,7 +43,7 @@ class _Window:
     start_ns: int
     base_ns: int | None = None  # chosen with its first activities
     latest_ns: int = 0
-    files: dict[Process, TraceFile] = field(default_factory=dict)
+    files: dict[Process, WindowFile] = field(default_factory=dict)
 
 
 class Windows:
@@ -49,21 +51,21 @@ class Windows:
 
     def __init__(
         self,
-        config: Config,
-        session: Session,
-        ids: TraceIds,
+        folder: Path,
+        file_format: FileFormat,
+        ledger: Ledger,
+        log: Log,
         on_finished: Callable[[Path, Process], None],
         *,
-        aligned: bool,
-        expires: bool,
+        roll: tuple[float, float] = (1e9, 1e9),  # seconds and megabytes; never, by default
+        aligned: bool = False,
+        by_job: bool = False,
+        notes: deque[Event] | None = None,
     ) -> None:
-        self._folder = config.trace_dir
-        self._ids = ids
-        self._expires = expires
-        self._session = session
-        self._on_finished = on_finished
-        self._roll_ns = round(config.roll_seconds * SECOND)
-        self._roll_bytes = config.roll_mb * 1e6
+        self._folder, self._format, self._by_job = folder, file_format, by_job
+        self._ledger, self._log, self._on_finished = ledger, log, on_finished
+        self._notes = notes
+        self._roll_ns, self._roll_bytes = round(roll[0] * SECOND), roll[1] * 1e6
         self._grace_ns = min(GRACE_NS, 2 * self._roll_ns)
         # Live windows line up across hosts. A replay's start with it, so a short trace stays whole.
         self._origin_ns = 0 if aligned else None
@@ -72,7 +74,7 @@ class Windows:
         self._clock_ns: int | None = None
         self._open: dict[int, _Window] = {}
         self._started_ns: dict[Process, int] = {}
-        self._unfinished: list[TraceFile] = []
+        self._unfinished: list[WindowFile] = []
         self._owed: dict[Process, tuple[Loss, ...]] = {}
         self._is_failing = False
 
@@ -113,18 +115,12 @@ class Windows:
 
     def _write_notes(self) -> None:
         """Into the newest window that has files. Until there is one, they wait."""
-        notes, slots = (
-            self._session.trace_notes,
-            [slot for slot, one in self._open.items() if one.files],
-        )
-        while notes and slots and self._ids is self._session:
-            window, event = self._open[max(slots)], notes.popleft()
+        while self._notes and (slots := [slot for slot, one in self._open.items() if one.files]):
+            window, event = self._open[max(slots)], self._notes.popleft()
+            text = f"{event.data['level']}: {event.data['text']}"
             for file in window.files.values():
                 with contextlib.suppress(OSError):
-                    text = f"{event.data['level']}: {event.data['text']}"
-                    file.append(
-                        file.document.note(text, window.latest_ns, {"time_ns": event.time_ns})
-                    )
+                    file.write_note(text, window.latest_ns, {"time_ns": event.time_ns})
 
     def retry(self) -> None:
         """Finish the files that a full disk left unfinished."""
@@ -151,36 +147,36 @@ class Windows:
                     file.write_losses(losses, max(window.latest_ns, window.start_ns))
                 if not len(rows):
                     break
-                if (is_old := rows["end_ns"] < file.document.base_ns).any():
+                if (is_old := rows["end_ns"] < window.base_ns).any():
                     self._count(process, rows.where(is_old), "too_old")
                     rows = rows.where(~is_old)
                     continue
                 now, rest = self._what_fits(file, rows)
-                file.write(from_base(now, file.document.base_ns))
+                file.write(now)
                 window.latest_ns = max(window.latest_ns, int(now["end_ns"].max()))
                 self._recovered()
-                if file.text_bytes >= self._roll_bytes:
+                if file.data_bytes >= self._roll_bytes:
                     self._roll(slot)
                 if not len(rows := rest):
                     break
         except OSError as error:
             self._lose(process, rows, error)
 
-    def _what_fits(self, file: TraceFile, rows: Rows) -> tuple[Rows, Rows]:
-        written = file.document.activities
-        bytes_each = file.text_bytes / written if written else 1000
-        room = max(int((self._roll_bytes - file.text_bytes) / bytes_each), 16)
+    def _what_fits(self, file: WindowFile, rows: Rows) -> tuple[Rows, Rows]:
+        written = file.activities
+        bytes_each = file.data_bytes / written if written else 1000
+        room = max(int((self._roll_bytes - file.data_bytes) / bytes_each), 16)
         if len(rows) <= room:
             return rows.between(0, MOST_ROWS), rows.between(MOST_ROWS, len(rows))
         room = min(room, MOST_ROWS)
         order = rows["end_ns"].argsort(kind="stable")
         return rows.take(order[:room]), rows.take(order[room:])
 
-    def _file(self, slot: int, process: Process, rows: Rows) -> TraceFile:
+    def _file(self, slot: int, process: Process, rows: Rows) -> WindowFile:
         start_ns = (self._origin_ns or 0) + slot * self._roll_ns
         window = self._open.setdefault(slot, _Window(start_ns, latest_ns=start_ns))
         oldest_ns = int(rows["start_ns"].min(initial=window.start_ns))
-        too_old_ns = window.start_ns - LONGEST_SPAN_NS
+        too_old_ns = window.start_ns - self._format.longest_span_ns
         if window.base_ns is not None and max(oldest_ns, too_old_ns) < window.base_ns:
             window = self._roll(slot)  # a process has joined with a span from before the base
         if window.base_ns is None:
@@ -188,11 +184,10 @@ class Windows:
             window.base_ns = max(earliest_ns, too_old_ns) // self._base_unit_ns * self._base_unit_ns
         if process not in window.files:
             folder = self._folder
-            if self._session.has_many_jobs and self._ids is self._session:
+            if self._by_job:
                 folder /= JOB_PREFIX + plain_name(process.job, "default")
             folder /= folder_name(window.start_ns)
-            document = Document(process, window.base_ns, self._ids.ids(), self._expires)
-            window.files[process] = TraceFile(folder, document)
+            window.files[process] = self._format.create(folder, process, window.base_ns)
         return window.files[process]
 
     def _roll(self, slot: int) -> _Window:
@@ -207,20 +202,20 @@ class Windows:
         for file in window.files.values():
             self._finish(file)
 
-    def _finish(self, file: TraceFile) -> None:
+    def _finish(self, file: WindowFile) -> None:
         try:
             path = file.finish()
         except OSError as error:
             self._report(error)
             if error.errno == errno.ENOENT:  # someone has deleted it
-                self._session.ledger.add("trace_file", "deleted", file.document.activities)
+                self._ledger.add("trace_file", "deleted", file.activities)
                 file.abandon()
                 return
             self._unfinished.append(file)
             if len(self._unfinished) > MAX_UNFINISHED:
                 self._unfinished.pop(0).abandon()
         else:
-            self._on_finished(path, file.document.process)
+            self._on_finished(path, file.process)
 
     def _lose(self, process: Process, rows: Rows, error: OSError) -> None:
         self._report(error)
@@ -230,7 +225,7 @@ class Windows:
     def _count(self, process: Process, rows: Rows, reason: str) -> None:
         if len(rows):
             period = int(rows["start_ns"].min()), int(rows["end_ns"].max())
-            self._session.ledger.add("trace_file", reason, len(rows))
+            self._ledger.add("trace_file", reason, len(rows))
             loss = Loss("trace_file", reason, len(rows), *period)
             self._owed[process] = merge_losses((*self._owed.get(process, ()), loss))
 
@@ -238,18 +233,9 @@ class Windows:
         if not self._is_failing:
             self._is_failing = True
             text = f"cannot write traces in {self._folder}: {describe(error)}"
-            self._session.observers.log(f"{text}; dropping and counting until it works", "error")
+            self._log(f"{text}; dropping and counting until it works", "error")
 
     def _recovered(self) -> None:
         if self._is_failing:
             self._is_failing = False
-            self._session.observers.log("writing traces again")
-
-
-def from_base(rows: Rows, base_ns: int) -> Rows:
-    """Cut off what lies more than 40 days before the window."""
-    if rows["start_ns"].min() >= base_ns:
-        return rows
-    return rows.replace(
-        **{name: np.maximum(rows[name], base_ns) for name in ("start_ns", "end_ns")}
-    )
+            self._log("writing traces again", "info")

@@ -40,7 +40,7 @@ class _Level:
         return crosses
 
 
-class Track:
+class LaneSet:
     """One thread or stream in one file."""
 
     def __init__(self) -> None:

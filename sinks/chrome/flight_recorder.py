@@ -7,13 +7,17 @@ from pathlib import Path
 import trio
 
 from ...stream.config.capture_request import Request
+from ...stream.config.settings import Config
+from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
+from ...stream.model.losses import Ledger
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
-from ...stream.runtime.session import Session
+from ...stream.runtime.history import History
+from ...stream.runtime.observers import Observers
+from ..files.retention import Retention
 from .capture import Capture
-from .retention import Retention
 
 SAVED_SECONDS = 30.0
 QUIET_SECONDS = 60.0
@@ -35,17 +39,20 @@ def last_seconds(batches: list[Batch], seconds: float) -> Iterator[Batch]:
 
 
 class FlightRecorder:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._folder = session.config.trace_dir / "captures"
-        self._quiet_until = -1.0
+    def __init__(
+        self, config: Config, history: History, ids: TraceIds, ledger: Ledger, observers: Observers
+    ) -> None:
+        self._history, self._ids, self._ledger, self._observers = history, ids, ledger, observers
+        self._quota_bytes = config.keep_mb * 1e6 * QUOTA_SHARE
+        self._folder = config.trace_dir / "captures"
+        self._quiet_until: dict[str, float] = {}  # by reason, so a slow step cannot hide a hang
 
     async def save(self, reason: str) -> bool:
         """Returns False if it saved too recently. `reason` is a word that names the folder."""
-        if trio.current_time() < self._quiet_until:
+        if trio.current_time() < self._quiet_until.get(reason, -1):
             return False
-        self._quiet_until = trio.current_time() + QUIET_SECONDS
-        batches, observers = self._session.history.batches(), self._session.observers
+        self._quiet_until[reason] = trio.current_time() + QUIET_SECONDS
+        batches, observers = self._history.batches(), self._observers
         try:
             paths = await trio.to_thread.run_sync(self._write, batches, reason)
         except OSError as error:
@@ -60,11 +67,11 @@ class FlightRecorder:
         return True
 
     def _write(self, batches: list[Batch], reason: str) -> list[Path]:
-        capture = Capture(self._folder / reason, self._session, Request(), expires=True)
+        folder, group = self._folder / reason, self._ids.group_trace_id
+        capture = Capture(folder, Request(), group, self._ledger, self._observers.log, expires=True)
         for batch in last_seconds(batches, SAVED_SECONDS):
             capture.write(batch)
         paths = capture.finish()
-        quota_bytes = self._session.config.keep_mb * 1e6 * QUOTA_SHARE
         if paths:
-            Retention(self._folder, quota_bytes, depth=2).enforce(spare=paths)
+            Retention(self._folder, capture.format, self._quota_bytes, depth=2).enforce(spare=paths)
         return paths

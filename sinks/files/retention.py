@@ -3,12 +3,11 @@
 import contextlib
 import re
 import time
-import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from .document import EXPIRING_SIGNATURE
-from .file import JOB_PREFIX, SUFFIX
+from .file_format import FileFormat
+from .windows import JOB_PREFIX
 
 # Other agents may write to the same folder.
 RESCAN_SECONDS = 30.0
@@ -23,17 +22,6 @@ def window_files(folder: Path, suffix: str, depth: int = 1) -> Iterator[tuple[st
             for place in (window, window / "helpers"):
                 found = () if place.is_symlink() else place.glob(f"*-rank*{suffix}")
                 yield from ((window.name, path) for path in found if not path.is_symlink())
-
-
-def may_expire(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return (
-                zlib.decompressobj(31).decompress(file.read(4096), len(EXPIRING_SIGNATURE))
-                == EXPIRING_SIGNATURE
-            )
-    except (OSError, zlib.error):
-        return False
 
 
 def remove(path: Path) -> None:
@@ -51,8 +39,10 @@ def remove(path: Path) -> None:
 class Retention:
     """`depth` is how far below `folder` the windows are."""
 
-    def __init__(self, folder: Path, quota_bytes: float, depth: int = 1) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path, file_format: FileFormat, quota_bytes: float, depth: int = 1
+    ) -> None:
+        self._folder, self._format = folder, file_format
         self._quota_bytes = quota_bytes
         self._depth = depth
         self._files: dict[Path, tuple[float, int]] = {}  # when it was finished, and its size
@@ -79,7 +69,7 @@ class Retention:
             if path not in spare:
                 self._bytes -= self._files.pop(path)[1]
                 with contextlib.suppress(OSError):
-                    if may_expire(path):  # it may have been replaced since the scan
+                    if self._format.may_expire(path):  # it may have been replaced since the scan
                         remove(path)
                         deleted += 1
         return deleted
@@ -87,7 +77,7 @@ class Retention:
     def _rescan(self) -> None:
         known, self._files, self._bytes = self._files, {}, 0
         with contextlib.suppress(OSError):
-            for _, path in window_files(self._folder, SUFFIX, self._depth):
-                if path in known or may_expire(path):
+            for _, path in window_files(self._folder, self._format.suffix, self._depth):
+                if path in known or self._format.may_expire(path):
                     self.add(path)
         self._rescan_at = time.monotonic() + RESCAN_SECONDS

@@ -1,0 +1,1 @@
+"""Rolls files into time windows and deletes the oldest, whatever their format."""

@@ -1,0 +1,93 @@
+"""The sink that writes rolling files, and keeps them within their quota."""
+
+import time
+from collections import deque
+from pathlib import Path
+
+import trio
+
+from ...stream.config.settings import Config
+from ...stream.model.batch import Batch, coalesced
+from ...stream.model.losses import Ledger
+from ...stream.model.process import Process
+from ...stream.runtime.fanout import Outlet, gather
+from ...stream.runtime.observers import Event, Observers
+from .file_format import FileFormat
+from .retention import Retention
+from .windows import Windows
+
+# Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
+GATHER_SECONDS = 0.25
+_GATHER_ROWS = 1 << 14
+
+
+class RollingFiles:
+    """With `by_job`, each job gets a folder of its own. `notes` are warnings for the files."""
+
+    def __init__(
+        self,
+        config: Config,
+        file_format: FileFormat,
+        ledger: Ledger,
+        observers: Observers,
+        *,
+        live: bool,
+        by_job: bool = False,
+        notes: deque[Event] | None = None,
+    ) -> None:
+        self.finished_files = 0
+        self._config, self._observers, self._live, self._by_job = config, observers, live, by_job
+        self._windows = Windows(
+            *(config.trace_dir, file_format, ledger, observers.log, self._on_finished),
+            roll=(config.roll_seconds, config.roll_mb),
+            aligned=live,
+            by_job=by_job,
+            notes=notes,
+        )
+        self._retention = Retention(config.trace_dir, file_format, config.keep_mb * 1e6)
+        self._newest: list[Path] = []
+        self._clock_ns: int | None = None
+
+    async def sink(self, batches: Outlet) -> None:
+        """Write until the channel closes, then finish every file. The disk is used off the loop.
+
+        Cancelling leaves the open files unfinished, since a thread may be stuck in the disk.
+        """
+        most_rows = _GATHER_ROWS * self._live
+        while (gathered := await gather(batches, GATHER_SECONDS, most_rows)) is not None:
+            gathered = [batch for batch in gathered if not batch.is_repeat]
+            await trio.to_thread.run_sync(self.write, gathered, abandon_on_cancel=True)
+        await trio.to_thread.run_sync(self.close, abandon_on_cancel=True)
+
+    def write(self, batches: list[Batch]) -> None:
+        if batches:
+            # The earliest, or gathering would make the first rows look late.
+            clock_ns = min(batch.clock_ns for batch in batches)
+            self._clock_ns = max(clock_ns, clock_ns if self._clock_ns is None else self._clock_ns)
+        if self._live:
+            # Windows close while no job runs, and follow the wall clock when it steps back.
+            now_ns = time.time_ns()
+            self._clock_ns = min(self._clock_ns or now_ns, now_ns) if batches else now_ns
+        if self._clock_ns is not None:
+            self._windows.advance(self._clock_ns)
+        for batch in coalesced(batches, with_digests=False):
+            self._windows.write(batch)
+        self._windows.retry()
+        self._enforce_quota()
+
+    def close(self) -> None:
+        self._windows.close()
+        self._enforce_quota()
+
+    def _enforce_quota(self) -> None:
+        if self._retention.enforce(self._windows.open_bytes, spare=self._newest):
+            keep_mb = self._config.keep_mb
+            self._observers.log_once(f"deleting the oldest traces to stay under {keep_mb:g} MB")
+
+    def _on_finished(self, path: Path, _process: Process) -> None:
+        # However small the quota, the latest whole window stays.
+        window = path.relative_to(self._config.trace_dir).parts[self._by_job]
+        self._newest = [*(one for one in self._newest if window in one.parts), path]
+        self._retention.add(path)
+        self.finished_files += 1
+        self._observers.tell("destination", kind="trace_file", target=str(path))

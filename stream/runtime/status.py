@@ -1,0 +1,20 @@
+"""What the pipeline has seen so far, for the parts that report on it."""
+
+from ..analysis.answers import Answers
+from ..analysis.totals import Totals
+from ..model.losses import Ledger
+from ..model.process import Process
+from .fanout import Outlet
+
+
+class Status:
+    def __init__(self, live: bool = True) -> None:
+        self.live = live  # False for a replay, which has its own time and can wait for slow sinks
+        self.ledger, self.totals, self.answers = Ledger(), Totals(), Answers()
+        self.outlets: list[Outlet] = []
+        self.lags_ns: dict[Process, int] = {}  # how far we are behind each living process
+        self.simulated, self.is_streaming = False, True
+
+    @property
+    def lag_s(self) -> float:
+        return max(self.lags_ns.values(), default=0) / 1e9
