@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .stream.model.process import Process
     from .stream.runtime.observers import Event
     from .stream.runtime.session import Session
-    from .tools.profile import Profile as profile
+    from .tools.run.profile import Profile as profile
 
 __all__ = [
     "CATALOG",
@@ -59,7 +59,7 @@ _LAZY = {
     "Process": "stream.model.process.Process",
     "Session": "stream.runtime.session.Session",
     "Shipment": "stream.model.batch.Shipment",
-    "profile": "tools.profile.Profile",
+    "profile": "tools.run.profile.Profile",
     "subscribe": "sources.subscription.Subscription",
 }
 

@@ -46,8 +46,8 @@ def test_only_tools_joins_sources_to_sinks(folder):
 
 
 def test_code_that_runs_in_a_job_needs_only_the_standard_library():
-    for path, name in imports_under("sources/job", "sources/site"):
-        is_own = name.startswith("kinestream.sources.job.") or name == "sitecustomize"
+    for path, name in imports_under("sources/collector/job", "sources/collector/site"):
+        is_own = name.startswith("kinestream.sources.collector.job.") or name == "sitecustomize"
         assert is_own or name.partition(".")[0] in sys.stdlib_module_names, (path, name)
 
 
@@ -60,6 +60,6 @@ def test_the_analysis_does_no_io_and_reads_no_clock():
 
 
 def test_run_starts_its_job_before_any_heavy_import():
-    script = "import sys, kinestream.tools.cli, kinestream.tools.attach; print(*sys.modules)"
+    script = "import sys, kinestream.tools.cli, kinestream.tools.commands.run; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "trio", "websockets", "nats", "rich"} & set(loaded)

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
-from ..stream.config.options import HUB_ONLY, OPTIONS, REPEATABLE, as_text, resolve
+from ..stream.config.options import HUB_ONLY, OPTIONS, REPEATABLE, Option, as_text, resolve
+from ..stream.config.settings import DEFAULT_URL
 
 Command = Callable[..., int]
 
@@ -43,3 +45,18 @@ def options_named(*names: str) -> Callable[[Command], Command]:
 
 hub_options = options_named(*(option.name for option in OPTIONS))
 agent_options = options_named(*(one.name for one in OPTIONS if one.name not in HUB_ONLY))
+
+
+def parsed(parse: Callable[..., Any], *limits: float) -> Callable[..., Any]:
+    """A click callback that reads a flag's value, and refuses it as an agent's option is refused."""
+    option = Option("", "", lambda text: parse(text, *limits), "")
+    return lambda _, flag, text: text if text is None else option.read(text, flag.opts[0])
+
+
+PATH = click.Path(path_type=Path, readable=False)
+url_argument = click.argument("url", default=DEFAULT_URL, envvar="KINESTREAM_URL")
+token_option = click.option("--token", metavar="TEXT", help="The agent's token, if it has one.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+top_option = click.option(
+    "--top", default=10, type=click.IntRange(1), metavar="N", help="Rows in each table. [10]"
+)

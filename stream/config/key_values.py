@@ -13,6 +13,8 @@ _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(#.*)?|“(.*?)”\s*(?:#.*)?""")
 class ConfigError(KinestreamError):
     """A bad option, or a bad line in a configuration file."""
 
+    status = 2
+
 
 class Entry(NamedTuple):
     place: str  # the file and line, for messages

@@ -11,6 +11,7 @@ from .values import Address
 
 DEFAULT_PORT = 9477
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/"
+ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy starts an idle thread for each core
 EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
 

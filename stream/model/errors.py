@@ -10,6 +10,8 @@ Log = Callable[[str, Level], None]
 class KinestreamError(Exception):
     """An expected failure. Its message is one line that names the cause."""
 
+    status = 1  # of the command that it ends
+
 
 def describe(error: BaseException) -> str:
     """One line for any exception, looking through the groups that trio wraps around it."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from ...stream.model.kinds import Kind
-from ..remote import command, set_paused
+from ..client.remote import command, set_paused
 from .clients import watch
 from .harness import JOBS, KINESTREAM, Bench, Result, alone, served, started
 

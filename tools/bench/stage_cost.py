@@ -24,7 +24,7 @@ from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.model.tally import BUCKETS_NS
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
-from ..memory import keep_freed_memory
+from ..agent.memory import keep_freed_memory
 from .agent_cost import REAL_RATE
 from .harness import Bench, Result
 from .recording import Recording, record

@@ -7,20 +7,20 @@ import time
 from collections.abc import Generator
 from pathlib import Path
 
-from ..sinks.chrome.capture import Capture
-from ..sinks.chrome.flight_recorder import last_seconds
-from ..sources.subscription import Subscription
-from ..stream.config.capture_request import Request
-from ..stream.model.batch import Batch
-from ..stream.model.errors import KinestreamError
-from ..stream.model.losses import Ledger
-from ..stream.runtime.capture_window import CaptureWindow
-from ..stream.runtime.observers import Observers
-from .endpoints import check_trace_dir
+from ...sinks.chrome.capture import Capture
+from ...sinks.chrome.flight_recorder import last_seconds
+from ...sources.subscription import Subscription
+from ...stream.config.capture_request import Request
+from ...stream.model.batch import Batch
+from ...stream.model.errors import KinestreamError
+from ...stream.model.losses import Ledger
+from ...stream.runtime.capture_window import CaptureWindow
+from ...stream.runtime.observers import Observers
+from ..agent.endpoints import check_trace_dir
 from .remote import command
 
 
-def capture(
+def save_capture(
     url: str, token: str | None, folder: Path, request: Request, last_s: float | None
 ) -> int:
     check_trace_dir(folder)

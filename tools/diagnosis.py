@@ -17,8 +17,8 @@ from ..sources.gpu.cuda_probe import probe
 from ..stream.config.settings import DEFAULT_PORT, Config
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.text import printable
-from . import gpu_workload
-from .endpoints import check_trace_dir, open_port, url_of
+from .agent.endpoints import check_trace_dir, open_port, url_of
+from .demo import gpu_workload
 
 _SECONDS = 360
 _FIND_CUPTI = "from cuda.pathfinder import load_nvidia_dynamic_lib as f; print(f('cupti').abs_path)"
@@ -186,7 +186,7 @@ def _findings(config: Config, python: str, build: bool) -> Iterator[Finding]:
         yield _kernel()
 
 
-def doctor(config: Config, python: str, build: bool) -> int:
+def diagnose(config: Config, python: str, build: bool) -> int:
     status = 0
     for finding in _findings(config, python, build):
         print(f"{finding.verdict:<5} {finding.subject:<10} {printable(finding.text)}", flush=True)

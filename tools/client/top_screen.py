@@ -10,11 +10,11 @@ from rich.live import Live
 from websockets import ConnectionClosed
 from websockets.sync.client import ClientConnection
 
-from ..sources.subscription import open_route
-from ..stream.model.errors import KinestreamError
-from ..stream.model.losses import dropped_text
-from ..stream.model.text import duration_text
-from . import tables
+from ...sources.subscription import open_route
+from ...stream.model.errors import KinestreamError
+from ...stream.model.losses import dropped_text
+from ...stream.model.text import duration_text
+from .. import terminal
 
 _INCIDENTS = 3
 State = dict[str, dict[str, Any]]  # the latest message of each type
@@ -35,12 +35,12 @@ def _states(connection: ClientConnection) -> Iterator[State]:
 def _heading(status: dict[str, Any], seconds: float) -> Iterator[RenderableType]:
     state = "ended" if status["ended"] else "paused" if status["paused"] else "live"
     state = "waiting for a job" if status["now_ns"] is None and state == "live" else state
-    yield tables.line(
+    yield terminal.line(
         f"kinestream: {state}{', simulated GPU' * status['simulated']}, the last {seconds:g} s",
         "bold",
     )
     cpu = "-" if status["cpu_share"] is None else f"{status['cpu_share']:.0%}"
-    yield tables.line(
+    yield terminal.line(
         f"{status['activities']:,} activities, lag {duration_text(int(status['lag_ns']))}, "
         f"agent {cpu} of a core and {status['memory_bytes'] / 1e6:,.0f} MB, "
         f"{dropped_text(status['dropped'])}"
@@ -51,15 +51,15 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
     status, summary = state["status"], state["summary"]
     yield from _heading(status, seconds)
     for hang in status["hangs"]:
-        yield tables.line(f"rank {hang['rank']}: {hang['text']}", "bold red")
-    yield from tables.job_lines(status["jobs"])
-    yield from map(tables.incident_line, state["incidents"]["incidents"][-_INCIDENTS:])
+        yield terminal.line(f"rank {hang['rank']}: {hang['text']}", "bold red")
+    yield from terminal.job_lines(status["jobs"])
+    yield from map(terminal.incident_line, state["incidents"]["incidents"][-_INCIDENTS:])
     named = ("kernels", "ops") if summary["kernels"] else ("cpu_ops",)
     for table in (
-        *tables.device_tables(summary["processes"]),
-        *tables.thread_tables(summary["processes"], rows),
+        *terminal.device_tables(summary["processes"]),
+        *terminal.thread_tables(summary["processes"], rows),
         *(
-            tables.name_table(tables.NAME_TABLES[name], summary[name], rows)
+            terminal.name_table(terminal.NAME_TABLES[name], summary[name], rows)
             for name in named
             if summary[name]
         ),
@@ -67,8 +67,8 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
         yield from ("", table)
 
 
-def top(url: str, token: str | None, seconds: float, once: bool) -> int:
-    console = tables.open_console()
+def show_top(url: str, token: str | None, seconds: float, once: bool) -> int:
+    console = terminal.open_console()
     with open_route(url, "view", token) as connection, contextlib.suppress(KeyboardInterrupt):
         connection.send(json.dumps({"type": "summary", "span_ns": round(seconds * 1e9)}))
         states = _states(connection)

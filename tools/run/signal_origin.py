@@ -16,7 +16,7 @@ _SI_KERNEL = 0x80  # from the terminal
 _SPREAD_SECONDS = 0.05
 
 
-class Witness:
+class SignalOrigin:
     """Make it while the signals of interest are blocked."""
 
     def __init__(self) -> None:
@@ -38,13 +38,13 @@ class Witness:
         found = re.search(r"^ShdPnd:\s*(\w+)", status, re.MULTILINE)
         return int(found[1], 16) if found else None
 
-    def also_got(self, received: signal.struct_siginfo) -> bool:
+    def went_to_group(self, received: signal.struct_siginfo) -> bool:
         time.sleep(_SPREAD_SECONDS)
         if (pending := self._pending()) is None:
             return received.si_code == _SI_KERNEL
         if not pending >> (received.si_signo - 1) & 1:
             return False
-        # A pending signal cannot be cleared from outside, so a fresh witness takes over, once
+        # A pending signal cannot be cleared from outside, so a fresh `cat` takes over, once
         # we have no other signal left to ask this one about.
         if not any(pending >> (number - 1) & 1 for number in signal.sigpending()):
             self.close()

@@ -6,11 +6,11 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ..sources.collector.job import collector
-from ..sources.collector.job.library import Span
-from ..sources.gpu.cuda_probe import checked
-from ..stream.model.errors import describe
-from ..stream.model.kinds import Kind
+from ...sources.collector.job import collector
+from ...sources.collector.job.library import Span
+from ...sources.gpu.cuda_probe import checked
+from ...stream.model.errors import describe
+from ...stream.model.kinds import Kind
 
 # Each spins for as many nanoseconds as it is told. PTX, so that it needs no compiler.
 _KERNEL = """

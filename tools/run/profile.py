@@ -10,14 +10,15 @@ import sys
 from types import TracebackType
 from typing import Any, Self
 
-from .._annotations import connect
-from ..sources.collector import job
-from ..sources.collector.injection import job_variables, without_injection
-from ..stream.config.options import resolve_keywords
-from ..stream.config.trace_ids import TraceIds
-from ..stream.model.errors import KinestreamError
-from ..stream.runtime.observers import say
-from .endpoints import PrivateSockets, announcement, prepare, url_of
+from ..._annotations import connect
+from ...sources.collector import job
+from ...sources.collector.injection import job_variables, without_injection
+from ...stream.config.options import resolve_keywords
+from ...stream.config.settings import ONE_BLAS_THREAD
+from ...stream.config.trace_ids import TraceIds
+from ...stream.model.errors import KinestreamError
+from ...stream.runtime.observers import say
+from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of
 from .launcher import DRAIN_SECONDS
 
 _BOOT = (
@@ -88,17 +89,17 @@ class Profile(TraceIds):
 
     def _command(self, **fields: object) -> None:
         if self.url:
-            from .remote import command
+            from ..client.remote import command
 
             with command(self.url, self._config.token, **fields):
                 pass
 
     def _start_agent(self, port: Any, sockets: PrivateSockets) -> subprocess.Popen[bytes]:
         agent = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT.format(f"{__package__}.job_agent")],
+            [sys.executable, "-P", "-c", _BOOT.format("kinestream.tools.agent.job_agent")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=without_injection(os.environ) | {"OPENBLAS_NUM_THREADS": "1"},
+            env=without_injection(os.environ) | ONE_BLAS_THREAD,
             pass_fds=[port.fileno(), *sockets.descriptors],
             start_new_session=True,
         )

@@ -16,14 +16,14 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..sources.collector.injection import job_variables
-from ..stream.config.settings import Config
-from ..stream.config.trace_ids import TraceIds
-from ..stream.model.errors import KinestreamError, describe
-from ..stream.runtime.observers import say
-from .endpoints import PrivateSockets, announcement, prepare
-from .plugins import check_in_a_child
-from .witness import Witness
+from ...sources.collector.injection import job_variables
+from ...stream.config.settings import ONE_BLAS_THREAD, Config
+from ...stream.config.trace_ids import TraceIds
+from ...stream.model.errors import KinestreamError, describe
+from ...stream.runtime.observers import say
+from ..agent.endpoints import PrivateSockets, announcement, prepare
+from ..agent.plugins import check_in_a_child
+from .signal_origin import SignalOrigin
 
 MAX_RESTARTS = 5
 DRAIN_SECONDS = 60.0
@@ -80,8 +80,8 @@ class _AgentProcess:
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(2, 1)  # stdout is the job's alone
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"
-        from .job_agent import serve_job
+        os.environ.update(ONE_BLAS_THREAD)
+        from ..agent.job_agent import serve_job
 
         serve_job(self._config, self._port, self._sockets, self._ids, news, self._job_pid)
 
@@ -170,7 +170,7 @@ def run_job(config: Config, command: Sequence[str]) -> int:
         environment = job_environment(config, sockets.collectors.getsockname())
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-        witness = stack.enter_context(contextlib.closing(Witness()))
+        origin = stack.enter_context(contextlib.closing(SignalOrigin()))
         say(announcement(port, config))
         job = _start_job(command, environment, mask)
         agent, interrupted = _AgentProcess(config, port, sockets, job.pid), False
@@ -178,7 +178,7 @@ def run_job(config: Config, command: Sequence[str]) -> int:
             received = signal.sigwaitinfo(_AWAITED)
             interrupted |= received.si_signo in _ENDING
             if received.si_signo != signal.SIGCHLD:
-                if not (witness.also_got(received) and os.getpgid(job.pid) == os.getpgrp()):
+                if not (origin.went_to_group(received) and os.getpgid(job.pid) == os.getpgrp()):
                     job.send_signal(received.si_signo)
             elif job.poll() is None:
                 agent.restart_if_dead()

@@ -10,13 +10,13 @@ from functools import partial
 
 import trio
 
-from ..sources.collector.peers import LOST_HOOK
-from ..sources.collector.procfs import stat_fields
-from ..stream.config.settings import Config
-from ..stream.model.errors import KinestreamError
+from ...sources.collector.peers import LOST_HOOK
+from ...sources.collector.procfs import stat_fields
+from ...stream.config.settings import Config
+from ...stream.model.errors import KinestreamError
 from . import plugins
-from .agent import Agent, open_session
 from .endpoints import PrivateSockets
+from .wiring import Agent, open_session
 
 # For processes that outlive the job, such as workers that have yet to notice.
 STRAGGLER_SECONDS = 1.0

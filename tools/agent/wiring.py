@@ -8,35 +8,35 @@ from functools import partial
 
 import trio
 
-from ..sinks.chrome.capture import scheduled_capture
-from ..sinks.chrome.file import chrome_format
-from ..sinks.chrome.flight_recorder import FlightRecorder
-from ..sinks.chrome.sink import write_traces
-from ..sinks.files.rolling import RollingFiles
-from ..sinks.prometheus.sink import Metrics
-from ..sinks.websocket.control_route import serve_control
-from ..sinks.websocket.server import Server
-from ..sinks.websocket.stream_route import StreamRoute
-from ..sinks.websocket.timeline.timeline import Timeline
-from ..sinks.websocket.view_messages import ViewMessages
-from ..sinks.websocket.view_route import ViewRoute
-from ..sources.collector.server import Collectors
-from ..stream.config.settings import Config
-from ..stream.model.batch import Relayed, Shipment
-from ..stream.model.errors import KinestreamError, describe, innermost_error
-from ..stream.runtime.control import Control
-from ..stream.runtime.history import History
-from ..stream.runtime.isolation import isolated_sink, isolated_source
-from ..stream.runtime.observers import Event, Observer, Observers
-from ..stream.runtime.pipeline import NamedSink, Pipeline, Source
-from ..stream.runtime.session import Session
-from ..stream.runtime.status import Status
+from ...sinks.chrome.capture import scheduled_capture
+from ...sinks.chrome.file import chrome_format
+from ...sinks.chrome.flight_recorder import FlightRecorder
+from ...sinks.chrome.sink import write_traces
+from ...sinks.files.rolling import RollingFiles
+from ...sinks.prometheus.sink import Metrics
+from ...sinks.websocket.control_route import serve_control
+from ...sinks.websocket.server import Server
+from ...sinks.websocket.stream_route import StreamRoute
+from ...sinks.websocket.timeline.timeline import Timeline
+from ...sinks.websocket.view_messages import ViewMessages
+from ...sinks.websocket.view_route import ViewRoute
+from ...sources.collector.server import Collectors
+from ...stream.config.settings import Config
+from ...stream.model.batch import Relayed, Shipment
+from ...stream.model.errors import KinestreamError, describe, innermost_error
+from ...stream.runtime.control import Control
+from ...stream.runtime.history import History
+from ...stream.runtime.isolation import isolated_sink, isolated_source
+from ...stream.runtime.observers import Event, Observer, Observers
+from ...stream.runtime.pipeline import NamedSink, Pipeline, Source
+from ...stream.runtime.session import Session
+from ...stream.runtime.status import Status
 from . import plugins
 from .alarms import Alarms
+from .closing_summary import summary_lines
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
 from .routes import plain_routes
-from .summary import summary_lines
 
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
@@ -136,7 +136,7 @@ class Agent:
             write = partial(write_traces, self._files, config.trace_dir, observers)
             yield NamedSink("trace", write, is_costly=True)
         if config.publish:
-            from ..sinks.nats.publisher import publish
+            from ...sinks.nats.publisher import publish
 
             yield NamedSink("nats", partial(publish, config, ledger, observers, self.status.live))
         if config.request.has_window:

@@ -6,7 +6,7 @@ import math
 
 import trio
 
-from ..stream.runtime.usage import resident_bytes
+from ...stream.runtime.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _GROWING_CHECK_SECONDS, _CHECK_SECONDS, _TRIM_SECONDS = 0.1, 0.5, 15.0

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from ...stream.config.settings import Config
 from ...stream.model.losses import dropped_text
 from ...stream.model.text import duration_text
-from .. import tables
+from .. import terminal
 from .documents import COMPARED, diff_of, report_of
 from .study import study
 
@@ -19,13 +19,13 @@ _TOTALS = {"step": "Median step", "gpu": "GPU time", "cpu_ops": "Time in ops"}
 _DEVICE_TABLES = {"classes": "Kernel class", "copies": "Copies", "collectives": "Collectives"}
 
 
-def report(config: Config, paths: Sequence[Path], top: int, as_json: bool) -> int:
+def print_report(config: Config, paths: Sequence[Path], top: int, as_json: bool) -> int:
     document = report_of(study(config, paths), top)
     _print(document, None if as_json else _report_parts(document, top))
     return 0
 
 
-def diff(before: Path, after: Path, fail_over: float | None, top: int, as_json: bool) -> int:
+def print_diff(before: Path, after: Path, fail_over: float | None, top: int, as_json: bool) -> int:
     studies = [study(Config(), [path], by_step=True) for path in (before, after)]
     document = diff_of(studies[0], studies[1], fail_over, top)
     _print(document, None if as_json else _diff_parts(document))
@@ -33,12 +33,12 @@ def diff(before: Path, after: Path, fail_over: float | None, top: int, as_json: 
 
 
 def _print(document: dict[str, Any], parts: Iterable[RenderableType] | None) -> None:
-    console = tables.open_console()
+    console = terminal.open_console()
     if parts is None:
         console.out(json.dumps(document, indent=2))
         return
     if document["simulated"]:
-        console.print(tables.line("The GPU activity is simulated.", "bold"))
+        console.print(terminal.line("The GPU activity is simulated.", "bold"))
     for at, part in enumerate(parts):
         if at:
             console.print()
@@ -48,31 +48,31 @@ def _print(document: dict[str, Any], parts: Iterable[RenderableType] | None) -> 
 def _report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]:
     processes = [one for one in document["processes"] if one["devices"] or not one["helper"]]
     dropped = dropped_text(document["dropped"])
-    yield tables.line(f"{document['activities']:,} activities; {dropped}")
-    yield from tables.job_lines(document["jobs"])
+    yield terminal.line(f"{document['activities']:,} activities; {dropped}")
+    yield from terminal.job_lines(document["jobs"])
     incidents = [one for one in document["incidents"] if one["type"] != "straggler"]
-    yield from map(tables.incident_line, incidents[:top])
+    yield from map(terminal.incident_line, incidents[:top])
     if len(incidents) > top:
-        yield tables.line(f"and {len(incidents) - top:,} more incidents; --json lists them all")
-    yield from tables.device_tables(processes)
-    yield from tables.thread_tables(processes, top)
+        yield terminal.line(f"and {len(incidents) - top:,} more incidents; --json lists them all")
+    yield from terminal.device_tables(processes)
+    yield from terminal.thread_tables(processes, top)
     if steps := [_step_row(process) for process in processes if process["steps"]]:
         headings = ["Steps", "Count", "Median", "Slowest", "Busy", "Exposed comm"]
-        yield tables.table(headings, steps)
+        yield terminal.table(headings, steps)
     for job in document["jobs"]:
         if job["matched"]:
             waits = ([f"rank {rank}", duration_text(ns)] for rank, ns in job["waited_ns"])
-            yield tables.table(["Waiting in collectives", "Time"], waits)
+            yield terminal.table(["Waiting in collectives", "Time"], waits)
     for table, heading in _DEVICE_TABLES.items():
         if rows := _summed(table, processes):
             yield (
                 _with_bytes(heading, rows)
                 if "bytes" in rows[0]
-                else tables.name_table(heading, rows)
+                else terminal.name_table(heading, rows)
             )
-    for table, heading in tables.NAME_TABLES.items():
+    for table, heading in terminal.NAME_TABLES.items():
         if document[table] and (table != "cpu_ops" or not document["kernels"]):
-            yield tables.name_table(heading, document[table])
+            yield terminal.name_table(heading, document[table])
 
 
 def _step_row(process: dict[str, Any]) -> list[str]:
@@ -83,8 +83,8 @@ def _step_row(process: dict[str, Any]) -> list[str]:
         for part in ("busy", "idle", "exposed_communication")
     )
     times = map(duration_text, (statistics.median(durations), max(durations)))
-    shares = (tables.share(part, busy + idle) for part in (busy, exposed))
-    return [tables.who(process), f"{len(steps):,}", *times, *shares]
+    shares = (terminal.share(part, busy + idle) for part in (busy, exposed))
+    return [terminal.who(process), f"{len(steps):,}", *times, *shares]
 
 
 def _summed(table: str, processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -97,7 +97,7 @@ def _summed(table: str, processes: list[dict[str, Any]]) -> list[dict[str, Any]]
 
 
 def _with_bytes(heading: str, rows: list[dict[str, Any]]) -> RenderableType:
-    return tables.table(
+    return terminal.table(
         [heading, "Calls", "Time", "Bytes"],
         (
             [one["label"], f"{one['count']:,}", duration_text(one["total_ns"]), f"{one['bytes']:,}"]
@@ -116,22 +116,22 @@ def _change_cells(row: dict[str, Any]) -> list[str]:
 
 def _diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
     before, after = document["steps"]
-    yield tables.line(
+    yield terminal.line(
         f"Per step and rank, from {before:,} steps before and {after:,} after"
         if document["per_step"]
         else "Whole traces per rank, since at least one has no steps"
     )
     headings = ["Before", "After", "Change", ""]
     totals = ([_TOTALS[name], *_change_cells(row)] for name, row in document["totals"].items())
-    yield tables.table(["", *headings], totals)
+    yield terminal.table(["", *headings], totals)
     for table in COMPARED:
         rows = [
             [row["label"], *_change_cells(row), f"{row['before_count']:g} > {row['after_count']:g}"]
             for row in document[table]
         ]
         if rows:
-            yield tables.table([tables.NAME_TABLES[table], *headings, "Calls"], rows)
+            yield terminal.table([terminal.NAME_TABLES[table], *headings, "Calls"], rows)
     for name in document["exceeded"]:
-        yield tables.line(
+        yield terminal.line(
             f"{_TOTALS[name]} grew by more than {document['fail_over']:g}%", "bold red"
         )

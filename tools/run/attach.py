@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ..stream.config.settings import Config
-from ..stream.model.errors import KinestreamError, describe
-from ..stream.runtime.observers import say
+from ...stream.config.settings import Config
+from ...stream.model.errors import KinestreamError, describe
+from ...stream.runtime.observers import say
 from .launcher import CommandError, check_command, job_environment
 
 
-def attach(config: Config, path: Path, command: Sequence[str], has_other_flags: bool) -> NoReturn:
+def become_job(
+    config: Config, path: Path, command: Sequence[str], has_other_flags: bool
+) -> NoReturn:
     check_command(command[0])
     try:
         with socket.socket(socket.AF_UNIX) as probe:

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ..stream.config.key_values import ConfigError
-from ..stream.config.settings import Config
-from ..stream.model.errors import describe
+from ...stream.config.key_values import ConfigError
+from ...stream.config.settings import Config
+from ...stream.model.errors import describe
 
 Sort = Literal["sink", "source", "observer"]
 _FORMS = {

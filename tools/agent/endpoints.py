@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..stream.config.ranks import rank_in
-from ..stream.config.settings import DEFAULT_PORT, Config
-from ..stream.config.values import Address
-from ..stream.model.errors import KinestreamError, describe
+from ...stream.config.ranks import rank_in
+from ...stream.config.settings import DEFAULT_PORT, Config
+from ...stream.config.values import Address
+from ...stream.model.errors import KinestreamError, describe
 
 _BACKLOG = 1024
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes

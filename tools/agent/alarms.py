@@ -6,8 +6,8 @@ from typing import Any
 
 import trio
 
-from ..sinks.chrome.flight_recorder import FlightRecorder
-from ..stream.model.errors import Log
+from ...sinks.chrome.flight_recorder import FlightRecorder
+from ...stream.model.errors import Log
 
 # All ranks see one incident, and a job that is unwell has many. The page has every one.
 QUIET_SECONDS = 60.0

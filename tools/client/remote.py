@@ -6,10 +6,10 @@ from typing import Any
 
 from websockets.sync.client import unix_connect
 
-from ..sources.subscription import Subscription, open_route, receive
-from ..stream.model.errors import KinestreamError
-from ..stream.runtime.observers import say
-from ..stream.wire.websocket import pack
+from ...sources.subscription import Subscription, open_route, receive
+from ...stream.model.errors import KinestreamError
+from ...stream.runtime.observers import say
+from ...stream.wire.websocket import pack
 
 
 @contextlib.contextmanager

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..stream.model.losses import dropped_text
-from ..stream.model.text import duration_text, kernel_label, short_label
-from ..stream.runtime.status import Status
+from ...stream.model.losses import dropped_text
+from ...stream.model.text import duration_text, kernel_label, short_label
+from ...stream.runtime.status import Status
 
 TOP_KERNELS = 5
 

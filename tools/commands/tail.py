@@ -1,14 +1,15 @@
-"""`kinestream tail`: activities as JSON lines."""
-
 import json
 import os
 import sys
 from dataclasses import asdict
 from typing import Any
 
-from ..sources.subscription import Subscription
-from ..stream.model.activity import Activity
-from ..stream.model.metadata import encode_metadata
+import click
+
+from ...sources.subscription import Subscription
+from ...stream.model.activity import Activity
+from ...stream.model.metadata import encode_metadata
+from ..flags import token_option, url_argument
 
 
 def _line(values: dict[str, Any]) -> bytes:
@@ -25,9 +26,17 @@ def _fields(activity: Activity) -> dict[str, Any]:
     }
 
 
-def tail(stream: Subscription) -> int:
+@click.command()
+@url_argument
+@click.option("--kind", "kinds", multiple=True, metavar="LIST", help="Only these kinds.")
+@click.option("--pid", "pids", multiple=True, type=int, help="Only this process. Repeatable.")
+@click.option("--name", metavar="PATTERN", help="Only names that match this shell pattern.")
+@click.option("--history", is_flag=True, help="Begin with what the agent still holds.")
+@token_option
+def tail(url: str, **selection: Any) -> int:
+    """Print the activities of a running agent as JSON lines."""
     try:
-        with stream:
+        with Subscription(url, **selection) as stream:
             for batch in stream:
                 lines = [_line({"kind": "gap", **asdict(loss)}) for loss in batch.losses]
                 lines += (_line(_fields(one) | {"rank": batch.process.rank}) for one in batch)

@@ -5,13 +5,13 @@ from http import HTTPStatus
 
 import trio
 
-from ..sinks.chrome.excerpt import MAX_PROCESSES, excerpt
-from ..sinks.prometheus.sink import CONTENT_TYPE, Metrics
-from ..sinks.websocket.access import RefusedError
-from ..sinks.websocket.server import GZIP, Query, Route
-from ..sinks.websocket.timeline.timeline import Timeline
-from ..sinks.websocket.view_requests import RequestError, whole_number
-from ..stream.config.trace_ids import TraceIds
+from ...sinks.chrome.excerpt import MAX_PROCESSES, excerpt
+from ...sinks.prometheus.sink import CONTENT_TYPE, Metrics
+from ...sinks.websocket.access import RefusedError
+from ...sinks.websocket.server import GZIP, Query, Route
+from ...sinks.websocket.timeline.timeline import Timeline
+from ...sinks.websocket.view_requests import RequestError, whole_number
+from ...stream.config.trace_ids import TraceIds
 
 
 def plain_routes(

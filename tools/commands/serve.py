@@ -1,15 +1,15 @@
-"""`kinestream serve`: an agent that outlives jobs, and with --subscribe a hub for other hosts."""
-
 import contextlib
 import resource
 from pathlib import Path
 
+import click
 import trio
 
-from ..stream.config.settings import Config
-from ..stream.runtime.pipeline import Sender
-from .agent import Agent, open_session
-from .endpoints import PrivateSockets, announcement, default_socket, open_job_socket, prepare
+from ...stream.config.settings import Config
+from ...stream.runtime.pipeline import Sender
+from ..agent.endpoints import PrivateSockets, announcement, default_socket, open_job_socket, prepare
+from ..agent.wiring import Agent, open_session
+from ..flags import hub_options
 
 _GRACE_SECONDS = 0.3  # for a shipment that is on its way; the jobs then wait for the next agent
 
@@ -21,7 +21,18 @@ def _allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
+@click.command()
+@click.option(
+    "--socket",
+    "path",
+    type=Path,
+    envvar="KINESTREAM_SOCKET",
+    metavar="PATH",
+    help="Where jobs attach. [$XDG_RUNTIME_DIR/kinestream.sock; none for a hub]",
+)
+@hub_options
 def serve(config: Config, path: Path | None) -> int:
+    """Run an agent that jobs join and leave, or with --subscribe a hub for many hosts."""
     _allow_many_files()
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
@@ -37,7 +48,7 @@ def serve(config: Config, path: Path | None) -> int:
         if path:
             session.observers.log(f"jobs join with: kinestream run --attach {path} -- COMMAND")
         if config.subscribe:
-            from ..sources.nats.subscriber import Subscriber
+            from ...sources.nats.subscriber import Subscriber
 
             subscriber = hub = Subscriber(config, agent.status, session.observers)
             agent.is_catching_up = lambda: hub.is_catching_up

@@ -1,0 +1,1 @@
+"""Talks to an agent that is running."""

@@ -1,0 +1,1 @@
+"""The bundled workloads: one for a real GPU, and one simulated."""
