@@ -14,6 +14,7 @@ from kinestream.stream.config.settings import Config
 from kinestream.stream.model.errors import KinestreamError
 from kinestream.tools.report.study import study
 
+pytestmark = pytest.mark.fuzz
 PIECES = st.binary(max_size=3) | st.sampled_from(
     [b"-", b"9" * 19, b"1e400", b"null", b'"', b"[", b"{}", b"\\ud800", b"\0", b"\n", b".5", b"%ff"]
 )

@@ -48,7 +48,7 @@ agent_options = options_named(*(one.name for one in OPTIONS if one.name not in H
 
 
 def parsed(parse: Callable[..., Any], *limits: float) -> Callable[..., Any]:
-    """A click callback that reads a flag's value, and refuses it as an agent's option is refused."""
+    """A click callback that reads a flag's value with one of our parsers."""
     option = Option("", "", lambda text: parse(text, *limits), "")
     return lambda _, flag, text: text if text is None else option.read(text, flag.opts[0])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support import GPU_WORK, require
+from tests.support import GPU_WORK, require
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
 HERE = Path(__file__).parent

@@ -10,7 +10,7 @@ import kinestream
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
-from ..support import KINESTREAM, eventually
+from tests.support import KINESTREAM, eventually
 
 ROUTES = ("", "metrics", "healthz", "trace", "ws", "view", "control")
 # Maps whose keys are data and not part of a format.

@@ -7,7 +7,7 @@ from pathlib import Path
 import kinestream as api
 import pytest
 
-from ..support import Traces
+from tests.support import Traces
 
 PROGRAMS = Path(__file__).with_name("programs")
 JOB = sys.executable, PROGRAMS / "job.py"

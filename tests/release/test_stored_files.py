@@ -12,7 +12,7 @@ import msgpack
 import pytest
 from websockets.sync.server import serve
 
-from ..support import Traces, eventually, read_trace
+from tests.support import Traces, eventually, read_trace
 
 FILES = Path(__file__).with_name("files")
 ACTIVITIES = 426  # in the run that they all come from

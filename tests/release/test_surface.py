@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from kinestream.stream.config.options import resolve
 
-from ..support import JOBS, eventually
+from tests.support import JOBS, eventually
+
 from . import surface
 
 FILES = Path(__file__).with_name("files")

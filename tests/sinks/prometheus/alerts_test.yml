@@ -1,0 +1,89 @@
+# For `promtool test rules`. Each alert has a case that fires and one that must not.
+rule_files:
+  - ../../../deploy/alerts.yml
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - series: kinestream_dropped_total{instance="a",stage="sink:trace",reason="queue_full"}
+        values: 0x10 7x30
+      - series: kinestream_dropped_total{instance="a",stage="trace_file",reason="disk_full"}
+        values: _x25 9x15
+      - series: kinestream_dropped_total{instance="a",stage="viewer",reason="queue_full"}
+        values: 0+5x40
+    alert_rule_test:
+      - { alertname: KinestreamDropping, eval_time: 9m }
+      - alertname: KinestreamDropping
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, stage: "sink:trace", reason: queue_full }
+            exp_annotations: { summary: "a drops activities at sink:trace: queue_full" }
+      - alertname: KinestreamDropping
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, stage: trace_file, reason: disk_full }
+            exp_annotations: { summary: "a drops activities at trace_file: disk_full" }
+      - { alertname: KinestreamDropping, eval_time: 38m }
+
+  - interval: 1m
+    input_series:
+      - series: kinestream_hang_seconds{instance="a",rank="3"}
+        values: 0 0 90 0
+    alert_rule_test:
+      - { alertname: KinestreamHang, eval_time: 1m }
+      - alertname: KinestreamHang
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, rank: "3" }
+            exp_annotations: { summary: Rank 3 on a has hung for 1m 30s }
+
+  - interval: 1m
+    input_series:
+      - series: kinestream_gpu_idle_seconds_total{rank="0",device="0",cause="data_loading"}
+        values: 0+24x40
+      - series: kinestream_gpu_idle_seconds_total{rank="0",device="0",cause="python"}
+        values: 0+21x40
+      - series: kinestream_gpu_idle_seconds_total{rank="1",device="1",cause="python"}
+        values: 0+6x40
+    alert_rule_test:
+      - { alertname: KinestreamGpuIdle, eval_time: 10m }
+      - alertname: KinestreamGpuIdle
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, rank: "0", device: "0" }
+            exp_annotations: { summary: GPU 0 of rank 0 is idle 75% of the time }
+
+  # Rank 0 is restarted after four hours, and then makes half as many steps.
+  - interval: 1m
+    input_series:
+      - series: kinestream_step_duration_seconds_sum{rank="0",process="1"}
+        values: 0+60x240
+      - series: kinestream_step_duration_seconds_count{rank="0",process="1"}
+        values: 0+60x240
+      - series: kinestream_step_duration_seconds_sum{rank="0",process="2"}
+        values: _x240 0+60x60
+      - series: kinestream_step_duration_seconds_count{rank="0",process="2"}
+        values: _x240 0+30x60
+      - series: kinestream_step_duration_seconds_sum{rank="1",process="3"}
+        values: 0+60x300
+      - series: kinestream_step_duration_seconds_count{rank="1",process="3"}
+        values: 0+60x300
+    alert_rule_test:
+      - { alertname: KinestreamStepRegression, eval_time: 235m }
+      - alertname: KinestreamStepRegression
+        eval_time: 265m
+        exp_alerts:
+          - exp_labels: { severity: warning, rank: "0" }
+            exp_annotations: { summary: Steps of rank 0 take 2.0 times as long as before }
+
+  - interval: 1m
+    input_series:
+      - series: kinestream_straggler_wait_ratio{rank="2"}
+        values: 0.25x10
+    alert_rule_test:
+      - { alertname: KinestreamStraggler, eval_time: 2m }
+      - alertname: KinestreamStraggler
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: warning, rank: "2" }
+            exp_annotations: { summary: The other ranks wait for rank 2 25% of the time }

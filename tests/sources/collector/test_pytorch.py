@@ -1,0 +1,166 @@
+"""The observer and the annotations, with real PyTorch and the real nvtx package."""
+
+import json
+import sys
+
+from tests import standin
+
+
+def test_shapes_equal_torch_profilers_and_odd_tensors_do_no_harm(run):
+    script = """
+        import json, torch
+
+        def work():
+            matrix = torch.ones(3, 4, dtype=torch.bfloat16)
+            torch.cat([matrix.t(), matrix.t()]).long().sum(dim=[0])
+
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            work()
+        profiler.export_chrome_trace("peer.json")
+        print(json.dumps(json.load(open("peer.json"))["traceEvents"]))
+        torch.eye(3).to_sparse() * 2
+        torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]) * 2
+    """
+    job = run(script, "--record-shapes").succeeds()
+    keys, names = (
+        ("Input Dims", "Input Strides", "Input type"),
+        ("aten::cat", "aten::t", "aten::sum"),
+    )
+    theirs = json.loads(job.stdout)
+    for name in names:
+        expected = next(event["args"] for event in theirs if event["name"] == name)
+        ours = job.traces().of("cpu_op", name=name)[0]["args"]
+        assert [ours[key] for key in keys] == [expected[key] for key in keys]
+    assert job.traces().of("cpu_op", name="aten::mul")[0]["args"]["Input Dims"][0] == [3, 3]
+
+
+def test_backward_ops_point_to_their_forward_ops(run):
+    traces = (
+        run("import torch; torch.ones(2, requires_grad=True).exp().sum().backward()")
+        .succeeds()
+        .traces()
+    )
+    at = {op["start_ns"]: op for op in traces.of("cpu_op")}
+    ends = {(flow["id"], flow["ph"]): at[flow["start_ns"]] for flow in traces.of("fwdbwd")}
+    pairs = [(ends[number, "s"], ends[number, "f"]) for number, phase in ends if phase == "s"]
+    assert {(a["name"], b["name"]) for a, b in pairs} == {
+        ("aten::exp", "ExpBackward0"),
+        ("aten::sum", "SumBackward0"),
+    }
+    assert all(a["args"]["Sequence number"] == b["args"]["Sequence number"] for a, b in pairs)
+    assert not any("Input Dims" in op["args"] for op in at.values())
+
+
+def test_collective_metadata_reaches_its_kernel(simulate):
+    script = """
+        import ctypes, os, torch
+        nccl = ctypes.CDLL(os.environ["TORCH_GPU"])
+        nccl.all_reduce(sim.gpu.standin_launch, ctypes.c_int64(1 << 33))
+    """
+    traces = simulate(script, TORCH_GPU=standin.build_torch_gpu()).succeeds().traces()
+    expected = {
+        "Collective name": "allreduce",
+        "dtype": "Float",
+        "In msg nelems": 1 << 33,
+        "Group size": 2,
+        "Process Group Description": 'a "group"',
+        "Process Group Ranks": "[0, 1]",
+        "Seq": 41,
+    }
+    for event in (*traces.of("cpu_op"), *traces.of("kernel")):
+        assert expected.items() <= event["args"].items()
+    assert traces.links() == [("ncclDevKernel_AllReduce", "record_param_comms")]
+
+
+def test_kernel_in_a_compiled_region_links_to_the_region(simulate):
+    job = simulate("""
+        import torch
+
+        def backend(graph, _):
+            return lambda *inputs: (sim.launch("triton_fused"), graph(*inputs))[1]
+
+        compiled = torch.compile(lambda x: x.sin() + 1, backend=backend, fullgraph=True)
+        compiled(torch.ones(4))
+        print(torch.autograd.profiler._is_profiler_enabled, torch._C._autograd._profiler_enabled())
+    """).succeeds()
+    ((_, op),) = job.traces().links()
+    assert op.startswith("Torch-Compiled Region") and job.stdout == "False False\n"
+
+
+def test_nvtx_package_and_garbage_collections_appear_with_no_gpu(run):
+    job = run("""
+        import gc, threading, nvtx
+        with nvtx.annotate("outer", domain="mine", payload=7):
+            started = nvtx.start_range("started")
+            nvtx.mark("marked")
+            gc.collect()
+        close = nvtx.annotate("in thread")(nvtx.end_range)
+        thread = threading.Thread(target=close, args=(started,), name="closer")
+        thread.start()
+        thread.join()
+    """).succeeds()
+    traces = job.traces()
+    assert traces.names("user_annotation", "instant") == ["outer", "started", "marked", "in thread"]
+    (outer,) = traces.of("user_annotation", name="outer")
+    assert outer["args"].items() >= {"domain": "mine", "payload": 7}.items()
+    assert any(
+        outer["start_ns"] < gc["start_ns"] < gc["end_ns"] < outer["end_ns"]
+        for gc in traces.of("python_gc")
+    )
+    assert "closer" in [event["args"]["name"] for event in traces.events if event["ph"] == "M"]
+
+
+def test_running_out_of_registered_nvtx_strings_is_said(run):
+    script = "import nvtx\nfor n in range(9000): nvtx.mark(f'{n:01000}')"
+    job = run(script, "--no-trace").succeeds()
+    assert job.stderr.count("too many NVTX strings") == 1 and "9,000 instant" in job.stderr
+
+
+def test_ranks_that_start_at_once_compile_once_and_a_prebuilt_observer_needs_no_compiler(
+    kinestream, run, tmp_path
+):
+    (tmp_path / "cxx").write_text(f'#!/bin/sh\necho built >> {tmp_path}/builds\nexec c++ "$@"\n')
+    (tmp_path / "cxx").chmod(0o755)
+    cache = {"KINESTREAM_CACHE_DIR": tmp_path / "cache", "TMPDIR": tmp_path}
+    ranks = 'for rank in 0 1 2; do RANK=$rank "$0" -c "import torch; torch.ones(1)" & done; wait'
+    job = kinestream(
+        "run", "--", "sh", "-c", ranks, sys.executable, CXX=tmp_path / "cxx", **cache
+    ).succeeds()
+    assert (tmp_path / "builds").read_text() == "built\n"
+    assert job.traces().names("cpu_op").count("aten::ones") == 3
+    assert {trace["distributedInfo"]["rank"] for trace in job.traces().files} == {0, 1, 2}
+
+    job = run("import torch; torch.zeros(1)", CXX="no-such-compiler", **cache).succeeds()
+    assert "aten::zeros" in job.traces().names("cpu_op")
+
+
+def test_without_a_compiler_the_job_keeps_gpu_data_and_one_line_says_how_to_get_ops(
+    simulate, kinestream, tmp_path
+):
+    script = """
+        import nvtx, torch
+        with nvtx.annotate("range"):
+            torch.ones(1)
+            sim.launch("kernel")
+    """
+    bare = {
+        "KINESTREAM_CACHE_DIR": tmp_path / "cache",
+        "TMPDIR": tmp_path,
+        "CXX": "no-such-compiler",
+    }
+    job = simulate(script, **bare).succeeds()
+    assert job.traces().names("user_annotation", "kernel", "cpu_op") == ["range", "kernel"]
+    assert job.stderr.count("kinestream doctor --build") == 1
+    doctor = kinestream("doctor", "--build", **bare).finish()
+    assert doctor.status == 1 and "FAIL  observer   there is no C++ compiler" in doctor.stdout
+
+
+def test_doctor_builds_the_observer_and_gives_a_fix_for_each_failure(kinestream):
+    doctor = kinestream("doctor", "--build", "--trace-dir", "/proc/traces").finish()
+    lines = doctor.stdout.splitlines()
+    assert any(line.startswith("ok    observer") for line in lines)
+    failed = [at for at, line in enumerate(lines) if line.startswith("FAIL")]
+    assert [lines[at + 1].strip() for at in failed] == [
+        "fix: choose another folder with --trace-dir"
+    ]
+    assert doctor.status == 1

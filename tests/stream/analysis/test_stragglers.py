@@ -1,0 +1,98 @@
+"""Matching and verdicts, on made-up ranks with no process and no clock."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kinestream.stream.analysis.answers import Answers
+from kinestream.stream.model.losses import Loss
+from kinestream.stream.model.metadata import encode_metadata
+from kinestream.stream.model.process import Process
+
+from tests.activities import MS, SECOND, Driver, annotation, kernel
+
+NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
+
+
+class Cluster:
+    """Each rank is on a host of its own, whose clock is off by its offset."""
+
+    def __init__(self, offsets=(0, 0, 0, 0), numbered=False, seed=0):
+        self.offsets, self.numbered, self.random = offsets, numbered, random.Random(seed)
+        self.drivers = [
+            Driver(Process(1, f"host{rank}", rank=rank, world_size=len(offsets)))
+            for rank in range(len(offsets))
+        ]
+        self.answers, self.now, self.count = Answers(), 10**6 * SECOND, 0
+
+    def step(self, slow=None, lost=None, stream=20):
+        self.count += 1
+        work = [self.random.randint(95, 105) * MS for _ in self.drivers]
+        if slow is not None:
+            work[slow] += 60 * MS
+        began, self.now = self.now, self.now + max(work) + 5 * MS
+        numbers = {"Process Group Name": "0", "Group size": len(work), "Seq": self.count}
+        for rank in self.random.sample(range(len(work)), len(work)):
+            start, end = (time + self.offsets[rank] for time in (began, self.now))
+            metadata = encode_metadata(numbers) if self.numbered else b""
+            rows = [
+                annotation("prepare", start, start + work[rank]),
+                kernel(NCCL, start + work[rank], end, tid=stream, metadata=metadata),
+            ]
+            losses = (Loss("cupti", "no_buffer_space", 1, start, end),) * (rank == lost)
+            rows = rows[:1] if rank == lost else rows
+            self.answers.add(self.drivers[rank].ship(end, *rows, losses=losses))
+
+    def run(self, steps, **how):
+        for _ in range(steps):
+            self.step(**how)
+        return [one.rank for one in self.job.stragglers]
+
+    @property
+    def job(self):
+        return self.answers.jobs[""]
+
+
+OFFSETS = st.lists(st.integers(-3600 * SECOND, 3600 * SECOND), min_size=4, max_size=4)
+
+
+@given(OFFSETS, st.booleans(), st.sampled_from([None, 0, 3]), st.integers(0, 99))
+@settings(max_examples=15)
+def test_the_verdict_does_not_depend_on_the_clocks(offsets, numbered, slow, seed):
+    skewed, agreeing = Cluster(offsets, numbered, seed), Cluster(numbered=numbered, seed=seed)
+    assert skewed.run(40, slow=slow) == agreeing.run(40, slow=slow) == [slow] * (slow is not None)
+    assert skewed.job.stragglers == agreeing.job.stragglers
+    for one in skewed.job.stragglers:
+        assert (one.inferred, one.instead) == (not numbered, "annotation prepare")
+        assert one.share == pytest.approx(60 / 165, abs=0.08)
+
+
+def test_after_a_drop_there_is_no_verdict_until_the_ranks_are_in_step_again():
+    cluster = Cluster((0, 7 * SECOND, -SECOND, 0))
+    assert cluster.run(40, slow=1) == [1]
+    cluster.step(slow=1, lost=3)
+    assert [] in [cluster.run(1, slow=1) for _ in range(10)]
+    assert cluster.run(40, slow=1) == [1]
+    assert cluster.job.ranks[1].waited_ns == 0  # so no pair was a false one
+
+
+def test_sequence_numbers_carry_a_verdict_through_a_drop():
+    cluster = Cluster(numbered=True)
+    cluster.run(40, slow=1), cluster.step(slow=1, lost=3)
+    assert cluster.run(10, slow=1) == [1] and cluster.job.inferred == 0
+
+
+def test_several_unnamed_groups_get_no_verdict():
+    cluster = Cluster()
+    for number in range(60):
+        cluster.step(slow=1, stream=20 + number % 2)
+    assert not cluster.job.stragglers and not cluster.job.is_in_step
+
+
+def test_one_late_arrival_and_taking_turns_make_no_straggler():
+    cluster = Cluster()
+    cluster.run(1, slow=2)
+    assert cluster.run(30) == []
+    for number in range(80):
+        assert cluster.run(1, slow=number % 4) == []

@@ -1,0 +1,90 @@
+"""The parsers of configuration files and of commands."""
+
+import contextlib
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kinestream.sinks.websocket.control_route import parse_command
+from kinestream.sinks.websocket.stream_route import Selection
+from kinestream.stream.config.capture_request import _KEYS, Request, parse_request
+from kinestream.stream.config.key_values import ConfigError, parse_entries, read_entries
+from kinestream.stream.model.errors import KinestreamError
+from kinestream.stream.model.kinds import Kind
+
+LINES = ["ACTIVITIES_DURATION_SECS=2", "ACTIVITY_TYPES=kernel,cpu_op", "REQUEST_TRACE_ID=é#1=x"]
+EXPECTED = Request(seconds=2, activities=frozenset({Kind.KERNEL, Kind.CPU_OP}), trace_id="é#1=x")
+
+
+@given(
+    lines=st.permutations(LINES),
+    ending=st.sampled_from(["\n", "\r\n", "\r", "\n\n# a comment\n"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    form=st.sampled_from(
+        ["{}={}", "  {} = {}\t", '{}="{}"', "export {}='{}' # why", "{}={}  # why"]
+    ),
+    case=st.sampled_from([str.upper, str.lower]),
+)
+def test_any_usual_spelling_reads_the_same(tmp_path, lines, ending, encoding, form, case):
+    pairs = (line.split("=", 1) for line in lines)
+    (tmp_path / "a.conf").write_bytes(
+        ending.join(form.format(case(k), v) for k, v in pairs).encode(encoding)
+    )
+    assert parse_request(read_entries(tmp_path / "a.conf"), pytest.fail) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("ACTIVITIES_ITERATIONS=many", "ACTIVITIES_ITERATIONS: 'many' is not a whole number"),
+        ("ACTIVITIES_DURATION_MSECS=1.000", "is not a whole number"),
+        ("PROFILE_REPORT_INPUT_SHAPES=maybe", "is not true or false"),
+        ("PROFILE_START_TIME=1700000000", "milliseconds since 1970"),
+        ("ACTIVITY_TYPES=kernal", "did you mean kernel?"),
+        ("ACTIVITIES_LOG_FILE=manifold://bucket/a.json", "local file"),
+        ("just words", "expected KEY=VALUE"),
+    ],
+)
+def test_bad_value_gets_its_line_number(line, complaint):
+    with pytest.raises(ConfigError, match=r"^a\.conf:3: ") as raised:
+        parse_request(parse_entries(f"# first\n\n{line}", "a.conf"), pytest.fail)
+    assert complaint in str(raised.value)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([*_KEYS, "OTHER", ""]), st.text() | st.integers().map(str)))
+)
+@pytest.mark.fuzz
+def test_any_file_is_read_or_refused_by_line(pairs):
+    try:
+        parse_request(parse_entries("\n".join(map("=".join, pairs)), "a.conf"), lambda _: None)
+    except ConfigError as error:
+        complaint = str(error)
+    else:
+        return
+    assert complaint.startswith("a.conf:") and "\n" not in complaint
+
+
+_FIELD = st.sampled_from(["type", "kinds", "trace_id", "backlog_mb", "shapes", "x"])
+
+
+@given(
+    st.binary()
+    | st.dictionaries(_FIELD, st.text() | st.booleans() | st.integers(-9, 2**40)).map(msgpack.packb)
+)
+@pytest.mark.fuzz
+def test_any_command_is_typed_or_refused(data):
+    with contextlib.suppress(KinestreamError):
+        command = parse_command(data)
+        assert "x" not in command and 0 < command.get("backlog_mb", 1) <= 65536
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["kind", "pid", "name", "history", "x"]), st.lists(st.text(), min_size=1)
+    )
+)
+def test_any_query_is_a_selection_or_refused(query):
+    with contextlib.suppress(ValueError):
+        assert Selection.parse(query).kinds and "x" not in query

@@ -1,0 +1,174 @@
+"""Faults planted in a real profiled process, on the simulated GPU."""
+
+import json
+import os
+import signal
+
+from tests import standin
+from tests.support import Traces, eventually
+
+TRAINING = """
+    import gc, time, torch, train
+    sim.launch_from_torch_ops()
+
+    class Data(torch.utils.data.Dataset):
+        delay = 0
+        def __len__(self):
+            return 8
+        def __getitem__(self, at):
+            time.sleep(self.delay)
+            return at
+
+    def epoch():
+        for _ in torch.utils.data.DataLoader(Data()):
+            train.train_step()
+
+    train.train_step()
+    while fault := sim.checkpoint():
+        exec(fault)
+        train.train_step()
+"""
+
+
+def incidents(job):
+    path = job.folder / "events.jsonl"
+    events = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
+    return [event["data"] for event in events if event["type"] == "incident"]
+
+
+def test_slow_loader_long_collection_and_slow_step_are_each_named(simulate, kinestream):
+    # Steps take milliseconds here, so a factor this high keeps a busy test machine out of it.
+    options = "--observer", "jsonl", "--slow-step-factor", 20
+    job = simulate(TRAINING, *options, TORCH_GPU=standin.build_torch_gpu())
+    job.line()
+
+    def plant(fault):
+        """Returns how many more seconds of idle time each cause has afterwards."""
+
+        def causes():
+            steps = job.metric("step_duration_seconds_count")
+            job.tell("pass"), job.line()
+            eventually(lambda: job.metric("step_duration_seconds_count") > steps)
+            return {one.labels["cause"]: one.value for one in job.samples("gpu_idle_seconds_total")}
+
+        before = causes()
+        job.tell(fault), job.line()
+        eventually(lambda: job.metric("activities_total", kind="instant") >= len(planted))
+        return {cause: seconds - before[cause] for cause, seconds in causes().items()}
+
+    planted, mark = [], "; import kinestream; kinestream.mark('done')"
+    planted.append("Data.delay = 0.1; epoch(); Data.delay = 0" + mark)
+    grown = plant(planted[-1])
+    assert 0.8 <= grown["data_loading"] < 3
+
+    planted.append(
+        "gc.disable(); junk = [[] for _ in range(10**6)]; began = time.time(); gc.collect(); "
+        "open('gc', 'w').write(str(time.time() - began)); gc.enable()" + mark
+    )
+    grown, collecting = plant(planted[-1]), float((job.folder.parent / "gc").read_text())
+    assert grown["gc"] > 0.8 * collecting and grown["data_loading"] == 0
+
+    job.tell(
+        "[epoch() for _ in range(5)]; scope = torch.profiler.record_function('save checkpoint'); "
+        "scope.__enter__(); time.sleep(3); scope.__exit__(None, None, None)"
+    )
+    job.line()
+    (slow,) = eventually(lambda: [one for one in incidents(job) if "checkpoint" in one["text"]])
+    assert (slow["type"], slow["details"]["name"]) == ("slow_step", "save checkpoint")
+    assert slow["end_ns"] - slow["start_ns"] > 3e9
+    assert job.metric("span_gpu_idle_seconds_total", span="save checkpoint") >= 3
+    job.succeeds()
+
+    report = json.loads(kinestream("report", job.folder, "--json").succeeds().stdout)
+    assert slow["text"].split(";")[0] in [one["text"].split(";")[0] for one in report["incidents"]]
+    assert report["processes"][0]["devices"][0]["idle_ns"]["data_loading"] >= 0.8e9
+
+
+def test_slow_step_saves_the_flight_recorder(simulate):
+    job = simulate("""
+        import time, kinestream
+        for step in range(12):
+            with kinestream.span("evaluate" if step == 10 else "train"):
+                time.sleep(1.5 if step == 10 else 0.01)
+                sim.launch("kernel")
+            kinestream.step()
+    """).succeeds()
+    assert "step 10 took 1.5 s" in job.stderr and "went to annotation evaluate" in job.stderr
+    assert "evaluate" in Traces(job.folder / "captures" / "slow-step").names("user_annotation")
+
+
+def test_stuck_launch_is_a_hang_with_its_place_and_a_flight_recording(simulate):
+    script = """
+        for per_buffer in (0, 1):
+            sim.flush()
+            sim.set_knobs(stuck=1, buffer_records=per_buffer)
+            with sim.annotation("backward"):
+                with sim.op("c10d::allreduce_"):
+                    sim.launch("ncclDevKernel_AllReduce")
+                with sim.op("aten::item"):
+                    sim.checkpoint()
+            sim.set_knobs(stuck=0)
+            sim.checkpoint()
+    """
+    job = simulate(script, "--hang-seconds", 1, "--observer", "jsonl")
+    for count in (1, 3):
+        job.line()
+        eventually(lambda count=count: len(incidents(job)) == count)
+        eventually(lambda: job.metric("hang_seconds") >= 1)
+        job.says("hang: saved the flight recorder")
+        job.tell(), job.line()
+        eventually(lambda count=count: len(incidents(job)) == count + 1)
+        job.tell()
+    job.succeeds()
+    hidden, ended, known, _ = incidents(job)
+    for hang in (hidden, known):
+        (thread,) = hang["details"]["threads"]
+        assert [one["name"] for one in thread["spans"]] == ["backward", "aten::item"]
+        assert hang["details"]["cause"] == "gpu"
+    # The launch's record shares the stuck kernel's buffer the first time, and not the second.
+    assert (hidden["details"]["launch"], hidden["details"]["ops"]) == (None, ["c10d::allreduce_"])
+    assert known["details"]["launch"]["op"] == "c10d::allreduce_"
+    assert ended["type"] == "hang_ended" and "GPU work has not finished" in job.stderr
+    (saved,) = Traces(job.folder / "captures" / "hang").of("cpu_op", name="aten::item")
+    assert saved["args"]["unfinished"]
+
+
+def test_stopped_process_is_a_hang(run):
+    job = run(
+        "import kinestream, os; kinestream.mark('up'); print(os.getpid(), flush=True); input()",
+        "--hang-seconds",
+        2,
+    )
+    pid = int(job.line())
+    eventually(lambda: job.metric("activities_total", kind="instant"))
+    os.kill(pid, signal.SIGSTOP)
+    job.says("sent no heartbeat")
+    os.kill(pid, signal.SIGCONT)
+    job.says("the hang is over")
+    job.tell()
+    job.succeeds()
+
+
+def test_healthy_steps_graph_capture_and_an_idle_server_raise_nothing(simulate):
+    script = """
+        import time, kinestream
+        for _ in range(30):
+            with sim.op("aten::mm"):
+                sim.launch("gemm", ns=10**7)
+            sim.wait()
+            kinestream.step()
+        sim.set_knobs(capturing=1)
+        with sim.annotation("capture"):
+            for _ in range(100):
+                sim.launch("captured")
+            sim.checkpoint()
+        sim.set_knobs(capturing=0)
+        with sim.annotation("wait for a request"):
+            sim.checkpoint()
+    """
+    job = simulate(script, "--hang-seconds", 2, "--slow-step-factor", 50, "--observer", "jsonl")
+    for span in ("capture", "wait for a request"):
+        job.line()
+        eventually(lambda span=span: job.metric("span_gpu_idle_seconds_total", span=span) > 2.5)
+        job.tell()
+    assert incidents(job.succeeds()) == [] and not (job.folder / "captures").exists()
