@@ -7,6 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ..stream.analysis.idle import CAUSES
 from ..stream.analysis.stragglers import FEWEST_COLLECTIVES
 from ..stream.model.text import duration_text, printable
 
@@ -23,17 +24,6 @@ _PARTS = {
     "communication": "Comm",
     "exposed_communication": "Exposed",
     "copy": "Copies",
-}
-_CAUSES = {
-    "data_loading": "Data",
-    "gc": "GC",
-    "sync": "Sync",
-    "op": "Ops",
-    "collective": "Collective",
-    "annotation": "Annotations",
-    "python": "Python",
-    "launch": "Launch",
-    "unknown": "Unknown",
 }
 
 
@@ -83,10 +73,10 @@ def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
         delay = "-" if delay_ns is None else duration_text(delay_ns)
         splits.append([place, duration_text(whole_ns), *parts, delay])
     yield table(["Time split", "Period", *_PARTS.values(), "Launch delay"], splits)
-    causes = [key for key in _CAUSES if any(one["idle_ns"].get(key) for one in devices.values())]
+    causes = [key for key in CAUSES if any(one["idle_ns"].get(key) for one in devices.values())]
     if causes:
         yield table(
-            ["Why idle", *(_CAUSES[key] for key in causes)],
+            ["Why idle", *(CAUSES[key].heading for key in causes)],
             (
                 [
                     place,

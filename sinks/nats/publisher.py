@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.05
 
 
 class _Outbox:
-    """Filled by one thread and emptied by another."""
+    """The messages that wait for the broker. The sink fills it, and NATS's thread empties it."""
 
     def __init__(self, limit_bytes: float, ledger: Ledger) -> None:
         self.bytes = self.sent = 0
@@ -39,7 +39,7 @@ class _Outbox:
         return bool(self._messages or self._sending)
 
     def add(self, message: Message) -> None:
-        """The oldest give way, so that a hub sees the present once the broker is back."""
+        """Past the limit the oldest are dropped, so that a hub sees the present first."""
         with self._lock:
             self._messages.append(message)
             self.bytes += len(message.data) + _MESSAGE_BYTES
@@ -51,7 +51,7 @@ class _Outbox:
         return self._messages.popleft()
 
     def next(self) -> Message | None:
-        """The same one until it is `done`, since the broker may have stored it unannounced."""
+        """The message to send. It stays the same until `done`, since its ack may be lost."""
         with self._lock:
             if not self._sending and self._messages:
                 self._sending = self._take()

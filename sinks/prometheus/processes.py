@@ -53,12 +53,12 @@ class ProcessMetrics:
                     self.readings[name, self.devices[device]] = value
 
 
-def render_processes(places: list[ProcessMetrics]) -> Iterator[str]:
+def render_processes(processes: list[ProcessMetrics]) -> Iterator[str]:
     for part, column in SPLIT.items():
-        own = ((labels, ns[part] / 1e9) for one in places for labels, ns in one.split.items())
+        own = ((labels, ns[part] / 1e9) for one in processes for labels, ns in one.split.items())
         yield from samples(column.name, column.help, own)
     readings = [
-        (*key, value) for one in places if one.living for key, value in one.readings.items()
+        (*key, value) for one in processes if one.living for key, value in one.readings.items()
     ]
     for counter, (name, help_text, scale) in READINGS.items():
         own = ((labels, value * scale) for key, labels, value in readings if key == counter)
@@ -72,22 +72,22 @@ def render_processes(places: list[ProcessMetrics]) -> Iterator[str]:
             if key.startswith(THROTTLING)
         ),
     )
-    yield from _steps([one for one in places if one.steps[0]])
+    yield from _steps([one for one in processes if one.steps[0]])
     for name, help_text, incident in (
         ("slow_steps_total", "Steps far slower than their neighbours.", "slow_step"),
         ("hangs_total", "Hangs.", "hang"),
     ):
         yield from samples(
-            name, help_text, ((one.labels, one.incidents[incident]) for one in places)
+            name, help_text, ((one.labels, one.incidents[incident]) for one in processes)
         )
     yield from samples(
         "hang_seconds",
         "For how long the process has hung; 0 while it does not.",
-        ((one.labels, max(one.living.values(), default=0)) for one in places),
+        ((one.labels, max(one.living.values(), default=0)) for one in processes),
     )
     lags = {
         one.labels: [process.gpu_lag_ns for process in one.living if process.gpu_status == "on"]
-        for one in places
+        for one in processes
     }
     yield from samples(
         "gpu_lag_seconds",
@@ -96,23 +96,23 @@ def render_processes(places: list[ProcessMetrics]) -> Iterator[str]:
     )
 
 
-def _steps(places: list[ProcessMetrics]) -> Iterator[str]:
-    values = np.array([one.steps for one in places], np.int64).reshape(-1, HISTOGRAM_WIDTH)
-    labels = [one.labels for one in places]
+def _steps(processes: list[ProcessMetrics]) -> Iterator[str]:
+    values = np.array([one.steps for one in processes], np.int64).reshape(-1, HISTOGRAM_WIDTH)
+    labels = [one.labels for one in processes]
     yield from histograms(
         "step_duration_seconds", "Step durations.", STEP_BUCKETS_NS, labels, values
     )
     yield from samples(
         "last_step_seconds",
         "The duration of the latest step.",
-        ((one.labels, one.last_step_s) for one in places),
+        ((one.labels, one.last_step_s) for one in processes),
     )
     yield from samples(
         "step_gpu_seconds_total",
         "The time split of finished steps, over all devices.",
         (
             (f'part="{part}",{one.labels}', one.step_parts[part] / 1e9)
-            for one in places
+            for one in processes
             for part in PARTS
             if one.step_parts
         ),

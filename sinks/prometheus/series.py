@@ -17,13 +17,13 @@ _UNUSED = np.iinfo(np.int64).max
 class SeriesTable:
     """Names past the cap are counted under `other`.
 
-    One that has gathered twice the time of the lightest series takes its place, and the counts of
-    that series move to `other`. So the sum over a place is exact, and no counter falls.
+    One that has gathered twice the time of the lightest series replaces it, and the counts of
+    that series move to `other`. So the sum over a device is exact, and no counter falls.
     """
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self._slots: dict[str, dict[str, int]] = {}  # by the place's labels, then the name's
+        self._slots: dict[str, dict[str, int]] = {}  # by the device's labels, then the name's
         self._owners: list[tuple[str, str] | None] = []
         self._texts: list[str] = []
         self._free: list[int] = []
@@ -38,14 +38,14 @@ class SeriesTable:
         while self.family.share and self._named > names:
             self._evict(self._lightest())
 
-    def add(self, place: str, tally: Tally) -> None:
-        if place not in self._slots:
-            self._slots[place] = {}
+    def add(self, device: str, tally: Tally) -> None:
+        if device not in self._slots:
+            self._slots[device] = {}
             for name in self.family.at_zero:
-                self._open(place, name)
-        slots, labels = self._slots[place], list(map(self.family.spell, tally.names))
+                self._open(device, name)
+        slots, labels = self._slots[device], list(map(self.family.spell, tally.names))
         if not slots.keys() >= set(labels):
-            self._admit(place, labels, tally.values[:, NS].tolist())
+            self._admit(device, labels, tally.values[:, NS].tolist())
         at = [slots[label] if label in slots else slots[OTHER] for label in labels]
         values = self._values[:, : tally.values.shape[1]]
         if len(set(at)) == len(at):
@@ -53,30 +53,30 @@ class SeriesTable:
         else:
             np.add.at(values, at, tally.values)
 
-    def _admit(self, place: str, labels: list[str], times_ns: list[int]) -> None:
-        slots, candidates = self._slots[place], self._candidates
+    def _admit(self, device: str, labels: list[str], times_ns: list[int]) -> None:
+        slots, candidates = self._slots[device], self._candidates
         new = {label: ns for label, ns in zip(labels, times_ns, strict=True) if label not in slots}
         room = max(self._cap - self._named, 0) if self.family.share else 16 - len(slots)
         fitting = list(new) if len(new) <= room else heapq.nlargest(room, new, new.__getitem__)
         for label in fitting:
-            self._open(place, label)
+            self._open(device, label)
             del new[label]
         if not new:
             return
         if OTHER not in slots:
-            self._open(place, OTHER)
+            self._open(device, OTHER)
         new.pop(OTHER, None)
         if not self.family.share or not self._named:
             return
         for label in new:
-            new[label] = candidates[place, label] = candidates.get((place, label), 0) + new[label]
+            new[label] = candidates[device, label] = candidates.get((device, label), 0) + new[label]
         for label in heapq.nlargest(_PROMOTIONS, new, new.__getitem__):
             if new[label] <= 2 * self._values[lightest := self._lightest(), NS]:
                 break
             self._evict(lightest)
-            # Or the next newcomer would take its place before it has been given its time.
-            self._is_named[self._open(place, label)] = False
-            del candidates[place, label]
+            # Or the next newcomer would replace it before it has been given its time.
+            self._is_named[self._open(device, label)] = False
+            del candidates[device, label]
             if not self._is_named.any():
                 break
         self._is_named[[slots[label] for label in new if label in slots]] = True
@@ -87,7 +87,7 @@ class SeriesTable:
     def _lightest(self) -> int:
         return int(np.where(self._is_named, self._values[:, NS], _UNUSED).argmin())
 
-    def _open(self, place: str, label: str) -> int:
+    def _open(self, device: str, label: str) -> int:
         if not self._free:
             self._free.append(len(self._owners))
             self._owners.append(None)
@@ -95,10 +95,10 @@ class SeriesTable:
             if len(self._owners) > len(self._values):
                 self._values = np.concatenate([self._values, np.zeros_like(self._values)])
                 self._is_named = np.append(self._is_named, np.zeros_like(self._is_named))
-        slot = self._slots[place][label] = self._free.pop()
-        self._owners[slot] = place, label
+        slot = self._slots[device][label] = self._free.pop()
+        self._owners[slot] = device, label
         name = self.family.label
-        self._texts[slot] = f'{name}="{escape(label)}",{place}' if name else place
+        self._texts[slot] = f'{name}="{escape(label)}",{device}' if name else device
         self._is_named[slot] = label != OTHER
         self._named += label != OTHER
         return slot
@@ -116,8 +116,8 @@ class SeriesTable:
         self._values[other] += self._values[slot]
         self._close(slots.pop(owner[1]))
 
-    def remove(self, place: str) -> None:
-        for slot in self._slots.pop(place, {}).values():
+    def remove(self, device: str) -> None:
+        for slot in self._slots.pop(device, {}).values():
             self._close(slot)
 
     def snapshot(self) -> tuple[list[str], Array]:

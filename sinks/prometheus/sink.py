@@ -44,8 +44,8 @@ class Metrics:
         self._max_series, self._now = max_series, now
         self._counts: Counter[str] = Counter()
         self._tables = {family.table: SeriesTable(family) for family in FAMILIES}
-        self._places: dict[str, ProcessMetrics] = {}
-        self._place_of: dict[Process, ProcessMetrics] = {}
+        self._by_labels: dict[str, ProcessMetrics] = {}
+        self._by_process: dict[Process, ProcessMetrics] = {}
         self._fixed_series = 0
         self._rendering = trio.CapacityLimiter(1)
         self._reserve(_AGENT_SERIES)
@@ -64,24 +64,24 @@ class Metrics:
                 if (table, CPU) in digest.tables:
                     self._counts.update(digest.tables[table, CPU].column(COUNT))
             # Launchers and DataLoader workers come and go, and have little to show.
-            if process in self._place_of or not process.helper or _has_news(digest):
-                self._add(self._place(process), process, digest)
-        if batch.final and (place := self._place_of.pop(process, None)):
-            del place.living[process]
-            place.ended_at = self._now()
+            if process in self._by_process or not process.helper or _has_news(digest):
+                self._add(self._metrics_of(process), process, digest)
+        if batch.final and (metrics := self._by_process.pop(process, None)):
+            del metrics.living[process]
+            metrics.ended_at = self._now()
 
-    def _add(self, place: ProcessMetrics, process: Process, digest: Digest) -> None:
+    def _add(self, metrics: ProcessMetrics, process: Process, digest: Digest) -> None:
         for (table, device), tally in digest.tables.items():
             if device == CPU:
                 continue
-            labels = place.devices.get(device) or self._device(place, device)
+            labels = metrics.devices.get(device) or self._device(metrics, device)
             if table == "split":
-                place.split.setdefault(labels, Counter()).update(tally.column())
+                metrics.split.setdefault(labels, Counter()).update(tally.column())
             elif table == "idle":
                 self._add_idle(labels, tally)
             elif table in self._tables:
                 self._tables[table].add(labels, tally)
-        place.add(process, digest)
+        metrics.add(process, digest)
 
     def _add_idle(self, labels: str, idle: Tally) -> None:
         parts = [key.partition(":") for key in idle.names]
@@ -92,34 +92,36 @@ class Metrics:
             names = [parts[at][2] or OTHER for at in named]
             self._tables["idle_spans"].add(labels, Tally(names, idle.values[named]))
 
-    def _place(self, process: Process) -> ProcessMetrics:
-        if process not in self._place_of:
+    def _metrics_of(self, process: Process) -> ProcessMetrics:
+        if process not in self._by_process:
             labels = labels_of(process)
-            taken = self._places[labels].living if labels in self._places else ()
+            taken = self._by_labels[labels].living if labels in self._by_labels else ()
             if any(one.job != process.job for one in taken):  # in containers, pids repeat
                 labels = labels_of(process, f"/{process.key}")
-            if labels not in self._places and not self._has_room(_PROCESS_SERIES + _DEVICE_SERIES):
+            if labels not in self._by_labels and not self._has_room(
+                _PROCESS_SERIES + _DEVICE_SERIES
+            ):
                 labels = OTHER_PROCESSES
-            if labels not in self._places:
-                self._places[labels] = ProcessMetrics(labels)
+            if labels not in self._by_labels:
+                self._by_labels[labels] = ProcessMetrics(labels)
                 self._reserve(_PROCESS_SERIES)
-            self._place_of[process] = self._places[labels]
-            self._places[labels].living[process] = 0.0
-        return self._place_of[process]
+            self._by_process[process] = self._by_labels[labels]
+            self._by_labels[labels].living[process] = 0.0
+        return self._by_process[process]
 
-    def _device(self, place: ProcessMetrics, device: int) -> str:
-        has_own = place.labels != OTHER_PROCESSES and (
-            not place.devices or self._has_room(_DEVICE_SERIES)
+    def _device(self, metrics: ProcessMetrics, device: int) -> str:
+        has_own = metrics.labels != OTHER_PROCESSES and (
+            not metrics.devices or self._has_room(_DEVICE_SERIES)
         )
         key = device if has_own else CPU
-        if key not in place.devices:
-            place.devices[key] = f'device="{device if has_own else OTHER}",{place.labels}'
+        if key not in metrics.devices:
+            metrics.devices[key] = f'device="{device if has_own else OTHER}",{metrics.labels}'
             self._reserve(_DEVICE_SERIES)
-        return place.devices[key]
+        return metrics.devices[key]
 
     def _has_room(self, series: int) -> bool:
         """Makes room, if ended processes hold some."""
-        ended = [one for one in self._places.values() if not one.living]
+        ended = [one for one in self._by_labels.values() if not one.living]
         ended.sort(key=lambda one: -one.ended_at)
         while self._fixed_series + series > _PROCESSES_SHARE * self._max_series:
             if not ended or not self._status.live:
@@ -133,28 +135,28 @@ class Metrics:
         for table in self._tables.values():
             table.set_cap(int(left * table.family.share) // table.family.series)
 
-    def _remove(self, place: ProcessMetrics) -> None:
-        del self._places[place.labels]
-        for labels in place.devices.values():
+    def _remove(self, metrics: ProcessMetrics) -> None:
+        del self._by_labels[metrics.labels]
+        for labels in metrics.devices.values():
             for table in self._tables.values():
                 table.remove(labels)
-        self._reserve(-_PROCESS_SERIES - _DEVICE_SERIES * len(place.devices))
+        self._reserve(-_PROCESS_SERIES - _DEVICE_SERIES * len(metrics.devices))
 
     def snapshot(self) -> Callable[[], bytes]:
         """Returns a function that renders today's values, on any thread."""
         status = self._status
         if status.live and status.is_streaming:
-            for place in list(self._places.values()):
-                if not place.living and self._now() > place.ended_at + EXPIRY_SECONDS:
-                    self._remove(place)
+            for metrics in list(self._by_labels.values()):
+                if not metrics.living and self._now() > metrics.ended_at + EXPIRY_SECONDS:
+                    self._remove(metrics)
         tables = [(table.family, *table.snapshot()) for table in self._tables.values()]
-        places = list(render_processes(list(self._places.values())))
+        processes = list(render_processes(list(self._by_labels.values())))
         own = agent_metrics(status, self._control.paused, self._ids, self._counts)
         health = Health([*own, *job_metrics(status, self._ids, self._max_series // 20)])
 
         def render() -> bytes:
             lines = [line for table in tables for line in _render(*table)]
-            return "".join([*lines, *places]).encode(errors="replace") + generate_latest(health)
+            return "".join([*lines, *processes]).encode(errors="replace") + generate_latest(health)
 
         return render
 

@@ -1,4 +1,4 @@
-"""Keeps an idle job from costing the agent much. No I/O."""
+"""Skips most heartbeats of an idle job, so that it costs the agent little. No I/O."""
 
 from .frames import RawShipment
 

@@ -1,4 +1,4 @@
-"""Who a collector's process is: its rank, and whether it is a rank at all."""
+"""Works out a connected process's rank and job, and whether it is only a helper."""
 
 import contextlib
 import re

@@ -56,7 +56,7 @@ class RemoteProcesses:
         return batches
 
     def _missed_before(self, envelope: Envelope, dropped: int) -> int | None:
-        """None for a message that has come before. What a late joiner never had is not missed."""
+        """How many activities were lost before this message. None if it is a duplicate."""
         own = envelope.sequence, envelope.sent_before
         sequence, activities = self.expected.get(
             envelope.publisher, (own[0], max(own[1] - dropped, 0))
@@ -88,7 +88,7 @@ class RemoteProcesses:
         return replace(batch, process=process, rows=rows)
 
     def expire(self, now_s: float) -> Iterator[Batch]:
-        """Ends the processes of hosts that have gone without a word."""
+        """Ends the processes of hosts that have been silent for too long."""
         for key, (process, clock_ns, heard_s) in list(self._known.items()):
             if now_s - heard_s > SILENT_SECONDS:
                 del self._known[key]

@@ -34,7 +34,7 @@ _PUBLISHERS_SAVED = 4096
 
 
 class _Reader:
-    """Of one subject filter. Its asyncio side fetches, and its trio side does the rest."""
+    """Reads one subject filter. It fetches under asyncio, and decodes under trio."""
 
     def __init__(self, subject: str, config: Config, log: Log) -> None:
         self.position: Position | None = None
@@ -101,10 +101,10 @@ class Subscriber:
         self._readers: list[_Reader] = []
         self._reading = trio.CancelScope()
         self._subjects = config.subject or (EVERY_SUBJECT,)
-        marks = [PositionFile(config.trace_dir, subject) for subject in self._subjects]
+        files = [PositionFile(config.trace_dir, subject) for subject in self._subjects]
         # True while it reads again what the last hub has counted.
-        self.is_catching_up = any(mark.exists for mark in marks)
-        if any(mark.is_among_others for mark in marks):
+        self.is_catching_up = any(file.exists for file in files)
+        if any(file.is_among_others for file in files):
             observers.warn_once(
                 f"a hub with another --subject has written in {config.trace_dir}; "
                 "what both filters match is written there again"
@@ -172,7 +172,7 @@ class Subscriber:
         latest = dict(
             itertools.islice(reversed(self._processes.expected.items()), _PUBLISHERS_SAVED)
         )
-        return [(mark, msgspec.structs.replace(at, expected=latest)) for mark, at in own if at]
+        return [(file, msgspec.structs.replace(at, expected=latest)) for file, at in own if at]
 
     def _save(self, positions: list[tuple[PositionFile, Position]]) -> None:
         try:

@@ -25,7 +25,7 @@ _CAUSES = {Role.GLOO: "collective", Role.LOADING: "data_loading"}
 
 
 class HangDetector:
-    """Counts its own time, from heartbeats, so that a step of the wall clock is no hang."""
+    """Finds hangs. It adds up time from heartbeats, so setting the clock causes none."""
 
     def __init__(self, process: Process, limit_ns: int) -> None:
         self.current: Incident | None = None

@@ -21,23 +21,29 @@ from ..model.tally import Tally, merge, tally, tally_of
 from ..model.text import short_label
 from .classify import Role
 
+
+class Cause(NamedTuple):
+    words: str  # in a sentence
+    heading: str  # of a column in `top` and `report`
+
+
 CAUSES = {
-    "data_loading": "data loading",
-    "gc": "garbage collection",
-    "sync": "a sync",
-    "op": "op",
-    "collective": "a collective on the CPU",
-    "annotation": "annotation",
-    "python": "plain Python",
-    "launch": "launch latency",
-    "unknown": "unknown",
+    "data_loading": Cause("data loading", "Data"),
+    "gc": Cause("garbage collection", "GC"),
+    "sync": Cause("a sync", "Sync"),
+    "op": Cause("op", "Ops"),
+    "collective": Cause("a collective on the CPU", "Collective"),
+    "annotation": Cause("annotation", "Annotations"),
+    "python": Cause("plain Python", "Python"),
+    "launch": Cause("launch latency", "Launch"),
+    "unknown": Cause("unknown", "Unknown"),
 }
 
 
 def in_words(key: str) -> str:
-    """For a name in an "idle" table."""
+    """A key of an "idle" table, in words for the user."""
     cause, _, name = key.partition(":")
-    words = CAUSES.get(cause, cause)
+    words = CAUSES[cause].words if cause in CAUSES else cause
     if cause in ("op", "annotation"):
         return f"{words} {short_label(name)}" if name else f"other {words}s"
     return words

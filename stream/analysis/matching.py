@@ -39,7 +39,7 @@ class ByOrder:
         self._filled = 0
 
     def add(self, rank: int, clock: Hashable, call: CollectiveCall) -> Iterator[Match | None]:
-        """Ranks with an equal `clock` share one."""
+        """Add a rank's call. `clock` names its host's clock, which other ranks may share."""
         if rank not in self._queues:
             self._queues[rank] = deque(maxlen=max(16 * MAX_WAITING // call.size, 256))
         self._filled += not self._queues[rank]
@@ -54,7 +54,7 @@ class ByOrder:
             yield heads if is_match else None
 
     def _judge(self, heads: Match) -> tuple[list[int], bool]:
-        """Whose calls are done with, and whether they are a match."""
+        """The ranks whose oldest call can be removed, and whether those calls match."""
         order = max(call.order for call in heads.values())
         if order == Order.SEVERAL_GROUPS:
             return [rank for rank, call in heads.items() if call.order == order], False

@@ -18,7 +18,7 @@ class Part(IntEnum):
 
 
 class Split:
-    """`work` has a `part`, and must hold everything that overlaps the stretch."""
+    """Divides a stretch by what the GPU did. `work` must hold all that overlaps it."""
 
     def __init__(self, work: Rows, from_ns: int, to_ns: int) -> None:
         self._from_ns, self._to_ns = from_ns, to_ns

@@ -38,7 +38,7 @@ class StepTimes:
 
 
 def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:
-    """`idle` is the step's own table."""
+    """The incident for a slow step. `idle` is that step's idle time by cause."""
     duration_ns = step.end_ns - step.start_ns
     times = {key: (in_words(key), time_ns) for key, time_ns in idle.column().items()}
     if step.split:

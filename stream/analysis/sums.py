@@ -31,7 +31,7 @@ _LABELS = [kind.label for kind in Kind]
 
 
 def whole(values: dict[str, Any], key: str, otherwise: int = 0) -> int:
-    """A replayed file can hold anything under any key."""
+    """A whole number from metadata, where a replayed file can hold anything."""
     value = values.get(key)
     return value if type(value) is int and 0 <= value < _MOST_BYTES else otherwise
 
@@ -93,7 +93,7 @@ def sum_activities(parts: list[Rows]) -> Sums:
 
 
 def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
-    """Those that can explain idle time, and the tally of the ops among them."""
+    """The spans that can explain idle time, each with a `role`, and the CPU time by op."""
     if not len(spans):
         return NO_ROWS, None
     names, index = factorize(spans["name"])

@@ -1,4 +1,4 @@
-"""Accounts for a process's time once all the GPU work in it is known.
+"""Splits a process's time into busy and idle, once late kernels can no longer arrive.
 
 Records come late, and counters must not fall. So idle time and exposed communication, which later
 work could shrink, are counted only up to a time by which all work that was launched has arrived.
@@ -65,7 +65,7 @@ class TimeAccounting:
         self._steps += zip(*(column.tolist() for column in columns), strict=True)
 
     def start_over(self) -> None:
-        """After a pause or a step of the clock, the time until the next work is nobody's."""
+        """After a pause or a change of the clock, count no time until the next GPU work."""
         self._counted_ns, self._last_work_ns = {}, NO_TIME
         self._busy = {device: Coverage() for device in self._busy}
         self._work = self._spans = NO_ROWS
@@ -113,7 +113,7 @@ class TimeAccounting:
         return busy.total_ns - before_ns
 
     def _cuts(self, until_ns: int) -> list[int]:
-        """When the GPU was through with each step that it has finished."""
+        """For each finished step, the time at which the GPU completed its work."""
         if not self._steps:
             return []
         ends = np.array([end_ns for *_, end_ns in self._steps])

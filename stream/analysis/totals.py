@@ -56,7 +56,7 @@ class Totals:
                 self._add_held()
 
     def add_tables(self, tables: Tables) -> None:
-        """For a process whose activities stay on its host."""
+        """Count a process of which a hub gets only digests."""
         if kinds := tables.get(("activities", CPU)):
             for label, count in kinds.column(COUNT).items():
                 self._by_kind[KIND_BY_LABEL[label]] += count

@@ -1,6 +1,6 @@
 """The loops that are in C, each because a profile showed that NumPy cannot do it.
 
-With them an activity takes about two thirds of the time that it does in NumPy alone.
+With them, the agent takes about two thirds of the time that it does with NumPy alone.
 """
 
 import ctypes

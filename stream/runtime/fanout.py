@@ -40,7 +40,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         return self.queued + _BATCH_ROWS * batches < times * self._limit_rows
 
     def _is_modest(self, batch: Batch) -> bool:
-        """A queue that others have filled has some more room for a process that asks little."""
+        """A process that has little queued may go past a limit that others have reached."""
         share = self._shares.get(batch.process, 0) + len(batch) + _BATCH_ROWS
         return share <= _MODEST_SHARE * self._limit_rows and self._has_room(1.5)
 

@@ -1,4 +1,4 @@
-"""Who is told what a session is doing."""
+"""Observers: the console and the plug-ins that are told what a session is doing."""
 
 import contextlib
 import queue

@@ -88,9 +88,9 @@ class Pipeline:
                 async for shipment in shipments:
                     await self._take(shipment)
                 ticking.cancel_scope.cancel()
-            for linker in list(self._stages.values()):
-                assert linker.latest is not None
-                await self._take(replace(linker.latest, open_spans=Rows(), final=True))
+            for stages in list(self._stages.values()):
+                assert stages.latest is not None
+                await self._take(replace(stages.latest, open_spans=Rows(), final=True))
             self._status.is_streaming = False
             for _, outlet in self._sinks:
                 outlet.finish()
@@ -100,8 +100,8 @@ class Pipeline:
         """Counts ticks and not the clock, so that an agent that was stopped blames no job."""
         while True:
             await trio.sleep(TICK_SECONDS)
-            for process, linker in self._stages.items():
-                digest, latest = linker.analyser.tick(round(TICK_SECONDS * 1e9)), linker.latest
+            for process, stages in self._stages.items():
+                digest, latest = stages.analyser.tick(round(TICK_SECONDS * 1e9)), stages.latest
                 if digest and latest:
                     batch = Batch(process, NO_ROWS, latest.clock_ns, latest.open_spans)
                     self._publish(replace(batch, digest=digest))

@@ -1,4 +1,4 @@
-"""`kinestream capture`. It writes the files itself, so that no client can make an agent write."""
+"""Saves a capture. The client writes the files, so that it cannot make an agent write."""
 
 import contextlib
 import signal

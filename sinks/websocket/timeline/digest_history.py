@@ -39,7 +39,7 @@ class DigestHistory:
             steps[:half] = [max(pair, key=lambda one: one.end_ns - one.start_ns) for pair in pairs]
 
     def shrink(self, most: int) -> None:
-        """Join the neighbours that are shortest for their age. Joins a few, to do so seldom."""
+        """Save memory by merging a few neighbouring digests, those shortest for their age."""
         own = self._periods
         while len(own) > most:
             now_ns, joined = own[-1].end_ns, min(4, len(own))
@@ -54,7 +54,7 @@ class DigestHistory:
             own[at : at + joined] = [one._replace(tables=trimmed(one.tables, _NAMES_KEPT))]
 
     def between(self, from_ns: int, to_ns: int) -> Period | None:
-        """The sum of those that overlap this stretch, which so covers a little more."""
+        """The sum of the digests that overlap this stretch. It can cover a little more."""
         own = [one for one in self._periods if one.end_ns >= from_ns and one.start_ns <= to_ns]
         if not own:
             return None

@@ -36,7 +36,7 @@ _readings = Memo(_readings_in, limit=1024)
 
 
 def items_of(parts: list[Rows], lanes: Lanes, level: int) -> Rows:
-    """At level 0, one item for each activity."""
+    """What to draw for these activities. At level 0, nothing is merged."""
     rows = Rows.concat(part.only(*SOURCE_COLUMNS) for part in parts)
     if not len(rows):
         return NO_ROWS

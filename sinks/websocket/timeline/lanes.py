@@ -58,7 +58,7 @@ class Lanes:
         return lanes
 
     def of_counter(self, name: str, device: int) -> int | None:
-        """None once there are too many."""
+        """The lane of a counter's series, or None once there are too many."""
         slot = self._slot(short_label(name))
         return slot << _SLOT_SHIFT | (device + 1) << _DEVICE_SHIFT | Sort.COUNTER if slot else None
 

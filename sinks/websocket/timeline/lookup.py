@@ -118,7 +118,7 @@ def select(track: Track, place: Place) -> dict[str, Any]:
 
 
 def _launched_by(span: Rows, rows: Rows) -> Array:
-    """By the span itself, or by anything inside it."""
+    """The GPU work that this span, or anything inside it, has launched."""
     kind, own_id, correlation = (int(span[name][0]) for name in ("kind", "id", "correlation"))
     if kind in CALLS:
         return np.asarray((rows["correlation"] == correlation) & (correlation >= 0))

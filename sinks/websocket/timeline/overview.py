@@ -102,7 +102,7 @@ def _exact(track: Track, from_ns: int, to_ns: int, most: int) -> Period | None:
 
 
 def summary(tracks: list[Track], from_ns: int, to_ns: int, is_following: bool) -> dict[str, Any]:
-    """At the live edge, only the digests know which GPU work is still to come."""
+    """The answers for a stretch. Near the present it sums digests, since kernels come late."""
     periods, is_exact = {}, True
     for track in tracks:
         found = None

@@ -15,7 +15,7 @@ _SEGMENT_BYTES, _REFERENCE_BYTES, _TEXT_BYTES = 2048, 200, 64
 
 
 class Reference(NamedTuple):
-    """To a batch that lives for as long as the history, or a paused viewer, holds it."""
+    """A weak reference to a batch, which the history or a paused viewer keeps alive."""
 
     first_ns: int
     last_ns: int
@@ -52,7 +52,7 @@ class Segment:
         self.bytes += sum(column.nbytes for column in self.outline.columns.values())
 
     def batches(self, from_ns: int, to_ns: int) -> list[Batch | None]:
-        """None for each that has been let go."""
+        """The segment's batches, with None for each that is no longer in memory."""
         return [
             one.batch()
             for one in self.references

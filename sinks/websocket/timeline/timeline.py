@@ -71,7 +71,7 @@ class Timeline:
                 del self.tracks[track.process.key]
 
     def shown(self) -> list[Track]:
-        """Those that have something to show, in the order of the page."""
+        """The tracks that have something to show, in the order of the page."""
         tracks = [one for one in self.tracks.values() if one.version]
         is_going_on = {one.process.job for one in tracks if not one.has_ended}
         ranks = {_rank_of(one.process) for one in tracks if not one.process.helper}

@@ -130,7 +130,7 @@ class Track:
         )
 
     def change_since(self, version: int) -> Change | None:
-        """None if that version is too old to tell."""
+        """What has changed since that version, or None if it is too old to tell."""
         if (count := self.version - version) > len(self._changes):
             return None
         recent = [Change(FOREVER, FOREVER), *(self._changes[-1 - at] for at in range(count))]
@@ -165,7 +165,7 @@ class Track:
         return merged(Rows.concat([items_of([rows], self.lanes, level), outline]), level)
 
     def readings_before(self, time_ns: int) -> Rows:
-        """Each counter's last, which still holds at this time."""
+        """Each counter's last value before this time."""
         outlines = (
             segment.outline for segment in self.segments(time_ns - _COUNTER_REACH_NS, time_ns)
         )

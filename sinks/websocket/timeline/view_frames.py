@@ -28,7 +28,7 @@ def level_for(span_ns: int, pixels: int) -> int:
 
 
 class Cut(NamedTuple):
-    """All that decides a frame's content, given the track's version."""
+    """The stretch, detail and filter of a frame. With a track's version, they fix its content."""
 
     from_ns: int
     to_ns: int
@@ -46,7 +46,7 @@ class Cursor:
     reached_ns: int = 0
 
     def advance(self, track: Track, from_ns: int, to_ns: int, match: str) -> Cut | None:
-        """None if nothing has changed."""
+        """The next frame or patch for this view, or None if nothing has changed."""
         if self.version == track.version:
             return None
         change = None if self.version is None else track.change_since(self.version)

@@ -52,7 +52,7 @@ def counted(digest: Digest | None) -> int:
 
 
 def encode_entries(batch: Batch, is_summary: bool) -> Iterator[EncodedEntry]:
-    """A summary stands for the activities that its digest has counted."""
+    """Encode a batch. A summary counts as the activities that its digest has summed."""
     if len(batch) <= _ENTRY_ROWS and len(data := _encode(_entry(batch, is_summary))) <= MAX_BYTES:
         yield EncodedEntry(data, counted(batch.digest) if is_summary else len(batch))
     elif len(batch) > 1:

@@ -50,7 +50,7 @@ def pack_rows(rows: Rows) -> PackedRows | None:
 
 
 def _checked(form: bytes, members: bytes) -> bytes:
-    """They are spliced into trace files unparsed."""
+    """Check that these are JSON members, since they go into trace files unparsed."""
     try:
         orjson.loads(form % members)
     except orjson.JSONDecodeError:
