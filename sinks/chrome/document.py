@@ -201,18 +201,14 @@ class Document:
     def _backward_flows(self, rows: Rows, ends: Rows) -> Iterable[memoryview]:
         if "sequence" not in rows.columns:
             return ()
-        numbered, origins = (
-            (rows["kind"] == Kind.CPU_OP) & (rows["sequence"] >= 0),
-            rows["origin_tid"],
-        )
+        numbered = (rows["kind"] == Kind.CPU_OP) & (rows["sequence"] >= 0)
+        origins = rows["origin_tid"]
         # Each forward thread counts on its own.
         ends = ends.replace(
             sequence=rows["sequence"] + (np.where(origins, origins, rows["tid"]) << 40)
         )
-        forward, backward = (
-            ends.where(numbered & (origins == 0)),
-            ends.where(numbered & (origins != 0)),
-        )
+        forward = ends.where(numbered & (origins == 0))
+        backward = ends.where(numbered & (origins != 0))
         # Ops share a number until one of them makes an autograd node, so the latest is the one.
         self._forward_ops.add(forward.take(forward["start_ns"].argsort(kind="stable")))
         slots = self._forward_ops.find(backward["sequence"])

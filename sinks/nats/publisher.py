@@ -72,10 +72,8 @@ async def publish(
     """Publish until the channel closes. What the broker has not taken by then is counted."""
     outbox = _Outbox(config.publish_buffer_mb * 1e6, ledger)
     assert config.publish
-    connection, packer = (
-        Connection(config.publish, config, observers.log),
-        Packer(config.publish_summaries),
-    )
+    connection = Connection(config.publish, config, observers.log)
+    packer = Packer(config.publish_summaries)
 
     async def send(client: Client) -> None:
         streams = client.jetstream(timeout=TIMEOUT_SECONDS)

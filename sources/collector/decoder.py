@@ -68,9 +68,8 @@ class Decoder:
             rows = Rows.concat([rows, self._syncs.complete(NO_ROWS, raw.buffers_done)])
         elif len(self._still_open):
             spans = self._still_open
-            ended = rows["id"][
-                np.isin(rows["id"], spans["id"])
-            ]  # the other way round is far slower
+            # The other way round is far slower.
+            ended = rows["id"][np.isin(rows["id"], spans["id"])]
             self._still_open = spans.where(~np.isin(spans["id"], ended))
         return Shipment(
             self._process,

@@ -228,34 +228,18 @@ class EventReader:
 
         extra = b"," + checked_metadata(fields) if fields else b""
         sequence = -1 if sequence is None else sequence
-        spooled = (
-            category,
-            name,
-            checked_metadata(args),
-            extra,
-            pid,
-            device,
-            sequence,
-            op,
-            annotation,
-            is_backward,
-        )
-        end_ns, correlation = (
-            start_ns + (duration_ns or 0),
-            -1 if correlation is None else correlation,
-        )
-        self._index.extend(
-            (kind, start_ns, end_ns, tid, span_id or 0, correlation, *self._spool.put(spooled))
-        )
+        correlation = -1 if correlation is None else correlation
+        texts = category, name, checked_metadata(args), extra
+        spooled = self._spool.put((*texts, pid, device, sequence, op, annotation, is_backward))
+        end_ns = start_ns + (duration_ns or 0)
+        self._index.extend((kind, start_ns, end_ns, tid, span_id or 0, correlation, *spooled))
 
     def _autograd(self, name: str, tid: int, args: dict[str, Any]) -> tuple[int | None, bool]:
         if name.startswith(_BACKWARD_WRAPPER):
             self.backward_threads.add(tid)
             return None, True  # it repeats the number of the node inside it, which gets the arrow
-        sequence, is_backward = (
-            _take_id(args, "Sequence number", 0),
-            bool(args.get("Fwd thread id")),
-        )
+        sequence = _take_id(args, "Sequence number", 0)
+        is_backward = bool(args.get("Fwd thread id"))
         if sequence is not None and not is_backward:
             self.forward_ops[tid] += 1
         return sequence, is_backward

@@ -106,11 +106,8 @@ class Loader:
         found = [self._part(reader, scanner.header, str(path))]
         for number, own in sorted(others.items()):
             identity = scanner.header["kinestream_parts"][number]
-            header: dict[str, Any] = (
-                scanner.header
-                | {"kinestream_counts": {}}
-                | (identity if type(identity) is dict else {})
-            )
+            header = scanner.header | {"kinestream_counts": {}}
+            header |= identity if type(identity) is dict else {}
             found.append(self._part(own, header, str(path)))
         return found
 
@@ -126,11 +123,8 @@ class Loader:
             raise NotATraceError("a newer kinestream wrote it; upgrade")
         ours = ours and ours | (_member(header, "kinestream_role", dict) or {})
         base_ns = _base_ns(header)
-        if (
-            len(index)
-            and max(int(index[:, _TIMES].max()) + base_ns, -int(index[:, _TIMES].min()) - base_ns)
-            >= LATEST_NS
-        ):
+        times = index[:, _TIMES]
+        if len(index) and max(int(times.max()) + base_ns, -int(times.min()) - base_ns) >= LATEST_NS:
             raise NotATraceError("its times lie past the year 2116; they should be microseconds")
         index[:, _TIMES] += base_ns
         process = self._process(reader, header, ours, path)
@@ -138,17 +132,8 @@ class Loader:
         losses = [
             Loss("replay", why, count, first_ns, first_ns) for why, count in reader.skipped.items()
         ]
-        key = (
-            (
-                process.host,
-                process.pid,
-                process.rank,
-                str(ours.get("started_ns")),
-                str(header.get("trace_id")),
-            )
-            if ours
-            else None
-        )
+        run = str(ours.get("started_ns")), str(header.get("trace_id"))
+        key = (process.host, process.pid, process.rank, *run) if ours else None
         return key, Part(process, index, reader, (*losses, *_recorded_losses(header)), bool(ours))
 
     def _process(
@@ -232,10 +217,7 @@ def find_files(paths: Iterable[Path]) -> dict[Path, bool]:
             continue
         for inside in sorted(path.rglob("*")):
             parts = inside.relative_to(path).parts
-            if (
-                parts[0] != "captures"
-                and not any(part.startswith(".") for part in parts)
-                and inside.is_file()
-            ):
+            is_skipped = parts[0] == "captures" or any(part.startswith(".") for part in parts)
+            if not is_skipped and inside.is_file():
                 files.setdefault(inside.resolve(), (inside, False))
     return dict(files.values())

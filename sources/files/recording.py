@@ -129,10 +129,8 @@ class Recording:
     def open_spans(self, at_ns: int) -> Rows:
         """The ops and annotations that are open at this time, which must not go back."""
         begun = int(self._span_starts.searchsorted(at_ns, "right"))
-        spans, self._spans_begun = (
-            np.append(self._open, self._spans[self._spans_begun : begun]),
-            begun,
-        )
+        spans = np.append(self._open, self._spans[self._spans_begun : begun])
+        self._spans_begun = begun
         self._open = spans[self._index["end_ns"][spans] > at_ns]
         rows = self._rows(self._open)
         return rows.replace(end_ns=np.full(len(rows), at_ns)) if len(rows) else rows

@@ -55,10 +55,8 @@ class _Reader:
     async def _locate(self, client: Client) -> Position:
         reply = await client.request(f"$JS.API.STREAM.INFO.{STREAM}", timeout=TIMEOUT_SECONDS)
         info = json.loads(reply.data)
-        created, oldest, newest = (
-            info["created"],
-            *map(info["state"].get, ("first_seq", "last_seq")),
-        )
+        created, state = info["created"], info["state"]
+        oldest, newest = state["first_seq"], state["last_seq"]
         if not self._fetching or self._fetching.created != created or newest + 1 < self.next:
             self._fetching = self.position_file.resume(created, oldest, newest)
             self.next = self._fetching.first

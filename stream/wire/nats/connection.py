@@ -119,9 +119,8 @@ class Connection:
 async def run_asyncio(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """From trio. Cancelling this cancels `main`, and waits for it."""
     loop = asyncio.new_event_loop()
-    loop.set_exception_handler(
-        lambda *_: None
-    )  # of the library's own tasks; `keep` sees the effect
+    # The library's own tasks can fail too, and `keep` sees the effect.
+    loop.set_exception_handler(lambda *_: None)
     task = loop.create_task(main())
 
     def run() -> None:
