@@ -12,15 +12,8 @@ MEMORY_BYTES = 2 << 30
 
 resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
 deadline = time.monotonic() + 60 * float(sys.argv[1] if sys.argv[1:] else 5)
-command = [
-    sys.executable,
-    "-m",
-    "pytest",
-    "-q",
-    "--tb=short",
-    "--hypothesis-profile=fuzz",
-    "-mfuzz",
-]
+options = "-q", "--tb=short", "--hypothesis-profile=fuzz", "-mfuzz"
+command = [sys.executable, "-m", "pytest", *options]
 while not (status := subprocess.run(command).returncode) and time.monotonic() < deadline:
     pass
 sys.exit(status)

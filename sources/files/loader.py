@@ -106,7 +106,7 @@ class Loader:
         found = [self._part(reader, scanner.header, str(path))]
         for number, own in sorted(others.items()):
             identity = scanner.header["kinestream_parts"][number]
-            header = scanner.header | {"kinestream_counts": {}}
+            header: dict[str, Any] = scanner.header | {"kinestream_counts": {}}
             header |= identity if type(identity) is dict else {}
             found.append(self._part(own, header, str(path)))
         return found
