@@ -24,14 +24,13 @@ class _Commands(click.Group):
             return None
         if cmd_name not in _START_A_JOB:
             os.environ.update(ONE_BLAS_THREAD)
-        return cast(
-            click.Command, pkgutil.resolve_name(f"{commands.__name__}.{cmd_name}:{cmd_name}")
-        )
+        name = cmd_name.replace("-", "_")
+        return cast(click.Command, pkgutil.resolve_name(f"{commands.__name__}.{name}:{name}"))
 
 
 @click.group(
     cls=_Commands,
-    commands=dict.fromkeys(module.name for module in pkgutil.iter_modules(commands.__path__)),
+    commands={one.name.replace("_", "-"): None for one in pkgutil.iter_modules(commands.__path__)},
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="kinestream")

@@ -8,6 +8,7 @@ import numpy as np
 import trio
 from prometheus_client import generate_latest
 
+from ...stream.analysis.idle import CAUSES
 from ...stream.columns.table import Array
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
@@ -27,7 +28,7 @@ from .series import SeriesTable
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
 # About how many series each takes, whatever names it has.
-_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 80, 24, 76
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 80, 24, 67 + len(CAUSES)
 _PROCESSES_SHARE = 0.65  # of the cap, at most
 
 

@@ -102,7 +102,7 @@ class StreamRoute:
         self._viewers: set[_Viewer] = set()
         self._has_ended = False
         self._all_left = trio.Event()
-        # StreamRoute without a filter share one batch object, and so one encoding.
+        # Viewers without a filter share one batch object, and so one encoding.
         self._encoded: WeakKeyDictionary[Batch, list[bytes]] = WeakKeyDictionary()
 
     def __len__(self) -> int:

@@ -66,12 +66,16 @@ def _unpack_tables(packed: PackedDigest) -> Tables:
             raise MalformedError("a table's names and values do not fit")
         values = np.frombuffer(data, "<i8").reshape(len(names), -1)
         is_known = distinct <= _OWN_NAMES.get(table, distinct)
-        if table == "idle":
-            is_known = {name.partition(":")[0] for name in names} <= {*CAUSES, OTHER}
         if not is_known or values.min() < 0 or values.max() > LATEST_NS >> 8:
             raise MalformedError("a table has a name or a value that it cannot have")
-        tables[table, device] = Tally(names, values)
+        tally = Tally(names, values)
+        tables[table, device] = tally.renamed(_known_cause) if table == "idle" else tally
     return tables
+
+
+def _known_cause(key: str) -> str:
+    """A later release may have more causes of idle time."""
+    return key if key.partition(":")[0] in (*CAUSES, OTHER) else "unknown:"
 
 
 def unpack_digest(packed: PackedDigest) -> Digest:

@@ -12,9 +12,11 @@ from kinestream.sinks.websocket.timeline.timeline import Timeline
 from kinestream.sources.nats.remote_processes import SILENT_SECONDS, RemoteProcesses
 from kinestream.stream.config.broker import parse_broker
 from kinestream.stream.model.batch import Batch
+from kinestream.stream.model.digest import Digest
 from kinestream.stream.model.losses import Ledger
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.model.tally import tally_of
 from kinestream.stream.runtime.fanout import Outlet
 from kinestream.stream.runtime.history import History
 from kinestream.stream.runtime.status import Status
@@ -171,3 +173,11 @@ def test_summaries_hold_back_a_helper_and_lose_none_of_its_counts():
         )
         messages += packer.pack([batch])
     assert len(messages) == 3 and sum(one.activities for one in messages) == 70
+
+
+def test_an_idle_cause_of_a_later_release_is_counted_as_unknown():
+    idle = tally_of({"gc:": 1, "unknown:": 2, "cause to come:x": 4})
+    batch = Batch(Process(1), Rows(), 0, digest=Digest(0, 1, {("idle", 0): idle}))
+    (message,) = Packer(False).pack([batch])
+    (received,) = decode_message(message.data)[1]
+    assert received.digest.tables["idle", 0].column() == {"gc:": 1, "unknown:": 6}

@@ -87,7 +87,7 @@ def test_job_in_another_environment_keeps_its_own_sitecustomize(run, tmp_path):
     script = """
         import importlib.util, sys, sitecustomize, torch
         print(sitecustomize.MINE, importlib.util.find_spec("kinestream"), "numpy" in sys.modules)
-        print([entry for entry in sys.path if entry.endswith("sources/site")])
+        print([entry for entry in sys.path if "collector/site" in entry])
     """
     job = run(script, python=tmp_path / "other" / "bin" / "python", PYTHONPATH="").succeeds()
     assert job.stdout == "my own None False\n[]\n"
