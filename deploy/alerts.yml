@@ -14,6 +14,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} drops activities at {{ $labels.stage }}: {{ $labels.reason }}"
 
+      - alert: KinestreamUncountedLoss
+        # Not for a job's killed processes, which are often its own workers.
+        expr: time() - kinestream_uncounted_loss_end_timestamp_seconds{stage!="job"} < 300
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has lost activities at {{ $labels.stage }}: {{ $labels.reason }}"
+
       - alert: KinestreamHang
         expr: kinestream_hang_seconds > 0
         labels:

@@ -2,6 +2,8 @@
 
 import os
 
+from ..stream.config.reserve import bytes_to_spare
+from ..stream.model.errors import KinestreamError
 from ..stream.model.metadata import encode_metadata
 from ..stream.runtime.observers import Event
 from ..stream.runtime.session import Session
@@ -13,6 +15,8 @@ def jsonl(event: Event, session: Session) -> None:
     """Append every event to events.jsonl in the trace folder, keeping one older file."""
     path = session.config.trace_dir / "events.jsonl"
     path.parent.mkdir(parents=True, exist_ok=True)
+    if bytes_to_spare(path.parent, session.config.reserve_mb) < 0:
+        raise KinestreamError("the rest of the disk is kept free for the job (see --reserve-mb)")
     line = {"time_ns": event.time_ns, "type": event.type, **session.ids(), "data": event.data}
     with path.open("ab", buffering=0) as file:
         file.write(b"{%b}\n" % encode_metadata(line))

@@ -65,6 +65,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def newest_python():
+    """A Python from 3.12 on, from the PATH or from pyenv."""
+    folders = [
+        *os.get_exec_path(),
+        *Path.home().glob(".pyenv/versions/*/bin"),
+        ROOT / "build/python/bin",
+    ]
+    for minor in range(20, 11, -1):
+        for path in (Path(folder, f"python3.{minor}") for folder in folders):
+            if path.exists() and not subprocess.run([path, "-V"], capture_output=True).returncode:
+                return path
+    return None
+
+
 def children_of(pid):
     return [int(one) for one in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
@@ -253,7 +267,7 @@ class Command:
 
     def succeeds(self):
         assert self.finish().status == 0, self.stderr
-        assert "Traceback" not in self.stderr, self.stderr
+        assert "Traceback" not in self.stderr and "internal error" not in self.stderr, self.stderr
         return self
 
     def stop(self):

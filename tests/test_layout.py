@@ -98,7 +98,7 @@ def test_the_wheel_lists_every_package_but_the_benchmarks():
 
 def test_code_that_runs_in_a_job_needs_only_the_standard_library():
     for path, name in imports_under("sources/collector/job", "sources/collector/site"):
-        is_own = name.startswith("kinestream.sources.collector.job.") or name == "sitecustomize"
+        is_own = name.startswith("kinestream.sources.collector.job.")
         assert is_own or name.partition(".")[0] in sys.stdlib_module_names, (path, name)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 from ..sources.collector.injection import collector_path, without_injection
 from ..sources.collector.job.build import BuildError, find_compiler, writable_cache_folder
 from ..sources.gpu.cuda_probe import probe
+from ..stream.config.reserve import bytes_to_spare
 from ..stream.config.settings import DEFAULT_PORT, Config
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.text import printable
@@ -136,9 +137,11 @@ def _folders(config: Config) -> Iterator[Finding]:
     existed = config.trace_dir.exists()
     try:
         check_trace_dir(config.trace_dir)
-        room = os.statvfs(config.trace_dir)
-        free_mb = room.f_bavail * room.f_frsize / 1e6
-        text = f"{config.trace_dir} has {free_mb:,.0f} MB free for a quota of {config.keep_mb:,.0f}"
+        free_mb = max(bytes_to_spare(config.trace_dir, config.reserve_mb), 0) / 1e6
+        text = (
+            f"{config.trace_dir} has {free_mb:,.0f} MB free above the reserve, "
+            f"for a quota of {config.keep_mb:,.0f}"
+        )
         roomy = free_mb >= config.keep_mb
         yield Finding("ok" if roomy else "note", "traces", text, "" if roomy else "lower --keep-mb")
     except KinestreamError as error:

@@ -15,7 +15,7 @@ _PROGRESS_AFTER_SECONDS = 2
 
 @contextlib.contextmanager
 def open_recordings(
-    files: dict[Path, bool], warn: Callable[[str], None]
+    files: dict[Path, bool], warn: Callable[[str], None], reserve_mb: float | None
 ) -> Iterator[list[Recording]]:
     bar = tqdm(
         desc="kinestream: reading",
@@ -26,7 +26,7 @@ def open_recordings(
         # In a log, a bar that redraws ten times a second is only noise.
         mininterval=0.2 if os.isatty(2) else 10,
     )
-    loader = Loader(warn, bar.update)
+    loader = Loader(warn, bar.update, reserve_mb)
     with contextlib.closing(loader.spool):
         with bar:
             recordings = loader.load(files)

@@ -11,12 +11,13 @@ from ...stream.config.capture_request import Request
 from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.errors import KinestreamError, Log
+from ...stream.model.errors import KinestreamError
 from ...stream.model.losses import Ledger
 from ...stream.model.process import Process
 from ...stream.runtime.capture_window import CaptureWindow
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers
+from ..files.free_space import FreeSpace
 from ..files.windows import Windows
 from .file import chrome_format
 
@@ -30,15 +31,16 @@ class Capture(TraceIds):
         request: Request,
         group_trace_id: str,
         ledger: Ledger,
-        log: Log,
-        expires: bool = False,
+        observers: Observers,
+        root: Path | None = None,
+        space: FreeSpace | None = None,
     ) -> None:
         super().__init__(request.trace_id, request.group_trace_id)
         self.group_trace_id = group_trace_id
-        self.format = chrome_format(self, expires)
         self._log_file = request.log_file
         self._files: dict[Path, Process] = {}
-        self._windows = Windows(folder, self.format, ledger, log, self._files.__setitem__)
+        file_format = chrome_format(self, root, space)
+        self._windows = Windows(folder, file_format, ledger, observers, self._files.__setitem__)
         self._has_begun = False
 
     def write(self, batch: Batch) -> None:
@@ -76,10 +78,16 @@ def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
 
 
 async def scheduled_capture(
-    config: Config, ids: TraceIds, ledger: Ledger, observers: Observers, batches: Outlet
+    config: Config,
+    ids: TraceIds,
+    ledger: Ledger,
+    observers: Observers,
+    space: FreeSpace,
+    batches: Outlet,
 ) -> None:
     """The sink for a window that the agent's own configuration file describes."""
-    capture = Capture(config.capture_dir, config.request, ids.group_trace_id, ledger, observers.log)
+    folder, group = config.capture_dir, ids.group_trace_id
+    capture = Capture(folder, config.request, group, ledger, observers, space=space)
     why_empty = "there was no activity in its window"
     try:
         await _fill(capture, batches, config.request)

@@ -21,8 +21,6 @@ from .overlaps import LaneSet
 
 FORMAT_VERSION = 1
 SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
-# Files that a user asked for lack this, and retention leaves them wherever they are.
-EXPIRING_SIGNATURE = SIGNATURE + b'"expires": true,'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
 _FLOW_ENDS = 1 << 16
@@ -44,16 +42,19 @@ class Document:
         process: Process,
         base_ns: int,
         ids: Mapping[str, str],
-        expires: bool = True,
+        path: str | None = None,
         among: int | None = None,
     ) -> None:
-        """`among` numbers a process that shares its file with others, whose pids may be its own."""
+        """`path` is its place in the trace folder, for a file that retention may delete.
+
+        `among` numbers a process that shares its file with others, whose pids may be its own.
+        """
         self._among = among
         self.process = process
         self.base_ns = base_ns
         self.activities = 0
         self._ids = dict(ids)
-        self._expires = expires
+        self._path = path
         self._losses: tuple[Loss, ...] = ()
         self._lane_sets: dict[tuple[int, int], LaneSet] = {}
         self._extra_tids: dict[tuple[int, int, int], int] = {}
@@ -75,12 +76,13 @@ class Document:
             distributed.setdefault("world_size", process.world_size)
         return {
             "kinestream": {
-                "expires": self._expires,
+                "expires": self._path is not None,
                 "format": FORMAT_VERSION,
                 "pid": process.pid,
                 "started_ns": process.started_ns,
                 **self._role(),
                 **({"job": process.job} if process.job else {}),
+                **({"path": self._path} if self._path else {}),
             },
             # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
             "distributedInfo": distributed | {"rank": process.rank},
@@ -117,7 +119,11 @@ class Document:
     def note_losses(self, losses: tuple[Loss, ...], at_ns: int) -> bytes:
         self._losses = merge_losses((*self._losses, *losses))
         return b"".join(
-            self.note(f"dropped {loss.count} ({loss.stage}: {loss.reason})", at_ns, asdict(loss))
+            self.note(
+                f"dropped {loss.count or 'an unknown number'} ({loss.stage}: {loss.reason})",
+                at_ns,
+                asdict(loss),
+            )
             for loss in losses
         )
 
@@ -175,7 +181,8 @@ class Document:
 
     def _extra_tid(self, pid: int, tid: int, level: int) -> int:
         # Far from the extra lanes of a replayed file of our own, which arrive as plain threads.
-        replayed = [t for _, t in self.process.thread_names if _FIRST_EXTRA_TID <= t < 1 << 31]
+        names = self.process.thread_names.copy()  # the pipeline's thread adds to them
+        replayed = [tid for _, tid in names if _FIRST_EXTRA_TID <= tid < 1 << 31]
         first = max(replayed, default=_FIRST_EXTRA_TID - 1) + 1 if not self._extra_tids else 0
         following = first or next(reversed(self._extra_tids.values())) + 1
         return self._extra_tids.setdefault((pid, tid, level), following)

@@ -24,7 +24,7 @@ def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes]:
     last_ns = max(int(rows["end_ns"].max()) for rows in parts)
     base_ns = max(first_ns, last_ns - LONGEST_SPAN_NS) // SECOND * SECOND
     documents = [
-        Document(one.process, base_ns, ids, False, among=at if len(batches) > 1 else None)
+        Document(one.process, base_ns, ids, among=at if len(batches) > 1 else None)
         for at, one in enumerate(batches)
     ]
     shared = {"kinestream_parts": [one.identity() for one in documents]}

@@ -8,8 +8,8 @@ import contextlib
 import fcntl
 import itertools
 import os
-import zlib
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,11 @@ from ...stream.config.trace_ids import TraceIds
 from ...stream.model.losses import Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
-from ..files.file_format import FileFormat
+from ..files.file_format import PART, FileFormat
+from ..files.free_space import FreeSpace
 from ..files.windows import plain_name
-from .document import EXPIRING_SIGNATURE, LONGEST_SPAN_NS, Document
-
-SUFFIX = ".pt.trace.json.gz"
-PART = ".part"
+from .document import LONGEST_SPAN_NS, Document
+from .ownership import SUFFIX, may_expire, place_in
 
 
 def member_of(texts: Iterable[bytes | memoryview]) -> tuple[bytes, int]:
@@ -57,62 +56,82 @@ def finish_part(fd: int, part: Path) -> Path:
 class TraceFile:
     """Every method raises OSError if the disk refuses, and can then be tried again."""
 
-    def __init__(self, window_folder: Path, document: Document) -> None:
-        self.document, self.process = document, document.process
+    def __init__(
+        self,
+        ids: TraceIds,
+        root: Path | None,
+        space: FreeSpace | None,
+        window_folder: Path,
+        process: Process,
+        base_ns: int,
+    ) -> None:
+        self.process, self._space, self._window_folder = process, space, window_folder
         self.activities = self.data_bytes = self.disk_bytes = 0
-        self._window_folder = window_folder
-        self._is_helper = document.process.helper
+        self._is_helper = process.helper
         self._has_footer = False
         self._path, self._fd = self._create()
+        place = place_in(root, self._path) if root else None
+        self.document = Document(process, base_ns, ids.ids(), place)
         try:
             # Tells an agent that starts in the same folder that this file's writer is alive.
             with contextlib.suppress(OSError):
                 fcntl.flock(self._fd, fcntl.LOCK_EX)
-            self.append(document.header())
-        except OSError:
+            self.append(self.document.header())
+        except Exception:
             self.abandon()
             self._path.unlink()
             raise
 
+    def _folder(self, is_helper: bool) -> Path:
+        return self._window_folder / "helpers" if is_helper else self._window_folder
+
     def _create(self) -> tuple[Path, int]:
-        process = self.process
-        folder = self._window_folder / "helpers" if process.helper else self._window_folder
+        process, folder = self.process, self._folder(self._is_helper)
         folder.mkdir(parents=True, exist_ok=True)
         host = plain_name(process.host, "host")
         for attempt in itertools.count(1):
             # An earlier run, or a process before its exec, can have had the same name.
             again = f"-{attempt}" if attempt > 1 else ""
-            finished = folder / f"{host}-rank{process.rank}-{process.pid}{again}{SUFFIX}"
-            part = finished.with_name(finished.name + PART)
+            name = f"{host}-rank{process.rank}-{process.pid}{again}{SUFFIX}"
+            other, part = self._folder(not self._is_helper), folder / (name + PART)
             with contextlib.suppress(FileExistsError):
-                if not finished.exists():
+                if not any(map(Path.exists, (folder / name, other / name, other / part.name))):
                     return part, os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         raise AssertionError
 
     def _follow_role(self) -> None:
         """Whether a process is a helper shows only in what it does, so it can change."""
         if self._is_helper != self.process.helper:
-            target, placeholder = self._create()
-            os.close(placeholder)
-            left, self._path = self._path.parent, self._path.replace(target)
+            (folder := self._folder(not self._is_helper)).mkdir(exist_ok=True)
+            left, self._path = self._path.parent, self._path.rename(folder / self._path.name)
             self._is_helper = not self._is_helper
             with contextlib.suppress(OSError):
                 left.rmdir()
 
-    def append(self, text: bytes) -> None:
-        self._append([text])
+    def is_in_place(self) -> bool:
+        """False once someone has deleted it, or moved it or its folder."""
+        try:
+            return os.path.samestat(self._path.stat(), os.fstat(self._fd))
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
-    def _append(self, texts: Iterable[bytes | memoryview]) -> None:
+    def append(self, text: bytes) -> None:
+        """For a header, a note or a footer, which are small and may use the disk's reserve."""
+        self._append([text], None)
+
+    def _append(self, texts: Iterable[bytes | memoryview], space: FreeSpace | None) -> None:
         member, size = member_of(texts)
+        if space:
+            space.make_room(self._fd, len(member))
         self.disk_bytes = append_member(self._fd, self.disk_bytes, member)
         self.data_bytes += size
 
     def write(self, rows: Rows) -> None:
         self._follow_role()
         try:
-            self._append(self.document.event_texts(rows))
-        except OSError:
-            self.document.activities -= len(rows)
+            self._append(self.document.event_texts(rows), self._space)
+        except Exception:
+            self.document.activities = self.activities
             self.document.forget_unwritten()
             raise
         self.activities += len(rows)
@@ -139,19 +158,9 @@ class TraceFile:
         os.close(self._fd)
 
 
-def may_expire(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return (
-                zlib.decompressobj(31).decompress(file.read(4096), len(EXPIRING_SIGNATURE))
-                == EXPIRING_SIGNATURE
-            )
-    except (OSError, zlib.error):
-        return False
-
-
-def chrome_format(ids: TraceIds, expires: bool = True) -> FileFormat:
-    def create(folder: Path, process: Process, base_ns: int) -> TraceFile:
-        return TraceFile(folder, Document(process, base_ns, ids.ids(), expires))
-
-    return FileFormat(SUFFIX, LONGEST_SPAN_NS, create, may_expire)
+def chrome_format(
+    ids: TraceIds, root: Path | None = None, space: FreeSpace | None = None
+) -> FileFormat:
+    """Retention may delete the files if they have a `root`, which is the trace folder."""
+    expires = partial(may_expire, root) if root else lambda _: False
+    return FileFormat(SUFFIX, LONGEST_SPAN_NS, partial(TraceFile, ids, root, space), expires)

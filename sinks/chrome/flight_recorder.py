@@ -16,8 +16,10 @@ from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
 from ...stream.runtime.history import History
 from ...stream.runtime.observers import Observers
+from ..files.free_space import FreeSpace
 from ..files.retention import Retention
 from .capture import Capture
+from .file import chrome_format
 
 SAVED_SECONDS = 30.0
 QUIET_SECONDS = 60.0
@@ -40,11 +42,18 @@ def last_seconds(batches: list[Batch], seconds: float) -> Iterator[Batch]:
 
 class FlightRecorder:
     def __init__(
-        self, config: Config, history: History, ids: TraceIds, ledger: Ledger, observers: Observers
+        self,
+        config: Config,
+        history: History,
+        ids: TraceIds,
+        ledger: Ledger,
+        observers: Observers,
+        space: FreeSpace | None = None,
     ) -> None:
         self._history, self._ids, self._ledger, self._observers = history, ids, ledger, observers
-        self._quota_bytes = config.keep_mb * 1e6 * QUOTA_SHARE
-        self._folder = config.trace_dir / "captures"
+        self._root, self._space = config.trace_dir, space
+        self._folder, quota_bytes = self._root / "captures", config.keep_mb * 1e6 * QUOTA_SHARE
+        self.retention = Retention(self._folder, chrome_format(ids, self._root), quota_bytes, 2)
         self._quiet_until: dict[str, float] = {}  # by reason, so a slow step cannot hide a hang
 
     async def save(self, reason: str) -> bool:
@@ -68,10 +77,13 @@ class FlightRecorder:
 
     def _write(self, batches: list[Batch], reason: str) -> list[Path]:
         folder, group = self._folder / reason, self._ids.group_trace_id
-        capture = Capture(folder, Request(), group, self._ledger, self._observers.log, expires=True)
+        capture = Capture(
+            folder, Request(), group, self._ledger, self._observers, self._root, self._space
+        )
         for batch in last_seconds(batches, SAVED_SECONDS):
             capture.write(batch)
         paths = capture.finish()
-        if paths:
-            Retention(self._folder, capture.format, self._quota_bytes, depth=2).enforce(spare=paths)
+        for path in paths:
+            self.retention.add(path)
+        self.retention.enforce(spare=paths)
         return paths

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...stream.model.errors import describe
+from ..files.file_format import PART
 from ..files.retention import remove, window_files
-from .document import SIGNATURE, footer, is_footer
-from .file import PART, SUFFIX, append_member, finish_part, member_of
+from .document import footer, is_footer
+from .file import append_member, finish_part, member_of
+from .ownership import SUFFIX, own_header
 
 # A writer locks its file just after making it, and only then writes.
 _JUST_MADE_SECONDS = 10
@@ -21,9 +23,9 @@ _CHUNK_BYTES = 1 << 16
 def repair_folder(
     folder: Path, on_repaired: Callable[[Path], None], warn: Callable[[str], None]
 ) -> None:
-    for _, part in sorted(window_files(folder, SUFFIX + PART)):
+    for part in sorted(window_files(folder, SUFFIX + PART)):
         try:
-            if finished := repair(part):
+            if finished := repair(folder, part):
                 on_repaired(finished)
         except (BlockingIOError, FileNotFoundError):
             pass  # its agent is running, or another has just repaired it
@@ -31,7 +33,7 @@ def repair_folder(
             warn(f"cannot repair {part}: {describe(error)}")
 
 
-def repair(part: Path) -> Path | None:
+def repair(folder: Path, part: Path) -> Path | None:
     with part.open("r+b") as file:
         status = os.fstat(file.fileno())
         if not status.st_size and time.time() - status.st_mtime < _JUST_MADE_SECONDS:
@@ -42,8 +44,10 @@ def repair(part: Path) -> Path | None:
         if not status.st_size:
             remove(part)
             return None
-        whole_bytes, first, last = _whole_members(file)
-        if not first.startswith(SIGNATURE):
+        if own_header(folder, part) is None:
+            return None
+        whole_bytes, last = _whole_members(file)
+        if not whole_bytes:
             return None
         file.truncate(whole_bytes)
         if not is_footer(last):
@@ -52,9 +56,9 @@ def repair(part: Path) -> Path | None:
         return finish_part(file.fileno(), part)
 
 
-def _whole_members(file: BinaryIO) -> tuple[int, bytes, bytes]:
-    """Where the last whole gzip member ends, and how the first and the last one begin."""
-    whole_bytes, first, last, data = 0, b"", b"", b""
+def _whole_members(file: BinaryIO) -> tuple[int, bytes]:
+    """Where the last whole gzip member ends, and how it begins."""
+    whole_bytes, last, data = 0, b"", b""
     while True:
         member, opening = zlib.decompressobj(31), b""
         while not member.eof:
@@ -62,9 +66,9 @@ def _whole_members(file: BinaryIO) -> tuple[int, bytes, bytes]:
             try:
                 text = member.decompress(data, 1 << 20)
             except zlib.error:
-                return whole_bytes, first, last
+                return whole_bytes, last
             if not data and not text:
-                return whole_bytes, first, last
+                return whole_bytes, last
             opening, data = (opening + text[:64])[:64], member.unconsumed_tail
         data = member.unused_data
-        whole_bytes, first, last = file.tell() - len(data), first or opening, opening
+        whole_bytes, last = file.tell() - len(data), opening

@@ -8,6 +8,8 @@ from ...stream.model.losses import Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
 
+PART = ".part"  # after the suffix, while a file is being written
+
 
 class WindowFile(Protocol):
     """One process's file in one window. Its methods raise OSError, and can then be tried again."""
@@ -20,6 +22,7 @@ class WindowFile(Protocol):
     def write(self, rows: Rows) -> None: ...
     def write_losses(self, losses: tuple[Loss, ...], at_ns: int) -> None: ...
     def write_note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> None: ...
+    def is_in_place(self) -> bool: ...
     def finish(self) -> Path: ...
     def abandon(self) -> None: ...
 
@@ -28,4 +31,4 @@ class FileFormat(NamedTuple):
     suffix: str
     longest_span_ns: int  # from a file's base time
     create: Callable[[Path, Process, int], WindowFile]  # in a window's folder, with a base time
-    may_expire: Callable[[Path], bool]
+    may_expire: Callable[[Path], bool]  # whether we wrote it there, for retention to delete

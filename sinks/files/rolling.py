@@ -19,6 +19,8 @@ from .windows import Windows
 # Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
 GATHER_SECONDS = 0.25
 _GATHER_ROWS = 1 << 14
+# Open files cannot be deleted, so a window ends early when they take this much of the quota.
+_OPEN_SHARE = 1 / 4
 
 
 class RollingFiles:
@@ -38,7 +40,7 @@ class RollingFiles:
         self.finished_files = 0
         self._config, self._observers, self._live, self._by_job = config, observers, live, by_job
         self._windows = Windows(
-            *(config.trace_dir, file_format, ledger, observers.log, self._on_finished),
+            *(config.trace_dir, file_format, ledger, observers, self._on_finished),
             roll=(config.roll_seconds, config.roll_mb),
             aligned=live,
             by_job=by_job,
@@ -74,6 +76,15 @@ class RollingFiles:
             self._windows.write(batch)
         self._windows.retry()
         self._enforce_quota()
+        own_share = min(self._windows.open_files / max(self._retention.open_files, 1), 1)
+        if self._windows.open_bytes > own_share * _OPEN_SHARE * self._config.keep_mb * 1e6:
+            self._windows.roll_early()
+            self._enforce_quota()
+
+    def free(self, size: float) -> int:
+        if deleted := self._retention.free(size):
+            self._observers.log_once("deleting the oldest traces to keep the disk's reserve free")
+        return deleted
 
     def close(self) -> None:
         self._windows.close()

@@ -4,19 +4,20 @@ import contextlib
 import errno
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from ...stream.columns.intervals import groups
 from ...stream.model.batch import Batch
-from ...stream.model.errors import Log, describe
-from ...stream.model.losses import Ledger, Loss, merge_losses
+from ...stream.model.errors import describe
+from ...stream.model.losses import ANALYSIS_FAILED, Ledger, Loss, loss_of, merge_losses
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
-from ...stream.runtime.observers import Event
+from ...stream.runtime.observers import Event, Observers
 from .file_format import FileFormat, WindowFile
+from .free_space import ReserveError
 
 SECOND = 10**9
 # Long enough for the records of a busy GPU, which CUPTI holds back, to reach their own window.
@@ -54,7 +55,7 @@ class Windows:
         folder: Path,
         file_format: FileFormat,
         ledger: Ledger,
-        log: Log,
+        observers: Observers,
         on_finished: Callable[[Path, Process], None],
         *,
         roll: tuple[float, float] = (1e9, 1e9),  # seconds and megabytes; never, by default
@@ -63,7 +64,7 @@ class Windows:
         notes: deque[Event] | None = None,
     ) -> None:
         self._folder, self._format, self._by_job = folder, file_format, by_job
-        self._ledger, self._log, self._on_finished = ledger, log, on_finished
+        self._ledger, self._observers, self._on_finished = ledger, observers, on_finished
         self._notes = notes
         self._roll_ns, self._roll_bytes = round(roll[0] * SECOND), roll[1] * 1e6
         self._grace_ns = min(GRACE_NS, 2 * self._roll_ns)
@@ -74,7 +75,7 @@ class Windows:
         self._clock_ns: int | None = None
         self._open: dict[int, _Window] = {}
         self._started_ns: dict[Process, int] = {}
-        self._unfinished: list[WindowFile] = []
+        self._unfinished: list[tuple[WindowFile, _Window]] = []
         self._owed: dict[Process, tuple[Loss, ...]] = {}
         self._is_failing = False
 
@@ -82,18 +83,26 @@ class Windows:
     def open_bytes(self) -> int:
         return sum(file.disk_bytes for one in self._open.values() for file in one.files.values())
 
+    @property
+    def open_files(self) -> int:
+        return sum(len(window.files) for window in self._open.values())
+
     def write(self, batch: Batch) -> None:
         """Call `advance` first, with a time no later than the batch's own."""
         process, rows, clock_ns = batch.process, batch.rows, self._clock_ns
         assert clock_ns is not None
         self._started_ns.setdefault(process, process.started_ns)
-        if batch.losses:
-            self._owed[process] = merge_losses((*self._owed.get(process, ()), *batch.losses))
+        self._owe(
+            process, [one for one in batch.losses if (one.stage, one.reason) != ANALYSIS_FAILED]
+        )
         if len(rows):
             slots = (rows["end_ns"] - (self._origin_ns or 0)) // self._roll_ns
             slots[slots < self._slot(clock_ns - self._grace_ns)] = self._slot(clock_ns)
             for slot, at in groups(slots):
                 self._write(slot, process, rows if len(at) == len(rows) else rows.take(at))
+        if batch.final:
+            for window in self._open.values():
+                self._forget_if_deleted(window, process)
         if process in self._owed and (batch.final or not self._is_failing):
             self._write(self._slot(clock_ns), process, Rows())
         self._write_notes()
@@ -102,7 +111,7 @@ class Windows:
             del self._started_ns[process]
             for window in self._open.values():
                 if process in window.files:
-                    self._finish(window.files.pop(process))
+                    self._finish(window.files.pop(process), window)
 
     def advance(self, clock_ns: int) -> None:
         """Move to this time, and finish the windows whose grace is over."""
@@ -122,17 +131,21 @@ class Windows:
                 with contextlib.suppress(OSError):
                     file.write_note(text, window.latest_ns, {"time_ns": event.time_ns})
 
+    def roll_early(self) -> None:
+        for slot in [slot for slot, window in self._open.items() if window.files]:
+            self._roll(slot)
+
     def retry(self) -> None:
         """Finish the files that a full disk left unfinished."""
         waiting, self._unfinished = self._unfinished, []
-        for file in waiting:
-            self._finish(file)
+        for file, window in waiting:
+            self._finish(file, window)
 
     def close(self) -> None:
         while self._open:
             self._close(self._open.pop(min(self._open)))
         self.retry()
-        for file in self._unfinished:
+        for file, _ in self._unfinished:
             file.abandon()
 
     def _slot(self, time_ns: int) -> int:
@@ -143,8 +156,8 @@ class Windows:
             while True:
                 file = self._file(slot, process, rows)
                 window = self._open[slot]
-                if losses := self._owed.pop(process, ()):
-                    file.write_losses(losses, max(window.latest_ns, window.start_ns))
+                if not (self._is_failing and len(rows)):  # or each attempt would add a note
+                    self._write_owed(file, window)
                 if not len(rows):
                     break
                 if (is_old := rows["end_ns"] < window.base_ns).any():
@@ -153,14 +166,22 @@ class Windows:
                     continue
                 now, rest = self._what_fits(file, rows)
                 file.write(now)
+                rows = rest
                 window.latest_ns = max(window.latest_ns, int(now["end_ns"].max()))
                 self._recovered()
                 if file.data_bytes >= self._roll_bytes:
                     self._roll(slot)
-                if not len(rows := rest):
+                if not len(rows):
                     break
         except OSError as error:
             self._lose(process, rows, error)
+        except Exception as error:
+            self._observers.log_bug(f"the trace file of pid {process.pid}", error)
+            self._count(process, rows, "write_failed")
+
+    def _write_owed(self, file: WindowFile, window: _Window) -> None:
+        if losses := self._owed.pop(file.process, ()):
+            file.write_losses(losses, max(window.latest_ns, window.start_ns))
 
     def _what_fits(self, file: WindowFile, rows: Rows) -> tuple[Rows, Rows]:
         written = file.activities
@@ -182,6 +203,7 @@ class Windows:
         if window.base_ns is None:
             earliest_ns = min(oldest_ns, *self._started_ns.values())
             window.base_ns = max(earliest_ns, too_old_ns) // self._base_unit_ns * self._base_unit_ns
+        self._forget_if_deleted(window, process)
         if process not in window.files:
             folder = self._folder
             if self._by_job:
@@ -199,43 +221,59 @@ class Windows:
         return self._open[slot]
 
     def _close(self, window: _Window) -> None:
+        for process in list(window.files):
+            self._forget_if_deleted(window, process)
         for file in window.files.values():
-            self._finish(file)
+            self._write_owed(file, window)
+            self._finish(file, window)
 
-    def _finish(self, file: WindowFile) -> None:
+    def _finish(self, file: WindowFile, window: _Window) -> None:
         try:
             path = file.finish()
+        except FileNotFoundError:
+            self._count_deleted(file, window)
         except OSError as error:
             self._report(error)
-            if error.errno == errno.ENOENT:  # someone has deleted it
-                self._ledger.add("trace_file", "deleted", file.activities)
-                file.abandon()
-                return
-            self._unfinished.append(file)
+            self._unfinished.append((file, window))
             if len(self._unfinished) > MAX_UNFINISHED:
-                self._unfinished.pop(0).abandon()
+                self._unfinished.pop(0)[0].abandon()
         else:
             self._on_finished(path, file.process)
 
+    def _forget_if_deleted(self, window: _Window, process: Process) -> None:
+        if process in window.files and not window.files[process].is_in_place():
+            self._count_deleted(window.files.pop(process), window)
+
+    def _count_deleted(self, file: WindowFile, window: _Window) -> None:
+        file.abandon()
+        text = f"an open trace file in {self._folder} was removed; writing goes on in a new one"
+        self._observers.warn_once(text)
+        if file.activities:
+            period = window.start_ns, window.latest_ns
+            self._ledger.add("trace_file", "deleted", file.activities)
+            self._owe(file.process, [Loss("trace_file", "deleted", file.activities, *period)])
+
     def _lose(self, process: Process, rows: Rows, error: OSError) -> None:
         self._report(error)
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        self._count(process, rows, "disk_full" if is_full else "write_failed")
+        reason = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "write_failed"
+        self._count(process, rows, "disk_reserve" if isinstance(error, ReserveError) else reason)
 
     def _count(self, process: Process, rows: Rows, reason: str) -> None:
-        if len(rows):
-            period = int(rows["start_ns"].min()), int(rows["end_ns"].max())
-            self._ledger.add("trace_file", reason, len(rows))
-            loss = Loss("trace_file", reason, len(rows), *period)
-            self._owed[process] = merge_losses((*self._owed.get(process, ()), loss))
+        self._ledger.add("trace_file", reason, len(rows))
+        self._owe(process, loss_of(rows, "trace_file", reason))
+
+    def _owe(self, process: Process, losses: Sequence[Loss]) -> None:
+        """Keep these for the process's next file that can be written."""
+        if losses and process in self._started_ns:
+            self._owed[process] = merge_losses((*self._owed.get(process, ()), *losses))
 
     def _report(self, error: OSError) -> None:
         if not self._is_failing:
             self._is_failing = True
             text = f"cannot write traces in {self._folder}: {describe(error)}"
-            self._log(f"{text}; dropping and counting until it works", "error")
+            self._observers.log(f"{text}; dropping and counting until it works", "error")
 
     def _recovered(self) -> None:
         if self._is_failing:
             self._is_failing = False
-            self._log("writing traces again", "info")
+            self._observers.log("writing traces again", "info")

@@ -16,6 +16,7 @@ from ...stream.wire.nats.envelopes import MAX_BYTES, EncodedEntry, encode_entrie
 NAMES_IN_A_SUMMARY = 16  # of each table; the rest add up under `other`
 _HELPER_NS = 30 * 10**9  # between the summaries of a launcher or a DataLoader worker
 _MAX_SUBJECTS = 4096
+_LEAST_BYTES = 4096
 
 
 class Message(NamedTuple):
@@ -34,15 +35,19 @@ class _Series:
 
 class Packer:
     def __init__(self, is_summary: bool) -> None:
-        self._is_summary = is_summary
+        self._is_summary, self._most_bytes = is_summary, MAX_BYTES
         self._series: OrderedDict[str, _Series] = OrderedDict()
         self._waiting: dict[Process, Batch] = {}
+
+    def limit_to(self, size: int) -> None:
+        """Make later messages no larger than this before compression, within reason."""
+        self._most_bytes = max(min(size, self._most_bytes), _LEAST_BYTES)
 
     def pack(self, batches: list[Batch]) -> Iterator[Message]:
         by_subject: dict[str, list[EncodedEntry]] = {}
         for batch in self._summaries(batches) if self._is_summary else coalesced(batches):
             pieces = by_subject.setdefault(subject_of(batch.process.job, batch.process.host), [])
-            pieces += encode_entries(batch, self._is_summary)
+            pieces += encode_entries(batch, self._is_summary, self._most_bytes)
         for subject, pieces in by_subject.items():
             held: list[EncodedEntry] = []
             size = 0
@@ -50,7 +55,7 @@ class Packer:
                 if not piece.data:
                     yield self._message(subject, [piece])._replace(data=b"")
                     continue
-                if size + len(piece.data) > MAX_BYTES:
+                if held and size + len(piece.data) > self._most_bytes:
                     yield self._message(subject, held)
                     held, size = [], 0
                 held.append(piece)

@@ -8,8 +8,14 @@ from collections.abc import Iterable, Iterator
 
 from ...stream.columns.table import Array
 from ...stream.model.tally import COUNT, NS
+from ...stream.model.text import printable
 
 PREFIX = "kinestream_"
+
+
+def label_value(text: str) -> str:
+    """With control characters spelled out, except the newline, which the format can escape."""
+    return text if text.isprintable() else "\n".join(map(printable, text.split("\n")))
 
 
 def escape(value: str) -> str:
@@ -17,7 +23,7 @@ def escape(value: str) -> str:
 
 
 def label_text(**labels: object) -> str:
-    return ",".join(f'{name}="{escape(str(value))}"' for name, value in labels.items())
+    return ",".join(f'{name}="{escape(label_value(str(value)))}"' for name, value in labels.items())
 
 
 def _heading(name: str, help_text: str, metric_type: str) -> str:

@@ -10,6 +10,7 @@ from ...stream.analysis.idle import CAUSES
 from ...stream.columns.memo import Memo
 from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS
 from ...stream.model.text import kernel_label, short_label
+from .exposition import label_value
 
 NONE = "none"
 
@@ -28,7 +29,7 @@ class Family(NamedTuple):
     columns: tuple[Column, ...]
     # Of the series that are left after the fixed ones, if there can be any number of names.
     share: float = 0.0
-    spell: Callable[[str], str] = str
+    spell: Callable[[str], str] = label_value
     at_zero: tuple[str, ...] = ()  # from the start, so that `increase` sees the first
 
     @property
@@ -37,14 +38,14 @@ class Family(NamedTuple):
 
 
 def _span_label(name: str) -> str:
-    return short_label(name) if name else NONE
+    return short_label(label_value(name)) if name else NONE
 
 
 def _one(name: str, help_text: str, at: int | None = NS) -> tuple[Column]:
     return (Column(name, help_text, at),)
 
 
-_kernel_labels = Memo(kernel_label, limit=1 << 14)
+_kernel_labels = Memo[str, str](lambda name: kernel_label(label_value(name)), limit=1 << 14)
 FAMILIES = (
     Family(
         "kernels",

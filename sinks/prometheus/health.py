@@ -10,8 +10,9 @@ from prometheus_client.registry import Collector
 
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
+from ...stream.model.losses import Ledger
 from ...stream.runtime.status import Status
-from .exposition import PREFIX
+from .exposition import PREFIX, label_value
 
 Values = Iterable[tuple[Sequence[object], float]]
 
@@ -20,7 +21,7 @@ def _family(name: str, help_text: str, labels: Sequence[str], values: Values) ->
     sort = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = sort(PREFIX + name, help_text, labels=labels)
     for own, value in values:
-        family.add_metric(list(map(str, own)), value)
+        family.add_metric([label_value(str(one)) for one in own], value)
     return family
 
 
@@ -47,6 +48,7 @@ def agent_metrics(
     yield _family(
         "dropped_total", "Activities not delivered.", ["stage", "reason"], dropped.items()
     )
+    yield from _uncounted_losses(status.ledger)
     work = counts["linked"] + counts["unlinked"]
     for name, help_text, value in (
         ("gpu_activities_total", "Kernels, copies and fills.", work),
@@ -65,6 +67,19 @@ def agent_metrics(
         yield _family(name, help_text, ["stage"], own)
     info = ids.ids() | {"simulated": str(status.simulated).lower()}
     yield _family("session_info", "The session's identity.", list(info), [(list(info.values()), 1)])
+
+
+def _uncounted_losses(ledger: Ledger) -> Iterator[Metric]:
+    labels, losses = ["stage", "reason"], ledger.uncounted().items()
+    times = {("agent", "died"): 0} | {why: one.times for why, one in losses}
+    yield _family("uncounted_losses_total", "Losses of unknown size.", labels, times.items())
+    for end in ("start", "end"):
+        yield _family(
+            f"uncounted_loss_{end}_timestamp_seconds",
+            f"The {end} of the latest one's period.",
+            labels,
+            ((why, getattr(one.latest, f"{end}_ns") / 1e9) for why, one in losses),
+        )
 
 
 def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[Metric]:

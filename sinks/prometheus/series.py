@@ -1,5 +1,6 @@
 """The counters of one family, with a bounded number of names."""
 
+import hashlib
 import heapq
 
 import numpy as np
@@ -17,8 +18,14 @@ _UNUSED = np.iinfo(np.int64).max
 class SeriesTable:
     """Names past the cap are counted under `other`.
 
-    One that has gathered twice the time of the lightest series replaces it, and the counts of
-    that series move to `other`. So the sum over a device is exact, and no counter falls.
+    One that has gathered twice the time of the lightest series evicts it. Prometheus counts only
+    what a series gains between two scrapes, so two rules keep its rates true:
+
+    - Of an evicted series, only what no scrape has seen moves to `other`.
+    - The series that replaces it shows zero in its first scrape.
+
+    What this leaves out is in `other#<hash>`, which keeps plain sums exact. Its label changes with
+    its value, so it never adds to a rate.
     """
 
     def __init__(self, family: Family) -> None:
@@ -28,6 +35,10 @@ class SeriesTable:
         self._texts: list[str] = []
         self._free: list[int] = []
         self._values = np.zeros((16, HISTOGRAM_WIDTH), np.int64)
+        self._scraped = self._values.copy()
+        self._has_been_scraped = False
+        self._promoted: set[int] = set()  # since the last scrape
+        self._evicted: dict[str, Array] = {}  # for each device, the sum of what was scraped of them
         self._is_named = np.zeros(16, np.bool_)
         self._named = 0
         self._cap = 0
@@ -75,7 +86,8 @@ class SeriesTable:
                 break
             self._evict(lightest)
             # Or the next newcomer would replace it before it has been given its time.
-            self._is_named[self._open(device, label)] = False
+            self._is_named[slot := self._open(device, label)] = False
+            self._promoted.add(slot)
             del candidates[device, label]
             if not self._is_named.any():
                 break
@@ -94,16 +106,22 @@ class SeriesTable:
             self._texts.append("")
             if len(self._owners) > len(self._values):
                 self._values = np.concatenate([self._values, np.zeros_like(self._values)])
+                self._scraped = np.concatenate([self._scraped, np.zeros_like(self._scraped)])
                 self._is_named = np.append(self._is_named, np.zeros_like(self._is_named))
         slot = self._slots[device][label] = self._free.pop()
         self._owners[slot] = device, label
-        name = self.family.label
-        self._texts[slot] = f'{name}="{escape(label)}",{device}' if name else device
+        self._texts[slot] = self._text(device, label)
         self._is_named[slot] = label != OTHER
         self._named += label != OTHER
         return slot
 
+    def _text(self, device: str, label: str) -> str:
+        name = self.family.label
+        return f'{name}="{escape(label)}",{device}' if name else device
+
     def _close(self, slot: int) -> None:
+        self._scraped[slot] = 0
+        self._promoted.discard(slot)
         self._named -= bool(self._is_named[slot])
         self._values[slot], self._is_named[slot], self._owners[slot] = 0, False, None
         self._free.append(slot)
@@ -113,14 +131,29 @@ class SeriesTable:
         assert owner is not None
         slots = self._slots[owner[0]]
         other = slots[OTHER] if OTHER in slots else self._open(owner[0], OTHER)
-        self._values[other] += self._values[slot]
+        self._values[other] += self._values[slot] - self._scraped[slot]
+        self._evicted[owner[0]] = self._scraped[slot] + self._evicted.get(owner[0], 0)
         self._close(slots.pop(owner[1]))
 
     def remove(self, device: str) -> None:
+        self._evicted.pop(device, None)
         for slot in self._slots.pop(device, {}).values():
             self._close(slot)
 
-    def snapshot(self) -> tuple[list[str], Array]:
-        """The label text and the values of each series."""
+    def scrape(self, is_final: bool) -> tuple[list[str], Array]:
+        """The label text and the values of each series. `is_final` once nothing more will come."""
+        self._scraped, left_out = self._values.copy(), dict(self._evicted)
+        for slot in self._promoted if self._has_been_scraped and not is_final else ():
+            owner = self._owners[slot]
+            assert owner is not None
+            left_out[owner[0]] = self._scraped[slot] + left_out.get(owner[0], 0)
+            self._scraped[slot] = 0
+        self._promoted, self._has_been_scraped = set(), True
         used = [slot for slots in self._slots.values() for slot in slots.values()]
-        return [self._texts[slot] for slot in used], self._values[used]
+        texts, values = [self._texts[slot] for slot in used], [self._scraped[used]]
+        for device, sums in left_out.items():
+            if sums.any():
+                label = f"{OTHER}#{hashlib.blake2s(sums.tobytes(), digest_size=4).hexdigest()}"
+                texts.append(self._text(device, label))
+                values.append(sums[np.newaxis])
+        return texts, np.concatenate(values)

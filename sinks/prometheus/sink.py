@@ -150,7 +150,10 @@ class Metrics:
             for metrics in list(self._by_labels.values()):
                 if not metrics.living and self._now() > metrics.ended_at + EXPIRY_SECONDS:
                     self._remove(metrics)
-        tables = [(table.family, *table.snapshot()) for table in self._tables.values()]
+        tables = [
+            (table.family, *table.scrape(not status.is_streaming))
+            for table in self._tables.values()
+        ]
         processes = list(render_processes(list(self._by_labels.values())))
         own = agent_metrics(status, self._control.paused, self._ids, self._counts)
         health = Health([*own, *job_metrics(status, self._ids, self._max_series // 20)])

@@ -9,6 +9,8 @@ import trio
 MAX_CONNECTIONS = 512
 MAX_VIEWERS = 128
 MAX_REQUEST_BYTES = 1 << 16
+MAX_UNREAD_BYTES = 16 << 20  # of downloads, and as much again of other responses
+MAX_OLD_HISTORIES = 2  # clients that are still being sent what the history has let go
 REQUESTS_PER_SECOND, REQUEST_BURST = 100, 1000  # over HTTP, from one address
 MESSAGES_PER_SECOND, MESSAGE_BURST = 60, 120  # on one WebSocket
 VIEW_BYTES_PER_SECOND, VIEW_BYTES_BURST = 800_000, 2_000_000
@@ -52,24 +54,3 @@ class CpuShare:
             began_s = time.thread_time()
             yield
             self._allowance.spend(time.thread_time() - began_s)
-
-
-class LimitedListener(trio.abc.Listener[trio.SocketStream]):
-    """Turns connections away before they use up the descriptors that trace files need."""
-
-    def __init__(self, listener: trio.SocketListener) -> None:
-        self._listener = listener
-        self.socket = listener.socket
-        self._streams: list[trio.SocketStream] = []
-
-    async def accept(self) -> trio.SocketStream:
-        while True:
-            stream = await self._listener.accept()
-            self._streams = [one for one in self._streams if one.socket.fileno() >= 0]
-            if len(self._streams) < MAX_CONNECTIONS:
-                self._streams.append(stream)
-                return stream
-            await trio.aclose_forcefully(stream)
-
-    async def aclose(self) -> None:
-        await self._listener.aclose()

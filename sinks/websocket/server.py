@@ -1,8 +1,10 @@
 """One port for the page, the WebSocket and plain routes such as /metrics."""
 
+import contextlib
 import logging
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import cast
@@ -15,10 +17,12 @@ from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
 from ...stream.config.settings import Config
-from ...stream.model.errors import describe
 from ...stream.runtime.fanout import Outlet
+from ...stream.runtime.observers import Observers
+from ...stream.runtime.supervisor import keep_running
 from . import limits
 from .access import RefusedError, check_site, check_token
+from .connections import Connections, CountingListener
 from .stream_route import Selection, StreamRoute
 from .view_route import ViewRoute
 
@@ -64,6 +68,19 @@ def _respond(request: Request, status: HTTPStatus, content_type: str, body: byte
     return Response(status, status.phrase, headers, b"" if request.method == "HEAD" else body)
 
 
+async def _send(
+    connection: ServerConnection, stream: trio.SocketStream, response: Response
+) -> None:
+    """The library would copy the body, and keep both copies in a cycle after a failed send."""
+    body, response.body = response.body, b""
+    with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+        await stream.send_all(response.serialize())
+        await stream.send_all(body)
+        await stream.send_eof()
+        await connection.wait_closed()
+    await stream.aclose()
+
+
 class Server:
     def __init__(
         self,
@@ -72,9 +89,10 @@ class Server:
         view: ViewRoute,
         control: Callable[[ServerConnection], Awaitable[None]],
         routes: dict[str, Route],
-        warn: Callable[[str], None],
+        observers: Observers,
     ) -> None:
-        self._config, self._token, self._warn = config, config.token, warn
+        self._config, self._token, self._observers = config, config.token, observers
+        self._connections = Connections()
         self._stream, self._view, self._control, self._routes = stream, view, control, routes
         self._allowances: dict[str, limits.Allowance] = {}
         self._page = {
@@ -85,14 +103,11 @@ class Server:
         self._page["/"] = self._page.pop("/index.html")
 
     async def sink(self, batches: Outlet) -> None:
-        try:
-            async for batch in batches:
-                # Together, so that a new client's history ends exactly where its stream begins.
-                self._view.add(batch)
-                self._stream.offer(batch)
-        finally:
-            self._stream.finish()
-            self._view.finish()
+        async for batch in batches:
+            self._stream.offer(batch)
+            self._view.add(batch)
+        self._stream.finish()
+        self._view.finish()
 
     async def say_goodbye(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -102,15 +117,16 @@ class Server:
     async def run(self, listeners: list[socket.socket]) -> None:
         """Serve until cancelled, which drops every connection at once."""
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._view.run)
+            nursery.start_soon(keep_running, "the timeline", self._view.run, self._observers)
             for listener in listeners:
-                nursery.start_soon(self._listen, listener)
+                listen = partial(self._listen, listener)
+                nursery.start_soon(keep_running, "the HTTP port", listen, self._observers)
 
     async def _listen(self, listener: socket.socket) -> None:
         own = trio.SocketListener(trio.socket.from_stdlib_socket(listener.dup()))
         await serve(
             self._handle,
-            listeners=[cast(trio.SocketListener, limits.LimitedListener(own))],
+            listeners=[cast(trio.SocketListener, CountingListener(own, self._connections))],
             process_request=self._answer,
             compression=None,  # deflate is a hundred times slower than sending it all
             max_size=limits.MAX_REQUEST_BYTES,
@@ -122,15 +138,24 @@ class Server:
     async def _answer(self, connection: ServerConnection, request: Request) -> Response | None:
         assert isinstance(connection.stream, trio.SocketStream)
         is_owner = connection.stream.socket.family == socket.AF_UNIX
+        self._connections.admit(connection.stream)
         try:
             address = None if is_owner else str((connection.remote_address or [""])[0])
             response = await self._route(request, address)
         except RefusedError as refusal:
             body = f"{refusal}\n".encode(errors="replace")
             response = _respond(request, refusal.status, _TEXT, body)
-        for origin in request.headers.get_all("Origin")[:1]:
-            if response and origin.lower() in self._config.allow_origin:
-                response.headers["Access-Control-Allow-Origin"] = origin
+        except Exception as error:  # the library would only tell the logger that we silence
+            self._observers.log_bug("an HTTP route", error)
+            status = HTTPStatus.INTERNAL_SERVER_ERROR
+            response = _respond(request, status, _TEXT, b"the agent's log has the cause\n")
+        if response:
+            for origin in request.headers.get_all("Origin")[:1]:
+                if origin.lower() in self._config.allow_origin:
+                    response.headers["Access-Control-Allow-Origin"] = origin
+            is_download = response.headers["Content-Type"] == GZIP
+            self._connections.respond(connection.stream, len(response.body), is_download)
+            await _send(connection, connection.stream, response)
         return response
 
     def _check_rate(self, address: str) -> None:
@@ -164,6 +189,9 @@ class Server:
         if path in ("/ws", "/view"):
             self._admit(query if path == "/ws" else {})
             return None
+        if path == "/trace" and not self._connections.has_room_for_a_download:
+            reason = "earlier downloads are still being read"
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, reason)
         if path in self._routes:
             return _respond(request, HTTPStatus.OK, *await self._routes[path](query))
         if path not in self._page:
@@ -193,5 +221,5 @@ class Server:
                 await self._view.serve(connection)
             else:
                 await self._stream.serve(connection, Selection.parse(query))
-        except Exception as error:  # the library would only tell the logger that we silence
-            self._warn(f"a client of {path} was cut off: {describe(error)}")
+        except Exception as error:
+            self._observers.log_bug(f"a client of {path}, which was cut off", error)

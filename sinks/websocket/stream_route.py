@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import re
 import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
@@ -26,7 +27,14 @@ from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.history import History
 from ...stream.runtime.status import Status
 from ...stream.wire.websocket import VERSION, activity_messages, gap_message, pack
-from .limits import GOODBYE_SECONDS, MESSAGE_BURST, MESSAGES_PER_SECOND, SEND_SECONDS, Allowance
+from .limits import (
+    GOODBYE_SECONDS,
+    MAX_OLD_HISTORIES,
+    MESSAGE_BURST,
+    MESSAGES_PER_SECOND,
+    SEND_SECONDS,
+    Allowance,
+)
 
 VIEWER_ROWS = 1 << 17
 _STATUS_SECONDS = 1.0
@@ -66,6 +74,8 @@ class _Viewer:
     def __init__(self, selection: Selection, ledger: Ledger) -> None:
         self.outlet = Outlet("viewer", ledger, VIEWER_ROWS)
         self.leaving = trio.CancelScope()
+        self.earlier: deque[Batch] = deque()  # of the history, and not yet sent
+        self.history_end = 0  # the number of the last of them
         self._selection = selection
         self._headers: WeakKeyDictionary[Process, object] = WeakKeyDictionary()
         self._matches = Memo[str, bool](
@@ -78,6 +88,12 @@ class _Viewer:
             return []
         self._headers[process] = process.header
         return [pack({"type": "process", "key": process.key, "header": process.header})]
+
+    def skip_forgotten(self, history: History) -> None:
+        """Free the batches that only this viewer still holds. It gets a gap for them."""
+        while self.earlier and self.earlier[0].number and history.copy_of(self.earlier[0]) is None:
+            if (selected := self.select(self.earlier.popleft())) is not None:
+                self.outlet.offer(selected, sheds=True)
 
     def select(self, batch: Batch) -> Batch | None:
         selection = self._selection
@@ -110,8 +126,15 @@ class StreamRoute:
 
     def offer(self, batch: Batch) -> None:
         for viewer in self._viewers:
-            if (selected := viewer.select(batch)) is not None:
+            # The history is ahead of this sink, so a new viewer may have had the batch already.
+            is_new = not 0 < batch.number <= viewer.history_end
+            if is_new and (selected := viewer.select(batch)) is not None:
                 viewer.outlet.offer(selected)
+        reading = sorted(
+            (one for one in self._viewers if one.earlier), key=lambda one: one.history_end
+        )
+        for viewer in reading[:-MAX_OLD_HISTORIES]:
+            viewer.skip_forgotten(self._history)
 
     def finish(self) -> None:
         self._has_ended = True
@@ -133,7 +156,11 @@ class StreamRoute:
 
     async def serve(self, connection: ServerConnection, selection: Selection) -> None:
         viewer = _Viewer(selection, self._status.ledger)
-        earlier = self._history.batches() if selection.history else None
+        if selection.history:
+            viewer.earlier, viewer.history_end = (
+                deque(self._history.batches()),
+                self._history.latest,
+            )
         self._viewers.add(viewer)
         if self._has_ended:
             viewer.outlet.finish()
@@ -142,7 +169,7 @@ class StreamRoute:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(_drain, connection, viewer.leaving)
                     with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
-                        await self._stream(connection, viewer, earlier)
+                        await self._stream(connection, viewer, selection.history)
                     nursery.cancel_scope.cancel()
         finally:
             self._viewers.remove(viewer)
@@ -152,7 +179,7 @@ class StreamRoute:
             await trio.aclose_forcefully(connection.stream)
 
     async def _stream(
-        self, connection: ServerConnection, viewer: _Viewer, earlier: list[Batch] | None
+        self, connection: ServerConnection, viewer: _Viewer, with_history: bool
     ) -> None:
         async def send(messages: Iterable[bytes]) -> None:
             for message in messages:
@@ -161,10 +188,9 @@ class StreamRoute:
 
         forgotten_ns = self._history.forgotten_ns
         await send([self._greeting(), self._counts("status")])
-        if earlier is not None:
-            earlier.reverse()
-            while earlier:
-                if (selected := viewer.select(earlier.pop())) is not None:
+        if with_history:
+            while viewer.earlier:
+                if (selected := viewer.select(viewer.earlier.popleft())) is not None:
                     await send(viewer.introduce(selected.process))
                     await send([*map(gap_message, selected.losses), *activity_messages(selected)])
             await send([pack({"type": "history_end", "forgotten_ns": forgotten_ns})])

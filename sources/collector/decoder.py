@@ -86,6 +86,24 @@ class Decoder:
             losses=tuple(Loss(*why, count, *period) for why, count in counts.items() if count),
         )
 
+    def skip(self, raw: frames.RawShipment, steady_ns: int) -> Shipment:
+        """In place of a shipment that `decode` has failed on: only its losses."""
+        records = raw.records
+        is_activity = (records["kind"] < frames.EXTERNAL) & (records["flags"] & frames.OPEN == 0)
+        counts = dict(zip(frames.DROPS, raw.dropped, strict=True))
+        counts["agent", "decode_failed"] = int(is_activity.sum())
+        period = min(self._clock_ns, raw.watermark_ns), raw.watermark_ns
+        return Shipment(
+            self._process,
+            watermark_ns=None,
+            buffers_done=0,
+            clock_ns=self._clock_ns,
+            steady_ns=steady_ns,
+            may_launch=self._may_launch,
+            after_blindness=True,
+            losses=tuple(Loss(*why, count, *period) for why, count in counts.items() if count),
+        )
+
     def finish(self, cut_short: int, steady_ns: int) -> Shipment:
         """The last shipment. Spans that the process never closed end where it was last seen."""
         spans = mark_unfinished(self._still_open)

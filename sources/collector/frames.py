@@ -18,7 +18,7 @@ MAX_TEXTS = 16384
 TEXT_IDS = 65536
 
 FRAME = struct.Struct("<4sHHI")
-SETTINGS = struct.Struct("<III")
+SETTINGS = struct.Struct("<5I")
 SHIPMENT = struct.Struct("<qq5Q6I")
 TEXT_HEAD = struct.Struct("<III")
 RECORD = np.dtype(
@@ -76,8 +76,9 @@ def frame(frame_type: FrameType, payload: bytes) -> bytes:
     return FRAME.pack(MAGIC, VERSION, frame_type, len(payload)) + payload
 
 
-def settings_frame(collection: Collection, serial: int) -> bytes:
-    return frame(FrameType.SETTINGS, SETTINGS.pack(collection.mask, collection.backlog_mb, serial))
+def settings_frame(collection: Collection, serial: int, delivered_s: int, is_last: bool) -> bytes:
+    settings = collection.mask, collection.backlog_mb, serial, delivered_s, is_last
+    return frame(FrameType.SETTINGS, SETTINGS.pack(*settings))
 
 
 class FrameReader:

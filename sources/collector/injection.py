@@ -20,6 +20,16 @@ def collector_path() -> Path:
     return path
 
 
+def _python_path(value: str) -> str:
+    """Our folder, then the user's. With a slash after it, ours stands for an empty value.
+
+    In `$PYTHONPATH:/x` that value is the current folder, and site/_kinestream_site.py restores it.
+    """
+    site = str(_HERE / "site")
+    entries = ["" if one == f"{site}/" else one for one in value.split(os.pathsep) if one != site]
+    return f"{site}/" if entries in ([], [""]) else os.pathsep.join([site, *entries])
+
+
 def job_variables(
     environment: Mapping[str, str],
     socket_path: str,
@@ -27,13 +37,12 @@ def job_variables(
     warn: Callable[[str], None],
 ) -> dict[str, str]:
     """The variables to add to `environment`."""
-    collector, site = str(collector_path()), str(_HERE / "site")
-    others = [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path != site]
+    collector = str(collector_path())
     variables = {
         "KINESTREAM_COLLECTOR": collector,
         "KINESTREAM_AGENT_SOCKET": socket_path,
         "KINESTREAM_COLLECT": str(collection.mask),
-        "PYTHONPATH": os.pathsep.join([site, *others] if any(others) else [site]),
+        "PYTHONPATH": _python_path(environment.get("PYTHONPATH", "")),
     }
     wheels = (
         os.path.join(glob.escape(entry), "nvidia/*/lib/libcupti.so.*")

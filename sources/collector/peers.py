@@ -2,20 +2,27 @@
 
 import contextlib
 import re
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ...stream.config.ranks import job_in, number_in, rank_in
 from ...stream.model.batch import Shipment
+from ...stream.model.errors import Level
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
+from ...stream.model.losses import UNCOUNTED, Loss
 from ...stream.model.process import COLLECTOR, Process
 from ...stream.model.rows import LATEST_NS, Rows
 from ...stream.runtime.observers import Observers
 from .frames import ProtocolError
 from .procfs import stat_fields
 
-LOST_HOOK = "Python needs the PYTHONPATH that `run` sets, so add to it, and do not use -I or -E"
+LOST_HOOK = (
+    "Python needs the PYTHONPATH that `run` sets. Put your folders after it, as in "
+    "PYTHONPATH=$PYTHONPATH:DIR, and do not use -I, -E or -S"
+)
 
 
 def _ancestors(pid: int) -> list[int]:
@@ -40,6 +47,20 @@ class Peer:
         self._has_ops = self._launched_ranks = self._has_seen_torch = False
         self.device_uuids: list[str] = []  # in the order that the process numbers them
         self.used_devices: set[int] = set()
+        self.losses: list[Loss] = []  # for its next shipment
+        self._refused_kinds: set[str] = set()
+        since_s, until_s = (number_in(facts, key) for key in ("delivered_s", "agent_lost_s"))
+        if since_s and until_s and max(since_s, until_s) < 1 << 32:
+            period = min(since_s, until_s) * 10**9, until_s * 10**9
+            self.losses.append(Loss("agent", "died", UNCOUNTED, *period))
+
+    def log(self, observers: Observers, text: str, level: Level = "info") -> None:
+        """Once for each launch, since its ranks say the same and `serve` sees many launches."""
+        observers.log_once(text, level, key=(self._launch, text))
+
+    def with_declared_losses(self, shipment: Shipment) -> Shipment:
+        losses, self.losses = self.losses, []
+        return replace(shipment, losses=(*shipment.losses, *losses)) if losses else shipment
 
     def learn(self, facts: dict[str, str], observers: Observers) -> None:
         process = self.process
@@ -58,13 +79,18 @@ class Peer:
         self.device_uuids = re.findall("[0-9a-f]{32}", facts.get("devices", ""))
         process.gpu_status = facts.get("gpu", "")
         if process.gpu_status not in ("", "on"):
-            observers.log_once(f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
+            self.log(observers, f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
         if process.simulated:
-            observers.log_once("GPU activity is simulated: a stand-in for libcupti is loaded")
+            self.log(observers, "GPU activity is simulated: a stand-in for libcupti is loaded")
         self._has_seen_torch = "torch" in facts
         for key in facts:
             if key.startswith("warning."):
-                observers.warn_once(facts[key])
+                self.log(observers, facts[key], "warning")
+            elif key.startswith("refused.") and key not in self._refused_kinds:
+                self._refused_kinds.add(key)
+                kind, now_ns = key.removeprefix("refused.")[:32], time.time_ns()
+                self.log(observers, f"CUPTI refused to trace {kind}: {facts[key]}", "warning")
+                self.losses.append(Loss("cupti", f"refused_{kind}", UNCOUNTED, now_ns, now_ns))
 
     def see(self, shipment: Shipment) -> None:
         """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""

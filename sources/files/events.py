@@ -40,6 +40,7 @@ _BACKWARD_WRAPPER = "autograd::engine::evaluate_function"
 _FIRST_NAMED_ID = 900_000_000
 _LATEST_US = LATEST_NS // 1000
 _MAX_OPEN = 1 << 16
+_LANE_NAME_CHARS = 4096
 
 
 class _MalformedError(Exception):
@@ -168,13 +169,13 @@ class EventReader:
     def _name(self, event: dict[str, Any]) -> None:
         args, (pid, tid) = event.get("args"), self._lane(event)
         if isinstance(args, dict) and event.get("name") == "process_name":
-            self.pid_names[pid] = _text(args.get("name"))
+            self.pid_names[pid] = _text(args.get("name"))[:_LANE_NAME_CHARS]
         elif isinstance(args, dict) and event.get("name") == "thread_name":
-            self.thread_names[pid, tid] = _text(args.get("name")).strip()
+            self.thread_names[pid, tid] = _text(args.get("name")).strip()[:_LANE_NAME_CHARS]
 
     def _number(self, given: Any) -> tuple[int, str | None]:
         """A pid or tid that every viewer can hold, and the name to show if it had to change."""
-        text = _text(_whole(given) or 0)
+        text = _text(_whole(given) or 0)[:_LANE_NAME_CHARS]
         if (found := re.fullmatch(r"(?:stream )?(-?[0-9]{1,10})", text)) and abs(
             int(found[1])
         ) < 1 << 32:

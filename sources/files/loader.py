@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...stream.model.errors import KinestreamError, describe
-from ...stream.model.losses import Loss
+from ...stream.model.losses import UNCOUNTED, Loss
 from ...stream.model.process import PIDS_APART, REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
@@ -36,8 +36,13 @@ _TIMES = slice(INDEXED.index("start_ns"), INDEXED.index("end_ns") + 1)
 class Loader:
     """`progress` is told how many more bytes have been read."""
 
-    def __init__(self, warn: Callable[[str], None], progress: Callable[[int], object]) -> None:
-        self.spool = Spool()
+    def __init__(
+        self,
+        warn: Callable[[str], None],
+        progress: Callable[[int], object],
+        reserve_mb: float | None = None,
+    ) -> None:
+        self.spool = Spool(reserve_mb)
         self._warn = warn
         self._progress = progress
         self._events = 0
@@ -103,7 +108,8 @@ class Loader:
                 f"{path} is a hub's summary, with only steps and collectives; answers about "
                 "kernels, ops, idle time and stragglers need the hosts' own files"
             )
-        found = [self._part(reader, scanner.header, str(path))]
+        is_unfinished = scanner.is_truncated or scanner.header.get("kinestream_repaired") is True
+        found = [self._part(reader, scanner.header, str(path), is_unfinished)]
         for number, own in sorted(others.items()):
             identity = scanner.header["kinestream_parts"][number]
             header: dict[str, Any] = scanner.header | {"kinestream_counts": {}}
@@ -117,7 +123,9 @@ class Loader:
         if self._events + reader.seen > MAX_EVENTS:
             raise KinestreamError(f"the traces hold over {MAX_EVENTS:,} events; replay fewer")
 
-    def _part(self, reader: EventReader, header: dict[str, Any], path: str) -> tuple[object, Part]:
+    def _part(
+        self, reader: EventReader, header: dict[str, Any], path: str, is_unfinished: bool = False
+    ) -> tuple[object, Part]:
         index, ours = reader.index(), _member(header, "kinestream", dict) or {}
         if (_member(ours, "format", int) or 0) > NEWEST_FORMAT:
             raise NotATraceError("a newer kinestream wrote it; upgrade")
@@ -132,6 +140,9 @@ class Loader:
         losses = [
             Loss("replay", why, count, first_ns, first_ns) for why, count in reader.skipped.items()
         ]
+        if is_unfinished and len(index):
+            last_ns = int(index[:, _TIMES].max())
+            losses.append(Loss("recorded", "unfinished_file", UNCOUNTED, last_ns, last_ns))
         run = str(ours.get("started_ns")), str(header.get("trace_id"))
         key = (process.host, process.pid, process.rank, *run) if ours else None
         return key, Part(process, index, reader, (*losses, *_recorded_losses(header)), bool(ours))
@@ -202,7 +213,7 @@ def _recorded_losses(header: dict[str, Any]) -> list[Loss]:
     return [
         Loss("recorded", valid_unicode(reason)[:64], count, start_ns, end_ns)
         for _, reason, count, start_ns, end_ns in (one for one in found[:64] if None not in one)
-        if count > 0
+        if count >= 0
     ]
 
 

@@ -10,9 +10,15 @@ from typing import Any, BinaryIO
 
 from ...stream.model.errors import KinestreamError
 
-MAX_VALUE_CHARS = 64 << 20
+MAX_VALUE_CHARS = 16 << 20  # in one event, or in a run of white space
+MAX_HEADER_CHARS = 32 << 20  # in the other top-level values together
+MAX_ITEMS = 1_000_000  # in one event, or in those values together
+# What a gzip file may unpack to: at first, and for each of its bytes.
+FREE_BYTES, BYTES_PER_BYTE = 256 << 20, 250
+FREE_ITEMS, ITEMS_PER_BYTE = 4_000_000, 100
 MAX_NESTING = 100
 _CHUNK_BYTES = 1 << 20
+_GZIP_BYTES = 1 << 16  # zlib copies what follows a member, and a file can have millions
 # An error this near the end of what has been read may be only a token that was cut in two.
 _MARGIN = 32
 _SPACE = re.compile(r"\s*")
@@ -32,6 +38,11 @@ class _CutShortError(Exception):
     pass
 
 
+def _items_in(text: str, start: int = 0, end: int | None = None) -> int:
+    """At least as many as the lists, objects and members that parsing this would allocate."""
+    return sum(text.count(mark, start, end) for mark in ",[{")
+
+
 class Scanner:
     """After `events` is exhausted, `header` has the other top-level keys."""
 
@@ -41,8 +52,9 @@ class Scanner:
         self.bytes_read = 0
         self._file = file
         self._chunks = self._decode(self._decompress())
-        self._text, self._at, self._lines_before = "", 0, 0
+        self._text, self._at, self._value_at, self._lines_before = "", 0, 0, 0
         self._is_exhausted = False
+        self._chars = self._items = self._header_chars = self._header_items = 0
         # Decimals, since a float cannot hold an epoch time in microseconds with its fraction.
         self._decoder = json.JSONDecoder(parse_float=Decimal, strict=False)
 
@@ -79,7 +91,7 @@ class Scanner:
                 has_events = True
                 yield from self._array()
             elif len(self.header) < 1024:
-                self.header[key] = self._value()
+                self.header[key] = self._header_value(key)
             else:
                 raise NotATraceError("it has more than 1,024 top-level keys")
         self._at += 1
@@ -93,21 +105,36 @@ class Scanner:
         self._at += 1
 
     def _peek(self, skipped: re.Pattern[str] = _SPACE) -> str:
+        blank = 0
         while True:
             found = skipped.match(self._text, self._at)
             assert found is not None
             self._at = found.end()
             if self._at < len(self._text):
                 return self._text[self._at]
+            if (blank := blank + self._at - found.start()) > MAX_VALUE_CHARS:
+                raise NotATraceError(
+                    f"it has over {MAX_VALUE_CHARS >> 20} MiB of white space in a row"
+                )
             if not self._read_more():
                 raise _CutShortError
 
-    def _value(self) -> Any:
+    def _header_value(self, key: str) -> Any:
+        value = self._value(MAX_HEADER_CHARS)
+        self._header_chars += len(key) + self._at - self._value_at
+        self._header_items += _items_in(self._text, self._value_at, self._at)
+        if self._header_chars > MAX_HEADER_CHARS or self._header_items > MAX_ITEMS:
+            limits = f"{MAX_HEADER_CHARS >> 20} MiB or {MAX_ITEMS:,} items"
+            raise NotATraceError(f"its top-level values other than the events are over {limits}")
+        return value
+
+    def _value(self, most_chars: int = 0) -> Any:
+        most_chars = most_chars or MAX_VALUE_CHARS
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
                 if end + _MARGIN < len(self._text) or self._is_exhausted:
-                    self._at = end
+                    self._value_at, self._at = self._at, end
                     return value
             except json.JSONDecodeError as error:
                 if error.pos + _MARGIN < len(self._text) and "Unterminated" not in error.msg:
@@ -120,28 +147,45 @@ class Scanner:
             except (ValueError, ArithmeticError):
                 place = f"line {self._line(self._at)}"
                 raise NotATraceError(f"it has a number that is too long, near {place}") from None
-            if len(self._text) - self._at > MAX_VALUE_CHARS:
-                raise NotATraceError(f"one value in it is over {MAX_VALUE_CHARS >> 20} MiB")
-            self._read_more()
+            if len(self._text) - self._at > most_chars:
+                raise NotATraceError(f"one value in it is over {most_chars >> 20} MiB")
+            if (items := _items_in(self._text, self._at)) > MAX_ITEMS:
+                raise NotATraceError(f"one value in it holds over {MAX_ITEMS:,} items")
+            self._read_more(most_chars, MAX_ITEMS - items)
 
-    def _read_more(self) -> bool:
-        """At least double what is unread, so that a long value is not parsed over and over."""
+    def _read_more(self, most_chars: int = 0, most_items: int = 0) -> bool:
+        """Up to double what is unread, so that a long value is not parsed over and over."""
         self._lines_before += self._text.count("\n", 0, self._at)
-        parts, wanted = [self._text[self._at :]], len(self._text) - self._at
+        parts, unread = [self._text[self._at :]], len(self._text) - self._at
+        self._text, self._at = "", 0
+        until_chars = self._chars + min(unread, most_chars - unread)
+        until_items = self._items + most_items
         for chunk in self._chunks:
             parts.append(chunk)
-            if (wanted := wanted - len(chunk)) < 0:
+            self._count(chunk)
+            if self._chars > until_chars or self._items > until_items:
                 break
         else:
             self._is_exhausted = True
-        self._text, self._at = "".join(parts), 0
-        return len(self._text) > len(parts[0])
+        self._text = "".join(parts)
+        return len(self._text) > unread
+
+    def _count(self, chunk: str) -> None:
+        self._chars += len(chunk)
+        self._items += _items_in(chunk)
+        if self._chars > FREE_BYTES + BYTES_PER_BYTE * self.bytes_read:
+            limit = f"{BYTES_PER_BYTE} times its size"
+        elif self._items > FREE_ITEMS + ITEMS_PER_BYTE * self.bytes_read:
+            limit = f"{ITEMS_PER_BYTE} JSON items for each of its bytes"
+        else:
+            return
+        raise NotATraceError(f"it unpacks to over {limit}; if it is a real trace, gunzip it first")
 
     def _line(self, at: int) -> int:
         return self._lines_before + self._text.count("\n", 0, at) + 1
 
-    def _read(self) -> bytes:
-        data = self._file.read(_CHUNK_BYTES)
+    def _read(self, most: int = _GZIP_BYTES) -> bytes:
+        data = self._file.read(min(most, _CHUNK_BYTES))
         self.bytes_read += len(data)
         return data
 
@@ -151,7 +195,7 @@ class Scanner:
         if not data.startswith(b"\x1f\x8b"):
             while data:
                 yield data
-                data = self._read()
+                data = self._read(_CHUNK_BYTES)
             return
         while data.strip(b"\0"):
             member = zlib.decompressobj(31)

@@ -1,6 +1,6 @@
 """Turns broker messages into the batches of processes that last. No I/O."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -24,9 +24,15 @@ class RemoteProcesses:
     def __init__(self, ledger: Ledger, warn: Callable[[str], None]) -> None:
         self._ledger = ledger
         self._warn = warn
+        self._declared: deque[Loss] = deque(maxlen=16)
         self.expected: OrderedDict[str, tuple[int, int]] = OrderedDict()  # sequence and activities
         # Not by publisher, so that a process stays itself when its agent is replaced.
         self._known: dict[tuple[str, int, int, int], tuple[Process, int, float]] = {}
+
+    def declare(self, loss: Loss) -> None:
+        """An uncounted loss, from any thread. The next batch takes it to the trace files."""
+        self._ledger.record(loss)
+        self._declared.append(loss)
 
     def take(self, message: bytes, now_s: float, dropped: int = 0) -> list[Batch]:
         try:
@@ -47,6 +53,8 @@ class RemoteProcesses:
                 period = min(since_ns, batch.clock_ns), batch.clock_ns
                 loss, missed = Loss("subscribe", "missed", missed, *period), 0
                 batch = replace(batch, losses=(*batch.losses, loss))
+            while self._declared:
+                batch = replace(batch, losses=(*batch.losses, self._declared.popleft()))
             if batch.final:
                 self._known.pop(_key(batch.process), None)
             else:

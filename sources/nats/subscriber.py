@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import msgspec
@@ -19,10 +20,11 @@ from ...stream.config.ranks import number_in
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, Relayed
 from ...stream.model.errors import KinestreamError, Log, describe
+from ...stream.model.losses import Loss
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
 from ...stream.runtime.status import Status
-from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, run_asyncio
+from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, ensure_stream, run_asyncio
 from .positions import Position, PositionFile
 from .remote_processes import RemoteProcesses
 
@@ -36,7 +38,10 @@ _PUBLISHERS_SAVED = 4096
 class _Reader:
     """Reads one subject filter. It fetches under asyncio, and decodes under trio."""
 
-    def __init__(self, subject: str, config: Config, log: Log) -> None:
+    def __init__(
+        self, subject: str, config: Config, log: Log, on_loss: Callable[[Loss], None]
+    ) -> None:
+        self._on_loss = on_loss
         self.position: Position | None = None
         self.position_file = PositionFile(config.trace_dir, subject)
         self.next = 0
@@ -58,11 +63,14 @@ class _Reader:
         created, state = info["created"], info["state"]
         oldest, newest = state["first_seq"], state["last_seq"]
         if not self._fetching or self._fetching.created != created or newest + 1 < self.next:
-            self._fetching = self.position_file.resume(created, oldest, newest)
+            self._fetching, loss = self.position_file.resume(created, oldest, newest)
+            if loss:
+                self._on_loss(loss)
             self.next = self._fetching.first
         return self._fetching
 
     async def _read(self, client: Client) -> None:
+        await ensure_stream(client)
         position = await self._locate(client)
         # The broker keeps nothing for us. A lost message shows in the numbers, and we start over.
         settings = ConsumerConfig(
@@ -96,6 +104,7 @@ class Subscriber:
     def __init__(self, config: Config, status: Status, observers: Observers) -> None:
         self._config, self._outlets, self._observers = config, status.outlets, observers
         self._processes = RemoteProcesses(status.ledger, observers.warn_once)
+        self._ledger = status.ledger
         self._readers: list[_Reader] = []
         self._reading = trio.CancelScope()
         self._subjects = config.subject or (EVERY_SUBJECT,)
@@ -114,7 +123,8 @@ class Subscriber:
 
     async def run(self, send: Sender) -> None:
         self._readers = [
-            _Reader(subject, self._config, self._observers.log) for subject in self._subjects
+            _Reader(subject, self._config, self._observers.log, self._processes.declare)
+            for subject in self._subjects
         ]
         with self._reading:
             async with trio.open_nursery() as nursery:
@@ -136,14 +146,24 @@ class Subscriber:
                     lag_ns = max(time.time_ns() - round(about.timestamp.timestamp() * 1e9), 0)
                     dropped = number_in(message.headers or {}, DROPPED_HEADER) or 0
                     with trio.CancelScope(shield=True):  # all of a message counts, or none
-                        for batch in self._processes.take(message.data, self._heard_s, dropped):
+                        for batch in self._take(message.data, dropped):
                             batch = replace(batch, is_repeat=reader.is_repeating)
                             await send.send(Relayed(batch, lag_ns))
                     position.last = max(position.last, about.sequence.stream)
+                    position.last_ns = max(position.last_ns, time.time_ns() - lag_ns)
                     is_current = not about.num_pending
                 if is_current:
+                    position.last_ns = time.time_ns()
                     reader.current_at = trio.current_time()
                     self._note(reader, is_repeating=False)
+
+    def _take(self, message: bytes, dropped: int) -> list[Batch]:
+        try:
+            return self._processes.take(message, self._heard_s, dropped)
+        except Exception as error:
+            self._observers.log_bug("reading a message from NATS", error)
+            self._ledger.add("subscribe", "bad_message", 1)
+            return []
 
     def _note(self, reader: _Reader, is_repeating: bool) -> None:
         reader.is_repeating = is_repeating

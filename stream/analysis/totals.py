@@ -1,5 +1,6 @@
 """Running totals of a session, for its closing summary."""
 
+import heapq
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,4 +92,4 @@ class Totals:
     def top_kernels(self, count: int) -> list[KernelTotal]:
         """The pairs of kernel and op that took the most GPU time."""
         self._add_held()
-        return sorted(self._pairs.values(), key=lambda total: -total.total_ns)[:count]
+        return heapq.nlargest(count, self._pairs.values(), key=lambda total: total.total_ns)

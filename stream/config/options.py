@@ -96,6 +96,7 @@ OPTIONS = (
     Option("roll_seconds", "S", _positive, "Start new files after this long. [30]"),
     Option("roll_mb", "MB", _positive, "Start new files at this uncompressed size. [200]"),
     Option("keep_mb", "MB", _positive, "Delete our oldest files beyond this total. [2048]"),
+    Option("reserve_mb", "MB", parse_number, "Leave this much disk free. [5%, at most 10 GiB]"),
     Option(
         "history_mb",
         "MB",
@@ -172,7 +173,7 @@ def resolve(flags: dict[str, str], options: Iterable[Option] = OPTIONS) -> Confi
             values[option.name] = option.read(text, option.variable)
     if path := values.pop("config", None):
         values = _from_file(read_entries(path)) | values
-    config = Config(**values)
+    config = Config(**values, is_trace_dir_named="trace_dir" in values)
     if config.publish_summaries and not config.publish:
         raise ConfigError("--publish-summaries needs --publish")
     if config.publish and config.subscribe:

@@ -71,6 +71,8 @@ class Config:
     nats_ca: Path | None = None
     nats_cert: Path | None = None
     nats_key: Path | None = None
+    reserve_mb: float | None = None  # None: by the size of the disk
+    is_trace_dir_named: bool = False  # by the user
 
     @property
     def capture_dir(self) -> Path:

@@ -68,6 +68,7 @@ class Batch:
     final: bool = False
     digest: Digest | None = None  # the answers for all of the process's batches since the last one
     is_repeat: bool = False  # an earlier hub has had it, so it is in the trace files already
+    number: int = 0  # its place in the agent's history, or 0 if the history has no copy
 
     def __post_init__(self) -> None:
         # Every sink gets the same arrays.

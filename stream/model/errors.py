@@ -1,5 +1,6 @@
 """Expected failures, and how any failure is put into words."""
 
+import traceback
 from collections.abc import Callable
 from typing import Literal
 
@@ -21,6 +22,11 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return f"{type(error).__name__}: {error}"
+
+
+def place_of(error: BaseException) -> str:
+    frame = traceback.extract_tb(innermost_error(error).__traceback__)[-1]
+    return f"{frame.filename}:{frame.lineno}"
 
 
 def innermost_error(error: BaseException) -> BaseException:

@@ -3,19 +3,37 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from .rows import Rows
+
+UNCOUNTED = 0
+# These activities reach the sinks, and are missing only from the answers.
+ANALYSIS_FAILED = "agent", "analysis_failed"
 
 
 @dataclass(frozen=True)
 class Loss:
-    """`count` activities from about this period were dropped at `stage`, for `reason`."""
+    """`count` activities from about this period were dropped at `stage`, for `reason`.
+
+    A count of 0 says that nobody could count them, as when a process was killed.
+    """
 
     stage: str
     reason: str
     count: int
     start_ns: int
     end_ns: int
+
+
+def loss_of(rows: Rows, stage: str, reason: str) -> tuple[Loss, ...]:
+    """The loss of these activities, or none if there are none."""
+    if not len(rows):
+        return ()
+    period = int(rows["start_ns"].min()), int(rows["end_ns"].max())
+    return (Loss(stage, reason, len(rows), *period),)
 
 
 def merge_losses(losses: Iterable[Loss]) -> tuple[Loss, ...]:
@@ -36,29 +54,71 @@ def merge_losses(losses: Iterable[Loss]) -> tuple[Loss, ...]:
     return tuple(merged.values())
 
 
+class Uncounted(NamedTuple):
+    """The uncounted losses of one stage and reason. Those whose periods overlap are one."""
+
+    times: int
+    first_ns: int
+    latest: Loss
+
+
 class Ledger:
-    """A session's drop counts by stage and reason. Safe to use from any thread."""
+    """A session's losses by stage and reason. Safe to use from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._uncounted: dict[tuple[str, str], Uncounted] = {}
 
     def add(self, stage: str, reason: str, count: int) -> None:
         if count:
             with self._lock:
                 self._counts[stage, reason] += count
 
+    def record(self, loss: Loss) -> None:
+        if loss.count != UNCOUNTED:
+            self.add(loss.stage, loss.reason, loss.count)
+            return
+        with self._lock:
+            key = loss.stage, loss.reason
+            times, first_ns, latest = self._uncounted.get(key, (1, loss.start_ns, loss))
+            if loss.start_ns <= latest.end_ns and latest.start_ns <= loss.end_ns:
+                (latest,) = merge_losses((latest, loss))
+            else:
+                times, latest = times + 1, max(latest, loss, key=lambda one: one.end_ns)
+            self._uncounted[key] = Uncounted(times, min(first_ns, loss.start_ns), latest)
+
     def counts(self) -> dict[tuple[str, str], int]:
         with self._lock:
             return dict(self._counts)
 
-    def listed(self) -> list[dict[str, str | int]]:
-        return [
+    def uncounted(self) -> dict[tuple[str, str], Uncounted]:
+        with self._lock:
+            return dict(self._uncounted)
+
+    def listed(self) -> list[dict[str, Any]]:
+        """As plain data. An uncounted loss has the period from its first time to its last."""
+        counted = [
             {"stage": stage, "reason": reason, "count": count}
             for (stage, reason), count in self.counts().items()
         ]
+        return counted + [
+            asdict(replace(one.latest, start_ns=one.first_ns)) for one in self.uncounted().values()
+        ]
+
+
+def _time_text(time_ns: int) -> str:
+    moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=int(time_ns) // 1000)
+    return f"{moment:%Y-%m-%dT%H:%M:%S}.{moment.microsecond // 1000:03}Z"
+
+
+def loss_text(listed: dict[str, Any]) -> str:
+    why = f"{listed['stage']} {listed['reason']}"
+    if listed["count"] != UNCOUNTED:
+        return f"{listed['count']:,} {why}"
+    start, end = _time_text(listed["start_ns"]), _time_text(listed["end_ns"])
+    return f"an unknown number ({why}, from {start}{f' to {end}' * (end != start)})"
 
 
 def dropped_text(dropped: list[dict[str, Any]]) -> str:
-    reasons = (f"{one['count']:,} {one['stage']} {one['reason']}" for one in dropped)
-    return f"dropped: {', '.join(reasons) or 'nothing'}"
+    return f"dropped: {', '.join(map(loss_text, dropped)) or 'nothing'}"

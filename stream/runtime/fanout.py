@@ -6,7 +6,7 @@ from dataclasses import replace
 import trio
 
 from ..model.batch import Batch
-from ..model.losses import Ledger, Loss, merge_losses
+from ..model.losses import Ledger, Loss, loss_of, merge_losses
 from ..model.process import Process
 
 QUEUE_ROWS = 1 << 18
@@ -21,11 +21,17 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
     """A consumer's channel. At any time, produced = delivered + dropped + queued.
 
     What it drops is added to the ledger, and to the `losses` of that process's next batch.
+    With `confirms`, a batch is delivered only when the consumer comes back for another.
     """
 
-    def __init__(self, stage: str, ledger: Ledger, limit_rows: int = QUEUE_ROWS) -> None:
-        self.stage = stage
-        self.produced = self.delivered = self.dropped = self.queued = 0
+    def __init__(
+        self, stage: str, ledger: Ledger, limit_rows: int = QUEUE_ROWS, confirms: bool = False
+    ) -> None:
+        self.stage, self.confirms = stage, confirms
+        self.produced = self.delivered = self.dropped = 0
+        self.queued_batches = self.finished_batches = 0  # since the start
+        self._waiting = 0  # rows
+        self._in_hand: list[Batch] = []
         self._ledger = ledger
         self._limit_rows = limit_rows
         self._send, self._receive = trio.open_memory_channel[Batch](math.inf)
@@ -35,9 +41,17 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self._stalled = False
         self._refusal: str | None = None
 
+    @property
+    def queued(self) -> int:
+        return self._waiting + sum(map(len, self._in_hand))
+
+    def is_past(self, queued_batches: int) -> bool:
+        """Whether the consumer has finished with all that had been queued at that count."""
+        return bool(self._refusal) or self.finished_batches >= queued_batches
+
     def _has_room(self, times: float = 1) -> bool:
         batches = self._send.statistics().current_buffer_used
-        return self.queued + _BATCH_ROWS * batches < times * self._limit_rows
+        return self._waiting + _BATCH_ROWS * batches < times * self._limit_rows
 
     def _is_modest(self, batch: Batch) -> bool:
         """A process that has little queued may go past a limit that others have reached."""
@@ -60,28 +74,34 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         elif not sheds and (self._has_room() or self._is_modest(batch)):
             self._queue(batch)
         else:
-            loss = self._drop(batch, "overloaded" if sheds else "queue_full")
-            owed = merge_losses((*self._owed.get(batch.process, ()), *batch.losses, *loss))
-            if owed and (batch.process in self._owed or len(self._owed) < _MAX_OWED):
-                self._owed[batch.process] = owed
-            # A consumer frees what it holds for a process when it hears of its end.
-            if batch.final and self._send.statistics().current_buffer_used < self._limit_rows:
-                self._queue(Batch(batch.process, batch.rows.only(), batch.clock_ns, final=True))
+            self._skip(batch, "overloaded" if sheds else "queue_full")
+            if batch.final:
+                self._queue_end(batch)
+
+    def _skip(self, batch: Batch, reason: str) -> None:
+        loss = self._drop(batch, reason)
+        owed = merge_losses((*self._owed.get(batch.process, ()), *batch.losses, *loss))
+        if owed and (batch.process in self._owed or len(self._owed) < _MAX_OWED):
+            self._owed[batch.process] = owed
+
+    def _queue_end(self, batch: Batch) -> None:
+        """A consumer frees what it holds for a process when it hears of its end."""
+        queue = self._send.statistics()
+        if queue.open_send_channels and queue.current_buffer_used < self._limit_rows:
+            self._queue(Batch(batch.process, batch.rows.only(), batch.clock_ns, final=True))
 
     def _queue(self, batch: Batch) -> None:
         if owed := self._owed.pop(batch.process, ()):
             batch = replace(batch, losses=merge_losses((*owed, *batch.losses)))
-        self.queued += len(batch)
+        self._waiting += len(batch)
+        self.queued_batches += 1
         self._shares[batch.process] = self._shares.get(batch.process, 0) + len(batch) + _BATCH_ROWS
         self._send.send_nowait(batch)
 
     def _drop(self, batch: Batch, reason: str) -> tuple[Loss, ...]:
-        if not len(batch):
-            return ()
         self.dropped += len(batch)
         self._ledger.add(self.stage, reason, len(batch))
-        period = int(batch["start_ns"].min()), int(batch["end_ns"].max())
-        return (Loss(self.stage, reason, len(batch), *period),)
+        return loss_of(batch.rows, self.stage, reason)
 
     def untold_losses(self) -> tuple[Loss, ...]:
         """What was dropped with no later batch to carry the news."""
@@ -98,23 +118,43 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self._refusal = reason
         self._ledger.add(self.stage, reason, self.queued)
         self.dropped += self.queued
-        self.queued = 0
+        self._waiting, self._in_hand = 0, []
         self._shares.clear()
         self._receive.close()
         self._taken.set()
 
-    def _deliver(self, batch: Batch) -> Batch:
+    def drop_in_hand(self) -> bool:
+        """The consumer has failed, and will start again. Returns whether it had a batch."""
+        in_hand, self._in_hand = self._in_hand, []
+        self.finished_batches += len(in_hand)
+        for batch in in_hand:
+            self._skip(batch, "sink_failed")
+            if batch.final and (len(batch) or batch.digest):  # a bare end would only fail again
+                self._queue_end(batch)
+        return bool(in_hand)
+
+    def _confirm(self) -> None:
+        self.delivered += sum(map(len, self._in_hand))
+        self.finished_batches += len(self._in_hand)
+        self._in_hand = []
+
+    async def receive(self) -> Batch:
+        self._confirm()
+        return await self.receive_more()
+
+    async def receive_more(self) -> Batch:
+        """Take a batch without having finished with the last."""
+        batch = await self._receive.receive()
         self._stalled = False
         self._taken.set()
         if not self._refusal:
-            self.queued -= len(batch)
-            self.delivered += len(batch)
+            self._waiting -= len(batch)
+            self._in_hand.append(batch)
             if share := self._shares.pop(batch.process) - len(batch) - _BATCH_ROWS:
                 self._shares[batch.process] = share
+        if not self.confirms:
+            self._confirm()
         return batch
-
-    async def receive(self) -> Batch:
-        return self._deliver(await self._receive.receive())
 
     async def aclose(self) -> None:
         """Only the pipeline ends an outlet, since only it knows why the consumer stopped."""
@@ -125,12 +165,12 @@ async def gather(batches: Outlet, seconds: float, most_rows: int) -> list[Batch]
     """What comes within `seconds` of the next batch. Empty if none comes; None at the end."""
     gathered: list[Batch] = []
     with trio.move_on_after(_QUIET_SECONDS) as waiting:
-        rows = 0
-        async for batch in batches:
-            gathered.append(batch)
-            if len(gathered) == 1:
-                waiting.relative_deadline = seconds
-            if (rows := rows + len(batch)) >= most_rows:
-                return gathered
-        return gathered or None
+        try:
+            gathered.append(await batches.receive())
+            waiting.relative_deadline, rows = seconds, len(gathered[0])
+            while rows < most_rows:
+                gathered.append(await batches.receive_more())
+                rows += len(gathered[-1])
+        except trio.EndOfChannel:
+            return gathered or None
     return gathered

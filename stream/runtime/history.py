@@ -30,24 +30,30 @@ class History:
     def __init__(self, limit_bytes: int = 128 << 20) -> None:
         self.forgotten_ns: int | None = None  # the clock of the latest batch that it let go
         self.limit_bytes = limit_bytes
+        self.latest = 0  # the number of the latest batch
         self._bytes = 0
         self._batches: deque[tuple[Batch, int]] = deque()
         self._heartbeats: dict[Process, Batch] = {}
 
-    def add(self, batch: Batch) -> Batch | None:
-        """Returns the copy that it holds, if it holds one."""
+    def add(self, batch: Batch) -> Batch:
+        """Returns the batch, with a `number` if the history has kept a copy."""
         self._heartbeats[batch.process] = replace(batch, rows=NO_ROWS, losses=(), digest=None)
         if batch.final:
             del self._heartbeats[batch.process]
         if not len(batch) and not batch.losses:
-            return None
-        held, weight = replace(batch, open_spans=NO_ROWS, digest=None), weight_of(batch)
-        self._batches.append((held, weight))
+            return batch
+        self.latest += 1
+        batch, weight = replace(batch, number=self.latest), weight_of(batch)
+        self._batches.append((replace(batch, open_spans=NO_ROWS, digest=None), weight))
         self._bytes += weight
         while self._bytes > self.limit_bytes and len(self._batches) > 1:
             oldest, weight = self._batches.popleft()
             self.forgotten_ns, self._bytes = oldest.clock_ns, self._bytes - weight
-        return held
+        return batch
+
+    def copy_of(self, batch: Batch) -> Batch | None:
+        age = self.latest - batch.number
+        return self._batches[-1 - age][0] if age < len(self._batches) else None
 
     def batches(self) -> list[Batch]:
         """Oldest first, and then an empty one with the open spans of each living process."""

@@ -9,8 +9,9 @@ import trio
 from ..model.batch import Batch, Shipment
 from ..model.errors import describe, innermost_error
 from .fanout import Outlet
-from .pipeline import Sender, Sink, Source
+from .pipeline import Sender, Source
 from .session import Session
+from .supervisor import Sink
 
 T = TypeVar("T")
 Plugin = Callable[[Any, Session], Awaitable[None]]

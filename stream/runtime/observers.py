@@ -5,11 +5,11 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..model.errors import Level, describe
+from ..model.errors import Level, describe, place_of
 from ..model.text import printable
 
 EventType = Literal[
@@ -90,7 +90,8 @@ class Observers:
     def __init__(self, primary: Observer = console) -> None:
         self._primary = _Guarded("primary", primary, self.warn_once)
         self._all = [self._primary]
-        self._said: dict[str, None] = {}
+        self._lock = threading.Lock()
+        self._said: dict[Hashable, bool] = {}  # the least recently repeated comes first
         self._primary.tell(Event("registered", {"primary": True}))
 
     def add(self, name: str, observer: Observer) -> None:
@@ -106,14 +107,25 @@ class Observers:
     def log(self, text: str, level: Level = "info") -> None:
         self.tell("message", level=level, text=text)
 
-    def log_once(self, text: str, level: Level = "info") -> None:
-        """For what every rank of a job, or every batch, would otherwise repeat."""
-        if text not in self._said and len(self._said) < _MAX_REMEMBERED:
-            self._said[text] = None
+    def log_once(self, text: str, level: Level = "info", key: Hashable = None) -> None:
+        """For what every rank or every batch would repeat. Texts with one `key` are the same."""
+        key = key or text
+        with self._lock:
+            is_new = self._said.pop(key, True)
+            self._said[key] = False
+            if len(self._said) > _MAX_REMEMBERED:
+                del self._said[next(iter(self._said))]
+        if is_new:
             self.log(text, level)
 
     def warn_once(self, text: str) -> None:
         self.log_once(text, "warning")
+
+    def log_bug(self, part: str, error: BaseException) -> None:
+        """Report an unexpected exception that has been contained, once for each place."""
+        place = place_of(error)
+        text = f"internal error in {part}; the rest goes on: {describe(error)} ({place})"
+        self.log_once(text, "error", key=(part, place))
 
     def close(self, patience_s: float = 1.0) -> None:
         """Unregister them all, the primary last so that it hears of any that hang."""

@@ -1,60 +1,31 @@
 """From shipments to sinks: correlate, count, fan out, and drain at the end."""
 
 import time
-import traceback
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import trio
 
-from ..analysis.analyser import Analyser
 from ..config.settings import Config
-from ..link.linker import Linker
 from ..model.batch import Batch, Relayed, Shipment
-from ..model.errors import KinestreamError, describe, innermost_error
-from ..model.kinds import Kind
+from ..model.losses import ANALYSIS_FAILED, UNCOUNTED, Loss
 from ..model.process import Process
-from ..model.rows import NO_ROWS, Rows
+from ..model.rows import Rows
 from .control import Control
 from .fanout import Outlet
+from .history import History
 from .observers import Observers
+from .stages import Stages
 from .status import Status
+from .supervisor import NamedSink, Supervisor
 
 TICK_SECONDS = 1.0
+_TICK_NS = round(TICK_SECONDS * 1e9)
 _SHED_SHIPMENTS = 4  # after each sign of crowding
 
 Sender = trio.MemorySendChannel[Shipment | Relayed]
 Source = Callable[[Sender], Awaitable[None]]
-Sink = Callable[[Outlet], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class NamedSink:
-    name: str
-    run: Sink
-    # How long it may take no batch before it is no longer waited for.
-    patience_s: float = 30.0
-    # It gives way when a source is about to drop, so that the answers and metrics stay exact.
-    is_costly: bool = False
-
-
-class _Stages:
-    """The linker and the analyser of one process."""
-
-    def __init__(self, process: Process, config: Config) -> None:
-        self.linker = Linker(process)
-        self.analyser = Analyser(process, config.hang_seconds, config.slow_step_factor)
-        self.latest: Shipment | None = None
-
-    def feed(self, shipment: Shipment, kinds: frozenset[Kind], is_paused: bool) -> Batch:
-        self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
-        batch, correlator = self.linker.feed(shipment, kinds), self.linker.correlator
-        if shipment.settled_ns is not None and correlator.waiting:
-            settled_ns = min(shipment.settled_ns, correlator.earliest_waiting_ns)
-            shipment = replace(shipment, settled_ns=settled_ns)
-        digest = self.analyser.feed(batch, shipment, is_paused)
-        return replace(batch, digest=digest) if digest else batch
 
 
 class Pipeline:
@@ -66,22 +37,25 @@ class Pipeline:
         observers: Observers,
         sinks: list[NamedSink],
         on_incident: Callable[[dict[str, Any]], object] = lambda _: None,
+        history: History | None = None,
     ) -> None:
-        self._on_incident = on_incident
+        self._on_incident, self._history = on_incident, history
         self._config, self._control = config, control
         self._status, self._observers = status, observers
-        self._sinks = [(sink, Outlet(f"sink:{sink.name}", status.ledger)) for sink in sinks]
-        self._stages: dict[Process, _Stages] = {}
+        outlets = [
+            Outlet(f"sink:{sink.name}", status.ledger, confirms=sink.restarts) for sink in sinks
+        ]
+        self._sinks = [Supervisor(*one, observers) for one in zip(sinks, outlets, strict=True)]
+        self._stages: dict[Process, Stages] = {}
         self._shed_left: dict[Process, int] = {}
         self._headers: dict[Process, object] = {}  # of every process, as the observers know it
-        status.outlets += [outlet for _, outlet in self._sinks]
+        status.outlets += outlets
 
     async def run(self, shipments: trio.MemoryReceiveChannel[Shipment | Relayed]) -> None:
         """Run until the senders close, then deliver what is held and let the sinks finish."""
         async with trio.open_nursery() as nursery:
-            ending = trio.Event()
-            for sink, outlet in self._sinks:
-                nursery.start_soon(self._supervise, sink, outlet, ending)
+            for sink in self._sinks:
+                nursery.start_soon(sink.run)
             async with trio.open_nursery() as ticking:
                 if self._status.live:
                     ticking.start_soon(self._keep_time)
@@ -89,22 +63,30 @@ class Pipeline:
                     await self._take(shipment)
                 ticking.cancel_scope.cancel()
             for stages in list(self._stages.values()):
-                assert stages.latest is not None
                 await self._take(replace(stages.latest, open_spans=Rows(), final=True))
             self._status.is_streaming = False
-            for _, outlet in self._sinks:
-                outlet.finish()
-            ending.set()
+            for sink in self._sinks:
+                sink.finish()
 
     async def _keep_time(self) -> None:
-        """Counts ticks and not the clock, so that an agent that was stopped blames no job."""
+        status = self._status
+        outlets = [outlet for outlet in status.outlets if outlet.confirms]
         while True:
-            await trio.sleep(TICK_SECONDS)
-            for process, stages in self._stages.items():
-                digest, latest = stages.analyser.tick(round(TICK_SECONDS * 1e9)), stages.latest
-                if digest and latest:
-                    batch = Batch(process, NO_ROWS, latest.clock_ns, latest.open_spans)
-                    self._publish(replace(batch, digest=digest))
+            # Once the sinks are past what is queued now, these times have been delivered.
+            settled = {process: stages.settled_ns for process, stages in self._stages.items()}
+            of_all_ns = min([time.time_ns() - _TICK_NS, *settled.values()])
+            queued = [outlet.queued_batches for outlet in outlets]
+            await self._tick()
+            while not all(map(Outlet.is_past, outlets, queued)):
+                await self._tick()
+            status.delivered_ns, status.all_delivered_ns = settled, of_all_ns
+
+    async def _tick(self) -> None:
+        """Counts ticks and not the clock, so that an agent that was stopped blames no job."""
+        await trio.sleep(TICK_SECONDS)
+        for stages in self._stages.values():
+            if (batch := stages.tick(_TICK_NS)) is not None:
+                self._publish(batch)
 
     async def _take(self, shipment: Shipment | Relayed) -> None:
         status = self._status
@@ -122,8 +104,8 @@ class Pipeline:
             for held in (status.lags_ns, self._stages, self._headers):
                 held.pop(process, None)
         if not status.live or process.origin.is_remote:  # the broker holds what has to wait
-            for sink, outlet in self._sinks:
-                await outlet.wait_for_room(sink.patience_s)
+            for one in self._sinks:
+                await one.outlet.wait_for_room(one.sink.patience_s)
         if isinstance(shipment, Shipment) and shipment.is_crowded:
             self._shed_left[process] = _SHED_SHIPMENTS
         if (left := self._shed_left.pop(process, 0)) > 1 and not batch.final:
@@ -133,22 +115,35 @@ class Pipeline:
     def _link(self, shipment: Shipment) -> Batch:
         status, process = self._status, shipment.process
         if process not in self._stages:
-            self._stages[process] = _Stages(process, self._config)
+            self._stages[process] = Stages(shipment, self._config, self._observers)
         is_paused = process.origin.has_heartbeat and not self._control.current.kinds
         if process.origin.has_heartbeat:
             status.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
         return self._stages[process].feed(shipment, self._control.shown_kinds, is_paused)
 
     def _publish(self, batch: Batch, sheds: bool = False) -> None:
-        status = self._status
+        ledger = self._status.ledger
         for loss in batch.losses:
-            status.ledger.add(loss.stage, loss.reason, loss.count)
+            ledger.record(loss)
+        try:
+            batch = self._history.add(batch) if self._history else batch
+        except Exception as error:
+            self._observers.log_bug("the history", error)
+            ledger.add("history", "failed", len(batch))
+        for one in self._sinks:
+            one.outlet.offer(batch, sheds and one.sink.is_costly)
+        try:
+            self._add_to_answers(batch)
+        except Exception as error:
+            self._observers.log_bug("the totals and incidents", error)
+            ledger.record(Loss(*ANALYSIS_FAILED, UNCOUNTED, batch.clock_ns, batch.clock_ns))
+
+    def _add_to_answers(self, batch: Batch) -> None:
+        status = self._status
         if not batch.process.origin.is_summarised:
             status.totals.add(batch.rows)
         elif batch.digest:
             status.totals.add_tables(batch.digest.tables)
-        for sink, outlet in self._sinks:
-            outlet.offer(batch, sheds and sink.is_costly)
         for incident in status.answers.add(batch):
             if not batch.is_repeat:
                 self._observers.tell("incident", **incident)
@@ -160,32 +155,3 @@ class Pipeline:
             observers.tell("devices", pid=process.pid, devices=devices)
         known = {name: getattr(process, name) for name in ("host", "name", "rank", "world_size")}
         observers.tell("metadata", pid=process.pid, values=header | known)
-
-    async def _supervise(self, sink: NamedSink, outlet: Outlet, ending: trio.Event) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._give_up_if_hung, sink, outlet, ending, nursery.cancel_scope)
-            try:
-                await sink.run(outlet)
-                outlet.abandon("sink_ended")
-            except KinestreamError as error:
-                outlet.abandon("sink_failed")
-                self._observers.log(f"sink {sink.name}: {error}", "error")
-            except Exception as error:
-                outlet.abandon("sink_failed")
-                frame = traceback.extract_tb(innermost_error(error).__traceback__)[-1]
-                place = f"{frame.filename}:{frame.lineno}"
-                text = f"sink {sink.name} failed, and the others go on: {describe(error)} ({place})"
-                self._observers.log(text, "error")
-            nursery.cancel_scope.cancel()
-
-    async def _give_up_if_hung(
-        self, sink: NamedSink, outlet: Outlet, ending: trio.Event, scope: trio.CancelScope
-    ) -> None:
-        await ending.wait()
-        delivered = None
-        while delivered != outlet.delivered:
-            delivered = outlet.delivered
-            await trio.sleep(sink.patience_s)
-        outlet.abandon("sink_stalled")
-        self._observers.log(f"sink {sink.name} hangs and was left behind", "warning")
-        scope.cancel()

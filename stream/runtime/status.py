@@ -13,6 +13,9 @@ class Status:
         self.ledger, self.totals, self.answers = Ledger(), Totals(), Answers()
         self.outlets: list[Outlet] = []
         self.lags_ns: dict[Process, int] = {}  # how far we are behind each living process
+        # The built-in sinks have had all that ended before these times.
+        self.delivered_ns: dict[Process, int] = {}
+        self.all_delivered_ns = 0
         self.simulated, self.is_streaming = False, True
 
     @property

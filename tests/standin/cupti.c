@@ -296,6 +296,8 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind)
     lock();
     require(kind != CUPTI_ACTIVITY_KIND_KERNEL, "this kind serialises the GPU");
     require(request, "callbacks come before any kind");
+    if (knobs.refused >> kind & 1)
+        return unlock(CUPTI_ERROR_NOT_SUPPORTED);
     if ((kind == CUPTI_ACTIVITY_KIND_MEMCPY2 && !is_enabled(CUPTI_ACTIVITY_KIND_MEMCPY)) ||
         (kind == CUPTI_ACTIVITY_KIND_CUDA_EVENT &&
          !is_enabled(CUPTI_ACTIVITY_KIND_SYNCHRONIZATION)))
@@ -393,6 +395,13 @@ CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type)
     require(!knobs.enabled, "the type of thread ids must not change in mid-run");
     system_thread_ids = type == CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM;
     return unlock(CUPTI_SUCCESS);
+}
+
+CUptiResult cuptiGetResultString(CUptiResult result, const char **name)
+{
+    *name =
+        result == CUPTI_ERROR_NOT_SUPPORTED ? "CUPTI_ERROR_NOT_SUPPORTED" : "CUPTI_ERROR_UNKNOWN";
+    return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetVersion(uint32_t *version)

@@ -58,6 +58,7 @@ typedef CUpti_ActivityOverhead Overhead;
     X(skew_ns)        /* work starts this long before its launch */                                \
     X(nested_driver)  /* a runtime launch also makes a driver record */                            \
     X(untraced_calls) /* calls make no API record */                                               \
+    X(refused)        /* a bit for each kind that cannot be enabled */                             \
     X(flush_delay_ms)                                                                              \
     X(version)                                                                                     \
     X(keep)                                                                                        \

@@ -7,7 +7,7 @@ from typing import Any
 import trio
 
 from ...sinks.chrome.flight_recorder import FlightRecorder
-from ...stream.model.errors import Log
+from ...stream.runtime.observers import Observers
 
 # All ranks see one incident, and a job that is unwell has many. The page has every one.
 QUIET_SECONDS = 60.0
@@ -17,8 +17,8 @@ _GATHER_SECONDS = 1.0  # for the other ranks' side of it
 
 
 class Alarms:
-    def __init__(self, recorder: FlightRecorder, log: Log, live: bool) -> None:
-        self._recorder, self._log, self._live = recorder, log, live
+    def __init__(self, recorder: FlightRecorder, observers: Observers, live: bool) -> None:
+        self._recorder, self._observers, self._live = recorder, observers, live
         self._said: dict[str, tuple[float, int]] = {}
         self._send, self._reasons = trio.open_memory_channel[str](16)
         self._is_over = trio.Event()
@@ -32,7 +32,7 @@ class Alarms:
             who = "" if sort == "straggler" else f"rank {incident['rank']}, pid {incident['pid']}: "
             # What a file holds is no news, and is saved already.
             is_urgent = self._live and sort != "hang_ended"
-            self._log(who + incident["text"], "warning" if is_urgent else "info")
+            self._observers.log(who + incident["text"], "warning" if is_urgent else "info")
         if sort in _SAVED and not count and self._live:
             self.save(_SAVED[sort])
 
@@ -53,4 +53,7 @@ class Alarms:
         async for reason in self._reasons:
             with trio.move_on_after(_GATHER_SECONDS):
                 await self._is_over.wait()
-            await self._recorder.save(reason)
+            try:
+                await self._recorder.save(reason)
+            except Exception as error:
+                self._observers.log_bug("the flight recorder", error)

@@ -1,27 +1,102 @@
-"""The lines that close a session."""
+"""The lines that close a run, which can outlast the agent that began it."""
 
-from collections.abc import Iterator
+import contextlib
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-from ...stream.model.losses import dropped_text
+import trio
+
+from ...stream.analysis.totals import KernelTotal
+from ...stream.model.losses import UNCOUNTED, Ledger, Loss, dropped_text
 from ...stream.model.text import duration_text, kernel_label, short_label
 from ...stream.runtime.status import Status
 
 TOP_KERNELS = 5
+_SAVED_KERNELS = 64
+_BUSY_SECONDS, _IDLE_SECONDS = 0.2, 1.0  # between checkpoints
 
 
-def summary_lines(status: Status) -> Iterator[str]:
-    totals = status.totals
-    counts = sorted(totals.by_kind.items(), key=lambda item: -item[1])
-    kinds = ", ".join(f"{count:,} {kind.label}" for kind, count in counts[:4] if count)
-    yield f"{totals.activities:,} activities" + (f" ({kinds})" if kinds else "")
-    if totals.gpu_work:
-        share = 1000 * totals.linked // totals.gpu_work / 10  # down, so that 100% means all
-        what = "simulated GPU activities" if status.simulated else "GPU activities"
-        yield f"{share:g}% of {totals.gpu_work:,} {what} linked to an op"
-    if top := totals.top_kernels(TOP_KERNELS):
-        yield "top kernels, with the ops that launched them:"
-    for one in top:
-        time = f"{duration_text(one.total_ns):>10} {one.total_ns / max(totals.kernel_ns, 1):>4.0%}"
-        op = short_label(one.op) or "no op"
-        yield f"{time} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
-    yield dropped_text(status.ledger.listed())
+@dataclass
+class Figures:
+    """What the agents of one run have seen. An agent that replaces a dead one starts from them."""
+
+    delivered_ns: int = 0
+    kinds: Counter[str] = field(default_factory=Counter)
+    sums: Counter[str] = field(default_factory=Counter)  # gpu_work, linked, kernel_ns and files
+    kernels: list[KernelTotal] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    simulated: bool = False
+
+
+class Summary:
+    def __init__(self, status: Status, finished_files: Callable[[], int]) -> None:
+        self._status, self._finished_files = status, finished_files
+        self._earlier, self._follows_another = Figures(), False
+
+    def take_over(self, checkpoint: Path, started_ns: int, died_ns: int) -> None:
+        """Go on from an agent that has died, and declare what it had not delivered."""
+        self._follows_another = True
+        with contextlib.suppress(OSError):
+            self._earlier = pickle.loads(checkpoint.read_bytes())
+        since_ns = min(max(self._earlier.delivered_ns, started_ns), died_ns)
+        self._status.ledger.record(Loss("agent", "died", UNCOUNTED, since_ns, died_ns))
+
+    async def keep_saving(self, checkpoint: Path) -> None:
+        saved, draft = None, checkpoint.with_suffix(".new")
+        while True:
+            before, saved = saved, self._status.totals.activities
+            with contextlib.suppress(OSError):
+                draft.write_bytes(pickle.dumps(self._figures()))
+                draft.replace(checkpoint)
+            await trio.sleep(_IDLE_SECONDS if before == saved else _BUSY_SECONDS)
+
+    def _figures(self) -> Figures:
+        status, totals, earlier = self._status, self._status.totals, self._earlier
+        kinds = Counter({kind.label: count for kind, count in totals.by_kind.items()})
+        sums = Counter(gpu_work=totals.gpu_work, linked=totals.linked, kernel_ns=totals.kernel_ns)
+        sums["files"] = self._finished_files()
+        kernels: dict[tuple[str, str], KernelTotal] = {}
+        for one in (*earlier.kernels, *totals.top_kernels(_SAVED_KERNELS)):
+            total = kernels.setdefault((one.kernel, one.op), replace(one, count=0, total_ns=0))
+            total.count, total.total_ns = total.count + one.count, total.total_ns + one.total_ns
+        ledger = Ledger()
+        for loss in (*earlier.losses, *_losses_in(status.ledger)):
+            ledger.record(loss)
+        return Figures(
+            max(earlier.delivered_ns, status.all_delivered_ns),
+            earlier.kinds + kinds,
+            earlier.sums + sums,
+            sorted(kernels.values(), key=lambda one: -one.total_ns)[:_SAVED_KERNELS],
+            _losses_in(ledger),
+            earlier.simulated or status.simulated,
+        )
+
+    def lines(self, trace_dir: Path | None) -> Iterator[str]:
+        figures = self._figures()
+        sums, at_least = figures.sums, "at least " * self._follows_another
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in figures.kinds.most_common(4))
+        yield f"{at_least}{figures.kinds.total():,} activities" + (f" ({kinds})" if kinds else "")
+        if gpu_work := sums["gpu_work"]:
+            share = 1000 * sums["linked"] // gpu_work / 10  # down, so that 100% means all
+            what = "simulated GPU activities" if figures.simulated else "GPU activities"
+            yield f"{share:g}% of {gpu_work:,} {what} linked to an op"
+        if figures.kernels:
+            yield "top kernels, with the ops that launched them:"
+        for one in figures.kernels[:TOP_KERNELS]:
+            spent = (
+                f"{duration_text(one.total_ns):>10} {one.total_ns / (sums['kernel_ns'] or 1):>4.0%}"
+            )
+            op = short_label(one.op) or "no op"
+            yield f"{spent} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
+        yield dropped_text([vars(loss) for loss in figures.losses])
+        if trace_dir:
+            yield f"wrote {sums['files']:,} trace file{'s' * (sums['files'] != 1)} in {trace_dir}"
+
+
+def _losses_in(ledger: Ledger) -> list[Loss]:
+    no_period: dict[str, Any] = {"start_ns": 0, "end_ns": 0}
+    return [Loss(**no_period | one) for one in ledger.listed()]

@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ...stream.config.ranks import rank_in
@@ -55,13 +56,25 @@ def open_port(address: Address | None) -> socket.socket:
         ) from None
 
 
+def with_usable_folders(config: Config) -> Config:
+    """Refuses a folder that the user has named and we cannot write. Goes on without the default."""
+    if config.request.has_window and (config.request.log_file or config.is_trace_dir_named):
+        check_trace_dir(config.capture_dir)
+    try:
+        if not config.no_trace:
+            check_trace_dir(config.trace_dir)
+    except KinestreamError as error:
+        if config.is_trace_dir_named:
+            raise
+        warning = f"{error}; going on without trace files. Name another folder with --trace-dir"
+        return replace(config, no_trace=True, warnings=(*config.warnings, warning))
+    return config
+
+
 def prepare(config: Config) -> socket.socket:
-    """Check the trace folder, and return the listening port."""
-    if not config.no_trace:
-        check_trace_dir(config.trace_dir)
+    """Check the options that depend on the machine, and return the listening port."""
     if config.request.has_window:
         config.request.lateness_s(time.time_ns())
-        check_trace_dir(config.capture_dir)
     if config.publish or config.subscribe:
         _check_nats(config)
     return open_port(config.listen)
@@ -103,10 +116,13 @@ def open_job_socket(path: Path) -> Iterator[socket.socket]:
             listener.listen(_BACKLOG)
         except OSError as error:
             raise KinestreamError(f"cannot serve {path}: {describe(error)}") from None
+        ours = path.stat()
         try:
             yield listener
         finally:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                if os.path.samestat(path.stat(), ours):  # the next agent may have started already
+                    path.unlink()
 
 
 def url_of(listener: socket.socket) -> str:
@@ -135,6 +151,7 @@ class PrivateSockets:
             self._folder = Path(tempfile.mkdtemp(prefix="kinestream-", dir=short))
             self.collectors, self.control = self._listen("collectors"), self._listen("control")
         self.pause_marker = self._folder / "paused"  # for an agent that replaces a dead one
+        self.checkpoint = self._folder / "checkpoint"  # likewise
         self.descriptors = self.collectors.fileno(), self.control.fileno()
 
     def _listen(self, name: str) -> socket.socket:

@@ -31,8 +31,12 @@ def serve_job(
     ids: dict[str, str],
     news: int,
     job_pid: int,
+    earlier_ns: tuple[int, int] | None = None,
 ) -> None:
-    """`news` is a pipe that gives the job's status and whether the user has interrupted it."""
+    """`news` is a pipe that gives the job's status and whether the user has interrupted it.
+
+    `earlier_ns` is when the run began and when its last agent died, if this one replaces it.
+    """
     parent_pid = os.getppid()
 
     async def await_end() -> None:
@@ -66,8 +70,11 @@ def serve_job(
         agent.serve_owner(sockets.control)
         agent.control.paused = sockets.pause_marker.exists()
         stop = partial(collectors.finish, TERMINATION_SECONDS)
-        agent.run(collectors.run, stop, await_end, remember_pauses)
-        if not collectors.has_had_peers:
+        if earlier_ns:
+            agent.summary.take_over(sockets.checkpoint, *earlier_ns)
+        save_summary = partial(agent.summary.keep_saving, sockets.checkpoint)
+        agent.run(collectors.run, stop, await_end, remember_pauses, save_summary)
+        if not collectors.has_had_peers and not earlier_ns:
             session.observers.log(
                 f"no PyTorch, CUDA or annotation was seen. If the job has some: {LOST_HOOK}"
             )
@@ -76,6 +83,8 @@ def serve_job(
 
 def main() -> None:
     """The agent of `kinestream.profile()`, which sends its orders, and later its news, on stdin."""
+    # A scheduler sends its warnings, such as SIGUSR1, to every process of the job.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     config, port, descriptors, ids, job_pid = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 
 import trio
@@ -12,6 +12,7 @@ from ...sinks.chrome.capture import scheduled_capture
 from ...sinks.chrome.file import chrome_format
 from ...sinks.chrome.flight_recorder import FlightRecorder
 from ...sinks.chrome.sink import write_traces
+from ...sinks.files.free_space import FreeSpace
 from ...sinks.files.rolling import RollingFiles
 from ...sinks.prometheus.sink import Metrics
 from ...sinks.websocket.control_route import serve_control
@@ -28,12 +29,13 @@ from ...stream.runtime.control import Control
 from ...stream.runtime.history import History
 from ...stream.runtime.isolation import isolated_sink, isolated_source
 from ...stream.runtime.observers import Event, Observer, Observers
-from ...stream.runtime.pipeline import NamedSink, Pipeline, Source
+from ...stream.runtime.pipeline import Pipeline, Source
 from ...stream.runtime.session import Session
 from ...stream.runtime.status import Status
+from ...stream.runtime.supervisor import NamedSink, Task, keep_running
 from . import plugins
 from .alarms import Alarms
-from .closing_summary import summary_lines
+from .closing_summary import Summary
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
 from .routes import plain_routes
@@ -41,7 +43,6 @@ from .routes import plain_routes
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
 COUNTS_SECONDS = 10.0
-Task = Callable[[], Awaitable[None]]
 
 
 @contextlib.contextmanager
@@ -80,18 +81,24 @@ class Agent:
         self.save_at_end: str | None = None  # why the flight recorder should be saved
         self.is_catching_up: Callable[[], bool] = lambda: False  # a hub can be
         self._session, self._config, self._observers = session, session.config, session.observers
-        self._history = History(round(session.config.history_mb * (1 << 20)))
-        self._files = RollingFiles(
-            *(session.config, chrome_format(session), self.status.ledger, session.observers),
+        config, ledger, observers = session.config, self.status.ledger, session.observers
+        self.summary = Summary(self.status, lambda: self._files.finished_files)
+        self._history = History(round(config.history_mb * (1 << 20)))
+        self._space = space = FreeSpace(config.reserve_mb)
+        self._files: RollingFiles = RollingFiles(
+            *(config, chrome_format(session, config.trace_dir, space), ledger, observers),
             live=live,
             by_job=by_job,
             notes=session.trace_notes,
         )
+        self._recorder = FlightRecorder(config, self._history, session, ledger, observers, space)
+        space.deleters += [] if config.no_trace else [self._files.free]
+        space.deleters += [self._recorder.retention.free] if live else []
         self._listeners = [port]
         self._source_scope, self._lingering = trio.CancelScope(), trio.CancelScope()
 
     def collectors(self, listener: socket.socket) -> Collectors:
-        return Collectors(listener, self.control, self.status.ledger, self._observers)
+        return Collectors(listener, self.control, self.status, self._observers)
 
     def serve_owner(self, listener: socket.socket) -> None:
         """Serve a Unix socket too, whose clients may change the job without the token."""
@@ -127,20 +134,23 @@ class Agent:
             ViewRoute(ViewMessages(timeline, *shared)),
             lambda client: serve_control(client, self.control, self._session, self._observers),
             plain_routes(timeline, metrics, self._session, self.is_catching_up),
-            self._observers.warn_once,
+            self._observers,
         )
 
     def _optional_sinks(self) -> Iterator[NamedSink]:
         config, ledger, observers = self._config, self.status.ledger, self._observers
         if not config.no_trace:
             write = partial(write_traces, self._files, config.trace_dir, observers)
-            yield NamedSink("trace", write, is_costly=True)
+            yield NamedSink("trace", write, is_costly=True, restarts=True)
         if config.publish:
             from ...sinks.nats.publisher import publish
 
-            yield NamedSink("nats", partial(publish, config, ledger, observers, self.status.live))
+            send = partial(publish, config, ledger, observers, self.status.live)
+            yield NamedSink("nats", send, restarts=True)
         if config.request.has_window:
-            capture = partial(scheduled_capture, config, self._session, ledger, observers)
+            capture = partial(
+                scheduled_capture, config, self._session, ledger, observers, self._space
+            )
             yield NamedSink("capture", capture)
         for name in config.sink:
             sink = isolated_sink(plugins.load("sink", name), self._session)
@@ -150,18 +160,22 @@ class Agent:
         config, status, observers = self._config, self.status, self._observers
         metrics = Metrics(status, self.control, self._session, config.max_series)
         server = self._server(metrics)
-        sinks = [NamedSink("websocket", server.sink), NamedSink("prometheus", metrics.sink)]
-        sinks += self._optional_sinks()
-        recorder = FlightRecorder(config, self._history, self._session, status.ledger, observers)
-        alarms = Alarms(recorder, observers.log, status.live)
-        pipeline = Pipeline(config, self.control, status, observers, sinks, alarms.raise_alarm)
+        sinks = [
+            NamedSink("websocket", server.sink, restarts=True),
+            NamedSink("prometheus", metrics.sink, restarts=True),
+            *self._optional_sinks(),
+        ]
+        alarms = Alarms(self._recorder, observers, status.live)
+        pipeline = Pipeline(
+            config, self.control, status, observers, sinks, alarms.raise_alarm, self._history
+        )
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, stop, nursery.cancel_scope)
                 nursery.start_soon(return_freed_memory, self._history.limit_bytes)
                 nursery.start_soon(server.run, self._listeners)
                 for task in (self._keep_telling_counts, *tasks):
-                    nursery.start_soon(task)
+                    nursery.start_soon(keep_running, "the agent's upkeep", task, observers)
                 observers.tell("destination", kind="url", target=url_of(self._listeners[0]))
                 async with alarms.saving():
                     await self._stream(source, pipeline)
@@ -203,11 +217,8 @@ class Agent:
 
     def _sum_up(self) -> None:
         self._tell_counts()
-        for line in summary_lines(self.status):
+        for line in self.summary.lines(None if self._config.no_trace else self._config.trace_dir):
             self._observers.log(line)
-        if not self._config.no_trace:
-            count, folder = self._files.finished_files, self._config.trace_dir
-            self._observers.log(f"wrote {count:,} trace file{'s' * (count != 1)} in {folder}")
 
     async def _handle_signals(
         self, signals: AsyncIterator[int], stop: Callable[[], None], everything: trio.CancelScope

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ...sinks.chrome.file import SUFFIX
+from ...sinks.chrome.ownership import SUFFIX
 from .clients import watch
 from .faults import Machine, stalled_viewer
 from .harness import LOAD, Job, Served, served

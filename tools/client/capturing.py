@@ -13,7 +13,7 @@ from ...sources.subscription import Subscription
 from ...stream.config.capture_request import Request
 from ...stream.model.batch import Batch
 from ...stream.model.errors import KinestreamError
-from ...stream.model.losses import Ledger
+from ...stream.model.losses import Ledger, loss_text
 from ...stream.runtime.capture_window import CaptureWindow
 from ...stream.runtime.observers import Observers
 from ..agent.endpoints import check_trace_dir
@@ -27,7 +27,7 @@ def save_capture(
     with contextlib.closing(Observers()) as observers:
         with Subscription(url, history=last_s is not None, token=token) as stream:
             ledger, group = Ledger(), stream.greeting["group_trace_id"]
-            saved = Capture(folder, request, group, ledger, observers.log)
+            saved = Capture(folder, request, group, ledger, observers)
             if last_s is None:
                 batches = _coming(stream, url, token, request, saved, observers)
             else:
@@ -37,18 +37,18 @@ def save_capture(
                     for batch in batches:
                         saved.write(batch)
                         for loss in batch.losses:
-                            ledger.add(loss.stage, loss.reason, loss.count)
+                            ledger.record(loss)
             finally:
                 paths = saved.finish()
                 for path in paths:
                     print(path)
-        lost = ledger.counts()
-        for (stage, reason), count in lost.items():
-            observers.log(f"{count:,} activities are missing ({stage}: {reason})", "warning")
+        lost = ledger.listed()
+        for one in lost:
+            observers.log(f"activities are missing: {loss_text(one)}", "warning")
         if not paths:
             raise KinestreamError("nothing was captured: there was no activity in that window")
         observers.log(f"saved capture {saved.trace_id}")
-    return int(any(stage == "trace_file" for stage, _ in lost))
+    return int(any(one["stage"] == "trace_file" for one in lost))
 
 
 def _recent(

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import click
 
+from ...stream.config.settings import Config
 from ...stream.config.values import parse_number
-from ..flags import PATH, json_option, parsed, top_option
+from ..flags import PATH, json_option, options_named, parsed, top_option
 from ..report.printing import print_diff
 
 
@@ -18,6 +19,9 @@ from ..report.printing import print_diff
 )
 @top_option
 @json_option
-def diff(before: Path, after: Path, fail_over: float | None, top: int, as_json: bool) -> int:
+@options_named("reserve_mb")
+def diff(
+    config: Config, before: Path, after: Path, fail_over: float | None, top: int, as_json: bool
+) -> int:
     """Rank what changed per step, by kernel and op, from trace BEFORE to trace AFTER."""
-    return print_diff(before, after, fail_over, top, as_json)
+    return print_diff(config, before, after, fail_over, top, as_json)

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 from pathlib import Path
 
 import click
@@ -7,7 +8,8 @@ from ...sources.files.loader import find_files
 from ...sources.files.player import Player
 from ...stream.config.settings import Config
 from ...stream.config.values import parse_number
-from ..agent.endpoints import announcement, prepare
+from ..agent.endpoints import announcement, prepare, with_usable_folders
+from ..agent.inputs import sparing_inputs
 from ..agent.wiring import Agent, open_session
 from ..flags import PATH, agent_options, parsed
 from ..reading import open_recordings
@@ -34,8 +36,10 @@ def _parse_speed(text: str) -> float:
 def replay(config: Config, paths: tuple[Path, ...], speed: float, loop: bool) -> int:
     """Stream Chrome traces, from FILES or folders, through the same pipeline."""
     files = find_files(paths)
+    config = with_usable_folders(sparing_inputs(config, paths, files))
     with prepare(config) as port, open_session(config) as session:
-        with open_recordings(files, lambda text: session.observers.log(text, "warning")) as found:
+        warn = partial(session.observers.log, level="warning")
+        with open_recordings(files, warn, config.reserve_mb) as found:
             session.observers.log(announcement(port, config))
             for recording in found:
                 recording.process.job = config.job or recording.process.job

@@ -7,7 +7,14 @@ import trio
 
 from ...stream.config.settings import Config
 from ...stream.runtime.pipeline import Sender
-from ..agent.endpoints import PrivateSockets, announcement, default_socket, open_job_socket, prepare
+from ..agent.endpoints import (
+    PrivateSockets,
+    announcement,
+    default_socket,
+    open_job_socket,
+    prepare,
+    with_usable_folders,
+)
 from ..agent.wiring import Agent, open_session
 from ..flags import hub_options
 
@@ -34,6 +41,7 @@ def _allow_many_files() -> None:
 def serve(config: Config, path: Path | None) -> int:
     """Run an agent that jobs join and leave, or with --subscribe a hub for many hosts."""
     _allow_many_files()
+    config = with_usable_folders(config)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
         listener = subscriber = None

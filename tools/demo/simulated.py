@@ -10,11 +10,12 @@ from ...sources.files.player import Player
 from ...stream.config.settings import Config
 from ...stream.model.process import SIMULATOR
 from ...stream.runtime.pipeline import Sender
-from ..agent.endpoints import announcement, prepare
+from ..agent.endpoints import announcement, prepare, with_usable_folders
 from ..agent.wiring import Agent, open_session
 
 
 def simulate(config: Config, seconds: float) -> int:
+    config = with_usable_folders(config)
     with prepare(config) as port, open_session(config) as session:
         loader = Loader(session.observers.log, lambda _: None)
         recording = loader.record(simulator.simulated_events(), simulator.HEADER)

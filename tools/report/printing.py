@@ -25,8 +25,10 @@ def print_report(config: Config, paths: Sequence[Path], top: int, as_json: bool)
     return 0
 
 
-def print_diff(before: Path, after: Path, fail_over: float | None, top: int, as_json: bool) -> int:
-    studies = [study(Config(), [path], by_step=True) for path in (before, after)]
+def print_diff(
+    config: Config, before: Path, after: Path, fail_over: float | None, top: int, as_json: bool
+) -> int:
+    studies = [study(config, [path], by_step=True) for path in (before, after)]
     document = diff_of(studies[0], studies[1], fail_over, top)
     _print(document, None if as_json else _diff_parts(document))
     return int(bool(document["exceeded"]))

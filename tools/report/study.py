@@ -22,8 +22,9 @@ from ...stream.model.rows import NO_TIME, Rows
 from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers, say
-from ...stream.runtime.pipeline import NamedSink, Pipeline
+from ...stream.runtime.pipeline import Pipeline
 from ...stream.runtime.status import Status
+from ...stream.runtime.supervisor import NamedSink
 from ..reading import open_recordings
 
 _COMPARED = GPU_WORK | {Kind.CPU_OP}
@@ -69,8 +70,11 @@ class Study:
 
 
 def study(config: Config, paths: Sequence[Path], by_step: bool = False) -> Study:
+    files = find_files(paths)
     with (
-        open_recordings(find_files(paths), lambda text: say(f"warning: {text}")) as recordings,
+        open_recordings(
+            files, lambda text: say(f"warning: {text}"), config.reserve_mb
+        ) as recordings,
         contextlib.closing(Observers()) as observers,
     ):
         in_order = sorted(
@@ -95,6 +99,6 @@ def study(config: Config, paths: Sequence[Path], by_step: bool = False) -> Study
             trio.run(play)
         except* KeyboardInterrupt:
             raise KeyboardInterrupt from None
-    if status.outlets[0].dropped:
+    if status.outlets[0].dropped or any(one["stage"] == "agent" for one in status.ledger.listed()):
         raise KinestreamError("the analysis did not finish")
     return found

@@ -18,8 +18,8 @@ from ...stream.config.settings import ONE_BLAS_THREAD
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.errors import KinestreamError
 from ...stream.runtime.observers import say
-from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of
-from .launcher import DRAIN_SECONDS
+from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of, with_usable_folders
+from .agent_process import DRAIN_SECONDS
 
 _BOOT = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {0} import main; main()"
@@ -54,6 +54,7 @@ class Profile(TraceIds):
             say("this process is profiled already, so profile() starts no agent")
             return self
         self._has_failed, self._pid = False, os.getpid()
+        self._config = with_usable_folders(self._config)
         with contextlib.ExitStack() as stack:
             sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
             with prepare(self._config) as port:

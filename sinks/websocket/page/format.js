@@ -24,6 +24,9 @@ export function duration(time, digits = 3) {
 /** @param {number} number */
 export const count = (number) => WHOLE.format(number);
 
+/** A count of 0 is a loss that could not be counted. @param {{ count: number }} drop */
+export const lost = (drop) => (drop.count ? count(drop.count) : "an unknown number");
+
 /** @param {number} number */
 export const compact = (number) => COMPACT.format(number).replace("B", "G");
 

@@ -37,7 +37,10 @@ interface ShownProcess extends ProcessInfo {
 interface Drop {
   stage: string;
   reason: string;
+  /** 0 if they could not be counted. Then it always has a period. */
   count: number;
+  start_ns?: Time;
+  end_ns?: Time;
 }
 
 interface JobInfo {

@@ -4,7 +4,7 @@
 /** @import { Connection } from "./connection.js" */
 /** @import { Model } from "./model.js" */
 import { element, facts, fill, link, make, show } from "./dom.js";
-import { count, duration, percent } from "./format.js";
+import { count, duration, lost, percent } from "./format.js";
 
 const EVENTS_SHOWN = 12;
 
@@ -54,7 +54,9 @@ export function showState(model, connection) {
   );
   element("simulated").hidden = !status?.simulated;
   const dropped = status?.dropped.reduce((sum, drop) => sum + drop.count, 0);
-  show("dropped", dropped ? `${count(dropped)} dropped` : "");
+  const hasUncounted = status?.dropped.some((drop) => !drop.count);
+  const counted = dropped ? `${hasUncounted ? "over " : ""}${count(dropped)} dropped` : "";
+  show("dropped", counted || (hasUncounted ? "some dropped" : ""));
   const [hang] = status?.hangs ?? [];
   show(
     "hang",
@@ -72,7 +74,13 @@ export function showHealth({ status }) {
     pairs.push(["Linked to an op", `${percent(status.linked / status.gpu_work)} of GPU work`]);
   pairs.push(["Lag", duration(status.lag_ns)]);
   if (status.gpu_work) pairs.push(["GPU lag", duration(status.gpu_lag_ns)]);
-  const drops = status.dropped.map((one) => `${count(one.count)} (${one.stage}, ${one.reason})`);
+  const drops = status.dropped.map((one) => {
+    const times = [one.start_ns, one.end_ns].map((ns) =>
+      new Date(Number(ns) / 1e6).toLocaleString(),
+    );
+    const period = one.count ? "" : `, ${[...new Set(times)].join(" to ")}`;
+    return `${lost(one)} (${one.stage}, ${one.reason}${period})`;
+  });
   const cpu = status.cpu_share === null ? "" : `${percent(status.cpu_share)} of a core, `;
   pairs.push(["Dropped", drops.join("\n") || "nothing"]);
   pairs.push(["Agent's cost", `${cpu}${count(Math.round(status.memory_bytes / 1e6))} MB`]);

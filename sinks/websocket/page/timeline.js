@@ -4,7 +4,7 @@
 /** @import { Model } from "./model.js" */
 import { GUTTER_PX } from "./camera.js";
 import { Surface, element } from "./dom.js";
-import { count } from "./format.js";
+import { lost } from "./format.js";
 import { Headers } from "./headers.js";
 import { firstEndingFrom } from "./lane.js";
 import { Layout, ROW_PX, RULER_PX } from "./layout.js";
@@ -122,7 +122,7 @@ export class Timeline {
       const onGpu = own.filter(({ lanes: [lane], group }) => !group && lane.info.device >= 0);
       const scene = own[0].scene;
       for (const gap of scene?.gaps ?? []) {
-        const text = `${count(gap.count)} dropped (${gap.reason})`;
+        const text = `${lost(gap)} dropped (${gap.reason})`;
         paintHatch(context, camera, gap, { ...this.#extent(own), colour: palette.alarm, text });
       }
       if (!onGpu.length || process.ended || !status?.gpu_lag_ns || !camera.held) continue;

@@ -3,7 +3,7 @@
 /** @import { Model } from "./model.js" */
 /** @import { Timeline } from "./timeline.js" */
 import { element, show } from "./dom.js";
-import { clamp, count, duration } from "./format.js";
+import { clamp, count, duration, lost } from "./format.js";
 
 /** @param {string[]} lines @param {MouseEvent} event */
 export function showTooltip(lines, { clientX, clientY }) {
@@ -18,7 +18,7 @@ export function showTooltip(lines, { clientX, clientY }) {
 export function describe({ hello, status, epoch }, hit) {
   if (!hit) return [];
   const { item, lane, gap, band } = hit;
-  const lines = gap ? [`${count(gap.count)} dropped around here: ${gap.stage}, ${gap.reason}`] : [];
+  const lines = gap ? [`${lost(gap)} dropped around here: ${gap.stage}, ${gap.reason}`] : [];
   if (!item) return lines;
   if (lane.info.sort === "counter") return [lane.info.name, count(item.value), ...lines];
   const length = duration(

@@ -29,14 +29,14 @@ class Timeline:
         self._most_living = 0
 
     def add(self, batch: Batch) -> None:
-        """Adds it to the history too."""
+        """Takes what `History.add` has returned, and refers to the history's copy of it."""
         key = batch.process.key
         if key not in self.tracks:
             self.tracks[key] = Track(batch.process)
             living = sum(not track.has_ended for track in self.tracks.values())
             self._most_living = max(self._most_living, living)
         track = self.tracks[key]
-        if track.add(batch, self.history.add(batch)):
+        if track.add(batch, self.history.copy_of(batch) or batch):
             track.flush()
             self._make_room()
         if batch.digest:

@@ -53,7 +53,7 @@ class Track:
         self._has_news = False
         self._names: set[str] = set()
 
-    def add(self, batch: Batch, held: Batch | None) -> bool:
+    def add(self, batch: Batch, held: Batch) -> bool:
         """`held` is the history's copy. Returns whether `flush` is due even with no viewer."""
         self._has_news, self.has_ended = True, batch.final
         self.open_spans = NO_ROWS if batch.final else batch.open_spans
@@ -64,7 +64,7 @@ class Track:
         self.gaps += batch.losses
         if len(self.gaps) > MAX_GAPS:
             self.gaps[: MAX_GAPS // 2] = merge_losses(self.gaps[: MAX_GAPS // 2])[: MAX_GAPS // 4]
-        if held is not None and len(held):
+        if len(held):
             self._pending.append(held)
             self._pending_rows += len(held)
         return (

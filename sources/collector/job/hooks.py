@@ -7,9 +7,12 @@ import ctypes
 import functools
 import gc
 import os
+import sys
 import threading
 from types import ModuleType
 from typing import Any, Callable
+
+from . import fork_warning
 
 
 def encode(text: str) -> bytes:
@@ -41,6 +44,9 @@ def install_hooks(library: ctypes.CDLL) -> None:
     # These run no exit handler, and every multiprocessing worker leaves through the first.
     for name in ("_exit", "execv", "execve"):
         call_first(os, name, lambda *_, **__: library.ks_farewell())
+
+    if sys.version_info >= (3, 12):
+        fork_warning.install()
 
     # A C function and not a Python one, in which a Ctrl-C would be raised and then ignored.
     on_collection = ctypes.PYFUNCTYPE(None, ctypes.c_wchar_p, ctypes.py_object)

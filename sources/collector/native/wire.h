@@ -86,8 +86,10 @@ struct ks_frame {
 
 struct ks_settings {
     uint32_t collect;
-    uint32_t backlog_mb; /* 0 for the default */
-    uint32_t serial;     /* echoed in shipments once in force */
+    uint32_t backlog_mb;  /* 0 for the default */
+    uint32_t serial;      /* echoed in shipments once in force */
+    uint32_t delivered_s; /* the sinks have all that ended before this time; 0 if not yet known */
+    uint32_t is_last;     /* the agent is ending in order, and delivers all that it was sent */
 };
 
 struct ks_shipment {

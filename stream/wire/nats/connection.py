@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 from nats.aio.client import Client
+from nats.errors import SecureConnWantedError
 from nats.js.api import StreamConfig
 from nats.js.errors import NotFoundError
 
@@ -44,12 +45,16 @@ def _wants_tls(broker: Broker, config: Config) -> bool:
     return is_named or bool(config.nats_ca or config.nats_cert)
 
 
-class _Client(Client):
-    def _connect_command(self) -> bytes:
-        # The library would send the credentials in the clear to a server that offers no TLS.
-        if "tls" in self.options and not self._server_info.get("tls_required"):
-            raise KinestreamError("TLS was asked for, and the server does not require it")
-        return super()._connect_command()
+async def ensure_stream(client: Client) -> None:
+    streams = client.jetstream(timeout=TIMEOUT_SECONDS)
+    try:
+        await streams.stream_info(STREAM)
+    except NotFoundError:
+        await streams.add_stream(
+            StreamConfig(
+                STREAM, subjects=[EVERY_SUBJECT], max_age=KEPT_SECONDS, max_bytes=KEPT_BYTES
+            )
+        )
 
 
 class Connection:
@@ -64,7 +69,7 @@ class Connection:
         """Calls `work` on each new connection, until it returns. Any failure starts it over."""
         retry_s = _FIRST_RETRY_SECONDS
         while True:
-            client, self._cause = _Client(), None
+            client, self._cause = Client(), None
             try:
                 await self._connect(client)
                 return await work(client)
@@ -92,15 +97,11 @@ class Connection:
                 connect_timeout=TIMEOUT_SECONDS,
             )
         self._cause = None
-        streams = client.jetstream(timeout=TIMEOUT_SECONDS)
-        try:
-            await streams.stream_info(STREAM)
-        except NotFoundError:
-            await streams.add_stream(
-                StreamConfig(
-                    STREAM, subjects=[EVERY_SUBJECT], max_age=KEPT_SECONDS, max_bytes=KEPT_BYTES
-                )
-            )
+
+    @property
+    def may_not_subscribe(self) -> bool:
+        """Whether the broker has refused this user the subscription on which it would reply."""
+        return "permissions violation for subscription" in str(self._cause).lower()
 
     def is_working(self) -> None:
         if self._trouble is not None:
@@ -111,6 +112,8 @@ class Connection:
         reason = self._broker.scrub(describe(error))
         if "ServiceUnavailable" in reason:
             reason += " (is JetStream on? nats-server needs -js)"
+        if isinstance(error, SecureConnWantedError):
+            reason = "TLS was asked for, and the server does not offer it"
         if self._trouble is None:
             self._log(f"NATS at {self._broker}: {reason}; trying again", "warning")
         self._trouble = reason

@@ -51,25 +51,25 @@ def counted(digest: Digest | None) -> int:
     return int(own.values[:, COUNT].sum()) if own else 0
 
 
-def encode_entries(batch: Batch, is_summary: bool) -> Iterator[EncodedEntry]:
+def encode_entries(batch: Batch, is_summary: bool, most_bytes: int) -> Iterator[EncodedEntry]:
     """Encode a batch. A summary counts as the activities that its digest has summed."""
-    if len(batch) <= _ENTRY_ROWS and len(data := _encode(_entry(batch, is_summary))) <= MAX_BYTES:
+    if len(batch) <= _ENTRY_ROWS and len(data := _encode(_entry(batch, is_summary))) <= most_bytes:
         yield EncodedEntry(data, counted(batch.digest) if is_summary else len(batch))
     elif len(batch) > 1:
         cut = min(len(batch) // 2, _ENTRY_ROWS)
         first = Batch(batch.process, batch.rows.between(0, cut), batch.clock_ns, batch.open_spans)
-        yield from encode_entries(first, is_summary)
+        yield from encode_entries(first, is_summary, most_bytes)
         yield from encode_entries(
-            replace(batch, rows=batch.rows.between(cut, len(batch))), is_summary
+            replace(batch, rows=batch.rows.between(cut, len(batch))), is_summary, most_bytes
         )
     elif batch.digest and (most := _most_names(batch.digest)) > 8:
         lighter = replace(batch.digest, tables=trimmed(batch.digest.tables, most // 2))
-        yield from encode_entries(replace(batch, digest=lighter), is_summary)
+        yield from encode_entries(replace(batch, digest=lighter), is_summary, most_bytes)
     elif len(batch.open_spans):
-        yield from encode_entries(replace(batch, open_spans=NO_ROWS), is_summary)
+        yield from encode_entries(replace(batch, open_spans=NO_ROWS), is_summary, most_bytes)
     elif len(batch):
         yield EncodedEntry(b"", 1)
-        yield from encode_entries(replace(batch, rows=NO_ROWS), is_summary)
+        yield from encode_entries(replace(batch, rows=NO_ROWS), is_summary, most_bytes)
     else:
         yield EncodedEntry(b"", counted(batch.digest) * is_summary)
 

@@ -2,7 +2,6 @@
 
 import errno
 import gzip
-import itertools
 import os
 import random
 import resource
@@ -21,56 +20,15 @@ from kinestream.sinks.chrome.file import chrome_format
 from kinestream.sinks.chrome.flight_recorder import FlightRecorder
 from kinestream.sinks.chrome.repair import repair_folder
 from kinestream.sinks.files.retention import Retention
-from kinestream.sinks.files.rolling import RollingFiles
-from kinestream.stream.config.settings import Config
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
-from kinestream.stream.model.losses import Ledger
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
 from kinestream.stream.runtime.history import History
-from kinestream.stream.runtime.observers import Observers
 
+from tests.sinks.files.disk import EPOCH_NS, SECOND, Disk, ids_in
 from tests.support import ROOT, Traces, eventually, read_trace, trace_paths
-
-SECOND = 10**9
-EPOCH_NS = 1_800_000_000 * SECOND
-
-
-class Disk:
-    """The trace writer alone, on the stream's own clock."""
-
-    def __init__(self, folder, **options):
-        self.said = []
-        self._observers = Observers(lambda event: self.said.append(event.data.get("text")))
-        self.config, self.ledger = Config(trace_dir=folder, **options), Ledger()
-        self.writer = RollingFiles(
-            self.config, chrome_format(TraceIds()), self.ledger, self._observers, live=False
-        )
-        self._ids = itertools.count(1)
-        self.processes = [
-            Process(100 + rank, "host", rank=rank, started_ns=EPOCH_NS) for rank in (0, 1)
-        ]
-
-    def write(self, at_s, count=1, rank=0, clock_s=None, length_s=0):
-        end_ns = EPOCH_NS + round(at_s * SECOND) + np.arange(count)
-        ids = list(itertools.islice(self._ids, count))
-        start_ns = end_ns - round(length_s * SECOND)
-        rows = Rows.of(
-            kind=Kind.CPU_OP, name="op", id=ids, start_ns=start_ns, end_ns=end_ns, pid=100 + rank
-        )
-        clock_ns = EPOCH_NS + round((at_s if clock_s is None else clock_s) * SECOND)
-        self.writer.write([Batch(self.processes[rank], rows, clock_ns)])
-
-    def close(self):
-        self.writer.close()
-        self._observers.close()
-        return Traces(self.config.trace_dir)
-
-
-def ids_in(trace):
-    return [event["args"]["External id"] for event in trace["traceEvents"] if event["ph"] == "X"]
 
 
 def test_late_record_reaches_its_window_within_the_grace_and_the_open_one_after(tmp_path):
@@ -341,7 +299,7 @@ def test_capture_last_shows_where_a_job_is_stuck_and_is_safe_from_retention(run,
     ]
     assert "saved the flight recorder" in job.finish().stderr
     for folder, depth in ((job.folder, 1), (job.folder / "captures", 2)):
-        assert Retention(folder, chrome_format(TraceIds()), quota_bytes=0, depth=depth).enforce()
+        assert Retention(folder, chrome_format(TraceIds(), job.folder), 0, depth).enforce()
     for trace in map(read_trace, saved):
         events = [event for event in trace["traceEvents"] if event["ph"] != "M"]
         assert [(event["name"], event["args"]["unfinished"]) for event in events] == [
@@ -366,7 +324,7 @@ def test_crash_saves_the_flight_recorder(simulate, ending):
 def test_flight_recorder_is_rate_limited_and_has_a_quota_of_its_own(tmp_path):
     disk = Disk(tmp_path, keep_mb=0.1)
     history, saved = History(), []
-    recorder = FlightRecorder(disk.config, history, TraceIds(), disk.ledger, disk._observers)
+    recorder = FlightRecorder(disk.config, history, TraceIds(), disk.ledger, disk.observers)
 
     async def main():
         for second in range(0, 600, 40):

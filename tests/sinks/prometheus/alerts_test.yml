@@ -87,3 +87,17 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, rank: "2" }
             exp_annotations: { summary: The other ranks wait for rank 2 25% of the time }
+
+  - interval: 1m
+    input_series:
+      - series: kinestream_uncounted_loss_end_timestamp_seconds{instance="a",stage="agent",reason="died"}
+        values: _x10 590x20
+      - series: kinestream_uncounted_loss_end_timestamp_seconds{instance="a",stage="job",reason="cut_off"}
+        values: _x10 590x20
+    alert_rule_test:
+      - alertname: KinestreamUncountedLoss
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, stage: agent, reason: died }
+            exp_annotations: { summary: "a has lost activities at agent: died" }
+      - { alertname: KinestreamUncountedLoss, eval_time: 20m }

@@ -1,10 +1,12 @@
 """Metrics against plain sums, HTA and a real Prometheus."""
 
 import gzip
+import http.server
 import json
 import re
 import shutil
 import subprocess
+import threading
 import urllib.parse
 import urllib.request
 from collections import Counter
@@ -128,7 +130,8 @@ def test_many_long_names_give_capped_series_short_labels_and_exact_totals():
 
     heavy = [kernel(f"late {n}", (5 + n) * SECOND, (6 + n) * SECOND) for n in range(3)]
     scraped.metrics.add(driver.ship(9 * SECOND, *heavy))
-    seconds = scraped.kernels("sum")
+    first, seconds = scraped.kernels("sum"), scraped.kernels("sum")
+    assert first["late 0"] == 0 and sum(first.values()) == pytest.approx(sum(seconds.values()))
     assert [seconds[f"late {n}"] for n in range(3)] == [1, 1, 1]
     assert sum(scraped.kernels().values()) == 10_003 and len(scraped.scrape()) <= 10_000
 
@@ -225,3 +228,58 @@ def test_real_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query(
     promtool("check", "metrics", input=job.get("metrics"))
     (tmp_path / "stop").touch()
     job.succeeds()
+
+
+def test_rates_stay_true_in_a_real_prometheus_while_series_are_evicted(start, tmp_path):
+    server = require(shutil.which("prometheus"), "Prometheus")
+    scraped, driver, port = Scraped(max_series=1000), Driver(), free_port()
+    true_seconds = [0.0]  # at each scrape
+
+    def add_work(count, each_ns):
+        at = len(true_seconds)
+        own, starts = [f"kernel {at}.{n}" for n in range(count)], np.full(count, at * 1000 * SECOND)
+        rows = kernel(own, starts, starts + each_ns)
+        scraped.metrics.add(driver.ship((at + 1) * 1000 * SECOND, rows))
+        true_seconds.append(true_seconds[-1] + count * each_ns / 1e9)
+
+    class Target(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            # After the first scrape, each finds new kernels, heavy enough to evict the old.
+            if len(true_seconds) < 10:
+                add_work(
+                    *(200, 10**6)
+                    if len(true_seconds) == 1
+                    else (12, 3 ** len(true_seconds) * 10**6)
+                )
+            body = scraped.metrics.snapshot()()
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    def ask(query):
+        url = f"http://127.0.0.1:{port}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+            return json.load(reply)["data"]["result"]
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Target) as target:
+        threading.Thread(target=target.serve_forever, daemon=True).start()
+        settings = (ROOT / "deploy" / "prometheus.yml").read_text().replace("15s", "200ms")
+        (tmp_path / "prometheus.yml").write_text(settings.replace("9477", str(target.server_port)))
+        start(
+            *(server, "--config.file=prometheus.yml", "--storage.tsdb.path=data"),
+            f"--web.listen-address=127.0.0.1:{port}",
+        ).says("ready to receive")
+        eventually(lambda: ask("count_over_time(up[5m]) > 11"))
+        metric = "kinestream_kernel_duration_seconds_sum"
+        # What increase() adds up, without its extrapolation to the edges of the range.
+        (gained,) = ask(f"sum(max_over_time({metric}[5m]) - min_over_time({metric}[5m]))")
+        (total,) = ask(f"sum({metric})")
+        present = len(ask(metric))
+        assert len(ask(f"last_over_time({metric}[5m])")) > present + 50
+        assert not ask(f"resets({metric}[5m]) > 0")
+        target.shutdown()
+    assert float(gained["value"][1]) == pytest.approx(true_seconds[-1] - true_seconds[1])
+    assert float(total["value"][1]) == pytest.approx(true_seconds[-1])

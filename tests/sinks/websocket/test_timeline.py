@@ -44,7 +44,7 @@ def whole(track, level, from_ns=0, to_ns=FOREVER):
 def test_patches_add_up_to_the_whole_frame_which_counts_everything_once(batches, level):
     timeline, process, cursor, held = Timeline(History()), Process(1), Cursor(level), []
     for spans in batches:
-        timeline.add(batch_of(process, spans))
+        timeline.add(timeline.history.add(batch_of(process, spans)))
         timeline.flush()
         track = timeline.tracks[process.key]
         fields, _ = frame(track, cursor.advance(track, 0, FOREVER, ""))
@@ -60,7 +60,9 @@ def test_patches_add_up_to_the_whole_frame_which_counts_everything_once(batches,
 def flood(timeline, process, seconds, rate=50_000):
     for tenth in seconds:
         starts = tenth * SECOND // 10 + np.arange(rate // 10) * (SECOND // rate)
-        timeline.add(Batch(process, span("op", starts, starts + 500), int(starts[-1])))
+        timeline.add(
+            timeline.history.add(Batch(process, span("op", starts, starts + 500), int(starts[-1])))
+        )
     timeline.flush()
     return timeline.tracks[process.key]
 
@@ -89,7 +91,11 @@ def test_old_time_keeps_an_outline_in_bounded_memory_and_a_paused_view_its_detai
 def test_search_visits_every_match_once_in_order(batches, backwards):
     timeline, process = Timeline(History()), Process(1)
     spans = sorted({one for spans in batches for one in spans})
-    timeline.add(Batch(process, Rows.concat([batch_of(process, spans).rows, span("x", 1, 2)]), 0))
+    timeline.add(
+        timeline.history.add(
+            Batch(process, Rows.concat([batch_of(process, spans).rows, span("x", 1, 2)]), 0)
+        )
+    )
     timeline.flush()
     place, seen = lookup.Place(SECOND if backwards else -1, 0, 0, 0), []
     for _ in spans:

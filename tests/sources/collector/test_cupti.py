@@ -413,3 +413,11 @@ def test_doctor_and_demo_launch_kernels_where_there_is_a_driver(kinestream, with
     demo = kinestream("demo", **with_driver)
     eventually(lambda: demo.metric("op_gpu_seconds_total", op="demo::long"))
     demo.stop()
+
+
+def test_a_kind_that_cupti_refuses_is_named_with_the_reason(simulate):
+    script = "sim.set_knobs(refused=1 << 2); sim.init(); sim.memset(8); sim.launch('kernel')"
+    job = simulate(script, init=False).succeeds()
+    assert "CUPTI refused to trace gpu_memset: error 27 (CUPTI_ERROR_NOT_SUPPORTED)" in job.stderr
+    assert "dropped: an unknown number (cupti refused_gpu_memset" in job.stderr
+    assert job.traces().names("kernel", "gpu_memset") == ["kernel"]

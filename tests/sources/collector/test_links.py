@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -254,7 +255,10 @@ def test_any_name_survives_every_sink(simulate, page):
     assert [(k.name, k.op) for k in job.viewer().until_end().activities("kernel")] == [
         (n, n) for n in names
     ]
-    assert [sample.labels["op"] for sample in job.samples("op_gpu_seconds_total")] == names
+    assert [sample.labels["op"] for sample in job.samples("op_gpu_seconds_total")] == [
+        name.replace("\x1b", r"\x1b").replace("\t", r"\t") for name in names
+    ]
+    assert not re.search(rb"[\0-\t\v-\x1f\x7f]", job.get("metrics"))
     page.goto(job.url)
     page.locator("#top", has_text="<img src=x").wait_for()
     assert page.locator("img").count() == 0

@@ -182,9 +182,40 @@ def test_what_is_not_a_trace_is_refused_with_the_cause(read, data, cause):
         read(data)
 
 
-def test_oversized_file_and_value_are_refused_without_being_read_through(read, tmp_path):
-    with pytest.raises(KinestreamError, match="one value in it is over 64 MiB"):
-        read(gzip.compress(b'{"a": "') + gzip.compress(b"x" * (1 << 24), 1) * 200)
+OP = b'{"ph":"X","cat":"cpu_op","pid":1,"tid":1,"ts":1,"dur":1,'
+
+
+def packed(*pieces):
+    """Each piece is a text and how often it repeats."""
+    return b"".join(gzip.compress(text, 6) * times for text, times in pieces)
+
+
+BOMBS = {
+    "one value in it is over 32 MiB": [(b'{"a": "', 1), (b"x" * (1 << 22), 800)],
+    "one value in it is over 16 MiB": [
+        (b"[" + OP + b'"name":"', 1),
+        (b"x" * 10**6, 30),
+        (b'"}]', 1),
+    ],
+    "holds over 1,000,000 items": [
+        (b"[" + OP + b'"args":[', 1),
+        (b"[]," * 10**5, 40),
+        (b"0]}]", 1),
+    ],
+    "16 MiB of white space": [(b"[", 1), (b" " * (1 << 22), 2000)],
+    "unpacks to over 250 times": [(b"[", 1), (b" " * (1 << 22) + OP + b'"name":"x"},', 2000)],
+    "100 JSON items for each": [(b"[", 1), (OP + b'"a":[' + b"0," * 10**5 + b"0]},", 9000)],
+    "top-level values other than": [(b"{", 1), (b'"a":[' + b"0," * 10**5 + b"0],", 900)],
+}
+
+
+@pytest.mark.parametrize("refusal", BOMBS)
+def test_small_file_that_unpacks_to_a_huge_one_is_refused(read, refusal):
+    with pytest.raises(KinestreamError, match=refusal):
+        read(packed(*BOMBS[refusal]))
+
+
+def test_oversized_file_is_refused_without_being_read_through(tmp_path):
     with (tmp_path / "huge").open("wb") as sparse:
         sparse.truncate(17 << 30)
     with pytest.raises(KinestreamError, match="over the limit of 16 GiB"):

@@ -103,6 +103,7 @@ def test_a_hub_whose_start_the_stream_has_let_go_counts_only_what_is_new(
     eventually(lambda: kernels(hub))
     eventually(lambda: not hub.metric("processes"))
     assert kernels(hub) == 7 and hub.metric("dropped_total", reason="missed") == 3 * 20
+    assert hub.metric("uncounted_losses_total", reason="expired") == 1
 
 
 def test_what_overflows_in_an_outage_is_counted_on_both_sides(
@@ -204,3 +205,57 @@ def test_tls_is_never_given_up_for_a_broker_without_it(broker, kinestream):
     hub = kinestream("serve", "--subscribe", f"tls://me:s3cret@127.0.0.1:{broker().port}")
     hub.says("warning: .*(TLS|secure).*trying again")
     hub.stop().succeeds()
+
+
+def test_what_an_emptied_broker_has_lost_is_counted_or_declared(
+    broker, simulate, kinestream, tmp_path
+):
+    nats = broker()
+    jobs = hosts(simulate, 1, "--publish", nats.url)
+    hub = kinestream("serve", "--subscribe", nats.url)
+    work(jobs, 50)
+    eventually(lambda: kernels(hub) == 50)
+    hub.stop().succeeds()
+    work(jobs, 20)
+    eventually(lambda: nats.use(_sent) == 210)
+    nats.stop()
+    shutil.rmtree(tmp_path / "store")
+    nats.start()
+    work(jobs, 7), jobs[0].succeeds()
+    hub = kinestream("serve", "--subscribe", nats.url)
+    eventually(lambda: kernels(hub) == 7)
+    assert hub.metric("dropped_total", reason="missed") == 3 * 20
+    assert "an unknown number (subscribe stream_replaced" in hub.stop().succeeds().stderr
+
+
+USERS = """
+no_auth_user: admin
+authorization { users: [
+  { user: admin, password: admin }
+  { user: host, password: x, permissions: { publish: "kinestream.>", subscribe: "_INBOX.>" } }
+  { user: mute, password: x, permissions: { publish: "kinestream.>", subscribe: { deny: ">" } } }
+] }
+"""
+
+
+def test_user_who_may_only_publish_gets_past_a_message_that_is_too_large(
+    broker, simulate, kinestream, tmp_path
+):
+    (tmp_path / "users.conf").write_text(USERS)
+    nats = broker("-c", "users.conf")
+    limits = {"subjects": ["kinestream.>"], "max_msg_size": 20_000}
+    nats.use(lambda streams: streams.add_stream(name="KINESTREAM", **limits))
+    hub = kinestream("serve", "--subscribe", nats.url, "--no-trace")
+    host, mute = (
+        simulate(script + WORK, "--no-trace", "--publish", nats.url.replace("//", f"//{user}:x@"))
+        for user, script in (
+            ("host", "\n    with sim.op(__import__('os').urandom(30_000).hex()): pass"),
+            ("mute", ""),
+        )
+    )
+    host.says("NATS refused a message: message size exceeds")
+    host.line(), mute.line()
+    work([host, mute], 3000)
+    eventually(lambda: kernels(hub) == 6000)
+    assert "dropped: 1 publish too_large" in host.succeeds().stderr
+    assert "an unknown number (publish unconfirmed" in mute.succeeds().stderr

@@ -1,5 +1,7 @@
 """The fan-out, on a fake clock."""
 
+import queue
+
 import pytest
 import trio
 import trio.testing
@@ -11,14 +13,15 @@ from kinestream.stream.model.rows import Rows
 from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.fanout import QUEUE_ROWS
 from kinestream.stream.runtime.observers import Observers
-from kinestream.stream.runtime.pipeline import NamedSink, Pipeline
+from kinestream.stream.runtime.pipeline import Pipeline
 from kinestream.stream.runtime.status import Status
+from kinestream.stream.runtime.supervisor import NamedSink
 
 BATCH_ROWS, BATCHES = QUEUE_ROWS // 4, 12
 TOTAL = BATCH_ROWS * BATCHES
 
 
-def stream(sinks, live=True, rows=None):
+def stream(sinks, live=True, rows=None, restarts=False):
     """Returns each sink's outlet, the ledger, and what was said."""
     said, process = [], Process(1, "host")
     observers = Observers(lambda event: said.append(event.data.get("text", "")))
@@ -28,12 +31,8 @@ def stream(sinks, live=True, rows=None):
     async def main():
         send, receive = trio.open_memory_channel(0)
         async with trio.open_nursery() as nursery, send:
-            nursery.start_soon(
-                Pipeline(
-                    Config(), control, status, observers, [NamedSink(*one) for one in sinks.items()]
-                ).run,
-                receive,
-            )
+            named = [NamedSink(*one, restarts=restarts) for one in sinks.items()]
+            nursery.start_soon(Pipeline(Config(), control, status, observers, named).run, receive)
             for _ in range(BATCHES):
                 await send.send(Shipment(process, rows))
                 await trio.sleep(0.1)
@@ -104,3 +103,41 @@ def test_work_that_still_waits_is_delivered_at_the_end():
         {"quick": quick}, rows=Rows.of(kind=Kind.KERNEL, correlation=[1, 2])
     )
     assert (outlets["quick"].delivered, ledger) == (2 * BATCHES, {})
+
+
+def test_built_in_sink_is_restarted_and_loses_only_the_batch_that_it_failed_on():
+    seen = []
+
+    async def fails_on_every_third(batches):
+        async for batch in batches:
+            seen.append(batch)
+            assert len(seen) % 3 or not len(batch)
+
+    outlets, ledger, said = stream({"flaky": fails_on_every_third}, restarts=True)
+    assert ledger == {("sink:flaky", "sink_failed"): TOTAL // 3}
+    assert sum(loss.count for batch in seen for loss in batch.losses) == outlets["flaky"].dropped
+    assert said.count("internal error in sink flaky") == 1
+
+
+def test_sink_that_fails_at_once_is_restarted_ever_less_often_and_does_not_delay_the_end():
+    starts = []
+
+    async def never_starts(_):
+        starts.append(trio.current_time())
+        raise RuntimeError
+
+    outlets, _, _ = stream({"dead": never_starts, "quick": quick}, restarts=True)
+    assert starts == pytest.approx([0, 0.1, 0.3, 0.7, 0.1 * BATCHES])
+    assert (outlets["dead"].dropped, outlets["quick"].dropped) == (TOTAL, 0)
+
+
+def test_log_once_still_speaks_after_many_texts_and_remembers_what_repeats():
+    said = queue.SimpleQueue()
+    observers = Observers(lambda event: event.type == "message" and said.put(event.data["text"]))
+    observers.log_once("repeated")
+    assert said.get(timeout=60) == "repeated"
+    for number in range(3000):
+        observers.log_once("repeated")
+        observers.log_once(str(number))
+        assert said.get(timeout=60) == str(number)
+    observers.close()

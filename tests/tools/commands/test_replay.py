@@ -1,11 +1,13 @@
 """`kinestream replay` and `demo`."""
 
 import json
+import re
+import shutil
 import signal
 
 import pytest
 
-from tests.support import shared, shared_tool
+from tests.support import KINESTREAM, ROOT, shared, shared_tool
 
 
 @pytest.mark.parametrize(
@@ -109,3 +111,28 @@ def test_demo_is_labelled_simulated_and_drains_on_a_signal(kinestream, number):
     assert all(trace["kinestream"]["simulated"] for trace in traces.files)
     written = sum(trace["kinestream_counts"]["activities"] for trace in traces.files)
     assert written == len(viewer.until_end().activities()) == viewer.messages[-1]["activities"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["kinestream-traces"],
+        [".", "--observer", "jsonl", "--config", "../capture.conf"],
+        ["../link", "--trace-dir", "kinestream-traces", "--keep-mb", 0.01],
+    ],
+)
+def test_an_input_is_never_written_to_or_deleted(start, tmp_path, arguments):
+    folder = tmp_path / "work"
+    shutil.copytree(ROOT / "tests/release/files/window", folder / "kinestream-traces")
+    (tmp_path / "link").symlink_to(min(folder.rglob("*.gz")))
+    (tmp_path / "capture.conf").write_text("ACTIVITIES_DURATION_SECS=1")
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    before = contents()
+    command = 'cd work && exec "$@"', "-", KINESTREAM, "replay", "--speed", "max"
+    replay = start("sh", "-c", *command, *arguments).succeeds()
+    assert contents() == before
+    assert "writing no files, because kinestream-traces overlaps the input" in replay.stderr
+    assert re.search(r"[1-9]\d* activities", replay.stderr)

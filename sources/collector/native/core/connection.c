@@ -29,7 +29,7 @@ void connection_set_path(const char *path)
 }
 
 /* A job may close every descriptor and then open its own under the same number. */
-static bool is_ours(void)
+bool connection_is_ours(void)
 {
     struct stat status;
     return fd >= 0 && !fstat(fd, &status) && S_ISSOCK(status.st_mode) && status.st_ino == inode;
@@ -37,7 +37,7 @@ static bool is_ours(void)
 
 void connection_close(void)
 {
-    if (is_ours())
+    if (connection_is_ours())
         close(fd);
     fd = -1;
     inbox_used = 0;
@@ -80,7 +80,7 @@ bool connection_open(void)
 bool connection_send(const void *bytes, size_t size)
 {
     while (size) {
-        if (!is_ours())
+        if (!connection_is_ours())
             return false;
         ssize_t sent = send(fd, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT);
         if (sent > 0) {
@@ -99,7 +99,7 @@ bool connection_send(const void *bytes, size_t size)
 /* Leaves the agent's latest settings, if any came. Returns false if the connection is gone. */
 bool connection_receive(struct ks_settings *settings)
 {
-    while (is_ours()) {
+    while (connection_is_ours()) {
         ssize_t got =
             recv(fd, (char *)&inbox + inbox_used, sizeof inbox - inbox_used, MSG_DONTWAIT);
         if (got <= 0)

@@ -3,6 +3,7 @@
 #include "base.h"
 
 bool connection_open(void);
+bool connection_is_ours(void);
 void connection_close(void);
 bool connection_send(const void *bytes, size_t size);
 bool connection_receive(struct ks_settings *settings);

@@ -26,7 +26,7 @@ void ks_set_fact(const char *key, const char *value)
     pthread_mutex_unlock(&lock);
 }
 
-static void set_number(const char *key, long long number)
+void facts_set_number(const char *key, long long number)
 {
     char value[24];
     snprintf(value, sizeof value, "%lld", number);
@@ -41,8 +41,8 @@ void facts_describe_process(void)
         "MASTER_ADDR",    "MASTER_PORT",    "TORCHELASTIC_RUN_ID",  "SLURM_JOB_ID",
         "PMIX_NAMESPACE", "KINESTREAM_JOB", "KINESTREAM_LAUNCH",
     };
-    set_number("pid", getpid());
-    set_number("started_ns", wall_ns());
+    facts_set_number("pid", getpid());
+    facts_set_number("started_ns", wall_ns());
     ks_set_fact("name", program_invocation_short_name);
     for (size_t at = 0; at < COUNT(variables); at++) {
         const char *value = getenv(variables[at]);

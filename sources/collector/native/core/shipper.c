@@ -21,7 +21,8 @@ static void (*watcher)(uint32_t collect);
 
 /* The shipper's own. Connections are numbered, to tell which of them knows a text. */
 static uint32_t connection, applied_serial;
-static bool connected;
+static bool connected, agent_is_ending;
+static _Atomic uint32_t delivered_s;
 
 static void set_mask_locked(uint32_t collect)
 {
@@ -43,7 +44,11 @@ void ks_watch_settings(void (*new_watcher)(uint32_t))
 static bool take_settings(void)
 {
     struct ks_settings settings = {0};
-    if (!connection_receive(&settings))
+    bool is_open = connection_receive(&settings);
+    agent_is_ending |= settings.is_last;
+    if (settings.delivered_s)
+        delivered_s = settings.delivered_s;
+    if (!is_open)
         return false;
     pthread_mutex_lock(&lock);
     if (settings.serial && state == RUNNING) {
@@ -73,21 +78,46 @@ static bool collect_and_send(bool leaving)
     return frames_send(&queue, head, connection);
 }
 
+/* An agent that dies takes with it what it had not delivered. The next one declares that gap. */
+static void note_lost_agent(void)
+{
+    take_settings();
+    if (!agent_is_ending && connection_is_ours()) {
+        facts_set_number("delivered_s", delivered_s);
+        facts_set_number("agent_lost_s", wall_ns() / SECOND + 1);
+    } else {
+        facts_set_number("agent_lost_s", 0);
+    }
+}
+
+static bool try_to_ship(bool leaving)
+{
+    if (!connected) {
+        if (!connection_open())
+            return false;
+        ks_set_fact("reconnected", atomic_exchange(&has_had_agent, true) ? "1" : "");
+        connection++;
+        agent_is_ending = false;
+        settings_serial = applied_serial = 0; /* each agent counts for itself */
+    }
+    bool sent = take_settings() && facts_send(connection) && collect_and_send(leaving);
+    if (!sent)
+        note_lost_agent();
+    if (!(connected = sent && !leaving))
+        connection_close();
+    return sent;
+}
+
 static void ship(void)
 {
     enum state at_start = state;
     if (at_start == STOPPED)
         return;
     clock_calibrate();
-    if (!connected && (connected = connection_open())) {
-        ks_set_fact("reconnected", atomic_exchange(&has_had_agent, true) ? "1" : "");
-        connection++;
-        settings_serial = applied_serial = 0; /* each agent counts for itself */
-    }
-    connected = connected && take_settings() && facts_send(connection) &&
-                collect_and_send(at_start == LEAVING) && at_start != LEAVING;
-    if (!connected)
-        connection_close();
+    /* Twice if the connection has just broken, since an exiting job has no later round. */
+    bool was_connected = connected;
+    if (!try_to_ship(at_start == LEAVING) && was_connected)
+        try_to_ship(at_start == LEAVING);
     if (at_start == LEAVING)
         atomic_compare_exchange_strong(&state, &at_start, STOPPED);
 }
@@ -158,6 +188,8 @@ static void run_locked(void)
     facts_describe_process();
     owner = getpid();
     has_had_agent = false;
+    delivered_s = (uint32_t)(wall_ns() / SECOND);
+    facts_set_number("agent_lost_s", 0);
     state = RUNNING;
     worker_start(&shipper, "kinestream", PERIOD_NS, ship);
 }

@@ -11,7 +11,6 @@ static bool wait_until(struct worker *worker, int64_t deadline_ns)
 static void *work(void *pointer)
 {
     struct worker *worker = pointer;
-    pthread_setname_np(pthread_self(), worker->name);
     pthread_mutex_lock(&worker->lock);
     for (;;) {
         uint64_t round = worker->asked;
@@ -35,7 +34,6 @@ void worker_start(struct worker *worker, const char *name, int64_t period_ns, vo
         pthread_condattr_init(&steady);
         pthread_condattr_setclock(&steady, CLOCK_MONOTONIC);
         pthread_cond_init(&worker->changed, &steady);
-        worker->name = name;
         worker->period_ns = period_ns;
         worker->job = job;
 
@@ -46,8 +44,10 @@ void worker_start(struct worker *worker, const char *name, int64_t period_ns, vo
         pthread_t thread;
         worker->running = !pthread_create(&thread, NULL, work, worker);
         pthread_sigmask(SIG_SETMASK, &before, NULL);
-        if (worker->running)
+        if (worker->running) {
+            pthread_setname_np(thread, name); /* by which job/fork_warning.py knows it */
             pthread_detach(thread);
+        }
     }
     pthread_mutex_unlock(&worker->lock);
 }

@@ -8,7 +8,6 @@ struct worker {
     uint64_t asked, done;
     bool running;
     int64_t period_ns;
-    const char *name;
     void (*job)(void);
 };
 

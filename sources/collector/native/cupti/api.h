@@ -46,6 +46,7 @@ struct cupti {
     int (*ActivityGetNumDroppedRecords)(void *context, uint32_t stream, size_t *dropped);
     int (*ActivityPushExternalCorrelationId)(int kind, uint64_t id);
     int (*ActivityPopExternalCorrelationId)(int kind, uint64_t *id);
+    int (*GetResultString)(int result, const char **name); /* may be NULL */
     /* NULL before 12.5 */
     int (*ActivityEnableRuntimeApi)(uint32_t cbid, uint8_t enable);
     int (*ActivityEnableDriverApi)(uint32_t cbid, uint8_t enable);

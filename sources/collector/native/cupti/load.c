@@ -132,6 +132,7 @@ bool cupti_load(void)
     NEED(ActivityGetNumDroppedRecords);
     NEED(ActivityPushExternalCorrelationId);
     NEED(ActivityPopExternalCorrelationId);
+    FIND(GetResultString);
     FIND(ActivityEnableRuntimeApi);
     FIND(ActivityEnableDriverApi);
 

@@ -19,18 +19,19 @@ enum state { UNTRIED, ON, OFF };
 static const struct {
     int kind;
     uint32_t wanted_by;
+    const char *name;
 } kinds[] = {
-    {KIND_RUNTIME, NEEDS_CALLS},
-    {KIND_DRIVER, NEEDS_CALLS},
-    {KIND_EXTERNAL_CORRELATION, KS_EXTERNAL_CORRELATION},
-    {KIND_CONCURRENT_KERNEL, KS_BIT(KS_KERNEL)},
+    {KIND_RUNTIME, NEEDS_CALLS, "cuda_runtime"},
+    {KIND_DRIVER, NEEDS_CALLS, "cuda_driver"},
+    {KIND_EXTERNAL_CORRELATION, KS_EXTERNAL_CORRELATION, "external_correlation"},
+    {KIND_CONCURRENT_KERNEL, KS_BIT(KS_KERNEL), "kernel"},
     /* With kernels alone, CUPTI 13.0 is reported to use up its device buffers in long runs. */
-    {KIND_MEMCPY, KS_BIT(KS_MEMCPY) | KS_BIT(KS_KERNEL)},
-    {KIND_MEMCPY_PEER, KS_BIT(KS_MEMCPY)},
-    {KIND_MEMSET, KS_BIT(KS_MEMSET) | KS_BIT(KS_KERNEL)},
-    {KIND_SYNCHRONIZATION, KS_BIT(KS_SYNC)},
-    {KIND_CUDA_EVENT, KS_BIT(KS_SYNC)},
-    {KIND_OVERHEAD, KS_BIT(KS_OVERHEAD)},
+    {KIND_MEMCPY, KS_BIT(KS_MEMCPY) | KS_BIT(KS_KERNEL), "gpu_memcpy"},
+    {KIND_MEMCPY_PEER, KS_BIT(KS_MEMCPY), "peer_gpu_memcpy"},
+    {KIND_MEMSET, KS_BIT(KS_MEMSET) | KS_BIT(KS_KERNEL), "gpu_memset"},
+    {KIND_SYNCHRONIZATION, KS_BIT(KS_SYNC), "cuda_sync"},
+    {KIND_CUDA_EVENT, KS_BIT(KS_SYNC), "cuda_event"},
+    {KIND_OVERHEAD, KS_BIT(KS_OVERHEAD), "overhead"},
 };
 
 /* cuLaunchKernel, cuLaunchKernelEx and cuGraphLaunch, each with its per-thread-stream twin */
@@ -81,6 +82,22 @@ static bool is_intrusive(size_t at)
     return kinds[at].kind == KIND_CUDA_EVENT && cupti.version >= 26 && cupti.version <= 28;
 }
 
+static const char *error_name(int error)
+{
+    const char *name = NULL;
+    if (cupti.GetResultString)
+        cupti.GetResultString(error, &name);
+    return name ? name : "no name";
+}
+
+static void report_refusal(const char *kind, int error)
+{
+    char key[32], reason[128];
+    snprintf(key, sizeof key, "refused.%s", kind);
+    snprintf(reason, sizeof reason, "error %d (%s)", error, error_name(error));
+    ks_set_fact(key, reason);
+}
+
 /* Returns CUPTI's error if kernels are wanted and cannot be had. */
 static int apply(uint32_t collect)
 {
@@ -100,6 +117,8 @@ static int apply(uint32_t collect)
             enabled[at] = true;
             if (kinds[at].kind == KIND_CONCURRENT_KERNEL)
                 kernel_error = error;
+            if (error)
+                report_refusal(kinds[at].name, error);
             if (kinds[at].kind == KIND_DRIVER)
                 records_mute_noise(true); /* afterwards, since enabling a kind unmutes it */
         }

@@ -1,0 +1,178 @@
+"""One collector's connection: frames in, shipments to the pipeline, and settings back."""
+
+import contextlib
+import math
+import os
+import select
+import socket
+import time
+from dataclasses import replace
+
+import trio
+
+from ...stream.model.batch import Shipment
+from ...stream.model.kinds import Kind
+from ...stream.model.losses import UNCOUNTED, Loss
+from ...stream.model.rows import Rows
+from ...stream.runtime.control import Control
+from ...stream.runtime.observers import Observers
+from ...stream.runtime.pipeline import Sender
+from ...stream.runtime.status import Status
+from . import frames
+from .decoder import Decoder
+from .devices import Devices
+from .heartbeats import HeartbeatFilter
+from .peers import LOST_HOOK, Peer
+
+GREETING_SECONDS = 10.0
+_RECEIVE_BYTES = 1 << 20
+
+
+class Connection:
+    def __init__(
+        self,
+        stream: trio.SocketStream,
+        control: Control,
+        status: Status,
+        observers: Observers,
+        peers: list[Peer],
+        devices: Devices,
+    ) -> None:
+        self._stream, self._control, self._status = stream, control, status
+        self._observers, self._peers, self._devices = observers, peers, devices
+        self._reader = frames.FrameReader()
+        self._heartbeats = HeartbeatFilter()
+        self._decoder: Decoder | None = None
+        self._delivered_s = 0  # as the collector knows it
+        self._said_goodbye = self._was_blind = self._we_ended = False
+        self.peer: Peer | None = None
+
+    async def run(self, send: Sender) -> None:
+        """Until the collector leaves, or after `end` until all that it has sent is read."""
+        async with self._stream, trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_sending_settings)
+            try:
+                await self._read(send)
+            except frames.ProtocolError as error:
+                self._observers.warn_once(f"closed a connection to the collector socket: {error}")
+                self._status.ledger.add("socket", "bad_frame", 1)
+            except Exception as error:  # the collector connects again, and declares the gap
+                self._observers.log_bug("a collector's connection", error)
+            nursery.cancel_scope.cancel()
+        self._control.acknowledge(self, None)
+        if self.peer:
+            self._peers.remove(self.peer)
+            await send.send(self._last_shipment(self.peer))
+
+    def end(self) -> None:
+        """Take no more. A collector that is still there keeps the rest for the next agent."""
+        with contextlib.suppress(OSError, ValueError):
+            hung_up = select.poll()
+            hung_up.register(self._stream.socket, select.POLLRDHUP)
+            self._we_ended = not hung_up.poll(0)
+            self._send_settings()
+            self._stream.socket.shutdown(socket.SHUT_RD)
+
+    def _settings(self) -> bytes:
+        current, serial = self._control.current, self._control.serial
+        return frames.settings_frame(current, serial, self._delivered_s, self._we_ended)
+
+    def _send_settings(self) -> None:
+        """Without waiting. A frame this small is written whole or not at all."""
+        with contextlib.suppress(OSError):
+            os.write(self._stream.socket.fileno(), self._settings())
+
+    async def _keep_sending_settings(self) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            while True:
+                serial = self._control.serial
+                await self._stream.send_all(self._settings())
+                await self._control.wait_for_change(serial)
+
+    async def _read(self, send: Sender) -> None:
+        greeting_deadline = trio.current_time() + GREETING_SECONDS
+        while data := await self._receive(math.inf if self.peer else greeting_deadline):
+            for frame in self._reader.feed(data):
+                if isinstance(frame, dict):
+                    self._learn(frame)
+                    self._heartbeats = HeartbeatFilter()
+                elif self.peer is None:
+                    raise frames.ProtocolError("it sent a shipment before its greeting")
+                elif self._heartbeats.passes(frame, trio.current_time()):
+                    await send.send(self._shipment(self.peer, frame))
+                    self._confirm(self.peer)
+
+    async def _receive(self, deadline: float) -> bytes | bytearray:
+        with trio.move_on_at(deadline):
+            try:
+                return await self._stream.receive_some(_RECEIVE_BYTES)
+            except trio.BrokenResourceError:  # it left without reading its settings
+                return b""
+        raise frames.ProtocolError(f"it sent no greeting in {GREETING_SECONDS:g} s")
+
+    def _confirm(self, peer: Peer) -> None:
+        """Tell the collector how far the sinks have got. If we die, it tells the next agent."""
+        delivered_s = max(self._status.delivered_ns.get(peer.process, 0), 0) // 10**9
+        if delivered_s != self._delivered_s:
+            self._delivered_s = delivered_s
+            self._send_settings()
+
+    def _learn(self, facts: dict[str, str]) -> None:
+        if self.peer is None:
+            peer = Peer(facts, self._peers)
+            self._decoder = Decoder(peer.process, self._observers.warn_once)
+            self.peer, self._was_blind = peer, bool(facts.get("reconnected"))
+            self._peers.append(peer)
+            self._control.acknowledge(self, 0)
+        self.peer.learn(facts, self._observers)
+
+    def _shipment(self, peer: Peer, raw: frames.RawShipment) -> Shipment:
+        assert self._decoder is not None
+        self._control.acknowledge(self, raw.serial)
+        self._said_goodbye = bool(raw.flags & frames.GOODBYE)
+        try:
+            shipment = self._observe(peer, self._decoder.decode(raw, time.monotonic_ns()))
+        except frames.ProtocolError:
+            raise
+        except Exception as error:
+            self._observers.log_bug(f"decoding for pid {peer.process.pid}", error)
+            shipment = self._decoder.skip(raw, time.monotonic_ns())
+        if self._was_blind:
+            shipment = replace(shipment, after_blindness=True)
+        control = self._control
+        is_blind = Kind.USER_ANNOTATION not in control.current.kinds
+        self._was_blind = is_blind or (self._was_blind and raw.serial != control.serial)
+        return peer.with_declared_losses(shipment)
+
+    def _observe(self, peer: Peer, shipment: Shipment) -> Shipment:
+        had_gpu_work = bool(peer.used_devices)
+        peer.see(shipment)
+        if peer.used_devices and not had_gpu_work and peer.runs_torch_unobserved():
+            peer.log(self._observers, f"no PyTorch ops: {LOST_HOOK}", "warning")
+        if readings := self._devices.attend(peer):
+            return replace(shipment, rows=Rows.concat([shipment.rows, readings]))
+        return shipment
+
+    def _last_shipment(self, peer: Peer) -> Shipment:
+        assert self._decoder is not None
+        process, now_ns = peer.process, time.time_ns()
+        try:
+            # If we have cut a frame short, the collector counts it.
+            cut_short = 0 if self._we_ended else self._reader.unfinished_records()
+            shipment = self._decoder.finish(cut_short, time.monotonic_ns())
+            peer.see(shipment)
+        except Exception as error:
+            self._observers.log_bug(f"decoding for pid {process.pid}", error)
+            loss = Loss("agent", "decode_failed", UNCOUNTED, now_ns, now_ns)
+            shipment = Shipment(process, clock_ns=now_ns, losses=(loss,), final=True)
+        if not (self._said_goodbye or self._we_ended):
+            since_ns = min(shipment.clock_ns - process.gpu_lag_ns, now_ns)
+            peer.losses.append(Loss("job", "cut_off", UNCOUNTED, since_ns, now_ns))
+            # A pool of workers is killed all at once, and gets one line.
+            who = "a helper" if process.helper else f"rank {process.rank}, pid {process.pid}"
+            text = (
+                f"a process was killed or could not finish sending; what it still held is missing "
+                f"and uncounted ({who}{f' of job {process.job}' * bool(process.job)})"
+            )
+            peer.log(self._observers, text, "warning")
+        return peer.with_declared_losses(shipment)

@@ -1,0 +1,6 @@
+"""Python imports this at start-up, because `kinestream run` puts its folder on PYTHONPATH."""
+
+import sys
+
+if __name__ == "usercustomize" and sys.version_info >= (3, 8):
+    __import__("_kinestream_site").start_in_place_of(__name__)

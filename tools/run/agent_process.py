@@ -1,0 +1,114 @@
+"""The agent as a child of `run`, which starts another if it dies."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+import traceback
+
+from ...stream.config.settings import ONE_BLAS_THREAD, Config
+from ...stream.config.trace_ids import TraceIds
+from ...stream.model.errors import KinestreamError
+from ...stream.runtime.observers import say
+from ..agent.endpoints import PrivateSockets
+from .signals import AWAITED, ENDING, FORWARDED, stop_with
+
+MAX_RESTARTS = 5
+DRAIN_SECONDS = 60.0
+
+
+class AgentProcess:
+    """A forked agent. It learns of the job's end through a pipe, whose closing it also sees."""
+
+    def __init__(
+        self,
+        config: Config,
+        port: socket.socket,
+        sockets: PrivateSockets,
+        job_pid: int,
+        started_ns: int,
+    ) -> None:
+        self._config, self._port, self._sockets, self._job_pid = config, port, sockets, job_pid
+        self._ids = TraceIds().ids()  # here, so that a restart keeps them
+        self._starts, self._started_ns = 0, started_ns
+        self._start()
+
+    def _start(self) -> None:
+        news, self._lifeline = os.pipe()
+        self._starts += 1
+        self.pid: int | None = os.fork()
+        if self.pid == 0:
+            status = 1
+            try:
+                self._become_agent(news)
+                status = 0
+            except KinestreamError as error:
+                say(f"error: {error}")
+                status = 0  # starting again would not help
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(status)
+        os.close(news)
+
+    def _become_agent(self, news: int) -> None:
+        earlier_ns = (self._started_ns, time.time_ns()) if self._starts > 1 else None
+        os.close(self._lifeline)
+        os.setsid()  # Ctrl-C is for the job; the agent ends when the job has
+        while signal.sigtimedwait(FORWARDED, 0):
+            pass
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(2, 1)  # stdout is the job's alone
+        os.environ.update(ONE_BLAS_THREAD)
+        from ..agent.job_agent import serve_job
+
+        serve_job(
+            self._config, self._port, self._sockets, self._ids, news, self._job_pid, earlier_ns
+        )
+
+    def _reap(self) -> int | None:
+        assert self.pid is not None
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        if pid:
+            self.pid = None
+            os.close(self._lifeline)
+        return os.waitstatus_to_exitcode(status) if pid else None
+
+    def _restart(self, status: int) -> bool:
+        if restarts := bool(status) and self._starts <= MAX_RESTARTS:
+            say(f"warning: the agent died with status {status}; starting another")
+            self._start()
+        return restarts
+
+    def restart_if_dead(self) -> None:
+        if self.pid is not None and (status := self._reap()) is not None:
+            if not self._restart(status):
+                say("warning: the agent has ended; the job goes on unprofiled")
+                self._port.close()
+                self._sockets.close()
+
+    def finish(self, job_status: int, interrupted: bool) -> None:
+        """If it dies meanwhile, another finishes its files and sums up the run."""
+        while self.pid is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._lifeline, b"%d %d" % (job_status, interrupted))
+            self._restart(self._wait(self.pid))
+
+    def _wait(self, pid: int) -> int:
+        os.kill(pid, signal.SIGCONT)
+        deadline = time.monotonic() + DRAIN_SECONDS + self._config.linger
+        while (status := self._reap()) is None:
+            received = signal.sigtimedwait(AWAITED, max(deadline - time.monotonic(), 0.1))
+            if received is None:
+                say("warning: the agent did not finish in time; what it still held is missing")
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+                self.pid = None
+                return 0
+            if received.si_signo in ENDING:
+                os.kill(pid, signal.SIGTERM)
+            elif received.si_signo == signal.SIGTSTP:
+                stop_with(received.si_signo)
+        return status
