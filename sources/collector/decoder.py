@@ -88,6 +88,7 @@ class Decoder:
 
     def skip(self, raw: frames.RawShipment, steady_ns: int) -> Shipment:
         """In place of a shipment that `decode` has failed on: only its losses."""
+        self._learn(raw.texts)  # later shipments use them
         records = raw.records
         is_activity = (records["kind"] < frames.EXTERNAL) & (records["flags"] & frames.OPEN == 0)
         counts = dict(zip(frames.DROPS, raw.dropped, strict=True))

@@ -1,4 +1,4 @@
-"""The soak's troubles: a clock that steps, a full disk, stalled viewers and passing jobs."""
+"""The soak's troubles: a clock that steps, a full disk, and clients that read nothing."""
 
 import json
 import socket
@@ -25,7 +25,7 @@ class Machine:
         source = Path(__file__).with_suffix(".c")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
         self._path.write_bytes(bytes(16))
-        self._offset_s = 0
+        self.offset_s = 0
         self.environment = {"LD_PRELOAD": str(library), "KINESTREAM_SOAK_FAULTS": str(self._path)}
 
     def _set(self, at: int, value: int) -> None:
@@ -34,8 +34,8 @@ class Machine:
             file.write(struct.pack("q", value))
 
     def step_clock(self, seconds: int) -> None:
-        self._offset_s += seconds
-        self._set(0, self._offset_s)
+        self.offset_s += seconds
+        self._set(0, self.offset_s)
 
     def fill_disk(self, seconds: float) -> None:
         self._set(8, 1)
@@ -43,12 +43,23 @@ class Machine:
         self._set(8, 0)
 
 
-def stalled_viewer(agent: Served, route: str) -> socket.socket:
-    """It asks for a view, and never reads."""
-    raw, request = socket.socket(), json.dumps(FOLLOWING[0]).encode()
+def _ask(agent: Served, request: str) -> socket.socket:
+    raw = socket.socket()
     raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
     raw.connect(("127.0.0.1", urlsplit(agent.url).port))
-    raw.sendall(_UPGRADE.format(route).encode())
+    raw.sendall(request.encode())
+    return raw
+
+
+def stalled_viewer(agent: Served, route: str) -> socket.socket:
+    """It asks for a view, and never reads."""
+    raw, request = _ask(agent, _UPGRADE.format(route)), json.dumps(FOLLOWING[0]).encode()
     raw.recv(12)
     raw.sendall(bytes([0x81, 0x80 | len(request), 0, 0, 0, 0]) + request)
     return raw
+
+
+def stalled_request(agent: Served, path: str) -> tuple[int, socket.socket]:
+    """It reads the status of the response, and no more."""
+    raw = _ask(agent, f"GET /{path} HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    return int(raw.recv(12, socket.MSG_WAITALL)[9:]), raw

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -88,15 +89,27 @@ def started(*command: object, **environment: str) -> Iterator[Job]:
 class Served:
     """A running `kinestream serve`."""
 
-    def __init__(self, process: subprocess.Popen[str], folder: Path) -> None:
+    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
+        self.folder, self.log = folder, list[str]()
+        self._command, self._variables = command, variables
+
+    def start(self) -> None:
+        process = subprocess.Popen(
+            self._command, stderr=subprocess.PIPE, text=True, env=self._variables
+        )
+        self.process = process
         assert process.stderr
-        self.process, self.folder, self.log = process, folder, list[str]()
         if not (found := re.search(r"http://\S+", first := process.stderr.readline())):
             raise RuntimeError(f"the agent did not start: {first}{process.stderr.read()}")
         self.url = found[0]
-        self.reader = threading.Thread(target=self.log.extend, args=(process.stderr,))
-        self.reader.start()
+        self._reader = threading.Thread(target=self.log.extend, args=(process.stderr,))
+        self._reader.start()
         self.scrape()
+
+    def stop(self, number: int = signal.SIGTERM) -> None:
+        self.process.send_signal(number)
+        self.process.wait()
+        self._reader.join()
 
     def attach(self, *job: str, **environment: str) -> contextlib.AbstractContextManager[Job]:
         socket = self.folder / "socket"
@@ -148,11 +161,8 @@ def served(
     with tempfile.TemporaryDirectory() as name:
         places = "--socket", f"{name}/socket", "--trace-dir", name, "--listen", "127.0.0.1:0"
         command = [*pinning, *KINESTREAM, "serve", *places, *options]
-        with subprocess.Popen(
-            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=variables
-        ) as process:
-            try:
-                yield (agent := Served(process, Path(name)))
-            finally:
-                process.terminate()
-            agent.reader.join()
+        (agent := Served(list(map(str, command)), variables, Path(name))).start()
+        try:
+            yield agent
+        finally:
+            agent.stop()

@@ -11,6 +11,8 @@ import gzip
 import json
 import math
 import os
+import re
+import signal
 import statistics
 import sys
 import tempfile
@@ -22,7 +24,7 @@ from pathlib import Path
 
 from ...sinks.chrome.ownership import SUFFIX
 from .clients import watch
-from .faults import Machine, stalled_viewer
+from .faults import Machine, stalled_request, stalled_viewer
 from .harness import LOAD, Job, Served, served
 
 ACTIVITIES, LEAST_MINUTES, MOST_MINUTES = 500_000_000, 24, 90
@@ -49,15 +51,16 @@ class FileCount:
                     file.seek(max(status.st_size - 8192, 0))
                     tail = file.read()
                     footer = gzip.decompress(tail[tail.rindex(b"\x1f\x8b\x08\0\0\0\0\0") :])
-                    self.activities += json.loads(b"{" + footer[3:])["kinestream_counts"][
-                        "activities"
-                    ]
+                    counts = json.loads(b"{" + footer[3:]).get("kinestream_counts", {})
+                    self.activities += counts.get("activities", 0)  # a repaired file has none
 
 
 class Soak:
     def __init__(self, agent: Served, machine: Machine, standin: str, rate: int) -> None:
         self.made, self._rate = 0, rate
         self.samples: list[tuple[float, int, int]] = []  # megabytes, threads, open files
+        self.statuses = Counter[str]()  # of the stalled requests
+        self.failures = 0  # rounds in which every stage has raised
         self.files = FileCount(agent.folder)
         self._agent, self._machine, self._standin = agent, machine, standin
 
@@ -69,6 +72,42 @@ class Soak:
         with self.job() as job:
             return int(job.ask(rate=20_000, seconds=8, fresh_names=5)["made"])
 
+    def kill(self) -> Iterator[Check]:
+        """Replace the agent under a job. The accounts then go on from the new agent's counters."""
+        agent, rate = self._agent, self._rate // 2
+        with self.job() as job:
+            job.tell(rate=rate, seconds=16)
+            time.sleep(8)
+            agent.stop(signal.SIGKILL)
+            agent.start()
+            made = job.answer()["made"]
+        self._wait_for_files()
+        written = 0
+        for path in agent.folder.glob(f"job-*/**/*{SUFFIX}"):
+            with gzip.open(path) as file:
+                written += sum(b'"ph":"X"' in line and b'"gpu_user_' not in line for line in file)
+        missing = made - written - agent.dropped().total()
+        start_s, end_s = (
+            agent.metric(f"uncounted_loss_{end}_timestamp_seconds", "reason")["died"]
+            for end in ("start", "end")
+        )
+        yield (
+            f"a killed agent loses {missing:,} activities, or {missing / rate:.1f} s, "
+            f"and the next declares {end_s - start_s} s",
+            0 <= missing <= rate * (end_s - start_s) and end_s > start_s,
+        )
+        self.made = sum(self._arrived_and_lost())
+        self.files.activities = agent.metric("delivered_activities_total", "stage")["sink:trace"]
+
+    def _stall_requests(self, stack: contextlib.ExitStack) -> None:
+        for route in ["trace"] * 8 + ["metrics"] * 50:
+            end_ns = time.time_ns() + (self._machine.offset_s - 1) * 10**9
+            query = f"?start_ns={end_ns - 10**9 // 2}&end_ns={end_ns}" * (route == "trace")
+            status, connection = stalled_request(self._agent, route + query)
+            stack.enter_context(connection)
+            self.statuses[f"{route} {status}"] += 1
+            time.sleep(0.1)
+
     def minute(self, job: Job, number: int) -> None:
         agent, machine = self._agent, self._machine
         # Each minute uses up more ids than are left, so there is a wrap in each but the first.
@@ -78,11 +117,15 @@ class Soak:
             for route in ("view", "view", "ws"):
                 stack.enter_context(stalled_viewer(agent, route))
             passing = stack.enter_context(ThreadPoolExecutor(1)).submit(self._passing_job)
-            time.sleep(20)
+            time.sleep(10)
+            self._stall_requests(stack)
             if number % 4 == 1:
                 machine.fill_disk(10)
             elif number % 4 == 2:
                 machine.step_clock(3600 if number % 8 == 2 else -2)
+            elif number % 4 == 3:
+                agent.process.send_signal(signal.SIGUSR1)
+                self.failures += 1
             time.sleep(15)
         self.files.update()
         self.made += job.answer()["made"] + passing.result()
@@ -140,22 +183,26 @@ class Soak:
             )
         yield f"peak memory {self._agent.megabytes():.0f} MB", self._agent.megabytes() < 400
 
-    def accounts(self) -> Iterator[Check]:
+    def _wait_for_files(self) -> None:
         agent = self._agent
         while agent.metric("processes").total() or agent.metric("queued_activities").total():
             time.sleep(0.5)
-        time.sleep(3)  # for the files to be finished
+        time.sleep(3)
         self.files.update()
-        kinds, dropped = (
-            agent.metric("activities_total", "kind"),
-            agent.metric("dropped_total", "stage"),
-        )
+
+    def _arrived_and_lost(self) -> tuple[int, int]:
+        kinds, dropped = self._agent.metric("activities_total", "kind"), self._agent.dropped()
+        before_the_sinks = "collector", "cupti", "agent decode_failed", "agent link_failed"
+        lost = sum(count for why, count in dropped.items() if why.startswith(before_the_sinks))
+        return kinds.total() - kinds["gpu_user_annotation"], lost
+
+    def accounts(self) -> Iterator[Check]:
+        self._wait_for_files()
+        agent, (arrived, lost) = self._agent, self._arrived_and_lost()
+        kinds = agent.metric("activities_total", "kind")
+        dropped = agent.metric("dropped_total", "stage")
         produced, delivered = (
             agent.metric(f"{what}_activities_total", "stage") for what in ("produced", "delivered")
-        )
-        arrived, lost = (
-            kinds.total() - kinds["gpu_user_annotation"],
-            dropped["collector"] + dropped["cupti"],
         )
         yield (
             f"made {self.made:,} = counted {arrived:,} + dropped {lost:,}",
@@ -187,8 +234,10 @@ def _steady_rate(standin: str) -> int:
 def _checks(standin: str, rate: int, minutes: int, activities: float) -> Iterator[Check]:
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(Path(folder))
-        with served(environment=machine.environment) as agent:
+        observer = "--observer", f"{__package__}.raising:observer"
+        with served(*observer, environment=machine.environment) as agent:
             soak = Soak(agent, machine, standin, rate)
+            yield from soak.kill()
             watch(agent)
             with soak.job() as job:
                 for number in range(minutes):
@@ -197,20 +246,36 @@ def _checks(standin: str, rate: int, minutes: int, activities: float) -> Iterato
                 yield from soak.flatness()
                 dropped = agent.dropped()
                 # Traces may give way on a slow machine. The answers and the metrics may not.
-                is_exact = all(
-                    why.startswith(("viewer", "trace_file", "sink:trace")) for why in dropped
+                allowed = (
+                    "viewer",
+                    "trace_file",
+                    "sink:trace",
+                    "agent",
+                    "sink:websocket sink_failed",
                 )
-                yield f"metrics have missed nothing; dropped: {dict(dropped)}", is_exact
+                is_exact = all(why.startswith(allowed) for why in dropped)
+                yield f"metrics miss only what a stage raised on: {dict(dropped)}", is_exact
+                yield (
+                    f"stalled requests were answered with {dict(soak.statuses)}",
+                    soak.statuses["metrics 200"] == 50 * minutes and soak.statuses["trace 200"] > 0,
+                )
                 work, unlinked = (
                     agent.metric(f"{one}gpu_activities_total").total() for one in ("", "unlinked_")
                 )
-                opless = unlinked <= 600 * minutes * (FRESH_NAMES + 4)  # those launched in no op
+                # Those launched in no op, and those whose op a failed stage has forgotten.
+                opless = unlinked <= 600 * minutes * (FRESH_NAMES + 4) + soak.failures * rate / 6
                 yield f"{work - unlinked:,} kernels linked, across {minutes - 1} wraps", opless
                 yield from soak.overload(job)
             yield from soak.accounts()
             peak, now = agent.megabytes(), agent.megabytes("VmRSS")
             yield f"{now:.0f} MB after the overload, whose peak was {peak:.0f}", now < 400
-        errors = [line for line in agent.log if "Traceback" in line or " failed" in line]
+        errors = [line for line in agent.log if re.search("Traceback|internal error| failed", line)]
+        planted = [line for line in errors if "raised by the soak" in line]
+        yield (
+            f"{len(planted)} planted failures were reported",
+            len(planted) >= 5 * bool(soak.failures),
+        )
+        errors = [line for line in errors if line not in planted]
         yield (
             f"it ends with status {agent.process.returncode} {errors}",
             not (agent.process.returncode or errors),

@@ -100,7 +100,7 @@ def test_retention_deletes_the_oldest_and_only_ever_our_own(tmp_path):
 
 
 def test_a_thousand_rolls_leave_memory_and_open_files_flat(tmp_path):
-    disk, sizes = Disk(tmp_path, roll_seconds=1, keep_mb=0.02), []
+    disk, sizes = Disk(tmp_path, roll_seconds=1, keep_mb=0.005), []
     tracemalloc.start()
     try:
         for second in range(1000):

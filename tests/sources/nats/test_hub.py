@@ -246,16 +246,13 @@ def test_user_who_may_only_publish_gets_past_a_message_that_is_too_large(
     limits = {"subjects": ["kinestream.>"], "max_msg_size": 20_000}
     nats.use(lambda streams: streams.add_stream(name="KINESTREAM", **limits))
     hub = kinestream("serve", "--subscribe", nats.url, "--no-trace")
-    host, mute = (
-        simulate(script + WORK, "--no-trace", "--publish", nats.url.replace("//", f"//{user}:x@"))
-        for user, script in (
-            ("host", "\n    with sim.op(__import__('os').urandom(30_000).hex()): pass"),
-            ("mute", ""),
-        )
-    )
+    as_host, as_mute = (nats.url.replace("//", f"//{user}:x@") for user in ("host", "mute"))
+    huge = "\n    with sim.op(__import__('os').urandom(30_000).hex()): pass"
+    host = simulate(huge + WORK, "--no-trace", "--publish", as_host)
     host.says("NATS refused a message: message size exceeds")
+    mute = simulate(WORK, "--no-trace", "--publish", as_mute)
     host.line(), mute.line()
-    work([host, mute], 3000)
-    eventually(lambda: kernels(hub) == 6000)
+    work([host], 3000), work([mute], 10)  # only a reply could tell it of the stream's limit
+    eventually(lambda: kernels(hub) == 3010)
     assert "dropped: 1 publish too_large" in host.succeeds().stderr
     assert "an unknown number (publish unconfirmed" in mute.succeeds().stderr
