@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import trio
@@ -21,6 +22,8 @@ GATHER_SECONDS = 0.25
 _GATHER_ROWS = 1 << 14
 # Open files cannot be deleted, so a window ends early when they take this much of the quota.
 _OPEN_SHARE = 1 / 4
+# One write should take only a few percent of a small quota.
+_WRITE_ROWS_PER_MB, _FEWEST_WRITE_ROWS = 400, 1000
 
 
 class RollingFiles:
@@ -72,9 +75,21 @@ class RollingFiles:
             self._clock_ns = min(self._clock_ns or now_ns, now_ns) if batches else now_ns
         if self._clock_ns is not None:
             self._windows.advance(self._clock_ns)
+        most_rows = max(round(self._config.keep_mb * _WRITE_ROWS_PER_MB), _FEWEST_WRITE_ROWS)
         for batch in coalesced(batches, with_digests=False):
+            while len(batch) > most_rows:
+                first, rest = (
+                    batch.rows.between(0, most_rows),
+                    batch.rows.between(most_rows, len(batch)),
+                )
+                self._windows.write(replace(batch, rows=first, final=False))
+                batch = replace(batch, rows=rest, losses=())
+                self._keep_within_quota()
             self._windows.write(batch)
         self._windows.retry()
+        self._keep_within_quota()
+
+    def _keep_within_quota(self) -> None:
         self._enforce_quota()
         own_share = min(self._windows.open_files / max(self._retention.open_files, 1), 1)
         if self._windows.open_bytes > own_share * _OPEN_SHARE * self._config.keep_mb * 1e6:

@@ -13,8 +13,9 @@ from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
 from .events import INDEXED, EventReader, checked_metadata
 from .recording import Part, Recording
-from .scanner import NotATraceError, Scanner
+from .scanner import Scanner
 from .spool import Spool
+from .unpacking import NotATraceError
 
 MAX_FILE_BYTES = 16 << 30
 MAX_EVENTS = 100_000_000

@@ -3,30 +3,20 @@
 import codecs
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, BinaryIO
 
-from ...stream.model.errors import KinestreamError
+from .unpacking import NotATraceError, Unpacker
 
 MAX_VALUE_CHARS = 16 << 20  # in one event, or in a run of white space
 MAX_HEADER_CHARS = 32 << 20  # in the other top-level values together
 MAX_ITEMS = 1_000_000  # in one event, or in those values together
-# What a gzip file may unpack to: at first, and for each of its bytes.
-FREE_BYTES, BYTES_PER_BYTE = 256 << 20, 250
-FREE_ITEMS, ITEMS_PER_BYTE = 4_000_000, 100
 MAX_NESTING = 100
-_CHUNK_BYTES = 1 << 20
-_GZIP_BYTES = 1 << 16  # zlib copies what follows a member, and a file can have millions
 # An error this near the end of what has been read may be only a token that was cut in two.
 _MARGIN = 32
 _SPACE = re.compile(r"\s*")
 _SPACE_AND_COMMAS = re.compile(r"[\s,]*")
-
-
-class NotATraceError(KinestreamError):
-    """The file is not a trace, or is past a limit. The message does not name the file."""
 
 
 class TooDeepError(NotATraceError):
@@ -49,14 +39,17 @@ class Scanner:
     def __init__(self, file: BinaryIO) -> None:
         self.header: dict[str, Any] = {}
         self.is_truncated = False
-        self.bytes_read = 0
-        self._file = file
-        self._chunks = self._decode(self._decompress())
+        self._unpacker = Unpacker(file)
+        self._chunks = self._decode(self._unpacker.chunks())
         self._text, self._at, self._value_at, self._lines_before = "", 0, 0, 0
         self._is_exhausted = False
-        self._chars = self._items = self._header_chars = self._header_items = 0
+        self._header_chars = self._header_items = 0
         # Decimals, since a float cannot hold an epoch time in microseconds with its fraction.
         self._decoder = json.JSONDecoder(parse_float=Decimal, strict=False)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._unpacker.bytes_read
 
     def events(self) -> Iterator[Any]:
         try:
@@ -158,58 +151,20 @@ class Scanner:
         self._lines_before += self._text.count("\n", 0, self._at)
         parts, unread = [self._text[self._at :]], len(self._text) - self._at
         self._text, self._at = "", 0
-        until_chars = self._chars + min(unread, most_chars - unread)
-        until_items = self._items + most_items
+        wanted = min(unread, most_chars - unread)
         for chunk in self._chunks:
             parts.append(chunk)
-            self._count(chunk)
-            if self._chars > until_chars or self._items > until_items:
+            if (wanted := wanted - len(chunk)) < 0 or (
+                most_items := most_items - _items_in(chunk)
+            ) < 0:
                 break
         else:
             self._is_exhausted = True
         self._text = "".join(parts)
         return len(self._text) > unread
 
-    def _count(self, chunk: str) -> None:
-        self._chars += len(chunk)
-        self._items += _items_in(chunk)
-        if self._chars > FREE_BYTES + BYTES_PER_BYTE * self.bytes_read:
-            limit = f"{BYTES_PER_BYTE} times its size"
-        elif self._items > FREE_ITEMS + ITEMS_PER_BYTE * self.bytes_read:
-            limit = f"{ITEMS_PER_BYTE} JSON items for each of its bytes"
-        else:
-            return
-        raise NotATraceError(f"it unpacks to over {limit}; if it is a real trace, gunzip it first")
-
     def _line(self, at: int) -> int:
         return self._lines_before + self._text.count("\n", 0, at) + 1
-
-    def _read(self, most: int = _GZIP_BYTES) -> bytes:
-        data = self._file.read(min(most, _CHUNK_BYTES))
-        self.bytes_read += len(data)
-        return data
-
-    def _decompress(self) -> Iterator[bytes]:
-        """Unlike the gzip module, this gives all that a cut file holds."""
-        data = self._read()
-        if not data.startswith(b"\x1f\x8b"):
-            while data:
-                yield data
-                data = self._read(_CHUNK_BYTES)
-            return
-        while data.strip(b"\0"):
-            member = zlib.decompressobj(31)
-            while not member.eof:
-                data = data or self._read()
-                try:
-                    text = member.decompress(data, _CHUNK_BYTES)
-                except zlib.error as error:
-                    raise NotATraceError(f"its gzip data is corrupt ({error})") from None
-                if not text and not data:
-                    return
-                yield text
-                data = member.unconsumed_tail
-            data = member.unused_data or self._read()
 
     @staticmethod
     def _decode(chunks: Iterator[bytes]) -> Iterator[str]:

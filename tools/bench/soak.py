@@ -6,9 +6,7 @@ activities. A run that MINUTES cuts short is held to a share of them.
 """
 
 import contextlib
-import glob
 import gzip
-import json
 import math
 import os
 import re
@@ -25,34 +23,13 @@ from pathlib import Path
 from ...sinks.chrome.ownership import SUFFIX
 from .clients import watch
 from .faults import Machine, stalled_request, stalled_viewer
+from .file_count import FileCount
 from .harness import LOAD, Job, Served, served
 
 ACTIVITIES, LEAST_MINUTES, MOST_MINUTES = 500_000_000, 24, 90
 CORE_SHARE = 0.6  # for the steady load; the faults need the rest
 FRESH_NAMES = 50  # in each step, and there are ten a second
 Check = tuple[str, bool]
-
-
-class FileCount:
-    """Reads each finished file's count before retention deletes it."""
-
-    def __init__(self, folder: Path) -> None:
-        self.activities = 0
-        self._folder, self._seen = folder, set[tuple[Path, int]]()
-
-    def update(self) -> None:
-        # Path.glob raises if retention removes a folder that it is about to list.
-        for name in glob.glob(f"job-*/**/*{SUFFIX}", root_dir=self._folder, recursive=True):
-            path = self._folder / name
-            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                if (path, status.st_mtime_ns) not in self._seen:
-                    self._seen.add((path, status.st_mtime_ns))
-                    file.seek(max(status.st_size - 8192, 0))
-                    tail = file.read()
-                    footer = gzip.decompress(tail[tail.rindex(b"\x1f\x8b\x08\0\0\0\0\0") :])
-                    counts = json.loads(b"{" + footer[3:]).get("kinestream_counts", {})
-                    self.activities += counts.get("activities", 0)  # a repaired file has none
 
 
 class Soak:

@@ -68,7 +68,7 @@ def test_agents_that_share_a_folder_stay_within_its_quota_together(tmp_path):
     disks, most = [Disk(tmp_path, host=f"host{n}", keep_mb=0.4) for n in range(4)], 0
     for tick in range(100):
         for disk in disks:
-            disk.write(tick / 10, count=300)
+            disk.write(tick / 10, count=300 if tick % 40 else 20_000)
             most = max(most, size_of(tmp_path))
     assert 350_000 < most < 440_000
     for disk in disks:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.sinks.chrome.document import Document
-from kinestream.sources.files import scanner
+from kinestream.sources.files import scanner, unpacking
 from kinestream.sources.files.loader import Loader, find_files
 from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.model.activity import activities
@@ -191,7 +191,7 @@ def packed(*pieces):
 
 
 BOMBS = {
-    "one value in it is over 32 MiB": [(b'{"a": "', 1), (b"x" * (1 << 22), 800)],
+    "one value in it is over 32 MiB": [(b'{"a": "', 1), (b"x" * (1 << 22), 10)],
     "one value in it is over 16 MiB": [
         (b"[" + OP + b'"name":"', 1),
         (b"x" * 10**6, 30),
@@ -199,13 +199,13 @@ BOMBS = {
     ],
     "holds over 1,000,000 items": [
         (b"[" + OP + b'"args":[', 1),
-        (b"[]," * 10**5, 40),
+        (b"[]," * 10**5, 15),
         (b"0]}]", 1),
     ],
-    "16 MiB of white space": [(b"[", 1), (b" " * (1 << 22), 2000)],
+    "16 MiB of white space": [(b"[", 1), (b" " * (1 << 22), 10)],
     "unpacks to over 250 times": [(b"[", 1), (b" " * (1 << 22) + OP + b'"name":"x"},', 2000)],
-    "100 JSON items for each": [(b"[", 1), (OP + b'"a":[' + b"0," * 10**5 + b"0]},", 9000)],
-    "top-level values other than": [(b"{", 1), (b'"a":[' + b"0," * 10**5 + b"0],", 900)],
+    "25 JSON items for each": [(b"[", 1), (OP + b'"a":[' + b"0," * 10**5 + b"0]},", 9000)],
+    "top-level values other than": [(b"{", 1), (b'"a":[' + b"0," * 10**5 + b"0],", 20)],
 }
 
 
@@ -234,7 +234,7 @@ _JSON = st.recursive(
 def test_scanner_agrees_with_json_whatever_the_chunk_size(
     monkeypatch, values, chunk, indent, packed
 ):
-    monkeypatch.setattr(scanner, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr(unpacking, "_CHUNK_BYTES", chunk)
     text = json.dumps({"before": 12345.678, "traceEvents": values, "after": 12345}, indent=indent)
     found = scanner.Scanner(io.BytesIO(gzip.compress(text.encode()) if packed else text.encode()))
     assert repr(list(found.events())) == repr(json.loads(text, parse_float=Decimal)["traceEvents"])
