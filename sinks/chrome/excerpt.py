@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 
-from isal import igzip
-
 from ...stream.model.batch import Batch
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
-from ..files.windows import MOST_ROWS, SECOND
+from ..files.windows import SECOND
 from .document import LONGEST_SPAN_NS, Document
+from .file import member_of
 
+_ROWS_AT_ONCE = 1 << 13
 MAX_PROCESSES = 127  # beyond which their pids would not fit in 31 bits
 
 
 def excerpt(batches: list[Batch], ids: Mapping[str, str]) -> bytes:
     """Takes one batch for each process. The first gives the file its header."""
-    return b"".join(igzip.compress(text, 1, mtime=0) for text in _texts(batches, ids))
+    return member_of(_texts(batches, ids))[0]
 
 
-def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes]:
+def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes | memoryview]:
     parts = [Rows.concat([one.rows, mark_unfinished(one.open_spans)]) for one in batches]
     first_ns = min(int(rows["start_ns"].min()) for rows in parts)
     last_ns = max(int(rows["end_ns"].max()) for rows in parts)
@@ -30,8 +30,8 @@ def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes]:
     shared = {"kinestream_parts": [one.identity() for one in documents]}
     yield documents[0].header(**(shared if len(documents) > 1 else {}))
     for document, batch, rows in zip(documents, batches, parts, strict=True):
-        for first in range(0, len(rows), MOST_ROWS):
-            yield document.events(rows.between(first, first + MOST_ROWS))
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            yield from document.event_texts(rows.between(first, first + _ROWS_AT_ONCE))
         for loss in batch.losses:
             yield documents[0].note_losses((loss,), loss.start_ns)
     documents[0].activities = sum(map(len, parts))

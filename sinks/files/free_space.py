@@ -1,8 +1,10 @@
 """Keeps part of a disk free, so that our files never make the job's own writes fail."""
 
 import errno
+import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from ...stream.config.reserve import bytes_to_spare
 
@@ -14,10 +16,10 @@ class ReserveError(OSError):
 class FreeSpace:
     """`reserve_mb` is None for the default. Safe to use from any thread."""
 
-    def __init__(self, reserve_mb: float | None) -> None:
-        # Each deletes its oldest files to free this many bytes, and returns how many it deleted.
+    def __init__(self, folder: Path, reserve_mb: float | None) -> None:
+        # Each deletes its oldest files in `folder`, to free this many bytes.
         self.deleters: list[Callable[[float], int]] = []
-        self._reserve_mb = reserve_mb
+        self._folder, self._reserve_mb = folder, reserve_mb
         self._lock = threading.Lock()
 
     def make_room(self, fd: int, size: int) -> None:
@@ -26,7 +28,11 @@ class FreeSpace:
             for delete in self.deleters:
                 if (missing := size - bytes_to_spare(fd, self._reserve_mb)) <= 0:
                     return
-                delete(missing)
+                if self._is_on_our_disk(fd):  # a capture can go to another
+                    delete(missing)
             if size > bytes_to_spare(fd, self._reserve_mb):
                 reason = "the rest of the disk is kept free for the job (see --reserve-mb)"
                 raise ReserveError(errno.ENOSPC, reason)
+
+    def _is_on_our_disk(self, fd: int) -> bool:
+        return self._folder.exists() and self._folder.stat().st_dev == os.fstat(fd).st_dev

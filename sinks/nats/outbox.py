@@ -24,7 +24,7 @@ class Outbox:
     """The messages that wait for the broker. The sink fills it, and NATS's thread empties it."""
 
     def __init__(self, limit_bytes: float, ledger: Ledger) -> None:
-        self.bytes = self.sent = 0
+        self.bytes = self.sent = self.past_batches = 0
         self.limit_bytes = limit_bytes
         self.dropped = Counter[str]()  # by publisher, since its last message that went out
         self._ledger = ledger
@@ -55,6 +55,7 @@ class Outbox:
             return self._sending
 
     def done(self) -> None:
+        self.past_batches = self._sending.after_batches if self._sending else self.past_batches
         self._sending = None
         self.sent += 1
 

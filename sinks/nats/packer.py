@@ -25,6 +25,7 @@ class Message(NamedTuple):
     sequence: int
     data: bytes  # empty if it was too large to make
     activities: int
+    after_batches: int = 0  # how many batches were packed into earlier messages
 
 
 class _Series:

@@ -1,5 +1,7 @@
 """The sink. A bounded buffer bridges an outage of the broker, and the excess is counted."""
 
+import math
+
 import trio
 
 from ...stream.config.settings import Config
@@ -39,6 +41,7 @@ async def publish(
     observers.tell("destination", kind="nats", target=str(config.publish))
     seconds = SUMMARY_SECONDS if config.publish_summaries else GATHER_SECONDS
     waits = not live
+    batches.passed_on = lambda: outbox.past_batches if outbox else math.inf
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run_asyncio, lambda: connection.keep(sender.run))
@@ -46,7 +49,7 @@ async def publish(
             while (gathered := await gather(batches, seconds, most_rows)) is not None:
                 for message in await trio.to_thread.run_sync(list, packer.pack(gathered)):
                     waits = waits and await drain(outbox.limit_bytes / 2)
-                    outbox.add(message)
+                    outbox.add(message._replace(after_batches=batches.finished_batches))
             await drain(0)
             nursery.cancel_scope.cancel()
     finally:

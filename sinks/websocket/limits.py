@@ -9,7 +9,7 @@ import trio
 MAX_CONNECTIONS = 512
 MAX_VIEWERS = 128
 MAX_REQUEST_BYTES = 1 << 16
-MAX_UNREAD_BYTES = 16 << 20  # of downloads, and as much again of other responses
+MAX_UNREAD_BYTES = 8 << 20  # of downloads, and as much again of other responses
 MAX_OLD_HISTORIES = 2  # clients that are still being sent what the history has let go
 REQUESTS_PER_SECOND, REQUEST_BURST = 100, 1000  # over HTTP, from one address
 MESSAGES_PER_SECOND, MESSAGE_BURST = 60, 120  # on one WebSocket

@@ -20,7 +20,7 @@ from ...stream.config.ranks import number_in
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, Relayed
 from ...stream.model.errors import KinestreamError, Log, describe
-from ...stream.model.losses import Loss
+from ...stream.model.losses import UNCOUNTED, Loss
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
 from ...stream.runtime.status import Status
@@ -35,6 +35,13 @@ _SAVE_SECONDS = 1.0
 _PUBLISHERS_SAVED = 4096
 
 
+async def _stream_state(client: Client) -> tuple[str, int, int]:
+    """When the stream was created, and the numbers of its oldest and newest messages."""
+    reply = await client.request(f"$JS.API.STREAM.INFO.{STREAM}", timeout=TIMEOUT_SECONDS)
+    info = json.loads(reply.data)
+    return info["created"], info["state"]["first_seq"], info["state"]["last_seq"]
+
+
 class _Reader:
     """Reads one subject filter. It fetches under asyncio, and decodes under trio."""
 
@@ -44,10 +51,10 @@ class _Reader:
         self._on_loss = on_loss
         self.position: Position | None = None
         self.position_file = PositionFile(config.trace_dir, subject)
-        self.next = 0
+        self.next = self._read_ns = 0  # the number to read next, and the time of the one before
         self.is_repeating = self.position_file.exists  # until it is known not to be
         self.current_at = 0.0  # when it last had all that there was
-        self.send, self.receive = trio.open_memory_channel[tuple[Position, list[Msg]]](0)
+        self.send, self.receive = trio.open_memory_channel[tuple[Position, list[Msg], int]](0)
         self._fetching: Position | None = None
         self._subject = subject
         self._token = trio.lowlevel.current_trio_token()
@@ -58,16 +65,19 @@ class _Reader:
         await run_asyncio(lambda: self._connection.keep(self._read))
 
     async def _locate(self, client: Client) -> Position:
-        reply = await client.request(f"$JS.API.STREAM.INFO.{STREAM}", timeout=TIMEOUT_SECONDS)
-        info = json.loads(reply.data)
-        created, state = info["created"], info["state"]
-        oldest, newest = state["first_seq"], state["last_seq"]
+        created, oldest, newest = await _stream_state(client)
         if not self._fetching or self._fetching.created != created or newest + 1 < self.next:
             self._fetching, loss = self.position_file.resume(created, oldest, newest)
             if loss:
                 self._on_loss(loss)
             self.next = self._fetching.first
         return self._fetching
+
+    async def _declare_expired(self, client: Client, position: Position) -> None:
+        if (await _stream_state(client))[1] > self.next:
+            now_ns = time.time_ns()
+            since_ns = min(self._read_ns or position.last_ns or now_ns, now_ns)
+            self._on_loss(Loss("subscribe", "expired", UNCOUNTED, since_ns, now_ns))
 
     async def _read(self, client: Client) -> None:
         await ensure_stream(client)
@@ -84,19 +94,29 @@ class _Reader:
         self._connection.is_working()
         delivered, checked_at = 0, time.monotonic()
         while True:
-            messages: list[Msg] = []
+            messages, has_looked = list[Msg](), False
             with contextlib.suppress(TimeoutError):
                 messages = await consumer.fetch(_FETCHED, _FETCH_SECONDS)
             for message in messages:
                 if message.metadata.sequence.consumer != (delivered := delivered + 1):
                     raise KinestreamError("a message was lost on the way")
+            for number in (message.metadata.sequence.stream for message in messages):
+                if number != self.next and not has_looked:  # those between may be of other subjects
+                    await self._declare_expired(client, position)
+                    has_looked = True
+                self.next = number + 1
             if messages:
-                self.next = messages[-1].metadata.sequence.stream + 1
-            elif time.monotonic() > checked_at + _CHECK_SECONDS:
-                told, checked_at = (await consumer.consumer_info()).delivered, time.monotonic()
-                if told and told.consumer_seq > delivered + consumer.pending_msgs:
+                self._read_ns = round(messages[-1].metadata.timestamp.timestamp() * 1e9)
+            if not messages and time.monotonic() > checked_at + _CHECK_SECONDS:
+                newest = (await _stream_state(client))[2]
+                info, checked_at = await consumer.consumer_info(), time.monotonic()
+                told = info.delivered.consumer_seq if info.delivered else 0
+                if told > delivered + consumer.pending_msgs:
                     raise KinestreamError("a message was lost on the way")
-            handing = functools.partial(self.send.send, (position, messages))
+                if told == delivered and not info.num_pending:
+                    await self._declare_expired(client, position)
+                    self.next, self._read_ns = max(self.next, newest + 1), time.time_ns()
+            handing = functools.partial(self.send.send, (position, messages, self.next - 1))
             await asyncio.to_thread(trio.from_thread.run, handing, trio_token=self._token)
 
 
@@ -135,7 +155,7 @@ class Subscriber:
 
     async def _relay(self, reader: _Reader, send: Sender) -> None:
         with reader.receive:
-            async for position, messages in reader.receive:
+            async for position, messages, last in reader.receive:
                 for publisher, expected in position.expected.items():
                     self._processes.expected.setdefault(publisher, expected)
                 reader.position, position.expected, is_current = position, {}, not messages
@@ -153,7 +173,7 @@ class Subscriber:
                     position.last_ns = max(position.last_ns, time.time_ns() - lag_ns)
                     is_current = not about.num_pending
                 if is_current:
-                    position.last_ns = time.time_ns()
+                    position.last, position.last_ns = max(position.last, last), time.time_ns()
                     reader.current_at = trio.current_time()
                     self._note(reader, is_repeating=False)
 

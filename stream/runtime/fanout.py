@@ -1,6 +1,7 @@
 """One bounded queue per consumer, with every row accounted for."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import trio
@@ -30,6 +31,8 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self.stage, self.confirms = stage, confirms
         self.produced = self.delivered = self.dropped = 0
         self.queued_batches = self.finished_batches = 0  # since the start
+        # For a consumer with a buffer of its own: how many of those finished have left it.
+        self.passed_on: Callable[[], float] = lambda: math.inf
         self._waiting = 0  # rows
         self._in_hand: list[Batch] = []
         self._ledger = ledger
@@ -47,7 +50,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
 
     def is_past(self, queued_batches: int) -> bool:
         """Whether the consumer has finished with all that had been queued at that count."""
-        return bool(self._refusal) or self.finished_batches >= queued_batches
+        return bool(self._refusal) or min(self.finished_batches, self.passed_on()) >= queued_batches
 
     def _has_room(self, times: float = 1) -> bool:
         batches = self._send.statistics().current_buffer_used

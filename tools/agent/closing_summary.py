@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from ...stream.analysis.totals import KernelTotal
-from ...stream.model.losses import UNCOUNTED, Ledger, Loss, dropped_text
+from ...stream.model.losses import Ledger, Loss, dropped_text
 from ...stream.model.text import duration_text, kernel_label, short_label
 from ...stream.runtime.status import Status
 
@@ -37,13 +37,12 @@ class Summary:
         self._status, self._finished_files = status, finished_files
         self._earlier, self._follows_another = Figures(), False
 
-    def take_over(self, checkpoint: Path, started_ns: int, died_ns: int) -> None:
-        """Go on from an agent that has died, and declare what it had not delivered."""
+    def take_over(self, checkpoint: Path) -> int:
+        """Go on from an agent that has died. Returns the time up to which it had delivered."""
         self._follows_another = True
         with contextlib.suppress(OSError):
             self._earlier = pickle.loads(checkpoint.read_bytes())
-        since_ns = min(max(self._earlier.delivered_ns, started_ns), died_ns)
-        self._status.ledger.record(Loss("agent", "died", UNCOUNTED, since_ns, died_ns))
+        return self._earlier.delivered_ns
 
     async def keep_saving(self, checkpoint: Path) -> None:
         saved, draft = None, checkpoint.with_suffix(".new")

@@ -71,7 +71,8 @@ def serve_job(
         agent.control.paused = sockets.pause_marker.exists()
         stop = partial(collectors.finish, TERMINATION_SECONDS)
         if earlier_ns:
-            agent.summary.take_over(sockets.checkpoint, *earlier_ns)
+            delivered_ns = max(agent.summary.take_over(sockets.checkpoint), earlier_ns[0])
+            agent.declare_predecessor(delivered_ns, earlier_ns[1])
         save_summary = partial(agent.summary.keep_saving, sockets.checkpoint)
         agent.run(collectors.run, stop, await_end, remember_pauses, save_summary)
         if not collectors.has_had_peers and not earlier_ns:

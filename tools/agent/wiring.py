@@ -1,8 +1,10 @@
 """Wires a source to the sinks and runs them."""
 
 import contextlib
+import os
 import signal
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 
@@ -25,6 +27,8 @@ from ...sources.collector.server import Collectors
 from ...stream.config.settings import Config
 from ...stream.model.batch import Relayed, Shipment
 from ...stream.model.errors import KinestreamError, describe, innermost_error
+from ...stream.model.losses import UNCOUNTED, Loss
+from ...stream.model.process import Process
 from ...stream.runtime.control import Control
 from ...stream.runtime.history import History
 from ...stream.runtime.isolation import isolated_sink, isolated_source
@@ -84,7 +88,7 @@ class Agent:
         config, ledger, observers = session.config, self.status.ledger, session.observers
         self.summary = Summary(self.status, lambda: self._files.finished_files)
         self._history = History(round(config.history_mb * (1 << 20)))
-        self._space = space = FreeSpace(config.reserve_mb)
+        self._space = space = FreeSpace(config.trace_dir, config.reserve_mb)
         self._files: RollingFiles = RollingFiles(
             *(config, chrome_format(session, config.trace_dir, space), ledger, observers),
             live=live,
@@ -94,7 +98,7 @@ class Agent:
         self._recorder = FlightRecorder(config, self._history, session, ledger, observers, space)
         space.deleters += [] if config.no_trace else [self._files.free]
         space.deleters += [self._recorder.retention.free] if live else []
-        self._listeners = [port]
+        self._listeners, self._opening = [port], list[Shipment]()
         self._source_scope, self._lingering = trio.CancelScope(), trio.CancelScope()
 
     def collectors(self, listener: socket.socket) -> Collectors:
@@ -109,6 +113,13 @@ class Agent:
     def exit_status(self) -> int:
         """Being stopped is how a demo, a loop or a service ends, if the drain was clean."""
         return 0 if self.has_drained else 128 + (self.stopped_by or signal.SIGINT)
+
+    def declare_predecessor(self, delivered_ns: int, died_ns: int) -> None:
+        """An agent before this one was killed, and has taken with it what it had not delivered."""
+        loss = Loss("agent", "died", UNCOUNTED, min(delivered_ns, died_ns), died_ns)
+        # Under a process of our own, since those that it concerns may have ended.
+        process = Process(os.getpid(), name="kinestream", helper=True)
+        self._opening = [Shipment(process, clock_ns=time.time_ns(), losses=(loss,), final=True)]
 
     def skip_linger(self) -> None:
         self._lingering.cancel()
@@ -197,6 +208,8 @@ class Agent:
             nursery.start_soon(pipeline.run, receive)
             self._observers.tell("stage", name="collecting")
             with send, self._source_scope:
+                for shipment in self._opening:
+                    await send.send(shipment)
                 async with trio.open_nursery() as plugged_in:
                     for name in self._config.source:
                         plugin = plugins.load("source", name)

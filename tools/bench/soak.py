@@ -55,6 +55,8 @@ class Soak:
         with self.job() as job:
             job.tell(rate=rate, seconds=16)
             time.sleep(8)
+            agent.process.send_signal(signal.SIGSTOP)  # so that it is sure to hold something
+            time.sleep(1)
             agent.stop(signal.SIGKILL)
             agent.start()
             made = job.answer()["made"]
@@ -71,7 +73,7 @@ class Soak:
         yield (
             f"a killed agent loses {missing:,} activities, or {missing / rate:.1f} s, "
             f"and the next declares {end_s - start_s} s",
-            0 <= missing <= rate * (end_s - start_s) and end_s > start_s,
+            0 < missing <= rate * (end_s - start_s),
         )
         self.made = sum(self._arrived_and_lost())
         self.files.activities = agent.metric("delivered_activities_total", "stage")["sink:trace"]

@@ -1,5 +1,6 @@
 import contextlib
 import resource
+from functools import partial
 from pathlib import Path
 
 import click
@@ -15,6 +16,7 @@ from ..agent.endpoints import (
     prepare,
     with_usable_folders,
 )
+from ..agent.socket_stamp import keep_stamping, period_left_at
 from ..agent.wiring import Agent, open_session
 from ..flags import hub_options
 
@@ -44,13 +46,16 @@ def serve(config: Config, path: Path | None) -> int:
     config = with_usable_folders(config)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
-        listener = subscriber = None
+        listener = subscriber = predecessor = None
         if path or not config.subscribe:
             path = path or default_socket()
+            predecessor = period_left_at(path)
             listener = stack.enter_context(open_job_socket(path))
         sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
         session = stack.enter_context(open_session(config))
         agent = Agent(session, port, by_job=True)
+        if predecessor:
+            agent.declare_predecessor(*predecessor)
         collectors = listener and agent.collectors(listener)
         session.observers.log(announcement(port, config))
         if path:
@@ -76,7 +81,7 @@ def serve(config: Config, path: Path | None) -> int:
                 subscriber.finish()
 
         agent.serve_owner(sockets.control)
-        agent.run(source, stop)
+        agent.run(source, stop, *[partial(keep_stamping, path, agent.status)] if path else [])
         if subscriber and agent.has_drained:
             subscriber.save()
     return agent.exit_status

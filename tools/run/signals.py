@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+import time
 from collections.abc import Callable
 
 from ...sources.collector.procfs import stat_fields
@@ -11,6 +12,8 @@ from .signal_origin import SignalOrigin
 
 FORWARDED = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
 _STOPPING = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+# A later stop has another cause, such as a debugger, which would continue only the job.
+STOP_SECONDS = 3.0
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 AWAITED = FORWARDED | {signal.SIGCHLD}
 
@@ -30,7 +33,7 @@ def forward_signals(
 
     `on_child` is called when another of our children may have ended.
     """
-    interrupted, stop_request = False, None
+    interrupted, stop_request, stop_until = False, None, 0.0
     while job.poll() is None:
         received = signal.sigwaitinfo(AWAITED)
         number = received.si_signo
@@ -41,10 +44,11 @@ def forward_signals(
             interrupted |= number in ENDING
             if number in (*_STOPPING, signal.SIGCONT):
                 stop_request = number if number in _STOPPING else None
+                stop_until = time.monotonic() + STOP_SECONDS
             if not (origin.went_to_group(received) and os.getpgid(job.pid) == os.getpgrp()):
                 job.send_signal(number)
         # The shell must see the job's stop as ours. The job may take its time, or not stop at all.
-        if stop_request and stat_fields(job.pid)[:1] == [b"T"]:
+        if stop_request and time.monotonic() < stop_until and stat_fields(job.pid)[:1] == [b"T"]:
             stop_with(stop_request)
             stop_request = None
     return interrupted

@@ -32,6 +32,8 @@ def start() -> None:
     from importlib.util import module_from_spec, spec_from_file_location
 
     _restore_path()
+    if sys.version_info < (3, 8):  # noqa: UP036
+        return
     # By path and under a name of its own: the job's environment need not have kinestream.
     path = os.path.join(os.path.dirname(_FOLDER), "job", "__init__.py")
     spec = spec_from_file_location("_kinestream_job", path)

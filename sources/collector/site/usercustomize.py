@@ -2,5 +2,5 @@
 
 import sys
 
-if __name__ == "usercustomize" and sys.version_info >= (3, 8):
+if __name__ == "usercustomize" and sys.version_info[0] > 2:
     __import__("_kinestream_site").start_in_place_of(__name__)

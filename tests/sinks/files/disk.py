@@ -28,7 +28,7 @@ class Disk:
         self.said = []
         self.observers = Observers(lambda event: self.said.append(event.data.get("text")))
         self.config, self.ledger = Config(trace_dir=folder, **options), Ledger()
-        space = FreeSpace(self.config.reserve_mb)
+        space = FreeSpace(folder, self.config.reserve_mb)
         file_format = chrome_format(TraceIds(), folder, space)
         self.writer = RollingFiles(
             self.config, file_format, self.ledger, self.observers, live=False

@@ -3,12 +3,14 @@
 import os
 import shutil
 import sys
+import tempfile
 import threading
 from types import SimpleNamespace
 
 import pytest
 from kinestream.sinks.chrome.document import Document
 from kinestream.sinks.chrome.repair import repair_folder
+from kinestream.sinks.files.free_space import FreeSpace, ReserveError
 from kinestream.stream.config.reserve import bytes_to_spare
 from kinestream.stream.model.process import MAX_LANE_NAMES, Process
 
@@ -158,3 +160,12 @@ def test_threads_can_be_named_while_a_file_is_written():
         namer.join()
         sys.setswitchinterval(interval)
     assert all(b" +1" in text for text in texts)
+
+
+def test_nothing_is_deleted_for_a_write_to_another_disk(tmp_path):
+    space = FreeSpace(tmp_path, reserve_mb=1e12)
+    space.deleters.append((asked := []).append)
+    for folder, is_ours in (("/dev/shm", False), (tmp_path, True)):
+        with tempfile.TemporaryFile(dir=folder) as file, pytest.raises(ReserveError):
+            space.make_room(file.fileno(), 1)
+        assert bool(asked) == is_ours

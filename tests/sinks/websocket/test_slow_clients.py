@@ -4,13 +4,23 @@ import contextlib
 import os
 import socket
 import tracemalloc
+import weakref
 
 import trio
+import trio.testing
 from kinestream.sinks.websocket import limits
 from kinestream.sinks.websocket.server import GZIP, Server
+from kinestream.sinks.websocket.stream_route import Selection, StreamRoute
 from kinestream.stream.config.settings import Config
+from kinestream.stream.config.trace_ids import TraceIds
+from kinestream.stream.model.batch import Batch
+from kinestream.stream.model.process import Process
+from kinestream.stream.runtime.control import Control
+from kinestream.stream.runtime.history import History
 from kinestream.stream.runtime.observers import Observers
+from kinestream.stream.runtime.status import Status
 
+from tests.activities import span
 from tests.support import eventually
 
 BODY_BYTES = 12 << 20  # more than the kernel takes off the agent's hands
@@ -74,9 +84,9 @@ def test_unread_downloads_make_later_ones_wait_and_do_not_keep_a_scrape_out():
     def client(port):
         with contextlib.ExitStack() as stack:
             downloads = [ask(stack, port, "/trace") for _ in range(4)]
-            assert [status for status, _ in downloads] == [200, 200, 429, 429]
+            assert [status for status, _ in downloads] == [200, 429, 429, 429]
             assert is_whole(ask(stack, port, "/metrics")[1])
-            assert is_whole(downloads[0][1]) and is_whole(downloads[1][1])
+            assert is_whole(downloads[0][1])
         eventually(lambda: status_of(port, "/trace") == 200)
 
     with_a_server(client)
@@ -97,3 +107,33 @@ def test_idle_connections_without_the_token_lock_nobody_out(kinestream):
         assert len(os.listdir(f"/proc/{agent.process.pid}/fd")) < limits.MAX_CONNECTIONS + 30
     agent.stop().succeeds()
     viewer.until_end()
+
+
+def test_clients_that_stall_in_the_history_do_not_each_keep_a_copy_of_it():
+    history, process, status, kept = History(1 << 20), Process(1), Status(), []
+    route = StreamRoute(history, status, Control(Config().collection), TraceIds())
+
+    class Stalled:
+        stream = trio.testing.MemorySendStream()
+
+        async def send(self, _):
+            await trio.sleep_forever()
+
+        async def __aiter__(self):
+            yield await trio.sleep_forever()
+
+    async def main():
+        async with trio.open_nursery() as nursery:
+            for _ in range(10):
+                for _ in range(20):
+                    batch = history.add(Batch(process, span("op", range(2000), 2000), 0))
+                    kept.append(weakref.ref(history.copy_of(batch)))
+                    route.offer(batch)
+                nursery.start_soon(route.serve, Stalled(), Selection(history=True))
+                await trio.testing.wait_all_tasks_blocked()
+            alive = sum(one() is not None for one in kept)
+            assert alive <= (1 + limits.MAX_OLD_HISTORIES) * len(history.batches())
+            nursery.cancel_scope.cancel()
+
+    trio.run(main)
+    assert status.ledger.counts()["viewer", "overloaded"] > 0

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import urllib.error
@@ -11,7 +13,7 @@ import pytest
 from kinestream.stream.wire.nats.envelopes import decode_message
 
 from tests.browsing import Tab
-from tests.support import eventually, require, shared
+from tests.support import ROOT, eventually, require, shared
 
 WORK = """
     while (count := sim.checkpoint().strip()):
@@ -256,3 +258,32 @@ def test_user_who_may_only_publish_gets_past_a_message_that_is_too_large(
     eventually(lambda: kernels(hub) == 3010)
     assert "dropped: 1 publish too_large" in host.succeeds().stderr
     assert "an unknown number (publish unconfirmed" in mute.succeeds().stderr
+
+
+def test_running_hub_declares_what_the_stream_let_go_while_it_was_stalled(broker, kinestream):
+    nats = broker()
+    hub = kinestream("serve", "--subscribe", nats.url, "--no-trace")
+    host = "replay", ROOT / "tests/release/files/window", "--no-trace", "--publish", nats.url
+    kinestream(*host, "--speed", "max").succeeds()
+    eventually(lambda: hub.is_ready() and hub.metric("activities_total"))
+    assert not hub.metric("uncounted_losses_total")
+    hub.process.send_signal(signal.SIGSTOP)
+    kinestream(*host, "--speed", "max").succeeds()
+    nats.use(lambda streams: streams.purge_stream("KINESTREAM"))
+    hub.process.send_signal(signal.SIGCONT)
+    eventually(lambda: hub.metric("uncounted_losses_total", reason="expired"))
+    assert "an unknown number (subscribe expired" in hub.stop().succeeds().stderr
+
+
+def test_killed_agents_period_covers_what_waited_for_the_broker(broker, run):
+    nats, script = broker(), "import kinestream; kinestream.mark('unsent'); input()"
+    nats.stop()
+    job = run(script, "--no-trace", "--publish", nats.url)
+    viewer = job.viewer()
+    (mark,) = viewer.wait_for(lambda: viewer.activities("instant"))
+    viewer.wait_for(lambda: viewer.batches[-1].clock_ns > mark.end_ns + 4e9)
+    os.kill(job.agent_pid, signal.SIGKILL)
+    start_s = eventually(
+        lambda: job.says("another") and job.metric("uncounted_loss_start_timestamp_seconds")
+    )
+    assert start_s * 1e9 <= mark.end_ns

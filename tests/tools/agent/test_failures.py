@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 from tests.support import JOBS, Traces, children_of, eventually
 
@@ -116,7 +117,21 @@ def test_agent_that_dies_as_the_job_ends_is_replaced_to_sum_up(run):
     eventually(lambda: len(children_of(job.process.pid)) < 3)
     os.kill(agent_pid, signal.SIGKILL)
     assert "an unknown number (agent died" in job.succeeds().stderr
-    assert not list(job.folder.rglob("*.part"))
+    assert not list(job.folder.rglob("*.part")) and "died" in job.traces().dropped()
+
+
+def test_serve_declares_a_killed_predecessor_when_no_job_is_left_to_tell_it(kinestream):
+    began_ns, (agent, attach) = time.time_ns(), serve_jobs(kinestream)
+    attach().succeeds()
+    ended_ns = time.time_ns()
+    agent.kill()
+    agent, _ = serve_jobs(kinestream)
+    eventually(lambda: agent.metric("uncounted_losses_total"))
+    traces = agent.stop().succeeds().traces()
+    (loss,) = (one["args"] for one in traces.of("kinestream"))
+    assert (
+        loss["reason"] == "died" and began_ns - 2e9 < loss["start_ns"] < ended_ns < loss["end_ns"]
+    )
 
 
 def test_serve_declares_a_killed_predecessor_and_each_killed_job_but_no_orderly_stop(kinestream):
