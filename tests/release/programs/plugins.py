@@ -6,7 +6,7 @@ import kinestream
 
 
 def show(**values):
-    print(json.dumps(values), flush=True)
+    print(json.dumps(values) + "\n", end="", flush=True)  # one write: each has a thread of its own
 
 
 async def sink(batches, session):

@@ -152,7 +152,9 @@ def test_jobs_join_and_leave_an_agent_and_outlive_its_restart(kinestream):
     eventually(lambda: again.metric("processes") == 1)
     long.tell("7"), long.line(), long.succeeds()
     again.stop().succeeds()
-    assert sorted(path.name for path in again.folder.iterdir()) == ["job-_short", "job-long"]
+    folders = sorted(path.name for path in again.folder.iterdir())
+    assert folders == ["job-_short", "job-default", "job-long"]
+    assert Traces(again.folder / "job-default").dropped() == {"died": 0}  # the first agent's gap
     assert Traces(again.folder / "job-_short").names("user_annotation") == ["../short"] * 100
     assert Traces(again.folder / "job-long").names("user_annotation") == ["long"] * 107
     refused = kinestream("run", "--attach", "a.sock", "--", "true").finish()

@@ -401,14 +401,22 @@ def test_warm_up_delays_the_window_and_the_buffer_size_bounds_the_backlog(simula
     script = """
         sim.checkpoint()
         sim.set_knobs(hold=1)
-        sim.graph_launch("node", 100_000)
+        sim.graph_launch("node", 300_000)  # the default backlog would hold these
         sim.wait()
         sim.set_knobs(hold=0)
+        sim.flush()
+        sim.checkpoint()
     """
     job = simulate(script, "--config", "a.conf", "--token", "t")
     job.line()
     hold(job, "t", type="resume")[0].close()
+    os.kill(job.agent_pid, signal.SIGSTOP)
+    job.tell(), job.line()
+    os.kill(job.agent_pid, signal.SIGCONT)
+    hold(job, "t", type="resume")[0].close()  # answered once the backlog has been sent
     traces = job.succeeds().traces()
-    assert traces.dropped()["backlog_full"] + len(traces.of("kernel", "cuda_runtime")) == 100_001
+    dropped = traces.dropped()
+    assert dropped["backlog_full"] > 0
+    assert sum(dropped.values()) + len(traces.of("kernel", "cuda_runtime")) == 300_001
     assert traces.files[0]["group_trace_id"] == "g"
     assert "the configured capture holds nothing" in job.stderr
