@@ -40,7 +40,8 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def _run(*command: object) -> subprocess.CompletedProcess[str]:
+def run_unprofiled(*command: object) -> subprocess.CompletedProcess[str]:
+    """With none of the options or the injection that this process's environment may hold."""
     return subprocess.run(
         list(map(str, command)),
         env={
@@ -75,7 +76,7 @@ def _cupti() -> Finding:
             f"KINESTREAM_LIBCUPTI names {path}, which is not there",
             "correct or unset it",
         )
-    if path := path or _run(sys.executable, "-c", _FIND_CUPTI).stdout.strip():
+    if path := path or run_unprofiled(sys.executable, "-c", _FIND_CUPTI).stdout.strip():
         return Finding("ok", "CUPTI", path)
     fix = "pip install nvidia-cuda-cupti (or -cu12); a CUDA build of PyTorch brings its own"
     return Finding("note", "CUPTI", "no libcupti in this environment or on the system", fix)
@@ -92,7 +93,7 @@ def _torch(python: str, build: bool) -> Iterator[Finding]:
     job_package = collector_path().parents[1] / "job" / "__init__.py"
     try:
         found = json.loads(
-            _run(python, "-c", _CHECK_TORCH, job_package, build).stdout.splitlines()[-1]
+            run_unprofiled(python, "-c", _CHECK_TORCH, job_package, build).stdout.splitlines()[-1]
         )
     except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
         reason = describe(error) if isinstance(error, OSError) else "it gave no answer"
@@ -159,7 +160,7 @@ def _kernel() -> Finding:
     with tempfile.TemporaryDirectory() as folder:
         options = "--listen", "127.0.0.1:0", "--trace-dir", folder
         job = sys.executable, "-m", gpu_workload.__name__, 0
-        done = _run(sys.executable, "-m", "kinestream", "run", *options, "--", *job)
+        done = run_unprofiled(sys.executable, "-m", "kinestream", "run", *options, "--", *job)
         traces = [
             json.loads(gzip.decompress(path.read_bytes())) for path in Path(folder).rglob("*.gz")
         ]

@@ -33,7 +33,7 @@ def options_named(*names: str) -> Callable[[Command], Command]:
             declare = click.option(
                 option.flag,
                 metavar=option.metavar,
-                is_flag=option.metavar is None,
+                is_flag=option.metavar is None or None,  # False would make its value optional
                 multiple=option.parse in REPEATABLE,
                 help=option.help,
             )

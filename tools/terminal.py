@@ -53,6 +53,17 @@ def share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if whole else "-"
 
 
+def estimate_lines(*coverages: float | None) -> Iterator[Text]:
+    """A line that says so, if any of these is the coverage of an estimate."""
+    if any(one is not None for one in coverages):
+        shares = " and ".join(share(1 if one is None else one, 1) for one in coverages)
+        yield line(f"Times by op are estimates: ops were observed in {shares} of the time.", "bold")
+
+
+def heading_of(table: str, is_estimate: bool) -> str:
+    return NAME_TABLES[table] + " (estimate)" * (is_estimate and table.endswith("ops"))
+
+
 def who(process: dict[str, Any]) -> str:
     return f"rank {process['rank']}, pid {process['pid']}"
 
@@ -73,10 +84,11 @@ def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
         delay = "-" if delay_ns is None else duration_text(delay_ns)
         splits.append([place, duration_text(whole_ns), *parts, delay])
     yield table(["Time split", "Period", *_PARTS.values(), "Launch delay"], splits)
+    estimate = " (estimate)" * any("op_coverage" in process for process in processes)
     causes = [key for key in CAUSES if any(one["idle_ns"].get(key) for one in devices.values())]
     if causes:
         yield table(
-            ["Why idle", *(CAUSES[key].heading for key in causes)],
+            [f"Why idle{estimate}", *(CAUSES[key].heading for key in causes)],
             (
                 [
                     place,
@@ -93,7 +105,7 @@ def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
         )
     ]
     if spans:
-        yield table(["Idle during", "", "Time"], spans, names=2)
+        yield table([f"Idle during{estimate}", "", "Time"], spans, names=2)
 
 
 def thread_tables(processes: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
@@ -104,7 +116,8 @@ def thread_tables(processes: list[dict[str, Any]], most: int) -> Iterator[Render
         if not process["devices"]
     ]
     if threads:
-        yield table(["Main thread, with no GPU", "", "Time"], threads, names=2)
+        estimate = " (estimate)" * any("op_coverage" in process for process in processes)
+        yield table([f"Main thread, with no GPU{estimate}", "", "Time"], threads, names=2)
 
 
 def name_table(heading: str, rows: list[dict[str, Any]], most: int | None = None) -> Table:

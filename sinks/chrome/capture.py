@@ -1,5 +1,6 @@
 """Saves a chosen stretch of the stream as one window."""
 
+import contextlib
 import gzip
 import shutil
 import time
@@ -15,11 +16,14 @@ from ...stream.model.errors import KinestreamError
 from ...stream.model.losses import Ledger
 from ...stream.model.process import Process
 from ...stream.runtime.capture_window import CaptureWindow
+from ...stream.runtime.control import BusyError, Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers
 from ..files.free_space import FreeSpace
 from ..files.windows import Windows
 from .file import chrome_format
+
+_LEAD_NS = 2 * 10**9  # for the jobs to hear of a capture before it begins
 
 
 class Capture(TraceIds):
@@ -79,6 +83,7 @@ def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
 
 async def scheduled_capture(
     config: Config,
+    control: Control,
     ids: TraceIds,
     ledger: Ledger,
     observers: Observers,
@@ -90,7 +95,7 @@ async def scheduled_capture(
     capture = Capture(folder, config.request, group, ledger, observers, space=space)
     why_empty = "there was no activity in its window"
     try:
-        await _fill(capture, batches, config.request)
+        await _fill(capture, batches, config.request, control)
     except KinestreamError as error:
         why_empty = str(error)
     paths = await trio.to_thread.run_sync(capture.finish)
@@ -104,12 +109,19 @@ async def scheduled_capture(
         pass
 
 
-async def _fill(capture: Capture, batches: Outlet, request: Request) -> None:
+async def _fill(capture: Capture, batches: Outlet, request: Request, control: Control) -> None:
     window = None
-    async for batch in batches:
-        window = window or CaptureWindow(request, min(batch.process.started_ns, time.time_ns()))
-        await trio.to_thread.run_sync(capture.write, window.feed(batch))
-        if window.is_done():
-            break
+    with contextlib.ExitStack() as asking:
+        async for batch in batches:
+            started_ns = min(batch.process.started_ns, time.time_ns())
+            window = window or CaptureWindow(request, started_ns)
+            await trio.to_thread.run_sync(capture.write, window.feed(batch))
+            if window.is_done():
+                break
+            if not window.begins_within(_LEAD_NS):
+                asking.close()
+            elif control.holds_back:
+                with contextlib.suppress(BusyError):  # this request or another is in force
+                    asking.enter_context(control.request(capture.trace_id, control.standing))
     for batch in window.unfinished() if window else ():
         await trio.to_thread.run_sync(capture.write, batch)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...stream.analysis.classify import CLASSES
-from ...stream.analysis.idle import CAUSES
+from ...stream.analysis.cost import COVERAGE, OVERHEAD
+from ...stream.analysis.idle import CAUSES, UNOBSERVED
 from ...stream.columns.memo import Memo
 from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS
 from ...stream.model.text import kernel_label, short_label
@@ -79,7 +80,7 @@ FAMILIES = (
         "idle_causes",
         "cause",
         _one("gpu_idle_seconds_total", "Time with no work, by what the launching thread did."),
-        at_zero=tuple(CAUSES),
+        at_zero=tuple(cause for cause in CAUSES if cause != UNOBSERVED),
     ),
     Family(
         "classes",
@@ -106,6 +107,18 @@ FAMILIES = (
         ),
     ),
 )
+# Only for processes under a budget. Each is the family of the same name, scaled to the whole run.
+ESTIMATED = tuple(
+    family._replace(
+        table=f"estimated_{family.table}",
+        columns=tuple(
+            one._replace(name=f"estimated_{one.name}", help=f"An estimate. {one.help}")
+            for one in family.columns
+        ),
+    )
+    for family in FAMILIES
+    if family.table in ("ops", "idle_spans", "idle_causes")
+)
 
 # By part of the time split. Idle time is above, by cause.
 SPLIT = {
@@ -125,6 +138,11 @@ READINGS = {
     "GPU memory/total bytes": ("gpu_memory_size_bytes", "Device memory in all.", 1),
     "GPU power/watts": ("gpu_power_watts", "Power draw.", 1),
     "GPU temperature/celsius": ("gpu_temperature_celsius", "Temperature.", 1),
+}
+# The gauges of a process's own, by reading.
+COSTS = {
+    OVERHEAD: ("overhead_ratio", "How much slower profiling made it in the last 10 s; 0.01 is 1%."),
+    COVERAGE: ("op_coverage_ratio", "The share of the last 10 s in which its ops were observed."),
 }
 THROTTLING = "GPU throttling/"
 STEP_BUCKETS_NS = np.array([0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100]) * 1e9

@@ -8,6 +8,7 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ...stream.analysis.idle import UNOBSERVED
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.losses import Ledger
@@ -49,10 +50,11 @@ def agent_metrics(
         "dropped_total", "Activities not delivered.", ["stage", "reason"], dropped.items()
     )
     yield from _uncounted_losses(status.ledger)
-    work = counts["linked"] + counts["unlinked"]
+    work = counts["linked"] + counts["unlinked"] + counts[UNOBSERVED]
     for name, help_text, value in (
         ("gpu_activities_total", "Kernels, copies and fills.", work),
         ("unlinked_gpu_activities_total", "Those of them with no op.", counts["unlinked"]),
+        ("unobserved_gpu_activities_total", "Those whose op was not observed.", counts[UNOBSERVED]),
         ("lag_seconds", "How far the agent is behind its most delayed process.", status.lag_s),
         ("processes", "Processes that are connected.", len(status.lags_ns)),
         ("paused", "1 while collection is paused.", is_paused),

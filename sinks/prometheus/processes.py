@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...stream.analysis.split import PARTS
-from ...stream.model.digest import Digest
+from ...stream.model.digest import CPU, Digest
 from ...stream.model.process import Process
 from ...stream.model.tally import HISTOGRAM_WIDTH, OTHER
 from .exposition import histograms, label_text, samples
-from .families import READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
+from .families import COSTS, READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
 
 OTHER_PROCESSES = label_text(rank=OTHER, process=OTHER)
 
@@ -31,6 +31,9 @@ class ProcessMetrics:
         self.devices: dict[int, str] = {}
         self.split: dict[str, Counter[str]] = {}
         self.readings: dict[tuple[str, str], float] = {}
+        self.costs: dict[str, float] = {}
+        self.is_sampled = False
+        self.series = 0  # that are set aside for it
         self.steps = np.zeros(HISTOGRAM_WIDTH, np.int64)
         self.step_parts: Counter[str] = Counter()
         self.last_step_s = 0.0
@@ -49,7 +52,9 @@ class ProcessMetrics:
                 self.step_parts.update(step.split)
         if self.labels != OTHER_PROCESSES:  # readings do not add up
             for (name, device), value in digest.readings.items():
-                if device in self.devices and len(self.readings) < 16 * len(self.devices):
+                if device == CPU and name in COSTS:
+                    self.costs[name] = value
+                elif device in self.devices and len(self.readings) < 16 * len(self.devices):
                     self.readings[name, self.devices[device]] = value
 
 
@@ -72,6 +77,9 @@ def render_processes(processes: list[ProcessMetrics]) -> Iterator[str]:
             if key.startswith(THROTTLING)
         ),
     )
+    for reading, (name, help_text) in COSTS.items():
+        own = ((one.labels, one.costs[reading]) for one in processes if reading in one.costs)
+        yield from samples(name, help_text, own)
     yield from _steps([one for one in processes if one.steps[0]])
     for name, help_text, incident in (
         ("slow_steps_total", "Steps far slower than their neighbours.", "slow_step"),

@@ -8,7 +8,8 @@ import numpy as np
 import trio
 from prometheus_client import generate_latest
 
-from ...stream.analysis.idle import CAUSES
+from ...stream.analysis.estimates import only_estimates
+from ...stream.analysis.idle import UNOBSERVED
 from ...stream.columns.table import Array
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
@@ -20,7 +21,7 @@ from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.status import Status
 from .exposition import histograms, samples
-from .families import FAMILIES, Family
+from .families import ESTIMATED, FAMILIES, Family
 from .health import Health, agent_metrics, job_metrics
 from .processes import OTHER_PROCESSES, ProcessMetrics, labels_of, render_processes
 from .series import SeriesTable
@@ -28,7 +29,8 @@ from .series import SeriesTable
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
 # About how many series each takes, whatever names it has.
-_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 80, 24, 67 + len(CAUSES)
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 81, 26, 74
+_ESTIMATE_SERIES = 12  # more for each device under a budget
 _PROCESSES_SHARE = 0.65  # of the cap, at most
 
 
@@ -64,6 +66,8 @@ class Metrics:
             for table in ("links", "activities") if process.origin.is_summarised else ("links",):
                 if (table, CPU) in digest.tables:
                     self._counts.update(digest.tables[table, CPU].column(COUNT))
+            if coverage := digest.tables.get(("coverage", CPU)):
+                self._counts[UNOBSERVED] += coverage.column(COUNT).get(UNOBSERVED, 0)
             # Launchers and DataLoader workers come and go, and have little to show.
             if process in self._by_process or not process.helper or _has_news(digest):
                 self._add(self._metrics_of(process), process, digest)
@@ -72,26 +76,38 @@ class Metrics:
             metrics.ended_at = self._now()
 
     def _add(self, metrics: ProcessMetrics, process: Process, digest: Digest) -> None:
-        for (table, device), tally in digest.tables.items():
+        tables = digest.tables
+        if ("coverage", CPU) in tables and not metrics.is_sampled:
+            self._start_estimates(metrics)
+        if metrics.is_sampled:
+            estimates = only_estimates(tables).items()
+            tables = tables | {(f"estimated_{name}", at): one for (name, at), one in estimates}
+        for (table, device), tally in tables.items():
             if device == CPU:
                 continue
             labels = metrics.devices.get(device) or self._device(metrics, device)
             if table == "split":
                 metrics.split.setdefault(labels, Counter()).update(tally.column())
-            elif table == "idle":
-                self._add_idle(labels, tally)
+            elif table in ("idle", "estimated_idle"):
+                self._add_idle(table, labels, tally)
             elif table in self._tables:
                 self._tables[table].add(labels, tally)
         metrics.add(process, digest)
 
-    def _add_idle(self, labels: str, idle: Tally) -> None:
+    def _start_estimates(self, metrics: ProcessMetrics) -> None:
+        if ESTIMATED[0].table not in self._tables:
+            self._tables |= {family.table: SeriesTable(family) for family in ESTIMATED}
+        metrics.is_sampled = True
+        self._reserve(_ESTIMATE_SERIES * len(metrics.devices), metrics)
+
+    def _add_idle(self, table: str, labels: str, idle: Tally) -> None:
         parts = [key.partition(":") for key in idle.names]
         causes = Tally([cause for cause, _, _ in parts], idle.values)
-        self._tables["idle_causes"].add(labels, causes)
+        self._tables[f"{table}_causes"].add(labels, causes)
         named = [at for at, (cause, _, _) in enumerate(parts) if cause in ("op", "annotation")]
         if named:
             names = [parts[at][2] or OTHER for at in named]
-            self._tables["idle_spans"].add(labels, Tally(names, idle.values[named]))
+            self._tables[f"{table}_spans"].add(labels, Tally(names, idle.values[named]))
 
     def _metrics_of(self, process: Process) -> ProcessMetrics:
         if process not in self._by_process:
@@ -105,7 +121,7 @@ class Metrics:
                 labels = OTHER_PROCESSES
             if labels not in self._by_labels:
                 self._by_labels[labels] = ProcessMetrics(labels)
-                self._reserve(_PROCESS_SERIES)
+                self._reserve(_PROCESS_SERIES, self._by_labels[labels])
             self._by_process[process] = self._by_labels[labels]
             self._by_labels[labels].living[process] = 0.0
         return self._by_process[process]
@@ -117,7 +133,7 @@ class Metrics:
         key = device if has_own else CPU
         if key not in metrics.devices:
             metrics.devices[key] = f'device="{device if has_own else OTHER}",{metrics.labels}'
-            self._reserve(_DEVICE_SERIES)
+            self._reserve(_DEVICE_SERIES + _ESTIMATE_SERIES * metrics.is_sampled, metrics)
         return metrics.devices[key]
 
     def _has_room(self, series: int) -> bool:
@@ -130,9 +146,12 @@ class Metrics:
             self._remove(ended.pop())
         return True
 
-    def _reserve(self, series: int) -> None:
+    def _reserve(self, series: int, owner: ProcessMetrics | None = None) -> None:
         self._fixed_series += series
-        left = max(self._max_series - self._fixed_series, 0)
+        if owner:
+            owner.series += series
+        shares = round(sum(table.family.share for table in self._tables.values()), 6)
+        left = max(self._max_series - self._fixed_series, 0) / shares
         for table in self._tables.values():
             table.set_cap(int(left * table.family.share) // table.family.series)
 
@@ -141,7 +160,7 @@ class Metrics:
         for labels in metrics.devices.values():
             for table in self._tables.values():
                 table.remove(labels)
-        self._reserve(-_PROCESS_SERIES - _DEVICE_SERIES * len(metrics.devices))
+        self._reserve(-metrics.series)
 
     def snapshot(self) -> Callable[[], bytes]:
         """Returns a function that renders today's values, on any thread."""

@@ -1,7 +1,6 @@
 """One collector's connection: frames in, shipments to the pipeline, and settings back."""
 
 import contextlib
-import math
 import os
 import select
 import socket
@@ -21,7 +20,7 @@ from ...stream.runtime.status import Status
 from . import frames
 from .decoder import Decoder
 from .devices import Devices
-from .heartbeats import HeartbeatFilter
+from .gathering import Gatherer, Pace
 from .peers import LOST_HOOK, Peer
 
 GREETING_SECONDS = 10.0
@@ -37,13 +36,14 @@ class Connection:
         observers: Observers,
         peers: list[Peer],
         devices: Devices,
+        pace: Pace,
     ) -> None:
         self._stream, self._control, self._status = stream, control, status
         self._observers, self._peers, self._devices = observers, peers, devices
         self._reader = frames.FrameReader()
-        self._heartbeats = HeartbeatFilter()
+        self._gatherer = Gatherer(pace)
         self._decoder: Decoder | None = None
-        self._delivered_s = 0  # as the collector knows it
+        self._orders = b""  # the last that were sent
         self._said_goodbye = self._was_blind = self._we_ended = False
         self.peer: Peer | None = None
 
@@ -70,52 +70,65 @@ class Connection:
             hung_up = select.poll()
             hung_up.register(self._stream.socket, select.POLLRDHUP)
             self._we_ended = not hung_up.poll(0)
-            self._send_settings()
+            self._send_orders()
             self._stream.socket.shutdown(socket.SHUT_RD)
 
-    def _settings(self) -> bytes:
-        current, serial = self._control.current, self._control.serial
-        return frames.settings_frame(current, serial, self._delivered_s, self._we_ended)
-
-    def _send_settings(self) -> None:
-        """Without waiting. A frame this small is written whole or not at all."""
-        with contextlib.suppress(OSError):
-            os.write(self._stream.socket.fileno(), self._settings())
+    def _send_orders(self) -> None:
+        """Its plan, and how far the sinks have got, which it tells the next agent if we die."""
+        if not (peer := self.peer) or not peer.takes_orders:
+            return
+        delivered_s = max(self._status.delivered_ns.get(peer.process, 0), 0) // 10**9
+        plan = self._control.plan_for(peer.process)
+        if (orders := frames.orders_frame(delivered_s, self._we_ended, plan)) != self._orders:
+            with contextlib.suppress(OSError):  # a frame this small is written whole or not at all
+                os.write(self._stream.socket.fileno(), orders)
+                self._orders = orders
 
     async def _keep_sending_settings(self) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
             while True:
                 serial = self._control.serial
-                await self._stream.send_all(self._settings())
+                # A capture's plan goes first, to be in force when the collector confirms.
+                self._send_orders()
+                await self._stream.send_all(frames.settings_frame(self._control.current, serial))
                 await self._control.wait_for_change(serial)
 
     async def _read(self, send: Sender) -> None:
-        greeting_deadline = trio.current_time() + GREETING_SECONDS
-        while data := await self._receive(math.inf if self.peer else greeting_deadline):
-            for frame in self._reader.feed(data):
-                if isinstance(frame, dict):
-                    self._learn(frame)
-                    self._heartbeats = HeartbeatFilter()
-                elif self.peer is None:
-                    raise frames.ProtocolError("it sent a shipment before its greeting")
-                elif self._heartbeats.passes(frame, trio.current_time()):
-                    await send.send(self._shipment(self.peer, frame))
-                    self._confirm(self.peer)
+        greeting_deadline, gatherer = trio.current_time() + GREETING_SECONDS, self._gatherer
+        try:
+            while (
+                data := await self._receive(gatherer.due_s if self.peer else greeting_deadline)
+            ) != b"":
+                if data is None and self.peer is None:
+                    raise frames.ProtocolError(f"it sent no greeting in {GREETING_SECONDS:g} s")
+                if data is None:
+                    await self._pass_on(gatherer.take(), send)
+                for frame in self._reader.feed(data or b""):
+                    if isinstance(frame, dict):
+                        self._learn(frame)
+                    elif self.peer is None:
+                        raise frames.ProtocolError("it sent a shipment before its greeting")
+                    else:
+                        await self._pass_on(gatherer.add(frame, trio.current_time()), send)
+        except frames.ProtocolError:
+            await self._pass_on(gatherer.take(), send)
+            raise
+        await self._pass_on(gatherer.take(), send)
 
-    async def _receive(self, deadline: float) -> bytes | bytearray:
+    async def _receive(self, deadline: float) -> bytes | bytearray | None:
+        """Empty at the end, and None at the deadline."""
         with trio.move_on_at(deadline):
             try:
                 return await self._stream.receive_some(_RECEIVE_BYTES)
             except trio.BrokenResourceError:  # it left without reading its settings
                 return b""
-        raise frames.ProtocolError(f"it sent no greeting in {GREETING_SECONDS:g} s")
+        return None
 
-    def _confirm(self, peer: Peer) -> None:
-        """Tell the collector how far the sinks have got. If we die, it tells the next agent."""
-        delivered_s = max(self._status.delivered_ns.get(peer.process, 0), 0) // 10**9
-        if delivered_s != self._delivered_s:
-            self._delivered_s = delivered_s
-            self._send_settings()
+    async def _pass_on(self, shipments: list[frames.RawShipment], send: Sender) -> None:
+        for raw in shipments:
+            assert self.peer is not None
+            await send.send(self._shipment(self.peer, raw))
+            self._send_orders()
 
     def _learn(self, facts: dict[str, str]) -> None:
         if self.peer is None:

@@ -13,6 +13,7 @@ from ...stream.model.losses import Loss
 from ...stream.model.metadata import decode_metadata, mark_unfinished
 from ...stream.model.process import Process
 from ...stream.model.rows import COLUMNS, FOREVER, LATEST_NS, NO_ROWS, Rows, kind_table
+from ...stream.model.sampling import LANE_NAMES, stretch_rows
 from . import frames
 from .syncs import Syncs
 from .texts import TextType, describe_text
@@ -23,7 +24,7 @@ SETTLE_MARGIN_NS = 200_000_000
 
 _CATEGORIES = np.array([kind.label for kind in Kind], object)
 _KNOWN = kind_table(ALL_KINDS).copy()
-_KNOWN[[frames.EXTERNAL, frames.CUDA_EVENT, frames.THREAD_NAME]] = True
+_KNOWN[frames.EXTERNAL : frames.TIMING + 1] = _KNOWN[frames.NOTHING] = True
 _CORRELATED = kind_table(LINKED).copy()
 _CORRELATED[[frames.EXTERNAL, frames.CUDA_EVENT]] = True
 _ON_THE_CPU = kind_table(LINKED - GPU_WORK)
@@ -45,7 +46,7 @@ class Decoder:
         self._syncs = Syncs()
         self._open_spans: list[Rows] = []
         self._still_open = NO_ROWS
-        self._may_launch = False
+        self._may_launch, self._timed_ops = False, (0, 0)
         self._clock_ns = process.started_ns
 
     def decode(self, raw: frames.RawShipment, steady_ns: int) -> Shipment:
@@ -56,6 +57,7 @@ class Decoder:
         self._may_launch |= bool(raw.flags & frames.GPU_ON)
         self._learn(raw.texts)
         rows = externals = NO_ROWS
+        self._timed_ops = 0, 0
         if len(raw.records):
             rows, externals = self._sort_out(raw.records, counts)
         complete, open_spans = bool(raw.flags & frames.COMPLETE), NO_ROWS
@@ -82,6 +84,7 @@ class Decoder:
             steady_ns=steady_ns,
             may_launch=self._may_launch,
             is_crowded=bool(raw.flags & frames.CROWDED),
+            timed_ops=self._timed_ops,
             settled_ns=self._clock_ns - self._process.gpu_lag_ns - SETTLE_MARGIN_NS,
             losses=tuple(Loss(*why, count, *period) for why, count in counts.items() if count),
         )
@@ -147,9 +150,12 @@ class Decoder:
         ids, correlated = records["id"].copy(), _CORRELATED.take(kinds).nonzero()[0]
         ids[correlated] = self._unwrapper.widen(ids.take(correlated))
 
-        for record in records[kinds == frames.THREAD_NAME]:
+        for record in records.take((kinds == frames.THREAD_NAME).nonzero()[0]):
             name = self._names[record["name"]]
             self._process.name_thread(self._process.pid, int(record["tid"]), name)
+        timings = records.take((kinds == frames.TIMING).nonzero()[0])
+        if 0 < (count := int(timings["id"].sum())) <= (time_ns := int(timings["value"].sum())):
+            self._timed_ops = count, time_ns
         if len(at := (kinds == frames.CUDA_EVENT).nonzero()[0]):
             self._syncs.note_events(records["value"][at], ids[at], records["tid"][at])
         at = (kinds == frames.EXTERNAL).nonzero()[0]
@@ -168,7 +174,21 @@ class Decoder:
             overflow = NO_ROWS
         at = (closed & (kinds != Kind.CUDA_SYNC)).nonzero()[0]
         at = at.take(_GROUPS.take(kinds.take(at)).argsort(kind="stable"))
-        return Rows.concat([self._rows(records.take(at), ids.take(at)), overflow]), externals
+        stretches = self._stretches(records, kinds == frames.STRETCH)
+        rows = self._rows(records.take(at), ids.take(at))
+        return Rows.concat([stretches, rows, overflow]), externals
+
+    def _stretches(self, records: Array, is_stretch: Array) -> Rows:
+        if not is_stretch.any():
+            return NO_ROWS
+        records, process = records[is_stretch], self._process
+        starts, ends, chances = records["start_ns"], records["end_ns"], records["value"]
+        if not ((starts > 0) & (starts < ends) & (ends < LATEST_NS)).all():
+            raise frames.ProtocolError("its shipment holds a stretch with no valid time")
+        for tid, name in LANE_NAMES.items():
+            process.name_thread(process.pid, tid, name)
+        mid_step = records["flags"] & frames.MID_STEP != 0
+        return stretch_rows(process.pid, starts, ends, chances / frames.ALWAYS, mid_step)
 
     def _has_times(
         self, records: Array, closed: Array, counts: dict[tuple[str, str], int]

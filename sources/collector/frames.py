@@ -1,5 +1,6 @@
 """The collector's frames, as native/wire.h lays them out. Bytes in, frames out."""
 
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from ...stream.columns.table import Array
 from ...stream.config.settings import Collection
 from ...stream.model.errors import KinestreamError
+from ...stream.model.sampling import Plan
 
 MAGIC = b"KSTM"
 VERSION = 1
@@ -18,7 +20,8 @@ MAX_TEXTS = 16384
 TEXT_IDS = 65536
 
 FRAME = struct.Struct("<4sHHI")
-SETTINGS = struct.Struct("<5I")
+SETTINGS = struct.Struct("<3I")
+ORDERS = struct.Struct("<5I116s")
 SHIPMENT = struct.Struct("<qq5Q6I")
 TEXT_HEAD = struct.Struct("<III")
 RECORD = np.dtype(
@@ -38,9 +41,11 @@ RECORD = np.dtype(
     ]
 )
 
-EXTERNAL, CUDA_EVENT, THREAD_NAME = 32, 33, 34  # record kinds that are not activities
-OPEN, DETACHED, FORCED, COLLECTIVE = 1, 2, 4, 8  # record flags
+EXTERNAL, CUDA_EVENT, THREAD_NAME, STRETCH, TIMING = range(32, 37)  # kinds of the wire alone
+NOTHING = 255  # the kind of a record that is to be skipped
+OPEN, DETACHED, FORCED, COLLECTIVE, MID_STEP = 1, 2, 4, 8, 16  # record flags
 COMPLETE, GOODBYE, GPU_ON, CROWDED = 1, 2, 4, 8  # shipment flags
+ALWAYS = 1_000_000  # chances are in millionths
 DROPS = (
     ("collector", "backlog_full"),
     ("cupti", "no_buffer_space"),
@@ -54,6 +59,7 @@ class FrameType(IntEnum):
     FACTS = 1
     SHIPMENT = 2
     SETTINGS = 3
+    ORDERS = 4
 
 
 class ProtocolError(KinestreamError):
@@ -76,9 +82,15 @@ def frame(frame_type: FrameType, payload: bytes) -> bytes:
     return FRAME.pack(MAGIC, VERSION, frame_type, len(payload)) + payload
 
 
-def settings_frame(collection: Collection, serial: int, delivered_s: int, is_last: bool) -> bytes:
-    settings = collection.mask, collection.backlog_mb, serial, delivered_s, is_last
-    return frame(FrameType.SETTINGS, SETTINGS.pack(*settings))
+def settings_frame(collection: Collection, serial: int) -> bytes:
+    return frame(FrameType.SETTINGS, SETTINGS.pack(collection.mask, collection.backlog_mb, serial))
+
+
+def orders_frame(delivered_s: int, is_last: bool, plan: Plan) -> bytes:
+    flags = plan.by_step | plan.observes_slow << 1 | plan.is_capturing << 2
+    overdue_ms = min(math.ceil(plan.overdue_ns / 1e6), (1 << 32) - 1)
+    planned = round(plan.probability * ALWAYS), flags, overdue_ms, plan.step_end.encode()
+    return frame(FrameType.ORDERS, ORDERS.pack(delivered_s, is_last, *planned))
 
 
 class FrameReader:

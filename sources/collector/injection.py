@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ...stream.config.settings import Collection
 from ...stream.model.errors import KinestreamError
 
 _HERE = Path(__file__).parent
@@ -33,7 +32,7 @@ def _python_path(value: str) -> str:
 def job_variables(
     environment: Mapping[str, str],
     socket_path: str,
-    collection: Collection,
+    mask: int,
     warn: Callable[[str], None],
 ) -> dict[str, str]:
     """The variables to add to `environment`."""
@@ -41,7 +40,7 @@ def job_variables(
     variables = {
         "KINESTREAM_COLLECTOR": collector,
         "KINESTREAM_AGENT_SOCKET": socket_path,
-        "KINESTREAM_COLLECT": str(collection.mask),
+        "KINESTREAM_COLLECT": str(mask),
         "PYTHONPATH": _python_path(environment.get("PYTHONPATH", "")),
     }
     wheels = (

@@ -23,6 +23,7 @@ LOST_HOOK = (
     "Python needs the PYTHONPATH that `run` sets. Put your folders after it, as in "
     "PYTHONPATH=$PYTHONPATH:DIR, and do not use -I, -E or -S"
 )
+_NO_WORK = frozenset({Kind.PYTHON_GC, Kind.OTHER})
 
 
 def _ancestors(pid: int) -> list[int]:
@@ -40,6 +41,7 @@ class Peer:
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
         self.process = Process(pid, started_ns=started_ns, helper=True, origin=COLLECTOR)
+        self.takes_orders = "orders" in facts  # an older collector knows only settings
         self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
         by_pid = {peer.process.pid: peer for peer in others if peer._launch == self._launch}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
@@ -95,7 +97,7 @@ class Peer:
     def see(self, shipment: Shipment) -> None:
         """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""
         if len(rows := shipment.rows):
-            self._has_ops = self._has_ops or bool((rows["kind"] != Kind.PYTHON_GC).any())
+            self._has_ops = self._has_ops or not rows.is_kind(_NO_WORK).all()
             if "device" in rows.columns:
                 devices = rows["device"][rows.is_kind(GPU_WORK)]
                 self.used_devices.update(np.bincount(devices[devices >= 0]).nonzero()[0].tolist())

@@ -16,6 +16,7 @@ from ...stream.runtime.status import Status
 from ...stream.runtime.supervisor import keep_running
 from .connection import Connection
 from .devices import Devices
+from .gathering import Pace
 from .peers import Peer
 
 MAX_CONNECTIONS = 1024
@@ -31,6 +32,7 @@ class Collectors:
         self._status, self._observers = status, observers
         self._peers: list[Peer] = []
         self._devices = Devices(self._peers)
+        self._pace = Pace()
         self._connections: set[Connection] = set()
         self._accepting = trio.CancelScope()
         self._grace_s = math.inf
@@ -55,7 +57,7 @@ class Collectors:
 
             def serve(stream: trio.SocketStream) -> None:
                 shared = self._control, self._status, self._observers, self._peers, self._devices
-                self._connections.add(connection := Connection(stream, *shared))
+                self._connections.add(connection := Connection(stream, *shared, self._pace))
                 nursery.start_soon(self._serve, connection, send)
 
             with self._accepting:

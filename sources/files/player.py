@@ -34,7 +34,7 @@ class Player:
         self._recordings = recordings
         self._config, self._speed, self._loop = config, speed, loop
         self._first_ns = min(recording.first_ns for recording in recordings)
-        self._period_ns = max(int(one.ends[-1]) for one in recordings) - self._first_ns + 1000
+        self._period_ns = max(one.last_ns for one in recordings) - self._first_ns + 1000
 
     async def run(self, send: Sender) -> None:
         links = not self._config.no_external_correlation

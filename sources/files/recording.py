@@ -11,9 +11,11 @@ from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ...stream.model.losses import Loss
 from ...stream.model.process import Origin, Process
 from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
+from ...stream.model.sampling import LANE_NAMES
 from .events import INDEXED, SPOOLED, EventReader
 from .spool import Spool
 
+_LONGEST_LEAD_NS = 10 * 10**9
 _SHARED = ("category", "name", "metadata", "event_fields", "op", "annotation")
 
 
@@ -50,8 +52,12 @@ class Recording:
         self._index = dict(zip(INDEXED, index.T, strict=True))
         kinds, starts = self._index["kind"], self._index["start_ns"]
         launched_ns = self._link_calls(parts[0].written_by_us)
-        self._by_end = self._index["end_ns"].argsort(kind="stable")
-        self.ends = self._index["end_ns"][self._by_end]
+        # The stretches in which ops were observed must come before what happened in them.
+        due_ns = self._index["end_ns"].copy()
+        at = ((kinds == Kind.OTHER) & np.isin(self._index["tid"], [*LANE_NAMES])).nonzero()[0]
+        due_ns[at] = np.maximum(starts[at], due_ns[at] - _LONGEST_LEAD_NS)
+        self._by_end = due_ns.argsort(kind="stable")
+        self.ends, self.last_ns = due_ns[self._by_end], int(self._index["end_ns"].max())
         spans = kind_table(SPANS)[kinds].nonzero()[0]
         self._spans = spans[starts[spans].argsort(kind="stable")]
         self._span_starts = starts[self._spans]

@@ -10,10 +10,12 @@ from ..model.digest import CPU, Digest, Tables, merge_digests
 from ..model.losses import Loss
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.sampling import is_sampled, is_stretch, stretches_in
 from ..model.tally import tally_of
 from .collective_numbers import CollectiveNumbers
+from .cost import CostMeter
+from .estimates import Estimator
 from .hangs import HangDetector
-from .idle import Explanation
 from .split import PARTS, Split
 from .sums import readings_in, sum_activities, with_roles
 from .time_accounting import TimeAccounting, main_thread, steps_among
@@ -27,7 +29,9 @@ _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
 class Analyser:
     def __init__(self, process: Process, hang_seconds: float, slow_step_factor: float) -> None:
         self._process = process
-        self._time = TimeAccounting(process.pid, slow_step_factor)
+        self.meter, self.collects_ops = CostMeter(), True
+        self._estimator = Estimator()
+        self._time = TimeAccounting(process.pid, slow_step_factor, self._estimator)
         self._hangs = HangDetector(process, round(hang_seconds * 1e9))
         self._collectives = CollectiveNumbers(process)
         self._steps = Steps(process) if process.origin.lacks_steps else None
@@ -48,6 +52,7 @@ class Analyser:
         is_complete = shipment.watermark_ns is not None
         elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
         self._hangs.see(batch, max(elapsed_ns, 0), is_complete)
+        self.meter.add_timing(*shipment.timed_ops)
         self._losses += batch.losses
         if batch.losses or shipment.after_blindness:
             self._collectives.note_drop()
@@ -106,6 +111,7 @@ class Analyser:
         open_spans = with_roles(self._open)[0]
         settled_ns = end_ns if final else self._settled_ns
 
+        self._estimator.add(parts)
         self._time.add(found.work, found.spans, self._losses)
         self._time.add_steps(*steps_among(found.spans))
         for part in parts if self._steps else ():
@@ -113,6 +119,9 @@ class Analyser:
             self._time.add_steps(*steps_among(with_roles(self._steps.feed(part, False))[0]))
         has_ended = final or starts_over or not shipment.has_more_work
         self._time.account(digest, settled_ns, open_spans, has_ended)
+        digest.tables |= self._estimator.take(final)
+        if self._process.origin.has_heartbeat:
+            self.meter.measure(digest, parts, self._time.launches_on_idle, self.collects_ops)
         if starts_over:
             self._time.start_over()
         if (self._process.world_size or 0) > 1:
@@ -134,6 +143,8 @@ def tables_between(
     process: Process, parts: list[Rows], from_ns: int, to_ns: int, devices: set[int]
 ) -> Tables:
     """The answers for any stretch, from all the activities that overlap it, open ones too."""
+    parts, estimator = _weighted_for(parts, from_ns, to_ns), Estimator()
+    estimator.add(parts)
     found = sum_activities(parts)
     tables, work = found.tables, found.work
     main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else found.spans["tid"])
@@ -142,6 +153,30 @@ def tables_between(
         if device != CPU:
             (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
             tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
-        explanation = Explanation(split.gaps(main_tid), found.spans, main_tid)
+        explanation = estimator.explain(device, split.gaps(main_tid), found.spans, main_tid)
         tables["idle", device] = explanation.between(from_ns, to_ns)
-    return tables
+    return tables | estimator.take(final=True)
+
+
+def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:
+    """What was observed in a short stretch stands for the rest of it, and for nothing outside."""
+    sampled = [
+        part.replace(
+            **{
+                end: np.where(is_stretch(part), part[end].clip(from_ns, to_ns), part[end])
+                for end in ("start_ns", "end_ns")
+            }
+        )
+        for part in parts
+        if is_sampled(part)
+    ]
+    stretches = Rows.concat(map(stretches_in, sampled))
+    missed_ns = (stretches["end_ns"] - stretches["start_ns"])[stretches["probability"] == 0].sum()
+    share = np.float32(1 - missed_ns / max(to_ns - from_ns, 1))
+    return [
+        *(part for part in parts if not is_sampled(part)),
+        *(
+            part.replace(probability=(part["probability"] > 0) * share.clip(1e-6))
+            for part in sampled
+        ),
+    ]

@@ -8,6 +8,7 @@ from ..model.digest import CollectiveCall, Digest, Order
 from ..model.metadata import decode_metadata
 from ..model.process import Process
 from ..model.rows import NO_ROWS, Rows
+from ..model.sampling import is_sampled
 from .classify import POINT_TO_POINT, Role, collective_name
 from .sums import whole
 
@@ -46,6 +47,8 @@ class CollectiveNumbers:
         self._streams: dict[int, int] = {}  # when each last ran a collective of no known group
         self._entered: dict[str, CollectiveCall] = {}
         self._order = Order.COUNTED
+        # Then the ops that ask for collectives are not all seen, and gloo's ranges are counted.
+        self._is_sampled = False
 
     def note_drop(self) -> None:
         self._order, self._issued = Order.AFTER_DROP, {}
@@ -53,12 +56,15 @@ class CollectiveNumbers:
     def add(self, kernels: Rows, spans: Rows, parts: list[Rows]) -> None:
         """`spans` have a `role`; `parts` are the same activities with all their columns."""
         self._kernels = Rows.concat([self._kernels, kernels])
+        self._is_sampled = self._is_sampled or any(map(is_sampled, parts))
         if not len(spans):
             return
         self._ranges = Rows.concat([self._ranges, spans.where(spans["role"] == Role.GLOO)])
-        for start_ns, op in _listed(spans.where(spans["role"] == Role.ISSUE), "name"):
+        counted = Role.GLOO if self._is_sampled else Role.ISSUE
+        for start_ns, op in _listed(spans.where(spans["role"] == counted), "name"):
             if (name := collective_name[op]) not in POINT_TO_POINT:
-                self._issued.setdefault(name, deque(maxlen=MAX_HELD)).append(start_ns)
+                if not self._is_sampled:
+                    self._issued.setdefault(name, deque(maxlen=MAX_HELD)).append(start_ns)
                 self._issue_count += 1
                 self._enter("", 0, self._issue_count, name, start_ns, self._order)
         if (spans["role"] == Role.RECORD).any():
@@ -86,6 +92,12 @@ class CollectiveNumbers:
             self._number_kernels(digest, kernels.where(ready))
         # Worker threads end their ranges in any order.
         running = open_spans.where(open_spans["role"] == Role.GLOO) if len(open_spans) else NO_ROWS
+        number, size = self._issue_count, self._process.world_size or 0
+        for start_ns, span in _listed(running, "name") if self._is_sampled else ():
+            if (name := collective_name[span]) not in POINT_TO_POINT:
+                number += 1
+                call = CollectiveCall("", size, number, name, start_ns, start_ns, self._order)
+                digest.entered[""] = call
         before_ns = int(running["start_ns"].min(initial=settled_ns))
         if len(ranges := self._ranges):
             ready = ranges["start_ns"] < before_ns

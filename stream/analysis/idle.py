@@ -13,6 +13,7 @@ from ..columns.intervals import (
     intersect,
     union,
 )
+from ..columns.memo import factorize
 from ..columns.table import Array
 from ..model.kinds import Kind
 from ..model.losses import Loss
@@ -27,6 +28,7 @@ class Cause(NamedTuple):
     heading: str  # of a column in `top` and `report`
 
 
+UNOBSERVED = "not_observed"
 CAUSES = {
     "data_loading": Cause("data loading", "Data"),
     "gc": Cause("garbage collection", "GC"),
@@ -37,13 +39,18 @@ CAUSES = {
     "python": Cause("plain Python", "Python"),
     "launch": Cause("launch latency", "Launch"),
     "unknown": Cause("unknown", "Unknown"),
+    UNOBSERVED: Cause("code whose ops were not observed", "Not observed"),
 }
+# What is left when no op is seen. Had ops been observed, some of this time would be theirs.
+WITHOUT_OPS = ("collective", "annotation", "python")
 
 
 def in_words(key: str) -> str:
     """A key of an "idle" table, in words for the user."""
     cause, _, name = key.partition(":")
     words = CAUSES[cause].words if cause in CAUSES else cause
+    if cause == UNOBSERVED and name:
+        return f"annotation {short_label(name)}, whose ops were not observed"
     if cause in ("op", "annotation"):
         return f"{words} {short_label(name)}" if name else f"other {words}s"
     return words
@@ -89,6 +96,35 @@ class Explanation:
         names = None if layer.names is None else layer.names.take(at)
         self._pieces.append(_Pieces(layer.cause, starts, ends, names))
         return intersect(*gaps, *complement(starts, ends))[:2]
+
+    def pieces(self, *causes: str) -> Rows:
+        """The gaps with these causes, or with any, in order. `name` is a key of an "idle" table."""
+        parts = []
+        for cause, starts, ends, names in self._pieces:
+            if len(starts) and cause in (causes or CAUSES):
+                own, index = (
+                    ([""], np.zeros(len(starts), int)) if names is None else factorize(names)
+                )
+                keys = np.array([f"{cause}:{name}" for name in own], object).take(index)
+                parts.append(Rows({"start_ns": starts, "end_ns": ends, "name": keys}))
+        found = Rows.concat(parts)
+        found = found.where(found["end_ns"] > found["start_ns"])
+        return found.take(found["start_ns"].argsort())
+
+    def mark_unobserved(self, starts: Array, ends: Array) -> None:
+        """In these ordered stretches, the lack of an op says nothing."""
+        pieces, self._pieces = self._pieces, []
+        for piece in pieces:
+            if piece.cause not in WITHOUT_OPS:
+                self._pieces.append(piece)
+                continue
+            for cause, within in (
+                (UNOBSERVED, (starts, ends)),
+                (piece.cause, complement(starts, ends)),
+            ):
+                *shared, at = intersect(*within, piece.starts, piece.ends)
+                names = None if piece.names is None else piece.names.take(at)
+                self._pieces.append(_Pieces(cause, shared[0], shared[1], names))
 
     def between(self, from_ns: int, to_ns: int) -> Tally:
         unnamed: dict[str, int] = {}

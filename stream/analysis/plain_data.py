@@ -7,6 +7,7 @@ from ..model.process import Process
 from ..model.tally import COUNT, NS, Tally, merge
 from ..model.text import kernel_label, short_label
 from .classify import kernel_class
+from .estimates import coverage_of, with_estimates
 from .idle import in_words
 from .split import PARTS
 from .stragglers import Job
@@ -43,6 +44,22 @@ def idle_causes(idle: Tally | None, most: int) -> list[dict[str, Any]]:
     ]
 
 
+def describe_time(tables: Tables, most: int) -> dict[str, Any]:
+    """Where one process's time went."""
+    shown = with_estimates(tables)
+    return {
+        "devices": describe_devices(shown, most),
+        "main_thread": idle_causes(shown.get(("idle", CPU)), most),
+        **describe_coverage([tables]),
+    }
+
+
+def describe_coverage(all_tables: list[Tables]) -> dict[str, float]:
+    """Only where times by op are estimates: the share of the time that they rest on."""
+    coverage = coverage_of(all_tables)
+    return {} if coverage is None else {"op_coverage": coverage}
+
+
 def describe_devices(tables: Tables, most: int) -> list[dict[str, Any]]:
     """Each device's time split, and why it was idle."""
     described = []
@@ -74,11 +91,11 @@ def across(all_tables: list[Tables], table: str) -> Tally | None:
     return merge(one.narrowed() for one in found) if found else None
 
 
-def describe_names(all_tables: list[Tables], most: int) -> dict[str, list[dict[str, Any]]]:
-    return {
-        table: listed(table, across(all_tables, table), most)
-        for table in ("kernels", "ops", "annotations", "cpu_ops")
-    }
+def describe_names(all_tables: list[Tables], most: int) -> dict[str, Any]:
+    shown = list(map(with_estimates, all_tables))
+    tables = "kernels", "ops", "annotations", "cpu_ops"
+    named = {table: listed(table, across(shown, table), most) for table in tables}
+    return named | describe_coverage(all_tables)
 
 
 def describe_job(key: str, job: Job) -> dict[str, Any]:

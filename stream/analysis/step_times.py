@@ -1,17 +1,26 @@
 """Tells a step that is far slower than the ones before it."""
 
+import re
 import statistics
 from collections import deque
+from collections.abc import Iterable
 
 from ..model.digest import Incident, Step
 from ..model.tally import Tally
 from ..model.text import duration_text
-from .idle import in_words
+from .idle import UNOBSERVED, in_words
 
 NEIGHBOURS = 32
 FEWEST_NEIGHBOURS = 5
 # On a busy host, a short step can take many times its usual for no reason worth a look.
 LEAST_EXCESS_NS = 200_000_000
+
+
+def median_and_spread(durations: Iterable[int]) -> tuple[int, int]:
+    """Steps that vary a lot, as with batches of any length, must pass the second to stand out."""
+    ordered = sorted(durations)
+    median_ns = statistics.median_low(ordered)
+    return median_ns, 2 * ordered[(len(ordered) - 1) * 9 // 10] - median_ns
 
 
 class StepTimes:
@@ -24,10 +33,7 @@ class StepTimes:
         usual_ns = None
         if self._factor and duration_ns > LEAST_EXCESS_NS:
             if len(self._recent) >= FEWEST_NEIGHBOURS:
-                ordered = sorted(self._recent)
-                median_ns = statistics.median_low(ordered)
-                # Steps that vary a lot, as with batches of any length, need more to stand out.
-                spread_ns = 2 * ordered[(len(ordered) - 1) * 9 // 10] - median_ns
+                median_ns, spread_ns = median_and_spread(self._recent)
                 bar_ns = max(self._factor * median_ns, median_ns + LEAST_EXCESS_NS, spread_ns)
                 usual_ns = median_ns if duration_ns > bar_ns else None
         self._recent.append(duration_ns)
@@ -40,6 +46,8 @@ class StepTimes:
 def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:
     """The incident for a slow step. `idle` is that step's idle time by cause."""
     duration_ns = step.end_ns - step.start_ns
+    # A slow step is observed only once it is overdue, so one annotation can be there in two ways.
+    idle = idle.renamed(lambda key: re.sub(f"^{UNOBSERVED}:(?=.)", "annotation:", key))
     times = {key: (in_words(key), time_ns) for key, time_ns in idle.column().items()}
     if step.split:
         exposed_ns = step.split["exposed_communication"]

@@ -12,7 +12,8 @@ from ..model.digest import CollectiveCall, Digest, Order
 from ..model.process import REPLAY_HOST, Process
 from .classify import COMMUNICATION, SYNCHRONISING
 from .collective_numbers import MAX_GROUPS
-from .idle import in_words
+from .estimates import with_estimates
+from .idle import UNOBSERVED, in_words
 from .matching import ByOrder, BySequence, Match
 
 MAX_RANKS = 1 << 16
@@ -65,7 +66,7 @@ class _Rank:
         self.entered = digest.entered
         kept = 0.5 ** (4 * period_ns / WINDOW_NS)
         uses = Counter({key: int(ns * kept) for key, ns in self.uses.most_common(_USES_KEPT)})
-        for (table, _), one in digest.tables.items():
+        for (table, _), one in with_estimates(digest.tables).items():
             if table in ("idle", "classes"):
                 uses.update(one.column())
         self.uses, self.lately_ns = uses, self.lately_ns * kept + period_ns
@@ -175,7 +176,7 @@ class Job:
             key: time_ns / own.lately_ns
             - statistics.median(one.uses[key] / one.lately_ns for one in others)
             for key, time_ns in own.uses.most_common(_USES_KEPT)
-            if key not in (COMMUNICATION, "collective:")
+            if key not in (COMMUNICATION, "collective:", f"{UNOBSERVED}:")
         }
         key = max(excess, key=excess.__getitem__, default="")
         if not key or excess[key] < LEAST_SHARE / 4:

@@ -12,6 +12,7 @@ from ..model.digest import CPU, Tables
 from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..model.metadata import decode_metadata
 from ..model.rows import NO_ROWS, NO_TIME, Rows
+from ..model.sampling import NOT_OBSERVED, is_sampled
 from ..model.tally import Tally, tally, tally_indexed
 from .classify import COMMUNICATION, Role, collective_name, copy_direction, kernel_class, span_role
 from .split import Part
@@ -58,7 +59,7 @@ class Sums(NamedTuple):
     communication: Rows  # kernels, each named for its collective
 
 
-def _gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
+def gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
     return Rows.concat(part.only(*names).where(part.is_kind(kinds)) for part in parts)
 
 
@@ -68,15 +69,20 @@ def sum_activities(parts: list[Rows]) -> Sums:
         return Sums({}, NO_ROWS, NO_ROWS, NO_ROWS)
     counts = sum(np.bincount(part["kind"], minlength=len(Kind)) for part in parts)
     tables = {("activities", CPU): Tally(_LABELS, np.outer(counts, [1, 0]))}
-    spans, ops = with_roles(_gather(parts, _ON_THREADS, *_TIMES))
+    sampling = ["probability"] * any(map(is_sampled, parts))
+    spans, ops = with_roles(gather(parts, _ON_THREADS, *_TIMES, *sampling))
     if ops:
         tables["cpu_ops", CPU] = ops
-    work = _gather(parts, GPU_WORK, *_WORK, "metadata", "op_id")
+    work = gather(parts, GPU_WORK, *_WORK, "metadata", "op_id", *sampling)
     if not len(work):
         return Sums(tables, work, spans, NO_ROWS)
-    linked = np.count_nonzero(work["op_id"])
+    linked, observed = np.count_nonzero(work["op_id"]), len(work)
+    if sampling:
+        ops_column, is_unobserved = work["op"].copy(), work["probability"] == 0
+        ops_column[is_unobserved] = NOT_OBSERVED
+        work, observed = work.replace(op=ops_column), len(work) - int(is_unobserved.sum())
     tables["links", CPU] = Tally(
-        ["linked", "unlinked"], np.outer([linked, len(work) - linked], [1, 0])
+        ["linked", "unlinked"], np.outer([linked, observed - linked], [1, 0])
     )
     work = work.replace(device=np.maximum(work["device"], 0))  # a plug-in may name none
     part_of, communication = np.empty(len(work), np.uint8), []
@@ -99,7 +105,9 @@ def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
     names, index = factorize(spans["name"])
     roles = np.fromiter(map(span_role.__getitem__, names), np.uint8, len(names)).take(index)
     durations = spans["end_ns"] - spans["start_ns"]
-    at = ((spans["kind"] == Kind.CPU_OP) & (roles != Role.STEP)).nonzero()[0]
+    is_op = (spans["kind"] == Kind.CPU_OP) & (roles != Role.STEP)
+    # The estimates stand for all ops outside the observed stretches, also the few that were seen.
+    at = (is_op & (spans["probability"] > 0) if is_sampled(spans) else is_op).nonzero()[0]
     ops = tally_indexed(names, index.take(at), durations.take(at)) if len(at) else None
     telling = ~spans.is_kind(CALLS) | (roles == Role.SYNC) | (durations >= _SHORTEST_CALL_NS)
     return spans.only(*_TIMES).replace(role=roles).where(telling), ops
@@ -144,7 +152,7 @@ def _without_step_number(name: str) -> str:
 def readings_in(parts: list[Rows]) -> dict[tuple[str, int], float]:
     """The latest value of each NVML counter, under "counter/series" and the device."""
     readings = {}
-    counters = _gather(parts, frozenset({Kind.COUNTER}), "category", "name", "device", "metadata")
+    counters = gather(parts, frozenset({Kind.COUNTER}), "category", "name", "device", "metadata")
     counters = counters.where((counters["category"] == "nvml") & (counters["device"] >= 0))
     columns = (counters[name].tolist() for name in ("name", "device", "metadata"))
     for name, device, members in zip(*columns, strict=True):

@@ -16,6 +16,7 @@ from ..model.losses import Loss
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.tally import Tally, merge, tally_of
 from .classify import Role
+from .estimates import Estimator
 from .idle import Explanation
 from .split import PARTS, Split
 from .step_times import StepTimes, slow_step
@@ -30,8 +31,9 @@ _NO_CAUSES = tally_of({})
 
 
 class TimeAccounting:
-    def __init__(self, pid: int, slow_step_factor: float) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, slow_step_factor: float, estimator: Estimator) -> None:
+        self.launches_on_idle = 0  # so far: work that was launched when its device had none
+        self._pid, self._estimator = pid, estimator
         self._work = self._spans = NO_ROWS
         self._losses: deque[Loss] = deque(maxlen=64)
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
@@ -90,7 +92,10 @@ class TimeAccounting:
             own, to_ns = work.where(work["device"] == device), max(until_ns, from_ns)
             split = Split(own, from_ns, to_ns)
             gaps = split.gaps(self._main_tid if device == CPU else self._last_tid)
-            explanations.append(Explanation(gaps, spans, self._main_tid, self._losses))
+            self.launches_on_idle += int((gaps["launch_ns"] > gaps["start_ns"]).sum())
+            explanations.append(
+                self._estimator.explain(device, gaps, spans, self._main_tid, self._losses)
+            )
             tables = {("idle", device): explanations[-1].between(from_ns, to_ns)}
             if device != CPU:
                 splits += (by_step := split.between(edges))
@@ -146,6 +151,7 @@ class TimeAccounting:
             self._step_causes = self._step_causes.heaviest(64)
 
     def _forget(self, until_ns: int) -> None:
+        self._estimator.forget(until_ns)
         self._work = self._work.where(self._work["end_ns"] > until_ns)
         spans = self._spans.where(self._spans["end_ns"] > until_ns)
         if len(spans) > MAX_ROWS:

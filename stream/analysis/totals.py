@@ -1,7 +1,8 @@
 """Running totals of a session, for its closing summary."""
 
 import heapq
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from ..columns.memo import factorize
 from ..model.digest import CPU, Tables
 from ..model.kinds import GPU_WORK, KIND_BY_LABEL, Kind
 from ..model.rows import Rows
+from ..model.sampling import NOT_OBSERVED, is_sampled
 from ..model.tally import COUNT
+from .idle import UNOBSERVED
 
 MAX_PAIRS = 1 << 14
 _HELD_ROWS = 1 << 14
@@ -29,6 +32,7 @@ class Totals:
         self._by_kind = np.zeros(len(Kind), np.int64)
         self.gpu_work = 0
         self.linked = 0  # GPU work with an op
+        self.unobserved = 0  # GPU work whose op was not observed
         self._kernel_ns = 0
         self._held: list[Rows] = []  # kernels, since adding many at once costs far less
         self._pairs: dict[tuple[str, str], KernelTotal] = {}
@@ -50,6 +54,10 @@ class Totals:
             return
         self.gpu_work += int(is_work.sum())
         self.linked += int(np.count_nonzero(rows["op_id"][is_work]))
+        if is_sampled(rows):
+            ops, is_unobserved = rows["op"].copy(), is_work & (rows["probability"] == 0)
+            ops[is_unobserved] = NOT_OBSERVED
+            rows, self.unobserved = rows.replace(op=ops), self.unobserved + int(is_unobserved.sum())
         kernels = rows.only("name", "op", "start_ns", "end_ns").where(rows["kind"] == Kind.KERNEL)
         if len(kernels):
             self._held.append(kernels)
@@ -64,6 +72,9 @@ class Totals:
         if links := tables.get(("links", CPU)):
             self.gpu_work += sum(links.column(COUNT).values())
             self.linked += links.column(COUNT).get("linked", 0)
+        if coverage := tables.get(("coverage", CPU)):
+            self.gpu_work += (unobserved := coverage.column(COUNT).get(UNOBSERVED, 0))
+            self.unobserved += unobserved
 
     @property
     def kernel_ns(self) -> int:
@@ -87,9 +98,29 @@ class Totals:
             total.count += count
             total.total_ns += total_ns
         if len(self._pairs) > MAX_PAIRS:
-            self._pairs = {(t.kernel, t.op): t for t in self.top_kernels(MAX_PAIRS // 2)}
+            kept = _heaviest(MAX_PAIRS // 2, self._pairs.values())
+            self._pairs = {(total.kernel, total.op): total for total in kept}
 
     def top_kernels(self, count: int) -> list[KernelTotal]:
         """The pairs of kernel and op that took the most GPU time."""
         self._add_held()
-        return heapq.nlargest(count, self._pairs.values(), key=lambda total: total.total_ns)
+        pairs = self._pairs.values()
+        return _heaviest(count, _shared_out(pairs) if self.unobserved else pairs)
+
+
+def _heaviest(count: int, totals: Iterable[KernelTotal]) -> list[KernelTotal]:
+    return heapq.nlargest(count, totals, key=lambda total: total.total_ns)
+
+
+def _shared_out(totals: Iterable[KernelTotal]) -> Iterator[KernelTotal]:
+    """A kernel's unobserved launches go to the ops of its observed ones."""
+    by_kernel: dict[str, list[KernelTotal]] = {}
+    for total in totals:
+        by_kernel.setdefault(total.kernel, []).append(total)
+    for own in by_kernel.values():
+        observed = [one for one in own if one.op != NOT_OBSERVED] or own
+        by_count = sum(one.count for one in own) / sum(one.count for one in observed)
+        by_time = sum(one.total_ns for one in own) / max(sum(one.total_ns for one in observed), 1)
+        for one in observed:
+            count, total_ns = round(one.count * by_count), round(one.total_ns * by_time)
+            yield replace(one, count=count, total_ns=total_ns)

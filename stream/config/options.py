@@ -1,5 +1,6 @@
 """The options of an agent, read from flags, the environment and a file."""
 
+import contextlib
 import functools
 import os
 import re
@@ -56,6 +57,13 @@ def _factor(text: str) -> float:
     return factor
 
 
+def _percent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if percent := parse_number(text.strip().removesuffix("%"), most=100):
+            return percent
+    raise ValueError("is not a number above 0 and up to 100")
+
+
 @dataclass(frozen=True)
 class Option:
     name: str
@@ -106,6 +114,8 @@ OPTIONS = (
     Option("linger", "S", parse_number, "Keep serving this long after the source ends. [0]"),
     Option("trace_id", "ID", parse_id, "The session's trace ID. [generated]"),
     Option("group_trace_id", "ID", parse_id, "The ID that all ranks of the job share. [generated]"),
+    Option("budget", "PERCENT", _percent, "Slow the job by at most this, by sampling its ops."),
+    Option("paused", None, parse_switch, "Collect nothing until `resume` or a capture."),
     Option("activities", "LIST", parse_kinds, "The kinds to collect, such as kernel,cpu_op. [all]"),
     Option("no_external_correlation", None, parse_switch, "Do not link GPU work to ops."),
     Option("record_shapes", None, parse_switch, "Record each op's input dims, strides and types."),

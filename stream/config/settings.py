@@ -14,6 +14,7 @@ DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/"
 ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy starts an idle thread for each core
 EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
+SAMPLED_BIT = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Collection:
     external_correlation: bool = True
     shapes: bool = False
     backlog_mb: int = 0  # 0 for the collector's default
+    is_sampled: bool = False  # its ops, under a budget
 
     @property
     def mask(self) -> int:
@@ -32,7 +34,11 @@ class Collection:
             sum(1 << kind for kind in self.kinds)
             | EXTERNAL_CORRELATION_BIT * self.external_correlation
             | SHAPES_BIT * self.shapes
+            | SAMPLED_BIT * (self.is_sampled and Kind.CPU_OP in self.kinds)
         )
+
+
+PAUSED = Collection(frozenset(), external_correlation=False)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class Config:
     nats_key: Path | None = None
     reserve_mb: float | None = None  # None: by the size of the disk
     is_trace_dir_named: bool = False  # by the user
+    budget: float | None = None  # in percent
+    paused: bool = False
 
     @property
     def capture_dir(self) -> Path:
@@ -84,9 +92,13 @@ class Config:
     @property
     def collection(self) -> Collection:
         links, backlog_mb = not self.no_external_correlation, self.request.backlog_mb or 0
-        return Collection(
-            self.request.with_steps(self.activities), links, self.record_shapes, backlog_mb
-        )
+        kinds = self.request.with_steps(self.activities)
+        return Collection(kinds, links, self.record_shapes, backlog_mb, self.budget is not None)
+
+    @property
+    def first_mask(self) -> int:
+        """What a job collects until it has heard from its agent."""
+        return (PAUSED if self.paused else self.collection).mask
 
 
 def is_loopback(host: str) -> bool:

@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from ..columns.intervals import innermost_on_lane
+from ..columns.intervals import groups, innermost_on_lane
 from ..columns.rings import Ring
 from ..columns.table import Array
 from ..model.kinds import Kind
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.sampling import is_sampled
+
+_MAX_WORKERS = 1024
 
 
 class _Spans:
@@ -56,11 +59,18 @@ class Annotations:
     def __init__(self, capacity: int) -> None:
         self._annotations = _Spans(capacity, "id", "name")
         self._backward_ops = _Spans(capacity, "origin_tid")
+        self._served: dict[int, int] = {}  # by each of autograd's threads; 0 if it served several
 
     def close(self, rows: Rows) -> None:
         self._annotations.close(rows, _encloses(rows))
         if "origin_tid" in rows.columns:
-            self._backward_ops.close(rows, _works_for_another(rows))
+            self._backward_ops.close(rows, working := _works_for_another(rows))
+            if is_sampled(rows) and len(self._served) < _MAX_WORKERS:
+                ops = rows.only("tid", "origin_tid").where(working)
+                for tid, at in groups(ops["tid"]):
+                    origins = ops["origin_tid"].take(at)
+                    if (origins != self._served.setdefault(tid, int(origins[0]))).any():
+                        self._served[tid] = 0
 
     def set_open(self, rows: Rows) -> None:
         self._annotations.set_open(rows.where(_encloses(rows)))
@@ -74,7 +84,8 @@ class Annotations:
     def annotate(self, calls: Rows) -> Rows:
         """Give each call the innermost annotation on its thread.
 
-        Autograd's threads seldom have one; they take that of the thread they work for.
+        Autograd's threads seldom have one; they take that of the thread they work for. While ops
+        are not observed, that is known only if they have always worked for the same.
         """
         ids, names = np.zeros(len(calls), np.int64), calls["annotation"].copy()
 
@@ -89,6 +100,11 @@ class Annotations:
         if len(bare):
             ops, found = self._backward_ops.around(calls["tid"][bare], calls["start_ns"][bare])
             look_up(bare[found >= 0], ops["origin_tid"].take(found[found >= 0]))
+            if self._served:
+                bare = bare[(found < 0) & (calls["probability"][bare] < 1)]
+                for tid, at in groups(calls["tid"][bare]):
+                    if origin := self._served.get(tid):
+                        look_up(bare[at], np.full(len(at), origin))
         return calls.replace(annotation_id=ids, annotation=names)
 
 

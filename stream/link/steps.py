@@ -53,6 +53,12 @@ class Steps:
         self._may_have_missed_one = False
         self._start_ns: int | None = None
 
+    @property
+    def end_name(self) -> str:
+        """How the name of what ends a step begins; empty while there are no steps."""
+        names = {_OPTIMIZER: self._optimizer, _MARK: STEP_MARK, _PROFILER: "ProfilerStep#"}
+        return names.get(self._sort) or ""
+
     def feed(self, rows: Rows, after_blindness: bool) -> Rows:
         self._may_have_missed_one |= after_blindness
         markers = rows.only("name", "start_ns", "end_ns", "metadata").where(rows.is_kind(_MARKERS))

@@ -41,6 +41,7 @@ class Shipment:
     settled_ns: int | None = None
     has_more_work: bool = True  # False after the last GPU work of a file
     is_crowded: bool = False  # its source will soon drop, unless the agent takes more
+    timed_ops: tuple[int, int] = (0, 0)  # a count, and the nanoseconds that beginning them took
 
     @staticmethod
     def of(process: Process, given: Iterable[Activity], *, final: bool = False) -> "Shipment":

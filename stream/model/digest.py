@@ -14,7 +14,7 @@ CPU = -1  # in place of a device
 # Each table and its number of columns.
 WIDTHS = {
     "activities": 2,  # by kind
-    "links": 2,  # GPU work, "linked" to an op or "unlinked"
+    "links": 2,  # GPU work, "linked" to an op or "unlinked", unless its op was not observed
     "cpu_ops": 2,  # time on the CPU, that of the ops inside included
     "kernels": HISTOGRAM_WIDTH,
     "delays": HISTOGRAM_WIDTH,  # from launch to start, under the one name ""
@@ -25,6 +25,13 @@ WIDTHS = {
     "collectives": 3,
     "split": 2,
     "idle": 2,  # by "cause:name". With no GPU, what the main thread did all the time
+    "cost": 2,  # the "overhead" that we caused, the job's "own" time, and that with ops "observed"
+    # Only under a budget:
+    "coverage": 2,  # GPU work and time, "observed" or "not_observed"
+    # Estimates of what the tables above have as not observed. See analysis/estimates.py.
+    "unobserved_ops": 2,
+    "unobserved_idle": 2,
+    "unobserved_cpu_ops": 2,
 }
 Tables = dict[tuple[str, int], Tally]  # by table and device
 
@@ -71,7 +78,7 @@ class Digest:
     start_ns: int
     end_ns: int
     tables: Tables = field(default_factory=dict)
-    readings: dict[tuple[str, int], float] = field(default_factory=dict)  # NVML's, by device
+    readings: dict[tuple[str, int], float] = field(default_factory=dict)  # gauges, by device
     steps: list[Step] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
     hang: Incident | None = None  # the one that is going on
@@ -110,7 +117,7 @@ def trimmed(tables: Tables, most: int) -> Tables:
 def _trim(table: str, one: Tally, most: int) -> Tally:
     if len(one.names) <= most or table in ("activities", "split", "classes"):
         return one
-    if table != "idle":
+    if not table.endswith("idle"):
         return one.heaviest(most)
     kept = set(one.heaviest(most).names)  # the others keep their cause
     return one.renamed(lambda name: name if name in kept else name.partition(":")[0] + ":")

@@ -35,6 +35,8 @@ COLUMNS = {
     "annotation": Column(object, ""),
     "launch_ns": Column(np.int64, NO_TIME),
     "launch_tid": Column(np.int64, 0),
+    # Only under a budget: the chance with which the ops around it were observed; 0 if they weren't.
+    "probability": Column(np.float32, 1.0),
     # Arguments that differ on every row, and would defeat the sharing of `metadata`.
     "sequence": Column(np.int64, -1),
     "gb_per_s": Column(np.float64, np.nan),

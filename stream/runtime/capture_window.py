@@ -51,6 +51,13 @@ class CaptureWindow:
         self._own: dict[Process, _Period] = {}
         self._progress: dict[Process, _Progress] = {}
         self._clock_ns = ready_ns
+        self._step_wait_ns = 0  # about how far off the step is at which it begins
+
+    def begins_within(self, time_ns: int) -> bool:
+        """Or has begun."""
+        if self._request.start_iteration is not None:
+            return self._step_wait_ns <= time_ns
+        return self._ready_ns - self._clock_ns <= time_ns
 
     def feed(self, batch: Batch) -> Batch:
         if self._request.counts_steps:
@@ -117,6 +124,8 @@ class CaptureWindow:
             period = self._own.setdefault(batch.process, self._shared if is_first else _Period())
             if period.start_ns == FOREVER:
                 self._begin_after(period, number, end_ns)
+                steps_left = (self._request.start_iteration or 0) - number - 2
+                self._step_wait_ns = steps_left * (end_ns - start_ns) * bool(number)
             elif period.last_step is not None and number >= period.last_step:
                 period.end_ns = min(
                     period.end_ns, end_ns if number == period.last_step else start_ns

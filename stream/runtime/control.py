@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import trio
 
-from ..config.settings import Collection
+from ..config.settings import PAUSED, Collection
 from ..model.errors import KinestreamError
 from ..model.kinds import Kind
-
-PAUSED = Collection(frozenset(), external_correlation=False)
+from ..model.process import Process
+from ..model.sampling import Plan
 
 
 class BusyError(KinestreamError):
@@ -25,6 +25,7 @@ class Control:
         self.paused = False
         self.has_collectors = False
         self.socket_path: str | None = None  # where the agent's owner sends commands
+        self.plans: dict[Process, Plan] = {}  # under a budget
         self._request: tuple[str, Collection] | None = None
         self._serials = itertools.count(1)
         self.serial = next(self._serials)
@@ -36,6 +37,18 @@ class Control:
         if self._request:
             return self._request[1]
         return PAUSED if self.paused else self.standing
+
+    @property
+    def is_capturing(self) -> bool:
+        return self._request is not None
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether a capture needs a request in order to get all that the settings name."""
+        return self.has_collectors and (self.paused or self.standing.is_sampled)
+
+    def plan_for(self, process: Process) -> Plan:
+        return Plan(is_capturing=True) if self.is_capturing else self.plans.get(process, Plan())
 
     @property
     def shown_kinds(self) -> frozenset[Kind]:

@@ -48,6 +48,10 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
     def queued(self) -> int:
         return self._waiting + sum(map(len, self._in_hand))
 
+    @property
+    def is_filling(self) -> bool:
+        return not self._has_room(1 / 2)
+
     def is_past(self, queued_batches: int) -> bool:
         """Whether the consumer has finished with all that had been queued at that count."""
         return bool(self._refusal) or min(self.finished_batches, self.passed_on()) >= queued_batches

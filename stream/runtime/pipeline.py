@@ -23,6 +23,8 @@ from .supervisor import NamedSink, Supervisor
 TICK_SECONDS = 1.0
 _TICK_NS = round(TICK_SECONDS * 1e9)
 _SHED_SHIPMENTS = 4  # after each sign of crowding
+_BEHIND_NS = 10**9
+NOTICEABLE_OVERHEAD, _NOTICED_AFTER_NS = 0.03, 3 * 10**9
 
 Sender = trio.MemorySendChannel[Shipment | Relayed]
 Source = Callable[[Sender], Awaitable[None]]
@@ -101,7 +103,7 @@ class Pipeline:
         else:
             batch = self._link(shipment)
         if batch.final:
-            for held in (status.lags_ns, self._stages, self._headers):
+            for held in (status.lags_ns, self._stages, self._headers, self._control.plans):
                 held.pop(process, None)
         if not status.live or process.origin.is_remote:  # the broker holds what has to wait
             for one in self._sinks:
@@ -115,11 +117,15 @@ class Pipeline:
     def _link(self, shipment: Shipment) -> Batch:
         status, process = self._status, shipment.process
         if process not in self._stages:
-            self._stages[process] = Stages(shipment, self._config, self._observers)
-        is_paused = process.origin.has_heartbeat and not self._control.current.kinds
+            self._stages[process] = Stages(shipment, self._config, self._control, self._observers)
         if process.origin.has_heartbeat:
             status.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
-        return self._stages[process].feed(shipment, self._control.shown_kinds, is_paused)
+        is_behind = self._config.budget is not None and (
+            shipment.is_crowded
+            or status.lags_ns[process] > _BEHIND_NS
+            or any(outlet.is_filling for outlet in status.outlets if outlet.confirms)
+        )
+        return self._stages[process].feed(shipment, is_behind)
 
     def _publish(self, batch: Batch, sheds: bool = False) -> None:
         ledger = self._status.ledger
@@ -144,10 +150,24 @@ class Pipeline:
             status.totals.add(batch.rows)
         elif batch.digest:
             status.totals.add_tables(batch.digest.tables)
+        status.bills.add(batch)
+        if batch.digest and self._config.budget is None:
+            self._mention_cost(batch.process)
         for incident in status.answers.add(batch):
             if not batch.is_repeat:
                 self._observers.tell("incident", **incident)
                 self._on_incident(incident)
+
+    def _mention_cost(self, process: Process) -> None:
+        bill = self._status.bills.get(process)
+        if not bill or process.helper or process.origin.is_remote:
+            return
+        if bill.overhead > NOTICEABLE_OVERHEAD and bill.period_ns > _NOTICED_AFTER_NS:
+            text = (
+                f"recording every op makes pid {process.pid} about {bill.overhead:.0%} slower; "
+                "`--budget 1` holds that to 1% by sampling ops"
+            )
+            self._observers.log_once(text, key=("cost", process.job))
 
     def _introduce(self, process: Process) -> None:
         observers, header = self._observers, dict(process.header)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..analysis.analyser import Analyser
+from ..analysis.budget import Budget
 from ..config.settings import Config
 from ..link.linker import Linker
 from ..model.batch import Batch, Shipment
@@ -10,15 +11,21 @@ from ..model.digest import Digest
 from ..model.kinds import Kind
 from ..model.losses import ANALYSIS_FAILED, Loss
 from ..model.rows import NO_ROWS
+from .control import Control
 from .observers import Observers
 
 
 class Stages:
-    def __init__(self, first: Shipment, config: Config, observers: Observers) -> None:
+    def __init__(
+        self, first: Shipment, config: Config, control: Control, observers: Observers
+    ) -> None:
         self.latest = first
         self.settled_ns = first.process.started_ns  # all that ended earlier has left the linker
         self._process, self._config, self._observers = first.process, config, observers
         self._linker, self._linker_is_new = Linker(first.process), False
+        self._control, self._budget = control, None
+        if config.budget and first.process.origin.has_heartbeat:
+            self._budget = Budget(config.budget / 100)
         self._start_analyser()
 
     def _start_analyser(self) -> None:
@@ -26,7 +33,10 @@ class Stages:
         self._analyser = Analyser(self._process, config.hang_seconds, config.slow_step_factor)
         self._undigested, self._digested_ns = 0, self.latest.clock_ns
 
-    def feed(self, shipment: Shipment, kinds: frozenset[Kind], is_paused: bool) -> Batch:
+    def feed(self, shipment: Shipment, is_behind: bool) -> Batch:
+        """`is_behind` says that the agent is not keeping up with this process."""
+        kinds, collected = self._control.shown_kinds, self._control.current.kinds
+        is_paused = self._process.origin.has_heartbeat and not collected
         self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
         batch, correlator = self._link(shipment, kinds), self._linker.correlator
         if shipment.settled_ns is not None:
@@ -36,9 +46,19 @@ class Stages:
                 shipment = replace(shipment, settled_ns=self.settled_ns)
         self._undigested += len(batch)
         try:
-            return self._with_digest(batch, self._analyser.feed(batch, shipment, is_paused))
+            self._analyser.collects_ops = Kind.CPU_OP in collected
+            if (digest := self._analyser.feed(batch, shipment, is_paused)) and not is_paused:
+                self._plan(digest, is_behind)
+            return self._with_digest(batch, digest)
         except Exception as error:
             return self._without_analysis(batch, error)
+
+    def _plan(self, digest: Digest, is_behind: bool) -> None:
+        cost = self._analyser.meter.latest
+        # A capture is asked for, and is not paid for out of the budget.
+        if self._budget and cost and not self._control.is_capturing:
+            self._budget.update(cost, digest.steps, self._linker.steps.end_name, is_behind)
+            self._control.plans[self._process] = self._budget.plan
 
     def tick(self, elapsed_ns: int) -> Batch | None:
         """Returns a batch if the passing of time has brought news."""

@@ -1,6 +1,5 @@
 """Everything that needs a physical GPU: `make test-gpu`."""
 
-import json
 import os
 import shutil
 import statistics
@@ -9,35 +8,27 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from kinestream.tools.measure.runs import WORKLOADS, seen_in, traced
 
 from tests.support import GPU_WORK, require
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
 HERE = Path(__file__).parent
-JOB = [os.environ.get("GPU_PYTHON", "python3"), HERE / "workloads.py"]
-
-
-def measured_links(events):
-    """The GPU work that was launched inside the span "measured", counted by name and op."""
-    (span,) = [e for e in events if (e.get("cat"), e["name"]) == ("user_annotation", "measured")]
-    ops = {e["args"]["External id"]: e["name"] for e in events if e.get("cat") == "cpu_op"}
-    work = [e for e in events if e.get("cat") in GPU_WORK and e["ts"] >= span["ts"]]
-    return Counter((e["name"], ops.get(e["args"].get("External id"))) for e in work)
+PYTHON = os.environ.get("GPU_PYTHON", "python3")
 
 
 def test_doctor_sees_its_kernel_arrive(kinestream):
     assert (
         "arrived linked to its op\n"
-        in kinestream("doctor", "--build", "--python", JOB[0]).succeeds().stdout
+        in kinestream("doctor", "--build", "--python", PYTHON).succeeds().stdout
     )
 
 
-@pytest.mark.parametrize("workload", ["eager", "graph", "copies", "triton"])
-def test_names_counts_and_links_equal_torch_profilers(kinestream, tmp_path, workload):
-    subprocess.run([*JOB, workload, tmp_path / "peer.json"], check=True)
-    theirs = measured_links(json.loads((tmp_path / "peer.json").read_text())["traceEvents"])
-    traces = kinestream("run", "--", *JOB, workload).succeeds().traces()
-    ours = measured_links([event | {"ts": event["start_ns"]} for event in traces.events])
+@pytest.mark.parametrize("workload", ["eager", "launch_bound", "graph", "copies", "triton"])
+def test_names_counts_and_links_equal_torch_profilers(workload):
+    events = traced(PYTHON, [workload])
+    ours, theirs = (seen_in(own, workload) for own in events)
+    assert any(event.get("cat") in GPU_WORK for event in events[0])
     assert theirs.total() > 0
     if workload == "triton":  # torch names an op after each Triton kernel only for its own profiler
         assert Counter(name for name, _ in ours.elements()) == Counter(
@@ -47,7 +38,8 @@ def test_names_counts_and_links_equal_torch_profilers(kinestream, tmp_path, work
     else:
         assert ours == theirs
     if workload == "copies":
-        assert traces.of("gpu_memcpy")[-1]["args"]["Annotation"] == "copying"
+        copies = [event for event in events[0] if event.get("cat") == "gpu_memcpy"]
+        assert copies[-1]["args"]["Annotation"] == "copying"
 
 
 def test_plain_cuda_c_program(kinestream, tmp_path):
@@ -59,7 +51,7 @@ def test_plain_cuda_c_program(kinestream, tmp_path):
 
 
 def test_30_million_graph_kernels_have_valid_times(kinestream):
-    job = kinestream("run", "--no-trace", "--linger", 30, "--", *JOB, "long_graph_run")
+    job = kinestream("run", "--no-trace", "--linger", 30, "--", PYTHON, HERE / "long_graph_run.py")
     viewer = job.viewer("kind=counter")
     while "serving for" not in job.stderr and job.process.poll() is None:
         seen = len(viewer.messages)
@@ -72,14 +64,18 @@ def test_30_million_graph_kernels_have_valid_times(kinestream):
     job.stop()
 
 
-def test_slowdown_and_gpu_lag_are_measured(kinestream):
-    plain_s = float(subprocess.run([*JOB, "timed"], check=True, capture_output=True).stdout)
-    job = kinestream("run", "--", *JOB, "timed")
+def test_slowdown_is_measured(kinestream):
+    table = kinestream("doctor", "--measure", "--python", PYTHON).succeeds().stdout
+    print(f"\n{table}")
+    assert "Same links" in table and "needs a GPU" not in table
+
+
+def test_gpu_lag_is_measured(kinestream):
+    job = kinestream("run", "--", PYTHON, WORKLOADS, "time", 10, "eager")
     viewer = job.viewer("kind=kernel")
-    profiled_s = float(job.succeeds().stdout)
+    job.succeeds()
     lags_ms = [
         (batch.clock_ns - batch["end_ns"].min()) / 1e6 for batch in viewer.batches if len(batch)
     ]
-    print(f"\nslowdown: {profiled_s / plain_s:.3f}x")
     print(f"GPU lag: median {statistics.median(lags_ms):.0f} ms, longest {max(lags_ms):.0f} ms")
     assert "dropped: nothing" in job.stderr

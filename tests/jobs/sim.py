@@ -71,6 +71,14 @@ def op(name, kind=1):
         end(key)
 
 
+def is_observing():
+    """Whether an op that begins now is recorded. It is named "probe"."""
+    key = next(_keys)
+    is_recorded = collector.ks_begin(ctypes.byref(_Span(key, b"probe", None, -1, 0, 1, 0)))
+    end(key)
+    return bool(is_recorded)
+
+
 def annotation(name):
     return op(name, kind=2)
 

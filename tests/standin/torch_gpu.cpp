@@ -31,5 +31,10 @@ extern "C" void all_reduce(decltype(&standin_launch) launch_kernel, int64_t elem
                        std::make_tuple(std::string("0"), std::string("a \"group\"")), 1,
                        "allreduce", elements, elements, at::kFloat, std::vector<int64_t>(),
                        std::vector<int64_t>(), 0, 1, 2);
+    at::RecordFunction range(at::RecordScope::USER_SCOPE);
+    if (range.isActive()) {
+        range._setAsync();
+        range.before("nccl:all_reduce");
+    }
     launch_kernel("ncclDevKernel_AllReduce", 20, 1000);
 }

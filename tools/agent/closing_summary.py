@@ -10,6 +10,7 @@ from typing import Any
 
 import trio
 
+from ...stream.analysis.bills import Bills
 from ...stream.analysis.totals import KernelTotal
 from ...stream.model.losses import Ledger, Loss, dropped_text
 from ...stream.model.text import duration_text, kernel_label, short_label
@@ -17,6 +18,7 @@ from ...stream.runtime.status import Status
 
 TOP_KERNELS = 5
 _SAVED_KERNELS = 64
+_COSTS_SHOWN = 8
 _BUSY_SECONDS, _IDLE_SECONDS = 0.2, 1.0  # between checkpoints
 
 
@@ -26,7 +28,7 @@ class Figures:
 
     delivered_ns: int = 0
     kinds: Counter[str] = field(default_factory=Counter)
-    sums: Counter[str] = field(default_factory=Counter)  # gpu_work, linked, kernel_ns and files
+    sums: Counter[str] = field(default_factory=Counter)  # of `Totals`, and the files
     kernels: list[KernelTotal] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     simulated: bool = False
@@ -57,7 +59,7 @@ class Summary:
         status, totals, earlier = self._status, self._status.totals, self._earlier
         kinds = Counter({kind.label: count for kind, count in totals.by_kind.items()})
         sums = Counter(gpu_work=totals.gpu_work, linked=totals.linked, kernel_ns=totals.kernel_ns)
-        sums["files"] = self._finished_files()
+        sums["unobserved"], sums["files"] = totals.unobserved, self._finished_files()
         kernels: dict[tuple[str, str], KernelTotal] = {}
         for one in (*earlier.kernels, *totals.top_kernels(_SAVED_KERNELS)):
             total = kernels.setdefault((one.kernel, one.op), replace(one, count=0, total_ns=0))
@@ -82,18 +84,37 @@ class Summary:
         if gpu_work := sums["gpu_work"]:
             share = 1000 * sums["linked"] // gpu_work / 10  # down, so that 100% means all
             what = "simulated GPU activities" if figures.simulated else "GPU activities"
-            yield f"{share:g}% of {gpu_work:,} {what} linked to an op"
+            unobserved = f", and {sums['unobserved'] / gpu_work:.1%} not observed"
+            linked = f"{share:g}% of {gpu_work:,} {what} linked to an op"
+            yield linked + unobserved * bool(sums["unobserved"])
         if figures.kernels:
-            yield "top kernels, with the ops that launched them:"
+            estimate = " (an estimate)" * bool(sums["unobserved"])
+            yield f"top kernels, with the ops that launched them{estimate}:"
         for one in figures.kernels[:TOP_KERNELS]:
             spent = (
                 f"{duration_text(one.total_ns):>10} {one.total_ns / (sums['kernel_ns'] or 1):>4.0%}"
             )
             op = short_label(one.op) or "no op"
             yield f"{spent} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
+        yield from _costs(self._status.bills, has_gpu=bool(gpu_work))
         yield dropped_text([vars(loss) for loss in figures.losses])
         if trace_dir:
             yield f"wrote {sums['files']:,} trace file{'s' * (sums['files'] != 1)} in {trace_dir}"
+
+
+def _costs(bills: Bills, has_gpu: bool) -> Iterator[str]:
+    """For each of the processes that paid most. Helpers are left out, unless all are."""
+    own = [one for one in bills.items() if not one[0].helper] or list(bills.items())
+    own.sort(key=lambda one: -one[1].cost_ns / max(one[1].own_ns, 1))
+    for process, bill in own[:_COSTS_SHOWN]:
+        coverage = bill.observed_ns / max(bill.period_ns, 1)
+        yield (
+            f"cost to rank {process.rank}, pid {process.pid}: "
+            f"about {bill.cost_ns / max(bill.own_ns, 1):.1%}{', not counting CUPTI' * has_gpu}; "
+            f"ops observed {coverage:.1%} of the time"
+        )
+    if len(own) > _COSTS_SHOWN:
+        yield f"and less to {len(own) - _COSTS_SHOWN:,} more processes"
 
 
 def _losses_in(ledger: Ledger) -> list[Loss]:

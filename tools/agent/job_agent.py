@@ -68,9 +68,9 @@ def serve_job(
         agent = Agent(session, port)
         collectors = agent.collectors(sockets.collectors)
         agent.serve_owner(sockets.control)
-        agent.control.paused = sockets.pause_marker.exists()
         stop = partial(collectors.finish, TERMINATION_SECONDS)
         if earlier_ns:
+            agent.control.paused = sockets.pause_marker.exists()
             delivered_ns = max(agent.summary.take_over(sockets.checkpoint), earlier_ns[0])
             agent.declare_predecessor(delivered_ns, earlier_ns[1])
         save_summary = partial(agent.summary.keep_saving, sockets.checkpoint)

@@ -102,6 +102,7 @@ class Agent:
         self._source_scope, self._lingering = trio.CancelScope(), trio.CancelScope()
 
     def collectors(self, listener: socket.socket) -> Collectors:
+        self.control.paused = self._config.paused
         return Collectors(listener, self.control, self.status, self._observers)
 
     def serve_owner(self, listener: socket.socket) -> None:
@@ -160,7 +161,13 @@ class Agent:
             yield NamedSink("nats", send, restarts=True)
         if config.request.has_window:
             capture = partial(
-                scheduled_capture, config, self._session, ledger, observers, self._space
+                scheduled_capture,
+                config,
+                self.control,
+                self._session,
+                ledger,
+                observers,
+                self._space,
             )
             yield NamedSink("capture", capture)
         for name in config.sink:

@@ -2,8 +2,9 @@
 
 import sys
 
-from .agent_cost import agent_cost, flatness
+from .agent_cost import agent_cost, flatness, node_cost
 from .big_trace import replay_cost
+from .budget_cost import budget_cost
 from .harness import Bench
 from .hub_cost import hub_cost
 from .job_cost import job_cost
@@ -12,8 +13,10 @@ from .viewer_cost import viewer_cost
 
 GROUPS = {
     "job": job_cost,
+    "budget": budget_cost,
     "stages": stage_cost,
     "agent": agent_cost,
+    "node": node_cost,
     "flat": flatness,
     "viewers": viewer_cost,
     "hub": hub_cost,

@@ -6,16 +6,19 @@ import time
 from collections.abc import Iterator
 
 from .clients import watch
-from .harness import LOAD, Bench, Job, Result, Served, served
+from .harness import KINESTREAM, LOAD, RELEASED, Bench, Job, Result, Served, served
 from .jobs import PEER_WINDOW_SECONDS
 
 REAL_RATE = 41_000  # of one A100 rank in a real trace
+PEAK_RATE = 500_000
 _TRIED = range(100_000, 1_600_000, 100_000)
 
 
 @contextlib.contextmanager
-def _loaded(bench: Bench, *options: object, jobs: int = 1) -> Iterator[tuple[Served, list[Job]]]:
-    with served(*options, one_core=True) as agent, contextlib.ExitStack() as stack:
+def _loaded(
+    bench: Bench, *options: object, jobs: int = 1, program: list[str] = KINESTREAM
+) -> Iterator[tuple[Served, list[Job]]]:
+    with served(*options, one_core=True, program=program) as agent, contextlib.ExitStack() as stack:
         watch(agent)
         own = [agent.attach(*LOAD, KINESTREAM_LIBCUPTI=bench.standin) for _ in range(jobs)]
         yield agent, list(map(stack.enter_context, own))
@@ -30,22 +33,47 @@ def _cost_ns(agent: Served, jobs: list[Job], /, **load: float) -> float:
     return (agent.cpu_seconds() - before_s) * 1e9 / made
 
 
-def _idle(bench: Bench) -> Iterator[Result]:
-    def share(agent: Served) -> float:
-        agent.settle()
-        before_s = agent.cpu_seconds()
-        time.sleep(10)
-        return (agent.cpu_seconds() - before_s) * 10
-
-    with served() as agent:
-        empty = share(agent)
+def _idle_share(bench: Bench, program: list[str]) -> float:
+    with served(program=program) as agent:
         with agent.attach(*LOAD, KINESTREAM_LIBCUPTI=bench.standin) as job:
             job.ask(rate=REAL_RATE, seconds=1)
             time.sleep(7)  # for what waits for late records
-            idle = share(agent)
-    note = f"{empty:.2f}% with no job"
+            agent.settle()
+            before_s = agent.cpu_seconds()
+            time.sleep(10)
+            return (agent.cpu_seconds() - before_s) * 10
+
+
+def _beside_released(bench: Bench, jobs: int, rate: int) -> tuple[float, float, str]:
+    """Our time per activity and the released commit's, in turns, and a note on both."""
+    with contextlib.ExitStack() as stack:
+        sides = [
+            stack.enter_context(_loaded(bench, jobs=jobs, program=program))
+            for program in (KINESTREAM, bench.released)
+        ]
+        runs = [[_cost_ns(*own, rate=rate, seconds=8) for own in sides] for _ in range(4)]
+        ours, theirs = map(statistics.median, zip(*runs[1:], strict=True))
+        notes = (f"{one.megabytes():.0f} MB, {one.dropped().total():,} dropped" for one, _ in sides)
+        return ours, theirs, " against ".join(notes)
+
+
+def node_cost(bench: Bench) -> Iterator[Result]:
+    *costs_ns, note = _beside_released(bench, 8, REAL_RATE)
+    ours, theirs = (cost_ns * 8 * REAL_RATE / 1e7 for cost_ns in costs_ns)
+    is_met = ours <= theirs / 2 and int(note.split()[0]) < 400
     yield Result(
-        "idle agent, with an idle GPU job", idle, "%", note=note, target=("under 1", idle < 1)
+        *(f"agent's share of a core, 8 processes at {REAL_RATE:,}/s", ours, "%", RELEASED, theirs),
+        *(note, ("half, in under 400 MB", is_met)),
+    )
+    ours, theirs, note = _beside_released(bench, 1, PEAK_RATE)
+    yield Result(
+        *(f"agent's time per activity at {PEAK_RATE:,}/s", ours, "ns", RELEASED, theirs),
+        *(note, ("0.75", ours <= 0.75 * theirs)),
+    )
+    ours, theirs = (_idle_share(bench, program) for program in (KINESTREAM, bench.released))
+    yield Result(
+        *("agent's share of a core with an idle GPU job", ours, "%", RELEASED, theirs),
+        target=("under 0.5", ours < 0.5),
     )
 
 
@@ -76,7 +104,6 @@ def agent_cost(bench: Bench) -> Iterator[Result]:
     yield Result(
         "peak memory until then", megabytes, "MB", *peer, target=("under 400", 0 < megabytes < 400)
     )
-    yield from _idle(bench)
 
 
 def flatness(bench: Bench) -> Iterator[Result]:

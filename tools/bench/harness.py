@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 import urllib.request
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 KINESTREAM = [sys.executable, "-m", "kinestream"]
+RELEASED = "9208900"  # the commit that the agent's own cost is compared with
 JOBS = [sys.executable, "-m", f"{__package__}.jobs"]
 LOAD = [sys.executable, "-m", f"{__package__}.load"]
 
@@ -59,6 +60,19 @@ class Bench:
         self.standin = standin
         self.peer = functools.cache(alone)
 
+    @functools.cached_property
+    def released(self) -> list[str]:
+        """The `kinestream` command of the released commit, built from this repository."""
+        root = Path(__file__).parents[2]
+        if not (folder := root / "build" / RELEASED).exists():
+            with tempfile.TemporaryDirectory() as source:
+                subprocess.run(["git", "clone", "-q", root, source], check=True)
+                subprocess.run(["git", "-C", source, "checkout", "-q", RELEASED], check=True)
+                pip = sys.executable, "-m", "pip", "install", "-q", "--no-deps"
+                subprocess.run([*pip, "--target", folder, source], check=True)
+        boot = f"import sys; sys.path.insert(0, {str(folder)!r}); import kinestream.__main__"
+        return [sys.executable, "-c", boot]
+
 
 class Job:
     """It prints a line of JSON for each line that it is sent."""
@@ -67,13 +81,13 @@ class Job:
         assert process.stdin and process.stdout
         self.process, self._stdin, self._stdout = process, process.stdin, process.stdout
 
-    def tell(self, **request: float) -> None:
+    def tell(self, **request: object) -> None:
         print(json.dumps(request), file=self._stdin, flush=True)
 
     def answer(self) -> Any:
         return json.loads(self._stdout.readline())
 
-    def ask(self, **request: float) -> Any:
+    def ask(self, **request: object) -> Any:
         self.tell(**request)
         return self.answer()
 
@@ -89,8 +103,10 @@ def started(*command: object, **environment: str) -> Iterator[Job]:
 class Served:
     """A running `kinestream serve`."""
 
-    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
-        self.folder, self.log = folder, list[str]()
+    def __init__(
+        self, program: list[str], command: list[str], variables: dict[str, str], folder: Path
+    ) -> None:
+        self.folder, self.log, self._program = folder, list[str](), program
         self._command, self._variables = command, variables
 
     def start(self) -> None:
@@ -113,7 +129,7 @@ class Served:
 
     def attach(self, *job: str, **environment: str) -> contextlib.AbstractContextManager[Job]:
         socket = self.folder / "socket"
-        return started(*KINESTREAM, "run", "--attach", socket, "--", *job, **environment)
+        return started(*self._program, "run", "--attach", socket, "--", *job, **environment)
 
     def cpu_seconds(self) -> float:
         return time.clock_gettime(~self.process.pid << 3 | 2)  # as clock_getcpuclockid makes it
@@ -131,13 +147,16 @@ class Served:
             return str(reply.read().decode())
 
     def metric(self, name: str, *labels: str) -> Counter[str]:
+        return Counter({key: round(value) for key, value in self.values(name, *labels).items()})
+
+    def values(self, name: str, *labels: str) -> dict[str, float]:
         """Its values, summed by these labels."""
         lines = [one for one in self.scrape().splitlines() if one.startswith(f"kinestream_{name}")]
-        sums = Counter[str]()
+        sums = defaultdict[str, float](float)
         for family in text_string_to_metric_families("\n".join(lines)):
             for one in family.samples:
                 key = " ".join(one.labels[label] for label in labels)
-                sums[key] += round(one.value)
+                sums[key] += one.value
         return sums
 
     def dropped(self) -> Counter[str]:
@@ -154,14 +173,17 @@ class Served:
 
 @contextlib.contextmanager
 def served(
-    *options: object, one_core: bool = False, environment: dict[str, str] | None = None
+    *options: object,
+    one_core: bool = False,
+    environment: dict[str, str] | None = None,
+    program: list[str] = KINESTREAM,
 ) -> Iterator[Served]:
     pinning = ["taskset", "-c", max(os.sched_getaffinity(0))] * one_core
     variables = os.environ | (environment or {})
     with tempfile.TemporaryDirectory() as name:
         places = "--socket", f"{name}/socket", "--trace-dir", name, "--listen", "127.0.0.1:0"
-        command = [*pinning, *KINESTREAM, "serve", *places, *options]
-        (agent := Served(list(map(str, command)), variables, Path(name))).start()
+        command = [*pinning, *program, "serve", *places, *options]
+        (agent := Served(program, list(map(str, command)), variables, Path(name))).start()
         try:
             yield agent
         finally:

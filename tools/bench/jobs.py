@@ -7,6 +7,7 @@ import importlib
 import itertools
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -136,6 +137,22 @@ def _step_times_ns(seconds: float) -> list[int]:
 def transformer_ns(_: str) -> float:
     _step_times_ns(0.1)  # for the agent to get to work, or to finish it
     return statistics.mean(_step_times_ns(0.3))
+
+
+def transformer_slowdown(line: str) -> float:
+    """Against a random fifth of its own steps, which run with PyTorch's callbacks switched off.
+
+    Two processes differ by more than the 1% that is to be measured.
+    """
+    step, switch = _transformer_step(), _torch().autograd._enable_record_function
+    times: dict[bool, list[int]] = {True: [], False: []}
+    until = time.monotonic() + json.loads(line)["seconds"]
+    while time.monotonic() < until:
+        switch(is_seen := random.random() >= 0.2)
+        began_ns = time.perf_counter_ns()
+        step()
+        times[is_seen].append(time.perf_counter_ns() - began_ns)
+    return statistics.mean(times[True] + times[False]) / statistics.mean(times[False])
 
 
 def transformer_floor(_: str) -> float:

@@ -42,3 +42,11 @@ void run_phase(struct load *load, int64_t launches, int64_t from_ns, uint32_t or
         load->end(1);
     }
 }
+
+/* Ops that launch nothing, as views and allocations do. */
+void run_plain_ops(struct load *load, int64_t count)
+{
+    while (count--)
+        if (load->begin(&(struct ks_span){2, "aten::view", NULL, -1, 0, KS_CPU_OP, 0}))
+            load->end(2);
+}

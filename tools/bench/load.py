@@ -1,6 +1,6 @@
 """A simulated training job, at any rate. Run under an agent, with the stand-in libcupti.
 
-Each line of input is a JSON object of the arguments of `Load.run`, and gets one line back.
+Each line of input has the arguments of `run` or `run_model`, and gets one line back.
 """
 
 import ctypes
@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -17,8 +18,25 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_char_p, c_int64, c_void_p
 from pathlib import Path
 
+from ...sources.collector.job.library import Span
+
 STEP_NS = 100_000_000
 _TEMPLATE = b"at::native::Tile<float, 128>, " * 9
+# Each op's kernels and their lengths. Several ops share a kernel, and one runs every tenth step.
+_MODEL: dict[bytes, list[tuple[bytes, float]]] = {
+    b"linear": [(b"gemm", 8), (b"bias", 1)],
+    b"attention": [(b"gemm", 6), (b"softmax", 2), (b"gemm", 6)],
+    b"linear_backward": [(b"gemm", 8), (b"gemm", 9), (b"reduce", 1)],
+    b"layer_norm": [(b"reduce", 1), (b"elementwise", 2)],
+    b"add": [(b"elementwise", 2)],
+    b"mul": [(b"elementwise", 1.5)],
+    b"gelu": [(b"gelu", 2.5)],
+    b"dropout": [(b"random", 1), (b"elementwise", 1)],
+    b"embedding": [(b"gather", 1.2)],
+    b"copy": [(b"elementwise", 0.3)],
+    b"fill": [(b"fill", 0.2)],
+    b"clip_gradients": [(b"norm", 30), (b"reduce", 1), (b"scale", 20)],
+}
 
 
 class _Parts(ctypes.Structure):
@@ -47,7 +65,7 @@ class Load:
         self._collector = collector = ctypes.CDLL(os.environ["KINESTREAM_COLLECTOR"])
         functions = collector.ks_begin, collector.ks_end, gpu.standin_call, gpu.standin_launch
         self._parts = _Parts(*(ctypes.cast(one, c_void_p) for one in functions))
-        self._run_phase = _compiled().run_phase
+        self._library = _compiled()
         self._autograd = ThreadPoolExecutor(1)
         self._serials, self._steps = itertools.count(), itertools.count()
         self._cpu_ns = 0  # of the second thread
@@ -56,7 +74,9 @@ class Load:
     def _phase(self, name: bytes, launches: int, from_ns: int, origin: int) -> None:
         began_ns = time.thread_time_ns()
         self._collector.ks_annotate(name, None)
-        self._run_phase(ctypes.byref(self._parts), c_int64(launches), c_int64(from_ns), origin)
+        self._library.run_phase(
+            ctypes.byref(self._parts), c_int64(launches), c_int64(from_ns), origin
+        )
         self._collector.ks_end(name)
         self._cpu_ns += (time.thread_time_ns() - began_ns) * bool(origin)
 
@@ -101,6 +121,26 @@ class Load:
             "collector_ns": self._theirs() - before_ns,
         }
 
+    def run_model(self, steps: int, kernel_ns: int, host_ns: int) -> None:
+        """Steps of `_MODEL`. The GPU is waited for at the end of each."""
+        durations, collector = random.Random(0), self._collector
+        for number in range(steps):
+            for op, kernels in _MODEL.items():
+                if op == b"clip_gradients" and number % 10 != 9:
+                    continue
+                collector.ks_begin(ctypes.byref(Span(1, op, None, -1, 0, 1)))  # a CPU op
+                until_ns = time.monotonic_ns() + host_ns
+                for kernel, length in kernels:
+                    duration_ns = round(kernel_ns * length * durations.uniform(0.8, 1.2))
+                    self._gpu.standin_launch(kernel, 7, c_int64(duration_ns))
+                collector.ks_end(c_void_p(1))
+                self._library.run_plain_ops(ctypes.byref(self._parts), c_int64(400))
+                while time.monotonic_ns() < until_ns:
+                    pass
+            collector.ks_step(b'{"step":%d}' % number)
+            self._gpu.standin_wait()
+        collector.ks_flush()
+
     def _theirs(self) -> int:
         """The CPU time of the threads that decode CUPTI's buffers and ship."""
         return time.process_time_ns() - time.thread_time_ns() - self._cpu_ns
@@ -109,4 +149,5 @@ class Load:
 if __name__ == "__main__":
     load = Load()
     for line in sys.stdin:
-        print(json.dumps(load.run(**json.loads(line))), flush=True)
+        asked = json.loads(line)
+        print(json.dumps(getattr(load, asked.pop("do", "run"))(**asked)), flush=True)

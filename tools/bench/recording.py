@@ -35,7 +35,7 @@ class Recording:
 def record(standin: str, **load: float) -> Recording:
     with tempfile.TemporaryDirectory() as folder:
         with socket.create_server(path := f"{folder}/socket", family=socket.AF_UNIX) as listener:
-            variables = job_variables(os.environ, path, Collection(), print)
+            variables = job_variables(os.environ, path, Collection().mask, print)
             with subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.load"],
                 env=os.environ | variables | {"KINESTREAM_LIBCUPTI": standin},

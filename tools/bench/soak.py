@@ -217,13 +217,14 @@ def _checks(standin: str, rate: int, minutes: int, activities: float) -> Iterato
         with served(*observer, environment=machine.environment) as agent:
             soak = Soak(agent, machine, standin, rate)
             yield from soak.kill()
+            cut_short = agent.dropped()  # by the kill, which has its own check
             watch(agent)
             with soak.job() as job:
                 for number in range(minutes):
                     soak.minute(job, number)
                 yield f"{soak.made:,} activities", soak.made >= activities
                 yield from soak.flatness()
-                dropped = agent.dropped()
+                dropped = agent.dropped() - cut_short
                 # Traces may give way on a slow machine. The answers and the metrics may not.
                 allowed = (
                     "viewer",

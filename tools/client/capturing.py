@@ -86,7 +86,8 @@ def _coming(
     is_live = stream.greeting["live"]
     with contextlib.ExitStack() as stack:
         window = None
-        if request.changes_job or stream.greeting["paused"]:
+        must_ask = request.changes_job or stream.greeting["paused"]
+        if must_ask or stream.greeting.get("sampled"):
             kinds = request.activities and request.with_steps(request.activities)
             unlinked = request.no_external_correlation
             change = command(
@@ -99,8 +100,13 @@ def _coming(
                 backlog_mb=request.backlog_mb,
                 **saved.ids(),
             )
-            window = CaptureWindow(request, stack.enter_context(change)["at_ns"])
-        elif is_live:
+            try:
+                window = CaptureWindow(request, stack.enter_context(change)["at_ns"])
+            except KinestreamError as error:
+                if must_ask:
+                    raise
+                observers.log(f"this capture may hold only a sample of the ops: {error}", "warning")
+        if is_live and not window:
             window = CaptureWindow(request, stream.greeting["time_ns"])
         if window and window.lateness_s:
             late = (

@@ -45,6 +45,11 @@ def _heading(status: dict[str, Any], seconds: float) -> Iterator[RenderableType]
         f"agent {cpu} of a core and {status['memory_bytes'] / 1e6:,.0f} MB, "
         f"{dropped_text(status['dropped'])}"
     )
+    if cost := max(status.get("costs", ()), key=lambda one: one["overhead"], default=None):
+        yield terminal.line(
+            f"cost to the job: {'up to ' * (len(status['costs']) > 1)}{cost['overhead']:.1%}, "
+            f"with ops observed {cost['op_coverage']:.1%} of the time"
+        )
 
 
 def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]:
@@ -54,12 +59,15 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
         yield terminal.line(f"rank {hang['rank']}: {hang['text']}", "bold red")
     yield from terminal.job_lines(status["jobs"])
     yield from map(terminal.incident_line, state["incidents"]["incidents"][-_INCIDENTS:])
+    yield from terminal.estimate_lines(summary.get("op_coverage"))
     named = ("kernels", "ops") if summary["kernels"] else ("cpu_ops",)
     for table in (
         *terminal.device_tables(summary["processes"]),
         *terminal.thread_tables(summary["processes"], rows),
         *(
-            terminal.name_table(terminal.NAME_TABLES[name], summary[name], rows)
+            terminal.name_table(
+                terminal.heading_of(name, "op_coverage" in summary), summary[name], rows
+            )
             for name in named
             if summary[name]
         ),

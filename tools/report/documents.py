@@ -4,15 +4,14 @@ import statistics
 from collections import Counter
 from typing import Any
 
+from ...stream.analysis.estimates import coverage_of, with_estimates
 from ...stream.analysis.plain_data import (
     across,
-    describe_devices,
     describe_job,
     describe_names,
     describe_process,
-    idle_causes,
+    describe_time,
 )
-from ...stream.model.digest import CPU
 from ...stream.model.tally import COUNT, NS
 from ...stream.model.text import kernel_label, short_label
 from .study import Study
@@ -25,9 +24,8 @@ def report_of(study: Study, top: int) -> dict[str, Any]:
     status = study.status
     processes = [
         describe_process(process)
+        | describe_time(found.tables, top)
         | {
-            "devices": describe_devices(found.tables, top),
-            "main_thread": idle_causes(found.tables.get(("idle", CPU)), top),
             "steps": [
                 {
                     "number": step.number,
@@ -63,7 +61,8 @@ class _Side:
         self.steps = len(durations)
         self.step_ns = statistics.median(durations) if by_step else None
         self._shares = self.steps if by_step else len(ranks)
-        self._tables = [own.in_steps if by_step else own.tables for own in ranks]
+        self._tables = [with_estimates(own.in_steps if by_step else own.tables) for own in ranks]
+        self.coverage = coverage_of(own.tables for own in ranks)
         self.simulated = study.status.simulated
 
     def per_step(self, table: str, column: int) -> Counter[str]:
@@ -105,6 +104,7 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
         for name, total in totals.items()
         if fail_over is not None and total["change_ns"] * 100 > fail_over * total["before_ns"]
     ]
+    coverages = [side.coverage for side in sides]
     return {
         "version": VERSION,
         "simulated": any(side.simulated for side in sides),
@@ -112,6 +112,7 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
         "steps": [side.steps for side in sides],
         "totals": totals,
         **{table: _ranked(table, *sides)[:top] for table in COMPARED},
+        **({} if coverages == [None, None] else {"op_coverage": coverages}),
         "fail_over": fail_over,
         "exceeded": exceeded,
     }

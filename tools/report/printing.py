@@ -51,6 +51,7 @@ def _report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType
     processes = [one for one in document["processes"] if one["devices"] or not one["helper"]]
     dropped = dropped_text(document["dropped"])
     yield terminal.line(f"{document['activities']:,} activities; {dropped}")
+    yield from terminal.estimate_lines(document.get("op_coverage"))
     yield from terminal.job_lines(document["jobs"])
     incidents = [one for one in document["incidents"] if one["type"] != "straggler"]
     yield from map(terminal.incident_line, incidents[:top])
@@ -72,8 +73,9 @@ def _report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType
                 if "bytes" in rows[0]
                 else terminal.name_table(heading, rows)
             )
-    for table, heading in terminal.NAME_TABLES.items():
+    for table in terminal.NAME_TABLES:
         if document[table] and (table != "cpu_ops" or not document["kernels"]):
+            heading = terminal.heading_of(table, "op_coverage" in document)
             yield terminal.name_table(heading, document[table])
 
 
@@ -123,6 +125,7 @@ def _diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
         if document["per_step"]
         else "Whole traces per rank, since at least one has no steps"
     )
+    yield from terminal.estimate_lines(*document.get("op_coverage", ()))
     headings = ["Before", "After", "Change", ""]
     totals = ([_TOTALS[name], *_change_cells(row)] for name, row in document["totals"].items())
     yield terminal.table(["", *headings], totals)
@@ -132,7 +135,8 @@ def _diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
             for row in document[table]
         ]
         if rows:
-            yield terminal.table([terminal.NAME_TABLES[table], *headings, "Calls"], rows)
+            heading = terminal.heading_of(table, "op_coverage" in document)
+            yield terminal.table([heading, *headings, "Calls"], rows)
     for name in document["exceeded"]:
         yield terminal.line(
             f"{_TOTALS[name]} grew by more than {document['fail_over']:g}%", "bold red"

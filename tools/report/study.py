@@ -11,6 +11,7 @@ import trio
 
 from ...sources.files.loader import find_files
 from ...sources.files.player import Player
+from ...stream.analysis.estimates import Estimator
 from ...stream.analysis.sums import sum_activities
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, Relayed, Shipment
@@ -19,6 +20,7 @@ from ...stream.model.errors import KinestreamError
 from ...stream.model.kinds import GPU_WORK, Kind
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_TIME, Rows
+from ...stream.model.sampling import is_sampled
 from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers, say
@@ -40,10 +42,12 @@ class Findings:
     steps: list[Step] = field(default_factory=list)
     in_steps: Tables = field(default_factory=dict)  # of what those steps launched, but for step 0
     _held: list[Rows] = field(default_factory=list)
+    _estimator: Estimator = field(default_factory=Estimator)
 
     def add(self, batch: Batch, by_step: bool) -> None:
         if by_step and len(batch):
-            self._held.append(batch.rows.only(*_COLUMNS).where(batch.rows.is_kind(_COMPARED)))
+            columns = *_COLUMNS, *["probability"] * is_sampled(batch.rows)
+            self._held.append(batch.rows.only(*columns).where(batch.rows.is_kind(_COMPARED)))
             while sum(map(len, self._held)) > _MAX_HELD_ROWS:
                 del self._held[0]
         if digest := batch.digest:
@@ -51,6 +55,7 @@ class Findings:
             self.steps += digest.steps
             if by_step and (steps := [step for step in digest.steps if step.number]):
                 self._count_steps(steps)
+            self.in_steps = merge_tables([self.in_steps, self._estimator.take(batch.final)])
 
     def _count_steps(self, steps: list[Step]) -> None:
         rows = Rows.concat(self._held)
@@ -58,6 +63,7 @@ class Findings:
         times = np.where(rows["launch_ns"] == NO_TIME, rows["start_ns"], rows["launch_ns"])
         at = starts.searchsorted(times, "right") - 1
         inside = rows.where((at >= 0) & (times < ends.take(at)))
+        self._estimator.add([inside])
         self.in_steps = merge_tables([self.in_steps, sum_activities([inside]).tables])
         self._held = [rows.where(times >= ends.max())]
 

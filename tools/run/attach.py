@@ -1,10 +1,12 @@
 """`kinestream run --attach`: becomes the job, whose processes then join a running agent."""
 
+import contextlib
 import errno
 import os
 import shutil
 import signal
 import socket
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +15,17 @@ from ...stream.config.settings import Config
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.runtime.observers import say
 from .launcher import CommandError, check_command, job_environment
+
+_SETTINGS_START = struct.Struct("<12xI")  # a frame's head, then the mask. See native/wire.h
+_ANSWER_SECONDS = 0.5
+
+
+def _mask_of_agent(connection: socket.socket, otherwise: int) -> int:
+    """So that a pause or a budget holds from the job's first op."""
+    connection.settimeout(_ANSWER_SECONDS)
+    with contextlib.suppress(OSError, struct.error):
+        return int(*_SETTINGS_START.unpack(connection.recv(_SETTINGS_START.size)))
+    return otherwise
 
 
 def become_job(
@@ -23,12 +36,13 @@ def become_job(
         with socket.socket(socket.AF_UNIX) as probe:
             probe.settimeout(5)
             probe.connect(str(path.absolute()))
+            mask = _mask_of_agent(probe, config.collection.mask)
     except OSError as error:
         reason = f"{describe(error)}; is `kinestream serve --socket {path}` running?"
         raise KinestreamError(f"cannot attach to {path}: {reason}") from None
     if has_other_flags:
         say("warning: with --attach, the running agent's options apply, and of these only --job")
-    environment = job_environment(config, str(path.absolute()))
+    environment = job_environment(config, str(path.absolute()), mask)
     environment["KINESTREAM_LAUNCH"] = f"{Path(command[0]).name[:32]}-{os.urandom(3).hex()}"
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python has set to be ignored
         signal.signal(number, signal.SIG_DFL)

@@ -39,7 +39,7 @@ def check_command(command: str) -> None:
         raise CommandError(command, "command not found", 127)
 
 
-def job_environment(config: Config, path: str) -> dict[str, str]:
+def job_environment(config: Config, path: str, mask: int) -> dict[str, str]:
     environment = dict(os.environ)
     # Python sets LC_CTYPE for itself when the locale is C, and the job should not inherit that.
     with contextlib.suppress(OSError):
@@ -48,7 +48,7 @@ def job_environment(config: Config, path: str) -> dict[str, str]:
     if config.job:
         environment["KINESTREAM_JOB"] = config.job
     return environment | job_variables(
-        environment, path, config.collection, lambda text: say(f"warning: {text}")
+        environment, path, mask, lambda text: say(f"warning: {text}")
     )
 
 
@@ -78,7 +78,7 @@ def run_job(config: Config, command: Sequence[str]) -> int:
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
         sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
-        environment = job_environment(config, sockets.collectors.getsockname())
+        environment = job_environment(config, sockets.collectors.getsockname(), config.first_mask)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED)
         origin = stack.enter_context(contextlib.closing(SignalOrigin()))

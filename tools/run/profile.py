@@ -130,7 +130,7 @@ class Profile(TraceIds):
             raise
 
     def _inject(self, socket_path: str) -> dict[str, str | None]:
-        variables = job_variables(os.environ, socket_path, self._config.collection, say)
+        variables = job_variables(os.environ, socket_path, self._config.first_mask, say)
         if self._config.job:
             variables["KINESTREAM_JOB"] = self._config.job
         before = {name: os.environ.get(name) for name in variables}

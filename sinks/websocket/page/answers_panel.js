@@ -3,7 +3,7 @@
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
 import { element, elided, fill, link, make, show } from "./dom.js";
-import { count, duration, percent, processTitle } from "./format.js";
+import { count, duration, estimateNote, percent, processTitle } from "./format.js";
 
 const RANKS_SHOWN = 8;
 const FEWEST_COLLECTIVES = 12;
@@ -17,6 +17,7 @@ const CAUSES = {
   annotation: "Python in annotations",
   python: "plain Python",
   launch: "launch latency",
+  not_observed: "ops not observed",
 };
 
 /** @param {Node | string} label @param {number} share @param {string} text */
@@ -113,7 +114,9 @@ export function showSummary({ summary, epoch, measured }) {
       ? `${measured ? "Measured" : "In view"}: ${duration(end - start)}`
       : `Around the view: ${duration(end - start)}`,
   );
+  const note = estimateNote(own.op_coverage);
   const parts = [
+    ...(note ? [make("p", { className: "note" }, note)] : []),
     ...own.devices.flatMap(describeDevice),
     ...bars("The main thread's time", own.main_thread),
   ];

@@ -23,7 +23,7 @@ export function showDetails({ selection, epoch }, actions) {
     ["Kind", activity.kind],
     ["Start", epoch.clock(start, 1)],
     ["Duration", duration(end - start, 6)],
-    ["Op", op ? to(op) : activity.op || null],
+    ["Op", op ? to(op) : activity.op || (activity.op_observed ? null : "not observed")],
     ["Annotation", activity.annotation || null],
     ["Launch", launch ? to(launch) : null],
     [

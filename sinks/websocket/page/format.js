@@ -36,6 +36,12 @@ export function percent(share) {
   return `${(100 * share).toFixed(Number(isNearAnEnd))}%`;
 }
 
+/** Empty if nothing is an estimate. @param {number | undefined} coverage */
+export const estimateNote = (coverage) =>
+  coverage === undefined
+    ? ""
+    : `Times by op are estimates. Ops were observed in ${percent(coverage)} of this time.`;
+
 /** @param {number} value @param {number} least @param {number} most */
 export const clamp = (value, least, most) => Math.max(Math.min(value, most), least);
 

@@ -72,6 +72,8 @@ interface Status {
   activities: number;
   gpu_work: number;
   linked: number;
+  unobserved: number;
+  costs: { process: number; overhead: number; op_coverage: number }[];
   dropped: Drop[];
   lag_ns: number;
   gpu_lag_ns: number;
@@ -110,7 +112,13 @@ interface Summary extends Record<TableName, Counted[]> {
   exact: boolean;
   start_ns: Time;
   end_ns: Time;
-  processes: (ProcessInfo & { devices: DeviceSummary[]; main_thread: Total[] })[];
+  /** Only where times by op are estimates: the share of the time that they rest on. */
+  op_coverage?: number;
+  processes: (ProcessInfo & {
+    devices: DeviceSummary[];
+    main_thread: Total[];
+    op_coverage?: number;
+  })[];
 }
 
 interface LaneInfo {
@@ -138,6 +146,7 @@ interface Frame extends Record<"lanes" | "matches" | "open", (LaneInfo & Columns
 interface Activity extends Placed {
   name: string;
   op: string | null;
+  op_observed: boolean;
   annotation: string | null;
   launch_delay_ns: number | null;
   external_id: Time | null;

@@ -66,12 +66,20 @@ export function showState(model, connection) {
 }
 
 /** @param {Model} model */
-export function showHealth({ status }) {
+export function showHealth({ status, focus }) {
   if (!status) return;
   /** @type {[string, string][]} */
   const pairs = [["Activities", count(status.activities)]];
   if (status.gpu_work)
     pairs.push(["Linked to an op", `${percent(status.linked / status.gpu_work)} of GPU work`]);
+  if (status.unobserved)
+    pairs.push(["Op not observed", `${percent(status.unobserved / status.gpu_work)} of GPU work`]);
+  const cost = status.costs.find((one) => one.process === focus?.key);
+  if (cost) {
+    const cupti = status.gpu_work ? ", not counting CUPTI" : "";
+    pairs.push(["Cost to the job", `${percent(cost.overhead)} slower${cupti}`]);
+    pairs.push(["Ops observed", `${percent(cost.op_coverage)} of the time`]);
+  }
   pairs.push(["Lag", duration(status.lag_ns)]);
   if (status.gpu_work) pairs.push(["GPU lag", duration(status.gpu_lag_ns)]);
   const drops = status.dropped.map((one) => {

@@ -1,8 +1,8 @@
 // The heaviest kernels and ops of the stretch in view.
 
 /** @import { Model } from "./model.js" */
-import { element, elided, fill, link, make } from "./dom.js";
-import { colourOf, count, duration } from "./format.js";
+import { element, elided, fill, link, make, show } from "./dom.js";
+import { colourOf, count, duration, estimateNote } from "./format.js";
 
 const REST = "other";
 /** @type {[TableName, string][]} */
@@ -61,6 +61,7 @@ export class TopTable {
     const direction = this.#isReversed === (this.#column === "Name") ? "descending" : "ascending";
     for (const cell of element("columns").children)
       cell.ariaSort = cell.textContent === this.#column ? direction : null;
+    show("estimate", tab.endsWith("ops") ? estimateNote(summary?.op_coverage) : "");
     const totals = [...(summary?.[tab] ?? [])].sort(ORDERS[this.#column]);
     if (this.#isReversed) totals.reverse();
     totals.sort((a, b) => Number(a.name === REST) - Number(b.name === REST));
@@ -75,7 +76,7 @@ export class TopTable {
     const cells = [
       name === REST ? "all others" : link(elided(label), () => this.#onPick(label)),
       count(calls),
-      duration(total_ns / calls),
+      duration(total_ns / Math.max(calls, 1)),
       duration(total_ns),
     ];
     const row = make(

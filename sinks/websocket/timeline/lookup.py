@@ -107,6 +107,7 @@ def select(track: Track, place: Place) -> dict[str, Any]:
         for name in ("op", "annotation", "launch_delay_ns", "external_id", "correlation", "tid")
     }
     details |= {"name": own.name[:_LONGEST_NAME], "metadata": own.metadata}
+    details["op_observed"] = own.kind not in LINKED or bool(row["probability"][0])
     return {
         "activity": _placed(track, row)[0] | details,
         "launch": next(iter(_placed(track, call)), None),

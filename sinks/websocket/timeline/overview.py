@@ -5,13 +5,11 @@ from typing import Any
 
 from ....stream.analysis.analyser import tables_between
 from ....stream.analysis.plain_data import (
-    describe_devices,
     describe_job,
     describe_names,
     describe_process,
-    idle_causes,
+    describe_time,
 )
-from ....stream.model.digest import CPU
 from ....stream.model.rows import Rows
 from ....stream.runtime.status import Status
 from ....stream.runtime.usage import resident_bytes
@@ -48,6 +46,12 @@ def describe_status(status: Status, timeline: Timeline, cost: OwnCost) -> dict[s
         "activities": totals.activities,
         "gpu_work": totals.gpu_work,
         "linked": totals.linked,
+        "unobserved": totals.unobserved,
+        "costs": [
+            {"process": track.process.key, "overhead": bill.overhead, "op_coverage": bill.coverage}
+            for track in tracks
+            if (bill := status.bills.get(track.process))
+        ],
         "dropped": status.ledger.listed(),
         "lag_ns": round(status.lag_s * 1e9),
         "gpu_lag_ns": max((track.process.gpu_lag_ns for track in living), default=0),
@@ -117,9 +121,7 @@ def summary(tracks: list[Track], from_ns: int, to_ns: int, is_following: bool) -
         "start_ns": min((one.start_ns for one in periods.values()), default=from_ns),
         "end_ns": max((one.end_ns for one in periods.values()), default=to_ns),
         "processes": [
-            describe_process(process)
-            | {"devices": describe_devices(one.tables, _CAUSES)}
-            | {"main_thread": idle_causes(one.tables.get(("idle", CPU)), _CAUSES)}
+            describe_process(process) | describe_time(one.tables, _CAUSES)
             for process, one in periods.items()
         ],
         **describe_names([one.tables for one in periods.values()], _NAMES),

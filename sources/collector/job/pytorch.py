@@ -27,7 +27,12 @@ def observe(torch: ModuleType) -> None:
     stand_down_before(collector, profiler, "_prepare_profiler", "torch.profiler")
     try:
         observer = ctypes.CDLL(build_observer(torch))
-        observer.ks_observe_torch(collector.ks_begin, collector.ks_end, collector.ks_watch_settings)
+        observer.ks_observe_torch(
+            collector.ks_begin,
+            collector.ks_end,
+            collector.ks_watch_thread,
+            collector.ks_watch_settings,
+        )
     except Exception as error:
         advice = "install g++, or run `kinestream doctor --build` where there is one"
         collector.ks_set_fact(b"warning.ops", encode(f"no PyTorch ops, because {error}; {advice}"))

@@ -30,8 +30,10 @@ KS_EXPORT void ks_farewell(void);
 KS_EXPORT void ks_stop(void);
 /* Tell this and any later agent something about the process. */
 KS_EXPORT void ks_set_fact(const char *key, const char *value);
-/* Call `watcher` with the collect mask now, and from a collector thread when it changes. */
+/* Call `watcher` with what is being recorded now, and from any thread when that changes. */
 KS_EXPORT void ks_watch_settings(void (*watcher)(uint32_t collect));
+/* Let other threads ask whether this one is in an op, which may have begun unobserved. */
+KS_EXPORT void ks_watch_thread(int (*is_in_op)(const void *state), const void *state);
 /* Leave CUPTI to `tool` for the rest of the process's life. */
 KS_EXPORT void ks_stand_down(const char *tool);
 

@@ -1,4 +1,7 @@
-/* The bytes on the socket between collector and agent. ../frames.py mirrors this file. */
+/* The bytes on the socket between collector and agent. ../frames.py mirrors this file.
+ *
+ * A job outlives an upgrade of its agent, so each side sends what was added later only to one that
+ * has shown that it knows it. */
 #pragma once
 #include <assert.h>
 #include <stdint.h>
@@ -16,6 +19,7 @@ enum ks_frame_type {
     KS_FRAME_FACTS = 1,    /* "key=value\0" pairs; the first frame, and again on any change */
     KS_FRAME_SHIPMENT = 2, /* ks_shipment, records, text heads, text bytes */
     KS_FRAME_SETTINGS = 3, /* ks_settings, from the agent */
+    KS_FRAME_ORDERS = 4,   /* ks_orders, from the agent, if the facts have "orders" */
 };
 
 enum ks_kind {
@@ -35,19 +39,25 @@ enum ks_kind {
     KS_EXTERNAL = 32,
     KS_CUDA_EVENT = 33,
     KS_THREAD_NAME = 34,
+    KS_STRETCH = 35, /* `value` is the chance with which its ops were observed; 0 if they were not */
+    KS_TIMING = 36,  /* beginning `id` ops took `value` nanoseconds; only after ks_orders */
 };
 
-/* Bits of ks_settings.collect: one per kind, and two switches. */
+/* Bits of ks_settings.collect: one per kind, and three switches. */
 #define KS_BIT(kind) (1u << (kind))
 #define KS_ANY_KIND 0xffffu
 #define KS_EXTERNAL_CORRELATION KS_BIT(16)
 #define KS_SHAPES KS_BIT(17)
+#define KS_SAMPLED KS_BIT(18) /* ops are observed as ks_plan says */
+
+#define KS_ALWAYS 1000000 /* chances are in millionths */
 
 enum ks_record_flag {
     KS_OPEN = 1,       /* still running at the watermark */
     KS_DETACHED = 2,   /* may end on another thread, so it encloses nothing */
     KS_FORCED = 4,     /* came out of a forced flush and may be unfinished */
     KS_COLLECTIVE = 8, /* its metadata belongs on its kernels too */
+    KS_MID_STEP = 16,  /* a stretch at whose start an op may have been running unobserved */
 };
 
 enum ks_shipment_flag {
@@ -84,12 +94,28 @@ struct ks_frame {
     uint32_t size; /* of what follows */
 };
 
+enum ks_plan_flag {
+    KS_BY_STEP = 1,       /* choose among whole steps, and not slices of time */
+    KS_OBSERVES_SLOW = 2, /* observe the rest of a step that is overdue */
+    KS_CAPTURING = 4,     /* observe everything, even while the queue fills */
+};
+
+struct ks_plan {
+    uint32_t chance, flags;
+    uint32_t overdue_ms; /* 0 for never */
+    char step_end[116];  /* how the name of the annotation or mark that ends a step begins */
+};
+
 struct ks_settings {
     uint32_t collect;
     uint32_t backlog_mb;  /* 0 for the default */
     uint32_t serial;      /* echoed in shipments once in force */
+};
+
+struct ks_orders {
     uint32_t delivered_s; /* the sinks have all that ended before this time; 0 if not yet known */
     uint32_t is_last;     /* the agent is ending in order, and delivers all that it was sent */
+    struct ks_plan plan;
 };
 
 struct ks_shipment {
@@ -145,6 +171,7 @@ struct ks_sync {
 };
 
 static_assert(sizeof(struct ks_frame) == 12, "wire layout");
+static_assert(sizeof(struct ks_orders) == 136, "wire layout");
 static_assert(sizeof(struct ks_shipment) == 80, "wire layout");
 static_assert(sizeof(struct ks_record) == 56, "wire layout");
 static_assert(sizeof(struct ks_kernel) == 56, "wire layout");

@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 import orjson
 
-from ...analysis.idle import CAUSES
+from ...analysis.idle import CAUSES, UNOBSERVED
 from ...analysis.split import PARTS
 from ...model.digest import WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
 from ...model.kinds import KIND_BY_LABEL
@@ -19,6 +19,8 @@ _OWN_NAMES = {
     "links": {"linked", "unlinked"},
     "split": set(PARTS),
     "delays": {""},
+    "cost": {"overhead", "own", "observed"},
+    "coverage": {"observed", UNOBSERVED},
 }
 
 
@@ -69,7 +71,7 @@ def _unpack_tables(packed: PackedDigest) -> Tables:
         if not is_known or values.min() < 0 or values.max() > LATEST_NS >> 8:
             raise MalformedError("a table has a name or a value that it cannot have")
         tally = Tally(names, values)
-        tables[table, device] = tally.renamed(_known_cause) if table == "idle" else tally
+        tables[table, device] = tally.renamed(_known_cause) if table.endswith("idle") else tally
     return tables
 
 

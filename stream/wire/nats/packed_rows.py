@@ -9,10 +9,12 @@ from ...columns.memo import Memo, factorize
 from ...columns.table import Array
 from ...model.kinds import Kind
 from ...model.rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Rows
+from ...model.sampling import is_sampled
 from ...model.text import valid_unicode
 from ..websocket import NUMBERS
 from .schema import MalformedError, PackedRows
 
+_NUMBERS = (*NUMBERS, "probability")
 _TEXTS, _MEMBERS = ("category", "name", "op", "annotation"), ("metadata", "event_fields")
 
 
@@ -37,7 +39,7 @@ def pack_rows(rows: Rows) -> PackedRows | None:
         return None
     packed = PackedRows(len(rows), {}, {}, {})
     for name, column in rows.columns.items():
-        if name in NUMBERS:
+        if name in _NUMBERS:
             packed.columns[name] = _planes(column.astype(COLUMNS[name].dtype, copy=False))
         elif name in _TEXTS or name in _MEMBERS:
             table, index = factorize(column)
@@ -71,7 +73,7 @@ def unpack_rows(packed: PackedRows | None) -> Rows:
         return NO_ROWS
     columns = {}
     for name, planes in packed.columns.items():
-        if name in NUMBERS:
+        if name in _NUMBERS:
             columns[name] = _values(planes, np.dtype(COLUMNS[name].dtype), packed.count)
         elif name in _TEXTS or name in _MEMBERS:
             table: list[object] = (
@@ -91,4 +93,6 @@ def unpack_rows(packed: PackedRows | None) -> Rows:
         raise MalformedError("its activities have no valid times")
     if rows["kind"].max() >= len(Kind) or rows["device"].min() < -1:
         raise MalformedError("it holds an unknown kind or device")
+    if is_sampled(rows) and not ((rows["probability"] >= 0) & (rows["probability"] <= 1)).all():
+        raise MalformedError("it holds a probability that is not from 0 to 1")
     return rows

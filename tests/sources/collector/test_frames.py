@@ -1,6 +1,5 @@
 """The collector's protocol: layout, any split, and any damage."""
 
-import copy
 import dataclasses
 import itertools
 import subprocess
@@ -12,7 +11,7 @@ from hypothesis import strategies as st
 from kinestream.sinks.chrome.document import Document
 from kinestream.sources.collector import frames
 from kinestream.sources.collector.decoder import Decoder
-from kinestream.sources.collector.heartbeats import HeartbeatFilter
+from kinestream.sources.collector.gathering import Gatherer, Pace
 from kinestream.stream.analysis.totals import Totals
 from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.link.gpu_spans import GpuSpans
@@ -28,6 +27,7 @@ from tests.support import ROOT
 def test_record_dtype_matches_the_c_struct(tmp_path):
     checks = [f'static_assert(sizeof(struct ks_record) == {frames.RECORD.itemsize}, "");']
     checks += [f'static_assert(sizeof(struct ks_shipment) == {frames.SHIPMENT.size}, "");']
+    checks += [f'static_assert(sizeof(struct ks_orders) == {frames.ORDERS.size}, "");']
     for name, (_, offset) in frames.RECORD.fields.items():
         checks.append(f'static_assert(offsetof(struct ks_record, {name}) == {offset}, "{name}");')
     (tmp_path / "check.c").write_text(
@@ -137,14 +137,40 @@ def test_oversized_frame_is_refused_by_its_header():
         )
 
 
-def test_only_the_heartbeats_of_a_long_idle_job_are_thinned():
-    idle = frames.RawShipment(1, 0, (0,) * 5, 0, 1, frames.COMPLETE, np.zeros(0, frames.RECORD), [])
-    thinner = HeartbeatFilter()
-    passed = [tenth for tenth in range(100) if thinner.passes(idle, tenth / 10)]
-    assert passed == [*range(61), 68, 76, 84, 92]
-    for change in (
+def busy_shipment(number, **changes):
+    """300 ops, and one span that is open."""
+    records = np.zeros(301, frames.RECORD)
+    records["kind"], records["start_ns"], records["end_ns"] = Kind.CPU_OP, 10, 20
+    records["id"], records["flags"][0] = np.arange(301) + 1000 * number, frames.OPEN
+    raw = frames.RawShipment(100 + number, 0, (0,) * 5, 0, 0, frames.COMPLETE, records, [])
+    return dataclasses.replace(raw, **changes)
+
+
+def test_shipments_are_joined_only_while_several_collectors_are_busy():
+    own, other = Gatherer(pace := Pace()), Gatherer(pace)
+    assert len(other.add(busy_shipment(1), 0.0)) == 1
+    assert own.add(busy_shipment(1), 0.0) == own.add(busy_shipment(2), 0.03) == []
+    (joined,) = own.add(busy_shipment(3), own.due_s)
+    shipment = Decoder(Process(1), print).decode(joined, 0)
+    assert len(shipment.rows) == 900 and shipment.watermark_ns == 103
+    assert shipment.open_spans["id"].tolist() == [3000]
+    assert len(own.add(busy_shipment(4), 5.0)) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
         {"dropped": (1, 0, 0, 0, 0)},
         {"serial": 2},
-        {"records": np.ones(1, frames.RECORD)},
-    ):
-        assert copy.copy(thinner).passes(dataclasses.replace(idle, **change), 9.9)
+        {"flags": 0},
+        {"flags": frames.COMPLETE | frames.GOODBYE},
+        {"watermark_ns": 1},
+        {"texts": [(frames.TEXT_IDS, 0, b"good for one frame")]},
+    ],
+)
+def test_unusual_shipment_is_neither_held_nor_joined(change):
+    own, other = Gatherer(pace := Pace()), Gatherer(pace)
+    other.add(busy_shipment(1), 0.0)
+    first, second = busy_shipment(1), busy_shipment(2, **change)
+    assert own.add(first, 0.0) == []
+    assert list(map(id, own.add(second, 0.0))) == [id(first), id(second)]

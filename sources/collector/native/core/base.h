@@ -1,7 +1,7 @@
 /* What every file of the collector includes first.
  *
- * Lock order: the GPU tracer's lock or the thread registry, then one thread, then the shared queue
- * or the texts, then the chunk pool. The tracer calls us with its lock held, so nothing that takes
+ * Lock order: the GPU tracer's lock or the thread registry, then one thread or the sampler, then
+ * the shared queue or the texts, then the chunk pool. The tracer calls us with its lock held, so nothing that takes
  * that lock may be called while one of ours is held.
  */
 #pragma once

@@ -16,7 +16,7 @@ static _Atomic int64_t progress_ns;
 
 static struct {
     struct ks_frame frame;
-    struct ks_settings settings;
+    char body[sizeof(struct ks_orders)];
 } inbox;
 static size_t inbox_used;
 
@@ -96,21 +96,25 @@ bool connection_send(const void *bytes, size_t size)
     return true;
 }
 
-/* Leaves the agent's latest settings, if any came. Returns false if the connection is gone. */
-bool connection_receive(struct ks_settings *settings)
+bool connection_receive(struct ks_settings *settings, struct ks_orders *orders)
 {
     while (connection_is_ours()) {
-        ssize_t got =
-            recv(fd, (char *)&inbox + inbox_used, sizeof inbox - inbox_used, MSG_DONTWAIT);
+        bool has_head = inbox_used >= sizeof inbox.frame;
+        bool is_orders = has_head && inbox.frame.type == KS_FRAME_ORDERS;
+        size_t size = !has_head ? 0 : is_orders ? sizeof *orders : sizeof *settings;
+        if (has_head && (inbox.frame.magic != KS_MAGIC || inbox.frame.version != KS_VERSION ||
+                         inbox.frame.size != size))
+            return false;
+        size_t missing = sizeof inbox.frame + size - inbox_used;
+        if (!missing) {
+            memcpy(is_orders ? (void *)orders : settings, inbox.body, size);
+            inbox_used = 0;
+            continue;
+        }
+        ssize_t got = recv(fd, (char *)&inbox + inbox_used, missing, MSG_DONTWAIT);
         if (got <= 0)
             return got < 0 && (errno == EAGAIN || errno == EINTR);
-        if ((inbox_used += (size_t)got) < sizeof inbox)
-            continue;
-        if (inbox.frame.magic != KS_MAGIC || inbox.frame.version != KS_VERSION ||
-            inbox.frame.type != KS_FRAME_SETTINGS || inbox.frame.size != sizeof *settings)
-            return false;
-        *settings = inbox.settings;
-        inbox_used = 0;
+        inbox_used += (size_t)got;
     }
     return false;
 }

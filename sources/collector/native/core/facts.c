@@ -43,6 +43,7 @@ void facts_describe_process(void)
     };
     facts_set_number("pid", getpid());
     facts_set_number("started_ns", wall_ns());
+    ks_set_fact("orders", "1");
     ks_set_fact("name", program_invocation_short_name);
     for (size_t at = 0; at < COUNT(variables); at++) {
         const char *value = getenv(variables[at]);

@@ -98,6 +98,14 @@ void queue_append(struct queue *queue, struct queue *emptied)
     *emptied = (struct queue){0};
 }
 
+void queue_discard(struct queue *queue)
+{
+    for (struct chunk *chunk = queue->first; chunk; chunk = chunk_recycle(chunk))
+        for (size_t at = 0; at < chunk->used; at++)
+            entry_drop(&chunk->entries[at], KS_DROP_MEMORY);
+    *queue = (struct queue){0};
+}
+
 void queue_share(struct queue *emptied)
 {
     pthread_mutex_lock(&shared_lock);
@@ -122,6 +130,8 @@ bool queue_is_crowded(void)
     before = now;
     return frames > 1;
 }
+
+bool queue_is_filling(void) { return in_use > limit / 4; }
 
 void queue_set_limit(uint32_t megabytes)
 {

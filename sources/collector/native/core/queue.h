@@ -23,10 +23,13 @@ extern _Atomic uint64_t dropped[KS_DROP_REASONS];
  * Returns the queued copy, or NULL. */
 struct entry *queue_push(struct queue *queue, const struct entry *entry, bool needed);
 void queue_append(struct queue *queue, struct queue *emptied);
+void queue_discard(struct queue *queue);
 void queue_share(struct queue *emptied);
 void queue_take_shared(struct queue *into);
 /* Call once for each frame. */
 bool queue_is_crowded(void);
+/* Early enough that observing fewer ops can still prevent a drop. */
+bool queue_is_filling(void);
 void queue_set_limit(uint32_t megabytes);
 void queue_forget_after_fork(void);
 void entry_release(const struct entry *entry);

@@ -3,13 +3,19 @@
 #include "connection.h"
 #include "facts.h"
 #include "frames.h"
+#include "sampler.h"
 #include "spans.h"
 
 /* Under the 100 ms promised, and over the GPU tracer's flush period, whose end asks for a round. */
 #define PERIOD_NS (90 * MILLISECOND)
+/* An idle job sends few heartbeats, each of which wakes the agent. It first waits for longer than
+ * the agent does for a late record, and stays under the second in which silence is counted. */
+#define IDLE_AFTER_NS (6 * SECOND)
+#define IDLE_PERIOD_NS (750 * MILLISECOND)
 /* An exiting job waits this long for an agent that takes nothing, and at most the second. */
 #define PATIENCE_NS (3 * SECOND)
 #define LONGEST_FLUSH_NS (10 * SECOND)
+#define DEFAULT_MASK (KS_ANY_KIND | KS_EXTERNAL_CORRELATION)
 
 enum state { STOPPED, RUNNING, FORKED, LEAVING };
 
@@ -17,37 +23,32 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(enum state) state;
 static _Atomic bool has_had_agent;
 static _Atomic pid_t owner, departing;
-static void (*watcher)(uint32_t collect);
 
 /* The shipper's own. Connections are numbered, to tell which of them knows a text. */
 static uint32_t connection, applied_serial;
-static bool connected, agent_is_ending;
+static bool connected, agent_is_ending, agent_gives_orders;
 static _Atomic uint32_t delivered_s;
 
 static void set_mask_locked(uint32_t collect)
 {
-    uint32_t before = atomic_exchange(&collect_mask, collect);
+    uint32_t before = collect_mask;
+    sampler_set_mask(collect);
     if (before & ~collect & (KS_BIT(KS_CPU_OP) | KS_EXTERNAL_CORRELATION))
         gpu_tracer->disown_op_ids();
-    if (before != collect && watcher)
-        watcher(collect);
-}
-
-void ks_watch_settings(void (*new_watcher)(uint32_t))
-{
-    pthread_mutex_lock(&lock);
-    watcher = new_watcher;
-    watcher(collect_mask);
-    pthread_mutex_unlock(&lock);
 }
 
 static bool take_settings(void)
 {
     struct ks_settings settings = {0};
-    bool is_open = connection_receive(&settings);
-    agent_is_ending |= settings.is_last;
-    if (settings.delivered_s)
-        delivered_s = settings.delivered_s;
+    struct ks_orders orders = {0};
+    bool is_open = connection_receive(&settings, &orders);
+    agent_is_ending |= orders.is_last;
+    if (orders.delivered_s)
+        delivered_s = orders.delivered_s;
+    if (orders.plan.chance) {
+        agent_gives_orders = true;
+        sampler_set_plan(&orders.plan);
+    }
     if (!is_open)
         return false;
     pthread_mutex_lock(&lock);
@@ -63,19 +64,45 @@ static bool take_settings(void)
     return true;
 }
 
+static bool is_worth_sending(struct ks_shipment head, bool has_news)
+{
+    static struct ks_shipment before;
+    static uint32_t sent_to;
+    static int64_t news_ns, sent_ns;
+    int64_t now_ns = steady_ns();
+    head.watermark_ns = 0;
+    for (size_t reason = 0; reason < KS_DROP_REASONS; reason++)
+        has_news |= dropped[reason] != 0;
+    if (has_news || sent_to != connection || memcmp(&head, &before, sizeof head))
+        news_ns = now_ns;
+    else if (now_ns - news_ns > IDLE_AFTER_NS && now_ns - sent_ns < IDLE_PERIOD_NS)
+        return false;
+    before = head, sent_to = connection, sent_ns = now_ns;
+    return true;
+}
+
 static bool collect_and_send(bool leaving)
 {
     struct ks_shipment head = {.serial = applied_serial};
-    struct queue from_gpu = {0}, queue = {0};
+    struct queue from_gpu = {0}, spans = {0}, queue = {0};
     /* In this order, the op around each launch taken here is among the spans, closed or open. */
     gpu_tracer->report_buffers(&head);
     queue_take_shared(&from_gpu);
     head.watermark_ns = wall_ns();
-    spans_collect(&queue, connection);
+    bool has_news = spans_collect(&spans, connection) || from_gpu.first;
+    if (agent_gives_orders)
+        spans_collect_timing(&spans);
+    /* Stretches are cut last and sent first, so the agent has the one around each record. */
+    sampler_collect(&queue, !has_news);
+    has_news |= queue.first != NULL;
+    queue_append(&queue, &spans);
     queue_append(&queue, &from_gpu);
     head.flags =
         (leaving || departing == owner ? KS_GOODBYE : 0) | (gpu_tracer->was_on() ? KS_GPU_ON : 0);
-    return frames_send(&queue, head, connection);
+    if (is_worth_sending(head, has_news))
+        return frames_send(&queue, head, connection);
+    queue_discard(&queue); /* it has only the open spans */
+    return true;
 }
 
 /* An agent that dies takes with it what it had not delivered. The next one declares that gap. */
@@ -97,7 +124,7 @@ static bool try_to_ship(bool leaving)
             return false;
         ks_set_fact("reconnected", atomic_exchange(&has_had_agent, true) ? "1" : "");
         connection++;
-        agent_is_ending = false;
+        agent_is_ending = agent_gives_orders = false;
         settings_serial = applied_serial = 0; /* each agent counts for itself */
     }
     bool sent = take_settings() && facts_send(connection) && collect_and_send(leaving);
@@ -157,7 +184,7 @@ static void stop(bool exiting)
     gpu_tracer->flush_and_wait(exiting);
     pthread_mutex_lock(&lock);
     if (exiting)
-        watcher = NULL; /* PyTorch's statics may be gone already */
+        ks_watch_settings(NULL); /* PyTorch's statics may be gone already */
     set_mask_locked(0);
     state = LEAVING;
     pthread_mutex_unlock(&lock);
@@ -181,6 +208,7 @@ static void on_fork_in_child(void)
     spans_forget_after_fork();
     queue_forget_after_fork();
     text_forget_after_fork();
+    sampler_forget_after_fork();
 }
 
 static void run_locked(void)
@@ -191,6 +219,7 @@ static void run_locked(void)
     delivered_s = (uint32_t)(wall_ns() / SECOND);
     facts_set_number("agent_lost_s", 0);
     state = RUNNING;
+    sampler_set_mask(collect_mask); /* a forked child has yet to start its sampler */
     worker_start(&shipper, "kinestream", PERIOD_NS, ship);
 }
 
@@ -216,9 +245,9 @@ bool shipper_start(const char *socket_path, const struct gpu_tracer *gpu)
         connection_set_path(socket_path);
         /* The agent's settings follow, but the job's first ops should not wait for them. */
         if (state != FORKED)
-            set_mask_locked(collect ? (uint32_t)strtoul(collect, NULL, 0) : ~KS_SHAPES);
+            set_mask_locked(collect ? (uint32_t)strtoul(collect, NULL, 0) : DEFAULT_MASK);
         if (!has_handlers) {
-            pthread_atfork(NULL, NULL, on_fork_in_child);
+            pthread_atfork(sampler_lock_for_fork, sampler_unlock_after_fork, on_fork_in_child);
             atexit(stop_at_exit);
             has_handlers = true;
         }

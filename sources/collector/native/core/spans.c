@@ -1,12 +1,15 @@
 #include "spans.h"
 #include "clock.h"
 #include "op_ids.h"
+#include "sampler.h"
 #include "state.h"
 
 #include <sys/prctl.h>
 
 #define MAX_OPEN 4096
 #define IDS_AT_ONCE 64
+#define TIMED_EVERY 61 /* a prime, so that it keeps in step with no loop of the job */
+#define LONGEST_TIMED_NS 3000 /* or the thread was interrupted */
 
 struct open_span {
     struct entry entry; /* of kind 0 for a push made while paused */
@@ -23,6 +26,9 @@ struct thread {
     struct queue closed;
     struct text *name;
     uint32_t named_to; /* the connection that knows the name */
+    int (*is_in_op)(const void *state);
+    const void *op_state;
+    int64_t stuck_since_ns; /* in an op that began unobserved */
 
     struct thread *next, *previous; /* under registry_lock */
     _Atomic bool ended_elsewhere;
@@ -43,6 +49,7 @@ static struct thread detached;
 static _Thread_local struct thread *current;
 static pthread_key_t exit_key;
 static _Atomic uint64_t ids_taken;
+static _Atomic uint64_t timed_ns, timed_ops;
 
 /* Taken twice per op, where a mutex costs several times as much. */
 static void lock(struct thread *thread)
@@ -87,14 +94,19 @@ static void close_at(struct thread *thread, size_t at, int64_t end_ns)
 static inline uint64_t close_key(struct thread *thread, uintptr_t key, int64_t end_ns)
 {
     uint64_t id = 0;
+    bool ends_step = false;
     lock(thread);
     for (size_t at = thread->depth; at-- && !id;) {
         if (thread->open[at].key == key) {
-            id = thread->open[at].entry.record.id;
+            const struct entry *entry = &thread->open[at].entry;
+            id = entry->record.id;
+            ends_step = entry->record.kind != KS_CPU_OP && sampler_ends_step(entry->name);
             close_at(thread, at, end_ns);
         }
     }
     unlock(thread);
+    if (ends_step)
+        sampler_begin_step();
     return id;
 }
 
@@ -244,14 +256,35 @@ static inline void tidy_ids(struct thread *thread)
         remove_ids_ended_elsewhere(thread);
 }
 
+/* The agent works out our cost from this. It is timed here, with the job's own cache misses. */
+static uint64_t begin_timed(struct thread *thread, const struct ks_span *span)
+{
+    int64_t before_ns = clock_read(&thread->clock);
+    uint64_t id = begin(thread, span, false);
+    uint64_t took_ns = (uint64_t)(clock_read(&thread->clock) - before_ns);
+    if (took_ns < LONGEST_TIMED_NS) {
+        timed_ns += took_ns;
+        timed_ops++;
+    }
+    return id;
+}
+
 int ks_begin(const struct ks_span *span)
 {
     struct thread *thread;
-    if (!collecting(KS_BIT(span->kind)) || !(thread = this_thread()))
+    /* A collective's metadata is never left to chance. */
+    _Atomic uint32_t *mask = span->flags & KS_COLLECTIVE ? &collect_mask : &span_mask;
+    if (!(atomic_load_explicit(mask, memory_order_acquire) & KS_BIT(span->kind)) ||
+        !(thread = this_thread()))
         return 0;
     tidy_ids(thread);
-    uint64_t id = begin(thread, span, false);
-    if (id && span->kind == KS_CPU_OP && !(span->flags & KS_DETACHED))
+    if (span->kind != KS_CPU_OP)
+        return begin(thread, span, false) != 0;
+    if (!atomic_load_explicit(&has_begun_op, memory_order_relaxed))
+        has_begun_op = true;
+    uint64_t id =
+        thread->last_id % TIMED_EVERY ? begin(thread, span, false) : begin_timed(thread, span);
+    if (id && !(span->flags & KS_DETACHED))
         op_ids_push(&thread->op_ids, id);
     return id != 0;
 }
@@ -323,6 +356,17 @@ void ks_name_thread(const char *name)
     unlock(thread);
 }
 
+void ks_watch_thread(int (*is_in_op)(const void *state), const void *state)
+{
+    struct thread *thread = this_thread();
+    if (!thread)
+        return;
+    lock(thread);
+    thread->is_in_op = is_in_op;
+    thread->op_state = state;
+    unlock(thread);
+}
+
 static int level_of(struct thread *thread, uintptr_t key)
 {
     int level = (int)thread->refused_pushes;
@@ -357,30 +401,73 @@ int spans_pop(uintptr_t key)
     return level_of(thread, key);
 }
 
-void spans_collect(struct queue *into, uint32_t connection)
+/* A thread that is in an op, and has shown none while all were observed, is still in an earlier
+ * one. It gets an open span for it, so that a hang there is seen. */
+static void push_unobserved_op(struct thread *thread, struct queue *into, bool has_kept_observing)
 {
+    bool is_still = thread->is_in_op && !thread->closed.first && collecting(KS_SAMPLED);
+    for (size_t at = 0; is_still && at < thread->depth; at++)
+        is_still = thread->open[at].entry.record.kind != KS_CPU_OP;
+    if (!is_still || !thread->is_in_op(thread->op_state))
+        thread->stuck_since_ns = 0;
+    else if (!thread->stuck_since_ns && has_kept_observing)
+        thread->stuck_since_ns = wall_ns();
+    if (!thread->stuck_since_ns)
+        return;
+    struct entry entry = {{.start_ns = thread->stuck_since_ns,
+                           .value = -1,
+                           .tid = thread->tid,
+                           .device = -1,
+                           .kind = KS_CPU_OP,
+                           .flags = KS_OPEN},
+                          text_of_string(KS_TEXT_PLAIN, "an op that was not observed", true),
+                          NULL};
+    queue_push(into, &entry, true);
+}
+
+bool spans_collect(struct queue *into, uint32_t connection)
+{
+    static uint64_t open_before; /* the sum of their ids, which are never used again */
+    uint64_t open_now = 0;
+    bool has_news = false, has_kept_observing = sampler_has_kept_observing();
     pthread_mutex_lock(&registry_lock);
     for (struct thread *thread = &detached; thread; thread = thread->next) {
         lock(thread);
         if (thread->name && thread->named_to != connection) {
             push_name(thread, into);
             thread->named_to = connection;
+            has_news = true;
         }
         for (size_t at = 0; at < thread->depth; at++) {
             struct entry entry = thread->open[at].entry;
             if (!entry.record.kind)
                 continue;
             entry.record.flags |= KS_OPEN;
+            open_now += entry.record.id;
             text_share(entry.name);
             text_share(entry.detail);
             queue_push(into, &entry, true);
         }
+        push_unobserved_op(thread, into, has_kept_observing);
+        open_now += (uint64_t)thread->stuck_since_ns;
+        has_news |= thread->closed.first != NULL;
         struct queue closed = thread->closed;
         thread->closed = (struct queue){0};
         unlock(thread);
         queue_append(into, &closed);
     }
     pthread_mutex_unlock(&registry_lock);
+    has_news |= open_now != open_before;
+    open_before = open_now;
+    return has_news;
+}
+
+void spans_collect_timing(struct queue *into)
+{
+    struct entry entry = {.record = {.kind = KS_TIMING, .id = atomic_exchange(&timed_ops, 0)}};
+    entry.record.value = (int64_t)atomic_exchange(&timed_ns, 0);
+    if (entry.record.id)
+        queue_push(into, &entry, false);
 }
 
 /* Spans that were open at the fork are the parent's to report. */

@@ -5,7 +5,9 @@
 /* Stacked ranges: a pop closes the thread's latest push. Both return the nesting level. */
 int spans_push(uintptr_t key, const char *name, const char *json);
 int spans_pop(uintptr_t key);
-void spans_collect(struct queue *into, uint32_t connection);
+/* Returns whether any span has begun or ended since the last call. */
+bool spans_collect(struct queue *into, uint32_t connection);
+void spans_collect_timing(struct queue *into);
 void spans_forget_after_fork(void);
 /* Called before a thread's first span. */
 extern void (*_Atomic spans_on_new_thread)(void);

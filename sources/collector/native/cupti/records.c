@@ -17,6 +17,22 @@ static const uint32_t runtime_noise[] = {
     134,
     136 /* event create and destroy */,
 };
+/* Under a budget these go too. They only ask for or set a value, and launch or wait for nothing. */
+static const uint32_t runtime_queries[] = {
+    11 /* PeekAtLastError */,
+    15 /* FuncGetAttributes */,
+    138 /* EventQuery */,
+    139 /* EventElapsedTime */,
+    151 /* PointerGetAttributes */,
+    200 /* DeviceGetAttribute */,
+    203 /* StreamGetPriority */,
+    205 /* DeviceGetStreamPriorityRange */,
+    210,
+    251 /* OccupancyMaxActiveBlocks */,
+    273 /* FuncSetAttribute */,
+    317 /* StreamIsCapturing */,
+    409 /* StreamGetCaptureInfo */,
+};
 static const uint32_t driver_noise[] = {
     304 /* CtxGetCurrent */,
     310 /* PointerGetAttribute */,
@@ -31,6 +47,8 @@ _Atomic int64_t id_era_began_ns;
 
 /* Calls begun in this period, the latest in which they were not wanted, are discarded. */
 static _Atomic int64_t unwanted_from_ns, unwanted_until_ns;
+
+static _Atomic bool queries_are_muted;
 
 static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct text *api_texts[2][MAX_CBID];
@@ -54,14 +72,28 @@ void records_mute_noise(bool muted)
         cupti.ActivityEnableDriverApi(driver_noise[at], !muted);
 }
 
+void records_mute_queries(bool muted)
+{
+    if (atomic_exchange(&queries_are_muted, muted) == muted)
+        return;
+    for (size_t at = 0; cupti.ActivityEnableRuntimeApi && at < COUNT(runtime_queries); at++)
+        cupti.ActivityEnableRuntimeApi(runtime_queries[at], !muted);
+}
+
+static bool is_among(uint32_t cbid, const uint32_t *cbids, size_t count)
+{
+    while (count && cbids[count - 1] != cbid)
+        count--;
+    return count;
+}
+
 /* Before 12.5 CUPTI cannot mute a call, and these arrive. */
 static bool is_noise(bool runtime, uint32_t cbid)
 {
-    const uint32_t *noise = runtime ? runtime_noise : driver_noise;
-    for (size_t at = runtime ? COUNT(runtime_noise) : COUNT(driver_noise); at--;)
-        if (noise[at] == cbid)
-            return true;
-    return false;
+    if (!runtime)
+        return is_among(cbid, driver_noise, COUNT(driver_noise));
+    return is_among(cbid, runtime_noise, COUNT(runtime_noise)) ||
+           (queries_are_muted && is_among(cbid, runtime_queries, COUNT(runtime_queries)));
 }
 
 static struct text *api_text(bool runtime, uint32_t cbid)

@@ -12,3 +12,4 @@ void records_decode(uint8_t *buffer, size_t valid, uint32_t number, int64_t requ
                     struct queue *into);
 void records_want_calls(bool wanted);
 void records_mute_noise(bool muted);
+void records_mute_queries(bool muted);

@@ -102,9 +102,10 @@ static void report_refusal(const char *kind, int error)
 static int apply(uint32_t collect)
 {
     int kernel_error = 0;
+    bool is_paused = !(collect & KS_ANY_KIND);
     records_want_calls(collect & NEEDS_CALLS);
     /* API tracing stays on once it is on: switching it off and on again loses the kernels of
-     * every graph that was captured before. */
+     * every graph that was captured before. So a job that starts paused has it on too. */
     for (size_t at = COUNT(kinds); at--;) {
         if (enabled[at] && !(collect & kinds[at].wanted_by) && !is_call_kind(at)) {
             cupti.ActivityDisable(kinds[at].kind);
@@ -112,7 +113,8 @@ static int apply(uint32_t collect)
         }
     }
     for (size_t at = 0; at < COUNT(kinds); at++) {
-        if (!enabled[at] && (collect & kinds[at].wanted_by) && !is_intrusive(at)) {
+        bool is_wanted = collect & kinds[at].wanted_by || (is_paused && is_call_kind(at));
+        if (!enabled[at] && is_wanted && !is_intrusive(at)) {
             int error = cupti.ActivityEnable(kinds[at].kind);
             enabled[at] = true;
             if (kinds[at].kind == KIND_CONCURRENT_KERNEL)
@@ -123,6 +125,8 @@ static int apply(uint32_t collect)
                 records_mute_noise(true); /* afterwards, since enabling a kind unmutes it */
         }
     }
+    if (enabled[0] && !is_paused)
+        records_mute_queries(collect & KS_SAMPLED);
     return kernel_error;
 }
 
@@ -139,8 +143,10 @@ static void flush(bool forced)
 /* Leaves CUPTI as it was found. cuptiFinalize is skipped: it crashes with graphs before 12.6. */
 static void release(void)
 {
-    if (enabled[0])
+    if (enabled[0]) {
         records_mute_noise(false);
+        records_mute_queries(false);
+    }
     for (size_t at = COUNT(kinds); at--;)
         if (enabled[at])
             cupti.ActivityDisable(kinds[at].kind);

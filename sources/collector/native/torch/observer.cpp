@@ -2,11 +2,13 @@
 //
 // It sets none of the profiler's flags, so torch.profiler works beside it.
 #include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <cstring>
 
 #include "../collector.h"
 #include "describe.hpp"
@@ -17,6 +19,17 @@ namespace
 // Handed over as pointers, so that a cached observer depends on no path to the collector.
 decltype(&ks_begin) begin;
 decltype(&ks_end) end;
+decltype(&ks_watch_thread) watch_thread;
+std::atomic<bool> is_sampled;
+
+// While an op runs, its thread has autograd switched off. So has inference mode, which is told by
+// its other switch; an op that hangs there is not seen.
+int is_in_op(const void *state)
+{
+    auto keys = *static_cast<const c10::impl::PODLocalDispatchKeySet *>(state);
+    return keys.excluded().has_any(c10::autograd_dispatch_keyset) &&
+           keys.included().has(c10::DispatchKey::ADInplaceOrView);
+}
 
 // A backward op knows its forward thread only by torch's own small number for it.
 constexpr uint64_t kThreads = 4096;
@@ -28,11 +41,30 @@ void note_forward_thread(uint64_t torch_thread)
     if (noted != torch_thread) {
         noted = torch_thread;
         tid_of_torch_thread[torch_thread % kThreads] = static_cast<uint32_t>(syscall(SYS_gettid));
+        watch_thread(is_in_op, &c10::impl::raw_local_dispatch_key_set);
     }
 }
 
+using Context = std::unique_ptr<at::ObserverContext>;
+
+// The RecordFunction's address names its span, which saves an allocation.
+uintptr_t key_of(const at::RecordFunction &fn) { return reinterpret_cast<uintptr_t>(&fn); }
+
+ks_span span_of(const at::RecordFunction &fn, uint8_t kind)
+{
+    uint8_t flags = fn.isAsync() ? KS_DETACHED : 0;
+    return {key_of(fn), fn.name(), nullptr, fn.seqNr(), 0, kind, flags};
+}
+
+// Lives for as long as an observed record_param_comms is open on this thread.
+struct OpenRecord : at::ObserverContext {
+    static inline thread_local int count;
+    OpenRecord() { count++; }
+    ~OpenRecord() override { count--; }
+};
+
 // Out of line, to keep the path of a plain op short.
-[[gnu::noinline]] void begin_described(ks_span span, const at::RecordFunction &fn, bool shapes)
+[[gnu::noinline]] Context begin_described(ks_span span, const at::RecordFunction &fn, bool shapes)
 {
     std::string json;
     try {
@@ -51,31 +83,55 @@ void note_forward_thread(uint64_t torch_thread)
         // An exotic tensor costs the op its arguments, and the job nothing.
     }
     begin(&span);
+    return span.flags & KS_COLLECTIVE ? std::make_unique<OpenRecord>() : nullptr;
 }
 
-template <bool shapes> std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &fn)
+template <bool shapes> Context on_op(const at::RecordFunction &fn)
 {
-    ks_span span{reinterpret_cast<uintptr_t>(&fn), fn.name(), nullptr, fn.seqNr(), 0, KS_CPU_OP, 0};
+    ks_span span = span_of(fn, KS_CPU_OP);
     bool is_backward = fn.scope() == at::RecordScope::BACKWARD_FUNCTION;
-    if (fn.scope() == at::RecordScope::USER_SCOPE) {
-        span.kind = KS_ANNOTATION;
-    } else if (span.sequence >= 0 && !is_backward) {
+    if (span.sequence >= 0 && !is_backward) {
         note_forward_thread(fn.threadId());
     }
-    if (fn.isAsync()) {
-        span.flags = KS_DETACHED;
-    }
     if (shapes || is_backward || span.name[0] == 'r' /* as in record_param_comms */) {
-        begin_described(span, fn, shapes);
-    } else {
-        begin(&span);
+        return begin_described(span, fn, shapes);
     }
-    return nullptr; // the RecordFunction's address is the key, which saves an allocation
+    begin(&span);
+    return nullptr;
 }
 
-void on_end(const at::RecordFunction &fn, at::ObserverContext *)
+void on_op_end(const at::RecordFunction &fn, at::ObserverContext *) { end(key_of(fn)); }
+
+// NCCL's kernels are launched inside an annotation, which lies inside the op that has their
+// metadata. If that op was not observed, one is opened in its place, under the next even key.
+bool begin_missed_record(const at::RecordFunction &fn)
 {
-    end(reinterpret_cast<uintptr_t>(&fn));
+    std::string json;
+    if (!is_sampled || std::strncmp(fn.name(), "nccl:", 5) || OpenRecord::count ||
+        !describe::collective(json, fn)) {
+        return false;
+    }
+    const char *name = at::kParamCommsCallName.c_str();
+    ks_span span{key_of(fn) + 2, name, json.append("}").c_str(), -1, 0, KS_CPU_OP, KS_COLLECTIVE};
+    return begin(&span);
+}
+
+Context on_annotation(const at::RecordFunction &fn)
+{
+    bool has_record = begin_missed_record(fn);
+    ks_span span = span_of(fn, KS_ANNOTATION);
+    begin(&span);
+    struct MissedRecord : at::ObserverContext {
+    };
+    return has_record ? std::make_unique<MissedRecord>() : nullptr;
+}
+
+void on_annotation_end(const at::RecordFunction &fn, at::ObserverContext *missed_record)
+{
+    end(key_of(fn));
+    if (missed_record) {
+        end(key_of(fn) + 2);
+    }
 }
 
 // A disabled callback costs the job nothing; one that returns early still costs over 50 ns an op.
@@ -109,8 +165,9 @@ at::RecordFunctionCallback callback_for(bool annotations, bool shapes)
             scopes.insert(scope);
         }
     }
-    auto start = shapes ? on_start<true> : on_start<false>;
-    return at::RecordFunctionCallback(start, on_end).scopes(scopes).needsInputs(shapes);
+    auto on_start = annotations ? on_annotation : shapes ? on_op<true> : on_op<false>;
+    auto on_end = annotations ? on_annotation_end : on_op_end;
+    return at::RecordFunctionCallback(on_start, on_end).scopes(scopes).needsInputs(shapes);
 }
 
 void on_settings(uint32_t collect)
@@ -121,16 +178,19 @@ void on_settings(uint32_t collect)
     Switch &wanted = collect & KS_SHAPES ? ops_with_shapes : ops;
     wanted.set(collect & KS_BIT(KS_CPU_OP));
     (&wanted == &ops ? ops_with_shapes : ops).set(false);
-    annotations.set(collect & KS_BIT(KS_ANNOTATION));
+    is_sampled = collect & KS_SAMPLED;
+    annotations.set(collect & (KS_BIT(KS_ANNOTATION) | KS_SAMPLED));
 }
 
 } // namespace
 
 extern "C" KS_EXPORT void ks_observe_torch(decltype(&ks_begin) begin_span,
                                            decltype(&ks_end) end_span,
+                                           decltype(&ks_watch_thread) watch_this_thread,
                                            decltype(&ks_watch_settings) watch)
 {
     begin = begin_span;
     end = end_span;
+    watch_thread = watch_this_thread;
     watch(on_settings);
 }

@@ -1,0 +1,66 @@
+"""Joins a busy collector's shipments, since much of the agent's work is per shipment. No I/O."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from . import frames
+from .frames import RawShipment
+
+# A process that is alone is never held back. Each further busy one adds to everyone's delay.
+SECONDS_PER_PROCESS, LONGEST_SECONDS = 0.06, 0.4
+_BUSY_RECORDS, _ENOUGH_RECORDS = 256, 24_000
+_BUSY_SECONDS = 1.0
+_USUAL_FLAGS = frames.COMPLETE | frames.GPU_ON
+
+
+class Pace:
+    """For how long a shipment may wait for the next, by how many collectors are busy."""
+
+    def __init__(self) -> None:
+        self._busy_at: dict[object, float] = {}  # the least recent comes first
+
+    def wait_s(self, collector: object, now_s: float) -> float:
+        self._busy_at.pop(collector, None)
+        self._busy_at[collector] = now_s
+        while self._busy_at[oldest := next(iter(self._busy_at))] < now_s - _BUSY_SECONDS:
+            del self._busy_at[oldest]
+        return min((len(self._busy_at) - 1) * SECONDS_PER_PROCESS, LONGEST_SECONDS)
+
+
+class Gatherer:
+    def __init__(self, pace: Pace) -> None:
+        self.due_s = math.inf  # when `take` must be called
+        self._pace, self._serial = pace, 0
+        self._held: list[RawShipment] = []
+
+    def add(self, raw: RawShipment, now_s: float) -> list[RawShipment]:
+        """Returns those that are ready."""
+        is_usual = (
+            raw.flags | frames.GPU_ON == _USUAL_FLAGS
+            and raw.serial == self._serial  # or someone waits to hear of it
+            and not any(raw.dropped)
+            and all(text_id < frames.TEXT_IDS for text_id, _, _ in raw.texts)  # good for one frame
+            and all(one.watermark_ns <= raw.watermark_ns for one in self._held)
+        )
+        self._serial = raw.serial
+        if not is_usual:
+            return [*self.take(), raw]
+        self._held.append(raw)
+        wait_s = self._pace.wait_s(id(self), now_s) if len(raw.records) > _BUSY_RECORDS else 0
+        self.due_s = min(self.due_s, now_s + wait_s)
+        is_enough = sum(len(one.records) for one in self._held) >= _ENOUGH_RECORDS
+        return self.take() if is_enough or now_s >= self.due_s else []
+
+    def take(self) -> list[RawShipment]:
+        held, self._held, self.due_s = self._held, [], math.inf
+        if len(held) < 2:
+            return held
+        # As bytes, which is several times faster than field by field.
+        records = np.concatenate([one.records.view(np.uint8) for one in held]).view(frames.RECORD)
+        # Each shipment lists all spans that are open, so only the last list holds.
+        earlier = records[: len(records) - len(held[-1].records)]
+        earlier["kind"][earlier["flags"] & frames.OPEN != 0] = frames.NOTHING
+        texts = [text for one in held for text in one.texts]
+        return [replace(held[-1], records=records, texts=texts)]

@@ -1,0 +1,186 @@
+"""Estimates the tables by op for the whole run, from the stretches in which ops were observed."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..columns.intervals import groups, intersect, union
+from ..columns.memo import factorize
+from ..model.digest import CPU, Tables, merge_tables
+from ..model.kinds import GPU_WORK, Kind
+from ..model.losses import Loss
+from ..model.rows import NO_ROWS, NO_TIME, Rows
+from ..model.sampling import NOT_OBSERVED, is_sampled, stretches_in
+from ..model.tally import NS, Tally, merge
+from .idle import UNOBSERVED, WITHOUT_OPS, Explanation
+from .imputation import EPOCH_BITS, Amounts, Imputer
+from .sums import gather
+
+_MAX_STRETCHES = 1 << 16
+
+
+class Estimator:
+    """Of one process. It does nothing unless that process has a budget."""
+
+    def __init__(self) -> None:
+        self._imputers = defaultdict[tuple[str, int], Imputer](Imputer)
+        self._cpu_ops = Amounts()
+        self._stretches = NO_ROWS
+        self._coverage: list[Tally] = []
+
+    def add(self, parts: list[Rows]) -> None:
+        if not (parts := [part for part in parts if is_sampled(part)]):
+            return
+        stretches = Rows.concat(map(stretches_in, parts))
+        known = Rows.concat([self._stretches, stretches])
+        self._stretches = known.take(known["start_ns"].argsort(kind="stable")[-_MAX_STRETCHES:])
+        columns = "name", "start_ns", "end_ns", "probability"
+        work = gather(parts, GPU_WORK, *columns, "op", "device", "launch_ns")
+        self._coverage.append(_coverage(work, stretches))
+        self._add_work(work)
+        self._add_ops(gather(parts, frozenset({Kind.CPU_OP}), *columns))
+
+    def _add_work(self, work: Rows) -> None:
+        """A kernel's time goes to the ops that launched others of its name and length."""
+        durations = work["end_ns"] - work["start_ns"]
+        launched = np.where(work["launch_ns"] == NO_TIME, work["start_ns"], work["launch_ns"])
+        rows = work.only("probability").replace(
+            context=work["name"],
+            name=work["op"],
+            duration=durations,
+            size=np.frexp(durations)[1],
+            epoch=launched >> EPOCH_BITS,
+        )
+        for device, at in groups(np.maximum(work["device"], 0)):
+            self._imputers["unobserved_ops", device].add(rows.take(at))
+
+    def _add_ops(self, ops: Rows) -> None:
+        """An op that was observed with probability p stands for 1/p of its kind."""
+        if len(ops := ops.where((ops["probability"] > 0) & (ops["probability"] < 1))):
+            names, index = factorize(ops["name"])
+            more = 1 / ops["probability"].astype(float) - 1
+            counts = np.bincount(index, more).tolist()
+            times = np.bincount(index, more * (ops["end_ns"] - ops["start_ns"])).tolist()
+            for amounts in zip(names, counts, times, strict=True):
+                self._cpu_ops.add(*amounts)
+
+    def explain(
+        self, device: int, gaps: Rows, spans: Rows, main_tid: int, losses: Iterable[Loss] = ()
+    ) -> Explanation:
+        """Idle time that was not observed goes to what was observed in the same annotation."""
+        explanation, stretches = Explanation(gaps, spans, main_tid, [*losses]), self._stretches
+        if not len(stretches) or not len(gaps):
+            return explanation
+        observed = stretches.where(stretches["probability"] > 0)
+        unobserved = stretches.where(stretches["probability"] == 0)
+        gaps = _within(gaps, observed)
+        spans = spans.where(spans["kind"] != Kind.CPU_OP) if len(gaps) else NO_ROWS
+        contexts = Explanation(gaps, spans, main_tid, [*losses]).pieces(*WITHOUT_OPS)
+        known = (
+            _within(explanation.pieces(), contexts, context="name") if len(contexts) else NO_ROWS
+        )
+        unknown = explanation.pieces(*WITHOUT_OPS)
+        unknown = unknown.replace(context=unknown["name"])
+        for pieces, own in ((known, observed), (unknown, unobserved)):
+            if len(rows := _within(pieces, own, epoch="start_ns", probability="probability")):
+                self._imputers["unobserved_idle", device].add(
+                    rows.replace(
+                        duration=rows["end_ns"] - rows["start_ns"],
+                        size=np.zeros(len(rows), np.int64),
+                        epoch=rows["epoch"] >> EPOCH_BITS,
+                    )
+                )
+        explanation.mark_unobserved(*union(unobserved["start_ns"], unobserved["end_ns"]))
+        return explanation
+
+    def forget(self, until_ns: int) -> None:
+        """No more idle time before then will be explained."""
+        if len(self._stretches):
+            self._stretches = self._stretches.where(self._stretches["end_ns"] > until_ns)
+
+    def take(self, final: bool) -> Tables:
+        """The tables that have grown since the last call."""
+        if not self._coverage and not self._imputers:
+            return {}
+        tables = {key: imputer.take(final) for key, imputer in self._imputers.items()}
+        tables["unobserved_cpu_ops", CPU] = self._cpu_ops.take()
+        if self._coverage:
+            tables["coverage", CPU], self._coverage = merge(self._coverage), []
+        return {key: table for key, table in tables.items() if table.names}
+
+
+def _coverage(work: Rows, stretches: Rows) -> Tally:
+    missed = np.count_nonzero(work["probability"] == 0)
+    durations = stretches["end_ns"] - stretches["start_ns"]
+    missed_ns = durations[stretches["probability"] == 0].sum()
+    values = [[len(work) - missed, durations.sum() - missed_ns], [missed, missed_ns]]
+    return Tally(["observed", UNOBSERVED], np.array(values, np.int64))
+
+
+def _within(rows: Rows, stretches: Rows, **taken: str) -> Rows:
+    """The parts of `rows` that lie in the stretches, with the `taken` columns of each stretch."""
+    if not len(rows) or not len(stretches):
+        return NO_ROWS
+    starts, ends, at = intersect(
+        stretches["start_ns"], stretches["end_ns"], rows["start_ns"], rows["end_ns"]
+    )
+    around = stretches["start_ns"].searchsorted(starts, "right") - 1
+    more = {name: stretches[column].take(around) for name, column in taken.items()}
+    return rows.take(at).replace(start_ns=starts, end_ns=ends, **more)
+
+
+def coverage_of(all_tables: Iterable[Tables]) -> float | None:
+    """The share of the time in which ops were observed, or None if nothing is an estimate."""
+    found = [tables["coverage", CPU] for tables in all_tables if ("coverage", CPU) in tables]
+    if not found or not (total := merge(found)).values[total.names.index(UNOBSERVED)].any():
+        return None
+    times = total.column()
+    return times["observed"] / max(sum(times.values()), 1)
+
+
+def with_estimates(tables: Tables) -> Tables:
+    """The tables as they are shown. What could not be estimated stays as not observed."""
+    shown = {key: one for key, one in tables.items() if not key[0].startswith("unobserved_")}
+    for (table, device), exact in list(shown.items()):
+        estimates = tables.get((f"unobserved_{table}", device))
+        if table == "cpu_ops" and estimates:
+            shown[table, device] = merge([exact, estimates])
+        elif table == "ops":
+            shown[table, device] = _filled_in(exact, estimates, NOT_OBSERVED)
+        elif table == "idle" and ("coverage", CPU) in tables:
+            unknown = f"{UNOBSERVED}:"
+            exact = exact.renamed(
+                lambda key: f"{UNOBSERVED}:" if key.startswith(UNOBSERVED) else key
+            )
+            shown[table, device] = _filled_in(exact, estimates, unknown)
+    return shown
+
+
+def only_estimates(tables: Tables) -> Tables:
+    """GPU and idle time with their estimates, and without the rest, which later ones can lower."""
+    parts = []
+    for (table, device), one in tables.items():
+        if table in ("ops", "idle"):
+            kept = [name != NOT_OBSERVED and not name.startswith(UNOBSERVED) for name in one.names]
+            one = Tally(list(itertools.compress(one.names, kept)), one.values[kept])
+        if (table := table.removeprefix("unobserved_")) in ("ops", "idle") and one.names:
+            parts.append({(table, device): one})
+    return merge_tables(parts)
+
+
+def _filled_in(exact: Tally, estimates: Tally | None, unknown: str) -> Tally:
+    if not estimates or unknown not in exact.names:
+        return exact
+    values, at = exact.values.copy(), exact.names.index(unknown)
+    # Time that has waited for its context comes all at once, which a short stretch cannot hold.
+    fitting = min(values[at, NS] / max(estimates.values[:, NS].sum(), 1), 1)
+    estimated = (estimates.values * fitting).astype(np.int64)
+    values[at] = np.maximum(values[at] - estimated.sum(axis=0), 0)
+    if values[at, NS] <= len(estimated):  # only what rounding has left
+        estimated[estimated[:, NS].argmax(), NS] += values[at, NS]
+        values[at] = 0
+    merged = merge([Tally(exact.names, values), Tally(estimates.names, estimated)])
+    kept = merged.values[:, NS].nonzero()[0]
+    return Tally([merged.names[at] for at in kept.tolist()], merged.values[kept])

@@ -1,0 +1,280 @@
+"""Jobs under a budget, with the real collector and the simulated GPU."""
+
+import json
+import os
+import signal
+import sys
+from collections import Counter
+
+import pytest
+
+from tests import standin
+from tests.browsing import Tab
+from tests.support import JOBS, Traces, eventually
+
+BUDGET = "--budget", "0.05"
+
+
+def stretches(traces, observed):
+    found = traces.of("op_sampling", name="ops observed" if observed else "ops not observed")
+    return [(one["start_ns"], one["end_ns"]) for one in found]
+
+
+def is_in(periods, time_ns):
+    return any(start_ns <= time_ns < end_ns for start_ns, end_ns in periods)
+
+
+def by_label(job, metric, label):
+    return {one.labels[label]: one.value for one in job.samples(metric)}
+
+
+def test_only_ops_are_sampled_and_every_view_gives_the_same_estimates(simulate, kinestream, page):
+    script = """
+        import json, sampled
+        sampled.until_observed(False)
+        sampled.until_observed(True, times=8, extra=lambda: sim.gpu.standin_call(1, 317))
+        while sampled.counts["mm"] % 10 != 9 or not sim.is_observing():  # so that it sees one clip
+            sampled.step()
+        sampled.step()
+        print(json.dumps(sampled.counts), flush=True)
+    """
+    job = simulate(script, "--budget", "0.1", "--linger", 100)
+    made = json.loads(job.line())
+    job.says("serving for")
+    traces = job.traces()
+
+    kernels = traces.of("kernel")
+    assert Counter(one["name"] for one in kernels) == made | {"bare": made["mm"]}
+    assert set(traces.names("cuda_runtime")) == {"cudaLaunchKernel"}
+    assert {one["args"]["Annotation"] for one in kernels} == {"forward"}
+    assert len(traces.of("user_annotation")) == 2 * made["mm"]  # "forward", and the step
+    launches = {one["args"]["correlation"]: one["start_ns"] for one in traces.of("cuda_runtime")}
+    missed = stretches(traces, observed=False)
+    seen = Counter(
+        (
+            one["name"],
+            one["args"].get("Op name"),
+            is_in(missed, launches[one["args"]["correlation"]]),
+        )
+        for one in kernels
+    )
+    assert all(op in (None, None if is_missed else f"aten::{name}") for name, op, is_missed in seen)
+    assert seen["mm", "aten::mm", False] > 8 and seen["mm", None, True] > 8
+    unobserved = job.metric("unobserved_gpu_activities_total")
+    assert unobserved >= sum(count for (*_, is_missed), count in seen.items() if is_missed)
+    assert 0 < job.metric("unlinked_gpu_activities_total") <= seen["bare", None, False]
+    assert job.metric("gpu_activities_total") == len(kernels)
+
+    true_ns = {f"aten::{name}": count * 1000 * len(name) for name, count in made.items()}
+    true_ns[""] = made["mm"] * 1000
+    report = json.loads(kinestream("report", "--json", job.folder).succeeds().stdout)
+    assert {one["name"]: one["total_ns"] for one in report["ops"]} == true_ns
+    assert 0 < report["op_coverage"] < 1
+    live = by_label(job, "estimated_op_gpu_seconds_total", "op")
+    assert live == {name or "none": time_ns / 1e9 for name, time_ns in true_ns.items()}
+    assert by_label(job, "op_gpu_seconds_total", "op")["not observed"] > 0
+    (device,) = report["processes"][0]["devices"]
+    assert sum(device["idle_ns"].values()) == device["split_ns"]["idle"]
+    live = by_label(job, "estimated_gpu_idle_seconds_total", "cause")
+    assert live["op"] == pytest.approx(device["idle_ns"]["op"] / 1e9, rel=0.01)
+    assert live["op"] > job.metric("gpu_idle_seconds_total", cause="op")
+    assert 0 < job.metric("op_coverage_ratio") < 1 and job.metric("overhead_ratio") > 0
+
+    for arguments in (
+        ("report", job.folder),
+        ("diff", job.folder, job.folder),
+        ("top", job.url, "--once", "--seconds", 100),
+    ):
+        assert "Times by op are estimates" in kinestream(*arguments).succeeds().stdout
+    job.says(r"% not observed\n.*launched them \(an estimate\):\n(.*\n)*.* mm <- aten::mm")
+    job.says(r"cost to rank 0, pid \d+: about [\d.]+%, not counting CUPTI; ops observed")
+
+    tab = Tab(page, job.url)
+    tab.shows("#health", "Cost to the job")
+    tab.press("0")
+    tab.shows("#answers", "Times by op are estimates")
+    page.get_by_role("button", name="GPU by op").click()
+    tab.shows("#estimate", "Ops were observed in")
+    tab.shows("#top", "aten::clip")
+    lanes = (
+        "[...model.scenes.values()].flatMap(one => [...one.lanes.values()]).map(l => l.info.name)"
+    )
+    assert {"ops observed", "ops not observed"} <= set(tab.read(lanes))
+    job.stop()
+
+
+def test_real_pytorch_keeps_collectives_and_forks_and_shows_a_hang_in_an_unobserved_op(simulate):
+    script = """
+        import ctypes, os, time, torch, sampled
+        nccl = ctypes.CDLL(os.environ["TORCH_GPU"])
+        library = torch.library.Library("test", "DEF")
+        library.define("wait(Tensor x) -> Tensor")
+
+        def wait(x):
+            with torch._C._AutoDispatchBelowAutograd():
+                sim.checkpoint()
+            return x.clone()
+
+        library.impl("wait", wait, "CPU")
+        weight = torch.ones(2, requires_grad=True)
+
+        def train():
+            weight.exp()
+            nccl.all_reduce(sim.gpu.standin_launch, ctypes.c_int64(8))
+
+        sampled.until_observed(False, times=2, extra=train)
+        sampled.until_unobserved_step()
+        if not (child := os.fork()):
+            weight.cos()
+            os._exit(0)
+        os.waitpid(child, 0)
+        sampled.until_unobserved_step()
+        torch.ops.test.wait(weight.detach())
+    """
+    job = simulate(script, *BUDGET, "--hang-seconds", 0.5, TORCH_GPU=standin.build_torch_gpu())
+    job.line()
+    job.says("hung for .*: (an op that was not observed|test::wait) has not ended")
+    traces = job.succeeds().traces()
+    collectives = traces.of("kernel", name="ncclDevKernel_AllReduce")
+    assert 5 <= len(traces.of("cpu_op", name="aten::exp")) < len(collectives)
+    assert {one["args"].get("Seq") for one in collectives} == {41}
+    assert len(traces.of("cpu_op", name="record_param_comms")) == len(collectives)
+    assert traces.of("cpu_op", name="aten::cos")
+
+
+def test_slow_step_is_observed_once_it_is_overdue(simulate):
+    script = """
+        import time, kinestream, sampled
+        sampled.until_observed(False, times=2)
+        sampled.until_unobserved_step()
+        while not sim.is_observing():
+            time.sleep(0.001)
+        with sim.op("save"):
+            time.sleep(0.6)
+        sampled.step(), sampled.step()
+    """
+    simulate(script, *BUDGET).succeeds().says(r"step \d+ took .* went to op save")
+
+
+def test_job_with_no_steps_is_observed_in_slices(simulate):
+    script = """
+        switches, before = 0, True
+        while switches < 6:
+            with sim.op("outer"):
+                with sim.op("inner"):
+                    sim.launch("kernel")
+                for _ in range(100):
+                    sim.end(sim.begin("aten::view"))
+            now = sim.is_observing()
+            switches, before = switches + (now != before), now
+    """
+    traces = simulate(script, "--budget", "0.3").succeeds().traces()
+    assert {op for _, op in traces.links()} == {"inner", None}
+    chosen = [one["args"] for one in traces.of("op_sampling") if 0 < one["args"]["probability"] < 1]
+    assert any(one.get("mid_step") for one in chosen)
+
+
+def test_captures_hold_every_op(simulate, kinestream, tmp_path):
+    (tmp_path / "a.conf").write_text("PROFILE_START_ITERATION=3000\nACTIVITIES_ITERATIONS=50")
+    script = """
+        import sampled
+        sampled.until_observed(False)
+        sampled.until_told()
+        while sampled.counts["mm"] < 3100:
+            sampled.step()
+    """
+    job = simulate(script, *BUDGET)
+    job.line()
+    kinestream("capture", job.url, "--next", 0.2, "-o", "asked").succeeds()
+    job.stop()
+    scheduled = simulate(script, *BUDGET, "--config", "a.conf").succeeds()
+    for folder in (tmp_path / "asked", scheduled.folder / "captures"):
+        kernels = Traces(folder).of("kernel", name="mm")
+        assert len(kernels) > 10 and {one["args"].get("Op name") for one in kernels} == {"aten::mm"}
+
+
+def test_stopped_agent_costs_coverage_before_it_costs_activities(simulate, tmp_path):
+    (tmp_path / "a.conf").write_text("ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=4")
+    script = """
+        sim.checkpoint()
+        while sim.is_observing():
+            pass
+        for _ in range(200_000):  # more than the backlog holds
+            sim.is_observing()
+        sim.launch("kernel")
+        sim.checkpoint()
+    """
+    job = simulate(script, "--budget", 100, "--config", "a.conf")
+    job.line()
+    eventually(lambda: job.metric("processes"))
+    os.kill(job.agent_pid, signal.SIGSTOP)
+    job.tell(), job.line()
+    os.kill(job.agent_pid, signal.SIGCONT)
+    eventually(lambda: job.metric("unobserved_gpu_activities_total"))
+    assert "dropped: nothing" in job.succeeds().stderr
+
+
+def test_without_a_budget_all_is_recorded_and_a_high_cost_is_mentioned_once(run):
+    script = """
+        import select, sys, torch
+        value = torch.ones(1)
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            value.view(1).view(1).t().t().t().t()
+    """
+    job = run(script, "--no-trace")
+    job.says("slower; `--budget 1`")
+    assert job.metric("op_coverage_ratio") == 1 and job.metric("overhead_ratio") > 0.03
+    assert job.metric("activities_total", kind="other") == 0
+    assert b"estimated_" not in job.get("metrics")
+    assert job.succeeds().stderr.count("--budget") == 1
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_paused_job_collects_nothing_until_resumed(kinestream, build_standin, tmp_path, attached):
+    script = "import sim; sim.init()\nfor name in 'ab':\n with sim.op(name): sim.launch(name)\n"
+    command = "--", sys.executable, "-c", script + " sim.flush(); sim.checkpoint()"
+    variables = {"PYTHONPATH": JOBS, "KINESTREAM_LIBCUPTI": build_standin()}
+    if attached:
+        agent = kinestream("serve", "--paused", "--socket", tmp_path / "s")
+        eventually(agent.is_ready)
+        job = kinestream("run", "--attach", tmp_path / "s", *command, **variables)
+    else:
+        agent = job = kinestream("run", "--paused", *command, **variables)
+    job.line()
+    eventually(lambda: agent.metric("processes"))
+    assert agent.metric("paused") == 1
+    kinestream("resume", agent.url).succeeds()
+    job.succeeds()
+    assert agent.stop().traces().links() == [("b", "b")]
+
+
+@pytest.mark.parametrize("budget", ["0", "-1", "100.5", "nan", "inf", "some", ""])
+def test_bad_budget_is_refused_before_the_job_starts(run, budget):
+    job = run("print('ran')", "--budget", budget).finish()
+    assert (job.status, job.stdout) == (2, "")
+    assert "--budget" in job.stderr and "above 0 and up to 100" in job.stderr
+
+
+def test_profile_takes_a_budget(start):
+    script = (
+        "import kinestream, pytest\n"
+        "pytest.raises(Exception, kinestream.profile, budget=0).match('above 0')\n"
+        "with kinestream.profile(budget=1), kinestream.span('block'): pass"
+    )
+    assert start(sys.executable, "-c", script).succeeds().traces().of("op_sampling")
+
+
+def test_measure_prints_a_table_and_says_that_there_is_no_gpu(start, kinestream):
+    script = (
+        "import sys; from kinestream.tools.measure.table import print_measurements\n"
+        "print_measurements(sys.executable, seconds=0.1, rounds=1)"
+    )
+    printed = start(sys.executable, "-c", script, CUDA_VISIBLE_DEVICES="").succeeds().stdout
+    rows = [[cell.strip() for cell in row.split("|")[1:-1]] for row in printed.split("\n")[2:7]]
+    assert [row[0] for row in rows[2:]] == ["eager", "launch-bound", "CUDA graph"]
+    assert (
+        rows[3][-1] == "2,500 of 2,500" and rows[3][3].endswith("x") and rows[4][1] == "needs a GPU"
+    )
+    assert "CPU side only" in printed
+    failed = kinestream("doctor", "--measure", "--python", "/no/python").finish()
+    assert failed.status == 1 and "cannot run /no/python" in failed.stderr

@@ -1,0 +1,72 @@
+"""Runs the workloads alone, under kinestream and under torch.profiler."""
+
+import gzip
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...stream.model.errors import KinestreamError, describe
+from ...stream.model.kinds import GPU_WORK
+from ..diagnosis import run_unprofiled
+
+WORKLOADS = Path(__file__).with_name("workloads.py")
+_GPU_WORK = {kind.label for kind in GPU_WORK}
+Seen = Counter[tuple[str, str | None]]  # each kernel with its op; with no GPU, each op
+
+
+def _run(*command: object) -> subprocess.CompletedProcess[str]:
+    try:
+        done = run_unprofiled(*command)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise KinestreamError(f"cannot run {command[0]}: {describe(error)}") from None
+    lines = done.stderr.splitlines()
+    if done.returncode:
+        last = [line for line in lines if not line.startswith("kinestream: ")] or lines or [""]
+        raise KinestreamError(
+            f"the workloads failed: {last[-1]}; name a Python that has PyTorch with --python"
+        )
+    if blind := [line for line in lines if "no PyTorch ops" in line]:
+        raise KinestreamError(blind[0].rpartition("warning: ")[2])
+    return done
+
+
+def _profiled(folder: str, *options: str) -> list[str]:
+    places = "--listen", "127.0.0.1:0", "--trace-dir", folder, "--keep-mb", "256"
+    return [sys.executable, "-m", "kinestream", "run", *places, *options, "--"]
+
+
+def timed(python: str, names: Sequence[str], seconds: float, options: Sequence[str] | None) -> Any:
+    """What `workloads.py time` prints, and whether kinestream `dropped`. No options is alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        prefix = [] if options is None else _profiled(folder, *options)
+        done = _run(*prefix, python, WORKLOADS, "time", seconds, *names)
+    dropped = bool(prefix) and "dropped: nothing" not in done.stderr
+    return json.loads(done.stdout.splitlines()[-1]) | {"dropped": dropped}
+
+
+def traced(python: str, names: Sequence[str]) -> tuple[list[Any], list[Any]]:
+    """The events of one step of each workload: ours, and torch.profiler's."""
+    with tempfile.TemporaryDirectory() as folder:
+        _run(python, WORKLOADS, "trace", peer := Path(folder, "peer.json"), *names)
+        _run(*_profiled(folder, "--roll-seconds", "1e8"), python, WORKLOADS, "trace", "-", *names)
+        files = (
+            json.loads(gzip.decompress(one.read_bytes())) for one in Path(folder).glob("*/*.gz")
+        )
+        ours = [event for trace in files for event in trace["traceEvents"]]
+        return ours, json.loads(peer.read_bytes())["traceEvents"]
+
+
+def seen_in(events: list[Any], name: str) -> Seen:
+    """What one workload did, by what can be compared between profilers."""
+    wanted = "user_annotation", f"measured {name}"
+    span = next((one for one in events if (one.get("cat"), one["name"]) == wanted), None)
+    inside = [one for one in events if span and 0 <= one.get("ts", -1) - span["ts"] < span["dur"]]
+    ops = {one["args"]["External id"]: one["name"] for one in inside if one.get("cat") == "cpu_op"}
+    if work := [one for one in inside if one.get("cat") in _GPU_WORK]:
+        return Counter((one["name"], ops.get(one["args"].get("External id"))) for one in work)
+    return Counter((op, None) for op in ops.values())
