@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
-_FLOW_ENDS = 1 << 16
+_CALLS_KEPT, _FORWARD_OPS_KEPT = 1 << 15, 1 << 16  # as the starts of arrows
 # Readers hold `ts` in a double, which keeps nanoseconds for 46 days.
 LONGEST_SPAN_NS = 40 * 86400 * 10**9
 
@@ -66,8 +66,8 @@ class Document:
         """After a failed write, refer to nothing that may not be in the file."""
         self._named: dict[tuple[int, int | None], str] = {}
         # In these two, `tid` holds the number of a lane.
-        self._calls = IdTable(_FLOW_ENDS, "correlation", "start_ns", "tid")
-        self._forward_ops = IdTable(_FLOW_ENDS, "sequence", "start_ns", "tid")
+        self._calls = IdTable(_CALLS_KEPT, "correlation", "start_ns", "tid")
+        self._forward_ops = IdTable(_FORWARD_OPS_KEPT, "sequence", "start_ns", "tid", spread=2)
 
     def identity(self) -> dict[str, Any]:
         process = self.process
@@ -208,7 +208,7 @@ class Document:
     def _backward_flows(self, rows: Rows, ends: Rows) -> Iterable[memoryview]:
         if "sequence" not in rows.columns:
             return ()
-        numbered = (rows["kind"] == Kind.CPU_OP) & (rows["sequence"] >= 0)
+        numbered = (rows["kind"] == Kind.CPU_OP.value) & (rows["sequence"] >= 0)
         origins = rows["origin_tid"]
         # Each forward thread counts on its own.
         ends = ends.replace(

@@ -22,7 +22,6 @@ MAX_TEXT_BYTES = 16 << 20
 # CUPTI promises no order, and a record can be put in a buffer some time after its launch.
 SETTLE_MARGIN_NS = 200_000_000
 
-_CATEGORIES = np.array([kind.label for kind in Kind], object)
 _KNOWN = kind_table(ALL_KINDS).copy()
 _KNOWN[frames.EXTERNAL : frames.TIMING + 1] = _KNOWN[frames.NOTHING] = True
 _CORRELATED = kind_table(LINKED).copy()
@@ -167,12 +166,12 @@ class Decoder:
             self._open_spans = [*self._open_spans[-7:], self._rows(records.take(at), ids.take(at))]
         closed = is_activity & ~is_open
         closed &= self._has_times(records, closed, counts)
-        if len(at := (closed & (kinds == Kind.CUDA_SYNC)).nonzero()[0]):
+        if len(at := (closed & (kinds == Kind.CUDA_SYNC.value)).nonzero()[0]):
             syncs = self._rows(records.take(at), ids.take(at)).replace(id=records["value"][at])
             overflow = self._syncs.complete(syncs, 0)
         else:
             overflow = NO_ROWS
-        at = (closed & (kinds != Kind.CUDA_SYNC)).nonzero()[0]
+        at = (closed & (kinds != Kind.CUDA_SYNC.value)).nonzero()[0]
         at = at.take(_GROUPS.take(kinds.take(at)).argsort(kind="stable"))
         stretches = self._stretches(records, kinds == frames.STRETCH)
         rows = self._rows(records.take(at), ids.take(at))
@@ -214,7 +213,6 @@ class Decoder:
         kinds, values = records["kind"].copy(), records["value"]
         columns = {
             "kind": kinds,
-            "category": _CATEGORIES.take(kinds),
             "name": self._names.take(records["name"]),
             "metadata": self._details.take(records["detail"]),
             "start_ns": records["start_ns"].copy(),
@@ -224,7 +222,7 @@ class Decoder:
             "id": ids,
         }
         origins, linked = records["origin"].astype(np.int64), _CORRELATED.take(kinds)
-        if (is_op := kinds == Kind.CPU_OP).any():
+        if (is_op := kinds == Kind.CPU_OP.value).any():
             columns["sequence"] = np.where(is_op, values, -1)
             columns["origin_tid"] = np.where(is_op, origins, 0)
         for name, flag in (("detached", frames.DETACHED), ("collective", frames.COLLECTIVE)):

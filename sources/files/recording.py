@@ -147,7 +147,7 @@ class Recording:
         columns = {name: values[at] for name, values in self._index.items()}
         spooled = zip(*self._spool.get(columns.pop("offset"), columns.pop("size")), strict=True)
         for name, values in zip(SPOOLED, spooled, strict=True):
-            if name in _SHARED and any(values):
+            if name == "category" or (name in _SHARED and any(values)):
                 columns[name] = np.fromiter(map(self._shared.__getitem__, values), object, len(at))
             elif name == "is_backward":
                 origins = (

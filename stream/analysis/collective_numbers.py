@@ -59,7 +59,7 @@ class CollectiveNumbers:
         self._is_sampled = self._is_sampled or any(map(is_sampled, parts))
         if not len(spans):
             return
-        self._ranges = Rows.concat([self._ranges, spans.where(spans["role"] == Role.GLOO)])
+        self._ranges = Rows.concat([self._ranges, spans.where(spans["role"] == Role.GLOO.value)])
         counted = Role.GLOO if self._is_sampled else Role.ISSUE
         for start_ns, op in _listed(spans.where(spans["role"] == counted), "name"):
             if (name := collective_name[op]) not in POINT_TO_POINT:
@@ -67,7 +67,7 @@ class CollectiveNumbers:
                     self._issued.setdefault(name, deque(maxlen=MAX_HELD)).append(start_ns)
                 self._issue_count += 1
                 self._enter("", 0, self._issue_count, name, start_ns, self._order)
-        if (spans["role"] == Role.RECORD).any():
+        if (spans["role"] == Role.RECORD.value).any():
             for part in parts:
                 self._note_records(part)
 
@@ -91,7 +91,9 @@ class CollectiveNumbers:
             self._kernels = kernels.where(~ready)
             self._number_kernels(digest, kernels.where(ready))
         # Worker threads end their ranges in any order.
-        running = open_spans.where(open_spans["role"] == Role.GLOO) if len(open_spans) else NO_ROWS
+        running = (
+            open_spans.where(open_spans["role"] == Role.GLOO.value) if len(open_spans) else NO_ROWS
+        )
         number, size = self._issue_count, self._process.world_size or 0
         for start_ns, span in _listed(running, "name") if self._is_sampled else ():
             if (name := collective_name[span]) not in POINT_TO_POINT:

@@ -18,7 +18,7 @@ OVERHEAD, COVERAGE = "profiler/overhead", "profiler/coverage"  # readings, over 
 WINDOW_NS = 10 * 10**9
 # The collector times the beginning of an op. Its end, PyTorch's callbacks and the caches that both
 # disturb make the whole this many times as long, as `make bench ARGS=budget` checks.
-_OP_FACTOR = 4.6
+_OP_FACTOR = 6.2
 _ANNOTATION_OPS = 4  # an annotation, a mark or a garbage collection costs about this many ops
 _USUAL_BEGIN_NS = 40.0
 _FIXED = ("user_annotation", "instant", "python_gc")

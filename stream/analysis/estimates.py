@@ -76,7 +76,7 @@ class Estimator:
         observed = stretches.where(stretches["probability"] > 0)
         unobserved = stretches.where(stretches["probability"] == 0)
         gaps = _within(gaps, observed)
-        spans = spans.where(spans["kind"] != Kind.CPU_OP) if len(gaps) else NO_ROWS
+        spans = spans.where(spans["kind"] != Kind.CPU_OP.value) if len(gaps) else NO_ROWS
         contexts = Explanation(gaps, spans, main_tid, [*losses]).pieces(*WITHOUT_OPS)
         known = (
             _within(explanation.pieces(), contexts, context="name") if len(contexts) else NO_ROWS

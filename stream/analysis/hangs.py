@@ -68,7 +68,7 @@ class HangDetector:
 
     def note_training(self, spans: Rows) -> None:
         if not self._is_training and len(spans):
-            names = spans["name"][spans["kind"] == Kind.USER_ANNOTATION].tolist()
+            names = spans["name"][spans["kind"] == Kind.USER_ANNOTATION.value].tolist()
             self._is_training = any(name.startswith("Optimizer.step#") for name in set(names))
 
     def _remember(self, batch: Batch) -> None:
@@ -119,7 +119,7 @@ class HangDetector:
             quiet_ns = min(quiet[tid], self._clock_ns - int(spans["start_ns"][-1]))
             roles = {span_role[name] for name in names}
             cause = next((cause for role, cause in _CAUSES.items() if role in roles), None)
-            if cause is None and (spans["kind"] != Kind.USER_ANNOTATION).any():
+            if cause is None and (spans["kind"] != Kind.USER_ANNOTATION.value).any():
                 cause = "op"
             elif cause is None and self._is_training:
                 # A server waits for requests inside annotations all day. Training does not.
@@ -176,5 +176,5 @@ def _suspects(batches: list[Batch], since_ns: int) -> dict[str, Any]:
     if at is not None:
         launch = {key: short_label(calls[key][at]) for key in ("op", "annotation")}
         launch |= {"call": short_label(calls["name"][at])}
-    ops = dict.fromkeys(rows["name"][rows["kind"] == Kind.CPU_OP].tolist())
+    ops = dict.fromkeys(rows["name"][rows["kind"] == Kind.CPU_OP.value].tolist())
     return {"launch": launch, "ops": [short_label(name) for name in list(ops)[:8]]}

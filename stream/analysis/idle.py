@@ -161,13 +161,13 @@ def _layers(spans: Rows, tid: int, main_tid: int, losses: Sequence[Loss]) -> Ite
             *stretches, own = flatten(starts.take(at), ends.take(at))
             yield _Pieces(cause, stretches[0], stretches[1], spans["name"].take(at.take(own)))
 
-    yield from any_of("gc", kinds == Kind.PYTHON_GC)  # on any thread, since it holds the GIL
+    yield from any_of("gc", kinds == Kind.PYTHON_GC.value)  # on any thread, since it holds the GIL
     threads = [spans["tid"] == one for one in dict.fromkeys((tid, main_tid))]
-    is_annotation, is_step = kinds == Kind.USER_ANNOTATION, roles == Role.STEP
+    is_annotation, is_step = kinds == Kind.USER_ANNOTATION.value, roles == Role.STEP.value
     for own in threads:
-        yield from any_of("data_loading", own & (roles == Role.LOADING))
-        yield from any_of("sync", own & (roles == Role.SYNC))
+        yield from any_of("data_loading", own & (roles == Role.LOADING.value))
+        yield from any_of("sync", own & (roles == Role.SYNC.value))
         yield from each_of("op", own & ~is_annotation & ~is_step)
-    yield from any_of("collective", roles == Role.GLOO)
+    yield from any_of("collective", roles == Role.GLOO.value)
     for own in threads:
         yield from each_of("annotation", own & is_annotation & ~is_step)

@@ -39,14 +39,14 @@ class Split:
             return covered_before(*union_of_ordered(self._starts[mask], self._ends[mask]), cuts)
 
         busy = covered_before(*self.busy, cuts)
-        compute = covered(parts == Part.COMPUTE)
+        compute = covered(parts == Part.COMPUTE.value)
         columns = (
             busy,
             cuts - self._from_ns - busy,
             compute,
-            covered(parts == Part.COMMUNICATION),
-            covered(parts != Part.COPY) - compute,
-            covered(parts == Part.COPY),
+            covered(parts == Part.COMMUNICATION.value),
+            covered(parts != Part.COPY.value) - compute,
+            covered(parts == Part.COPY.value),
         )
         return np.diff(np.column_stack(columns), axis=0)
 

@@ -60,7 +60,7 @@ class Sums(NamedTuple):
 
 
 def gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
-    return Rows.concat(part.only(*names).where(part.is_kind(kinds)) for part in parts)
+    return Rows.concat(part.pick(part.is_kind(kinds), "kind", *names) for part in parts)
 
 
 def sum_activities(parts: list[Rows]) -> Sums:
@@ -105,16 +105,16 @@ def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
     names, index = factorize(spans["name"])
     roles = np.fromiter(map(span_role.__getitem__, names), np.uint8, len(names)).take(index)
     durations = spans["end_ns"] - spans["start_ns"]
-    is_op = (spans["kind"] == Kind.CPU_OP) & (roles != Role.STEP)
+    is_op = (spans["kind"] == Kind.CPU_OP.value) & (roles != Role.STEP.value)
     # The estimates stand for all ops outside the observed stretches, also the few that were seen.
     at = (is_op & (spans["probability"] > 0) if is_sampled(spans) else is_op).nonzero()[0]
     ops = tally_indexed(names, index.take(at), durations.take(at)) if len(at) else None
-    telling = ~spans.is_kind(CALLS) | (roles == Role.SYNC) | (durations >= _SHORTEST_CALL_NS)
+    telling = ~spans.is_kind(CALLS) | (roles == Role.SYNC.value) | (durations >= _SHORTEST_CALL_NS)
     return spans.only(*_TIMES).replace(role=roles).where(telling), ops
 
 
 def _device_tables(work: Rows) -> tuple[dict[str, Tally], Array, Rows]:
-    durations, is_kernel = work["end_ns"] - work["start_ns"], work["kind"] == Kind.KERNEL
+    durations, is_kernel = work["end_ns"] - work["start_ns"], work["kind"] == Kind.KERNEL.value
     names, index = factorize(work["name"])
     kernels = tally_indexed(names, index[is_kernel], durations[is_kernel], histogram=True)
     launched = work["launch_ns"] != NO_TIME
@@ -130,7 +130,7 @@ def _device_tables(work: Rows) -> tuple[dict[str, Tally], Array, Rows]:
     talks &= is_kernel
     parts = np.where(is_kernel, np.where(talks, Part.COMMUNICATION, Part.COMPUTE), Part.COPY)
     copies = work.only("name", "metadata", "start_ns", "end_ns")
-    if len(copies := copies.where(work["kind"] == Kind.GPU_MEMCPY)):
+    if len(copies := copies.where(work["kind"] == Kind.GPU_MEMCPY.value)):
         tables["copies"] = _with_bytes(copies).renamed(copy_direction.__getitem__)
     if len(talking := work.where(talks)):
         # One NCCL kernel serves several collectives, so the metadata knows better than the name.
@@ -146,7 +146,7 @@ def _with_bytes(rows: Rows) -> Tally:
 
 
 def _without_step_number(name: str) -> str:
-    return "ProfilerStep" if span_role[name] == Role.STEP else name
+    return "ProfilerStep" if span_role[name] == Role.STEP.value else name
 
 
 def readings_in(parts: list[Rows]) -> dict[tuple[str, int], float]:

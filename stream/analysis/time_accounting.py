@@ -173,6 +173,6 @@ def main_thread(pid: int, tids: Array) -> int:
 
 def steps_among(spans: Rows) -> tuple[Array, Rows]:
     """The number and the row of each step, in order. Kineto once wrote them as ops."""
-    steps = spans.where(spans["role"] == Role.STEP) if len(spans) else spans
+    steps = spans.where(spans["role"] == Role.STEP.value) if len(spans) else spans
     steps = steps.take(steps["end_ns"].argsort(kind="stable"))
     return np.array([int(name.partition("#")[2]) for name in steps["name"]], np.int64), steps

@@ -58,7 +58,9 @@ class Totals:
             ops, is_unobserved = rows["op"].copy(), is_work & (rows["probability"] == 0)
             ops[is_unobserved] = NOT_OBSERVED
             rows, self.unobserved = rows.replace(op=ops), self.unobserved + int(is_unobserved.sum())
-        kernels = rows.only("name", "op", "start_ns", "end_ns").where(rows["kind"] == Kind.KERNEL)
+        kernels = rows.only("name", "op", "start_ns", "end_ns").where(
+            rows["kind"] == Kind.KERNEL.value
+        )
         if len(kernels):
             self._held.append(kernels)
             if len(self._held) > 64 or sum(map(len, self._held)) > _HELD_ROWS:

@@ -5,17 +5,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .loops import innermost_of_ordered
+from .loops import group_rows, innermost_of_ordered
 from .table import Array
 
 _NEVER = np.iinfo(np.int64).max
+_MANY_ROWS, _FEW_GROUPS = 1024, 8  # then a pass for each group is faster than sorting
 
 
 def outer_first(starts: Array, ends: Array) -> Array:
     """The order by start, in which an interval comes before those that it contains."""
     order = starts.argsort(kind="stable")
     ordered = starts.take(order)
-    return np.lexsort((-ends, starts)) if (ordered[1:] == ordered[:-1]).any() else order
+    if len(tied := (ordered[1:] == ordered[:-1]).nonzero()[0]):
+        is_tied = np.zeros(len(order), np.bool_)
+        is_tied[tied] = is_tied[tied + 1] = True
+        own = order[is_tied]
+        order[is_tied] = own.take(np.lexsort((-ends.take(own), starts.take(own))))
+    return order
 
 
 def innermost(starts: Array, ends: Array, times: Array) -> Array:
@@ -105,6 +111,10 @@ def groups(keys: Array) -> Iterator[tuple[int, Array]]:
         return
     if (keys == keys[0]).all():
         yield int(keys[0]), np.arange(len(keys))
+        return
+    if len(keys) > _MANY_ROWS and len((found := group_rows(keys))[0]) <= _FEW_GROUPS:
+        for key, number in sorted(zip(keys.take(found[0]).tolist(), itertools.count())):
+            yield key, (found[1] == number).nonzero()[0]
         return
     order = keys.argsort(kind="stable")
     ordered = keys.take(order)

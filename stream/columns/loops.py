@@ -19,14 +19,14 @@ _library = ctypes.PyDLL(str(Path(__file__).with_name("libloops.abi3.so")))
 _library.group_rows.restype = _library.join_pieces.restype = c_int64
 _SLACK = bytes(32)
 _LONGEST_NUMBER = 22
-_JOINED_ROWS = 2048
+_JOINED_ROWS = 1024
 _LITERAL, _TEXT, _WHOLE, _THOUSANDTHS, _UNCOMMA = range(5)
 
 
 def _call(name: str, *arguments: Array | int) -> int:
-    given = (
+    given = [
         c_int64(one) if isinstance(one, int) else c_void_p(one.ctypes.data) for one in arguments
-    )
+    ]
     result: int = getattr(_library, name)(*given)
     return result
 

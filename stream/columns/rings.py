@@ -1,5 +1,7 @@
 """Ring buffers of table rows, searchable by id."""
 
+from collections import deque
+
 import numpy as np
 
 from .table import Array, Table
@@ -46,26 +48,28 @@ class IdTable(Ring):
     def __init__(self, capacity: int, key: str, *names: str, spread: int = 8) -> None:
         super().__init__(capacity, key, *names)
         self._key = key
-        self._mask = spread * capacity - 1
+        self._spread = spread
         self._index = np.zeros(0, np.int32)
 
     def add(self, rows: Table) -> None:
         if not len(rows):
             return
         if not len(self._index):
-            self._index = np.zeros(self._mask + 1, np.int32)
+            slot_type = np.uint16 if self.capacity <= 1 << 16 else np.int32
+            self._index = np.zeros(self._spread * self.capacity, slot_type)
         self._index[self._places(rows[self._key][-self.capacity :])] = self.next_slots(len(rows))
         super().add(rows)
 
     def _places(self, ids: Array) -> Array:
         # Neighbours never collide, and ids that differ only in their high bits land far apart.
-        return np.asarray((ids + (ids >> 28) * (self._mask * 38 // 100 | 1)) & self._mask)
+        mask = len(self._index) - 1
+        return np.asarray((ids + (ids >> 28) * (mask * 38 // 100 | 1)) & mask)
 
     def find(self, ids: Array) -> Array:
         """The slot of each id, or -1."""
         if not self.added:
             return np.full(len(ids), -1)
-        slots = self._index.take(self._places(ids))
+        slots = self._index.take(self._places(ids)).astype(np.intp)
         return np.where(self[self._key].take(slots) == ids, slots, -1)
 
     def get(self, name: str, slots: Array, otherwise: Array) -> Array:
@@ -75,3 +79,27 @@ class IdTable(Ring):
         values, missing = self[name].take(slots), (slots < 0).nonzero()[0]
         values[missing] = otherwise.take(missing)
         return values
+
+
+class GrowingIdTable(IdTable):
+    """Starts at a quarter of `limit`, and doubles so as to keep what was added in `period_ns`."""
+
+    def __init__(self, limit: int, period_ns: int, key: str, *names: str, spread: int = 8) -> None:
+        super().__init__(limit // 4, key, *names, spread=spread)
+        self._limit, self._period_ns = limit, period_ns
+        self._recent: deque[tuple[int, int]] = deque()  # a time, and how many were added then
+        self._recent_rows = 0
+
+    def add_at(self, rows: Table, now_ns: int) -> None:
+        if len(rows) and self.capacity < self._limit:
+            while self._recent and self._recent[0][0] < now_ns - self._period_ns:
+                self._recent_rows -= self._recent.popleft()[1]
+            self._recent.append((now_ns, len(rows)))
+            self._recent_rows += len(rows)
+            if self._recent_rows > self.capacity:
+                slots = np.arange(max(self.added - self.capacity, 0), self.added) % self.capacity
+                held = type(rows)(self.take(slots))
+                self.capacity = min(1 << (self._recent_rows - 1).bit_length(), self._limit)
+                self.added, self._columns, self._index = 0, {}, self._index[:0]
+                self.add(held)
+        self.add(rows)

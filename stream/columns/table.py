@@ -47,8 +47,14 @@ class Table:
         return self._size
 
     def __getitem__(self, name: str) -> Array:
-        column = self.columns.get(name)
-        return self.SCHEMA[name].filled(self._size) if column is None else column
+        if (column := self.columns.get(name)) is None:
+            column = np.empty(self._size, self.SCHEMA[name].dtype)
+            column[:] = self.default(name)
+        return column
+
+    def default(self, name: str) -> Array | object:
+        """What a column that was never set holds: one value, or one for each row."""
+        return self.SCHEMA[name].default
 
     def take(self, index: Array) -> Self:
         return type(self)({name: column.take(index) for name, column in self.columns.items()})
@@ -70,6 +76,13 @@ class Table:
     def only(self, *names: str) -> Self:
         return type(self)({name: self[name] for name in names})
 
+    def pick(self, mask: Array, *names: str) -> Self:
+        """As `only` and `where`, but fills in a missing column for the chosen rows alone."""
+        if not mask.any():
+            return type(self)()
+        held = {name: self.columns[name] for name in names if name in self.columns}
+        return (type(self)(held) if held else self).where(mask).only(*names)
+
     def without(self, *names: str) -> Self:
         return type(self)({name: one for name, one in self.columns.items() if name not in names})
 
@@ -83,5 +96,7 @@ def _joined(name: str, schema: Mapping[str, Column], parts: Sequence[Table]) -> 
         return np.concatenate(own)
     joined, at = np.empty(sum(map(len, parts)), np.result_type(schema[name].dtype, *own)), 0
     for part in parts:
-        joined[at : (at := at + len(part))] = part.columns.get(name, schema[name].default)
+        joined[at : (at := at + len(part))] = (
+            part.columns[name] if name in part.columns else part.default(name)
+        )
     return joined

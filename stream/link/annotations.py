@@ -109,7 +109,7 @@ class Annotations:
 
 
 def _encloses(rows: Rows) -> Array:
-    return np.asarray((rows["kind"] == Kind.USER_ANNOTATION) & ~rows["detached"])
+    return np.asarray((rows["kind"] == Kind.USER_ANNOTATION.value) & ~rows["detached"])
 
 
 def _works_for_another(rows: Rows) -> Array:

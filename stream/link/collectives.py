@@ -29,7 +29,7 @@ class Collectives:
         if not self._ops.added or not len(work):
             return work
         slots = self._ops.find(work["op_id"])
-        at = ((slots >= 0) & (work["kind"] == Kind.KERNEL)).nonzero()[0]
+        at = ((slots >= 0) & (work["kind"] == Kind.KERNEL.value)).nonzero()[0]
         metadata = work["metadata"].copy()
         for row, op in zip(at.tolist(), self._ops["metadata"].take(slots.take(at)), strict=True):
             metadata[row] = self._merged[metadata[row], op]

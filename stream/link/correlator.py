@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..columns.rings import IdTable
+from ..columns.rings import GrowingIdTable, IdTable
 from ..columns.table import Array
 from ..model.batch import Shipment
 from ..model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
@@ -13,6 +13,10 @@ from .collectives import Collectives
 WAIT_NS = 5 * 10**9
 # No process makes 2**32 CUDA calls in an hour. An older match is another call with the same id.
 STALE_NS = 3600 * 10**9
+
+# A correlation record is needed only until its call has come, which is in the same buffer or next.
+_MOST_EXTERNALS = 1 << 15
+_KEPT_NS = 4 * 10**9  # a process that is too busy for small tables to hold this gets larger ones
 
 _LAUNCHED = GPU_WORK | {Kind.CUDA_SYNC}
 _LINKS = ("op_id", "op", "annotation_id", "annotation")
@@ -30,12 +34,16 @@ class Correlator:
     def __init__(self, wait_ns: int = WAIT_NS, capacity: int = 1 << 17) -> None:
         self._wait_ns = wait_ns
         self._capacity = capacity
-        self._ops = IdTable(2 * capacity, "id", "name", spread=2)  # our own ids are dense
+        self._ops = GrowingIdTable(2 * capacity, _KEPT_NS, "id", "name", spread=2)  # dense ids
         self._open_ops = NO_ROWS
         self._annotations = Annotations(capacity // 4)
         self._collectives = Collectives()
-        self._externals = IdTable(capacity, "correlation", "op_id", "deadline_ns")
-        self._launches = IdTable(capacity, "correlation", "start_ns", "tid", *_LINKS)
+        self._externals = IdTable(
+            min(capacity, _MOST_EXTERNALS), "correlation", "op_id", "deadline_ns"
+        )
+        self._launches = GrowingIdTable(
+            capacity, _KEPT_NS, "correlation", "start_ns", "tid", *_LINKS
+        )
         self._waiting_calls = NO_ROWS
         self._waiting_work = NO_ROWS
         self._watermark_ns = NO_TIME
@@ -76,7 +84,8 @@ class Correlator:
         return others.without(*_HINTS), calls.without(*_HINTS), work.without(*_HINTS)
 
     def _remember(self, rows: Rows, shipment: Shipment) -> None:
-        self._ops.add(rows.only("id", "name").where(rows.is_kind(SPANS) & (rows["id"] > 0)))
+        spans = rows.only("id", "name").where(rows.is_kind(SPANS) & (rows["id"] > 0))
+        self._ops.add_at(spans, shipment.steady_ns)
         self._annotations.close(rows)
         self._collectives.remember(rows)
         self._collectives.remember(shipment.open_spans)
@@ -99,18 +108,19 @@ class Correlator:
         is_vouched = shipment.process.origin.has_heartbeat and shipment.watermark_ns is not None
         ready = knows_op & (is_vouched or calls["start_ns"] < self._watermark_ns)
         ready = self._or_out_of_time(ready, calls, shipment)
-        self._waiting_calls = calls.where(~ready)
-        calls = calls.replace(op_id=op_ids).where(ready)
+        calls = calls.replace(op_id=op_ids)
+        self._waiting_calls, calls = calls.where(~ready), calls.where(ready)
         if not len(calls):
             return calls
         calls = self._annotations.annotate(self._name_ops(calls))
         # A driver call inside a runtime call shares its id. The outer one is the launch.
-        is_driver = calls["kind"] == Kind.CUDA_DRIVER
+        is_driver = calls["kind"] == Kind.CUDA_DRIVER.value
         launches = calls.only("correlation", "start_ns", "tid", *_LINKS)
-        self._launches.add(launches.where(~is_driver & (calls["correlation"] >= 0)))
+        has_id, now_ns = calls["correlation"] >= 0, shipment.steady_ns
+        self._launches.add_at(launches.where(~is_driver & has_id), now_ns)
         if is_driver.any():
-            launches = launches.where(is_driver & (calls["correlation"] >= 0))
-            self._launches.add(launches.where(self._find_launches(launches) < 0))
+            launches = launches.where(is_driver & has_id)
+            self._launches.add_at(launches.where(self._find_launches(launches) < 0), now_ns)
         return calls
 
     def _link_work(self, work: Rows, shipment: Shipment) -> Rows:

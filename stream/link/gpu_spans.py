@@ -78,7 +78,6 @@ def _as_activities(spans: Rows) -> Rows:
         return NO_ROWS
     return spans.only("pid", "device", "tid", "start_ns", "end_ns").replace(
         kind=np.full(len(spans), Kind.GPU_USER_ANNOTATION, np.uint8),
-        category=np.array([Kind.GPU_USER_ANNOTATION.label], object).repeat(len(spans)),
         name=spans["annotation"],
         id=spans["annotation_id"],
     )

@@ -35,7 +35,9 @@ _sorts, _numbers = Memo(_sort_of, limit=4096), Memo(_number_in, limit=4096)
 
 def steps_in(rows: Rows) -> tuple[Array, Rows]:
     """The number and the row of each step that has ended, in order."""
-    spans = rows.only("name", "start_ns", "end_ns").where(rows["kind"] == Kind.USER_ANNOTATION)
+    spans = rows.only("name", "start_ns", "end_ns").where(
+        rows["kind"] == Kind.USER_ANNOTATION.value
+    )
     numbers = _numbers.column(spans["name"], np.int64)
     at = (numbers >= 0).nonzero()[0]
     at = at.take(spans["end_ns"].take(at).argsort())
@@ -78,10 +80,8 @@ class Steps:
             return NO_ROWS
         self._process.name_thread(self._process.pid, STEP_TID, "steps")
         names, starts, ends = zip(*steps, strict=True)
-        kind = Kind.USER_ANNOTATION
         return Rows.of(
-            kind=kind,
-            category=kind.label,
+            kind=Kind.USER_ANNOTATION,
             name=names,
             start_ns=starts,
             end_ns=ends,

@@ -46,7 +46,7 @@ class Activity:
 def external_ids(rows: Rows) -> Array:
     """Kineto's `External id` for each row, or 0 where there is none."""
     own = np.maximum(rows["id"], 0)
-    own[rows["kind"] == Kind.COUNTER] = 0  # each argument of a counter is drawn as a series
+    own[rows["kind"] == Kind.COUNTER.value] = 0  # each argument of a counter is drawn as a series
     return np.where(rows.is_kind(LINKED), rows["op_id"], own)
 
 

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ..columns.table import Column, Table
+from ..columns.table import Array, Column, Table
 from .kinds import Kind
 
 NO_TIME = np.iinfo(np.int64).min
@@ -50,6 +50,7 @@ COLUMNS = {
     "orphan": Column(np.bool_, False),  # GPU work whose launch is known never to come
     "deadline_ns": Column(np.int64, 0),  # the correlator's own
 }
+_CATEGORIES = np.array([kind.label for kind in Kind], object)
 
 
 @cache
@@ -64,6 +65,12 @@ class Rows(Table):
 
     __slots__ = ()
     SCHEMA = COLUMNS
+
+    def default(self, name: str) -> Array | object:
+        """Few sources have categories of their own, and each column of text is costly to copy."""
+        if name == "category" and "kind" in self.columns:
+            return _CATEGORIES.take(self.columns["kind"])
+        return super().default(name)
 
     def is_kind(self, kinds: frozenset[Kind]) -> NDArray[np.bool_]:
         # Thrice as fast as `take`, which first widens each index to eight bytes.

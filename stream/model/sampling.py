@@ -61,7 +61,7 @@ def stretch_rows(pid: int, starts: Array, ends: Array, chances: Array, mid_step:
 
 
 def is_stretch(rows: Rows) -> Array:
-    found: Array = rows["kind"] == Kind.OTHER
+    found: Array = rows["kind"] == Kind.OTHER.value
     if found.any():
         found[found] = rows["category"][found] == CATEGORY
     return found

@@ -80,7 +80,7 @@ def _messages(batch: Batch, first: int, last: int) -> Iterator[bytes]:
 def _pack_rows(rows: Rows) -> dict[str, Any]:
     columns, tables = {name: rows[name].tobytes() for name in NUMBERS}, {}
     for name in TABLES:
-        if name in rows.columns:
+        if name in rows.columns or name == "category":
             tables[name], index = factorize(rows[name])
         else:
             tables[name], index = [COLUMNS[name].default], np.zeros(len(rows), np.uint32)

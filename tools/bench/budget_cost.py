@@ -12,6 +12,7 @@ from .harness import JOBS, LOAD, Bench, Result, served
 
 SECONDS = 40
 STEPS = 2000
+_SMALL_BUDGET = "--budget", 0.2  # the stand-in's ops are cheap, since they bypass PyTorch
 
 
 class _Run(NamedTuple):
@@ -25,8 +26,9 @@ def _transformer(*options: object) -> _Run:
     with served(*options, one_core=True) as agent, ThreadPoolExecutor(1) as waiting:
         with agent.attach(*JOBS, "transformer_slowdown") as job:
             watch(agent)
-            job.ask(seconds=0.01)
             answer, seen, gauges = waiting.submit(job.ask, seconds=SECONDS), {}, []
+            while not agent.values("overhead_ratio") and not answer.done():
+                time.sleep(0.5)
             while not answer.done():
                 seen[agent.metric("activities_total", "kind")["cpu_op"]] = time.monotonic()
                 gauges.append(
@@ -79,7 +81,7 @@ def _model(bench: Bench, *options: object, **load: int) -> tuple[dict[str, float
 def _estimates(bench: Bench) -> Iterator[Result]:
     load = {"steps": STEPS, "kernel_ns": 10_000, "host_ns": 400_000}
     true, kernels, _ = _model(bench, **load)
-    estimated, sampled_kernels, coverage = _model(bench, "--budget", 1, **load)
+    estimated, sampled_kernels, coverage = _model(bench, *_SMALL_BUDGET, **load)
     top = sorted(true, key=true.__getitem__)[-10:]
     errors = {op: 100 * abs(estimated[op] / true[op] - 1) for op in top}
     yield Result(
@@ -92,7 +94,7 @@ def _estimates(bench: Bench) -> Iterator[Result]:
         ),
     )
     # The same ops as densely, but the GPU's work takes longer than the host's.
-    bound = _model(bench, "--budget", 1, **load | {"kernel_ns": 100_000})[2]
+    bound = _model(bench, *_SMALL_BUDGET, **load | {"kernel_ns": 200_000})[2]
     yield Result(
         *("coverage of a job that is bound by its GPU", 100 * bound, "%"),
         *("bound by its host", 100 * coverage),

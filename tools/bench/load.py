@@ -129,12 +129,12 @@ class Load:
                 if op == b"clip_gradients" and number % 10 != 9:
                     continue
                 collector.ks_begin(ctypes.byref(Span(1, op, None, -1, 0, 1)))  # a CPU op
-                until_ns = time.monotonic_ns() + host_ns
                 for kernel, length in kernels:
                     duration_ns = round(kernel_ns * length * durations.uniform(0.8, 1.2))
                     self._gpu.standin_launch(kernel, 7, c_int64(duration_ns))
                 collector.ks_end(c_void_p(1))
-                self._library.run_plain_ops(ctypes.byref(self._parts), c_int64(400))
+                self._library.run_plain_ops(ctypes.byref(self._parts), c_int64(150))
+                until_ns = time.monotonic_ns() + host_ns
                 while time.monotonic_ns() < until_ns:
                     pass
             collector.ks_step(b'{"step":%d}' % number)

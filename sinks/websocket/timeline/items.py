@@ -41,9 +41,9 @@ def items_of(parts: list[Rows], lanes: Lanes, level: int) -> Rows:
     if not len(rows):
         return NO_ROWS
     counters = NO_ROWS
-    if (is_counter := rows["kind"] == Kind.COUNTER).any():
+    if (is_counter := rows["kind"] == Kind.COUNTER.value).any():
         own = (part.only(*SOURCE_COLUMNS, "metadata") for part in parts)
-        found = Rows.concat(part.where(part["kind"] == Kind.COUNTER) for part in own)
+        found = Rows.concat(part.where(part["kind"] == Kind.COUNTER.value) for part in own)
         counters = merged(_counters(found, lanes, level), level)
         if not len(rows := rows.where(~is_counter)):
             return counters
@@ -101,7 +101,7 @@ def merged(items: Rows, level: int) -> Rows:
         start_ns=reduced(np.minimum, starts),
         end_ns=reduced(np.maximum, ends),
         count=reduced(np.add, items["count"]),
-        value=np.where(blocks["kind"] == Kind.COUNTER, peaks, reduced(np.add, values)),
+        value=np.where(blocks["kind"] == Kind.COUNTER.value, peaks, reduced(np.add, values)),
     )
 
 

@@ -39,7 +39,7 @@ def named_like(text: str) -> Filter:
     def keep(rows: Rows) -> Rows:
         names, index = factorize(rows["name"])
         found = np.array(list(map(fits, names)), np.bool_).take(index)
-        return rows.where(found & (rows["kind"] != Kind.COUNTER))
+        return rows.where(found & (rows["kind"] != Kind.COUNTER.value))
 
     return keep
 

@@ -169,7 +169,7 @@ class Track:
         outlines = (
             segment.outline for segment in self.segments(time_ns - _COUNTER_REACH_NS, time_ns)
         )
-        found = Rows.concat(one.where(one["kind"] == Kind.COUNTER) for one in outlines)
+        found = Rows.concat(one.where(one["kind"] == Kind.COUNTER.value) for one in outlines)
         if not len(found := found.where(found["end_ns"] < time_ns)):
             return NO_ROWS
         found = found.take(found["end_ns"].argsort()[::-1])

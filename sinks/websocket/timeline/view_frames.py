@@ -100,7 +100,7 @@ def _lanes(
     if not len(items):
         return []
     items = items.take(items["end_ns"].argsort(kind="stable"))
-    names, is_kernel = np.zeros(len(items), np.int32), items["kind"] == Kind.KERNEL
+    names, is_kernel = np.zeros(len(items), np.int32), items["kind"] == Kind.KERNEL.value
     for own, spell in ((is_kernel, _kernel_labels), (~is_kernel, _labels)):
         names[own] = _numbered(items["name"][own], spell, labels)
     starts, ends = (

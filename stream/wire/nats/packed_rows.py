@@ -38,7 +38,7 @@ def pack_rows(rows: Rows) -> PackedRows | None:
     if not len(rows):
         return None
     packed = PackedRows(len(rows), {}, {}, {})
-    for name, column in rows.columns.items():
+    for name, column in rows.replace(category=rows["category"]).columns.items():
         if name in _NUMBERS:
             packed.columns[name] = _planes(column.astype(COLUMNS[name].dtype, copy=False))
         elif name in _TEXTS or name in _MEMBERS:
