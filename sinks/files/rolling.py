@@ -20,6 +20,7 @@ from .windows import Windows
 # Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
 GATHER_SECONDS = 0.25
 _GATHER_ROWS = 1 << 14
+_IDLE_SECONDS = 3.0  # the same for heartbeats, which only move the clock
 # Open files cannot be deleted, so a window ends early when they take this much of the quota.
 _OPEN_SHARE = 1 / 4
 # One write should take only a few percent of a small quota.
@@ -58,8 +59,10 @@ class RollingFiles:
 
         Cancelling leaves the open files unfinished, since a thread may be stuck in the disk.
         """
-        most_rows = _GATHER_ROWS * self._live
-        while (gathered := await gather(batches, GATHER_SECONDS, most_rows)) is not None:
+        busy = limits = GATHER_SECONDS, _GATHER_ROWS * self._live
+        idle = min(_IDLE_SECONDS, self._config.roll_seconds), int(self._live)
+        while (gathered := await gather(batches, *limits)) is not None:
+            limits = busy if any(map(len, gathered)) else idle
             gathered = [batch for batch in gathered if not batch.is_repeat]
             await trio.to_thread.run_sync(self.write, gathered, abandon_on_cancel=True)
         await trio.to_thread.run_sync(self.close, abandon_on_cancel=True)

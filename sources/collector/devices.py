@@ -24,7 +24,7 @@ class Devices:
 
     def __init__(self, peers: list[Peer]) -> None:
         self._peers = peers
-        self._wanted = trio.Event()
+        self._wanted, self._has_devices = trio.Event(), trio.Event()
         self._probed: dict[str, Any] | None = None
         self._readings: dict[Peer, Rows] = {}
 
@@ -32,6 +32,8 @@ class Devices:
         """Describe the peer's devices once that is possible, and return its new readings."""
         if peer.process.gpu_status == "on":
             self._wanted.set()
+        if peer.device_uuids:
+            self._has_devices.set()
         if peer.device_uuids and self._probed and "deviceProperties" not in peer.process.header:
             known = self._probed["devices"]
             devices = [
@@ -54,8 +56,7 @@ class Devices:
             self._probed = probed
         elif not any(peer.process.simulated for peer in self._peers):
             warn(f"traces will lack device properties: {probed['error']}")
-        while not any(peer.device_uuids for peer in self._peers):
-            await trio.sleep(SAMPLE_SECONDS / 4)
+        await self._has_devices.wait()
         try:
             nvml = await trio.to_thread.run_sync(Nvml, abandon_on_cancel=True)
             while True:

@@ -23,6 +23,7 @@ from .time_accounting import TimeAccounting, main_thread, steps_among
 # Live batches are small, and most of the cost is per digest and not per activity.
 DIGEST_NS = 500_000_000
 DIGEST_ROWS = 1 << 16
+_IDLE_AFTER_NS, _IDLE_DELAY_NS = 6 * 10**9, 10**9  # an idle process has fewer
 _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
 
 
@@ -40,7 +41,7 @@ class Analyser:
         self._losses: list[Loss] = []
         self._open = NO_ROWS
         self._latest: Shipment | None = None
-        self._settled_ns = self._digested_ns = self._due_ns = NO_TIME
+        self._settled_ns = self._digested_ns = self._due_ns = self._active_ns = NO_TIME
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
         self._silent_ns = 0
 
@@ -75,7 +76,10 @@ class Analyser:
             )
         if is_paused:
             self._hangs.start_over()
-        is_due = shipment.steady_ns >= self._due_ns or self._rows >= DIGEST_ROWS
+        self._active_ns = shipment.steady_ns if len(batch) or batch.losses else self._active_ns
+        is_idle = shipment.steady_ns > self._active_ns + _IDLE_AFTER_NS
+        due_ns = self._due_ns + _IDLE_DELAY_NS * is_idle
+        is_due = shipment.steady_ns >= due_ns or self._rows >= DIGEST_ROWS
         # Partway through a backlog, the spans that enclose these have not come.
         if batch.final or (is_due and is_complete) or self._rows >= 2 * DIGEST_ROWS:
             digest = self._digest(shipment, batch.final, starts_over=is_paused)

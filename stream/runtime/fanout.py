@@ -175,7 +175,7 @@ async def gather(batches: Outlet, seconds: float, most_rows: int) -> list[Batch]
         try:
             gathered.append(await batches.receive())
             waiting.relative_deadline, rows = seconds, len(gathered[0])
-            while rows < most_rows:
+            while rows < most_rows and not gathered[-1].final:
                 gathered.append(await batches.receive_more())
                 rows += len(gathered[-1])
         except trio.EndOfChannel:

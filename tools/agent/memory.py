@@ -9,9 +9,10 @@ import trio
 from ...stream.runtime.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_GROWING_CHECK_SECONDS, _CHECK_SECONDS, _TRIM_SECONDS = 0.1, 0.5, 15.0
+_GROWING_CHECK_SECONDS, _CHECK_SECONDS, _TRIM_SECONDS = 0.1, 2.0, 15.0
 # Well over what a backlog takes and frees again, since faulting that in is slow.
 _MOST_GROWTH_BYTES = 96 << 20
+_SAME_BYTES = 1 << 20
 # Past this size, on top of the history, staying small is worth more than those faults.
 _TIGHT_BYTES, _TIGHT_GROWTH_BYTES = 224 << 20, 32 << 20
 
@@ -30,10 +31,10 @@ def keep_freed_memory() -> None:
 async def return_freed_memory(history_bytes: int) -> None:
     """Passing arrays leave holes among those that stay, which would come to half of our size."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    size_bytes, most_bytes, due = 0, 0, -math.inf
+    size_bytes, least_bytes, most_bytes, due = 0, 0, 0, -math.inf
     while trim:
         before_bytes, size_bytes = size_bytes, resident_bytes()
-        if is_due := trio.current_time() > due:
+        if is_due := trio.current_time() > due and abs(size_bytes - least_bytes) > _SAME_BYTES:
             gc.collect()  # a viewer or a process that has left can be part of a cycle
             due = trio.current_time() + _TRIM_SECONDS
         if is_due or size_bytes > most_bytes:
@@ -41,4 +42,5 @@ async def return_freed_memory(history_bytes: int) -> None:
             least_bytes = resident_bytes()
             room_bytes = history_bytes + _TIGHT_BYTES - least_bytes
             most_bytes = least_bytes + min(max(room_bytes, _TIGHT_GROWTH_BYTES), _MOST_GROWTH_BYTES)
-        await trio.sleep(_CHECK_SECONDS if size_bytes == before_bytes else _GROWING_CHECK_SECONDS)
+        is_steady = abs(size_bytes - before_bytes) < _SAME_BYTES // 8
+        await trio.sleep(_CHECK_SECONDS if is_steady else _GROWING_CHECK_SECONDS)

@@ -40,32 +40,36 @@ def _idle_share(bench: Bench, program: list[str]) -> float:
             time.sleep(7)  # for what waits for late records
             agent.settle()
             before_s = agent.cpu_seconds()
-            time.sleep(10)
-            return (agent.cpu_seconds() - before_s) * 10
+            time.sleep(20)
+            return (agent.cpu_seconds() - before_s) * 5
 
 
-def _beside_released(bench: Bench, jobs: int, rate: int) -> tuple[float, float, str]:
+def _beside_released(bench: Bench, jobs: int, rate: int, seconds: int) -> tuple[float, float, str]:
     """Our time per activity and the released commit's, in turns, and a note on both."""
-    with contextlib.ExitStack() as stack:
-        sides = [
-            stack.enter_context(_loaded(bench, jobs=jobs, program=program))
-            for program in (KINESTREAM, bench.released)
-        ]
-        runs = [[_cost_ns(*own, rate=rate, seconds=8) for own in sides] for _ in range(4)]
-        ours, theirs = map(statistics.median, zip(*runs[1:], strict=True))
-        notes = (f"{one.megabytes():.0f} MB, {one.dropped().total():,} dropped" for one, _ in sides)
-        return ours, theirs, " against ".join(notes)
+    runs: list[list[tuple[float, float, int]]] = [[], []]
+    for side in (0, 1, 1, 0):
+        program = bench.released if side else KINESTREAM
+        with _loaded(bench, jobs=jobs, program=program) as (agent, own):
+            _cost_ns(agent, own, rate=rate, seconds=3)
+            cost_ns = _cost_ns(agent, own, rate=rate, seconds=seconds)
+            runs[side].append((cost_ns, agent.megabytes(), agent.dropped().total()))
+    ours, theirs = (statistics.mean(run[0] for run in own) for own in runs)
+    notes = (
+        f"{max(run[1] for run in own):.0f} MB, {sum(run[2] for run in own):,} dropped"
+        for own in runs
+    )
+    return ours, theirs, " against ".join(notes)
 
 
 def node_cost(bench: Bench) -> Iterator[Result]:
-    *costs_ns, note = _beside_released(bench, 8, REAL_RATE)
+    *costs_ns, note = _beside_released(bench, 8, REAL_RATE, 30)
     ours, theirs = (cost_ns * 8 * REAL_RATE / 1e7 for cost_ns in costs_ns)
     is_met = ours <= theirs / 2 and int(note.split()[0]) < 400
     yield Result(
         *(f"agent's share of a core, 8 processes at {REAL_RATE:,}/s", ours, "%", RELEASED, theirs),
         *(note, ("half, in under 400 MB", is_met)),
     )
-    ours, theirs, note = _beside_released(bench, 1, PEAK_RATE)
+    ours, theirs, note = _beside_released(bench, 1, PEAK_RATE, 10)
     yield Result(
         *(f"agent's time per activity at {PEAK_RATE:,}/s", ours, "ns", RELEASED, theirs),
         *(note, ("0.75", ours <= 0.75 * theirs)),
