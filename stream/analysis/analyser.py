@@ -76,7 +76,8 @@ class Analyser:
             )
         if is_paused:
             self._hangs.start_over()
-        self._active_ns = shipment.steady_ns if len(batch) or batch.losses else self._active_ns
+        if len(batch) or len(batch.open_spans) or batch.losses:
+            self._active_ns = shipment.steady_ns
         is_idle = shipment.steady_ns > self._active_ns + _IDLE_AFTER_NS
         due_ns = self._due_ns + _IDLE_DELAY_NS * is_idle
         is_due = shipment.steady_ns >= due_ns or self._rows >= DIGEST_ROWS

@@ -142,16 +142,18 @@ def transformer_ns(_: str) -> float:
 def transformer_slowdown(line: str) -> float:
     """Against a random fifth of its own steps, which run with PyTorch's callbacks switched off.
 
-    Two processes differ by more than the 1% that is to be measured.
+    Two processes differ by more than the 1% that is to be measured. So do two seconds of one
+    process, which is why it is one step of every five in a row.
     """
     step, switch = _transformer_step(), _torch().autograd._enable_record_function
     times: dict[bool, list[int]] = {True: [], False: []}
     until = time.monotonic() + json.loads(line)["seconds"]
     while time.monotonic() < until:
-        switch(is_seen := random.random() >= 0.2)
-        began_ns = time.perf_counter_ns()
-        step()
-        times[is_seen].append(time.perf_counter_ns() - began_ns)
+        for is_seen in random.sample([False, True], counts=[1, 4], k=5):
+            switch(is_seen)
+            began_ns = time.perf_counter_ns()
+            step()
+            times[is_seen].append(time.perf_counter_ns() - began_ns)
     return statistics.mean(times[True] + times[False]) / statistics.mean(times[False])
 
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.sinks.chrome.overlaps import LaneSet
+from kinestream.sinks.chrome.overlaps import DETAIL_NS, LaneSet
 from kinestream.stream.columns.coverage import Coverage
 from kinestream.stream.columns.intervals import innermost
 
@@ -46,3 +46,13 @@ def test_slices_never_cross_on_a_lane_and_move_only_if_they_would(batches):
         assert level != other_level or not cross(one, other)
     for one, level in placed:
         assert level == 0 or any(cross(one, other) for other, its in placed if its == level - 1)
+
+
+def test_slice_that_comes_seconds_late_gets_an_extra_lane_only_if_it_could_cross():
+    def place(*slices):
+        return lanes.place(*np.array(slices).T).tolist()
+
+    lanes, later = LaneSet(), 2 * DETAIL_NS
+    assert place((100, 200), (110, 150), (300, 400)) == [0, 0, 0]
+    assert place((later, later + 10)) == [0]
+    assert place((140, 160), (210, 290), (0, later + 20)) == [1, 0, 0]

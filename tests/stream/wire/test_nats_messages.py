@@ -33,7 +33,7 @@ def test_rows_cross_exactly(given_rows):
     rows = span(list(names), starts, np.add(starts, lengths), gb_per_s=speeds, metadata=b'"a":1')
     (message,) = Packer(False).pack([Batch(Process(1), rows, 0)])
     (part,) = decode_message(message.data)[1]
-    assert part.rows.columns.keys() == rows.columns.keys()
+    assert part.rows.columns.keys() == rows.columns.keys() | {"category"}  # an older hub needs it
     for name, column in rows.columns.items():
         np.testing.assert_array_equal(part[name], column)
 
