@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .stream.model.process import Process
     from .stream.runtime.observers import Event
     from .stream.runtime.session import Session
+    from .tools.report.python_api import read, report
     from .tools.run.profile import Profile as profile
 
 __all__ = [
@@ -41,6 +42,8 @@ __all__ = [
     "counter",
     "mark",
     "profile",
+    "read",
+    "report",
     "span",
     "step",
     "subscribe",
@@ -60,6 +63,8 @@ _LAZY = {
     "Session": "stream.runtime.session.Session",
     "Shipment": "stream.model.batch.Shipment",
     "profile": "tools.run.profile.Profile",
+    "read": "tools.report.python_api.read",
+    "report": "tools.report.python_api.report",
     "subscribe": "sources.subscription.Subscription",
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..stream.config.options import HUB_ONLY, OPTIONS, REPEATABLE, Option, as_text, resolve
+from ..stream.config.selection import FIELDS, Selection
 from ..stream.config.settings import DEFAULT_URL
 
 Command = Callable[..., int]
@@ -60,3 +61,27 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 top_option = click.option(
     "--top", default=10, type=click.IntRange(1), metavar="N", help="Rows in each table. [10]"
 )
+
+
+def selection_options(side: str = "") -> Callable[[Command], Command]:
+    """Give a command the flags that select, as its argument `selection`, or `<side>_selection`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_selection(**arguments: Any) -> int:
+            given = {name: arguments.pop(f"{side}_{name}_flag") for name in FIELDS}
+            return command(**{f"{side}_selection".lstrip("_"): Selection(**given)}, **arguments)
+
+        decorated: Command = with_selection
+        for name, (flag, metavar, parse, help_text) in reversed(FIELDS.items()):
+            declare = click.option(
+                f"--{side}-{flag}" if side else f"--{flag}",
+                f"{side}_{name}_flag",
+                metavar=metavar,
+                callback=parsed(parse),
+                help=f"As --{flag}, for that side alone." if side else help_text,
+            )
+            decorated = declare(decorated)
+        return decorated
+
+    return decorate

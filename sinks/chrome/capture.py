@@ -48,7 +48,7 @@ class Capture(TraceIds):
         self._has_begun = False
 
     def write(self, batch: Batch) -> None:
-        if not len(batch) and not batch.losses:
+        if not (len(batch) or batch.losses or batch.incidents):
             return
         if not self._has_begun:
             self._windows.advance(int(batch["end_ns"].min(initial=batch.clock_ns)))

@@ -11,6 +11,7 @@ from ...stream.columns.intervals import groups
 from ...stream.columns.loops import Texts
 from ...stream.columns.rings import IdTable
 from ...stream.columns.table import Array
+from ...stream.model.digest import INCIDENT_CATEGORY, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
 from ...stream.model.losses import Loss, merge_losses
 from ...stream.model.metadata import encode_metadata
@@ -44,12 +45,13 @@ class Document:
         ids: Mapping[str, str],
         path: str | None = None,
         among: int | None = None,
+        is_stored: bool = False,
     ) -> None:
         """`path` is its place in the trace folder, for a file that retention may delete.
 
         `among` numbers a process that shares its file with others, whose pids may be its own.
         """
-        self._among = among
+        self._among, self._is_stored = among, is_stored
         self.process = process
         self.base_ns = base_ns
         self.activities = 0
@@ -83,6 +85,8 @@ class Document:
                 **self._role(),
                 **({"job": process.job} if process.job else {}),
                 **({"path": self._path} if self._path else {}),
+                **({"stored": True} if self._is_stored else {}),
+                **({"command": process.command} if process.command else {}),
             },
             # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
             "distributedInfo": distributed | {"rank": process.rank},
@@ -127,11 +131,16 @@ class Document:
             for loss in losses
         )
 
-    def note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> bytes:
+    def incident(self, incident: Incident) -> bytes:
+        args = {name: value for name, value in incident._asdict().items() if name != "text"}
+        return self.note(incident.text, incident.end_ns, args, INCIDENT_CATEGORY)
+
+    def note(
+        self, text: str, at_ns: int, args: Mapping[str, Any], category: str = "kinestream"
+    ) -> bytes:
         pid, at_us = self.process.pid, max(at_ns - self.base_ns, 0) // 1000
-        return one_event(
-            name=text, cat="kinestream", ph="i", s="p", pid=pid, tid=pid, ts=at_us, args=args
-        )
+        place = {"pid": pid + (self._among or 0) * PIDS_APART, "tid": pid}
+        return one_event(name=text, cat=category, ph="i", s="p", **place, ts=at_us, args=args)
 
     def events(self, rows: Rows) -> bytes:
         return b"".join(self.event_texts(rows))

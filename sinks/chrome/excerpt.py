@@ -32,6 +32,7 @@ def _texts(batches: list[Batch], ids: Mapping[str, str]) -> Iterator[bytes | mem
     for document, batch, rows in zip(documents, batches, parts, strict=True):
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             yield from document.event_texts(rows.between(first, first + _ROWS_AT_ONCE))
+        yield from map(document.incident, batch.incidents)
         for loss in batch.losses:
             yield documents[0].note_losses((loss,), loss.start_ns)
     documents[0].activities = sum(map(len, parts))

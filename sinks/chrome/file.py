@@ -16,6 +16,7 @@ from typing import Any
 from isal import isal_zlib
 
 from ...stream.config.trace_ids import TraceIds
+from ...stream.model.digest import Incident
 from ...stream.model.losses import Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
@@ -61,6 +62,7 @@ class TraceFile:
         ids: TraceIds,
         root: Path | None,
         space: FreeSpace | None,
+        is_stored: bool,
         window_folder: Path,
         process: Process,
         base_ns: int,
@@ -71,7 +73,7 @@ class TraceFile:
         self._has_footer = False
         self._path, self._fd = self._create()
         place = place_in(root, self._path) if root else None
-        self.document = Document(process, base_ns, ids.ids(), place)
+        self.document = Document(process, base_ns, ids.ids(), place, is_stored=is_stored)
         try:
             # Tells an agent that starts in the same folder that this file's writer is alive.
             with contextlib.suppress(OSError):
@@ -139,6 +141,9 @@ class TraceFile:
     def write_note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> None:
         self.append(self.document.note(text, at_ns, args))
 
+    def write_incident(self, incident: Incident) -> None:
+        self.append(self.document.incident(incident))
+
     def write_losses(self, losses: tuple[Loss, ...], at_ns: int) -> None:
         text = self.document.note_losses(losses, at_ns)
         with contextlib.suppress(OSError):  # they are in the footer too
@@ -159,8 +164,13 @@ class TraceFile:
 
 
 def chrome_format(
-    ids: TraceIds, root: Path | None = None, space: FreeSpace | None = None
+    ids: TraceIds, root: Path | None = None, space: FreeSpace | None = None, is_stored: bool = False
 ) -> FileFormat:
-    """Retention may delete the files if they have a `root`, which is the trace folder."""
+    """Retention may delete the files if they have a `root`, which is the trace folder.
+
+    `is_stored` says that the store in that folder gets the same activities.
+    """
     expires = partial(may_expire, root) if root else lambda _: False
-    return FileFormat(SUFFIX, LONGEST_SPAN_NS, partial(TraceFile, ids, root, space), expires)
+    return FileFormat(
+        SUFFIX, LONGEST_SPAN_NS, partial(TraceFile, ids, root, space, is_stored), expires
+    )

@@ -10,6 +10,7 @@ from ...stream.config.capture_request import Request
 from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
+from ...stream.model.digest import LASTING
 from ...stream.model.errors import describe
 from ...stream.model.losses import Ledger
 from ...stream.model.metadata import mark_unfinished
@@ -26,18 +27,31 @@ QUIET_SECONDS = 60.0
 QUOTA_SHARE = 0.25  # of --keep-mb, and on top of it
 
 
-def last_seconds(batches: list[Batch], seconds: float) -> Iterator[Batch]:
+def last_seconds(
+    batches: list[Batch], seconds: float, reaches_hangs: bool = False
+) -> Iterator[Batch]:
     """What ended in the last `seconds` of this history, and what has not ended.
 
+    With `reaches_hangs`, also as much of what led up to a hang that is going on.
     It empties the list as it goes, since the history fills anew while a save is written.
     """
     since_ns = max((batch.clock_ns for batch in batches), default=0) - round(seconds * 1e9)
+    latest = {
+        (batch.process, one.type.removesuffix("_ended")): one
+        for batch in batches
+        for one in batch.incidents
+    }
+    going_on = [one for one in latest.values() if one.type in LASTING]
+    if reaches_hangs:
+        hung_ns = [one.start_ns for one in going_on if one.type == "hang"]
+        since_ns = min([since_ns, *(at_ns - round(seconds * 1e9) for at_ns in hung_ns)])
     batches.reverse()
     while batches:
         batch = batches.pop()
         rows = [batch.rows.where(batch["end_ns"] >= since_ns), mark_unfinished(batch.open_spans)]
         losses = tuple(loss for loss in batch.losses if loss.end_ns >= since_ns)
-        yield replace(batch, rows=Rows.concat(rows), losses=losses)
+        said = tuple(one for one in batch.incidents if one.end_ns >= since_ns or one in going_on)
+        yield replace(batch, rows=Rows.concat(rows), losses=losses, incidents=said)
 
 
 class FlightRecorder:
@@ -80,7 +94,7 @@ class FlightRecorder:
         capture = Capture(
             folder, Request(), group, self._ledger, self._observers, self._root, self._space
         )
-        for batch in last_seconds(batches, SAVED_SECONDS):
+        for batch in last_seconds(batches, SAVED_SECONDS, reaches_hangs=True):
             capture.write(batch)
         paths = capture.finish()
         for path in paths:

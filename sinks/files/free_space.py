@@ -36,3 +36,10 @@ class FreeSpace:
 
     def _is_on_our_disk(self, fd: int) -> bool:
         return self._folder.exists() and self._folder.stat().st_dev == os.fstat(fd).st_dev
+
+
+def reason_of(error: OSError) -> str:
+    """Why activities were dropped, when a write has raised this."""
+    if isinstance(error, ReserveError):
+        return "disk_reserve"
+    return "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "write_failed"

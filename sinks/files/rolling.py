@@ -85,7 +85,7 @@ class RollingFiles:
                     batch.rows.between(0, most_rows),
                     batch.rows.between(most_rows, len(batch)),
                 )
-                self._windows.write(replace(batch, rows=first, final=False))
+                self._windows.write(replace(batch, rows=first, final=False, incidents=()))
                 batch = replace(batch, rows=rest, losses=())
                 self._keep_within_quota()
             self._windows.write(batch)

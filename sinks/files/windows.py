@@ -1,7 +1,6 @@
 """Sorts activities into time windows, each a folder with one file per process."""
 
 import contextlib
-import errno
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from ...stream.model.process import Process
 from ...stream.model.rows import Rows
 from ...stream.runtime.observers import Event, Observers
 from .file_format import FileFormat, WindowFile
-from .free_space import ReserveError
+from .free_space import reason_of
 
 SECOND = 10**9
 # Long enough for the records of a busy GPU, which CUPTI holds back, to reach their own window.
@@ -100,6 +99,11 @@ class Windows:
             slots[slots < self._slot(clock_ns - self._grace_ns)] = self._slot(clock_ns)
             for slot, at in groups(slots):
                 self._write(slot, process, rows if len(at) == len(rows) else rows.take(at))
+        for incident in batch.incidents:
+            try:
+                self._file(self._slot(clock_ns), process, Rows()).write_incident(incident)
+            except OSError as error:
+                self._report(error)
         if batch.final:
             for window in self._open.values():
                 self._forget_if_deleted(window, process)
@@ -255,8 +259,7 @@ class Windows:
 
     def _lose(self, process: Process, rows: Rows, error: OSError) -> None:
         self._report(error)
-        reason = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "write_failed"
-        self._count(process, rows, "disk_reserve" if isinstance(error, ReserveError) else reason)
+        self._count(process, rows, reason_of(error))
 
     def _count(self, process: Process, rows: Rows, reason: str) -> None:
         self._ledger.add("trace_file", reason, len(rows))

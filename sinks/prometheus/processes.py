@@ -84,6 +84,7 @@ def render_processes(processes: list[ProcessMetrics]) -> Iterator[str]:
     for name, help_text, incident in (
         ("slow_steps_total", "Steps far slower than their neighbours.", "slow_step"),
         ("hangs_total", "Hangs.", "hang"),
+        ("slowdowns_total", "Stretches of steps that stayed slower than usual.", "slowdown"),
     ):
         yield from samples(
             name, help_text, ((one.labels, one.incidents[incident]) for one in processes)

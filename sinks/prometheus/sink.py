@@ -29,7 +29,7 @@ from .series import SeriesTable
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
 # About how many series each takes, whatever names it has.
-_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 81, 26, 74
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 27, 74
 _ESTIMATE_SERIES = 12  # more for each device under a budget
 _PROCESSES_SHARE = 0.65  # of the cap, at most
 
@@ -71,6 +71,8 @@ class Metrics:
             # Launchers and DataLoader workers come and go, and have little to show.
             if process in self._by_process or not process.helper or _has_news(digest):
                 self._add(self._metrics_of(process), process, digest)
+        if batch.incidents and (metrics := self._by_process.get(process)):
+            metrics.incidents["slowdown"] += sum(one.type == "slowdown" for one in batch.incidents)
         if batch.final and (metrics := self._by_process.pop(process, None)):
             del metrics.living[process]
             metrics.ended_at = self._now()

@@ -14,6 +14,7 @@ from ...stream.model.text import valid_unicode
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
 from .limits import CpuShare
+from .past import Loaded, PastReader
 from .timeline import lookup, overview
 from .timeline.timeline import Timeline
 from .timeline.track import Track
@@ -48,7 +49,18 @@ def encode(message_type: str, fields: dict[str, Any]) -> bytes:
 
 
 class ViewMessages:
-    def __init__(self, timeline: Timeline, status: Status, control: Control, ids: TraceIds) -> None:
+    """With `is_only_past` there is no agent, and so no stream."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        status: Status,
+        control: Control,
+        ids: TraceIds,
+        past: PastReader | None = None,
+        is_only_past: bool = False,
+    ) -> None:
+        self.past, self._is_only_past = past, is_only_past
         self._status, self._control, self._ids = status, control, ids
         self.timeline = timeline
         self.has_ended = False
@@ -71,6 +83,7 @@ class ViewMessages:
 
     def greeting(self) -> bytes:
         fields = {"version": VERSION, "live": self._status.live, **self._ids.ids()}
+        fields |= {"has_store": bool(self.past), "only_store": self._is_only_past}
         return encode("hello", fields | {"kinds": [kind.label for kind in Kind]})
 
     def _shared(self, name: str, key: Hashable, make: Callable[[], dict[str, Any]]) -> bytes:
@@ -80,7 +93,7 @@ class ViewMessages:
             self._overviews[name, key] = encode(name, make())
         return self._overviews[name, key]
 
-    def overviews(self, asked: Stretch | None) -> dict[str, bytes]:
+    def overviews(self, asked: Stretch | None, loaded: Loaded) -> dict[str, bytes]:
         status, timeline = self._status, self.timeline
         state = {"ended": self.has_ended, "paused": self._control.paused}
         found = {
@@ -92,7 +105,9 @@ class ViewMessages:
             ),
             "incidents": self._shared("incidents", None, lambda: overview.incidents(status)),
         }
-        if asked and (tracks := self.tracks(asked)):
+        if loaded.listed:
+            found["processes"] = encode("processes", overview.processes(timeline, loaded.listed))
+        if asked and (tracks := self.tracks(asked, loaded)):
             found["steps"] = self._shared("steps", tracks[0], lambda: overview.steps(tracks[0]))
         return found
 
@@ -100,15 +115,17 @@ class ViewMessages:
         def make() -> dict[str, Any]:
             from_ns, to_ns = self.bounds(asked)
             to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
-            return overview.summary(self.tracks(asked), from_ns, to_ns, asked.start_ns is None)
+            return overview.summary(
+                self.tracks(asked, Loaded()), from_ns, to_ns, asked.start_ns is None
+            )
 
         return self._shared("summary", asked, make)
 
-    def tracks(self, asked: Stretch) -> list[Track]:
+    def tracks(self, asked: Stretch, loaded: Loaded) -> list[Track]:
         if asked.processes is None:
             shown = self.timeline.shown()
             return ([one for one in shown if not one.process.helper] or shown)[:MAX_PROCESSES]
-        tracks = map(self.timeline.tracks.get, asked.processes)
+        tracks = map((self.timeline.tracks | loaded.tracks).get, asked.processes)
         return [track for track in tracks if track and track.version]
 
     def bounds(self, asked: Stretch) -> tuple[int, int]:
@@ -135,15 +152,16 @@ class ViewMessages:
                 self._frame_bytes += len(known[0])
         return known
 
-    def answer(self, request: Select | Search) -> bytes:
+    def answer(self, request: Select | Search, loaded: Loaded) -> bytes:
         if isinstance(request, Select):
-            return encode("selection", self._select(request.place))
-        found = lookup.search(self.timeline.shown(), request.text, request.after, request.backwards)
+            return encode("selection", self._select(request.place, loaded))
+        shown = {track.process.key: track for track in self.timeline.shown()} | loaded.tracks
+        found = lookup.search([*shown.values()], request.text, request.after, request.backwards)
         place = found.pop("place")
         described = place and place._asdict() | {"lane": str(place.lane)}
         return encode("found", found | {"text": request.text, "place": described})
 
-    def _select(self, place: lookup.Place) -> dict[str, Any]:
-        track = self.timeline.tracks.get(place.process)
+    def _select(self, place: lookup.Place, loaded: Loaded) -> dict[str, Any]:
+        track = loaded.tracks.get(place.process) or self.timeline.tracks.get(place.process)
         asked = place._asdict() | {"lane": str(place.lane)}
         return {"place": asked} | (lookup.select(track, place) if track else {"activity": None})

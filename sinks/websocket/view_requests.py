@@ -53,7 +53,12 @@ class Search:
     backwards: bool
 
 
-Request = View | Summary | Select | Search
+@dataclass(frozen=True)
+class History:
+    """From now on, show what the store has too."""
+
+
+Request = View | Summary | Select | Search | History
 
 
 def whole_number(value: object, name: str, least: int = -LATEST_NS, most: int = LATEST_NS) -> int:
@@ -111,4 +116,6 @@ def parse_request(data: str | bytes) -> Request:
         case "search":
             after = _place(fields.get("after", {"start_ns": -LATEST_NS}))
             return Search(_text(fields, "text"), after, fields.get("backwards") is True)
-    raise RequestError("type must be view, summary, select or search")
+        case "history":
+            return History()
+    raise RequestError("type must be view, summary, select, search or history")

@@ -15,10 +15,12 @@ from websockets.trio.server import ServerConnection
 from ...stream.model.batch import Batch
 from . import limits
 from .limits import Allowance
+from .past import Loaded, ViewerPast
 from .timeline.track import Track
 from .timeline.view_frames import Cursor, level_for
 from .view_messages import FRAME_SECONDS, OVERVIEW_SECONDS, ViewMessages, encode
 from .view_requests import (
+    History,
     Request,
     RequestError,
     Search,
@@ -54,22 +56,31 @@ class _Viewer:
         self._is_summarised = False
         self._questions: dict[type, Select | Search | RequestError] = {}  # the latest of each sort
         self._sent: dict[str, bytes] = {}
+        self._past: ViewerPast | None = None
+        self._history: object = None  # the latest that was sent
         self._bytes = Allowance(limits.VIEW_BYTES_PER_SECOND, limits.VIEW_BYTES_BURST)
 
-    async def listen(self) -> None:
+    async def listen(self, nursery: trio.Nursery) -> None:
         allowance = Allowance(limits.MESSAGES_PER_SECOND, limits.MESSAGE_BURST)
         with contextlib.suppress(ConnectionClosed):
             async for data in self._connection:
                 try:
-                    self._take(parse_request(data))
+                    self._take(parse_request(data), nursery)
                 except RequestError as error:
                     self._questions[RequestError] = error.with_traceback(None)
+                if self._past:
+                    main = next(iter(self._viewports.values()), None)
+                    self._past.look_at(main.view.stretch if main else None, self._summary)
                 self.wake.set()
                 await trio.sleep(allowance.spend(1))
         self.leaving.cancel()
 
-    def _take(self, request: Request) -> None:
-        if isinstance(request, Summary):
+    def _take(self, request: Request, nursery: trio.Nursery) -> None:
+        if isinstance(request, History):
+            if self._source.past and not self._past:
+                self._past = ViewerPast(self._source.past, lambda: self.wake.set())
+                nursery.start_soon(self._past.run)
+        elif isinstance(request, Summary):
             self._summary, self._is_summarised = request.stretch, False
             self._sent.pop("summary", None)
         elif not isinstance(request, View):
@@ -81,6 +92,10 @@ class _Viewer:
             viewport = self._viewports[request.id] = _Viewport(request)
             if before and _same_but_for_processes(before.view, request):
                 viewport.cursors = before.cursors
+
+    def close(self) -> None:
+        if self._past:
+            self._past.close()
 
     async def talk(self) -> None:
         await self._send(self._source.greeting())
@@ -104,33 +119,51 @@ class _Viewer:
             await trio.sleep(debt_s)
 
     def _messages(self, is_last: bool) -> Iterator[bytes]:
-        source = self._source
-        for name, message in source.overviews(self._summary).items():
+        source, past = self._source, self._past
+        loaded = past.loaded if past else Loaded()
+        if past:
+            yield from self._of_past(past)
+        for name, message in source.overviews(self._summary, loaded).items():
             yield from self._if_new(name, message)
         while self._questions:
             question = self._questions.pop(next(iter(self._questions)))
             if isinstance(question, RequestError):
                 yield encode("refused", {"reason": str(question)})
             else:
-                yield source.answer(question)
+                yield source.answer(question, loaded)
         for viewport in list(self._viewports.values()):
-            if is_last or trio.current_time() >= viewport.due:
-                yield from self._frames(viewport)
-        if (asked := self._summary) and not self._is_summarised:
+            is_main = viewport.view.id == next(iter(self._viewports))
+            if is_last or trio.current_time() >= viewport.due or (is_main and loaded.tracks):
+                yield from self._frames(viewport, loaded if is_main else Loaded())
+        if (asked := self._summary) and past and past.has_summary_of(asked):
+            self._is_summarised = False
+            if past.summary and past.summary[0] == asked:
+                yield from self._if_new("summary", encode("summary", past.summary[1]))
+        elif asked and not self._is_summarised:
             self._is_summarised = source.timeline.now_ns - _SETTLED_NS > source.bounds(asked)[1]
             yield from self._if_new("summary", source.summary(asked))
+
+    def _of_past(self, past: ViewerPast) -> Iterator[bytes]:
+        if past.problem:
+            yield from self._if_new("refused", encode("refused", {"reason": past.problem}))
+        if past.history and past.history is not self._history:
+            self._history = past.history
+            yield from self._if_new("history", encode("history", past.history))
+        yield from self._if_new(
+            "detail", encode("detail", {"processes": [*past.loaded.details.values()]})
+        )
 
     def _if_new(self, name: str, message: bytes) -> Iterator[bytes]:
         if self._sent.get(name) != message:
             self._sent[name] = message
             yield message
 
-    def _frames(self, viewport: _Viewport) -> Iterator[bytes]:
+    def _frames(self, viewport: _Viewport, loaded: Loaded) -> Iterator[bytes]:
         source, view = self._source, viewport.view
         # Until a cell has gone by, a new frame would look the same.
         wait_s = min(2**viewport.level / 1e9, OVERVIEW_SECONDS) - FRAME_SECONDS
         viewport.due = trio.current_time() + wait_s
-        bounds, tracks = source.bounds(view.stretch), source.tracks(view.stretch)
+        bounds, tracks = source.bounds(view.stretch), source.tracks(view.stretch, loaded)
         if view.id == next(iter(self._viewports)):
             if view.stretch.start_ns is None:
                 source.timeline.unpin(self)
@@ -142,6 +175,8 @@ class _Viewer:
         for track, cursor in viewport.cursors.items():
             if self._viewports[view.id] is not viewport:  # the user has moved on
                 return
+            if track.process.key in loaded.tracks and self._past and self._past.is_loading:
+                continue  # it is of the stretch before
             message = source.frame(view, track, cursor, bounds)
             if message and hash(message) != viewport.latest[track]:
                 viewport.latest[track] = hash(message)
@@ -209,12 +244,13 @@ class ViewRoute:
         try:
             with viewer.leaving:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(viewer.listen)
+                    nursery.start_soon(viewer.listen, nursery)
                     with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
                         await viewer.talk()
                         await connection.aclose()
                     nursery.cancel_scope.cancel()
         finally:
+            viewer.close()
             self._viewers.remove(viewer)
             self._source.timeline.unpin(viewer)
             if not self._viewers:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -67,6 +68,8 @@ class Peer:
     def learn(self, facts: dict[str, str], observers: Observers) -> None:
         process = self.process
         process.name = process.pid_names[process.pid] = facts.get("name", "")
+        if command := facts.get("command", "").rstrip("\x1f"):
+            process.command = shlex.join(command.split("\x1f"))
         process.simulated = "simulated" in facts
         process.job = job_in(facts, process.host)
         if found := rank_in(facts):

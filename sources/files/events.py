@@ -5,15 +5,18 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from ...stream.columns.table import Array
+from ...stream.model.digest import INCIDENT_CATEGORY, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
+from ...stream.wire.nats.schema import Time
 from .scanner import MAX_NESTING, TooDeepError
 from .spool import Spool
 
@@ -39,12 +42,20 @@ _USUAL_KEYS = frozenset({"ph", "cat", "name", "pid", "tid", "ts", "dur", "args"}
 _BACKWARD_WRAPPER = "autograd::engine::evaluate_function"
 _FIRST_NAMED_ID = 900_000_000
 _LATEST_US = LATEST_NS // 1000
-_MAX_OPEN = 1 << 16
+_MAX_OPEN, _MAX_INCIDENTS = 1 << 16, 1 << 12
 _LANE_NAME_CHARS = 4096
 
 
 class _MalformedError(Exception):
     pass
+
+
+class _RecordedIncident(msgspec.Struct):
+    type: Annotated[str, msgspec.Meta(max_length=64)]
+    start_ns: Time
+    end_ns: Time
+    text: str
+    details: dict[str, Any]
 
 
 def _nanoseconds(microseconds: Any) -> int:
@@ -109,6 +120,7 @@ class EventReader:
     def __init__(self, spool: Spool) -> None:
         self.seen = 0
         self.has_steps = False
+        self.incidents: list[Incident] = []
         self.skipped: Counter[str] = Counter()
         self.pid_names: dict[int, str] = {}
         self.thread_names: dict[tuple[int, int], str] = {}
@@ -143,12 +155,24 @@ class EventReader:
                     self.skipped["flow_event"] += 1
             elif phase == "M":
                 self._name(event)
+            elif phase == "i" and event.get("cat") == INCIDENT_CATEGORY:
+                self._incident(event)
             elif phase in ("B", "E"):
                 self._pair(event)
             else:
                 self._add(event, None)
         except _MalformedError:
             self.skipped["malformed_event"] += 1
+
+    def _incident(self, event: dict[str, Any]) -> None:
+        try:
+            members = checked_metadata(event["args"] | {"text": _text(event["name"])})
+            said = msgspec.json.decode(b"{%b}" % members, type=_RecordedIncident)
+        except (KeyError, TypeError, msgspec.DecodeError):
+            raise _MalformedError from None
+        # A straggler belongs to a whole job, and is found again from its collectives.
+        if said.type != "straggler" and len(self.incidents) < _MAX_INCIDENTS:
+            self.incidents.append(Incident(*msgspec.structs.astuple(said)))
 
     def _pair(self, event: dict[str, Any]) -> None:
         time_ns, begun = _nanoseconds(event.get("ts")), self._begun[self._lane(event)]

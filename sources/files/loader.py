@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,11 @@ _TRACE_NAMES = (".json", ".json.gz", ".part")
 _TIMES = slice(INDEXED.index("start_ns"), INDEXED.index("end_ns") + 1)
 
 
+class NothingToReplayError(KinestreamError):
+    def __init__(self) -> None:
+        super().__init__("there is nothing to replay: no trace with an activity was found")
+
+
 class Loader:
     """`progress` is told how many more bytes have been read."""
 
@@ -62,10 +67,13 @@ class Loader:
                     self._warn(f"skipped {path}: {describe(error)}")
                 continue
             for key, part in found:
-                if len(part.index):
+                if len(part.index) or part.reader.incidents:
                     by_process.setdefault(key or path, []).append(part)
+        for key, parts in list(by_process.items()):
+            if not any(len(part.index) for part in parts):
+                del by_process[key]
         if not by_process:
-            raise KinestreamError("there is nothing to replay: no trace with an activity was found")
+            raise NothingToReplayError
         return [Recording(by_process.pop(key), self.spool) for key in list(by_process)]
 
     def record(self, events: Iterable[Any], header: dict[str, Any]) -> Recording:
@@ -172,6 +180,12 @@ class Loader:
             simulated=ours.get("simulated") is True,
             job=valid_unicode(_member(ours, "job", str) or "")[:256],
             header=kept,
+            command=valid_unicode(_member(ours, "command", str) or "")[:1024],
+            trace_ids={
+                name: valid_unicode(given)[:256]
+                for name in ("trace_id", "group_trace_id")
+                if (given := _member(header, name, str))
+            },
         )
 
 
@@ -227,9 +241,14 @@ def find_files(paths: Iterable[Path]) -> dict[Path, bool]:
         if not path.is_dir():
             files[path.resolve()] = path, True
             continue
-        for inside in sorted(path.rglob("*")):
-            parts = inside.relative_to(path).parts
-            is_skipped = parts[0] == "captures" or any(part.startswith(".") for part in parts)
-            if not is_skipped and inside.is_file():
-                files.setdefault(inside.resolve(), (inside, False))
+        for inside in sorted(_files_under(path)):
+            files.setdefault(inside.resolve(), (inside, False))
     return dict(files.values())
+
+
+def _files_under(top: Path) -> Iterator[Path]:
+    for folder, inner, names in os.walk(top):
+        is_top = folder == str(top)
+        inner[:] = [one for one in inner if one[0] != "." and not (is_top and one == "captures")]
+        own = (Path(folder, one) for one in names if one[0] != "." and not one.endswith(".parquet"))
+        yield from filter(Path.is_file, own)

@@ -11,6 +11,7 @@ import trio
 
 from ...stream.config.settings import Config
 from ...stream.model.batch import Shipment
+from ...stream.model.digest import Incident
 from ...stream.model.rows import FOREVER, Rows
 from ...stream.runtime.pipeline import Sender
 from .recording import Recording
@@ -41,6 +42,7 @@ class Player:
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
+            recording.process.recorded = list(filter(self._is_retold, recording.process.recorded))
         # No longer than a window, or the trace writer would have many of them open at once.
         slice_s = min(
             _TICK_SECONDS * self._speed, _LONGEST_SLICE_SECONDS, self._config.roll_seconds
@@ -59,6 +61,16 @@ class Player:
             shift_ns += self._period_ns
             for recording in self._recordings:
                 recording.rewind()
+
+    def _is_retold(self, incident: Incident) -> bool:
+        """Whoever sets a threshold asks for a new judgement."""
+        config = self._config
+        if incident.type.startswith("hang") and config.hang_seconds != Config.hang_seconds:
+            return False
+        is_anew = (
+            incident.type == "slow_step" and config.slow_step_factor != Config.slow_step_factor
+        )
+        return not is_anew and not self._loop
 
     def _slices(self, longest_ns: int) -> Iterator[tuple[int, int]]:
         """Stretches of time that are short, hold a modest number of rows, and skip the gaps."""

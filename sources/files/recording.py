@@ -36,6 +36,8 @@ class Recording:
         self.process.helper = parts[-1].process.helper  # a rank has done nothing yet at its start
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
+        said = {one[:4]: one for part in parts for one in part.reader.incidents}  # once each
+        self.process.recorded = sorted(said.values(), key=lambda one: one.end_ns)
         self._spool = spool
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
         self._device_of_pid: dict[int, int] = {}

@@ -85,6 +85,7 @@ class RemoteProcesses:
         for name in PackedProcess.__struct_fields__:
             setattr(process, name, getattr(told, name))
         process.origin, process.pid_names[process.pid] = told.origin, process.name
+        process.command = told.command or process.command
         if told.origin.is_summarised:
             told.header = {SUMMARY_KEY: True}
         if told.header and told.header != process.header:

@@ -2,23 +2,18 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
-from ..model.digest import CPU, Digest, Tables, merge_digests
+from ..model.digest import Digest, merge_digests
 from ..model.losses import Loss
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from ..model.sampling import is_sampled, is_stretch, stretches_in
-from ..model.tally import tally_of
 from .collective_numbers import CollectiveNumbers
 from .cost import CostMeter
 from .estimates import Estimator
 from .hangs import HangDetector
-from .split import PARTS, Split
 from .sums import readings_in, sum_activities, with_roles
-from .time_accounting import TimeAccounting, main_thread, steps_among
+from .time_accounting import TimeAccounting, steps_among
 
 # Live batches are small, and most of the cost is per digest and not per activity.
 DIGEST_NS = 500_000_000
@@ -142,46 +137,3 @@ class Analyser:
         self._parts, self._rows, self._losses = [], 0, []
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
         return digest
-
-
-def tables_between(
-    process: Process, parts: list[Rows], from_ns: int, to_ns: int, devices: set[int]
-) -> Tables:
-    """The answers for any stretch, from all the activities that overlap it, open ones too."""
-    parts, estimator = _weighted_for(parts, from_ns, to_ns), Estimator()
-    estimator.add(parts)
-    found = sum_activities(parts)
-    tables, work = found.tables, found.work
-    main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else found.spans["tid"])
-    for device in devices or {CPU}:
-        split = Split(work.where(work["device"] == device), from_ns, to_ns)
-        if device != CPU:
-            (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
-            tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
-        explanation = estimator.explain(device, split.gaps(main_tid), found.spans, main_tid)
-        tables["idle", device] = explanation.between(from_ns, to_ns)
-    return tables | estimator.take(final=True)
-
-
-def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:
-    """What was observed in a short stretch stands for the rest of it, and for nothing outside."""
-    sampled = [
-        part.replace(
-            **{
-                end: np.where(is_stretch(part), part[end].clip(from_ns, to_ns), part[end])
-                for end in ("start_ns", "end_ns")
-            }
-        )
-        for part in parts
-        if is_sampled(part)
-    ]
-    stretches = Rows.concat(map(stretches_in, sampled))
-    missed_ns = (stretches["end_ns"] - stretches["start_ns"])[stretches["probability"] == 0].sum()
-    share = np.float32(1 - missed_ns / max(to_ns - from_ns, 1))
-    return [
-        *(part for part in parts if not is_sampled(part)),
-        *(
-            part.replace(probability=(part["probability"] > 0) * share.clip(1e-6))
-            for part in sampled
-        ),
-    ]

@@ -1,11 +1,14 @@
 """The findings that concern a whole session: its incidents, and how its ranks compare."""
 
+import bisect
 from collections import deque
 from typing import Any
 
 from ..model.batch import Batch
-from ..model.digest import Incident
+from ..model.digest import Digest, Incident
 from ..model.process import Process
+from ..model.rows import FOREVER
+from .slowdowns import SlowdownDetector
 from .stragglers import Job
 
 MAX_INCIDENTS = 256
@@ -18,13 +21,20 @@ class Answers:
         self.incidents: deque[dict[str, Any]] = deque(maxlen=MAX_INCIDENTS)
         self.incident_count = 0
         self.jobs: dict[str, Job] = {}
+        self.slowdowns: dict[Process, SlowdownDetector] = {}  # of living processes with steps
+        self._retold: dict[Process, int] = {}  # how many of its recorded incidents
 
     def add(self, batch: Batch) -> list[dict[str, Any]]:
         """Returns the incidents that are new."""
         process, digest = batch.process, batch.digest
         if digest is None:
+            if batch.final:
+                self.slowdowns.pop(process, None)
             return []
-        job, news = self._job_of(process), [(process, one) for one in digest.incidents]
+        found = digest.incidents + self._slowdowns(process, digest, batch.final)
+        if process.recorded:
+            found = self._with_recorded(process, found, FOREVER if batch.final else digest.end_ns)
+        job, news = self._job_of(process), [(process, one) for one in found]
         if job:
             job.add(process, digest)
             if batch.final:
@@ -36,6 +46,24 @@ class Answers:
         described = [self._describe(*one, job) for one in news]
         self.incidents += described
         return described
+
+    def _slowdowns(self, process: Process, digest: Digest, final: bool) -> list[Incident]:
+        if digest.steps and process not in self.slowdowns:
+            self.slowdowns[process] = SlowdownDetector()
+        detector = self.slowdowns.pop(process, None) if final else self.slowdowns.get(process)
+        return detector.add(digest, final) if detector else []
+
+    def _with_recorded(
+        self, process: Process, found: list[Incident], now_ns: int
+    ) -> list[Incident]:
+        """What was said live is said again, in place of what its files show of the same thing."""
+        first, recorded = self._retold.pop(process, 0), process.recorded
+        last = bisect.bisect_right(recorded, now_ns, first, key=lambda one: one.end_ns)
+        if now_ns != FOREVER:
+            self._retold[process] = last
+        return recorded[first:last] + [
+            one for one in found if not any(_is_same(one, said) for said in recorded)
+        ]
 
     def _job_of(self, process: Process) -> Job | None:
         if (process.world_size or 0) < 2:
@@ -58,14 +86,9 @@ class Answers:
 
     def _describe(self, process: Process, incident: Incident, job: Job | None) -> dict[str, Any]:
         self.incident_count += 1
-        described: dict[str, Any] = incident._asdict() | {
-            "id": self.incident_count,
-            "process": process.key,
-            "pid": process.pid,
-            "host": process.host,
-            "rank": incident.details["rank"] if incident.type == "straggler" else process.rank,
-        }
-        if job and incident.type == "hang" and (found := job.absentees(process.rank)):
+        described = describe_incident(process, incident, self.incident_count)
+        is_open = incident.type == "hang" and "absent" not in incident.details
+        if job and is_open and (found := job.absentees(process.rank)):
             ranks = ", ".join(map(str, found["absent"][:_RANKS_NAMED]))
             more = ", …" * (len(found["absent"]) > _RANKS_NAMED)
             described["details"] = incident.details | found
@@ -74,3 +97,14 @@ class Answers:
                 f"its {found['collective']}{' (inferred)' * found['inferred']}"
             )
         return described
+
+
+def describe_incident(process: Process, incident: Incident, number: int) -> dict[str, Any]:
+    rank = incident.details.get("rank") if incident.type == "straggler" else process.rank
+    who = {"process": process.key, "pid": process.pid, "host": process.host, "rank": rank}
+    return incident._asdict() | {"id": number} | who
+
+
+def _is_same(one: Incident, other: Incident) -> bool:
+    is_alike = one.type.removesuffix("_ended") == other.type.removesuffix("_ended")
+    return is_alike and one.start_ns < other.end_ns and other.start_ns < one.end_ns

@@ -12,7 +12,7 @@ from typing import Any
 from .broker import parse_broker, parse_subjects
 from .capture_request import parse_request
 from .key_values import ConfigError, Entry, read_entries
-from .settings import Config, is_loopback
+from .settings import FILE_FORMS, Config, is_loopback
 from .values import parse_address, parse_id, parse_integer, parse_kinds, parse_number, parse_switch
 
 _HOST = r"[\w.-]+|\[[0-9a-f:.]+\]"
@@ -49,6 +49,12 @@ def _path(text: str) -> Path:
     if not text or "\0" in text:
         raise ValueError("is not a path")
     return Path(os.path.expanduser(text))
+
+
+def _forms(text: str) -> tuple[str, ...]:
+    if not (forms := _names(text.lower())) or set(forms) - set(FILE_FORMS):
+        raise ValueError("is not chrome, store or chrome,store; for neither, use --no-trace")
+    return forms
 
 
 def _factor(text: str) -> float:
@@ -100,10 +106,12 @@ OPTIONS = (
     ),
     Option("allow_origin", "URL", _origins, "Also serve pages of this origin. Repeatable."),
     Option("trace_dir", "DIR", _path, "Where trace files go. [./kinestream-traces]"),
-    Option("no_trace", None, parse_switch, "Write no rolling trace files."),
+    Option("no_trace", None, parse_switch, "Write no rolling trace files and no store."),
+    Option("files", "LIST", _forms, "What to write there: chrome, store or both. [chrome,store]"),
+    Option("store_mb", "MB", _positive, "Keep the store within this size. [2048]"),
     Option("roll_seconds", "S", _positive, "Start new files after this long. [30]"),
     Option("roll_mb", "MB", _positive, "Start new files at this uncompressed size. [200]"),
-    Option("keep_mb", "MB", _positive, "Delete our oldest files beyond this total. [2048]"),
+    Option("keep_mb", "MB", _positive, "Delete our oldest traces beyond this total. [2048]"),
     Option("reserve_mb", "MB", parse_number, "Leave this much disk free. [5%, at most 10 GiB]"),
     Option(
         "history_mb",

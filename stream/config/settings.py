@@ -12,6 +12,7 @@ from .values import Address
 DEFAULT_PORT = 9477
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/"
 ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy starts an idle thread for each core
+FILE_FORMS = ("chrome", "store")
 EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
 SAMPLED_BIT = 1 << 18
@@ -81,6 +82,11 @@ class Config:
     is_trace_dir_named: bool = False  # by the user
     budget: float | None = None  # in percent
     paused: bool = False
+    files: tuple[str, ...] = FILE_FORMS
+    store_mb: float = 2048.0
+
+    def writes(self, form: str) -> bool:
+        return form in self.files and not self.no_trace
 
     @property
     def capture_dir(self) -> Path:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..columns.table import Array
 from .activity import Activity, activities, rows_of
-from .digest import Digest, merge_digests
+from .digest import Digest, Incident, merge_digests
 from .losses import Loss, merge_losses
 from .process import Process
 from .rows import FOREVER, NO_ROWS, Rows
@@ -70,6 +70,7 @@ class Batch:
     digest: Digest | None = None  # the answers for all of the process's batches since the last one
     is_repeat: bool = False  # an earlier hub has had it, so it is in the trace files already
     number: int = 0  # its place in the agent's history, or 0 if the history has no copy
+    incidents: tuple[Incident, ...] = ()  # what the agent said on seeing it, as it said it
 
     def __post_init__(self) -> None:
         # Every sink gets the same arrays.
@@ -104,5 +105,6 @@ def coalesced(batches: Iterable[Batch], with_digests: bool = True) -> list[Batch
         losses = merge_losses(loss for batch in own for loss in batch.losses)
         digests = [batch.digest for batch in own if batch.digest and with_digests]
         digest = merge_digests(digests) if digests else None
-        joined.append(replace(own[-1], rows=rows, losses=losses, digest=digest))
+        said = tuple(one for batch in own for one in batch.incidents)
+        joined.append(replace(own[-1], rows=rows, losses=losses, digest=digest, incidents=said))
     return joined

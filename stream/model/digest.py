@@ -44,8 +44,12 @@ class Step(NamedTuple):
     is_slow: bool
 
 
+INCIDENT_CATEGORY = "kinestream_incident"  # of the instant that records one in a trace file
+LASTING = ("hang", "slowdown")  # each goes on until an incident of its type with "_ended"
+
+
 class Incident(NamedTuple):
-    type: str  # slow_step, hang, hang_ended or straggler
+    type: str  # slow_step, straggler, or one that begins or ends something LASTING
     start_ns: int
     end_ns: int
     text: str

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .digest import Incident
+
 MAX_LANE_NAMES = 8192
 REPLAY_HOST = "replay"  # for a file that names none
 SUMMARY_KEY = "kinestream_summary"  # in the header of a file that has only steps and collectives
@@ -72,6 +74,9 @@ class Process:
     is_remote: _OfOrigin = _OfOrigin()
     is_summarised: _OfOrigin = _OfOrigin()
     job: str = ""  # the same on all ranks of one job
+    command: str = ""  # its command line, if that is known
+    trace_ids: dict[str, str] = field(default_factory=dict)  # of the run that a file has recorded
+    recorded: list[Incident] = field(default_factory=list)  # what was said in that run
 
     def name_thread(self, pid: int, tid: int, name: str) -> None:
         self.thread_names.pop((pid, tid), None)

@@ -75,9 +75,13 @@ class CaptureWindow:
             for one in batch.losses
             if one.end_ns >= period.start_ns and one.start_ns < period.end_ns
         )
-        return replace(
-            batch, rows=self._inside(batch.rows, period), losses=tuple(losses), final=False
+        said = (
+            one
+            for one in batch.incidents
+            if one.end_ns >= period.start_ns and one.start_ns < period.end_ns
         )
+        rows = self._inside(batch.rows, period)
+        return replace(batch, rows=rows, losses=tuple(losses), incidents=tuple(said), final=False)
 
     def is_done(self, now_ns: int | None = None) -> bool:
         """`now_ns` lets it end when no process says anything."""

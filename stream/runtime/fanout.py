@@ -9,11 +9,13 @@ import trio
 from ..model.batch import Batch
 from ..model.losses import Ledger, Loss, loss_of, merge_losses
 from ..model.process import Process
+from ..model.rows import NO_ROWS
 
 QUEUE_ROWS = 1 << 18
 # Even an empty batch takes room, so that heartbeats cannot pile up without bound.
 _BATCH_ROWS = 16
 _MAX_OWED = 1024
+_MOST_ANSWERS = 256  # digests, on top of a full queue
 _QUIET_SECONDS = 1.0
 _MODEST_SHARE = 1 / 8  # of the queue
 
@@ -23,12 +25,19 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
 
     What it drops is added to the ledger, and to the `losses` of that process's next batch.
     With `confirms`, a batch is delivered only when the consumer comes back for another.
+    With `keeps_answers`, a batch that is dropped loses only its activities, while there is room.
     """
 
     def __init__(
-        self, stage: str, ledger: Ledger, limit_rows: int = QUEUE_ROWS, confirms: bool = False
+        self,
+        stage: str,
+        ledger: Ledger,
+        limit_rows: int = QUEUE_ROWS,
+        confirms: bool = False,
+        keeps_answers: bool = False,
     ) -> None:
         self.stage, self.confirms = stage, confirms
+        self._answers_left = self._most_answers = _MOST_ANSWERS * keeps_answers
         self.produced = self.delivered = self.dropped = 0
         self.queued_batches = self.finished_batches = 0  # since the start
         # For a consumer with a buffer of its own: how many of those finished have left it.
@@ -82,7 +91,10 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
             self._queue(batch)
         else:
             self._skip(batch, "overloaded" if sheds else "queue_full")
-            if batch.final:
+            if self._answers_left and (batch.digest or batch.incidents):
+                self._answers_left -= 1
+                self._queue(replace(batch, rows=NO_ROWS, losses=()))
+            elif batch.final:
                 self._queue_end(batch)
 
     def _skip(self, batch: Batch, reason: str) -> None:
@@ -159,6 +171,8 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
             self._in_hand.append(batch)
             if share := self._shares.pop(batch.process) - len(batch) - _BATCH_ROWS:
                 self._shares[batch.process] = share
+            if self._answers_left < self._most_answers and self._has_room():
+                self._answers_left = self._most_answers
         if not self.confirms:
             self._confirm()
         return batch

@@ -37,10 +37,12 @@ class History:
 
     def add(self, batch: Batch) -> Batch:
         """Returns the batch, with a `number` if the history has kept a copy."""
-        self._heartbeats[batch.process] = replace(batch, rows=NO_ROWS, losses=(), digest=None)
+        self._heartbeats[batch.process] = replace(
+            batch, rows=NO_ROWS, losses=(), digest=None, incidents=()
+        )
         if batch.final:
             del self._heartbeats[batch.process]
-        if not len(batch) and not batch.losses:
+        if not (len(batch) or batch.losses or batch.incidents):
             return batch
         self.latest += 1
         batch, weight = replace(batch, number=self.latest), weight_of(batch)

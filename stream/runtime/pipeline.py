@@ -9,6 +9,7 @@ import trio
 
 from ..config.settings import Config
 from ..model.batch import Batch, Relayed, Shipment
+from ..model.digest import Incident
 from ..model.losses import ANALYSIS_FAILED, UNCOUNTED, Loss
 from ..model.process import Process
 from ..model.rows import Rows
@@ -45,7 +46,13 @@ class Pipeline:
         self._config, self._control = config, control
         self._status, self._observers = status, observers
         outlets = [
-            Outlet(f"sink:{sink.name}", status.ledger, confirms=sink.restarts) for sink in sinks
+            Outlet(
+                f"sink:{sink.name}",
+                status.ledger,
+                confirms=sink.restarts,
+                keeps_answers=sink.is_costly,
+            )
+            for sink in sinks
         ]
         self._sinks = [Supervisor(*one, observers) for one in zip(sinks, outlets, strict=True)]
         self._stages: dict[Process, Stages] = {}
@@ -132,19 +139,20 @@ class Pipeline:
         for loss in batch.losses:
             ledger.record(loss)
         try:
+            batch = self._add_to_answers(batch)
+        except Exception as error:
+            self._observers.log_bug("the totals and incidents", error)
+            ledger.record(Loss(*ANALYSIS_FAILED, UNCOUNTED, batch.clock_ns, batch.clock_ns))
+        try:
             batch = self._history.add(batch) if self._history else batch
         except Exception as error:
             self._observers.log_bug("the history", error)
             ledger.add("history", "failed", len(batch))
         for one in self._sinks:
             one.outlet.offer(batch, sheds and one.sink.is_costly)
-        try:
-            self._add_to_answers(batch)
-        except Exception as error:
-            self._observers.log_bug("the totals and incidents", error)
-            ledger.record(Loss(*ANALYSIS_FAILED, UNCOUNTED, batch.clock_ns, batch.clock_ns))
 
-    def _add_to_answers(self, batch: Batch) -> None:
+    def _add_to_answers(self, batch: Batch) -> Batch:
+        """Returns it with its `incidents`."""
         status = self._status
         if not batch.process.origin.is_summarised:
             status.totals.add(batch.rows)
@@ -153,10 +161,13 @@ class Pipeline:
         status.bills.add(batch)
         if batch.digest and self._config.budget is None:
             self._mention_cost(batch.process)
-        for incident in status.answers.add(batch):
-            if not batch.is_repeat:
-                self._observers.tell("incident", **incident)
-                self._on_incident(incident)
+        if not (news := status.answers.add(batch)):
+            return batch
+        for incident in () if batch.is_repeat else news:
+            self._observers.tell("incident", **incident)
+            self._on_incident(incident)
+        said = (Incident._make(one[name] for name in Incident._fields) for one in news)
+        return replace(batch, incidents=tuple(said))
 
     def _mention_cost(self, process: Process) -> None:
         bill = self._status.bills.get(process)

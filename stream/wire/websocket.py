@@ -9,6 +9,7 @@ import numpy as np
 
 from ..columns.memo import Memo, factorize
 from ..model.batch import Batch
+from ..model.digest import Incident
 from ..model.losses import Loss
 from ..model.metadata import decode_metadata, encode_metadata
 from ..model.process import Process
@@ -69,6 +70,8 @@ def _messages(batch: Batch, first: int, last: int) -> Iterator[bytes]:
     }
     if is_last:
         message["open"] = _pack_rows(batch.open_spans)
+    if is_last and batch.incidents:
+        message["incidents"] = [one._asdict() for one in batch.incidents]
     packed = pack(message)
     if len(packed) <= MESSAGE_BYTES or last - first < 2:
         yield packed
@@ -113,6 +116,9 @@ def unpack_batch(message: dict[str, Any], processes: dict[int, Process]) -> Batc
     if message["final"]:
         del processes[described["key"]]
     open_spans = unpack_rows(message["open"]) if "open" in message else Rows()
-    return Batch(
-        process, unpack_rows(message), message["clock_ns"], open_spans, (), message["final"]
+    said = tuple(
+        Incident._make(one[name] for name in Incident._fields)
+        for one in message.get("incidents", ())
     )
+    rows, clock_ns = unpack_rows(message), message["clock_ns"]
+    return Batch(process, rows, clock_ns, open_spans, final=message["final"], incidents=said)

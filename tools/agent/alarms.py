@@ -31,7 +31,7 @@ class Alarms:
         if count < _LINES_AT_ONCE.get(sort, 1):
             who = "" if sort == "straggler" else f"rank {incident['rank']}, pid {incident['pid']}: "
             # What a file holds is no news, and is saved already.
-            is_urgent = self._live and sort != "hang_ended"
+            is_urgent = self._live and not sort.endswith("_ended")
             self._observers.log(who + incident["text"], "warning" if is_urgent else "info")
         if sort in _SAVED and not count and self._live:
             self.save(_SAVED[sort])

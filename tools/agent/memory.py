@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import math
+import os
 
 import trio
 
@@ -22,6 +23,7 @@ def keep_freed_memory() -> None:
     # Python's collector would go through all that is held many times a second, and find nothing.
     gc.freeze()
     gc.set_threshold(50_000, 5, 10)
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # its own would keep more, out of our reach
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_TRIM_THRESHOLD, _MOST_GROWTH_BYTES)
         mallopt(_MMAP_THRESHOLD, 16 << 20)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import time
@@ -17,7 +18,9 @@ from ...sinks.chrome.sink import write_traces
 from ...sinks.files.free_space import FreeSpace
 from ...sinks.files.rolling import RollingFiles
 from ...sinks.prometheus.sink import Metrics
+from ...sinks.store.sink import StoreSink
 from ...sinks.websocket.control_route import serve_control
+from ...sinks.websocket.past import Past, PastReader
 from ...sinks.websocket.server import Server
 from ...sinks.websocket.stream_route import StreamRoute
 from ...sinks.websocket.timeline.timeline import Timeline
@@ -37,12 +40,13 @@ from ...stream.runtime.pipeline import Pipeline, Source
 from ...stream.runtime.session import Session
 from ...stream.runtime.status import Status
 from ...stream.runtime.supervisor import NamedSink, Task, keep_running
+from ...stream.wire.store.names import STORE_FOLDER
 from . import plugins
 from .alarms import Alarms
 from .closing_summary import Summary
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
-from .routes import plain_routes
+from .routes import download_route, metrics_route
 
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
@@ -89,14 +93,18 @@ class Agent:
         self.summary = Summary(self.status, lambda: self._files.finished_files)
         self._history = History(round(config.history_mb * (1 << 20)))
         self._space = space = FreeSpace(config.trace_dir, config.reserve_mb)
+        chrome = chrome_format(session, config.trace_dir, space, config.writes("store"))
         self._files: RollingFiles = RollingFiles(
-            *(config, chrome_format(session, config.trace_dir, space), ledger, observers),
+            *(config, chrome, ledger, observers),
             live=live,
             by_job=by_job,
             notes=session.trace_notes,
         )
         self._recorder = FlightRecorder(config, self._history, session, ledger, observers, space)
-        space.deleters += [] if config.no_trace else [self._files.free]
+        store = config.trace_dir / STORE_FOLDER, config.store_mb * 1e6
+        self._store = StoreSink(*store, space, session, self.status, observers)
+        space.deleters += [self._files.free] if config.writes("chrome") else []
+        space.deleters.append(self._store.free)
         space.deleters += [self._recorder.retention.free] if live else []
         self._listeners, self._opening = [port], list[Shipment]()
         self._source_scope, self._lingering = trio.CancelScope(), trio.CancelScope()
@@ -140,20 +148,33 @@ class Agent:
 
     def _server(self, metrics: Metrics) -> Server:
         timeline, shared = Timeline(self._history), (self.status, self.control, self._session)
+        past = PastReader(self._open_past, timeline) if self._config.writes("store") else None
         return Server(
             self._config,
             StreamRoute(self._history, *shared),
-            ViewRoute(ViewMessages(timeline, *shared)),
+            ViewRoute(ViewMessages(timeline, *shared, past)),
             lambda client: serve_control(client, self.control, self._session, self._observers),
-            plain_routes(timeline, metrics, self._session, self.is_catching_up),
+            {
+                "/metrics": metrics_route(metrics, self.is_catching_up),
+                "/trace": download_route(timeline, past, self._session),
+            },
             self._observers,
         )
 
+    def _open_past(self) -> Past:
+        from ...sources.store.store import Store
+        from ..view.stored_timeline import StoredTimeline
+
+        store = Store([self._config.trace_dir / STORE_FOLDER], self._observers.warn_once)
+        return StoredTimeline(store, self._store.agent)
+
     def _optional_sinks(self) -> Iterator[NamedSink]:
         config, ledger, observers = self._config, self.status.ledger, self._observers
-        if not config.no_trace:
+        if config.writes("chrome"):
             write = partial(write_traces, self._files, config.trace_dir, observers)
             yield NamedSink("trace", write, is_costly=True, restarts=True)
+        if config.writes("store"):
+            yield NamedSink("store", self._store.sink, is_costly=True, restarts=True)
         if config.publish:
             from ...sinks.nats.publisher import publish
 
@@ -237,8 +258,12 @@ class Agent:
 
     def _sum_up(self) -> None:
         self._tell_counts()
-        for line in self.summary.lines(None if self._config.no_trace else self._config.trace_dir):
+        config = self._config
+        for line in self.summary.lines(config.trace_dir if config.writes("chrome") else None):
             self._observers.log(line)
+        if config.writes("store") and self.status.totals.activities:
+            folder = shlex.quote(str(config.trace_dir))
+            self._observers.log(f"to look back: kinestream view {folder}, or report")
 
     async def _handle_signals(
         self, signals: AsyncIterator[int], stop: Callable[[], None], everything: trio.CancelScope

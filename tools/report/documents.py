@@ -1,69 +1,123 @@
 """The contents of a report and of a diff, as `--json` prints them. See docs/answers.md."""
 
-import statistics
 from collections import Counter
 from typing import Any
 
 from ...stream.analysis.estimates import coverage_of, with_estimates
-from ...stream.analysis.plain_data import (
-    across,
-    describe_job,
-    describe_names,
-    describe_process,
-    describe_time,
-)
+from ...stream.analysis.plain_data import across, describe_names, describe_process, describe_time
+from ...stream.analysis.runs import Run
+from ...stream.analysis.trend import step_figures, trend
+from ...stream.config.times import period_text, zone_text
+from ...stream.model.errors import KinestreamError
+from ...stream.model.process import Process
 from ...stream.model.tally import COUNT, NS
 from ...stream.model.text import kernel_label, short_label
-from .study import Study
+from ...stream.wire.store.summaries import steps_from
+from ...stream.wire.store.tables import Minutes, Steps
+from .study import Findings, Study
 
 VERSION = 1
 COMPARED = ("kernels", "ops", "cpu_ops")
+TREND_CELLS = 48
+_RUNS_NAMED = 8
 
 
 def report_of(study: Study, top: int) -> dict[str, Any]:
-    status = study.status
+    """Each process's `steps` is still a table, for `listed_steps`."""
+    numbers = {process: run.number for run in study.runs for process in run.processes}
     processes = [
         describe_process(process)
         | describe_time(found.tables, top)
-        | {
-            "steps": [
-                {
-                    "number": step.number,
-                    "start_ns": step.start_ns,
-                    "duration_ns": step.end_ns - step.start_ns,
-                    "split_ns": step.split,
-                    "slow": step.is_slow,
-                }
-                for step in found.steps
-            ],
-        }
+        | {"run": numbers[process], "step_times": step_figures(found.periods), "steps": found.steps}
         for process, found in study.processes.items()
     ]
     return {
         "version": VERSION,
-        "simulated": status.simulated,
-        "activities": status.totals.activities,
-        "dropped": status.ledger.listed(),
+        "simulated": study.simulated,
+        **_source_of(study),
+        "runs": [_describe_run(study, run, top) for run in study.runs],
+        "activities": study.activities,
+        "dropped": study.dropped,
         "processes": processes,
         **describe_names([found.tables for found in study.processes.values()], top),
         "incidents": study.incidents,
-        "jobs": [describe_job(key, job) for key, job in status.answers.jobs.items()],
+        "jobs": [job | {"run": run and run.number} for run, job in study.jobs],
     }
 
 
-class _Side:
-    """A trace's times per step and rank. With no steps, each rank's whole trace is one."""
+def listed_steps(steps: Steps) -> list[dict[str, Any]]:
+    return [
+        {
+            "number": step.number,
+            "start_ns": step.start_ns,
+            "duration_ns": step.end_ns - step.start_ns,
+            "split_ns": step.split,
+            "slow": step.is_slow,
+        }
+        for step in steps_from(steps)
+    ]
 
-    def __init__(self, study: Study, by_step: bool) -> None:
-        ranks = [found for process, found in study.processes.items() if not process.helper]
-        ranks = ranks or list(study.processes.values())
-        durations = [one.end_ns - one.start_ns for own in ranks for one in own.steps if one.number]
-        self.steps = len(durations)
-        self.step_ns = statistics.median(durations) if by_step else None
-        self._shares = self.steps if by_step else len(ranks)
+
+def _source_of(study: Study) -> dict[str, Any]:
+    return {
+        "start_ns": study.period[0],
+        "end_ns": study.period[1],
+        "zone": zone_text(study.period[1]),
+        "detail": "exact" if study.is_exact else "summaries",
+    }
+
+
+def _ranks(processes: dict[Process, Findings]) -> list[Findings]:
+    return [one for process, one in processes.items() if not process.helper] or [
+        *processes.values()
+    ]
+
+
+def _describe_run(study: Study, run: Run, top: int) -> dict[str, Any]:
+    own, first = study.of(run), run.first
+    periods = Minutes.concat(found.periods for found in _ranks(own))
+    shown = int(periods["start_ns"].min(initial=run.end_ns)), int(periods["end_ns"].max(initial=0))
+    return {
+        "run": run.number,
+        "start_ns": run.start_ns,
+        "end_ns": run.end_ns,
+        "command": first.command or first.name,
+        "job": first.job,
+        "hosts": sorted({one.host for one in run.processes}),
+        "ranks": len({one.rank for one in run.processes}),
+        **{name: first.trace_ids.get(name) for name in ("trace_id", "group_trace_id")},
+        "step_times": step_figures(periods),
+        "trend": trend(periods, *shown, TREND_CELLS),
+        **describe_names([found.tables for found in own.values()], top),
+    }
+
+
+def _one_run(study: Study, side: str) -> dict[Process, Findings]:
+    """A launcher or a preparing script that has no steps is no reason to refuse."""
+    runs = [run for run in study.runs if not run.first.helper] or study.runs
+    runs = [run for run in runs if any(one.counted_steps for one in study.of(run).values())] or runs
+    if len(runs) > 1:
+        named = (
+            f"{one.number} ({period_text(one.start_ns, one.end_ns)})" for one in runs[-_RUNS_NAMED:]
+        )
+        raise KinestreamError(
+            f"{side.upper()} holds {len(runs):,} runs, among them {', '.join(named)}; "
+            f"choose one with --{side}-run"
+        )
+    return study.of(runs[0])
+
+
+class _Side:
+    """A run's times per step and rank. With no steps, each rank's whole time is one."""
+
+    def __init__(self, processes: dict[Process, Findings], by_step: bool) -> None:
+        ranks = _ranks(processes)
+        figures = step_figures(Minutes.concat(own.periods for own in ranks if own.counted_steps))
+        self.steps = figures.get("count", 0)
+        self.step_ns = figures["median_ns"] if by_step else None
+        self._shares = sum(own.counted_steps for own in ranks) if by_step else len(ranks)
         self._tables = [with_estimates(own.in_steps if by_step else own.tables) for own in ranks]
         self.coverage = coverage_of(own.tables for own in ranks)
-        self.simulated = study.status.simulated
 
     def per_step(self, table: str, column: int) -> Counter[str]:
         found = across(self._tables, table)
@@ -80,17 +134,14 @@ def _change(before: float, after: float) -> dict[str, Any]:
     }
 
 
-def _has_steps(study: Study) -> bool:
-    return any(
-        step.number and not process.helper
-        for process, found in study.processes.items()
-        for step in found.steps
-    )
+def _has_steps(processes: dict[Process, Findings]) -> bool:
+    return any(one.counted_steps and not process.helper for process, one in processes.items())
 
 
 def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> dict[str, Any]:
-    by_step = _has_steps(before) and _has_steps(after)
-    sides = _Side(before, by_step), _Side(after, by_step)
+    runs = _one_run(before, "before"), _one_run(after, "after")
+    by_step = all(map(_has_steps, runs))
+    sides = _Side(runs[0], by_step), _Side(runs[1], by_step)
     totals = {}
     if sides[0].step_ns is not None and sides[1].step_ns is not None:
         totals["step"] = _change(sides[0].step_ns, sides[1].step_ns)
@@ -107,7 +158,8 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
     coverages = [side.coverage for side in sides]
     return {
         "version": VERSION,
-        "simulated": any(side.simulated for side in sides),
+        "simulated": before.simulated or after.simulated,
+        "sides": [_source_of(before), _source_of(after)],
         "per_step": by_step,
         "steps": [side.steps for side in sides],
         "totals": totals,

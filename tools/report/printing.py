@@ -1,44 +1,53 @@
 """Prints a report or a diff."""
 
 import json
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+import secrets
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rich.console import RenderableType
+import orjson
+from rich.console import Console, Group, RenderableType
 
-from ...stream.config.settings import Config
+from ...stream.config.times import period_text
 from ...stream.model.losses import dropped_text
 from ...stream.model.text import duration_text
+from ...stream.wire.store.tables import Steps
 from .. import terminal
-from .documents import COMPARED, diff_of, report_of
-from .study import study
+from .documents import COMPARED, listed_steps
+from .history_lines import incident_lines, runs_table, source_lines, trend_lines
 
 _TOTALS = {"step": "Median step", "gpu": "GPU time", "cpu_ops": "Time in ops"}
 _DEVICE_TABLES = {"classes": "Kernel class", "copies": "Copies", "collectives": "Collectives"}
+_RUNS_SHOWN = 4
+_STEPS_AT_ONCE = 1 << 12
 
 
-def print_report(config: Config, paths: Sequence[Path], top: int, as_json: bool) -> int:
-    document = report_of(study(config, paths), top)
-    _print(document, None if as_json else _report_parts(document, top))
-    return 0
+def print_json(document: dict[str, Any]) -> None:
+    """An hour has hundreds of thousands of steps, which are written a few at a time."""
+    tables: list[Steps] = []
+
+    def placeholder(steps: Steps) -> str:
+        tables.append(steps)
+        return mark
+
+    mark = secrets.token_hex()
+    pieces = json.dumps(document, indent=2, default=placeholder).split(f'"{mark}"')
+    for piece, steps in zip(pieces, tables, strict=False):
+        sys.stdout.write(piece + "[")
+        for first in range(0, len(steps), _STEPS_AT_ONCE):
+            listed = map(orjson.dumps, listed_steps(steps.between(first, first + _STEPS_AT_ONCE)))
+            sys.stdout.write(
+                "," * bool(first) + "\n        " + b",\n        ".join(listed).decode()
+            )
+        sys.stdout.write("\n      ]" if len(steps) else "]")
+    print(pieces[-1])
 
 
-def print_diff(
-    config: Config, before: Path, after: Path, fail_over: float | None, top: int, as_json: bool
-) -> int:
-    studies = [study(config, [path], by_step=True) for path in (before, after)]
-    document = diff_of(studies[0], studies[1], fail_over, top)
-    _print(document, None if as_json else _diff_parts(document))
-    return int(bool(document["exceeded"]))
-
-
-def _print(document: dict[str, Any], parts: Iterable[RenderableType] | None) -> None:
-    console = terminal.open_console()
-    if parts is None:
-        console.out(json.dumps(document, indent=2))
-        return
+def print_parts(
+    document: dict[str, Any], parts: Iterable[RenderableType], console: Console | None = None
+) -> None:
+    console = console or terminal.open_console()
     if document["simulated"]:
         console.print(terminal.line("The GPU activity is simulated.", "bold"))
     for at, part in enumerate(parts):
@@ -47,22 +56,38 @@ def _print(document: dict[str, Any], parts: Iterable[RenderableType] | None) -> 
         console.print(part)
 
 
-def _report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]:
-    processes = [one for one in document["processes"] if one["devices"] or not one["helper"]]
-    dropped = dropped_text(document["dropped"])
-    yield terminal.line(f"{document['activities']:,} activities; {dropped}")
-    yield from terminal.estimate_lines(document.get("op_coverage"))
-    yield from terminal.job_lines(document["jobs"])
-    incidents = [one for one in document["incidents"] if one["type"] != "straggler"]
-    yield from map(terminal.incident_line, incidents[:top])
-    if len(incidents) > top:
-        yield terminal.line(f"and {len(incidents) - top:,} more incidents; --json lists them all")
+def report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]:
+    yield runs_table(document["runs"])
+    totals = f"{document['activities']:,} activities; {dropped_text(document['dropped'])}"
+    yield Group(*source_lines(document), terminal.line(totals))
+    ranks = [one for one in document["processes"] if one["devices"] or not one["helper"]]
+    runs = [run for run in document["runs"] if any(one["run"] == run["run"] for one in ranks)]
+    runs = runs or document["runs"]
+    if len(runs) > _RUNS_SHOWN:
+        yield terminal.line(f"The last {_RUNS_SHOWN} runs follow; choose another with --run.")
+    for run in runs[-_RUNS_SHOWN:]:
+        keys = {one["key"] for one in document["processes"] if one["run"] == run["run"]}
+        if len(document["runs"]) > 1:
+            yield terminal.line(f"Run {run['run']}", "bold underline")
+        yield from trend_lines(run)
+        yield from incident_lines(
+            [one for one in document["incidents"] if one["process"] in keys], top
+        )
+        jobs = [job for job in document["jobs"] if job["run"] in (run["run"], None)]
+        yield from _run_parts(run, [one for one in ranks if one["key"] in keys], jobs, top)
+
+
+def _run_parts(
+    run: dict[str, Any], processes: list[dict[str, Any]], jobs: list[dict[str, Any]], top: int
+) -> Iterator[RenderableType]:
+    yield from terminal.estimate_lines(run.get("op_coverage"))
+    yield from terminal.job_lines(jobs)
     yield from terminal.device_tables(processes)
     yield from terminal.thread_tables(processes, top)
-    if steps := [_step_row(process) for process in processes if process["steps"]]:
+    if steps := [_step_row(process) for process in processes if process["step_times"]]:
         headings = ["Steps", "Count", "Median", "Slowest", "Busy", "Exposed comm"]
         yield terminal.table(headings, steps)
-    for job in document["jobs"]:
+    for job in jobs:
         if job["matched"]:
             waits = ([f"rank {rank}", duration_text(ns)] for rank, ns in job["waited_ns"])
             yield terminal.table(["Waiting in collectives", "Time"], waits)
@@ -74,21 +99,18 @@ def _report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType
                 else terminal.name_table(heading, rows)
             )
     for table in terminal.NAME_TABLES:
-        if document[table] and (table != "cpu_ops" or not document["kernels"]):
-            heading = terminal.heading_of(table, "op_coverage" in document)
-            yield terminal.name_table(heading, document[table])
+        if run[table] and (table != "cpu_ops" or not run["kernels"]):
+            yield terminal.name_table(terminal.heading_of(table, "op_coverage" in run), run[table])
 
 
 def _step_row(process: dict[str, Any]) -> list[str]:
-    steps = [one for one in process["steps"] if one["number"]] or process["steps"]
-    durations = [one["duration_ns"] for one in steps]
-    busy, idle, exposed = (
-        sum(one["split_ns"].get(part, 0) for one in steps)
-        for part in ("busy", "idle", "exposed_communication")
+    own = process["step_times"]
+    times = map(duration_text, (own["median_ns"], own["max_ns"]))
+    whole_ns = own["busy_ns"] + own["idle_ns"]
+    shares = (
+        terminal.share(own[part], whole_ns) for part in ("busy_ns", "exposed_communication_ns")
     )
-    times = map(duration_text, (statistics.median(durations), max(durations)))
-    shares = (terminal.share(part, busy + idle) for part in (busy, exposed))
-    return [terminal.who(process), f"{len(steps):,}", *times, *shares]
+    return [terminal.who(process), f"{own['count']:,}", *times, *shares]
 
 
 def _summed(table: str, processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -118,8 +140,14 @@ def _change_cells(row: dict[str, Any]) -> list[str]:
     return [before, after, "+" * (row["change_ns"] > 0) + change, percent]
 
 
-def _diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
+def diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
     before, after = document["steps"]
+    sides = (
+        f"{name}: {period_text(side['start_ns'], side['end_ns'])} {side['zone']}"
+        + ", from summaries alone" * (side["detail"] != "exact")
+        for name, side in zip(("Before", "After"), document["sides"], strict=True)
+    )
+    yield Group(*map(terminal.line, sides))
     yield terminal.line(
         f"Per step and rank, from {before:,} steps before and {after:,} after"
         if document["per_step"]

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ..._annotations import connect
 from ...sources.collector import job
@@ -20,6 +20,9 @@ from ...stream.model.errors import KinestreamError
 from ...stream.runtime.observers import say
 from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of, with_usable_folders
 from .agent_process import DRAIN_SECONDS
+
+if TYPE_CHECKING:
+    from ..report.python_api import Report
 
 _BOOT = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from {0} import main; main()"
@@ -38,7 +41,7 @@ class Profile(TraceIds):
         super().__init__(self._config.trace_id, self._config.group_trace_id)
         self.url: str | None = None
         self._stack = contextlib.ExitStack()
-        self._pid = os.getpid()
+        self._pid, self._has_started = os.getpid(), False
 
     def __enter__(self) -> Self:
         return self.start()
@@ -54,7 +57,8 @@ class Profile(TraceIds):
             say("this process is profiled already, so profile() starts no agent")
             return self
         self._has_failed, self._pid = False, os.getpid()
-        self._config = with_usable_folders(self._config)
+        self._config, self._has_started = with_usable_folders(self._config), True
+        self._folder = self._config.trace_dir.absolute()
         with contextlib.ExitStack() as stack:
             sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
             with prepare(self._config) as port:
@@ -77,6 +81,14 @@ class Profile(TraceIds):
             atexit.unregister(self.stop)
             self._stack.close()
             self.url = None
+
+    def report(self, *, top: int = 10, **selection: Any) -> "Report":
+        """As `kinestream.report`, for this profile. While it runs, the last 5 s are missing."""
+        from ..report.python_api import report
+
+        if self._config.no_trace or not self._has_started:
+            raise KinestreamError("this profile has written no files to report on")
+        return report(self._folder, top=top, **{"run": self.trace_id} | selection)
 
     def pause(self) -> None:
         self._command(type="pause")

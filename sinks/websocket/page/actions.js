@@ -39,7 +39,14 @@ export class Actions {
   }
 
   showAll() {
-    if (this.#model.camera.held) this.show(this.#model.camera.held, 0.01);
+    const all = this.#model.camera.held ?? this.#model.run;
+    if (all) this.show(all, 0.01);
+  }
+
+  /** @param {number} number */
+  showRun(number) {
+    const run = this.#model.history?.runs.find((one) => one.run === number);
+    if (run) this.show(this.#model.epoch.stretch(run), 0.01);
   }
 
   /** @param {Incident} incident */

@@ -135,8 +135,10 @@ export function showChoice({ processes, focus }) {
 }
 
 /** @param {Model} model @param {Actions} actions */
-export function showRanks({ status, focus, processes }, actions) {
-  const job = status?.jobs.find((one) => one.job === focus?.job);
+export function showRanks({ status, focus, processes, history }, actions) {
+  const job = [...(status?.jobs ?? []), ...(history?.jobs ?? [])].find(
+    (one) => one.job === focus?.job,
+  );
   element("ranks-section").hidden = !job || job.ranks < 2;
   if (!job) return;
   const toRank = (/** @type {number} */ rank, /** @type {string} */ text) =>

@@ -6,7 +6,7 @@ export const GUTTER_PX = 170;
 export const FOLLOW_SPAN_NS = 2e9;
 const SHORTEST_NS = 10;
 const SHORTEST_FOLLOWED_NS = 1e8;
-const LONGEST_NS = 30 * 86400e9;
+const LONGEST_NS = 100 * 86400e9;
 const EASING_MS = 90;
 
 export class Camera {
@@ -16,7 +16,16 @@ export class Camera {
   following = true;
   /** What the agent holds. @type {Stretch | null} */
   held = null;
+  /** What the store holds. @type {Stretch | null} */
+  stored = null;
   #lead = 0;
+
+  /** All that can be looked at. @returns {Stretch | null} */
+  get reach() {
+    const { held, stored } = this;
+    if (!held || !stored) return held ?? stored;
+    return { start: Math.min(held.start, stored.start), end: Math.max(held.end, stored.end) };
+  }
 
   get end() {
     return this.start + this.span;
@@ -52,10 +61,11 @@ export class Camera {
 
   /** Pauses. Some of what is held always stays in view. @param {number} start @param {number} span */
   moveTo(start, span = this.span) {
-    if (!this.held) return;
+    const { reach } = this;
+    if (!reach) return;
     this.following = false;
     this.span = clamp(span, SHORTEST_NS, LONGEST_NS);
-    this.start = clamp(start, this.held.start - 0.9 * this.span, this.held.end - 0.1 * this.span);
+    this.start = clamp(start, reach.start - 0.9 * this.span, reach.end - 0.1 * this.span);
   }
 
   /** @param {Stretch} stretch @param {number} margin on each side, as a share of it */
@@ -71,7 +81,7 @@ export class Camera {
 
   /** Zooming out goes on following. @param {number} factor @param {number} x stays where it is */
   zoom(factor, x) {
-    const longest = Math.max(2 * ((this.held?.end ?? 0) - (this.held?.start ?? 0)), 60e9);
+    const longest = Math.max(2 * ((this.reach?.end ?? 0) - (this.reach?.start ?? 0)), 60e9);
     const span = clamp(this.span * factor, SHORTEST_NS, Math.min(longest, LONGEST_NS));
     if (this.following && factor > 1) [this.start, this.span] = [this.end - span, span];
     else this.moveTo(this.timeAt(x) - ((x - GUTTER_PX) / this.width) * span, span);

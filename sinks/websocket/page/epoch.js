@@ -27,6 +27,12 @@ export class Epoch {
     return BigInt(Math.floor(local)) + this.#origin;
   }
 
+  /** @param {number} local */
+  date(local) {
+    const moment = new Date(Number(this.absolute(local) / 10n ** 6n));
+    return moment.toLocaleDateString("en-US", { month: "short", day: "numeric" });
+  }
+
   /** The time of day, with as many decimals as tell times `stepNs` apart. @param {number} local */
   clock(local, stepNs = 1e9) {
     const ns = this.absolute(local);

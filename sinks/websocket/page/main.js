@@ -6,10 +6,12 @@ import { Connection } from "./connection.js";
 import { showDetails } from "./details_panel.js";
 import { element } from "./dom.js";
 import { Gestures } from "./gestures.js";
+import { HistoryStrip } from "./history_strip.js";
 import { Keys } from "./keys.js";
+import { Link } from "./link.js";
 import { Model } from "./model.js";
 import { Search } from "./search.js";
-import { showEvents, showHealth, showState } from "./state_panel.js";
+import { showEvents, showHealth, showRuns, showState } from "./state_panel.js";
 import { Minimap, StepStrip } from "./strips.js";
 import { attachTheme } from "./theme.js";
 import { Timeline } from "./timeline.js";
@@ -30,13 +32,15 @@ const connection = new Connection(
     hello(message) {
       if (message.trace_id !== model.hello?.trace_id) timeline.layout.choices.clear();
       model.greet(message);
-      for (const what of ["processes", "summary", "selection", "incidents"]) changed(what);
+      for (const what of ["processes", "summary", "selection", "history"]) changed(what);
     },
     processes: (message) => model.setProcesses(message.processes),
     status(message) {
       model.setStatus(message);
       connection.expectsEnd = message.ended;
     },
+    history: (message) => model.setHistory(message),
+    detail: (message) => (model.details = message.processes),
     incidents: (message) => (model.incidents = message.incidents),
     steps: (message) => model.setSteps(message),
     summary: (message) => (model.summary = message),
@@ -55,15 +59,21 @@ const search = new Search(model, actions, connection, changed);
 const gestures = new Gestures(model, timeline, actions, changed);
 const keys = new Keys(model, actions);
 const subscriptions = new Subscriptions(model, timeline, connection);
-const strips = [new Minimap(model, redraw), new StepStrip(model, actions, redraw)];
+const historyStrip = new HistoryStrip(model, actions, redraw);
+const strips = [historyStrip, new Minimap(model, redraw), new StepStrip(model, actions, redraw)];
+const link = new Link(model, actions);
 const table = new TopTable(model, (label) => search.highlight(label === model.match ? "" : label));
 
 /** Each part of the page, after the news that concerns it. @type {[string[], () => void][]} */
 const PANELS = [
-  [["status", "camera", "processes", "frame"], () => showState(model, connection)],
-  [["status", "processes"], () => (showHealth(model), showRanks(model, actions))],
+  [
+    ["status", "camera", "processes", "frame", "history", "detail"],
+    () => showState(model, connection),
+  ],
+  [["status", "processes", "history"], () => (showHealth(model), showRanks(model, actions))],
   [["processes"], () => showChoice(model)],
-  [["incidents"], () => showEvents(model, actions)],
+  [["incidents", "history", "summary"], () => showEvents(model, actions)],
+  [["history"], () => showRuns(model)],
   [["summary"], () => (showSummary(model), table.show())],
   [["selection"], () => showDetails(model, actions)],
 ];
@@ -87,6 +97,7 @@ function frame(nowMs) {
     for (const [topics, show] of PANELS) if (topics.some((topic) => news.has(topic))) show();
     news.clear();
   }
+  link.update(nowMs);
   subscriptions.update(nowMs);
 }
 
@@ -95,6 +106,8 @@ element("download").onclick = () => actions.download();
 element("deselect").onclick = () => actions.select(null);
 element("hang").onclick = () =>
   model.status?.hangs.slice(0, 1).forEach((one) => actions.showIncident(one));
+element("runs").onchange = ({ target }) =>
+  actions.showRun(Number(/** @type {HTMLSelectElement} */ (target).value));
 element("focus").onchange = ({ target }) =>
   actions.showProcess(Number(/** @type {HTMLSelectElement} */ (target).value));
 // A hidden tab gets no animation frames, and should get no data.
@@ -104,4 +117,4 @@ connection.open();
 requestAnimationFrame(frame);
 
 /** For tests and the benchmark. */
-export const app = { model, timeline, connection };
+export const app = { model, timeline, connection, historyStrip };

@@ -164,8 +164,47 @@ interface Chosen {
   work_ns?: number;
 }
 
+interface TrendCell {
+  start_ns: Time;
+  end_ns: Time;
+  steps: number;
+  mean_step_ns: number | null;
+  max_step_ns: number | null;
+  busy: number | null;
+}
+
+/** What the store has, and of one run in it all that the strip shows. */
+interface RunHistory {
+  first_ns: Time;
+  last_ns: Time;
+  runs: { run: number; start_ns: Time; end_ns: Time; command: string }[];
+  run: number;
+  from_ns: Time;
+  to_ns: Time;
+  simulated: boolean;
+  trend: TrendCell[];
+  incidents: Incident[];
+  dropped: Drop[];
+  jobs: JobInfo[];
+}
+
+interface Detail {
+  process: number;
+  detail: "exact" | "partly_exact" | "steps" | "minutes";
+  /** The times that have exact activities, or null if the stretch is too long to tell. */
+  exact: [Time, Time][] | null;
+}
+
 interface Messages {
-  hello: { live: boolean; trace_id: string; kinds: string[] };
+  hello: {
+    live: boolean;
+    trace_id: string;
+    kinds: string[];
+    has_store: boolean;
+    only_store: boolean;
+  };
+  history: RunHistory;
+  detail: { processes: Detail[] };
   processes: { processes: ShownProcess[] };
   status: Status;
   incidents: { incidents: Incident[] };

@@ -33,6 +33,37 @@ export class Model {
   /** The process that the user has chosen for the panels. @type {number | null} */
   chosenKey = null;
   problem = "";
+  /** @type {RunHistory | null} */
+  history = null;
+  /** Of the processes that are shown from the store. @type {Detail[]} */
+  details = [];
+
+  /** The agent's, and those of the run in the store that it has not told. */
+  get allIncidents() {
+    const key = (/** @type {Incident} */ one) => `${one.type} ${one.rank} ${one.start_ns}`;
+    const all = [...(this.history?.incidents ?? []), ...this.incidents];
+    const start = (/** @type {Incident} */ one) => this.epoch.local(one.start_ns);
+    return [...new Map(all.map((one) => [key(one), one])).values()].sort(
+      (a, b) => start(a) - start(b),
+    );
+  }
+
+  /** @param {RunHistory} history */
+  setHistory(history) {
+    const { camera, epoch } = this;
+    if (!camera.reach) epoch.keepNear(history.to_ns);
+    this.history = history;
+    camera.stored = { start: epoch.local(history.first_ns), end: epoch.local(history.last_ns) };
+  }
+
+  /** The run that the strip shows, up to the present if it is going on. */
+  get run() {
+    const { history, epoch, camera } = this;
+    if (!history) return null;
+    const [start, end] = [epoch.local(history.from_ns), epoch.local(history.to_ns)];
+    const isGoingOn = camera.held && camera.held.start <= end && camera.held.end > end;
+    return { start, end: isGoingOn ? (camera.held?.end ?? end) : end };
+  }
 
   /** The process that the panels, the steps and the minimap are about. */
   get focus() {
@@ -44,6 +75,7 @@ export class Model {
   greet(hello) {
     if (hello.trace_id !== this.hello?.trace_id) {
       Object.assign(this, { status: null, processes: [], incidents: [], summary: null });
+      Object.assign(this, { history: null, details: [] });
       this.#startOver();
     }
     this.hello = hello;
@@ -53,6 +85,8 @@ export class Model {
     this.scenes.clear();
     Object.assign(this, { outline: new Scene(), steps: [], selection: null, measured: null });
     Object.assign(this.camera, { following: true, held: null, span: FOLLOW_SPAN_NS });
+    this.camera.stored = null;
+    if (this.history) this.setHistory(this.history);
   }
 
   /** @param {ShownProcess[]} processes */
@@ -84,15 +118,16 @@ export class Model {
   /** @param {Frame} frame */
   addFrame(frame) {
     const { camera, epoch } = this;
-    if (!camera.held) return;
+    if (!camera.reach) return;
     if (frame.view === "map") {
-      if (frame.process === this.focus?.key) this.outline.apply(frame, epoch, camera.held.start);
+      if (camera.held && frame.process === this.focus?.key)
+        this.outline.apply(frame, epoch, camera.held.start);
       return;
     }
     const scene = this.scenes.get(frame.process) ?? new Scene();
     this.scenes.set(frame.process, scene);
     scene.apply(frame, epoch, camera.following ? camera.start - camera.span / 4 : -Infinity);
-    if (this.processes.some((one) => one.key === frame.process && !one.ended))
+    if (camera.held && this.processes.some((one) => one.key === frame.process && !one.ended))
       camera.held.end = Math.max(camera.held.end, scene.reached);
   }
 

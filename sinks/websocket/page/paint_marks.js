@@ -30,12 +30,14 @@ export function paintRuler(context, { camera, epoch }, { step, times }) {
   context.fillRect(0, 0, GUTTER_PX + camera.width, RULER_PX);
   context.fillStyle = palette.faint;
   for (const time of times) {
-    const text = epoch.clock(time, step);
+    const clock = epoch.clock(time, step);
+    const text = step >= 3600e9 ? `${epoch.date(time)} ${clock.slice(0, 5)}` : clock;
     context.fillRect(Math.round(camera.x(time)), RULER_PX - 16, 1, 16);
     context.fillText(step < 1e6 ? `…${text.slice(-7)}` : text, camera.x(time) + 4, RULER_PX / 2);
   }
   context.fillStyle = palette.ink;
-  const where = step < 1e6 ? `${epoch.clock(camera.start, 1e6)} · ` : "";
+  const day = camera.stored && !camera.following ? `${epoch.date(camera.start)} · ` : "";
+  const where = step < 1e6 ? `${epoch.clock(camera.start, 1e6)} · ` : day;
   fitText(context, `${where}${duration(camera.span)}`, 10, RULER_PX / 2, GUTTER_PX - 14);
 }
 

@@ -8,17 +8,30 @@ import { count, duration, lost, percent } from "./format.js";
 
 const EVENTS_SHOWN = 12;
 
+/** Which detail of the store is shown, and whether there is more. @param {Model} model */
+function detailOf({ details, focus, camera }) {
+  const own = details.find((one) => one.process === focus?.key) ?? details.at(0);
+  if (!own || camera.following) return "";
+  if (own.detail === "exact") return "from the store: exact activities";
+  if (own.detail === "partly_exact") return "from the store: exact activities in part";
+  const more = own.exact?.length === 0 ? "no exact activities are left here" : "zoom in for more";
+  return `from the store: ${own.detail === "steps" ? "steps" : "one value a minute"}; ${more}`;
+}
+
 /** A span that has not ended counts too. @param {Model} model */
-const hasActivity = ({ status, scenes }) =>
-  status?.activities || [...scenes.values()].some((scene) => scene.lanes.size);
+const hasActivity = ({ status, scenes, camera }) =>
+  status?.activities ||
+  (camera.stored && !camera.following) ||
+  [...scenes.values()].some((scene) => scene.lanes.size);
 
 /** @param {Model} model @param {Connection} connection */
 function stateOf(model, { state }) {
   const { status, hello, camera } = model;
+  if (hello?.only_store && state === "open") return "stored";
   if (status?.ended) return "ended";
   if (state !== "open") return state === "lost" ? "disconnected" : state;
   if (status?.paused) return "collection paused";
-  if (!camera.held || !hasActivity(model)) return "waiting for activity";
+  if (!camera.reach || !hasActivity(model)) return "waiting for activity";
   if (!camera.following) return "paused";
   return hello?.live ? "live" : "replay";
 }
@@ -41,20 +54,23 @@ function noticeOf({ status, processes, problem }, { state }) {
 
 /** @param {Model} model @param {Connection} connection */
 export function showState(model, connection) {
-  const { status, camera, processes } = model;
+  const { status, camera, processes, hello, history } = model;
   const state = stateOf(model, connection);
   show("state", state);
   element("state").dataset.state = state;
-  show("follow", status?.ended ? "" : camera.following ? "Pause" : "Follow");
+  show("detail", detailOf(model));
+  element("health-section").hidden = Boolean(hello?.only_store);
+  show("follow", status?.ended || hello?.only_store ? "" : camera.following ? "Pause" : "Follow");
   show("notice", noticeOf(model, connection));
-  const waiting = connection.state === "open" && !hasActivity(model);
+  const waiting = connection.state === "open" && !hasActivity(model) && !hello?.only_store;
   show(
     "empty",
     waiting ? (status?.ended ? "Nothing was recorded." : "Waiting for the first activity…") : "",
   );
-  element("simulated").hidden = !status?.simulated;
-  const dropped = status?.dropped.reduce((sum, drop) => sum + drop.count, 0);
-  const hasUncounted = status?.dropped.some((drop) => !drop.count);
+  element("simulated").hidden = !status?.simulated && !history?.simulated;
+  const drops = (hello?.only_store ? history : status)?.dropped;
+  const dropped = drops?.reduce((sum, drop) => sum + drop.count, 0);
+  const hasUncounted = drops?.some((drop) => !drop.count);
   const counted = dropped ? `${hasUncounted ? "over " : ""}${count(dropped)} dropped` : "";
   show("dropped", counted || (hasUncounted ? "some dropped" : ""));
   const [hang] = status?.hangs ?? [];
@@ -96,17 +112,43 @@ export function showHealth({ status, focus }) {
 }
 
 /** @param {Model} model @param {Actions} actions */
-export function showEvents({ incidents, epoch, processes }, actions) {
+export function showEvents({ allIncidents: incidents, epoch, processes, camera }, actions) {
   element("events-section").hidden = !incidents.length;
-  const events = incidents.slice(-EVENTS_SHOWN).map((one) => {
-    const rank = processes.length > 1 && one.type !== "straggler" ? `rank ${one.rank}: ` : "";
-    const time = make("time", {}, epoch.clock(epoch.local(one.start_ns)));
-    return make(
-      "li",
-      {},
-      time,
-      link(rank + one.text, () => actions.showIncident(one)),
+  const inView = incidents.filter((one) => {
+    const { start, end } = epoch.stretch(one);
+    return !camera.following && end >= camera.start && start <= camera.end;
+  });
+  const shown = new Set([...inView.slice(-EVENTS_SHOWN), ...incidents.toReversed()]);
+  const chosen = new Set([...shown].slice(0, EVENTS_SHOWN));
+  const today = epoch.date(epoch.local(`${BigInt(Date.now()) * 10n ** 6n}`));
+  const events = incidents
+    .filter((one) => chosen.has(one))
+    .map((one) => {
+      const rank = processes.length > 1 && one.type !== "straggler" ? `rank ${one.rank}: ` : "";
+      const start = epoch.local(one.start_ns);
+      const day = epoch.date(start) === today ? "" : `${epoch.date(start)} `;
+      const time = make("time", {}, day + epoch.clock(start));
+      return make(
+        "li",
+        {},
+        time,
+        link(rank + one.text, () => actions.showIncident(one)),
+      );
+    });
+  fill("events", events.reverse());
+}
+
+/** @param {Model} model */
+export function showRuns({ history, epoch }) {
+  const choice = /** @type {HTMLSelectElement} */ (element("runs"));
+  const options = (history?.runs ?? []).map(({ run, start_ns, command }) => {
+    const start = epoch.local(start_ns);
+    return new Option(
+      `run ${run} · ${epoch.date(start)} ${epoch.clock(start)} · ${command}`,
+      `${run}`,
     );
   });
-  fill("events", events.reverse());
+  choice.hidden = options.length < 2;
+  if (options.length !== choice.length) choice.replaceChildren(...options);
+  choice.value = `${history?.run}`;
 }

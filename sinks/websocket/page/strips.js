@@ -1,4 +1,4 @@
-// The two ways back through history: the minimap, and the strip of step times.
+// Two ways back through what is in memory: the minimap, and the strip of step times.
 
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
@@ -12,7 +12,7 @@ import { showTooltip } from "./tooltip.js";
 const WIDEST_STEP_PX = 60;
 
 /** @param {Context} context @param {number} height @param {string} title @param {string} note */
-function paintTitle(context, height, title, note) {
+export function paintTitle(context, height, title, note) {
   context.fillStyle = palette.ink;
   fitText(context, title, 10, height / 2 - 6, GUTTER_PX - 14);
   context.fillStyle = palette.faint;
@@ -40,6 +40,7 @@ export class Minimap {
 
   draw() {
     const { camera, outline, focus, incidents, epoch, status } = this.#model;
+    this.surface.canvas.hidden = Boolean(this.#model.hello?.only_store);
     const context = this.surface.clear(palette.paper);
     const [{ held }, { height }, width] = [camera, this.surface, this.surface.width - GUTTER_PX];
     if (!held || width < 2) return;

@@ -28,8 +28,9 @@ export class Subscriptions {
 
   /** @param {number} nowMs */
   update(nowMs) {
-    const { camera, focus, measured, scenes, match } = this.#model;
-    if (!camera.held || !focus || nowMs < this.#due.view) return;
+    const { camera, focus, measured, scenes, match, hello } = this.#model;
+    if (hello?.has_store) this.#connection.keep("history", { type: "history" });
+    if (!(camera.following ? camera.held && focus : camera.reach) || nowMs < this.#due.view) return;
     this.#due.view = nowMs + VIEW_MS;
     const near = new Set(this.#timeline.near.map((band) => band.process.key));
     const processes = document.hidden ? [] : [...near].slice(0, MAX_PROCESSES);
@@ -45,10 +46,12 @@ export class Subscriptions {
       match,
     });
 
-    const own = { processes: document.hidden ? [] : [focus.key] };
-    const span_ns =
-      2 ** Math.ceil(Math.log2(Math.min(camera.held.end - camera.held.start + 2, 2 ** 52)));
-    this.#connection.keep("map", { type: "view", id: "map", span_ns, pixels: MAP_PIXELS, ...own });
+    const own = { processes: document.hidden || !focus ? [] : [focus.key] };
+    if (camera.held) {
+      const length = Math.min(camera.held.end - camera.held.start + 2, 2 ** 52);
+      const map = { span_ns: 2 ** Math.ceil(Math.log2(length)), pixels: MAP_PIXELS };
+      this.#connection.keep("map", { type: "view", id: "map", ...map, ...own });
+    }
     if (nowMs < this.#due.summary) return;
     this.#due.summary = nowMs + SUMMARY_MS;
     const asked =

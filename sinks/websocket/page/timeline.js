@@ -53,7 +53,7 @@ export class Timeline {
     );
     this.#headers.update(this.near);
     const context = surface.clear(palette.paper);
-    if (!camera.held) return;
+    if (!camera.reach || (camera.following && !camera.held)) return;
     const ticks = ticksOf(model);
     context.fillStyle = palette.line;
     for (const time of ticks.times)
@@ -125,6 +125,10 @@ export class Timeline {
         const text = `${lost(gap)} dropped (${gap.reason})`;
         paintHatch(context, camera, gap, { ...this.#extent(own), colour: palette.alarm, text });
       }
+      for (const stretch of this.#withoutActivities(process)) {
+        const look = { ...this.#extent(own), colour: palette.faint, text: "only steps are left" };
+        paintHatch(context, camera, stretch, look);
+      }
       if (!onGpu.length || process.ended || !status?.gpu_lag_ns || !camera.held) continue;
       const { end } = camera.held;
       const latest = onGpu.map(({ lanes: [{ info, items }] }) =>
@@ -134,6 +138,17 @@ export class Timeline {
       const look = { ...this.#extent(onGpu), colour: palette.faint, text: "not delivered yet" };
       if (pending.start < end) paintHatch(context, camera, pending, look);
     }
+  }
+
+  /** Where the store has given up a process's exact activities, beside some that it has kept. @param {ShownProcess} process */
+  #withoutActivities({ key }) {
+    const { details, epoch, camera } = this.#model;
+    const own = details.find((one) => one.process === key && one.detail === "partly_exact");
+    const kept = own?.exact?.flat().map((time) => epoch.local(time)) ?? [];
+    const edges = kept.length ? [camera.start, ...kept, camera.end] : [];
+    return edges.flatMap((start, at) =>
+      at % 2 || start >= edges[at + 1] ? [] : [{ start, end: edges[at + 1] }],
+    );
   }
 
   /** @param {Band[]} bands */

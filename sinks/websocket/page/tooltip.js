@@ -15,7 +15,7 @@ export function showTooltip(lines, { clientX, clientY }) {
 }
 
 /** @param {Model} model @param {ReturnType<Timeline["at"]>} hit */
-export function describe({ hello, status, epoch }, hit) {
+export function describe({ hello, status, epoch, camera }, hit) {
   if (!hit) return [];
   const { item, lane, gap, band } = hit;
   const lines = gap ? [`${lost(gap)} dropped around here: ${gap.stage}, ${gap.reason}`] : [];
@@ -25,7 +25,8 @@ export function describe({ hello, status, epoch }, hit) {
     Math.min(item.end, Math.max(band.scene?.reached ?? 0, item.start)) - item.start,
   );
   if (item.count > 1) {
-    const isOld = status?.forgotten_ns && item.end < epoch.local(status.forgotten_ns);
+    const isOld =
+      !camera.stored && status?.forgotten_ns && item.end < epoch.local(status.forgotten_ns);
     return [
       `${count(item.count)} activities in ${length}`,
       `longest: ${item.label}`,

@@ -1,15 +1,17 @@
 """What stands beside the timeline: the session's state, and the answers for a stretch of it."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from ....stream.analysis.analyser import tables_between
 from ....stream.analysis.plain_data import (
     describe_job,
     describe_names,
     describe_process,
     describe_time,
 )
+from ....stream.analysis.stretch import tables_between
+from ....stream.model.process import Process
 from ....stream.model.rows import Rows
 from ....stream.runtime.status import Status
 from ....stream.runtime.usage import resident_bytes
@@ -65,14 +67,15 @@ def describe_status(status: Status, timeline: Timeline, cost: OwnCost) -> dict[s
     }
 
 
-def processes(timeline: Timeline) -> dict[str, Any]:
+def processes(timeline: Timeline, stored: Sequence[dict[str, Any]] = ()) -> dict[str, Any]:
+    """`stored` are those of the stretch in view, and come first."""
     listed = [
         describe_process(track.process)
         | {"devices": sorted(track.devices), "ended": track.has_ended}
         | {"gpu_status": track.process.gpu_status}
         for track in timeline.shown()
     ]
-    return {"processes": listed}
+    return {"processes": [*({one["key"]: one for one in (*stored, *listed)}).values()]}
 
 
 def incidents(status: Status) -> dict[str, Any]:
@@ -116,6 +119,12 @@ def summary(tracks: list[Track], from_ns: int, to_ns: int, is_following: bool) -
             is_exact = False
         if found:
             periods[track.process] = found
+    return describe_summary(periods, from_ns, to_ns, is_exact)
+
+
+def describe_summary(
+    periods: dict[Process, Period], from_ns: int, to_ns: int, is_exact: bool
+) -> dict[str, Any]:
     return {
         "exact": is_exact,
         "start_ns": min((one.start_ns for one in periods.values()), default=from_ns),

@@ -102,6 +102,7 @@ def _entry(batch: Batch, is_summary: bool) -> Entry:
         pack_rows(batch.open_spans),
         list(map(astuple, batch.losses[:64])),
         pack_digest(batch.digest) if batch.digest else None,
+        "" if process.helper else valid_unicode(process.command)[:256],
     )
 
 
@@ -131,7 +132,7 @@ def decode_message(message: bytes) -> tuple[Envelope, list[Batch]]:
 def _batch(entry: Entry) -> Batch:
     origin = HOST_SUMMARY if entry.is_summary else HOST_STREAM
     process = Process(**msgspec.structs.asdict(entry.process), origin=origin)
-    process.header = orjson.loads(entry.header)
+    process.header, process.command = orjson.loads(entry.header), entry.command
     if not isinstance(process.header, dict):
         raise MalformedError("its header is not a JSON object")
     if not isinstance(process.header.get("distributedInfo", {}), dict):

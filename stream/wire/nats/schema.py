@@ -71,6 +71,7 @@ class Entry(Struct, omit_defaults=True):
     open: PackedRows | None = None
     losses: Annotated[list[tuple[Word, Word, Count, Time, Time]], Meta(max_length=64)] = []
     digest: PackedDigest | None = None
+    command: Name = ""
 
 
 class Envelope(Struct):

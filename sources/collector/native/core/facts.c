@@ -2,6 +2,7 @@
 #include "connection.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 
 struct fact {
@@ -33,6 +34,19 @@ void facts_set_number(const char *key, long long number)
     ks_set_fact(key, value);
 }
 
+/* Its arguments, each ended by a unit separator, since a fact cannot hold a zero byte. */
+static void describe_command(void)
+{
+    char line[sizeof facts->value] = "";
+    int fd = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return;
+    for (ssize_t at = read(fd, line, sizeof line - 1); at > 0; at--)
+        line[at - 1] = line[at - 1] ? line[at - 1] : '\x1f';
+    close(fd);
+    ks_set_fact("command", line);
+}
+
 void facts_describe_process(void)
 {
     static const char *const variables[] = {
@@ -45,6 +59,7 @@ void facts_describe_process(void)
     facts_set_number("started_ns", wall_ns());
     ks_set_fact("orders", "1");
     ks_set_fact("name", program_invocation_short_name);
+    describe_command();
     for (size_t at = 0; at < COUNT(variables); at++) {
         const char *value = getenv(variables[at]);
         if (value)

@@ -1,0 +1,143 @@
+"""Writes the exact activities, a row group at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ...stream.model.rows import FOREVER, NO_TIME, Rows
+from ...stream.wire.store.activities import to_stored
+from ...stream.wire.store.names import StoreFile
+from ...stream.wire.store.parquet import RowGroup
+from ...stream.wire.store.processes import StoredProcess
+from ...stream.wire.store.tables import Activities
+from .drafts import Draft, Drafts
+
+GROUP_ROWS = 1 << 15
+_MOST_HELD_ROWS = 1 << 17
+# A file with fewer is written anew with the next ones, or a quiet job would leave a file every 5 s.
+_FEWEST_FILE_ROWS = 1 << 14
+
+
+@dataclass
+class _Share:
+    """What one process has in the file that is being made."""
+
+    from_ns: int
+    to_ns: int = NO_TIME
+    held: list[Rows] = field(default_factory=list)
+    held_rows: int = 0
+    new_rows: int = 0  # that no published file has
+    new_from_ns: int = FOREVER
+
+
+class ActivityFiles:
+    """`on_loss` is told a process, a count, its period and the error."""
+
+    def __init__(
+        self, drafts: Drafts, on_loss: Callable[[StoredProcess, int, int, int, OSError], None]
+    ) -> None:
+        self._drafts, self._on_loss = drafts, on_loss
+        self._shares: dict[StoredProcess, _Share] = {}
+        self._draft: Draft | None = None
+        self._groups: list[RowGroup] = []
+        self._small: StoreFile | None = None  # published, and to be written anew
+
+    @property
+    def open_bytes(self) -> int:
+        return self._draft.size if self._draft else 0
+
+    @property
+    def has_news(self) -> bool:
+        return any(share.new_rows for share in self._shares.values())
+
+    def add(self, owner: StoredProcess, rows: Rows) -> None:
+        share = self._shares.get(owner) or self._shares.setdefault(owner, _Share(owner.start_ns))
+        if not len(rows):
+            return
+        share.held.append(rows)
+        share.held_rows += len(rows)
+        share.new_rows += len(rows)
+        share.new_from_ns = min(share.new_from_ns, int(rows["end_ns"].min()))
+        try:
+            if sum(one.held_rows for one in self._shares.values()) >= _MOST_HELD_ROWS:
+                self._write(max(self._shares, key=lambda one: self._shares[one].held_rows))
+            if share.held_rows >= GROUP_ROWS:
+                self._write(owner)
+        except OSError as error:
+            self._lose(error)
+
+    def _write(self, owner: StoredProcess) -> None:
+        share = self._shares[owner]
+        rows, share.held, share.held_rows = Rows.concat(share.held), [], 0
+        self._draft = self._draft or Draft(self._drafts, Activities)
+        size = -(-len(rows) // -(-len(rows) // (2 * GROUP_ROWS))) if len(rows) else 1
+        for first in range(0, len(rows), size):
+            stored = to_stored(rows.between(first, first + size), owner.id, owner.process.rank)
+            self._draft.add(stored)
+            self._groups.append(row_group_of(stored))
+
+    def commit(self) -> bool:
+        """Returns whether it has published a file."""
+        shares = self._shares
+        if not self.has_news and not any(one.has_ended for one in shares):
+            return False
+        is_small = (
+            not self._draft and sum(one.held_rows for one in shares.values()) < _FEWEST_FILE_ROWS
+        )
+        held = {owner: (share.held, share.held_rows) for owner, share in shares.items()}
+        try:
+            file = self._publish(is_small)
+        except OSError as error:
+            self._lose(error)
+            return False
+        self._close_draft()
+        if file and is_small and file.end_ns - file.start_ns < 2 * Activities.FILE_NS:
+            self._small = file
+            for owner, share in shares.items():
+                (share.held, share.held_rows), share.new_rows = held[owner], 0
+                share.new_from_ns = FOREVER
+        else:
+            self._start_over()
+        return bool(file)
+
+    def _publish(self, is_small: bool) -> StoreFile | None:
+        shares = self._shares
+        if not self.has_news and all(one.end_ns <= shares[one].to_ns for one in shares):
+            return self._small
+        for owner, share in shares.items():
+            share.to_ns = owner.end_ns
+            self._write(owner)
+        assert self._draft
+        start_ns = min(
+            [*(one.from_ns for one in shares.values()), *(one.start_ns for one in self._groups)]
+        )
+        end_ns = max(one.to_ns for one in shares.values())
+        if (file := self._small) is None:
+            file = self._drafts.file(Activities, start_ns, start_ns)
+        if start_ns < file.start_ns or end_ns > file.end_ns:
+            spare_ns = Activities.FILE_NS // 10 * is_small
+            file = file._replace(start_ns=min(start_ns, file.start_ns), end_ns=end_ns + spare_ns)
+        covers = {owner.id: [(share.from_ns, share.to_ns)] for owner, share in shares.items()}
+        self._draft.publish(file, self._small, groups=self._groups, covers=covers)
+        return file
+
+    def _lose(self, error: OSError) -> None:
+        for owner, share in self._shares.items():
+            if share.new_rows:
+                self._on_loss(owner, share.new_rows, share.new_from_ns, owner.end_ns, error)
+        self._close_draft()
+        self._start_over()
+
+    def _close_draft(self) -> None:
+        if self._draft:
+            self._draft.close()
+        self._draft, self._groups = None, []
+
+    def _start_over(self) -> None:
+        self._small = None
+        self._shares = {one: _Share(one.end_ns) for one in self._shares if not one.has_ended}
+
+
+def row_group_of(stored: Activities) -> RowGroup:
+    ends = stored.ends
+    times = int(stored["start_ns"].min()), int(ends.min()), int(ends.max())
+    return RowGroup(stored["process"][0], *times, len(stored))

@@ -1,0 +1,85 @@
+"""Writes a file out of readers' sight, and gives it its name only when it is whole."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from ...stream.wire.store.names import StoreFile
+from ...stream.wire.store.parquet import Encoder
+from ...stream.wire.store.tables import StoreTable
+from ..files.free_space import FreeSpace
+
+_DRAFTS = ".drafts"
+_DRAFT_NAME = re.compile(r"[0-9a-f]{12}-\d+\.draft")
+_JUST_MADE_SECONDS = 10  # a writer locks its draft just after making it
+
+
+class Drafts:
+    """One agent's unfinished files. `space` is None where the disk's reserve may be used."""
+
+    def __init__(self, folder: Path, space: FreeSpace | None, agent: str = "") -> None:
+        self.folder, self.space, self.agent = folder, space, agent or secrets.token_hex(6)
+        self.published: list[tuple[StoreFile, int]] = []  # with their sizes, for retention to take
+        self._numbers = itertools.count(1)
+
+    def new_id(self) -> str:
+        return f"{self.agent}-{next(self._numbers)}"
+
+    def file(self, table: type[StoreTable], start_ns: int, end_ns: int) -> StoreFile:
+        return StoreFile(start_ns, end_ns, self.new_id(), False, self.folder / table.FOLDER)
+
+    def remove_abandoned(self) -> None:
+        """Those of agents that were killed. Half a Parquet file cannot be read."""
+        for path in (self.folder / _DRAFTS).glob("*.draft"):
+            with contextlib.suppress(OSError), path.open("r+b") as draft:
+                status = path.lstat()
+                is_new = not status.st_size and time.time() < status.st_mtime + _JUST_MADE_SECONDS
+                if _DRAFT_NAME.fullmatch(path.name) and not is_new:
+                    fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
+
+
+class Draft:
+    """Its methods raise OSError. Closing it without `publish` leaves nothing."""
+
+    def __init__(self, drafts: Drafts, table: type[StoreTable]) -> None:
+        self.size = 0
+        self._drafts, self._encoder = drafts, Encoder(table)
+        self._path = drafts.folder / _DRAFTS / f"{drafts.new_id()}.draft"
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self._path.open("xb")
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+
+    def add(self, rows: StoreTable) -> None:
+        self._write(self._encoder.add(rows))
+
+    def _write(self, data: bytes) -> None:
+        if space := self._drafts.space:
+            space.make_room(self._file.fileno(), len(data))
+        self._file.write(data)
+        self._file.flush()
+        self.size += len(data)
+
+    def publish(self, file: StoreFile, earlier: StoreFile | None = None, **footer: Any) -> None:
+        """Replace `earlier`, so that a crash at any moment leaves exactly one of the two."""
+        self._write(self._encoder.finish(file.id, **footer))
+        os.fsync(self._file.fileno())
+        file.folder.mkdir(exist_ok=True)
+        if earlier and earlier.path != file.path:
+            with contextlib.suppress(FileNotFoundError):
+                earlier.path.rename(file.path)
+        self._path.replace(file.path)
+        self._drafts.published.append((file, self.size))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._file.close()

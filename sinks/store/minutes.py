@@ -1,0 +1,118 @@
+"""Adds up one process's digests, a minute at a time. No I/O."""
+
+import json
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ...stream.analysis.stragglers import Job
+from ...stream.model.digest import CPU, Digest, Tables, merge_tables, trimmed
+from ...stream.model.tally import COUNT
+from ...stream.wire.store.summaries import stored_tables
+from ...stream.wire.store.tables import MINUTE_NS, Digests, Minutes, Readings, StoreTable
+
+NAMES_KEPT = 256  # of each table; the rest add up under `other`
+_CLOCK_STEP_BACK_NS = 10**9
+_MERGED_AT_ONCE = 16
+
+
+class RankState(NamedTuple):
+    """A rank's part in its job, since the agent began."""
+
+    matched: int = 0
+    inferred: int = 0
+    waited_ns: int = 0
+    in_step: bool = True
+    straggler: tuple[float, str, bool] | None = None
+
+    @staticmethod
+    def of(job: Job, rank: int) -> "RankState":
+        waited_ns = job.ranks[rank].waited_ns if rank in job.ranks else 0
+        named = next((one[1:] for one in job.stragglers if one.rank == rank), None)
+        return RankState(job.matched, job.inferred, waited_ns, job.is_in_step, named)
+
+
+class Minute:
+    """It ends with the first digest that reaches past a whole minute of the clock."""
+
+    def __init__(self, start_ns: int, before: RankState) -> None:
+        self.start_ns = self.end_ns = start_ns
+        self.has_news = False
+        self._before = before
+        self._tables: list[Tables] = []
+        self._readings = defaultdict[tuple[str, int], list[float]](list)
+        self._numbers: list[int] = []
+        self._durations: list[int] = []
+
+    @property
+    def is_over(self) -> bool:
+        return self.end_ns // MINUTE_NS > self.start_ns // MINUTE_NS
+
+    def is_continued_by(self, digest: Digest) -> bool:
+        return -_CLOCK_STEP_BACK_NS < digest.start_ns - self.end_ns < MINUTE_NS
+
+    def add(self, digest: Digest) -> None:
+        self.end_ns, self.has_news = max(self.end_ns, digest.end_ns), True
+        self._tables.append({key: one.narrowed(3) for key, one in digest.tables.items()})
+        if len(self._tables) >= _MERGED_AT_ONCE:
+            self._tables = [trimmed(merge_tables(self._tables), 16 * NAMES_KEPT)]
+        for key, value in digest.readings.items():
+            self._readings[key].append(value)
+        self._numbers += [step.number for step in digest.steps]
+        self._durations += [step.end_ns - step.start_ns for step in digest.steps if step.number]
+
+    def rows(self, now: RankState) -> dict[type[StoreTable], StoreTable]:
+        """So far, and without the columns that say whose they are."""
+        self._tables, self.has_news = [merge_tables(self._tables)], False
+        tables, period = self._tables[0], {"start_ns": self.start_ns, "end_ns": self.end_ns}
+        digests = stored_tables(trimmed(tables, NAMES_KEPT))
+        return {
+            Digests: digests.replace(**{end: np.full(len(digests), period[end]) for end in period}),
+            Readings: self._stored_readings(period),
+            Minutes: Minutes.of(**period, **self._steps(), **_sums(tables), **self._job(now)),
+        }
+
+    def _stored_readings(self, period: dict[str, int]) -> Readings:
+        if not self._readings:
+            return Readings()
+        (names, devices), values = zip(*self._readings, strict=True), self._readings.values()
+        return Readings.of(
+            **period,
+            name=names,
+            device=devices,
+            lowest=list(map(min, values)),
+            mean=[sum(own) / len(own) for own in values],
+            highest=list(map(max, values)),
+        )
+
+    def _steps(self) -> dict[str, int]:
+        durations = sorted(self._durations) or [0]
+        return {
+            "steps": len(self._durations),
+            "first_step": min(self._numbers, default=-1),
+            "last_step": max(self._numbers, default=-1),
+            "step_total_ns": sum(durations),
+            "step_median_ns": durations[len(durations) // 2],
+            "step_max_ns": durations[-1],
+        }
+
+    def _job(self, now: RankState) -> dict[str, object]:
+        # A job that is restarted counts from zero again.
+        before = self._before if self._before.matched <= now.matched else RankState()
+        counts = {
+            "matched": now.matched - before.matched,
+            "inferred": now.inferred - before.inferred,
+        }
+        told = counts | {"in_step": now.in_step, "straggler": now.straggler}
+        job = "{}" if now == RankState() else json.dumps(told)
+        return {"waited_ns": now.waited_ns - before.waited_ns, "job": job}
+
+
+def _sums(tables: Tables) -> dict[str, int]:
+    splits = [one.column() for (table, _), one in tables.items() if table == "split"]
+    kinds = tables.get(("activities", CPU))
+    return {"activities": int(kinds.values[:, COUNT].sum()) if kinds else 0} | {
+        f"{part}_ns": sum(split.get(part, 0) for split in splits)
+        for part in ("busy", "idle", "exposed_communication")
+    }

@@ -1,0 +1,180 @@
+"""Keeps the store within its quota, by giving up the least useful detail first."""
+
+import contextlib
+import fcntl
+import math
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ...stream.columns.intervals import intersect, union
+from ...stream.columns.table import Array
+from ...stream.wire.store.names import StoreFile, files_in
+from ...stream.wire.store.parquet import DamagedError, Decoder, NewerFormatError
+from ...stream.wire.store.tables import NULL, TABLES, Activities, Kept, Level
+from ..files.retention import RESCAN_SECONDS, RESCAN_SHARE
+from .activity_files import row_group_of
+from .drafts import Draft, Drafts
+
+# Of the quota. Without these, a store that is full of summaries could keep no new incident.
+LEAST_SHARES = {Level.EXACT: 1 / 10, Level.KEPT: 1 / 20, Level.SUMMARY: 0}
+_LAUNCH_REACH_NS = 5 * 10**9
+_TABLES = {table.FOLDER: table for table in TABLES}
+_NOT_OURS = OSError, DamagedError, NewerFormatError
+
+
+def _level(file: StoreFile) -> Level:
+    return Level.KEPT if file.is_kept else _TABLES[file.folder.name].LEVEL
+
+
+class Retention:
+    """It deletes only a file that says itself that we wrote it under that name, in that table."""
+
+    def __init__(self, folder: Path, quota_bytes: float) -> None:
+        self._folder, self._quota_bytes = folder, quota_bytes
+        self._drafts = Drafts(folder, None)  # what it writes replaces something larger
+        self._lock = threading.Lock()
+        self._files: dict[Level, dict[str, tuple[StoreFile, int]]] = {one: {} for one in Level}
+        self._bytes = dict.fromkeys(Level, 0)
+        self._foreign: set[str] = set()
+        self._added_bytes, self._rescan_at = 0, 0.0
+
+    def enforce(self, published: list[tuple[StoreFile, int]], open_bytes: int) -> Level | None:
+        """Takes the files that this agent has written. Returns the highest level that gave way."""
+        with self._lock:
+            while published:
+                self._added_bytes += self._note(*published.pop(0))
+            is_stale = self._added_bytes > RESCAN_SHARE * self._quota_bytes
+            if is_stale or time.monotonic() >= self._rescan_at:
+                self._rescan()
+            most_bytes, highest = self._quota_bytes - open_bytes, None
+            if sum(self._bytes.values()) > most_bytes:
+                with self._turn():
+                    while sum(self._bytes.values()) > most_bytes and (
+                        level := self._least_useful()
+                    ):
+                        self._give_up_oldest(level)
+                        highest = max(level, highest or level)
+            return highest
+
+    def free(self, size: float) -> int:
+        """For the disk's reserve. Weeks of history are not worth the next few seconds."""
+        with self._lock, self._turn():
+            if time.monotonic() >= self._rescan_at:
+                self._rescan()
+            goal_bytes, count = sum(self._bytes.values()) - size, 0
+            while self._files[Level.EXACT] and sum(self._bytes.values()) > goal_bytes:
+                self._give_up_oldest(Level.EXACT)
+                count += 1
+            return count
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One agent at a time, but one that is stopped holds the others up only briefly."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                lock = stack.enter_context((self._folder / ".lock").open("ab"))
+                for _ in range(100):
+                    with contextlib.suppress(BlockingIOError):
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.01)
+            yield
+
+    def _least_useful(self) -> Level | None:
+        held = [level for level in Level if self._files[level]]
+        over = (one for one in held if self._bytes[one] > LEAST_SHARES[one] * self._quota_bytes)
+        return next(over, held[0] if held else None)
+
+    def _note(self, file: StoreFile, size: int) -> int:
+        level = _level(file)
+        growth = size - self._files[level].get(file.id, (file, 0))[1]
+        self._files[level][file.id] = file, size
+        self._bytes[level] += growth
+        return growth
+
+    def _rescan(self) -> None:
+        """Other agents may write here too. A file that is long past has the size that it had."""
+        known = {key: one for files in self._files.values() for key, one in files.items()}
+        self._files, self._bytes = {one: {} for one in Level}, dict.fromkeys(Level, 0)
+        for table in TABLES:
+            with contextlib.suppress(OSError):
+                files = files_in(self._folder / table.FOLDER)
+                recent_ns = max((one.start_ns for one in files), default=math.inf) - table.FILE_NS
+                for file in files:
+                    with contextlib.suppress(OSError):
+                        if (
+                            file.id in known
+                            and known[file.id][0] == file
+                            and file.end_ns < recent_ns
+                        ):
+                            self._note(*known[file.id])
+                        elif file.id not in self._foreign:
+                            self._note(file, file.path.stat().st_size)
+        self._drafts.remove_abandoned()
+        self._added_bytes, self._rescan_at = 0, time.monotonic() + RESCAN_SECONDS
+
+    def _give_up_oldest(self, level: Level) -> None:
+        files = self._files[level]
+        file, size = files.pop(min(files, key=lambda key: files[key][0].end_ns))
+        self._bytes[level] -= size
+        table = _TABLES[file.folder.name]
+        try:
+            with Decoder(file, table) as decoder:
+                is_thinned = table is Activities and level == Level.EXACT
+                with contextlib.suppress(OSError, DamagedError):  # then all of it goes
+                    if is_thinned and self._thin(file, decoder):
+                        return
+            file.path.unlink()
+        except FileNotFoundError:
+            self._rescan_at = 0  # another agent has been here first
+        except _NOT_OURS:
+            self._foreign.add(file.id)
+
+    def _thin(self, file: StoreFile, decoder: Decoder) -> bool:
+        """Leave only the kept stretches in the file. Returns False if it has none."""
+        wanted = self._kept_stretches(file)
+        covers = {
+            process: list(zip(starts.tolist(), ends.tolist(), strict=True))
+            for process, own in decoder.footer.covers.items()
+            if process in wanted
+            for starts, ends, _ in [intersect(*wanted[process], *np.array(own).reshape(-1, 2).T)]
+            if len(starts)
+        }
+        with contextlib.closing(Draft(self._drafts, Activities)) as draft:
+            groups = []
+            for number, group in enumerate(decoder.footer.groups):
+                if group.process not in wanted:
+                    continue
+                # The GPU can run a stretch's work long after it.
+                reach = np.array([group.start_ns - _LAUNCH_REACH_NS]), np.array([group.end_ns])
+                if _overlap(wanted[group.process], *reach).any():
+                    rows = decoder.read(Activities, [number])
+                    delays = np.where(rows["launch_delay_ns"] == NULL, 0, rows["launch_delay_ns"])
+                    starts = rows["start_ns"] - np.maximum(delays, 0)
+                    if len(rows := rows.where(_overlap(wanted[group.process], starts, rows.ends))):
+                        draft.add(rows)
+                        groups.append(row_group_of(rows))
+            if not groups and not covers:
+                return False
+            draft.publish(file._replace(is_kept=True), file, groups=groups, covers=covers)
+        self._note(*self._drafts.published.pop())
+        return True
+
+    def _kept_stretches(self, file: StoreFile) -> dict[str, tuple[Array, Array]]:
+        parts = []
+        for one in files_in(self._folder / Kept.FOLDER):
+            if one.overlaps(file.start_ns - _LAUNCH_REACH_NS, file.end_ns):
+                with contextlib.suppress(*_NOT_OURS), Decoder(one, Kept) as decoder:
+                    parts.append(decoder.read(Kept))
+        kept = Kept.concat(parts)
+        own = {one: kept.where(kept["process"] == one) for one in set(kept["process"].tolist())}
+        return {process: union(rows["start_ns"], rows["end_ns"]) for process, rows in own.items()}
+
+
+def _overlap(stretches: tuple[Array, Array], starts: Array, ends: Array) -> Array:
+    """Which intervals touch one of these ordered, disjoint stretches."""
+    return np.asarray(stretches[1].searchsorted(starts) < stretches[0].searchsorted(ends, "right"))

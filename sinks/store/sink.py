@@ -1,0 +1,82 @@
+"""The sink that writes the store."""
+
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+
+from ...stream.config.trace_ids import TraceIds
+from ...stream.model.batch import Batch
+from ...stream.runtime.fanout import Outlet, gather
+from ...stream.runtime.observers import Observers
+from ...stream.runtime.status import Status
+from ..files.free_space import FreeSpace
+from .minutes import RankState
+
+if TYPE_CHECKING:
+    from .writer import StoreWriter
+
+COMMIT_SECONDS = 4.0  # with the pipeline's own delay, a crash loses less than 10 s
+_IDLE_COMMIT_SECONDS = 30.0  # while nothing happens but the passing of time
+_GATHER_SECONDS, _GATHER_ROWS, _IDLE_GATHER_SECONDS = 0.5, 1 << 15, 3.0
+
+
+class StoreSink:
+    """Without `ids`, each process keeps those of the file that it was read from."""
+
+    def __init__(
+        self,
+        folder: Path,
+        quota_bytes: float,
+        space: FreeSpace,
+        ids: TraceIds | None,
+        status: Status,
+        observers: Observers,
+    ) -> None:
+        self.agent = secrets.token_hex(6)  # in the names of its files
+        self._folder, self._quota_bytes, self._space = folder, quota_bytes, space
+        self._ids, self._status, self._observers = ids, status, observers
+        self._writer: StoreWriter | None = None
+        self._safe_batches = 0
+
+    def free(self, size: float) -> int:
+        return self._writer.retention.free(size) if self._writer else 0
+
+    async def sink(self, batches: Outlet) -> None:
+        """Write until the channel closes. Cancelling loses the last few seconds, and no file."""
+        batches.passed_on = lambda: self._safe_batches
+        busy = limits = _GATHER_SECONDS, _GATHER_ROWS * self._status.live
+        committed_at = trio.current_time()
+        while (gathered := await gather(batches, *limits)) is not None:
+            taken = batches.finished_batches + len(gathered)
+            limits = busy if any(map(len, gathered)) else (_IDLE_GATHER_SECONDS, busy[1] and 1)
+            own = [(batch, self._state_of(batch)) for batch in gathered if not batch.is_repeat]
+            if own:
+                await trio.to_thread.run_sync(self._add, own, abandon_on_cancel=True)
+            if writer := self._writer:
+                period_s = COMMIT_SECONDS if writer.has_news else _IDLE_COMMIT_SECONDS
+                if trio.current_time() >= committed_at + period_s:
+                    committed_at = trio.current_time()
+                    await trio.to_thread.run_sync(writer.commit, abandon_on_cancel=True)
+            if not writer or not writer.has_news:
+                self._safe_batches = taken
+        if self._writer:
+            await trio.to_thread.run_sync(self._writer.commit, True, abandon_on_cancel=True)
+
+    def _state_of(self, batch: Batch) -> RankState | None:
+        job = self._status.answers.jobs.get(batch.process.job) if batch.digest else None
+        return RankState.of(job, batch.process.rank) if job and not batch.process.helper else None
+
+    def _add(self, batches: list[tuple[Batch, RankState | None]]) -> None:
+        if self._writer is None:
+            # Importing pyarrow takes a tenth of a second, for which the stream should not wait.
+            from .drafts import Drafts
+            from .writer import StoreWriter
+
+            drafts, ledger = Drafts(self._folder, self._space, self.agent), self._status.ledger
+            self._writer = StoreWriter(
+                drafts, self._quota_bytes, self._ids, ledger, self._observers
+            )
+        for batch, state in batches:
+            self._writer.add(batch, state)

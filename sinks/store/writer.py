@@ -1,0 +1,236 @@
+"""Puts batches into the store's tables. Blocks on the disk, and never raises for it."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from ...stream.config.trace_ids import TraceIds
+from ...stream.model.batch import Batch
+from ...stream.model.digest import CollectiveCall, Digest, Incident, Step
+from ...stream.model.errors import describe
+from ...stream.model.kinds import GPU_WORK
+from ...stream.model.losses import UNCOUNTED, Ledger, Loss, merge_losses
+from ...stream.model.metadata import encode_metadata
+from ...stream.model.process import Process
+from ...stream.model.rows import FOREVER
+from ...stream.runtime.observers import Observers
+from ...stream.wire.store import tables
+from ...stream.wire.store.processes import StoredProcess, process_id
+from ...stream.wire.store.summaries import stored_calls, stored_steps
+from ...stream.wire.store.tables import NULL, Level, StoreTable
+from ..files.free_space import reason_of
+from .activity_files import ActivityFiles
+from .drafts import Drafts
+from .growing import FILE_ROWS, GrowingTable
+from .keeping import TypicalSteps, stretch_of
+from .minutes import Minute, RankState
+from .retention import Retention
+
+STAGE = "store"
+_FILE_SHARE = 1 / 64  # of the quota, for one file of activities
+_MOST_HELD = 1 << 13  # steps and collectives of one process
+_WIDE = (tables.Processes, tables.Incidents)
+_GIVEN_UP = {
+    Level.EXACT: "the oldest exact activities",
+    Level.KEPT: "the exact activities of the oldest incidents",
+    Level.SUMMARY: "the oldest history",
+}
+
+
+class _Member:
+    """A living process, and what it has that is in no table yet."""
+
+    def __init__(self, stored: StoredProcess) -> None:
+        self.stored, self.typical = stored, TypicalSteps()
+        self.minute: Minute | None = None
+        self.state = self.counted = RankState()
+        self.steps: list[Step] = []
+        self.calls: list[CollectiveCall] = []
+        self.losses: tuple[Loss, ...] = ()
+
+    def add_losses(self, *losses: Loss) -> None:
+        self.losses = merge_losses((*self.losses, *losses))
+
+
+class StoreWriter:
+    """Without `ids`, each process keeps those of the file that it was read from."""
+
+    def __init__(
+        self,
+        drafts: Drafts,
+        quota_bytes: float,
+        ids: TraceIds | None,
+        ledger: Ledger,
+        observers: Observers,
+    ) -> None:
+        self.retention = Retention(drafts.folder, quota_bytes)
+        self.has_news = False  # beyond the passing of time
+        self._drafts, self._quota_bytes = drafts, quota_bytes
+        self._ids, self._ledger, self._observers = ids, ledger, observers
+        self._activities = ActivityFiles(drafts, self._lose)
+        # A file should be a small part of a small quota, and a long row counts for many.
+        most_rows = round(min(max(quota_bytes * _FILE_SHARE / 20, 256), FILE_ROWS))
+        self._tables: dict[type[StoreTable], GrowingTable] = {
+            table: GrowingTable(drafts, table, most_rows // (64 if table in _WIDE else 1))
+            for table in tables.TABLES[1:]
+        }
+        self._members: dict[Process, _Member] = {}
+        self._is_failing = False
+
+    def add(self, batch: Batch, state: RankState | None = None) -> None:
+        process = batch.process
+        if process not in self._members:
+            stored = StoredProcess(process_id(process, self._drafts.agent), process)
+            stored.agent, self._members[process] = self._drafts.agent, _Member(stored)
+        member = self._members[process]
+        member.state = state or member.state
+        member.add_losses(*batch.losses)
+        self.has_news |= bool(len(batch) or batch.losses or batch.incidents or batch.final)
+        _follow(member.stored, batch)
+        if not process.origin.is_summarised:
+            self._activities.add(member.stored, batch.rows)
+            member.typical.see(batch.rows)
+        for incident in batch.incidents:
+            self._add_incident(member, incident)
+        if batch.digest:
+            self._add_digest(member, batch.digest)
+        if step := member.typical.add(batch.digest.steps if batch.digest else [], batch.final):
+            self._keep(member, step.start_ns, step.end_ns, "typical_step")
+        is_large = self._activities.open_bytes > _FILE_SHARE * self._quota_bytes
+        if is_large or any(table.is_due for table in self._tables.values()):
+            self.commit()
+
+    def _add_digest(self, member: _Member, digest: Digest) -> None:
+        if member.minute and not member.minute.is_continued_by(digest):
+            self._put_minute(member, is_over=True)
+        member.minute = member.minute or Minute(digest.start_ns, member.counted)
+        member.minute.add(digest)
+        member.steps += digest.steps
+        member.calls += digest.collectives
+        self.has_news |= bool(digest.steps)
+        if member.minute.is_over:
+            self._put_minute(member, is_over=True)
+        if member.minute is None or len(member.steps) + len(member.calls) > _MOST_HELD:
+            self._put_lists(member)
+
+    def _add_incident(self, member: _Member, incident: Incident) -> None:
+        details = f"{{{encode_metadata(incident.details).decode()}}}"
+        self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
+        if incident.type.startswith("slowdown"):
+            member.typical.is_slowed = incident.type == "slowdown"
+        if stretch := stretch_of(incident):
+            # A slow step or a slowdown that other ranks share is an incident of each.
+            job, is_shared = member.stored.process.job, incident.type in ("hang", "straggler")
+            for process, one in self._members.items():
+                if one is member or (is_shared and process.job == job):
+                    self._keep(one, *stretch, incident.type)
+
+    def _keep(self, member: _Member, start_ns: int, end_ns: int, reason: str) -> None:
+        if not member.stored.process.origin.is_summarised:
+            self._put(member, tables.Kept.of(start_ns=start_ns, end_ns=end_ns, reason=reason))
+
+    def _put(
+        self,
+        member: _Member,
+        rows: StoreTable,
+        key: str | None = None,
+        is_provisional: bool = False,
+    ) -> None:
+        stored = member.stored
+        if len(rows):
+            owner = np.array([stored.id], object), np.array([stored.process.rank])
+            rows = rows.replace(process=owner[0].repeat(len(rows)), rank=owner[1].repeat(len(rows)))
+        self._tables[type(rows)].put(rows, key, is_provisional)
+
+    def _put_minute(self, member: _Member, is_over: bool) -> None:
+        if member.minute and (is_over or member.minute.has_news):
+            for rows in member.minute.rows(member.state).values():
+                self._put(member, rows, member.stored.id, not is_over)
+        if is_over:
+            member.minute, member.counted = None, member.state
+
+    def _put_lists(self, member: _Member) -> None:
+        if member.steps:
+            self._put(member, stored_steps(member.steps))
+        if member.calls and not member.stored.process.origin.is_summarised:
+            self._put(member, stored_calls(member.calls))
+        for loss in member.losses:
+            self._put(member, tables.Losses.of(**asdict(loss)))
+        member.steps, member.calls, member.losses = [], [], ()
+
+    def commit(self, is_last: bool = False) -> None:
+        """Make all that was added safe from a crash."""
+        for member in self._members.values():
+            member.stored.has_ended |= is_last
+        has_worked = self._activities.commit()
+        for process, member in list(self._members.items()):
+            stored = member.stored
+            self._put_lists(member)
+            self._put_minute(member, stored.has_ended)
+            ids = self._ids.ids() if self._ids else process.trace_ids
+            self._put(member, stored.row(ids), stored.id, not stored.has_ended)
+            if stored.has_ended:
+                del self._members[process]
+        for table, growing in self._tables.items():
+            try:
+                growing.commit()
+            except OSError as error:
+                has_worked = False
+                self._give_up(table, growing, error, is_last)
+        self.has_news = False
+        if has_worked and self._is_failing:
+            self._is_failing = False
+            self._observers.log("writing the store again")
+        if level := self.retention.enforce(self._drafts.published, self._activities.open_bytes):
+            quota = f"{self._quota_bytes / 1e6:g} MB"
+            self._observers.log_once(f"the store gives up {_GIVEN_UP[level]} to stay under {quota}")
+
+    def _give_up(
+        self, table: type[StoreTable], growing: GrowingTable, error: OSError, is_last: bool
+    ) -> None:
+        self._report(error)
+        for file in growing.give_up(everything=is_last):
+            loss = Loss(STAGE, f"{table.FOLDER}_lost", UNCOUNTED, file.start_ns, file.end_ns)
+            self._ledger.record(loss)
+            for member in list(self._members.values())[:1]:
+                member.add_losses(loss)
+
+    def _lose(
+        self, owner: StoredProcess, count: int, start_ns: int, end_ns: int, error: OSError
+    ) -> None:
+        self._report(error)
+        self._ledger.record(loss := Loss(STAGE, reason_of(error), count, start_ns, end_ns))
+        if member := self._members.get(owner.process):
+            member.add_losses(loss)
+
+    def _report(self, error: OSError) -> None:
+        if not self._is_failing:
+            self._is_failing = True
+            text = f"cannot write the store in {self._drafts.folder}: {describe(error)}"
+            self._observers.log(f"{text}; dropping and counting until it works", "error")
+
+
+def _follow(stored: StoredProcess, batch: Batch) -> None:
+    """Bring a process's times and devices up to date."""
+    rows, origin = batch.rows, stored.process.origin
+    if stored.start_ns == FOREVER:
+        stored.start_ns = batch.digest.start_ns if batch.digest else batch.clock_ns
+    stored.end_ns = max(stored.end_ns, stored.start_ns, batch.clock_ns)
+    stored.has_ended = batch.final
+    if digest := batch.digest:
+        stored.start_ns = min(stored.start_ns, digest.start_ns)
+        stored.devices |= {device for table, device in digest.tables if table == "split"}
+    if len(rows):
+        stored.start_ns = min(stored.start_ns, int(rows["start_ns"].min()))
+        stored.end_ns = max(stored.end_ns, int(rows["end_ns"].max()))
+        if (is_work := rows.is_kind(GPU_WORK)).any():
+            first_ns = FOREVER if stored.gpu_start_ns == NULL else stored.gpu_start_ns
+            stored.gpu_start_ns = int(rows["start_ns"][is_work].min(initial=first_ns))
+            stored.gpu_end_ns = int(rows["end_ns"][is_work].max(initial=stored.gpu_end_ns))
+    # As in the digests, a live job's GPU goes on being idle after its last work.
+    if (
+        stored.gpu_start_ns != NULL
+        and (origin.has_heartbeat or origin.is_remote)
+        and not batch.final
+    ):
+        stored.gpu_end_ns = stored.end_ns

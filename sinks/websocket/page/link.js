@@ -1,0 +1,57 @@
+// The address says what is in view, so that it can be shared.
+
+/** @import { Actions } from "./actions.js" */
+/** @import { Model } from "./model.js" */
+
+const WRITE_MS = 400; // browsers refuse more frequent changes
+
+export class Link {
+  /** What the address has asked for, until it can be shown. @type {URLSearchParams | null} */
+  #asked = new URLSearchParams(location.hash.slice(1));
+  /** @type {string | null} */
+  #pid = null;
+  #dueMs = 0;
+  #model;
+  #actions;
+
+  /** @param {Model} model @param {Actions} actions */
+  constructor(model, actions) {
+    this.#model = model;
+    this.#actions = actions;
+    addEventListener(
+      "hashchange",
+      () => (this.#asked = new URLSearchParams(location.hash.slice(1))),
+    );
+  }
+
+  /** @param {number} nowMs */
+  update(nowMs) {
+    const { camera, epoch, history: stored, processes, focus, hello } = this.#model;
+    if (this.#asked) this.#follow(this.#asked);
+    if (hello?.only_store && stored && camera.following) this.#actions.showAll();
+    const named = this.#pid && processes.find((one) => `${one.host}:${one.pid}` === this.#pid);
+    if (named) (this.#actions.showProcess(named.key), (this.#pid = null));
+    if (this.#asked || nowMs < this.#dueMs) return;
+    this.#dueMs = nowMs + WRITE_MS;
+    const [from, to] = [camera.start, camera.end].map((time) => `${epoch.absolute(time)}`);
+    const process = this.#pid ?? (focus && `${focus.host}:${focus.pid}`);
+    const fields = new URLSearchParams({ from, to, ...(process && { process }) });
+    const hash = camera.following ? "" : `#${fields}`;
+    if (hash !== location.hash)
+      history.replaceState(null, "", location.pathname + location.search + hash);
+  }
+
+  /** @param {URLSearchParams} asked */
+  #follow(asked) {
+    const { camera, epoch, hello, history: stored } = this.#model;
+    const [start_ns, end_ns] = ["from", "to"].map((name) => asked.get(name) ?? "");
+    if ([start_ns, end_ns].every((one) => /^-?\d{1,19}$/.test(one))) {
+      const stretch = epoch.stretch({ start_ns, end_ns });
+      const isHeld = camera.held && stretch.end >= camera.held.start;
+      if (!camera.reach || (hello?.has_store && !stored && !isHeld)) return;
+      this.#actions.show(stretch, 0);
+      this.#pid = asked.get("process");
+    }
+    this.#asked = null;
+  }
+}

@@ -1,0 +1,1 @@
+"""Reads the store: for `report`, `diff`, `export`, the page and the Python API."""

@@ -1,0 +1,145 @@
+"""What was said of a choice: its incidents, its losses, and how its ranks compare."""
+
+from collections import deque
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...stream.analysis.answers import Answers, describe_incident
+from ...stream.analysis.plain_data import describe_job
+from ...stream.analysis.runs import Run
+from ...stream.analysis.stragglers import Straggler
+from ...stream.model.batch import Batch
+from ...stream.model.digest import LASTING, Digest, Incident, Tables
+from ...stream.model.losses import Loss
+from ...stream.model.process import Process
+from ...stream.model.rows import NO_ROWS
+from ...stream.wire.store.processes import StoredProcess
+from ...stream.wire.store.summaries import calls_from
+from ...stream.wire.store.tables import Collectives, Incidents, Losses, Minutes
+from .choice import Choice
+from .store import Store, split_by_process
+
+MAX_INCIDENTS = 10_000
+_MOST_CALLS = 100_000  # that are matched anew
+
+
+class _Verdict(msgspec.Struct):
+    matched: int = 0
+    inferred: int = 0
+    in_step: bool = True
+    straggler: tuple[float, str, bool] | None = None
+
+
+def _decoded(text: str, sort: type[Any]) -> Any:
+    try:
+        return msgspec.json.decode(text, type=sort)
+    except msgspec.DecodeError:
+        return sort()
+
+
+def incidents_of(store: Store, choice: Choice) -> list[dict[str, Any]]:
+    """The latest, in order of time. A hang or a slowdown belongs to all the time that it lasts."""
+    stored = {one.id: one for one in choice.periods}
+    found: deque[tuple[Process, Incident]] = deque(maxlen=MAX_INCIDENTS)
+    going_on: dict[tuple[str, str], Incident] = {}
+    lasting = [*LASTING, *(f"{one}_ended" for one in LASTING)]
+    for rows in store.scan(Incidents, min(one.start_ns for one in stored.values())):
+        for key, own in split_by_process(rows, stored):
+            from_ns, to_ns = choice.periods[stored[key]]
+            is_inside = (own["end_ns"] >= from_ns) & (own["start_ns"] <= to_ns) | choice.is_whole
+            for at in (is_inside | np.isin(own["type"], lasting)).nonzero()[0].tolist():
+                sort, start_ns, end_ns = (
+                    own["type"][at],
+                    int(own["start_ns"][at]),
+                    int(own["end_ns"][at]),
+                )
+                one = Incident(
+                    sort, start_ns, end_ns, own["text"][at], _decoded(own["details"][at], dict)
+                )
+                if is_inside[at]:
+                    found.append((stored[key].process, one))
+                if sort.endswith("_ended") and end_ns <= from_ns:
+                    going_on.pop((key, sort.removesuffix("_ended")), None)
+                elif sort in LASTING and end_ns <= from_ns and not is_inside[at]:
+                    going_on[key, sort] = one
+    found.extend((stored[key].process, one) for (key, _), one in going_on.items())
+    ordered = sorted(found, key=lambda one: (one[1].start_ns, one[1].end_ns, one[0].rank))
+    return [
+        describe_incident(_named_by(one, process, choice.runs), one, number)
+        for number, (process, one) in enumerate(ordered, 1)
+    ]
+
+
+def _named_by(incident: Incident, process: Process, runs: list[Run]) -> Process:
+    """A straggler is told with the batch of any rank."""
+    peers = (one for run in runs if process in run.processes for one in run.processes)
+    named = (one for one in peers if not one.helper and one.rank == incident.details.get("rank"))
+    return next(named, process) if incident.type == "straggler" else process
+
+
+def losses_of(store: Store, choice: Choice) -> list[tuple[str, Loss]]:
+    """Each with its process. Those of a killed agent, which has none, concern every process."""
+    periods, names = choice.by_id, ("stage", "reason", "count", "start_ns", "end_ns")
+    found = []
+    for rows in store.scan(Losses, *choice.period if not choice.is_whole else ()):
+        for key, *values in zip(
+            *(rows[name].tolist() for name in ("process", *names)), strict=True
+        ):
+            loss = Loss(*values)
+            is_general = not loss.count and loss.stage != "job"
+            is_inside = loss.end_ns >= choice.period[0] and loss.start_ns <= choice.period[1]
+            if key in periods or (is_general and is_inside):
+                found.append((key, loss))
+    return found
+
+
+def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:
+    """As the agent had it at the end of these minutes, in the form of `describe_job`."""
+    ranks = dict(sorted(ranks.items(), key=lambda one: one[0].process.rank))
+    told = {one: [_decoded(text, _Verdict) for text in own["job"]] for one, own in ranks.items()}
+    latest = {one.process.rank: own[-1] for one, own in told.items() if own}
+    named = [Straggler(rank, *one.straggler) for rank, one in latest.items() if one.straggler]
+    return {
+        "job": next(iter(ranks)).process.job,
+        "ranks": len({one.process.rank for one in ranks}),
+        "matched": max(sum(one.matched for one in own) for own in told.values()),
+        "inferred": max(sum(one.inferred for one in own) for own in told.values()),
+        "in_step": all(one.in_step for one in latest.values()),
+        "waited_ns": [
+            [one.process.rank, int(own["waited_ns"].sum())] for one, own in ranks.items()
+        ],
+        "stragglers": [one._asdict() | {"text": one.text} for one in named],
+    }
+
+
+def job_matched_anew(
+    store: Store, choice: Choice, ranks: dict[StoredProcess, Tables]
+) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
+    """The job and its stragglers, from the latest collectives that are left, if any are."""
+    files, count = store.files(Collectives, *choice.period), 0
+    ids, from_ns, to_ns = [one.id for one in ranks], *choice.period
+    for file in reversed(files):
+        with store.skipping(file), store.open(file, Collectives) as decoder:
+            count += len(decoder.read(Collectives, columns=["start_ns"]))
+        if count > _MOST_CALLS:
+            from_ns = max(from_ns, file.start_ns)
+            break
+    calls = store.by_process(Collectives, ids, from_ns, to_ns)
+    if not all(map(len, calls.values())):
+        return None
+    answers = Answers()
+    for one, tables in ranks.items():
+        digest = Digest(*choice.periods[one], tables, collectives=calls_from(calls[one.id]))
+        answers.add(Batch(one.process, NO_ROWS, to_ns, digest=digest))
+    ((name, job),) = answers.jobs.items()
+    job.judge(at_once=True)
+    by_rank = {one.process.rank: one.process for one in ranks}
+    said = [
+        describe_incident(
+            by_rank[one.rank], Incident("straggler", to_ns, to_ns, one.text, one._asdict()), 0
+        )
+        for one in job.stragglers
+    ]
+    return describe_job(name, job), said

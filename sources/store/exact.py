@@ -1,0 +1,93 @@
+"""Reads exact activities, and tells for which times the store still has all of them."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ...stream.columns.intervals import union
+from ...stream.columns.memo import Memo
+from ...stream.model.rows import Rows
+from ...stream.wire.store.activities import from_stored
+from ...stream.wire.store.names import StoreFile
+from ...stream.wire.store.parquet import Footer, RowGroup
+from ...stream.wire.store.tables import Activities
+from .store import Store
+
+Period = tuple[int, int]
+LAUNCH_REACH_NS = 10 * 10**9  # how long after its launch GPU work is looked for
+
+
+class Group(NamedTuple):
+    file: StoreFile
+    number: int
+    about: RowGroup
+
+    def rows_within(self, from_ns: int, to_ns: int) -> int:
+        """An estimate, as if they ended at an even pace."""
+        about = self.about
+        shared_ns = min(to_ns, about.end_ns) - max(from_ns, about.first_end_ns)
+        return about.rows * (max(shared_ns, 0) + 1) // (about.end_ns - about.first_end_ns + 1)
+
+
+class Exact:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._footers = Memo(self._read_footer, 1 << 10)
+
+    def _read_footer(self, file: StoreFile) -> Footer:
+        with self._store.skipping(file), self._store.open(file, Activities) as decoder:
+            return decoder.footer
+        return Footer(0)
+
+    def covered(self, process: str, from_ns: int, to_ns: int) -> list[Period]:
+        """The parts of this period in which none of the process's activities is missing."""
+        files = self._store.files(Activities, from_ns, to_ns)
+        covers = [one for file in files for one in self._footers[file].covers.get(process, ())]
+        starts, ends = union(*np.array(covers, np.int64).reshape(-1, 2).clip(from_ns, to_ns).T)
+        return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+    def may_cover(self, from_ns: int, to_ns: int) -> bool:
+        """By the names alone, which spares opening a week's files."""
+        for file in self._store.files(Activities, from_ns, to_ns):
+            if file.start_ns <= from_ns:
+                from_ns = max(from_ns, file.end_ns)
+        return from_ns >= to_ns
+
+    def groups(self, periods: Mapping[str, Period]) -> list[Group]:
+        """The row groups with activities that overlap each process's period, oldest first."""
+        if not periods:
+            return []
+        starts, ends = zip(*periods.values(), strict=True)
+        found = [
+            Group(file, number, about)
+            for file in self._store.files(Activities, min(starts), max(ends))
+            for number, about in enumerate(self._footers[file].groups)
+            if (period := periods.get(about.process))
+            and about.end_ns >= period[0]
+            and about.start_ns <= period[1]
+        ]
+        return sorted(found, key=lambda one: one.about.end_ns)
+
+    def read(
+        self, groups: list[Group], periods: Mapping[str, Period]
+    ) -> Iterator[tuple[str, Rows]]:
+        """The activities that overlap their process's period, a row group at a time."""
+        for file, number, about in groups:
+            (from_ns, to_ns), rows = periods[about.process], Rows()
+            with self._store.skipping(file), self._store.open(file, Activities) as decoder:
+                now, numbers = decoder.footer.groups, [number]
+                if now[number : number + 1] != [about]:  # it has just grown, or been thinned
+                    numbers = [at for at, one in enumerate(now) if _is_successor(one, about)]
+                stored = decoder.read(Activities, numbers)
+                rows = from_stored(
+                    stored.where((stored.ends >= from_ns) & (stored["start_ns"] <= to_ns))
+                )
+            if len(rows):
+                yield about.process, rows
+
+
+def _is_successor(now: RowGroup, before: RowGroup) -> bool:
+    return (
+        now.process == before.process and before.first_end_ns <= now.first_end_ns <= before.end_ns
+    )

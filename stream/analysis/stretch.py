@@ -1,0 +1,103 @@
+"""The answers for a chosen stretch of time, or for chosen steps, from exact activities."""
+
+import numpy as np
+
+from ..columns.table import Array
+from ..model.digest import CPU, Tables, merge_tables
+from ..model.kinds import GPU_WORK, Kind
+from ..model.process import Process
+from ..model.rows import NO_TIME, Rows
+from ..model.sampling import is_sampled, is_stretch, stretches_in
+from ..model.tally import tally_of
+from .estimates import Estimator
+from .split import PARTS, Split
+from .sums import sum_activities
+from .time_accounting import main_thread
+
+_COMPARED = GPU_WORK | {Kind.CPU_OP}
+_COMPARED_COLUMNS = ("kind", "name", "start_ns", "end_ns", "device", "op", "launch_ns")
+
+
+def tables_between(
+    process: Process,
+    parts: list[Rows],
+    from_ns: int,
+    to_ns: int,
+    devices: set[int],
+    counted_ns: int = NO_TIME,
+) -> Tables:
+    """The answers for any stretch, from all the activities that overlap it, open ones too.
+
+    Those that start before `counted_ns` are in the sums of an earlier stretch already.
+    """
+    parts, estimator = _weighted_for(parts, from_ns, to_ns), Estimator()
+    are_new = [(part["start_ns"] >= counted_ns) | is_stretch(part) for part in parts]
+    new = [part.where(is_new) for part, is_new in zip(parts, are_new, strict=True)]
+    estimator.add(new)
+    found = sum_activities(new)
+    old = sum_activities([part.where(~is_new) for part, is_new in zip(parts, are_new, strict=True)])
+    work, spans = Rows.concat([old.work, found.work]), Rows.concat([old.spans, found.spans])
+    tables = found.tables
+    main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else spans["tid"])
+    for device in devices or {CPU}:
+        split = Split(work.where(work["device"] == device), from_ns, to_ns)
+        if device != CPU:
+            (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
+            tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
+        explanation = estimator.explain(device, split.gaps(main_tid), spans, main_tid)
+        tables["idle", device] = explanation.between(from_ns, to_ns)
+    return tables | estimator.take(final=True)
+
+
+def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:
+    """What was observed in a short stretch stands for the rest of it, and for nothing outside."""
+    sampled = [
+        part.replace(
+            **{
+                end: np.where(is_stretch(part), part[end].clip(from_ns, to_ns), part[end])
+                for end in ("start_ns", "end_ns")
+            }
+        )
+        for part in parts
+        if is_sampled(part)
+    ]
+    stretches = Rows.concat(map(stretches_in, sampled))
+    missed_ns = (stretches["end_ns"] - stretches["start_ns"])[stretches["probability"] == 0].sum()
+    share = np.float32(1 - missed_ns / max(to_ns - from_ns, 1))
+    return [
+        *(part for part in parts if not is_sampled(part)),
+        *(
+            part.replace(probability=(part["probability"] > 0) * share.clip(1e-6))
+            for part in sampled
+        ),
+    ]
+
+
+def compared(rows: Rows) -> Rows:
+    """The activities and columns that `StepSums` needs."""
+    columns = *_COMPARED_COLUMNS, *["probability"] * is_sampled(rows)
+    return rows.only(*columns).where(rows.is_kind(_COMPARED))
+
+
+def launch_times(rows: Rows) -> Array:
+    return np.where(rows["launch_ns"] == NO_TIME, rows["start_ns"], rows["launch_ns"])
+
+
+class StepSums:
+    """Sums what whole steps have launched, wherever the GPU has run it."""
+
+    def __init__(self) -> None:
+        self._tables: Tables = {}
+        self._estimator = Estimator()
+
+    def add(self, rows: Rows, starts: Array, ends: Array) -> None:
+        """The steps are in order."""
+        times = launch_times(rows)
+        at = starts.searchsorted(times, "right") - 1
+        inside = rows.where((at >= 0) & (times < ends.take(at)))
+        self._estimator.add([inside])
+        found = sum_activities([inside]).tables, self._estimator.take(final=False)
+        self._tables = merge_tables([self._tables, *found])
+
+    def total(self) -> Tables:
+        return merge_tables([self._tables, self._estimator.take(final=True)])

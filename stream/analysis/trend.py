@@ -1,0 +1,51 @@
+"""Step time and GPU use over time, from periods that are single steps or whole minutes."""
+
+from typing import Any
+
+import numpy as np
+
+from ..columns.table import Table
+from ..model.tally import sum_by
+
+
+def step_figures(periods: Table) -> dict[str, int]:
+    """From minutes, the median is that of their medians."""
+    periods = periods.where(periods["steps"] > 0)
+    if not len(periods):
+        return {}
+    order = periods["step_median_ns"].argsort(kind="stable")
+    reach = periods["steps"].take(order).cumsum()
+    middles = reach.searchsorted([(reach[-1] + 1) // 2, reach[-1] // 2 + 1])
+    return {
+        "count": int(reach[-1]),
+        "median_ns": int(periods["step_median_ns"].take(order.take(middles)).sum()) // 2,
+        "max_ns": int(periods["step_max_ns"].max()),
+        **{
+            name: int(periods[name].sum())
+            for name in ("busy_ns", "idle_ns", "exposed_communication_ns")
+        },
+    }
+
+
+def trend(periods: Table, from_ns: int, to_ns: int, cells: int) -> list[dict[str, Any]]:
+    """Up to that many equal stretches. One in which no period has its middle is left out."""
+    if not len(periods):
+        return []
+    starts, ends = periods["start_ns"], periods["end_ns"]
+    cell_ns = max(-(-(to_ns - from_ns) // cells), int(np.median(ends - starts)), 1)
+    index = ((starts + (ends - starts) // 2 - from_ns) // cell_ns).clip(0, cells - 1)
+    names = "steps", "step_total_ns", "busy_ns", "idle_ns"
+    steps, totals, busy, idle = (sum_by(index, periods[name], cells).tolist() for name in names)
+    longest = np.zeros(cells, np.int64)
+    np.maximum.at(longest, index, periods["step_max_ns"])
+    return [
+        {
+            "start_ns": from_ns + at * cell_ns,
+            "end_ns": min(from_ns + (at + 1) * cell_ns, to_ns),
+            "steps": steps[at],
+            "mean_step_ns": totals[at] // steps[at] if steps[at] else None,
+            "max_step_ns": int(longest[at]) or None,
+            "busy": round(busy[at] / (busy[at] + idle[at]), 4) if busy[at] + idle[at] else None,
+        }
+        for at in np.unique(index).tolist()
+    ]

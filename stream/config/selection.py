@@ -1,0 +1,84 @@
+"""Which part of a folder a user has asked for."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import datetime, time, timedelta
+from typing import Any
+
+from .key_values import ConfigError
+from .times import Moment, nanoseconds_of, parse_moment
+from .values import parse_id
+
+_LAST = (1 << 62) - 1
+
+
+def parse_range(text: str) -> tuple[int, int]:
+    """Both ends belong to it."""
+    found = re.fullmatch(r"([0-9]{0,18})(?: ?(-|:|\.\.) ?([0-9]{0,18}))?", text.strip())
+    if not found or not (found[1] or found[3]):
+        raise ValueError("is not a number or a range, such as 100-120 or 100-")
+    first = int(found[1] or 0)
+    last = int(found[3] or _LAST) if found[2] else first
+    if last < first:
+        raise ValueError("ends before it starts")
+    return first, last
+
+
+def _ranges(text: str) -> tuple[tuple[int, int], ...]:
+    return tuple(map(parse_range, text.split(",")))
+
+
+@dataclass(frozen=True)
+class Selection:
+    start: Moment | None = None
+    end: Moment | None = None
+    steps: tuple[int, int] | None = None
+    job: str | None = None
+    rank: tuple[tuple[int, int], ...] | None = None
+    run: str | None = None  # a number, "last", or the beginning of a trace ID
+
+    def __bool__(self) -> bool:
+        return self != Selection()
+
+    def has_rank(self, rank: int) -> bool:
+        return self.rank is None or any(first <= rank <= last for first, last in self.rank)
+
+
+# For each field: its flag, what stands for the value, its parser and its help.
+FIELDS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
+    "start": ("from", "TIME", parse_moment, "As 03:12, 2026-12-25 03:12, ISO 8601 or -2h."),
+    "end": ("to", "TIME", parse_moment, "Likewise."),
+    "steps": ("steps", "FIRST-LAST", parse_range, "Only these steps."),
+    "job": ("job", "NAME", parse_id, "Only this job."),
+    "rank": ("rank", "LIST", _ranges, "Only these ranks, as 0,2-3."),
+    "run": ("run", "N|last|ID", parse_id, "Only this run, by its number or its trace ID."),
+}
+
+
+def selection_of(keywords: dict[str, Any]) -> Selection:
+    """From the Python API, which takes what the flags do, and Python's own types."""
+    if unknown := keywords.keys() - FIELDS.keys():
+        raise TypeError(f"{min(unknown)!r} is not one of {', '.join(FIELDS)}")
+    fields = {}
+    for name, value in keywords.items():
+        try:
+            fields[name] = None if value is None else _field(name, value)
+        except ValueError as error:
+            raise ConfigError(f"{name}: {value!r} {error}") from None
+    return Selection(**fields)
+
+
+def _field(name: str, value: Any) -> Any:
+    if name in ("start", "end") and not isinstance(value, str):
+        if isinstance(value, timedelta):
+            value = datetime.now().astimezone() - abs(value)
+        if isinstance(value, datetime):
+            return nanoseconds_of(value)
+        if isinstance(value, time | int):
+            return value
+    elif isinstance(value, range) and value.step == 1:
+        value = f"{value.start}-{value.stop - 1}"
+    elif isinstance(value, Iterable) and not isinstance(value, str):
+        value = ("-" if name == "steps" else ",").join(map(str, value))
+    return FIELDS[name][2](str(value))

@@ -1,0 +1,116 @@
+"""Activities as the store holds them, and back."""
+
+import re
+
+import numpy as np
+import orjson
+
+from ...columns.memo import Memo, factorize
+from ...columns.table import Array
+from ...model.kinds import KIND_BY_LABEL, Kind
+from ...model.metadata import join_metadata
+from ...model.rows import COLUMNS, NO_ROWS, NO_TIME, Rows
+from .tables import NULL, Activities
+
+_AS_THEY_ARE = (
+    *("start_ns", "name", "op", "annotation", "pid", "device", "tid", "id", "correlation", "op_id"),
+    *("annotation_id", "launch_tid", "origin_tid", "probability", "gb_per_s"),
+)
+_LABELS = np.array([kind.label for kind in Kind], object)
+# Kineto numbers each event twice, and with those numbers no two would share their arguments.
+_FUNCTION_ID = re.compile(rb'"Record function id":(0|[1-9][0-9]{0,17})(?:,|$)')
+_EVENT_INDEX = re.compile(rb'(?:^|,)"Ev Idx":(0|[1-9][0-9]{0,17})$')
+
+
+def _checked(text: str) -> bytes:
+    """They go into trace files unparsed."""
+    if not (text.startswith("{") and text.endswith("}") and orjson.loads(text) is not None):
+        raise ValueError("its arguments are not a JSON object")
+    return text[1:-1].encode()
+
+
+def _split(members: bytes) -> tuple[str, int, int]:
+    """The JSON object without those numbers, if they are first and last, and then the numbers."""
+    if first := _FUNCTION_ID.match(members):
+        members = members[first.end() :]
+    if last := _EVENT_INDEX.search(members, max(len(members) - 32, 0)):
+        members = members[: last.start()]
+    return _objects[members], int(first[1]) if first else NULL, int(last[1]) if last else NULL
+
+
+_objects = Memo[bytes, str](lambda members: f"{{{members.decode(errors='replace')}}}", 1 << 12)
+_members, _splits = Memo(_checked, 1 << 12), Memo(_split, 1 << 12)
+
+
+def _repeated(value: object, size: int) -> Array:
+    return np.broadcast_to(np.array(value, object if isinstance(value, str) else None), size)
+
+
+def to_stored(rows: Rows, process: str, rank: int) -> Activities:
+    """In order of kind, lane and time, in which most columns barely change from row to row."""
+    lanes = rows["tid"] << 20 | (rows["device"].astype(np.int64) + 1 << 4) | rows["kind"]
+    order, size = np.lexsort((rows["start_ns"], lanes)), len(rows)
+    held = {name: rows[name].take(order) for name in _AS_THEY_ARE if name in rows.columns}
+    columns = {name: _repeated(COLUMNS[name].default, size) for name in _AS_THEY_ARE} | held
+    starts, kinds = columns["start_ns"], _LABELS.take(rows["kind"].take(order))
+    launches, sequence = (rows[name].take(order) for name in ("launch_ns", "sequence"))
+    distinct, index = factorize(rows["metadata"])
+    arguments, function_ids, numbers = zip(*map(_splits.__getitem__, distinct), strict=True)
+    index, fields = index.take(order), _repeated("{}", size)
+    if "event_fields" in rows.columns:
+        fields = _objects.column(np.array([one[1:] for one in rows["event_fields"]], object))
+        fields = fields.take(order)
+    return Activities(columns).replace(
+        process=_repeated(process, size),
+        rank=_repeated(rank, size),
+        kind=kinds,
+        category=rows["category"].take(order) if "category" in rows.columns else kinds,
+        duration_ns=rows["end_ns"].take(order) - starts,
+        launch_delay_ns=np.where(launches == NO_TIME, NULL, starts - launches),
+        sequence=np.where(sequence < 0, NULL, sequence),
+        args=np.array(arguments, object).take(index),
+        record_function_id=np.array(function_ids, np.int64).take(index),
+        event_index=np.array(numbers, np.int64).take(index),
+        event_fields=fields,
+    )
+
+
+def from_stored(stored: Activities) -> Rows:
+    """Raises ValueError if they cannot be activities."""
+    if not len(stored):
+        return NO_ROWS
+    if stored["duration_ns"].min() < 0 or stored["device"].min() < -1:
+        raise ValueError("an activity has no valid time or device")
+    labels, index = factorize(stored["kind"])
+    delays = stored["launch_delay_ns"]
+    rows = Rows({name: stored[name].astype(COLUMNS[name].dtype) for name in _AS_THEY_ARE}).replace(
+        kind=np.array([KIND_BY_LABEL.get(one, 0) for one in labels], np.uint8).take(index),
+        category=stored["category"],
+        end_ns=stored.ends,
+        sequence=np.maximum(stored["sequence"], -1),
+        launch_ns=np.where(delays == NULL, NO_TIME, stored["start_ns"] - delays),
+        metadata=_arguments(stored),
+    )
+    if (stored["event_fields"] != "{}").any():
+        fields = [one and b"," + one for one in _as_members(stored["event_fields"])]
+        rows = rows.replace(event_fields=np.array(fields, object))
+    # Its presence says that the process had a budget.
+    return rows.without("probability") if (rows["probability"] == 1).all() else rows
+
+
+def _as_members(objects: Array) -> Array:
+    distinct, index = factorize(objects)
+    return np.array([_members[one] for one in distinct], object).take(index)
+
+
+def _arguments(stored: Activities) -> Array:
+    members, ids, numbers = (
+        _as_members(stored["args"]),
+        stored["record_function_id"],
+        stored["event_index"],
+    )
+    for at in ((ids != NULL) | (numbers != NULL)).nonzero()[0].tolist():
+        first = b"" if ids[at] == NULL else b'"Record function id":%d' % ids[at]
+        last = b"" if numbers[at] == NULL else b'"Ev Idx":%d' % numbers[at]
+        members[at] = join_metadata(first, members[at], last)
+    return members

@@ -1,0 +1,105 @@
+"""Processes as the store holds them, and back."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from ...model.metadata import encode_metadata
+from ...model.process import HOST_SUMMARY, Process
+from ...model.rows import FOREVER, NO_TIME
+from .tables import NULL, Processes
+
+_OWN = ("pid", "host", "name", "rank", "command", "job", "helper", "simulated")
+_IDS = ("trace_id", "group_trace_id")
+_MOST_THREADS = 1024
+
+
+class _Details(msgspec.Struct):
+    started_ns: int
+    devices: list[int]
+    header: dict[str, Any]
+    pids: list[tuple[int, str]]
+    threads: list[tuple[int, int, str]]
+
+
+def process_id(process: Process, agent: str) -> str:
+    """A live process keeps it when its agent is replaced. Each replay of a file has its own."""
+    origin = process.origin
+    own = origin.is_remote if origin.has_heartbeat or origin.is_remote else (agent, process.key)
+    identity = repr((process.host, process.pid, process.started_ns, own))
+    return hashlib.blake2s(identity.encode(errors="replace"), digest_size=6).hexdigest()
+
+
+@dataclass(eq=False)
+class StoredProcess:
+    id: str
+    process: Process
+    agent: str = ""  # the first that has written it
+    start_ns: int = FOREVER
+    end_ns: int = NO_TIME
+    has_ended: bool = False
+    devices: set[int] = field(default_factory=set)
+    gpu_start_ns: int = NULL  # the time in which its GPUs count as busy or idle
+    gpu_end_ns: int = NULL
+
+    def include(self, other: "StoredProcess") -> None:
+        """What a later agent has written of the same process."""
+        self.end_ns, self.has_ended = max(self.end_ns, other.end_ns), other.has_ended
+        self.devices |= other.devices
+        self.process.helper &= other.process.helper
+        self.process.thread_names |= other.process.thread_names
+        self.gpu_end_ns = max(self.gpu_end_ns, other.gpu_end_ns)
+        if self.gpu_start_ns == NULL:
+            self.gpu_start_ns = other.gpu_start_ns
+
+    def row(self, ids: dict[str, str]) -> Processes:
+        process = self.process
+        # Copies, since the pipeline's thread adds to them.
+        threads, pids = process.thread_names.copy(), process.pid_names.copy()
+        named = [(*lane, name) for lane, name in threads.items()]
+        details = {
+            "started_ns": process.started_ns,
+            "devices": sorted(self.devices),
+            "header": process.header,
+            "pids": list(pids.items()),
+            "threads": named[:_MOST_THREADS],
+        }
+        return Processes.of(
+            **{name: getattr(process, name) for name in _OWN},
+            **{name: ids.get(name, "") for name in _IDS},
+            process=self.id,
+            agent=self.agent,
+            start_ns=self.start_ns,
+            end_ns=self.end_ns,
+            ended=self.has_ended,
+            summarised=process.origin.is_summarised,
+            world_size=NULL if process.world_size is None else process.world_size,
+            gpu_start_ns=self.gpu_start_ns,
+            gpu_end_ns=self.gpu_end_ns,
+            details=f"{{{encode_metadata(details).decode()}}}",
+        )
+
+
+def processes_from(stored: Processes) -> list[StoredProcess]:
+    """Raises ValueError if they cannot be processes."""
+    found = []
+    for values in zip(*(one.tolist() for one in stored.columns.values()), strict=True):
+        row = dict(zip(stored.columns, values, strict=True))
+        try:
+            details = msgspec.json.decode(row["details"], type=_Details)
+        except msgspec.DecodeError as error:
+            raise ValueError(str(error)) from None
+        process = Process(**{name: row[name] for name in _OWN}, started_ns=details.started_ns)
+        process.world_size = None if row["world_size"] == NULL else row["world_size"]
+        process.header, process.pid_names = details.header, dict(details.pids)
+        process.thread_names = {(pid, tid): name for pid, tid, name in details.threads}
+        process.trace_ids = {name: row[name] for name in _IDS if row[name]}
+        if row["summarised"]:
+            process.origin = HOST_SUMMARY
+        state = row["agent"], row["start_ns"], row["end_ns"], row["ended"], set(details.devices)
+        found.append(
+            StoredProcess(row["process"], process, *state, row["gpu_start_ns"], row["gpu_end_ns"])
+        )
+    return found

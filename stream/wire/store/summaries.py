@@ -1,0 +1,97 @@
+"""The parts of digests as the store holds them, and back."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...analysis.split import PARTS
+from ...columns.intervals import groups
+from ...columns.memo import factorize
+from ...model.digest import WIDTHS, CollectiveCall, Step, Tables
+from ...model.tally import Tally, sum_by
+from .tables import NULL, Collectives, Digests, Minutes, Steps
+
+_SUMS = ("count", "total_ns", "bytes")
+
+
+def _width(answer: str) -> int:
+    """Histograms are not stored."""
+    return 3 if WIDTHS[answer] == 3 else 2
+
+
+def stored_tables(tables: Tables) -> Digests:
+    own = [(key, one) for key, one in tables.items() if one.names]
+    sizes = [len(one.names) for _, one in own]
+    values = np.zeros((sum(sizes), len(_SUMS)), np.int64)
+    for ((answer, _), one), last in zip(own, itertools.accumulate(sizes), strict=True):
+        values[last - len(one.names) : last, : _width(answer)] = one.values[:, : _width(answer)]
+    return Digests(dict(zip(_SUMS, values.T, strict=True))).replace(
+        answer=np.array([answer for (answer, _), _ in own], object).repeat(sizes),
+        device=np.array([device for (_, device), _ in own], np.int64).repeat(sizes),
+        name=np.array([name for _, one in own for name in one.names], object),
+    )
+
+
+def summed_tables(digests: Digests) -> Tables:
+    """Of rows of one process."""
+    answers, index = factorize(digests["answer"])
+    tables = {}
+    for key, at in groups(index.astype(np.int64) << 16 | (digests["device"] + 1) & 0xFFFF):
+        if (answer := answers[key >> 16]) in WIDTHS:  # a later release may have more
+            names, slots = factorize(digests["name"].take(at))
+            columns = _SUMS[: _width(answer)]
+            sums = [sum_by(slots, digests[name].take(at), len(names)) for name in columns]
+            tables[answer, (key & 0xFFFF) - 1] = Tally(names, np.column_stack(sums)).renamed(str)
+    return tables
+
+
+def stored_steps(steps: Sequence[Step]) -> Steps:
+    if not steps:
+        return Steps()
+    numbers, starts, ends, splits, are_slow = zip(*steps, strict=True)
+    parts = {f"{part}_ns": [one.get(part, NULL) for one in splits] for part in PARTS}
+    durations = np.subtract(ends, starts)
+    return Steps.of(number=numbers, start_ns=starts, duration_ns=durations, slow=are_slow, **parts)
+
+
+def steps_from(stored: Steps) -> list[Step]:
+    splits = zip(*(stored[f"{part}_ns"].tolist() for part in PARTS), strict=True)
+    columns = stored["number"], stored["start_ns"], stored.ends, stored["slow"]
+    return [
+        Step(
+            number, start, end, dict(zip(PARTS, split, strict=True)) if split[0] >= 0 else {}, slow
+        )
+        for number, start, end, slow, split in zip(
+            *map(np.ndarray.tolist, columns), splits, strict=True
+        )
+    ]
+
+
+def as_minutes(steps: Steps) -> Minutes:
+    """Each step as a period of its own, so that one computation serves steps and minutes."""
+    steps = steps.where(steps["number"] != 0) if steps["number"].any() else steps
+    times = dict.fromkeys(("step_total_ns", "step_median_ns", "step_max_ns"), steps["duration_ns"])
+    parts = ("busy_ns", "idle_ns", "exposed_communication_ns")
+    return Minutes({name: np.maximum(steps[name], 0) for name in parts}).replace(
+        start_ns=steps["start_ns"], end_ns=steps.ends, steps=np.ones(len(steps), np.int64), **times
+    )
+
+
+def stored_calls(calls: Sequence[CollectiveCall]) -> Collectives:
+    names, sizes, numbers, collectives, starts, ends, orders = zip(*calls, strict=True)
+    return Collectives.of(
+        start_ns=starts,
+        duration_ns=np.subtract(ends, starts),
+        name=collectives,
+        group_name=names,
+        group_size=sizes,
+        number=numbers,
+        numbering=orders,
+    )
+
+
+def calls_from(stored: Collectives) -> list[CollectiveCall]:
+    names = "group_name", "group_size", "number", "name", "start_ns"
+    columns = *(stored[name] for name in names), stored.ends, stored["numbering"]
+    return list(map(CollectiveCall._make, zip(*(one.tolist() for one in columns), strict=True)))

@@ -1,0 +1,88 @@
+"""Opens what a command was given: trace files, stores, or folders that have both."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..sinks.chrome.ownership import SUFFIX, own_header
+from ..sinks.files.free_space import FreeSpace
+from ..sinks.store.sink import StoreSink
+from ..sources.files.loader import NothingToReplayError, find_files
+from ..sources.store.finding import find_stores
+from ..stream.config.selection import Selection
+from ..stream.config.settings import Config
+from ..stream.runtime.observers import Observers
+from ..stream.runtime.status import Status
+from ..stream.runtime.supervisor import Sink
+from .reading import open_recordings
+from .report.from_files import play, study_files, warn
+from .report.study import Study
+
+if TYPE_CHECKING:
+    from ..sources.store.store import Store
+
+
+def study(
+    config: Config, paths: Sequence[Path], selection: Selection, by_step: bool = False
+) -> Study:
+    stores = find_stores(paths)
+    is_judged_anew = (config.hang_seconds, config.slow_step_factor) != (
+        Config.hang_seconds,
+        Config.slow_step_factor,
+    )
+    if stores and is_judged_anew:
+        if any(path.name.endswith(SUFFIX) for path in find_files(paths)):
+            stores = []
+        else:
+            warn(
+                "the store has the incidents as they were judged live; thresholds need trace files"
+            )
+    if not stores and not selection:
+        return study_files(config, find_files(paths), by_step)
+    from ..sources.store.choice import choose
+    from .report.from_store import study_store
+
+    with open_store(config, paths, stores) as store:
+        return study_store(store, choose(store, selection), by_step)
+
+
+@contextlib.contextmanager
+def open_store(
+    config: Config, paths: Sequence[Path], folders: list[Path] | None = None
+) -> Iterator["Store"]:
+    """Trace files that no store has are first played into a temporary one."""
+    from ..sources.store.store import Store
+
+    folders = find_stores(paths) if folders is None else folders
+    with contextlib.ExitStack() as stack:
+        if files := _unstored(find_files(paths), folders) if folders else find_files(paths):
+            temporary = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kinestream-")))
+            with contextlib.suppress(*[NothingToReplayError] * bool(folders)):
+                _play_into(temporary, config, files)
+                folders = [*folders, temporary]
+        if not folders:
+            raise NothingToReplayError
+        yield Store(folders, warn)
+
+
+def _unstored(files: dict[Path, bool], stores: list[Path]) -> dict[Path, bool]:
+    """Without those whose agent has also written the store beside them."""
+    roots = [folder.resolve().parent for folder in stores]
+
+    def is_stored(path: Path) -> bool:
+        headers = (own_header(root, path) for root in roots if path.is_relative_to(root))
+        return any(header and header.get("stored") for header in headers)
+
+    return {path: named for path, named in files.items() if not is_stored(path.resolve())}
+
+
+def _play_into(folder: Path, config: Config, files: dict[Path, bool]) -> None:
+    def make_sink(status: Status, observers: Observers) -> Sink:
+        space = FreeSpace(folder, config.reserve_mb)
+        return StoreSink(folder, math.inf, space, None, status, observers).sink
+
+    with open_recordings(files, warn, config.reserve_mb) as recordings:
+        play(config, recordings, make_sink)

@@ -1,0 +1,115 @@
+"""Gathers a study from the store."""
+
+from typing import Any
+
+from ...sources.store import events
+from ...sources.store.choice import Choice
+from ...sources.store.store import Store
+from ...sources.store.sums import Sums, from_digests, overlaps, step_sums, sums_of
+from ...stream.analysis.runs import Run
+from ...stream.model.digest import CPU
+from ...stream.model.losses import Ledger
+from ...stream.model.tally import COUNT
+from ...stream.wire.store.summaries import as_minutes
+from ...stream.wire.store.tables import Minutes, Steps
+from .study import Findings, Study
+
+MOST_STEPS = 500_000  # that are read one by one; beyond it, the minutes stand for them
+
+
+def study_store(store: Store, choice: Choice, by_step: bool) -> Study:
+    periods, sums = choice.by_id, sums_of(store, choice)
+    minutes = {
+        key: own.where(overlaps(own["start_ns"], own["end_ns"], *periods[key]))
+        for key, own in store.by_process(Minutes, periods, *choice.period).items()
+    }
+    steps = {}
+    if sum(int(own["steps"].sum()) for own in minutes.values()) <= MOST_STEPS:
+        steps = _steps(store, choice)
+    found = {
+        key: Findings(sums.tables[key], steps[key], as_minutes(steps[key]))
+        if len(steps.get(key, ()))
+        else Findings(
+            sums.tables[key], periods=Minutes() if steps and sums.is_exact else minutes[key]
+        )
+        for key in periods
+    }
+    if by_step:
+        _count_steps(store, choice, found, minutes)
+    incidents = events.incidents_of(store, choice)
+    jobs = [
+        (run, job)
+        for run in choice.runs
+        if (job := _job(store, choice, run, sums, minutes, incidents))
+    ]
+    ledger = Ledger()
+    for loss in (*(loss for _, loss in events.losses_of(store, choice)), *store.damaged.values()):
+        ledger.record(loss)
+    kinds = (one.tables.get(("activities", CPU)) for one in found.values())
+    return Study(
+        {one.process: found[one.id] for one in choice.periods},
+        choice.runs,
+        sums.period,
+        sum(int(one.values[:, COUNT].sum()) for one in kinds if one),
+        ledger.listed(),
+        incidents,
+        [*jobs],
+        sums.is_exact,
+    )
+
+
+def _steps(store: Store, choice: Choice) -> dict[str, Steps]:
+    """Those that have their middle in the choice."""
+    periods, found = choice.by_id, {}
+    for key, own in store.by_process(Steps, periods, *choice.period).items():
+        middles = own["start_ns"] + own["duration_ns"] // 2
+        own = own.where((middles >= periods[key][0]) & (middles <= periods[key][1]))
+        first, last = choice.steps or (0, own["number"].max(initial=0))
+        found[key] = own.where((own["number"] >= first) & (own["number"] <= last)).without(
+            "process", "rank"
+        )
+    return found
+
+
+def _count_steps(
+    store: Store, choice: Choice, found: dict[str, Findings], minutes: dict[str, Minutes]
+) -> None:
+    """From the activities of whole steps, or else from the minutes that have steps."""
+    steps = {key: one.steps.where(one.steps["number"] != 0) for key, one in found.items()}
+    if any(map(len, steps.values())) and (tables := step_sums(store, choice, steps)):
+        for key, one in found.items():
+            one.in_steps, one.counted_steps = tables[key], len(steps[key])
+        return
+    periods = {}
+    for key, own in minutes.items():
+        if len(own := own.where(own["steps"] > 0)):
+            # The minute with step 0 holds the job's start-up.
+            own = own.where(own["first_step"] > 0) if (own["first_step"] > 0).any() else own
+            periods[key] = int(own["start_ns"].min()), int(own["end_ns"].max())
+            found[key].counted_steps = int(own["steps"].sum())
+    for key, summed in from_digests(store, periods)[0].items() if periods else ():
+        found[key].in_steps = summed
+
+
+def _job(
+    store: Store,
+    choice: Choice,
+    run: Run,
+    sums: Sums,
+    minutes: dict[str, Minutes],
+    incidents: list[dict[str, Any]],
+) -> dict[str, Any] | None:
+    """Ranks that each had an agent were never compared live. Their stragglers join `incidents`."""
+    members = {one for one in run.processes if not one.helper and (one.world_size or 0) > 1}
+    if not (ranks := [one for one in choice.periods if one.process in members]):
+        return None
+    are_apart = len({one.agent for one in ranks}) > 1
+    if are_apart or (sums.is_exact and not choice.is_whole and len(ranks) == len(members)):
+        anew = events.job_matched_anew(store, choice, {one: sums.tables[one.id] for one in ranks})
+        if anew:
+            if are_apart and not any(one["type"] == "straggler" for one in incidents):
+                incidents += [
+                    one | {"id": len(incidents) + at} for at, one in enumerate(anew[1], 1)
+                ]
+            return anew[0]
+    return events.job_of({one: minutes[one.id] for one in ranks})

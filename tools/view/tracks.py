@@ -1,0 +1,93 @@
+"""Makes a track of the timeline from whatever the store has left of one stretch."""
+
+from typing import Any
+
+import numpy as np
+
+from ...sinks.websocket.timeline.digest_history import MAX_STEPS
+from ...sinks.websocket.timeline.track import Track
+from ...stream.analysis.trend import trend
+from ...stream.columns.loops import group_rows
+from ...stream.link.steps import STEP_TID
+from ...stream.model.batch import Batch
+from ...stream.model.kinds import Kind
+from ...stream.model.losses import Loss
+from ...stream.model.metadata import encode_metadata
+from ...stream.model.rows import NO_ROWS, Rows
+from ...stream.wire.store.processes import StoredProcess
+from ...stream.wire.store.summaries import as_minutes, steps_from
+from ...stream.wire.store.tables import Minutes, Readings, Steps
+
+MOST_STEPS_DRAWN = 4000
+_CELLS = 1000
+
+
+def make_track(
+    stored: StoredProcess, parts: list[Rows], steps: Steps, losses: list[Loss], to_ns: int
+) -> tuple[Track, Batch]:
+    """The track refers to the batch only weakly, and falls back on an outline without it."""
+    stored.process.thread_names.setdefault((stored.process.pid, STEP_TID), "steps")
+    track = Track(stored.process)
+    batch = Batch(stored.process, Rows.concat(parts), to_ns, losses=tuple(losses), final=True)
+    track.add(batch, batch)
+    track.flush()
+    track.devices |= stored.devices
+    # The slowest of each few, since that is the one that people look for.
+    order = (-steps["duration_ns"]).argsort(kind="stable")
+    slowest = order.take(group_rows(order * MAX_STEPS // max(len(steps), 1))[0])
+    track.digests.steps = steps_from(steps.take(np.sort(slowest)))
+    return track, batch
+
+
+def step_rows(stored: StoredProcess, steps: Steps) -> Rows:
+    if not len(steps):
+        return NO_ROWS
+    listed = steps_from(steps)
+    return Rows.of(
+        kind=Kind.USER_ANNOTATION,
+        name=[f"ProfilerStep#{one.number}" for one in listed],
+        metadata=[
+            encode_metadata({f"{part}_ns": ns for part, ns in one.split.items()}) for one in listed
+        ],
+        start_ns=steps["start_ns"],
+        end_ns=steps.ends,
+        pid=stored.process.pid,
+        tid=STEP_TID,
+    )
+
+
+def trend_rows(stored: StoredProcess, periods: Steps | Minutes, from_ns: int, to_ns: int) -> Rows:
+    """Step time and the GPU's busy share, as counters."""
+    cells = trend(
+        as_minutes(periods) if isinstance(periods, Steps) else periods, from_ns, to_ns, _CELLS
+    )
+    device, points = min(stored.devices, default=-1), []
+    for cell in cells:
+        if cell["mean_step_ns"] is not None:
+            points.append(("step time (ms)", device, cell["start_ns"], cell["mean_step_ns"] / 1e6))
+        if cell["busy"] is not None:
+            points.append(("GPU busy (%)", device, cell["start_ns"], round(100 * cell["busy"], 1)))
+    return _counters(stored, points)
+
+
+def reading_rows(stored: StoredProcess, readings: Readings) -> Rows:
+    readings = readings.where(readings["device"] >= 0)
+    columns = (readings[name].tolist() for name in ("name", "device", "start_ns", "mean"))
+    return _counters(
+        stored, [(name.replace("/", ": "), *rest) for name, *rest in zip(*columns, strict=True)]
+    )
+
+
+def _counters(stored: StoredProcess, points: list[Any]) -> Rows:
+    if not points:
+        return NO_ROWS
+    names, devices, times, values = zip(*points, strict=True)
+    return Rows.of(
+        kind=Kind.COUNTER,
+        name=names,
+        metadata=[encode_metadata({"value": one}) for one in values],
+        start_ns=times,
+        end_ns=times,
+        pid=stored.process.pid,
+        device=devices,
+    )
