@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self
 from urllib.parse import parse_qs, urlencode, urlsplit, urlunsplit
@@ -162,6 +163,4 @@ class Subscription:
 
     def _with_losses(self, batch: Batch) -> Batch:
         losses, self._losses = tuple(self._losses), []
-        return Batch(
-            batch.process, batch.rows, batch.clock_ns, batch.open_spans, losses, batch.final
-        )
+        return replace(batch, losses=losses)

@@ -63,7 +63,8 @@ class SlowdownDetector:
         self._slow_blocks = self._slow_steps = self._slow_ns = 0
         self._first: Step | None = None
         self._last_ns = 0
-        self._earlier_starts: deque[int] = deque([0], maxlen=2)  # step numbers
+        self._earlier = 0, 0  # the first and the last step of the slow phase before
+        self._gaps: tuple[int, ...] = ()
         self._is_expected = False
 
     def add(self, digest: Digest, final: bool = False) -> list[Incident]:
@@ -133,10 +134,13 @@ class SlowdownDetector:
         assert self._first
         if self._slow_blocks < SLOW_BLOCKS:
             return []
-        # It comes back after the same number of steps as it did the last time.
-        starts, number = self._earlier_starts, self._first.number
-        is_regular = len(starts) > 1 and abs(number - 2 * starts[1] + starts[0]) <= BLOCK_STEPS
-        starts.append(number)
+        # It comes back after as many steps as the last time, counted from that one's start or end.
+        number = self._first.number
+        gaps = number - self._earlier[0], number - self._earlier[1]
+        is_regular = any(
+            abs(new - old) <= BLOCK_STEPS for new, old in zip(gaps, self._gaps, strict=False)
+        )
+        self._gaps = gaps
         usual, slow = self._usual_uses, self._slow_uses
         stops_training = usual.backward_ops > usual.ops / 2 and slow.backward_ops < slow.ops / 2
         grew = self._what_grew()[0]
@@ -148,8 +152,10 @@ class SlowdownDetector:
 
     def _end(self, remark: str = "") -> list[Incident]:
         news = []
-        if self.current and self._first:
+        if self._first and self._slow_blocks >= SLOW_BLOCKS:
             self._trim_end()
+            self._earlier = self._first.number, self._first.number + self._slow_steps - 1
+        if self.current and self._first:
             lasted = duration_text(self._last_ns - self._first.start_ns)
             opening = f"a slowdown lasted {lasted} from step {self._first.number}{remark}"
             news = [self._describe("slowdown_ended", f"{opening}: steps took")]
@@ -175,10 +181,11 @@ class SlowdownDetector:
             if key != f"{UNOBSERVED}:"
         }
         key = max(excess, key=excess.__getitem__, default="")
-        steps = max(min(self._slow_steps, slow.steps), 1)
+        # As a share, since the digests do not begin and end with the slow steps.
+        whole_ns = slow.times_ns.total() - usual.times_ns.total() / (usual.steps or 1) * slow.steps
+        share = min(excess.get(key, 0) / max(whole_ns, 1), 1)
         growth_ns = self._slow_ns / self._slow_steps - self._usual_ns
-        each_ns = min(excess.get(key, 0) / steps, growth_ns)
-        return (key, each_ns) if each_ns > growth_ns / 5 else ("", 0)
+        return (key, share * growth_ns) if share > 1 / 5 else ("", 0)
 
     def _describe(self, sort: str, opening: str) -> Incident:
         assert self._first

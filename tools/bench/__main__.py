@@ -9,7 +9,9 @@ from .harness import Bench
 from .hub_cost import hub_cost
 from .job_cost import job_cost
 from .stage_cost import stage_cost
+from .store_cost import store_cost
 from .viewer_cost import viewer_cost
+from .week import week_cost
 
 GROUPS = {
     "job": job_cost,
@@ -20,10 +22,13 @@ GROUPS = {
     "flat": flatness,
     "viewers": viewer_cost,
     "hub": hub_cost,
-    "replay": replay_cost,  # only when it is named
+    "store": store_cost,
+    # Only when they are named:
+    "replay": replay_cost,
+    "week": week_cost,
 }
 
-names = sys.argv[2:] or list(GROUPS)[:-1]
+names = sys.argv[2:] or list(GROUPS)[:-2]
 if unknown := set(names) - GROUPS.keys():
     sys.exit(f"there is no benchmark {min(unknown)!r}; choose from {', '.join(GROUPS)}")
 print("GPU activity is simulated. Ratios are ours over the peer's, measured in this run.")

@@ -1,6 +1,7 @@
-"""Usage: python -m kinestream.tools.bench.long_run FOLDER HOURS
+"""Usage: python -m kinestream.tools.bench.long_run FOLDER
 
-Writes the store of a simulated job on a fast clock, through the real pipeline and sink.
+Writes the store of a simulated job on a fast clock, through the real pipeline and sink: a week in
+FOLDER/week, and its first day in FOLDER/day. It prints its own megabytes after each hour.
 
 A week's 200 billion activities would take two days to make. So the first seconds of each hour, and
 those around the planted slowdown, have activities and go through the real analysis. The digests of
@@ -8,9 +9,10 @@ all other minutes are twenty analysed steps, scaled up with noise.
 """
 
 import contextlib
-import json
+import os
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -160,9 +162,9 @@ class _Rank:
                 yield self._scaled(near_ns if self.now_ns < near_ns < until_ns else until_ns)
 
 
-def write_store(folder: Path, plan: Plan) -> list[float]:
-    """Returns this process's megabytes after each hour."""
-    config, status, megabytes = Config(), Status(live=False), []
+def write_store(folder: Path, plan: Plan, on_hour: Callable[[int], None] = lambda _: None) -> None:
+    """`on_hour` is called while nothing is being written."""
+    config, status = Config(), Status(live=False)
 
     async def run(observers: Observers) -> None:
         place = folder / STORE_FOLDER, plan.store_mb * 1e6, FreeSpace(folder, 0)
@@ -176,17 +178,26 @@ def write_store(folder: Path, plan: Plan) -> list[float]:
                 for rank in ranks:
                     for batch in rank.advance(START_NS + minute * 60 * SECOND):
                         await send.send(Relayed(batch))
-                while status.outlets[0].finished_batches < status.outlets[0].queued_batches - 16:
+                (outlet,), slack = status.outlets, 16 * bool(minute % 60)
+                while outlet.finished_batches < outlet.queued_batches - slack:
                     await trio.sleep(0.001)  # a live job could not run this far ahead
                 if minute % 60 == 0:
-                    megabytes.append(resident_bytes() / 1e6)
+                    on_hour(minute // 60)
 
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(Observers()) as observers:
         trio.run(run, observers)
-    return megabytes
+
+
+def main(folder: Path) -> None:
+    def on_hour(hour: int) -> None:
+        print(resident_bytes() / 1e6, flush=True)
+        if hour == 24:
+            shutil.copytree(folder / "week", folder / "day", copy_function=os.link)
+
+    keep_freed_memory()
+    write_store(folder / "week", Plan(7 * 24), on_hour)
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    print(json.dumps(write_store(Path(sys.argv[1]), Plan(float(sys.argv[2])))))
+    main(Path(sys.argv[1]))

@@ -7,11 +7,13 @@ activities. A run that MINUTES cuts short is held to a share of them.
 
 import contextlib
 import gzip
+import json
 import math
 import os
 import re
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,10 +23,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ...sinks.chrome.ownership import SUFFIX
+from ...stream.config.settings import Config
+from ...stream.wire.store.names import STORE_FOLDER
 from .clients import watch
 from .faults import Machine, stalled_request, stalled_viewer
 from .file_count import FileCount
-from .harness import LOAD, Job, Served, served
+from .harness import KINESTREAM, LOAD, Job, Served, served
 
 ACTIVITIES, LEAST_MINUTES, MOST_MINUTES = 500_000_000, 24, 90
 CORE_SHARE = 0.6  # for the steady load; the faults need the rest
@@ -132,9 +136,9 @@ class Soak:
         self._phase(job, self._rate, 10)
         sustainable = 10 * self._rate / (self._agent.cpu_seconds() - before_s)
         rate, dropped = self._phase(job, 1.3 * sustainable, 15)
-        is_exact = all(why.startswith("sink:trace") for why in dropped)
+        is_exact = all(why.startswith(("sink:trace", "sink:store")) for why in dropped)
         yield (
-            f"at {rate / sustainable:.1f}x ({rate:,.0f}/s), only traces go: {dict(dropped)}",
+            f"at {rate / sustainable:.1f}x ({rate:,.0f}/s), only files give way: {dict(dropped)}",
             is_exact,
         )
         with self.job() as second:
@@ -195,6 +199,16 @@ class Soak:
             f"in files {written:,} + refused by the disk {refused:,}",
             written + refused == delivered["sink:trace"],
         )
+        report = [*KINESTREAM, "report", str(agent.folder / STORE_FOLDER), "--json"]
+        stored = json.loads(subprocess.check_output(report))
+        megabytes = sum(one.stat().st_size for one in agent.folder.glob("store/*/*")) / 1e6
+        # A killed agent's share is in it too, and not what the analysis raised on.
+        missing = kinds.total() - agent.dropped()["agent analysis_failed"] - stored["activities"]
+        is_whole = all(one["reason"] != "damaged_file" for one in stored["dropped"])
+        yield (
+            f"the store has {megabytes:,.0f} MB, and digests of {stored['activities']:,}",
+            megabytes <= Config.store_mb and missing <= dropped["sink:store"] and is_whole,
+        )
 
 
 def _steady_rate(standin: str) -> int:
@@ -230,6 +244,8 @@ def _checks(standin: str, rate: int, minutes: int, activities: float) -> Iterato
                     "viewer",
                     "trace_file",
                     "sink:trace",
+                    "store",
+                    "sink:store",
                     "agent",
                     "sink:websocket sink_failed",
                 )

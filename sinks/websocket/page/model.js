@@ -43,9 +43,11 @@ export class Model {
     const key = (/** @type {Incident} */ one) => `${one.type} ${one.rank} ${one.start_ns}`;
     const all = [...(this.history?.incidents ?? []), ...this.incidents];
     const start = (/** @type {Incident} */ one) => this.epoch.local(one.start_ns);
-    return [...new Map(all.map((one) => [key(one), one])).values()].sort(
-      (a, b) => start(a) - start(b),
-    );
+    const byKey = new Map(all.map((one) => [key(one), one]));
+    // Its end says all that its beginning did.
+    for (const one of all)
+      if (one.type === "slowdown_ended") byKey.delete(key({ ...one, type: "slowdown" }));
+    return [...byKey.values()].sort((a, b) => start(a) - start(b));
   }
 
   /** @param {RunHistory} history */

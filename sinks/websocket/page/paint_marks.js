@@ -36,7 +36,8 @@ export function paintRuler(context, { camera, epoch }, { step, times }) {
     context.fillText(step < 1e6 ? `…${text.slice(-7)}` : text, camera.x(time) + 4, RULER_PX / 2);
   }
   context.fillStyle = palette.ink;
-  const day = camera.stored && !camera.following ? `${epoch.date(camera.start)} · ` : "";
+  const day =
+    camera.stored && !camera.following ? `${epoch.date(camera.start + camera.span / 20)} · ` : "";
   const where = step < 1e6 ? `${epoch.clock(camera.start, 1e6)} · ` : day;
   fitText(context, `${where}${duration(camera.span)}`, 10, RULER_PX / 2, GUTTER_PX - 14);
 }

@@ -126,7 +126,8 @@ export class Timeline {
         paintHatch(context, camera, gap, { ...this.#extent(own), colour: palette.alarm, text });
       }
       for (const stretch of this.#withoutActivities(process)) {
-        const look = { ...this.#extent(own), colour: palette.faint, text: "only steps are left" };
+        const lanes = this.#extent(own.slice(Number(own.length > 1)));
+        const look = { ...lanes, colour: palette.faint, text: "only steps are left" };
         paintHatch(context, camera, stretch, look);
       }
       if (!onGpu.length || process.ended || !status?.gpu_lag_ns || !camera.held) continue;

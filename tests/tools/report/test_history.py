@@ -1,0 +1,200 @@
+"""Selections, runs and incidents in `report`, `diff`, `export` and the Python API."""
+
+import json
+import shutil
+import sys
+from collections import Counter
+
+import kinestream as api
+import pytest
+from kinestream.stream.config.selection import Selection
+from kinestream.stream.config.settings import Config
+from kinestream.tools.exporting import export
+
+from tests.activities import MS, SECOND
+from tests.stores import START, Job, size_of
+from tests.support import ROOT, Traces, shared, shared_tool
+
+RUDE = "<b>$x$</b>\x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def two_runs(tmp_path_factory):
+    """A run of two ranks whose loader slows at step 101, and an hour later another."""
+    folder = tmp_path_factory.mktemp("runs")
+    for rank in (0, 1):
+        job = Job(folder, pid=10 + rank, rank=rank, job="first", command=f"python {RUDE}")
+        job.steps(100).steps(100, load_ms=60, final=True)
+    Job(folder, start=START + 3600 * SECOND, job="second").steps(50, load_ms=32, final=True)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["store", "trace files"])
+def folder(request, two_runs, tmp_path_factory):
+    if request.param == "store":
+        return two_runs
+    exported = tmp_path_factory.mktemp("exported")
+    assert export(Config(), [two_runs], Selection(), exported) == 0
+    return exported
+
+
+def numbers(report):
+    return [
+        (one["rank"], one["steps"][0]["number"], len(one["steps"])) for one in report["processes"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("selection", "steps"),
+    [
+        ({"start": "03:00:05Z", "end": "03:00:06Z"}, [(0, 51, 10), (1, 51, 10)]),
+        ({"steps": "99-102", "rank": 1}, [(1, 99, 4)]),
+        ({"job": "second"}, [(0, 1, 50)]),
+        ({"run": "last", "steps": "41-"}, [(0, 41, 10)]),
+        ({"run": 1, "start": "2026-12-25T03:00:10Z"}, [(0, 101, 100), (1, 101, 100)]),
+    ],
+)
+def test_selection_gives_exactly_its_steps_and_their_kernels(folder, selection, steps):
+    report = api.report(folder, **selection)
+    count = 9 * sum(count for *_, count in steps)
+    assert numbers(report) == steps and report["detail"] == "exact"
+    assert [(one["name"], one["count"]) for one in report["kernels"]] == [("gemm", count)]
+    read = Counter(one.name for batch in api.read(folder, **selection) for one in batch)
+    assert read["gemm"] == count
+
+
+def test_long_stretch_in_slices_gives_what_it_gives_at_once(tmp_path, monkeypatch):
+    job = Job(tmp_path)
+    for at in range(6):
+        job.steps(30, kernels=300, final=at == 5)
+    at_once = api.report(tmp_path, steps="3-170")
+    monkeypatch.setattr("kinestream.sources.store.sums._SLICE_ROWS", 10_000)
+    sliced = api.report(tmp_path, steps="3-170")
+    assert at_once["kernels"][0]["count"] == 168 * 300
+    for key in ("activities", "kernels", "cpu_ops"):
+        assert sliced[key] == at_once[key]
+    assert sliced["processes"][0]["devices"] == at_once["processes"][0]["devices"]
+
+
+def test_report_begins_with_the_runs_and_shows_them_apart(folder, kinestream):
+    said = kinestream("report", folder, TZ="CET-1").succeeds().stdout
+    first, second = (line.split() for line in said.splitlines()[1:3])
+    assert first[:5] == ["1", "2026-12-25", "04:00:00", "to", "04:00:25"] and first[-2] == "125.0"
+    assert second[2] == "05:00:00" and second[-2] == "122.0"
+    assert "Times are in CET (UTC+01:00)" in said and "\x1b" not in said
+    one, two = said.partition("Run 1")[2].split("Run 2")
+    assert one.index("Step time from") < one.index("Time split") and "150.0 ms" in one
+    assert "122.0 ms" in two and "150.0 ms" not in two
+
+
+def test_diff_compares_two_stretches_of_one_run_and_refuses_to_guess_a_run(folder, kinestream):
+    sides = "--before-steps", "10-50", "--after-from", "03:00:12Z", "--after-to", "03:00:20Z"
+    compared = kinestream("diff", folder, "--run", 1, *sides, "--json", "--fail-over", 40)
+    unsure = kinestream("diff", folder, folder, "--after-run", 2)
+    found = json.loads(compared.finish().stdout)
+    assert compared.status == 1 and found["totals"]["step"]["change_ns"] == 50 * MS
+    assert found["steps"][0] == 82 and abs(found["totals"]["gpu"]["percent"]) < 0.1
+    assert unsure.finish().status == 1
+    assert "BEFORE holds 2 runs" in unsure.stderr and "--before-run" in unsure.stderr
+
+
+def test_empty_selection_says_what_there_is_and_a_bad_one_is_refused(two_runs, kinestream):
+    empty, bad = (
+        kinestream("report", two_runs, "--from", when, TZ="UTC") for when in ("-2h", "soon")
+    )
+    assert empty.finish().status == 1 and not empty.stdout
+    empty.says(
+        r"run 1 \(2026-12-25 03:00:00 to 03:00:25, ranks 0-1, steps 1-200, job first\); run 2"
+    )
+    assert bad.finish().status == 2 and "--from: 'soon' is not a time" in bad.stderr
+    for selection in ({"rank": 5}, {"job": "third"}, {"steps": 900}, {"run": 3}):
+        with pytest.raises(api.KinestreamError, match="There are run 1"):
+            api.report(two_runs, **selection)
+
+
+def test_summaries_alone_say_so_and_export_says_what_is_left(two_runs, kinestream, tmp_path):
+    shutil.copytree(two_runs, tmp_path / "old")
+    for path in sorted((tmp_path / "old/store/activities").iterdir())[:2]:
+        path.unlink()
+    report = api.report(tmp_path / "old", steps="5-8", run=1)
+    assert report["detail"] == "summaries" and "from summaries alone" in str(report)
+    assert (report["start_ns"], report["kernels"][0]["count"]) == (START, 3600)
+    assert numbers(report) == [(0, 5, 4), (1, 5, 4)]
+    gone = kinestream("export", "old", "--run", 1, "-o", "out")
+    inside = kinestream("export", "old", "-o", "old/out")
+    kinestream("export", "old", "--run", 2, "--steps", 7, "-o", "new/one.json.gz").succeeds()
+    assert len(Traces(tmp_path / "new").of("kernel")) == 9
+    assert gone.finish().status == 1 and "no exact activities of that time are left" in gone.stderr
+    assert inside.finish().status == 1 and "part of the input" in inside.stderr
+
+
+def test_report_shows_as_tables_in_a_notebook_and_names_stay_text(two_runs):
+    html = api.report(two_runs)._repr_html_()
+    assert html.count("<table>") > 6 and "&lt;b&gt;$x$" in html and "<b>$" not in html
+
+
+def test_profile_reports_on_itself_alone(start):
+    script = """
+import asyncio, kinestream
+for name, count in (("first", 2), ("second", 3)):
+    with kinestream.profile(files="store") as profile:
+        for _ in range(count):
+            with kinestream.span(name):
+                kinestream.step()
+async def in_a_notebook():
+    return profile.report()
+report = asyncio.run(in_a_notebook())
+(process,) = report["processes"]
+print([one["name"] for one in process["main_thread"] if one["name"]], len(report["runs"]))
+"""
+    assert start(sys.executable, "-c", script).succeeds().stdout == "['second'] 1\n"
+
+
+def test_hang_that_was_seen_live_is_in_every_report_of_it(run, kinestream, tmp_path):
+    script = """
+        import sys, kinestream
+        with kinestream.span("before"):
+            pass
+        with kinestream.span("load_batch"):
+            sys.stdin.readline()
+    """
+    job = run(
+        script, "--hang-seconds", 0.5, "--roll-seconds", 0.25, KINESTREAM_FILES="chrome,store"
+    )
+    live = job.says("(hung for .*)\n")[1]
+    job.says("saved the flight recorder")
+    kinestream("capture", job.url, "--last", 30, "-o", "asked").succeeds()
+    job.succeeds()
+    shutil.copytree(job.folder, tmp_path / "chrome", ignore=shutil.ignore_patterns("store"))
+    for path, ends in (
+        ("kinestream-traces", 1),
+        ("chrome", 1),
+        ("chrome/captures", 0),
+        ("asked", 0),
+    ):
+        hang, *rest = api.report(tmp_path / path)["incidents"]
+        assert (hang["type"], hang["text"]) == ("hang", live)
+        assert len(rest) <= ends and {one["type"] for one in rest} <= {"hang_ended"}
+    assert api.report(job.folder)["activities"] == api.report(tmp_path / "chrome")["activities"]
+
+
+def test_older_trace_files_beside_a_store_are_read_too(two_runs, tmp_path):
+    shutil.copytree(two_runs, tmp_path, dirs_exist_ok=True)
+    released = ROOT / "tests/release/files/window"
+    shutil.copytree(released, tmp_path, dirs_exist_ok=True)
+    counts = [api.report(path)["activities"] for path in (tmp_path, two_runs, released)]
+    assert counts[0] == counts[1] + counts[2]
+
+
+@pytest.mark.parametrize("name", ["a100_ddp_nccl.json.gz", "viztracer_multiprocess.json.gz"])
+def test_real_trace_goes_through_the_store_unchanged(kinestream, tmp_path, name):
+    original = shared(f"traces/{name}")
+    folder = (
+        kinestream("replay", original, "--speed", "max", "--files", "chrome,store")
+        .succeeds()
+        .folder
+    )
+    kinestream("export", folder, "-o", "out").succeeds()
+    assert shared_tool("check_trace").check(tmp_path / "out", original)[0] == []
+    if name.startswith("a100"):
+        assert size_of(folder / "store") <= sum(map(size_of, folder.glob("2*"))) / 4
