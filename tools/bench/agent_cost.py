@@ -66,10 +66,10 @@ def node_cost(bench: Bench) -> Iterator[Result]:
                 " against ".join("{:.0f} MB, {:,} dropped".format(*one) for one in (ours, peer)),
                 (f"{most}, in under 400 MB", each_ns <= most * peer_ns and ours[0] < 400),
             )
-    ours, theirs = (_idle_share(bench, program) for program in (KINESTREAM, bench.released))
+    share, theirs = (_idle_share(bench, program) for program in (KINESTREAM, bench.released))
     yield Result(
-        *("agent's share of a core with an idle GPU job", ours, "%", RELEASED, theirs),
-        target=("under 0.5", ours < 0.5),
+        *("agent's share of a core with an idle GPU job", share, "%", RELEASED, theirs),
+        target=("under 0.5", share < 0.5),
     )
 
 
