@@ -54,7 +54,11 @@ def test_examples_run(run, start, tmp_path, page):
         url = job.url
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     runners = {"sh": ("bash", "-eo", "pipefail", "-c"), "python": (sys.executable, "-c")}
-    runners["sql"] = sys.executable, "-c", "import duckdb, sys; assert duckdb.sql(sys.argv[1]).fetchall()"
+    runners["sql"] = (
+        sys.executable,
+        "-c",
+        "import duckdb, sys; assert duckdb.sql(sys.argv[1]).fetchall()",
+    )
     for language, text in PAGES[page]:
         if named := re.match(r"# ([\w-]+\.\w+)\n", text):
             (tmp_path / named[1]).write_text(text)  # for a later example to use

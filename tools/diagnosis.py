@@ -139,12 +139,13 @@ def _folders(config: Config) -> Iterator[Finding]:
     try:
         check_trace_dir(config.trace_dir)
         free_mb = max(bytes_to_spare(config.trace_dir, config.reserve_mb), 0) / 1e6
+        quota_mb = config.keep_mb + config.store_mb * config.writes("store")
         text = (
             f"{config.trace_dir} has {free_mb:,.0f} MB free above the reserve, "
-            f"for a quota of {config.keep_mb:,.0f}"
+            f"for a quota of {quota_mb:,.0f}"
         )
-        roomy = free_mb >= config.keep_mb
-        yield Finding("ok" if roomy else "note", "traces", text, "" if roomy else "lower --keep-mb")
+        fix = "" if free_mb >= quota_mb else "lower --keep-mb or --store-mb"
+        yield Finding("note" if fix else "ok", "traces", text, fix)
     except KinestreamError as error:
         yield Finding("FAIL", "traces", str(error), "choose another folder with --trace-dir")
     if not existed:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ..sinks.chrome.excerpt import MAX_PROCESSES, excerpt
 from ..sinks.chrome.file import chrome_format
+from ..sinks.chrome.ownership import SUFFIX
 from ..sinks.files.free_space import FreeSpace
+from ..sinks.files.retention import window_files
 from ..sinks.files.windows import Windows
 from ..sources.store.batches import batches_of
 from ..sources.store.choice import Choice, choose
@@ -36,6 +38,8 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
         raise KinestreamError(f"cannot export to {output}: it is part of the input")
     if is_file and output.exists():
         raise KinestreamError(f"cannot export to {output}: it exists already")
+    if not is_file and any(window_files(output, SUFFIX)):  # `report` would count them twice
+        raise KinestreamError(f"cannot export to {output}: it has trace files already")
     with open_store(config, paths) as store:
         choice, exact = choose(store, selection), Exact(store)
         say(f"exporting {period_text(*choice.period)}; times are in {zone_text(choice.period[1])}")
@@ -60,7 +64,8 @@ def _left(store: Store, choice: Choice, *period: int) -> str:
     periods = Exact(store).covered(first.id, *period or (first.start_ns, first.end_ns))
     nearest = sorted(periods, key=lambda one: abs(one[0] - choice.period[0]))[:_PERIODS_NAMED]
     named = ", ".join(period_text(*one) for one in sorted(nearest))
-    return f"the store has them for {named}" if named else "the store has only summaries"
+    left = f"the store has them for {named}" if named else "the store has only summaries"
+    return f"{left}. The rolling traces may have more"
 
 
 def one_file(batches: Iterable[Batch], ids: dict[str, str]) -> bytes:

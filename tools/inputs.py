@@ -29,17 +29,13 @@ def study(
     config: Config, paths: Sequence[Path], selection: Selection, by_step: bool = False
 ) -> Study:
     stores = find_stores(paths)
-    is_judged_anew = (config.hang_seconds, config.slow_step_factor) != (
-        Config.hang_seconds,
-        Config.slow_step_factor,
-    )
-    if stores and is_judged_anew:
+    thresholds = "hang_seconds", "slow_step_factor"
+    if stores and any(getattr(config, name) != getattr(Config, name) for name in thresholds):
         if any(path.name.endswith(SUFFIX) for path in find_files(paths)):
+            warn("a threshold needs trace files, so what only the store has is left out")
             stores = []
         else:
-            warn(
-                "the store has the incidents as they were judged live; thresholds need trace files"
-            )
+            warn("a threshold needs trace files, so these incidents are as they were judged live")
     if not stores and not selection:
         return study_files(config, find_files(paths), by_step)
     from ..sources.store.choice import choose

@@ -20,6 +20,7 @@ from ...stream.model.digest import Incident
 from ...stream.model.losses import Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
+from ..files.appending import append_whole
 from ..files.file_format import PART, FileFormat
 from ..files.free_space import FreeSpace
 from ..files.windows import plain_name
@@ -34,19 +35,6 @@ def member_of(texts: Iterable[bytes | memoryview]) -> tuple[bytes, int]:
         parts.append(compressor.compress(text))
         size += len(text)
     return b"".join([*parts, compressor.flush()]), size
-
-
-def append_member(fd: int, offset: int, member: bytes) -> int:
-    """Write it at `offset`, whole or not at all, and return the file's new size."""
-    try:
-        written = 0
-        while written < len(member):
-            written += os.pwrite(fd, member[written:], offset + written)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.ftruncate(fd, offset)
-        raise
-    return offset + len(member)
 
 
 def finish_part(fd: int, part: Path) -> Path:
@@ -125,7 +113,7 @@ class TraceFile:
         member, size = member_of(texts)
         if space:
             space.make_room(self._fd, len(member))
-        self.disk_bytes = append_member(self._fd, self.disk_bytes, member)
+        self.disk_bytes = append_whole(self._fd, self.disk_bytes, member)
         self.data_bytes += size
 
     def write(self, rows: Rows) -> None:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...stream.model.errors import describe
+from ..files.appending import append_whole
 from ..files.file_format import PART
 from ..files.retention import remove, window_files
 from .document import footer, is_footer
-from .file import append_member, finish_part, member_of
+from .file import finish_part, member_of
 from .ownership import SUFFIX, own_header
 
 # A writer locks its file just after making it, and only then writes.
@@ -52,7 +53,7 @@ def repair(folder: Path, part: Path) -> Path | None:
         file.truncate(whole_bytes)
         if not is_footer(last):
             member, _ = member_of([footer(kinestream_repaired=True)])
-            append_member(file.fileno(), whole_bytes, member)
+            append_whole(file.fileno(), whole_bytes, member)
         return finish_part(file.fileno(), part)
 
 

@@ -21,6 +21,7 @@ _FEWEST_FILE_ROWS = 1 << 14
 class _Share:
     """What one process has in the file that is being made."""
 
+    first_ns: int  # the process's start, as far as that was known when the file was begun
     from_ns: int
     to_ns: int = NO_TIME
     held: list[Rows] = field(default_factory=list)
@@ -50,7 +51,9 @@ class ActivityFiles:
         return any(share.new_rows for share in self._shares.values())
 
     def add(self, owner: StoredProcess, rows: Rows) -> None:
-        share = self._shares.get(owner) or self._shares.setdefault(owner, _Share(owner.start_ns))
+        share = self._shares.get(owner) or self._shares.setdefault(
+            owner, _Share(owner.start_ns, owner.start_ns)
+        )
         if not len(rows):
             return
         share.held.append(rows)
@@ -107,8 +110,12 @@ class ActivityFiles:
             share.to_ns = owner.end_ns
             self._write(owner)
         assert self._draft
+        covers = {owner.id: [(share.from_ns, share.to_ns)] for owner, share in shares.items()}
+        for owner, share in shares.items():
+            if owner.start_ns < share.first_ns:  # a late record is the first of all
+                covers[owner.id].insert(0, (owner.start_ns, share.first_ns))
         start_ns = min(
-            [*(one.from_ns for one in shares.values()), *(one.start_ns for one in self._groups)]
+            [*(own[0][0] for own in covers.values()), *(one.start_ns for one in self._groups)]
         )
         end_ns = max(one.to_ns for one in shares.values())
         if (file := self._small) is None:
@@ -116,7 +123,6 @@ class ActivityFiles:
         if start_ns < file.start_ns or end_ns > file.end_ns:
             spare_ns = Activities.FILE_NS // 10 * is_small
             file = file._replace(start_ns=min(start_ns, file.start_ns), end_ns=end_ns + spare_ns)
-        covers = {owner.id: [(share.from_ns, share.to_ns)] for owner, share in shares.items()}
         self._draft.publish(file, self._small, groups=self._groups, covers=covers)
         return file
 
@@ -134,7 +140,9 @@ class ActivityFiles:
 
     def _start_over(self) -> None:
         self._small = None
-        self._shares = {one: _Share(one.end_ns) for one in self._shares if not one.has_ended}
+        self._shares = {
+            one: _Share(one.start_ns, one.end_ns) for one in self._shares if not one.has_ended
+        }
 
 
 def row_group_of(stored: Activities) -> RowGroup:

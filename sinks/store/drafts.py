@@ -13,6 +13,7 @@ from typing import Any
 from ...stream.wire.store.names import StoreFile
 from ...stream.wire.store.parquet import Encoder
 from ...stream.wire.store.tables import StoreTable
+from ..files.appending import append_whole
 from ..files.free_space import FreeSpace
 
 _DRAFTS = ".drafts"
@@ -63,9 +64,7 @@ class Draft:
     def _write(self, data: bytes) -> None:
         if space := self._drafts.space:
             space.make_room(self._file.fileno(), len(data))
-        self._file.write(data)
-        self._file.flush()
-        self.size += len(data)
+        self.size = append_whole(self._file.fileno(), self.size, data)
 
     def publish(self, file: StoreFile, earlier: StoreFile | None = None, **footer: Any) -> None:
         """Replace `earlier`, so that a crash at any moment leaves exactly one of the two."""

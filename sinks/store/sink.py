@@ -8,6 +8,7 @@ import trio
 
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
+from ...stream.model.process import Process
 from ...stream.runtime.fanout import Outlet, gather
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.status import Status
@@ -51,22 +52,30 @@ class StoreSink:
         while (gathered := await gather(batches, *limits)) is not None:
             taken = batches.finished_batches + len(gathered)
             limits = busy if any(map(len, gathered)) else (_IDLE_GATHER_SECONDS, busy[1] and 1)
-            own = [(batch, self._state_of(batch)) for batch in gathered if not batch.is_repeat]
+            own = [
+                (batch, self._state_of(batch.process) if batch.digest else None)
+                for batch in gathered
+                if not batch.is_repeat
+            ]
             if own:
                 await trio.to_thread.run_sync(self._add, own, abandon_on_cancel=True)
             if writer := self._writer:
                 period_s = COMMIT_SECONDS if writer.has_news else _IDLE_COMMIT_SECONDS
                 if trio.current_time() >= committed_at + period_s:
                     committed_at = trio.current_time()
-                    await trio.to_thread.run_sync(writer.commit, abandon_on_cancel=True)
+                    await self._commit(writer, is_last=False)
             if not writer or not writer.has_news:
                 self._safe_batches = taken
         if self._writer:
-            await trio.to_thread.run_sync(self._writer.commit, True, abandon_on_cancel=True)
+            await self._commit(self._writer, is_last=True)
 
-    def _state_of(self, batch: Batch) -> RankState | None:
-        job = self._status.answers.jobs.get(batch.process.job) if batch.digest else None
-        return RankState.of(job, batch.process.rank) if job and not batch.process.helper else None
+    async def _commit(self, writer: "StoreWriter", is_last: bool) -> None:
+        writer.update({process: self._state_of(process) for process in writer.processes})
+        await trio.to_thread.run_sync(writer.commit, is_last, abandon_on_cancel=True)
+
+    def _state_of(self, process: Process) -> RankState | None:
+        job = self._status.answers.jobs.get(process.job)
+        return RankState.of(job, process.rank) if job and not process.helper else None
 
     def _add(self, batches: list[tuple[Batch, RankState | None]]) -> None:
         if self._writer is None:

@@ -103,7 +103,9 @@ class StoreWriter:
     def _add_digest(self, member: _Member, digest: Digest) -> None:
         if member.minute and not member.minute.is_continued_by(digest):
             self._put_minute(member, is_over=True)
-        member.minute = member.minute or Minute(digest.start_ns, member.counted)
+        member.minute = member.minute or Minute(
+            max(digest.start_ns, member.stored.start_ns), member.counted
+        )
         member.minute.add(digest)
         member.steps += digest.steps
         member.calls += digest.collectives
@@ -114,13 +116,22 @@ class StoreWriter:
             self._put_lists(member)
 
     def _add_incident(self, member: _Member, incident: Incident) -> None:
-        details = f"{{{encode_metadata(incident.details).decode()}}}"
+        job, details = (
+            member.stored.process.job,
+            f"{{{encode_metadata(incident.details).decode()}}}",
+        )
+        if incident.type == "straggler":  # it is told with the batch of any rank
+            named = job, incident.details["rank"], False
+            own = (
+                one for at, one in self._members.items() if (at.job, at.rank, at.helper) == named
+            )
+            member = next(own, member)
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
         if incident.type.startswith("slowdown"):
             member.typical.is_slowed = incident.type == "slowdown"
         if stretch := stretch_of(incident):
             # A slow step or a slowdown that other ranks share is an incident of each.
-            job, is_shared = member.stored.process.job, incident.type in ("hang", "straggler")
+            is_shared = incident.type in ("hang", "straggler")
             for process, one in self._members.items():
                 if one is member or (is_shared and process.job == job):
                     self._keep(one, *stretch, incident.type)
@@ -157,6 +168,17 @@ class StoreWriter:
         for loss in member.losses:
             self._put(member, tables.Losses.of(**asdict(loss)))
         member.steps, member.calls, member.losses = [], [], ()
+
+    @property
+    def processes(self) -> list[Process]:
+        return list(self._members)
+
+    def update(self, states: dict[Process, RankState | None]) -> None:
+        """A rank's wait in a collective is known only once every other rank has been heard."""
+        for process, state in states.items():
+            if state and state != (member := self._members[process]).state:
+                member.minute = member.minute or Minute(member.stored.end_ns, member.counted)
+                member.state, member.minute.has_news = state, True
 
     def commit(self, is_last: bool = False) -> None:
         """Make all that was added safe from a crash."""
@@ -213,12 +235,11 @@ class StoreWriter:
 def _follow(stored: StoredProcess, batch: Batch) -> None:
     """Bring a process's times and devices up to date."""
     rows, origin = batch.rows, stored.process.origin
-    if stored.start_ns == FOREVER:
-        stored.start_ns = batch.digest.start_ns if batch.digest else batch.clock_ns
-    stored.end_ns = max(stored.end_ns, stored.start_ns, batch.clock_ns)
-    stored.has_ended = batch.final
+    # A replay's clock is that of all its files, and starts with the earliest.
+    clock_ns = batch.digest.start_ns if batch.digest else batch.clock_ns
+    stored.start_ns = min(stored.start_ns, max(clock_ns, stored.process.started_ns))
+    stored.end_ns, stored.has_ended = max(stored.end_ns, batch.clock_ns), batch.final
     if digest := batch.digest:
-        stored.start_ns = min(stored.start_ns, digest.start_ns)
         stored.devices |= {device for table, device in digest.tables if table == "split"}
     if len(rows):
         stored.start_ns = min(stored.start_ns, int(rows["start_ns"].min()))
@@ -227,10 +248,8 @@ def _follow(stored: StoredProcess, batch: Batch) -> None:
             first_ns = FOREVER if stored.gpu_start_ns == NULL else stored.gpu_start_ns
             stored.gpu_start_ns = int(rows["start_ns"][is_work].min(initial=first_ns))
             stored.gpu_end_ns = int(rows["end_ns"][is_work].max(initial=stored.gpu_end_ns))
+    stored.end_ns = max(stored.end_ns, stored.start_ns)
     # As in the digests, a live job's GPU goes on being idle after its last work.
-    if (
-        stored.gpu_start_ns != NULL
-        and (origin.has_heartbeat or origin.is_remote)
-        and not batch.final
-    ):
+    is_live = (origin.has_heartbeat or origin.is_remote) and not batch.final
+    if is_live and stored.gpu_start_ns != NULL:
         stored.gpu_end_ns = stored.end_ns

@@ -1,6 +1,7 @@
 """Works out which processes and times a selection means."""
 
 from dataclasses import dataclass
+from datetime import time
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.model.text import short_label
 from ...stream.wire.store.processes import StoredProcess
-from ...stream.wire.store.tables import Minutes, Steps
+from ...stream.wire.store.tables import DAY_NS, Minutes, Steps
 from .exact import Period
 from .store import Store, split_by_process
 
 _RUNS_NAMED = 8
+_SWAPPED_NS = DAY_NS * 23 // 24  # 03:20 to 03:10 is a slip, and not nearly a day
 _LATE_NS = 15 * 10**9  # a step is counted once its GPU work has come
 _LONGEST_RUN_NUMBER = 5  # digits; anything longer is a trace ID
 
@@ -83,6 +85,8 @@ def _bounds(selection: Selection, chosen: list[StoredProcess]) -> Period:
     held = min(one.start_ns for one in chosen), max(one.end_ns for one in chosen)
     from_ns = None if selection.start is None else dated(selection.start, *held)
     to_ns = FOREVER if selection.end is None else dated(selection.end, *held, from_ns)
+    if from_ns is not None and isinstance(selection.end, time) and to_ns - from_ns > _SWAPPED_NS:
+        to_ns -= DAY_NS
     if from_ns is not None and to_ns <= from_ns:
         raise KinestreamError(f"the selection ends before it starts: {period_text(from_ns, to_ns)}")
     return NO_TIME if from_ns is None else from_ns, to_ns

@@ -8,7 +8,6 @@ import numpy as np
 
 from ...stream.analysis.answers import Answers, describe_incident
 from ...stream.analysis.plain_data import describe_job
-from ...stream.analysis.runs import Run
 from ...stream.analysis.stragglers import Straggler
 from ...stream.model.batch import Batch
 from ...stream.model.digest import LASTING, Digest, Incident, Tables
@@ -44,39 +43,25 @@ def incidents_of(store: Store, choice: Choice) -> list[dict[str, Any]]:
     stored = {one.id: one for one in choice.periods}
     found: deque[tuple[Process, Incident]] = deque(maxlen=MAX_INCIDENTS)
     going_on: dict[tuple[str, str], Incident] = {}
-    lasting = [*LASTING, *(f"{one}_ended" for one in LASTING)]
+    lasting, is_whole = [*LASTING, *(f"{one}_ended" for one in LASTING)], choice.is_whole
     for rows in store.scan(Incidents, min(one.start_ns for one in stored.values())):
         for key, own in split_by_process(rows, stored):
             from_ns, to_ns = choice.periods[stored[key]]
-            is_inside = (own["end_ns"] >= from_ns) & (own["start_ns"] <= to_ns) | choice.is_whole
+            starts, ends = own["start_ns"], own["end_ns"]
+            is_inside = (ends > from_ns) & (starts < to_ns) | (starts >= from_ns) & (ends <= to_ns)
+            is_inside |= is_whole
             for at in (is_inside | np.isin(own["type"], lasting)).nonzero()[0].tolist():
-                sort, start_ns, end_ns = (
-                    own["type"][at],
-                    int(own["start_ns"][at]),
-                    int(own["end_ns"][at]),
-                )
-                one = Incident(
-                    sort, start_ns, end_ns, own["text"][at], _decoded(own["details"][at], dict)
-                )
+                sort, details = own["type"][at], _decoded(own["details"][at], dict)
+                one = Incident(sort, int(starts[at]), int(ends[at]), own["text"][at], details)
                 if is_inside[at]:
                     found.append((stored[key].process, one))
-                if sort.endswith("_ended") and end_ns <= from_ns:
-                    going_on.pop((key, sort.removesuffix("_ended")), None)
-                elif sort in LASTING and end_ns <= from_ns and not is_inside[at]:
+                elif one.end_ns <= from_ns and sort in LASTING:
                     going_on[key, sort] = one
+                elif one.end_ns <= from_ns:
+                    going_on.pop((key, sort.removesuffix("_ended")), None)
     found.extend((stored[key].process, one) for (key, _), one in going_on.items())
     ordered = sorted(found, key=lambda one: (one[1].start_ns, one[1].end_ns, one[0].rank))
-    return [
-        describe_incident(_named_by(one, process, choice.runs), one, number)
-        for number, (process, one) in enumerate(ordered, 1)
-    ]
-
-
-def _named_by(incident: Incident, process: Process, runs: list[Run]) -> Process:
-    """A straggler is told with the batch of any rank."""
-    peers = (one for run in runs if process in run.processes for one in run.processes)
-    named = (one for one in peers if not one.helper and one.rank == incident.details.get("rank"))
-    return next(named, process) if incident.type == "straggler" else process
+    return [describe_incident(*one, number) for number, one in enumerate(ordered, 1)]
 
 
 def losses_of(store: Store, choice: Choice) -> list[tuple[str, Loss]]:

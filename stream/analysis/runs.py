@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from ..model.process import Process
 
+_SIDE_BY_SIDE = 8  # runs of one name that can be told apart while they all go on
+
 
 @dataclass(eq=False)
 class Run:
@@ -25,44 +27,50 @@ class Run:
         return {one for process in self.processes for one in process.trace_ids.values()}
 
     def admits(self, process: Process, start_ns: int) -> bool:
-        """Not if it has that rank already, and has ended or was traced under another ID."""
+        """Whether a rank of the same job is part of this run, and not of the next."""
         known = self._ranks.get(process.rank)
-        if (
-            process.helper
-            or known is None
-            or (known.host, known.pid) == (process.host, process.pid)
-        ):
-            is_repeat = known and not process.helper and known.started_ns == process.started_ns
-            return not is_repeat
+        if known is None:  # files from elsewhere name no job, and their clocks can differ
+            return start_ns <= self.end_ns or (
+                not process.job and process.world_size == self.first.world_size
+            )
+        if (known.host, known.pid) == (process.host, process.pid):  # another window, or a repeat
+            return known.started_ns != process.started_ns
         return start_ns < self.end_ns and known.trace_ids == process.trace_ids
 
     def add(self, process: Process, start_ns: int, end_ns: int) -> None:
-        self.start_ns, self.end_ns = min(self.start_ns, start_ns), max(self.end_ns, end_ns)
         self.processes.append(process)
+        # A launcher that restarts its ranks outlasts their run.
+        if not process.helper or not self._ranks:
+            self.start_ns, self.end_ns = min(self.start_ns, start_ns), max(self.end_ns, end_ns)
         if not process.helper:
             self._ranks.setdefault(process.rank, process)
 
 
+def _job_of(process: Process) -> str:
+    return process.job or process.trace_ids.get("group_trace_id", "")
+
+
 def runs_of(periods: Mapping[Process, tuple[int, int]]) -> list[Run]:
     by_job: dict[str, list[Run]] = {}
+    by_id: dict[str, list[Run]] = {}
     # Helpers last, since a launcher starts before the ranks that tell the runs apart.
     for process in sorted(periods, key=lambda one: (one.helper, periods[one], one.key)):
         start_ns, end_ns = periods[process]
-        runs = by_job.setdefault(process.job or process.trace_ids.get("group_trace_id", ""), [])
-        fitting = [
-            one
-            for one in runs[::-1][: None if process.helper else 8]
-            if one.admits(process, start_ns)
-        ]
-        # Only a run that is going on, or the latest, can be joined.
-        fitting = [one for one in fitting if one is runs[-1] or start_ns <= one.end_ns]
+        runs = by_job.setdefault(_job_of(process), [])
+        same_agent = by_id.setdefault(process.trace_ids.get("trace_id", ""), [])
+        if not process.helper:
+            fitting = [one for one in runs[-_SIDE_BY_SIDE:] if one.admits(process, start_ns)]
+            fitting = [one for one in fitting if one is runs[-1] or start_ns <= one.end_ns]
+        elif not (fitting := runs):  # a launcher does not know the name that it gives its job
+            fitting = [one for one in same_agent if start_ns <= one.start_ns <= end_ns]
         if not fitting:
             runs.append(Run(start_ns, end_ns))
-        run = min(
+            same_agent.append(runs[-1])
+        nearest = min(
             fitting or runs[-1:],
             key=lambda one: max(one.start_ns - end_ns, start_ns - one.end_ns, 0),
         )
-        run.add(process, start_ns, end_ns)
+        nearest.add(process, start_ns, end_ns)
     found = sorted((run for runs in by_job.values() for run in runs), key=lambda one: one.start_ns)
     for number, run in enumerate(found, 1):
         run.number = number

@@ -13,7 +13,8 @@ from .idle import UNOBSERVED, in_words
 
 # Steps are judged in blocks, so that one checkpoint or evaluation can spoil only one.
 BLOCK_STEPS, BLOCK_NS = 5, 10**9
-FEWEST_USUAL_BLOCKS, USUAL_BLOCKS = 4, 512
+FEWEST_USUAL_BLOCKS = 4
+_RECENT_BLOCKS, _SAMPLED_BLOCKS, _LONGEST_STRIDE = 128, 256, 256  # the sample reaches back 18 hours
 SLOW_BLOCKS, NORMAL_BLOCKS = 4, 3  # in a row, to begin and to end a slowdown
 FACTOR = 1.25
 LONGEST_NS = 6 * 3600 * 10**9  # after which the slow level is the usual one
@@ -48,15 +49,37 @@ class _Uses:
             self.backward_ops = self.backward_ops * kept + is_training
 
 
+class _Level:
+    """The usual step time: the median of the run's normal blocks, so that creeping shows too."""
+
+    def __init__(self) -> None:
+        self.usual_ns = self.bar_ns = 0.0
+        self._sample: list[float] = []  # every `_stride`-th block
+        self._recent: deque[float] = deque(maxlen=_RECENT_BLOCKS)
+        self._blocks, self._stride = 0, 1
+
+    def add(self, mean_ns: float) -> None:
+        self._blocks += 1
+        self._recent.append(mean_ns)
+        if self._blocks % self._stride == 0:
+            self._sample.append(mean_ns)
+        if len(self._sample) > _SAMPLED_BLOCKS and self._stride < _LONGEST_STRIDE:
+            self._sample, self._stride = self._sample[::2], 2 * self._stride
+        del self._sample[:-_SAMPLED_BLOCKS]
+        # One block among many changes little.
+        if FEWEST_USUAL_BLOCKS <= self._blocks <= 32 or self._blocks % 8 == 0:
+            recent, self.usual_ns = sorted(self._recent), statistics.median(self._sample)
+            spread_ns = recent[len(recent) * 9 // 10] - statistics.median(recent)
+            self.bar_ns = max(FACTOR * self.usual_ns, self.usual_ns + 2 * spread_ns)
+
+
 class SlowdownDetector:
     """Of one process. It needs only digests, so a hub finds what the host has found."""
 
     def __init__(self) -> None:
         self.current: Incident | None = None
         self._steps: list[Step] = []  # of the block that is filling
-        self._usual: deque[float] = deque(maxlen=USUAL_BLOCKS)
-        self._usual_ns = self._bar_ns = 0.0
-        self._unsorted = 0
+        self._level = _Level()
         self._usual_uses, self._slow_uses = _Uses(), _Uses()
         self._before: list[Step] = []  # the last normal block, in which a slowdown may have begun
         self._normal: list[_Block] = []  # since the last slow one
@@ -65,7 +88,7 @@ class SlowdownDetector:
         self._last_ns = 0
         self._earlier = 0, 0  # the first and the last step of the slow phase before
         self._gaps: tuple[int, ...] = ()
-        self._is_expected = False
+        self._is_regular: bool | None = None  # of the slow phase that is going on
 
     def add(self, digest: Digest, final: bool = False) -> list[Incident]:
         news, was_slow = [], bool(self._first)
@@ -80,45 +103,41 @@ class SlowdownDetector:
         elif digest.tables and not self._is_slow(self._steps):
             kept = 0.5 ** (max(digest.end_ns - digest.start_ns, 0) / _HALF_LIFE_NS)
             self._usual_uses.add(digest, kept)
-        if self._first and not self.current and not self._is_expected:
+        if self._first and not self.current:
             news += self._judge()
         return news + (self._end() if final else [])
 
     def _is_slow(self, steps: list[Step]) -> bool:
-        return bool(self._bar_ns) and _total_ns(steps) > self._bar_ns * len(steps)
+        return bool(self._level.bar_ns) and _total_ns(steps) > self._level.bar_ns * len(steps)
 
     def _end_block(self, digest: Digest) -> list[Incident]:
         steps, self._steps = self._steps, []
         block = _Block(steps, _total_ns(steps) / len(steps))
         # Once it has begun, it lasts until the steps are nearer to the usual than to the bar.
-        bar_ns = (self._bar_ns + self._usual_ns) / 2 if self.current else self._bar_ns
-        if self._bar_ns and block.mean_ns > bar_ns:
+        bar_ns = (
+            (self._level.bar_ns + self._level.usual_ns) / 2 if self.current else self._level.bar_ns
+        )
+        if self._level.bar_ns and block.mean_ns > bar_ns:
             self._add_slow(block)
             if self._first and self._last_ns - self._first.start_ns > LONGEST_NS:
-                self._usual.clear()
-                self._bar_ns = 0
-                return self._end(", and is now taken as the usual")
+                news, self._level = self._end(", and is now taken as the usual"), _Level()
+                return news
             return []
         self._normal.append(block)
         if self._slow_blocks >= SLOW_BLOCKS and len(self._normal) < NORMAL_BLOCKS:
             return []
         news = []
-        if self._slow_blocks >= SLOW_BLOCKS and not self.current and not self._is_expected:
+        if self._slow_blocks >= SLOW_BLOCKS and not self.current:
             self._slow_uses.add(digest)  # all of it was in one digest
             news = self._judge()
         news += self._end()
-        self._usual += (one.mean_ns for one in self._normal)
+        for one in self._normal:
+            self._level.add(one.mean_ns)
         self._before, self._normal = steps, []
-        self._unsorted += 1
-        if len(self._usual) >= FEWEST_USUAL_BLOCKS and self._unsorted * 16 > len(self._usual):
-            self._unsorted = 0  # one block among many changes little
-            ordered = sorted(self._usual)
-            self._usual_ns, high_ns = statistics.median(ordered), ordered[len(ordered) * 9 // 10]
-            self._bar_ns = max(FACTOR * self._usual_ns, 2 * high_ns - self._usual_ns)
         return news
 
     def _add_slow(self, block: _Block) -> None:
-        middle_ns = (self._usual_ns + block.mean_ns) / 2
+        middle_ns = (self._level.usual_ns + block.mean_ns) / 2
         steps = [*(step for one in self._normal for step in one.steps), *block.steps]
         if not self._first:
             steps = self._before + steps
@@ -134,19 +153,18 @@ class SlowdownDetector:
         assert self._first
         if self._slow_blocks < SLOW_BLOCKS:
             return []
-        # It comes back after as many steps as the last time, counted from that one's start or end.
-        number = self._first.number
-        gaps = number - self._earlier[0], number - self._earlier[1]
-        is_regular = any(
-            abs(new - old) <= BLOCK_STEPS for new, old in zip(gaps, self._gaps, strict=False)
-        )
-        self._gaps = gaps
+        number, (first, last) = self._first.number, self._earlier
+        if self._is_regular is None:
+            # It comes back after as many steps as the last time, from that one's start or its end.
+            before, self._gaps = self._gaps, (number - first, number - last)
+            pairs = zip(before, self._gaps, strict=False)
+            self._is_regular = any(abs(new - old) <= BLOCK_STEPS for old, new in pairs)
+        is_regular = self._is_regular and self._slow_steps <= 2 * (last - first + 1)
         usual, slow = self._usual_uses, self._slow_uses
         stops_training = usual.backward_ops > usual.ops / 2 and slow.backward_ops < slow.ops / 2
         grew = self._what_grew()[0]
         is_named = grew.startswith("annotation:") and bool(_EVALUATION.search(grew))
-        self._is_expected = is_regular or stops_training or is_named
-        if not self._is_expected:
+        if not (is_regular or stops_training or is_named):
             self.current = self._describe("slowdown", f"since step {number}, steps take")
         return [self.current] if self.current else []
 
@@ -159,13 +177,13 @@ class SlowdownDetector:
             lasted = duration_text(self._last_ns - self._first.start_ns)
             opening = f"a slowdown lasted {lasted} from step {self._first.number}{remark}"
             news = [self._describe("slowdown_ended", f"{opening}: steps took")]
-        self.current, self._first, self._slow_blocks, self._is_expected = None, None, 0, False
+        self.current, self._first, self._slow_blocks, self._is_regular = None, None, 0, None
         return news
 
     def _trim_end(self) -> None:
         """To the last slow step, which is in the last slow block or the one after it."""
         counted, after = self._before, self._normal[0].steps if self._normal else []
-        middle_ns = (self._usual_ns + self._slow_ns / self._slow_steps) / 2
+        middle_ns = (self._level.usual_ns + self._slow_ns / self._slow_steps) / 2
         steps = counted + after
         steps = steps[: len(steps) - _change_in(steps[::-1], middle_ns)]
         self._slow_steps += len(steps) - len(counted)
@@ -184,13 +202,13 @@ class SlowdownDetector:
         # As a share, since the digests do not begin and end with the slow steps.
         whole_ns = slow.times_ns.total() - usual.times_ns.total() / (usual.steps or 1) * slow.steps
         share = min(excess.get(key, 0) / max(whole_ns, 1), 1)
-        growth_ns = self._slow_ns / self._slow_steps - self._usual_ns
+        growth_ns = self._slow_ns / self._slow_steps - self._level.usual_ns
         return (key, share * growth_ns) if share > 1 / 5 else ("", 0)
 
     def _describe(self, sort: str, opening: str) -> Incident:
         assert self._first
         mean_ns, (key, grew_ns) = self._slow_ns // self._slow_steps, self._what_grew()
-        text = f"{opening} {duration_text(mean_ns)}, not {duration_text(self._usual_ns)}"
+        text = f"{opening} {duration_text(mean_ns)}, not {duration_text(self._level.usual_ns)}"
         cause, _, name = key.partition(":")
         if ":" not in key:
             cause, name = (key, "") if key == COMMUNICATION else ("gpu_work", key)
@@ -200,7 +218,7 @@ class SlowdownDetector:
         details = {
             "step": self._first.number,
             "steps": self._slow_steps,
-            "usual_ns": round(self._usual_ns),
+            "usual_ns": round(self._level.usual_ns),
             "mean_ns": mean_ns,
             "cause": cause if key else "unknown",
             "name": name[:1024],

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from numbers import Real
 from typing import Any
 
 from .key_values import ConfigError
@@ -75,8 +76,10 @@ def _field(name: str, value: Any) -> Any:
             value = datetime.now().astimezone() - abs(value)
         if isinstance(value, datetime):
             return nanoseconds_of(value)
-        if isinstance(value, time | int):
+        if isinstance(value, time):
             return value
+        if isinstance(value, Real):  # seconds, as from time.time(), or else nanoseconds
+            return round(float(value) * 1e9) if 1e9 <= float(value) < 1e10 else round(value)
     elif isinstance(value, range) and value.step == 1:
         value = f"{value.start}-{value.stop - 1}"
     elif isinstance(value, Iterable) and not isinstance(value, str):

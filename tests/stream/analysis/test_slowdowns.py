@@ -75,3 +75,10 @@ def test_phase_that_nothing_explains_is_raised_only_until_it_proves_regular():
     irregular = incidents(*(phase for gap in (300, 700, 450) for phase in [(gap, 54), (60, 145)]))
     assert [one.details["step"] for one in regular if one.type == "slowdown"] == [301]
     assert len(irregular) == 6
+
+
+def test_regular_phase_that_does_not_end_and_a_slow_creep_are_raised():
+    stuck = incidents(*[(300, 54), (60, 145)] * 3, (600, 145))
+    assert [one.details["step"] for one in stuck if one.type == "slowdown"] == [301, 1021]
+    creeping = incidents(*((500, 54 + at) for at in range(60)))
+    assert creeping[-1].type == "slowdown_ended" and creeping[-1].details["cause"] == "data_loading"

@@ -9,6 +9,9 @@ import kinestream as api
 import pytest
 from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
+from kinestream.stream.model.batch import Batch
+from kinestream.stream.model.digest import Incident
+from kinestream.stream.model.rows import NO_ROWS
 from kinestream.tools.exporting import export
 
 from tests.activities import MS, SECOND
@@ -49,6 +52,7 @@ def numbers(report):
     [
         ({"start": "03:00:05Z", "end": "03:00:06Z"}, [(0, 51, 10), (1, 51, 10)]),
         ({"steps": "99-102", "rank": 1}, [(1, 99, 4)]),
+        ({"end": START // SECOND + 1, "rank": 0}, [(0, 1, 10)]),
         ({"job": "second"}, [(0, 1, 50)]),
         ({"run": "last", "steps": "41-"}, [(0, 41, 10)]),
         ({"run": 1, "start": "2026-12-25T03:00:10Z"}, [(0, 101, 100), (1, 101, 100)]),
@@ -110,6 +114,8 @@ def test_empty_selection_says_what_there_is_and_a_bad_one_is_refused(two_runs, k
     for selection in ({"rank": 5}, {"job": "third"}, {"steps": 900}, {"run": 3}):
         with pytest.raises(api.KinestreamError, match="There are run 1"):
             api.report(two_runs, **selection)
+    with pytest.raises(api.KinestreamError, match="ends before it starts"):
+        api.report(two_runs, start="03:00:20Z", end="03:00:10Z")
 
 
 def test_summaries_alone_say_so_and_export_says_what_is_left(two_runs, kinestream, tmp_path):
@@ -124,6 +130,9 @@ def test_summaries_alone_say_so_and_export_says_what_is_left(two_runs, kinestrea
     inside = kinestream("export", "old", "-o", "old/out")
     kinestream("export", "old", "--run", 2, "--steps", 7, "-o", "new/one.json.gz").succeeds()
     assert len(Traces(tmp_path / "new").of("kernel")) == 9
+    shutil.copytree(ROOT / "tests/release/files/window", tmp_path / "used")
+    again = kinestream("export", "old", "--run", 2, "-o", "used")
+    assert again.finish().status == 1 and "has trace files already" in again.stderr
     assert gone.finish().status == 1 and "no exact activities of that time are left" in gone.stderr
     assert inside.finish().status == 1 and "part of the input" in inside.stderr
 
@@ -175,7 +184,9 @@ def test_hang_that_was_seen_live_is_in_every_report_of_it(run, kinestream, tmp_p
         hang, *rest = api.report(tmp_path / path)["incidents"]
         assert (hang["type"], hang["text"]) == ("hang", live)
         assert len(rest) <= ends and {one["type"] for one in rest} <= {"hang_ended"}
-    assert api.report(job.folder)["activities"] == api.report(tmp_path / "chrome")["activities"]
+    whole, (first,) = api.report(job.folder), api.report(tmp_path / "chrome")["runs"]
+    assert whole["activities"] == api.report(tmp_path / "chrome")["activities"]
+    assert whole["detail"] == api.report(job.folder, end=first["end_ns"] - 1)["detail"] == "exact"
 
 
 def test_older_trace_files_beside_a_store_are_read_too(two_runs, tmp_path):
@@ -198,3 +209,32 @@ def test_real_trace_goes_through_the_store_unchanged(kinestream, tmp_path, name)
     assert shared_tool("check_trace").check(tmp_path / "out", original)[0] == []
     if name.startswith("a100"):
         assert size_of(folder / "store") <= sum(map(size_of, folder.glob("2*"))) / 4
+
+
+def test_incident_belongs_to_its_own_time_and_rank_and_late_rows_leave_no_gap(tmp_path):
+    first, second = (Job(tmp_path, pid=1 + rank, rank=rank, job="j") for rank in (0, 1))
+    second.writer = first.writer
+    first.writer.add(Batch(first.process, NO_ROWS, START + 50 * MS))
+    first.writer.commit()
+    first.steps(20).steps(1, load_ms=900), second.steps(20)
+    said = Incident("straggler", START, START, "the others wait for rank 1", {"rank": 1})
+    first.writer.add(Batch(first.process, NO_ROWS, first.now, incidents=(said,)))
+    first.steps(5, final=True), second.steps(5, final=True)
+    for selection, types in (
+        ({"rank": 1}, ["straggler"]),
+        ({"steps": "10-20"}, []),
+        ({"steps": 21}, ["slow_step"]),
+        ({"steps": "1-2", "rank": 0}, []),
+    ):
+        report = api.report(tmp_path, **selection)
+        assert ([one["type"] for one in report["incidents"]], report["detail"]) == (types, "exact")
+
+
+def test_ranks_of_a_real_job_compare_in_the_store_as_in_their_files(kinestream):
+    ranks = [shared(f"traces/dlrm_8_ranks/rank{rank}.json.gz") for rank in range(8)]
+    folder = kinestream("replay", *ranks, "--speed", "max", "--files", "store").succeeds().folder
+    stored, read = api.report(folder), api.report(ranks[0].parent)
+    for key in ("jobs", "activities", "kernels", "ops"):
+        assert stored[key] == read[key]
+    for one, other in zip(stored["processes"], read["processes"], strict=True):
+        assert (one["devices"], one["steps"]) == (other["devices"], other["steps"])
