@@ -13,8 +13,9 @@ NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
 demo: $(VENV)/installed
 	$(BIN)/kinestream demo
 
+# Tests spend much of their time waiting for a child, so three keep two cores busy.
 test: $(VENV)/dev $(NVIDIA)
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # Installs nothing, so it needs no network. GPU_PYTHON must have a CUDA build of PyTorch.
 TEST_PYTHON ?= $(BIN)/python

@@ -11,7 +11,7 @@ from ...stream.columns.intervals import groups
 from ...stream.columns.loops import Texts
 from ...stream.columns.rings import IdTable
 from ...stream.columns.table import Array
-from ...stream.model.digest import INCIDENT_CATEGORY, Incident
+from ...stream.model.digest import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
 from ...stream.model.losses import Loss, merge_losses
 from ...stream.model.metadata import encode_metadata
@@ -132,15 +132,15 @@ class Document:
         )
 
     def incident(self, incident: Incident) -> bytes:
-        args = {name: value for name, value in incident._asdict().items() if name != "text"}
-        return self.note(incident.text, incident.end_ns, args, INCIDENT_CATEGORY)
+        """As metadata, which no reader takes for an activity."""
+        pid = self.process.pid + (self._among or 0) * PIDS_APART
+        return one_event(name=INCIDENT_EVENT, ph="M", ts=0, pid=pid, tid=0, args=incident._asdict())
 
-    def note(
-        self, text: str, at_ns: int, args: Mapping[str, Any], category: str = "kinestream"
-    ) -> bytes:
+    def note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> bytes:
         pid, at_us = self.process.pid, max(at_ns - self.base_ns, 0) // 1000
-        place = {"pid": pid + (self._among or 0) * PIDS_APART, "tid": pid}
-        return one_event(name=text, cat=category, ph="i", s="p", **place, ts=at_us, args=args)
+        return one_event(
+            name=text, cat="kinestream", ph="i", s="p", pid=pid, tid=pid, ts=at_us, args=args
+        )
 
     def events(self, rows: Rows) -> bytes:
         return b"".join(self.event_texts(rows))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import trio
@@ -94,6 +94,9 @@ class ViewerPast:
     def look_at(self, view: Stretch | None, summarised: Stretch | None) -> None:
         self._view = view if view and view.start_ns is not None else None
         self._summarised = summarised if summarised and summarised.start_ns is not None else None
+        if self._view and self._summarised:  # the panel's process comes first, on the screen or not
+            keys = *(self._summarised.processes or ()), *(self._view.processes or ())
+            self._view = replace(self._view, processes=tuple(dict.fromkeys(keys)))
         if self._view is None:
             self.loaded, self._done_view = Loaded(), None
         self._changed.set()

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from ...stream.columns.table import Array
-from ...stream.model.digest import INCIDENT_CATEGORY, Incident
+from ...stream.model.digest import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import LATEST_NS
@@ -153,10 +153,10 @@ class EventReader:
             elif phase in ("s", "t", "f"):
                 if event.get("cat") not in _REDRAWN_FLOWS:
                     self.skipped["flow_event"] += 1
+            elif phase == "M" and event.get("name") == INCIDENT_EVENT:
+                self._incident(event)
             elif phase == "M":
                 self._name(event)
-            elif phase == "i" and event.get("cat") == INCIDENT_CATEGORY:
-                self._incident(event)
             elif phase in ("B", "E"):
                 self._pair(event)
             else:
@@ -166,9 +166,9 @@ class EventReader:
 
     def _incident(self, event: dict[str, Any]) -> None:
         try:
-            members = checked_metadata(event["args"] | {"text": _text(event["name"])})
+            members = checked_metadata(dict(event["args"]))
             said = msgspec.json.decode(b"{%b}" % members, type=_RecordedIncident)
-        except (KeyError, TypeError, msgspec.DecodeError):
+        except (KeyError, TypeError, ValueError, msgspec.DecodeError):
             raise _MalformedError from None
         # A straggler belongs to a whole job, and is found again from its collectives.
         if said.type != "straggler" and len(self.incidents) < _MAX_INCIDENTS:

@@ -44,7 +44,7 @@ class Step(NamedTuple):
     is_slow: bool
 
 
-INCIDENT_CATEGORY = "kinestream_incident"  # of the instant that records one in a trace file
+INCIDENT_EVENT = "kinestream_incident"  # the metadata event that records one in a trace file
 LASTING = ("hang", "slowdown")  # each goes on until an incident of its type with "_ended"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -76,7 +77,7 @@ class Summary:
             earlier.simulated or status.simulated,
         )
 
-    def lines(self, trace_dir: Path | None) -> Iterator[str]:
+    def lines(self, trace_dir: Path, has_traces: bool, has_store: bool) -> Iterator[str]:
         figures = self._figures()
         sums, at_least = figures.sums, "at least " * self._follows_another
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in figures.kinds.most_common(4))
@@ -98,7 +99,9 @@ class Summary:
             yield f"{spent} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
         yield from _costs(self._status.bills, has_gpu=bool(gpu_work))
         yield dropped_text([vars(loss) for loss in figures.losses])
-        if trace_dir:
+        if has_store and figures.kinds.total():
+            yield f"to look back, run: kinestream view {shlex.quote(str(trace_dir))}"
+        if has_traces:
             yield f"wrote {sums['files']:,} trace file{'s' * (sums['files'] != 1)} in {trace_dir}"
 
 

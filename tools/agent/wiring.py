@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import signal
 import socket
 import time
@@ -259,11 +258,9 @@ class Agent:
     def _sum_up(self) -> None:
         self._tell_counts()
         config = self._config
-        for line in self.summary.lines(config.trace_dir if config.writes("chrome") else None):
+        written = config.trace_dir, config.writes("chrome"), config.writes("store")
+        for line in self.summary.lines(*written):
             self._observers.log(line)
-        if config.writes("store") and self.status.totals.activities:
-            folder = shlex.quote(str(config.trace_dir))
-            self._observers.log(f"to look back: kinestream view {folder}, or report")
 
     async def _handle_signals(
         self, signals: AsyncIterator[int], stop: Callable[[], None], everything: trio.CancelScope

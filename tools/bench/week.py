@@ -1,7 +1,6 @@
 """A simulated week in the store: its size, and how quickly it answers."""
 
 import importlib
-import json
 import os
 import re
 import shutil
@@ -23,7 +22,7 @@ _PLAN = Plan(7 * 24)
 
 
 def _report(folder: Path, from_ns: int, *options: str) -> tuple[str, float, float]:
-    """On one hour: what it printed, its seconds and its peak megabytes."""
+    """On one hour: how its output begins, its seconds and its peak megabytes."""
     command = [
         *KINESTREAM,
         "report",
@@ -39,7 +38,7 @@ def _report(folder: Path, from_ns: int, *options: str) -> tuple[str, float, floa
         if status:
             raise RuntimeError("report has failed")
         output.seek(0)
-        return output.read(), seconds, usage.ru_maxrss * 1024 / 1e6
+        return output.read(1 << 20), seconds, usage.ru_maxrss * 1024 / 1e6
 
 
 def _until(page: Any, expression: str) -> None:
@@ -90,7 +89,7 @@ def answers(folder: Path) -> Iterator[Result]:
     )
     said = _report(week, _PLAN.slow_from_ns - HOUR // 2)[0]
     named = re.findall("a slowdown lasted .* in data loading", said)
-    first = json.loads(_report(week, START_NS, "--json")[0])["processes"][0]["steps"][0]["number"]
+    first = int(re.findall(r'"number": (\d+)', _report(week, START_NS, "--json")[0])[0])
     yield Result(
         *("slowdowns named in their hour", len(named), ""),
         note=f"{named[:1]}; the steps begin at {first}",

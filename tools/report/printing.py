@@ -6,15 +6,15 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import orjson
 from rich.console import Console, Group, RenderableType
 
+from ...stream.analysis.split import PARTS
 from ...stream.config.times import period_text
 from ...stream.model.losses import dropped_text
 from ...stream.model.text import duration_text
 from ...stream.wire.store.tables import Steps
 from .. import terminal
-from .documents import COMPARED, listed_steps
+from .documents import COMPARED
 from .history_lines import incident_lines, runs_table, source_lines, trend_lines
 
 _TOTALS = {"step": "Median step", "gpu": "GPU time", "cpu_ops": "Time in ops"}
@@ -36,12 +36,25 @@ def print_json(document: dict[str, Any]) -> None:
     for piece, steps in zip(pieces, tables, strict=False):
         sys.stdout.write(piece + "[")
         for first in range(0, len(steps), _STEPS_AT_ONCE):
-            listed = map(orjson.dumps, listed_steps(steps.between(first, first + _STEPS_AT_ONCE)))
-            sys.stdout.write(
-                "," * bool(first) + "\n        " + b",\n        ".join(listed).decode()
-            )
+            lines = _step_lines(steps.between(first, first + _STEPS_AT_ONCE))
+            sys.stdout.write("," * bool(first) + ",".join(lines))
         sys.stdout.write("\n      ]" if len(steps) else "]")
     print(pieces[-1])
+
+
+def _step_lines(steps: Steps) -> Iterator[str]:
+    """As `listed_steps` has them, at a quarter of the cost."""
+    parts = ", ".join(f'"{part}": %d' for part in PARTS)
+    columns = "number", "start_ns", "duration_ns", "slow", *(f"{part}_ns" for part in PARTS)
+    for number, start_ns, duration_ns, is_slow, *split in zip(
+        *(steps[name].tolist() for name in columns), strict=True
+    ):
+        yield (
+            f'\n        {{"number": {number}, "start_ns": {start_ns}, '
+            f'"duration_ns": {duration_ns}, '
+            f'"split_ns": {{{parts % tuple(split) if split[0] >= 0 else ""}}}, '
+            f'"slow": {"true" if is_slow else "false"}}}'
+        )
 
 
 def print_parts(

@@ -126,12 +126,10 @@ class StoredTimeline:
         everyone = self._choice(from_ns, to_ns, lambda _: True).periods
         loaded = Loaded(from_ns, to_ns, [_describe(one) for one in everyone][:_PROCESSES_LISTED])
         rows_left, plans = MOST_EXACT_ROWS, {}
-        for one, period in everyone.items():
-            key = one.process.key
-            if (
-                key not in (asked.processes or ())
-                or (held_ns := instead_of.get(key, period[1] + 1)) is None
-            ):
+        by_key = {one.process.key: one for one in everyone}
+        for one in [by_key[key] for key in asked.processes or () if key in by_key]:
+            period = everyone[one]
+            if (held_ns := instead_of.get(one.process.key, period[1] + 1)) is None:
                 continue
             covered, count = self._what_is_left(one, period)
             is_exact = bool(covered) and count <= rows_left

@@ -35,6 +35,9 @@ export class Scene {
     for (const columns of frame.lanes) this.#add(columns, frame.labels, "items");
     for (const columns of frame.matches) this.#add(columns, frame.labels, "matches");
     for (const columns of frame.open) this.#add(columns, frame.labels, "open");
+    // Counters that stood in for activities go when those come.
+    for (const [id, lane] of isZoomed ? this.lanes : [])
+      if (lane.isEmpty && lane.info.sort === "counter") this.lanes.delete(id);
     const empty = [...this.lanes.values()].filter((lane) => lane.isEmpty);
     for (const lane of empty.sort((a, b) => b.usedAt - a.usedAt).slice(EMPTY_LANES_KEPT))
       this.lanes.delete(lane.info.lane);

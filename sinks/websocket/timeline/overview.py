@@ -68,14 +68,15 @@ def describe_status(status: Status, timeline: Timeline, cost: OwnCost) -> dict[s
 
 
 def processes(timeline: Timeline, stored: Sequence[dict[str, Any]] = ()) -> dict[str, Any]:
-    """`stored` are those of the stretch in view, and come first."""
+    """`stored` are those of the stretch in view. Any that memory lacks come first."""
     listed = [
         describe_process(track.process)
         | {"devices": sorted(track.devices), "ended": track.has_ended}
         | {"gpu_status": track.process.gpu_status}
         for track in timeline.shown()
     ]
-    return {"processes": [*({one["key"]: one for one in (*stored, *listed)}).values()]}
+    keys = {one["key"] for one in listed}
+    return {"processes": [*(one for one in stored if one["key"] not in keys), *listed]}
 
 
 def incidents(status: Status) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def test_hta_breakdowns_of_our_copy_equal_those_of_the_original(kinestream, tmp_
     original = shared("traces/a100_ddp_nccl.json.gz")
     (tmp_path / "original").mkdir()
     shutil.copy(original, tmp_path / "original")
-    (window,) = kinestream("replay", original, "--speed", "max").succeeds().folder.iterdir()
+    (window,) = kinestream("replay", original, "--speed", "max").succeeds().folder.glob("*Z")
     theirs, ours = hta(tmp_path / "original"), hta(window)
     # HTA holds times as doubles, whose last digits depend on the base time.
     same = {"check_exact": False, "rtol": 1e-6}
@@ -103,7 +103,7 @@ def test_live_single_gpu_script_with_no_rank_opens_in_hta_and_perfetto(simulate,
         sim.memcpy(64), sim.gpu.standin_sync(4, 0, -1), sim.gpu.standin_overhead()
     """
     job = simulate(script, "--roll-seconds", 10**6, TORCH_GPU=standin.build_torch_gpu()).succeeds()
-    (window,) = job.folder.iterdir()
+    (window,) = job.folder.glob("*Z")
     analysis = hta(window)
     assert analysis.t.get_iterations(0) == [0, 1, 2]
     assert analysis.get_temporal_breakdown(visualize=False)["compute_time(us)"][0] > 0

@@ -171,7 +171,10 @@ def test_a_hubs_files_of_summaries_say_what_they_are(broker, kinestream):
     kinestream("run", *publish, "--", sys.executable, "-c", script).succeeds()
     eventually(lambda: hub.metric("step_duration_seconds_count") == 4)
     assert len(hub.stop().traces().of("user_annotation")) == 4
-    assert "a hub's summary" in kinestream("report", hub.folder).succeeds().stderr
+    assert "a hub's summary" in kinestream("report", *hub.folder.glob("job-*")).succeeds().stderr
+    stored = json.loads(kinestream("report", hub.folder, "--json").succeeds().stdout)
+    assert (stored["detail"], len(stored["processes"][0]["steps"])) == ("summaries", 4)
+    assert stored["runs"][0]["command"].startswith(sys.executable)
     assert kinestream("serve", "--subscribe", nats.url, *publish).finish().status == 2
 
 

@@ -7,6 +7,8 @@ import signal
 import sys
 import time
 
+from kinestream import read
+
 from tests.support import JOBS, Traces, children_of, eventually
 
 MARKS_ONLY = "--activities", "instant"
@@ -103,10 +105,14 @@ def test_killed_agents_gap_is_declared_in_files_metrics_and_the_runs_summary(run
     assert re.search(r"dropped: an unknown number \(agent died, from \S+Z to \S+Z\)", job.stderr)
     counted = int(re.search(r"at least ([\d,]+) activities", job.stderr)[1].replace(",", ""))
     assert 900 < counted <= made
-    report = json.loads(kinestream("report", "--json", job.folder).succeeds().stdout)
-    losses = {one["reason"]: one for one in report["dropped"]}
-    assert losses.keys() == {"died", "unfinished_file"}
-    assert_gap_is_declared(traces, made, losses["died"])
+    for pattern, reasons in (("*Z", {"died", "unfinished_file"}), ("store", {"died"})):
+        report = kinestream("report", "--json", *job.folder.glob(pattern)).succeeds()
+        losses = {one["reason"]: one for one in json.loads(report.stdout)["dropped"]}
+        assert losses.keys() == reasons
+        assert_gap_is_declared(traces, made, losses["died"])
+    stored = {one.name for batch in read(job.folder) for one in batch}
+    only_traced = [one["start_ns"] for one in traces.of("instant") if one["name"] not in stored]
+    assert losses["died"]["start_ns"] <= min(only_traced, default=losses["died"]["start_ns"])
 
 
 def test_agent_that_dies_as_the_job_ends_is_replaced_to_sum_up(run):

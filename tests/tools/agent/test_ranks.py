@@ -53,7 +53,7 @@ def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, hta, page
     assert listed[:5] == [[0, False], [1, False], [1, True], [2, False], [3, False]]
     page.close()
 
-    (window,) = job.stop().folder.iterdir()
+    (window,) = job.stop().folder.glob("*Z")
     assert sorted(hta(window).t.traces) == [0, 1, 2, 3]
     (found,) = report_on(kinestream, job.folder)["jobs"]
     (straggler,) = found["stragglers"]
@@ -70,7 +70,7 @@ def test_healthy_ranks_started_one_by_one_share_their_options_and_name_nobody(
     ranks = [kinestream(*command, RANK=rank, KINESTREAM_LISTEN="", **meeting) for rank in range(4)]
     assert len({one.url for one in ranks}) == 4
     assert not any("wait for rank" in one.succeeds().stderr for one in ranks)
-    (window,) = (tmp_path / "all").iterdir()
+    (window,) = (tmp_path / "all").glob("*Z")
     assert sorted(hta(window).t.traces) == [0, 1, 2, 3]
     assert len({trace["baseTimeNanoseconds"] for trace in Traces(window).files}) == 1
     (found,) = report_on(kinestream, "all")["jobs"]
@@ -100,7 +100,7 @@ def test_eight_real_ranks_replay_with_matched_collectives(kinestream, hta):
         for start, end in calls
     )
     assert agent.metric("collective_wait_seconds_total") == pytest.approx(waited_ns / 1e9)
-    (window,) = agent.stop().folder.iterdir()
+    (window,) = agent.stop().folder.glob("*Z")
     assert sorted(hta(window).t.traces) == list(range(8))
 
 
@@ -153,7 +153,7 @@ def test_jobs_join_and_leave_an_agent_and_outlive_its_restart(kinestream):
     long.tell("7"), long.line(), long.succeeds()
     again.stop().succeeds()
     folders = sorted(path.name for path in again.folder.iterdir())
-    assert folders == ["job-_short", "job-default", "job-long"]
+    assert folders == ["job-_short", "job-default", "job-long", "store"]
     assert Traces(again.folder / "job-default").dropped() == {"died": 0}  # the first agent's gap
     assert Traces(again.folder / "job-_short").names("user_annotation") == ["../short"] * 100
     assert Traces(again.folder / "job-long").names("user_annotation") == ["long"] * 107

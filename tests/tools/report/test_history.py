@@ -137,6 +137,12 @@ def test_summaries_alone_say_so_and_export_says_what_is_left(two_runs, kinestrea
     assert inside.finish().status == 1 and "part of the input" in inside.stderr
 
 
+def test_python_gives_what_the_command_prints(two_runs, kinestream):
+    printed = json.loads(kinestream("report", two_runs, "--json").succeeds().stdout)
+    for one, other in zip(printed["processes"], api.report(two_runs)["processes"], strict=True):
+        assert one | {"key": 0} == other | {"key": 0}
+
+
 def test_report_shows_as_tables_in_a_notebook_and_names_stay_text(two_runs):
     html = api.report(two_runs)._repr_html_()
     assert html.count("<table>") > 6 and "&lt;b&gt;$x$" in html and "<b>$" not in html

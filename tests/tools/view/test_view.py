@@ -59,6 +59,15 @@ def test_from_the_whole_run_to_a_kernel_of_a_slowdown_and_a_link_to_it(kinestrea
     assert viewer.stop().status == 0 and "error" not in viewer.stderr
 
 
+def test_panel_answers_for_a_rank_that_is_off_the_screen(kinestream, page, tmp_path):
+    for rank in range(14):
+        Job(tmp_path, pid=rank + 1, rank=rank, job="j").steps(3, kernels=1 + rank, final=True)
+    tab = Tab(page, kinestream("view", ".").url)
+    tab.until("model.processes.length === 14")
+    tab.read("model.chosenKey = model.processes[13].key")
+    tab.until("model.summary?.kernels[0]?.count === 3 * 14")
+
+
 def test_live_page_scrolls_back_into_an_earlier_run_and_returns(kinestream, page, tmp_path):
     Job(tmp_path / "kinestream-traces", command="python before.py").steps(40, final=True)
     agent = kinestream("demo", "--simulated", "--files", "store", "--history-mb", 1)
