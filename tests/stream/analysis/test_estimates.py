@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kinestream.stream.analysis.analyser import Analyser, tables_between
+from kinestream.stream.analysis.analyser import Analyser
 from kinestream.stream.analysis.estimates import coverage_of, with_estimates
+from kinestream.stream.analysis.stretch import tables_between
 from kinestream.stream.link.linker import Linker
 from kinestream.stream.model.batch import Shipment
 from kinestream.stream.model.digest import CPU, merge_digests, trimmed
