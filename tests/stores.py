@@ -12,7 +12,7 @@ from kinestream.stream.runtime.observers import Observers
 
 from .activities import MS, SECOND, Driver, annotation, kernel, span
 
-START = 1_798_167_600 * SECOND  # 2026-12-25 03:00:00 UTC
+START = 1_735_095_600 * SECOND  # 2024-12-25 03:00:00 UTC
 
 
 class Job:

@@ -116,16 +116,13 @@ class StoreWriter:
             self._put_lists(member)
 
     def _add_incident(self, member: _Member, incident: Incident) -> None:
-        job, details = (
-            member.stored.process.job,
-            f"{{{encode_metadata(incident.details).decode()}}}",
-        )
+        job = member.stored.process.job
         if incident.type == "straggler":  # it is told with the batch of any rank
-            named = job, incident.details["rank"], False
-            own = (
-                one for at, one in self._members.items() if (at.job, at.rank, at.helper) == named
-            )
-            member = next(own, member)
+            ranks = {
+                at.rank: one for at, one in self._members.items() if at.job == job and not at.helper
+            }
+            member = ranks.get(incident.details["rank"], member)
+        details = f"{{{encode_metadata(incident.details).decode()}}}"
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
         if incident.type.startswith("slowdown"):
             member.typical.is_slowed = incident.type == "slowdown"

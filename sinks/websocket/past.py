@@ -16,14 +16,13 @@ from .view_requests import Stretch
 
 T = TypeVar("T")
 HISTORY_SECONDS = 5.0  # between two looks at a store that is being written
+_HISTORY_SHARE = 0.02  # of the time, at most, however long the run is
 
 
 @dataclass
 class Loaded:
     """One stretch of the store, in the finest detail that is left and can be shown."""
 
-    from_ns: int = 0
-    to_ns: int = 0
     listed: list[dict[str, Any]] = field(default_factory=list)  # every process of that time
     tracks: dict[int, Track] = field(default_factory=dict)  # of those that were asked for
     details: dict[int, dict[str, Any]] = field(default_factory=dict)
@@ -58,13 +57,10 @@ class PastReader:
         """A process that memory has in full is left to memory."""
         assert asked.start_ns is not None
         from_ns, to_ns = asked.start_ns, asked.start_ns + asked.span_ns
-        instead_of = {
-            key: track.first_ns
-            if None in track.batches(from_ns, to_ns) or from_ns < track.first_ns
-            else None
-            for key, track in self._timeline.tracks.items()
-            if track.version
-        }
+        instead_of: dict[int, int | None] = {}
+        for track in self._timeline.shown():
+            is_whole = track.first_ns <= from_ns and None not in track.batches(from_ns, to_ns)
+            instead_of[track.process.key] = None if is_whole else track.first_ns
         return await self._call(lambda past: past.load(asked, instead_of))
 
     async def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]:
@@ -125,13 +121,13 @@ class ViewerPast:
 
     async def _catch_up(self) -> None:
         view, shown = self._view, self.history
-        middle_ns = (
-            view.start_ns + view.span_ns // 2 if view and view.start_ns is not None else None
-        )
+        middle_ns = (view.start_ns or 0) + view.span_ns // 2 if view else None
         has_left = shown and middle_ns and not shown["from_ns"] <= middle_ns <= shown["to_ns"]
         if (has_left and self.is_loading) or trio.current_time() >= self._history_due:
+            began = trio.current_time()
             self.history = await self._reader.history(middle_ns)
-            self._history_due = trio.current_time() + HISTORY_SECONDS
+            took_s = trio.current_time() - began
+            self._history_due = began + max(HISTORY_SECONDS, took_s / _HISTORY_SHARE)
             self._on_news()
         if view and view != self._done_view:
             loaded = await self._reader.load(view)

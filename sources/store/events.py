@@ -11,7 +11,7 @@ from ...stream.analysis.plain_data import describe_job
 from ...stream.analysis.stragglers import Straggler
 from ...stream.model.batch import Batch
 from ...stream.model.digest import LASTING, Digest, Incident, Tables
-from ...stream.model.losses import Loss
+from ...stream.model.losses import Ledger, Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.wire.store.processes import StoredProcess
@@ -78,6 +78,14 @@ def losses_of(store: Store, choice: Choice) -> list[tuple[str, Loss]]:
             if key in periods or (is_general and is_inside):
                 found.append((key, loss))
     return found
+
+
+def dropped_in(store: Store, choice: Choice) -> list[dict[str, Any]]:
+    """As a ledger lists them, with the files that have been found damaged so far."""
+    ledger = Ledger()
+    for loss in (*(loss for _, loss in losses_of(store, choice)), *store.damaged.values()):
+        ledger.record(loss)
+    return ledger.listed()
 
 
 def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:

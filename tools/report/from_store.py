@@ -7,8 +7,7 @@ from ...sources.store.choice import Choice
 from ...sources.store.store import Store
 from ...sources.store.sums import Sums, from_digests, overlaps, step_sums, sums_of
 from ...stream.analysis.runs import Run
-from ...stream.model.digest import CPU
-from ...stream.model.losses import Ledger
+from ...stream.model.digest import CPU, Tables
 from ...stream.model.tally import COUNT
 from ...stream.wire.store.summaries import as_minutes
 from ...stream.wire.store.tables import Minutes, Steps
@@ -26,14 +25,7 @@ def study_store(store: Store, choice: Choice, by_step: bool) -> Study:
     steps = {}
     if sum(int(own["steps"].sum()) for own in minutes.values()) <= MOST_STEPS:
         steps = _steps(store, choice)
-    found = {
-        key: Findings(sums.tables[key], steps[key], as_minutes(steps[key]))
-        if len(steps.get(key, ()))
-        else Findings(
-            sums.tables[key], periods=Minutes() if steps and sums.is_exact else minutes[key]
-        )
-        for key in periods
-    }
+    found = {key: _findings(sums.tables[key], steps.get(key), minutes[key]) for key in periods}
     if by_step:
         _count_steps(store, choice, found, minutes)
     incidents = events.incidents_of(store, choice)
@@ -42,20 +34,23 @@ def study_store(store: Store, choice: Choice, by_step: bool) -> Study:
         for run in choice.runs
         if (job := _job(store, choice, run, sums, minutes, incidents))
     ]
-    ledger = Ledger()
-    for loss in (*(loss for _, loss in events.losses_of(store, choice)), *store.damaged.values()):
-        ledger.record(loss)
     kinds = (one.tables.get(("activities", CPU)) for one in found.values())
     return Study(
         {one.process: found[one.id] for one in choice.periods},
         choice.runs,
         sums.period,
         sum(int(one.values[:, COUNT].sum()) for one in kinds if one),
-        ledger.listed(),
+        events.dropped_in(store, choice),
         incidents,
         [*jobs],
         sums.is_exact,
     )
+
+
+def _findings(tables: Tables, steps: Steps | None, minutes: Minutes) -> Findings:
+    if steps is None or not (len(steps) or minutes["steps"].any()):
+        return Findings(tables, periods=minutes)
+    return Findings(tables, steps, as_minutes(steps))
 
 
 def _steps(store: Store, choice: Choice) -> dict[str, Steps]:
@@ -65,9 +60,8 @@ def _steps(store: Store, choice: Choice) -> dict[str, Steps]:
         middles = own["start_ns"] + own["duration_ns"] // 2
         own = own.where((middles >= periods[key][0]) & (middles <= periods[key][1]))
         first, last = choice.steps or (0, own["number"].max(initial=0))
-        found[key] = own.where((own["number"] >= first) & (own["number"] <= last)).without(
-            "process", "rank"
-        )
+        own = own.where((own["number"] >= first) & (own["number"] <= last))
+        found[key] = own.without("process", "rank")
     return found
 
 
@@ -82,7 +76,8 @@ def _count_steps(
         return
     periods = {}
     for key, own in minutes.items():
-        if len(own := own.where(own["steps"] > 0)):
+        has_steps = len(steps[key]) or (not len(found[key].steps) and len(found[key].periods))
+        if has_steps and len(own := own.where(own["steps"] > 0)):
             # The minute with step 0 holds the job's start-up.
             own = own.where(own["first_step"] > 0) if (own["first_step"] > 0).any() else own
             periods[key] = int(own["start_ns"].min()), int(own["end_ns"].max())

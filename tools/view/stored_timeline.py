@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ...sinks.websocket.past import Loaded
 from ...sinks.websocket.timeline.digest_history import Period as Summed
 from ...sinks.websocket.timeline.overview import describe_summary
@@ -14,28 +12,22 @@ from ...sinks.websocket.view_requests import Stretch
 from ...sources.store import events
 from ...sources.store.batches import batches_of
 from ...sources.store.choice import Choice, runs_in
-from ...sources.store.exact import Exact, Period
+from ...sources.store.exact import Exact
 from ...sources.store.store import Store
 from ...sources.store.sums import sums_of
 from ...stream.analysis.plain_data import describe_process
 from ...stream.analysis.runs import Run
 from ...stream.analysis.trend import trend
-from ...stream.link.steps import steps_in
 from ...stream.model.batch import Batch
-from ...stream.model.losses import Ledger
 from ...stream.model.process import Process
-from ...stream.model.rows import Rows
 from ...stream.model.text import short_label
 from ...stream.wire.store.processes import StoredProcess, process_id
 from ...stream.wire.store.summaries import as_minutes
-from ...stream.wire.store.tables import MINUTE_NS, Minutes, Readings, Steps
+from ...stream.wire.store.tables import Minutes, Steps
 from ..exporting import one_file
-from . import tracks
+from .loading import LONGEST_OF_STEPS_NS, MOST_EXACT_ROWS, fill, plan_loads
 
-MOST_EXACT_ROWS = 300_000  # on the timeline at once
 _LOADS_KEPT = 2  # whose exact activities stay in memory
-_LONGEST_OF_STEPS_NS = 120 * MINUTE_NS  # a longer stretch is read from the minutes
-_AROUND_NS = 10 * 10**9  # the strip of steps shows this much more on each side
 _FRESH_SECONDS = 2.0
 _STRIP_CELLS, _RUNS_LISTED, _INCIDENTS_LISTED, _PROCESSES_LISTED = 600, 200, 500, 1024
 
@@ -49,7 +41,8 @@ class StoredTimeline:
 
     def __init__(self, store: Store, agent: str = "") -> None:
         self._store, self._agent = store, agent
-        self._keys: dict[str, int] = {}
+        self._keys: dict[str, int] = {}  # by id, so that a process keeps its place on the page
+        self._living: dict[str, int] = {}
         self._processes: list[StoredProcess] = []
         self._runs: list[Run] = []
         self._exact, self._fresh_until = Exact(store), 0.0
@@ -62,7 +55,7 @@ class StoredTimeline:
         self._exact, self._processes = Exact(self._store), self._store.processes()
         for one in self._processes:
             one.process.key = self._keys.get(one.id, one.process.key)
-        self._keys = {one.id: one.process.key for one in self._processes}
+        self._keys = {one.id: one.process.key for one in self._processes} | self._living
         self._runs, self._fresh_until = runs_in(self._processes), time.monotonic() + _FRESH_SECONDS
 
     def _choice(self, from_ns: int, to_ns: int, is_wanted: Callable[[Process], bool]) -> Choice:
@@ -78,9 +71,9 @@ class StoredTimeline:
 
     def history(self, at_ns: int | None, living: list[Process]) -> dict[str, Any]:
         """The run at that time, or the latest."""
-        known = {process_id(one, self._agent): one.key for one in living}
-        if not known.items() <= self._keys.items():
-            self._keys, self._fresh_until = self._keys | known, 0
+        self._living = {process_id(one, self._agent): one.key for one in living}
+        if not self._living.items() <= self._keys.items():
+            self._keys, self._fresh_until = self._keys | self._living, 0
         self._refresh()
         if not (runs := [run for run in self._runs if not run.first.helper] or self._runs):
             return {}
@@ -91,15 +84,9 @@ class StoredTimeline:
         ranks = [one for one in choice.periods if one.process.helper == run.first.helper]
         minutes = self._store.by_process(Minutes, [one.id for one in ranks], *choice.period)
         periods = Minutes.concat(minutes.values())
-        if run.end_ns - run.start_ns <= _LONGEST_OF_STEPS_NS:
+        if run.end_ns - run.start_ns <= LONGEST_OF_STEPS_NS:
             steps = self._store.by_process(Steps, [ranks[0].id], *choice.period)[ranks[0].id]
             periods = as_minutes(steps) if len(steps) > 1 else periods
-        ledger = Ledger()
-        for loss in (
-            *(one for _, one in events.losses_of(self._store, choice)),
-            *self._store.damaged.values(),
-        ):
-            ledger.record(loss)
         members = {one: minutes[one.id] for one in ranks if (one.process.world_size or 0) > 1}
         return {
             "first_ns": min(one.start_ns for one in runs),
@@ -114,7 +101,7 @@ class StoredTimeline:
             "simulated": any(one.simulated for one in run.processes),
             "trend": trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
             "incidents": _most_telling(events.incidents_of(self._store, choice)),
-            "dropped": ledger.listed(),
+            "dropped": events.dropped_in(self._store, choice),
             "jobs": [events.job_of(members)] if members else [],
         }
 
@@ -123,94 +110,13 @@ class StoredTimeline:
         assert asked.start_ns is not None
         self._refresh()
         from_ns, to_ns = asked.start_ns, asked.start_ns + asked.span_ns
-        everyone = self._choice(from_ns, to_ns, lambda _: True).periods
-        loaded = Loaded(from_ns, to_ns, [_describe(one) for one in everyone][:_PROCESSES_LISTED])
-        rows_left, plans = MOST_EXACT_ROWS, {}
-        by_key = {one.process.key: one for one in everyone}
-        for one in [by_key[key] for key in asked.processes or () if key in by_key]:
-            period = everyone[one]
-            if (held_ns := instead_of.get(one.process.key, period[1] + 1)) is None:
-                continue
-            covered, count = self._what_is_left(one, period)
-            is_exact = bool(covered) and count <= rows_left
-            # Memory's outline is better than steps, but not than exact activities.
-            if held_ns > period[0] + (period[1] - period[0]) // 4 or (
-                is_exact and covered == [period]
-            ):
-                plans[one] = period, covered, is_exact
-                rows_left -= count * is_exact
-        if plans:
-            self._fill(loaded, plans)
+        periods = self._choice(from_ns, to_ns, lambda _: True).periods
+        loaded = Loaded([_describe(one) for one in periods][:_PROCESSES_LISTED])
+        by_key = {one.process.key: one for one in periods}
+        wanted = [by_key[key] for key in asked.processes or () if key in by_key]
+        if plans := plan_loads(self._exact, {one: periods[one] for one in wanted}, instead_of):
+            self._held.append(fill(loaded, self._store, self._exact, plans))
         return loaded
-
-    def _what_is_left(self, stored: StoredProcess, period: Period) -> tuple[list[Period], int]:
-        """The times that have exact activities, and about how many those are."""
-        if period[1] - period[0] > _LONGEST_OF_STEPS_NS:
-            return [], 0
-        groups = self._exact.groups({stored.id: period})
-        return self._exact.covered(stored.id, *period), sum(
-            one.rows_within(*period) for one in groups
-        )
-
-    def _fill(
-        self, loaded: Loaded, plans: dict[StoredProcess, tuple[Period, list[Period], bool]]
-    ) -> None:
-        store, ids = self._store, [one.id for one in plans]
-        choice = Choice({one: plan[0] for one, plan in plans.items()}, self._runs)
-        from_ns, to_ns = choice.period
-        is_short = to_ns - from_ns <= _LONGEST_OF_STEPS_NS
-        minutes = store.by_process(Minutes, ids, from_ns, to_ns)
-        around = (from_ns - _AROUND_NS, to_ns + _AROUND_NS)
-        all_steps = store.by_process(Steps, ids, *around) if is_short else {}
-        readings = store.by_process(Readings, ids, from_ns, to_ns) if is_short else {}
-        losses, batches = events.losses_of(store, choice), []
-        for one, (period, covered, is_exact) in plans.items():
-            near, own = all_steps.get(one.id, Steps()), {one.id: period}
-            steps = near.where((near.ends >= period[0]) & (near["start_ns"] <= period[1]))
-            parts = (
-                [rows for _, rows in self._exact.read(self._exact.groups(own), own)]
-                if is_exact
-                else []
-            )
-            is_whole = is_exact and covered == [period]
-            if not is_whole:
-                parts += self._stand_ins(
-                    one, period, parts, steps, minutes[one.id], readings.get(one.id)
-                )
-            lost = [loss for key, loss in losses if key == one.id]
-            track, batch = tracks.make_track(one, parts, near, lost, period[1])
-            loaded.tracks[one.process.key] = track
-            loaded.details[one.process.key] = {
-                "process": one.process.key,
-                "detail": "exact"
-                if is_whole
-                else "partly_exact"
-                if is_exact
-                else "steps"
-                if len(steps)
-                else "minutes",
-                "exact": covered if is_short else None,
-            }
-            batches.append(batch)
-        self._held.append(batches)
-
-    def _stand_ins(
-        self,
-        stored: StoredProcess,
-        period: Period,
-        exact: list[Rows],
-        steps: Steps,
-        minutes: Minutes,
-        readings: Readings | None,
-    ) -> list[Rows]:
-        """What is drawn where there are no exact activities."""
-        found = [tracks.trend_rows(stored, steps if len(steps) else minutes, *period)]
-        if len(steps) <= tracks.MOST_STEPS_DRAWN:
-            drawn = np.concatenate([[-1], *(steps_in(rows)[0] for rows in exact)])
-            found.append(tracks.step_rows(stored, steps.where(~np.isin(steps["number"], drawn))))
-        if readings and not exact:
-            found.append(tracks.reading_rows(stored, readings))
-        return found
 
     def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]:
         """As `report` gives it. Empty if the viewer has moved on, since a week takes seconds."""

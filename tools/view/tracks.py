@@ -15,10 +15,9 @@ from ...stream.model.losses import Loss
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.wire.store.processes import StoredProcess
-from ...stream.wire.store.summaries import as_minutes, steps_from
+from ...stream.wire.store.summaries import steps_from
 from ...stream.wire.store.tables import Minutes, Readings, Steps
 
-MOST_STEPS_DRAWN = 4000
 _CELLS = 1000
 
 
@@ -56,13 +55,10 @@ def step_rows(stored: StoredProcess, steps: Steps) -> Rows:
     )
 
 
-def trend_rows(stored: StoredProcess, periods: Steps | Minutes, from_ns: int, to_ns: int) -> Rows:
+def trend_rows(stored: StoredProcess, periods: Minutes, from_ns: int, to_ns: int) -> Rows:
     """Step time and the GPU's busy share, as counters."""
-    cells = trend(
-        as_minutes(periods) if isinstance(periods, Steps) else periods, from_ns, to_ns, _CELLS
-    )
     device, points = min(stored.devices, default=-1), []
-    for cell in cells:
+    for cell in trend(periods, from_ns, to_ns, _CELLS):
         if cell["mean_step_ns"] is not None:
             points.append(("step time (ms)", device, cell["start_ns"], cell["mean_step_ns"] / 1e6))
         if cell["busy"] is not None:

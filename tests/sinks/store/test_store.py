@@ -167,7 +167,7 @@ def test_damaged_file_is_skipped_by_name_and_period_and_a_newer_one_refused(tmp_
     for path in (tmp_path / "store/processes").iterdir():
         path.write_bytes(b"")
     said = kinestream("report", ".", "--json", TZ="UTC").succeeds()
-    said.says(f"skipped \\S*{first.name}, which held steps from 2026-12-25 02:59:55 to 03:1")
+    said.says(f"skipped \\S*{first.name}, which held steps from 2024-12-25 02:59:55 to 03:1")
     report = json.loads(said.stdout)
     assert report["activities"] == job.made and report["dropped"][0]["reason"] == "damaged_file"
     assert report["processes"][0]["steps"][0]["start_ns"] > START + 600 * SECOND

@@ -7,12 +7,14 @@ from collections import Counter
 
 import kinestream as api
 import pytest
-from kinestream.stream.config.selection import Selection
+from kinestream.stream.config.selection import Selection, selection_of
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import Incident
 from kinestream.stream.model.rows import NO_ROWS
 from kinestream.tools.exporting import export
+from kinestream.tools.inputs import study
+from kinestream.tools.report.documents import diff_of
 
 from tests.activities import MS, SECOND
 from tests.stores import START, Job, size_of
@@ -55,7 +57,7 @@ def numbers(report):
         ({"end": START // SECOND + 1, "rank": 0}, [(0, 1, 10)]),
         ({"job": "second"}, [(0, 1, 50)]),
         ({"run": "last", "steps": "41-"}, [(0, 41, 10)]),
-        ({"run": 1, "start": "2026-12-25T03:00:10Z"}, [(0, 101, 100), (1, 101, 100)]),
+        ({"run": 1, "start": "2024-12-25T03:00:10Z"}, [(0, 101, 100), (1, 101, 100)]),
     ],
 )
 def test_selection_gives_exactly_its_steps_and_their_kernels(folder, selection, steps):
@@ -83,7 +85,7 @@ def test_long_stretch_in_slices_gives_what_it_gives_at_once(tmp_path, monkeypatc
 def test_report_begins_with_the_runs_and_shows_them_apart(folder, kinestream):
     said = kinestream("report", folder, TZ="CET-1").succeeds().stdout
     first, second = (line.split() for line in said.splitlines()[1:3])
-    assert first[:5] == ["1", "2026-12-25", "04:00:00", "to", "04:00:25"] and first[-2] == "125.0"
+    assert first[:5] == ["1", "2024-12-25", "04:00:00", "to", "04:00:25"] and first[-2] == "125.0"
     assert second[2] == "05:00:00" and second[-2] == "122.0"
     assert "Times are in CET (UTC+01:00)" in said and "\x1b" not in said
     one, two = said.partition("Run 1")[2].split("Run 2")
@@ -102,13 +104,26 @@ def test_diff_compares_two_stretches_of_one_run_and_refuses_to_guess_a_run(folde
     assert "BEFORE holds 2 runs" in unsure.stderr and "--before-run" in unsure.stderr
 
 
+def test_diff_of_a_stretch_inside_one_step_or_of_summaries_says_what_it_compared(
+    two_runs, tmp_path
+):
+    def compared(folder, **selection):
+        found = study(Config(), [folder], selection_of(selection | {"run": 1}), by_step=True)
+        return diff_of(found, found, None, 10)
+
+    assert not compared(two_runs, start="03:00:01.06Z", end="03:00:01.08Z")["per_step"]
+    shutil.copytree(two_runs, tmp_path / "old", ignore=shutil.ignore_patterns("activities"))
+    summed, exact = compared(tmp_path / "old"), compared(two_runs)
+    assert (summed["sides"][0]["detail"], summed["totals"]) == ("summaries", exact["totals"])
+
+
 def test_empty_selection_says_what_there_is_and_a_bad_one_is_refused(two_runs, kinestream):
     empty, bad = (
         kinestream("report", two_runs, "--from", when, TZ="UTC") for when in ("-2h", "soon")
     )
     assert empty.finish().status == 1 and not empty.stdout
     empty.says(
-        r"run 1 \(2026-12-25 03:00:00 to 03:00:25, ranks 0-1, steps 1-200, job first\); run 2"
+        r"run 1 \(2024-12-25 03:00:00 to 03:00:25, ranks 0-1, steps 1-200, job first\); run 2"
     )
     assert bad.finish().status == 2 and "--from: 'soon' is not a time" in bad.stderr
     for selection in ({"rank": 5}, {"job": "third"}, {"steps": 900}, {"run": 3}):
