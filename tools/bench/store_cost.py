@@ -30,13 +30,11 @@ def _kill_one(seconds: float) -> float:
         subprocess.run([*KINESTREAM, "report", folder], check=True, stdout=subprocess.DEVNULL)
         with importlib.import_module("duckdb").connect() as database:
             tables = {one.parent for one in Path(folder).glob("store/*/*.parquet")}
-            rows = {one.name: database.read_parquet(f"{one}/*.parquet") for one in tables}
-            for own in rows.values():
-                own.fetchall()
-            ends = [
-                rows[one].max("start_ns + duration_ns").fetchone()[0]
-                for one in ("activities", "steps")
-            ]
+            for table in tables:
+                database.read_parquet(f"{table}/*.parquet").fetchall()
+            query = "select max(start_ns + duration_ns) from read_parquet(?)"
+            patterns = (f"{folder}/store/{one}/*.parquet" for one in ("activities", "steps"))
+            ends = [database.execute(query, [one]).fetchall()[0][0] for one in patterns]
         return float(killed_ns - min(ends)) / 1e9
 
 
@@ -60,9 +58,13 @@ def store_cost(bench: Bench) -> Iterator[Result]:
                 ),
                 ("below it", ours < theirs),
             )
+    yield kills()
+
+
+def kills() -> Result:
     with ThreadPoolExecutor(10) as agents:
         lost = list(agents.map(_kill_one, [random.uniform(0, 10) for _ in range(KILLS)]))
-    yield Result(
+    return Result(
         *(f"most that one of {KILLS} random kills has lost", max(lost), "s"),
         note="every store opens, in DuckDB too",
         target=("at most 10", max(lost) <= 10),
