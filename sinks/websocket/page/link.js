@@ -18,9 +18,10 @@ export class Link {
   constructor(model, actions) {
     this.#model = model;
     this.#actions = actions;
+    // A frame can rewrite the address before its event comes, so `location` may no longer have it.
     addEventListener(
       "hashchange",
-      () => (this.#asked = new URLSearchParams(location.hash.slice(1))),
+      ({ newURL }) => (this.#asked = new URLSearchParams(new URL(newURL).hash.slice(1))),
     );
   }
 

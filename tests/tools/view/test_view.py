@@ -53,7 +53,11 @@ def test_from_the_whole_run_to_a_kernel_of_a_slowdown_and_a_link_to_it(kinestrea
     tab.until(f"{LABELS}.some(one => one.startsWith('sim_gemm'))")
     assert abs(int(tab.read("`${model.epoch.absolute(camera.start)}`")) - int(seen)) < 1000
 
-    page.evaluate(f"location.hash = 'from={START_NS + 99 * SECOND}&to={START_NS + 100 * SECOND}'")
+    # The page rewrites the address on its own, also between a change of it and that change's event.
+    page.evaluate(f"""{{
+        location.hash = 'from={START_NS + 99 * SECOND}&to={START_NS + 100 * SECOND}';
+        history.replaceState(null, '', '{link}');
+    }}""")
     tab.shows("#detail", "steps; no exact activities are left")
     tab.until(f"{LABELS}.some(one => one.startsWith('ProfilerStep#'))")
     assert viewer.stop().status == 0 and "error" not in viewer.stderr
