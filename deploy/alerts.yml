@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} on {{ $labels.instance }} has hung for {{ $value | humanizeDuration }}"
 
+      - alert: KinestreamStuckRank
+        expr: kinestream_stuck_rank > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Job {{ $labels.group }} hangs because of rank {{ $labels.rank }}{{ with $labels.line }}, which is at {{ . }}{{ end }}"
+
       - alert: KinestreamGpuIdle
         expr: sum without (cause) (rate(kinestream_gpu_idle_seconds_total[5m])) > 0.5
         for: 15m

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, Self
-from urllib.parse import parse_qs, urlencode, urlsplit, urlunsplit
+from urllib.parse import SplitResult, parse_qs, urlencode, urlsplit
 
 import msgpack
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
@@ -24,20 +24,24 @@ _MAX_MESSAGE_BYTES = 256 << 20
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 
 
+def route_url(url: str, route: str, token: str | None, **query: str) -> SplitResult:
+    """Of the agent whose page, or whose /ws, is at `url`. Raises ValueError."""
+    parts = urlsplit(url if "://" in url else f"http://{url}")
+    given = {key: values[-1] for key, values in parse_qs(parts.query).items()}
+    token = given.pop("token", None) or token or os.environ.get("KINESTREAM_TOKEN")
+    path = f"{parts.path.rstrip('/').removesuffix('/ws')}/{route}"
+    search = urlencode(given | query | ({"token": token} if token else {}))
+    return parts._replace(path=path, query=search, fragment="")
+
+
 @contextlib.contextmanager
 def open_route(url: str, route: str, token: str | None, **query: str) -> Iterator[ClientConnection]:
-    """Connect to a route of the agent whose page, or whose /ws, is at `url`."""
+    """Connect to a WebSocket route."""
     with contextlib.ExitStack() as stack:
         shown = url.partition("?")[0]
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            given = {key: values[-1] for key, values in parse_qs(parts.query).items()}
-            token = given.pop("token", None) or token or os.environ.get("KINESTREAM_TOKEN")
-            path = f"{parts.path.rstrip('/').removesuffix('/ws')}/{route}"
-            search = urlencode(given | query | ({"token": token} if token else {}))
-            target = urlunsplit(
-                (_SCHEMES.get(parts.scheme, parts.scheme), parts.netloc, path, search, "")
-            )
+            parts = route_url(url, route, token, **query)
+            target = parts._replace(scheme=_SCHEMES.get(parts.scheme, parts.scheme)).geturl()
             proxy: Literal[True] | None = None if is_loopback(parts.hostname or "") else True
             # No pings: their answers would wait behind the stream whenever the reader is slow.
             opening = connect(

@@ -4,24 +4,29 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..sources.collector.injection import collector_path, without_injection
 from ..sources.collector.job.build import BuildError, find_compiler, writable_cache_folder
+from ..sources.collector.stacks.sampler import ONLY_STALLS
 from ..sources.gpu.cuda_probe import probe
 from ..stream.config.reserve import bytes_to_spare
 from ..stream.config.settings import DEFAULT_PORT, Config
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.text import printable
 from .agent.endpoints import check_trace_dir, open_port, url_of
+from .client.remote import fetch
 from .demo import gpu_workload
 
-_SECONDS = 360
+_SECONDS, _STACKS_SECONDS = 360, 20
+_WAIT = "import _kinestream_job as j, sys; j.collector(); print(flush=True); sys.stdin.read()"
 _FIND_CUPTI = "from cuda.pathfinder import load_nvidia_dynamic_lib as f; print(f('cupti').abs_path)"
 # By path, since the job's Python need not have kinestream.
 _CHECK_TORCH = """
@@ -40,16 +45,20 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def run_unprofiled(*command: object) -> subprocess.CompletedProcess[str]:
+def _plain_environment() -> dict[str, str]:
     """With none of the options or the injection that this process's environment may hold."""
+    kept = "KINESTREAM_LIBCUPTI", "KINESTREAM_CACHE_DIR"
+    return {
+        name: value
+        for name, value in without_injection(os.environ).items()
+        if name in kept or not name.startswith("KINESTREAM_")
+    }
+
+
+def run_unprofiled(*command: object) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         list(map(str, command)),
-        env={
-            k: v
-            for k, v in without_injection(os.environ).items()
-            if k in ("KINESTREAM_LIBCUPTI", "KINESTREAM_CACHE_DIR")
-            or not k.startswith("KINESTREAM_")
-        },
+        env=_plain_environment(),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -123,6 +132,33 @@ def _torch(python: str, build: bool) -> Iterator[Finding]:
         )
 
 
+def _stacks(python: str) -> Finding:
+    """Profiles a job that waits, and asks its agent where it is."""
+    command = sys.executable, "-m", "kinestream", "run", "--listen", "127.0.0.1:0", "--no-trace"
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    groups: list[object] = []
+    with subprocess.Popen(
+        [*command, "--", python, "-c", _WAIT], env=_plain_environment(), errors="replace", **pipes
+    ) as run:
+        assert run.stdout and run.stderr
+        url = next(filter(None, (re.search(r"http://\S+", line) for line in run.stderr)), None)
+        deadline = time.monotonic() + _STACKS_SECONDS
+        if url and run.stdout.readline():
+            while not groups and time.monotonic() < deadline:
+                time.sleep(0.1)
+                groups = [
+                    one for job in fetch(url[0], "stacks", None)["jobs"] for one in job["groups"]
+                ]
+        said = run.communicate()[1]
+    if limited := re.search(
+        rf"({ONLY_STALLS}: .*?)(?:\. To sample them all the time, (.*))?$", said, re.M
+    ):
+        return Finding("note", "stacks", limited[1], limited[2] or "")
+    if groups:
+        return Finding("ok", "stacks", "sampled from outside the job")
+    return Finding("note", "stacks", f"none came from {python}", "use CPython 3.8 to 3.14")
+
+
 def _port(config: Config) -> Finding:
     try:
         with open_port(config.listen) as port:
@@ -185,6 +221,7 @@ def _findings(config: Config, python: str, build: bool) -> Iterator[Finding]:
     yield _cupti()
     yield _compiler()
     yield from _torch(python, build)
+    yield _stacks(python)
     yield _port(config)
     yield from _folders(config)
     if probed.get("devices"):

@@ -26,8 +26,13 @@ if TYPE_CHECKING:
 
 
 def study(
-    config: Config, paths: Sequence[Path], selection: Selection, by_step: bool = False
+    config: Config,
+    paths: Sequence[Path],
+    selection: Selection,
+    by_step: bool = False,
+    with_stacks: bool = False,
 ) -> Study:
+    """`by_step` and `with_stacks` ask for what only a diff and a flame graph need."""
     stores = find_stores(paths)
     thresholds = "hang_seconds", "slow_step_factor"
     if stores and any(getattr(config, name) != getattr(Config, name) for name in thresholds):
@@ -42,7 +47,7 @@ def study(
     from .report.from_store import study_store
 
     with open_store(config, paths, stores) as store:
-        return study_store(store, choose(store, selection), by_step)
+        return study_store(store, choose(store, selection), by_step, with_stacks)
 
 
 @contextlib.contextmanager

@@ -120,6 +120,61 @@ def thread_tables(processes: list[dict[str, Any]], most: int) -> Iterator[Render
         yield table([f"Main thread, with no GPU{estimate}", "", "Time"], threads, names=2)
 
 
+def line_tables(processes: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
+    devices = [
+        (f"{who(process)}, GPU {device['device']}", device.get("lines", []))
+        for process in processes
+        for device in process["devices"]
+    ]
+    for heading, owners in (
+        ("Idle by line of code", devices),
+        ("Main thread by line of code", [(who(one), one.get("lines", [])) for one in processes]),
+        (
+            "Waiting for data, in workers",
+            [(who(one), one.get("worker_lines", [])) for one in processes],
+        ),
+    ):
+        owners = [(place, lines) for place, lines in owners if lines]
+        rows = [
+            [
+                "" if at else place,
+                one["label"],
+                one["innermost"]["label"] if one["innermost"] else "",
+                duration_text(one["total_ns"]),
+            ]
+            for place, lines in owners
+            for at, one in enumerate(lines[: most if len(owners) == 1 else 3])
+        ]
+        if rows:
+            yield table([heading, "", "Innermost frame", "Time (estimate)"], rows, names=3)
+
+
+def _ranks_text(group: dict[str, Any]) -> str:
+    runs: list[list[int]] = []
+    for rank in group["ranks"]:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    listed = ", ".join("-".join(map(str, run)) for run in runs)
+    if group["count"] == 1:
+        return f"rank {listed} ({group['host']}, pid {group['pid']})"
+    return f"{group['count']:,} ranks: {listed}{', …' * (group['count'] > len(group['ranks']))}"
+
+
+def stack_lines(groups: list[dict[str, Any]], frames: int) -> Iterator[Text]:
+    """The innermost frame comes last, as in a traceback."""
+    for group in groups:
+        stuck = ": the others wait for it" * (group["stuck"] and len(groups) > 1)
+        yield line(_ranks_text(group) + stuck, "bold red" if group["stuck"] else "bold")
+        for thread in group["threads"]:
+            lasted = duration_text(thread["seen_ns"] - thread["since_ns"])
+            yield line(f"  {thread['thread']}, at {thread['line']['label']} for {lasted}")
+            for frame in thread["frames"][-frames:]:
+                place = f"  {frame['file']}:{frame['line']}" * bool(frame["file"])
+                yield line(f"    {frame['function']}{place}", "" if frame["user"] else "dim")
+
+
 def name_table(heading: str, rows: list[dict[str, Any]], most: int | None = None) -> Table:
     whole_ns = sum(row["total_ns"] for row in rows)
     return table(

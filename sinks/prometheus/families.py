@@ -9,6 +9,7 @@ from ...stream.analysis.classify import CLASSES
 from ...stream.analysis.cost import COVERAGE, OVERHEAD
 from ...stream.analysis.idle import CAUSES, UNOBSERVED
 from ...stream.columns.memo import Memo
+from ...stream.model.frames import parsed_frame
 from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS
 from ...stream.model.text import kernel_label, short_label
 from .exposition import label_value
@@ -42,6 +43,10 @@ def _span_label(name: str) -> str:
     return short_label(label_value(name)) if name else NONE
 
 
+def _line_label(key: str) -> str:
+    return _span_label(parsed_frame[key.partition("\n")[0]].label)
+
+
 def _one(name: str, help_text: str, at: int | None = NS) -> tuple[Column]:
     return (Column(name, help_text, at),)
 
@@ -52,7 +57,7 @@ FAMILIES = (
         "kernels",
         "kernel",
         _one("kernel_duration_seconds", "Kernel durations.", None),
-        0.78,
+        0.74,
         _kernel_labels.__getitem__,
     ),
     Family(
@@ -75,6 +80,20 @@ FAMILIES = (
         _one("span_gpu_idle_seconds_total", "Idle time by the op or annotation that was running."),
         0.05,
         _span_label,
+    ),
+    Family(
+        "lines",
+        "line",
+        _one("line_gpu_idle_seconds_total", "Idle time by line of code, from sampled stacks."),
+        0.03,
+        _line_label,
+    ),
+    Family(
+        "main_thread_lines",
+        "line",
+        _one("line_main_thread_seconds_total", "With no GPU: the main thread's time by line."),
+        0.01,
+        _line_label,
     ),
     Family(
         "idle_causes",

@@ -12,10 +12,12 @@ from ...stream.analysis.idle import UNOBSERVED
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.losses import Ledger
+from ...stream.model.text import short_label
 from ...stream.runtime.status import Status
 from .exposition import PREFIX, label_value
 
 Values = Iterable[tuple[Sequence[object], float]]
+_MOST_STUCK = 16
 
 
 def _family(name: str, help_text: str, labels: Sequence[str], values: Values) -> Metric:
@@ -120,4 +122,15 @@ def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[Metr
             for one in job.stragglers
             if job.living or not status.is_streaming
         ),
+    )
+    stuck = {
+        (one.job or ids.group_trace_id, one.rank, short_label(line.label) if line else ""): 1
+        for one in status.answers.stuck()[:_MOST_STUCK]
+        for line in [status.answers.ranks.line(one)]
+    }
+    yield _family(
+        "stuck_rank",
+        "1 for a rank that a hang is put down to, with the line of code that it is at.",
+        ["group", "rank", "line"],
+        stuck.items(),
     )

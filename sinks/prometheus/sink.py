@@ -29,8 +29,8 @@ from .series import SeriesTable
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
 # About how many series each takes, whatever names it has.
-_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 27, 74
-_ESTIMATE_SERIES = 12  # more for each device under a budget
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 28, 76
+_ESTIMATE_SERIES = 13  # more for each device under a budget
 _PROCESSES_SHARE = 0.65  # of the cap, at most
 
 
@@ -85,6 +85,8 @@ class Metrics:
             estimates = only_estimates(tables).items()
             tables = tables | {(f"estimated_{name}", at): one for (name, at), one in estimates}
         for (table, device), tally in tables.items():
+            if (table, device) == ("lines", CPU):
+                self._tables["main_thread_lines"].add(metrics.labels, tally)
             if device == CPU:
                 continue
             labels = metrics.devices.get(device) or self._device(metrics, device)
@@ -159,7 +161,7 @@ class Metrics:
 
     def _remove(self, metrics: ProcessMetrics) -> None:
         del self._by_labels[metrics.labels]
-        for labels in metrics.devices.values():
+        for labels in (metrics.labels, *metrics.devices.values()):
             for table in self._tables.values():
                 table.remove(labels)
         self._reserve(-metrics.series)

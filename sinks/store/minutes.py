@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...stream.analysis.stragglers import Job
-from ...stream.model.digest import CPU, Digest, Tables, merge_tables, trimmed
+from ...stream.model.digest import CPU, WIDTHS, Digest, Tables, merge_tables, trimmed
 from ...stream.model.tally import COUNT
 from ...stream.wire.store.summaries import stored_tables
 from ...stream.wire.store.tables import MINUTE_NS, Digests, Minutes, Readings, StoreTable
 
 NAMES_KEPT = 256  # of each table; the rest add up under `other`
+LINES_KEPT = 32
 _CLOCK_STEP_BACK_NS = 10**9
 _MERGED_AT_ONCE = 16
 
@@ -54,7 +55,8 @@ class Minute:
 
     def add(self, digest: Digest) -> None:
         self.end_ns, self.has_news = max(self.end_ns, digest.end_ns), True
-        self._tables.append({key: one.narrowed(3) for key, one in digest.tables.items()})
+        stored = ((key, one) for key, one in digest.tables.items() if key[0] in WIDTHS)
+        self._tables.append({key: one.narrowed(3) for key, one in stored})
         if len(self._tables) >= _MERGED_AT_ONCE:
             self._tables = [trimmed(merge_tables(self._tables), 16 * NAMES_KEPT)]
         for key, value in digest.readings.items():
@@ -66,7 +68,8 @@ class Minute:
         """So far, and without the columns that say whose they are."""
         self._tables, self.has_news = [merge_tables(self._tables)], False
         tables, period = self._tables[0], {"start_ns": self.start_ns, "end_ns": self.end_ns}
-        digests = stored_tables(trimmed(tables, NAMES_KEPT))
+        lines = {key: one for key, one in tables.items() if key[0].endswith("lines")}
+        digests = stored_tables(trimmed(tables, NAMES_KEPT) | trimmed(lines, LINES_KEPT))
         return {
             Digests: digests.replace(**{end: np.full(len(digests), period[end]) for end in period}),
             Readings: self._stored_readings(period),

@@ -115,9 +115,8 @@ class ViewMessages:
         def make() -> dict[str, Any]:
             from_ns, to_ns = self.bounds(asked)
             to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
-            return overview.summary(
-                self.tracks(asked, Loaded()), from_ns, to_ns, asked.start_ns is None
-            )
+            tracks = self.tracks(asked, Loaded())
+            return overview.summary(tracks, from_ns, to_ns, asked.start_ns is None, asked.flame)
 
         return self._shared("summary", asked, make)
 

@@ -1,11 +1,12 @@
 """What a client of /view can ask for. Text in, requests out. See docs/protocol.md."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
 
+from ...stream.analysis.flame import WEIGHTS
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import LATEST_NS
 from .timeline.lookup import Place
@@ -26,6 +27,7 @@ class Stretch:
     start_ns: int | None
     span_ns: int
     processes: tuple[int, ...] | None
+    flame: str = ""  # in a summary: the weight of the flame graph that is wanted with it
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,9 @@ def parse_request(data: str | bytes) -> Request:
             view_id = _text(fields, "id", "main")
             return View(view_id, _stretch(fields), pixels, _text(fields, "match"))
         case "summary":
-            return Summary(_stretch(fields))
+            if (flame := _text(fields, "flame")) not in ("", *WEIGHTS):
+                raise RequestError(f"flame must be {' or '.join(WEIGHTS)}")
+            return Summary(replace(_stretch(fields), flame=flame))
         case "select":
             return Select(_place(fields))
         case "search":

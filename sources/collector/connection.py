@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import socket
+import struct
 import time
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ from .decoder import Decoder
 from .devices import Devices
 from .gathering import Gatherer, Pace
 from .peers import LOST_HOOK, Peer
+from .stacks.sampler import StackSampler
+from .stacks.target import Target
 
 GREETING_SECONDS = 10.0
 _RECEIVE_BYTES = 1 << 20
@@ -37,12 +40,15 @@ class Connection:
         peers: list[Peer],
         devices: Devices,
         pace: Pace,
+        targets: set[Target],
     ) -> None:
         self._stream, self._control, self._status = stream, control, status
         self._observers, self._peers, self._devices = observers, peers, devices
         self._reader = frames.FrameReader()
         self._gatherer = Gatherer(pace)
         self._decoder: Decoder | None = None
+        self._targets = targets
+        self._stacks: StackSampler | None = None
         self._orders = b""  # the last that were sent
         self._said_goodbye = self._was_blind = self._we_ended = False
         self.peer: Peer | None = None
@@ -50,6 +56,7 @@ class Connection:
     async def run(self, send: Sender) -> None:
         """Until the collector leaves, or after `end` until all that it has sent is read."""
         async with self._stream, trio.open_nursery() as nursery:
+            self._nursery = nursery
             nursery.start_soon(self._keep_sending_settings)
             try:
                 await self._read(send)
@@ -58,11 +65,14 @@ class Connection:
                 self._status.ledger.add("socket", "bad_frame", 1)
             except Exception as error:  # the collector connects again, and declares the gap
                 self._observers.log_bug("a collector's connection", error)
+            if self._stacks:
+                self._targets.remove(self._stacks.target)
+                await self._stacks.finish()
             nursery.cancel_scope.cancel()
         self._control.acknowledge(self, None)
-        if self.peer:
+        if self.peer and self._stacks:
             self._peers.remove(self.peer)
-            await send.send(self._last_shipment(self.peer))
+            await send.send(self._stacks.attend(self._last_shipment(self.peer)))
 
     def end(self) -> None:
         """Take no more. A collector that is still there keeps the rest for the next agent."""
@@ -83,6 +93,10 @@ class Connection:
             with contextlib.suppress(OSError):  # a frame this small is written whole or not at all
                 os.write(self._stream.socket.fileno(), orders)
                 self._orders = orders
+
+    def _send_now(self, frame: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._stream.socket.fileno(), frame)
 
     async def _keep_sending_settings(self) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
@@ -108,6 +122,9 @@ class Connection:
                         self._learn(frame)
                     elif self.peer is None:
                         raise frames.ProtocolError("it sent a shipment before its greeting")
+                    elif isinstance(frame, frames.RawStacks):
+                        assert self._stacks is not None
+                        self._stacks.take_dump(frame)
                     else:
                         await self._pass_on(gatherer.add(frame, trio.current_time()), send)
         except frames.ProtocolError:
@@ -126,9 +143,10 @@ class Connection:
 
     async def _pass_on(self, shipments: list[frames.RawShipment], send: Sender) -> None:
         for raw in shipments:
-            assert self.peer is not None
-            await send.send(self._shipment(self.peer, raw))
+            assert self.peer is not None and self._stacks is not None
+            await send.send(self._stacks.attend(self._shipment(self.peer, raw)))
             self._send_orders()
+            self._stacks.wake()
 
     def _learn(self, facts: dict[str, str]) -> None:
         if self.peer is None:
@@ -137,7 +155,18 @@ class Connection:
             self.peer, self._was_blind = peer, bool(facts.get("reconnected"))
             self._peers.append(peer)
             self._control.acknowledge(self, 0)
+            self._start_stacks(peer, self._decoder)
         self.peer.learn(facts, self._observers)
+
+    def _start_stacks(self, peer: Peer, decoder: Decoder) -> None:
+        # From the kernel: the process may know itself by another pid, or claim someone else's.
+        credentials = self._stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self._targets.add(
+            target := Target(peer, struct.unpack("3i", credentials)[0], self._send_now)
+        )
+        shared = decoder.tids, self._control, self._observers
+        self._stacks = StackSampler(target, self._targets, *shared)
+        self._nursery.start_soon(self._stacks.run)
 
     def _shipment(self, peer: Peer, raw: frames.RawShipment) -> Shipment:
         assert self._decoder is not None

@@ -11,7 +11,7 @@ from ...stream.model.batch import Shipment
 from ...stream.model.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
 from ...stream.model.losses import Loss
 from ...stream.model.metadata import decode_metadata, mark_unfinished
-from ...stream.model.process import Process
+from ...stream.model.process import MAX_LANE_NAMES, Process
 from ...stream.model.rows import COLUMNS, FOREVER, LATEST_NS, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES, stretch_rows
 from . import frames
@@ -35,6 +35,7 @@ _PLACED = (TextType.KERNEL, TextType.MEMCPY, TextType.MEMSET)
 
 class Decoder:
     def __init__(self, process: Process, warn: Callable[[str], None]) -> None:
+        self.tids: dict[int, int] = {}  # by the ident that Python has for each thread
         self._process = process
         self._warn = warn
         self._names = COLUMNS["name"].filled(256)
@@ -152,6 +153,9 @@ class Decoder:
         for record in records.take((kinds == frames.THREAD_NAME).nonzero()[0]):
             name = self._names[record["name"]]
             self._process.name_thread(self._process.pid, int(record["tid"]), name)
+            if len(self.tids) >= MAX_LANE_NAMES:
+                self.tids.clear()
+            self.tids[int(record["id"])] = int(record["tid"])
         timings = records.take((kinds == frames.TIMING).nonzero()[0])
         if 0 < (count := int(timings["id"].sum())) <= (time_ns := int(timings["value"].sum())):
             self._timed_ops = count, time_ns

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -11,6 +11,7 @@ import numpy as np
 from ...stream.columns.table import Array
 from ...stream.config.settings import Collection
 from ...stream.model.errors import KinestreamError
+from ...stream.model.rows import LATEST_NS
 from ...stream.model.sampling import Plan
 
 MAGIC = b"KSTM"
@@ -22,6 +23,7 @@ TEXT_IDS = 65536
 FRAME = struct.Struct("<4sHHI")
 SETTINGS = struct.Struct("<3I")
 ORDERS = struct.Struct("<5I116s")
+STACK_ORDERS, STACKS = struct.Struct("<2I"), struct.Struct("<2q")
 SHIPMENT = struct.Struct("<qq5Q6I")
 TEXT_HEAD = struct.Struct("<III")
 RECORD = np.dtype(
@@ -45,6 +47,7 @@ EXTERNAL, CUDA_EVENT, THREAD_NAME, STRETCH, TIMING = range(32, 37)  # kinds of t
 NOTHING = 255  # the kind of a record that is to be skipped
 OPEN, DETACHED, FORCED, COLLECTIVE, MID_STEP = 1, 2, 4, 8, 16  # record flags
 COMPLETE, GOODBYE, GPU_ON, CROWDED = 1, 2, 4, 8  # shipment flags
+TAKE_STACKS, TAKE_WITHOUT_GIL = 1, 2  # stack orders
 ALWAYS = 1_000_000  # chances are in millionths
 DROPS = (
     ("collector", "backlog_full"),
@@ -60,6 +63,8 @@ class FrameType(IntEnum):
     SHIPMENT = 2
     SETTINGS = 3
     ORDERS = 4
+    STACK_ORDERS = 5
+    STACKS = 6
 
 
 class ProtocolError(KinestreamError):
@@ -78,6 +83,13 @@ class RawShipment:
     texts: list[tuple[int, int, bytes]]  # id, type, content
 
 
+@dataclass(frozen=True)
+class RawStacks:
+    time_ns: int
+    held_ns: int  # the GIL, for taking them
+    text: bytes
+
+
 def frame(frame_type: FrameType, payload: bytes) -> bytes:
     return FRAME.pack(MAGIC, VERSION, frame_type, len(payload)) + payload
 
@@ -93,12 +105,16 @@ def orders_frame(delivered_s: int, is_last: bool, plan: Plan) -> bytes:
     return frame(FrameType.ORDERS, ORDERS.pack(delivered_s, is_last, *planned))
 
 
+def stack_orders_frame(flags: int = 0, reader: int = 0) -> bytes:
+    return frame(FrameType.STACK_ORDERS, STACK_ORDERS.pack(flags, reader))
+
+
 class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def feed(self, data: bytes | bytearray) -> Iterator[dict[str, str] | RawShipment]:
-        """Yield the facts or shipment of each frame that is now whole."""
+    def feed(self, data: bytes | bytearray) -> Iterator[dict[str, str] | RawShipment | RawStacks]:
+        """Yield the facts, shipment or stacks of each frame that is now whole."""
         self._buffer += data
         while self._buffer:
             if not MAGIC.startswith(self._buffer[:4]):
@@ -110,13 +126,13 @@ class FrameReader:
                 raise ProtocolError(f"it speaks protocol version {version} and we speak {VERSION}")
             if size > MAX_FRAME_BYTES:
                 raise ProtocolError(f"its frame of {size:,} bytes is over {MAX_FRAME_BYTES:,}")
-            if frame_type not in (FrameType.FACTS, FrameType.SHIPMENT):
+            if frame_type not in _READERS:
                 raise ProtocolError(f"its frame has the unknown type {frame_type}")
             if len(self._buffer) < FRAME.size + size:
                 return
             payload = bytes(memoryview(self._buffer)[FRAME.size : FRAME.size + size])
             del self._buffer[: FRAME.size + size]
-            yield _facts(payload) if frame_type == FrameType.FACTS else _shipment(payload)
+            yield _READERS[frame_type](payload)
 
     def unfinished_records(self) -> int:
         """How many records the frame that was cut short said it held."""
@@ -152,3 +168,19 @@ def _shipment(payload: bytes) -> RawShipment:
     return RawShipment(
         watermark_ns, oldest_ns, tuple(dropped), buffers_done, serial, flags, records, texts
     )
+
+
+def _stacks(payload: bytes) -> RawStacks:
+    if len(payload) < STACKS.size or not all(
+        0 <= time_ns < LATEST_NS for time_ns in STACKS.unpack_from(payload)
+    ):
+        raise ProtocolError("its stacks have no valid time")
+    time_ns, held_ns = STACKS.unpack_from(payload)
+    return RawStacks(time_ns, held_ns, payload[STACKS.size :])
+
+
+_READERS: dict[int, Callable[[bytes], dict[str, str] | RawShipment | RawStacks]] = {
+    FrameType.FACTS: _facts,
+    FrameType.SHIPMENT: _shipment,
+    FrameType.STACKS: _stacks,
+}

@@ -50,6 +50,8 @@ class Peer:
         self._has_ops = self._launched_ranks = self._has_seen_torch = False
         self.device_uuids: list[str] = []  # in the order that the process numbers them
         self.used_devices: set[int] = set()
+        self.python = 0  # its version, as 311, if the collector was started from Python
+        self.rank_peer: Peer | None = None  # the rank that this one works for
         self.losses: list[Loss] = []  # for its next shipment
         self._refused_kinds: set[str] = set()
         since_s, until_s = (number_in(facts, key) for key in ("delivered_s", "agent_lost_s"))
@@ -87,7 +89,7 @@ class Peer:
             self.log(observers, f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
         if process.simulated:
             self.log(observers, "GPU activity is simulated: a stand-in for libcupti is loaded")
-        self._has_seen_torch = "torch" in facts
+        self._has_seen_torch, self.python = "torch" in facts, number_in(facts, "python") or 0
         for key in facts:
             if key.startswith("warning."):
                 self.log(observers, facts[key], "warning")
@@ -105,11 +107,19 @@ class Peer:
                 devices = rows["device"][rows.is_kind(GPU_WORK)]
                 self.used_devices.update(np.bincount(devices[devices >= 0]).nonzero()[0].tolist())
                 self._name_threads(rows)
+        # A fork server, which has no ops, can stand between a rank and its workers.
         parent = self._parent
-        is_worker = parent is not None and parent._has_ops and parent._rank_from == self._rank_from
+        while parent and parent._rank_from == self._rank_from and not parent._has_ops:
+            parent = parent._parent
+        self.rank_peer = parent if parent and parent._rank_from == self._rank_from else None
         self.process.helper = not self.used_devices and (
-            is_worker or self._launched_ranks or not self._has_ops
+            bool(self.rank_peer) or self._launched_ranks or not self._has_ops
         )
+
+    @property
+    def may_be_rank(self) -> bool:
+        """It is one, or may be one that has yet to run an op."""
+        return not self.process.helper or not (self.rank_peer or self._launched_ranks)
 
     def runs_torch_unobserved(self) -> bool:
         try:

@@ -18,6 +18,7 @@ from .connection import Connection
 from .devices import Devices
 from .gathering import Pace
 from .peers import Peer
+from .stacks.target import Target
 
 MAX_CONNECTIONS = 1024
 
@@ -32,7 +33,7 @@ class Collectors:
         self._status, self._observers = status, observers
         self._peers: list[Peer] = []
         self._devices = Devices(self._peers)
-        self._pace = Pace()
+        self._pace, self._targets = Pace(), set[Target]()
         self._connections: set[Connection] = set()
         self._accepting = trio.CancelScope()
         self._grace_s = math.inf
@@ -57,7 +58,8 @@ class Collectors:
 
             def serve(stream: trio.SocketStream) -> None:
                 shared = self._control, self._status, self._observers, self._peers, self._devices
-                self._connections.add(connection := Connection(stream, *shared, self._pace))
+                connection = Connection(stream, *shared, self._pace, self._targets)
+                self._connections.add(connection)
                 nursery.start_soon(self._serve, connection, send)
 
             with self._accepting:

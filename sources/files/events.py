@@ -15,6 +15,7 @@ from ...stream.model.digest import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import LATEST_NS
+from ...stream.model.stacks import TRACED_CATEGORY
 from ...stream.model.text import valid_unicode
 from ...stream.wire.nats.schema import Time
 from .scanner import MAX_NESTING, TooDeepError
@@ -128,6 +129,7 @@ class EventReader:
         self.cpu_pids: dict[int, bool] = {}  # whether it ran ops or CUDA calls
         self.forward_ops: Counter[int] = Counter()  # by thread
         self.backward_threads: set[int] = set()
+        self.traced_calls = array("q")  # their places in the index
         self._spool = spool
         self._index = array("q")
         self._begun: defaultdict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
@@ -251,6 +253,8 @@ class EventReader:
         elif not self.cpu_pids.get(pid) and (duration_ns is not None or not self.cpu_pids):
             self.cpu_pids[pid] = kind in CALLS or kind == Kind.CPU_OP
 
+        if category == TRACED_CATEGORY and kind == Kind.OTHER:
+            self.traced_calls.append(len(self._index) // len(INDEXED))
         extra = b"," + checked_metadata(fields) if fields else b""
         sequence = -1 if sequence is None else sequence
         correlation = -1 if correlation is None else correlation

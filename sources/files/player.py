@@ -110,6 +110,7 @@ class Player:
                 moved(rows),
                 watermark_ns=None if is_due else until_ns + shift_ns + 1,
                 open_spans=Rows() if is_due else moved(recording.open_spans(until_ns)),
+                open_calls=Rows() if is_due else moved(recording.open_calls(until_ns)),
                 clock_ns=from_ns + shift_ns,
                 steady_ns=from_ns + shift_ns,
                 may_launch=recording.may_launch,

@@ -1,5 +1,6 @@
 """One process's activities from trace files, ready to be shipped in order of time."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +13,11 @@ from ...stream.model.losses import Loss
 from ...stream.model.process import Origin, Process
 from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES
+from ...stream.model.stacks import is_stack_lane
 from .events import INDEXED, SPOOLED, EventReader
 from .spool import Spool
 
-_LONGEST_LEAD_NS = 10 * 10**9
+_LONGEST_LEAD_NS = 30 * 10**9
 _SHARED = ("category", "name", "metadata", "event_fields", "op", "annotation")
 
 
@@ -28,6 +30,24 @@ class Part:
     reader: EventReader
     losses: tuple[Loss, ...]
     written_by_us: bool
+
+
+class _Intervals:
+    """Some of an index's rows, of which it tells the open ones as time goes on."""
+
+    def __init__(self, index: dict[str, Array], rows: Array) -> None:
+        self._rows = rows[index["start_ns"][rows].argsort(kind="stable")]
+        self._starts, self._ends = index["start_ns"][self._rows], index["end_ns"]
+
+    def rewind(self) -> None:
+        self._begun = 0
+        self._open: Array = self._rows[:0]
+
+    def open_at(self, at_ns: int) -> Array:
+        begun = int(self._starts.searchsorted(at_ns, "right"))
+        rows, self._begun = np.append(self._open, self._rows[self._begun : begun]), begun
+        self._open = rows[self._ends[rows] > at_ns]
+        return self._open
 
 
 class Recording:
@@ -54,15 +74,20 @@ class Recording:
         self._index = dict(zip(INDEXED, index.T, strict=True))
         kinds, starts = self._index["kind"], self._index["start_ns"]
         launched_ns = self._link_calls(parts[0].written_by_us)
-        # The stretches in which ops were observed must come before what happened in them.
-        due_ns = self._index["end_ns"].copy()
-        at = ((kinds == Kind.OTHER) & np.isin(self._index["tid"], [*LANE_NAMES])).nonzero()[0]
+        # Stacks, and the stretches in which ops were observed, come before what happened in them.
+        due_ns, tids = self._index["end_ns"].copy(), self._index["tid"]
+        leads = np.isin(tids, [*LANE_NAMES]) | is_stack_lane(tids)
+        at = ((kinds == Kind.OTHER) & leads).nonzero()[0]
         due_ns[at] = np.maximum(starts[at], due_ns[at] - _LONGEST_LEAD_NS)
         self._by_end = due_ns.argsort(kind="stable")
         self.ends, self.last_ns = due_ns[self._by_end], int(self._index["end_ns"].max())
-        spans = kind_table(SPANS)[kinds].nonzero()[0]
-        self._spans = spans[starts[spans].argsort(kind="stable")]
-        self._span_starts = starts[self._spans]
+        self._spans = _Intervals(self._index, kind_table(SPANS)[kinds].nonzero()[0])
+        firsts = itertools.accumulate((len(part.index) for part in parts), initial=0)
+        calls = (
+            np.array(one.reader.traced_calls, np.int64) + at
+            for one, at in zip(parts, firsts, strict=False)
+        )
+        self._calls = _Intervals(self._index, np.concatenate([*calls]))
         self.first_ns = self.process.started_ns = int(starts.min())
         self.id_span = int(max(self._index["id"].max(), self._index["correlation"].max())) + 1
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
@@ -125,8 +150,9 @@ class Recording:
             ids[calls] = ids[around]
 
     def rewind(self) -> None:
-        self.shipped = self._spans_begun = 0
-        self._open = np.zeros(0, np.int64)
+        self.shipped = 0
+        self._spans.rewind()
+        self._calls.rewind()
 
     def next_rows(self, until_ns: int, most: int) -> Rows:
         """The next activities that end by this time."""
@@ -136,11 +162,14 @@ class Recording:
 
     def open_spans(self, at_ns: int) -> Rows:
         """The ops and annotations that are open at this time, which must not go back."""
-        begun = int(self._span_starts.searchsorted(at_ns, "right"))
-        spans = np.append(self._open, self._spans[self._spans_begun : begun])
-        self._spans_begun = begun
-        self._open = spans[self._index["end_ns"][spans] > at_ns]
-        rows = self._rows(self._open)
+        return self._so_far(self._spans.open_at(at_ns), at_ns)
+
+    def open_calls(self, at_ns: int) -> Rows:
+        """The same for traced Python calls."""
+        return self._so_far(self._calls.open_at(at_ns), at_ns)
+
+    def _so_far(self, at: Array, at_ns: int) -> Rows:
+        rows = self._rows(at)
         return rows.replace(end_ns=np.full(len(rows), at_ns)) if len(rows) else rows
 
     def _rows(self, at: Array) -> Rows:

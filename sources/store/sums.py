@@ -7,7 +7,7 @@ import numpy as np
 
 from ...stream.analysis.stretch import StepSums, compared, tables_between
 from ...stream.columns.table import Array
-from ...stream.model.digest import Tables, merge_tables, trimmed
+from ...stream.model.digest import LOCAL_TABLES, Tables, merge_tables, trimmed
 from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.model.tally import Tally
 from ...stream.wire.store.processes import StoredProcess
@@ -62,6 +62,19 @@ def sums_of(store: Store, choice: Choice, most_rows: int = MOST_EXACT_ROWS) -> S
     return Sums(tables, period or choice.period, is_exact=False)
 
 
+def whole_stacks(store: Store, choice: Choice) -> dict[str, Tables]:
+    """For flame graphs, which digests cannot give. Empty if some activities are gone."""
+    exact, periods = Exact(store), choice.by_id
+    rows = sum(one.rows_within(*periods[one.about.process]) for one in exact.groups(periods))
+    if rows > MOST_EXACT_ROWS or not holds_all(store, exact, choice):
+        return {}
+    found = {one.id: _from_exact(exact, one, *own) for one, own in choice.periods.items()}
+    return {
+        key: {table: one for table, one in tables.items() if table[0] in LOCAL_TABLES}
+        for key, tables in found.items()
+    }
+
+
 def from_digests(
     store: Store, periods: dict[str, Period]
 ) -> tuple[dict[str, Tables], Period | None]:
@@ -99,6 +112,8 @@ def _from_exact(exact: Exact, stored: StoredProcess, from_ns: int, to_ns: int) -
             end_ns = max(min(end_ns, stored.gpu_end_ns), start_ns)
         found = tables_between(stored.process, parts, start_ns, end_ns, stored.devices, counted_ns)
         tables = merge_tables([tables, found])
+        stacks = {key: one for key, one in tables.items() if key[0] in LOCAL_TABLES}
+        tables |= trimmed(stacks, _MOST_NAMES)
     return tables
 
 

@@ -8,10 +8,14 @@ from ..model.digest import Digest, merge_digests
 from ..model.losses import Loss
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.stacks import STAGE, StackNeeds
+from .classify import Role, span_role
 from .collective_numbers import CollectiveNumbers
 from .cost import CostMeter
 from .estimates import Estimator
 from .hangs import HangDetector
+from .line_accounting import LineAccounting
+from .recent_stacks import RecentStacks
 from .sums import readings_in, sum_activities, with_roles
 from .time_accounting import TimeAccounting, steps_among
 
@@ -20,6 +24,7 @@ DIGEST_NS = 500_000_000
 DIGEST_ROWS = 1 << 16
 _IDLE_AFTER_NS, _IDLE_DELAY_NS = 6 * 10**9, 10**9  # an idle process has fewer
 _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
+_LOADING_SHARE, _LOADING_NS = 0.02, 100_000_000  # of the time, or at once, to look at the workers
 
 
 class Analyser:
@@ -27,8 +32,10 @@ class Analyser:
         self._process = process
         self.meter, self.collects_ops = CostMeter(), True
         self._estimator = Estimator()
-        self._time = TimeAccounting(process.pid, slow_step_factor, self._estimator)
-        self._hangs = HangDetector(process, round(hang_seconds * 1e9))
+        self._lines, self._stacks = LineAccounting(process), RecentStacks(process)
+        self._time = TimeAccounting(process.pid, slow_step_factor, self._estimator, self._lines)
+        self._hangs = HangDetector(process, round(hang_seconds * 1e9), self._stacks)
+        self._open_calls, self._loading_share = NO_ROWS, 0.0
         self._collectives = CollectiveNumbers(process)
         self._steps = Steps(process) if process.origin.lacks_steps else None
         self._parts: list[Rows] = []
@@ -40,6 +47,16 @@ class Analyser:
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
         self._silent_ns = 0
 
+    @property
+    def stack_needs(self) -> StackNeeds:
+        needs, spans = self._hangs.stack_needs, self._open
+        old = spans["name"][spans["end_ns"] - spans["start_ns"] > _LOADING_NS].tolist()
+        is_loading = any(span_role[name] == Role.LOADING.value for name in old)
+        return needs._replace(
+            until_ns=max(needs.until_ns, self._lines.needed_ns),
+            awaits_data=is_loading or self._loading_share > _LOADING_SHARE,
+        )
+
     def feed(self, batch: Batch, shipment: Shipment, is_paused: bool = False) -> Digest | None:
         """`is_paused` says that collection is paused, so that silence means nothing."""
         before, self._latest, self._silent_ns = self._latest or shipment, shipment, 0
@@ -47,8 +64,12 @@ class Analyser:
             self._digested_ns = int(batch["start_ns"].min(initial=batch.clock_ns))
         is_complete = shipment.watermark_ns is not None
         elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
-        self._hangs.see(batch, max(elapsed_ns, 0), is_complete)
+        if batch.losses:
+            batch = replace(batch, losses=tuple(one for one in batch.losses if one.stage != STAGE))
+        self._stacks.see(batch.rows)
+        self._hangs.see(batch, max(elapsed_ns, 0), is_complete, shipment.stacks)
         self.meter.add_timing(*shipment.timed_ops)
+        self.meter.add_stack_cost(shipment.stacks.cost_ns)
         self._losses += batch.losses
         if batch.losses or shipment.after_blindness:
             self._collectives.note_drop()
@@ -65,7 +86,7 @@ class Analyser:
             self._parts.append(rows)
             self._rows += len(rows)
         if is_complete:
-            self._open = batch.open_spans
+            self._open, self._open_calls = batch.open_spans, shipment.open_calls
             self._settled_ns = (
                 batch.clock_ns if shipment.settled_ns is None else shipment.settled_ns
             )
@@ -112,6 +133,7 @@ class Analyser:
         settled_ns = end_ns if final else self._settled_ns
 
         self._estimator.add(parts)
+        self._lines.add(parts, shipment.stacks, self._open_calls)
         self._time.add(found.work, found.spans, self._losses)
         self._time.add_steps(*steps_among(found.spans))
         for part in parts if self._steps else ():
@@ -133,7 +155,16 @@ class Analyser:
                 self._silent_ns * self._process.origin.has_heartbeat
             )
             digest.hang = self._hangs.current
+        self._follow_stacks(digest)
 
         self._parts, self._rows, self._losses = [], 0, []
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
         return digest
+
+    def _follow_stacks(self, digest: Digest) -> None:
+        if self._stacks.has_news:
+            digest.stacks, self._stacks.has_news = self._stacks.latest(self._hangs.tid), False
+        if period_ns := digest.end_ns - digest.start_ns:
+            idle = (one.column() for (table, _), one in digest.tables.items() if table == "idle")
+            loading_ns = max((own.get("data_loading:", 0) for own in idle), default=0)
+            self._loading_share += (min(loading_ns / period_ns, 1) - self._loading_share) / 2

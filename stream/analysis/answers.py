@@ -1,6 +1,7 @@
 """The findings that concern a whole session: its incidents, and how its ranks compare."""
 
 import bisect
+import itertools
 from collections import deque
 from typing import Any
 
@@ -8,6 +9,7 @@ from ..model.batch import Batch
 from ..model.digest import Digest, Incident
 from ..model.process import Process
 from ..model.rows import FOREVER
+from .rank_stacks import MAX_GROUPS, RankStacks
 from .slowdowns import SlowdownDetector
 from .stragglers import Job
 
@@ -22,11 +24,16 @@ class Answers:
         self.incident_count = 0
         self.jobs: dict[str, Job] = {}
         self.slowdowns: dict[Process, SlowdownDetector] = {}  # of living processes with steps
+        self.ranks = RankStacks()
         self._retold: dict[Process, int] = {}  # how many of its recorded incidents
 
     def add(self, batch: Batch) -> list[dict[str, Any]]:
         """Returns the incidents that are new."""
         process, digest = batch.process, batch.digest
+        if batch.final:
+            self.ranks.forget(process)
+        elif digest:
+            self.ranks.add(process, digest)
         if digest is None:
             if batch.final:
                 self.slowdowns.pop(process, None)
@@ -96,7 +103,31 @@ class Answers:
                 f"; rank{'s' * (len(found['absent']) > 1)} {ranks}{more} never entered "
                 f"its {found['collective']}{' (inferred)' * found['inferred']}"
             )
+        if job and is_open and "ranks" not in incident.details:
+            self._add_other_ranks(described, process, job)
         return described
+
+    def _add_other_ranks(self, hang: dict[str, Any], process: Process, job: Job) -> None:
+        stuck = self.stuck_in(job)
+        if not (groups := self.ranks.groups(job.living, stuck, MAX_GROUPS, threads=1)):
+            return
+        hang["details"] = hang["details"] | {"ranks": groups}
+        if stuck and process not in stuck and (line := self.ranks.line(stuck[0])):
+            hang["text"] += f"; rank {stuck[0].rank} is at {line.in_words}"
+
+    def stuck_in(self, job: Job) -> list[Process]:
+        """While the job hangs, the ranks that the others wait for."""
+        hung = (one.rank for one in job.living if one in self.ranks.hangs)
+        found = next(filter(None, map(job.absentees, itertools.islice(hung, _RANKS_NAMED))), None)
+        return self.ranks.stuck(job.living, set(found["absent"]) if found else ())
+
+    def stuck(self) -> list[Process]:
+        """Of all jobs. A process that hangs alone is one of them."""
+        jobs = [job for job in self.jobs.values() if not job.living.isdisjoint(self.ranks.hangs)]
+        alone = [one for one in self.ranks.hangs if not any(one in job.living for job in jobs)]
+        return [one for one in alone if not one.helper] + [
+            one for job in jobs for one in self.stuck_in(job)
+        ]
 
 
 def describe_incident(process: Process, incident: Incident, number: int) -> dict[str, Any]:

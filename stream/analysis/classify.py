@@ -39,10 +39,12 @@ class Role(IntEnum):
     ISSUE = 4  # the op that asks for a collective
     RECORD = 5  # the op that holds a collective's metadata
     STEP = 6
+    COMPILING = 7
 
 
 _ROLES = {
     Role.STEP: r"ProfilerStep#[0-9]{1,18}\Z",
+    Role.COMPILING: r"torch\.compile\Z|.{0,200} \(dynamo_timed\)\Z",
     Role.GLOO: r"gloo:",
     Role.ISSUE: r"c10d::",
     Role.RECORD: r"record_param_comms\Z",

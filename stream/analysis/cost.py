@@ -93,13 +93,16 @@ class CostMeter:
         self._timed = np.array([1, _USUAL_BEGIN_NS])  # a count, and nanoseconds
         self._host = np.zeros(2)  # lately, in observed time: what we added, and all of it
         self._device = np.zeros((2, 2))  # lately: the launches and the time on idle, each of all
-        self._launches_on_idle = 0
+        self._launches_on_idle = self._stacks_ns = 0
         self._experiment = StepExperiment()
         self._window: deque[tuple[int, float, float]] = deque()  # period, cost and observed time
 
     def add_timing(self, ops: int, time_ns: int) -> None:
         if ops:
             self._timed = self._timed * min(1000 / self._timed[0], 1) + (ops, time_ns)
+
+    def add_stack_cost(self, time_ns: int) -> None:
+        self._stacks_ns += time_ns
 
     def measure(
         self, digest: Digest, parts: list[Rows], launches_on_idle: int, has_ops: bool
@@ -108,6 +111,7 @@ class CostMeter:
         tables, self.latest = digest.tables, None
         counts = tables["activities", CPU].column(COUNT) if ("activities", CPU) in tables else {}
         period_ns = digest.end_ns - digest.start_ns
+        stacks_ns, self._stacks_ns = self._stacks_ns * bool(self._window), 0
         if not self._window:  # importing and loading, before the first op, would water it down
             first = gather(parts, frozenset({Kind.CPU_OP, Kind.KERNEL}), "start_ns")["start_ns"]
             period_ns = digest.end_ns - int(first.min(initial=digest.end_ns))
@@ -127,6 +131,7 @@ class CostMeter:
         exposure = self._exposure(digest, launches_on_idle, kept)
         factor = self._experiment.corrected(exposure, self._host[0] / max(self._host[1], 1))
         fixed_ns = exposure * op_ns * _ANNOTATION_OPS * sum(counts.get(one, 0) for one in _FIXED)
+        fixed_ns += exposure * stacks_ns
         coverage = has_ops * (1 - missed_ns / period_ns)
         self.latest = Cost(period_ns, factor * host_ns, fixed_ns, op_ns * all_ops, factor, coverage)
         self._report(digest, self.latest)

@@ -2,34 +2,49 @@
 
 import re
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..columns.intervals import groups
 from ..model.batch import Batch
 from ..model.digest import Incident
+from ..model.frames import line_of
 from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..model.process import Process
 from ..model.rows import Rows
+from ..model.stacks import StackNeeds, StackProgress, ThreadState
 from ..model.text import duration_text, short_label
 from .classify import Role, span_role
+from .rank_stacks import describe_stack
+from .recent_stacks import RecentStacks
+from .stopped_steps import StepPace, patience
 
 MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
 _RECENT_ROWS = 1 << 17
 _SUSPICIOUS_LAG_NS = 10**9
+_STACKS_WAIT_NS = 5 * 10**9  # at most, before a hang is raised without them
 # Not calls: NCCL's watchdog keeps polling through any hang.
 _PROGRESS = SPANS | GPU_WORK
 _COMPILING = re.compile(r"dynamo_timed|compile_|\.compile|[Aa]utotun")
 _CAUSES = {Role.GLOO: "collective", Role.LOADING: "data_loading"}
 
 
+class _Hang(NamedTuple):
+    cause: str
+    stuck_ns: int
+    span: str = ""
+    tid: int = 0
+
+
 class HangDetector:
     """Finds hangs. It adds up time from heartbeats, so setting the clock causes none."""
 
-    def __init__(self, process: Process, limit_ns: int) -> None:
+    def __init__(self, process: Process, limit_ns: int, stacks: RecentStacks) -> None:
         self.current: Incident | None = None
-        self._process = process
+        self._process, self._recent_stacks = process, stacks
+        self._pace, self._sampling = StepPace(), StackProgress()
+        self._io_ns = self._stuck_tid = 0
         self._limit_ns = limit_ns
         self._now_ns = self._progress_ns = self._work_ns = 0
         self._quiet_since: dict[int, int] = {}  # of each thread that has a span open
@@ -40,14 +55,43 @@ class HangDetector:
         self._recent_rows = 0
         self._suspects: dict[str, Any] | None = None
 
-    def see(self, batch: Batch, elapsed_ns: int, is_complete: bool) -> None:
+    @property
+    def tid(self) -> int:
+        """The thread that hangs, or else the one that does the steps."""
+        return self._stuck_tid or self._pace.tid or self._process.pid
+
+    @property
+    def stack_needs(self) -> StackNeeds:
+        """A third of the way to a hang, each rank's stacks are fetched, to be there in time."""
+        third_ns, progress_ns = self._limit_ns // 3, self._on_clock(self._progress_ns)
+        began = [self._progress_ns, *self._quiet_since.values()]
+        if self._process.gpu_lag_ns > third_ns:
+            began.append(self._work_ns)
+        due = [one + third_ns for one in began if 0 < third_ns <= self._now_ns - one]
+        return StackNeeds(
+            self._on_clock(max(due)) if due else 0,
+            progress_ns,
+            self._pace.is_overdue(self._clock_ns),
+            suspect_tid=self.tid if due else 0,
+        )
+
+    def _on_clock(self, own_ns: int) -> int:
+        return self._clock_ns - (self._now_ns - own_ns)
+
+    def see(
+        self, batch: Batch, elapsed_ns: int, is_complete: bool, sampling: StackProgress
+    ) -> None:
         self._now_ns += elapsed_ns
-        self._clock_ns = batch.clock_ns
+        self._clock_ns, self._sampling = batch.clock_ns, sampling
+        if sampling.thread == ThreadState.IN_IO:
+            self._io_ns = self._now_ns
         moved = batch["tid"][:0]
         if len(batch):
             moved = batch["tid"][batch.rows.is_kind(_PROGRESS)]
             if len(moved):
                 self._progress_ns = self._now_ns
+                if self._process.origin.has_heartbeat:
+                    self._pace.see(batch.rows)
             if batch.rows.is_kind(GPU_WORK).any():
                 self._work_ns = self._now_ns
         if batch.losses:  # what was dropped may have been anyone's progress
@@ -65,6 +109,7 @@ class HangDetector:
     def start_over(self) -> None:
         self._progress_ns = self._work_ns = self._now_ns
         self._quiet_since = {}
+        self._pace.start_over()
 
     def note_training(self, spans: Rows) -> None:
         if not self._is_training and len(spans):
@@ -89,7 +134,10 @@ class HangDetector:
     def check(self, silent_ns: int = 0) -> list[Incident]:
         """Update `current`, and return the news. `silent_ns` is the time with no heartbeat."""
         before, found = self.current, self._diagnose(silent_ns) if self._limit_ns else None
-        self.current = self._describe(*found, silent_ns) if found else None
+        if found and not before and self._awaits_stacks(found):
+            found = None
+        self._stuck_tid = found.tid if found else 0
+        self.current = self._describe(*found[:3], silent_ns) if found else None
         if self.current:
             return [] if before else [self.current]
         if before is None:
@@ -98,14 +146,18 @@ class HangDetector:
         text = f"the hang is over, after {duration_text(end_ns - before.start_ns)}"
         return [Incident("hang_ended", before.start_ns, end_ns, text, {})]
 
-    def _diagnose(self, silent_ns: int) -> tuple[str, int, str] | None:
-        """The cause, for how long, and the span's name."""
+    def _awaits_stacks(self, found: _Hang) -> bool:
+        wanted_ns = self._clock_ns - found.stuck_ns + self._limit_ns // 4
+        is_early = found.cause != "silent" and found.stuck_ns < self._limit_ns + _STACKS_WAIT_NS
+        return is_early and self._sampling.until_ns < wanted_ns
+
+    def _diagnose(self, silent_ns: int) -> _Hang | None:
         if silent_ns >= self._limit_ns:
-            return "silent", silent_ns, ""
+            return _Hang("silent", silent_ns)
         # A stuck kernel hides its own record, and those of the calls around it.
         stuck_ns = min(self._process.gpu_lag_ns, self._now_ns - self._work_ns)
         if stuck_ns >= self._limit_ns:
-            return "gpu", stuck_ns, ""
+            return _Hang("gpu", stuck_ns)
         quiet = {
             tid: self._now_ns - since_ns
             for tid, since_ns in self._quiet_since.items()
@@ -125,8 +177,27 @@ class HangDetector:
                 # A server waits for requests inside annotations all day. Training does not.
                 cause, quiet_ns = "annotation", min(quiet_ns, self._now_ns - self._progress_ns)
             if cause and quiet_ns >= self._limit_ns:
-                found.append((cause, quiet_ns, names[-1]))
-        return max(found, key=lambda one: (one[0] != "annotation", one[1]), default=None)
+                found.append(_Hang(cause, quiet_ns, names[-1], tid))
+        worst = max(found, key=lambda one: (one.cause != "annotation", one.stuck_ns), default=None)
+        return worst or self._stopped_steps()
+
+    def _stopped_steps(self) -> _Hang | None:
+        quiet_ns = self._now_ns - max(self._progress_ns, self._io_ns)
+        if (limit_ns := self._pace.limit_ns(self._limit_ns)) is None or quiet_ns < limit_ns:
+            return None
+        spans, tid = self._open["name"].tolist(), self._pace.tid or self._process.pid
+        if any(map(_COMPILING.search, spans)):
+            return None
+        if self.current and self.current.details["cause"] == "steps":
+            return _Hang("steps", quiet_ns, tid=tid)
+        stop_ns, times_ns = self._on_clock(self._progress_ns), self._recent_stacks.times_ns
+        seen_ns = min(self._sampling.until_ns, self._clock_ns)
+        now = times_ns(tid, max(stop_ns, seen_ns - limit_ns), seen_ns)
+        before = times_ns(tid, 0, self._pace.end_ns)
+        factor = patience(now, before, spans, self._sampling.thread, self._is_training)
+        return (
+            _Hang("steps", quiet_ns, tid=tid) if factor and quiet_ns >= factor * limit_ns else None
+        )
 
     def _stacks(self) -> dict[int, Rows]:
         """Each thread's open spans, outermost first."""
@@ -150,6 +221,7 @@ class HangDetector:
         what = {
             "silent": "the process has sent no heartbeat, so it is stopped or frozen",
             "gpu": "GPU work has not finished",
+            "steps": "the steps have stopped",
         }.get(cause, f"{short_label(name)} has not ended")
         text = f"hung for {duration_text(stuck_ns)}: {what}"
         suspects = (self._suspects if cause == "gpu" else None) or {"launch": None, "ops": []}
@@ -157,9 +229,13 @@ class HangDetector:
             text += f"; it was launched by {launch['op'] or launch['call']}"
         elif suspects["ops"]:
             text += f"; its launch is hidden, among {', '.join(suspects['ops'])}"
+        details: dict[str, Any] = {"cause": cause, "threads": threads, **suspects}
+        if stacks := self._recent_stacks.latest(self.tid, now_ns - stuck_ns):
+            line = line_of(stacks[0].stack)
+            text += f"; {stacks[0].name} is at {line.in_words}"
+            details |= {"line": line.as_data(), "stacks": list(map(describe_stack, stacks))}
         for thread in threads[:4]:
             text += f"; {thread['name']} is in {' > '.join(one['name'] for one in thread['spans'])}"
-        details = {"cause": cause, "threads": threads, **suspects}
         return Incident("hang", now_ns - stuck_ns, now_ns, text, details)
 
 

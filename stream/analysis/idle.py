@@ -32,6 +32,7 @@ UNOBSERVED = "not_observed"
 CAUSES = {
     "data_loading": Cause("data loading", "Data"),
     "gc": Cause("garbage collection", "GC"),
+    "compilation": Cause("compilation", "Compile"),
     "sync": Cause("a sync", "Sync"),
     "op": Cause("op", "Ops"),
     "collective": Cause("a collective on the CPU", "Collective"),
@@ -111,6 +112,15 @@ class Explanation:
         found = found.where(found["end_ns"] > found["start_ns"])
         return found.take(found["start_ns"].argsort())
 
+    def longer_than(self, least_ns: int) -> Rows:
+        """The pieces that are this long, each with the place of its cause in CAUSES as `id`."""
+        parts = []
+        for cause, starts, ends, _ in self._pieces:
+            if len(at := (ends - starts >= least_ns).nonzero()[0]):
+                numbers = np.full(len(at), list(CAUSES).index(cause))
+                parts.append(Rows({"start_ns": starts[at], "end_ns": ends[at], "id": numbers}))
+        return Rows.concat(parts)
+
     def mark_unobserved(self, starts: Array, ends: Array) -> None:
         """In these ordered stretches, the lack of an op says nothing."""
         pieces, self._pieces = self._pieces, []
@@ -165,6 +175,7 @@ def _layers(spans: Rows, tid: int, main_tid: int, losses: Sequence[Loss]) -> Ite
     threads = [spans["tid"] == one for one in dict.fromkeys((tid, main_tid))]
     is_annotation, is_step = kinds == Kind.USER_ANNOTATION.value, roles == Role.STEP.value
     for own in threads:
+        yield from any_of("compilation", own & (roles == Role.COMPILING.value))
         yield from any_of("data_loading", own & (roles == Role.LOADING.value))
         yield from any_of("sync", own & (roles == Role.SYNC.value))
         yield from each_of("op", own & ~is_annotation & ~is_step)

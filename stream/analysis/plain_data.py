@@ -3,12 +3,14 @@
 from typing import Any
 
 from ..model.digest import CPU, Tables
+from ..model.frames import parsed_frame
 from ..model.process import Process
-from ..model.tally import COUNT, NS, Tally, merge
+from ..model.tally import COUNT, NS, OTHER, Tally, merge
 from ..model.text import kernel_label, short_label
 from .classify import kernel_class
 from .estimates import coverage_of, with_estimates
 from .idle import in_words
+from .lines import by_line
 from .split import PARTS
 from .stragglers import Job
 
@@ -44,12 +46,43 @@ def idle_causes(idle: Tally | None, most: int) -> list[dict[str, Any]]:
     ]
 
 
+def describe_lines(lines: Tally | None, most: int) -> list[dict[str, Any]]:
+    """The user's lines, each with the innermost frame that took most of its time."""
+    if lines is None:
+        return []
+    innermost = {}
+    for key in reversed(lines.heaviest(len(lines.names)).names):
+        line, _, inner = key.partition("\n")
+        innermost[line] = parsed_frame[inner].as_data() if inner else None
+    times = by_line(lines).heaviest(most + 1).column()
+    return [
+        parsed_frame[line].as_data() | {"innermost": innermost[line], "total_ns": time_ns}
+        for line, time_ns in times.items()
+        if line != OTHER
+    ][:most]
+
+
+def _worker_lines(tables: Tables, most: int) -> list[dict[str, Any]]:
+    """The wait for data, shared out by what the workers were doing in the meantime."""
+    if not (lines := tables.get(("worker_lines", CPU))):
+        return []
+    idle = (one.column() for (table, _), one in tables.items() if table == "idle")
+    waited_ns = max((own.get("data_loading:", 0) for own in idle), default=0)
+    whole_ns = max(int(lines.values[:, NS].sum()), 1)
+    return [
+        one | {"total_ns": one["total_ns"] * waited_ns // whole_ns}
+        for one in describe_lines(lines, most)
+    ]
+
+
 def describe_time(tables: Tables, most: int) -> dict[str, Any]:
     """Where one process's time went."""
     shown = with_estimates(tables)
     return {
         "devices": describe_devices(shown, most),
         "main_thread": idle_causes(shown.get(("idle", CPU)), most),
+        "lines": describe_lines(tables.get(("lines", CPU)), most),
+        "worker_lines": _worker_lines(tables, most),
         **describe_coverage([tables]),
     }
 
@@ -75,6 +108,7 @@ def describe_devices(tables: Tables, most: int) -> list[dict[str, Any]]:
                 "split_ns": {part: split.get(part, 0) for part in PARTS},
                 "idle_ns": causes,
                 "idle": idle_causes(idle, most),
+                "lines": describe_lines(tables.get(("lines", device)), most),
                 "mean_launch_delay_ns": total_ns // count if count else None,
                 **{
                     table: listed(table, tables.get((table, device)), _ALL)

@@ -3,9 +3,11 @@
 import re
 import statistics
 from collections import Counter, deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..model.digest import CPU, Digest, Incident, Step
+from ..model.digest import CPU, STEPS, Digest, Incident, Step
+from ..model.frames import parsed_frame
+from ..model.tally import COUNT, OTHER
 from ..model.text import duration_text
 from .classify import COMMUNICATION
 from .estimates import with_estimates
@@ -34,7 +36,8 @@ class _Uses:
 
     def __init__(self) -> None:
         self.times_ns = Counter[str]()
-        self.steps = self.ops = self.backward_ops = 0.0
+        self.lines_ns = Counter[str]()  # of `line_steps`, since stacks come later than the rest
+        self.steps = self.line_steps = self.ops = self.backward_ops = 0.0
 
     def add(self, digest: Digest, kept: float = 1.0) -> None:
         times = {key: round(ns * kept) for key, ns in self.times_ns.most_common(_NAMES_KEPT)}
@@ -43,6 +46,11 @@ class _Uses:
             if table in ("idle", "classes"):
                 self.times_ns.update(one.column())
         self.steps = self.steps * kept + len(digest.steps)
+        lines = {key: round(ns * kept) for key, ns in self.lines_ns.most_common(_NAMES_KEPT)}
+        self.lines_ns, self.line_steps = Counter(lines), self.line_steps * kept
+        if new := digest.tables.get(("step_lines", CPU)):
+            self.lines_ns.update(new.column())
+            self.line_steps += new.column(COUNT).get(STEPS, 0)
         if ops := digest.tables.get(("cpu_ops", CPU)):
             self.ops = self.ops * kept + 1
             is_training = any(name.startswith(_BACKWARD) for name in ops.names)
@@ -205,6 +213,16 @@ class SlowdownDetector:
         growth_ns = self._slow_ns / self._slow_steps - self._level.usual_ns
         return (key, share * growth_ns) if share > 1 / 5 else ("", 0)
 
+    def _line_that_grew(self, growth_ns: float) -> str:
+        usual, slow = self._usual_uses, self._slow_uses
+        excess = {
+            line: time_ns / slow.line_steps - usual.lines_ns[line] / usual.line_steps
+            for line, time_ns in slow.lines_ns.items()
+            if line != OTHER and usual.line_steps and slow.line_steps
+        }
+        line = max(excess, key=excess.__getitem__, default="")
+        return line if excess.get(line, 0) > growth_ns / 5 else ""
+
     def _describe(self, sort: str, opening: str) -> Incident:
         assert self._first
         mean_ns, (key, grew_ns) = self._slow_ns // self._slow_steps, self._what_grew()
@@ -215,7 +233,7 @@ class SlowdownDetector:
         if key:
             words = in_words(key) if ":" in key else f"{key} kernels"
             text += f"; {duration_text(grew_ns)} more of each in {words}"
-        details = {
+        details: dict[str, Any] = {
             "step": self._first.number,
             "steps": self._slow_steps,
             "usual_ns": round(self._level.usual_ns),
@@ -224,6 +242,9 @@ class SlowdownDetector:
             "name": name[:1024],
             "grew_ns": round(grew_ns),
         }
+        if line := self._line_that_grew(mean_ns - self._level.usual_ns):
+            text += f", at {parsed_frame[line].in_words}"
+            details["line"] = parsed_frame[line].as_data()
         return Incident(sort, self._first.start_ns, self._last_ns, text, details)
 
 

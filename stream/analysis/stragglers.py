@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.table import Array
-from ..model.digest import CollectiveCall, Digest, Order
+from ..model.digest import CPU, CollectiveCall, Digest, Order
+from ..model.frames import parsed_frame
 from ..model.process import REPLAY_HOST, Process
+from ..model.tally import OTHER
 from .classify import COMMUNICATION, SYNCHRONISING
 from .collective_numbers import MAX_GROUPS
 from .estimates import with_estimates
 from .idle import UNOBSERVED, in_words
+from .lines import by_line
 from .matching import ByOrder, BySequence, Match
 
 MAX_RANKS = 1 << 16
@@ -25,6 +28,7 @@ LEAST_SHARE = 0.1  # of the time that the others must have waited for it
 LEAST_RATIO = 3
 _OUTLIERS = 2  # one late start or one checkpoint does not make a straggler
 _USES_KEPT = 24
+_LINE_WAIT_NS = 5 * 10**9  # a verdict waits this long for the stacks of its rank
 
 
 class Straggler(NamedTuple):
@@ -57,19 +61,30 @@ class _Rank:
         self.waited_ns = 0
         self.entered: dict[str, CollectiveCall] = {}
         self.uses: Counter[str] = Counter()  # where its time has gone lately
+        self.lines: Counter[str] = Counter()
         self.lately_ns = 1.0
         self.age_ns = 0
+        self.has_stacks, self._line_table = False, "lines"
 
     def add(self, digest: Digest) -> None:
         period_ns = digest.end_ns - digest.start_ns
         self.age_ns += period_ns
         self.entered = digest.entered
+        self.has_stacks |= bool(digest.stacks)
         kept = 0.5 ** (4 * period_ns / WINDOW_NS)
         uses = Counter({key: int(ns * kept) for key, ns in self.uses.most_common(_USES_KEPT)})
         for (table, _), one in with_estimates(digest.tables).items():
             if table in ("idle", "classes"):
                 uses.update(one.column())
         self.uses, self.lately_ns = uses, self.lately_ns * kept + period_ns
+        lines = Counter({key: int(ns * kept) for key, ns in self.lines.most_common(_USES_KEPT)})
+        in_steps = digest.tables.get(("step_lines", CPU))
+        if in_steps and self._line_table == "lines":  # start-up takes each rank its own time
+            lines, self._line_table = Counter(), "step_lines"
+        for (table, _), one in digest.tables.items():
+            if table == self._line_table:
+                lines.update(by_line(one).column())
+        self.lines = lines
 
 
 class Job:
@@ -86,6 +101,7 @@ class Job:
         self._window_waits = 0
         self._age_ns = self._judged_ns = 0
         self._has_news = False
+        self._suspected_ns: dict[int, int] = {}  # since when each has been a straggler
 
     def add(self, process: Process, digest: Digest) -> None:
         if process.rank not in self.ranks and len(self.ranks) >= MAX_RANKS:
@@ -146,8 +162,18 @@ class Job:
             return []
         self._judged_ns, self._has_news = self._age_ns, False
         before = {one.rank for one in self.stragglers}
-        self.stragglers = self._verdict() if len(window) >= FEWEST_COLLECTIVES else []
+        found = self._verdict() if len(window) >= FEWEST_COLLECTIVES else []
+        known = self._suspected_ns
+        self._suspected_ns = {one.rank: known.get(one.rank, self._age_ns) for one in found}
+        self.stragglers = [
+            one for one in found if at_once or one.rank in before or not self._awaits_line(one.rank)
+        ]
+        self._has_news = len(self.stragglers) < len(found)
         return [one for one in self.stragglers if one.rank not in before]
+
+    def _awaits_line(self, rank: int) -> bool:
+        is_recent = self._age_ns < self._suspected_ns[rank] + _LINE_WAIT_NS
+        return is_recent and self.ranks[rank].has_stacks and not self._line(rank)
 
     def _verdict(self) -> list[Straggler]:
         blame: dict[int, list[_Waits]] = {}
@@ -180,8 +206,21 @@ class Job:
         }
         key = max(excess, key=excess.__getitem__, default="")
         if not key or excess[key] < LEAST_SHARE / 4:
-            return ""
-        return in_words(key) if ":" in key else f"{key} kernels"
+            return self._line(rank)
+        if ":" not in key:
+            return f"{key} kernels"
+        return ", at ".join(filter(None, (in_words(key), self._line(rank))))
+
+    def _line(self, rank: int) -> str:
+        own, others = self.ranks[rank], [one for at, one in self.ranks.items() if at != rank]
+        excess = {
+            line: time_ns / own.lately_ns
+            - statistics.median(one.lines[line] / one.lately_ns for one in others)
+            for line, time_ns in own.lines.most_common(_USES_KEPT)
+            if line != OTHER
+        }
+        line = max(excess, key=excess.__getitem__, default="")
+        return parsed_frame[line].in_words if line and excess[line] >= LEAST_SHARE / 2 else ""
 
     def absentees(self, rank: int) -> dict[str, Any] | None:
         """The ranks that have not entered a collective which this one has, if that can be told."""

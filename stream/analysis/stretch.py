@@ -10,6 +10,7 @@ from ..model.rows import NO_TIME, Rows
 from ..model.sampling import is_sampled, is_stretch, stretches_in
 from ..model.tally import tally_of
 from .estimates import Estimator
+from .lines import Lines
 from .split import PARTS, Split
 from .sums import sum_activities
 from .time_accounting import main_thread
@@ -37,15 +38,19 @@ def tables_between(
     found = sum_activities(new)
     old = sum_activities([part.where(~is_new) for part, is_new in zip(parts, are_new, strict=True)])
     work, spans = Rows.concat([old.work, found.work]), Rows.concat([old.spans, found.spans])
-    tables = found.tables
+    tables, lines = found.tables, Lines(process)
+    lines.add(parts)
     main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else spans["tid"])
     for device in devices or {CPU}:
         split = Split(work.where(work["device"] == device), from_ns, to_ns)
         if device != CPU:
             (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
             tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
-        explanation = estimator.explain(device, split.gaps(main_tid), spans, main_tid)
+        explanation = estimator.explain(device, gaps := split.gaps(main_tid), spans, main_tid)
         tables["idle", device] = explanation.between(from_ns, to_ns)
+        if lines.has_stacks:
+            lines.add_gaps(device, gaps, explanation)
+    tables |= lines.take(from_ns, to_ns, main_tid).tables()
     return tables | estimator.take(final=True)
 
 

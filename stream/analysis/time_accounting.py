@@ -18,6 +18,7 @@ from ..model.tally import Tally, merge, tally_of
 from .classify import Role
 from .estimates import Estimator
 from .idle import Explanation
+from .line_accounting import LineAccounting
 from .split import PARTS, Split
 from .step_times import StepTimes, slow_step
 
@@ -31,9 +32,11 @@ _NO_CAUSES = tally_of({})
 
 
 class TimeAccounting:
-    def __init__(self, pid: int, slow_step_factor: float, estimator: Estimator) -> None:
+    def __init__(
+        self, pid: int, slow_step_factor: float, estimator: Estimator, lines: LineAccounting
+    ) -> None:
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
-        self._pid, self._estimator = pid, estimator
+        self._pid, self._estimator, self._lines = pid, estimator, lines
         self._work = self._spans = NO_ROWS
         self._losses: deque[Loss] = deque(maxlen=64)
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
@@ -75,6 +78,7 @@ class TimeAccounting:
         self._steps.clear()
         self._step_split, self._step_causes = np.zeros(len(PARTS), np.int64), _NO_CAUSES
         self._step_times.start_over()
+        self._lines.start_over()
 
     def account(self, digest: Digest, settled_ns: int, open_spans: Rows, has_ended: bool) -> None:
         """`has_ended` says that no more GPU work will come, so that no idle time follows."""
@@ -96,6 +100,7 @@ class TimeAccounting:
             explanations.append(
                 self._estimator.explain(device, gaps, spans, self._main_tid, self._losses)
             )
+            self._lines.add_gaps(device, gaps, explanations[-1])
             tables = {("idle", device): explanations[-1].between(from_ns, to_ns)}
             if device != CPU:
                 splits += (by_step := split.between(edges))
@@ -105,6 +110,8 @@ class TimeAccounting:
             digest.tables = merge_tables([digest.tables, tables])
             self._counted_ns[device] = to_ns
         self._end_steps(digest, edges.tolist(), splits, explanations)
+        known_ns = max(until_ns, settled_ns) if has_ended else until_ns
+        self._lines.account(digest, known_ns, self._main_tid, has_ended)
         self._forget(until_ns)
 
     def _newly_busy(self, device: int, split: Split, work: Rows, from_ns: int) -> int:
@@ -143,9 +150,9 @@ class TimeAccounting:
             # Step 0 holds the job's start-up.
             usual_ns = self._step_times.usual_if_slow(end_ns - start_ns) if number else None
             split = dict(zip(PARTS, parts, strict=True)) if self._busy else {}
-            digest.steps.append(Step(number, start_ns, end_ns, split, usual_ns is not None))
-            if usual_ns is not None:
-                digest.incidents.append(slow_step(digest.steps[-1], usual_ns, causes(at)))
+            digest.steps.append(step := Step(number, start_ns, end_ns, split, usual_ns is not None))
+            incident = None if usual_ns is None else slow_step(step, usual_ns, causes(at))
+            self._lines.end_step(step, edges[at + 1], incident)
         self._step_split, self._step_causes = splits[-1], causes(len(splits) - 1)
         if len(self._step_causes.names) > 256:
             self._step_causes = self._step_causes.heaviest(64)

@@ -127,6 +127,12 @@ OPTIONS = (
     Option("activities", "LIST", parse_kinds, "The kinds to collect, such as kernel,cpu_op. [all]"),
     Option("no_external_correlation", None, parse_switch, "Do not link GPU work to ops."),
     Option("record_shapes", None, parse_switch, "Record each op's input dims, strides and types."),
+    Option(
+        "stack_hz",
+        "N",
+        lambda text: parse_integer(text, 0, 1000),
+        "Sample Python stacks this many times a second; 0 for never. [20]",
+    ),
     Option("hang_seconds", "S", parse_number, "Call it a hang after this long; 0 for never. [60]"),
     Option(
         "slow_step_factor",

@@ -12,6 +12,7 @@ from .values import Address
 DEFAULT_PORT = 9477
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/"
 ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy starts an idle thread for each core
+STACK_HZ = 20
 FILE_FORMS = ("chrome", "store")
 EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
@@ -27,6 +28,7 @@ class Collection:
     shapes: bool = False
     backlog_mb: int = 0  # 0 for the collector's default
     is_sampled: bool = False  # its ops, under a budget
+    stack_hz: int = 0  # which the agent acts on itself
 
     @property
     def mask(self) -> int:
@@ -84,6 +86,7 @@ class Config:
     paused: bool = False
     files: tuple[str, ...] = FILE_FORMS
     store_mb: float = 2048.0
+    stack_hz: int = STACK_HZ
 
     def writes(self, form: str) -> bool:
         return form in self.files and not self.no_trace
@@ -99,7 +102,8 @@ class Config:
     def collection(self) -> Collection:
         links, backlog_mb = not self.no_external_correlation, self.request.backlog_mb or 0
         kinds = self.request.with_steps(self.activities)
-        return Collection(kinds, links, self.record_shapes, backlog_mb, self.budget is not None)
+        is_sampled = self.budget is not None
+        return Collection(kinds, links, self.record_shapes, backlog_mb, is_sampled, self.stack_hz)
 
     @property
     def first_mask(self) -> int:

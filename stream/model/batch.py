@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..columns.table import Array
@@ -11,6 +11,7 @@ from .digest import Digest, Incident, merge_digests
 from .losses import Loss, merge_losses
 from .process import Process
 from .rows import FOREVER, NO_ROWS, Rows
+from .stacks import StackProgress
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Shipment:
     has_more_work: bool = True  # False after the last GPU work of a file
     is_crowded: bool = False  # its source will soon drop, unless the agent takes more
     timed_ops: tuple[int, int] = (0, 0)  # a count, and the nanoseconds that beginning them took
+    stacks: StackProgress = field(default_factory=StackProgress)
+    open_calls: Rows = NO_ROWS  # the traced Python calls of a file that have yet to end
 
     @staticmethod
     def of(process: Process, given: Iterable[Activity], *, final: bool = False) -> "Shipment":

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from .tally import HISTOGRAM_WIDTH, Tally, merge
+from .frames import up_to_line
+from .stacks import ThreadStack
+from .tally import HISTOGRAM_WIDTH, NS, OTHER, Tally, merge
 
 CPU = -1  # in place of a device
 # Each table and its number of columns.
@@ -26,6 +28,10 @@ WIDTHS = {
     "split": 2,
     "idle": 2,  # by "cause:name". With no GPU, what the main thread did all the time
     "cost": 2,  # the "overhead" that we caused, the job's "own" time, and that with ops "observed"
+    # Only with stacks. A name is the user's line and, after a newline, the innermost frame.
+    "lines": 2,  # idle time. With no GPU, the main thread's time
+    "worker_lines": 2,  # of DataLoader workers, while the process waited for them
+    "step_lines": 2,  # that part of "lines" which is in whole steps. The row STEPS counts those
     # Only under a budget:
     "coverage": 2,  # GPU work and time, "observed" or "not_observed"
     # Estimates of what the tables above have as not observed. See analysis/estimates.py.
@@ -33,6 +39,9 @@ WIDTHS = {
     "unobserved_idle": 2,
     "unobserved_cpu_ops": 2,
 }
+# By whole stack, for flame graphs. They are too large for the store and for a hub.
+LOCAL_TABLES = ("stacks", "idle_stacks")
+STEPS = "steps"
 Tables = dict[tuple[str, int], Tally]  # by table and device
 
 
@@ -88,6 +97,7 @@ class Digest:
     hang: Incident | None = None  # the one that is going on
     collectives: list[CollectiveCall] = field(default_factory=list)
     entered: dict[str, CollectiveCall] = field(default_factory=dict)  # the latest begun, by group
+    stacks: list[ThreadStack] = field(default_factory=list)  # the latest, if any are new
 
 
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
@@ -110,6 +120,7 @@ def merge_digests(digests: list[Digest]) -> Digest:
         digests[-1].hang,
         [call for one in digests for call in one.collectives],
         digests[-1].entered,
+        next((one.stacks for one in reversed(digests) if one.stacks), []),
     )
 
 
@@ -121,7 +132,17 @@ def trimmed(tables: Tables, most: int) -> Tables:
 def _trim(table: str, one: Tally, most: int) -> Tally:
     if len(one.names) <= most or table in ("activities", "split", "classes"):
         return one
+    if table in LOCAL_TABLES or table.endswith("lines"):
+        return _trim_stacks(one, most)
     if not table.endswith("idle"):
         return one.heaviest(most)
     kept = set(one.heaviest(most).names)  # the others keep their cause
     return one.renamed(lambda name: name if name in kept else name.partition(":")[0] + ":")
+
+
+def _trim_stacks(one: Tally, most: int) -> Tally:
+    """Light stacks first lose the frames under the user's line, and only then that line."""
+    kept = set(one.heaviest(most // 2).names)
+    one = one.renamed(lambda name: name if name in kept else up_to_line(name))
+    kept = {one.names[at] for at in (-one.values[:, NS]).argsort()[:most].tolist()} | {STEPS}
+    return one.renamed(lambda name: name if name in kept else OTHER)

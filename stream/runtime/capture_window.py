@@ -29,7 +29,7 @@ class _Period:
 class _Progress:
     clock_ns: int
     open_spans: Rows
-    gpu_behind_ns: int
+    behind_ns: int  # its GPU work or its stacks
 
 
 class CaptureWindow:
@@ -67,9 +67,8 @@ class CaptureWindow:
         if batch.final:
             self._progress.pop(batch.process, None)
         else:
-            self._progress[batch.process] = _Progress(
-                batch.clock_ns, batch.open_spans, batch.process.gpu_lag_ns
-            )
+            behind_ns = max(batch.process.gpu_lag_ns, batch.process.stack_lag_ns - SETTLE_NS)
+            self._progress[batch.process] = _Progress(batch.clock_ns, batch.open_spans, behind_ns)
         losses = (
             one
             for one in batch.losses
@@ -90,7 +89,7 @@ class CaptureWindow:
         if clock_ns > max([self._shared.end_ns, *ends]) + WAIT_NS:
             return True
         return clock_ns > self._shared.end_ns + SETTLE_NS and all(
-            progress.clock_ns - progress.gpu_behind_ns > end_ns + SETTLE_NS
+            progress.clock_ns - progress.behind_ns > end_ns + SETTLE_NS
             for progress, end_ns in zip(self._progress.values(), ends, strict=True)
         )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import trio
 
@@ -11,6 +11,7 @@ from ..model.errors import KinestreamError
 from ..model.kinds import Kind
 from ..model.process import Process
 from ..model.sampling import Plan
+from ..model.stacks import StackNeeds
 
 
 class BusyError(KinestreamError):
@@ -26,6 +27,9 @@ class Control:
         self.has_collectors = False
         self.socket_path: str | None = None  # where the agent's owner sends commands
         self.plans: dict[Process, Plan] = {}  # under a budget
+        self.stack_needs: dict[Process, StackNeeds] = {}
+        self.stacks_wanted_ns = 0  # someone waits for every rank's stack of this time
+        self.is_watched: Callable[[], bool] = lambda: False  # by a viewer or a subscriber
         self._request: tuple[str, Collection] | None = None
         self._serials = itertools.count(1)
         self.serial = next(self._serials)

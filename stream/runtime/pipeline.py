@@ -110,7 +110,8 @@ class Pipeline:
         else:
             batch = self._link(shipment)
         if batch.final:
-            for held in (status.lags_ns, self._stages, self._headers, self._control.plans):
+            orders = self._control.plans, self._control.stack_needs
+            for held in (status.lags_ns, self._stages, self._headers, *orders):
                 held.pop(process, None)
         if not status.live or process.origin.is_remote:  # the broker holds what has to wait
             for one in self._sinks:

@@ -49,6 +49,8 @@ class Stages:
             self._analyser.collects_ops = Kind.CPU_OP in collected
             if (digest := self._analyser.feed(batch, shipment, is_paused)) and not is_paused:
                 self._plan(digest, is_behind)
+            if self._process.origin.has_heartbeat:
+                self._control.stack_needs[self._process] = self._analyser.stack_needs
             return self._with_digest(batch, digest)
         except Exception as error:
             return self._without_analysis(batch, error)

@@ -61,6 +61,7 @@ def _messages(batch: Batch, first: int, last: int) -> Iterator[bytes]:
         "type": "activities",
         "process": {
             "key": process.key,
+            "stack_lag_ns": process.stack_lag_ns,
             **{name: getattr(process, name) for name in _PROCESS_FIELDS},
         },
         "threads": [[*lane, names[lane]] for lane in set(lanes) if lane in names],
@@ -110,6 +111,7 @@ def unpack_batch(message: dict[str, Any], processes: dict[int, Process]) -> Batc
     process = processes.setdefault(described["key"], Process(described["pid"], described["host"]))
     for name in _PROCESS_FIELDS:
         setattr(process, name, described[name])
+    process.stack_lag_ns = described.get("stack_lag_ns", 0)
     process.pid_names[process.pid] = process.name
     for pid, tid, name in message["threads"]:
         process.name_thread(pid, tid, name)

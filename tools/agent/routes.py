@@ -1,5 +1,7 @@
 """The plain HTTP routes, which join the port to the other sinks."""
 
+import json
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 
@@ -12,8 +14,15 @@ from ...sinks.websocket.past import PastReader
 from ...sinks.websocket.server import GZIP, Query, Route
 from ...sinks.websocket.timeline.timeline import Timeline
 from ...sinks.websocket.view_requests import RequestError, whole_number
+from ...stream.analysis.recent_stacks import MAX_THREADS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.errors import KinestreamError
+from ...stream.model.process import Process
+from ...stream.runtime.control import Control
+from ...stream.runtime.status import Status
+
+_STACKS_SECONDS = 5.0
+_MOST_GROUPS = 256
 
 
 def metrics_route(metrics: Metrics, is_catching_up: Callable[[], bool]) -> Route:
@@ -24,6 +33,37 @@ def metrics_route(metrics: Metrics, is_catching_up: Callable[[], bool]) -> Route
         return CONTENT_TYPE, await metrics.render()
 
     return scrape
+
+
+def stacks_route(status: Status, control: Control) -> Route:
+    answers = status.answers
+
+    def is_fresh(process: Process, asked_ns: int) -> bool:
+        own = answers.ranks.stacks.get(process)
+        if process.origin.is_remote or not status.live:  # on a clock of its own
+            return bool(own)
+        if not own:
+            return process.helper or not control.standing.stack_hz or control.paused
+        return own[0].seen_ns >= asked_ns
+
+    async def stacks(_: Query) -> tuple[str, bytes]:
+        control.stacks_wanted_ns = asked_ns = time.time_ns()
+        with trio.move_on_after(_STACKS_SECONDS):
+            while not all(is_fresh(process, asked_ns) for process in status.lags_ns):
+                await trio.sleep(0.05)
+        by_job: dict[str, list[Process]] = {}
+        for process in status.lags_ns:
+            if process in answers.ranks.stacks or not process.helper:
+                by_job.setdefault(process.job, []).append(process)
+        stuck, jobs = set(answers.stuck()), []
+        for job, ranks in by_job.items():
+            ranks = [one for one in ranks if not one.helper] or ranks
+            groups = answers.ranks.groups(ranks, stuck, _MOST_GROUPS, MAX_THREADS)
+            missing = sorted(one.rank for one in ranks if one not in answers.ranks.stacks)
+            jobs.append({"job": job, "groups": groups, "ranks_without_stacks": missing})
+        return "application/json", json.dumps({"time_ns": asked_ns, "jobs": jobs}).encode()
+
+    return stacks
 
 
 def download_route(timeline: Timeline, past: PastReader | None, ids: TraceIds) -> Route:

@@ -45,7 +45,7 @@ from .alarms import Alarms
 from .closing_summary import Summary
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
-from .routes import download_route, metrics_route
+from .routes import download_route, metrics_route, stacks_route
 
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
@@ -148,13 +148,17 @@ class Agent:
     def _server(self, metrics: Metrics) -> Server:
         timeline, shared = Timeline(self._history), (self.status, self.control, self._session)
         past = PastReader(self._open_past, timeline) if self._config.writes("store") else None
+        stream = StreamRoute(self._history, *shared)
+        view = ViewRoute(ViewMessages(timeline, *shared, past))
+        self.control.is_watched = lambda: bool(len(stream) or len(view))
         return Server(
             self._config,
-            StreamRoute(self._history, *shared),
-            ViewRoute(ViewMessages(timeline, *shared, past)),
+            stream,
+            view,
             lambda client: serve_control(client, self.control, self._session, self._observers),
             {
                 "/metrics": metrics_route(metrics, self.is_catching_up),
+                "/stacks": stacks_route(self.status, self.control),
                 "/trace": download_route(timeline, past, self._session),
             },
             self._observers,

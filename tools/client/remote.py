@@ -1,15 +1,41 @@
-"""Changing the job of a running agent."""
+"""Asking a running agent, and changing its job."""
 
 import contextlib
+import json
+import urllib.error
+import urllib.request
 from collections.abc import Iterator
+from http.client import HTTPException
 from typing import Any
 
 from websockets.sync.client import unix_connect
 
-from ...sources.subscription import Subscription, open_route, receive
-from ...stream.model.errors import KinestreamError
+from ...sources.subscription import Subscription, open_route, receive, route_url
+from ...stream.config.settings import is_loopback
+from ...stream.model.errors import KinestreamError, describe
 from ...stream.runtime.observers import say
 from ...stream.wire.websocket import pack
+
+_HTTP_SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
+_PATIENCE_SECONDS = 30
+
+
+def fetch(url: str, route: str, token: str | None) -> Any:
+    """The JSON of a plain HTTP route."""
+    shown = url.partition("?")[0]
+    try:
+        parts = route_url(url, route, token)
+        target = parts._replace(scheme=_HTTP_SCHEMES[parts.scheme]).geturl()
+        proxies = urllib.request.ProxyHandler({} if is_loopback(parts.hostname or "") else None)
+        with urllib.request.build_opener(proxies).open(target, timeout=_PATIENCE_SECONDS) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        reason = error.read(200).decode(errors="replace").strip()
+        raise KinestreamError(f"the agent at {shown} refused: {reason or error}") from None
+    except (OSError, ValueError, KeyError, HTTPException) as error:
+        cause = error.reason if isinstance(error, urllib.error.URLError) else error
+        reason = describe(cause) if isinstance(cause, OSError) else "that is not an agent's URL"
+        raise KinestreamError(f"cannot reach an agent at {shown}: {reason}") from None
 
 
 @contextlib.contextmanager

@@ -64,6 +64,7 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
     for table in (
         *terminal.device_tables(summary["processes"]),
         *terminal.thread_tables(summary["processes"], rows),
+        *terminal.line_tables(summary["processes"], min(rows, 5)),
         *(
             terminal.name_table(
                 terminal.heading_of(name, "op_coverage" in summary), summary[name], rows
@@ -86,6 +87,6 @@ def show_top(url: str, token: str | None, seconds: float, once: bool) -> int:
             return 0
         with Live(console=console, auto_refresh=False, vertical_overflow="crop") as live:
             for state in states:
-                rows = max((console.height - 22) // 2, 3)
+                rows = max((console.height - 24) // 3, 3)
                 live.update(Group(*_screen(state, seconds, rows)), refresh=True)
     return 0

@@ -1,16 +1,19 @@
 """The contents of a report and of a diff, as `--json` prints them. See docs/answers.md."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from ...stream.analysis.estimates import coverage_of, with_estimates
+from ...stream.analysis.lines import by_line
 from ...stream.analysis.plain_data import across, describe_names, describe_process, describe_time
 from ...stream.analysis.runs import Run
 from ...stream.analysis.trend import step_figures, trend
 from ...stream.config.times import period_text, zone_text
+from ...stream.model.digest import CPU, STEPS
 from ...stream.model.errors import KinestreamError
+from ...stream.model.frames import parsed_frame
 from ...stream.model.process import Process
-from ...stream.model.tally import COUNT, NS
+from ...stream.model.tally import COUNT, NS, OTHER
 from ...stream.model.text import kernel_label, short_label
 from ...stream.wire.store.summaries import steps_from
 from ...stream.wire.store.tables import Minutes, Steps
@@ -107,6 +110,15 @@ def _one_run(study: Study, side: str) -> dict[Process, Findings]:
     return study.of(runs[0])
 
 
+def _lines_of(own: Findings, by_step: bool) -> dict[str, float]:
+    """For each step, and by label, since two checkouts of one program have different paths."""
+    lines, shares = across([own.tables], "lines"), max(own.counted_steps, 1) if by_step else 1
+    if by_step and (in_steps := own.tables.get(("step_lines", CPU))):
+        lines, shares = in_steps, max(in_steps.column(COUNT).get(STEPS, 0), 1)
+    times = by_line(lines).renamed(lambda line: parsed_frame[line].label).column() if lines else {}
+    return {line: time_ns / shares for line, time_ns in times.items() if line not in (OTHER, STEPS)}
+
+
 class _Side:
     """A run's times per step and rank. With no steps, each rank's whole time is one."""
 
@@ -117,6 +129,10 @@ class _Side:
         self.step_ns = figures["median_ns"] if by_step else None
         self._shares = sum(own.counted_steps for own in ranks) if by_step else len(ranks)
         self._tables = [with_estimates(own.in_steps if by_step else own.tables) for own in ranks]
+        self.lines = defaultdict[str, float](float)
+        for own in ranks:
+            for line, time_ns in _lines_of(own, by_step).items():
+                self.lines[line] += time_ns / len(ranks)
         self.coverage = coverage_of(own.tables for own in ranks)
 
     def per_step(self, table: str, column: int) -> Counter[str]:
@@ -164,10 +180,19 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
         "steps": [side.steps for side in sides],
         "totals": totals,
         **{table: _ranked(table, *sides)[:top] for table in COMPARED},
+        "lines": _changed_lines(*sides)[:top],
         **({} if coverages == [None, None] else {"op_coverage": coverages}),
         "fail_over": fail_over,
         "exceeded": exceeded,
     }
+
+
+def _changed_lines(before: _Side, after: _Side) -> list[dict[str, Any]]:
+    """None unless both have stacks."""
+    old, new = before.lines, after.lines
+    lines = sorted(old.keys() | new.keys()) if old and new else []
+    rows = [{"label": line, **_change(old[line], new[line])} for line in lines]
+    return sorted((row for row in rows if row["change_ns"]), key=lambda row: -abs(row["change_ns"]))
 
 
 def _ranked(table: str, before: _Side, after: _Side) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from ...stream.analysis.runs import runs_of
 from ...stream.analysis.stretch import StepSums, compared, launch_times
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, Relayed, Shipment
-from ...stream.model.digest import Step, Tables, merge_tables
+from ...stream.model.digest import LOCAL_TABLES, Step, Tables, merge_tables, trimmed
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import Rows
 from ...stream.runtime.control import Control
@@ -29,6 +29,7 @@ from ..reading import open_recordings
 from .study import Findings, Study
 
 _MAX_HELD_ROWS = 1 << 22  # a file with no steps would be held whole
+_MOST_STACKS = 1 << 14
 
 
 def warn(text: str) -> None:
@@ -51,6 +52,8 @@ class _Collected:
                 del self._held[0]
         if digest := batch.digest:
             self._tables = merge_tables([self._tables, digest.tables])
+            stacks = {key: one for key, one in self._tables.items() if key[0] in LOCAL_TABLES}
+            self._tables |= trimmed(stacks, _MOST_STACKS)
             self._steps += digest.steps
             if by_step and (steps := [step for step in digest.steps if step.number]):
                 rows = Rows.concat(self._held)

@@ -5,7 +5,7 @@ from typing import Any
 from ...sources.store import events
 from ...sources.store.choice import Choice
 from ...sources.store.store import Store
-from ...sources.store.sums import Sums, from_digests, overlaps, step_sums, sums_of
+from ...sources.store.sums import Sums, from_digests, overlaps, step_sums, sums_of, whole_stacks
 from ...stream.analysis.runs import Run
 from ...stream.model.digest import CPU, Tables
 from ...stream.model.tally import COUNT
@@ -16,8 +16,11 @@ from .study import Findings, Study
 MOST_STEPS = 500_000  # that are read one by one; beyond it, the minutes stand for them
 
 
-def study_store(store: Store, choice: Choice, by_step: bool) -> Study:
+def study_store(store: Store, choice: Choice, by_step: bool, with_stacks: bool) -> Study:
     periods, sums = choice.by_id, sums_of(store, choice)
+    if with_stacks and (choice.is_whole or not sums.is_exact):
+        for key, tables in whole_stacks(store, choice).items():
+            sums.tables[key] |= tables
     minutes = {
         key: own.where(overlaps(own["start_ns"], own["end_ns"], *periods[key]))
         for key, own in store.by_process(Minutes, periods, *choice.period).items()

@@ -1,5 +1,6 @@
 """How a report begins: the runs, the trend of step time, and the incidents by time of day."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from .. import terminal
 
 _RUNS_LISTED = 20
 _TREND_ROWS, _BAR_CELLS = 12, 30
+_FRAMES_SHOWN = 6
 
 
 def runs_table(runs: list[dict[str, Any]]) -> RenderableType:
@@ -105,3 +107,13 @@ def incident_lines(incidents: list[dict[str, Any]], most: int) -> Iterator[Rende
         )
     if lines:
         yield Group(*lines)
+
+
+def hang_stacks(incidents: list[dict[str, Any]]) -> Iterator[RenderableType]:
+    """Where every rank was in the last hang."""
+    hangs = [one for one in incidents if one["type"] == "hang" and one["details"].get("ranks")]
+    if hang := max(hangs, key=lambda one: one["end_ns"], default=None):
+        # Details are whatever a file has recorded.
+        with contextlib.suppress(KeyError, TypeError, IndexError):
+            lines = [*terminal.stack_lines(hang["details"]["ranks"], _FRAMES_SHOWN)]
+            yield Group(terminal.line(f"In the hang at {time_text(hang['start_ns'])}:"), *lines)

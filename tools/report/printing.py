@@ -15,7 +15,7 @@ from ...stream.model.text import duration_text
 from ...stream.wire.store.tables import Steps
 from .. import terminal
 from .documents import COMPARED
-from .history_lines import incident_lines, runs_table, source_lines, trend_lines
+from .history_lines import hang_stacks, incident_lines, runs_table, source_lines, trend_lines
 
 _TOTALS = {"step": "Median step", "gpu": "GPU time", "cpu_ops": "Time in ops"}
 _DEVICE_TABLES = {"classes": "Kernel class", "copies": "Copies", "collectives": "Collectives"}
@@ -83,9 +83,9 @@ def report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]
         if len(document["runs"]) > 1:
             yield terminal.line(f"Run {run['run']}", "bold underline")
         yield from trend_lines(run)
-        yield from incident_lines(
-            [one for one in document["incidents"] if one["process"] in keys], top
-        )
+        incidents = [one for one in document["incidents"] if one["process"] in keys]
+        yield from incident_lines(incidents, top)
+        yield from hang_stacks(incidents)
         jobs = [job for job in document["jobs"] if job["run"] in (run["run"], None)]
         yield from _run_parts(run, [one for one in ranks if one["key"] in keys], jobs, top)
 
@@ -97,6 +97,7 @@ def _run_parts(
     yield from terminal.job_lines(jobs)
     yield from terminal.device_tables(processes)
     yield from terminal.thread_tables(processes, top)
+    yield from terminal.line_tables(processes, top)
     if steps := [_step_row(process) for process in processes if process["step_times"]]:
         headings = ["Steps", "Count", "Median", "Slowest", "Busy", "Exposed comm"]
         yield terminal.table(headings, steps)
@@ -170,6 +171,8 @@ def diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
     headings = ["Before", "After", "Change", ""]
     totals = ([_TOTALS[name], *_change_cells(row)] for name, row in document["totals"].items())
     yield terminal.table(["", *headings], totals)
+    if lines := [[row["label"], *_change_cells(row)] for row in document["lines"]]:
+        yield terminal.table(["Idle by line of code (estimate)", *headings], lines)
     for table in COMPARED:
         rows = [
             [row["label"], *_change_cells(row), f"{row['before_count']:g} > {row['after_count']:g}"]

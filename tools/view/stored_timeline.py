@@ -138,7 +138,7 @@ class StoredTimeline:
         finally:
             self._store.between_files = None
         periods = {one.process: Summed(*sums.period, sums.tables[one.id]) for one in choice.periods}
-        return describe_summary(periods, from_ns, to_ns, sums.is_exact)
+        return describe_summary(periods, from_ns, to_ns, sums.is_exact, asked.flame)
 
     def excerpt(self, from_ns: int, to_ns: int) -> bytes:
         """Empty if no activities are left. Raises KinestreamError if they are too many."""

@@ -11,6 +11,7 @@ const FEWEST_COLLECTIVES = 12;
 const CAUSES = {
   data_loading: "data loading",
   gc: "garbage collection",
+  compilation: "compilation",
   sync: "waiting in a sync",
   op: "CPU time in ops",
   collective: "a collective on the CPU",
@@ -35,7 +36,7 @@ function bar(label, share, text) {
 
 /** @param {string} title @param {Total[]} totals */
 function bars(title, totals) {
-  const sum = totals.reduce((sum, one) => sum + Number(one.total_ns), 0);
+  const sum = sumOf(totals);
   const rows = totals
     .filter((one) => one.total_ns >= sum / 1000)
     .map((one) =>
@@ -67,8 +68,24 @@ function whyIdle(causes, heaviest) {
   return sum ? [make("h3", {}, "Why it is idle"), ...rows] : [];
 }
 
-/** @param {DeviceSummary} device */
-function describeDevice({ device, split_ns, idle_ns, idle, classes, mean_launch_delay_ns: delay }) {
+/** @param {string} title @param {Line[]} lines @param {number} whole */
+function lineBars(title, lines, whole) {
+  const rows = lines
+    .filter((one) => one.total_ns >= whole / 100)
+    .map(({ label, file, line, innermost, total_ns }) => {
+      const row = bar(label, total_ns / whole, `≈ ${duration(total_ns)}`);
+      row.title = `${file}:${line}`;
+      return [row, ...(innermost ? [make("p", { className: "innermost" }, innermost.label)] : [])];
+    });
+  return rows.length ? [make("h3", {}, title), ...rows.flat()] : [];
+}
+
+/** @param {{total_ns: number}[]} totals */
+const sumOf = (totals) => totals.reduce((sum, one) => sum + Number(one.total_ns), 0);
+
+/** @param {DeviceSummary} summary */
+function describeDevice(summary) {
+  const { device, split_ns, idle_ns, idle, lines, classes, mean_launch_delay_ns: delay } = summary;
   const { busy, compute, communication, exposed_communication: exposed } = split_ns;
   const whole = Number(busy) + Number(split_ns.idle);
   if (!whole) return [];
@@ -99,6 +116,7 @@ function describeDevice({ device, split_ns, idle_ns, idle, classes, mean_launch_
     legend,
     make("p", { className: "note" }, notes.join(" ")),
     ...whyIdle(idle_ns, idle),
+    ...lineBars("Idle by line of code", lines, split_ns.idle),
     ...bars("Kernel time by class", classes),
   ];
 }
@@ -119,6 +137,8 @@ export function showSummary({ summary, epoch, measured }) {
     ...(note ? [make("p", { className: "note" }, note)] : []),
     ...own.devices.flatMap(describeDevice),
     ...bars("The main thread's time", own.main_thread),
+    ...lineBars("By line of code", own.lines, sumOf(own.main_thread)),
+    ...lineBars("Waiting for data, in workers", own.worker_lines, sumOf(own.worker_lines)),
   ];
   fill("answers", parts);
 }

@@ -7,6 +7,16 @@ import { count, duration, valueText } from "./format.js";
 
 const WORK_SHOWN = 12;
 
+/** @param {PythonFrame[]} frames */
+function describeStack(frames) {
+  const items = frames
+    .toReversed()
+    .map(({ label, file, user }) =>
+      make("li", { className: user ? "" : "note", title: file }, label),
+    );
+  return [make("h3", {}, "Stack, innermost first"), make("ul", { className: "frames" }, ...items)];
+}
+
 /** @param {Model} model @param {Actions} actions */
 export function showDetails({ selection, epoch }, actions) {
   element("details-section").hidden = !selection;
@@ -31,11 +41,13 @@ export function showDetails({ selection, epoch }, actions) {
       activity.launch_delay_ns === null ? null : duration(activity.launch_delay_ns, 4),
     ],
   ];
+  /** @type {Record<string, unknown>} */
   const metadata = {
     "External id": activity.external_id,
     correlation: activity.correlation,
     ...activity.metadata,
   };
+  if (activity.frames) delete metadata.stack;
   for (const [key, value] of Object.entries(metadata))
     pairs.push([key, value === null ? null : valueText(value)]);
   const known = /** @type {[string, Node | string][]} */ (
@@ -64,6 +76,7 @@ export function showDetails({ selection, epoch }, actions) {
           make("ul", {}, ...launched),
         ]
       : []),
+    ...(activity.frames ? describeStack(activity.frames) : []),
     facts(known),
   ]);
 }

@@ -1,6 +1,7 @@
 // The keyboard.
 
 /** @import { Actions } from "./actions.js" */
+/** @import { FlameGraph } from "./flame_graph.js" */
 /** @import { Model } from "./model.js" */
 import { GUTTER_PX } from "./camera.js";
 import { element } from "./dom.js";
@@ -18,8 +19,8 @@ export class Keys {
   #tapped = new Set();
   #model;
 
-  /** @param {Model} model @param {Actions} actions */
-  constructor(model, actions) {
+  /** @param {Model} model @param {Actions} actions @param {FlameGraph} flameGraph */
+  constructor(model, actions, flameGraph) {
     this.#model = model;
     /** @type {Record<string, () => void>} */
     const commands = {
@@ -28,6 +29,7 @@ export class Keys {
       "?": () => element("help").togglePopover(),
       f: () => actions.showSelection(false),
       l: () => actions.showSelection(true),
+      g: () => flameGraph.toggle(),
       0: () => actions.showAll(),
       ",": () => actions.showStep(-1),
       ".": () => actions.showStep(1),

@@ -15,8 +15,8 @@ export class Lane {
   usedAt = 0;
 
   /** @param {LaneInfo} info */
-  constructor({ lane, sort, name, device, pid, tid }) {
-    this.info = { lane, sort, name, device, pid, tid };
+  constructor({ lane, sort, name, device, pid, tid, stack_of }) {
+    this.info = { lane, sort, name, device, pid, tid, stack_of };
   }
 
   get isEmpty() {

@@ -24,10 +24,10 @@ const SORTS = ["annotations", "work", "other", "marks", "counter"];
  * @typedef {{id: string, title: string, note: string, level: number, isOpen: boolean}} Group
  */
 
-/** Its own threads first, the main one at their head, and counters last. @param {number} ownPid */
+/** Its own threads first, the main one at their head, each over its stacks, and counters last. @param {number} ownPid */
 function inOrder(ownPid) {
   /** @param {Lane} lane */
-  const key = ({ info: { sort, pid, tid, name } }) =>
+  const key = ({ info: { sort, pid, tid: own, name, stack_of: tid = own } }) =>
     [
       sort === "counter",
       pid !== ownPid,
@@ -36,6 +36,7 @@ function inOrder(ownPid) {
       tid !== pid,
       tid < 0,
       tid,
+      own,
       SORTS.indexOf(sort),
     ].map(Number);
   return (/** @type {Lane} */ a, /** @type {Lane} */ b) => {

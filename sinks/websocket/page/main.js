@@ -5,6 +5,7 @@ import { showChoice, showRanks, showSummary } from "./answers_panel.js";
 import { Connection } from "./connection.js";
 import { showDetails } from "./details_panel.js";
 import { element } from "./dom.js";
+import { FlameGraph } from "./flame_graph.js";
 import { Gestures } from "./gestures.js";
 import { HistoryStrip } from "./history_strip.js";
 import { Keys } from "./keys.js";
@@ -57,7 +58,8 @@ const connection = new Connection(
 const actions = new Actions(model, timeline, connection, changed);
 const search = new Search(model, actions, connection, changed);
 const gestures = new Gestures(model, timeline, actions, changed);
-const keys = new Keys(model, actions);
+const flameGraph = new FlameGraph(model, () => changed("flame"));
+const keys = new Keys(model, actions, flameGraph);
 const subscriptions = new Subscriptions(model, timeline, connection);
 const historyStrip = new HistoryStrip(model, actions, redraw);
 const strips = [historyStrip, new Minimap(model, redraw), new StepStrip(model, actions, redraw)];
@@ -75,6 +77,7 @@ const PANELS = [
   [["incidents", "history", "summary"], () => showEvents(model, actions)],
   [["history"], () => showRuns(model)],
   [["summary"], () => (showSummary(model), table.show())],
+  [["summary", "flame"], () => flameGraph.draw()],
   [["selection"], () => showDetails(model, actions)],
 ];
 let [beforeMs, stripsDueMs] = [0, 0];
@@ -104,8 +107,7 @@ function frame(nowMs) {
 element("follow").onclick = () => actions.toggleFollowing();
 element("download").onclick = () => actions.download();
 element("deselect").onclick = () => actions.select(null);
-element("hang").onclick = () =>
-  model.status?.hangs.slice(0, 1).forEach((one) => actions.showIncident(one));
+element("hang").onclick = () => model.hang && actions.showIncident(model.hang);
 element("runs").onchange = ({ target }) =>
   actions.showRun(Number(/** @type {HTMLSelectElement} */ (target).value));
 element("focus").onchange = ({ target }) =>
@@ -117,4 +119,4 @@ connection.open();
 requestAnimationFrame(frame);
 
 /** For tests and the benchmark. */
-export const app = { model, timeline, connection, historyStrip };
+export const app = { model, timeline, connection, historyStrip, flameGraph };

@@ -78,6 +78,7 @@ interface Status {
   lag_ns: number;
   gpu_lag_ns: number;
   hangs: Incident[];
+  stuck: { process: number; rank: number; line: string | null }[];
   jobs: JobInfo[];
   cpu_share: number | null;
   memory_bytes: number;
@@ -99,7 +100,29 @@ interface Counted extends Total {
 
 type TableName = "kernels" | "ops" | "annotations" | "cpu_ops";
 
+interface PythonFrame {
+  function: string;
+  file: string;
+  line: number;
+  label: string;
+  user: boolean;
+}
+
+interface Line extends PythonFrame {
+  innermost: PythonFrame | null;
+  total_ns: number;
+}
+
+interface Flame {
+  weight: string;
+  /** False if only lines are left of the stacks. */
+  whole: boolean;
+  total_ns: number;
+  frames: (PythonFrame & { depth: number; offset_ns: number; total_ns: number })[];
+}
+
 interface DeviceSummary {
+  lines: Line[];
   device: number;
   split_ns: Record<string, number>;
   idle_ns: Record<string, number>;
@@ -110,6 +133,7 @@ interface DeviceSummary {
 
 interface Summary extends Record<TableName, Counted[]> {
   exact: boolean;
+  flame?: Flame;
   start_ns: Time;
   end_ns: Time;
   /** Only where times by op are estimates: the share of the time that they rest on. */
@@ -117,6 +141,8 @@ interface Summary extends Record<TableName, Counted[]> {
   processes: (ProcessInfo & {
     devices: DeviceSummary[];
     main_thread: Total[];
+    lines: Line[];
+    worker_lines: Line[];
     op_coverage?: number;
   })[];
 }
@@ -128,6 +154,8 @@ interface LaneInfo {
   device: number;
   pid: number;
   tid: number;
+  /** The thread whose sampled stacks it has. */
+  stack_of?: number;
 }
 
 type Columns = Record<"start" | "duration" | "kind" | "label" | "op" | "count" | "value", number[]>;
@@ -147,6 +175,8 @@ interface Activity extends Placed {
   name: string;
   op: string | null;
   op_observed: boolean;
+  /** Of a sampled stack, outermost first. */
+  frames?: PythonFrame[];
   annotation: string | null;
   launch_delay_ns: number | null;
   external_id: Time | null;

@@ -30,6 +30,8 @@ export class Model {
   /** @type {Stretch | null} */
   measured = null;
   match = "";
+  /** The weight of the flame graph, while it is open. */
+  flame = "";
   /** The process that the user has chosen for the panels. @type {number | null} */
   chosenKey = null;
   problem = "";
@@ -65,6 +67,12 @@ export class Model {
     const [start, end] = [epoch.local(history.from_ns), epoch.local(history.to_ns)];
     const isGoingOn = camera.held && camera.held.start <= end && camera.held.end > end;
     return { start, end: isGoingOn ? (camera.held?.end ?? end) : end };
+  }
+
+  /** One that is going on: that of a stuck rank, if it has one. */
+  get hang() {
+    const { hangs = [], stuck = [] } = this.status ?? {};
+    return hangs.find((one) => one.process === stuck.at(0)?.process) ?? hangs.at(0);
   }
 
   /** The process that the panels, the steps and the minimap are about. */

@@ -8,8 +8,8 @@ import { firstEndingFrom } from "./lane.js";
 import { ROW_PX } from "./layout.js";
 import { palette } from "./theme.js";
 
-const LABEL_INK = "#14181d";
-const NARROWEST_LABEL_PX = 26;
+export const LABEL_INK = "#14181d";
+export const NARROWEST_LABEL_PX = 26;
 const DIMMED = 0.22;
 
 /** @type {Map<string, number>} */

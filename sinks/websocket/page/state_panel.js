@@ -73,11 +73,13 @@ export function showState(model, connection) {
   const hasUncounted = drops?.some((drop) => !drop.count);
   const counted = dropped ? `${hasUncounted ? "over " : ""}${count(dropped)} dropped` : "";
   show("dropped", counted || (hasUncounted ? "some dropped" : ""));
-  const [hang] = status?.hangs ?? [];
-  show(
-    "hang",
-    hang ? `${processes.length > 1 ? `Rank ${hang.rank}` : "The job has"} ${hang.text}` : "",
-  );
+  const { hang } = model;
+  const stuck = status?.stuck.find((one) => one.process !== hang?.process);
+  const culprit = stuck
+    ? `Rank ${stuck.rank} is stuck${stuck.line ? ` at ${stuck.line}` : ""}. `
+    : "";
+  const who = processes.length > 1 ? `Rank ${hang?.rank}` : "The job has";
+  show("hang", hang ? `${culprit}${who} ${hang.text}` : "");
   document.title = `${hang ? "hung · " : ""}kinestream`;
 }
 

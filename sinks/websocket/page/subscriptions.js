@@ -58,7 +58,8 @@ export class Subscriptions {
       measured || !camera.following
         ? this.#fixed(measured ?? camera)
         : { span_ns: Math.ceil(camera.span) };
-    this.#connection.keep("summary", { type: "summary", ...asked, ...own });
+    const { flame } = this.#model;
+    this.#connection.keep("summary", { type: "summary", ...asked, ...own, flame });
   }
 
   /** @returns {{start_ns?: string, span_ns: number}} */

@@ -10,6 +10,7 @@ from ....stream.columns.table import Array
 from ....stream.model.kinds import Kind
 from ....stream.model.process import Process
 from ....stream.model.rows import Rows
+from ....stream.model.stacks import THREAD_LANES, WORKER_LANES
 from ....stream.model.text import short_label
 
 
@@ -76,4 +77,6 @@ class Lanes:
             if pid != process.pid:
                 name = f"{process.pid_names.get(pid) or pid}: {name}"
         place = {"device": device, "pid": pid, "tid": tid}
+        if THREAD_LANES <= tid < WORKER_LANES:
+            place["stack_of"] = tid - THREAD_LANES
         return {"lane": str(lane), "sort": sort.name.lower(), "name": short_label(name), **place}

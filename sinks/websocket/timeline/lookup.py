@@ -8,9 +8,11 @@ import numpy as np
 from ....stream.columns.memo import factorize
 from ....stream.columns.table import Array
 from ....stream.model.activity import activities
+from ....stream.model.frames import frames_of
 from ....stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ....stream.model.metadata import mark_unfinished
 from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ....stream.model.stacks import samples_in
 from ....stream.model.text import kernel_label, short_label
 from .track import Filter, Track
 
@@ -107,6 +109,8 @@ def select(track: Track, place: Place) -> dict[str, Any]:
         for name in ("op", "annotation", "launch_delay_ns", "external_id", "correlation", "tid")
     }
     details |= {"name": own.name[:_LONGEST_NAME], "metadata": own.metadata}
+    if len(sample := samples_in(row)):
+        details["frames"] = [frame.as_data() for frame in frames_of(sample["name"][0])]
     details["op_observed"] = own.kind not in LINKED or bool(row["probability"][0])
     return {
         "activity": _placed(track, row)[0] | details,

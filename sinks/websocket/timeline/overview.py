@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from ....stream.analysis.flame import describe_flame
 from ....stream.analysis.plain_data import (
     describe_job,
     describe_names,
@@ -58,10 +59,15 @@ def describe_status(status: Status, timeline: Timeline, cost: OwnCost) -> dict[s
         "lag_ns": round(status.lag_s * 1e9),
         "gpu_lag_ns": max((track.process.gpu_lag_ns for track in living), default=0),
         "hangs": [
-            {"process": track.process.key, "rank": track.process.rank} | hang._asdict()
+            {"process": track.process.key, "rank": track.process.rank} | _light(hang._asdict())
             for track in living
             if (hang := track.digests.hang)
         ][:8],
+        "stuck": [
+            {"process": one.key, "rank": one.rank, "line": line.label if line else None}
+            for one in status.answers.stuck()[:8]
+            for line in [status.answers.ranks.line(one)]
+        ],
         "jobs": [describe_job(key, job) for key, job in status.answers.jobs.items()],
         **cost.read(),
     }
@@ -80,7 +86,13 @@ def processes(timeline: Timeline, stored: Sequence[dict[str, Any]] = ()) -> dict
 
 
 def incidents(status: Status) -> dict[str, Any]:
-    return {"incidents": list(status.answers.incidents)[-INCIDENTS_SHOWN:]}
+    return {"incidents": list(map(_light, list(status.answers.incidents)[-INCIDENTS_SHOWN:]))}
+
+
+def _light(incident: dict[str, Any]) -> dict[str, Any]:
+    """Without a hang's stacks, which would be sent again and again."""
+    kept = {key: one for key, one in incident["details"].items() if key not in ("stacks", "ranks")}
+    return incident | {"details": kept}
 
 
 def steps(track: Track) -> dict[str, Any]:
@@ -109,7 +121,9 @@ def _exact(track: Track, from_ns: int, to_ns: int, most: int) -> Period | None:
     )
 
 
-def summary(tracks: list[Track], from_ns: int, to_ns: int, is_following: bool) -> dict[str, Any]:
+def summary(
+    tracks: list[Track], from_ns: int, to_ns: int, is_following: bool, flame: str = ""
+) -> dict[str, Any]:
     """The answers for a stretch. Near the present it sums digests, since kernels come late."""
     periods, is_exact = {}, True
     for track in tracks:
@@ -120,13 +134,16 @@ def summary(tracks: list[Track], from_ns: int, to_ns: int, is_following: bool) -
             is_exact = False
         if found:
             periods[track.process] = found
-    return describe_summary(periods, from_ns, to_ns, is_exact)
+    return describe_summary(periods, from_ns, to_ns, is_exact, flame)
 
 
 def describe_summary(
-    periods: dict[Process, Period], from_ns: int, to_ns: int, is_exact: bool
+    periods: dict[Process, Period], from_ns: int, to_ns: int, is_exact: bool, flame: str = ""
 ) -> dict[str, Any]:
+    """`flame` is the weight of the first process's flame graph, if that is wanted."""
+    first = next((one.tables for one in periods.values()), {})
     return {
+        **({"flame": describe_flame(first, flame)} if flame else {}),
         "exact": is_exact,
         "start_ns": min((one.start_ns for one in periods.values()), default=from_ns),
         "end_ns": max((one.end_ns for one in periods.values()), default=to_ns),

@@ -22,7 +22,8 @@ _PROFILERS = {
     "jax._src.profiler": ("start_trace", "jax.profiler"),
     "tensorflow.python.profiler.profiler_v2": ("start", "TensorFlow's profiler"),
 }
-_WATCHED = {"torch", *_PROFILERS}
+_COMPILER = "torch._dynamo.callback"
+_WATCHED = {"torch", _COMPILER, *_PROFILERS}
 
 
 def _part(name: str) -> ModuleType:
@@ -50,6 +51,8 @@ def install() -> None:
 def _attach(module: ModuleType) -> None:
     if module.__name__ == "torch":
         _part("pytorch").observe(module)
+    elif module.__name__ == _COMPILER and (library := collector()):
+        _part("hooks").annotate_compiling(library, module)
     elif module.__name__ in _PROFILERS and (library := collector()):
         _part("hooks").stand_down_before(library, module, *_PROFILERS[module.__name__])
 

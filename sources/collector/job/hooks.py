@@ -12,7 +12,7 @@ import threading
 from types import ModuleType
 from typing import Any, Callable
 
-from . import fork_warning
+from . import fork_warning, stacks
 
 
 def encode(text: str) -> bytes:
@@ -45,6 +45,7 @@ def install_hooks(library: ctypes.CDLL) -> None:
     for name in ("_exit", "execv", "execve"):
         call_first(os, name, lambda *_, **__: library.ks_farewell())
 
+    stacks.install(library)
     if sys.version_info >= (3, 12):
         fork_warning.install()
 
@@ -63,3 +64,11 @@ def install_hooks(library: ctypes.CDLL) -> None:
 def stand_down_before(library: ctypes.CDLL, module: object, function: str, tool: str) -> None:
     """Another profiler's trace is whole only if we let go of CUPTI before it starts."""
     call_first(module, function, lambda *_, **__: library.ks_stand_down(tool.encode()))
+
+
+def annotate_compiling(library: ctypes.CDLL, callbacks: object) -> None:
+    """Not as a callback of our own, which `torch._dynamo.reset()` would remove."""
+    name, handler = b"torch.compile", getattr(callbacks, "CompilationCallbackHandler", None)
+    if hasattr(handler, "run_start_callbacks") and hasattr(handler, "run_end_callbacks"):
+        call_first(handler, "run_start_callbacks", lambda *_, **__: library.ks_annotate(name, None))
+        call_first(handler, "run_end_callbacks", lambda *_, **__: library.ks_end(name))

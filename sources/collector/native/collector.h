@@ -20,6 +20,13 @@ struct ks_span {
     uint8_t kind, flags;
 };
 
+struct ks_python {
+    int (*take_gil)(void);
+    void (*release_gil)(int state);
+    int version; /* 311 for 3.11 */
+    int signal;  /* for which faulthandler has just been registered, or 0 */
+};
+
 /* Start shipping to $KINESTREAM_AGENT_SOCKET. Returns 0 if that is not set. Safe to repeat. */
 KS_EXPORT int ks_start(void);
 /* Ship what has been collected, waiting a bounded time for the agent to take it. */
@@ -34,6 +41,12 @@ KS_EXPORT void ks_set_fact(const char *key, const char *value);
 KS_EXPORT void ks_watch_settings(void (*watcher)(uint32_t collect));
 /* Let other threads ask whether this one is in an op, which may have begun unobserved. */
 KS_EXPORT void ks_watch_thread(int (*is_in_op)(const void *state), const void *state);
+/* A descriptor for faulthandler to write to, or -1. */
+KS_EXPORT int ks_open_stack_file(void);
+/* Keep faulthandler's handler, to call it when the agent asks, and give its signal back. */
+KS_EXPORT void ks_watch_python(const struct ks_python *python);
+/* Before Python ends, and without the GIL. */
+KS_EXPORT void ks_forget_python(void);
 /* Leave CUPTI to `tool` for the rest of the process's life. */
 KS_EXPORT void ks_stand_down(const char *tool);
 

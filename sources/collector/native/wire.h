@@ -13,6 +13,7 @@
 #define KS_FRAME_TEXTS 16384
 #define KS_FRAME_TEXT_BYTES (1u << 20)
 #define KS_TEXT_BYTES 65536
+#define KS_STACKS_BYTES (256u << 10)
 #define KS_TEXT_IDS 65536 /* ids from here on are good for one frame only */
 
 enum ks_frame_type {
@@ -20,6 +21,8 @@ enum ks_frame_type {
     KS_FRAME_SHIPMENT = 2, /* ks_shipment, records, text heads, text bytes */
     KS_FRAME_SETTINGS = 3, /* ks_settings, from the agent */
     KS_FRAME_ORDERS = 4,   /* ks_orders, from the agent, if the facts have "orders" */
+    KS_FRAME_STACK_ORDERS = 5, /* ks_stack_orders, from the agent, if the facts have "python" */
+    KS_FRAME_STACKS = 6,       /* ks_stacks and faulthandler's text, only in answer to those */
 };
 
 enum ks_kind {
@@ -38,7 +41,7 @@ enum ks_kind {
     /* The rest describe other records and are not activities. */
     KS_EXTERNAL = 32,
     KS_CUDA_EVENT = 33,
-    KS_THREAD_NAME = 34,
+    KS_THREAD_NAME = 34, /* `id` is its pthread_t, by which Python knows it */
     KS_STRETCH = 35, /* `value` is the chance with which its ops were observed; 0 if they were not */
     KS_TIMING = 36,  /* beginning `id` ops took `value` nanoseconds; only after ks_orders */
 };
@@ -116,6 +119,20 @@ struct ks_orders {
     uint32_t delivered_s; /* the sinks have all that ended before this time; 0 if not yet known */
     uint32_t is_last;     /* the agent is ending in order, and delivers all that it was sent */
     struct ks_plan plan;
+};
+
+enum ks_stack_flag {
+    KS_TAKE_STACKS = 1,
+    KS_TAKE_WITHOUT_GIL = 2, /* if an earlier order still waits for it */
+};
+
+struct ks_stack_orders {
+    uint32_t flags;
+    uint32_t reader; /* a pid that Yama is to let read this process, with its children; or 0 */
+};
+
+struct ks_stacks {
+    int64_t time_ns, held_ns; /* when they were taken, and for how long that held the GIL */
 };
 
 struct ks_shipment {

@@ -11,7 +11,7 @@ import orjson
 from isal import isal_zlib
 
 from ...model.batch import Batch
-from ...model.digest import CPU, Digest, trimmed
+from ...model.digest import CPU, LOCAL_TABLES, Digest, trimmed
 from ...model.losses import Loss
 from ...model.process import HOST_STREAM, HOST_SUMMARY, Process
 from ...model.rows import NO_ROWS, Rows
@@ -65,6 +65,9 @@ def encode_entries(batch: Batch, is_summary: bool, most_bytes: int) -> Iterator[
     elif batch.digest and (most := _most_names(batch.digest)) > 8:
         lighter = replace(batch.digest, tables=trimmed(batch.digest.tables, most // 2))
         yield from encode_entries(replace(batch, digest=lighter), is_summary, most_bytes)
+    elif batch.digest and batch.digest.stacks:
+        lighter = replace(batch.digest, stacks=batch.digest.stacks[:-1])
+        yield from encode_entries(replace(batch, digest=lighter), is_summary, most_bytes)
     elif len(batch.open_spans):
         yield from encode_entries(replace(batch, open_spans=NO_ROWS), is_summary, most_bytes)
     elif len(batch):
@@ -75,7 +78,7 @@ def encode_entries(batch: Batch, is_summary: bool, most_bytes: int) -> Iterator[
 
 
 def _most_names(digest: Digest) -> int:
-    fixed = "activities", "split", "classes", "idle"
+    fixed = "activities", "split", "classes", "idle", *LOCAL_TABLES
     own = (len(one.names) for (table, _), one in digest.tables.items() if table not in fixed)
     return max(own, default=0)
 

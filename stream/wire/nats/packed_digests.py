@@ -10,6 +10,7 @@ from ...analysis.split import PARTS
 from ...model.digest import WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
 from ...model.kinds import KIND_BY_LABEL
 from ...model.rows import LATEST_NS
+from ...model.stacks import ThreadStack
 from ...model.tally import OTHER, Tally
 from ...model.text import valid_unicode
 from .schema import MalformedError, PackedDigest, PackedIncident
@@ -36,6 +37,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         [
             (*key, list(map(valid_unicode, one.names)), one.values.astype("<i8").tobytes())
             for key, one in digest.tables.items()
+            if key[0] in WIDTHS
         ],
         [(*key, value) for key, value in digest.readings.items()],
         [
@@ -46,6 +48,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         _pack_incident(digest.hang) if digest.hang else None,
         list(digest.collectives),
         list(digest.entered.values()),
+        [(valid_unicode(one.name)[:1024], *one[1:]) for one in digest.stacks],
     )
 
 
@@ -99,4 +102,5 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         _unpack_incident(packed.hang) if packed.hang else None,
         calls,
         {one[0]: CollectiveCall(*one) for one in packed.entered},
+        [ThreadStack(*one) for one in packed.stacks if one[1]],
     )

@@ -40,6 +40,7 @@ class PackedDigest(Struct, array_like=True):
     hang: PackedIncident | None
     collectives: list[PackedCall]
     entered: Annotated[list[PackedCall], Meta(max_length=256)]
+    stacks: Annotated[list[tuple[Name, str, Time, Time]], Meta(max_length=64)] = []
 
 
 class PackedProcess(Struct, array_like=True):

@@ -96,18 +96,38 @@ bool connection_send(const void *bytes, size_t size)
     return true;
 }
 
-bool connection_receive(struct ks_settings *settings, struct ks_orders *orders)
+static size_t body_size(uint16_t type)
+{
+    if (type == KS_FRAME_STACK_ORDERS)
+        return sizeof(struct ks_stack_orders);
+    return type == KS_FRAME_ORDERS ? sizeof(struct ks_orders) : sizeof(struct ks_settings);
+}
+
+static void take_body(struct received *into)
+{
+    struct ks_stack_orders stacks;
+    if (inbox.frame.type == KS_FRAME_STACK_ORDERS) {
+        memcpy(&stacks, inbox.body, sizeof stacks);
+        into->stacks.flags |= stacks.flags;
+        into->stacks.reader = stacks.reader ? stacks.reader : into->stacks.reader;
+    } else if (inbox.frame.type == KS_FRAME_ORDERS) {
+        memcpy(&into->orders, inbox.body, sizeof into->orders);
+    } else {
+        memcpy(&into->settings, inbox.body, sizeof into->settings);
+    }
+}
+
+bool connection_receive(struct received *into)
 {
     while (connection_is_ours()) {
         bool has_head = inbox_used >= sizeof inbox.frame;
-        bool is_orders = has_head && inbox.frame.type == KS_FRAME_ORDERS;
-        size_t size = !has_head ? 0 : is_orders ? sizeof *orders : sizeof *settings;
+        size_t size = has_head ? body_size(inbox.frame.type) : 0;
         if (has_head && (inbox.frame.magic != KS_MAGIC || inbox.frame.version != KS_VERSION ||
                          inbox.frame.size != size))
             return false;
         size_t missing = sizeof inbox.frame + size - inbox_used;
         if (!missing) {
-            memcpy(is_orders ? (void *)orders : settings, inbox.body, size);
+            take_body(into);
             inbox_used = 0;
             continue;
         }

@@ -5,6 +5,7 @@
 #include "frames.h"
 #include "sampler.h"
 #include "spans.h"
+#include "stacks.h"
 
 /* Under the 100 ms promised, and over the GPU tracer's flush period, whose end asks for a round. */
 #define PERIOD_NS (90 * MILLISECOND)
@@ -39,9 +40,10 @@ static void set_mask_locked(uint32_t collect)
 
 static bool take_settings(void)
 {
-    struct ks_settings settings = {0};
-    struct ks_orders orders = {0};
-    bool is_open = connection_receive(&settings, &orders);
+    struct received received = {0};
+    bool is_open = connection_receive(&received);
+    struct ks_settings settings = received.settings;
+    struct ks_orders orders = received.orders;
     agent_is_ending |= orders.is_last;
     if (orders.delivered_s)
         delivered_s = orders.delivered_s;
@@ -51,6 +53,7 @@ static bool take_settings(void)
     }
     if (!is_open)
         return false;
+    stacks_obey(received.stacks);
     pthread_mutex_lock(&lock);
     if (settings.serial && state == RUNNING) {
         queue_set_limit(settings.backlog_mb);
@@ -127,7 +130,8 @@ static bool try_to_ship(bool leaving)
         agent_is_ending = agent_gives_orders = false;
         settings_serial = applied_serial = 0; /* each agent counts for itself */
     }
-    bool sent = take_settings() && facts_send(connection) && collect_and_send(leaving);
+    bool sent =
+        take_settings() && facts_send(connection) && stacks_send() && collect_and_send(leaving);
     if (!sent)
         note_lost_agent();
     if (!(connected = sent && !leaving))
@@ -209,11 +213,13 @@ static void on_fork_in_child(void)
     queue_forget_after_fork();
     text_forget_after_fork();
     sampler_forget_after_fork();
+    stacks_forget_after_fork();
 }
 
 static void run_locked(void)
 {
     facts_describe_process();
+    stacks_describe();
     owner = getpid();
     has_had_agent = false;
     delivered_s = (uint32_t)(wall_ns() / SECOND);

@@ -25,6 +25,7 @@ struct thread {
     size_t depth, capacity;
     struct queue closed;
     struct text *name;
+    pthread_t handle;
     uint32_t named_to; /* the connection that knows the name */
     int (*is_in_op)(const void *state);
     const void *op_state;
@@ -112,9 +113,8 @@ static inline uint64_t close_key(struct thread *thread, uintptr_t key, int64_t e
 
 static void push_name(struct thread *thread, struct queue *into)
 {
-    struct entry entry = {
-        {.kind = KS_THREAD_NAME, .tid = thread->tid}, text_share(thread->name), 0};
-    queue_push(into, &entry, false);
+    struct ks_record record = {.kind = KS_THREAD_NAME, .tid = thread->tid, .id = thread->handle};
+    queue_push(into, &(struct entry){record, text_share(thread->name), NULL}, false);
 }
 
 static void on_thread_exit(void *pointer)
@@ -157,6 +157,7 @@ static struct thread *register_thread(void)
     prctl(PR_GET_NAME, name);
     thread->name = text_of_string(KS_TEXT_PLAIN, name, false);
     thread->tid = (uint32_t)syscall(SYS_gettid);
+    thread->handle = pthread_self();
     pthread_once(&once, create_exit_key);
     pthread_setspecific(exit_key, thread);
     pthread_mutex_lock(&registry_lock);

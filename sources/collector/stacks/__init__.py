@@ -1,0 +1,1 @@
+"""Python stacks of profiled processes: sampled by py-spy, or else taken inside the job."""

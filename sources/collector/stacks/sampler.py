@@ -1,0 +1,158 @@
+"""Keeps the stacks of one process coming."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import trio
+
+from ....stream.model.batch import Shipment
+from ....stream.model.kinds import Kind
+from ....stream.model.rows import FOREVER, Rows
+from ....stream.model.stacks import StackNeeds, StackProgress
+from ....stream.runtime.control import Control
+from ....stream.runtime.observers import Observers
+from .. import frames
+from .inside import InsideStacks
+from .lanes import StackLanes
+from .py_spy import Recording
+from .schedule import Schedule
+from .target import PTRACE_FIX, DeniedError, SamplerError, Target
+from .thread_state import ThreadWatch
+from .workers import Workers
+
+ONLY_STALLS = "Python stacks are taken only in hangs and slow steps"
+# The share of py-spy's CPU time that the job is taken to lose, through caches and shared cores.
+_FELT_SHARE = 0.1
+_TICK_SECONDS = 1.0  # while no shipment comes
+_LAST_SECONDS, _RETRY_SECONDS = 1.0, 0.2
+_MOST_FAILURES = 2  # in a row
+
+
+class StackSampler:
+    def __init__(
+        self,
+        target: Target,
+        targets: Collection[Target],
+        tids: Mapping[int, int],
+        control: Control,
+        observers: Observers,
+    ) -> None:
+        self.target, self._process = target, target.peer.process
+        self._control, self._observers = control, observers
+        self._schedule = Schedule(control.standing.stack_hz)
+        self._lanes = StackLanes(self._process, tids)
+        self._workers = Workers(target.peer, targets, self._lanes, self._schedule)
+        self._thread = ThreadWatch(target.pid)
+        self._inside: InsideStacks | None = None  # once py-spy has been given up
+        self._recordings: list[Recording] = []  # two while one takes over from the other
+        self._has_ended, self._held_ns, self._failures = False, 0, 0
+        self._wake, self._done = trio.Event(), trio.Event()
+
+    @property
+    def _needs(self) -> StackNeeds:
+        return self._control.stack_needs.get(self._process) or StackNeeds()
+
+    @property
+    def _is_wanted(self) -> bool:
+        is_collected = self._schedule.usual_hz and Kind.OTHER in self._control.current.kinds
+        peer = self.target.peer
+        return bool(is_collected and peer.python and peer.may_be_rank and not self._has_ended)
+
+    def attend(self, shipment: Shipment) -> Shipment:
+        """Add the stacks that have come, and say up to when there are no more."""
+        rows, losses = self._lanes.take(shipment.clock_ns if shipment.final else FOREVER)
+        pending_ns = [one.began_ns for one in (*self._recordings, *self._workers.recordings)]
+        self._process.stack_lag_ns = max([0, *(shipment.clock_ns - one for one in pending_ns)])
+        if self._is_wanted:
+            self._lanes.note_work(shipment.rows)
+            clock_ns = shipment.clock_ns
+            pending_ns.append(self._inside.until_ns(clock_ns) if self._inside else clock_ns)
+        cost_ns = round(_FELT_SHARE * self._schedule.take_cpu_ns()) + self._held_ns
+        thread, self._held_ns = self._thread.state(self._needs.suspect_tid), 0
+        return replace(
+            shipment,
+            rows=Rows.concat([shipment.rows, rows]),
+            losses=(*shipment.losses, *losses),
+            stacks=StackProgress(min(pending_ns, default=FOREVER), cost_ns, thread),
+        )
+
+    def wake(self) -> None:
+        """What the analysis needs may have changed."""
+        if self._is_wanted or self._recordings:
+            self._wake.set()
+
+    def take_dump(self, raw: frames.RawStacks) -> None:
+        if self._inside:
+            self._lanes.add(self._inside.read(raw), hz=0)
+            self._held_ns += raw.held_ns
+
+    async def finish(self) -> None:
+        """Wait for the last recordings."""
+        self._has_ended = True
+        self._wake.set()
+        with trio.move_on_after(_LAST_SECONDS):
+            await self._done.wait()
+
+    async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                while not self._has_ended:
+                    self._steer(nursery, time.time_ns())
+                    with trio.move_on_after(_TICK_SECONDS if self._is_wanted else float("inf")):
+                        await self._wake.wait()
+                    self._wake = trio.Event()
+                self._steer(nursery, time.time_ns())
+        except Exception as error:
+            self._has_ended, self._recordings, self._workers.recordings = True, [], set()
+            self._observers.log_bug(f"the stacks of pid {self._process.pid}", error)
+        self._done.set()
+
+    def _steer(self, nursery: trio.Nursery, now_ns: int) -> None:
+        needs, wanted_ns = self._needs, self._control.stacks_wanted_ns
+        if not self._is_wanted or self._inside:
+            for recording in (*self._recordings, *self._workers.recordings):
+                recording.stop.set()
+            if self._is_wanted and self._inside:
+                self._inside.ask(needs, wanted_ns, now_ns)
+            return
+        needed_ns, is_watched = max(needs.until_ns, wanted_ns), self._control.is_watched()
+        hz = self._schedule.rate(needs, now_ns, is_watched)
+        match self._recordings:
+            case []:
+                self._start(nursery, hz)
+            case [only] if only.ready.is_set():
+                if self._schedule.is_over(only, hz, now_ns, needed_ns, is_watched):
+                    self._start(nursery, hz)
+        if needs.awaits_data:
+            self._workers.sample(nursery, needs.is_overdue or bool(needs.suspect_tid), now_ns)
+        for recording in self._workers.recordings:
+            if recording.began_ns < needed_ns:
+                recording.stop.set()
+
+    def _start(self, nursery: trio.Nursery, hz: int) -> None:
+        before = self._recordings[-1] if self._recordings else None
+        self._recordings.append(recording := Recording(self.target, hz, before))
+        nursery.start_soon(self._record, recording, before is not None)
+
+    async def _record(self, recording: Recording, is_successor: bool) -> None:
+        try:
+            self._lanes.add(await recording.run(), recording.hz)
+            self._schedule.account(recording, time.time_ns())
+            self._failures = 0
+        except SamplerError as error:
+            # If the process has ended, its connection is about to say so.
+            await trio.sleep(0 if isinstance(error, DeniedError) else _RETRY_SECONDS)
+            if not self._has_ended:
+                self._fail(error, recording.began_ns if is_successor else 0)
+        self._recordings.remove(recording)
+
+    def _fail(self, error: SamplerError, gap_start_ns: int) -> None:
+        if gap_start_ns:
+            self._lanes.declare_gap(gap_start_ns, time.time_ns())
+        self._failures += 1
+        if self._failures < _MOST_FAILURES and not isinstance(error, DeniedError):
+            return
+        self._inside = InsideStacks(self.target.send)
+        fix = f". To sample them all the time, {PTRACE_FIX}" * isinstance(error, DeniedError)
+        self.target.peer.log(self._observers, f"{ONLY_STALLS}: {error}{fix}")

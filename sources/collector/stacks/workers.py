@@ -1,0 +1,63 @@
+"""Samples a rank's DataLoader workers while it waits for them."""
+
+import itertools
+from collections.abc import Collection
+
+import trio
+
+from ....stream.model.stacks import END_OF_LANES, WORKER_LANES
+from ..peers import Peer
+from .lanes import StackLanes
+from .py_spy import Recording
+from .schedule import Schedule
+from .target import SamplerError, Target
+
+_SECONDS = 2.0
+_AT_ONCE = 8
+_MOST_FAILURES = 2  # after which a helper is taken to be no worker
+
+
+class Workers:
+    def __init__(
+        self, rank: Peer, targets: Collection[Target], lanes: StackLanes, schedule: Schedule
+    ) -> None:
+        """`targets` are all the connected processes."""
+        self.recordings: set[Recording] = set()
+        self._rank, self._targets, self._lanes, self._schedule = rank, targets, lanes, schedule
+        self._numbers: dict[Target, int] = {}  # the least recently sampled comes first
+
+    def sample(self, nursery: trio.Nursery, is_stalled: bool, now_ns: int) -> None:
+        """One at a time, since all do the same. In a stall, any may be the one that is stuck."""
+        room = (_AT_ONCE if is_stalled else 1) - len(self.recordings)
+        if room <= 0 or not self._schedule.can_afford(now_ns, is_stalled):
+            return
+        self._number_workers()
+        busy = {recording.target for recording in self.recordings}
+        for target in itertools.islice([one for one in self._numbers if one not in busy], room):
+            number = self._numbers[target] = self._numbers.pop(target)
+            self.recordings.add(recording := Recording(target, self._schedule.usual_hz))
+            nursery.start_soon(self._record, recording, number)
+
+    def _number_workers(self) -> None:
+        """Each epoch has new ones, which take over the lanes."""
+        own = [
+            one
+            for one in self._targets
+            if one.peer.rank_peer is self._rank and one.peer.python
+            if one.failures < _MOST_FAILURES
+        ]
+        known = {one: number for one, number in self._numbers.items() if one in own}
+        free = (one for one in range(END_OF_LANES - WORKER_LANES) if one not in known.values())
+        self._numbers = dict(zip((one for one in own if one not in known), free, strict=False))
+        self._numbers |= known
+
+    async def _record(self, recording: Recording, number: int) -> None:
+        target = recording.target
+        try:
+            seen = await recording.run(_SECONDS)
+            is_worker = self._lanes.add_worker(number, seen, recording.hz) or not seen
+        except SamplerError:  # most often, its epoch has just ended
+            is_worker = False
+        target.failures = 0 if is_worker else target.failures + 1
+        self._schedule.account_extra(recording.cpu_ns)
+        self.recordings.remove(recording)

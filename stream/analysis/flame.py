@@ -1,0 +1,47 @@
+"""A flame graph of one process, from its tables."""
+
+from collections import Counter
+from typing import Any
+
+from ..model.digest import Tables
+from ..model.frames import parsed_frame
+from ..model.tally import Tally, merge
+
+WEIGHTS = ("wall", "idle")
+_LEAST_SHARE = 0.002  # a narrower frame cannot be seen
+
+
+def weighted_stacks(tables: Tables, weight: str) -> tuple[Tally | None, bool]:
+    """The time in each stack, and whether the stacks are whole.
+
+    Summaries in the store and on a hub have only the idle time by line.
+    """
+    for table in ("stacks" if weight == "wall" else "idle_stacks", "lines"):
+        if found := [one for (name, _), one in tables.items() if name == table]:
+            return merge(found), table != "lines"
+    return None, True
+
+
+def describe_flame(tables: Tables, weight: str) -> dict[str, Any]:
+    """Each frame comes after its caller, and the heavier of two siblings first."""
+    stacks, is_whole = weighted_stacks(tables, weight)
+    times = [(name.split("\n"), ns) for name, ns in stacks.column().items()] if stacks else []
+    total_ns, frames = sum(ns for _, ns in times), list[dict[str, Any]]()
+
+    def add_callees(own: list[tuple[list[str], int]], depth: int, start_ns: int) -> None:
+        callees: dict[str, list[tuple[list[str], int]]] = {}
+        weights = Counter[str]()
+        for stack, time_ns in own:
+            if len(stack) > depth:
+                callees.setdefault(stack[depth], []).append((stack, time_ns))
+                weights[stack[depth]] += time_ns
+        for text, time_ns in weights.most_common():
+            if time_ns > _LEAST_SHARE * total_ns:
+                place = {"depth": depth, "offset_ns": start_ns, "total_ns": time_ns}
+                frames.append(parsed_frame[text].as_data() | place)
+                add_callees(callees[text], depth + 1, start_ns)
+                start_ns += time_ns
+
+    add_callees(times, 0, 0)
+    shown = weight if is_whole else "idle"
+    return {"weight": shown, "whole": is_whole, "total_ns": total_ns, "frames": frames}

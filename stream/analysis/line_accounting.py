@@ -1,0 +1,125 @@
+"""Adds a live process's lines of code to its digests, and names the line of each slow step."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from ..model.digest import CPU, STEPS, Digest, Incident, Step, merge_tables
+from ..model.frames import parsed_frame
+from ..model.process import Process
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.stacks import StackProgress
+from ..model.tally import Tally, merge, tally_of
+from ..model.text import duration_text
+from .idle import Explanation
+from .lines import Attributed, Lines, by_line, heaviest_line
+
+LONGEST_WAIT_NS = 30 * 10**9
+_MAX_STEPS, _MOST_LINES = 1 << 16, 512
+_LEAST_SHARE = 0.2  # of a slow step's excess, for a line to be named
+_NO_LINES = tally_of({})
+
+
+class _EndedStep(NamedTuple):
+    step: Step
+    done_ns: int  # when the GPU had finished its work
+    incident: Incident | None
+
+
+class LineAccounting:
+    def __init__(self, process: Process) -> None:
+        self._lines = Lines(process)
+        self._until_ns, self._done_ns = FOREVER, NO_TIME
+        self._open_calls = NO_ROWS
+        self._steps: deque[_EndedStep] = deque(maxlen=_MAX_STEPS)
+        self._in_step = _NO_LINES, _NO_LINES  # so far: its own, and its workers'
+
+    @property
+    def needed_ns(self) -> int:
+        """The time up to which a slow step waits for stacks, or 0."""
+        return next((one.done_ns for one in self._steps if one.incident), 0)
+
+    @property
+    def _is_on(self) -> bool:
+        return self._until_ns != FOREVER or self._lines.has_stacks or bool(len(self._open_calls))
+
+    def add(self, parts: list[Rows], progress: StackProgress, open_calls: Rows) -> None:
+        self._lines.add(parts)
+        self._until_ns, self._open_calls = progress.until_ns, open_calls
+
+    def add_gaps(self, device: int, gaps: Rows, explanation: Explanation) -> None:
+        if self._is_on:
+            self._lines.add_gaps(device, gaps, explanation)
+
+    def end_step(self, step: Step, done_ns: int, incident: Incident | None) -> None:
+        self._steps.append(_EndedStep(step, done_ns, incident))
+
+    def account(self, digest: Digest, until_ns: int, main_tid: int, has_ended: bool) -> None:
+        """`until_ns` is how far the gaps are known."""
+        if not has_ended and not self._lines.is_full:
+            until_ns = min(until_ns, max(self._until_ns, until_ns - LONGEST_WAIT_NS))
+            if until_ns > self._done_ns and self._is_on:
+                until_ns = self._lines.between_waits(until_ns)
+        steps = []
+        while self._steps and (has_ended or self._steps[0].done_ns <= until_ns):
+            steps.append(last := self._steps.popleft())
+            if not last.step.number:  # start-up says nothing of the waits in steps
+                self._account(digest, last.done_ns, steps, main_tid)
+                self._lines.forget_earlier()
+                steps = []
+        self._account(digest, until_ns, steps, main_tid)
+
+    def _account(
+        self, digest: Digest, until_ns: int, steps: list[_EndedStep], main_tid: int
+    ) -> None:
+        if until_ns <= self._done_ns and not steps:
+            return
+        from_ns, self._done_ns = self._done_ns, max(until_ns, self._done_ns)
+        found = self._lines.take(from_ns, self._done_ns, main_tid, self._open_calls)
+        if not (found.idle or len(found.wall) or self._in_step[0].names):
+            digest.incidents += [one.incident for one in steps if one.incident]
+            return
+        digest.tables = merge_tables([digest.tables, found.tables()])
+        self._end_steps(digest, steps, found)
+
+    def start_over(self) -> None:
+        self._done_ns, self._in_step = NO_TIME, (_NO_LINES, _NO_LINES)
+
+    def _end_steps(self, digest: Digest, steps: list[_EndedStep], found: Attributed) -> None:
+        def up_to(time_ns: int) -> tuple[Tally, Tally]:
+            new = found.lines_between(edge_ns, time_ns)
+            own, workers = map(merge, zip(self._in_step, new, strict=True))
+            return own, workers
+
+        edge_ns, in_steps = NO_TIME, []
+        for ended, following in zip(steps, [*steps[1:], None], strict=False):
+            # Ordinary steps in a row are summed at once.
+            if ended.incident or not ended.step.number or not following or following.incident:
+                own, workers = up_to(ended.done_ns)
+                edge_ns, self._in_step = ended.done_ns, (_NO_LINES, _NO_LINES)
+                if ended.step.number:  # step 0 holds the job's start-up
+                    in_steps.append(by_line(own))
+                if ended.incident:
+                    digest.incidents.append(_with_line(ended.incident, own, workers))
+        own, workers = up_to(FOREVER)
+        self._in_step = own.heaviest(_MOST_LINES), workers.heaviest(_MOST_LINES)
+        if count := sum(bool(one.step.number) for one in steps):
+            counted = Tally([STEPS], np.array([[count, 0]]))
+            lines = {("step_lines", CPU): merge([counted, *in_steps])}
+            digest.tables = merge_tables([digest.tables, lines])
+
+
+def _with_line(slow_step: Incident, own: Tally, workers: Tally) -> Incident:
+    line, time_ns = heaviest_line(own)
+    excess_ns = slow_step.end_ns - slow_step.start_ns - slow_step.details["usual_ns"]
+    if time_ns < _LEAST_SHARE * excess_ns:
+        return slow_step
+    frame = parsed_frame[line]
+    text = f"{slow_step.text}; {duration_text(time_ns)} in {frame.in_words}"
+    details = slow_step.details | {"line": frame.as_data(), "line_ns": time_ns}
+    if worker_line := heaviest_line(workers)[0]:
+        if slow_step.details["cause"] == "data_loading":
+            text += f", while its workers were in {parsed_frame[worker_line].in_words}"
+            details["worker_line"] = parsed_frame[worker_line].as_data()
+    return slow_step._replace(text=text, details=details)
