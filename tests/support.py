@@ -65,18 +65,26 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def newest_python():
-    """A Python from 3.12 on, from the PATH or from pyenv."""
+def find_python(version):
+    """On the PATH, from pyenv, or where .ci/run installs it."""
     folders = [
         *os.get_exec_path(),
         *Path.home().glob(".pyenv/versions/*/bin"),
-        ROOT / "build/python/bin",
+        ROOT / f"build/python{version}/bin",
     ]
-    for minor in range(20, 11, -1):
-        for path in (Path(folder, f"python3.{minor}") for folder in folders):
-            if path.exists() and not subprocess.run([path, "-V"], capture_output=True).returncode:
-                return path
+    for path in (Path(folder, f"python{version}") for folder in folders):
+        if path.exists() and not subprocess.run([path, "-V"], capture_output=True).returncode:
+            return path
     return None
+
+
+def python_of(version):
+    return require(find_python(version), f"Python {version}")
+
+
+def newest_python():
+    """From 3.12 on."""
+    return next(filter(None, (find_python(f"3.{minor}") for minor in range(20, 11, -1))), None)
 
 
 def children_of(pid):

@@ -10,5 +10,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last runs kinestream, and the others only jobs.
+          python-version: |
+            3.10
+            3.12
+            3.13
+            3.14
+            3.11
       - run: .ci/run

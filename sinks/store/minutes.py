@@ -26,12 +26,13 @@ class RankState(NamedTuple):
     waited_ns: int = 0
     in_step: bool = True
     straggler: tuple[float, str, bool] | None = None
+    line: str = ""  # the straggler's
 
     @staticmethod
     def of(job: Job, rank: int) -> "RankState":
         waited_ns = job.ranks[rank].waited_ns if rank in job.ranks else 0
-        named = next((one[1:] for one in job.stragglers if one.rank == rank), None)
-        return RankState(job.matched, job.inferred, waited_ns, job.is_in_step, named)
+        named = next(((one[1:4], one.line) for one in job.stragglers if one.rank == rank), ())
+        return RankState(job.matched, job.inferred, waited_ns, job.is_in_step, *named)
 
 
 class Minute:
@@ -108,6 +109,7 @@ class Minute:
             "inferred": now.inferred - before.inferred,
         }
         told = counts | {"in_step": now.in_step, "straggler": now.straggler}
+        told |= {"line": now.line} if now.line else {}
         job = "{}" if now == RankState() else json.dumps(told)
         return {"waited_ns": now.waited_ns - before.waited_ns, "job": job}
 

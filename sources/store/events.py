@@ -29,6 +29,7 @@ class _Verdict(msgspec.Struct):
     inferred: int = 0
     in_step: bool = True
     straggler: tuple[float, str, bool] | None = None
+    line: str = ""
 
 
 def _decoded(text: str, sort: type[Any]) -> Any:
@@ -93,7 +94,9 @@ def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:
     ranks = dict(sorted(ranks.items(), key=lambda one: one[0].process.rank))
     told = {one: [_decoded(text, _Verdict) for text in own["job"]] for one, own in ranks.items()}
     latest = {one.process.rank: own[-1] for one, own in told.items() if own}
-    named = [Straggler(rank, *one.straggler) for rank, one in latest.items() if one.straggler]
+    named = [
+        Straggler(rank, *one.straggler, one.line) for rank, one in latest.items() if one.straggler
+    ]
     return {
         "job": next(iter(ranks)).process.job,
         "ranks": len({one.process.rank for one in ranks}),

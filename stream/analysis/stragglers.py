@@ -36,10 +36,12 @@ class Straggler(NamedTuple):
     share: float  # of the time, which the others spent waiting for it
     instead: str  # what it spent more time on than they did; may be empty
     inferred: bool
+    line: str = ""  # likewise, in words
 
     @property
     def text(self) -> str:
-        instead = f", while it is in {self.instead}" if self.instead else ""
+        places = ", at ".join(filter(None, (self.instead, self.line)))
+        instead = f", while it is in {places}" if places else ""
         inferred = " (inferred from issue order)" if self.inferred else ""
         return (
             f"the others wait for rank {self.rank} {self.share:.0%} of the time{instead}{inferred}"
@@ -166,14 +168,14 @@ class Job:
         known = self._suspected_ns
         self._suspected_ns = {one.rank: known.get(one.rank, self._age_ns) for one in found}
         self.stragglers = [
-            one for one in found if at_once or one.rank in before or not self._awaits_line(one.rank)
+            one for one in found if at_once or one.rank in before or not self._awaits_line(one)
         ]
         self._has_news = len(self.stragglers) < len(found)
         return [one for one in self.stragglers if one.rank not in before]
 
-    def _awaits_line(self, rank: int) -> bool:
-        is_recent = self._age_ns < self._suspected_ns[rank] + _LINE_WAIT_NS
-        return is_recent and self.ranks[rank].has_stacks and not self._line(rank)
+    def _awaits_line(self, found: Straggler) -> bool:
+        is_recent = self._age_ns < self._suspected_ns[found.rank] + _LINE_WAIT_NS
+        return is_recent and self.ranks[found.rank].has_stacks and not found.line
 
     def _verdict(self) -> list[Straggler]:
         blame: dict[int, list[_Waits]] = {}
@@ -193,7 +195,9 @@ class Job:
             waits = [int(one.waits_ns[one.ranks == rank].sum()) for one in self._window]
             if caused_ns > LEAST_RATIO * _without_outliers(waits):
                 share, inferred = min(caused_ns / period_ns, 1), any(one.inferred for one in own)
-                found.append(Straggler(rank, share, self._instead(rank), inferred))
+                found.append(
+                    Straggler(rank, share, self._instead(rank), inferred, self._line(rank))
+                )
         return sorted(found, key=lambda one: -one.share)
 
     def _instead(self, rank: int) -> str:
@@ -206,10 +210,8 @@ class Job:
         }
         key = max(excess, key=excess.__getitem__, default="")
         if not key or excess[key] < LEAST_SHARE / 4:
-            return self._line(rank)
-        if ":" not in key:
-            return f"{key} kernels"
-        return ", at ".join(filter(None, (in_words(key), self._line(rank))))
+            return ""
+        return in_words(key) if ":" in key else f"{key} kernels"
 
     def _line(self, rank: int) -> str:
         own, others = self.ranks[rank], [one for at, one in self.ranks.items() if at != rank]

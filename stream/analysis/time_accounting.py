@@ -11,6 +11,7 @@ import numpy as np
 from ..columns.coverage import Coverage
 from ..columns.intervals import groups
 from ..columns.table import Array
+from ..link.steps import STEP_TID
 from ..model.digest import CPU, Digest, Step, merge_tables
 from ..model.losses import Loss
 from ..model.rows import NO_ROWS, NO_TIME, Rows
@@ -172,6 +173,7 @@ class TimeAccounting:
 
 def main_thread(pid: int, tids: Array) -> int:
     """The process's first thread if it is among these, or else the one that is there most."""
+    tids = tids[tids != STEP_TID]
     if not len(tids) or (tids == pid).any():
         return pid
     distinct, counts = np.unique(tids, return_counts=True)

@@ -55,7 +55,11 @@ _OP_FIELDS = {
     "Input type": FieldType.STRINGS,
     "unfinished": FieldType.BOOL,
 }
-CATALOG: Mapping[str, FieldType] = MappingProxyType(_CUDA_FIELDS | _OP_FIELDS | COLLECTIVE_FIELDS)
+FRAMES_FIELD, RATE_FIELD = "Python stack", "Python stack rate"
+_STACK_FIELDS = {FRAMES_FIELD: FieldType.STRINGS, RATE_FIELD: FieldType.FLOAT}
+CATALOG: Mapping[str, FieldType] = MappingProxyType(
+    _CUDA_FIELDS | _OP_FIELDS | COLLECTIVE_FIELDS | _STACK_FIELDS
+)
 
 _SET_BY_US = ("External id", "correlation", "Op name", "Annotation")
 

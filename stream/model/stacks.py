@@ -13,6 +13,7 @@ import numpy as np
 
 from ..columns.memo import Memo
 from ..columns.table import Array
+from .catalog import FRAMES_FIELD, RATE_FIELD
 from .frames import line_of, stack_of
 from .kinds import Kind
 from .metadata import decode_metadata, encode_metadata
@@ -73,13 +74,13 @@ class StackNeeds(NamedTuple):
 
 
 def _describe(sample: tuple[str, float]) -> bytes:
-    return encode_metadata({"stack": sample[0].split("\n"), "hz": sample[1]})
+    return encode_metadata({FRAMES_FIELD: sample[0].split("\n"), RATE_FIELD: sample[1]})
 
 
 def _read(members: bytes) -> tuple[str, int]:
     """The stack, and the mean time between samples. A replayed file can hold anything."""
     values = decode_metadata(members)
-    frames, hz = values.get("stack"), values.get("hz", 0)
+    frames, hz = values.get(FRAMES_FIELD), values.get(RATE_FIELD, 0)
     texts = [printable(str(one)[:1100]) for one in frames] if isinstance(frames, list) else []
     is_sampled = type(hz) in (int, float) and 0.001 <= hz <= 1e6
     return stack_of(texts), round(1e9 / hz) if is_sampled else 0

@@ -1,11 +1,20 @@
 """Data-parallel training on gloo. The rank named by SLOW or STUCK is made so."""
 
 import os
+import threading
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+
+def wait_for_weights():
+    """Until there is a line of input."""
+    lock = threading.Lock()
+    lock.acquire()
+    threading.Thread(target=lambda: (os.read(0, 1), lock.release())).start()
+    lock.acquire()
+
 
 rank = int(os.environ["RANK"])
 dist.init_process_group("gloo")
@@ -15,8 +24,8 @@ data = torch.utils.data.DataLoader(torch.ones(40, 16), num_workers=int(rank == 1
 for step, inputs in enumerate(data):
     with torch.profiler.record_function("augment"):
         time.sleep(0.1 if os.environ.get("SLOW") == str(rank) else 0.04)
-    while os.environ.get("STUCK") == str(rank) and step == 5 and not Path("go-on").exists():
-        time.sleep(0.05)
+    if os.environ.get("STUCK") == str(rank) and step == 5:
+        wait_for_weights()
     model(inputs).sum().backward()
     optimizer.step()
 dist.destroy_process_group()

@@ -36,31 +36,32 @@ def metrics_route(metrics: Metrics, is_catching_up: Callable[[], bool]) -> Route
 
 
 def stacks_route(status: Status, control: Control) -> Route:
-    answers = status.answers
+    known = status.answers.ranks
 
     def is_fresh(process: Process, asked_ns: int) -> bool:
-        own = answers.ranks.stacks.get(process)
-        if process.origin.is_remote or not status.live:  # on a clock of its own
-            return bool(own)
-        if not own:
-            return process.helper or not control.standing.stack_hz or control.paused
-        return own[0].seen_ns >= asked_ns
+        return process in known.stacks and known.stacks[process][0].seen_ns >= asked_ns
 
     async def stacks(_: Query) -> tuple[str, bytes]:
         control.stacks_wanted_ns = asked_ns = time.time_ns()
+        # A hub and a replay cannot ask, and answer with the latest that they have.
         with trio.move_on_after(_STACKS_SECONDS):
-            while not all(is_fresh(process, asked_ns) for process in status.lags_ns):
+            while any(one.stack_lag_ns and not is_fresh(one, asked_ns) for one in status.lags_ns):
                 await trio.sleep(0.05)
         by_job: dict[str, list[Process]] = {}
         for process in status.lags_ns:
-            if process in answers.ranks.stacks or not process.helper:
+            if not process.helper or is_fresh(process, asked_ns):  # a rank may have had no op yet
                 by_job.setdefault(process.job, []).append(process)
-        stuck, jobs = set(answers.stuck()), []
-        for job, ranks in by_job.items():
-            ranks = [one for one in ranks if not one.helper] or ranks
-            groups = answers.ranks.groups(ranks, stuck, _MOST_GROUPS, MAX_THREADS)
-            missing = sorted(one.rank for one in ranks if one not in answers.ranks.stacks)
-            jobs.append({"job": job, "groups": groups, "ranks_without_stacks": missing})
+        stuck = set(status.answers.stuck())
+        jobs = [
+            {
+                "job": job,
+                "groups": known.groups(ranks, stuck, _MOST_GROUPS, MAX_THREADS),
+                "ranks_without_stacks": sorted(
+                    one.rank for one in ranks if one not in known.stacks
+                ),
+            }
+            for job, ranks in by_job.items()
+        ]
         return "application/json", json.dumps({"time_ns": asked_ns, "jobs": jobs}).encode()
 
     return stacks

@@ -8,6 +8,7 @@ from .budget_cost import budget_cost
 from .harness import Bench
 from .hub_cost import hub_cost
 from .job_cost import job_cost
+from .stack_cost import stack_cost
 from .stage_cost import stage_cost
 from .store_cost import store_cost
 from .viewer_cost import viewer_cost
@@ -16,6 +17,7 @@ from .week import week_cost
 GROUPS = {
     "job": job_cost,
     "budget": budget_cost,
+    "stacks": stack_cost,
     "stages": stage_cost,
     "agent": agent_cost,
     "node": node_cost,

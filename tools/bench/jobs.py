@@ -139,6 +139,10 @@ def transformer_ns(_: str) -> float:
     return statistics.mean(_step_times_ns(0.3))
 
 
+def mean_step_ns(line: str) -> float:
+    return statistics.mean(_step_times_ns(json.loads(line)["seconds"]))
+
+
 def transformer_slowdown(line: str) -> float:
     """Against a random fifth of its own steps, which run with PyTorch's callbacks switched off.
 

@@ -47,7 +47,7 @@ export function showDetails({ selection, epoch }, actions) {
     correlation: activity.correlation,
     ...activity.metadata,
   };
-  if (activity.frames) delete metadata.stack;
+  if (activity.frames) delete metadata["Python stack"];
   for (const [key, value] of Object.entries(metadata))
     pairs.push([key, value === null ? null : valueText(value)]);
   const known = /** @type {[string, Node | string][]} */ (

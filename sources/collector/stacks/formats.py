@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from ....stream.columns.memo import Memo
-from ....stream.model.frames import Frame, stack_of
+from ....stream.model.frames import Frame, parsed_frame, stack_of
 
 _LOGGED_START = re.compile(rb"\[([0-9T:-]{19})\.([0-9]{9})Z INFO +py_spy::config\]")
 _THREAD_FRAME = re.compile(r"thread \((?:([0-9]{1,9})|\w+)\)(?:: (.*))?", re.DOTALL)
@@ -56,11 +56,24 @@ def logged_start_ns(output: bytes) -> int | None:
     return None
 
 
-def read_recording(trace: bytes, start_ns: int) -> Iterator[Seen]:
-    """Of `py-spy record --format chrometrace --threads`. Raises ValueError if it is not one.
+def read_recording(trace: bytes, start_ns: int) -> list[Seen]:
+    """Of `py-spy record --format chrometrace --threads`. Raises ValueError if it is not one."""
+    by_thread: dict[Thread, list[Seen]] = {}
+    for one in _stacks_in(trace, start_ns):
+        own = by_thread.setdefault(one.thread, [])
+        # A generator that yields while it is being read seems to have no caller.
+        if len(own) > 1 and _root(own[-2]) == _root(one) != _root(own[-1]):
+            own[-2:] = [own[-2]._replace(end_ns=own[-1].end_ns)]
+        own.append(one)
+    return [one for own in by_thread.values() for one in own]
 
-    At each sample it ends the frames that have gone and begins the new ones.
-    """
+
+def _root(seen: Seen) -> tuple[str, str]:
+    return parsed_frame[seen.stack.partition("\n")[0]][:2]
+
+
+def _stacks_in(trace: bytes, start_ns: int) -> Iterator[Seen]:
+    """At each sample, py-spy ends the frames that have gone and begins the new ones."""
     frames: dict[int, list[str]] = {}
     threads: dict[int, Thread] = {}
     since_us: dict[int, int] = {}

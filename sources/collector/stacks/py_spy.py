@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from .target import DeniedError, SamplerError, Target
 
 LONGEST_SECONDS = 30  # it then ends by itself, also if the agent has been killed
 _MOST_BYTES = 64 << 20
+_DENIED = re.compile(rb"Permission [Dd]enied|Operation not permitted")
 _READY = b"Sampling process"
 _HANDLER_SECONDS = 0.05  # after it is ready, until it has a handler for SIGINT
 _PATIENCE_SECONDS = 10.0
@@ -110,11 +112,11 @@ class Recording:
         lines = bytes(self._output).splitlines()
         trace = next((line for line in lines if line.startswith((b"[{", b"[]"))), None)
         if trace is None:
-            if any(line.startswith(b"Permission Denied") for line in lines):
+            if _DENIED.search(self._output):
                 raise DeniedError
             said = next((line[7:200] for line in lines if line.startswith(b"Error: ")), b"")
             raise SamplerError(f"py-spy: {said.decode(errors='replace') or 'no recording'}")
         try:
-            return [*read_recording(trace, logged_start_ns(lines[0]) or self.began_ns)]
+            return read_recording(trace, logged_start_ns(lines[0]) or self.began_ns)
         except ValueError as error:
             raise SamplerError(f"py-spy's recording cannot be read: {error}") from None

@@ -63,11 +63,11 @@ class StackSampler:
         """Add the stacks that have come, and say up to when there are no more."""
         rows, losses = self._lanes.take(shipment.clock_ns if shipment.final else FOREVER)
         pending_ns = [one.began_ns for one in (*self._recordings, *self._workers.recordings)]
-        self._process.stack_lag_ns = max([0, *(shipment.clock_ns - one for one in pending_ns)])
         if self._is_wanted:
             self._lanes.note_work(shipment.rows)
             clock_ns = shipment.clock_ns
             pending_ns.append(self._inside.until_ns(clock_ns) if self._inside else clock_ns)
+        self._process.stack_lag_ns = max([0, *(shipment.clock_ns - one for one in pending_ns)])
         cost_ns = round(_FELT_SHARE * self._schedule.take_cpu_ns()) + self._held_ns
         thread, self._held_ns = self._thread.state(self._needs.suspect_tid), 0
         return replace(

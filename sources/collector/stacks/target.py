@@ -48,3 +48,5 @@ class Target:
             with trio.move_on_after(_GRANT_SECONDS):
                 while self._is_denied():
                     await trio.sleep(0.02)
+        if self._is_denied():
+            raise DeniedError

@@ -16,7 +16,7 @@ from ...model.losses import Loss
 from ...model.process import HOST_STREAM, HOST_SUMMARY, Process
 from ...model.rows import NO_ROWS, Rows
 from ...model.tally import COUNT
-from ...model.text import valid_unicode
+from ...model.text import short_label, valid_unicode
 from .packed_digests import pack_digest, unpack_digest
 from .packed_rows import pack_rows, unpack_rows
 from .schema import Entry, Envelope, MalformedError, PackedProcess
@@ -24,6 +24,7 @@ from .schema import Entry, Envelope, MalformedError, PackedProcess
 MAGIC = b"KSN1"
 # Before compression, so that a message is always under the 1 MiB that NATS takes by default.
 MAX_BYTES = 960_000
+_LONGEST_NAME = 2048  # in a digest that is too large as it is
 _ENTRY_ROWS = 5000
 _MAX_HEADER_BYTES = 1 << 16
 _UNREADABLE: tuple[Any, ...] = ValueError, RecursionError, msgspec.DecodeError, isal_zlib.error
@@ -62,6 +63,8 @@ def encode_entries(batch: Batch, is_summary: bool, most_bytes: int) -> Iterator[
         yield from encode_entries(
             replace(batch, rows=batch.rows.between(cut, len(batch))), is_summary, most_bytes
         )
+    elif batch.digest and (shorter := _with_short_names(batch.digest)):
+        yield from encode_entries(replace(batch, digest=shorter), is_summary, most_bytes)
     elif batch.digest and (most := _most_names(batch.digest)) > 8:
         lighter = replace(batch.digest, tables=trimmed(batch.digest.tables, most // 2))
         yield from encode_entries(replace(batch, digest=lighter), is_summary, most_bytes)
@@ -75,6 +78,18 @@ def encode_entries(batch: Batch, is_summary: bool, most_bytes: int) -> Iterator[
         yield from encode_entries(replace(batch, rows=NO_ROWS), is_summary, most_bytes)
     else:
         yield EncodedEntry(b"", counted(batch.digest) * is_summary)
+
+
+def _with_short_names(digest: Digest) -> Digest | None:
+    """None if it has no long one. One huge name must not cost a hub all the other sums."""
+
+    def shorten(name: str) -> str:
+        return short_label(name) if len(name) > _LONGEST_NAME else name
+
+    sent = {key: one for key, one in digest.tables.items() if key[0] not in LOCAL_TABLES}
+    if all(len(name) <= _LONGEST_NAME for one in sent.values() for name in one.names):
+        return None
+    return replace(digest, tables={key: one.renamed(shorten) for key, one in sent.items()})
 
 
 def _most_names(digest: Digest) -> int:

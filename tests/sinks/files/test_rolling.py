@@ -301,7 +301,9 @@ def test_capture_last_shows_where_a_job_is_stuck_and_is_safe_from_retention(run,
     for folder, depth in ((job.folder, 1), (job.folder / "captures", 2)):
         assert Retention(folder, chrome_format(TraceIds(), job.folder), 0, depth).enforce()
     for trace in map(read_trace, saved):
-        events = [event for event in trace["traceEvents"] if event["ph"] != "M"]
+        events = [
+            one for one in trace["traceEvents"] if one.get("cat") not in (None, "python_stack")
+        ]
         assert [(event["name"], event["args"]["unfinished"]) for event in events] == [
             ("stuck", True)
         ]

@@ -101,3 +101,15 @@ tests:
           - exp_labels: { severity: warning, instance: a, stage: agent, reason: died }
             exp_annotations: { summary: "a has lost activities at agent: died" }
       - { alertname: KinestreamUncountedLoss, eval_time: 20m }
+
+  - interval: 1m
+    input_series:
+      - series: kinestream_stuck_rank{group="j",rank="1",line="sync (train.py:8)"}
+        values: _ _ 1 1
+    alert_rule_test:
+      - { alertname: KinestreamStuckRank, eval_time: 1m }
+      - alertname: KinestreamStuckRank
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, group: j, rank: "1", line: "sync (train.py:8)" }
+            exp_annotations: { summary: "Job j hangs because of rank 1, which is at sync (train.py:8)" }

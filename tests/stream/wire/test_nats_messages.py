@@ -181,3 +181,12 @@ def test_an_idle_cause_of_a_later_release_is_counted_as_unknown():
     (message,) = Packer(False).pack([batch])
     (received,) = decode_message(message.data)[1]
     assert received.digest.tables["idle", 0].column() == {"gc:": 1, "unknown:": 6}
+
+
+def test_one_huge_name_costs_a_digest_none_of_its_sums():
+    times = {"op:" + np.random.default_rng(0).bytes(30_000).hex(): 5, "python:": 7}
+    (packer := Packer(False)).limit_to(10_000)
+    digest = Digest(0, 1, {("idle", 0): tally_of(times)})
+    (message,) = packer.pack([Batch(Process(1), Rows(), 0, digest=digest)])
+    idle = decode_message(message.data)[1][0].digest.tables["idle", 0]
+    assert idle.renamed(lambda key: key.partition(":")[0]).column() == {"op": 5, "python": 7}

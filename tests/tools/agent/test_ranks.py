@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -58,6 +59,7 @@ def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, hta, page
     (found,) = report_on(kinestream, job.folder)["jobs"]
     (straggler,) = found["stragglers"]
     assert (straggler["rank"], straggler["instead"]) == (2, "annotation augment")
+    assert straggler["line"] == "`<module>` (ddp.py:26)" and straggler["line"] in job.stderr
     assert found["matched"] == found["inferred"] >= 40
 
 
@@ -77,11 +79,21 @@ def test_healthy_ranks_started_one_by_one_share_their_options_and_name_nobody(
     assert found["matched"] >= 40 and found["ranks"] == 4 and not found["stragglers"]
 
 
-def test_a_hang_names_the_rank_that_never_entered(kinestream, tmp_path):
-    job = kinestream("run", "--hang-seconds", 4, "--", *torchrun(2), STUCK=1, **LOOPBACK)
-    job.says(r"rank 0, pid \d+: hung .* rank 1 never entered its allreduce \(inferred\)")
-    (tmp_path / "go-on").touch()
+def test_a_hang_names_the_rank_that_never_entered_and_its_line(kinestream):
+    job = kinestream("run", "--hang-seconds", 4, "--", *torchrun(3), STUCK=1, **LOOPBACK)
+    verdict = (
+        "rank 1 never entered its allreduce (inferred); rank 1 is at `wait_for_weights` (ddp.py:16)"
+    )
+    job.says(rf"rank 0, pid \d+: hung .* {re.escape(verdict)}")
+    (stuck,) = job.samples("stuck_rank")
+    assert (stuck.labels["rank"], stuck.labels["line"]) == ("1", "wait_for_weights (ddp.py:16)")
+    now = kinestream("stacks", job.url).succeeds().stdout
+    job.tell()
     assert "wait for rank" not in job.succeeds().stderr
+    later = kinestream("report", job.folder).succeeds().stdout
+    groups = r"rank 1 \(.*\): the others wait for it\n  MainThread, at wait_for_weights "
+    groups += r"(?s:.*)2 ranks: 0, 2"
+    assert re.match(groups, now) and re.search(groups, later) and verdict in " ".join(later.split())
 
 
 def test_eight_real_ranks_replay_with_matched_collectives(kinestream, hta):

@@ -60,6 +60,7 @@ void ks_watch_python(const struct ks_python *given)
     if (python.signal && !sigaction(python.signal, &usual, &handler))
         dump_all_threads = handler.sa_handler;
     stacks_describe();
+    ks_watch_thread(NULL, NULL); /* so that the agent learns which thread this is */
 }
 
 void ks_forget_python(void)
