@@ -104,11 +104,12 @@ class Minute:
     def _job(self, now: RankState) -> dict[str, object]:
         # A job that is restarted counts from zero again.
         before = self._before if self._before.matched <= now.matched else RankState()
-        counts = {
+        told: dict[str, object] = {
             "matched": now.matched - before.matched,
             "inferred": now.inferred - before.inferred,
+            "in_step": now.in_step,
+            "straggler": now.straggler,
         }
-        told = counts | {"in_step": now.in_step, "straggler": now.straggler}
         told |= {"line": now.line} if now.line else {}
         job = "{}" if now == RankState() else json.dumps(told)
         return {"waited_ns": now.waited_ns - before.waited_ns, "job": job}

@@ -46,7 +46,7 @@ class _Intervals:
     def open_at(self, at_ns: int) -> Array:
         begun = int(self._starts.searchsorted(at_ns, "right"))
         rows, self._begun = np.append(self._open, self._rows[self._begun : begun]), begun
-        self._open = rows[self._ends[rows] > at_ns]
+        self._open = np.asarray(rows[self._ends[rows] > at_ns])
         return self._open
 
 

@@ -95,7 +95,9 @@ def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:
     told = {one: [_decoded(text, _Verdict) for text in own["job"]] for one, own in ranks.items()}
     latest = {one.process.rank: own[-1] for one, own in told.items() if own}
     named = [
-        Straggler(rank, *one.straggler, one.line) for rank, one in latest.items() if one.straggler
+        Straggler(rank, *one.straggler)._replace(line=one.line)
+        for rank, one in latest.items()
+        if one.straggler
     ]
     return {
         "job": next(iter(ranks)).process.job,

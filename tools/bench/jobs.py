@@ -109,25 +109,31 @@ def add_peer(_: str) -> dict[str, float]:
 
 
 @functools.cache
-def _transformer_step() -> Callable[[], None]:
-    """So small that its time goes to dispatching ops, which is the worst case for a profiler."""
+def _transformer_step(batches: int = 1) -> Callable[[], None]:
+    """So small that its time goes to dispatching ops, which is the worst case for a profiler.
+
+    Each call is one batch, and the optimizer runs after every `batches` of them.
+    """
     torch = _torch()
     layer = torch.nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 2)
     optimizer, inputs = torch.optim.AdamW(model.parameters()), torch.ones(4, 16, 32)
 
+    numbers = itertools.cycle(range(1, batches + 1))
+
     def step() -> None:
-        optimizer.zero_grad()
         model(inputs).sum().backward()
-        optimizer.step()
+        if next(numbers) == batches:
+            optimizer.step()
+            optimizer.zero_grad()
 
     for _ in range(20):
         step()
     return step
 
 
-def _step_times_ns(seconds: float) -> list[int]:
-    step, times = _transformer_step(), [time.perf_counter_ns()]
+def _step_times_ns(seconds: float, batches: int = 1) -> list[int]:
+    step, times = _transformer_step(batches), [time.perf_counter_ns()]
     while times[-1] - times[0] < seconds * 1e9:
         step()
         times.append(time.perf_counter_ns())
@@ -139,8 +145,9 @@ def transformer_ns(_: str) -> float:
     return statistics.mean(_step_times_ns(0.3))
 
 
-def mean_step_ns(line: str) -> float:
-    return statistics.mean(_step_times_ns(json.loads(line)["seconds"]))
+def mean_batch_ns(line: str) -> float:
+    """At about ten steps a second, as real training has."""
+    return statistics.mean(_step_times_ns(json.loads(line)["seconds"], batches=80))
 
 
 def transformer_slowdown(line: str) -> float:

@@ -6,11 +6,11 @@ from .py_spy import Recording
 
 SECOND = 10**9
 # Starting py-spy costs as much as 60 samples, so a recording is long unless someone waits for it.
-USUAL_NS, WATCHED_NS, QUIET_NS, SHORTEST_NS = 4 * SECOND, SECOND, 20 * SECOND, SECOND // 4
+USUAL_NS, WATCHED_NS, QUIET_NS, SHORTEST_NS = 6 * SECOND, SECOND, 20 * SECOND, SECOND // 4
 _QUIET_AFTER_NS, _HARDER_FOR_NS = 10 * SECOND, 5 * SECOND
 _HARDER, _QUIETER = 4, 8  # times the rate
 # Shares of a core at the default rate: for even sampling, and for all that comes on top.
-_STEADY_SHARE, _EXTRA_SHARE = 0.014, 0.004
+_STEADY_SHARE, _EXTRA_SHARE = 0.009, 0.003
 _MOST_SAVED_NS = SECOND
 
 
