@@ -9,7 +9,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._annotations import RawJson, counter, mark, span, step
+from .sources.collector.job.spans import RawJson, counter, mark, span, step
 
 if TYPE_CHECKING:
     from .sources.subscription import Subscription as subscribe

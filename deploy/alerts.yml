@@ -36,6 +36,13 @@ groups:
         annotations:
           summary: "Job {{ $labels.group }} hangs because of rank {{ $labels.rank }}{{ with $labels.line }}, which is at {{ . }}{{ end }}"
 
+      - alert: KinestreamOutOfMemory
+        expr: increase(kinestream_out_of_memory_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Rank {{ $labels.rank }} on {{ $labels.instance }} has run out of GPU memory"
+
       - alert: KinestreamGpuIdle
         expr: sum without (cause) (rate(kinestream_gpu_idle_seconds_total[5m])) > 0.5
         for: 15m
@@ -44,21 +51,37 @@ groups:
         annotations:
           summary: "GPU {{ $labels.device }} of rank {{ $labels.rank }} is idle {{ $value | humanizePercentage }} of the time"
 
-      - alert: KinestreamStepRegression
-        # Without `process`, so that a restarted job is compared with the one before it.
+      # By job and not by process, so that a job which is restarted under its name is compared with
+      # its earlier self, and never with another job.
+      - record: job_name:kinestream_step_seconds:rate10m
         expr: |
-          (
-            sum without (process) (rate(kinestream_step_duration_seconds_sum[10m]))
-            / sum without (process) (rate(kinestream_step_duration_seconds_count[10m]))
-          ) / (
-            sum without (process) (rate(kinestream_step_duration_seconds_sum[3h] offset 30m))
-            / sum without (process) (rate(kinestream_step_duration_seconds_count[3h] offset 30m))
+          sum without (process) (
+            rate(kinestream_step_duration_seconds_sum[10m])
+            * ignoring (group, job_name) group_left (job_name)
+            topk without (group, job_name) (1, kinestream_process_info)
+            or ignoring (job_name) rate(kinestream_step_duration_seconds_sum[10m])
+          )
+
+      - record: job_name:kinestream_steps:rate10m
+        expr: |
+          sum without (process) (
+            rate(kinestream_step_duration_seconds_count[10m])
+            * ignoring (group, job_name) group_left (job_name)
+            topk without (group, job_name) (1, kinestream_process_info)
+            or ignoring (job_name) rate(kinestream_step_duration_seconds_count[10m])
+          )
+
+      - alert: KinestreamStepRegression
+        expr: |
+          (job_name:kinestream_step_seconds:rate10m / job_name:kinestream_steps:rate10m) / (
+            sum_over_time(job_name:kinestream_step_seconds:rate10m[3h] offset 30m)
+            / sum_over_time(job_name:kinestream_steps:rate10m[3h] offset 30m)
           ) > 1.2
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: 'Steps of rank {{ $labels.rank }} take {{ $value | printf "%.1f" }} times as long as before'
+          summary: 'Steps of rank {{ $labels.rank }}{{ with $labels.job_name }} of job {{ . }}{{ end }} take {{ $value | printf "%.1f" }} times as long as before'
 
       - alert: KinestreamStraggler
         expr: kinestream_straggler_wait_ratio > 0

@@ -7,7 +7,15 @@ from typing import Any
 
 import click
 
-from ..stream.config.options import HUB_ONLY, OPTIONS, REPEATABLE, Option, as_text, resolve
+from ..stream.config.options import (
+    HUB_ONLY,
+    JOB_ONLY,
+    OPTIONS,
+    REPEATABLE,
+    Option,
+    as_text,
+    resolve,
+)
 from ..stream.config.selection import FIELDS, Selection
 from ..stream.config.settings import DEFAULT_URL
 
@@ -44,8 +52,10 @@ def options_named(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
-hub_options = options_named(*(option.name for option in OPTIONS))
-agent_options = options_named(*(one.name for one in OPTIONS if one.name not in HUB_ONLY))
+hub_options, run_options, agent_options = (
+    options_named(*(one.name for one in OPTIONS if one.name not in others))
+    for others in (JOB_ONLY, HUB_ONLY, HUB_ONLY + JOB_ONLY)
+)
 
 
 def parsed(parse: Callable[..., Any], *limits: float) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ..stream.analysis.idle import CAUSES
 from ..stream.analysis.stragglers import FEWEST_COLLECTIVES
-from ..stream.model.text import duration_text, printable
+from ..stream.model.text import duration_text, printable, short_label
 
 NAME_TABLES = {
     "kernels": "Kernel",
@@ -17,6 +17,7 @@ NAME_TABLES = {
     "annotations": "GPU time by annotation",
     "cpu_ops": "CPU time by op, inner ops included",
 }
+_NOTABLE_STARTUP_NS = 100_000_000
 _PARTS = {
     "busy": "Busy",
     "idle": "Idle",
@@ -65,7 +66,13 @@ def heading_of(table: str, is_estimate: bool) -> str:
 
 
 def who(process: dict[str, Any]) -> str:
-    return f"rank {process['rank']}, pid {process['pid']}"
+    job = f"{short_label(process['shown_job'])}: " if process.get("shown_job") else ""
+    return f"{job}rank {process['rank']}, pid {process['pid']}"
+
+
+def with_jobs(processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """So that `who` names their jobs, if they have any."""
+    return [one | {"shown_job": one["job"]} for one in processes]
 
 
 def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
@@ -118,6 +125,51 @@ def thread_tables(processes: list[dict[str, Any]], most: int) -> Iterator[Render
     if threads:
         estimate = " (estimate)" * any("op_coverage" in process for process in processes)
         yield table([f"Main thread, with no GPU{estimate}", "", "Time"], threads, names=2)
+
+
+def startup_lines(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
+    own = [one for one in processes if one.get("startup") and not one["devices"]]
+    own = [one for one in own if one["startup"]["total_ns"] > _NOTABLE_STARTUP_NS]
+    if process := max(own, key=lambda one: one["startup"]["total_ns"], default=None):
+        time = f"{'up to ' * (len(own) > 1)}{duration_text(process['startup']['total_ns'])}"
+        most = "".join(f", most at {one['label']}" for one in process["startup"]["lines"][:1])
+        yield line(f"Start-up, which these tables leave out: {time}{most}")
+
+
+def step_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
+    stepping = [(who(one), one["step_times"]) for one in processes if one.get("step_times")]
+    # They differ where the host runs ahead of its GPU.
+    has_both = any(
+        abs(own["host_median_ns"] / (own["median_ns"] or 1) - 1) > 0.05 for _, own in stepping
+    )
+    medians = (
+        {"Median, as the GPU's pace": "median_ns", "On the host": "host_median_ns"}
+        if has_both
+        else {"Median": "median_ns"}
+    )
+    rows = [
+        [
+            place,
+            f"{own['count']:,}",
+            *(duration_text(own[key]) for key in (*medians.values(), "max_ns")),
+            *(
+                share(own[part], own["busy_ns"] + own["idle_ns"])
+                for part in ("busy_ns", "exposed_communication_ns")
+            ),
+        ]
+        for place, own in stepping
+    ]
+    if rows:
+        yield table(["Steps", "Count", *medians, "Slowest", "Busy", "Exposed comm"], rows)
+
+
+def span_tables(spans: list[dict[str, Any]], most: int | None = None) -> Iterator[RenderableType]:
+    times = "p50_ns", "p99_ns", "max_ns", "total_ns"
+    if rows := [
+        [one["label"], f"{one['count']:,}", *(duration_text(int(one[key])) for key in times)]
+        for one in spans[:most]
+    ]:
+        yield table(["Span", "Count", "p50", "p99", "Longest", "Time"], rows)
 
 
 def line_tables(processes: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
@@ -201,6 +253,8 @@ def job_lines(jobs: list[dict[str, Any]]) -> Iterator[Text]:
         calm = calm if job["in_step"] else "no verdict: not in step"
         verdict = "; ".join(one["text"] for one in job["stragglers"]) or calm
         text = f"{job['ranks']} ranks, {job['matched']:,} collectives matched{how}: {verdict}"
+        text = f"{short_label(job['job'])}: " * (len(jobs) > 1) + text
+        text += ". Exact matching of NCCL calls needs torch 2.13" * job.get("lacks_sequence", False)
         yield line(text, "bold yellow" if job["stragglers"] else "")
 
 

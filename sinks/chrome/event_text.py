@@ -66,6 +66,12 @@ def render(rows: Rows, lanes: Texts, base_ns: int) -> Iterator[memoryview]:
     for name, key in (("correlation", b'"correlation":'), ("sequence", b'"Sequence number":')):
         if name in rows.columns:
             numbers.append(Numbers(key, rows[name], b","))
+    if "graph_node" in rows.columns:
+        nodes = np.where(rows["graph_node"] > 0, rows["graph_node"], -1)
+        numbers += [
+            Numbers(b'"graph id":', nodes >> 32, b","),
+            Numbers(b'"graph node id":', nodes, b","),
+        ]
     if "gb_per_s" in rows.columns:
         bandwidth = (np.nan_to_num(rows["gb_per_s"], nan=-1.0).clip(-1, 1e12) * 1000).round()
         numbers.append(Numbers(b'"memory bandwidth (GB/s)":', bandwidth, b",", True))

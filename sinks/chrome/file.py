@@ -42,6 +42,10 @@ def finish_part(fd: int, part: Path) -> Path:
     return part.rename(part.with_name(part.name.removesuffix(PART)))
 
 
+def _identity_of(process: Process) -> object:
+    return process.rank, process.world_size, process.job
+
+
 class TraceFile:
     """Every method raises OSError if the disk refuses, and can then be tried again."""
 
@@ -57,7 +61,7 @@ class TraceFile:
     ) -> None:
         self.process, self._space, self._window_folder = process, space, window_folder
         self.activities = self.data_bytes = self.disk_bytes = 0
-        self._is_helper = process.helper
+        self._is_helper, self._identity = process.helper, _identity_of(process)
         self._has_footer = False
         self._path, self._fd = self._create()
         place = place_in(root, self._path) if root else None
@@ -91,12 +95,16 @@ class TraceFile:
 
     def _follow_role(self) -> None:
         """Whether a process is a helper shows only in what it does, so it can change."""
-        if self._is_helper != self.process.helper:
+        # One with an outdated rank goes there too, since HTA takes one file for each rank.
+        if self._is_helper != (self.process.helper or self.is_outdated()):
             (folder := self._folder(not self._is_helper)).mkdir(exist_ok=True)
             left, self._path = self._path.parent, self._path.rename(folder / self._path.name)
             self._is_helper = not self._is_helper
             with contextlib.suppress(OSError):
                 left.rmdir()
+
+    def is_outdated(self) -> bool:
+        return self._identity != _identity_of(self.process)
 
     def is_in_place(self) -> bool:
         """False once someone has deleted it, or moved it or its folder."""

@@ -208,6 +208,8 @@ class Windows:
             earliest_ns = min(oldest_ns, *self._started_ns.values())
             window.base_ns = max(earliest_ns, too_old_ns) // self._base_unit_ns * self._base_unit_ns
         self._forget_if_deleted(window, process)
+        if process in window.files and window.files[process].is_outdated():
+            self._finish(window.files.pop(process), window)
         if process not in window.files:
             folder = self._folder
             if self._by_job:

@@ -8,8 +8,12 @@ import numpy as np
 from ...stream.analysis.classify import CLASSES
 from ...stream.analysis.cost import COVERAGE, OVERHEAD
 from ...stream.analysis.idle import CAUSES, UNOBSERVED
+from ...stream.analysis.readings import ALLOCATOR
+from ...stream.analysis.startup import CAUSE as STARTUP
 from ...stream.columns.memo import Memo
+from ...stream.columns.table import Array
 from ...stream.model.frames import parsed_frame
+from ...stream.model.latencies import COARSE_NS
 from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS
 from ...stream.model.text import kernel_label, short_label
 from .exposition import label_value
@@ -33,10 +37,11 @@ class Family(NamedTuple):
     share: float = 0.0
     spell: Callable[[str], str] = label_value
     at_zero: tuple[str, ...] = ()  # from the start, so that `increase` sees the first
+    bounds_ns: Array = BUCKETS_NS  # of a histogram
 
     @property
     def series(self) -> int:
-        return sum(len(BUCKETS_NS) + 3 if one.at is None else 1 for one in self.columns)
+        return sum(len(self.bounds_ns) + 3 if one.at is None else 1 for one in self.columns)
 
 
 def _span_label(name: str) -> str:
@@ -96,10 +101,18 @@ FAMILIES = (
         _line_label,
     ),
     Family(
+        "spans",
+        "span",
+        _one("span_duration_seconds", "Durations of annotations, on the CPU.", None),
+        0.12,
+        _span_label,
+        bounds_ns=COARSE_NS,
+    ),
+    Family(
         "idle_causes",
         "cause",
         _one("gpu_idle_seconds_total", "Time with no work, by what the launching thread did."),
-        at_zero=tuple(cause for cause in CAUSES if cause != UNOBSERVED),
+        at_zero=tuple(cause for cause in CAUSES if cause not in (UNOBSERVED, STARTUP)),
     ),
     Family(
         "classes",
@@ -149,7 +162,7 @@ SPLIT = {
     ),
     "copy": Column("gpu_copy_seconds_total", "Time with a copy or a fill."),
 }
-# By NVML counter: the gauge, its help and its scale.
+# By counter: the gauge, its help and its scale.
 READINGS = {
     "GPU utilisation/compute %": ("gpu_utilization_ratio", "Time with a kernel, by NVML.", 0.01),
     "GPU utilisation/memory %": ("gpu_memory_utilization_ratio", "Time in memory access.", 0.01),
@@ -157,6 +170,9 @@ READINGS = {
     "GPU memory/total bytes": ("gpu_memory_size_bytes", "Device memory in all.", 1),
     "GPU power/watts": ("gpu_power_watts", "Power draw.", 1),
     "GPU temperature/celsius": ("gpu_temperature_celsius", "Temperature.", 1),
+    f"{ALLOCATOR}/allocated bytes": ("allocator_allocated_bytes", "In PyTorch's tensors.", 1),
+    f"{ALLOCATOR}/reserved bytes": ("allocator_reserved_bytes", "Held by its allocator.", 1),
+    f"{ALLOCATOR}/retries": ("allocator_retries_total", "Times it had to free its cache.", 1),
 }
 # The gauges of a process's own, by reading.
 COSTS = {

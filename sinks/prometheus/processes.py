@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...stream.analysis.readings import COUNTER, MAX_COUNTERS
 from ...stream.analysis.split import PARTS
+from ...stream.config.trace_ids import TraceIds
 from ...stream.model.digest import CPU, Digest
 from ...stream.model.process import Process
 from ...stream.model.tally import HISTOGRAM_WIDTH, OTHER
@@ -27,6 +29,9 @@ class ProcessMetrics:
     def __init__(self, labels: str) -> None:
         self.labels = labels
         self.living: dict[Process, float] = {}  # each with the seconds for which it has hung
+        self.ranks: dict[Process, int] = {}  # as they are in its labels
+        self.job, self.startup_s = "", 0.0
+        self.counters: dict[str, float] = {}
         self.ended_at = 0.0
         self.devices: dict[int, str] = {}
         self.split: dict[str, Counter[str]] = {}
@@ -43,22 +48,55 @@ class ProcessMetrics:
         hang = digest.hang
         self.living[process] = (hang.end_ns - hang.start_ns) / 1e9 if hang else 0.0
         self.incidents.update(incident.type for incident in digest.incidents)
-        if digest.steps:
-            durations = np.array([step.end_ns - step.start_ns for step in digest.steps])
+        self.ranks[process], self.job = process.rank, process.job
+        for step in digest.steps:
+            self.startup_s = self.startup_s if step.number else (step.end_ns - step.start_ns) / 1e9
+        if steps := [step for step in digest.steps if step.number]:  # step 0 is the start-up
+            durations = np.array([step.time_ns for step in steps])
             buckets = np.bincount(STEP_BUCKETS_NS.searchsorted(durations), minlength=10)
             self.steps += np.append([len(durations), durations.sum()], buckets)
             self.last_step_s = int(durations[-1]) / 1e9
-            for step in digest.steps:
+            for step in steps:
                 self.step_parts.update(step.split)
         if self.labels != OTHER_PROCESSES:  # readings do not add up
             for (name, device), value in digest.readings.items():
                 if device == CPU and name in COSTS:
                     self.costs[name] = value
-                elif device in self.devices and len(self.readings) < 16 * len(self.devices):
+                elif name.startswith(COUNTER):
+                    self.counters.pop(name, None)
+                    self.counters[name] = value
+                    if len(self.counters) > MAX_COUNTERS:
+                        del self.counters[next(iter(self.counters))]
+                elif device in self.devices and len(self.readings) < 20 * len(self.devices):
                     self.readings[name, self.devices[device]] = value
 
 
-def render_processes(processes: list[ProcessMetrics]) -> Iterator[str]:
+def render_counters(processes: list[ProcessMetrics], most: int) -> Iterator[str]:
+    """Each process gets its share, for the counters that it has set last."""
+    own = [one for one in processes if one.counters]
+    values = {
+        f"{label_text(counter=name, series=series)},{one.labels}": value
+        for one in own[:most]
+        for key, value in list(one.counters.items())[-max(most // len(own), 1) :]
+        for name, _, series in [key.removeprefix(COUNTER).rpartition("/")]
+    }
+    return samples(
+        "counter_value", "The latest value given to kinestream.counter().", values.items()
+    )
+
+
+def render_processes(processes: list[ProcessMetrics], ids: TraceIds) -> Iterator[str]:
+    yield from samples(
+        "process_info",
+        "Always 1. It names the job of a process.",
+        (
+            (f"{label_text(group=one.job or ids.group_trace_id, job_name=one.job)},{one.labels}", 1)
+            for one in processes
+            if one.labels != OTHER_PROCESSES
+        ),
+    )
+    startups = ((one.labels, one.startup_s) for one in processes if one.startup_s)
+    yield from samples("startup_seconds", "From its start to the end of step 0.", startups)
     for part, column in SPLIT.items():
         own = ((labels, ns[part] / 1e9) for one in processes for labels, ns in one.split.items())
         yield from samples(column.name, column.help, own)
@@ -83,6 +121,8 @@ def render_processes(processes: list[ProcessMetrics]) -> Iterator[str]:
     yield from _steps([one for one in processes if one.steps[0]])
     for name, help_text, incident in (
         ("slow_steps_total", "Steps far slower than their neighbours.", "slow_step"),
+        ("slow_spans_total", "Annotations far slower than others of their name.", "slow_span"),
+        ("out_of_memory_total", "Times that it ran out of GPU memory.", "out_of_memory"),
         ("hangs_total", "Hangs.", "hang"),
         ("slowdowns_total", "Stretches of steps that stayed slower than usual.", "slowdown"),
     ):

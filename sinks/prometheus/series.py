@@ -6,7 +6,7 @@ import heapq
 import numpy as np
 
 from ...stream.columns.table import Array
-from ...stream.model.tally import HISTOGRAM_WIDTH, NS, OTHER, Tally
+from ...stream.model.tally import NS, OTHER, Tally
 from .exposition import escape
 from .families import Family
 
@@ -34,7 +34,7 @@ class SeriesTable:
         self._owners: list[tuple[str, str] | None] = []
         self._texts: list[str] = []
         self._free: list[int] = []
-        self._values = np.zeros((16, HISTOGRAM_WIDTH), np.int64)
+        self._values = np.zeros((16, NS + len(family.bounds_ns) + 2), np.int64)
         self._scraped = self._values.copy()
         self._has_been_scraped = False
         self._promoted: set[int] = set()  # since the last scrape
@@ -63,6 +63,14 @@ class SeriesTable:
             values[at] += tally.values
         else:
             np.add.at(values, at, tally.values)
+
+    def labels_for(self, device: str, name: str) -> str:
+        """Of the series that this name has just been added to."""
+        slots = self._slots[device]
+        return self._texts[slots.get(self.family.spell(name), slots.get(OTHER, 0))]
+
+    def all_labels(self) -> list[str]:
+        return [self._texts[slot] for slots in self._slots.values() for slot in slots.values()]
 
     def _admit(self, device: str, labels: list[str], times_ns: list[int]) -> None:
         slots, candidates = self._slots[device], self._candidates

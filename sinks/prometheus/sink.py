@@ -7,30 +7,35 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import trio
 from prometheus_client import generate_latest
+from prometheus_client.openmetrics import exposition as openmetrics
 
 from ...stream.analysis.estimates import only_estimates
 from ...stream.analysis.idle import UNOBSERVED
+from ...stream.analysis.readings import COUNTER
 from ...stream.columns.table import Array
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CPU, Digest
 from ...stream.model.kinds import KIND_BY_LABEL, Kind
 from ...stream.model.process import Process
-from ...stream.model.tally import BUCKETS_NS, COUNT, NS, OTHER, Tally
+from ...stream.model.tally import COUNT, NS, OTHER, Tally
 from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.status import Status
-from .exposition import histograms, samples
+from .exposition import as_openmetrics, histograms, samples
 from .families import ESTIMATED, FAMILIES, Family
 from .health import Health, agent_metrics, job_metrics
-from .processes import OTHER_PROCESSES, ProcessMetrics, labels_of, render_processes
+from .processes import OTHER_PROCESSES, ProcessMetrics, labels_of, render_counters, render_processes
 from .series import SeriesTable
+from .spans import SpanHistograms
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
 # About how many series each takes, whatever names it has.
-_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 28, 76
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 32, 79
 _ESTIMATE_SERIES = 13  # more for each device under a budget
+_COUNTERS_SHARE = 0.02  # of the cap, for the job's own counters
 _PROCESSES_SHARE = 0.65  # of the cap, at most
 
 
@@ -50,7 +55,9 @@ class Metrics:
         self._by_labels: dict[str, ProcessMetrics] = {}
         self._by_process: dict[Process, ProcessMetrics] = {}
         self._fixed_series = 0
+        self._spans = SpanHistograms(self._tables["spans"])
         self._rendering = trio.CapacityLimiter(1)
+        self._most_counters = int(_COUNTERS_SHARE * max_series)
         self._reserve(_AGENT_SERIES)
 
     async def sink(self, batches: Outlet) -> None:
@@ -62,6 +69,11 @@ class Metrics:
         if len(batch) and not process.origin.is_summarised:
             counts = np.bincount(batch["kind"], minlength=len(Kind)).tolist()
             self._counts.update(dict(zip(KIND_BY_LABEL, counts, strict=True)))
+        known = self._by_process.get(process)
+        if (
+            known and known.ranks.get(process, process.rank) != process.rank
+        ):  # it has just learned it
+            self._end(process)
         if digest := batch.digest:
             for table in ("links", "activities") if process.origin.is_summarised else ("links",):
                 if (table, CPU) in digest.tables:
@@ -73,8 +85,13 @@ class Metrics:
                 self._add(self._metrics_of(process), process, digest)
         if batch.incidents and (metrics := self._by_process.get(process)):
             metrics.incidents["slowdown"] += sum(one.type == "slowdown" for one in batch.incidents)
-        if batch.final and (metrics := self._by_process.pop(process, None)):
+        if batch.final:
+            self._end(process)
+
+    def _end(self, process: Process) -> None:
+        if metrics := self._by_process.pop(process, None):
             del metrics.living[process]
+            metrics.ranks.pop(process, None)
             metrics.ended_at = self._now()
 
     def _add(self, metrics: ProcessMetrics, process: Process, digest: Digest) -> None:
@@ -87,6 +104,8 @@ class Metrics:
         for (table, device), tally in tables.items():
             if (table, device) == ("lines", CPU):
                 self._tables["main_thread_lines"].add(metrics.labels, tally)
+            elif (table, device) == ("spans", CPU):
+                self._spans.add(metrics.labels, process, tally)
             if device == CPU:
                 continue
             labels = metrics.devices.get(device) or self._device(metrics, device)
@@ -94,8 +113,10 @@ class Metrics:
                 metrics.split.setdefault(labels, Counter()).update(tally.column())
             elif table in ("idle", "estimated_idle"):
                 self._add_idle(table, labels, tally)
-            elif table in self._tables:
+            elif table in self._tables and table != "spans":
                 self._tables[table].add(labels, tally)
+        for device in {device for _, device in digest.readings} - {CPU, *metrics.devices}:
+            self._device(metrics, device)
         metrics.add(process, digest)
 
     def _start_estimates(self, metrics: ProcessMetrics) -> None:
@@ -155,7 +176,7 @@ class Metrics:
         if owner:
             owner.series += series
         shares = round(sum(table.family.share for table in self._tables.values()), 6)
-        left = max(self._max_series - self._fixed_series, 0) / shares
+        left = max(self._max_series - self._fixed_series - self._most_counters, 0) / shares
         for table in self._tables.values():
             table.set_cap(int(left * table.family.share) // table.family.series)
 
@@ -166,7 +187,7 @@ class Metrics:
                 table.remove(labels)
         self._reserve(-metrics.series)
 
-    def snapshot(self) -> Callable[[], bytes]:
+    def snapshot(self, is_openmetrics: bool = False) -> Callable[[], bytes]:
         """Returns a function that renders today's values, on any thread."""
         status = self._status
         if status.live and status.is_streaming:
@@ -177,29 +198,46 @@ class Metrics:
             (table.family, *table.scrape(not status.is_streaming))
             for table in self._tables.values()
         ]
-        processes = list(render_processes(list(self._by_labels.values())))
+        processes = list(render_processes(list(self._by_labels.values()), self._ids))
+        processes += render_counters(list(self._by_labels.values()), self._most_counters)
+        exemplars = self._spans.exemplars() if is_openmetrics else {}
         own = agent_metrics(status, self._control.paused, self._ids, self._counts)
         health = Health([*own, *job_metrics(status, self._ids, self._max_series // 20)])
 
         def render() -> bytes:
-            lines = [line for table in tables for line in _render(*table)]
-            return "".join([*lines, *processes]).encode(errors="replace") + generate_latest(health)
+            lines = [line for table in tables for line in _render(*table, exemplars)]
+            text = "".join([*lines, *processes])
+            if is_openmetrics:
+                rest: bytes = openmetrics.generate_latest(health)  # type: ignore[no-untyped-call]
+                return as_openmetrics(text).encode(errors="replace") + rest
+            return text.encode(errors="replace") + generate_latest(health)
 
         return render
 
-    async def render(self) -> bytes:
+    async def render(self, is_openmetrics: bool = False) -> bytes:
         async with self._rendering:
-            return await trio.to_thread.run_sync(self.snapshot())
+            return await trio.to_thread.run_sync(self.snapshot(is_openmetrics))
 
 
 def _has_news(digest: Digest) -> bool:
-    return bool(digest.incidents) or any(device != CPU for _, device in digest.tables)
+    has_counters = any(name.startswith(COUNTER) for name, _ in digest.readings)
+    has_work = any(device != CPU or table == "spans" for table, device in digest.tables)
+    return bool(digest.incidents) or has_counters or has_work
 
 
-def _render(family: Family, labels: list[str], values: Array) -> Iterator[str]:
+def _render(
+    family: Family, labels: list[str], values: Array, exemplars: dict[tuple[str, int], str]
+) -> Iterator[str]:
     for name, help_text, at in family.columns:
         if at is None:
-            yield from histograms(name, help_text, BUCKETS_NS, labels, values)
+            yield from histograms(
+                name,
+                help_text,
+                family.bounds_ns,
+                labels,
+                values,
+                exemplars if family.table == "spans" else None,
+            )
         else:
             column = values[:, at] / 1e9 if at == NS else values[:, at]
             yield from samples(name, help_text, zip(labels, column.tolist(), strict=True))

@@ -17,6 +17,8 @@ def stretch_of(incident: Incident) -> tuple[int, int] | None:
     start_ns, end_ns = incident.start_ns, incident.end_ns
     return {
         "slow_step": (start_ns, end_ns),
+        "slow_span": (max(start_ns, end_ns - LONGEST_NS), end_ns),
+        "out_of_memory": (start_ns - 2 * MARGIN_NS, end_ns + MARGIN_NS),
         "slowdown": (start_ns - MARGIN_NS, start_ns + LONGEST_NS),
         "hang": (start_ns - 2 * MARGIN_NS, end_ns),
         "hang_ended": (start_ns, end_ns + MARGIN_NS),
@@ -47,10 +49,10 @@ class TypicalSteps:
         if not own or not (final or has_waited or len(own) >= _CANDIDATES):
             return None
         self._steps, self._hour = [], own[-1].end_ns // HOUR_NS
-        median_ns = statistics.median(one.end_ns - one.start_ns for one in own)
+        median_ns = statistics.median(one.time_ns for one in own)
         return min(
             own,
-            key=lambda one: (not self._has_ops(one), abs(one.end_ns - one.start_ns - median_ns)),
+            key=lambda one: (not self._has_ops(one), abs(one.time_ns - median_ns)),
         )
 
     def _has_ops(self, step: Step) -> bool:

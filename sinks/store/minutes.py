@@ -1,6 +1,7 @@
 """Adds up one process's digests, a minute at a time. No I/O."""
 
 import json
+import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ...stream.wire.store.summaries import stored_tables
 from ...stream.wire.store.tables import MINUTE_NS, Digests, Minutes, Readings, StoreTable
 
 NAMES_KEPT = 256  # of each table; the rest add up under `other`
-LINES_KEPT = 32
+LINES_KEPT = 32  # and names of spans
 _CLOCK_STEP_BACK_NS = 10**9
 _MERGED_AT_ONCE = 16
 
@@ -27,12 +28,14 @@ class RankState(NamedTuple):
     in_step: bool = True
     straggler: tuple[float, str, bool] | None = None
     line: str = ""  # the straggler's
+    lacks_sequence: bool = False
 
     @staticmethod
     def of(job: Job, rank: int) -> "RankState":
         waited_ns = job.ranks[rank].waited_ns if rank in job.ranks else 0
         named = next(((one[1:4], one.line) for one in job.stragglers if one.rank == rank), ())
-        return RankState(job.matched, job.inferred, waited_ns, job.is_in_step, *named)
+        state = RankState(job.matched, job.inferred, waited_ns, job.is_in_step, *named)
+        return state._replace(lacks_sequence=job.lacks_sequence)
 
 
 class Minute:
@@ -46,6 +49,7 @@ class Minute:
         self._readings = defaultdict[tuple[str, int], list[float]](list)
         self._numbers: list[int] = []
         self._durations: list[int] = []
+        self._on_host: list[int] = []
 
     @property
     def is_over(self) -> bool:
@@ -61,15 +65,17 @@ class Minute:
         if len(self._tables) >= _MERGED_AT_ONCE:
             self._tables = [trimmed(merge_tables(self._tables), 16 * NAMES_KEPT)]
         for key, value in digest.readings.items():
-            self._readings[key].append(value)
+            if key in self._readings or len(self._readings) < NAMES_KEPT:
+                self._readings[key].append(value)
         self._numbers += [step.number for step in digest.steps]
-        self._durations += [step.end_ns - step.start_ns for step in digest.steps if step.number]
+        self._durations += [step.time_ns for step in digest.steps if step.number]
+        self._on_host += [step.end_ns - step.start_ns for step in digest.steps if step.number]
 
     def rows(self, now: RankState) -> dict[type[StoreTable], StoreTable]:
         """So far, and without the columns that say whose they are."""
         self._tables, self.has_news = [merge_tables(self._tables)], False
         tables, period = self._tables[0], {"start_ns": self.start_ns, "end_ns": self.end_ns}
-        lines = {key: one for key, one in tables.items() if key[0].endswith("lines")}
+        lines = {key: one for key, one in tables.items() if key[0].endswith(("lines", "spans"))}
         digests = stored_tables(trimmed(tables, NAMES_KEPT) | trimmed(lines, LINES_KEPT))
         return {
             Digests: digests.replace(**{end: np.full(len(digests), period[end]) for end in period}),
@@ -99,6 +105,7 @@ class Minute:
             "step_total_ns": sum(durations),
             "step_median_ns": durations[len(durations) // 2],
             "step_max_ns": durations[-1],
+            "host_median_ns": statistics.median_high(self._on_host or [0]),
         }
 
     def _job(self, now: RankState) -> dict[str, object]:
@@ -111,6 +118,7 @@ class Minute:
             "straggler": now.straggler,
         }
         told |= {"line": now.line} if now.line else {}
+        told |= {"lacks_sequence": True} if now.lacks_sequence else {}
         job = "{}" if now == RankState() else json.dumps(told)
         return {"waited_ns": now.waited_ns - before.waited_ns, "job": job}
 

@@ -27,8 +27,8 @@ from .stream_route import Selection, StreamRoute
 from .view_route import ViewRoute
 
 Query = dict[str, list[str]]
-# Returns the content type and the body. May raise RefusedError.
-Route = Callable[[Query], Awaitable[tuple[str, bytes]]]
+# Given that and the Accept header, returns the content type and the body. May raise RefusedError.
+Route = Callable[[Query, str], Awaitable[tuple[str, bytes]]]
 
 PAGE_FOLDER = Path(__file__).with_name("page")
 _MAX_ADDRESSES = 4096
@@ -193,7 +193,8 @@ class Server:
             reason = "earlier downloads are still being read"
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, reason)
         if path in self._routes:
-            return _respond(request, HTTPStatus.OK, *await self._routes[path](query))
+            accepted = ",".join(request.headers.get_all("Accept"))
+            return _respond(request, HTTPStatus.OK, *await self._routes[path](query, accepted))
         if path not in self._page:
             raise RefusedError(HTTPStatus.NOT_FOUND, "not found")
         content_type, body = self._page[path]

@@ -9,7 +9,7 @@ import orjson
 from ...stream.analysis.flame import WEIGHTS
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import LATEST_NS
-from .timeline.lookup import Place
+from .timeline.lookup import ANY_LANE, Place
 
 MAX_PIXELS = 16_384
 MAX_PROCESSES = 32
@@ -116,7 +116,9 @@ def parse_request(data: str | bytes) -> Request:
                 raise RequestError(f"flame must be {' or '.join(WEIGHTS)}")
             return Summary(replace(_stretch(fields), flame=flame))
         case "select":
-            return Select(_place(fields))
+            return Select(
+                _place(fields) if "lane" in fields else _place(fields)._replace(lane=ANY_LANE)
+            )
         case "search":
             after = _place(fields.get("after", {"start_ns": -LATEST_NS}))
             return Search(_text(fields, "text"), after, fields.get("backwards") is True)

@@ -25,6 +25,7 @@ from .gathering import Gatherer, Pace
 from .peers import LOST_HOOK, Peer
 from .stacks.sampler import StackSampler
 from .stacks.target import Target
+from .unmarked import Unmarked
 
 GREETING_SECONDS = 10.0
 _RECEIVE_BYTES = 1 << 20
@@ -41,13 +42,14 @@ class Connection:
         devices: Devices,
         pace: Pace,
         targets: set[Target],
+        unmarked: Unmarked,
     ) -> None:
         self._stream, self._control, self._status = stream, control, status
         self._observers, self._peers, self._devices = observers, peers, devices
         self._reader = frames.FrameReader()
         self._gatherer = Gatherer(pace)
         self._decoder: Decoder | None = None
-        self._targets = targets
+        self._targets, self._unmarked = targets, unmarked
         self._stacks: StackSampler | None = None
         self._orders = b""  # the last that were sent
         self._said_goodbye = self._was_blind = self._we_ended = False
@@ -157,6 +159,7 @@ class Connection:
             self._control.acknowledge(self, 0)
             self._start_stacks(peer, self._decoder)
         self.peer.learn(facts, self._observers)
+        self._unmarked.learn(facts)
 
     def _start_stacks(self, peer: Peer, decoder: Decoder) -> None:
         # From the kernel: the process may know itself by another pid, or claim someone else's.
@@ -189,6 +192,7 @@ class Connection:
     def _observe(self, peer: Peer, shipment: Shipment) -> Shipment:
         had_gpu_work = bool(peer.used_devices)
         peer.see(shipment)
+        peer.check_rank(self._peers, self._observers)
         if peer.used_devices and not had_gpu_work and peer.runs_torch_unobserved():
             peer.log(self._observers, f"no PyTorch ops: {LOST_HOOK}", "warning")
         if readings := self._devices.attend(peer):

@@ -15,6 +15,7 @@ from ...stream.model.process import MAX_LANE_NAMES, Process
 from ...stream.model.rows import COLUMNS, FOREVER, LATEST_NS, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES, stretch_rows
 from . import frames
+from .graph_links import GraphLinks
 from .syncs import Syncs
 from .texts import TextType, describe_text
 
@@ -41,6 +42,7 @@ class Decoder:
         self._names = COLUMNS["name"].filled(256)
         self._details = COLUMNS["metadata"].filled(256)
         self._text_bytes = 0
+        self._graph_links = GraphLinks()
         self._described = Memo(self._describe, limit=4096)
         self._unwrapper = Unwrapper()
         self._syncs = Syncs()
@@ -145,10 +147,10 @@ class Decoder:
         kinds = records["kind"].copy()
         if not _KNOWN.take(kinds).all():
             raise frames.ProtocolError("its shipment holds a record of an unknown kind")
-        if max(records["name"].max(), records["detail"].max()) >= len(self._names):
+        if max(records[text].max() for text in ("name", "detail", "link")) >= len(self._names):
             raise frames.ProtocolError("its shipment uses a name that it never sent")
         ids, correlated = records["id"].copy(), _CORRELATED.take(kinds).nonzero()[0]
-        ids[correlated] = self._unwrapper.widen(ids.take(correlated))
+        ids[correlated] = self._unwrapper.widen(ids.take(correlated) & 0xFFFFFFFF)
 
         for record in records.take((kinds == frames.THREAD_NAME).nonzero()[0]):
             name = self._names[record["name"]]
@@ -235,8 +237,14 @@ class Decoder:
         if linked.any():
             columns["id"] = np.where(linked, 0, ids)
             columns["correlation"] = np.where(linked, ids, -1)
-            columns["device"] = records["device"].copy()
             columns["buffer"] = origins
+        if linked.any() or (kinds == Kind.COUNTER.value).any():
+            columns["device"] = records["device"].copy()
+        if (in_graph := records["flags"] & frames.IN_GRAPH != 0).any():
+            numbers = records["id"] >> 32 & 0xFFFFFFFF
+            columns["graph_node"] = np.where(in_graph, (origins & 0x7FFFFFFF) << 32 | numbers, 0)
+        if records["link"].any():
+            columns |= self._graph_links.columns(records["link"], self._names, columns["metadata"])
         if (moved := _TRANSFERS.take(kinds)).any():
             duration_ns = np.maximum(columns["end_ns"] - columns["start_ns"], 1)
             columns["gb_per_s"] = np.where(moved, values / duration_ns, np.nan)

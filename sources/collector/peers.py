@@ -47,7 +47,10 @@ class Peer:
         by_pid = {peer.process.pid: peer for peer in others if peer._launch == self._launch}
         self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
         self._rank_from: tuple[str, int] | None = None
-        self._has_ops = self._launched_ranks = self._has_seen_torch = False
+        self._is_distributed = False  # it has set up torch.distributed, and so is a rank
+        self._checked_claim: object = None
+        self._torch = ""
+        self._has_ops = self._launched_ranks = False
         self.device_uuids: list[str] = []  # in the order that the process numbers them
         self.used_devices: set[int] = set()
         self.python = 0  # its version, as 311, if the collector was started from Python
@@ -73,11 +76,7 @@ class Peer:
         if command := facts.get("command", "").rstrip("\x1f"):
             process.command = shlex.join(command.split("\x1f"))
         process.simulated = "simulated" in facts
-        process.job = job_in(facts, process.host)
-        if found := rank_in(facts):
-            self._rank_from, (_, process.rank, process.world_size) = found[:2], found
-        if self._parent and self._parent._rank_from != self._rank_from:
-            self._parent._launched_ranks = True
+        self._learn_rank(facts)
         if (version := number_in(facts, "cupti_version")) not in (
             None,
             process.header.get("cupti_version"),
@@ -89,7 +88,7 @@ class Peer:
             self.log(observers, f"no GPU activity: {process.gpu_status}. CPU spans still stream.")
         if process.simulated:
             self.log(observers, "GPU activity is simulated: a stand-in for libcupti is loaded")
-        self._has_seen_torch, self.python = "torch" in facts, number_in(facts, "python") or 0
+        self._torch, self.python = facts.get("torch", ""), number_in(facts, "python") or 0
         for key in facts:
             if key.startswith("warning."):
                 self.log(observers, facts[key], "warning")
@@ -98,6 +97,50 @@ class Peer:
                 kind, now_ns = key.removeprefix("refused.")[:32], time.time_ns()
                 self.log(observers, f"CUPTI refused to trace {kind}: {facts[key]}", "warning")
                 self.losses.append(Loss("cupti", f"refused_{kind}", UNCOUNTED, now_ns, now_ns))
+
+    def _learn_rank(self, facts: dict[str, str]) -> None:
+        process, parent = self.process, self._parent
+        process.job = job_in(facts, process.host)
+        if found := rank_in(facts):
+            self._rank_from, (_, process.rank, process.world_size) = found[:2], found
+        told = re.fullmatch("([0-9]{1,9}) ([0-9]{1,9})", facts.get("distributed", ""))
+        if told and int(told[2]) > 1:  # a group of one says nothing of the launcher's ranks
+            self._is_distributed, process.rank, process.world_size = (
+                True,
+                int(told[1]),
+                int(told[2]),
+            )
+        # Under Lightning, the process that starts the others is rank 0 itself.
+        is_launched = self._is_distributed or (found and found[0] != "LOCAL_RANK")
+        if (
+            parent
+            and is_launched
+            and (self._is_distributed or parent._rank_from != self._rank_from)
+        ):
+            parent._launched_ranks = True
+
+    @property
+    def _claim(self) -> tuple[str, int] | None:
+        """Its job and its rank, unless it has no rank or has only inherited one."""
+        is_own = self._rank_from != (self._parent._rank_from if self._parent else None)
+        has_one = self._is_distributed or (is_own and self._rank_from)
+        return (
+            (self.process.job, self.process.rank) if has_one and not self.process.helper else None
+        )
+
+    def check_rank(self, peers: list["Peer"], observers: Observers) -> None:
+        if (claim := self._claim) == self._checked_claim:
+            return
+        self._checked_claim = claim
+        if claim and (
+            twin := next((one for one in peers if one is not self and one._claim == claim), None)
+        ):
+            text = (
+                f"pids {twin.process.pid} and {self.process.pid} both claim rank {claim[1]}"
+                f"{f' of job {claim[0]}' * bool(claim[0])}, so only one is compared with "
+                "the other ranks. Give separate jobs their own --job"
+            )
+            observers.log_once(text, "warning", key=(self._launch, claim[0], "rank"))
 
     def see(self, shipment: Shipment) -> None:
         """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""
@@ -111,21 +154,24 @@ class Peer:
         parent = self._parent
         while parent and parent._rank_from == self._rank_from and not parent._has_ops:
             parent = parent._parent
-        self.rank_peer = parent if parent and parent._rank_from == self._rank_from else None
-        self.process.helper = not self.used_devices and (
-            bool(self.rank_peer) or self._launched_ranks or not self._has_ops
-        )
+        is_alike = parent and parent._rank_from == self._rank_from and not self._is_distributed
+        self.rank_peer = parent if is_alike else None
+        self.process.helper = not (
+            self.used_devices or (self._is_distributed and self._has_ops)
+        ) and (bool(self.rank_peer) or self._launched_ranks or not self._has_ops)
+        if parent and is_alike and parent._is_distributed:
+            for name in ("rank", "world_size", "job"):
+                setattr(self.process, name, getattr(parent.process, name))
 
     @property
     def may_be_rank(self) -> bool:
         """It is one, or may be one that has yet to run an op."""
-        return not self.process.helper or not (self.rank_peer or self._launched_ranks)
+        is_other = self.rank_peer or self._launched_ranks
+        return self._is_distributed or not self.process.helper or not is_other
 
     def runs_torch_unobserved(self) -> bool:
         try:
-            maps = (
-                b"" if self._has_seen_torch else Path(f"/proc/{self.process.pid}/maps").read_bytes()
-            )
+            maps = b"" if self._torch else Path(f"/proc/{self.process.pid}/maps").read_bytes()
         except OSError:
             return False
         return b"libtorch_python" in maps

@@ -19,6 +19,7 @@ from .devices import Devices
 from .gathering import Pace
 from .peers import Peer
 from .stacks.target import Target
+from .unmarked import Unmarked
 
 MAX_CONNECTIONS = 1024
 
@@ -27,8 +28,15 @@ class Collectors:
     """Serves every collector that connects. A bad one costs only its own connection."""
 
     def __init__(
-        self, listener: socket.socket, control: Control, status: Status, observers: Observers
+        self,
+        listener: socket.socket,
+        control: Control,
+        status: Status,
+        observers: Observers,
+        marked: tuple[str, ...] = (),
     ) -> None:
+        """`marked` are the functions that the agent's own job has been told to mark."""
+        self._unmarked = Unmarked(marked, observers)
         self._listener, self._control = listener, control
         self._status, self._observers = status, observers
         self._peers: list[Peer] = []
@@ -49,7 +57,9 @@ class Collectors:
         async with trio.open_nursery() as nursery:
             read_devices = partial(self._devices.run, self._observers.warn_once)
             nursery.start_soon(keep_running, "the GPUs' readings", read_devices, self._observers)
+            nursery.start_soon(self._unmarked.run)
             await self._serve_all(send)
+            self._unmarked.finish()
             nursery.cancel_scope.cancel()
 
     async def _serve_all(self, send: Sender) -> None:
@@ -58,7 +68,7 @@ class Collectors:
 
             def serve(stream: trio.SocketStream) -> None:
                 shared = self._control, self._status, self._observers, self._peers, self._devices
-                connection = Connection(stream, *shared, self._pace, self._targets)
+                connection = Connection(stream, *shared, self._pace, self._targets, self._unmarked)
                 self._connections.add(connection)
                 nursery.start_soon(self._serve, connection, send)
 

@@ -11,10 +11,11 @@ import msgspec
 import numpy as np
 
 from ...stream.columns.table import Array
+from ...stream.model.catalog import CAPTURE_FIELD
 from ...stream.model.digest import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
 from ...stream.model.metadata import encode_metadata
-from ...stream.model.rows import LATEST_NS
+from ...stream.model.rows import CAPTURED, LATEST_NS
 from ...stream.model.stacks import TRACED_CATEGORY
 from ...stream.model.text import valid_unicode
 from ...stream.wire.nats.schema import Time
@@ -246,6 +247,7 @@ class EventReader:
                 args.pop(key, None)
             if kind in GPU_WORK and correlation is not None:
                 op, annotation = _take_text(args, "Op name"), _take_text(args, "Annotation")
+                span_id = CAPTURED if op and args.get(CAPTURE_FIELD) is True else span_id
         elif kind == Kind.CPU_OP:
             sequence, is_backward = self._autograd(name, tid, args)
         if kind in _ON_DEVICE:

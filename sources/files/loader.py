@@ -153,7 +153,9 @@ class Loader:
             last_ns = int(index[:, _TIMES].max())
             losses.append(Loss("recorded", "unfinished_file", UNCOUNTED, last_ns, last_ns))
         run = str(ours.get("started_ns")), str(header.get("trace_id"))
-        key = (process.host, process.pid, process.rank, *run) if ours else None
+        # Not by rank, which a process can learn late, unless its file names no host.
+        rank = process.rank if process.host == REPLAY_HOST else None
+        key = (process.host, process.pid, rank, *run) if ours else None
         return key, Part(process, index, reader, (*losses, *_recorded_losses(header)), bool(ours))
 
     def _process(

@@ -18,6 +18,7 @@ from .events import INDEXED, SPOOLED, EventReader
 from .spool import Spool
 
 _LONGEST_LEAD_NS = 30 * 10**9
+_END = INDEXED.index("end_ns")
 _SHARED = ("category", "name", "metadata", "event_fields", "op", "annotation")
 
 
@@ -53,7 +54,11 @@ class _Intervals:
 class Recording:
     def __init__(self, parts: list[Part], spool: Spool) -> None:
         self.process = parts[0].process
-        self.process.helper = parts[-1].process.helper  # a rank has done nothing yet at its start
+        # At its start a rank has done nothing yet, and may not know that it is one.
+        latest = max(reversed(parts), key=lambda one: one.index[:, _END].max(initial=0)).process
+        for name in ("helper", "rank", "world_size", "job"):
+            setattr(self.process, name, getattr(latest, name))
+        self.process.header["distributedInfo"] = latest.header["distributedInfo"]
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
         said = {one[:4]: one for part in parts for one in part.reader.incidents}  # once each
@@ -94,6 +99,7 @@ class Recording:
         self.process.origin = Origin(
             derives_spans=not (kinds == Kind.GPU_USER_ANNOTATION).any(),
             lacks_steps=not any(part.reader.has_steps for part in parts),
+            has_startup=parts[0].written_by_us,
         )
         # For each place in the order of shipping, the earliest launch of the work from there on.
         self._launches_left = np.minimum.accumulate(launched_ns[self._by_end][::-1])[::-1]

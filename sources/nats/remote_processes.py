@@ -9,7 +9,7 @@ from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
 from ...stream.model.kinds import Kind
 from ...stream.model.losses import Ledger, Loss
-from ...stream.model.process import SUMMARY_KEY, Process
+from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.wire.nats.envelopes import decode_message
 from ...stream.wire.nats.schema import Envelope, MalformedError, PackedProcess
@@ -108,7 +108,13 @@ class RemoteProcesses:
 
 
 def _key(process: Process) -> tuple[str, int, int, int]:
-    return process.host, process.pid, process.started_ns, process.rank
+    """A live process can learn its rank late. Replayed files may differ in nothing else."""
+    return (
+        process.host,
+        process.pid,
+        process.started_ns,
+        process.rank * (process.host == REPLAY_HOST),
+    )
 
 
 def _outline(process: Process, digest: Digest | None) -> Rows:

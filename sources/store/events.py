@@ -30,6 +30,7 @@ class _Verdict(msgspec.Struct):
     in_step: bool = True
     straggler: tuple[float, str, bool] | None = None
     line: str = ""
+    lacks_sequence: bool = False
 
 
 def _decoded(text: str, sort: type[Any]) -> Any:
@@ -104,6 +105,7 @@ def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:
         "ranks": len({one.process.rank for one in ranks}),
         "matched": max(sum(one.matched for one in own) for own in told.values()),
         "inferred": max(sum(one.inferred for one in own) for own in told.values()),
+        "lacks_sequence": any(one.lacks_sequence for one in latest.values()),
         "in_step": all(one.in_step for one in latest.values()),
         "waited_ns": [
             [one.process.rank, int(own["waited_ns"].sum())] for one, own in ranks.items()

@@ -15,8 +15,12 @@ from .cost import CostMeter
 from .estimates import Estimator
 from .hangs import HangDetector
 from .line_accounting import LineAccounting
+from .readings import MemoryWatch, readings_in
 from .recent_stacks import RecentStacks
-from .sums import readings_in, sum_activities, with_roles
+from .slow_spans import SlowSpans
+from .span_times import SpanTimes
+from .startup import Startup
+from .sums import sum_activities, with_roles
 from .time_accounting import TimeAccounting, steps_among
 
 # Live batches are small, and most of the cost is per digest and not per activity.
@@ -32,9 +36,14 @@ class Analyser:
         self._process = process
         self.meter, self.collects_ops = CostMeter(), True
         self._estimator = Estimator()
-        self._lines, self._stacks = LineAccounting(process), RecentStacks(process)
-        self._time = TimeAccounting(process.pid, slow_step_factor, self._estimator, self._lines)
-        self._hangs = HangDetector(process, round(hang_seconds * 1e9), self._stacks)
+        self._startup = Startup(process.started_ns, process.origin.has_startup)
+        self._lines, self._stacks = LineAccounting(process, self._startup), RecentStacks(process)
+        self._time = TimeAccounting(
+            process.pid, slow_step_factor, self._estimator, self._lines, self._startup
+        )
+        span_times, self._memory = SpanTimes(slow_step_factor), MemoryWatch()
+        self._slow_spans = SlowSpans(span_times, self._stacks)
+        self._hangs = HangDetector(process, round(hang_seconds * 1e9), self._stacks, span_times)
         self._open_calls, self._loading_share = NO_ROWS, 0.0
         self._collectives = CollectiveNumbers(process)
         self._steps = Steps(process) if process.origin.lacks_steps else None
@@ -53,7 +62,7 @@ class Analyser:
         old = spans["name"][spans["end_ns"] - spans["start_ns"] > _LOADING_NS].tolist()
         is_loading = any(span_role[name] == Role.LOADING.value for name in old)
         return needs._replace(
-            until_ns=max(needs.until_ns, self._lines.needed_ns),
+            until_ns=max(needs.until_ns, self._lines.needed_ns, self._slow_spans.needed_ns),
             awaits_data=is_loading or self._loading_share > _LOADING_SHARE,
         )
 
@@ -135,13 +144,19 @@ class Analyser:
         self._estimator.add(parts)
         self._lines.add(parts, shipment.stacks, self._open_calls)
         self._time.add(found.work, found.spans, self._losses)
-        self._time.add_steps(*steps_among(found.spans))
-        for part in parts if self._steps else ():
+        self._time.add_steps(*steps_among(found.spans, found.unfinished))
+        for part in [*parts, NO_ROWS] if self._steps else ():
             assert self._steps is not None
-            self._time.add_steps(*steps_among(with_roles(self._steps.feed(part, False))[0]))
+            inferred = self._steps.feed(part, False, final=final and part is NO_ROWS)[1]
+            self._time.add_steps(*steps_among(with_roles(inferred)[0]))
+        self._startup.see(found.spans, open_spans, end_ns)
         has_ended = final or starts_over or not shipment.has_more_work
         self._time.account(digest, settled_ns, open_spans, has_ended)
-        digest.tables |= self._estimator.take(final)
+        digest.tables |= self._estimator.take(final) | self._startup.take()
+        self._slow_spans.add(found, parts, digest.steps, end_ns)
+        known_ns = FOREVER if final else min(settled_ns, shipment.stacks.until_ns)
+        digest.incidents += self._slow_spans.take(self._open, known_ns, end_ns)
+        digest.incidents += self._memory.check(parts)
         if self._process.origin.has_heartbeat:
             self.meter.measure(digest, parts, self._time.launches_on_idle, self.collects_ops)
         if starts_over:
@@ -155,6 +170,8 @@ class Analyser:
                 self._silent_ns * self._process.origin.has_heartbeat
             )
             digest.hang = self._hangs.current
+            if digest.hang:
+                self._slow_spans.note_hang(self._hangs.spans.overdue, digest.hang)
         self._follow_stacks(digest)
 
         self._parts, self._rows, self._losses = [], 0, []

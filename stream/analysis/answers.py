@@ -25,6 +25,7 @@ class Answers:
         self.jobs: dict[str, Job] = {}
         self.slowdowns: dict[Process, SlowdownDetector] = {}  # of living processes with steps
         self.ranks = RankStacks()
+        self._joined: dict[Process, Job] = {}
         self._retold: dict[Process, int] = {}  # how many of its recorded incidents
 
     def add(self, batch: Batch) -> list[dict[str, Any]]:
@@ -42,10 +43,18 @@ class Answers:
         if process.recorded:
             found = self._with_recorded(process, found, FOREVER if batch.final else digest.end_ns)
         job, news = self._job_of(process), [(process, one) for one in found]
+        if batch.final and not job and process in self._joined:
+            self._joined.pop(process).living.discard(process)
         if job:
             job.add(process, digest)
+            if (
+                before := self._joined.pop(process, job)
+            ) is not job:  # it has learned its job's name
+                before.living.discard(process)
             if batch.final:
                 job.living.discard(process)
+            else:
+                self._joined[process] = job
             for one in job.judge(at_once=batch.final):
                 named = next((peer for peer in job.living if peer.rank == one.rank), process)
                 at_ns = batch.clock_ns
@@ -138,4 +147,7 @@ def describe_incident(process: Process, incident: Incident, number: int) -> dict
 
 def _is_same(one: Incident, other: Incident) -> bool:
     is_alike = one.type.removesuffix("_ended") == other.type.removesuffix("_ended")
-    return is_alike and one.start_ns < other.end_ns and other.start_ns < one.end_ns
+    return is_alike and (
+        one.start_ns == other.start_ns
+        or (one.start_ns < other.end_ns and other.start_ns < one.end_ns)
+    )

@@ -18,7 +18,9 @@ from ..model.text import duration_text, short_label
 from .classify import Role, span_role
 from .rank_stacks import describe_stack
 from .recent_stacks import RecentStacks
+from .span_times import Span, SpanTimes
 from .stopped_steps import StepPace, patience
+from .stuck_spans import StuckSpans
 
 MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
 _RECENT_ROWS = 1 << 17
@@ -35,16 +37,20 @@ class _Hang(NamedTuple):
     stuck_ns: int
     span: str = ""
     tid: int = 0
+    request: Span | None = None
 
 
 class HangDetector:
     """Finds hangs. It adds up time from heartbeats, so setting the clock causes none."""
 
-    def __init__(self, process: Process, limit_ns: int, stacks: RecentStacks) -> None:
+    def __init__(
+        self, process: Process, limit_ns: int, stacks: RecentStacks, times: SpanTimes
+    ) -> None:
+        self.spans = StuckSpans(times, stacks, limit_ns)
         self.current: Incident | None = None
         self._process, self._recent_stacks = process, stacks
         self._pace, self._sampling = StepPace(), StackProgress()
-        self._io_ns = self._stuck_tid = 0
+        self._io_ns = self._stuck_tid = self._watched_ns = 0
         self._limit_ns = limit_ns
         self._now_ns = self._progress_ns = self._work_ns = 0
         self._quiet_since: dict[int, int] = {}  # of each thread that has a span open
@@ -65,13 +71,15 @@ class HangDetector:
         """A third of the way to a hang, each rank's stacks are fetched, to be there in time."""
         third_ns, progress_ns = self._limit_ns // 3, self._on_clock(self._progress_ns)
         began = [self._progress_ns, *self._quiet_since.values()]
+        overdue = [one.start_ns - self._clock_ns + self._now_ns for one in self.spans.overdue[-8:]]
+        began += overdue
         if self._process.gpu_lag_ns > third_ns:
             began.append(self._work_ns)
         due = [one + third_ns for one in began if 0 < third_ns <= self._now_ns - one]
         return StackNeeds(
             self._on_clock(max(due)) if due else 0,
             progress_ns,
-            self._pace.is_overdue(self._clock_ns),
+            self._pace.is_overdue(self._clock_ns) or bool(overdue),
             suspect_tid=self.tid if due else 0,
         )
 
@@ -107,7 +115,7 @@ class HangDetector:
         self._remember(batch)
 
     def start_over(self) -> None:
-        self._progress_ns = self._work_ns = self._now_ns
+        self._progress_ns = self._work_ns = self._watched_ns = self._now_ns
         self._quiet_since = {}
         self._pace.start_over()
 
@@ -133,18 +141,33 @@ class HangDetector:
 
     def check(self, silent_ns: int = 0) -> list[Incident]:
         """Update `current`, and return the news. `silent_ns` is the time with no heartbeat."""
+        # In training, the thread that does the steps has rules of its own.
+        self.spans.see(self._open, (self._pace.tid or self._process.pid) * self._is_training)
         before, found = self.current, self._diagnose(silent_ns) if self._limit_ns else None
-        if found and not before and self._awaits_stacks(found):
+        is_news = found is not None and (before is None or self._is_another(found))
+        if found and is_news and self._awaits_stacks(found):
+            if before:
+                return []
             found = None
         self._stuck_tid = found.tid if found else 0
-        self.current = self._describe(*found[:3], silent_ns) if found else None
+        if is_news or not found:
+            self.spans.current = found.request if found else None
+        self.current = self._describe(found, silent_ns) if found else None
         if self.current:
-            return [] if before else [self.current]
+            return [self.current] * is_news
         if before is None:
             return []
         end_ns = max(self._clock_ns, before.end_ns)
         text = f"the hang is over, after {duration_text(end_ns - before.start_ns)}"
         return [Incident("hang_ended", before.start_ns, end_ns, text, {})]
+
+    def _is_another(self, found: _Hang) -> bool:
+        """One request can be stuck for ever, and must not hide the hangs after it."""
+        if not (told := self.spans.current):
+            return False
+        if found.request:
+            return self.spans.is_news(found.request)
+        return self._clock_ns - found.stuck_ns > told.start_ns + self._limit_ns
 
     def _awaits_stacks(self, found: _Hang) -> bool:
         wanted_ns = self._clock_ns - found.stuck_ns + self._limit_ns // 4
@@ -179,7 +202,13 @@ class HangDetector:
             if cause and quiet_ns >= self._limit_ns:
                 found.append(_Hang(cause, quiet_ns, names[-1], tid))
         worst = max(found, key=lambda one: (one.cause != "annotation", one.stuck_ns), default=None)
-        return worst or self._stopped_steps()
+        return worst or self._stopped_steps() or self._stuck_span()
+
+    def _stuck_span(self) -> _Hang | None:
+        if self.spans.overdue and not any(map(_COMPILING.search, self._open["name"].tolist())):
+            if span := self.spans.find(watched_ns := self._now_ns - self._watched_ns):
+                return _Hang("span", min(span.duration_ns, watched_ns), span.name, span.tid, span)
+        return None
 
     def _stopped_steps(self) -> _Hang | None:
         quiet_ns = self._now_ns - max(self._progress_ns, self._io_ns)
@@ -205,7 +234,8 @@ class HangDetector:
         spans = spans.take(spans["start_ns"].argsort(kind="stable"))
         return {tid: spans.take(at) for tid, at in groups(spans["tid"])}
 
-    def _describe(self, cause: str, stuck_ns: int, name: str, silent_ns: int) -> Incident:
+    def _describe(self, found: _Hang, silent_ns: int) -> Incident:
+        cause, stuck_ns, name, _, request = found
         now_ns, process = self._clock_ns + silent_ns, self._process
         threads: list[dict[str, Any]] = [
             {
@@ -223,18 +253,21 @@ class HangDetector:
             "gpu": "GPU work has not finished",
             "steps": "the steps have stopped",
         }.get(cause, f"{short_label(name)} has not ended")
+        what, own = self.spans.describe(request) if request else (what, {})
         text = f"hung for {duration_text(stuck_ns)}: {what}"
         suspects = (self._suspects if cause == "gpu" else None) or {"launch": None, "ops": []}
         if launch := suspects["launch"]:
             text += f"; it was launched by {launch['op'] or launch['call']}"
         elif suspects["ops"]:
             text += f"; its launch is hidden, among {', '.join(suspects['ops'])}"
-        details: dict[str, Any] = {"cause": cause, "threads": threads, **suspects}
-        if stacks := self._recent_stacks.latest(self.tid, now_ns - stuck_ns):
+        details: dict[str, Any] = {"cause": cause, "threads": threads, **suspects, **own}
+        if "line" not in own and (
+            stacks := self._recent_stacks.latest(self.tid, now_ns - stuck_ns)
+        ):
             line = line_of(stacks[0].stack)
             text += f"; {stacks[0].name} is at {line.in_words}"
             details |= {"line": line.as_data(), "stacks": list(map(describe_stack, stacks))}
-        for thread in threads[:4]:
+        for thread in () if request else threads[:4]:
             text += f"; {thread['name']} is in {' > '.join(one['name'] for one in thread['spans'])}"
         return Incident("hang", now_ns - stuck_ns, now_ns, text, details)
 

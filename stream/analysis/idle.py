@@ -38,6 +38,7 @@ CAUSES = {
     "collective": Cause("a collective on the CPU", "Collective"),
     "annotation": Cause("annotation", "Annotations"),
     "python": Cause("plain Python", "Python"),
+    "startup": Cause("start-up", "Start-up"),  # only as the tables are shown
     "launch": Cause("launch latency", "Launch"),
     "unknown": Cause("unknown", "Unknown"),
     UNOBSERVED: Cause("code whose ops were not observed", "Not observed"),

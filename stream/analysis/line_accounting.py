@@ -14,22 +14,24 @@ from ..model.tally import Tally, merge, tally_of
 from ..model.text import duration_text
 from .idle import Explanation
 from .lines import Attributed, Lines, by_line, heaviest_line
+from .startup import Startup
 
 LONGEST_WAIT_NS = 30 * 10**9
 _MAX_STEPS, _MOST_LINES = 1 << 16, 512
 _LEAST_SHARE = 0.2  # of a slow step's excess, for a line to be named
+_NO_STEP = -1
 _NO_LINES = tally_of({})
 
 
 class _EndedStep(NamedTuple):
-    step: Step
+    number: int  # _NO_STEP for the time between two steps
     done_ns: int  # when the GPU had finished its work
     incident: Incident | None
 
 
 class LineAccounting:
-    def __init__(self, process: Process) -> None:
-        self._lines = Lines(process)
+    def __init__(self, process: Process, startup: Startup) -> None:
+        self._lines, self._startup = Lines(process), startup
         self._until_ns, self._done_ns = FOREVER, NO_TIME
         self._open_calls = NO_ROWS
         self._steps: deque[_EndedStep] = deque(maxlen=_MAX_STEPS)
@@ -52,8 +54,8 @@ class LineAccounting:
         if self._is_on:
             self._lines.add_gaps(device, gaps, explanation)
 
-    def end_step(self, step: Step, done_ns: int, incident: Incident | None) -> None:
-        self._steps.append(_EndedStep(step, done_ns, incident))
+    def end_step(self, step: Step | None, done_ns: int, incident: Incident | None) -> None:
+        self._steps.append(_EndedStep(step.number if step else _NO_STEP, done_ns, incident))
 
     def account(self, digest: Digest, until_ns: int, main_tid: int, has_ended: bool) -> None:
         """`until_ns` is how far the gaps are known."""
@@ -64,7 +66,7 @@ class LineAccounting:
         steps = []
         while self._steps and (has_ended or self._steps[0].done_ns <= until_ns):
             steps.append(last := self._steps.popleft())
-            if not last.step.number:  # start-up says nothing of the waits in steps
+            if not last.number:  # start-up says nothing of the waits in steps
                 self._account(digest, last.done_ns, steps, main_tid)
                 self._lines.forget_earlier()
                 steps = []
@@ -81,6 +83,7 @@ class LineAccounting:
             digest.incidents += [one.incident for one in steps if one.incident]
             return
         digest.tables = merge_tables([digest.tables, found.tables()])
+        self._startup.add_lines(found, from_ns)
         self._end_steps(digest, steps, found)
 
     def start_over(self) -> None:
@@ -95,16 +98,16 @@ class LineAccounting:
         edge_ns, in_steps = NO_TIME, []
         for ended, following in zip(steps, [*steps[1:], None], strict=False):
             # Ordinary steps in a row are summed at once.
-            if ended.incident or not ended.step.number or not following or following.incident:
+            if not following or any(one.incident or one.number <= 0 for one in (ended, following)):
                 own, workers = up_to(ended.done_ns)
                 edge_ns, self._in_step = ended.done_ns, (_NO_LINES, _NO_LINES)
-                if ended.step.number:  # step 0 holds the job's start-up
+                if ended.number > 0:  # step 0 holds the job's start-up
                     in_steps.append(by_line(own))
                 if ended.incident:
                     digest.incidents.append(_with_line(ended.incident, own, workers))
         own, workers = up_to(FOREVER)
         self._in_step = own.heaviest(_MOST_LINES), workers.heaviest(_MOST_LINES)
-        if count := sum(bool(one.step.number) for one in steps):
+        if count := sum(one.number > 0 for one in steps):
             counted = Tally([STEPS], np.array([[count, 0]]))
             lines = {("step_lines", CPU): merge([counted, *in_steps])}
             digest.tables = merge_tables([digest.tables, lines])
@@ -112,7 +115,7 @@ class LineAccounting:
 
 def _with_line(slow_step: Incident, own: Tally, workers: Tally) -> Incident:
     line, time_ns = heaviest_line(own)
-    excess_ns = slow_step.end_ns - slow_step.start_ns - slow_step.details["usual_ns"]
+    excess_ns = slow_step.details["time_ns"] - slow_step.details["usual_ns"]
     if time_ns < _LEAST_SHARE * excess_ns:
         return slow_step
     frame = parsed_frame[line]

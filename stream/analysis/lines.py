@@ -38,6 +38,9 @@ class Attributed(NamedTuple):
             tables["lines", device] = stacks.renamed(line_key.__getitem__)
         return {key: one for key, one in tables.items() if one.names}
 
+    def lines_of(self, device: int, from_ns: int, to_ns: int) -> Tally:
+        return _summed(self.idle[device], from_ns, to_ns).renamed(line_key.__getitem__)
+
     def lines_between(self, from_ns: int, to_ns: int) -> tuple[Tally, Tally]:
         """The process's own, and its workers'."""
         own = _summed(Rows.concat(self.idle.values()), from_ns, to_ns)

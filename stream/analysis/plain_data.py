@@ -1,9 +1,11 @@
 """Tables as plain data, in the one form that the page, `top` and `report --json` share."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from ..model.digest import CPU, Tables
 from ..model.frames import parsed_frame
+from ..model.latencies import distributions, folded, percentile_ns
 from ..model.process import Process
 from ..model.tally import COUNT, NS, OTHER, Tally, merge
 from ..model.text import kernel_label, short_label
@@ -12,6 +14,8 @@ from .estimates import coverage_of, with_estimates
 from .idle import in_words
 from .lines import by_line
 from .split import PARTS
+from .startup import CAUSE as STARTUP
+from .startup import with_startup_apart
 from .stragglers import Job
 
 _ALL = 16  # of a table whose names are ours
@@ -77,14 +81,51 @@ def _worker_lines(tables: Tables, most: int) -> list[dict[str, Any]]:
 
 def describe_time(tables: Tables, most: int) -> dict[str, Any]:
     """Where one process's time went."""
-    shown = with_estimates(tables)
+    shown = with_startup_apart(with_estimates(tables))
+    idle = shown.get(("idle", CPU))
+    main_thread = idle_causes(idle and idle.without(f"{STARTUP}:"), most)
     return {
         "devices": describe_devices(shown, most),
-        "main_thread": idle_causes(shown.get(("idle", CPU)), most),
-        "lines": describe_lines(tables.get(("lines", CPU)), most),
+        "main_thread": main_thread,
+        "lines": describe_lines(shown.get(("lines", CPU)), most),
+        "startup": _describe_startup(shown, most),
         "worker_lines": _worker_lines(tables, most),
         **describe_coverage([tables]),
     }
+
+
+def _describe_startup(shown: Tables, most: int) -> dict[str, Any] | None:
+    idle = across([shown], "idle")
+    if not idle or not (total_ns := idle.column().get(f"{STARTUP}:")):
+        return None
+    return {"total_ns": total_ns, "lines": describe_lines(across([shown], "startup_lines"), most)}
+
+
+def describe_spans(
+    all_tables: list[Tables], most: int, keys: Sequence[int] = ()
+) -> list[dict[str, Any]]:
+    """By total time. With each table's process `keys`, they have their `buckets` too."""
+    if not (table := across(all_tables, "spans")):
+        return []
+    owners = {
+        tuple(longest): key
+        for key, tables in zip(keys, all_tables, strict=False)
+        if (own := tables.get(("spans", CPU))) and own.longest is not None
+        for longest in own.longest.tolist()
+    }
+    rows = []
+    for name, buckets in distributions(folded(table, most, is_rough=False)):
+        row = {"name": name, "label": short_label(name) or "none"} | {
+            "count": sum(one.spans for one in buckets),
+            "total_ns": sum(one.total_ns for one in buckets),
+            "p50_ns": percentile_ns(buckets, 0.5),
+            "p99_ns": percentile_ns(buckets, 0.99),
+            "max_ns": buckets[-1].max_ns,
+            "max_start_ns": buckets[-1].max_start_ns,
+        }
+        listed = [[one.upper_ns, one.spans, *one[3:], owners.get(one[3:])] for one in buckets]
+        rows.append(row | ({"buckets": listed} if keys else {}))
+    return sorted(rows, key=lambda row: (row["name"] == OTHER, -cast(int, row["total_ns"])))
 
 
 def describe_coverage(all_tables: list[Tables]) -> dict[str, float]:
@@ -125,11 +166,11 @@ def across(all_tables: list[Tables], table: str) -> Tally | None:
     return merge(one.narrowed() for one in found) if found else None
 
 
-def describe_names(all_tables: list[Tables], most: int) -> dict[str, Any]:
+def describe_names(all_tables: list[Tables], most: int, keys: Sequence[int] = ()) -> dict[str, Any]:
     shown = list(map(with_estimates, all_tables))
     tables = "kernels", "ops", "annotations", "cpu_ops"
     named = {table: listed(table, across(shown, table), most) for table in tables}
-    return named | describe_coverage(all_tables)
+    return named | {"spans": describe_spans(all_tables, most, keys)} | describe_coverage(all_tables)
 
 
 def describe_job(key: str, job: Job) -> dict[str, Any]:
@@ -138,6 +179,7 @@ def describe_job(key: str, job: Job) -> dict[str, Any]:
         "ranks": len(job.ranks),
         "matched": job.matched,
         "inferred": job.inferred,
+        "lacks_sequence": job.lacks_sequence,
         "in_step": job.is_in_step,
         "waited_ns": [[rank, job.ranks[rank].waited_ns] for rank in sorted(job.ranks)],
         "stragglers": [one._asdict() | {"text": one.text} for one in job.stragglers],

@@ -1,5 +1,6 @@
 """What every rank is doing, grouped where that is alike, and which of them the others wait for."""
 
+import contextlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -63,6 +64,10 @@ class RankStacks:
         return [one for one in others if one in self.hangs] or (alike[0] if is_odd else [])
 
     def line(self, process: Process) -> Frame | None:
+        hang = self.hangs.get(process)
+        if hang and hang.details.get("cause") == "span" and (own := hang.details.get("line")):
+            with contextlib.suppress(KeyError, TypeError):  # a hub is told anything
+                return Frame(str(own["function"]), str(own["file"]), own["line"])
         return line_of(self.stacks[process][0].stack) if process in self.stacks else None
 
     def groups(

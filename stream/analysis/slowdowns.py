@@ -249,13 +249,13 @@ class SlowdownDetector:
 
 
 def _total_ns(steps: list[Step]) -> int:
-    return sum(step.end_ns - step.start_ns for step in steps)
+    return sum(step.time_ns for step in steps)
 
 
 def _change_in(steps: list[Step], middle_ns: float) -> int:
     """Where steps that are mostly under `middle_ns` give way to those that are mostly over it."""
     balance, lowest = 0.0, (0.0, 0)
     for at, step in enumerate(steps[:-1], 1):
-        balance += step.end_ns - step.start_ns - middle_ns
+        balance += step.time_ns - middle_ns
         lowest = min(lowest, (balance, at))
     return lowest[1]

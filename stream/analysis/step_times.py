@@ -45,7 +45,6 @@ class StepTimes:
 
 def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:
     """The incident for a slow step. `idle` is that step's idle time by cause."""
-    duration_ns = step.end_ns - step.start_ns
     # A slow step is observed only once it is overdue, so one annotation can be there in two ways.
     idle = idle.renamed(lambda key: re.sub(f"^{UNOBSERVED}:(?=.)", "annotation:", key))
     times = {key: (in_words(key), time_ns) for key, time_ns in idle.column().items()}
@@ -53,10 +52,11 @@ def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:
         exposed_ns = step.split["exposed_communication"]
         times["communication:"] = "communication", exposed_ns
         times["gpu_work:"] = "GPU work", step.split["busy"] - exposed_ns
-    text = f"step {step.number} took {duration_text(duration_ns)}, not {duration_text(usual_ns)}"
+    text = f"step {step.number} took {duration_text(step.time_ns)}, not {duration_text(usual_ns)}"
     key = max(times, key=lambda key: times[key][1], default=None)
     if key:
         text += f"; {duration_text(times[key][1])} went to {times[key][0]}"
     cause, _, name = (key or "unknown").partition(":")
     details = {"step": step.number, "usual_ns": usual_ns, "cause": cause, "name": name[:1024]}
+    details["time_ns"] = step.time_ns
     return Incident("slow_step", step.start_ns, step.end_ns, text, details)

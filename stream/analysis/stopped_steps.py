@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 from ..link.steps import STEP_MARK, STEP_TID, steps_in
 from ..model.frames import frames_of, line_of
+from ..model.kinds import Kind
 from ..model.rows import Rows
 from ..model.stacks import ThreadState
 from .step_times import NEIGHBOURS, median_and_spread
@@ -39,6 +40,9 @@ class StepPace:
         if not len(steps):
             return False
         self._durations += (steps["end_ns"] - steps["start_ns"])[numbers > 0].tolist()
+        before_ns = steps["end_ns"][-2] if len(steps) > 1 else self.end_ns
+        # A server's steps are the calls alone, and may stop for as long as there is no traffic.
+        are_apart = steps["start_ns"][-1] > before_ns and _are_calls(rows)
         self.end_ns = int(steps["end_ns"][-1])
         ending = rows.pick(
             (rows["end_ns"] == self.end_ns) & (rows["tid"] != STEP_TID), "tid", "name"
@@ -46,7 +50,9 @@ class StepPace:
         for tid, name in zip(ending["tid"].tolist(), ending["name"].tolist(), strict=True):
             if name.startswith(("Optimizer.step#", "ProfilerStep#", STEP_MARK)):
                 self.tid = tid
-        if len(self._durations) > 2:
+        if are_apart:
+            self._overdue_ns = 0
+        elif len(self._durations) > 2:
             usual_ns, spread_ns = median_and_spread(self._durations)
             self._overdue_ns = max(2 * usual_ns, usual_ns + _LEAST_EXCESS_NS, spread_ns)
         return True
@@ -64,6 +70,11 @@ class StepPace:
         return max(hang_ns, 2 * self._overdue_ns)
 
 
+def _are_calls(rows: Rows) -> bool:
+    marks = rows.pick(rows["kind"] == Kind.INSTANT.value, "metadata")
+    return any(b'"call_ns"' in one for one in marks["metadata"][-8:].tolist())
+
+
 def patience(
     now: Counter[str], before: Counter[str], spans: list[str], state: ThreadState, trains: bool
 ) -> int | None:
@@ -78,7 +89,7 @@ def patience(
     if time_ns < _STILL_SHARE * now.total():  # it works, in Python that has no ops
         return None
     frames, line = frames_of(stack), line_of(stack)
-    if _EVENT_LOOP.search(frames[-1].file) and not line.is_users:  # a notebook after its cell
+    if is_in_event_loop(stack) and not line.is_users:  # a notebook after its cell
         return None
     if not trains:  # it may be a server, which waits for work as it did between its steps
         usual_ns = sum(ns for one, ns in before.items() if line_of(one) == line)
@@ -88,6 +99,10 @@ def patience(
     # A function that held the steps too, as `train_and_save` does, says nothing of this stop.
     usual = {one.function for known in before if known != stack for one in frames_of(known)}
     return _patience_for([*spans, *(one.function for one in frames if one.function not in usual)])
+
+
+def is_in_event_loop(stack: str) -> bool:
+    return bool(_EVENT_LOOP.search(frames_of(stack)[-1].file))
 
 
 def _patience_for(names: list[str]) -> int:

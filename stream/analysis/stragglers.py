@@ -97,6 +97,7 @@ class Job:
         self.living: set[Process] = set()
         self.matched = self.inferred = 0
         self.is_in_step = True
+        self.lacks_sequence = False  # NCCL's calls have come without their numbers
         self.stragglers: list[Straggler] = []
         self._matchers: dict[tuple[str, bool], BySequence | ByOrder] = {}
         self._window: deque[_Waits] = deque()
@@ -116,6 +117,7 @@ class Job:
         clock = process.rank if process.host == REPLAY_HOST else process.host
         for call in digest.collectives:
             key = call.group, call.order == Order.GIVEN
+            self.lacks_sequence |= not key[1] and call.group != "gloo"
             if key not in self._matchers and len(self._matchers) < 16 * MAX_GROUPS:
                 self._matchers[key] = BySequence() if key[1] else ByOrder()
             if call.size > 1 and key in self._matchers:

@@ -12,9 +12,11 @@ from ..model.tally import tally_of
 from .estimates import Estimator
 from .lines import Lines
 from .split import PARTS, Split
+from .startup import Startup
 from .sums import sum_activities
 from .time_accounting import main_thread
 
+_FIRST_MOMENTS_NS = 200_000_000
 _COMPARED = GPU_WORK | {Kind.CPU_OP}
 _COMPARED_COLUMNS = ("kind", "name", "start_ns", "end_ns", "device", "op", "launch_ns")
 
@@ -39,6 +41,10 @@ def tables_between(
     old = sum_activities([part.where(~is_new) for part, is_new in zip(parts, are_new, strict=True)])
     work, spans = Rows.concat([old.work, found.work]), Rows.concat([old.spans, found.spans])
     tables, lines = found.tables, Lines(process)
+    startup = Startup.among(
+        spans,
+        has_first_op=bool(process.command) and from_ns < process.started_ns + _FIRST_MOMENTS_NS,
+    )
     lines.add(parts)
     main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else spans["tid"])
     for device in devices or {CPU}:
@@ -48,10 +54,11 @@ def tables_between(
             tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
         explanation = estimator.explain(device, gaps := split.gaps(main_tid), spans, main_tid)
         tables["idle", device] = explanation.between(from_ns, to_ns)
+        startup.add_idle(device, explanation, from_ns)
         if lines.has_stacks:
             lines.add_gaps(device, gaps, explanation)
-    tables |= lines.take(from_ns, to_ns, main_tid).tables()
-    return tables | estimator.take(final=True)
+    startup.add_lines(attributed := lines.take(from_ns, to_ns, main_tid), from_ns)
+    return tables | attributed.tables() | startup.take() | estimator.take(final=True)
 
 
 def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:

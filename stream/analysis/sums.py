@@ -1,6 +1,6 @@
 """The tables that are plain sums over activities, in whatever order those arrive."""
 
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ from ..columns.memo import Memo, factorize
 from ..columns.table import Array
 from ..model.digest import CPU, Tables
 from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
-from ..model.metadata import decode_metadata
+from ..model.latencies import latencies
+from ..model.metadata import UNFINISHED, decode_metadata
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.sampling import NOT_OBSERVED, is_sampled
 from ..model.tally import Tally, tally, tally_indexed
@@ -20,6 +21,7 @@ from .split import Part
 _TIMES = ("kind", "name", "start_ns", "end_ns", "tid")
 _WORK = (*_TIMES, "device", "op", "annotation", "launch_ns", "launch_tid")
 _ON_THREADS = SPANS | CALLS | {Kind.PYTHON_GC}
+_ANNOTATIONS = frozenset({Kind.USER_ANNOTATION})
 _SHORTEST_CALL_NS = 20_000  # a shorter one explains no idle time
 _MOST_BYTES = 1 << 44
 _ELEMENT_BYTES = {
@@ -57,6 +59,8 @@ class Sums(NamedTuple):
     work: Rows  # with a `part`
     spans: Rows  # with a `role`
     communication: Rows  # kernels, each named for its collective
+    annotations: Rows = NO_ROWS  # that have ended, without the steps
+    unfinished: Rows = NO_ROWS  # annotations, and steps, that were cut short
 
 
 def gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
@@ -67,6 +71,23 @@ def sum_activities(parts: list[Rows]) -> Sums:
     parts = [part for part in parts if len(part)]
     if not parts:
         return Sums({}, NO_ROWS, NO_ROWS, NO_ROWS)
+    found = _sum_work(parts)
+    if not len(spans := gather(parts, _ANNOTATIONS, *_TIMES, "id", "metadata")):
+        return found
+    is_unfinished = _of_distinct(spans["metadata"], lambda one: UNFINISHED in one)
+    is_step = _of_distinct(spans["name"], lambda one: span_role[one] == Role.STEP.value)
+    if len(ended := spans.where(~is_unfinished & ~is_step)):
+        durations = ended["end_ns"] - ended["start_ns"]
+        found.tables["spans", CPU] = latencies(ended["name"], ended["start_ns"], durations)
+    return found._replace(annotations=ended, unfinished=spans.where(is_unfinished))
+
+
+def _of_distinct(column: Array, test: Callable[[Any], bool]) -> Array:
+    distinct, index = factorize(column)
+    return np.fromiter(map(test, distinct), np.bool_, len(distinct)).take(index)
+
+
+def _sum_work(parts: list[Rows]) -> Sums:
     counts = sum(np.bincount(part["kind"], minlength=len(Kind)) for part in parts)
     tables = {("activities", CPU): Tally(_LABELS, np.outer(counts, [1, 0]))}
     sampling = ["probability"] * any(map(is_sampled, parts))
@@ -147,16 +168,3 @@ def _with_bytes(rows: Rows) -> Tally:
 
 def _without_step_number(name: str) -> str:
     return "ProfilerStep" if span_role[name] == Role.STEP.value else name
-
-
-def readings_in(parts: list[Rows]) -> dict[tuple[str, int], float]:
-    """The latest value of each NVML counter, under "counter/series" and the device."""
-    readings = {}
-    counters = gather(parts, frozenset({Kind.COUNTER}), "category", "name", "device", "metadata")
-    counters = counters.where((counters["category"] == "nvml") & (counters["device"] >= 0))
-    columns = (counters[name].tolist() for name in ("name", "device", "metadata"))
-    for name, device, members in zip(*columns, strict=True):
-        for series, value in decode_metadata(members).items():
-            if type(value) in (int, float) and abs(value) < 1e18 and math.isfinite(value):
-                readings[f"{name}/{series}", device] = float(value)
-    return readings

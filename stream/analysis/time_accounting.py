@@ -21,6 +21,7 @@ from .estimates import Estimator
 from .idle import Explanation
 from .line_accounting import LineAccounting
 from .split import PARTS, Split
+from .startup import Startup
 from .step_times import StepTimes, slow_step
 
 MAX_ROWS = 1 << 18
@@ -30,19 +31,27 @@ OPEN_GAP_NS = 10**9
 # A kernel that runs for the job's whole life holds one buffer back for ever.
 LONGEST_WAIT_NS = 10 * 10**9
 _NO_CAUSES = tally_of({})
+# The time between two steps that are this far apart, as a server's are, belongs to neither.
+_APART_NS, _NO_STEP = 5_000_000, -1
 
 
 class TimeAccounting:
     def __init__(
-        self, pid: int, slow_step_factor: float, estimator: Estimator, lines: LineAccounting
+        self,
+        pid: int,
+        slow_step_factor: float,
+        estimator: Estimator,
+        lines: LineAccounting,
+        startup: Startup,
     ) -> None:
+        self._startup, self._done_ns = startup, NO_TIME  # when the last step was finished
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._pid, self._estimator, self._lines = pid, estimator, lines
         self._work = self._spans = NO_ROWS
         self._losses: deque[Loss] = deque(maxlen=64)
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
         self._busy: dict[int, Coverage] = {}
-        self._last_work_ns = NO_TIME
+        self._last_work_ns = self._stepped_ns = NO_TIME
         self._last_tid = self._main_tid = 0
         self._step_times = StepTimes(slow_step_factor)
         self._steps: deque[tuple[int, int, int]] = deque(maxlen=MAX_STEPS)
@@ -68,11 +77,15 @@ class TimeAccounting:
 
     def add_steps(self, numbers: Array, steps: Rows) -> None:
         columns = numbers, steps["start_ns"], steps["end_ns"]
-        self._steps += zip(*(column.tolist() for column in columns), strict=True)
+        for number, start_ns, end_ns in zip(*(one.tolist() for one in columns), strict=True):
+            if NO_TIME < self._stepped_ns < start_ns - _APART_NS:
+                self._steps.append((_NO_STEP, self._stepped_ns, start_ns))
+            self._steps.append((number, start_ns, end_ns))
+            self._stepped_ns = end_ns
 
     def start_over(self) -> None:
         """After a pause or a change of the clock, count no time until the next GPU work."""
-        self._counted_ns, self._last_work_ns = {}, NO_TIME
+        self._counted_ns, self._last_work_ns, self._done_ns = {}, NO_TIME, NO_TIME
         self._busy = {device: Coverage() for device in self._busy}
         self._work = self._spans = NO_ROWS
         self._losses.clear()
@@ -102,6 +115,7 @@ class TimeAccounting:
                 self._estimator.explain(device, gaps, spans, self._main_tid, self._losses)
             )
             self._lines.add_gaps(device, gaps, explanations[-1])
+            self._startup.add_idle(device, explanations[-1], from_ns)
             tables = {("idle", device): explanations[-1].between(from_ns, to_ns)}
             if device != CPU:
                 splits += (by_step := split.between(edges))
@@ -148,10 +162,16 @@ class TimeAccounting:
         splits[0] += self._step_split
         for at, parts in enumerate(splits[:-1].tolist()):
             number, start_ns, end_ns = self._steps.popleft()
-            # Step 0 holds the job's start-up.
-            usual_ns = self._step_times.usual_if_slow(end_ns - start_ns) if number else None
+            pace_ns, self._done_ns = edges[at + 1] - max(self._done_ns, start_ns), edges[at + 1]
+            if number == _NO_STEP:
+                self._lines.end_step(None, edges[at + 1], None)
+                continue
+            is_paced = self._busy and 100 * abs(pace_ns - (end_ns - start_ns)) > end_ns - start_ns
             split = dict(zip(PARTS, parts, strict=True)) if self._busy else {}
-            digest.steps.append(step := Step(number, start_ns, end_ns, split, usual_ns is not None))
+            step = Step(number, start_ns, end_ns, split, False, max(pace_ns, 0) if is_paced else 0)
+            # Step 0 holds the job's start-up.
+            usual_ns = self._step_times.usual_if_slow(step.time_ns) if number else None
+            digest.steps.append(step := step._replace(is_slow=usual_ns is not None))
             incident = None if usual_ns is None else slow_step(step, usual_ns, causes(at))
             self._lines.end_step(step, edges[at + 1], incident)
         self._step_split, self._step_causes = splits[-1], causes(len(splits) - 1)
@@ -180,8 +200,12 @@ def main_thread(pid: int, tids: Array) -> int:
     return int(distinct[counts.argmax()])
 
 
-def steps_among(spans: Rows) -> tuple[Array, Rows]:
+def steps_among(spans: Rows, unfinished: Rows = NO_ROWS) -> tuple[Array, Rows]:
     """The number and the row of each step, in order. Kineto once wrote them as ops."""
     steps = spans.where(spans["role"] == Role.STEP.value) if len(spans) else spans
+    if len(unfinished):
+        cut = set(zip(unfinished["name"], unfinished["end_ns"].tolist(), strict=True))
+        own = zip(steps["name"], steps["end_ns"].tolist(), strict=True)
+        steps = steps.where(np.array([one not in cut for one in own], np.bool_))
     steps = steps.take(steps["end_ns"].argsort(kind="stable"))
     return np.array([int(name.partition("#")[2]) for name in steps["name"]], np.int64), steps

@@ -8,17 +8,24 @@ from ..columns.table import Table
 from ..model.tally import sum_by
 
 
+def _median_ns(periods: Table, column: str) -> int:
+    order = periods[column].argsort(kind="stable")
+    reach = periods["steps"].take(order).cumsum()
+    middles = reach.searchsorted([(reach[-1] + 1) // 2, reach[-1] // 2 + 1])
+    return int(periods[column].take(order.take(middles)).sum()) // 2
+
+
 def step_figures(periods: Table) -> dict[str, int]:
     """From minutes, the median is that of their medians."""
     periods = periods.where(periods["steps"] > 0)
     if not len(periods):
         return {}
-    order = periods["step_median_ns"].argsort(kind="stable")
-    reach = periods["steps"].take(order).cumsum()
-    middles = reach.searchsorted([(reach[-1] + 1) // 2, reach[-1] // 2 + 1])
+    median_ns = _median_ns(periods, "step_median_ns")
     return {
-        "count": int(reach[-1]),
-        "median_ns": int(periods["step_median_ns"].take(order.take(middles)).sum()) // 2,
+        "count": int(periods["steps"].sum()),
+        "median_ns": median_ns,
+        "host_median_ns": _median_ns(periods, "host_median_ns"),
+        **({"gpu_pace_median_ns": median_ns} if periods["busy_ns"].any() else {}),
         "max_ns": int(periods["step_max_ns"].max()),
         **{
             name: int(periods[name].sum())

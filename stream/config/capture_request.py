@@ -15,11 +15,7 @@ from .values import parse_id, parse_integer, parse_kinds, parse_number, parse_sw
 DEFAULT_SECONDS = 0.5  # Kineto's
 LONGEST_SECONDS = 7 * 86400
 _MOST_LATE_SECONDS = 10
-# Types that Kineto knows and we do not collect. Links are a switch of their own here.
-_KINETO_ONLY = re.compile(
-    r"python_function|cuda_event|cuda_profiler_range|collective_comm"
-    r"|(mtia|xpu|hpu|glow|privateuse1)_\w+"
-)
+_LINKS = "external_correlation"  # a switch of its own here
 
 
 @dataclass(frozen=True)
@@ -101,7 +97,7 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "PROFILE_START_TIME": ("start_ns", _start_ns),
     "PROFILE_START_ITERATION": (
         "start_iteration",
-        lambda text: _not_negative(parse_integer(text, -1, 10**15)),
+        lambda text: _not_negative(parse_integer(text, -1, 10**15)),  # 0 for the next step
     ),
     "ACTIVITIES_LOG_FILE": ("log_file", _log_file),
     "ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB": ("backlog_mb", lambda text: parse_integer(text, 1, 65536)),
@@ -115,10 +111,19 @@ _TEXT_FIELDS = ("log_file", "trace_id", "group_trace_id")
 
 def _our_types(entry: Entry, value: str, warn: Callable[[str], None]) -> str:
     labels = [label for label in re.split(r"[\s,]+", value.lower()) if label]
-    if foreign := [label for label in labels if _KINETO_ONLY.fullmatch(label)]:
-        warn(f"{entry.place}: kinestream does not collect {', '.join(foreign)}")
-    ours = (Kind.INSTANT.label if label == "cpu_instant_event" else label for label in labels)
-    return ",".join(label for label in ours if label in KIND_BY_LABEL or label not in foreign)
+    labels = [Kind.INSTANT.label if label == "cpu_instant_event" else label for label in labels]
+    # Kineto gains types faster than we could list them. What is close to one of ours is a slip.
+    foreign = [
+        label
+        for label in labels
+        if label != _LINKS and not difflib.get_close_matches(label[:64], KIND_BY_LABEL, 1, 0.85)
+    ]
+    foreign += [
+        one for one in labels if re.match("(mtia|xpu|hpu|glow)_", one) and one not in foreign
+    ]
+    if foreign:
+        warn(f"{entry.place}: kinestream does not collect {', '.join(foreign)[:200]}")
+    return ",".join(label for label in labels if label not in foreign)
 
 
 def parse_request(
@@ -139,10 +144,9 @@ def parse_request(
             continue  # Kineto's tools write these keys even when they have nothing to say
         if field in values:
             warn(f"{entry.place}: {entry.key} replaces an earlier line")
+        ours = _our_types(entry, value, warn) if field == "activities" else value
         try:
-            values[field] = parse(
-                _our_types(entry, value, warn) if field == "activities" else value
-            )
+            values[field] = parse(ours) if ours or field != "activities" else None
         except ValueError as error:
             raise ConfigError(f"{entry.place}: {entry.key}: {value[:80]!r} {error}") from None
     return Request(**values)

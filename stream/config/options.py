@@ -15,6 +15,7 @@ from .key_values import ConfigError, Entry, read_entries
 from .settings import FILE_FORMS, Config, is_loopback
 from .values import parse_address, parse_id, parse_integer, parse_kinds, parse_number, parse_switch
 
+MOST_MARKS = 12  # of each option; a collector has room for only so many facts
 _HOST = r"[\w.-]+|\[[0-9a-f:.]+\]"
 
 
@@ -41,7 +42,17 @@ def _origins(text: str) -> tuple[str, ...]:
     )
 
 
-REPEATABLE = (_names, _hosts, _origins, parse_subjects)
+def _functions(text: str) -> tuple[str, ...]:
+    names = _names(text)
+    for module, _, path in (name.partition(":") for name in names):
+        if not all(part.isidentifier() for part in f"{module}.{path}".split(".")):
+            raise ValueError("is not module:function or module:Class.method")
+    if len(names) > MOST_MARKS or len(",".join(names).encode()) > 1000:
+        raise ValueError(f"is over {MOST_MARKS} functions or 1,000 bytes")
+    return names
+
+
+REPEATABLE = (_names, _functions, _hosts, _origins, parse_subjects)
 _SECRET = ("token", "publish", "subscribe")
 
 
@@ -127,6 +138,8 @@ OPTIONS = (
     Option("activities", "LIST", parse_kinds, "The kinds to collect, such as kernel,cpu_op. [all]"),
     Option("no_external_correlation", None, parse_switch, "Do not link GPU work to ops."),
     Option("record_shapes", None, parse_switch, "Record each op's input dims, strides and types."),
+    Option("span", "module:Class.method", _functions, "Record each call as a span. Repeatable."),
+    Option("step", "module:Class.method", _functions, "End a step with each call. Repeatable."),
     Option(
         "stack_hz",
         "N",
@@ -167,7 +180,7 @@ OPTIONS = (
     Option("config", "FILE", _path, "KEY=VALUE lines: Kineto's keys, and these options."),
 )
 _BY_KEY = {key: option for option in OPTIONS[:-1] for key in (option.name.upper(), option.variable)}
-HUB_ONLY = ("subscribe", "subject")
+HUB_ONLY, JOB_ONLY = ("subscribe", "subject"), ("span", "step")
 # What Kineto's keys mean for an agent: fields that a Request and a Config both have.
 _STANDING = ("activities", "record_shapes", "no_external_correlation", "trace_id", "group_trace_id")
 

@@ -10,6 +10,7 @@ _RANK_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("LOCAL_RANK", "WORLD_SIZE"),  # Lightning's own launcher
 )
 
 
@@ -21,6 +22,8 @@ def number_in(variables: Mapping[str, str], key: str) -> int | None:
 def rank_in(variables: Mapping[str, str]) -> tuple[str, int, int | None] | None:
     """The variable that gives it, the rank, and the number of ranks."""
     for name, size_name in _RANK_VARIABLES:
+        if name == "LOCAL_RANK" and variables.get("NODE_RANK") != "0":
+            break  # how many ranks the nodes before it have is not known
         if (rank := number_in(variables, name)) is not None and rank < 1 << 31:
             size = number_in(variables, size_name)
             return name, rank, size if size is None or size < 1 << 31 else None

@@ -17,6 +17,7 @@ FILE_FORMS = ("chrome", "store")
 EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
 SAMPLED_BIT = 1 << 18
+STACKS_BIT = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Collection:
     shapes: bool = False
     backlog_mb: int = 0  # 0 for the collector's default
     is_sampled: bool = False  # its ops, under a budget
-    stack_hz: int = 0  # which the agent acts on itself
+    stack_hz: int = 0
 
     @property
     def mask(self) -> int:
@@ -38,6 +39,7 @@ class Collection:
             | EXTERNAL_CORRELATION_BIT * self.external_correlation
             | SHAPES_BIT * self.shapes
             | SAMPLED_BIT * (self.is_sampled and Kind.CPU_OP in self.kinds)
+            | STACKS_BIT * bool(self.stack_hz)
         )
 
 
@@ -87,6 +89,8 @@ class Config:
     files: tuple[str, ...] = FILE_FORMS
     store_mb: float = 2048.0
     stack_hz: int = STACK_HZ
+    span: tuple[str, ...] = ()  # functions for the job to mark, each as module:Class.method
+    step: tuple[str, ...] = ()
 
     def writes(self, form: str) -> bool:
         return form in self.files and not self.no_trace
@@ -104,6 +108,12 @@ class Config:
         kinds = self.request.with_steps(self.activities)
         is_sampled = self.budget is not None
         return Collection(kinds, links, self.record_shapes, backlog_mb, is_sampled, self.stack_hz)
+
+    @property
+    def for_the_job(self) -> dict[str, str]:
+        """The options that the job acts on itself, as its environment variables."""
+        given = {"JOB": self.job, "SPAN": ",".join(self.span), "STEP": ",".join(self.step)}
+        return {f"KINESTREAM_{name}": value for name, value in given.items() if value}
 
     @property
     def first_mask(self) -> int:

@@ -6,7 +6,7 @@ from ..columns.rings import GrowingIdTable, IdTable
 from ..columns.table import Array
 from ..model.batch import Shipment
 from ..model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.rows import CAPTURED, FOREVER, NO_ROWS, NO_TIME, Rows
 from .annotations import Annotations
 from .collectives import Collectives
 
@@ -134,7 +134,10 @@ class Correlator:
             return work
         links = {name: self._launches.get(name, slots, work[name]) for name in _LINKS}
         # Without its launch, work can still have an op: from its source, or a correlation record.
-        alone = ((slots < 0) | (work["op_id"] != 0)).nonzero()[0]
+        alone = (slots < 0) | (work["op_id"] != 0)
+        if (is_captured := work["op_id"] <= CAPTURED).any():
+            links |= {one: np.where(is_captured, work[one], links[one]) for one in ("op_id", "op")}
+        alone = (alone & ~is_captured).nonzero()[0]
         if len(alone):
             rows = work.take(alone)
             rows = self._name_ops(rows.replace(op_id=self._op_ids(rows, shipment.steady_ns)))
@@ -142,7 +145,7 @@ class Correlator:
                 links[name] = links[name].copy()
                 links[name][alone] = rows[name]
         if "annotation" in work.columns:  # our own files name it, and may not hold the span
-            given = work["annotation"]
+            given, links["launch_annotation"] = work["annotation"], links["annotation"]
             links["annotation"] = np.where(given != "", given, links["annotation"])
         return work.replace(
             launch_ns=self._launches.get("start_ns", slots, work["launch_ns"]),

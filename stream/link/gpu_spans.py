@@ -27,6 +27,9 @@ class GpuSpans:
 
     def feed(self, linked: Rows, shipment: Shipment) -> Rows:
         work = NO_ROWS
+        if "launch_annotation" in linked.columns:  # a graph's work has that of its capture
+            own = linked["launch_annotation"]
+            linked = linked.replace(annotation=np.where(own == "", linked["annotation"], own))
         if "launch_ns" in linked.columns:
             work = linked.only(*_KEPT, "launch_ns").where(linked.is_kind(GPU_WORK))
         inside = work.where(work["annotation_id"] != 0)

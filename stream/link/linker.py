@@ -30,8 +30,9 @@ class Linker:
         if Kind.GPU_USER_ANNOTATION in kinds and process.origin.derives_spans:
             gpu_spans = self._gpu_spans.feed(work, shipment)
         if process.origin.derives_steps:
-            steps = self.steps.feed(others, shipment.after_blindness)
-        rows = Rows.concat([others, steps, calls, work, gpu_spans])
+            blind, final = shipment.after_blindness, shipment.final
+            others, steps = self.steps.feed(others, blind, open_spans, final)
+        rows = Rows.concat([others, steps, calls, work.without("launch_annotation"), gpu_spans])
         # Filter last, since unwanted calls and ops still carry the links of wanted kernels.
         if kinds != ALL_KINDS:
             rows = rows.where(rows.is_kind(kinds) | is_stretch(rows))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..columns.table import Array
-from ..model.rows import NO_ROWS, NO_TIME, Rows
+from ..model.rows import CAPTURED, NO_ROWS, NO_TIME, Rows
 from ..model.sampling import stretches_in
 
 MAX_STRETCHES = 1 << 13
@@ -40,6 +40,7 @@ class Observation:
         times = np.where(rows["launch_ns"] == NO_TIME, rows["start_ns"], rows["launch_ns"])
         chances, is_early = self._at(times)
         chances[is_early & (rows["op_id"] == 0)] = 0
+        chances[rows["op_id"] <= CAPTURED] = 1
         ids, names = rows["op_id"].copy(), rows["op"].copy()
         ids[chances == 0], names[chances == 0] = 0, ""
         return rows.replace(probability=chances, op_id=ids, op=names)

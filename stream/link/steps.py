@@ -1,22 +1,53 @@
 """Finds a job's steps, and gives each a `ProfilerStep#N` span."""
 
 import re
+from collections import Counter, deque
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from ..columns.memo import Memo
 from ..columns.table import Array
+from ..model.catalog import OPTIMIZER_FIELD
 from ..model.kinds import Kind
-from ..model.metadata import decode_metadata
+from ..model.metadata import decode_metadata, mark_unfinished
 from ..model.process import Process
-from ..model.rows import NO_ROWS, Rows
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 
-STEP_MARK = "kinestream.step"
+STEP_MARK, MODEL_STEP_MARK = "kinestream.step", "kinestream.model_step"
 # A lane of their own: a step that ends with the optimizer's would cross the job's annotations.
 STEP_TID = 999_999_999
 _MARKERS = frozenset({Kind.USER_ANNOTATION, Kind.INSTANT})
-# In rising order of authority. Once a higher one is seen, the lower ones are ignored.
-_NONE, _OPTIMIZER, _MARK, _PROFILER = range(4)
+_MOST_PASSED = 1 << 13
+# How often another source must have passed, at the least, before the usual one has stopped.
+_PATIENCE, _PATIENCE_WITH_MARKS = 2, 32
+
+
+class _Sort(IntEnum):
+    """In rising order of authority."""
+
+    NONE = 0
+    MODEL = 1
+    OPTIMIZER = 2
+    MARK = 3
+    PROFILER = 4
+
+
+class _Source(NamedTuple):
+    sort: int = _Sort.NONE
+    name: str = ""  # how the names of its boundaries begin
+    optimizer: int = 0
+
+
+class _Boundary(NamedTuple):
+    source: _Source
+    start_ns: int
+    end_ns: int
+    number: int  # -1 if it has none
+    call_ns: int  # of a marked function, or 0
+    follows_gap: bool  # the one before it may have gone unseen
 
 
 def _number_in(name: str) -> int:
@@ -26,11 +57,19 @@ def _number_in(name: str) -> int:
 
 def _sort_of(name: str) -> int:
     if name.startswith("Optimizer.step#"):
-        return _OPTIMIZER
-    return _MARK if name == STEP_MARK else _PROFILER if _number_in(name) >= 0 else _NONE
+        return _Sort.OPTIMIZER
+    marks = {STEP_MARK: _Sort.MARK, MODEL_STEP_MARK: _Sort.MODEL}
+    return marks.get(name, _Sort.PROFILER if _number_in(name) >= 0 else _Sort.NONE)
+
+
+def _fields_in(members: bytes) -> list[int]:
+    values = decode_metadata(members)
+    given = (values.get(key) for key in ("step", "call_ns", OPTIMIZER_FIELD))
+    return [one if type(one) is int and 0 <= one < 1 << 60 else -1 for one in given]
 
 
 _sorts, _numbers = Memo(_sort_of, limit=4096), Memo(_number_in, limit=4096)
+_fields = Memo(_fields_in, limit=4096)
 
 
 def steps_in(rows: Rows) -> tuple[Array, Rows]:
@@ -45,66 +84,164 @@ def steps_in(rows: Rows) -> tuple[Array, Rows]:
 
 
 class Steps:
-    """Step 0 runs from the process's start to the first boundary."""
+    """Step 0 runs from the process's start to the first boundary.
+
+    One source ends the steps: the job's own step annotations, its marks or one of its optimizers.
+    If that stops while another goes on, the other takes over from where it stopped.
+    """
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        self._sort = _NONE
-        self._optimizer: str | None = None
-        self._number = 0
-        self._may_have_missed_one = False
-        self._start_ns: int | None = None
+        self._source = _Source()
+        self._number, self._start_ns = 0, NO_TIME  # of the step that is going on
+        self._passed: deque[_Boundary] = deque(maxlen=_MOST_PASSED)  # in it, of other sources
+        self._counts, self._usual = Counter[_Source](), Counter[_Source]()  # in it, and in any
+        self._next_marks: dict[int, int] = {}
+        self._may_have_missed_one = self._trains = False
+        self._inner_ns, self._own_steps_hold_one = NO_TIME, True
+        self._found: list[tuple[str, int, int]] = []
 
     @property
     def end_name(self) -> str:
         """How the name of what ends a step begins; empty while there are no steps."""
-        names = {_OPTIMIZER: self._optimizer, _MARK: STEP_MARK, _PROFILER: "ProfilerStep#"}
-        return names.get(self._sort) or ""
+        return self._source.name
 
-    def feed(self, rows: Rows, after_blindness: bool) -> Rows:
+    def feed(
+        self, rows: Rows, after_blindness: bool, open_spans: Rows = NO_ROWS, final: bool = False
+    ) -> tuple[Rows, Rows]:
+        """Returns the rows, among which a step may now be unfinished, and the new steps."""
         self._may_have_missed_one |= after_blindness
-        markers = rows.only("name", "start_ns", "end_ns", "metadata").where(rows.is_kind(_MARKERS))
-        if not len(markers):
-            return NO_ROWS
-        sorts = _sorts.column(markers["name"], np.uint8)
-        if (best := int(sorts.max())) > self._sort:
-            self._sort, self._number, self._start_ns = best, 0, None
-        if self._sort not in (_OPTIMIZER, _MARK):
-            return NO_ROWS
-        markers = markers.where(sorts == self._sort)
-        ordered = markers.take(markers["end_ns"].argsort(kind="stable")).columns.values()
-        steps = [
-            step for row in zip(*map(list, ordered), strict=True) if (step := self._end_step(*row))
+        at = rows.is_kind(_MARKERS).nonzero()[0]
+        if len(at):
+            at = at[_sorts.column(rows["name"].take(at), np.uint8) != _Sort.NONE]
+        if len(at):
+            at = at.take(rows["end_ns"].take(at).argsort(kind="stable"))
+            rows = self._take_markers(rows, at, open_spans)
+        if final and self._passed:
+            self._take_over_if(lambda count, usual: count > max(usual, self._final_patience))
+        return rows, self._as_rows()
+
+    @property
+    def _final_patience(self) -> int:
+        return {_Sort.PROFILER: 0, _Sort.MARK: _PATIENCE_WITH_MARKS}.get(
+            _Sort(self._source.sort), 1
+        )
+
+    def _take_markers(self, rows: Rows, at: Array, open_spans: Rows) -> Rows:
+        markers = rows.only("name", "start_ns", "end_ns", "metadata").take(at)
+        columns = (one.tolist() for one in markers.columns.values())
+        boundaries = [self._boundary(*row) for row in zip(*columns, strict=True)]
+        open_ns = int(steps_in(open_spans)[1]["start_ns"].min(initial=FOREVER))
+        own = deque(one for one in boundaries if one.source.sort == _Sort.PROFILER)
+        marked_ns = next(
+            (one.end_ns for one in boundaries if one.source.sort == _Sort.MARK), NO_TIME
+        )
+        for place, boundary in zip(at.tolist(), boundaries, strict=True):
+            sort = boundary.source.sort
+            if sort == _Sort.PROFILER:
+                own.popleft()
+                if self._is_cut_short(boundary, is_last=not own and open_ns == FOREVER):
+                    metadata = rows["metadata"].copy()
+                    metadata[place] = mark_unfinished(rows.between(place, place + 1))["metadata"][0]
+                    rows, self._start_ns = rows.replace(metadata=metadata), boundary.end_ns
+                    continue
+            elif boundary.end_ns >= min(own[0].start_ns if own else FOREVER, open_ns):
+                self._inner_ns = boundary.end_ns
+                continue
+            elif boundary.end_ns <= marked_ns and max(sort, self._source.sort) < _Sort.MARK:
+                self._counts[boundary.source] += 1
+                continue
+            self._take(boundary)
+        return rows
+
+    def _boundary(self, name: str, start_ns: int, end_ns: int, metadata: bytes) -> _Boundary:
+        sort, follows_gap = _sorts[name], False
+        number, call_ns, optimizer = _fields[metadata] if metadata else (-1, -1, -1)
+        if sort == _Sort.PROFILER:
+            name, number = "ProfilerStep#", _numbers[name]
+        elif sort == _Sort.OPTIMIZER:
+            number, self._trains = -1, True
+        else:  # a mark says by its number whether one was missed
+            follows_gap = number < 0 or number != self._next_marks.get(sort, 0)
+            self._next_marks[sort] = number + 1
+        source = _Source(sort, name, max(optimizer, 0))
+        return _Boundary(source, start_ns, end_ns, number, max(call_ns, 0), follows_gap)
+
+    def _is_cut_short(self, step: _Boundary, is_last: bool) -> bool:
+        """torch.profiler opens one more step before it stops, and closes it with nothing in it."""
+        holds_one = self._inner_ns >= step.start_ns
+        is_usual = self._own_steps_hold_one and self._source.sort == _Sort.PROFILER
+        if is_last and is_usual and not holds_one:
+            return True
+        self._own_steps_hold_one &= holds_one
+        return False
+
+    def _take(self, boundary: _Boundary) -> None:
+        source = boundary.source
+        if source.sort > self._source.sort:
+            if source.sort == _Sort.MARK:
+                self._counts[self._source] += self._number
+            elif source.sort == _Sort.OPTIMIZER:
+                self._number = 0
+            self._source = source
+        if source.sort == _Sort.OPTIMIZER and boundary.start_ns < self._start_ns:
+            return  # the wrapper around an optimizer that has just ended
+        if source == self._source:
+            self._end_step(boundary)
+        elif source.sort != _Sort.MODEL and len(self._counts) < _MOST_PASSED:
+            self._passed.append(boundary)
+            self._counts[source] += 1
+            patience = _PATIENCE_WITH_MARKS if self._source.sort == _Sort.MARK else _PATIENCE
+            if self._counts[source] > max(patience, 2 * self._usual[source]):
+                self._take_over_if(lambda count, usual: count > max(1, usual))
+
+    def _take_over_if(self, is_enough: Callable[[int, int], bool]) -> None:
+        going_on = [
+            one for one, count in self._counts.items() if is_enough(count, self._usual[one])
         ]
-        if not steps:
+        if going_on:
+            self._source = max(going_on, key=lambda one: one.sort)
+            for boundary in list(self._passed):
+                self._counts.clear()
+                if boundary.source == self._source:
+                    self._end_step(boundary)
+
+    def _end_step(self, boundary: _Boundary) -> None:
+        sort, end_ns = boundary.source.sort, boundary.end_ns
+        number = self._number if boundary.number < 0 else boundary.number
+        began_ns = self._process.started_ns if self._start_ns == NO_TIME else self._start_ns
+        is_whole = not (
+            self._may_have_missed_one if sort == _Sort.OPTIMIZER else boundary.follows_gap
+        )
+        if boundary.call_ns and number and not self._trains:
+            # A server's time between two calls is a lull in traffic, and part of no step.
+            began_ns, is_whole = max(began_ns, end_ns - boundary.call_ns), True
+        if is_whole and sort != _Sort.PROFILER:
+            self._found.append((f"ProfilerStep#{number}", min(began_ns, end_ns), end_ns))
+        # torch.profiler counts from its own start.
+        self._number = max(number, self._number * (sort == _Sort.PROFILER)) + 1
+        self._start_ns, self._may_have_missed_one = end_ns, False
+        if self._counts:
+            if len(self._usual) > _MOST_PASSED:
+                self._usual.clear()
+            self._usual |= self._counts
+            self._counts.clear()
+        self._passed.clear()
+
+    def _as_rows(self) -> Rows:
+        if not self._found:
             return NO_ROWS
-        self._process.name_thread(self._process.pid, STEP_TID, "steps")
-        names, starts, ends = zip(*steps, strict=True)
+        pid, (names, starts, ends), self._found = (
+            self._process.pid,
+            zip(*self._found, strict=True),
+            [],
+        )
+        self._process.name_thread(pid, STEP_TID, "steps")
         return Rows.of(
             kind=Kind.USER_ANNOTATION,
             name=names,
             start_ns=starts,
             end_ns=ends,
-            pid=self._process.pid,
+            pid=pid,
             tid=STEP_TID,
         )
-
-    def _end_step(
-        self, name: str, start_ns: int, end_ns: int, metadata: bytes
-    ) -> tuple[str, int, int] | None:
-        began_ns = self._process.started_ns if self._start_ns is None else self._start_ns
-        if self._sort == _OPTIMIZER:
-            # Only one of several optimizers, and not the wrapper around one that has just ended.
-            self._optimizer = self._optimizer or name
-            if name != self._optimizer or start_ns < began_ns:
-                return None
-            number = self._number
-        else:
-            number = decode_metadata(metadata).get("step", "")
-            if type(number) is not int:
-                return None
-        # A mark says by its number whether one was missed. The optimizer's steps have none.
-        is_whole = number == self._number if self._sort == _MARK else not self._may_have_missed_one
-        self._may_have_missed_one = False
-        self._number, self._start_ns = number + 1, end_ns
-        return (f"ProfilerStep#{number}", min(began_ns, end_ns), end_ns) if is_whole else None

@@ -47,7 +47,11 @@ def external_ids(rows: Rows) -> Array:
     """Kineto's `External id` for each row, or 0 where there is none."""
     own = np.maximum(rows["id"], 0)
     own[rows["kind"] == Kind.COUNTER.value] = 0  # each argument of a counter is drawn as a series
-    return np.where(rows.is_kind(LINKED), rows["op_id"], own)
+    return np.where(rows.is_kind(LINKED), np.maximum(rows["op_id"], 0), own)
+
+
+def graph_fields(node: int) -> dict[str, int]:
+    return {"graph id": node >> 32, "graph node id": node}
 
 
 def activities(rows: Rows) -> Iterator[Activity]:
@@ -59,6 +63,8 @@ def activities(rows: Rows) -> Iterator[Activity]:
         metadata = decode_metadata(row["metadata"])
         if row["sequence"] >= 0:
             metadata["Sequence number"] = row["sequence"]
+        if row["graph_node"]:
+            metadata |= graph_fields(row["graph_node"])
         if row["gb_per_s"] >= 0:
             metadata["memory bandwidth (GB/s)"] = row["gb_per_s"]
         yield Activity(
@@ -81,7 +87,7 @@ def activities(rows: Rows) -> Iterator[Activity]:
 
 _READ = (
     *("kind", "category", "name", "start_ns", "end_ns", "pid", "tid", "device", "correlation"),
-    *("op", "annotation", "launch_ns", "metadata", "sequence", "gb_per_s"),
+    *("op", "annotation", "launch_ns", "metadata", "sequence", "gb_per_s", "graph_node"),
 )
 
 

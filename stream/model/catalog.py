@@ -47,7 +47,10 @@ _CUDA_FIELDS = {
     **_fields(FieldType.INT64, "wait_on_stream", "wait_on_cuda_event_id"),
     "wait_on_cuda_event_record_corr_id": FieldType.INT64,
 }
+CAPTURE_FIELD, OPTIMIZER_FIELD = "Linked at capture", "Optimizer number"
 _OP_FIELDS = {
+    CAPTURE_FIELD: FieldType.BOOL,
+    OPTIMIZER_FIELD: FieldType.INT64,
     "External id": FieldType.UINT64,
     **_fields(FieldType.INT64, "Sequence number", "Fwd thread id"),
     **_fields(FieldType.STRING, "Op name", "Annotation"),

@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from .frames import up_to_line
+from .latencies import folded
 from .stacks import ThreadStack
 from .tally import HISTOGRAM_WIDTH, NS, OTHER, Tally, merge
 
@@ -23,11 +24,16 @@ WIDTHS = {
     "classes": 2,
     "ops": 2,  # GPU time by op
     "annotations": 2,
+    "spans": 2,  # the durations of annotations. See latencies.py
     "copies": 3,  # by direction
     "collectives": 3,
     "split": 2,
     "idle": 2,  # by "cause:name". With no GPU, what the main thread did all the time
     "cost": 2,  # the "overhead" that we caused, the job's "own" time, and that with ops "observed"
+    # The parts of "idle" and "lines" that were start-up. See analysis/startup.py.
+    "startup": 2,
+    "startup_idle": 2,
+    "startup_lines": 2,
     # Only with stacks. A name is the user's line and, after a newline, the innermost frame.
     "lines": 2,  # idle time. With no GPU, the main thread's time
     "worker_lines": 2,  # of DataLoader workers, while the process waited for them
@@ -51,6 +57,13 @@ class Step(NamedTuple):
     end_ns: int
     split: dict[str, int]  # summed over the process's devices; empty with none
     is_slow: bool
+    # From when the GPU finished the step before until it finished this one, if that differs from
+    # the time on the host, as when the host runs ahead. Otherwise 0.
+    gpu_pace_ns: int = 0
+
+    @property
+    def time_ns(self) -> int:
+        return self.gpu_pace_ns or self.end_ns - self.start_ns
 
 
 INCIDENT_EVENT = "kinestream_incident"  # the metadata event that records one in a trace file
@@ -58,7 +71,7 @@ LASTING = ("hang", "slowdown")  # each goes on until an incident of its type wit
 
 
 class Incident(NamedTuple):
-    type: str  # slow_step, straggler, or one that begins or ends something LASTING
+    type: str  # slow_step, slow_span, out_of_memory, straggler, or the start or end of a LASTING
     start_ns: int
     end_ns: int
     text: str
@@ -132,6 +145,8 @@ def trimmed(tables: Tables, most: int) -> Tables:
 def _trim(table: str, one: Tally, most: int) -> Tally:
     if len(one.names) <= most or table in ("activities", "split", "classes"):
         return one
+    if table == "spans":
+        return folded(one, most)
     if table in LOCAL_TABLES or table.endswith("lines"):
         return _trim_stacks(one, most)
     if not table.endswith("idle"):

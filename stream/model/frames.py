@@ -17,7 +17,7 @@ _FRAME = re.compile(r"(.+?)\(([0-9]{1,9})\): (.*)")
 _INSTALLED = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python3[.0-9]*t?(/|\.zip)|/torchinductor_[^/]*/"
     r"|/bin/[^/.]+$"  # a package's command
-    r"|/sources/collector/(job|site)/|/api/_annotations\.py$"  # ours, in an editable install
+    r"|/sources/collector/(job|site)/"  # ours, in an editable install
 )
 # Kineto cuts the folder of installation off a path, so there only the package's name tells.
 _PACKAGES = sys.stdlib_module_names | {

@@ -23,6 +23,7 @@ _NOT_FINITE = {
     "Infinity": rb'"\u0049nfinity"',
     "-Infinity": rb'"\u002dInfinity"',
 }
+UNFINISHED = b'"unfinished":true'
 
 
 def encode_metadata(values: Mapping[str, Any]) -> bytes:
@@ -49,7 +50,7 @@ def join_metadata(*parts: bytes) -> bytes:
 
 def mark_unfinished(spans: Rows) -> Rows:
     """For spans that are reported without having ended."""
-    marked = [join_metadata(own, b'"unfinished":true') for own in spans["metadata"]]
+    marked = [join_metadata(own, UNFINISHED) for own in spans["metadata"]]
     return spans.replace(metadata=np.array(marked, object))
 
 

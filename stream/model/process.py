@@ -24,10 +24,11 @@ class Origin(NamedTuple):
     has_heartbeat: bool = False  # so its silence is a hang
     is_remote: bool = False  # another agent has linked and analysed it
     is_summarised: bool = False  # only its digests come
+    has_startup: bool = False  # its activities may begin with the process's own start
 
 
 PLUGIN, SIMULATOR = Origin(), Origin(derives_steps=True)
-COLLECTOR = Origin(derives_steps=True, has_heartbeat=True)
+COLLECTOR = Origin(derives_steps=True, has_heartbeat=True, has_startup=True)
 HOST_STREAM, HOST_SUMMARY = Origin(is_remote=True), Origin(is_remote=True, is_summarised=True)
 
 

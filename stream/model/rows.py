@@ -12,6 +12,8 @@ NO_TIME = np.iinfo(np.int64).min
 FOREVER = int(np.iinfo(np.int64).max)
 # The year 2116. A later time is garbage, and would overflow in our arithmetic.
 LATEST_NS = 1 << 62
+# The `op_id` of a graph's work, whose op ran at its capture. A looping replay lowers it.
+CAPTURED = -(1 << 61)
 
 
 # Text columns hold references to shared strings: one object per distinct name and none per row,
@@ -40,6 +42,7 @@ COLUMNS = {
     # Arguments that differ on every row, and would defeat the sharing of `metadata`.
     "sequence": Column(np.int64, -1),
     "gb_per_s": Column(np.float64, np.nan),
+    "graph_node": Column(np.int64, 0),  # its top half is the graph's id
     # Members of a replayed event beside its arguments, such as the scope of an instant.
     "event_fields": Column(object, b""),
     # What a source tells the correlator.
@@ -49,6 +52,7 @@ COLUMNS = {
     "buffer": Column(np.int64, -1),  # the number of the CUPTI buffer that held a call
     "orphan": Column(np.bool_, False),  # GPU work whose launch is known never to come
     "deadline_ns": Column(np.int64, 0),  # the correlator's own
+    "launch_annotation": Column(object, ""),  # that of `annotation_id`, if work came with another
 }
 _CATEGORIES = np.array([kind.label for kind in Kind], object)
 

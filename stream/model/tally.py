@@ -19,31 +19,48 @@ class Tally(NamedTuple):
 
     names: list[str]
     values: Array
+    # Where it is known: the duration and the start of each name's longest, which do not add up.
+    longest: Array | None = None
 
     def column(self, at: int = NS) -> dict[str, int]:
         return dict(zip(self.names, self.values[:, at].tolist(), strict=True))
 
     def renamed(self, rename: Callable[[str], str]) -> "Tally":
-        return _distinct(list(map(rename, self.names)), self.values)
+        return _distinct(list(map(rename, self.names)), self.values, self.longest)
 
     def narrowed(self, width: int = 2) -> "Tally":
-        return Tally(self.names, self.values[:, :width].copy())
+        return Tally(self.names, self.values[:, :width].copy(), self.longest)
+
+    def without(self, name: str) -> "Tally":
+        kept = [at for at, one in enumerate(self.names) if one != name]
+        return Tally([self.names[at] for at in kept], self.values[kept])
 
     def heaviest(self, most: int) -> "Tally":
         """In falling order of time, with all but `most` names added up under `other`."""
         order = (-self.values[:, NS]).argsort(kind="stable")
         names = [self.names[at] for at in order[:most].tolist()]
-        return _distinct(names + [OTHER] * (len(order) - len(names)), self.values[order])
+        longest = None if self.longest is None else self.longest[order]
+        return _distinct(names + [OTHER] * (len(order) - len(names)), self.values[order], longest)
 
 
-def _distinct(names: list[str], values: Array) -> Tally:
+def _distinct(names: list[str], values: Array, longest: Array | None = None) -> Tally:
     slots = dict.fromkeys(names, 0)
     if len(slots) == len(names):
-        return Tally(names, values)
+        return Tally(names, values, longest)
     slots = {name: at for at, name in enumerate(slots)}
     index = np.fromiter(map(slots.__getitem__, names), np.intp, len(names))
     sums = [sum_by(index, column, len(slots)) for column in values.T]
-    return Tally(list(slots), np.column_stack(sums))
+    summed = Tally(list(slots), np.column_stack(sums))
+    return summed if longest is None else with_longest(summed, index, *longest.T)
+
+
+def with_longest(sums: Tally, index: Array, durations: Array, starts: Array) -> Tally:
+    """`index` has the row that each duration has gone into."""
+    longest = np.zeros((len(sums.names), 2), np.int64)
+    np.maximum.at(longest[:, 0], index, durations)
+    at = (durations == longest[:, 0].take(index)).nonzero()[0]
+    longest[index.take(at), 1] = starts.take(at)
+    return sums._replace(longest=longest)
 
 
 def sum_by(index: Array, values: Array, size: int) -> Array:
@@ -88,4 +105,11 @@ def merge(tallies: Iterable[Tally]) -> Tally:
         return parts[0]
     width = min(part.values.shape[1] for part in parts)
     names = [name for part in parts for name in part.names]
-    return _distinct(names, np.concatenate([part.values[:, :width] for part in parts]))
+    values = np.concatenate([part.values[:, :width] for part in parts])
+    if all(part.longest is None for part in parts):
+        return _distinct(names, values)
+    longest = [
+        np.zeros((len(part.names), 2), np.int64) if part.longest is None else part.longest
+        for part in parts
+    ]
+    return _distinct(names, values, np.concatenate(longest))

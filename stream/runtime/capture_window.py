@@ -55,7 +55,7 @@ class CaptureWindow:
 
     def begins_within(self, time_ns: int) -> bool:
         """Or has begun."""
-        if self._request.start_iteration is not None:
+        if self._request.start_iteration:
             return self._step_wait_ns <= time_ns
         return self._ready_ns - self._clock_ns <= time_ns
 
@@ -135,9 +135,8 @@ class CaptureWindow:
                 )
 
     def _begin_after(self, period: _Period, number: int, end_ns: int) -> None:
-        wanted = self._request.start_iteration
-        # Step 0 holds the job's start-up, and is over before anything says that it was a step.
-        if wanted is not None and number >= max(wanted, 1):
+        wanted = self._request.start_iteration or None  # as in Kineto, 0 is as soon as it can
+        if wanted is not None and number >= wanted:
             raise KinestreamError(
                 f"PROFILE_START_ITERATION is {wanted}, and the job is past step {number}"
             )

@@ -27,6 +27,10 @@ _SHED_SHIPMENTS = 4  # after each sign of crowding
 _BEHIND_NS = 10**9
 NOTICEABLE_OVERHEAD, _NOTICED_AFTER_NS = 0.03, 3 * 10**9
 
+_INEXACT_MATCHING = (
+    "NCCL's calls have no sequence numbers here, so ranks are matched by their order of issue; "
+    "exact matching needs torch 2.13"
+)
 Sender = trio.MemorySendChannel[Shipment | Relayed]
 Source = Callable[[Sender], Awaitable[None]]
 
@@ -140,7 +144,7 @@ class Pipeline:
         for loss in batch.losses:
             ledger.record(loss)
         try:
-            batch = self._add_to_answers(batch)
+            self._status.headlines.add(batch := self._add_to_answers(batch))
         except Exception as error:
             self._observers.log_bug("the totals and incidents", error)
             ledger.record(Loss(*ANALYSIS_FAILED, UNCOUNTED, batch.clock_ns, batch.clock_ns))
@@ -160,6 +164,10 @@ class Pipeline:
         elif batch.digest:
             status.totals.add_tables(batch.digest.tables)
         status.bills.add(batch)
+        if batch.digest and any(
+            one.order and one.group != "gloo" for one in batch.digest.collectives[:1]
+        ):
+            self._observers.log_once(_INEXACT_MATCHING)
         if batch.digest and self._config.budget is None:
             self._mention_cost(batch.process)
         if not (news := status.answers.add(batch)):

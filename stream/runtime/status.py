@@ -2,6 +2,7 @@
 
 from ..analysis.answers import Answers
 from ..analysis.bills import Bills
+from ..analysis.headlines import Headlines
 from ..analysis.totals import Totals
 from ..model.losses import Ledger
 from ..model.process import Process
@@ -12,7 +13,7 @@ class Status:
     def __init__(self, live: bool = True) -> None:
         self.live = live  # False for a replay, which has its own time and can wait for slow sinks
         self.ledger, self.totals, self.answers = Ledger(), Totals(), Answers()
-        self.bills = Bills()
+        self.bills, self.headlines = Bills(), Headlines()
         self.outlets: list[Outlet] = []
         self.lags_ns: dict[Process, int] = {}  # how far we are behind each living process
         # The built-in sinks have had all that ended before these times.

@@ -8,6 +8,7 @@ import msgpack
 import numpy as np
 
 from ..columns.memo import Memo, factorize
+from ..model.activity import graph_fields
 from ..model.batch import Batch
 from ..model.digest import Incident
 from ..model.losses import Loss
@@ -90,6 +91,12 @@ def _pack_rows(rows: Rows) -> dict[str, Any]:
             tables[name], index = [COLUMNS[name].default], np.zeros(len(rows), np.uint32)
         columns[name] = index.tobytes()
     tables["metadata"] = [_decoded[members] for members in tables["metadata"]]
+    if len(at := rows.columns.get("graph_node", np.zeros(0)).nonzero()[0]):
+        listed, index = tables["metadata"], np.frombuffer(columns["metadata"], np.uint32).copy()
+        nodes = zip(index[at].tolist(), rows["graph_node"][at].tolist(), strict=True)
+        index[at] = len(listed) + np.arange(len(at))
+        listed += [listed[own] | graph_fields(node) for own, node in nodes]
+        columns["metadata"] = index.tobytes()
     return {"count": len(rows), "columns": columns, "tables": tables}
 
 

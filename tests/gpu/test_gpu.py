@@ -35,6 +35,9 @@ def test_names_counts_and_links_equal_torch_profilers(workload):
             name for name, _ in theirs.elements()
         )
         assert all(op and "Compiled" in op for _, op in ours)
+    elif workload == "graph":  # torch gives a graph's kernels no op
+        assert Counter((name, None) for name, _ in ours.elements()) == theirs
+        assert Counter(op for _, op in ours.elements())["aten::add_"] == 500
     else:
         assert ours == theirs
     if workload == "copies":

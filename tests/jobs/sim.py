@@ -12,6 +12,7 @@ collector = ctypes.CDLL(os.environ["KINESTREAM_COLLECTOR"])
 gpu.standin_get.restype = gpu.standin_rival_stop.restype = c_int64
 for _name in ("launch", "driver_launch", "graph_launch", "memcpy", "memset", "event_record"):
     getattr(gpu, f"standin_{_name}").restype = c_uint32
+gpu.standin_end_capture.restype = c_void_p
 init, wait = gpu.standin_init, gpu.standin_wait
 _keys = itertools.count(1)
 
@@ -42,6 +43,20 @@ def launch(name, stream=7, ns=1000):
 
 def graph_launch(name, nodes, stream=7):
     return gpu.standin_graph_launch(_bytes(name), nodes, stream)
+
+
+class Graph:
+    """What is launched in its block is captured."""
+
+    def __enter__(self):
+        gpu.standin_begin_capture()
+        return self
+
+    def __exit__(self, *_):
+        self.executable = c_void_p(gpu.standin_end_capture())
+
+    def replay(self, stream=7):
+        gpu.standin_replay(self.executable, stream)
 
 
 def memcpy(size, stream=7, ns=1000, peer=-1):

@@ -43,7 +43,7 @@ def compile_once(name, command):
 
 def build_standin(release=NEWEST, flags=()):
     command = ["cc", "-O2", "-g", "-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags]
-    sources = [HERE / "cupti.c", HERE / "driver.c"]
+    sources = [HERE / "cupti.c", HERE / "driver.c", HERE / "graphs.c"]
     return compile_once("libcupti-standin.so", [*command, *includes(release), *sources, "-ldl"])
 
 

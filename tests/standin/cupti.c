@@ -27,7 +27,7 @@ static CUpti_CallbackFunc on_api;
 static struct buffer buffers[MAX_BUFFERS];
 static size_t buffer_count, dropped, kept_size;
 static uint8_t *kept;
-static bool muted[2][MAX_CBID], watched[MAX_CBID], system_thread_ids;
+static bool muted[2][MAX_CBID], watched[CUPTI_CB_DOMAIN_SIZE][MAX_CBID], system_thread_ids;
 static pthread_cond_t filled = PTHREAD_COND_INITIALIZER;
 static _Thread_local bool in_callback;
 static _Thread_local struct {
@@ -158,12 +158,17 @@ void finish_earlier(int64_t by_ns)
         buffers[at].finished_ns -= by_ns;
 }
 
+void call_back(CUpti_CallbackDomain domain, uint32_t cbid, const void *data)
+{
+    if (on_api && watched[domain][cbid])
+        on_api(NULL, domain, cbid, data);
+}
+
 bool enter_call(bool runtime, uint32_t cbid, uint32_t correlation)
 {
-    if (on_api && watched[CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel] &&
-        (cbid == CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000 || !runtime)) {
+    if (cbid == CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000 || !runtime) {
         for (int site = 0; site < 2; site++)
-            on_api(NULL, CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, NULL);
+            call_back(CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, NULL);
     }
     if (!is_enabled(runtime ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER) ||
         muted[runtime][cbid] || knobs.untraced_calls)
@@ -384,8 +389,8 @@ CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle subscrib
                                 CUpti_CallbackDomain domain, CUpti_CallbackId cbid)
 {
     lock();
-    require(subscriber && domain == CUPTI_CB_DOMAIN_DRIVER_API, "only driver callbacks are played");
-    watched[cbid] = enable;
+    require(subscriber && domain < CUPTI_CB_DOMAIN_SIZE, "a callback needs a subscriber");
+    watched[domain][cbid] = enable;
     return unlock(CUPTI_SUCCESS);
 }
 
@@ -435,6 +440,7 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t cbid, con
             NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaMemsetAsync_v3020);
             NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaGraphLaunch_v10000);
             NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaEventRecord_v3020);
+            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaEventQuery_v3020);
             NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaStreamSynchronize_v3020);
         }
     }

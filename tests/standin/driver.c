@@ -37,6 +37,7 @@ struct call {
     bool runtime, traced;
     uint32_t cbid, id;
     int64_t start_ns;
+    uint32_t result;
 };
 
 /* A GPU does not stop and wait for a wall clock that was set back. */
@@ -75,7 +76,8 @@ static void emit_call(struct call call)
                                   .end = (uint64_t)now_ns(),
                                   .processId = (uint32_t)pid,
                                   .threadId = thread_id(),
-                                  .correlationId = call.id},
+                                  .correlationId = call.id,
+                                  .returnValue = call.result},
              0);
 }
 
@@ -117,15 +119,15 @@ static const char *shared_name(const char *name)
 }
 
 static void run_kernel(struct call call, const char *name, uint32_t stream, int64_t duration_ns,
-                       uint32_t node)
+                       uint64_t node)
 {
-    if (knobs.capturing)
+    if (knobs.capturing || (!node && capture((struct work){shared_name(name), 0, duration_ns})))
         return;
     struct period period = schedule(call, stream, duration_ns);
     emit(&(Kernel){WORK(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL), .name = shared_name(name),
                    .gridX = 128, .gridY = 2, .gridZ = 3, .blockX = 256, .blockY = 4, .blockZ = 1,
                    .registersPerThread = 40, .staticSharedMemory = 1024, .dynamicSharedMemory = 96,
-                   .graphId = node ? 9 : 0, .graphNodeId = node ? 9ULL << 32 | node : 0},
+                   .graphId = (uint32_t)(node >> 32), .graphNodeId = node},
          period.finished_ns);
 }
 
@@ -150,7 +152,7 @@ uint32_t standin_graph_launch(const char *kernel, uint32_t nodes, uint32_t strea
 {
     struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000);
     for (uint32_t node = 1; node <= nodes; node++)
-        run_kernel(call, kernel, stream, 100, node);
+        run_kernel(call, kernel, stream, 100, 9ULL << 32 | node);
     return leave(call);
 }
 
@@ -175,13 +177,52 @@ uint32_t standin_memcpy(uint64_t bytes, uint32_t stream, int64_t duration_ns, in
     return leave(call);
 }
 
+static void run_fill(struct call call, uint32_t stream, struct work work, uint64_t node)
+{
+    struct period period = schedule(call, stream, work.duration_ns);
+    emit(&(Memset){WORK(CUPTI_ACTIVITY_KIND_MEMSET), .bytes = work.bytes, .value = 255, .flags = 1,
+                   .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE,
+                   .graphId = (uint32_t)(node >> 32), .graphNodeId = node},
+         period.finished_ns);
+}
+
 uint32_t standin_memset(uint64_t bytes, uint32_t stream, int64_t duration_ns)
 {
     struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaMemsetAsync_v3020);
-    struct period period = schedule(call, stream, duration_ns);
-    emit(&(Memset){WORK(CUPTI_ACTIVITY_KIND_MEMSET), .bytes = bytes, .value = 255, .flags = 1,
-                   .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE},
-         period.finished_ns);
+    struct work work = {NULL, bytes, duration_ns};
+    if (!capture(work))
+        run_fill(call, stream, work, 0);
+    return leave(call);
+}
+
+uint32_t standin_replay(void *executable, uint32_t stream)
+{
+    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000);
+    struct work work;
+    uint64_t node;
+    for (uint32_t at = 0; graph_node_at(executable, at, &node, &work); at++) {
+        if (work.kernel)
+            run_kernel(call, work.kernel, stream, work.duration_ns, node);
+        else
+            run_fill(call, stream, work, node);
+    }
+    return leave(call);
+}
+
+uint32_t standin_query_event(int is_ready)
+{
+    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020);
+    call.result = is_ready ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    Sync sync = {.kind = CUPTI_ACTIVITY_KIND_SYNCHRONIZATION,
+                 .type = CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE,
+                 .start = (uint64_t)call.start_ns,
+                 .end = (uint64_t)now_ns(),
+                 .correlationId = call.id,
+                 .contextId = CONTEXT};
+#if CUPTI_API_VERSION >= 26
+    sync.returnValue = call.result;
+#endif
+    emit(&sync, 0);
     return leave(call);
 }
 

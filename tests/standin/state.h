@@ -53,6 +53,7 @@ typedef CUpti_ActivityOverhead Overhead;
     X(shuffle)        /* the seed for the order of delivery */                                     \
     X(stuck)          /* kernels launched now do not finish until this is cleared */               \
     X(capturing)      /* launches yield no work */                                                 \
+    X(silent_clones)  /* instantiating a graph announces no clones */                              \
     X(no_space)       /* drop and count the records of GPU work */                                 \
     X(bad_times)      /* 1: start = end = 0; 2: end before start */                                \
     X(skew_ns)        /* work starts this long before its launch */                                \
@@ -87,3 +88,14 @@ void finish_earlier(int64_t by_ns);
 /* Under cupti_lock: the records that precede a call's own. Returns whether it is traced. */
 bool enter_call(bool runtime, uint32_t cbid, uint32_t correlation);
 uint32_t thread_id(void);
+/* To the subscriber, if it has asked for this. */
+void call_back(CUpti_CallbackDomain domain, uint32_t cbid, const void *data);
+
+struct work {
+    const char *kernel; /* NULL for a fill */
+    uint64_t bytes;
+    int64_t duration_ns;
+};
+/* Returns whether a capture is going on, and has taken this work. */
+bool capture(struct work work);
+bool graph_node_at(void *executable, uint32_t at, uint64_t *id, struct work *work);

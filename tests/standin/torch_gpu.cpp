@@ -1,7 +1,9 @@
 // Makes real PyTorch ops launch simulated kernels, each named after its op.
 #include <ATen/record_function.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
+#include <atomic>
 #include <cstring>
 #include <string>
 
@@ -22,6 +24,33 @@ extern "C" void launch_from_ops(decltype(&standin_launch) launch_kernel)
 {
     launch = launch_kernel;
     at::addGlobalCallback(at::RecordFunctionCallback(on_start));
+}
+
+// The counts of a CUDA allocator with two devices, of which the job uses the second.
+static struct Allocator : c10::DeviceAllocator {
+    std::atomic<int64_t> allocated;
+    c10::DataPtr allocate(size_t) override { return {}; }
+    void copy_data(void *, const void *, size_t) const override {}
+    bool initialized() override { return allocated; }
+    void emptyCache(c10::MempoolId_t) override {}
+    void recordStream(const c10::DataPtr &, c10::Stream) override {}
+    void resetAccumulatedStats(c10::DeviceIndex) override {}
+    void resetPeakStats(c10::DeviceIndex) override {}
+    c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override
+    {
+        TORCH_CHECK(allocated && device < 2, "no such device");
+        c10::CachingDeviceAllocator::DeviceStats stats;
+        stats.allocated_bytes[0].current = device * allocated;
+        stats.reserved_bytes[0].current = device * 2 * allocated;
+        stats.num_alloc_retries = device * 3;
+        return stats;
+    }
+} allocator;
+
+extern "C" void allocate(int64_t bytes)
+{
+    allocator.allocated += bytes;
+    c10::SetAllocator(c10::kCUDA, &allocator);
 }
 
 // Records a collective as ProcessGroupNCCL does, around a simulated NCCL kernel.

@@ -12,7 +12,7 @@ from ...stream.runtime.observers import Observers
 # All ranks see one incident, and a job that is unwell has many. The page has every one.
 QUIET_SECONDS = 60.0
 _LINES_AT_ONCE = {"hang": 8, "hang_ended": 8}
-_SAVED = {"slow_step": "slow-step", "hang": "hang"}
+_SAVED = {one: one.replace("_", "-") for one in ("slow_step", "slow_span", "out_of_memory", "hang")}
 _GATHER_SECONDS = 1.0  # for the other ranks' side of it
 
 

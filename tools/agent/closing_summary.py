@@ -12,6 +12,7 @@ from typing import Any
 import trio
 
 from ...stream.analysis.bills import Bills
+from ...stream.analysis.headlines import Headlines
 from ...stream.analysis.totals import KernelTotal
 from ...stream.model.losses import Ledger, Loss, dropped_text
 from ...stream.model.text import duration_text, kernel_label, short_label
@@ -33,6 +34,7 @@ class Figures:
     kernels: list[KernelTotal] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     simulated: bool = False
+    headlines: Headlines = field(default_factory=Headlines)
 
 
 class Summary:
@@ -75,6 +77,7 @@ class Summary:
             sorted(kernels.values(), key=lambda one: -one.total_ns)[:_SAVED_KERNELS],
             _losses_in(ledger),
             earlier.simulated or status.simulated,
+            earlier.headlines + status.headlines,
         )
 
     def lines(self, trace_dir: Path, has_traces: bool, has_store: bool) -> Iterator[str]:
@@ -97,6 +100,8 @@ class Summary:
             )
             op = short_label(one.op) or "no op"
             yield f"{spent} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
+        if figures.kinds.total():
+            yield from figures.headlines.lines()
         yield from _costs(self._status.bills, has_gpu=bool(gpu_work))
         yield dropped_text([vars(loss) for loss in figures.losses])
         if has_store and figures.kinds.total():

@@ -8,7 +8,7 @@ from http import HTTPStatus
 import trio
 
 from ...sinks.chrome.excerpt import MAX_PROCESSES, excerpt
-from ...sinks.prometheus.sink import CONTENT_TYPE, Metrics
+from ...sinks.prometheus.sink import CONTENT_TYPE, OPENMETRICS, Metrics
 from ...sinks.websocket.access import RefusedError
 from ...sinks.websocket.past import PastReader
 from ...sinks.websocket.server import GZIP, Query, Route
@@ -26,10 +26,12 @@ _MOST_GROUPS = 256
 
 
 def metrics_route(metrics: Metrics, is_catching_up: Callable[[], bool]) -> Route:
-    async def scrape(_: Query) -> tuple[str, bytes]:
+    async def scrape(_: Query, accepted: str) -> tuple[str, bytes]:
         if is_catching_up():  # or Prometheus would see the counters fall, and count twice
             reason = "the hub is catching up with the totals that it had before its restart"
             raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+        if "application/openmetrics-text" in accepted:  # only that has exemplars
+            return OPENMETRICS, await metrics.render(is_openmetrics=True)
         return CONTENT_TYPE, await metrics.render()
 
     return scrape
@@ -41,7 +43,7 @@ def stacks_route(status: Status, control: Control) -> Route:
     def is_fresh(process: Process, asked_ns: int) -> bool:
         return process in known.stacks and known.stacks[process][0].seen_ns >= asked_ns
 
-    async def stacks(_: Query) -> tuple[str, bytes]:
+    async def stacks(_: Query, _accepted: str) -> tuple[str, bytes]:
         control.stacks_wanted_ns = asked_ns = time.time_ns()
         # A hub and a replay cannot ask, and answer with the latest that they have.
         with trio.move_on_after(_STACKS_SECONDS):
@@ -70,7 +72,7 @@ def stacks_route(status: Status, control: Control) -> Route:
 def download_route(timeline: Timeline, past: PastReader | None, ids: TraceIds) -> Route:
     downloading = trio.Lock()
 
-    async def download(query: Query) -> tuple[str, bytes]:
+    async def download(query: Query, _accepted: str) -> tuple[str, bytes]:
         try:
             bounds = [whole_number(query.get(key, [""])[-1], key) for key in ("start_ns", "end_ns")]
         except RequestError as error:

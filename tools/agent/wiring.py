@@ -110,7 +110,8 @@ class Agent:
 
     def collectors(self, listener: socket.socket) -> Collectors:
         self.control.paused = self._config.paused
-        return Collectors(listener, self.control, self.status, self._observers)
+        marked = (*self._config.span, *self._config.step)
+        return Collectors(listener, self.control, self.status, self._observers, marked)
 
     def serve_owner(self, listener: socket.socket) -> None:
         """Serve a Unix socket too, whose clients may change the job without the token."""

@@ -5,6 +5,7 @@ import sys
 from .agent_cost import agent_cost, flatness, node_cost
 from .big_trace import replay_cost
 from .budget_cost import budget_cost
+from .graph_cost import graph_cost
 from .harness import Bench
 from .hub_cost import hub_cost
 from .job_cost import job_cost
@@ -18,6 +19,7 @@ GROUPS = {
     "job": job_cost,
     "budget": budget_cost,
     "stacks": stack_cost,
+    "graphs": graph_cost,
     "stages": stage_cost,
     "agent": agent_cost,
     "node": node_cost,

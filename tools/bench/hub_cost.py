@@ -21,7 +21,7 @@ from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
-from ...stream.model.tally import NS, Tally
+from ...stream.model.tally import NS
 from .agent_cost import REAL_RATE
 from .clients import watch
 from .harness import Bench, Result, served
@@ -49,8 +49,8 @@ def _one_rank(bench: Bench) -> list[Batch]:
 def _varied(digest: Digest, noise: np.random.Generator) -> Digest:
     """Equal ranks would compress far better than real ones."""
     tables = {}
-    for key, (names, values) in digest.tables.items():
-        tables[key] = Tally(names, values := values.copy())
+    for key, one in digest.tables.items():
+        tables[key] = one._replace(values=(values := one.values.copy()))
         values[:, NS] += noise.integers(0, 1 + values[:, NS] // 20)
     early = iter(noise.integers(0, 50_000, len(digest.collectives) + len(digest.steps)).tolist())
     calls = [one._replace(start_ns=one.start_ns - next(early)) for one in digest.collectives]

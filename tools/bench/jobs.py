@@ -16,8 +16,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..._annotations import span
 from ...sources.collector.job.build import compile_arguments
+from ...sources.collector.job.spans import span
 
 ROUND_CALLS = 2_000
 ROUNDS = 400

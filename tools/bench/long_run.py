@@ -34,7 +34,6 @@ from ...stream.model.digest import Digest, Step
 from ...stream.model.kinds import Kind
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS, Rows
-from ...stream.model.tally import Tally
 from ...stream.runtime.control import Control
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Pipeline
@@ -143,7 +142,7 @@ class _Rank:
         for key, one in self._usual.tables.items():
             values = one.values * count // len(self._usual.steps)
             values[:, 1] = values[:, 1] * self._random.normal(1, 0.01, len(values))
-            tables[key] = Tally(one.names, values)
+            tables[key] = one._replace(values=values)
         readings = {
             (f"nvml/{at}", 0): value for at, value in enumerate(self._random.random(8) * 300)
         }

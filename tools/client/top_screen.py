@@ -55,16 +55,22 @@ def _heading(status: dict[str, Any], seconds: float) -> Iterator[RenderableType]
 def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]:
     status, summary = state["status"], state["summary"]
     yield from _heading(status, seconds)
+    jobs = {one["key"]: one["job"] for one in state["processes"]["processes"]}
     for hang in status["hangs"]:
-        yield terminal.line(f"rank {hang['rank']}: {hang['text']}", "bold red")
+        job = f"{jobs[hang['process']]}: " if jobs.get(hang["process"]) else ""
+        yield terminal.line(f"{job}rank {hang['rank']}: {hang['text']}", "bold red")
     yield from terminal.job_lines(status["jobs"])
-    yield from map(terminal.incident_line, state["incidents"]["incidents"][-_INCIDENTS:])
+    for one in state["incidents"]["incidents"][-_INCIDENTS:]:
+        yield terminal.incident_line(one | {"shown_job": jobs.get(one["process"])})
     yield from terminal.estimate_lines(summary.get("op_coverage"))
     named = ("kernels", "ops") if summary["kernels"] else ("cpu_ops",)
+    processes = terminal.with_jobs(summary["processes"])
     for table in (
-        *terminal.device_tables(summary["processes"]),
-        *terminal.thread_tables(summary["processes"], rows),
-        *terminal.line_tables(summary["processes"], min(rows, 5)),
+        *terminal.step_tables(processes),
+        *terminal.span_tables(summary.get("spans", []), min(rows, 5)),
+        *terminal.device_tables(processes),
+        *terminal.thread_tables(processes, rows),
+        *terminal.line_tables(processes, min(rows, 5)),
         *(
             terminal.name_table(
                 terminal.heading_of(name, "op_coverage" in summary), summary[name], rows

@@ -4,7 +4,7 @@ import click
 
 from ...stream.config.key_values import ConfigError
 from ...stream.config.settings import Config
-from ..flags import agent_options
+from ..flags import run_options
 from ..run.attach import become_job
 from ..run.launcher import run_job
 
@@ -18,7 +18,7 @@ from ..run.launcher import run_job
     metavar="PATH",
     help="Join the agent that serves this socket, and start none.",
 )
-@agent_options
+@run_options
 def run(config: Config, command: tuple[str, ...], attach: Path | None) -> int:
     """Profile COMMAND and all its child processes, and exit with its status."""
     if not command:
@@ -30,5 +30,7 @@ def run(config: Config, command: tuple[str, ...], attach: Path | None) -> int:
             for one in context.params
             if context.get_parameter_source(one) == click.core.ParameterSource.COMMANDLINE
         }
-        become_job(config, attach, command, bool(flags - {"attach", "job", "command"}))
+        become_job(
+            config, attach, command, bool(flags - {"attach", "job", "span", "step", "command"})
+        )
     return run_job(config, command)

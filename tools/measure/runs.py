@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...stream.model.catalog import CAPTURE_FIELD
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.kinds import GPU_WORK
 from ..diagnosis import run_unprofiled
@@ -61,6 +62,11 @@ def traced(python: str, names: Sequence[str]) -> tuple[list[Any], list[Any]]:
         return ours, json.loads(peer.read_bytes())["traceEvents"]
 
 
+def _op_of(arguments: dict[str, Any], ops: dict[int, str]) -> str | None:
+    is_captured = arguments.get(CAPTURE_FIELD)
+    return arguments.get("Op name") if is_captured else ops.get(arguments.get("External id", 0))
+
+
 def seen_in(events: list[Any], name: str) -> Seen:
     """What one workload did, by what can be compared between profilers."""
     wanted = "user_annotation", f"measured {name}"
@@ -68,5 +74,5 @@ def seen_in(events: list[Any], name: str) -> Seen:
     inside = [one for one in events if span and 0 <= one.get("ts", -1) - span["ts"] < span["dur"]]
     ops = {one["args"]["External id"]: one["name"] for one in inside if one.get("cat") == "cpu_op"}
     if work := [one for one in inside if one.get("cat") in _GPU_WORK]:
-        return Counter((one["name"], ops.get(one["args"].get("External id"))) for one in work)
+        return Counter((one["name"], _op_of(one["args"], ops)) for one in work)
     return Counter((op, None) for op in ops.values())

@@ -23,6 +23,15 @@ def _agreement(ours: Seen, theirs: Seen, has_gpu: bool) -> list[str]:
     return [names, f"{(ours & theirs).total():,} of {other.total():,}"] if has_gpu else [names]
 
 
+def _expected(events: list[Any], name: str) -> Seen:
+    """torch.profiler gives a graph's kernels no op, so they should have those of its eager twin."""
+    seen = seen_in(events, name)
+    if name != "graph":
+        return seen
+    ops = dict(seen_in(events, "launch_bound").keys())
+    return Counter((kernel, ops.get(kernel)) for kernel, _ in seen.elements())
+
+
 def _rows(runs: dict[str, list[Any]], events: tuple[list[Any], list[Any]]) -> Iterator[list[str]]:
     has_gpu = bool(runs["Alone"][0]["gpu"])
     compared = ["Same kernels", "Same links"] if has_gpu else ["Same ops"]
@@ -38,7 +47,7 @@ def _rows(runs: dict[str, list[Any]], events: tuple[list[Any], list[Any]]) -> It
             duration_text(usual_s * 1e9),
             f"{(max(alone) - min(alone)) / usual_s:.1%}" if len(alone) > 1 else "-",
             *(f"{statistics.mean(own) / usual_s:.3f}x" for own in profiled),
-            *_agreement(seen_in(events[0], name), seen_in(events[1], name), has_gpu),
+            *_agreement(seen_in(events[0], name), _expected(events[1], name), has_gpu),
         ]
 
 
@@ -60,6 +69,7 @@ def print_measurements(python: str, seconds: float = 3.5, rounds: int = 2) -> in
     print("", *(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows), "", sep="\n")
     print("Noise is the difference between runs alone. Same means the same as in torch.profiler.")
     if first["gpu"]:
+        print("A graph's links are compared with those of the same ops, run eagerly.")
         print("Both slowdowns include CUPTI's own cost, which is outside the budget.")
     else:
         print("There is no GPU, so this is the CPU side only. CUPTI's own cost was not measured.")

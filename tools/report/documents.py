@@ -5,13 +5,21 @@ from typing import Any
 
 from ...stream.analysis.estimates import coverage_of, with_estimates
 from ...stream.analysis.lines import by_line
-from ...stream.analysis.plain_data import across, describe_names, describe_process, describe_time
+from ...stream.analysis.plain_data import (
+    across,
+    describe_names,
+    describe_process,
+    describe_spans,
+    describe_time,
+)
 from ...stream.analysis.runs import Run
+from ...stream.analysis.startup import with_startup_apart
 from ...stream.analysis.trend import step_figures, trend
 from ...stream.config.times import period_text, zone_text
 from ...stream.model.digest import CPU, STEPS
 from ...stream.model.errors import KinestreamError
 from ...stream.model.frames import parsed_frame
+from ...stream.model.latencies import family_of
 from ...stream.model.process import Process
 from ...stream.model.tally import COUNT, NS, OTHER
 from ...stream.model.text import kernel_label, short_label
@@ -22,7 +30,7 @@ from .study import Findings, Study
 VERSION = 1
 COMPARED = ("kernels", "ops", "cpu_ops")
 TREND_CELLS = 48
-_RUNS_NAMED = 8
+_RUNS_NAMED, _MOST_SPANS = 8, 256
 
 
 def report_of(study: Study, top: int) -> dict[str, Any]:
@@ -54,6 +62,7 @@ def listed_steps(steps: Steps) -> list[dict[str, Any]]:
             "number": step.number,
             "start_ns": step.start_ns,
             "duration_ns": step.end_ns - step.start_ns,
+            "gpu_pace_ns": step.time_ns if step.split else None,
             "split_ns": step.split,
             "slow": step.is_slow,
         }
@@ -112,7 +121,10 @@ def _one_run(study: Study, side: str) -> dict[Process, Findings]:
 
 def _lines_of(own: Findings, by_step: bool) -> dict[str, float]:
     """For each step, and by label, since two checkouts of one program have different paths."""
-    lines, shares = across([own.tables], "lines"), max(own.counted_steps, 1) if by_step else 1
+    lines, shares = (
+        across([with_startup_apart(own.tables)], "lines"),
+        max(own.counted_steps, 1) if by_step else 1,
+    )
     if by_step and (in_steps := own.tables.get(("step_lines", CPU))):
         lines, shares = in_steps, max(in_steps.column(COUNT).get(STEPS, 0), 1)
     times = by_line(lines).renamed(lambda line: parsed_frame[line].label).column() if lines else {}
@@ -133,6 +145,8 @@ class _Side:
         for own in ranks:
             for line, time_ns in _lines_of(own, by_step).items():
                 self.lines[line] += time_ns / len(ranks)
+        spans = describe_spans([own.tables for own in processes.values()], _MOST_SPANS)
+        self.spans = {family_of[one["name"]]: one for one in spans}
         self.coverage = coverage_of(own.tables for own in ranks)
 
     def per_step(self, table: str, column: int) -> Counter[str]:
@@ -181,10 +195,23 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
         "totals": totals,
         **{table: _ranked(table, *sides)[:top] for table in COMPARED},
         "lines": _changed_lines(*sides)[:top],
+        "spans": _changed_spans(*sides)[:top],
         **({} if coverages == [None, None] else {"op_coverage": coverages}),
         "fail_over": fail_over,
         "exceeded": exceeded,
     }
+
+
+def _changed_spans(before: _Side, after: _Side) -> list[dict[str, Any]]:
+    """Those that both have. Latencies are per call, and not per step."""
+    rows = [
+        {key: new[key] if new[key] == old[key] else name for key in ("name", "label")}
+        | {"before_count": old["count"], "after_count": new["count"]}
+        | {key: _change(old[f"{key}_ns"], new[f"{key}_ns"]) for key in ("p50", "p99", "max")}
+        for name, new in after.spans.items()
+        if (old := before.spans.get(name))
+    ]
+    return sorted(rows, key=lambda row: -max(abs(row[key]["change_ns"]) for key in ("p50", "p99")))
 
 
 def _changed_lines(before: _Side, after: _Side) -> list[dict[str, Any]]:

@@ -82,7 +82,13 @@ def incident_lines(incidents: list[dict[str, Any]], most: int) -> Iterator[Rende
         if one["type"] == "slowdown" and (one["process"], one["start_ns"]) in ended:
             continue
         group = latest.get(key := f"{one['type']} {one['details'].get('cause')}")
-        if group and one["start_ns"] < group[0]["end_ns"] and not one["type"].startswith("hang"):
+        is_new_rank = group and all(one["process"] != other["process"] for other in group[-8:])
+        if (
+            group
+            and is_new_rank
+            and one["start_ns"] < group[0]["end_ns"]
+            and "hang" not in one["type"]
+        ):
             group.append(one)
         else:
             alike.append([one])
@@ -90,7 +96,7 @@ def incident_lines(incidents: list[dict[str, Any]], most: int) -> Iterator[Rende
     by_weight = sorted(
         alike,
         key=lambda group: (
-            not group[0]["type"].startswith(LASTING),
+            not group[0]["type"].startswith((*LASTING, "out_of_memory")),
             group[0]["start_ns"] - group[0]["end_ns"],
         ),
     )

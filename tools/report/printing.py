@@ -46,12 +46,13 @@ def _step_lines(steps: Steps) -> Iterator[str]:
     """As `listed_steps` has them, at a quarter of the cost."""
     parts = ", ".join(f'"{part}": %d' for part in PARTS)
     columns = "number", "start_ns", "duration_ns", "slow", *(f"{part}_ns" for part in PARTS)
-    for number, start_ns, duration_ns, is_slow, *split in zip(
-        *(steps[name].tolist() for name in columns), strict=True
+    for pace_ns, number, start_ns, duration_ns, is_slow, *split in zip(
+        steps.times.tolist(), *(steps[name].tolist() for name in columns), strict=True
     ):
         yield (
             f'\n        {{"number": {number}, "start_ns": {start_ns}, '
             f'"duration_ns": {duration_ns}, '
+            f'"gpu_pace_ns": {pace_ns if split[0] >= 0 else "null"}, '
             f'"split_ns": {{{parts % tuple(split) if split[0] >= 0 else ""}}}, '
             f'"slow": {"true" if is_slow else "false"}}}'
         )
@@ -81,7 +82,8 @@ def report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]
     for run in runs[-_RUNS_SHOWN:]:
         keys = {one["key"] for one in document["processes"] if one["run"] == run["run"]}
         if len(document["runs"]) > 1:
-            yield terminal.line(f"Run {run['run']}", "bold underline")
+            job = f", job {run['job']}" * bool(run["job"])
+            yield terminal.line(f"Run {run['run']}{job}", "bold underline")
         yield from trend_lines(run)
         incidents = [one for one in document["incidents"] if one["process"] in keys]
         yield from incident_lines(incidents, top)
@@ -98,9 +100,9 @@ def _run_parts(
     yield from terminal.device_tables(processes)
     yield from terminal.thread_tables(processes, top)
     yield from terminal.line_tables(processes, top)
-    if steps := [_step_row(process) for process in processes if process["step_times"]]:
-        headings = ["Steps", "Count", "Median", "Slowest", "Busy", "Exposed comm"]
-        yield terminal.table(headings, steps)
+    yield from terminal.startup_lines(processes)
+    yield from terminal.step_tables(processes)
+    yield from terminal.span_tables(run["spans"])
     for job in jobs:
         if job["matched"]:
             waits = ([f"rank {rank}", duration_text(ns)] for rank, ns in job["waited_ns"])
@@ -115,16 +117,6 @@ def _run_parts(
     for table in terminal.NAME_TABLES:
         if run[table] and (table != "cpu_ops" or not run["kernels"]):
             yield terminal.name_table(terminal.heading_of(table, "op_coverage" in run), run[table])
-
-
-def _step_row(process: dict[str, Any]) -> list[str]:
-    own = process["step_times"]
-    times = map(duration_text, (own["median_ns"], own["max_ns"]))
-    whole_ns = own["busy_ns"] + own["idle_ns"]
-    shares = (
-        terminal.share(own[part], whole_ns) for part in ("busy_ns", "exposed_communication_ns")
-    )
-    return [terminal.who(process), f"{own['count']:,}", *times, *shares]
 
 
 def _summed(table: str, processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -173,6 +165,16 @@ def diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
     yield terminal.table(["", *headings], totals)
     if lines := [[row["label"], *_change_cells(row)] for row in document["lines"]]:
         yield terminal.table(["Idle by line of code (estimate)", *headings], lines)
+    for key in ("p50", "p99"):
+        if rows := [
+            [
+                one["label"],
+                *_change_cells(one[key]),
+                f"{one['before_count']:,} > {one['after_count']:,}",
+            ]
+            for one in document["spans"]
+        ]:
+            yield terminal.table([f"Span, {key}", *headings, "Count"], rows)
     for table in COMPARED:
         rows = [
             [row["label"], *_change_cells(row), f"{row['before_count']:g} > {row['after_count']:g}"]

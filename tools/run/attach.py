@@ -41,7 +41,8 @@ def become_job(
         reason = f"{describe(error)}; is `kinestream serve --socket {path}` running?"
         raise KinestreamError(f"cannot attach to {path}: {reason}") from None
     if has_other_flags:
-        say("warning: with --attach, the running agent's options apply, and of these only --job")
+        own = "--job, --span and --step"
+        say(f"warning: with --attach, the running agent's options apply, and of these only {own}")
     environment = job_environment(config, str(path.absolute()), mask)
     environment["KINESTREAM_LAUNCH"] = f"{Path(command[0]).name[:32]}-{os.urandom(3).hex()}"
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python has set to be ignored

@@ -45,8 +45,7 @@ def job_environment(config: Config, path: str, mask: int) -> dict[str, str]:
     with contextlib.suppress(OSError):
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             environment.pop("LC_CTYPE", None)
-    if config.job:
-        environment["KINESTREAM_JOB"] = config.job
+    environment |= config.for_the_job
     return environment | job_variables(
         environment, path, mask, lambda text: say(f"warning: {text}")
     )

@@ -10,9 +10,9 @@ import sys
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from ..._annotations import connect
 from ...sources.collector import job
 from ...sources.collector.injection import job_variables, without_injection
+from ...sources.collector.job.spans import connect
 from ...stream.config.options import resolve_keywords
 from ...stream.config.settings import ONE_BLAS_THREAD
 from ...stream.config.trace_ids import TraceIds
@@ -143,8 +143,7 @@ class Profile(TraceIds):
 
     def _inject(self, socket_path: str) -> dict[str, str | None]:
         variables = job_variables(os.environ, socket_path, self._config.first_mask, say)
-        if self._config.job:
-            variables["KINESTREAM_JOB"] = self._config.job
+        variables |= self._config.for_the_job
         before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         return before

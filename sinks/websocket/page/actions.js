@@ -5,13 +5,15 @@
 /** @import { Model } from "./model.js" */
 /** @import { Timeline } from "./timeline.js" */
 import { urlOf } from "./connection.js";
-import { make } from "./dom.js";
+import { element, make } from "./dom.js";
 
 const LEAST_SEEN_PX = 24;
 
 export class Actions {
   /** A place to scroll to, once its lane has come. @type {Place | null} */
   #sought = null;
+  /** A span whose lane is not known yet, and may have to be loaded. @type {object | null} */
+  #wanted = null;
   #model;
   #timeline;
   #connection;
@@ -54,6 +56,26 @@ export class Actions {
     const { start, end } = this.#model.epoch.stretch(incident);
     this.showProcess(incident.process);
     this.show({ start: end > start ? start : start - 2e9, end }, 0.25);
+    if (incident.type === "slow_span")
+      this.goToSpan(incident.process, incident.start_ns, incident.end_ns);
+  }
+
+  /** @param {number} process @param {Time} start_ns @param {Time} end_ns */
+  goToSpan(process, start_ns, end_ns) {
+    this.showProcess(process);
+    this.show(this.#model.epoch.stretch({ start_ns, end_ns }), 0.25);
+    this.#model.selection = { place: { process, lane: "", start_ns, end_ns }, activity: null };
+    this.#wanted = { type: "select", process, start_ns, end_ns };
+    this.seek();
+  }
+
+  /** @param {Chosen} chosen */
+  takeSelection({ activity }) {
+    if (!this.#wanted || !activity || this.#model.selection?.activity !== activity) return;
+    this.#wanted = null;
+    this.#sought = this.#model.selection.place = activity;
+    this.seek();
+    element("details-section").closest("aside")?.scrollTo({ top: 0 });
   }
 
   /** @param {number} key */
@@ -88,6 +110,7 @@ export class Actions {
   /** @param {Place | null} place */
   select(place) {
     const model = this.#model;
+    this.#wanted = null;
     model.selection = place && { place, activity: null };
     if (place) {
       const { process, lane, start_ns, end_ns } = place;
@@ -120,6 +143,7 @@ export class Actions {
   }
 
   seek() {
+    if (this.#wanted) this.#connection.send(this.#wanted);
     if (this.#sought && this.#timeline.reveal(this.#sought)) this.#sought = null;
   }
 

@@ -17,6 +17,7 @@ const CAUSES = {
   collective: "a collective on the CPU",
   annotation: "Python in annotations",
   python: "plain Python",
+  startup: "start-up",
   launch: "launch latency",
   not_observed: "ops not observed",
 };
@@ -139,6 +140,9 @@ export function showSummary({ summary, epoch, measured }) {
     ...bars("The main thread's time", own.main_thread),
     ...lineBars("By line of code", own.lines, sumOf(own.main_thread)),
     ...lineBars("Waiting for data, in workers", own.worker_lines, sumOf(own.worker_lines)),
+    ...(own.startup && !own.devices.length
+      ? [make("p", { className: "note" }, `Start-up, left out: ${duration(own.startup.total_ns)}.`)]
+      : []),
   ];
   fill("answers", parts);
 }
@@ -148,7 +152,7 @@ export function showChoice({ processes, focus }) {
   const choice = /** @type {HTMLSelectElement} */ (element("focus"));
   choice.hidden = processes.length < 2;
   const options = processes.map(
-    (one) => new Option(`${processTitle(one)} · pid ${one.pid}`, `${one.key}`),
+    (one) => new Option(`${processTitle(one, processes)} · pid ${one.pid}`, `${one.key}`),
   );
   choice.replaceChildren(...options);
   choice.value = `${focus?.key}`;
@@ -175,7 +179,8 @@ export function showRanks({ status, focus, processes, history }, actions) {
       : "No rank holds the others up."
     : "No verdict until the ranks are in step again.";
   const inferred = job.inferred ? ", inferred from issue order" : "";
-  const matched = `${count(job.matched)} collectives matched on ${job.ranks} ranks${inferred}.`;
+  const why = job.lacks_sequence ? " Exact matching of NCCL calls needs torch 2.13." : "";
+  const matched = `${count(job.matched)} collectives matched on ${job.ranks} ranks${inferred}.${why}`;
   const waits = job.waited_ns
     .map(([rank, ns]) => ({ rank, ns: Number(ns) }))
     .sort((a, b) => a.ns - b.ns);

@@ -65,9 +65,10 @@ export function colourOf(name) {
 export const valueText = (value) =>
   typeof value === "string" ? value : JSON.stringify(value).replaceAll(/,(?=[\d[])/g, ", ");
 
-/** @param {ProcessInfo} process */
-export function processTitle({ helper, world_size, rank, name, pid }) {
+/** With its job, if the others are of more than one. @param {ProcessInfo} process @param {ProcessInfo[]} others */
+export function processTitle({ helper, world_size, rank, name, pid, job }, others = []) {
   const own = name || `process ${pid}`;
-  if (helper) return `${own} (helper)`;
-  return (world_size ?? 0) > 1 || rank ? `rank ${rank}` : own;
+  const prefix = job && others.some((one) => !one.helper && one.job !== job) ? `${job}: ` : "";
+  if (helper) return `${prefix}${own} (helper)`;
+  return prefix + ((world_size ?? 0) > 1 || rank ? `rank ${rank}` : own);
 }

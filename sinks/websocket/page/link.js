@@ -10,6 +10,8 @@ export class Link {
   #asked = new URLSearchParams(location.hash.slice(1));
   /** @type {string | null} */
   #pid = null;
+  /** @type {string[] | null} */
+  #span = null;
   #dueMs = 0;
   #model;
   #actions;
@@ -32,6 +34,9 @@ export class Link {
     if (hello?.only_store && stored && camera.following) this.#actions.showAll();
     const named = this.#pid && processes.find((one) => `${one.host}:${one.pid}` === this.#pid);
     if (named) (this.#actions.showProcess(named.key), (this.#pid = null));
+    const [start_ns, end_ns, pid] = this.#span ?? [];
+    const owner = this.#span && processes.find((one) => `${one.pid}` === pid);
+    if (owner) (this.#actions.goToSpan(owner.key, start_ns, end_ns), (this.#span = null));
     if (this.#asked || nowMs < this.#dueMs) return;
     this.#dueMs = nowMs + WRITE_MS;
     const [from, to] = [camera.start, camera.end].map((time) => `${epoch.absolute(time)}`);
@@ -45,13 +50,17 @@ export class Link {
   /** @param {URLSearchParams} asked */
   #follow(asked) {
     const { camera, epoch, hello, history: stored } = this.#model;
-    const [start_ns, end_ns] = ["from", "to"].map((name) => asked.get(name) ?? "");
+    // As an exemplar names a span: its start, its end and its pid.
+    const span = asked.get("span")?.split("-");
+    const [start_ns = "", end_ns = ""] =
+      span ?? ["from", "to"].map((name) => asked.get(name) ?? "");
     if ([start_ns, end_ns].every((one) => /^-?\d{1,19}$/.test(one))) {
       const stretch = epoch.stretch({ start_ns, end_ns });
       const isHeld = camera.held && stretch.end >= camera.held.start;
       if (!camera.reach || (hello?.has_store && !stored && !isHeld)) return;
       this.#actions.show(stretch, 0);
       this.#pid = asked.get("process");
+      this.#span = span ?? null;
     }
     this.#asked = null;
   }

@@ -12,6 +12,7 @@ import { Keys } from "./keys.js";
 import { Link } from "./link.js";
 import { Model } from "./model.js";
 import { Search } from "./search.js";
+import { SpansPanel } from "./spans_panel.js";
 import { showEvents, showHealth, showRuns, showState } from "./state_panel.js";
 import { Minimap, StepStrip } from "./strips.js";
 import { attachTheme } from "./theme.js";
@@ -49,6 +50,7 @@ const connection = new Connection(
     selection(message) {
       if (`${message.place.start_ns}` === `${model.selection?.place.start_ns}`)
         model.selection = message;
+      actions.takeSelection(message);
     },
     found: (message) => search.take(message),
     refused: (message) => (model.problem = `The agent refused a request: ${message.reason}.`),
@@ -64,6 +66,7 @@ const subscriptions = new Subscriptions(model, timeline, connection);
 const historyStrip = new HistoryStrip(model, actions, redraw);
 const strips = [historyStrip, new Minimap(model, redraw), new StepStrip(model, actions, redraw)];
 const link = new Link(model, actions);
+const spans = new SpansPanel(model, actions);
 const table = new TopTable(model, (label) => search.highlight(label === model.match ? "" : label));
 
 /** Each part of the page, after the news that concerns it. @type {[string[], () => void][]} */
@@ -76,7 +79,7 @@ const PANELS = [
   [["processes"], () => showChoice(model)],
   [["incidents", "history", "summary"], () => showEvents(model, actions)],
   [["history"], () => showRuns(model)],
-  [["summary"], () => (showSummary(model), table.show())],
+  [["summary"], () => (showSummary(model), spans.show(), table.show())],
   [["summary", "flame"], () => flameGraph.draw()],
   [["selection"], () => showDetails(model, actions)],
 ];

@@ -49,6 +49,7 @@ interface JobInfo {
   matched: number;
   inferred: number;
   in_step: boolean;
+  lacks_sequence: boolean;
   waited_ns: [number, Time][];
   stragglers: { rank: number; text: string }[];
 }
@@ -131,7 +132,18 @@ interface DeviceSummary {
   mean_launch_delay_ns: number | null;
 }
 
+/** Its upper bound, its count, and the duration, the start and the process of its longest. */
+type SpanBucket = [Time, number, Time, Time, number | null];
+
+interface SpanTimes extends Counted {
+  p50_ns: number;
+  p99_ns: number;
+  max_ns: number;
+  buckets: SpanBucket[];
+}
+
 interface Summary extends Record<TableName, Counted[]> {
+  spans: SpanTimes[];
   exact: boolean;
   flame?: Flame;
   start_ns: Time;
@@ -143,6 +155,7 @@ interface Summary extends Record<TableName, Counted[]> {
     main_thread: Total[];
     lines: Line[];
     worker_lines: Line[];
+    startup: { total_ns: number; lines: Line[] } | null;
     op_coverage?: number;
   })[];
 }
@@ -238,7 +251,7 @@ interface Messages {
   processes: { processes: ShownProcess[] };
   status: Status;
   incidents: { incidents: Incident[] };
-  steps: { process: number; steps: [number, Time, number, number | null, boolean][] };
+  steps: { process: number; steps: [number, Time, number, number | null, boolean, number][] };
   summary: Summary;
   frame: Frame;
   selection: Chosen;
@@ -267,6 +280,8 @@ interface Step extends Stretch {
   number: number;
   busy: number | null;
   isSlow: boolean;
+  /** Its pace on the GPU where the host runs ahead, and otherwise its length. */
+  time: number;
 }
 
 type Colour = "paper" | "panel" | "ink" | "faint" | "line" | "accent" | "alarm" | "busy" | "found";

@@ -143,9 +143,9 @@ export class Model {
 
   /** @param {Messages["steps"]} message */
   setSteps({ steps }) {
-    this.steps = steps.map(([number, start_ns, length, busy, isSlow]) => {
+    this.steps = steps.map(([number, start_ns, length, busy, isSlow, time]) => {
       const start = this.epoch.local(start_ns);
-      return { number, start, end: start + length, busy, isSlow };
+      return { number, start, end: start + length, busy, isSlow, time };
     });
   }
 }

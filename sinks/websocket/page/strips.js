@@ -92,7 +92,9 @@ export class StepStrip {
       const step = this.#at(event.offsetX);
       if (!step) return showTooltip([], event);
       const length = step.end - step.start;
-      const lines = [`step ${step.number}`, `${duration(length)}${step.isSlow ? ", slow" : ""}`];
+      const lines = [`step ${step.number}`, `${duration(step.time)}${step.isSlow ? ", slow" : ""}`];
+      if (Math.abs(step.time - length) > length / 20)
+        lines.push(`as the GPU's pace; ${duration(length)} on the host`);
       if (step.busy !== null) lines.push(`GPU busy ${percent(this.#busyShare(step))}`);
       showTooltip(lines, event);
     };
@@ -109,8 +111,8 @@ export class StepStrip {
   }
 
   /** @param {Step} step */
-  #busyShare({ busy, start, end }) {
-    return Math.min((busy ?? 0) / (end - start || 1) / (this.#model.focus?.devices.length || 1), 1);
+  #busyShare({ busy, time }) {
+    return Math.min((busy ?? 0) / (time || 1) / (this.#model.focus?.devices.length || 1), 1);
   }
 
   draw() {
@@ -122,13 +124,13 @@ export class StepStrip {
       this.surface,
       this.#pitch,
     ];
-    const lengths = steps.map((step) => step.end - step.start).sort((a, b) => a - b);
+    const lengths = steps.map((step) => step.time).sort((a, b) => a - b);
     const median = lengths[lengths.length >> 1];
     // One enormous step must not flatten the others.
     const tallest = Math.min(lengths[lengths.length - 1], 4 * median) || 1;
     steps.forEach((step, at) => {
       const [x, width] = [GUTTER_PX + at * pitch, pitch > 3 ? pitch - 1 : pitch];
-      const tall = Math.max(Math.min((step.end - step.start) / tallest, 1) * (height - 6), 2);
+      const tall = Math.max(Math.min(step.time / tallest, 1) * (height - 6), 2);
       const isInView = step.end > camera.start && step.start < camera.end;
       context.fillStyle = step.isSlow ? palette.alarm : isInView ? palette.accent : palette.busy;
       context.globalAlpha = step.busy === null || step.isSlow ? 1 : 0.35;

@@ -36,7 +36,12 @@ class DigestHistory:
             # The slower of each older pair stays, since that is the one that people look for.
             half = len(steps) // 4 * 2
             pairs = zip(steps[:half:2], steps[1:half:2], strict=True)
-            steps[:half] = [max(pair, key=lambda one: one.end_ns - one.start_ns) for pair in pairs]
+            steps[:half] = [max(pair, key=lambda one: one.time_ns) for pair in pairs]
+
+    def latest_steps(self, from_ns: int, to_ns: int) -> list[Step]:
+        """Of those that have not been thinned out. If none is in the stretch, the last before."""
+        own = [one for one in self.steps[-MAX_STEPS // 2 :] if one.number and one.end_ns <= to_ns]
+        return [one for one in own if one.end_ns >= from_ns] or own[-1:]
 
     def shrink(self, most: int) -> None:
         """Save memory by merging a few neighbouring digests, those shortest for their age."""

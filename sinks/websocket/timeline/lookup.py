@@ -11,12 +11,13 @@ from ....stream.model.activity import activities
 from ....stream.model.frames import frames_of
 from ....stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ....stream.model.metadata import mark_unfinished
-from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ....stream.model.rows import CAPTURED, FOREVER, NO_ROWS, NO_TIME, Rows
 from ....stream.model.stacks import samples_in
 from ....stream.model.text import kernel_label, short_label
 from .track import Filter, Track
 
 MAX_LINKS = 200
+ANY_LANE = -1  # of a place that is known only by its times
 _LAUNCH_REACH_NS = 30 * 10**9  # how long after its launch GPU work is looked for
 _LONGEST_NAME = 16_384
 
@@ -82,14 +83,18 @@ def select(track: Track, place: Place) -> dict[str, Any]:
     """An activity and its links, or none if it is no longer held. `end_ns` picks among equals."""
     start_ns = place.start_ns
     rows = _find(track, start_ns, start_ns, lambda rows: rows["start_ns"] == start_ns)
-    if not len(rows) or not len(rows := rows.where(track.lanes.of(rows) == place.lane)):
+    if len(rows) and place.lane == ANY_LANE:
+        rows = rows.where(rows["kind"] == Kind.USER_ANNOTATION.value)
+    elif len(rows):
+        rows = rows.where(track.lanes.of(rows) == place.lane)
+    if not len(rows):
         return {"activity": None}
     row = rows.take(np.abs(rows["end_ns"] - place.end_ns).argsort(kind="stable")[:1])
     (own,) = activities(row)
     call = op = work = NO_ROWS
     if own.kind in LINKED:
         at_ns = own.start_ns if own.launch_ns is None else own.launch_ns
-        if op_id := int(row["op_id"][0]):
+        if (op_id := int(row["op_id"][0])) and op_id > CAPTURED:
             op = _find(
                 track, at_ns, at_ns, lambda rows: rows.is_kind(SPANS) & (rows["id"] == op_id)
             )

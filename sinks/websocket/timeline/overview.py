@@ -12,10 +12,12 @@ from ....stream.analysis.plain_data import (
     describe_time,
 )
 from ....stream.analysis.stretch import tables_between
+from ....stream.analysis.trend import step_figures
 from ....stream.model.process import Process
 from ....stream.model.rows import Rows
 from ....stream.runtime.status import Status
 from ....stream.runtime.usage import resident_bytes
+from ....stream.wire.store.summaries import as_minutes, stored_steps
 from .digest_history import Period
 from .items import overlapping
 from .timeline import Timeline
@@ -97,7 +99,14 @@ def _light(incident: dict[str, Any]) -> dict[str, Any]:
 
 def steps(track: Track) -> dict[str, Any]:
     listed = [
-        [one.number, one.start_ns, one.end_ns - one.start_ns, one.split.get("busy"), one.is_slow]
+        [
+            one.number,
+            one.start_ns,
+            one.end_ns - one.start_ns,
+            one.split.get("busy"),
+            one.is_slow,
+            one.time_ns,
+        ]
         for one in track.digests.steps
     ]
     return {"process": track.process.key, "steps": listed}
@@ -134,7 +143,14 @@ def summary(
             is_exact = False
         if found:
             periods[track.process] = found
-    return describe_summary(periods, from_ns, to_ns, is_exact, flame)
+    described = describe_summary(periods, from_ns, to_ns, is_exact, flame)
+    for own, track in zip(
+        described["processes"], (one for one in tracks if one.process in periods), strict=True
+    ):
+        own["step_times"] = step_figures(
+            as_minutes(stored_steps(track.digests.latest_steps(from_ns, to_ns)))
+        )
+    return described
 
 
 def describe_summary(
@@ -151,5 +167,7 @@ def describe_summary(
             describe_process(process) | describe_time(one.tables, _CAUSES)
             for process, one in periods.items()
         ],
-        **describe_names([one.tables for one in periods.values()], _NAMES),
+        **describe_names(
+            [one.tables for one in periods.values()], _NAMES, [one.key for one in periods]
+        ),
     }

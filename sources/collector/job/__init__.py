@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import sys
 
+from .targets import Target, targets
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -21,9 +23,12 @@ _GPU_PACKAGES = frozenset({"cuda", "cupy", "jax", "nvtx", "pycuda", "tensorflow"
 _PROFILERS = {
     "jax._src.profiler": ("start_trace", "jax.profiler"),
     "tensorflow.python.profiler.profiler_v2": ("start", "TensorFlow's profiler"),
+    "torch.profiler._cupti_monitor": ("CuptiMonitor.start", "torch.profiler"),  # 2.13
+    "torch.profiler._cupti.monitor": ("CuptiMonitor._ensure_subscribed", "torch.profiler"),
 }
 _COMPILER = "torch._dynamo.callback"
 _WATCHED = {"torch", _COMPILER, *_PROFILERS}
+_targets: list[Target] = []
 
 
 def _part(name: str) -> ModuleType:
@@ -40,15 +45,29 @@ def collector() -> CDLL | None:
     return library
 
 
-def install() -> None:
-    """Attach to each watched module: now if it is imported, and otherwise as soon as it is."""
-    for name in _WATCHED & sys.modules.keys():
+def install(is_starting: bool = False) -> None:
+    """Attach to each watched module: now if it is imported, and otherwise as soon as it is.
+
+    `is_starting` says that Python has yet to run its script.
+    """
+    _targets[:] = targets()
+    _WATCHED.update(one.module for one in _targets)
+    for name in _WATCHED & sys.modules.keys() - ({"__main__"} if is_starting else set()):
         _attach(sys.modules[name])
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    if is_starting and (given := [one for one in _targets if one.is_given]):
+        _part("main_script").ScriptWatch(given, _mark)
+
+
+def _mark(module: ModuleType, target: Target) -> None:
+    _part("marks").mark_or_report(module, target)
 
 
 def _attach(module: ModuleType) -> None:
+    for target in _targets:
+        if target.module == module.__name__:
+            _mark(module, target)
     if module.__name__ == "torch":
         _part("pytorch").observe(module)
     elif module.__name__ == _COMPILER and (library := collector()):

@@ -18,7 +18,13 @@ from .library import NATIVE_FOLDER
 COMPILE_SECONDS = 300
 # The other ranks that waited for the lock should not each repeat a build that has just failed.
 RETRY_SECONDS = 60
-_SOURCES = ("torch/observer.cpp", "torch/describe.hpp", "collector.h", "wire.h")
+_SOURCES = (
+    "torch/observer.cpp",
+    "torch/allocator.hpp",
+    "torch/describe.hpp",
+    "collector.h",
+    "wire.h",
+)
 
 
 class BuildError(Exception):

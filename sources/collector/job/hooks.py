@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -63,7 +64,23 @@ def install_hooks(library: ctypes.CDLL) -> None:
 
 def stand_down_before(library: ctypes.CDLL, module: object, function: str, tool: str) -> None:
     """Another profiler's trace is whole only if we let go of CUPTI before it starts."""
-    call_first(module, function, lambda *_, **__: library.ks_stand_down(tool.encode()))
+    owner, _, name = function.rpartition(".")
+    found = getattr(module, owner, None) if owner else module
+    call_first(found, name, lambda *_, **__: library.ks_stand_down(tool.encode()))
+
+
+def follow_rank(library: ctypes.CDLL, c10d: object) -> None:
+    """Launchers such as mp.spawn give a process its rank only through torch.distributed."""
+
+    def tell(group: Any) -> None:
+        with contextlib.suppress(AttributeError):  # it is None once it has been destroyed
+            place = b"%d %d" % (group.rank(), group.size())
+            library.ks_read_environment()
+            library.ks_set_fact(b"distributed", place)
+
+    call_first(c10d, "_update_default_pg", tell)
+    if group := getattr(getattr(c10d, "_world", None), "default_pg", None):
+        tell(group)
 
 
 def annotate_compiling(library: ctypes.CDLL, callbacks: object) -> None:

@@ -27,6 +27,12 @@ struct ks_python {
     int signal;  /* for which faulthandler has just been registered, or 0 */
 };
 
+struct ks_allocator {
+    int64_t allocated, reserved, retries;
+};
+/* Fills in up to `most` devices, and returns how many. */
+typedef int ks_allocator_reader(struct ks_allocator *devices, int most);
+
 /* Start shipping to $KINESTREAM_AGENT_SOCKET. Returns 0 if that is not set. Safe to repeat. */
 KS_EXPORT int ks_start(void);
 /* Ship what has been collected, waiting a bounded time for the agent to take it. */
@@ -37,6 +43,9 @@ KS_EXPORT void ks_farewell(void);
 KS_EXPORT void ks_stop(void);
 /* Tell this and any later agent something about the process. */
 KS_EXPORT void ks_set_fact(const char *key, const char *value);
+/* Tell it again what a launcher's variables say, which the job may have set since. */
+KS_EXPORT void ks_read_environment(void);
+KS_EXPORT void ks_watch_allocator(ks_allocator_reader *reader);
 /* Call `watcher` with what is being recorded now, and from any thread when that changes. */
 KS_EXPORT void ks_watch_settings(void (*watcher)(uint32_t collect));
 /* Let other threads ask whether this one is in an op, which may have begun unobserved. */
@@ -55,10 +64,17 @@ KS_EXPORT int ks_begin(const struct ks_span *span);
 KS_EXPORT void ks_end(uintptr_t key);
 /* ks_begin for an annotation, in a form that is cheap through ctypes. Its key is `name`. */
 KS_EXPORT int ks_annotate(const char *name, const char *json);
+/* Replace the metadata of this thread's innermost open annotation whose name begins so, unless
+ * `json` is NULL. Returns 0 if there is none. */
+KS_EXPORT int ks_describe_innermost(const char *prefix, const char *json);
+/* Replace that of the span with this key by `json`, which has a stack, if stacks are collected. */
+KS_EXPORT void ks_describe_wait(uintptr_t key, const char *json);
 /* Record an instant or a counter sample. */
 KS_EXPORT void ks_point(int kind, const char *name, const char *json);
 /* Mark the end of a step, whichever kinds are collected, unless none is. */
 KS_EXPORT void ks_step(const char *json);
+/* The same for a server's model step, which counts only while nothing else makes steps. */
+KS_EXPORT void ks_model_step(const char *json);
 KS_EXPORT void ks_name_thread(const char *name);
 /* An entry for Python's gc.callbacks. */
 KS_EXPORT void ks_python_gc(const wchar_t *phase, void *info);

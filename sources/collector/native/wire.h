@@ -13,6 +13,7 @@
 #define KS_FRAME_TEXTS 16384
 #define KS_FRAME_TEXT_BYTES (1u << 20)
 #define KS_TEXT_BYTES 65536
+#define KS_LINK_NAME_BYTES 1024
 #define KS_STACKS_BYTES (256u << 10)
 #define KS_TEXT_IDS 65536 /* ids from here on are good for one frame only */
 
@@ -46,12 +47,13 @@ enum ks_kind {
     KS_TIMING = 36,  /* beginning `id` ops took `value` nanoseconds; only after ks_orders */
 };
 
-/* Bits of ks_settings.collect: one per kind, and three switches. */
+/* Bits of ks_settings.collect: one per kind, and four switches. */
 #define KS_BIT(kind) (1u << (kind))
 #define KS_ANY_KIND 0xffffu
 #define KS_EXTERNAL_CORRELATION KS_BIT(16)
 #define KS_SHAPES KS_BIT(17)
 #define KS_SAMPLED KS_BIT(18) /* ops are observed as ks_plan says */
+#define KS_STACKS KS_BIT(19)
 
 #define KS_ALWAYS 1000000 /* chances are in millionths */
 
@@ -61,6 +63,7 @@ enum ks_record_flag {
     KS_FORCED = 4,     /* came out of a forced flush and may be unfinished */
     KS_COLLECTIVE = 8, /* its metadata belongs on its kernels too */
     KS_MID_STEP = 16,  /* a stretch at whose start an op may have been running unobserved */
+    KS_IN_GRAPH = 32,  /* GPU work whose `origin` is its graph, and the top of `id` its node */
 };
 
 enum ks_shipment_flag {
@@ -152,7 +155,7 @@ struct ks_record {
     uint32_t origin;       /* backward op: the forward thread; CUPTI record: its buffer's number */
     int16_t device;
     uint8_t kind, flags;
-    uint32_t unused;
+    uint32_t link; /* work of a captured graph: the id of a text with its op, 0x1f, its annotation */
 };
 
 struct ks_text_head {
@@ -161,7 +164,7 @@ struct ks_text_head {
 
 /* What repeats from launch to launch travels as a text, and so is sent once. */
 struct ks_place {
-    uint32_t device, context, stream, graph;
+    uint32_t device, context, stream, graph; /* this and its node are 0 with KS_IN_GRAPH */
     uint64_t graph_node;
 };
 

@@ -28,7 +28,7 @@ def _restore_path() -> None:
             sys.path[at:] = [current, *(entry for entry in sys.path[at:] if entry != current)]
 
 
-def start() -> None:
+def start(is_starting: bool = False) -> None:
     from importlib.util import module_from_spec, spec_from_file_location
 
     _restore_path()
@@ -40,14 +40,14 @@ def start() -> None:
     if spec and spec.loader and spec.name not in sys.modules:
         job = sys.modules[spec.name] = module_from_spec(spec)
         spec.loader.exec_module(job)
-        job.install()
+        job.install(is_starting)
 
 
 def start_in_place_of(name: str) -> None:
     """Start, and then import the module of this name that ours has hidden, if there is one."""
     ours = sys.modules.pop(name)
     try:
-        start()
+        start(is_starting=True)
     finally:
         try:
             __import__(name)

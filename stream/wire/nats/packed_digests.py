@@ -1,5 +1,6 @@
 """Digests between hosts, so that a hub shows the answers that the host has computed."""
 
+import itertools
 from typing import Any, cast
 
 import numpy as np
@@ -7,14 +8,17 @@ import orjson
 
 from ...analysis.idle import CAUSES, UNOBSERVED
 from ...analysis.split import PARTS
+from ...columns.table import Array
 from ...model.digest import WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
 from ...model.kinds import KIND_BY_LABEL
+from ...model.metadata import encode_metadata
 from ...model.rows import LATEST_NS
 from ...model.stacks import ThreadStack
 from ...model.tally import OTHER, Tally
 from ...model.text import valid_unicode
 from .schema import MalformedError, PackedDigest, PackedIncident
 
+_LATER_TYPES = ("slow_span", "out_of_memory")
 _OWN_NAMES = {
     "activities": set(KIND_BY_LABEL),
     "links": {"linked", "unlinked"},
@@ -26,33 +30,41 @@ _OWN_NAMES = {
 
 
 def _pack_incident(one: Incident) -> PackedIncident:
-    details = orjson.dumps(one.details, option=orjson.OPT_SERIALIZE_NUMPY)
+    details = b"{%b}" % encode_metadata(one.details)
     return cast(Any, one.type), one.start_ns, one.end_ns, valid_unicode(one.text), details
 
 
 def pack_digest(digest: Digest) -> PackedDigest:
+    tables = {key: one for key, one in digest.tables.items() if key[0] in WIDTHS}
+    paces = [one.gpu_pace_ns for one in digest.steps]
     return PackedDigest(
         digest.start_ns,
         digest.end_ns,
         [
             (*key, list(map(valid_unicode, one.names)), one.values.astype("<i8").tobytes())
-            for key, one in digest.tables.items()
-            if key[0] in WIDTHS
+            for key, one in tables.items()
         ],
-        [(*key, value) for key, value in digest.readings.items()],
+        [(*key, value) for key, value in digest.readings.items()][:1024],
         [
             (*one[:3], [one.split[part] for part in PARTS if one.split], one.is_slow)
             for one in digest.steps
         ],
-        list(map(_pack_incident, digest.incidents)),
+        [_pack_incident(one) for one in digest.incidents if one.type not in _LATER_TYPES],
         _pack_incident(digest.hang) if digest.hang else None,
         list(digest.collectives),
         list(digest.entered.values()),
         [(valid_unicode(one.name)[:1024], *one[1:]) for one in digest.stacks],
+        {
+            at: one.longest.astype("<i8").tobytes()
+            for at, one in enumerate(tables.values())
+            if one.longest is not None
+        },
+        paces if any(paces) else [],
+        [_pack_incident(one) for one in digest.incidents if one.type in _LATER_TYPES],
     )
 
 
-def _unpack_incident(packed: PackedIncident) -> Incident:
+def _unpack_incident(packed: tuple[str, int, int, str, bytes]) -> Incident:
     try:
         details = orjson.loads(packed[4])
     except orjson.JSONDecodeError:
@@ -64,7 +76,7 @@ def _unpack_incident(packed: PackedIncident) -> Incident:
 
 def _unpack_tables(packed: PackedDigest) -> Tables:
     tables = {}
-    for table, device, names, data in packed.tables:
+    for at, (table, device, names, data) in enumerate(packed.tables):
         if table not in WIDTHS or not names:  # a later release may have more
             continue
         if len(data) != 8 * WIDTHS[table] * len(names) or len(distinct := set(names)) < len(names):
@@ -73,9 +85,18 @@ def _unpack_tables(packed: PackedDigest) -> Tables:
         is_known = distinct <= _OWN_NAMES.get(table, distinct)
         if not is_known or values.min() < 0 or values.max() > LATEST_NS >> 8:
             raise MalformedError("a table has a name or a value that it cannot have")
-        tally = Tally(names, values)
+        tally = Tally(names, values, _unpack_longest(packed.longest.get(at), len(names)))
         tables[table, device] = tally.renamed(_known_cause) if table.endswith("idle") else tally
     return tables
+
+
+def _unpack_longest(data: bytes | None, rows: int) -> Array | None:
+    if data is None:
+        return None
+    longest = np.frombuffer(data[: len(data) // 16 * 16], "<i8").reshape(-1, 2)
+    if len(longest) != rows or longest[:, 0].min() < 0 or np.abs(longest).max() > LATEST_NS:
+        raise MalformedError("a table's longest durations do not fit")
+    return longest
 
 
 def _known_cause(key: str) -> str:
@@ -84,9 +105,13 @@ def _known_cause(key: str) -> str:
 
 
 def unpack_digest(packed: PackedDigest) -> Digest:
+    paces = itertools.chain(packed.gpu_paces, itertools.repeat(0))
+    later = (one for one in packed.more_incidents if one[0] in _LATER_TYPES)
     steps = [
-        Step(number, start_ns, end_ns, dict(zip(PARTS, split, strict=False)), is_slow)
-        for number, start_ns, end_ns, split, is_slow in packed.steps
+        Step(number, start_ns, end_ns, dict(zip(PARTS, split, strict=False)), is_slow, pace_ns)
+        for (number, start_ns, end_ns, split, is_slow), pace_ns in zip(
+            packed.steps, paces, strict=False
+        )
     ]
     calls = list(map(CollectiveCall._make, packed.collectives))
     periods: list[Step | CollectiveCall | PackedDigest] = [packed, *steps, *calls]
@@ -98,7 +123,7 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         _unpack_tables(packed),
         {(name, device): value for name, device, value in packed.readings},
         steps,
-        list(map(_unpack_incident, packed.incidents)),
+        list(map(_unpack_incident, [*packed.incidents, *later])),
         _unpack_incident(packed.hang) if packed.hang else None,
         calls,
         {one[0]: CollectiveCall(*one) for one in packed.entered},

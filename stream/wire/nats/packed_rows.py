@@ -14,7 +14,7 @@ from ...model.text import valid_unicode
 from ..websocket import NUMBERS
 from .schema import MalformedError, PackedRows
 
-_NUMBERS = (*NUMBERS, "probability")
+_NUMBERS = (*NUMBERS, "probability", "graph_node")
 _TEXTS, _MEMBERS = ("category", "name", "op", "annotation"), ("metadata", "event_fields")
 
 

@@ -14,7 +14,7 @@ from .tables import NULL, Activities
 
 _AS_THEY_ARE = (
     *("start_ns", "name", "op", "annotation", "pid", "device", "tid", "id", "correlation", "op_id"),
-    *("annotation_id", "launch_tid", "origin_tid", "probability", "gb_per_s"),
+    *("annotation_id", "launch_tid", "origin_tid", "probability", "gb_per_s", "graph_node"),
 )
 _LABELS = np.array([kind.label for kind in Kind], object)
 # Kineto numbers each event twice, and with those numbers no two would share their arguments.
@@ -94,6 +94,8 @@ def from_stored(stored: Activities) -> Rows:
     if (stored["event_fields"] != "{}").any():
         fields = [one and b"," + one for one in _as_members(stored["event_fields"])]
         rows = rows.replace(event_fields=np.array(fields, object))
+    if not rows["graph_node"].any():
+        rows = rows.without("graph_node")
     # Its presence says that the process had a budget.
     return rows.without("probability") if (rows["probability"] == 1).all() else rows
 

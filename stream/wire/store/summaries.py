@@ -9,7 +9,7 @@ from ...analysis.split import PARTS
 from ...columns.intervals import groups
 from ...columns.memo import factorize
 from ...model.digest import WIDTHS, CollectiveCall, Step, Tables
-from ...model.tally import Tally, sum_by
+from ...model.tally import Tally, sum_by, with_longest
 from .tables import NULL, Collectives, Digests, Minutes, Steps
 
 _SUMS = ("count", "total_ns", "bytes")
@@ -24,9 +24,14 @@ def stored_tables(tables: Tables) -> Digests:
     own = [(key, one) for key, one in tables.items() if one.names]
     sizes = [len(one.names) for _, one in own]
     values = np.zeros((sum(sizes), len(_SUMS)), np.int64)
+    longest = np.full((len(values), 2), NULL)
     for ((answer, _), one), last in zip(own, itertools.accumulate(sizes), strict=True):
         values[last - len(one.names) : last, : _width(answer)] = one.values[:, : _width(answer)]
+        if one.longest is not None:
+            longest[last - len(one.names) : last] = one.longest
     return Digests(dict(zip(_SUMS, values.T, strict=True))).replace(
+        max_ns=longest[:, 0],
+        max_start_ns=longest[:, 1],
         answer=np.array([answer for (answer, _), _ in own], object).repeat(sizes),
         device=np.array([device for (_, device), _ in own], np.int64).repeat(sizes),
         name=np.array([name for _, one in own for name in one.names], object),
@@ -42,28 +47,32 @@ def summed_tables(digests: Digests) -> Tables:
             names, slots = factorize(digests["name"].take(at))
             columns = _SUMS[: _width(answer)]
             sums = [sum_by(slots, digests[name].take(at), len(names)) for name in columns]
-            tables[answer, (key & 0xFFFF) - 1] = Tally(names, np.column_stack(sums)).renamed(str)
+            found = Tally(names, np.column_stack(sums))
+            if (longest := digests["max_ns"].take(at)).max() >= 0:
+                found = with_longest(found, slots, longest, digests["max_start_ns"].take(at))
+            tables[answer, (key & 0xFFFF) - 1] = found.renamed(str)
     return tables
 
 
 def stored_steps(steps: Sequence[Step]) -> Steps:
     if not steps:
         return Steps()
-    numbers, starts, ends, splits, are_slow = zip(*steps, strict=True)
+    numbers, starts, ends, splits, are_slow, paces = zip(*steps, strict=True)
     parts = {f"{part}_ns": [one.get(part, NULL) for one in splits] for part in PARTS}
-    durations = np.subtract(ends, starts)
+    parts["gpu_pace_ns"], durations = [one or NULL for one in paces], np.subtract(ends, starts)
     return Steps.of(number=numbers, start_ns=starts, duration_ns=durations, slow=are_slow, **parts)
 
 
 def steps_from(stored: Steps) -> list[Step]:
     splits = zip(*(stored[f"{part}_ns"].tolist() for part in PARTS), strict=True)
     columns = stored["number"], stored["start_ns"], stored.ends, stored["slow"]
+    paces = np.maximum(stored["gpu_pace_ns"], 0)
     return [
         Step(
-            number, start, end, dict(zip(PARTS, split, strict=True)) if split[0] >= 0 else {}, slow
+            number, start, end, dict(zip(PARTS, split, strict=True)) if split[0] >= 0 else {}, *rest
         )
-        for number, start, end, slow, split in zip(
-            *map(np.ndarray.tolist, columns), splits, strict=True
+        for number, start, end, *rest, split in zip(
+            *map(np.ndarray.tolist, (*columns, paces)), splits, strict=True
         )
     ]
 
@@ -71,7 +80,8 @@ def steps_from(stored: Steps) -> list[Step]:
 def as_minutes(steps: Steps) -> Minutes:
     """Each step as a period of its own, so that one computation serves steps and minutes."""
     steps = steps.where(steps["number"] != 0) if steps["number"].any() else steps
-    times = dict.fromkeys(("step_total_ns", "step_median_ns", "step_max_ns"), steps["duration_ns"])
+    times = dict.fromkeys(("step_total_ns", "step_median_ns", "step_max_ns"), steps.times)
+    times["host_median_ns"] = steps["duration_ns"]
     parts = ("busy_ns", "idle_ns", "exposed_communication_ns")
     return Minutes({name: np.maximum(steps[name], 0) for name in parts}).replace(
         start_ns=steps["start_ns"], end_ns=steps.ends, steps=np.ones(len(steps), np.int64), **times

@@ -50,7 +50,7 @@ class Activities(StoreTable):
     SCHEMA = _SPAN | {
         **dict.fromkeys(("kind", "category", "name", "op", "annotation"), _TEXT),
         **dict.fromkeys(("pid", "device", "tid", "id", "correlation", "op_id"), _WHOLE),
-        **dict.fromkeys(("annotation_id", "launch_tid", "origin_tid"), _WHOLE),
+        **dict.fromkeys(("annotation_id", "launch_tid", "origin_tid", "graph_node"), _WHOLE),
         "sequence": _OPTIONAL,
         **dict.fromkeys(("launch_delay_ns", "record_function_id", "event_index"), _OPTIONAL),
         "probability": Column(np.float32, 1.0),
@@ -69,6 +69,12 @@ class Collectives(StoreTable):
 class Steps(StoreTable):
     FOLDER, FILE_NS = "steps", 10 * MINUTE_NS
     SCHEMA = _SPAN | {"number": _WHOLE, "slow": _FLAG} | {f"{one}_ns": _OPTIONAL for one in PARTS}
+    SCHEMA |= {"gpu_pace_ns": _OPTIONAL}
+
+    @property
+    def times(self) -> Array:
+        """As `Step.time_ns`."""
+        return np.where(self["gpu_pace_ns"] > 0, self["gpu_pace_ns"], self["duration_ns"])
 
 
 class Digests(StoreTable):
@@ -76,6 +82,7 @@ class Digests(StoreTable):
     SCATTERED = ("count", "total_ns", "bytes")
     SCHEMA = _PERIOD | {"answer": _TEXT, "device": _WHOLE, "name": _TEXT}
     SCHEMA |= dict.fromkeys(SCATTERED, _WHOLE)
+    SCHEMA |= dict.fromkeys(("max_ns", "max_start_ns"), _OPTIONAL)
 
 
 class Minutes(StoreTable):
@@ -84,7 +91,7 @@ class Minutes(StoreTable):
         **dict.fromkeys(("activities", "steps", "first_step", "last_step"), _WHOLE),
         **dict.fromkeys(("step_total_ns", "step_median_ns", "step_max_ns"), _WHOLE),
         **dict.fromkeys(("busy_ns", "idle_ns", "exposed_communication_ns"), _WHOLE),
-        "waited_ns": _WHOLE,
+        **dict.fromkeys(("waited_ns", "host_median_ns"), _WHOLE),
         "job": _JSON,
     }
 

@@ -76,6 +76,34 @@ tests:
           - exp_labels: { severity: warning, rank: "0" }
             exp_annotations: { summary: Steps of rank 0 take 2.0 times as long as before }
 
+  # On one agent, slow job b follows quick job a, which is no regression. Job c has one.
+  - interval: 1m
+    input_series:
+      - series: kinestream_process_info{rank="0",process="1",group="a",job_name="a"}
+        values: 1x240 stale
+      - series: kinestream_step_duration_seconds_sum{rank="0",process="1"}
+        values: 0+60x240
+      - series: kinestream_step_duration_seconds_count{rank="0",process="1"}
+        values: 0+6000x240
+      - series: kinestream_process_info{rank="0",process="2",group="b",job_name="b"}
+        values: _x240 1x60
+      - series: kinestream_step_duration_seconds_sum{rank="0",process="2"}
+        values: _x240 0+60x60
+      - series: kinestream_step_duration_seconds_count{rank="0",process="2"}
+        values: _x240 0+30x60
+      - series: kinestream_process_info{rank="0",process="3",group="c",job_name="c"}
+        values: 1x300
+      - series: kinestream_step_duration_seconds_sum{rank="0",process="3"}
+        values: 0+60x300
+      - series: kinestream_step_duration_seconds_count{rank="0",process="3"}
+        values: 0+60x240 14420+20x59
+    alert_rule_test:
+      - alertname: KinestreamStepRegression
+        eval_time: 265m
+        exp_alerts:
+          - exp_labels: { severity: warning, rank: "0", job_name: c }
+            exp_annotations: { summary: Steps of rank 0 of job c take 3.0 times as long as before }
+
   - interval: 1m
     input_series:
       - series: kinestream_straggler_wait_ratio{rank="2"}

@@ -164,3 +164,40 @@ def test_doctor_builds_the_observer_and_gives_a_fix_for_each_failure(kinestream)
         "fix: choose another folder with --trace-dir"
     ]
     assert doctor.status == 1
+
+
+def test_steps_are_right_after_a_profiler_with_many_optimizers_and_with_a_compiled_one(run):
+    script = """
+        import torch
+        model = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(4)])
+        def train(count, *steps):
+            for _ in range(count):
+                model(torch.ones(8)).sum().backward()
+                for step in steps:
+                    step()
+        first = torch.optim.SGD(model.parameters(), lr=0.1)
+        with torch.profiler.profile(
+            schedule=torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)
+        ) as profiler:
+            train(3, first.step, profiler.step)
+        train(5, first.step)
+        train(6, *(torch.optim.Adam([one]).step for one in model.parameters()))
+        train(7, torch.compile(torch.optim.RMSprop(model.parameters()).step, backend="eager"))
+    """
+    job = run(script, "--no-trace", "--slow-step-factor", 0).succeeds()
+    assert "kinestream: 21 steps, median " in job.stderr
+
+
+def test_cupti_is_let_go_before_the_monitor_of_torch_profiler_starts(simulate):
+    script = """
+        import torch
+        from torch.profiler._cupti_monitor import CuptiMonitor
+        class Monitor:
+            @property
+            def _started(self):
+                print(sim.knob("subscribed"))
+                raise SystemExit
+        print(sim.knob("subscribed"))
+        CuptiMonitor.start(Monitor())
+    """
+    assert simulate(script, "--no-trace").succeeds().stdout == "1\n0\n"

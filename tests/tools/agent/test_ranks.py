@@ -192,3 +192,32 @@ def test_the_systemd_units_command_serves(start, tmp_path):
     agent.stop().succeeds()
     if analyze := shutil.which("systemd-analyze"):
         subprocess.run([analyze, "verify", ROOT / "deploy" / "kinestream.service"], check=True)
+
+
+@pytest.mark.parametrize("launcher", ["spawn", "lightning"])
+def test_launchers_that_set_no_rank_have_their_straggler_named(kinestream, launcher):
+    command = sys.executable, JOBS / "launchers.py", launcher, free_port()
+    job = kinestream("run", "--", *command, MASTER_ADDR="127.0.0.1", **LOOPBACK).succeeds()
+    assert job.says(r"wait for rank (\d)")[1] == "1" and "both claim" not in job.stderr
+    (window,) = job.folder.glob("*Z")
+    assert sorted(re.search(r"rank\d", one.name)[0] for one in window.glob("*.gz")) == ["rank0", "rank1"]
+    for source in (job.folder, window):
+        report = report_on(kinestream, source)
+        assert [one["rank"] for one in report["processes"] if not one["helper"]] == [0, 1]
+        assert [one["rank"] for one in report["jobs"][0]["stragglers"]] == [1]
+        assert len(report["runs"]) == 1
+
+
+def test_two_processes_that_claim_one_rank_get_a_warning_and_jobs_are_named(kinestream, tmp_path):
+    agent = kinestream("serve", "--socket", "agent.sock")
+    assert agent.url
+    for name in ("first", "second", "first"):
+        command = "run", "--attach", "agent.sock", "--job", name, "--", sys.executable, "-c"
+        job = kinestream(*command, ANNOTATE, "work", 0, RANK=1, WORLD_SIZE=2)
+        job.tell("1")
+        job.line()
+    agent.says(r"pids \d+ and \d+ both claim rank 1 of job first")
+    eventually(lambda: len(agent.samples("process_info")) == 3)
+    assert agent.metric("process_info", group="first", job_name="first", rank="1") == 2
+    assert "second: rank 1, pid" in kinestream("top", agent.url).succeeds().stdout
+    assert agent.stderr.count("both claim") == 1

@@ -10,7 +10,7 @@ struct fact {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct fact facts[48];
+static struct fact facts[63];
 static uint32_t sent_to;
 
 void ks_set_fact(const char *key, const char *value)
@@ -47,24 +47,30 @@ static void describe_command(void)
     ks_set_fact("command", line);
 }
 
-void facts_describe_process(void)
+void ks_read_environment(void)
 {
     static const char *const variables[] = {
         "RANK",           "WORLD_SIZE",     "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
         "PMI_RANK",       "PMI_SIZE",       "SLURM_PROCID",         "SLURM_NTASKS",
         "MASTER_ADDR",    "MASTER_PORT",    "TORCHELASTIC_RUN_ID",  "SLURM_JOB_ID",
-        "PMIX_NAMESPACE", "KINESTREAM_JOB", "KINESTREAM_LAUNCH",
+        "PMIX_NAMESPACE", "KINESTREAM_JOB", "KINESTREAM_LAUNCH",    "LOCAL_RANK",
+        "NODE_RANK",      "KINESTREAM_SPAN", "KINESTREAM_STEP",
     };
-    facts_set_number("pid", getpid());
-    facts_set_number("started_ns", wall_ns());
-    ks_set_fact("orders", "1");
-    ks_set_fact("name", program_invocation_short_name);
-    describe_command();
     for (size_t at = 0; at < COUNT(variables); at++) {
         const char *value = getenv(variables[at]);
         if (value)
             ks_set_fact(variables[at], value);
     }
+}
+
+void facts_describe_process(void)
+{
+    facts_set_number("pid", getpid());
+    facts_set_number("started_ns", wall_ns());
+    ks_set_fact("orders", "1");
+    ks_set_fact("name", program_invocation_short_name);
+    describe_command();
+    ks_read_environment();
 }
 
 bool facts_send(uint32_t connection)

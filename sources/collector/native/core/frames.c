@@ -33,14 +33,16 @@ static void pack(struct packing *packing, const struct entry *entry)
     record->name = pack_text(packing, entry->name);
     record->detail =
         entry->detail == entry->name ? record->name : pack_text(packing, entry->detail);
+    if (record->link)
+        pack_text(packing, text_with_id(record->link));
     packing->activities += record->kind < KS_EXTERNAL && !(record->flags & KS_OPEN);
     entry_release(entry);
 }
 
 static bool is_full(const struct ks_shipment *head)
 {
-    return head->records == KS_FRAME_RECORDS || head->texts + 2 > KS_FRAME_TEXTS ||
-           head->text_bytes + 2 * KS_TEXT_BYTES > KS_FRAME_TEXT_BYTES;
+    return head->records == KS_FRAME_RECORDS || head->texts + 3 > KS_FRAME_TEXTS ||
+           head->text_bytes + 3 * KS_TEXT_BYTES > KS_FRAME_TEXT_BYTES;
 }
 
 static bool send_frame(struct packing *packing)

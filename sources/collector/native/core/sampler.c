@@ -16,6 +16,7 @@ static struct ks_plan plan = {.chance = KS_ALWAYS};
 static struct ks_record stretch = {.kind = KS_STRETCH, .value = KS_ALWAYS}; /* the open one */
 static struct queue ended;
 static int64_t step_began_ns, credit, due;
+static bool is_insisting;
 static unsigned short random_state[3];
 
 static void publish(bool with_ops)
@@ -39,6 +40,8 @@ static void observe(int64_t chance, uint8_t flags)
 {
     if (queue_is_filling() && !(plan.flags & KS_CAPTURING))
         chance = 0;
+    if (is_insisting)
+        chance = KS_ALWAYS;
     if (chance == stretch.value)
         return;
     if (chance)
@@ -94,6 +97,14 @@ void sampler_begin_step(void)
     step_began_ns = steady_ns();
     if (collecting(KS_SAMPLED) && plan.flags & KS_BY_STEP)
         draw(0);
+    pthread_mutex_unlock(&lock);
+}
+
+void sampler_insist(bool insists)
+{
+    pthread_mutex_lock(&lock);
+    if ((is_insisting = insists) && collecting(KS_SAMPLED))
+        observe(KS_ALWAYS, KS_MID_STEP);
     pthread_mutex_unlock(&lock);
 }
 
@@ -165,6 +176,7 @@ void sampler_forget_after_fork(void)
     stretch = (struct ks_record){.kind = KS_STRETCH, .value = KS_ALWAYS};
     ended = (struct queue){0};
     step_end = NULL;
+    is_insisting = false;
     publish(true);
     pthread_mutex_unlock(&lock);
 }

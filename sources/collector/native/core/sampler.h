@@ -10,6 +10,8 @@ void sampler_set_mask(uint32_t collect);
 void sampler_set_plan(const struct ks_plan *plan);
 bool sampler_ends_step(const struct text *name);
 void sampler_begin_step(void);
+/* Observe every op for as long as this is set, whatever the plan. */
+void sampler_insist(bool insists);
 /* Whether ops are sampled, and have all been observed since the last call. */
 bool sampler_has_kept_observing(void);
 /* The stretches until now. Those of an idle process are left to grow, so that it sends nothing. */

@@ -1,4 +1,5 @@
 #include "shipper.h"
+#include "allocator.h"
 #include "clock.h"
 #include "connection.h"
 #include "facts.h"
@@ -185,6 +186,8 @@ static void stop(bool exiting)
 {
     if (!is_running_here())
         return;
+    if (exiting)
+        allocator_stop();
     gpu_tracer->flush_and_wait(exiting);
     pthread_mutex_lock(&lock);
     if (exiting)
@@ -214,6 +217,7 @@ static void on_fork_in_child(void)
     text_forget_after_fork();
     sampler_forget_after_fork();
     stacks_forget_after_fork();
+    allocator_forget_after_fork();
 }
 
 static void run_locked(void)

@@ -334,6 +334,79 @@ void ks_step(const char *json)
         point(KS_INSTANT, "kinestream.step", json);
 }
 
+void ks_model_step(const char *json)
+{
+    if (collecting(KS_ANY_KIND))
+        point(KS_INSTANT, "kinestream.model_step", json);
+}
+
+/* Of this thread's open annotations, the innermost with this key, or else with this prefix. */
+static bool describe(uintptr_t key, const char *prefix, const char *json)
+{
+    struct thread *thread = current;
+    if (!thread)
+        return false;
+    struct text *detail = json ? text_of_string(KS_TEXT_JSON, json, false) : NULL;
+    bool is_found = false;
+    lock(thread);
+    for (size_t at = thread->depth; at-- && !is_found;) {
+        struct entry *entry = &thread->open[at].entry;
+        is_found = entry->record.kind == KS_ANNOTATION &&
+                   (key ? thread->open[at].key == key
+                        : !strncmp(entry->name->bytes, prefix, strlen(prefix)));
+        if (is_found && detail) {
+            struct text *before = entry->detail;
+            entry->detail = detail;
+            detail = before;
+        }
+    }
+    unlock(thread);
+    text_release(detail);
+    return is_found;
+}
+
+int ks_describe_innermost(const char *prefix, const char *json)
+{
+    return describe(0, prefix, json);
+}
+
+void ks_describe_wait(uintptr_t key, const char *json)
+{
+    if (collecting(KS_STACKS))
+        describe(key, "", json);
+}
+
+/* Returns the thread that this one works for, if it is one of autograd's, or else 0. */
+static uint32_t find_innermost(struct thread *thread, uint8_t kind, struct text **name)
+{
+    uint32_t origin = 0;
+    lock(thread);
+    for (size_t at = thread->depth; at--;) {
+        const struct entry *entry = &thread->open[at].entry;
+        if (entry->record.kind == kind && !*name)
+            *name = text_share(entry->name);
+        origin = origin ? origin : entry->record.origin;
+    }
+    unlock(thread);
+    return origin;
+}
+
+void spans_innermost(struct text **op, struct text **annotation)
+{
+    *op = *annotation = NULL;
+    if (!current)
+        return;
+    find_innermost(current, KS_CPU_OP, op);
+    uint32_t origin = find_innermost(current, KS_ANNOTATION, annotation);
+    if (*annotation || !origin)
+        return;
+    pthread_mutex_lock(&registry_lock);
+    for (struct thread *thread = detached.next; thread; thread = thread->next)
+        if (thread->tid == origin)
+            find_innermost(thread, KS_ANNOTATION, annotation);
+    pthread_mutex_unlock(&registry_lock);
+}
+
 void ks_python_gc(const wchar_t *phase, void *info)
 {
     static const int key;

@@ -5,6 +5,8 @@
 /* Stacked ranges: a pop closes the thread's latest push. Both return the nesting level. */
 int spans_push(uintptr_t key, const char *name, const char *json);
 int spans_pop(uintptr_t key);
+/* The names of what a CUDA call on this thread is in, or NULL. The caller releases them. */
+void spans_innermost(struct text **op, struct text **annotation);
 /* Returns whether any span has begun or ended since the last call. */
 bool spans_collect(struct queue *into, uint32_t connection);
 void spans_collect_timing(struct queue *into);

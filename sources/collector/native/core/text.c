@@ -8,7 +8,7 @@
 typedef _Atomic(struct text *) slot;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static slot slots[SLOTS];
+static slot slots[SLOTS], by_id[KS_TEXT_IDS];
 static _Atomic size_t table_bytes, loose_bytes;
 static _Atomic uint32_t table_count;
 
@@ -48,12 +48,14 @@ static struct text *make(uint32_t hash, uint32_t type, const void *bytes, size_t
     return text;
 }
 
-/* Names such as "request 1234" never repeat. They may fill half of the table, so that the
- * precious ones, of ops and kernels, still find room after weeks. */
-static bool has_room(size_t size, bool precious)
+/* Names such as "request 1234" never repeat. They may fill half of the table, and launch
+ * configurations most of it, so that the precious ones, of ops and kernels, find room after weeks. */
+static bool has_room(enum ks_text_type type, size_t size, bool precious)
 {
-    unsigned share = precious ? 1 : 2;
-    return table_count + 1 < KS_TEXT_IDS / share && table_bytes + size < TABLE_BYTES / share;
+    bool is_launch = type == KS_TEXT_KERNEL || type == KS_TEXT_MEMCPY || type == KS_TEXT_MEMSET;
+    unsigned eighths = precious ? 8 : is_launch ? 7 : 4;
+    return table_count + 1 < KS_TEXT_IDS / 8 * eighths &&
+           table_bytes + size < TABLE_BYTES / 8 * eighths;
 }
 
 struct text *text_of(enum ks_text_type type, const void *bytes, size_t size, bool precious)
@@ -62,12 +64,13 @@ struct text *text_of(enum ks_text_type type, const void *bytes, size_t size, boo
     size_t cost = sizeof(struct text) + size;
     slot *empty;
     struct text *text = find(hash, type, bytes, size, &empty);
-    if (!text && has_room(cost, precious)) {
+    if (!text && has_room(type, cost, precious)) {
         pthread_mutex_lock(&lock);
         text = find(hash, type, bytes, size, &empty);
-        if (!text && has_room(cost, precious) && (text = make(hash, type, bytes, size))) {
+        if (!text && has_room(type, cost, precious) && (text = make(hash, type, bytes, size))) {
             text->id = ++table_count;
             table_bytes += cost;
+            by_id[text->id] = text;
             atomic_store_explicit(empty, text, memory_order_release);
         }
         pthread_mutex_unlock(&lock);
@@ -97,6 +100,8 @@ struct text *text_of_name(enum ks_text_type type, const char *name, struct name_
         *cached = text;
     return text;
 }
+
+struct text *text_with_id(uint32_t id) { return by_id[id]; }
 
 struct text *text_share(struct text *text)
 {

@@ -18,6 +18,8 @@ struct name_cache {
     struct text *texts[512];
 };
 struct text *text_of_name(enum ks_text_type type, const char *name, struct name_cache *cache);
+/* NULL for the id 0. */
+struct text *text_with_id(uint32_t id);
 struct text *text_share(struct text *text);
 void text_release(struct text *text);
 void text_forget_after_fork(void);

@@ -17,11 +17,37 @@ enum {
 
     DOMAIN_DRIVER = 1,
     DOMAIN_RUNTIME = 2,
+    DOMAIN_RESOURCE = 3,
+    GRAPH_DESTROYED = 10,
+    NODE_CREATED = 13,
+    EXECUTABLE_CREATED = 18,
+    EXECUTABLE_DESTROYED = 19,
+    NODE_CLONED = 20,
+    SITE_EXIT = 1,
     EXTERNAL_CUSTOM2 = 5, /* PyTorch uses CUSTOM0 and CUSTOM1 */
     THREAD_ID_SYSTEM = 1,
     FLUSH_FORCED = 1,
     ERROR_END_OF_BUFFER = 12,
     ERROR_OTHER_SUBSCRIBER = 39,
+    CUDA_NOT_READY = 600,
+};
+
+/* What a callback is given begins with these. */
+struct api_data {
+    int site;
+    const char *function;
+    const void *parameters, *result;
+};
+
+struct resource_data {
+    void *context, *stream;
+    const void *descriptor;
+};
+
+struct graph_data {
+    void *graph, *original_graph, *node, *original_node;
+    int node_type;
+    void *dependency, *executable;
 };
 
 typedef void request_callback(uint8_t **buffer, size_t *size, size_t *max_records);
@@ -47,6 +73,9 @@ struct cupti {
     int (*ActivityPushExternalCorrelationId)(int kind, uint64_t id);
     int (*ActivityPopExternalCorrelationId)(int kind, uint64_t *id);
     int (*GetResultString)(int result, const char **name); /* may be NULL */
+    int (*GetGraphNodeId)(void *node, uint64_t *id);
+    int (*GetGraphId)(void *graph, uint32_t *id);
+    int (*GetGraphExecId)(void *executable, uint32_t *id); /* NULL before 12.3 */
     /* NULL before 12.5 */
     int (*ActivityEnableRuntimeApi)(uint32_t cbid, uint8_t enable);
     int (*ActivityEnableDriverApi)(uint32_t cbid, uint8_t enable);

@@ -133,6 +133,9 @@ bool cupti_load(void)
     NEED(ActivityPushExternalCorrelationId);
     NEED(ActivityPopExternalCorrelationId);
     FIND(GetResultString);
+    FIND(GetGraphNodeId);
+    FIND(GetGraphId);
+    FIND(GetGraphExecId);
     FIND(ActivityEnableRuntimeApi);
     FIND(ActivityEnableDriverApi);
 

@@ -1,4 +1,5 @@
 #include "records.h"
+#include "graphs.h"
 #include "load.h"
 
 #define READ(type, offset) (*(type *)memcpy(&(type){0}, raw + (offset), sizeof(type)))
@@ -121,9 +122,24 @@ static void read_times(struct ks_record *record, const uint8_t *raw, size_t offs
     record->end_ns = end ? (int64_t)(end + shift) : 0;
 }
 
-static void read_work(struct entry *entry, const uint8_t *raw, const struct ks_place *place)
+/* A node leaves `place`, so that the nodes of all graphs share texts as eager launches do. */
+static void read_node(struct ks_record *record, struct ks_place *place)
+{
+    record->link = graphs_link_of(place->graph_node);
+    if (place->graph == place->graph_node >> 32) {
+        record->flags |= KS_IN_GRAPH;
+        record->origin = place->graph;
+        record->id |= place->graph_node << 32;
+        place->graph = place->graph_node = 0;
+    }
+}
+
+static void read_work(struct entry *entry, const uint8_t *raw, uint32_t id, struct ks_place *place)
 {
     read_times(&entry->record, raw, 16);
+    entry->record.id = id;
+    if (place->graph_node)
+        read_node(&entry->record, place);
     entry->record.device = (int16_t)place->device;
     entry->record.tid = place->stream;
     if (!atomic_load_explicit(&gpu_has_worked, memory_order_relaxed))
@@ -139,9 +155,8 @@ static void read_kernel(struct entry *entry, const uint8_t *raw)
     };
     memcpy(kernel.grid, raw + 52, sizeof kernel.grid);
     memcpy(kernel.block, raw + 64, sizeof kernel.block);
-    read_work(entry, raw, &kernel.place);
+    read_work(entry, raw, U32(92), &kernel.place);
     entry->record.kind = KS_KERNEL;
-    entry->record.id = U32(92);
     const char *name = READ(const char *, 104);
     entry->name = text_of_name(KS_TEXT_SYMBOL, name ? name : "", &kernel_names);
     entry->detail = text_of(KS_TEXT_KERNEL, &kernel, sizeof kernel, false);
@@ -159,9 +174,8 @@ static void read_memcpy(struct entry *entry, const uint8_t *raw, bool peer)
         .source_device = peer ? U32(44) : 0,
         .target_device = peer ? U32(52) : 0,
     };
-    read_work(entry, raw, &copy.place);
+    read_work(entry, raw, U32(peer ? 60 : 44), &copy.place);
     entry->record.kind = KS_MEMCPY;
-    entry->record.id = U32(peer ? 60 : 44);
     entry->record.value = (int64_t)copy.bytes;
     entry->name = text_share(entry->detail = text_of(KS_TEXT_MEMCPY, &copy, sizeof copy, false));
 }
@@ -169,9 +183,8 @@ static void read_memcpy(struct entry *entry, const uint8_t *raw, bool peer)
 static void read_memset(struct entry *entry, const uint8_t *raw)
 {
     struct ks_memset set = {{U32(32), U32(36), U32(40), U32(72), U64(64)}, U64(8), U16(50), 0};
-    read_work(entry, raw, &set.place);
+    read_work(entry, raw, U32(44), &set.place);
     entry->record.kind = KS_MEMSET;
-    entry->record.id = U32(44);
     entry->record.value = (int64_t)set.bytes;
     entry->name = text_share(entry->detail = text_of(KS_TEXT_MEMSET, &set, sizeof set, false));
 }
@@ -189,8 +202,11 @@ static bool read_call(struct entry *entry, const uint8_t *raw, bool runtime)
     return true;
 }
 
-static void read_sync(struct entry *entry, const uint8_t *raw)
+static bool read_sync(struct entry *entry, const uint8_t *raw)
 {
+    enum { FIRST_VERSION_WITH_RESULT = 26 };
+    if (cupti.version >= FIRST_VERSION_WITH_RESULT && U32(48) == CUDA_NOT_READY)
+        return false; /* a query, which has waited for nothing */
     struct ks_sync sync = {U32(4), U32(28)};
     read_times(&entry->record, raw, 8);
     entry->record.kind = KS_SYNC;
@@ -198,6 +214,7 @@ static void read_sync(struct entry *entry, const uint8_t *raw)
     entry->record.tid = U32(32);
     entry->record.value = U32(36);
     entry->name = text_share(entry->detail = text_of(KS_TEXT_SYNC, &sync, sizeof sync, true));
+    return true;
 }
 
 static void read_overhead(struct entry *entry, const uint8_t *raw)
@@ -222,7 +239,7 @@ static bool read_record(struct entry *entry, const uint8_t *raw, bool is_of_this
     case KIND_MEMSET: read_memset(entry, raw); return true;
     case KIND_RUNTIME:
     case KIND_DRIVER: return read_call(entry, raw, U32(0) == KIND_RUNTIME);
-    case KIND_SYNCHRONIZATION: read_sync(entry, raw); return true;
+    case KIND_SYNCHRONIZATION: return read_sync(entry, raw);
     case KIND_OVERHEAD: read_overhead(entry, raw); return true;
     case KIND_CUDA_EVENT:
         record->kind = KS_CUDA_EVENT;
@@ -239,21 +256,52 @@ static bool read_record(struct entry *entry, const uint8_t *raw, bool is_of_this
     }
 }
 
+static void keep(struct entry *entry, struct queue *into)
+{
+    if (entry->record.kind < KS_EXTERNAL && !(entry->name && entry->detail))
+        entry_drop(entry, KS_DROP_MEMORY);
+    else
+        queue_push(into, entry, false);
+}
+
+/* Before 12.8 only a query's call says that it was not ready. The two records lie side by side. */
+static uint32_t unready_call(const uint8_t *raw)
+{
+    bool is_call = U32(0) == KIND_RUNTIME || U32(0) == KIND_DRIVER;
+    return is_call && U32(36) == CUDA_NOT_READY ? U32(32) : 0;
+}
+
+static void settle_sync(struct entry *sync, uint32_t unready, struct queue *into)
+{
+    if (unready && sync->record.id == unready)
+        entry_release(sync);
+    else
+        keep(sync, into);
+    sync->record.kind = 0;
+}
+
 void records_decode(uint8_t *buffer, size_t valid, uint32_t number, int64_t requested_ns,
                     struct queue *into)
 {
     uint8_t *raw = NULL, flags = flush_is_forced ? KS_FORCED : 0;
     int error = ERROR_END_OF_BUFFER;
+    struct entry sync = {0}; /* held until the next record has been seen */
+    uint32_t unready = 0;
     pthread_mutex_lock(&cache_lock);
     while (valid && !(error = cupti.ActivityGetNextRecord(buffer, valid, &raw))) {
         struct entry entry = {.record = {.origin = number, .device = -1, .flags = flags}};
+        unready = unready_call(raw) ? unready_call(raw) : unready;
+        if (sync.record.kind)
+            settle_sync(&sync, unready, into);
         if (!read_record(&entry, raw, requested_ns > id_era_began_ns))
             continue;
-        if (entry.record.kind < KS_EXTERNAL && !(entry.name && entry.detail))
-            entry_drop(&entry, KS_DROP_MEMORY);
+        if (entry.record.kind == KS_SYNC)
+            sync = entry;
         else
-            queue_push(into, &entry, false);
+            keep(&entry, into);
     }
+    if (sync.record.kind)
+        settle_sync(&sync, unready, into);
     pthread_mutex_unlock(&cache_lock);
     if (error != ERROR_END_OF_BUFFER)
         dropped[KS_DROP_UNREADABLE]++;

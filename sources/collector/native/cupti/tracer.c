@@ -1,6 +1,9 @@
 #include "tracer.h"
+#include "../core/allocator.h"
+#include "../core/sampler.h"
 #include "../core/shipper.h"
 #include "buffers.h"
+#include "graphs.h"
 #include "load.h"
 #include "records.h"
 
@@ -152,6 +155,7 @@ static void release(void)
             cupti.ActivityDisable(kinds[at].kind);
     flush(true);
     cupti.Unsubscribe(subscriber);
+    sampler_insist(false); /* the end of a capture would go unseen */
     state = OFF;
 }
 
@@ -167,10 +171,11 @@ static void measure_clock(void)
         gpu_clock_offset_ns = offset_ns;
 }
 
-static void on_launch(void *user, int domain, uint32_t cbid, const void *data)
+static void on_callback(void *user, int domain, uint32_t cbid, const void *data)
 {
-    (void)user, (void)domain, (void)cbid, (void)data;
-    launches_watched++;
+    (void)user;
+    if (!graphs_on_callback(domain, cbid, data))
+        launches_watched++;
 }
 
 static void watch_launches(bool watch)
@@ -260,7 +265,7 @@ static bool take_cupti(void)
     }
     if (!cupti_load())
         return false;
-    int error = cupti.Subscribe(&subscriber, on_launch, NULL);
+    int error = cupti.Subscribe(&subscriber, on_callback, NULL);
     if (error) {
         if (error == ERROR_OTHER_SUBSCRIBER)
             gpu_status("another tool, such as Nsight or cuda-gdb, already holds CUPTI");
@@ -277,6 +282,7 @@ static bool take_cupti(void)
         release();
         return false;
     }
+    graphs_watch(subscriber);
     return true;
 }
 
@@ -287,6 +293,7 @@ void cupti_attach(void)
     if (attaching)
         return;
     attaching = true;
+    allocator_note_cuda();
     pthread_mutex_lock(&lock);
     if (state == UNTRIED) {
         state = take_cupti() ? ON : OFF;
@@ -332,6 +339,7 @@ static void forget_after_fork(void)
         state = OFF;
     was_on = false;
     buffers_forget_after_fork();
+    graphs_forget_after_fork();
 }
 
 const struct gpu_tracer cupti_tracer = {

@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "../collector.h"
+#include "allocator.hpp"
 #include "describe.hpp"
 
 namespace
@@ -193,4 +194,9 @@ extern "C" KS_EXPORT void ks_observe_torch(decltype(&ks_begin) begin_span,
     end = end_span;
     watch_thread = watch_this_thread;
     watch(on_settings);
+}
+
+extern "C" KS_EXPORT int ks_read_allocator(ks_allocator *devices, int most)
+{
+    return allocator::read(devices, most);
 }

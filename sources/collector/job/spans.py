@@ -6,11 +6,14 @@ import functools
 import itertools
 import json
 import os
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 if TYPE_CHECKING:
     from ctypes import PyDLL
+
+    from .awaits import Waits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,18 +42,28 @@ _collector: PyDLL | _Unloaded | None = (
     _Unloaded() if os.environ.get("KINESTREAM_COLLECTOR") else None
 )
 _steps = itertools.count()
+_library: Any = None  # for a span that outlives its session, which it still holds open
+_waits: Waits | None = None
+_modules = sys.modules
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller. A call to us would break its graph."""
+    compiler = _modules.get("torch.compiler")
+    return compiler is not None and getattr(compiler, "is_dynamo_compiling", bool)()
 
 
 def connect() -> None:
     """Send annotations to the collector if this process is profiled now, and nowhere if not."""
-    global _collector, _steps
+    global _collector, _steps, _library
     import ctypes
 
-    from .sources.collector.job import collector
+    from . import collector
 
     library, _steps = collector(), itertools.count()
     # PyDLL keeps the GIL: giving it up for so short a call could cost the job a whole time slice.
     _collector = None if library is None else ctypes.PyDLL(library._name)
+    _library = _collector or _library
 
 
 def _plain(value: Any) -> Any:
@@ -99,46 +112,75 @@ class span:
     def evaluate(): ...
     """
 
-    __slots__ = ("_key", "_metadata", "_name", "_open")
-    _key: bytes
+    __slots__ = ("_key", "_metadata", "_name", "_others", "_waiting")
 
     def __init__(self, name: str, /, **metadata: Any) -> None:
         self._name = name
         self._metadata = metadata
-        self._open = 0
+        self._key = b""
+        self._waiting: dict[int, Any] | None = None
+        self._others: list[tuple[int, span]] | None = None
 
     def __enter__(self) -> None:
-        if _collector is None:
+        if _collector is None or is_compiling():
             return
-        if not self._open:
-            # The collector knows an open span by the address of its name.
-            name = self._name
-            self._key = (
-                name.encode() if type(name) is str and name.isprintable() else _c_string(name)
-            )
-        metadata = self._metadata
-        self._open += _collector.ks_annotate(self._key, _json(metadata) if metadata else None)
+        if self._key:  # several tasks or threads share it, and each frame ends its own
+            self._others = self._others or []
+            self._others.append((id(sys._getframe(1)), other := span(self._name, **self._metadata)))
+            other.__enter__()
+            return
+        name, metadata = self._name, self._metadata
+        # The collector knows an open span by the address of its name. Python shares the shortest.
+        is_plain = type(name) is str and len(name) > 1 and name.isprintable()
+        self._key = key = name.encode() if is_plain else _c_string(name) + b"\0\0"
+        if not _collector.ks_annotate(key, _json(metadata) if metadata else None):
+            self._key = b""
+        elif (tasks := _modules.get("_asyncio")) and (loop := tasks._get_running_loop()):
+            self._follow_task(loop)
 
-    def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
-        if self._open:
-            self._open -= 1
-            (_collector or _any_collector()).ks_end(self._key)
+    def __exit__(self, *_error: object) -> None:
+        if self._others:
+            frame = id(sys._getframe(1))
+            own = [one for one in self._others if one[0] == frame or not self._key]
+            if own:
+                self._others.remove(own[-1])
+                return own[-1][1].__exit__()
+        if key := self._key:
+            self._key = b""
+            _library.ks_end(key)
+            if self._waiting:
+                self._waiting.pop(id(key), None)
+        return None
+
+    def _follow_task(self, loop: Any) -> None:
+        global _waits
+        key, metadata = self._key, self._metadata
+
+        def tell(frames: tuple[str, ...]) -> None:
+            _library.ks_describe_wait(key, _json({**metadata, "Python stack": frames}))
+
+        if _waits is None:
+            from .awaits import Waits
+
+            _waits = Waits()
+        if task := _modules["asyncio"].current_task(loop):
+            self._waiting = _waits.begin(id(key), loop, task, tell)
 
     def __call__(self, function: Function) -> Function:
         import inspect
 
-        name, metadata = self._name, self._metadata
+        sort, name, metadata = type(self), self._name, self._metadata
 
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            with span(name, **metadata):
+            with sort(name, **metadata):
                 return await function(*args, **kwargs)
 
         def yielding(*args: Any, **kwargs: Any) -> Any:
-            with span(name, **metadata):
+            with sort(name, **metadata):
                 return (yield from function(*args, **kwargs))
 
         async def streaming(*args: Any, **kwargs: Any) -> Any:
-            with span(name, **metadata):
+            with sort(name, **metadata):
                 items = function(*args, **kwargs)
                 advance = items.asend(None)
                 while True:
@@ -155,7 +197,9 @@ class span:
                         advance = items.athrow(error)
 
         def calling(*args: Any, **kwargs: Any) -> Any:
-            with span(name, **metadata):
+            if is_compiling():
+                return function(*args, **kwargs)
+            with sort(name, **metadata):
                 return function(*args, **kwargs)
 
         wrapper = awaiting if inspect.iscoroutinefunction(function) else calling
@@ -164,26 +208,22 @@ class span:
         return cast(Function, functools.wraps(function)(wrapper))
 
 
-def _any_collector() -> PyDLL:
-    """For a span that outlives its session, which the collector still holds open."""
-    import ctypes
-
-    from .sources.collector.injection import collector_path
-
-    return ctypes.PyDLL(str(collector_path()))
-
-
 def mark(name: str, /, **metadata: Any) -> None:
     """Record a moment."""
-    if _collector is not None:
+    if _collector is not None and not is_compiling():
         _collector.ks_point(_INSTANT, _c_string(name), _json(metadata) if metadata else None)
 
 
 def counter(name: str, /, value: float | None = None, **series: float) -> None:
     """Record a sample of a number, or of several that belong on one chart."""
-    if _collector is not None:
+    if _collector is not None and not is_compiling():
         samples = series if value is None else {"value": value, **series}
         _collector.ks_point(_COUNTER, _c_string(name), _json(samples))
+
+
+def end_step(function: str, json: bytes) -> None:
+    if _collector is not None:
+        getattr(_collector, function)(json)
 
 
 def step() -> None:

@@ -1,0 +1,45 @@
+"""The histogram of annotations, whose exemplars lead to the page."""
+
+import numpy as np
+
+from ...stream.model.latencies import COARSE_NS, distributions, family_of
+from ...stream.model.process import Process
+from ...stream.model.tally import COUNT, NS, Tally
+from .series import SeriesTable
+
+_RECENT_NS = 60 * 10**9  # for so long, an exemplar gives way only to a longer span
+
+
+class SpanHistograms:
+    def __init__(self, table: SeriesTable) -> None:
+        self._table = table
+        # By the labels of a series, and by bucket: a duration, a start and a pid.
+        self._longest: dict[str, dict[int, tuple[int, int, int]]] = {}
+
+    def add(self, labels: str, process: Process, spans: Tally) -> None:
+        found = [(family_of[name], buckets) for name, buckets in distributions(spans)]
+        values = np.zeros((len(found), NS + len(COARSE_NS) + 2), np.int64)
+        places = [
+            COARSE_NS.searchsorted([one.upper_ns for one in own]).tolist() for _, own in found
+        ]
+        for row, (_, buckets), own in zip(values, found, places, strict=True):
+            for one, at in zip(buckets, own, strict=True):
+                row[[COUNT, NS, NS + 1 + at]] += one.spans, one.total_ns, one.spans
+        self._table.add(labels, Tally([name for name, _ in found], values))
+        for (name, buckets), own in zip(found, places, strict=True):
+            longest = self._longest.setdefault(self._table.labels_for(labels, name), {})
+            for one, at in zip(buckets, own, strict=True):
+                time_ns, start_ns, _ = longest.get(at, (0, 0, 0))
+                if one.max_ns > time_ns or one.max_start_ns > start_ns + _RECENT_NS:
+                    longest[at] = one.max_ns, one.max_start_ns, process.pid
+        if len(self._longest) > 2 * len(series := self._table.all_labels()) + 16:
+            self._longest = {one: self._longest[one] for one in series if one in self._longest}
+
+    def exemplars(self) -> dict[tuple[str, int], str]:
+        """The label's value is what the page's address takes after `#span=`."""
+        return {
+            (labels, at): f' # {{span_at="{start_ns}-{start_ns + time_ns}-{pid}"}} '
+            f"{time_ns / 1e9} {(start_ns + time_ns) / 1e9:.3f}"
+            for labels, own in self._longest.items()
+            for at, (time_ns, start_ns, pid) in own.items()
+        }

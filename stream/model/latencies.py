@@ -1,0 +1,122 @@
+"""The durations of annotations, as a table that adds up and still gives percentiles.
+
+A row is one name in one bucket. Its key is the name, a newline and the bucket's upper bound.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..columns.memo import Memo, factorize
+from ..columns.table import Array
+from .tally import COUNT, NS, OTHER, Tally, tally_indexed, with_longest
+
+_MS = 10**6
+# Those of the metric. They are bounds of the finer buckets too, so its counts are exact.
+COARSE_NS = np.array([1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000])
+COARSE_NS *= _MS
+_LONGEST_NAME = 1024
+
+
+def _bounds(per_decade: int) -> Array:
+    spaced = [
+        float(f"{10 ** (at / per_decade):.3g}") for at in range(2 * per_decade, 18 * per_decade)
+    ]
+    return np.union1d(np.array([*spaced, 1 << 62], np.int64), COARSE_NS)
+
+
+_FINE_NS, _WIDE_NS = _bounds(48), _bounds(12)  # 5% and 21% apart
+_NUMBER = re.compile(
+    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![0-9a-z])(?=[a-f]*[0-9])[0-9a-f]{8,}(?![0-9a-z])"
+    r"|(?<=[a-z])(?P<in_a_word>[0-9]{1,2})(?=[a-z])(?!x[0-9])|[0-9]+(\.[0-9]+)?",
+    re.IGNORECASE,
+)
+# What names have in common that differ only by a number or an id. `GPT2Model` stays as it is.
+family_of = Memo[str, str](
+    lambda name: _NUMBER.sub(lambda found: found["in_a_word"] or "N", name[:_LONGEST_NAME]), 1 << 14
+)
+
+
+class Bucket(NamedTuple):
+    upper_ns: int
+    spans: int
+    total_ns: int
+    max_ns: int
+    max_start_ns: int
+
+
+def latencies(names: Array, starts: Array, durations: Array) -> Tally:
+    distinct, index = factorize(names)
+    shown, size = _shown(distinct), len(_FINE_NS)
+    slots = {name: at for at, name in enumerate(dict.fromkeys(shown.values()))}
+    own = np.array([slots[shown[name]] for name in distinct]).take(index)
+    cells, rows = np.unique(own * size + _FINE_NS.searchsorted(durations), return_inverse=True)
+    listed, uppers = list(slots), _FINE_NS.take(cells % size).tolist()
+    keys = [f"{listed[at]}\n{ns}" for at, ns in zip((cells // size).tolist(), uppers, strict=True)]
+    return with_longest(tally_indexed(keys, rows, durations), rows, durations, starts)
+
+
+def _shown(names: list[str]) -> dict[str, str]:
+    """A name stands for itself until there is another of its family."""
+    families: dict[str, set[str]] = {}
+    for name in names:
+        families.setdefault(family_of[name], set()).add(name)
+    return {
+        name: name[:_LONGEST_NAME] if len(own) == 1 else family
+        for family, own in families.items()
+        for name in own
+    }
+
+
+def split_key(key: str) -> tuple[str, int]:
+    """A hub or a store can hold anything."""
+    name, _, upper = key.rpartition("\n")
+    return (
+        (name, min(int(upper), 1 << 62)) if re.fullmatch("[0-9]{1,19}", upper) else (key, 1 << 62)
+    )
+
+
+def folded(table: Tally, most: int, is_rough: bool = True) -> Tally:
+    """With one name for each family, and `most` of them. If it may be rough, in fewer rows too."""
+    parts = list(map(split_key, table.names))
+    shown = _shown([name for name, _ in parts])
+    by_name = Tally(table.names, table.values).renamed(lambda key: shown[split_key(key)[0]])
+    kept = set(by_name.heaviest(most).names)
+    shown = {name: own if own in kept else OTHER for name, own in shown.items()}
+    uppers = np.array([upper for _, upper in parts], np.int64)
+    keys = [f"{shown[name]}\n{upper}" for name, upper in parts]
+    if is_rough and len(set(keys)) > 4 * most:
+        wide = _WIDE_NS.take(_WIDE_NS.searchsorted(uppers)).tolist()
+        keys = [f"{shown[name]}\n{upper}" for (name, _), upper in zip(parts, wide, strict=True)]
+    return table.renamed(dict(zip(table.names, keys, strict=True)).__getitem__)
+
+
+def distributions(table: Tally) -> Iterator[tuple[str, list[Bucket]]]:
+    """Each name's buckets, the quickest first."""
+    found: dict[str, list[Bucket]] = {}
+    counts, totals = table.values[:, COUNT], table.values[:, NS]
+    means = np.column_stack([totals // np.maximum(counts, 1), np.zeros_like(totals)])
+    longest = means if table.longest is None else table.longest
+    for key, *own in zip(
+        table.names, *(one.tolist() for one in (counts, totals, *longest.T)), strict=True
+    ):
+        name, upper_ns = split_key(key)
+        if own[0] > 0:
+            found.setdefault(name, []).append(Bucket(upper_ns, *own))
+    return ((name, sorted(own)) for name, own in found.items())
+
+
+def percentile_ns(buckets: list[Bucket], share: float) -> int:
+    """By nearest rank. Within a bucket, durations are taken to lie evenly around its mean."""
+    rank = max(math.ceil(share * sum(one.spans for one in buckets) - 1e-9), 1)
+    for one in buckets:
+        if rank == one.spans:
+            return one.max_ns
+        if rank < one.spans:
+            lowest_ns = 2 * one.total_ns // one.spans - one.max_ns
+            return lowest_ns + (one.max_ns - lowest_ns) * (rank - 1) // (one.spans - 1)
+        rank -= one.spans
+    return 0

@@ -1,0 +1,237 @@
+"""Servers: the latency of requests, the slow and the stuck one, and marks from outside."""
+
+import json
+import math
+import re
+import sys
+
+import duckdb
+import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
+from tests import standin
+from tests.browsing import Tab
+from tests.support import JOBS, eventually
+
+from .test_stacks import place, report_on
+
+
+def spans_in(report):
+    return {one["name"]: one for one in report["spans"]}
+
+
+@pytest.mark.parametrize(
+    ("server", "slow", "stuck"),
+    [("threads", "query_database", "await_reply"), ("asyncio", "query_later", "await_later")],
+)
+def test_a_server_has_its_latencies_one_slow_request_one_hang_and_no_alarm_for_a_lull(
+    kinestream, server, slow, stuck
+):
+    job = kinestream("run", "--hang-seconds", 3, "--", sys.executable, JOBS / "servers.py", server)
+    job.says("hung for")
+    eventually(lambda: job.metric("span_duration_seconds_count", span="request") == 59)
+    assert job.metric("span_duration_seconds_bucket", span="request", le="0.025") == 0
+    assert job.metric("counter_value", counter="served", series="value") == 59
+    assert re.search(
+        r"\nrequest +\d+ ", kinestream("top", job.url, "--seconds", 60).succeeds().stdout
+    )
+    job.tell()
+    took_ns, script = sorted(json.loads(job.succeeds().stdout)), (JOBS / "servers.py").read_text()
+    assert "incidents: 1 slow span, 1 hang" in job.stderr
+
+    (window,) = job.folder.glob("*Z")
+    for source in (job.folder, window):
+        report = report_on(kinestream, source)
+        request = spans_in(report)["request"]
+        assert request["count"] == 60
+        for key, share in (("p50_ns", 0.5), ("p99_ns", 0.99), ("max_ns", 1)):
+            assert request[key] == pytest.approx(took_ns[math.ceil(60 * share) - 1], rel=0.05)
+        told = [one for one in report["incidents"] if one["type"] != "hang_ended"]
+        assert [one["type"] for one in told] == ["slow_span", "hang"]
+        found = {one["type"]: one for one in told}
+        for sort, number, function in (("slow_span", 30, slow), ("hang", 45, stuck)):
+            assert found[sort]["details"]["metadata"] == {"number": number}
+            assert place(function, script, "servers.py") in found[sort]["text"]
+    readings = f"'{job.folder}/store/readings/*.parquet'"
+    query = f"SELECT max(highest) FROM {readings} WHERE name = 'counter/served/value'"
+    assert duckdb.sql(query).fetchall() == [(60,)]
+
+
+def test_the_tail_of_the_histogram_and_its_exemplar_lead_to_the_request_and_its_kernels(
+    simulate, page
+):
+    script = """
+        import time, kinestream
+        for number in range(200):
+            with kinestream.span(f"request {number}", number=number):
+                for _ in range(3 if number == 120 else 1):
+                    sim.launch("decode")
+                time.sleep(1.1 if number == 120 else 0.001)
+    """
+    job = simulate(script, "--linger", 100, "--no-trace")
+    job.says("serving for")
+    job.says(r"request 120 \(number=120\) took 1\.\d+ s, not .* its GPU work took 3\.0 us")
+    text = job.get("metrics", Accept="application/openmetrics-text; version=1.0.0").decode()
+    samples = [one for family in text_string_to_metric_families(text) for one in family.samples]
+    buckets = [one for one in samples if one.name == "kinestream_span_duration_seconds_bucket"]
+    assert {one.labels["span"] for one in buckets} == {"request N"} and buckets[-1].value == 200
+    exemplar = [one.exemplar for one in buckets if one.exemplar][-1]
+    assert exemplar.value > 1.1
+
+    def has_selected_it():
+        tab.shows("#details .name", "request 120")
+        tab.shows("#details h3", "Launched 3")
+
+    tab = Tab(page, f"{job.url}#span={exemplar.labels['span_at']}")
+    has_selected_it()
+    tab.press("Escape", "0")
+    tab.shows("#spans tr", "request N200")
+    assert page.locator("#details-section").is_hidden()
+    page.locator("#latencies button").last.click()
+    has_selected_it()
+
+
+def test_diff_compares_the_latencies_of_spans(run, kinestream):
+    script = """
+        import os, time, kinestream
+        for number in range(10):
+            with kinestream.span(f"request {number}"):
+                time.sleep(float(os.environ["SECONDS"]))
+    """
+    for side, seconds in (("before", 0.001), ("after", 0.1)):
+        run(script, "--trace-dir", side, "--files", "store", SECONDS=seconds).succeeds()
+    (span,) = json.loads(kinestream("diff", "before", "after", "--json").succeeds().stdout)["spans"]
+    assert span["name"] == "request N" and span["p50"]["change_ns"] > 70e6
+    assert re.search(
+        r"Span, p99.*\nrequest N", kinestream("diff", "before", "after").succeeds().stdout
+    )
+
+
+def test_one_span_object_is_shared_by_tasks_that_end_in_any_order(run, kinestream):
+    script = """
+        import asyncio, kinestream
+        shared = kinestream.span("r")
+        async def first(begun, ended):
+            with shared:
+                await asyncio.sleep(0.3)
+                begun.set()
+                await asyncio.sleep(0)
+            ended.set()
+        async def second(begun, ended):
+            await begun.wait()
+            with shared:
+                await asyncio.sleep(0.3)
+        async def main():
+            events = asyncio.Event(), asyncio.Event()
+            await asyncio.gather(first(*events), second(*events))
+        asyncio.run(main())
+    """
+    one, other = run(script).succeeds().traces().of("user_annotation")
+    assert one["start_ns"] < other["start_ns"] < one["end_ns"] < other["end_ns"]
+
+
+def test_functions_are_marked_from_outside_and_a_name_that_never_resolves_is_reported(
+    run, kinestream, tmp_path
+):
+    (tmp_path / "engine.py").write_text(
+        "class Engine:\n"
+        "    def step(self): return 1\n"
+        "    @staticmethod\n"
+        "    def load(): return 2\n"
+        "    @classmethod\n"
+        "    async def fetch(cls): return 3\n"
+    )
+    script = """
+        import asyncio, sys, time
+        from engine import Engine
+        def handle(): return 4
+        print(sys.gettrace(), Engine().load(), asyncio.run(Engine.fetch()), handle())
+        for number in range(30):
+            time.sleep(3 if number == 20 else 0.01)  # a lull
+            Engine().step()
+    """
+    spans = "engine:Engine.load,engine:Engine.fetch,job:handle,engine:Engine.typo,absent:f"
+    job = run(script, "--span", spans, "--step", "engine:Engine.step", "--hang-seconds", 1)
+    assert job.succeeds().stdout == "None 2 3 4\n"
+    assert re.findall(r"warning: (.*)", job.stderr) == [
+        "engine:Engine.typo was not marked: engine has no Engine.typo",
+        "absent:f was not marked: no Python process has imported its module",
+    ]
+    report = report_on(kinestream, job.folder)
+    counts = {name: one["count"] for name, one in spans_in(report).items()}
+    assert counts == {"Engine.step": 30, "Engine.load": 1, "Engine.fetch": 1, "handle": 1}
+    assert len(report["processes"][0]["steps"]) == 30 and not report["incidents"]
+    refused = kinestream("run", "--span", "engine.Engine", "--", "true").finish()
+    assert refused.status == 2 and "is not module:function" in refused.stderr
+
+
+def test_the_model_steps_of_vllm_and_sglang_are_marked_unless_they_have_moved(run, tmp_path):
+    modules = {
+        "vllm/v1/worker/gpu_worker.py": "class Worker:\n def execute_model(self, output): pass",
+        "sglang/srt/managers/scheduler.py": "class Scheduler:\n def renamed(self): pass",
+    }
+    for path, text in modules.items():
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(text)
+    script = """
+        import sglang.srt.managers.scheduler, vllm.v1.worker.gpu_worker as module
+        for _ in range(3):
+            module.Worker().execute_model(None)
+    """
+    job = run(script).succeeds()
+    expected = [*(f"ProfilerStep#{at}" for at in range(3)), *["execute_model"] * 3]
+    assert sorted(job.traces().names("user_annotation")) == expected and "warning" not in job.stderr
+
+
+def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, kinestream, tmp_path):
+    (tmp_path / "layers.py").write_text("def double(x): return 2 * x")
+    script = """
+        import time, kinestream, layers, torch, transformers
+        config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=8)
+        model = transformers.GPT2LMHeadModel(config).eval()
+        def ban_words(_, scores):
+            time.sleep(0.5 if number == 9 else 0)  # ban_words
+            return scores
+        for number in range(12):
+            model.generate(torch.ones(1, 2).long(), max_new_tokens=3, logits_processor=[ban_words])
+
+        def forward(x):
+            with kinestream.span("inner"):
+                return layers.double(x)
+        assert torch.compile(forward, backend="eager", fullgraph=True)(torch.ones(1)) == 2
+        forward(1)
+    """
+    job = run(script, "--span", "layers:double", "--files", "store").succeeds()
+    report = report_on(kinestream, job.folder)
+    counts = {name: one["count"] for name, one in spans_in(report).items()}
+    assert (counts["generate"], counts["double"], counts["inner"]) == (12, 1, 1)
+    (slow,) = report["incidents"]
+    assert slow["text"].startswith("generate took") and place("ban_words", script) in slow["text"]
+    (process,) = report["processes"]
+    assert "job.py:2" in process["startup"]["lines"][0]["label"]
+
+
+def test_the_allocator_is_read_and_running_out_of_memory_is_an_incident_though_it_is_caught(
+    simulate,
+):
+    script = """
+        import ctypes, os, torch
+        ctypes.CDLL(os.environ["TORCH_GPU"]).allocate(ctypes.c_int64(1 << 33))
+        observers = []
+        torch._C._cuda_attach_out_of_memory_observer = observers.append
+        assert not torch.cuda.is_initialized()
+        torch.cuda._queued_calls[-1][0]()  # as when CUDA starts
+        def make_cache():
+            observers[0](1, 2 * 10**9, 8 * 10**9, 10**6)  # make_cache
+        for _ in range(3):
+            make_cache()
+        torch.ones(1)
+        sim.checkpoint()
+    """
+    job = simulate(script, "--no-trace", TORCH_GPU=standin.build_torch_gpu())
+    eventually(lambda: job.metric("allocator_allocated_bytes", device="1") == 1 << 33)
+    assert [one.value for one in job.samples("allocator_reserved_bytes")] == [1 << 34]
+    assert (job.metric("allocator_retries_total"), job.metric("out_of_memory_total")) == (3, 1)
+    job.says(r"GPU 1 ran out of memory: 2,000 MB wanted, 1 MB free; at `make_cache`")
+    job.says("out-of-memory: saved the flight recorder")
+    assert job.succeeds() and list(job.folder.glob("captures/out-of-memory/*/*.gz"))
