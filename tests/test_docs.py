@@ -30,7 +30,9 @@ def train_step():
 for _ in range(6):
     train_step()
 """
-NEEDS_AN_AGENT = re.compile(r"kinestream (tail|top|capture|pause)|subscribe\(|KINESTREAM_URL")
+NEEDS_AN_AGENT = re.compile(
+    r"kinestream (tail|top|stacks|capture|pause)|subscribe\(|KINESTREAM_URL"
+)
 ENDLESS = """
     import select, sys, train
     train.train_step()

@@ -104,7 +104,7 @@ FAMILIES = (
         "spans",
         "span",
         _one("span_duration_seconds", "Durations of annotations, on the CPU.", None),
-        0.12,
+        0.10,
         _span_label,
         bounds_ns=COARSE_NS,
     ),

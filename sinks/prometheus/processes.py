@@ -80,9 +80,7 @@ def render_counters(processes: list[ProcessMetrics], most: int) -> Iterator[str]
         for key, value in list(one.counters.items())[-max(most // len(own), 1) :]
         for name, _, series in [key.removeprefix(COUNTER).rpartition("/")]
     }
-    return samples(
-        "counter_value", "The latest value given to kinestream.counter().", values.items()
-    )
+    return samples("user_value", "The latest value given to kinestream.counter().", values.items())
 
 
 def render_processes(processes: list[ProcessMetrics], ids: TraceIds) -> Iterator[str]:

@@ -44,6 +44,10 @@ class SeriesTable:
         self._cap = 0
         self._candidates: dict[tuple[str, str], int] = {}
 
+    @property
+    def named_series(self) -> int:
+        return self._named * self.family.series
+
     def set_cap(self, names: int) -> None:
         self._cap = names
         while self.family.share and self._named > names:

@@ -54,10 +54,10 @@ class Metrics:
         self._tables = {family.table: SeriesTable(family) for family in FAMILIES}
         self._by_labels: dict[str, ProcessMetrics] = {}
         self._by_process: dict[Process, ProcessMetrics] = {}
-        self._fixed_series = 0
+        self._fixed_series, self._has_counters = 0, False
         self._spans = SpanHistograms(self._tables["spans"])
         self._rendering = trio.CapacityLimiter(1)
-        self._most_counters = int(_COUNTERS_SHARE * max_series)
+        self._most_counters, self._taken_series = int(_COUNTERS_SHARE * max_series), 0
         self._reserve(_AGENT_SERIES)
 
     async def sink(self, batches: Outlet) -> None:
@@ -118,6 +118,12 @@ class Metrics:
         for device in {device for _, device in digest.readings} - {CPU, *metrics.devices}:
             self._device(metrics, device)
         metrics.add(process, digest)
+        self._has_counters |= bool(metrics.counters)
+        taken = sum(table.named_series for table in self._small_tables)
+        taken += self._most_counters * self._has_counters
+        if taken != self._taken_series:
+            self._taken_series = taken
+            self._reserve(0)
 
     def _start_estimates(self, metrics: ProcessMetrics) -> None:
         if ESTIMATED[0].table not in self._tables:
@@ -176,9 +182,15 @@ class Metrics:
         if owner:
             owner.series += series
         shares = round(sum(table.family.share for table in self._tables.values()), 6)
-        left = max(self._max_series - self._fixed_series - self._most_counters, 0) / shares
-        for table in self._tables.values():
-            table.set_cap(int(left * table.family.share) // table.family.series)
+        left = max(self._max_series - self._fixed_series, 0)
+        for table in self._small_tables:
+            table.set_cap(int(left / shares * table.family.share) // table.family.series)
+        kernels = self._tables["kernels"]  # which get what the others leave
+        kernels.set_cap(max(left - self._taken_series, 0) // kernels.family.series)
+
+    @property
+    def _small_tables(self) -> list[SeriesTable]:
+        return [one for name, one in self._tables.items() if one.family.share and name != "kernels"]
 
     def _remove(self, metrics: ProcessMetrics) -> None:
         del self._by_labels[metrics.labels]

@@ -35,7 +35,11 @@ class RecentStacks:
     def latest(self, first_tid: int, since_ns: int = NO_TIME) -> list[ThreadStack]:
         """Of the threads that were seen since then. `first_tid` leads, or else the main thread."""
         last = {lane: own[-1] for lane, own in self._lanes.items()}
-        since_ns = max([since_ns, *(one.seen_ns - _STALE_NS for one in last.values())])
+        # Not by the workers, whose samples can come seconds before the process's own.
+        own = (one.seen_ns for lane, one in last.items() if lane < WORKER_LANES)
+        if (newest_ns := max(own, default=None)) is None:
+            return []
+        since_ns = max(since_ns, newest_ns - _STALE_NS)
         leading = THREAD_LANES + first_tid, THREAD_LANES + self._process.pid
         lanes = sorted(
             (lane for lane, one in last.items() if one.seen_ns > since_ns),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.table import Array
-from ..model.digest import CPU, CollectiveCall, Digest, Order
+from ..model.digest import CollectiveCall, Digest, Order
 from ..model.frames import parsed_frame
 from ..model.process import REPLAY_HOST, Process
 from ..model.tally import OTHER
@@ -28,7 +28,7 @@ LEAST_SHARE = 0.1  # of the time that the others must have waited for it
 LEAST_RATIO = 3
 _OUTLIERS = 2  # one late start or one checkpoint does not make a straggler
 _USES_KEPT = 24
-_LINE_WAIT_NS = 5 * 10**9  # a verdict waits this long for the stacks of its rank
+_LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the stacks of its rank
 
 
 class Straggler(NamedTuple):
@@ -80,8 +80,7 @@ class _Rank:
                 uses.update(one.column())
         self.uses, self.lately_ns = uses, self.lately_ns * kept + period_ns
         lines = Counter({key: int(ns * kept) for key, ns in self.lines.most_common(_USES_KEPT)})
-        in_steps = digest.tables.get(("step_lines", CPU))
-        if in_steps and self._line_table == "lines":  # start-up takes each rank its own time
+        if digest.steps and self._line_table == "lines":  # start-up takes each rank its own time
             lines, self._line_table = Counter(), "step_lines"
         for (table, _), one in digest.tables.items():
             if table == self._line_table:

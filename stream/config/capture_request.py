@@ -116,7 +116,7 @@ def _our_types(entry: Entry, value: str, warn: Callable[[str], None]) -> str:
     foreign = [
         label
         for label in labels
-        if label != _LINKS and not difflib.get_close_matches(label[:64], KIND_BY_LABEL, 1, 0.85)
+        if label != _LINKS and not difflib.get_close_matches(label[:64], KIND_BY_LABEL, 1, 0.8)
     ]
     foreign += [
         one for one in labels if re.match("(mtia|xpu|hpu|glow)_", one) and one not in foreign

@@ -180,6 +180,7 @@ BUSY_RANK = """
             sim.launch("ncclDevKernel_AllReduce", ns=1000 * (1 + int(os.environ["RANK"])))
             sim.end(key)
         kinestream.step()
+        kinestream.counter("loss", 0.5)
         if os.path.exists("stop"):
             break
 """

@@ -34,7 +34,7 @@ def with_a_server(client):
     """Runs `client(port)` on a thread, against a real server whose routes have large answers."""
 
     def large(content_type):
-        async def route(_):
+        async def route(_, _accepted):
             return content_type, bytes(BODY_BYTES)
 
         return route

@@ -15,12 +15,14 @@ def test_sixty_graphs_of_real_ops_have_every_replayed_kernel_on_its_op_under_a_b
     simulate, kinestream
 ):
     script = """
-        import kinestream, torch
-        sim.launch_from_torch_ops()
+        import time, kinestream, torch
         value, graphs = torch.ones(4), []
         while sim.is_observing():
-            for _ in range(500):
+            for _ in range(50):
                 value.add_(1)
+            time.sleep(0.01)
+            kinestream.step()
+        sim.launch_from_torch_ops()
         for size in range(60):
             with kinestream.span(f"size {size}"), sim.Graph() as graph:
                 for _ in range(50):
@@ -43,7 +45,9 @@ def test_sixty_graphs_of_real_ops_have_every_replayed_kernel_on_its_op_under_a_b
         "request"
     }
     for source in (job.folder, *job.folder.glob("*Z")):
-        ops = json.loads(kinestream("report", source, "--json").succeeds().stdout)["ops"]
+        ops = json.loads(kinestream("report", source, "--json", "--top", 50).succeeds().stdout)[
+            "ops"
+        ]
         assert {one["name"]: one["count"] for one in ops}["aten::neg_"] == 3000
 
 

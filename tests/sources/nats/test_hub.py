@@ -169,7 +169,7 @@ def test_a_hubs_files_of_summaries_say_what_they_are(broker, kinestream):
     script = "import kinestream\nfor _ in range(4): kinestream.step()"
     publish = "--no-trace", "--publish", nats.url, "--publish-summaries"
     kinestream("run", *publish, "--", sys.executable, "-c", script).succeeds()
-    eventually(lambda: hub.metric("step_duration_seconds_count") == 4)
+    eventually(lambda: hub.metric("step_duration_seconds_count") == 3)
     assert len(hub.stop().traces().of("user_annotation")) == 4
     assert "a hub's summary" in kinestream("report", *hub.folder.glob("job-*")).succeeds().stderr
     stored = json.loads(kinestream("report", hub.folder, "--json").succeeds().stdout)

@@ -200,7 +200,10 @@ def test_launchers_that_set_no_rank_have_their_straggler_named(kinestream, launc
     job = kinestream("run", "--", *command, MASTER_ADDR="127.0.0.1", **LOOPBACK).succeeds()
     assert job.says(r"wait for rank (\d)")[1] == "1" and "both claim" not in job.stderr
     (window,) = job.folder.glob("*Z")
-    assert sorted(re.search(r"rank\d", one.name)[0] for one in window.glob("*.gz")) == ["rank0", "rank1"]
+    assert sorted(re.search(r"rank\d", one.name)[0] for one in window.glob("*.gz")) == [
+        "rank0",
+        "rank1",
+    ]
     for source in (job.folder, window):
         report = report_on(kinestream, source)
         assert [one["rank"] for one in report["processes"] if not one["helper"]] == [0, 1]

@@ -31,7 +31,7 @@ def test_a_server_has_its_latencies_one_slow_request_one_hang_and_no_alarm_for_a
     job.says("hung for")
     eventually(lambda: job.metric("span_duration_seconds_count", span="request") == 59)
     assert job.metric("span_duration_seconds_bucket", span="request", le="0.025") == 0
-    assert job.metric("counter_value", counter="served", series="value") == 59
+    assert job.metric("user_value", counter="served", series="value") == 59
     assert re.search(
         r"\nrequest +\d+ ", kinestream("top", job.url, "--seconds", 60).succeeds().stdout
     )
@@ -208,7 +208,7 @@ def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, kinestream,
     (slow,) = report["incidents"]
     assert slow["text"].startswith("generate took") and place("ban_words", script) in slow["text"]
     (process,) = report["processes"]
-    assert "job.py:2" in process["startup"]["lines"][0]["label"]
+    assert "<module> (job.py:2)" in [one["label"] for one in process["startup"]["lines"]]
 
 
 def test_the_allocator_is_read_and_running_out_of_memory_is_an_incident_though_it_is_caught(

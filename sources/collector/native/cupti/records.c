@@ -130,7 +130,7 @@ static void read_node(struct ks_record *record, struct ks_place *place)
         record->flags |= KS_IN_GRAPH;
         record->origin = place->graph;
         record->id |= place->graph_node << 32;
-        place->graph = place->graph_node = 0;
+        place->graph_node = place->graph = 0;
     }
 }
 
