@@ -156,7 +156,7 @@ def _stacks(python: str) -> Finding:
         return Finding("note", "stacks", limited[1], limited[2] or "")
     if groups:
         return Finding("ok", "stacks", "sampled from outside the job")
-    return Finding("note", "stacks", f"none came from {python}", "use CPython 3.8 to 3.14")
+    return Finding("note", "stacks", f"none came from {python}", "use CPython 3.8 to 3.15")
 
 
 def _port(config: Config) -> Finding:

@@ -1,6 +1,6 @@
 """Keeps a job's start-up apart from the rest of its time.
 
-Start-up lasts until the first op and, in a job with steps, until the end of step 0. Whether steps
+Start-up lasts until the first op, the first `generate` or the end of step 0. Whether those
 will come is not known at the time, so its tables are held back, and subtracted when they are shown.
 """
 
@@ -22,6 +22,7 @@ CAUSE = "startup"
 _NAMELESS = ("python:", "gc:")  # other causes are worth seeing wherever they are
 _LONGEST_NS = 3600 * 10**9
 _MOST_LINES = 64
+_FIRST_CALL = "generate"
 Between = Callable[[int, int], Tally]
 
 
@@ -38,8 +39,8 @@ def _nameless(idle: Tally) -> Tally:
 class Startup:
     def __init__(self, began_ns: int, has_startup: bool) -> None:
         self._until_ns, self._is_over = NO_TIME, not has_startup
-        self._began_ns, self._has_worked = began_ns, False
-        self._held: Tables = {}  # which are start-up if step 0 comes
+        self._began_ns, self._has_worked, self._has_generated = began_ns, False, False
+        self._held: Tables = {}  # which are start-up if either comes
         self._found: list[Tables] = [BEGUN] * has_startup
 
     @staticmethod
@@ -60,6 +61,11 @@ class Startup:
             if len(first := np.concatenate(starts)):
                 self._has_worked = True
                 self._reach(int(first.min()))
+        # Before it, an inference job loads its model.
+        calls = [one["start_ns"][one["name"] == _FIRST_CALL] for one in (spans, open_spans)]
+        if not self._has_generated and len(first := np.concatenate(calls)):
+            self._has_generated = True
+            self._reach(max(int(first.min()), self._until_ns))
         if (end_ns := _end_of_step_0(spans)) != NO_TIME:
             self._reach(end_ns)
         self._is_over = (spans["tid"] == STEP_TID).any() or clock_ns > self._began_ns + _LONGEST_NS

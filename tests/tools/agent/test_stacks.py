@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from kinestream.sources.collector.injection import collector_path
 
 from tests import standin
 from tests.browsing import Tab
@@ -272,3 +273,23 @@ def test_lines_workers_and_compilation_reach_every_place(
         names = [flame["shared"]["frames"][own[-1]]["name"] for own in idle["samples"]]
         own_ns = sum(ns for name, ns in zip(names, idle["weights"], strict=True) if name == label)
         assert own_ns == pytest.approx(lines[0][label], rel=0.1)
+
+
+def test_a_python_that_the_sampler_cannot_read_loses_only_its_stacks(kinestream, tmp_path):
+    (tmp_path / "future.c").write_text("""
+        #include <stdio.h>
+        #include "collector.h"
+        int main(void) {
+            ks_watch_python(&(struct ks_python){.version = 399});
+            ks_start();
+            ks_point(11, "still here", NULL);
+            return getchar() != '\\n';
+        }
+    """)
+    library = collector_path()
+    subprocess.run(["cc", "-I", library.parent, "future.c", library], cwd=tmp_path, check=True)
+    job = kinestream("run", "--", "./a.out")
+    job.says("only in hangs and slow steps: py-spy: ")
+    job.tell()
+    assert job.succeeds().traces().names("instant") == ["still here"]
+    assert job.stderr.count("py-spy") == 1 and "dropped: nothing" in job.stderr
