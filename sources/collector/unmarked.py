@@ -1,14 +1,19 @@
-"""Reports the functions of --span and --step that no process of a job has found."""
+"""Reports the functions of --span and --step that no process of a job has found, or called."""
 
 from collections.abc import Iterable, Mapping
 
 import trio
 
 from ...stream.runtime.observers import Observers
+from .job.targets import UNCALLED
 
 PATIENCE_SECONDS = 300.0
 _MOST_NAMES = 4096
 _NOT_IMPORTED = "no Python process has imported its module"
+_NO_CALL = (
+    "no call of it was recorded{}. Calls are missed inside torch.compile, and through a reference "
+    "that was taken before it was marked, as by a web framework's decorator"
+)
 
 
 class Unmarked:
@@ -31,7 +36,7 @@ class Unmarked:
             name, _, problem = value.partition(" ")
             if key.startswith("mark.") and self._names.get((launch, name), ("",))[0]:
                 self._names[launch, name] = problem, now
-                if problem and not name.startswith("__main__:"):
+                if problem not in ("", UNCALLED) and not name.startswith("__main__:"):
                     self._report((launch, name))
         for oldest in list(self._names)[:-_MOST_NAMES]:
             del self._names[oldest]
@@ -50,4 +55,7 @@ class Unmarked:
     def _report(self, key: tuple[str, str], when: str = "") -> None:
         if problem := self._names[key][0]:
             self._names[key] = "", None
-            self._observers.log(f"{key[1]} was not marked{when}: {problem}", "warning")
+            text = f"was not marked{when}: {problem}"
+            if problem == UNCALLED:
+                text = f"was marked, but {_NO_CALL.format(when)}"
+            self._observers.log(f"{key[1]} {text}", "warning")

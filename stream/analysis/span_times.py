@@ -22,11 +22,14 @@ _BEYOND_THE_LONGEST = 1.5  # latencies have long tails, which are no news
 # PyTorch's own are parts of steps, and a wait for work lasts as long as a lull in traffic.
 _NOT_JUDGED = re.compile(
     r"^(Optimizer\.|nccl:|DistributedDataParallel\.|FSDP|FullyShardedDataParallel\.)|^## Call"
-    r"|(?<![a-z])(a?wait(ing)?|idle|poll(ing)?|recv|receive|accept|listen|sleep|dequeue"
-    r"|(get|next)[ _.-]?(request|work|task|job|message))(?![a-z])",
+    r"|(?<![a-z])(a?wait(ing)?|idle|poll(ing)?|recv|sleep|dequeue"
+    r"|(accept|listen|receive)(?![ _.-][a-z])"
+    r"|(accept|receive|get|next)[ _.-]?(request|connection|work|task|job|message)s?)(?![a-z])",
     re.IGNORECASE,
 )
-_TAKES_WORK = re.compile(r"(^|/)(queues?\.py get|socket\.py accept|zmq/.* (poll|recv\w*))$")
+_TAKES_WORK = re.compile(
+    r"(^|/)(queues?\.py get|socket\.py accept|(zmq/.*|connection\.py) (accept|poll|recv\w*))$"
+)
 _is_judged = Memo[str, bool](
     lambda name: span_role[name] == Role.PLAIN.value and not _NOT_JUDGED.search(name[:1024]),
     1 << 14,
@@ -65,6 +68,7 @@ class _Family:
         self._first = first
         self._recent: deque[tuple[int, bool]] = deque(maxlen=NEIGHBOURS)  # and if it is ordinary
         self._early: list[Span] = []
+        self.begun: deque[int] = deque(maxlen=NEIGHBOURS)
 
     def _bar(self, others: list[tuple[int, bool]]) -> tuple[int, int]:
         usual_ns, spread_ns = median_and_spread(ns for ns, _ in others)
@@ -116,7 +120,6 @@ class SpanTimes:
     def __init__(self, factor: float) -> None:
         self._factor = factor
         self._families: dict[str, _Family] = {}  # the most recently seen comes last
-        self._begun: deque[int] = deque(maxlen=256)
 
     def add(self, ended: Rows) -> list[Span]:
         """Takes annotations, and returns those that are slow."""
@@ -127,7 +130,7 @@ class SpanTimes:
             family = family or _Family(_listed(own.between(0, 1))[0], self._factor or _USUAL_FACTOR)
             self._families[name] = family
             slow += family.add(own)
-            self._begun += own["start_ns"][-32:].tolist()
+            family.begun += own["start_ns"][-32:].tolist()
         for name in list(self._families)[:-MAX_FAMILIES]:
             del self._families[name]
         return slow if self._factor else []
@@ -165,10 +168,11 @@ class SpanTimes:
         return spans.pick(is_long & (spans["kind"] == Kind.USER_ANNOTATION.value), *COLUMNS)
 
     def is_lull(self, span: Span, stack: str) -> bool:
-        """Whether it waits for work while there is none: no other span begins."""
+        """Whether it waits for work while there is none: no other of its name begins."""
         takes_work = any(
             _TAKES_WORK.search(f"{one.file} {one.function.rpartition('.')[2]}")
             for one in frames_of(stack)
         )
         middle = span.start_ns + span.duration_ns // 4, span.end_ns - span.duration_ns // 4
-        return takes_work and not any(middle[0] < one < middle[1] for one in self._begun)
+        begun = family.begun if (family := self._families.get(family_of[span.name])) else ()
+        return takes_work and not any(middle[0] < one < middle[1] for one in begun)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 
-from .targets import Target, targets
+from .targets import Target, names_of_script, targets
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def install(is_starting: bool = False) -> None:
     `is_starting` says that Python has yet to run its script.
     """
     _targets[:] = targets()
-    _WATCHED.update(one.module for one in _targets)
+    _WATCHED.update(["__main__"], (one.module for one in _targets))
     for name in _WATCHED & sys.modules.keys() - ({"__main__"} if is_starting else set()):
         _attach(sys.modules[name])
     if _finder not in sys.meta_path:
@@ -65,8 +65,9 @@ def _mark(module: ModuleType, target: Target) -> None:
 
 
 def _attach(module: ModuleType) -> None:
+    names = names_of_script(vars(module)) if module.__name__ == "__main__" else {module.__name__}
     for target in _targets:
-        if target.module == module.__name__:
+        if target.module in names:
             _mark(module, target)
     if module.__name__ == "torch":
         _part("pytorch").observe(module)

@@ -126,7 +126,7 @@ class span:
             return
         if self._key:  # several tasks or threads share it, and each frame ends its own
             self._others = self._others or []
-            self._others.append((id(sys._getframe(1)), other := span(self._name, **self._metadata)))
+            self._others.append((_caller(), other := self._for_a_call()))
             other.__enter__()
             return
         name, metadata = self._name, self._metadata
@@ -140,7 +140,7 @@ class span:
 
     def __exit__(self, *_error: object) -> None:
         if self._others:
-            frame = id(sys._getframe(1))
+            frame = _caller()
             own = [one for one in self._others if one[0] == frame or not self._key]
             if own:
                 self._others.remove(own[-1])
@@ -167,45 +167,25 @@ class span:
             self._waiting = _waits.begin(id(key), loop, task, tell)
 
     def __call__(self, function: Function) -> Function:
-        import inspect
+        from .wrapping import wrap
 
-        sort, name, metadata = type(self), self._name, self._metadata
+        return cast(Function, wrap(function, self))
 
-        async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            with sort(name, **metadata):
-                return await function(*args, **kwargs)
+    def _for_a_call(self) -> span:
+        return span(self._name, **self._metadata)
 
-        def yielding(*args: Any, **kwargs: Any) -> Any:
-            with sort(name, **metadata):
-                return (yield from function(*args, **kwargs))
+    _is_compiling = staticmethod(is_compiling)
 
-        async def streaming(*args: Any, **kwargs: Any) -> Any:
-            with sort(name, **metadata):
-                items = function(*args, **kwargs)
-                advance = items.asend(None)
-                while True:
-                    try:
-                        item = await advance
-                    except StopAsyncIteration:
-                        return
-                    try:
-                        advance = items.asend((yield item))
-                    except GeneratorExit:
-                        await items.aclose()
-                        raise
-                    except BaseException as error:
-                        advance = items.athrow(error)
 
-        def calling(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return function(*args, **kwargs)
-            with sort(name, **metadata):
-                return function(*args, **kwargs)
+span.__module__ = "kinestream"  # so that a pickle loads where this module has another name
 
-        wrapper = awaiting if inspect.iscoroutinefunction(function) else calling
-        wrapper = yielding if inspect.isgeneratorfunction(function) else wrapper
-        wrapper = streaming if inspect.isasyncgenfunction(function) else wrapper
-        return cast(Function, functools.wraps(function)(wrapper))
+
+def _caller() -> int:
+    """The frame of the `with`, or the one that has put the span on an ExitStack."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") == "contextlib":
+        frame = frame.f_back
+    return id(frame)
 
 
 def mark(name: str, /, **metadata: Any) -> None:

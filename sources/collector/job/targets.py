@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+UNCALLED = "uncalled"  # marked, with no call so far
+
 
 class Target:
     def __init__(self, sort: str, text: str, label: str = "", number: int = -1) -> None:
@@ -11,6 +13,12 @@ class Target:
         self.sort, self.number = sort, number
         self.module, _, self.path = text.partition(":")
         self.label, self.is_given = label or self.path, number >= 0
+
+
+def names_of_script(script: dict[str, object]) -> set[str]:
+    """What the user may call the script, given its globals."""
+    stem = os.path.splitext(os.path.basename(str(script.get("__file__") or "")))[0]
+    return {"__main__", getattr(script.get("__spec__"), "name", stem)}
 
 
 # Checked against transformers 5.27, vLLM 0.36 and SGLang 1.0. One that has moved is left alone.

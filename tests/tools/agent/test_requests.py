@@ -109,7 +109,7 @@ def test_diff_compares_the_latencies_of_spans(run, kinestream):
 
 def test_one_span_object_is_shared_by_tasks_that_end_in_any_order(run, kinestream):
     script = """
-        import asyncio, kinestream
+        import asyncio, contextlib, kinestream
         shared = kinestream.span("r")
         async def first(begun, ended):
             with shared:
@@ -119,7 +119,8 @@ def test_one_span_object_is_shared_by_tasks_that_end_in_any_order(run, kinestrea
             ended.set()
         async def second(begun, ended):
             await begun.wait()
-            with shared:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(shared)
                 await asyncio.sleep(0.3)
         async def main():
             events = asyncio.Event(), asyncio.Event()
@@ -163,6 +164,65 @@ def test_functions_are_marked_from_outside_and_a_name_that_never_resolves_is_rep
     assert len(report["processes"][0]["steps"]) == 30 and not report["incidents"]
     refused = kinestream("run", "--span", "engine.Engine", "--", "true").finish()
     assert refused.status == 2 and "is not module:function" in refused.stderr
+
+
+def test_marks_leave_the_job_as_it_was(run, tmp_path):
+    script = """
+        import functools, inspect, pickle, subprocess, sys, cloudpickle, kinestream, torch
+        class Base:
+            def name(self): return "base"
+        class Marked(Base): pass
+        class Mixin(Base):
+            def name(self): return "mixin"
+        class Both(Marked, Mixin): pass
+        class Model(torch.nn.Module):
+            def forward(self, x): return torch.relu(x)
+        model = Model()
+        @functools.lru_cache
+        def cached(): pass
+        def work(x): return torch.neg(x)
+
+        assert (Both().name(), Marked().name()) == ("mixin", "base")
+        assert inspect.getfullargspec(Model.forward).args == ["self", "x"]
+        assert not list(model.parameters()) and cached.cache_clear
+        one = torch.ones(1)
+        assert torch.jit.script(model)(one) == model(one) == -torch.jit.script(work)(one)
+        for n in range(10):  # more than Dynamo compiles of one code object
+            exec(f"@kinestream.span('s')\\ndef add{n}(x): return x + {n}")
+            assert torch.compile(eval(f"add{n}"), backend="eager", fullgraph=True)(one) == n + 1
+        def plain(): return 7
+        load = "import pickle, sys; assert pickle.load(sys.stdin.buffer)() == 7"
+        subprocess.run([sys.executable, "-I", "-c", load], input=cloudpickle.dumps(plain), check=1)
+        plain(), work(one)
+    """
+    names = ["Marked.name", "Model.forward", "model", "model.forward", "cached", "work", "plain"]
+    job = run(script, "--span", ",".join(f"__main__:{one}" for one in names)).succeeds()
+    assert re.findall(r"warning: __main__:(.*)", job.stderr) == [
+        "model was not marked: model is a Model, and not a function",
+        "model.forward was not marked: model is an object: name the method of its class, Model",
+        "cached was not marked: cached is a _lru_cache_wrapper, and not a function",
+    ]
+    assert job.traces().names("user_annotation").count("Marked.name") == 2
+
+
+def test_marks_that_cannot_give_what_was_asked_say_so(run):
+    script = """
+        import asyncio
+        routes = []
+        def route(function): return routes.append(function) or function
+        @route
+        def registered(): pass
+        def twice(): pass
+        def twice(): pass
+        async def handle(): await asyncio.sleep(0)
+        async def main(): await asyncio.gather(handle(), handle())
+        routes[0](), twice(), asyncio.run(main())
+    """
+    job = run(script, "--span", "job:registered,job:twice", "--step", "job:handle").succeeds()
+    assert sorted(job.traces().names("user_annotation")) == ["handle", "handle", "twice"]
+    overlap, uncalled = re.findall(r"warning: (.*)", job.stderr)
+    assert overlap == "calls of handle overlap, so they are spans and no longer steps"
+    assert uncalled.startswith("job:registered was marked, but no call of it was recorded.")
 
 
 def test_the_model_steps_of_vllm_and_sglang_are_marked_unless_they_have_moved(run, tmp_path):

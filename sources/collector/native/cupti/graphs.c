@@ -8,6 +8,7 @@
 #define BUCKETS 1024
 #define MAX_NODES (1u << 20)
 #define LEAST_NODES 8
+#define NOT_CAPTURING 401 /* cudaErrorIllegalState. A capture that fails otherwise has ended */
 
 enum call { BEGIN_CAPTURE, END_CAPTURE, UPDATE };
 
@@ -215,7 +216,7 @@ static void on_call(enum call call, const struct api_data *data)
         retire(cupti.GetGraphExecId, *(void *const *)data->parameters, false);
     else if (call == BEGIN_CAPTURE && !*(const int *)data->result)
         sampler_insist(++captures > 0);
-    else if (call == END_CAPTURE && captures > 0)
+    else if (call == END_CAPTURE && captures > 0 && *(const int *)data->result != NOT_CAPTURING)
         sampler_insist(--captures > 0);
 }
 
