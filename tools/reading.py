@@ -15,7 +15,10 @@ _PROGRESS_AFTER_SECONDS = 2
 
 @contextlib.contextmanager
 def open_recordings(
-    files: dict[Path, bool], warn: Callable[[str], None], reserve_mb: float | None
+    files: dict[Path, bool],
+    warn: Callable[[str], None],
+    reserve_mb: float | None,
+    for_answers: bool = False,
 ) -> Iterator[list[Recording]]:
     bar = tqdm(
         desc="kinestream: reading",
@@ -26,7 +29,7 @@ def open_recordings(
         # In a log, a bar that redraws ten times a second is only noise.
         mininterval=0.2 if os.isatty(2) else 10,
     )
-    loader = Loader(warn, bar.update, reserve_mb)
+    loader = Loader(warn, bar.update, reserve_mb, for_answers)
     with contextlib.closing(loader.spool):
         with bar:
             recordings = loader.load(files)

@@ -1,5 +1,6 @@
 """Finds trace files and reads them into recordings."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -8,17 +9,18 @@ from typing import Any
 
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.losses import UNCOUNTED, Loss
-from ...stream.model.process import PIDS_APART, REPLAY_HOST, SUMMARY_KEY, Process
+from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
-from .events import INDEXED, EventReader, checked_metadata
+from .events import EventReader
+from .lanes import Lanes
 from .recording import Part, Recording
-from .scanner import Scanner
 from .spool import Spool
+from .trace_file import Progress, Trace, TraceFile, check_events, may_be_a_trace
 from .unpacking import NotATraceError
+from .values import checked_metadata, member
+from .workers import read_files
 
-MAX_FILE_BYTES = 16 << 30
-MAX_EVENTS = 100_000_000
 NEWEST_FORMAT = 1
 _MAX_HEADER_BYTES = 1 << 20  # for one key, since every file of the replay repeats it
 _REWRITTEN_KEYS = (
@@ -30,8 +32,6 @@ _REWRITTEN_KEYS = (
     "kinestream_role",
     "traceName",
 )
-_TRACE_NAMES = (".json", ".json.gz", ".part")
-_TIMES = slice(INDEXED.index("start_ns"), INDEXED.index("end_ns") + 1)
 
 
 class NothingToReplayError(KinestreamError):
@@ -40,172 +40,121 @@ class NothingToReplayError(KinestreamError):
 
 
 class Loader:
-    """`progress` is told how many more bytes have been read."""
+    """`for_answers` says that the activities will only be analysed, which is quicker to read."""
 
     def __init__(
         self,
         warn: Callable[[str], None],
-        progress: Callable[[int], object],
+        progress: Progress,
         reserve_mb: float | None = None,
+        for_answers: bool = False,
     ) -> None:
         self.spool = Spool(reserve_mb)
-        self._warn = warn
-        self._progress = progress
-        self._events = 0
+        self._warn, self._progress, self._for_answers = warn, progress, for_answers
         self._has_met_summary = False
 
     def load(self, files: dict[Path, bool]) -> list[Recording]:
         """Read what `find_files` found. A bad file is skipped only if the user did not name it."""
         by_process: dict[object, list[Part]] = {}
-        for path, is_named in files.items():
-            try:
-                found = self._read_file(path)
-            except (NotATraceError, OSError) as error:
-                if is_named:
-                    raise KinestreamError(f"cannot replay {path}: {describe(error)}") from None
-                if path.name.endswith(_TRACE_NAMES):
-                    self._warn(f"skipped {path}: {describe(error)}")
-                continue
-            for key, part in found:
-                if len(part.index) or part.reader.incidents:
-                    by_process.setdefault(key or path, []).append(part)
-        for key, parts in list(by_process.items()):
-            if not any(len(part.index) for part in parts):
-                del by_process[key]
-        if not by_process:
+        events = 0
+        results = read_files([*files], self.spool, self._for_answers, self._progress)
+        with contextlib.closing(results):
+            for (path, is_named), found in zip(files.items(), results, strict=True):
+                check_events(events := events + found.events)
+                try:
+                    for key, part in self._parts(found):
+                        if len(part.contents) or part.contents.incidents:
+                            by_process.setdefault(key or object(), []).append(part)
+                except NotATraceError as error:
+                    if is_named:
+                        raise KinestreamError(f"cannot replay {path}: {describe(error)}") from None
+                    if may_be_a_trace(path.name):
+                        self._warn(f"skipped {path}: {describe(error)}")
+        filled = [own for own in by_process.values() if any(len(one.contents) for one in own)]
+        if not filled:
             raise NothingToReplayError
-        return [Recording(by_process.pop(key), self.spool) for key in list(by_process)]
+        return [Recording(parts, self.spool) for parts in filled]
 
     def record(self, events: Iterable[Any], header: dict[str, Any]) -> Recording:
         """A recording of events that are in no file."""
         reader = EventReader(self.spool)
-        for event in events:
-            reader.read(event)
-        return Recording([self._part(reader, header, "")[1]], self.spool)
+        reader.read(list(events))
+        return Recording([self._part(Trace("", header, reader.finish()))[1]], self.spool)
 
-    def _read_file(self, path: Path) -> list[tuple[object, Part]]:
-        reader, reported = EventReader(self.spool), 0
-        others: dict[int, EventReader] = {}  # a download from the page can hold several processes
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise NotATraceError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GiB")
-            scanner = Scanner(file)
-            for count, event in enumerate(scanner.events(), 1):
-                if number := _take_part_number(event, scanner.header):
-                    others[number] = others.get(number) or EventReader(self.spool)
-                    others[number].read(event)
-                    self._events += 1
-                else:
-                    reader.read(event)
-                if count % 1024 == 0:
-                    self._check(reader)
-                    self._progress(scanner.bytes_read - reported)
-                    reported = scanner.bytes_read
-        self._progress(scanner.bytes_read - reported)
-        self._check(reader)
-        self._events += reader.seen
-        if scanner.is_truncated and not reader.seen:
-            raise NotATraceError("it ends before its first event")
-        if scanner.is_truncated:
-            unplaced = "" if "baseTimeNanoseconds" in scanner.header else ", with no base time"
-            self._warn(f"{path} is cut short; replaying its {reader.seen:,} whole events{unplaced}")
-        for reason, count in reader.skipped.items():
-            self._warn(f"{path}: left out {count:,} × {reason.replace('_', ' ')}")
-        if scanner.header.get(SUMMARY_KEY) and not self._has_met_summary:
-            self._has_met_summary = True
-            self._warn(
-                f"{path} is a hub's summary, with only steps and collectives; answers about "
-                "kernels, ops, idle time and stragglers need the hosts' own files"
-            )
-        is_unfinished = scanner.is_truncated or scanner.header.get("kinestream_repaired") is True
-        found = [self._part(reader, scanner.header, str(path), is_unfinished)]
-        for number, own in sorted(others.items()):
-            identity = scanner.header["kinestream_parts"][number]
-            header: dict[str, Any] = scanner.header | {"kinestream_counts": {}}
-            header |= identity if type(identity) is dict else {}
-            found.append(self._part(own, header, str(path)))
-        return found
+    def _parts(self, found: TraceFile) -> list[tuple[object, Part]]:
+        for text in found.warnings:
+            self._warn(text)
+        if found.refusal:
+            raise NotATraceError(found.refusal)
+        for trace in found.traces:
+            if trace.header.get(SUMMARY_KEY) and not self._has_met_summary:
+                self._has_met_summary = True
+                self._warn(
+                    f"{trace.name} is a hub's summary, with only steps and collectives; answers "
+                    "about kernels, ops, idle time and stragglers need the hosts' own files"
+                )
+        return list(map(self._part, found.traces))
 
-    def _check(self, reader: EventReader) -> None:
-        if reader.seen and reader.skipped["malformed_event"] == reader.seen:
-            raise NotATraceError('its items are not trace events, which have a "ph" and a "ts"')
-        if self._events + reader.seen > MAX_EVENTS:
-            raise KinestreamError(f"the traces hold over {MAX_EVENTS:,} events; replay fewer")
-
-    def _part(
-        self, reader: EventReader, header: dict[str, Any], path: str, is_unfinished: bool = False
-    ) -> tuple[object, Part]:
-        index, ours = reader.index(), _member(header, "kinestream", dict) or {}
-        if (_member(ours, "format", int) or 0) > NEWEST_FORMAT:
+    def _part(self, trace: Trace) -> tuple[object, Part]:
+        header, contents = trace.header, trace.contents
+        ours = member(header, "kinestream", dict) or {}
+        if (member(ours, "format", int) or 0) > NEWEST_FORMAT:
             raise NotATraceError("a newer kinestream wrote it; upgrade")
-        ours = ours and ours | (_member(header, "kinestream_role", dict) or {})
-        base_ns = _base_ns(header)
-        times = index[:, _TIMES]
-        if len(index) and max(int(times.max()) + base_ns, -int(times.min()) - base_ns) >= LATEST_NS:
-            raise NotATraceError("its times lie past the year 2116; they should be microseconds")
-        index[:, _TIMES] += base_ns
-        process = self._process(reader, header, ours, path)
-        first_ns = int(index[:, _TIMES].min()) if len(index) else 0
+        ours = ours and ours | (member(header, "kinestream_role", dict) or {})
+        base_ns, first_ns, last_ns = _base_ns(header), 0, 0
+        if len(contents):
+            starts, ends = contents.index["start_ns"], contents.index["end_ns"]
+            first_ns, last_ns = int(starts.min()) + base_ns, int(ends.max()) + base_ns
+            if max(last_ns, -first_ns) >= LATEST_NS:
+                raise NotATraceError(
+                    "its times lie past the year 2116; they should be microseconds"
+                )
+            starts += base_ns
+            ends += base_ns
+        process = self._process(contents.lanes, header, ours, trace.name)
         losses = [
-            Loss("replay", why, count, first_ns, first_ns) for why, count in reader.skipped.items()
+            Loss("replay", why, count, first_ns, first_ns)
+            for why, count in contents.skipped.items()
         ]
-        if is_unfinished and len(index):
-            last_ns = int(index[:, _TIMES].max())
+        if trace.is_unfinished and len(contents):
             losses.append(Loss("recorded", "unfinished_file", UNCOUNTED, last_ns, last_ns))
         run = str(ours.get("started_ns")), str(header.get("trace_id"))
         # Not by rank, which a process can learn late, unless its file names no host.
         rank = process.rank if process.host == REPLAY_HOST else None
         key = (process.host, process.pid, rank, *run) if ours else None
-        return key, Part(process, index, reader, (*losses, *_recorded_losses(header)), bool(ours))
+        return key, Part(process, contents, (*losses, *_recorded_losses(header)), bool(ours))
 
     def _process(
-        self, reader: EventReader, header: dict[str, Any], ours: dict[str, Any], path: str
+        self, lanes: Lanes, header: dict[str, Any], ours: dict[str, Any], path: str
     ) -> Process:
-        pids = [pid for pid, ran_ops in reader.cpu_pids.items() if ran_ops]
-        pids += [pid for pid in reader.cpu_pids if pid not in reader.device_of_pid and pid >= 0]
-        pid = _member(ours, "pid", int) or next(iter(pids), 0)
+        pids = [pid for pid, ran_ops in lanes.cpu_pids.items() if ran_ops]
+        pids += [pid for pid in lanes.cpu_pids if pid not in lanes.device_of_pid and pid >= 0]
+        pid = member(ours, "pid", int) or next(iter(pids), 0)
         kept: dict[str, Any] = {}
         for key in [key for key in header if key not in _REWRITTEN_KEYS]:
             if len(members := checked_metadata({key: header[key]})) <= _MAX_HEADER_BYTES:
                 kept |= json.loads(b"{%b}" % members)
             else:
                 self._warn(f"{path}: left out the top-level key {key!r}, which is over 1 MiB")
-        distributed = kept["distributedInfo"] = _member(kept, "distributedInfo", dict) or {}
+        distributed = kept["distributedInfo"] = member(kept, "distributedInfo", dict) or {}
         rank = str(distributed.get("rank"))
         return Process(
             pid,
-            host=valid_unicode(_member(header, "host_name", str) or REPLAY_HOST)[:256],
-            name=reader.pid_names.get(pid, ""),
+            host=valid_unicode(member(header, "host_name", str) or REPLAY_HOST)[:256],
+            name=lanes.pid_names.get(pid, ""),
             rank=int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else 0,
-            world_size=_member(distributed, "world_size", int),
+            world_size=member(distributed, "world_size", int),
             helper=ours.get("helper") is True,
             simulated=ours.get("simulated") is True,
-            job=valid_unicode(_member(ours, "job", str) or "")[:256],
+            job=valid_unicode(member(ours, "job", str) or "")[:256],
             header=kept,
-            command=valid_unicode(_member(ours, "command", str) or "")[:1024],
+            command=valid_unicode(member(ours, "command", str) or "")[:1024],
             trace_ids={
                 name: valid_unicode(given)[:256]
                 for name in ("trace_id", "group_trace_id")
-                if (given := _member(header, name, str))
+                if (given := member(header, name, str))
             },
         )
-
-
-def _take_part_number(event: Any, header: dict[str, Any]) -> int:
-    """Which of a file's processes an event is of. Its pid is made that process's own again."""
-    if type(parts := header.get("kinestream_parts")) is not list or type(event) is not dict:
-        return 0
-    number = ((_member(event, "pid", int) or 0) + PIDS_APART // 4) // PIDS_APART
-    if not 0 < number < min(len(parts), 128):
-        return 0
-    event["pid"] -= number * PIDS_APART
-    return int(number)
-
-
-def _member(values: dict[str, Any], key: str, wanted: type) -> Any:
-    value = values.get(key)
-    fits = type(value) is wanted and (not isinstance(value, int) or abs(value) < LATEST_NS)
-    return value if fits else None
 
 
 def _base_ns(header: dict[str, Any]) -> int:
@@ -221,11 +170,9 @@ def _base_ns(header: dict[str, Any]) -> int:
 def _recorded_losses(header: dict[str, Any]) -> list[Loss]:
     """What was dropped when the file was written is missing from its replay too."""
     types = {"stage": str, "reason": str, "count": int, "start_ns": int, "end_ns": int}
-    dropped = _member(_member(header, "kinestream_counts", dict) or {}, "dropped", list) or []
+    dropped = member(member(header, "kinestream_counts", dict) or {}, "dropped", list) or []
     found = [
-        [_member(one, *typed) for typed in types.items()]
-        for one in dropped
-        if isinstance(one, dict)
+        [member(one, *typed) for typed in types.items()] for one in dropped if isinstance(one, dict)
     ]
     return [
         Loss("recorded", valid_unicode(reason)[:64], count, start_ns, end_ns)

@@ -1,11 +1,12 @@
 """One process's activities from trace files, ready to be shipped in order of time."""
 
-import itertools
+import bisect
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...stream.columns.intervals import innermost_on_lane
+from ...stream.columns.loops import group_rows
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
@@ -14,12 +15,11 @@ from ...stream.model.process import Origin, Process
 from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES
 from ...stream.model.stacks import is_stack_lane
-from .events import INDEXED, SPOOLED, EventReader
+from .events import Contents
+from .index import Flag, Index, Record, joined, reorder
 from .spool import Spool
 
 _LONGEST_LEAD_NS = 30 * 10**9
-_END = INDEXED.index("end_ns")
-_SHARED = ("category", "name", "metadata", "event_fields", "op", "annotation")
 
 
 @dataclass
@@ -27,8 +27,7 @@ class Part:
     """One file. A process has several if it was written by kinestream and rolled."""
 
     process: Process
-    index: Array  # in the columns of INDEXED, with absolute times
-    reader: EventReader
+    contents: Contents  # with absolute times
     losses: tuple[Loss, ...]
     written_by_us: bool
 
@@ -36,16 +35,17 @@ class Part:
 class _Intervals:
     """Some of an index's rows, of which it tells the open ones as time goes on."""
 
-    def __init__(self, index: dict[str, Array], rows: Array) -> None:
-        self._rows = rows[index["start_ns"][rows].argsort(kind="stable")]
-        self._starts, self._ends = index["start_ns"][self._rows], index["end_ns"]
+    def __init__(self, index: Index, is_own: Array) -> None:
+        self._starts, self._ends = index["start_ns"], index["end_ns"]
+        rows = np.flatnonzero(is_own).astype(np.int32)
+        self._rows = rows[self._starts[rows].argsort(kind="stable")]
 
     def rewind(self) -> None:
         self._begun = 0
         self._open: Array = self._rows[:0]
 
     def open_at(self, at_ns: int) -> Array:
-        begun = int(self._starts.searchsorted(at_ns, "right"))
+        begun = bisect.bisect_right(self._rows, at_ns, key=self._starts.__getitem__)
         rows, self._begun = np.append(self._open, self._rows[self._begun : begun]), begun
         self._open = np.asarray(rows[self._ends[rows] > at_ns])
         return self._open
@@ -55,69 +55,58 @@ class Recording:
     def __init__(self, parts: list[Part], spool: Spool) -> None:
         self.process = parts[0].process
         # At its start a rank has done nothing yet, and may not know that it is one.
-        latest = max(reversed(parts), key=lambda one: one.index[:, _END].max(initial=0)).process
+        ends = [part.contents.index["end_ns"].max(initial=0) for part in parts]
+        latest = parts[max(reversed(range(len(parts))), key=ends.__getitem__)].process
         for name in ("helper", "rank", "world_size", "job"):
             setattr(self.process, name, getattr(latest, name))
         self.process.header["distributedInfo"] = latest.header["distributedInfo"]
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
-        said = {one[:4]: one for part in parts for one in part.reader.incidents}  # once each
+        said = {one[:4]: one for part in parts for one in part.contents.incidents}  # once each
         self.process.recorded = sorted(said.values(), key=lambda one: one.end_ns)
-        self._spool = spool
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
+        self._records = Memo[tuple[int, int], tuple[object, ...]](
+            lambda place: tuple(map(self._shared.__getitem__, spool.get(place))), limit=1 << 14
+        )
         self._device_of_pid: dict[int, int] = {}
-        for part in parts:
-            self._device_of_pid |= part.reader.device_of_pid
-            self.process.pid_names |= part.reader.pid_names
-            self.process.thread_names |= part.reader.thread_names
+        for lanes in (part.contents.lanes for part in parts):
+            self._device_of_pid |= lanes.device_of_pid
+            self.process.pid_names |= lanes.pid_names
+            self.process.thread_names |= lanes.thread_names
         self._device_of_pid.pop(self.process.pid, None)
-        self._forward_tid = _forward_thread([part.reader for part in parts])
 
-        index = (
-            parts[0].index if len(parts) == 1 else np.concatenate([part.index for part in parts])
-        )
-        self._index = dict(zip(INDEXED, index.T, strict=True))
-        kinds, starts = self._index["kind"], self._index["start_ns"]
-        launched_ns = self._link_calls(parts[0].written_by_us)
-        # Stacks, and the stretches in which ops were observed, come before what happened in them.
-        due_ns, tids = self._index["end_ns"].copy(), self._index["tid"]
-        leads = np.isin(tids, [*LANE_NAMES]) | is_stack_lane(tids)
-        at = ((kinds == Kind.OTHER) & leads).nonzero()[0]
-        due_ns[at] = np.maximum(starts[at], due_ns[at] - _LONGEST_LEAD_NS)
-        self._by_end = due_ns.argsort(kind="stable")
-        self.ends, self.last_ns = due_ns[self._by_end], int(self._index["end_ns"].max())
-        self._spans = _Intervals(self._index, kind_table(SPANS)[kinds].nonzero()[0])
-        firsts = itertools.accumulate((len(part.index) for part in parts), initial=0)
-        calls = (
-            np.array(one.reader.traced_calls, np.int64) + at
-            for one, at in zip(parts, firsts, strict=False)
-        )
-        self._calls = _Intervals(self._index, np.concatenate([*calls]))
-        self.first_ns = self.process.started_ns = int(starts.min())
-        self.id_span = int(max(self._index["id"].max(), self._index["correlation"].max())) + 1
+        index = self._index = joined([part.contents.index for part in parts])
+        self.ends = _sort_for_shipping(index)
+        self._forward_tid = _forward_thread(index)
+        kinds = index["kind"]
+        self._work, launched_ns = self._link_calls(parts[0].written_by_us)
+        # For each GPU activity, the earliest launch of the work from there on.
+        self._launches_left = np.append(np.minimum.accumulate(launched_ns[::-1])[::-1], FOREVER)
+        self._spans = _Intervals(index, kind_table(SPANS)[kinds])
+        self._calls = _Intervals(index, index["flags"] & Flag.TRACED.value > 0)
+        self.first_ns = self.process.started_ns = int(index["start_ns"].min())
+        self.last_ns = int(index["end_ns"].max())
+        self.id_span = int(max(index["id"].max(), index["number"].max())) + 1
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
         self.process.origin = Origin(
             derives_spans=not (kinds == Kind.GPU_USER_ANNOTATION).any(),
-            lacks_steps=not any(part.reader.has_steps for part in parts),
+            lacks_steps=not any(part.contents.has_steps for part in parts),
             has_startup=parts[0].written_by_us,
         )
-        # For each place in the order of shipping, the earliest launch of the work from there on.
-        self._launches_left = np.minimum.accumulate(launched_ns[self._by_end][::-1])[::-1]
         self.rewind()
 
     @property
     def next_launch_ns(self) -> int:
         """The earliest launch of any GPU work that has not been shipped, or FOREVER."""
-        return int(self._launches_left[self.shipped]) if self.shipped < len(self.ends) else FOREVER
+        return int(self._launches_left[self._work.searchsorted(self.shipped)])
 
-    def _link_calls(self, trust_ids: bool) -> Array:
+    def _link_calls(self, trust_ids: bool) -> tuple[Array, Array]:
         """Leave on each call the op id that a live run's correlation record would have given.
 
-        Returns the time of launch for GPU work, and FOREVER for the rest.
+        Returns the rows of GPU work, and the time at which each was launched.
         """
         starts = self._index["start_ns"]
-        launched_ns: Array = starts.copy()
-        kinds, ids, correlations = (self._index[name] for name in ("kind", "id", "correlation"))
+        kinds, ids, correlations = (self._index[name] for name in ("kind", "id", "number"))
         calls = kind_table(CALLS)[kinds].nonzero()[0]
         launched = kind_table(GPU_WORK | {Kind.CUDA_SYNC})[kinds].nonzero()[0]
         if not trust_ids:
@@ -128,25 +117,23 @@ class Recording:
         calls = calls[correlations[calls] >= 0]
         calls = calls[correlations[calls].argsort()]
         self._orphans = np.zeros(len(kinds), np.bool_)
-        self._orphans[launched] = True
+        self._orphans[launched], launched_ns = True, starts[launched]
         if len(calls):
             found = calls[correlations[calls[:-1]].searchsorted(correlations[launched])]
             has_call = correlations[found] == correlations[launched]
             self._orphans[launched] = ~has_call
             # The correlator finds these. Work keeps an op id only if its launch cannot tell it.
             ids[launched[has_call & (ids[found] == ids[launched])]] = 0
-            own = launched[has_call]
-            launched_ns[own] = np.minimum(starts[own], starts[found[has_call]])
-        launched_ns[~kind_table(GPU_WORK)[kinds]] = FOREVER
-        return launched_ns
+            launched_ns = np.where(has_call, np.minimum(launched_ns, starts[found]), launched_ns)
+        is_work = kind_table(GPU_WORK)[kinds[launched]]
+        return launched[is_work], launched_ns[is_work]
 
     def _link_by_time(self, calls: Array) -> None:
         ids, tids, starts, ends = (
             self._index[name] for name in ("id", "tid", "start_ns", "end_ns")
         )
-        ops = (self._index["kind"] == Kind.CPU_OP).nonzero()[0]
         ids[calls] = 0
-        if len(calls) and len(ops):
+        if len(calls) and len(ops := np.flatnonzero(self._index["kind"] == Kind.CPU_OP.value)):
             found = innermost_on_lane(
                 (tids[ops], starts[ops], ends[ops]), tids[calls], starts[calls]
             )
@@ -163,7 +150,7 @@ class Recording:
     def next_rows(self, until_ns: int, most: int) -> Rows:
         """The next activities that end by this time."""
         last = min(int(self.ends.searchsorted(until_ns, "right")), self.shipped + most)
-        at, self.shipped = self._by_end[self.shipped : last], last
+        at, self.shipped = np.arange(self.shipped, last), last
         return self._rows(at)
 
     def open_spans(self, at_ns: int) -> Rows:
@@ -181,40 +168,61 @@ class Recording:
     def _rows(self, at: Array) -> Rows:
         if not len(at):
             return NO_ROWS
-        columns = {name: values[at] for name, values in self._index.items()}
-        spooled = zip(*self._spool.get(columns.pop("offset"), columns.pop("size")), strict=True)
-        for name, values in zip(SPOOLED, spooled, strict=True):
-            if name == "category" or (name in _SHARED and any(values)):
-                columns[name] = np.fromiter(map(self._shared.__getitem__, values), object, len(at))
-            elif name == "is_backward":
-                origins = (
-                    np.full(len(at), self._forward_tid) if self._forward_tid else columns["tid"]
-                )
-                columns["origin_tid"] = np.where(values, origins, 0)
-            elif name not in _SHARED:
-                columns[name] = np.array(values, COLUMNS[name].dtype)
+        own = {name: values.take(at) for name, values in self._index.items()}
+        offsets, sizes, flags, numbers = map(own.pop, ("offset", "size", "flags", "number"))
+        kinds = own.pop("kind")
+        columns = {name: values.astype(np.int64) for name, values in own.items()}
+        firsts, slots = group_rows(offsets)
+        places = zip(offsets.take(firsts).tolist(), sizes.take(firsts).tolist(), strict=True)
+        spooled = zip(*map(self._records.__getitem__, places), strict=True)
+        for name, values in zip(Record._fields, spooled, strict=True):
+            if name in ("category", "pid", "device") or any(values):
+                columns[name] = np.fromiter(values, COLUMNS[name].dtype, len(values)).take(slots)
+        pids, devices, ids = columns["pid"], columns["device"], columns["id"]
         for pid, device in self._device_of_pid.items():
-            columns["device"][(columns["pid"] == pid) & (columns["device"] < 0)] = device
-        kinds, ids = columns["kind"].astype(np.uint8), columns["id"]
-        linked = kind_table(LINKED)[kinds]
+            # Kineto gives pid 0, which is also the first GPU's, to Python threads that ran no op.
+            is_traced = (is_there := (pids == pid) & (devices < 0)) & (
+                flags & Flag.TRACED.value > 0
+            )
+            pids[is_traced], devices[is_there & ~is_traced] = self.process.pid, device
+        linked, numbers = kind_table(LINKED)[kinds], numbers.astype(np.int64)
         # An annotation needs some id, for the GPU work inside it to be grouped by.
-        own = np.where((ids == 0) & (kinds == Kind.USER_ANNOTATION), -1 - at, ids)
+        span_ids = np.where((ids == 0) & (kinds == Kind.USER_ANNOTATION.value), -1 - at, ids)
+        is_backward = flags & Flag.BACKWARD.value > 0
         return Rows(columns).replace(
             kind=kinds,
-            id=np.where(linked, 0, own),
+            id=np.where(linked, 0, span_ids),
             op_id=np.where(linked, ids, 0),
+            correlation=np.where(linked, numbers, -1),
+            sequence=np.where(linked, -1, numbers),
+            origin_tid=np.where(is_backward, self._forward_tid or columns["tid"], 0),
             orphan=self._orphans[at],
-            pid=np.where(columns["device"] < 0, columns["pid"], self.process.pid),
+            pid=np.where(devices < 0, pids, self.process.pid),
         )
 
 
-def _forward_thread(readers: list[EventReader]) -> int | None:
+def _sort_for_shipping(index: Index) -> Array:
+    """Returns the time at which each row is due, which for most is its end."""
+    # Stacks, and the stretches in which ops were observed, come before what happened in them.
+    at = np.flatnonzero(index["kind"] == Kind.OTHER.value)
+    tids = index["tid"][at].astype(np.int64)
+    due_ns = index["end_ns"]
+    if len(at := at[np.isin(tids, [*LANE_NAMES]) | is_stack_lane(tids)]):
+        due_ns = due_ns.copy()
+        due_ns[at] = np.maximum(index["start_ns"][at], due_ns[at] - _LONGEST_LEAD_NS)
+    order = due_ns.argsort(kind="stable")
+    sorted_ns = due_ns[order] if len(at) else None
+    del due_ns
+    reorder(index, order)
+    return index["end_ns"] if sorted_ns is None else sorted_ns
+
+
+def _forward_thread(index: Index) -> int | None:
     """The thread that autograd's threads work for. A file names it only by torch's own number."""
-    backward = {tid for reader in readers for tid in reader.backward_threads}
-    counts: dict[int, int] = {}
-    for reader in readers:
-        for tid in reader.forward_ops.keys() - backward:
-            counts[tid] = counts.get(tid, 0) + reader.forward_ops[tid]
-    busiest = max(counts, key=counts.__getitem__, default=None)
+    tids, flags = index["tid"], index["flags"]
+    forward = tids[(index["kind"] == Kind.CPU_OP.value) & (index["number"] >= 0) & (flags == 0)]
+    forward = forward[~np.isin(forward, np.unique(tids[flags & Flag.BACKWARD_WRAPPER.value > 0]))]
+    threads, counts = np.unique(forward, return_counts=True)
     # With several threads that train, none is better than the wrong one.
-    return busiest if busiest and counts[busiest] >= 0.9 * sum(counts.values()) else None
+    is_clear = len(counts) and counts.max() >= 0.9 * counts.sum()
+    return int(threads[counts.argmax()]) if is_clear else None

@@ -1,31 +1,41 @@
-"""Reads the JSON of a trace file one event at a time, so that memory does not follow its size."""
+"""Reads the JSON of a trace in batches of events, so that memory does not follow its size."""
 
 import codecs
+import contextlib
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, BinaryIO
+from typing import Any
 
-from .unpacking import NotATraceError, Unpacker
+from .decoding import BatchDecoder, TooDeepError
+from .repair import EVENT_END, VALUE_END, repairs
+from .unpacking import NotATraceError
 
 MAX_VALUE_CHARS = 16 << 20  # in one event, or in a run of white space
 MAX_HEADER_CHARS = 32 << 20  # in the other top-level values together
 MAX_ITEMS = 1_000_000  # in one event, or in those values together
-MAX_NESTING = 100
 # An error this near the end of what has been read may be only a token that was cut in two.
 _MARGIN = 32
 _SPACE = re.compile(r"\s*")
 _SPACE_AND_COMMAS = re.compile(r"[\s,]*")
-
-
-class TooDeepError(NotATraceError):
-    def __init__(self) -> None:
-        super().__init__(f"its JSON is nested more than {MAX_NESTING} levels deep")
+_BETWEEN_EVENTS = re.compile(r"\}\s*,\s*\{")
+_BATCH_CHARS, _TAIL_CHARS, _MOST_BROKEN_CHARS = 1 << 18, 1 << 12, 1 << 16
 
 
 class _CutShortError(Exception):
     pass
+
+
+class _MalformedError(NotATraceError):
+    pass
+
+
+@dataclass
+class Broken:
+    count: int = 0
+    first_line: int = 0
 
 
 def _items_in(text: str, start: int = 0, end: int | None = None) -> int:
@@ -34,24 +44,21 @@ def _items_in(text: str, start: int = 0, end: int | None = None) -> int:
 
 
 class Scanner:
-    """After `events` is exhausted, `header` has the other top-level keys."""
+    """After `batches` is exhausted, `header` has the other top-level keys."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, chunks: Iterator[bytes]) -> None:
         self.header: dict[str, Any] = {}
         self.is_truncated = False
-        self._unpacker = Unpacker(file)
-        self._chunks = self._decode(self._unpacker.chunks())
+        self.repaired, self.unreadable = Broken(), Broken()
+        self._chunks, self._batches = self._decode(chunks), BatchDecoder()
         self._text, self._at, self._value_at, self._lines_before = "", 0, 0, 0
         self._is_exhausted = False
         self._header_chars = self._header_items = 0
         # Decimals, since a float cannot hold an epoch time in microseconds with its fraction.
         self._decoder = json.JSONDecoder(parse_float=Decimal, strict=False)
 
-    @property
-    def bytes_read(self) -> int:
-        return self._unpacker.bytes_read
-
-    def events(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[list[Any]]:
+        """Each is all of `Event`, or all of plain values."""
         try:
             first = self._peek()
         except _CutShortError:
@@ -72,7 +79,7 @@ class Scanner:
             return
         raise NotATraceError(f"more text follows the trace, at line {self._line(self._at)}")
 
-    def _object(self) -> Iterator[Any]:
+    def _object(self) -> Iterator[list[Any]]:
         self._at += 1
         has_events = False
         while self._peek(_SPACE_AND_COMMAS) != "}":
@@ -91,11 +98,62 @@ class Scanner:
         if not has_events:
             raise NotATraceError('it has no "traceEvents" list')
 
-    def _array(self) -> Iterator[Any]:
+    def _array(self) -> Iterator[list[Any]]:
         self._at += 1
         while self._peek(_SPACE_AND_COMMAS) != "]":
-            yield self._value()
+            if len(self._text) - self._at < _BATCH_CHARS // 2 and not self._is_exhausted:
+                self._read_more()
+            if events := self._in_bulk():
+                yield events
+            else:
+                yield from self._one_by_one()
         self._at += 1
+
+    def _in_bulk(self) -> list[Any] | None:
+        """None unless a batch is strict JSON. A cut in the wrong place leaves it unbalanced."""
+        text, last = self._text, min(self._at + _BATCH_CHARS, len(self._text))
+        cuts = [*_BETWEEN_EVENTS.finditer(text, max(last - _TAIL_CHARS, self._at), last)]
+        if not (cuts := cuts or [*_BETWEEN_EVENTS.finditer(text, self._at, last)]):
+            return None
+        end = cuts[-1].start() + 1
+        if events := self._batches.decode(f"[{text[self._at : end]}]"):
+            self._at = end
+        return events
+
+    def _one_by_one(self) -> Iterator[list[Any]]:
+        """Python's decoder takes more spellings, and tells where a fault is."""
+        events, size = [], 0
+        try:
+            while size < _BATCH_CHARS and self._peek(_SPACE_AND_COMMAS) != "]":
+                try:
+                    events.append(self._value())
+                except (_MalformedError, _CutShortError) as error:
+                    events += self._mend(EVENT_END, error)
+                size += self._at - self._value_at
+        except _CutShortError:
+            yield events
+            raise
+        yield events
+
+    def _mend(self, end: re.Pattern[str], error: Exception) -> list[Any]:
+        """Pass over a broken value. Returns it, if it can be repaired."""
+        while len(self._text) - self._at < 2 * _MOST_BROKEN_CHARS and self._read_more():
+            pass
+        found = end.search(self._text, self._at + 1, self._at + 2 * _MOST_BROKEN_CHARS)
+        if not found or found.end() > self._at + _MOST_BROKEN_CHARS:
+            raise error
+        values = []
+        for text in repairs(self._text[self._at : found.end()]):
+            with contextlib.suppress(ValueError, ArithmeticError, RecursionError):
+                values.append(self._decoder.decode(text))
+                break
+        if not values and (end is not EVENT_END or isinstance(error, _CutShortError)):
+            raise error
+        broken = self.repaired if values else self.unreadable
+        broken.count += 1
+        broken.first_line = broken.first_line or self._line(self._at)
+        self._value_at, self._at = self._at, found.end()
+        return values
 
     def _peek(self, skipped: re.Pattern[str] = _SPACE) -> str:
         blank = 0
@@ -113,7 +171,10 @@ class Scanner:
                 raise _CutShortError
 
     def _header_value(self, key: str) -> Any:
-        value = self._value(MAX_HEADER_CHARS)
+        try:
+            value = self._value(MAX_HEADER_CHARS)
+        except (_MalformedError, _CutShortError) as error:
+            (value,) = self._mend(VALUE_END, error)  # such as a `traceName` on Windows
         self._header_chars += len(key) + self._at - self._value_at
         self._header_items += _items_in(self._text, self._value_at, self._at)
         if self._header_chars > MAX_HEADER_CHARS or self._header_items > MAX_ITEMS:
@@ -132,7 +193,9 @@ class Scanner:
             except json.JSONDecodeError as error:
                 if error.pos + _MARGIN < len(self._text) and "Unterminated" not in error.msg:
                     place = f"line {self._line(error.pos)}"
-                    raise NotATraceError(f"its JSON is malformed at {place}: {error.msg}") from None
+                    raise _MalformedError(
+                        f"its JSON is malformed at {place}: {error.msg}"
+                    ) from None
                 if self._is_exhausted:
                     raise _CutShortError from None
             except RecursionError:

@@ -154,3 +154,46 @@ EXPORT int64_t join_pieces(const struct piece *pieces, int64_t count, int64_t fi
     }
     return out - text;
 }
+
+static const char *past_space(const char *at)
+{
+    while (*at == ' ' || *at == '\n' || *at == '\t' || *at == '\r')
+        at++;
+    return at;
+}
+
+/* Each row is valid JSON and a NUL, and `keys` are quoted, each with a NUL. Returns `out`'s size. */
+EXPORT int64_t mask_numbers(const char *text, int64_t rows, const char *keys, int64_t key_count,
+                            int64_t *numbers, char *out)
+{
+    const char *at = text, *copied = text;
+    char *end = out;
+    for (int64_t row = 0, depth = 0; row < rows;) {
+        const char *first = at++;
+        row += !*first;
+        depth += (*first == '{' || *first == '[') - (*first == '}' || *first == ']');
+        if (*first != '"')
+            continue;
+        for (; *at && *at != '"'; at++)
+            at += *at == '\\' && at[1];
+        at += *at == '"';
+        const char *value = past_space(at), *key = keys;
+        if (depth != 1 || *value != ':')
+            continue;
+        int64_t slot = 0, number = 0;
+        for (; slot < key_count && (key[1] != first[1] || strncmp(key, first, (size_t)(at - first)));
+             slot++)
+            key += strlen(key) + 1;
+        const char *digit = value = past_space(value + 1);
+        for (; slot < key_count && *digit >= '0' && *digit <= '9' && digit - value < 18; digit++)
+            number = 10 * number + (*digit - '0');
+        if (digit == value || (*past_space(digit) != ',' && *past_space(digit) != '}'))
+            continue;
+        numbers[slot * rows + row] = number;
+        end = (char *)memcpy(end, copied, (size_t)(value - copied)) + (value - copied);
+        *end++ = number ? '1' : '0';
+        at = copied = digit;
+    }
+    memcpy(end, copied, (size_t)(at - copied));
+    return end - out + (at - copied);
+}

@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from ctypes import c_int64, c_void_p
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from .table import Array
 
 # They take microseconds, and winning back the GIL from a busy thread takes milliseconds.
 _library = ctypes.PyDLL(str(Path(__file__).with_name("libloops.abi3.so")))
-_library.group_rows.restype = _library.join_pieces.restype = c_int64
+_library.group_rows.restype = _library.join_pieces.restype = _library.mask_numbers.restype = c_int64
 _SLACK = bytes(32)
 _LONGEST_NUMBER = 22
 _JOINED_ROWS = 1024
@@ -64,6 +64,18 @@ def first_fit(starts: Array, ends: Array, allowed: Array) -> Array:
     fits, scratch = allowed.astype(np.bool_), np.empty(len(starts), np.int64)
     _call("first_fit", _whole(starts), _whole(ends), len(starts), scratch, fits)
     return fits
+
+
+def mask_numbers(objects: Sequence[Any], keys: Sequence[str]) -> tuple[list[bytes], Array]:
+    """JSON texts with 1 for each positive integer under these keys, and each key's values or -1.
+
+    Texts that differ only in those become equal, at a tenth of the cost of decoding them.
+    """
+    text, quoted = b"\0".join([*objects, b""]), b"".join(b'"%b"\0' % one.encode() for one in keys)
+    numbers, masked = np.full((len(keys), len(objects)), -1), np.empty(len(text), np.uint8)
+    given = np.frombuffer(text, np.uint8), len(objects), np.frombuffer(quoted, np.uint8), len(keys)
+    size = _call("mask_numbers", *given, numbers, masked)
+    return masked[:size].tobytes().split(b"\0")[:-1], numbers
 
 
 class Texts(NamedTuple):

@@ -94,7 +94,7 @@ def play(
 
 
 def study_files(config: Config, files: dict[Path, bool], by_step: bool) -> Study:
-    with open_recordings(files, warn, config.reserve_mb) as recordings:
+    with open_recordings(files, warn, config.reserve_mb, for_answers=True) as recordings:
         periods = {one.process: (one.first_ns, one.last_ns) for one in recordings}
         in_order = sorted(periods, key=lambda one: (one.helper, one.rank))
         collected, incidents = {one: _Collected() for one in in_order}, list[dict[str, Any]]()

@@ -155,7 +155,8 @@ def test_file_cut_at_any_byte_gives_what_is_whole(read, compress):
     ("data", "cause"),
     [
         (b"", "it is empty"),
-        (b"PK\x03\x04", "it is not JSON"),
+        (b"%PDF", "it is not JSON"),
+        (b"PK\x03\x04", "zip data is corrupt"),
         (b'{"model": 1}', 'no "traceEvents"'),
         (b"[" + b"1," * 5000 + b"1]", "not trace events"),
         (b"[]", "nothing to replay"),
@@ -229,15 +230,22 @@ _JSON = st.recursive(
 )
 
 
-@given(st.lists(_JSON), st.integers(2, 40), st.sampled_from([None, 1]), st.booleans())
+@given(
+    st.lists(_JSON.filter(lambda one: '"ph"' not in json.dumps(one))),
+    st.integers(2, 40),
+    st.sampled_from([None, 1]),
+    st.booleans(),
+)
 @pytest.mark.fuzz
 def test_scanner_agrees_with_json_whatever_the_chunk_size(
     monkeypatch, values, chunk, indent, packed
 ):
     monkeypatch.setattr(unpacking, "_CHUNK_BYTES", chunk)
     text = json.dumps({"before": 12345.678, "traceEvents": values, "after": 12345}, indent=indent)
-    found = scanner.Scanner(io.BytesIO(gzip.compress(text.encode()) if packed else text.encode()))
-    assert repr(list(found.events())) == repr(json.loads(text, parse_float=Decimal)["traceEvents"])
+    file = io.BytesIO(gzip.compress(text.encode()) if packed else text.encode())
+    found = scanner.Scanner(next(unpacking.Unpacker(file).files())[1])
+    events = [one for batch in found.batches() for one in batch]
+    assert json.dumps(events, default=float) == json.dumps(json.loads(text)["traceEvents"])
     assert (found.header, found.is_truncated) == (
         {"before": Decimal("12345.678"), "after": 12345},
         False,

@@ -1,0 +1,130 @@
+"""What an event means, apart from its times: its kind, its lane, its ids and its record.
+
+A trace says the same few thousand things over and over, with other ids. Each is worked out once.
+"""
+
+import struct
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from ...stream.columns.loops import mask_numbers
+from ...stream.model.catalog import CAPTURE_FIELD
+from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
+from ...stream.model.rows import CAPTURED
+from ...stream.model.stacks import TRACED_CATEGORY
+from .decoding import Event
+from .index import Flag, Index, Record
+from .lanes import Lanes
+from .spool import Spool
+from .values import checked_metadata, take_id, take_text, text
+
+_KINDS = {label: kind for label, kind in KIND_BY_LABEL.items() if kind not in POINTS} | {
+    # Kineto before 2022
+    "Operator": Kind.CPU_OP,
+    "Runtime": Kind.CUDA_RUNTIME,
+    "Kernel": Kind.KERNEL,
+    "Memcpy": Kind.GPU_MEMCPY,
+    "Memset": Kind.GPU_MEMSET,
+}
+ON_DEVICE = GPU_WORK | {Kind.CUDA_SYNC, Kind.GPU_USER_ANNOTATION}
+_USUAL_KEYS = frozenset({"ph", "cat", "name", "pid", "tid", "ts", "dur", "args"})
+_BACKWARD_WRAPPER = "autograd::engine::evaluate_function"
+_IDS = "External id", "external id", "correlation", "Sequence number", "external ts"
+# They differ in every event, and no answer rests on them.
+_SERIALS = "Ev Idx", "Record function id", "Python id", "Python parent id"
+_MOST_KNOWN, _MOST_KNOWN_BYTES = 1 << 15, 16 << 20
+_COLUMNS = "kind", "flags", "tid", "offset", "size", "id", "number"
+_pack = struct.Struct(f"{len(_COLUMNS)}q").pack
+_head_of = attrgetter("cat", "name", "pid", "tid")
+
+
+def as_columns(meanings: Sequence[bytes]) -> Index:
+    table = np.frombuffer(b"".join(meanings), np.int64).reshape(-1, len(_COLUMNS))
+    return dict(zip(_COLUMNS, table.T, strict=True))
+
+
+class Meanings:
+    def __init__(self, lanes: Lanes, spool: Spool, for_answers: bool) -> None:
+        self.has_steps = False
+        self._lanes, self._spool = lanes, spool
+        self._unused = _SERIALS * for_answers
+        self._masked = _IDS + self._unused
+        # Empty for an event that keeps one of those numbers among its arguments.
+        self._known: dict[object, bytes] = {}
+        self._known_bytes = 0
+
+    def of_spans(self, spans: list[Event]) -> Index:
+        if len(self._known) > _MOST_KNOWN or self._known_bytes > _MOST_KNOWN_BYTES:
+            self._known, self._known_bytes = {}, 0
+        masked, numbers = mask_numbers([*map(attrgetter("args"), spans)], self._masked)
+        keys = [*zip(map(_head_of, spans), masked, strict=True)]
+        meanings: list[Any] = [*map(self._known.get, keys)]
+        for at in () if all(meanings) else [at for at, one in enumerate(meanings) if not one]:
+            if (meaning := self._known.get(keys[at])) is None:
+                meaning = self._known[keys[at]] = self.of(spans[at].as_dict(masked[at]), True)
+            meanings[at] = meaning or self.of(spans[at].as_dict())
+        rows, (span_id, old_id, correlation, sequence) = as_columns(meanings), numbers[:4]
+        span_id = np.where(span_id > 0, span_id, old_id)
+        number = np.where(rows["kind"] == Kind.CPU_OP.value, sequence, correlation)
+        return rows | {
+            "id": np.where((rows["id"] == 1) & (span_id > 0), span_id, rows["id"]),
+            "number": np.where((rows["number"] == 1) & (number > 0), number, rows["number"]),
+        }
+
+    def of(self, event: dict[str, Any], is_masked: bool = False) -> bytes:
+        """Its values for the index. It takes the event's arguments apart."""
+        pid, tid = self._lanes.of(event)
+        name, category, args = text(event.get("name")), text(event.get("cat")), event.get("args")
+        if not isinstance(args, dict):
+            args = {} if args is None else {"value": args}
+        fields = {}
+        if not _USUAL_KEYS.issuperset(event):
+            fields = {key: event[key] for key in event if key not in _USUAL_KEYS}
+        if not (is_span := event["ph"] in ("X", "B")):
+            kind = Kind.COUNTER if event["ph"] == "C" else Kind.INSTANT
+            fields = {"ph": event["ph"]} | fields
+        elif kind := _KINDS.get(category) or self._lanes.xla_kind(pid, tid, name):
+            category = kind.label
+        self.has_steps = self.has_steps or name.startswith("ProfilerStep#")
+        for key in self._unused:
+            args.pop(key, None)
+
+        flags, span_id, number, device, op, annotation = 0, 0, -1, -1, "", ""
+        if is_span:
+            span_id = take_id(args, "External id", 1) or take_id(args, "external id", 1)
+        if kind in LINKED:
+            number = take_id(args, "correlation", 0)
+            for key in ("External id", "external id", "external ts"):
+                args.pop(key, None)
+            if kind in GPU_WORK and number >= 0:
+                op, annotation = take_text(args, "Op name"), take_text(args, "Annotation")
+                span_id = CAPTURED if op and args.get(CAPTURE_FIELD) is True else span_id
+        elif kind == Kind.CPU_OP:
+            flags, number = self._autograd(name, args)
+        elif kind == Kind.OTHER and category == TRACED_CATEGORY:
+            flags = Flag.TRACED
+        if is_masked and any(args.get(key) == 1 for key in _IDS):
+            return b""
+        if kind in ON_DEVICE:
+            device, tid = self._lanes.device_and_stream(pid, tid, args)
+        elif is_span or not self._lanes.cpu_pids:
+            self._lanes.note_cpu(pid, kind == Kind.CPU_OP, kind in CALLS)
+
+        extra = b"," + checked_metadata(fields) if fields else b""
+        record = Record(category, name, checked_metadata(args), extra, pid, device, op, annotation)
+        offset, size = self._spool.put(record)
+        self._known_bytes += size * is_masked
+        return _pack(kind, flags, tid, offset, size, span_id, number)
+
+    def _autograd(self, name: str, args: dict[str, Any]) -> tuple[int, int]:
+        """An op's flags and its sequence number."""
+        if not name.startswith(_BACKWARD_WRAPPER):
+            flags = Flag.BACKWARD if args.get("Fwd thread id") else 0
+            return flags, take_id(args, "Sequence number", 0)
+        # It repeats the number of the node inside it, which gets the arrow.
+        if self._unused:
+            args.pop("Sequence number", None)
+        return Flag.BACKWARD | Flag.BACKWARD_WRAPPER, -1

@@ -1,0 +1,94 @@
+"""Numbers, texts and arguments in the many ways that traces spell them."""
+
+import contextlib
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from ...stream.columns.table import Array
+from ...stream.model.metadata import encode_metadata
+from ...stream.model.rows import LATEST_NS, NO_TIME
+from ...stream.model.text import valid_unicode
+from .decoding import MAX_NESTING, TooDeepError
+
+_LATEST_US = LATEST_NS // 1000
+
+
+def nanoseconds(microseconds: Any) -> int:
+    """NO_TIME for what is not a time."""
+    if isinstance(microseconds, str | float):
+        with contextlib.suppress(ArithmeticError):
+            microseconds = Decimal(microseconds) + 0  # adding raises on a signalling NaN
+    if type(microseconds) is int or (type(microseconds) is Decimal and microseconds.is_finite()):
+        if -_LATEST_US < microseconds < _LATEST_US:
+            return round(microseconds * 1000)
+    return NO_TIME
+
+
+def column_of_nanoseconds(microseconds: Sequence[Any]) -> Array:
+    if set(map(type, microseconds)) <= {int, float}:
+        with contextlib.suppress(OverflowError):
+            given = np.array(microseconds, np.float64)
+            if (np.abs(given) < _LATEST_US).all():
+                fraction, integral = np.modf(given)  # their product with 1,000 would be rounded
+                fraction_ns = np.rint(fraction * 1000).astype(np.int64)
+                return np.asarray(integral.astype(np.int64) * 1000 + fraction_ns)
+    return np.fromiter(map(nanoseconds, microseconds), np.int64, len(microseconds))
+
+
+def whole(value: Any) -> Any:
+    """An id that has been through a spreadsheet or pandas comes back as 7.0."""
+    is_number = type(value) in (Decimal, float) and -LATEST_NS < value < LATEST_NS
+    return int(value) if is_number and value == int(value) else value
+
+
+def take_id(args: dict[str, Any], key: str, least: int) -> int:
+    """Move an argument to its column, if it is a number that fits there. If not, `least` - 1."""
+    value = args.get(key)
+    if type(value) is not int:
+        if value is None:
+            return least - 1
+        is_digits = isinstance(value, str) and value.isascii() and value.isdigit()
+        if type(value := int(value) if is_digits and len(value) < 19 else whole(value)) is not int:
+            return least - 1
+    if least <= value < 1 << 62:
+        del args[key]
+        return value
+    return least - 1
+
+
+def take_text(args: dict[str, Any], key: str) -> str:
+    return valid_unicode(args.pop(key)) if isinstance(args.get(key), str) and args[key] else ""
+
+
+def text(value: Any) -> str:
+    return "" if value is None else valid_unicode(value if isinstance(value, str) else str(value))
+
+
+def member(values: dict[str, Any], key: str, wanted: type) -> Any:
+    value = values.get(key)
+    fits = type(value) is wanted and (not isinstance(value, int) or abs(value) < LATEST_NS)
+    return value if fits else None
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while level := [one for one in level if isinstance(one, list | dict)]:
+        level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
+        depth += 1
+    return depth
+
+
+def checked_metadata(values: dict[str, Any]) -> bytes:
+    if not values:
+        return b""
+    try:
+        members = encode_metadata(values)
+    except (TypeError, RecursionError):
+        raise TooDeepError from None
+    if len(members) > 2 * MAX_NESTING and members.count(b"[") + members.count(b"{") >= MAX_NESTING:
+        if _depth(values) > MAX_NESTING:
+            raise TooDeepError
+    return members

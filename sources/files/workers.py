@@ -1,0 +1,107 @@
+"""Reads several files at once, each in a process of its own.
+
+They are plain child processes: `multiprocessing` would fork a program that has threads, or run the
+user's script again.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ...stream.model.errors import KinestreamError
+from .spool import Spool
+from .trace_file import FileReader, Progress, TraceFile
+
+_MOST_WORKERS = 8
+_BYTES_FOR_A_WORKER = 32 << 20  # of JSON, to be worth its start
+_USUAL_PACKING = 15
+
+
+def read_files(
+    paths: Sequence[Path], spool: Spool, for_answers: bool, progress: Progress
+) -> Generator[TraceFile]:
+    """In the order given."""
+    size = sum(
+        one.stat().st_size * (1 if one.suffix == ".json" else _USUAL_PACKING) for one in paths
+    )
+    count = min(
+        len(paths), len(os.sched_getaffinity(0)), _MOST_WORKERS, size // _BYTES_FOR_A_WORKER
+    )
+    # A child could not open /dev/fd/63 or /dev/stdin.
+    if count < 2 or not all(one.is_file() and not one.is_relative_to("/dev") for one in paths):
+        yield from map(FileReader(spool, for_answers, progress).read, paths)
+        return
+    idle = queue.SimpleQueue[_Worker]()
+
+    def read(path: Path) -> TraceFile:
+        worker = idle.get()
+        try:
+            return worker.read(path, progress)
+        finally:
+            idle.put(worker)
+
+    with contextlib.ExitStack() as stack:
+        threads = ThreadPoolExecutor(count)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        for _ in range(count):
+            idle.put(stack.enter_context(contextlib.closing(_Worker(spool, for_answers))))
+        yield from threads.map(read, paths)
+
+
+class _Worker:
+    def __init__(self, spool: Spool, for_answers: bool) -> None:
+        self._settings = spool.reserve_mb, spool.fd, for_answers
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[spool.fd],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            start_new_session=True,  # Ctrl-C is for the parent, which ends it
+        )
+
+    def read(self, path: Path, progress: Progress) -> TraceFile:
+        requests, answers = self._process.stdin, self._process.stdout
+        assert requests is not None and answers is not None
+        try:
+            pickle.dump((path, *self._settings), requests)
+            requests.flush()
+            while isinstance(answer := pickle.load(answers), int):
+                progress(answer)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            status = self._process.wait()
+            raise KinestreamError(f"the process that read {path} ended with {status}") from None
+        if not isinstance(answer, TraceFile):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(OSError), self._process:
+            pass
+
+
+def _serve() -> None:
+    def answer(value: object) -> None:
+        pickle.dump(value, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+        sys.stdout.buffer.flush()
+
+    spool = None
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            path, reserve_mb, fd, for_answers = pickle.load(sys.stdin.buffer)
+            spool = spool or Spool(reserve_mb, fd)
+            try:
+                answer(FileReader(spool, for_answers, answer).read(path))
+            except KinestreamError as error:
+                answer(error)
+
+
+if __name__ == "__main__":
+    _serve()
