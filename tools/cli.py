@@ -1,5 +1,6 @@
 """The command line: it finds the command, and turns each failure into a line and a status."""
 
+import io
 import os
 import pkgutil
 import signal
@@ -46,6 +47,8 @@ def main() -> None:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks is still shown
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = kinestream.main(prog_name="kinestream", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

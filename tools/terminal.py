@@ -1,14 +1,16 @@
 """The answers as tables for a terminal. Names stay text: no markup, and no control characters."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from ..stream.analysis.idle import CAUSES
 from ..stream.analysis.stragglers import FEWEST_COLLECTIVES
+from ..stream.config.times import instant_text
 from ..stream.model.text import duration_text, printable, short_label
 
 NAME_TABLES = {
@@ -75,10 +77,35 @@ def with_jobs(processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [one | {"shown_job": one["job"]} for one in processes]
 
 
+def named(processes: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each under a name of its own: hosts can share a pid, and a profiler's cycles share all."""
+    alike = Counter(map(who, processes))
+    cycles, seen = Counter((who(one), one["host"]) for one in processes), Counter[object]()
+    for process in processes:
+        key = name, host = who(process), process["host"]
+        seen[key] += 1
+        name += f" on {short_label(host)}" * (alike[name] > cycles[key])
+        yield name + f", cycle {seen[key]}" * (cycles[key] > 1), process
+
+
+def finding_lines(
+    findings: list[dict[str, Any]], names_run: bool = False
+) -> Iterator[RenderableType]:
+    for number, one in enumerate(findings, 1):
+        saving = f"up to {duration_text(int(one['saving_ns']))}, {one['share']:.0%} of the time"
+        run = f", run {one['run']}" if names_run else ""
+        yield Group(
+            line(f"{number}. {one['title']}: {saving}", "bold yellow"),
+            line(f"   Seen:  {one['evidence']}"),
+            line(f"   Where: {one['place']}{run}"),
+            line(f"   Fix:   {one['remedy']}"),
+        )
+
+
 def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
     devices = {
-        f"{who(process)}, GPU {device['device']}": device
-        for process in processes
+        f"{place}, GPU {device['device']}": device
+        for place, process in named(processes)
         for device in process["devices"]
     }
     if not devices:
@@ -117,8 +144,8 @@ def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
 
 def thread_tables(processes: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
     threads = [
-        ["" if at else who(process), one["label"], duration_text(one["total_ns"])]
-        for process in processes
+        ["" if at else place, one["label"], duration_text(one["total_ns"])]
+        for place, process in named(processes)
         for at, one in enumerate(process["main_thread"][: most if len(processes) == 1 else 3])
         if not process["devices"]
     ]
@@ -137,7 +164,9 @@ def startup_lines(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
 
 
 def step_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
-    stepping = [(who(one), one["step_times"]) for one in processes if one.get("step_times")]
+    stepping = [
+        (place, one["step_times"]) for place, one in named(processes) if one.get("step_times")
+    ]
     # They differ where the host runs ahead of its GPU.
     has_both = any(
         abs(own["host_median_ns"] / (own["median_ns"] or 1) - 1) > 0.05 for _, own in stepping
@@ -174,16 +203,19 @@ def span_tables(spans: list[dict[str, Any]], most: int | None = None) -> Iterato
 
 def line_tables(processes: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
     devices = [
-        (f"{who(process)}, GPU {device['device']}", device.get("lines", []))
-        for process in processes
+        (f"{place}, GPU {device['device']}", device.get("lines", []))
+        for place, process in named(processes)
         for device in process["devices"]
     ]
     for heading, owners in (
         ("Idle by line of code", devices),
-        ("Main thread by line of code", [(who(one), one.get("lines", [])) for one in processes]),
+        (
+            "Main thread by line of code",
+            [(place, one.get("lines", [])) for place, one in named(processes)],
+        ),
         (
             "Waiting for data, in workers",
-            [(who(one), one.get("worker_lines", [])) for one in processes],
+            [(place, one.get("worker_lines", [])) for place, one in named(processes)],
         ),
     ):
         owners = [(place, lines) for place, lines in owners if lines]
@@ -227,10 +259,20 @@ def stack_lines(groups: list[dict[str, Any]], frames: int) -> Iterator[Text]:
                 yield line(f"    {frame['function']}{place}", "" if frame["user"] else "dim")
 
 
-def name_table(heading: str, rows: list[dict[str, Any]], most: int | None = None) -> Table:
+def name_table(
+    heading: str, rows: list[dict[str, Any]], most: int | None = None, now_ns: int = 0
+) -> Table:
+    """A longest call has its date, unless that is the same as at `now_ns`."""
     whole_ns = sum(row["total_ns"] for row in rows)
+    longest = ["Longest", "At"] * any("max_ns" in row for row in rows)
+
+    def worst(row: dict[str, Any]) -> list[str]:
+        if "max_ns" not in row:
+            return [""] * len(longest)
+        return [duration_text(int(row["max_ns"])), instant_text(int(row["max_start_ns"]), now_ns)]
+
     return table(
-        [heading, "Calls", "Time", "Share", "Mean"],
+        [heading, "Calls", "Time", "Share", "Mean", *longest],
         (
             [
                 row["label"],
@@ -238,6 +280,7 @@ def name_table(heading: str, rows: list[dict[str, Any]], most: int | None = None
                 duration_text(row["total_ns"]),
                 share(row["total_ns"], whole_ns),
                 duration_text(row["total_ns"] / max(row["count"], 1)),
+                *worst(row),
             ]
             for row in rows[:most]
         ),

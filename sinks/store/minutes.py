@@ -14,7 +14,8 @@ from ...stream.wire.store.summaries import stored_tables
 from ...stream.wire.store.tables import MINUTE_NS, Digests, Minutes, Readings, StoreTable
 
 NAMES_KEPT = 256  # of each table; the rest add up under `other`
-LINES_KEPT = 32  # and names of spans
+LINES_KEPT = 32  # and names of the other tables below
+_SHORT_TABLES = "lines", "spans", "symptoms", "step_annotations", "peak_memory"
 _CLOCK_STEP_BACK_NS = 10**9
 _MERGED_AT_ONCE = 16
 
@@ -75,7 +76,7 @@ class Minute:
         """So far, and without the columns that say whose they are."""
         self._tables, self.has_news = [merge_tables(self._tables)], False
         tables, period = self._tables[0], {"start_ns": self.start_ns, "end_ns": self.end_ns}
-        lines = {key: one for key, one in tables.items() if key[0].endswith(("lines", "spans"))}
+        lines = {key: one for key, one in tables.items() if key[0].endswith(_SHORT_TABLES)}
         digests = stored_tables(trimmed(tables, NAMES_KEPT) | trimmed(lines, LINES_KEPT))
         return {
             Digests: digests.replace(**{end: np.full(len(digests), period[end]) for end in period}),

@@ -116,7 +116,8 @@ class ViewMessages:
             from_ns, to_ns = self.bounds(asked)
             to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
             tracks = self.tracks(asked, Loaded())
-            return overview.summary(tracks, from_ns, to_ns, asked.start_ns is None, asked.flame)
+            is_following, jobs = asked.start_ns is None, self._status.answers.jobs
+            return overview.summary(tracks, from_ns, to_ns, is_following, asked.flame, jobs)
 
         return self._shared("summary", asked, make)
 

@@ -67,9 +67,8 @@ class Player:
         config = self._config
         if incident.type.startswith("hang") and config.hang_seconds != Config.hang_seconds:
             return False
-        is_anew = (
-            incident.type == "slow_step" and config.slow_step_factor != Config.slow_step_factor
-        )
+        is_anew = config.slow_step_factor != Config.slow_step_factor
+        is_anew &= incident.type in ("slow_step", "slow_span")
         return not is_anew and not self._loop
 
     def _slices(self, longest_ns: int) -> Iterator[tuple[int, int]]:

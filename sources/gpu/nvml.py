@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+_SM_CLOCK = 1
 _THROTTLES = {
     "power cap": 0x4,
     "hardware slowdown": 0x8,
@@ -27,6 +28,7 @@ class Nvml:
             "GPU power": lambda gpu: {"watts": nvml.device_get_power_usage(gpu) / 1000},
             "GPU temperature": lambda gpu: {"celsius": nvml.device_get_temperature_v(gpu, 0)},
             "GPU throttling": self._throttling,
+            "GPU clock": self._clock,
         }
 
     def read(self, device_uuid: str) -> dict[str, dict[str, float]]:
@@ -48,6 +50,10 @@ class Nvml:
     def _memory(self, gpu: Any) -> dict[str, float]:
         memory = self._nvml.device_get_memory_info_v2(gpu)
         return {"used bytes": memory.used, "total bytes": memory.total}
+
+    def _clock(self, gpu: Any) -> dict[str, float]:
+        now, most = self._nvml.device_get_clock_info, self._nvml.device_get_max_clock_info
+        return {"MHz": now(gpu, _SM_CLOCK), "max MHz": most(gpu, _SM_CLOCK)}
 
     def _throttling(self, gpu: Any) -> dict[str, float]:
         reasons = self._nvml.device_get_current_clocks_event_reasons(gpu)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
-from ..model.digest import Digest, merge_digests
+from ..model.digest import Digest, merge_digests, merge_tables
 from ..model.losses import Loss
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
@@ -15,8 +15,10 @@ from .cost import CostMeter
 from .estimates import Estimator
 from .hangs import HangDetector
 from .line_accounting import LineAccounting
-from .readings import MemoryWatch, readings_in
+from .memory import MemoryPeaks
+from .readings import MemoryWatch, readings_in, throttling_in
 from .recent_stacks import RecentStacks
+from .shapes import Shapes
 from .slow_spans import SlowSpans
 from .span_times import SpanTimes
 from .startup import Startup
@@ -46,6 +48,7 @@ class Analyser:
         self._hangs = HangDetector(process, round(hang_seconds * 1e9), self._stacks, span_times)
         self._open_calls, self._loading_share = NO_ROWS, 0.0
         self._collectives = CollectiveNumbers(process)
+        self._shapes, self._peaks = Shapes(), MemoryPeaks()
         self._steps = Steps(process) if process.origin.lacks_steps else None
         self._parts: list[Rows] = []
         self._rows = 0
@@ -141,6 +144,9 @@ class Analyser:
         open_spans = with_roles(self._open)[0]
         settled_ns = end_ns if final else self._settled_ns
 
+        digest.tables |= throttling_in(parts) | self._peaks.add(parts, found.spans, open_spans)
+        if by_shape := self._shapes.add(parts, found, self._open):
+            digest.tables = merge_tables([digest.tables, by_shape])
         self._estimator.add(parts)
         self._lines.add(parts, shipment.stacks, self._open_calls)
         self._time.add(found.work, found.spans, self._losses)

@@ -9,7 +9,7 @@ COMMUNICATION = "communication"
 # The first that matches wins: attention and convolution kernels often have "gemm" in their names.
 _CLASSES = {
     COMMUNICATION: r"[nr]ccl|nvshmem|deep_ep|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"
-    r"|cross_device_reduce",
+    r"|cross_device_reduce|dpsk::ep::|multimem|symm_?mem|symmetric_?memory|(one|two)_?shot_",
     "elementwise": r"elementwise_kernel|multi_tensor_apply|triton_poi_",
     "attention": r"attention|attn|fmha|flash_?(fwd|bwd)|flash::|sdpa"
     r"|flashinfer::\w*(decode|prefill)",
@@ -66,7 +66,10 @@ def _role_of(name: str) -> int:
 
 
 def _collective_of(name: str) -> str:
-    letters = name[:256].partition("(")[0].replace("_", "").lower()
+    bare = name[:256].replace("(anonymous namespace)::", "")
+    letters = re.split("[(<]", bare)[0].replace("_", "").lower()
+    letters = re.sub("(deepep|dpsk::ep)::.*(dispatch|combine).*", "alltoall", letters)
+    letters = letters.replace("crossdevicereduce", "allreduce")
     return next((one for one in _COLLECTIVES if one in letters), "other")
 
 

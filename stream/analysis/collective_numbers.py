@@ -5,12 +5,11 @@ from typing import Any
 
 from ..columns.memo import Memo
 from ..model.digest import CollectiveCall, Digest, Order
-from ..model.metadata import decode_metadata
+from ..model.metadata import decode_metadata, whole
 from ..model.process import Process
 from ..model.rows import NO_ROWS, Rows
 from ..model.sampling import is_sampled
 from .classify import POINT_TO_POINT, Role, collective_name
-from .sums import whole
 
 MAX_HELD = 1 << 14
 MAX_GROUPS = 256

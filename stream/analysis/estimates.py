@@ -14,6 +14,7 @@ from ..model.losses import Loss
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.sampling import NOT_OBSERVED, is_sampled, stretches_in
 from ..model.tally import NS, Tally, merge
+from .collective_names import with_collectives_as_ops
 from .idle import UNOBSERVED, WITHOUT_OPS, Explanation
 from .imputation import EPOCH_BITS, Amounts, Imputer
 from .sums import gather
@@ -37,7 +38,8 @@ class Estimator:
         known = Rows.concat([self._stretches, stretches])
         self._stretches = known.take(known["start_ns"].argsort(kind="stable")[-_MAX_STRETCHES:])
         columns = "name", "start_ns", "end_ns", "probability"
-        work = gather(parts, GPU_WORK, *columns, "op", "device", "launch_ns")
+        links = "op", "annotation", "metadata", "device", "launch_ns"
+        work = with_collectives_as_ops(gather(parts, GPU_WORK, *columns, *links))
         self._coverage.append(_coverage(work, stretches))
         self._add_work(work)
         self._add_ops(gather(parts, frozenset({Kind.CPU_OP}), *columns))
@@ -155,6 +157,9 @@ def with_estimates(tables: Tables) -> Tables:
                 lambda key: f"{UNOBSERVED}:" if key.startswith(UNOBSERVED) else key
             )
             shown[table, device] = _filled_in(exact, estimates, unknown)
+        elif table == "step_causes" and (idle := tables.get(("unobserved_idle", device))):
+            causes = idle.renamed(lambda key: key.partition(":")[0] + ":")
+            shown[table, device] = _filled_in(exact, causes, f"{UNOBSERVED}:")
     return shown
 
 
@@ -181,6 +186,5 @@ def _filled_in(exact: Tally, estimates: Tally | None, unknown: str) -> Tally:
     if values[at, NS] <= len(estimated):  # only what rounding has left
         estimated[estimated[:, NS].argmax(), NS] += values[at, NS]
         values[at] = 0
-    merged = merge([Tally(exact.names, values), Tally(estimates.names, estimated)])
-    kept = merged.values[:, NS].nonzero()[0]
-    return Tally([merged.names[at] for at in kept.tolist()], merged.values[kept])
+    merged = merge([exact._replace(values=values), Tally(estimates.names, estimated)])
+    return merged.take(merged.values[:, NS].nonzero()[0].tolist())

@@ -1,5 +1,6 @@
 """Why a device was idle: what the thread that next gave it work was doing in the meantime."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ..columns.intervals import (
     complement,
+    covered_before,
     flatten_innermost,
     flatten_outermost,
     groups,
@@ -45,6 +47,7 @@ CAUSES = {
 }
 # What is left when no op is seen. Had ops been observed, some of this time would be theirs.
 WITHOUT_OPS = ("collective", "annotation", "python")
+_NO_TIMES = np.zeros(0, np.int64)
 
 
 def in_words(key: str) -> str:
@@ -112,6 +115,23 @@ class Explanation:
         found = Rows.concat(parts)
         found = found.where(found["end_ns"] > found["start_ns"])
         return found.take(found["start_ns"].argsort())
+
+    def periods(self, cause: str) -> tuple[Array, Array]:
+        """Ordered and disjoint."""
+        if not (own := [one for one in self._pieces if one.cause == cause]):
+            return _NO_TIMES, _NO_TIMES
+        starts, ends = zip(*((one.starts, one.ends) for one in own), strict=True)
+        return union(np.concatenate(starts), np.concatenate(ends))
+
+    def by_cause(self, starts: Array, ends: Array) -> dict[str, int]:
+        """The time inside these disjoint periods, as keys of an "idle" table with no names."""
+        times, edges = Counter[str](), np.append(starts, ends)
+        for piece in self._pieces:
+            before = covered_before(piece.starts, piece.ends, edges)
+            times[f"{piece.cause}:"] += int(
+                before[len(starts) :].sum() - before[: len(starts)].sum()
+            )
+        return +times
 
     def longer_than(self, least_ns: int) -> Rows:
         """The pieces that are this long, each with the place of its cause in CAUSES as `id`."""

@@ -15,6 +15,7 @@ from ..model.text import duration_text
 from .idle import Explanation
 from .lines import Attributed, Lines, by_line, heaviest_line
 from .startup import Startup
+from .symptoms import Symptoms
 
 LONGEST_WAIT_NS = 30 * 10**9
 _MAX_STEPS, _MOST_LINES = 1 << 16, 512
@@ -50,9 +51,12 @@ class LineAccounting:
         self._lines.add(parts)
         self._until_ns, self._open_calls = progress.until_ns, open_calls
 
-    def add_gaps(self, device: int, gaps: Rows, explanation: Explanation) -> None:
+    def add_gaps(
+        self, device: int, gaps: Rows, explanation: Explanation, symptoms: Symptoms
+    ) -> None:
         if self._is_on:
             self._lines.add_gaps(device, gaps, explanation)
+            self._lines.add_symptoms(symptoms)
 
     def end_step(self, step: Step | None, done_ns: int, incident: Incident | None) -> None:
         self._steps.append(_EndedStep(step.number if step else _NO_STEP, done_ns, incident))

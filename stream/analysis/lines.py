@@ -12,9 +12,10 @@ from ..model.frames import line_key, parsed_frame
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.stacks import THREAD_LANES, WORKER, WORKER_LANES, samples_in, traced_calls_in
-from ..model.tally import OTHER, Tally, merge, tally
+from ..model.tally import OTHER, Tally, merge, tally, tally_of
 from .idle import CAUSES, Explanation
 from .stack_times import by_lane, during, filled_from, stacks_of_calls, within
+from .symptoms import SYMPTOMS, Symptoms
 
 MAX_ROWS = 1 << 18
 # Sample times are good to about half a millisecond, so shorter waits are not told apart.
@@ -29,10 +30,12 @@ class Attributed(NamedTuple):
     idle: dict[int, Rows]  # by device
     workers: Rows  # what they did while the process waited for data
     wall: Rows  # of every thread, under that thread's name
+    blamed: dict[str, Rows]  # by symptom
 
     def tables(self) -> Tables:
         tables = {("stacks", CPU): _summed(self.wall)}
         tables["worker_lines", CPU] = _summed(self.workers).renamed(line_key.__getitem__)
+        tables["symptom_lines", CPU] = self.symptom_lines()
         for device, own in self.idle.items():
             tables["idle_stacks", device] = stacks = _summed(own)
             tables["lines", device] = stacks.renamed(line_key.__getitem__)
@@ -40,6 +43,13 @@ class Attributed(NamedTuple):
 
     def lines_of(self, device: int, from_ns: int, to_ns: int) -> Tally:
         return _summed(self.idle[device], from_ns, to_ns).renamed(line_key.__getitem__)
+
+    def symptom_lines(self, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Tally:
+        parts = [tally_of({})]
+        for symptom, own in self.blamed.items():
+            lines = by_line(_summed(own, from_ns, to_ns).renamed(line_key.__getitem__))
+            parts.append(lines._replace(names=[f"{symptom}\n{line}" for line in lines.names]))
+        return merge(parts)
 
     def lines_between(self, from_ns: int, to_ns: int) -> tuple[Tally, Tally]:
         """The process's own, and its workers'."""
@@ -66,6 +76,7 @@ class Lines:
             int, list[Rows]
         ] = {}  # by device: each with the thread that it waited for
         self._causes: dict[int, list[Rows]] = {}
+        self._blamed: list[Rows] = []  # each with its place in SYMPTOMS as `id`
         self._latest: dict[tuple[int, ...], str] = {}  # the stack of each sort of wait
 
     @property
@@ -87,6 +98,12 @@ class Lines:
         waits = waits.where((ends > gaps["start_ns"]) & (gaps["tid"] != 0))
         self._waits.setdefault(device, []).append(waits)
         self._causes.setdefault(device, []).append(explanation.longer_than(_SHORTEST_NS))
+
+    def add_symptoms(self, symptoms: Symptoms) -> None:
+        for one in symptoms.notable():
+            starts, ends = one.blamed or (one.starts, one.ends)
+            numbers = np.full(len(starts), SYMPTOMS.index(one.name))
+            self._blamed.append(Rows({"start_ns": starts, "end_ns": ends, "id": numbers}))
 
     def between_waits(self, time_ns: int) -> int:
         """This time, or the start of a young wait that it would cut."""
@@ -119,8 +136,19 @@ class Lines:
         workers = (within(own, *waited) for lane, own in lanes.items() if lane >= WORKER_LANES)
         period = np.array([from_ns]), np.array([to_ns])
         wall = (self._under_thread(lane, within(own, *period)) for lane, own in lanes.items())
+        blamed = self._blame(lanes.get(THREAD_LANES + main_tid, NO_ROWS), from_ns, to_ns)
         self._samples, self._calls = (_later(own, to_ns) for own in (self._samples, self._calls))
-        return Attributed(idle, Rows.concat(workers), Rows.concat(wall))
+        return Attributed(idle, Rows.concat(workers), Rows.concat(wall), blamed)
+
+    def _blame(self, stacks: Rows, from_ns: int, to_ns: int) -> dict[str, Rows]:
+        periods = _take_until(self._blamed, "id", to_ns) if self._blamed else NO_ROWS
+        return {
+            SYMPTOMS[number]: _since(
+                during(stacks, periods["start_ns"].take(at), periods["end_ns"].take(at), None),
+                from_ns,
+            )
+            for number, at in groups(periods["id"])
+        }
 
     def _attribute(
         self, device: int, waits: Rows, causes: Rows, lanes: Mapping[int, Rows], main_tid: int

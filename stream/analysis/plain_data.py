@@ -1,5 +1,6 @@
 """Tables as plain data, in the one form that the page, `top` and `report --json` share."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -7,12 +8,15 @@ from ..model.digest import CPU, Tables
 from ..model.frames import parsed_frame
 from ..model.latencies import distributions, folded, percentile_ns
 from ..model.process import Process
-from ..model.tally import COUNT, NS, OTHER, Tally, merge
+from ..model.tally import BYTES, COUNT, NS, OTHER, Tally, merge
 from ..model.text import kernel_label, short_label
 from .classify import kernel_class
 from .estimates import coverage_of, with_estimates
+from .flops import flops_of, is_attention
 from .idle import in_words
 from .lines import by_line
+from .memory import peaks_in
+from .shapes import Shape
 from .split import PARTS
 from .startup import CAUSE as STARTUP
 from .startup import with_startup_apart
@@ -33,12 +37,63 @@ def listed(table: str, tally: Tally | None, most: int) -> list[dict[str, Any]]:
         return []
     top = tally.narrowed(3 if table in ("copies", "collectives") else 2).heaviest(most)
     rows = []
-    for name, values in zip(top.names, top.values.tolist(), strict=True):
-        row = {"name": name, "label": short_label(name) or "none"}
+    for at, (name, values) in enumerate(zip(top.names, top.values.tolist(), strict=True)):
+        row: dict[str, Any] = {"name": name, "label": short_label(name) or "none"}
         if table == "kernels":
             row |= {"label": kernel_label(name), "class": kernel_class[name]}
-        rows.append(row | dict(zip(_COLUMNS, values, strict=False)))
+        row |= dict(zip(_COLUMNS, values, strict=False))
+        if top.longest is not None and top.longest[at].any():
+            row["max_ns"], row["max_start_ns"] = top.longest[at].tolist()
+        rows.append(row)
     return rows
+
+
+def _collectives(tables: Tables, device: int) -> list[dict[str, Any]]:
+    """`bus_ns` is the time of those calls whose bytes on the bus are known."""
+    bus = tables.get(("bus", device))
+    times, sizes = (bus.column(NS), bus.column(BYTES)) if bus else ({}, {})
+    return [
+        row | {"bus_bytes": sizes.get(row["name"], 0), "bus_ns": times.get(row["name"], 0)}
+        for row in listed("collectives", tables.get(("collectives", device)), _ALL)
+    ]
+
+
+def describe_shapes(all_tables: list[Tables], most: int) -> list[dict[str, Any]]:
+    on_gpus = [{key: one for key, one in own.items() if key[1] != CPU} for own in all_tables]
+    table = across(on_gpus if any(on_gpus) else all_tables, "shapes")
+    rows = []
+    for row in listed("shapes", table and table.without(OTHER), most)[:most]:
+        op, dims, dtype, causal = Shape.of(row["name"])
+        flops = flops_of(op, dims or [], causal)
+        sizes = (
+            "too many to show" if dims is None else " ".join(json.dumps(one) for one in dims if one)
+        )
+        rows.append(
+            row
+            | {"name": op, "label": short_label(op), "dims": dims, "dtype": dtype}
+            | {
+                "shape_label": f"{sizes} {dtype}{' causal' * bool(causal)}".strip(),
+                "flops": flops and flops * row["count"],
+                "tflops": flops * row["count"] / row["total_ns"] / 1e3
+                if flops and row["total_ns"]
+                else None,
+                "at_most": is_attention(op) and causal is None,  # a causal mask would halve it
+            }
+        )
+    return rows
+
+
+def describe_memory(tables: Tables) -> list[dict[str, Any]]:
+    described = []
+    for (device, ops), size, at_ns in peaks_in(tables.get(("peak_memory", CPU))):
+        held = [
+            {"name": op, "label": op or "outside any op", "bytes": own} for op, own in ops or ()
+        ]
+        if ops is not None and (rest := size - sum(own for _, own in ops)) > 0:
+            held.append({"name": OTHER, "label": "other ops, and before the trace", "bytes": rest})
+        peak = {"bytes": size, "at_ns": at_ns, "sampled": ops is None, "ops": held}
+        described.append({"device": None if device == CPU else device} | peak)
+    return described
 
 
 def idle_causes(idle: Tally | None, most: int) -> list[dict[str, Any]]:
@@ -90,6 +145,7 @@ def describe_time(tables: Tables, most: int) -> dict[str, Any]:
         "lines": describe_lines(shown.get(("lines", CPU)), most),
         "startup": _describe_startup(shown, most),
         "worker_lines": _worker_lines(tables, most),
+        "memory": describe_memory(tables),
         **describe_coverage([tables]),
     }
 
@@ -137,7 +193,7 @@ def describe_coverage(all_tables: list[Tables]) -> dict[str, float]:
 def describe_devices(tables: Tables, most: int) -> list[dict[str, Any]]:
     """Each device's time split, and why it was idle."""
     described = []
-    for device in sorted({device for _, device in tables} - {CPU}):
+    for device in sorted({device for table, device in tables if table != "throttling"} - {CPU}):
         split = tables["split", device].column() if ("split", device) in tables else {}
         delays = tables.get(("delays", device))
         count, total_ns = delays.values[0, [COUNT, NS]].tolist() if delays else (0, 0)
@@ -151,10 +207,9 @@ def describe_devices(tables: Tables, most: int) -> list[dict[str, Any]]:
                 "idle": idle_causes(idle, most),
                 "lines": describe_lines(tables.get(("lines", device)), most),
                 "mean_launch_delay_ns": total_ns // count if count else None,
-                **{
-                    table: listed(table, tables.get((table, device)), _ALL)
-                    for table in ("classes", "copies", "collectives")
-                },
+                "classes": listed("classes", tables.get(("classes", device)), _ALL),
+                "copies": listed("copies", tables.get(("copies", device)), _ALL),
+                "collectives": _collectives(tables, device),
             }
         )
     return described
@@ -170,6 +225,7 @@ def describe_names(all_tables: list[Tables], most: int, keys: Sequence[int] = ()
     shown = list(map(with_estimates, all_tables))
     tables = "kernels", "ops", "annotations", "cpu_ops"
     named = {table: listed(table, across(shown, table), most) for table in tables}
+    named["shapes"] = describe_shapes(all_tables, most)
     return named | {"spans": describe_spans(all_tables, most, keys)} | describe_coverage(all_tables)
 
 

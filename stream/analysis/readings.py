@@ -3,18 +3,22 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from ..columns.intervals import groups
 from ..columns.memo import factorize
-from ..model.digest import CPU, Incident
+from ..model.digest import CPU, Incident, Tables
 from ..model.frames import line_of
 from ..model.kinds import Kind
-from ..model.metadata import decode_metadata
+from ..model.metadata import decode_metadata, whole
 from ..model.rows import NO_TIME, Rows
+from ..model.tally import Tally, merge
 from ..model.text import short_label
 from .span_places import stack_in
-from .sums import gather, whole
+from .sums import gather
 
 ALLOCATOR, OUT_OF_MEMORY = "GPU allocator", "CUDA out of memory"
+CLOCK, THROTTLING, UNTHROTTLED = "GPU clock", "GPU throttling", ""
 COUNTER = "counter/"  # before the name of one of the job's own
 MAX_COUNTERS = 64
 _LATEST = 8  # samples of one counter, each of which may have other series
@@ -50,6 +54,28 @@ def readings_in(parts: list[Rows]) -> dict[tuple[str, int], float]:
         if len(readings) >= most:
             break
     return readings
+
+
+def throttling_in(parts: list[Rows]) -> Tables:
+    """Counts the readings by reason, with the time that the low clock took from each second."""
+    columns = "name", "device", "metadata", "start_ns"
+    if not len(counters := gather(parts, frozenset({Kind.COUNTER}), *columns)):
+        return {}
+    counters = counters.where((counters["name"] == CLOCK) | (counters["name"] == THROTTLING))
+    read = {
+        (name, device, at_ns): dict(_numbers(members))
+        for name, device, members, at_ns in zip(
+            *(counters[one].tolist() for one in columns), strict=True
+        )
+    }
+    rows: dict[int, list[Tally]] = {}
+    for (name, device, at_ns), clock in read.items():
+        if name == CLOCK and device >= 0 and clock.get("max MHz", 0) > 0:
+            reasons = [key for key, on in read.get((THROTTLING, device, at_ns), {}).items() if on]
+            lost = min(max(1 - clock.get("MHz", math.inf) / clock["max MHz"], 0), 1) * bool(reasons)
+            values = np.array([[1, round(lost * 1e9)]])
+            rows.setdefault(device, []).append(Tally(reasons[-1:] or [UNTHROTTLED], values))
+    return {("throttling", device): merge(own) for device, own in rows.items()}
 
 
 class MemoryWatch:

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from ..columns.intervals import covered_before, union_of_ordered
+from ..columns.intervals import complement, covered_before, intersect, union_of_ordered
 from ..columns.table import Array
 from ..model.rows import Rows
 
@@ -15,13 +15,14 @@ class Part(IntEnum):
     COMPUTE = 0
     COMMUNICATION = 1
     COPY = 2  # and fills
+    PAGEABLE_COPY = 3
 
 
 class Split:
     """Divides a stretch by what the GPU did. `work` must hold all that overlaps it."""
 
     def __init__(self, work: Rows, from_ns: int, to_ns: int) -> None:
-        self._from_ns, self._to_ns = from_ns, to_ns
+        self._from_ns, self._to_ns = self.period = from_ns, to_ns
         inside = ((work["end_ns"] > from_ns) & (work["start_ns"] < to_ns)).nonzero()[0]
         self._work = work = work.take(inside.take(work["start_ns"][inside].argsort(kind="stable")))
         self._starts = np.maximum(work["start_ns"], from_ns)
@@ -45,10 +46,25 @@ class Split:
             cuts - self._from_ns - busy,
             compute,
             covered(parts == Part.COMMUNICATION.value),
-            covered(parts != Part.COPY.value) - compute,
-            covered(parts == Part.COPY.value),
+            covered(parts < Part.COPY.value) - compute,
+            covered(parts >= Part.COPY.value),
         )
         return np.diff(np.column_stack(columns), axis=0)
+
+    def exposed_communication(self) -> tuple[Array, Array]:
+        return self._exposed(Part.COMMUNICATION, hidden_by=Part.COMPUTE)
+
+    def exposed_pageable_copies(self) -> tuple[Array, Array]:
+        return self._exposed(Part.PAGEABLE_COPY, hidden_by=Part.COMMUNICATION)
+
+    def _exposed(self, part: Part, hidden_by: Part) -> tuple[Array, Array]:
+        """When that part ran, and none up to `hidden_by`."""
+        is_own, hides = self._work["part"] == part.value, self._work["part"] <= hidden_by.value
+        own = union_of_ordered(self._starts[is_own], self._ends[is_own])
+        if not len(own[0]):
+            return own
+        hidden = union_of_ordered(self._starts[hides], self._ends[hides])
+        return intersect(*own, *complement(*hidden))[:2]
 
     def gaps(self, last_tid: int) -> Rows:
         """The idle stretches, each with the launch that ended it.

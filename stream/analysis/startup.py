@@ -16,6 +16,7 @@ from ..model.rows import FOREVER, NO_TIME, Rows
 from ..model.tally import NS, Tally, merge, tally_of
 from .idle import Explanation
 from .lines import Attributed
+from .symptoms import Symptoms
 
 BEGUN = {("startup", CPU): tally_of({"begun": 1})}  # a sum that has this holds all of start-up
 CAUSE = "startup"
@@ -77,9 +78,13 @@ class Startup:
     def add_idle(self, device: int, explanation: Explanation, from_ns: int) -> None:
         self._add("idle", device, lambda *period: _nameless(explanation.between(*period)), from_ns)
 
+    def add_symptoms(self, device: int, symptoms: Symptoms, from_ns: int) -> None:
+        self._add("symptoms", device, symptoms.between, from_ns)
+
     def add_lines(self, found: Attributed, from_ns: int) -> None:
         for device in found.idle:
             self._add("lines", device, functools.partial(found.lines_of, device), from_ns)
+        self._add("symptom_lines", CPU, found.symptom_lines, from_ns)
 
     def _add(self, table: str, device: int, between: Between, from_ns: int) -> None:
         """`between` gives part of a period that begins at `from_ns`, and has been explained."""
@@ -102,9 +107,8 @@ def with_startup_apart(tables: Tables) -> Tables:
     shown = dict(tables)
     for (table, device), part in tables.items():
         if whole := table.startswith("startup_") and tables.get((table[8:], device)):
-            own = part.column()
-            values = whole.values.copy()
-            values[:, NS] = np.maximum(values[:, NS] - [own.get(one, 0) for one in whole.names], 0)
+            own = dict(zip(part.names, part.values.tolist(), strict=True))
+            values = np.maximum(whole.values - [own.get(one, (0, 0)) for one in whole.names], 0)
             kept = values[:, NS].nonzero()[0]
             rest = Tally([whole.names[at] for at in kept.tolist()], values[kept])
             moved = tally_of({f"{CAUSE}:": int(whole.values[:, NS].sum() - values[:, NS].sum())})

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..columns.intervals import union
 from ..columns.table import Array
 from ..model.digest import CPU, Tables, merge_tables
 from ..model.kinds import GPU_WORK, Kind
@@ -9,16 +10,31 @@ from ..model.process import Process
 from ..model.rows import NO_TIME, Rows
 from ..model.sampling import is_sampled, is_stretch, stretches_in
 from ..model.tally import tally_of
+from .collective_names import with_collectives_as_ops
 from .estimates import Estimator
 from .lines import Lines
+from .memory import MemoryPeaks
+from .readings import throttling_in
+from .shapes import Shapes
 from .split import PARTS, Split
 from .startup import Startup
+from .step_idle import Idle, annotated_on
 from .sums import sum_activities
-from .time_accounting import main_thread
+from .symptoms import Symptoms
+from .time_accounting import main_thread, steps_among
 
 _FIRST_MOMENTS_NS = 200_000_000
 _COMPARED = GPU_WORK | {Kind.CPU_OP}
-_COMPARED_COLUMNS = ("kind", "name", "start_ns", "end_ns", "device", "op", "launch_ns")
+_COMPARED_COLUMNS = (
+    "kind",
+    "name",
+    "start_ns",
+    "end_ns",
+    "device",
+    "op",
+    "annotation",
+    "launch_ns",
+)
 
 
 def tables_between(
@@ -47,6 +63,10 @@ def tables_between(
     )
     lines.add(parts)
     main_tid = main_thread(process.pid, work["launch_tid"] if len(work) else spans["tid"])
+    annotated, steps = annotated_on(spans, main_tid), _whole_steps(spans)
+    ended = int(np.count_nonzero((steps["end_ns"] > from_ns) & (steps["end_ns"] <= to_ns)))
+    tables |= throttling_in(new) | MemoryPeaks().add(new, spans)
+    tables = merge_tables([tables, Shapes().add(new, found)])
     for device in devices or {CPU}:
         split = Split(work.where(work["device"] == device), from_ns, to_ns)
         if device != CPU:
@@ -55,10 +75,22 @@ def tables_between(
         explanation = estimator.explain(device, gaps := split.gaps(main_tid), spans, main_tid)
         tables["idle", device] = explanation.between(from_ns, to_ns)
         startup.add_idle(device, explanation, from_ns)
+        symptoms = Symptoms(split, gaps, explanation, spans, annotated, main_tid, from_ns)
+        tables["symptoms", device] = symptoms.between(from_ns, to_ns)
+        startup.add_symptoms(device, symptoms, from_ns)
+        if len(steps):
+            periods = union(steps["start_ns"], steps["end_ns"])
+            tables |= Idle(device, gaps, explanation, annotated).in_steps(*periods, ended)
         if lines.has_stacks:
             lines.add_gaps(device, gaps, explanation)
+            lines.add_symptoms(symptoms)
     startup.add_lines(attributed := lines.take(from_ns, to_ns, main_tid), from_ns)
     return tables | attributed.tables() | startup.take() | estimator.take(final=True)
+
+
+def _whole_steps(spans: Rows) -> Rows:
+    numbers, steps = steps_among(spans)
+    return steps.where(numbers > 0)
 
 
 def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:
@@ -88,7 +120,7 @@ def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:
 def compared(rows: Rows) -> Rows:
     """The activities and columns that `StepSums` needs."""
     columns = *_COMPARED_COLUMNS, *["probability"] * is_sampled(rows)
-    return rows.only(*columns).where(rows.is_kind(_COMPARED))
+    return with_collectives_as_ops(rows.where(rows.is_kind(_COMPARED))).only(*columns)
 
 
 def launch_times(rows: Rows) -> Array:

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.intervals import groups
-from ..columns.memo import Memo, factorize
+from ..columns.memo import factorize
 from ..columns.table import Array
 from ..model.digest import CPU, Tables
 from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..model.latencies import latencies
-from ..model.metadata import UNFINISHED, decode_metadata
+from ..model.metadata import UNFINISHED
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.sampling import NOT_OBSERVED, is_sampled
 from ..model.tally import Tally, tally, tally_indexed
-from .classify import COMMUNICATION, Role, collective_name, copy_direction, kernel_class, span_role
+from .classify import COMMUNICATION, Role, copy_direction, kernel_class, span_role
+from .collective_names import collectives_of, transferred, with_collectives_as_ops
 from .split import Part
 
 _TIMES = ("kind", "name", "start_ns", "end_ns", "tid")
@@ -23,33 +24,7 @@ _WORK = (*_TIMES, "device", "op", "annotation", "launch_ns", "launch_tid")
 _ON_THREADS = SPANS | CALLS | {Kind.PYTHON_GC}
 _ANNOTATIONS = frozenset({Kind.USER_ANNOTATION})
 _SHORTEST_CALL_NS = 20_000  # a shorter one explains no idle time
-_MOST_BYTES = 1 << 44
-_ELEMENT_BYTES = {
-    **dict.fromkeys(("Half", "BFloat16", "Short", "UInt16"), 2),
-    **dict.fromkeys(("Float", "Int", "UInt32", "ComplexHalf"), 4),
-    **dict.fromkeys(("Double", "Long", "UInt64", "ComplexFloat"), 8),
-    "ComplexDouble": 16,
-}
 _LABELS = [kind.label for kind in Kind]
-
-
-def whole(values: dict[str, Any], key: str, otherwise: int = 0) -> int:
-    """A whole number from metadata, where a replayed file can hold anything."""
-    value = values.get(key)
-    return value if type(value) is int and 0 <= value < _MOST_BYTES else otherwise
-
-
-def _bytes_moved(members: bytes) -> int:
-    values = decode_metadata(members)
-    elements = max(whole(values, "In msg nelems"), whole(values, "Out msg nelems"))
-    return whole(values, "bytes") or elements * _ELEMENT_BYTES.get(str(values.get("dtype")), 1)
-
-
-def _collective_in(members: bytes) -> str:
-    return collective_name[str(decode_metadata(members).get("Collective name"))]
-
-
-_bytes, _collectives = Memo(_bytes_moved, limit=4096), Memo(_collective_in, limit=1024)
 
 
 class Sums(NamedTuple):
@@ -94,9 +69,10 @@ def _sum_work(parts: list[Rows]) -> Sums:
     spans, ops = with_roles(gather(parts, _ON_THREADS, *_TIMES, *sampling))
     if ops:
         tables["cpu_ops", CPU] = ops
-    work = gather(parts, GPU_WORK, *_WORK, "metadata", "op_id", *sampling)
+    work = gather(parts, GPU_WORK, *_WORK, "metadata", "op_id", "annotation_id", *sampling)
     if not len(work):
         return Sums(tables, work, spans, NO_ROWS)
+    work = with_collectives_as_ops(work)
     linked, observed = np.count_nonzero(work["op_id"]), len(work)
     if sampling:
         ops_column, is_unobserved = work["op"].copy(), work["probability"] == 0
@@ -129,7 +105,8 @@ def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
     is_op = (spans["kind"] == Kind.CPU_OP.value) & (roles != Role.STEP.value)
     # The estimates stand for all ops outside the observed stretches, also the few that were seen.
     at = (is_op & (spans["probability"] > 0) if is_sampled(spans) else is_op).nonzero()[0]
-    ops = tally_indexed(names, index.take(at), durations.take(at)) if len(at) else None
+    own = index.take(at), durations.take(at)
+    ops = tally_indexed(names, *own, starts=spans["start_ns"].take(at)) if len(at) else None
     telling = ~spans.is_kind(CALLS) | (roles == Role.SYNC.value) | (durations >= _SHORTEST_CALL_NS)
     return spans.only(*_TIMES).replace(role=roles).where(telling), ops
 
@@ -137,32 +114,37 @@ def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
 def _device_tables(work: Rows) -> tuple[dict[str, Tally], Array, Rows]:
     durations, is_kernel = work["end_ns"] - work["start_ns"], work["kind"] == Kind.KERNEL.value
     names, index = factorize(work["name"])
-    kernels = tally_indexed(names, index[is_kernel], durations[is_kernel], histogram=True)
+    starts = work["start_ns"]
+    kernels = tally_indexed(
+        names, index[is_kernel], durations[is_kernel], histogram=True, starts=starts[is_kernel]
+    )
     launched = work["launch_ns"] != NO_TIME
     delays = np.maximum(work["start_ns"][launched] - work["launch_ns"][launched], 0)
     tables = {
         "kernels": kernels,
-        "classes": kernels.narrowed().renamed(kernel_class.__getitem__),
-        "ops": tally(work["op"], durations),
+        "classes": kernels._replace(longest=None).narrowed().renamed(kernel_class.__getitem__),
+        "ops": tally_indexed(*factorize(work["op"]), durations, starts=starts),
         "annotations": tally(work["annotation"], durations).renamed(_without_step_number),
         "delays": tally_indexed([""], np.zeros(len(delays), np.intp), delays, histogram=True),
     }
     talks = np.array([kernel_class[name] == COMMUNICATION for name in names]).take(index)
     talks &= is_kernel
     parts = np.where(is_kernel, np.where(talks, Part.COMMUNICATION, Part.COMPUTE), Part.COPY)
-    copies = work.only("name", "metadata", "start_ns", "end_ns")
-    if len(copies := copies.where(work["kind"] == Kind.GPU_MEMCPY.value)):
+    is_copy = work["kind"] == Kind.GPU_MEMCPY.value
+    if len(copies := work.pick(is_copy, "name", "metadata", "start_ns", "end_ns")):
         tables["copies"] = _with_bytes(copies).renamed(copy_direction.__getitem__)
+        is_pageable = np.array(["Pageable" in name for name in names]).take(index)
+        parts[is_copy & is_pageable] = Part.PAGEABLE_COPY
     if len(talking := work.where(talks)):
-        # One NCCL kernel serves several collectives, so the metadata knows better than the name.
-        given = _collectives.column(talking["metadata"])
-        named = np.where(given == "other", collective_name.column(talking["name"]), given)
-        tables["collectives"] = _with_bytes(talking := talking.replace(name=named))
+        talking = talking.replace(name=collectives_of(talking))
+        tables["collectives"] = _with_bytes(talking)
+        is_known = transferred(talking["metadata"], "bus_size") > 0
+        tables["bus"] = _with_bytes(talking.where(is_known), "bus_size")
     return tables, parts, talking
 
 
-def _with_bytes(rows: Rows) -> Tally:
-    moved = _bytes.column(rows["metadata"], np.int64)
+def _with_bytes(rows: Rows, size: str = "size") -> Tally:
+    moved = transferred(rows["metadata"], size)
     return tally(rows["name"], rows["end_ns"] - rows["start_ns"], moved)
 
 

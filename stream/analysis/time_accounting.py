@@ -4,6 +4,7 @@ Records come late, and counters must not fall. So idle time and exposed communic
 work could shrink, are counted only up to a time by which all work that was launched has arrived.
 """
 
+import itertools
 from collections import deque
 
 import numpy as np
@@ -22,7 +23,9 @@ from .idle import Explanation
 from .line_accounting import LineAccounting
 from .split import PARTS, Split
 from .startup import Startup
+from .step_idle import Idle, StepIdle, annotated_on
 from .step_times import StepTimes, slow_step
+from .symptoms import Symptoms
 
 MAX_ROWS = 1 << 18
 MAX_STEPS = 1 << 14
@@ -30,6 +33,7 @@ MAX_STEPS = 1 << 14
 OPEN_GAP_NS = 10**9
 # A kernel that runs for the job's whole life holds one buffer back for ever.
 LONGEST_WAIT_NS = 10 * 10**9
+_SYNC_KEPT_NS = 100_000_000
 _NO_CAUSES = tally_of({})
 # The time between two steps that are this far apart, as a server's are, belongs to neither.
 _APART_NS, _NO_STEP = 5_000_000, -1
@@ -51,12 +55,13 @@ class TimeAccounting:
         self._losses: deque[Loss] = deque(maxlen=64)
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
         self._busy: dict[int, Coverage] = {}
+        self._busy_since_ns: dict[int, int] = {}  # the end of each device's last gap
         self._last_work_ns = self._stepped_ns = NO_TIME
         self._last_tid = self._main_tid = 0
         self._step_times = StepTimes(slow_step_factor)
         self._steps: deque[tuple[int, int, int]] = deque(maxlen=MAX_STEPS)
         self._step_split = np.zeros(len(PARTS), np.int64)  # of the step that is going on
-        self._step_causes = _NO_CAUSES
+        self._step_causes, self._step_idle = _NO_CAUSES, StepIdle()
 
     def add(self, work: Rows, spans: Rows, losses: list[Loss]) -> None:
         self._losses += losses
@@ -91,6 +96,7 @@ class TimeAccounting:
         self._losses.clear()
         self._steps.clear()
         self._step_split, self._step_causes = np.zeros(len(PARTS), np.int64), _NO_CAUSES
+        self._step_idle, self._busy_since_ns = StepIdle(), {}
         self._step_times.start_over()
         self._lines.start_over()
 
@@ -104,27 +110,36 @@ class TimeAccounting:
             until_ns = self._last_work_ns if has_ended else min(until_ns, self._last_work_ns)
         cuts = self._cuts(max(until_ns, settled_ns) if has_ended else until_ns)
         edges = np.array([NO_TIME, *cuts, max([until_ns, *cuts])])
-        splits, explanations = np.zeros((len(cuts) + 1, len(PARTS)), np.int64), []
+        splits, idle = np.zeros((len(cuts) + 1, len(PARTS)), np.int64), []
         spans = Rows.concat([self._spans, open_spans])
+        annotated, found = annotated_on(spans, self._main_tid), [digest.tables]
         for device, from_ns in self._counted_ns.items():
             own, to_ns = work.where(work["device"] == device), max(until_ns, from_ns)
             split = Split(own, from_ns, to_ns)
             gaps = split.gaps(self._main_tid if device == CPU else self._last_tid)
             self.launches_on_idle += int((gaps["launch_ns"] > gaps["start_ns"]).sum())
-            explanations.append(
-                self._estimator.explain(device, gaps, spans, self._main_tid, self._losses)
+            explanation = self._estimator.explain(device, gaps, spans, self._main_tid, self._losses)
+            since_ns = self._busy_since_ns.get(device, from_ns)
+            symptoms = Symptoms(
+                split, gaps, explanation, spans, annotated, self._main_tid, since_ns
             )
-            self._lines.add_gaps(device, gaps, explanations[-1])
-            self._startup.add_idle(device, explanations[-1], from_ns)
-            tables = {("idle", device): explanations[-1].between(from_ns, to_ns)}
+            self._busy_since_ns[device] = int(gaps["end_ns"].max(initial=since_ns))
+            idle.append(Idle(device, gaps, explanation, annotated))
+            self._lines.add_gaps(device, gaps, explanation, symptoms)
+            self._startup.add_idle(device, explanation, from_ns)
+            self._startup.add_symptoms(device, symptoms, from_ns)
+            tables = {("idle", device): explanation.between(from_ns, to_ns)}
+            tables["symptoms", device] = symptoms.between(from_ns, to_ns)
             if device != CPU:
                 splits += (by_step := split.between(edges))
                 totals = dict(zip(PARTS, by_step.sum(axis=0).tolist(), strict=True))
                 totals["busy"] = self._newly_busy(device, split, own, from_ns)
                 tables["split", device] = tally_of(totals)
-            digest.tables = merge_tables([digest.tables, tables])
+            found.append(tables)
             self._counted_ns[device] = to_ns
-        self._end_steps(digest, edges.tolist(), splits, explanations)
+        numbers = [number for number, *_ in itertools.islice(self._steps, len(cuts))]
+        digest.tables = merge_tables([*found, self._step_idle.account(idle, numbers, edges)])
+        self._end_steps(digest, edges.tolist(), splits, [one.explanation for one in idle])
         known_ns = max(until_ns, settled_ns) if has_ended else until_ns
         self._lines.account(digest, known_ns, self._main_tid, has_ended)
         self._forget(until_ns)
@@ -181,7 +196,10 @@ class TimeAccounting:
     def _forget(self, until_ns: int) -> None:
         self._estimator.forget(until_ns)
         self._work = self._work.where(self._work["end_ns"] > until_ns)
-        spans = self._spans.where(self._spans["end_ns"] > until_ns)
+        if len(spans := self._spans):
+            # A sync can have ended before the gap that it causes.
+            lingering_ns = _SYNC_KEPT_NS * (spans["role"] == Role.SYNC.value) * bool(self._busy)
+            spans = spans.where(spans["end_ns"] + lingering_ns > until_ns)
         if len(spans) > MAX_ROWS:
             # The short ones go. Their time falls to what was around them.
             durations = spans["end_ns"] - spans["start_ns"]

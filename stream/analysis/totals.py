@@ -13,10 +13,12 @@ from ..model.kinds import GPU_WORK, KIND_BY_LABEL, Kind
 from ..model.rows import Rows
 from ..model.sampling import NOT_OBSERVED, is_sampled
 from ..model.tally import COUNT
+from .collective_names import with_collectives_as_ops
 from .idle import UNOBSERVED
 
 MAX_PAIRS = 1 << 14
 _HELD_ROWS = 1 << 14
+_COLUMNS = "name", "op", "annotation", "metadata", "start_ns", "end_ns"
 
 
 @dataclass
@@ -58,10 +60,7 @@ class Totals:
             ops, is_unobserved = rows["op"].copy(), is_work & (rows["probability"] == 0)
             ops[is_unobserved] = NOT_OBSERVED
             rows, self.unobserved = rows.replace(op=ops), self.unobserved + int(is_unobserved.sum())
-        kernels = rows.only("name", "op", "start_ns", "end_ns").where(
-            rows["kind"] == Kind.KERNEL.value
-        )
-        if len(kernels):
+        if len(kernels := rows.pick(rows["kind"] == Kind.KERNEL.value, *_COLUMNS)):
             self._held.append(kernels)
             if len(self._held) > 64 or sum(map(len, self._held)) > _HELD_ROWS:
                 self._add_held()
@@ -87,6 +86,7 @@ class Totals:
         kernels, self._held = Rows.concat(self._held), []
         if not len(kernels):
             return
+        kernels = with_collectives_as_ops(kernels)
         (names, name_at), (ops, op_at) = factorize(kernels["name"]), factorize(kernels["op"])
         firsts, pair_at = group_rows(keys := name_at.astype(np.int64) * len(ops) + op_at)
         pairs = keys.take(firsts)

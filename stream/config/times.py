@@ -71,6 +71,11 @@ def time_text(time_ns: int, since_ns: int | None = None) -> str:
     return f"{moment:%H:%M:%S}" if is_same_day else f"{moment:%Y-%m-%d %H:%M:%S}"
 
 
+def instant_text(time_ns: int, since_ns: int) -> str:
+    """To the microsecond, in a form that --from takes."""
+    return f"{time_text(time_ns, since_ns)}.{time_ns % _SECOND // 1000:06}"
+
+
 def period_text(from_ns: int, to_ns: int) -> str:
     return f"{time_text(from_ns)} to {time_text(to_ns, from_ns)}"
 

@@ -27,17 +27,27 @@ WIDTHS = {
     "spans": 2,  # the durations of annotations. See latencies.py
     "copies": 3,  # by direction
     "collectives": 3,
+    "bus": 3,  # those whose size and group are known, with the bytes that crossed a link
+    "shapes": 2,  # see analysis/shapes.py
+    "peak_memory": 2,  # see analysis/memory.py
+    "symptoms": 2,  # time lost, by "symptom:place". See analysis/symptoms.py
+    "throttling": 2,  # NVML's readings by reason. See analysis/readings.py
+    "step_causes": 2,  # that part of "idle" which is in whole steps. The row STEPS counts those
+    "step_annotations": 2,  # the same by the main thread's innermost annotation
     "split": 2,
     "idle": 2,  # by "cause:name". With no GPU, what the main thread did all the time
     "cost": 2,  # the "overhead" that we caused, the job's "own" time, and that with ops "observed"
-    # The parts of "idle" and "lines" that were start-up. See analysis/startup.py.
+    # The parts of other tables that were start-up. See analysis/startup.py.
     "startup": 2,
     "startup_idle": 2,
     "startup_lines": 2,
+    "startup_symptoms": 2,
+    "startup_symptom_lines": 2,
     # Only with stacks. A name is the user's line and, after a newline, the innermost frame.
     "lines": 2,  # idle time. With no GPU, the main thread's time
     "worker_lines": 2,  # of DataLoader workers, while the process waited for them
     "step_lines": 2,  # that part of "lines" which is in whole steps. The row STEPS counts those
+    "symptom_lines": 2,  # here a name is the symptom and, after a newline, the user's line
     # Only under a budget:
     "coverage": 2,  # GPU work and time, "observed" or "not_observed"
     # Estimates of what the tables above have as not observed. See analysis/estimates.py.
@@ -47,6 +57,7 @@ WIDTHS = {
 }
 # By whole stack, for flame graphs. They are too large for the store and for a hub.
 LOCAL_TABLES = ("stacks", "idle_stacks")
+UNTRIMMED = ("activities", "split", "classes", "step_causes")  # whose few names are ours
 STEPS = "steps"
 Tables = dict[tuple[str, int], Tally]  # by table and device
 
@@ -143,13 +154,19 @@ def trimmed(tables: Tables, most: int) -> Tables:
 
 
 def _trim(table: str, one: Tally, most: int) -> Tally:
-    if len(one.names) <= most or table in ("activities", "split", "classes"):
+    if len(one.names) <= most or table in UNTRIMMED:
         return one
     if table == "spans":
         return folded(one, most)
     if table in LOCAL_TABLES or table.endswith("lines"):
         return _trim_stacks(one, most)
-    if not table.endswith("idle"):
+    if table == "peak_memory":  # the lower peaks are of no use, also in a sum
+        return (
+            one.take((-one.longest[:, 0]).argsort()[:most].tolist())
+            if one.longest is not None
+            else one.heaviest(most)
+        )
+    if not table.endswith(("idle", "symptoms")):
         return one.heaviest(most)
     kept = set(one.heaviest(most).names)  # the others keep their cause
     return one.renamed(lambda name: name if name in kept else name.partition(":")[0] + ":")

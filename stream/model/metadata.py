@@ -24,6 +24,7 @@ _NOT_FINITE = {
     "-Infinity": rb'"\u002dInfinity"',
 }
 UNFINISHED = b'"unfinished":true'
+_MOST_BYTES = 1 << 44
 
 
 def encode_metadata(values: Mapping[str, Any]) -> bytes:
@@ -42,6 +43,12 @@ def decode_metadata(members: bytes) -> dict[str, Any]:
         members = members.replace(spelling, constant.encode())
     values: dict[str, Any] = json.loads(b"{%b}" % members)
     return values
+
+
+def whole(values: Mapping[str, Any], key: str, otherwise: int = 0) -> int:
+    """A whole number from metadata, where a replayed file can hold anything."""
+    value = values.get(key)
+    return value if type(value) is int and 0 <= value < _MOST_BYTES else otherwise
 
 
 def join_metadata(*parts: bytes) -> bytes:

@@ -32,8 +32,11 @@ class Tally(NamedTuple):
         return Tally(self.names, self.values[:, :width].copy(), self.longest)
 
     def without(self, name: str) -> "Tally":
-        kept = [at for at, one in enumerate(self.names) if one != name]
-        return Tally([self.names[at] for at in kept], self.values[kept])
+        return self.take([at for at, one in enumerate(self.names) if one != name])
+
+    def take(self, rows: list[int]) -> "Tally":
+        longest = None if self.longest is None else self.longest[rows]
+        return Tally([self.names[at] for at in rows], self.values[rows], longest)
 
     def heaviest(self, most: int) -> "Tally":
         """In falling order of time, with all but `most` names added up under `other`."""
@@ -56,11 +59,16 @@ def _distinct(names: list[str], values: Array, longest: Array | None = None) -> 
 
 def with_longest(sums: Tally, index: Array, durations: Array, starts: Array) -> Tally:
     """`index` has the row that each duration has gone into."""
-    longest = np.zeros((len(sums.names), 2), np.int64)
-    np.maximum.at(longest[:, 0], index, durations)
-    at = (durations == longest[:, 0].take(index)).nonzero()[0]
-    longest[index.take(at), 1] = starts.take(at)
-    return sums._replace(longest=longest)
+    return sums._replace(longest=_longest(len(sums.names), index, durations, starts))
+
+
+def _longest(size: int, index: Array, durations: Array, starts: Array) -> Array:
+    """Of equally long ones the latest, so that the order of adding does not matter."""
+    most, start = np.zeros((2, size), np.int64)
+    np.maximum.at(most, index, durations)
+    at = (durations == most.take(index)).nonzero()[0]
+    np.maximum.at(start, index.take(at), starts.take(at))
+    return np.column_stack([most, start])
 
 
 def sum_by(index: Array, values: Array, size: int) -> Array:
@@ -75,9 +83,14 @@ def tally(names: Array, durations: Array, *more: Array, histogram: bool = False)
 
 
 def tally_indexed(
-    names: list[str], index: Array, durations: Array, *more: Array, histogram: bool = False
+    names: list[str],
+    index: Array,
+    durations: Array,
+    *more: Array,
+    histogram: bool = False,
+    starts: Array | None = None,
 ) -> Tally:
-    """For a column that is factorized already. Names that no row has are left out."""
+    """For a column that is factorized already. With `starts`, it has each name's longest."""
     size, index = len(names), index.astype(np.intp, copy=False)
     columns = [np.bincount(index, minlength=size)]
     columns += [sum_by(index, values, size) for values in (durations, *more)]
@@ -88,7 +101,8 @@ def tally_indexed(
     used = columns[COUNT].nonzero()[0]
     if len(used) < size:
         names = [names[at] for at in used.tolist()]
-    return _distinct(names, np.column_stack(columns)[used])
+    longest = None if starts is None else _longest(size, index, durations, starts)[used]
+    return _distinct(names, np.column_stack(columns)[used], longest)
 
 
 def tally_of(times_ns: Mapping[str, int]) -> Tally:

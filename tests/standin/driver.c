@@ -163,7 +163,8 @@ uint32_t standin_memcpy(uint64_t bytes, uint32_t stream, int64_t duration_ns, in
     if (peer_device < 0)
         emit(&(Memcpy){WORK(CUPTI_ACTIVITY_KIND_MEMCPY), .bytes = bytes,
                        .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD,
-                       .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_PINNED,
+                       .srcKind = knobs.pageable ? CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE
+                                                 : CUPTI_ACTIVITY_MEMORY_KIND_PINNED,
                        .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE},
              period.finished_ns);
     else

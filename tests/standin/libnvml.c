@@ -2,6 +2,7 @@
 #include <nvml.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #define NUMBER(device) ((unsigned)(uintptr_t)(device) - 0xa0)
 
@@ -42,9 +43,24 @@ nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *r
     return NVML_SUCCESS;
 }
 
+/* A GPU is too hot while there is a file of this name in the current folder. */
+static int is_hot(void) { return !access("overheated", F_OK); }
+
+nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned *mhz)
+{
+    *mhz = is_hot() ? 1000 : 1800;
+    return type == NVML_CLOCK_SM ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned *mhz)
+{
+    *mhz = 2000;
+    return type == NVML_CLOCK_SM ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
 nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device,
                                                     unsigned long long *reasons)
 {
-    *reasons = nvmlClocksEventReasonSwPowerCap;
+    *reasons = is_hot() ? nvmlClocksEventReasonSwThermalSlowdown : nvmlClocksEventReasonSwPowerCap;
     return NVML_SUCCESS;
 }

@@ -60,6 +60,7 @@ typedef CUpti_ActivityOverhead Overhead;
     X(nested_driver)  /* a runtime launch also makes a driver record */                            \
     X(untraced_calls) /* calls make no API record */                                               \
     X(refused)        /* a bit for each kind that cannot be enabled */                             \
+    X(pageable)       /* copies come from pageable memory */                                       \
     X(flush_delay_ms)                                                                              \
     X(version)                                                                                     \
     X(keep)                                                                                        \

@@ -10,12 +10,17 @@
 #include "standin.h"
 
 static decltype(&standin_launch) launch;
+static decltype(&standin_wait) wait_for_gpu;
+static int64_t product_ns = 200;
 
 // Added after the observer, so this runs inside the op as the observer sees it.
 static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &fn)
 {
-    if (!std::strncmp(fn.name(), "aten::", 6)) {
-        launch(("kernel of " + std::string(fn.name())).c_str(), 7, 200);
+    std::string op = fn.name();
+    if (wait_for_gpu && op == "aten::_local_scalar_dense") {
+        wait_for_gpu();
+    } else if (!op.compare(0, 6, "aten::")) {
+        launch(("kernel of " + op).c_str(), 7, op == "aten::addmm" ? product_ns : 200);
     }
     return nullptr;
 }
@@ -24,6 +29,13 @@ extern "C" void launch_from_ops(decltype(&standin_launch) launch_kernel)
 {
     launch = launch_kernel;
     at::addGlobalCallback(at::RecordFunctionCallback(on_start));
+}
+
+// From now on a linear layer takes this long on the GPU, and `.item()` waits for it.
+extern "C" void act_like_cuda(decltype(&standin_wait) wait, int64_t linear_ns)
+{
+    wait_for_gpu = wait;
+    product_ns = linear_ns;
 }
 
 // The counts of a CUDA allocator with two devices, of which the job uses the second.

@@ -62,6 +62,7 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
     yield from terminal.job_lines(status["jobs"])
     for one in state["incidents"]["incidents"][-_INCIDENTS:]:
         yield terminal.incident_line(one | {"shown_job": jobs.get(one["process"])})
+    yield from terminal.finding_lines(summary.get("findings", []))
     yield from terminal.estimate_lines(summary.get("op_coverage"))
     named = ("kernels", "ops") if summary["kernels"] else ("cpu_ops",)
     processes = terminal.with_jobs(summary["processes"])
@@ -73,7 +74,10 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
         *terminal.line_tables(processes, min(rows, 5)),
         *(
             terminal.name_table(
-                terminal.heading_of(name, "op_coverage" in summary), summary[name], rows
+                terminal.heading_of(name, "op_coverage" in summary),
+                summary[name],
+                rows,
+                int(summary["end_ns"]),
             )
             for name in named
             if summary[name]

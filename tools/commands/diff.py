@@ -2,6 +2,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
+from rich.console import Group
 
 from ...stream.config.key_values import ConfigError
 from ...stream.config.selection import Selection
@@ -9,8 +10,10 @@ from ...stream.config.settings import Config
 from ...stream.config.values import parse_number
 from ..flags import PATH, json_option, options_named, parsed, selection_options, top_option
 from ..inputs import study
-from ..report.documents import diff_of
-from ..report.printing import diff_parts, print_json, print_parts
+from ..report.comparison import diff_of
+from ..report.diff_lines import diff_parts, verdict_lines
+from ..report.markdown import markdown_of
+from ..report.printing import print_json, print_parts
 
 
 @click.command()
@@ -20,13 +23,14 @@ from ..report.printing import diff_parts, print_json, print_parts
     "--fail-over",
     callback=parsed(lambda text: parse_number(text.removesuffix("%"))),
     metavar="PERCENT",
-    help="Exit with 1 if step or GPU time grew by more than this.",
+    help="Exit with 1 if step or GPU time grew by more than this, or cannot be compared.",
 )
 @selection_options()
 @selection_options("before")
 @selection_options("after")
 @top_option
 @json_option
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a comment on a pull request.")
 @options_named("reserve_mb")
 def diff(
     config: Config,
@@ -38,20 +42,27 @@ def diff(
     after_selection: Selection,
     top: int,
     as_json: bool,
+    markdown: bool,
 ) -> int:
-    """Rank what changed per step, by kernel and op, from BEFORE to AFTER.
+    """Say how the steps changed, and why, from BEFORE to AFTER.
 
     Without AFTER, it compares two selections of BEFORE.
     """
     if after is None and before_selection == after_selection:
         raise ConfigError("give AFTER, or two selections, as in --before-run 1 --after-run 2")
+    if as_json and markdown:
+        raise ConfigError("give --json or --markdown, not both")
     studies = []
     for path, own in ((before, before_selection), (after or before, after_selection)):
         given = {name: value for name, value in vars(own).items() if value is not None}
         studies.append(study(config, [path], replace(selection, **given), by_step=True))
     document = diff_of(studies[0], studies[1], fail_over, top)
+    verdict = [Group(*lines)] if (lines := verdict_lines(document)) else []
     if as_json:
         print_json(document)
+    elif markdown:
+        simulated = ["The GPU activity is simulated."] * document["simulated"]
+        print(markdown_of([*verdict, *simulated, *diff_parts(document)]))
     else:
-        print_parts(document, diff_parts(document))
-    return int(bool(document["exceeded"]))
+        print_parts(document, [*diff_parts(document), *verdict])
+    return int(fail_over is not None and document["verdict"] != "pass")

@@ -26,7 +26,7 @@ from ...stream.runtime.status import Status
 from ...stream.runtime.supervisor import NamedSink, Sink
 from ...stream.wire.store.summaries import as_minutes, stored_steps
 from ..reading import open_recordings
-from .study import Findings, Study
+from .study import Observed, Study
 
 _MAX_HELD_ROWS = 1 << 22  # a file with no steps would be held whole
 _MOST_STACKS = 1 << 14
@@ -61,9 +61,9 @@ class _Collected:
                 self._in_steps.add(rows, starts, ends)
                 self._held = [rows.where(launch_times(rows) >= ends.max())]
 
-    def findings(self) -> Findings:
+    def observed(self) -> Observed:
         steps, counted = stored_steps(self._steps), sum(bool(one.number) for one in self._steps)
-        return Findings(self._tables, steps, as_minutes(steps), self._in_steps.total(), counted)
+        return Observed(self._tables, steps, as_minutes(steps), self._in_steps.total(), counted)
 
 
 def play(
@@ -107,7 +107,7 @@ def study_files(config: Config, files: dict[Path, bool], by_step: bool) -> Study
     runs = runs_of(periods)
     latest = {run.first.job: run for run in runs}
     return Study(
-        {process: one.findings() for process, one in collected.items()},
+        {process: one.observed() for process, one in collected.items()},
         runs,
         (runs[0].start_ns, max(run.end_ns for run in runs)),
         status.totals.activities,

@@ -11,7 +11,7 @@ from ...stream.model.digest import CPU, Tables
 from ...stream.model.tally import COUNT
 from ...stream.wire.store.summaries import as_minutes
 from ...stream.wire.store.tables import Minutes, Steps
-from .study import Findings, Study
+from .study import Observed, Study
 
 MOST_STEPS = 500_000  # that are read one by one; beyond it, the minutes stand for them
 
@@ -28,7 +28,7 @@ def study_store(store: Store, choice: Choice, by_step: bool, with_stacks: bool) 
     steps = {}
     if sum(int(own["steps"].sum()) for own in minutes.values()) <= MOST_STEPS:
         steps = _steps(store, choice)
-    found = {key: _findings(sums.tables[key], steps.get(key), minutes[key]) for key in periods}
+    found = {key: _observed(sums.tables[key], steps.get(key), minutes[key]) for key in periods}
     if by_step:
         _count_steps(store, choice, found, minutes)
     incidents = events.incidents_of(store, choice)
@@ -50,10 +50,10 @@ def study_store(store: Store, choice: Choice, by_step: bool, with_stacks: bool) 
     )
 
 
-def _findings(tables: Tables, steps: Steps | None, minutes: Minutes) -> Findings:
+def _observed(tables: Tables, steps: Steps | None, minutes: Minutes) -> Observed:
     if steps is None or not (len(steps) or minutes["steps"].any()):
-        return Findings(tables, periods=minutes)
-    return Findings(tables, steps, as_minutes(steps))
+        return Observed(tables, periods=minutes)
+    return Observed(tables, steps, as_minutes(steps))
 
 
 def _steps(store: Store, choice: Choice) -> dict[str, Steps]:
@@ -69,7 +69,7 @@ def _steps(store: Store, choice: Choice) -> dict[str, Steps]:
 
 
 def _count_steps(
-    store: Store, choice: Choice, found: dict[str, Findings], minutes: dict[str, Minutes]
+    store: Store, choice: Choice, found: dict[str, Observed], minutes: dict[str, Minutes]
 ) -> None:
     """From the activities of whole steps, or else from the minutes that have steps."""
     steps = {key: one.steps.where(one.steps["number"] != 0) for key, one in found.items()}

@@ -6,18 +6,17 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rich import filesize
 from rich.console import Console, Group, RenderableType
 
 from ...stream.analysis.split import PARTS
-from ...stream.config.times import period_text
+from ...stream.config.times import instant_text
 from ...stream.model.losses import dropped_text
 from ...stream.model.text import duration_text
 from ...stream.wire.store.tables import Steps
 from .. import terminal
-from .documents import COMPARED
 from .history_lines import hang_stacks, incident_lines, runs_table, source_lines, trend_lines
 
-_TOTALS = {"step": "Median step", "gpu": "GPU time", "cpu_ops": "Time in ops"}
 _DEVICE_TABLES = {"classes": "Kernel class", "copies": "Copies", "collectives": "Collectives"}
 _RUNS_SHOWN = 4
 _STEPS_AT_ONCE = 1 << 12
@@ -71,6 +70,7 @@ def print_parts(
 
 
 def report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]:
+    yield from terminal.finding_lines(document["findings"], len(document["runs"]) > 1)
     yield runs_table(document["runs"])
     totals = f"{document['activities']:,} activities; {dropped_text(document['dropped'])}"
     yield Group(*source_lines(document), terminal.line(totals))
@@ -116,74 +116,62 @@ def _run_parts(
             )
     for table in terminal.NAME_TABLES:
         if run[table] and (table != "cpu_ops" or not run["kernels"]):
-            yield terminal.name_table(terminal.heading_of(table, "op_coverage" in run), run[table])
+            heading = terminal.heading_of(table, "op_coverage" in run)
+            yield terminal.name_table(heading, run[table], now_ns=run["end_ns"])
+    if run["shapes"]:
+        yield _shapes_table(run["shapes"], bool(run["kernels"]), "op_coverage" in run)
+    yield from _memory_tables(processes, run["end_ns"])
+
+
+def _shapes_table(shapes: list[dict[str, Any]], has_gpu: bool, is_sampled: bool) -> RenderableType:
+    heading = f"{'GPU' if has_gpu else 'CPU'} time by op and shape{', where observed' * is_sampled}"
+    rows = (
+        [
+            one["label"],
+            one["shape_label"],
+            f"{one['count']:,}",
+            duration_text(one["total_ns"]),
+            ""
+            if (rate := one["tflops"]) is None
+            else f"{'up to ' * one['at_most']}{rate:,.{1 if rate >= 1 else 3}f}",
+        ]
+        for one in shapes
+    )
+    return terminal.table([heading, "", "Calls", "Time", "TFLOP/s"], rows, names=2)
+
+
+def _memory_tables(processes: list[dict[str, Any]], now_ns: int) -> Iterator[RenderableType]:
+    peaks = [(place, peak) for place, one in terminal.named(processes) for peak in one["memory"]]
+    rows = []
+    for place, peak in peaks:
+        device = "CPU" if peak["device"] is None else f"GPU {peak['device']}"
+        when = f"{'highest reading' if peak['sampled'] else 'peak'} at "
+        when += instant_text(peak["at_ns"], now_ns)
+        rows.append([f"{place}, {device}", when, filesize.decimal(peak["bytes"])])
+        held = [one for one in peak["ops"] if one["bytes"] > peak["bytes"] / 1000]
+        rows += (
+            ["", one["label"], filesize.decimal(one["bytes"])]
+            for one in held[: None if len(processes) == 1 else 1]
+        )
+    if rows:
+        yield terminal.table(["Allocated memory", "", "Size"], rows, names=2)
 
 
 def _summed(table: str, processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     sums: dict[str, dict[str, Any]] = {}
     for row in (row for one in processes for device in one["devices"] for row in device[table]):
         known = sums.setdefault(row["name"], {"label": row["label"]})
-        for key in row.keys() & {"count", "total_ns", "bytes"}:
+        for key in row.keys() & {"count", "total_ns", "bytes", "bus_bytes", "bus_ns"}:
             known[key] = known.get(key, 0) + row[key]
     return sorted(sums.values(), key=lambda row: -row["total_ns"])
 
 
 def _with_bytes(heading: str, rows: list[dict[str, Any]]) -> RenderableType:
-    return terminal.table(
-        [heading, "Calls", "Time", "Bytes"],
-        (
-            [one["label"], f"{one['count']:,}", duration_text(one["total_ns"]), f"{one['bytes']:,}"]
-            for one in rows
-        ),
-    )
+    def cells(row: dict[str, Any]) -> list[str]:
+        size, time_ns = row.get("bus_bytes", row["bytes"]), row.get("bus_ns", row["total_ns"])
+        rate = f"{size / time_ns:,.1f} GB/s" if size and time_ns else "-"
+        moved = f"{row['bytes']:,}" if row["bytes"] else "-"
+        return [row["label"], f"{row['count']:,}", duration_text(row["total_ns"]), moved, rate]
 
-
-def _change_cells(row: dict[str, Any]) -> list[str]:
-    before, after, change = (
-        duration_text(row[f"{key}_ns"]) for key in ("before", "after", "change")
-    )
-    percent = "new" if row["percent"] is None else f"{row['percent']:+.1f}%"
-    return [before, after, "+" * (row["change_ns"] > 0) + change, percent]
-
-
-def diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
-    before, after = document["steps"]
-    sides = (
-        f"{name}: {period_text(side['start_ns'], side['end_ns'])} {side['zone']}"
-        + ", from summaries alone" * (side["detail"] != "exact")
-        for name, side in zip(("Before", "After"), document["sides"], strict=True)
-    )
-    yield Group(*map(terminal.line, sides))
-    yield terminal.line(
-        f"Per step and rank, from {before:,} steps before and {after:,} after"
-        if document["per_step"]
-        else "Whole traces per rank, since at least one has no steps"
-    )
-    yield from terminal.estimate_lines(*document.get("op_coverage", ()))
-    headings = ["Before", "After", "Change", ""]
-    totals = ([_TOTALS[name], *_change_cells(row)] for name, row in document["totals"].items())
-    yield terminal.table(["", *headings], totals)
-    if lines := [[row["label"], *_change_cells(row)] for row in document["lines"]]:
-        yield terminal.table(["Idle by line of code (estimate)", *headings], lines)
-    for key in ("p50", "p99"):
-        if rows := [
-            [
-                one["label"],
-                *_change_cells(one[key]),
-                f"{one['before_count']:,} > {one['after_count']:,}",
-            ]
-            for one in document["spans"]
-        ]:
-            yield terminal.table([f"Span, {key}", *headings, "Count"], rows)
-    for table in COMPARED:
-        rows = [
-            [row["label"], *_change_cells(row), f"{row['before_count']:g} > {row['after_count']:g}"]
-            for row in document[table]
-        ]
-        if rows:
-            heading = terminal.heading_of(table, "op_coverage" in document)
-            yield terminal.table([heading, *headings, "Calls"], rows)
-    for name in document["exceeded"]:
-        yield terminal.line(
-            f"{_TOTALS[name]} grew by more than {document['fail_over']:g}%", "bold red"
-        )
+    rate = "Bus bandwidth" if "bus_ns" in rows[0] else "Bandwidth"
+    return terminal.table([heading, "Calls", "Time", "Bytes", rate], map(cells, rows))

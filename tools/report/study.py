@@ -9,8 +9,8 @@ from ...stream.model.process import Process
 from ...stream.wire.store.tables import Minutes, Steps
 
 
-@dataclass
-class Findings:
+@dataclass(eq=False)
+class Observed:
     """Of one process."""
 
     tables: Tables = field(default_factory=dict)
@@ -20,9 +20,15 @@ class Findings:
     counted_steps: int = 0
 
 
+def ranks_among(processes: dict[Process, Observed]) -> list[Observed]:
+    return [one for process, one in processes.items() if not process.helper] or [
+        *processes.values()
+    ]
+
+
 @dataclass
 class Study:
-    processes: dict[Process, Findings]
+    processes: dict[Process, Observed]
     runs: list[Run]
     period: tuple[int, int]
     activities: int
@@ -35,6 +41,6 @@ class Study:
     def simulated(self) -> bool:
         return any(process.simulated for process in self.processes)
 
-    def of(self, run: Run) -> dict[Process, Findings]:
+    def of(self, run: Run) -> dict[Process, Observed]:
         members = set(run.processes)
         return {process: found for process, found in self.processes.items() if process in members}

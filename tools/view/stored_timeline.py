@@ -138,7 +138,18 @@ class StoredTimeline:
         finally:
             self._store.between_files = None
         periods = {one.process: Summed(*sums.period, sums.tables[one.id]) for one in choice.periods}
-        return describe_summary(periods, from_ns, to_ns, sums.is_exact, asked.flame)
+        jobs = self._jobs(from_ns, to_ns, {one.job for one in periods if (one.world_size or 0) > 1})
+        return describe_summary(periods, from_ns, to_ns, sums.is_exact, asked.flame, jobs)
+
+    def _jobs(self, from_ns: int, to_ns: int, names: set[str]) -> list[dict[str, Any]]:
+        ranks = self._choice(
+            from_ns, to_ns, lambda one: one.job in names and not one.helper
+        ).periods
+        minutes = self._store.by_process(Minutes, [one.id for one in ranks], from_ns, to_ns)
+        return [
+            events.job_of({one: minutes[one.id] for one in ranks if one.process.job == name})
+            for name in {one.process.job for one in ranks}
+        ]
 
     def excerpt(self, from_ns: int, to_ns: int) -> bytes:
         """Empty if no activities are left. Raises KinestreamError if they are too many."""

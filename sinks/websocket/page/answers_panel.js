@@ -122,8 +122,21 @@ function describeDevice(summary) {
   ];
 }
 
+/** @param {Finding} finding */
+function describeFinding({ title, saving_ns, share, evidence, place, remedy }) {
+  return make(
+    "li",
+    {},
+    make("b", {}, title),
+    `: up to ${duration(saving_ns)} · ${percent(share)}`,
+    make("p", {}, `${place}: ${evidence}.`),
+    make("p", { className: "note" }, remedy),
+  );
+}
+
 /** @param {Model} model */
 export function showSummary({ summary, epoch, measured }) {
+  fill("findings", (summary?.findings ?? []).map(describeFinding));
   const [own] = summary?.processes ?? [];
   if (!summary || !own) return (show("range", "In view"), fill("answers", []));
   const { start, end } = epoch.stretch(summary);

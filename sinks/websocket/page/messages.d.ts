@@ -142,7 +142,18 @@ interface SpanTimes extends Counted {
   buckets: SpanBucket[];
 }
 
+interface Finding {
+  rule: string;
+  title: string;
+  saving_ns: number;
+  share: number;
+  evidence: string;
+  place: string;
+  remedy: string;
+}
+
 interface Summary extends Record<TableName, Counted[]> {
+  findings: Finding[];
   spans: SpanTimes[];
   exact: boolean;
   flame?: Flame;

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ....stream.model.digest import Digest, Incident, Step, Tables, merge_tables, trimmed
+from ....stream.model.digest import WIDTHS, Digest, Incident, Step, Tables, merge_tables, trimmed
 
 MAX_STEPS = 512
 _NAMES_KEPT = 48
@@ -25,7 +25,7 @@ class DigestHistory:
         self.hang = digest.hang
         if digest.tables:
             tables = {
-                key: one.narrowed(3 if key[0] in ("copies", "collectives") else 2)
+                key: one.narrowed(3 if WIDTHS.get(key[0]) == 3 else 2)
                 for key, one in digest.tables.items()
             }
             self._periods.append(

@@ -1,9 +1,10 @@
 """What stands beside the timeline: the session's state, and the answers for a stretch of it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ....stream.analysis.findings import findings_of
 from ....stream.analysis.flame import describe_flame
 from ....stream.analysis.plain_data import (
     describe_job,
@@ -11,6 +12,7 @@ from ....stream.analysis.plain_data import (
     describe_process,
     describe_time,
 )
+from ....stream.analysis.stragglers import WINDOW_NS, Job
 from ....stream.analysis.stretch import tables_between
 from ....stream.analysis.trend import step_figures
 from ....stream.model.process import Process
@@ -131,7 +133,12 @@ def _exact(track: Track, from_ns: int, to_ns: int, most: int) -> Period | None:
 
 
 def summary(
-    tracks: list[Track], from_ns: int, to_ns: int, is_following: bool, flame: str = ""
+    tracks: list[Track],
+    from_ns: int,
+    to_ns: int,
+    is_following: bool,
+    flame: str = "",
+    jobs: Mapping[str, Job] | None = None,
 ) -> dict[str, Any]:
     """The answers for a stretch. Near the present it sums digests, since kernels come late."""
     periods, is_exact = {}, True
@@ -143,7 +150,10 @@ def summary(
             is_exact = False
         if found:
             periods[track.process] = found
-    described = describe_summary(periods, from_ns, to_ns, is_exact, flame)
+    # A verdict on stragglers is about the job's last minute.
+    recent = {one.process.job for one in tracks if to_ns > one.clock_ns - WINDOW_NS}
+    judged = [describe_job(key, job) for key, job in (jobs or {}).items() if key in recent]
+    described = describe_summary(periods, from_ns, to_ns, is_exact, flame, judged)
     for own, track in zip(
         described["processes"], (one for one in tracks if one.process in periods), strict=True
     ):
@@ -154,13 +164,19 @@ def summary(
 
 
 def describe_summary(
-    periods: dict[Process, Period], from_ns: int, to_ns: int, is_exact: bool, flame: str = ""
+    periods: dict[Process, Period],
+    from_ns: int,
+    to_ns: int,
+    is_exact: bool,
+    flame: str = "",
+    jobs: Sequence[dict[str, Any]] = (),
 ) -> dict[str, Any]:
     """`flame` is the weight of the first process's flame graph, if that is wanted."""
     first = next((one.tables for one in periods.values()), {})
     return {
         **({"flame": describe_flame(first, flame)} if flame else {}),
         "exact": is_exact,
+        "findings": findings_of({process: one.tables for process, one in periods.items()}, jobs),
         "start_ns": min((one.start_ns for one in periods.values()), default=from_ns),
         "end_ns": max((one.end_ns for one in periods.values()), default=to_ns),
         "processes": [

@@ -11,7 +11,7 @@ import orjson
 from isal import isal_zlib
 
 from ...model.batch import Batch
-from ...model.digest import CPU, LOCAL_TABLES, Digest, trimmed
+from ...model.digest import CPU, LOCAL_TABLES, UNTRIMMED, Digest, trimmed
 from ...model.losses import Loss
 from ...model.process import HOST_STREAM, HOST_SUMMARY, Process
 from ...model.rows import NO_ROWS, Rows
@@ -93,7 +93,7 @@ def _with_short_names(digest: Digest) -> Digest | None:
 
 
 def _most_names(digest: Digest) -> int:
-    fixed = "activities", "split", "classes", "idle", *LOCAL_TABLES
+    fixed = *UNTRIMMED, "idle", "symptoms", "startup_symptoms", *LOCAL_TABLES
     own = (len(one.names) for (table, _), one in digest.tables.items() if table not in fixed)
     return max(own, default=0)
 

@@ -54,11 +54,11 @@ def pack_digest(digest: Digest) -> PackedDigest:
         list(digest.collectives),
         list(digest.entered.values()),
         [(valid_unicode(one.name)[:1024], *one[1:]) for one in digest.stacks],
-        {
-            at: one.longest.astype("<i8").tobytes()
+        [
+            (at, one.longest.astype("<i8").tobytes())
             for at, one in enumerate(tables.values())
             if one.longest is not None
-        },
+        ],
         paces if any(paces) else [],
         [_pack_incident(one) for one in digest.incidents if one.type in _LATER_TYPES],
     )
@@ -75,7 +75,7 @@ def _unpack_incident(packed: tuple[str, int, int, str, bytes]) -> Incident:
 
 
 def _unpack_tables(packed: PackedDigest) -> Tables:
-    tables = {}
+    tables, longest = {}, dict(packed.longest)
     for at, (table, device, names, data) in enumerate(packed.tables):
         if table not in WIDTHS or not names:  # a later release may have more
             continue
@@ -85,7 +85,7 @@ def _unpack_tables(packed: PackedDigest) -> Tables:
         is_known = distinct <= _OWN_NAMES.get(table, distinct)
         if not is_known or values.min() < 0 or values.max() > LATEST_NS >> 8:
             raise MalformedError("a table has a name or a value that it cannot have")
-        tally = Tally(names, values, _unpack_longest(packed.longest.get(at), len(names)))
+        tally = Tally(names, values, _unpack_longest(longest.get(at), len(names)))
         tables[table, device] = tally.renamed(_known_cause) if table.endswith("idle") else tally
     return tables
 

@@ -41,7 +41,7 @@ class PackedDigest(Struct, array_like=True):
     collectives: list[PackedCall]
     entered: Annotated[list[PackedCall], Meta(max_length=256)]
     stacks: Annotated[list[tuple[Name, str, Time, Time]], Meta(max_length=64)] = []
-    longest: dict[int, bytes] = {}  # by a table's place in `tables`
+    longest: list[tuple[int, bytes]] = []  # each with its table's place in `tables`
     gpu_paces: list[Count] = []  # of the steps, unless all are 0
     more_incidents: list[tuple[Word, Time, Time, str, bytes]] = []  # an older hub refuses these
 

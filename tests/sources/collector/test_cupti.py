@@ -392,6 +392,7 @@ def test_devices_are_matched_by_uuid_and_the_agent_makes_no_context(run, with_dr
         "GPU power": {"watts": 300.5},
         "GPU temperature": {"celsius": 70},
         "GPU throttling": {"power cap": 1, "hardware slowdown": 0, "thermal": 0, "power brake": 0},
+        "GPU clock": {"MHz": 1800, "max MHz": 2000},
     }
     assert {one.device for one in readings.values()} == {0}
     with open(f"/proc/{job.agent_pid}/maps") as maps:

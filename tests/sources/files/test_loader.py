@@ -1,12 +1,13 @@
 """Reading trace files from any producer, in any usual spelling."""
 
+import contextlib
 import gzip
 import io
 import json
 from decimal import Decimal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kinestream.sinks.chrome.document import Document
 from kinestream.sources.files import scanner, unpacking
@@ -296,6 +297,30 @@ def test_any_events_give_a_valid_trace_or_a_refusal(read, events, header):
     except KinestreamError:
         return
     assert all(one["ts"] >= 0 and one.get("dur", 0) >= 0 for one in read.written["traceEvents"])
+
+
+_NUMBERS = st.sampled_from([0, 1, 2, 77, -1, 2**40, 2**63, 2**70, 1.0, 1.5, "5", None, True, [3]])
+_KEYS = st.sampled_from(["External id", "correlation", "Sequence number", "Ev Idx", "external id"])
+_ARGS = st.dictionaries(
+    _KEYS, _NUMBERS | st.dictionaries(_KEYS, _NUMBERS) | st.just('"correlation": 9'), max_size=4
+)
+_CATEGORIES = st.sampled_from(["cpu_op", "kernel", "cuda_runtime", "user_annotation", "mine"])
+
+
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(_CATEGORIES, _ARGS), min_size=1, max_size=6), st.sampled_from([None, 1]))
+def test_events_read_in_bulk_are_those_read_one_by_one(tmp_path, spans, indent):
+    def columns(recording):
+        rows = recording.next_rows(FOREVER, 100)
+        names = "kind", "name", "start_ns", "metadata", "id", "op_id", "correlation", "sequence"
+        return {name: rows[name].tolist() for name in names}
+
+    events = [event(cat=cat, ts=10 * at, args=args) for at, (cat, args) in enumerate(spans * 2, 1)]
+    (path := tmp_path / "t.json").write_text(json.dumps(events, indent=indent))
+    loader = Loader(lambda _: None, lambda _: None)
+    with contextlib.closing(loader.spool):
+        one_by_one = loader.record(json.loads(path.read_text()), {})
+        assert columns(loader.load({path: True})[0]) == columns(one_by_one)
 
 
 def test_folder_skips_captures_and_what_is_not_a_trace(kinestream, tmp_path):

@@ -120,7 +120,7 @@ def test_bad_plugin_is_refused_before_the_job_starts(run, option, name, cause):
 
 def test_additional_observers_get_everything_beside_the_console(kinestream, tmp_path):
     kernel = {"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "ts": 1, "dur": 1}
-    trace = {"deviceProperties": [{"id": 0}], "cupti_version": 26, "traceEvents": [kernel, {}]}
+    trace = {"deviceProperties": [{"id": 0}], "cupti_version": 26, "traceEvents": [kernel, 7]}
     (tmp_path / "t.json").write_text(json.dumps(trace))
     replay = kinestream("replay", "t.json", "--observer", "jsonl", "--observer", "trace").succeeds()
     events = events_of(replay)

@@ -50,13 +50,16 @@ def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, hta, page
     assert sorted(waits) == list("0123") and min(waits, key=waits.get) == "2"
     tab = Tab(page, job.url)
     tab.shows("#ranks .alarm", "rank 2")
+    tab.press("0")
+    tab.shows("#findings", "the others wait for rank 2")
     listed = tab.read("model.processes.map((one) => [one.rank, one.helper])")
     assert listed[:5] == [[0, False], [1, False], [1, True], [2, False], [3, False]]
     page.close()
 
     (window,) = job.stop().folder.glob("*Z")
     assert sorted(hta(window).t.traces) == [0, 1, 2, 3]
-    (found,) = report_on(kinestream, job.folder)["jobs"]
+    (found,) = (report := report_on(kinestream, job.folder))["jobs"]
+    assert ("straggler", 2) in [(one["rule"], one["rank"]) for one in report["findings"]]
     (straggler,) = found["stragglers"]
     assert (straggler["rank"], straggler["instead"]) == (2, "annotation augment")
     assert straggler["line"] == "`<module>` (ddp.py:26)" and straggler["line"] in job.stderr
@@ -75,7 +78,8 @@ def test_healthy_ranks_started_one_by_one_share_their_options_and_name_nobody(
     (window,) = (tmp_path / "all").glob("*Z")
     assert sorted(hta(window).t.traces) == [0, 1, 2, 3]
     assert len({trace["baseTimeNanoseconds"] for trace in Traces(window).files}) == 1
-    (found,) = report_on(kinestream, "all")["jobs"]
+    (found,) = (report := report_on(kinestream, "all"))["jobs"]
+    assert "straggler" not in [one["rule"] for one in report["findings"]]
     assert found["matched"] >= 40 and found["ranks"] == 4 and not found["stragglers"]
 
 

@@ -70,7 +70,8 @@ def without_ptrace():
 
 @pytest.mark.parametrize("trainer", ["hf_trainer", "lightning_trainer"])
 def test_three_stalls_in_an_unmodified_trainer_each_get_their_line(kinestream, trainer):
-    options = "--files", "store", "--slow-step-factor", 5
+    # Samples fall at random. At 20 Hz, five stalls of 0.3 s are off by a tenth on average.
+    options = "--files", "store", "--slow-step-factor", 5, "--stack-hz", 100
     job = kinestream("run", *options, "--", sys.executable, JOBS / f"{trainer}.py").succeeds()
     report, script = (
         report_on(kinestream, job.folder, "--top", 50),

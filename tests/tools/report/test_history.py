@@ -14,7 +14,7 @@ from kinestream.stream.model.digest import Incident
 from kinestream.stream.model.rows import NO_ROWS
 from kinestream.tools.exporting import export
 from kinestream.tools.inputs import study
-from kinestream.tools.report.documents import diff_of
+from kinestream.tools.report.comparison import diff_of
 
 from tests.activities import MS, SECOND
 from tests.stores import START, Job, size_of
