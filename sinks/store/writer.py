@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from ...stream.analysis.time_accounting import OPEN_GAP_NS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CollectiveCall, Digest, Incident, Step
@@ -244,9 +245,14 @@ def _follow(stored: StoredProcess, batch: Batch) -> None:
         if (is_work := rows.is_kind(GPU_WORK)).any():
             first_ns = FOREVER if stored.gpu_start_ns == NULL else stored.gpu_start_ns
             stored.gpu_start_ns = int(rows["start_ns"][is_work].min(initial=first_ns))
-            stored.gpu_end_ns = int(rows["end_ns"][is_work].max(initial=stored.gpu_end_ns))
+            stored.last_work_ns = int(rows["end_ns"][is_work].max(initial=stored.last_work_ns))
+            stored.gpu_end_ns = max(stored.gpu_end_ns, stored.last_work_ns)
     stored.end_ns = max(stored.end_ns, stored.start_ns)
-    # As in the digests, a live job's GPU goes on being idle after its last work.
+    # As in the digests, a live job's GPU goes on being idle once its last work is a while ago.
     is_live = (origin.has_heartbeat or origin.is_remote) and not batch.final
-    if is_live and stored.gpu_start_ns != NULL:
+    if (
+        is_live
+        and stored.gpu_start_ns != NULL
+        and stored.end_ns > stored.last_work_ns + OPEN_GAP_NS
+    ):
         stored.gpu_end_ns = stored.end_ns

@@ -62,16 +62,19 @@ class Meanings:
         masked, numbers = mask_numbers([*map(attrgetter("args"), spans)], self._masked)
         keys = [*zip(map(_head_of, spans), masked, strict=True)]
         meanings: list[Any] = [*map(self._known.get, keys)]
+        is_masked = np.ones(len(spans), np.bool_)
         for at in () if all(meanings) else [at for at, one in enumerate(meanings) if not one]:
             if (meaning := self._known.get(keys[at])) is None:
                 meaning = self._known[keys[at]] = self.of(spans[at].as_dict(masked[at]), True)
-            meanings[at] = meaning or self.of(spans[at].as_dict())
+            meanings[at], is_masked[at] = meaning or self.of(spans[at].as_dict()), bool(meaning)
         rows, (span_id, old_id, correlation, sequence) = as_columns(meanings), numbers[:4]
         span_id = np.where(span_id > 0, span_id, old_id)
         number = np.where(rows["kind"] == Kind.CPU_OP.value, sequence, correlation)
         return rows | {
-            "id": np.where((rows["id"] == 1) & (span_id > 0), span_id, rows["id"]),
-            "number": np.where((rows["number"] == 1) & (number > 0), number, rows["number"]),
+            "id": np.where(is_masked & (rows["id"] == 1) & (span_id > 0), span_id, rows["id"]),
+            "number": np.where(
+                is_masked & (rows["number"] == 1) & (number > 0), number, rows["number"]
+            ),
         }
 
     def of(self, event: dict[str, Any], is_masked: bool = False) -> bytes:

@@ -56,7 +56,7 @@ def train(fault):
         if fault == "gc":
             gc.unfreeze()
             gc.collect()
-        for _ in range(300 * (fault == "launch_bound")):
+        for _ in range(1000 * (fault == "launch_bound")):
             batch = batch + 1
         if not step and fault == "none":
             sim.launch("warm_up", ns=300 * MS)  # a lead, for when the host is held up

@@ -75,7 +75,9 @@ def _tables(document: dict[str, Any]) -> Iterator[RenderableType]:
             yield terminal.table(
                 [heading, *_HEADINGS], ([one["label"], *_cells(one)] for one in rows)
             )
-    for key in ("p50", "p99") if document["spans"] else ():
+    for key in ("p50", "p99"):
+        if not (spans := [one for one in document["spans"] if one[key]["change_ns"]]):
+            continue
         yield terminal.table(
             [f"Span, {key}", *_HEADINGS, "Count"],
             (
@@ -84,7 +86,7 @@ def _tables(document: dict[str, Any]) -> Iterator[RenderableType]:
                     *_cells(one[key]),
                     f"{one['before_count']:,} > {one['after_count']:,}",
                 ]
-                for one in document["spans"]
+                for one in spans
             ),
         )
     for table in filter(document.get, COMPARED):

@@ -43,6 +43,7 @@ class StoredProcess:
     devices: set[int] = field(default_factory=set)
     gpu_start_ns: int = NULL  # the time in which its GPUs count as busy or idle
     gpu_end_ns: int = NULL
+    last_work_ns: int = NULL  # known only to the writer
 
     def include(self, other: "StoredProcess") -> None:
         """What a later agent has written of the same process."""

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import kinestream as api
 import pytest
 
 from tests import standin
@@ -109,3 +110,32 @@ def test_live_single_gpu_script_with_no_rank_opens_in_hta_and_perfetto(simulate,
     assert analysis.get_temporal_breakdown(visualize=False)["compute_time(us)"][0] > 0
     faults, slices = shared_tool("check_trace").check(job.folder)
     assert faults == [] and in_perfetto(trace_paths(job.folder)) >= len(slices)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("a100_alexnet_false_ids.json.gz", "a100_ddp_nccl.json.gz", "a100_event_sync.json.gz"),
+        *("b200_eager_overlap.json.gz", "dlrm_8_ranks/rank3.json.gz", "h100_bert_small.json.gz"),
+        *("h100_qwen.json.gz", "rtx5080_cudagraph_manual.json"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_time_split_and_overlap_are_within_a_point_of_htas(tmp_path, hta, name):
+    shutil.copy(shared(f"traces/{name}"), tmp_path)
+    (process,) = (report := api.report(tmp_path, top=1000))["processes"]
+    split, theirs = process["devices"][0]["split_ns"], hta(tmp_path)
+    # HTA knows only NCCL as communication, and counts any other as compute.
+    split["compute"] += sum(
+        one["total_ns"]
+        for one in report["kernels"]
+        if one["class"] == "communication" and "nccl" not in one["name"]
+    )
+    shares = theirs.get_temporal_breakdown(visualize=False).iloc[0]
+    for part in ("idle", "compute"):
+        ours = 100 * split[part] / (split["busy"] + split["idle"])
+        assert ours == pytest.approx(shares[f"{part}_time_pctg"], abs=1)
+    if split["communication"]:
+        overlap = theirs.get_comm_comp_overlap(visualize=False).comp_comm_overlap_pctg[0]
+        ours = 100 * (1 - split["exposed_communication"] / split["communication"])
+        assert ours == pytest.approx(overlap, abs=1)

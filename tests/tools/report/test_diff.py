@@ -11,7 +11,7 @@ from tests.traces import Trace, diff
 MS = 1000
 
 
-def training(path, steps=20, load_ms=lambda step: 10, gemm_ms=20, gpu_steps=None, name="gemm"):
+def training(path, steps=20, load_ms=lambda step: 10, gemm_ms=20, gpu_steps=None, op="aten::mm"):
     trace, at = Trace(), 1000
     for step in range(steps):
         began, wait = at, round(load_ms(step) * MS)
@@ -19,7 +19,7 @@ def training(path, steps=20, load_ms=lambda step: 10, gemm_ms=20, gpu_steps=None
         trace.add("python_function", "train.py(12): read_shard", at, wait - 20)
         trace.add("user_annotation", "forward", at + wait - 15, 10)
         if gpu_steps is None or step < gpu_steps:
-            trace.launch("aten::mm", name, at + wait, gemm_ms * MS)
+            trace.launch(op, "gemm", at + wait, gemm_ms * MS)
         at += wait + gemm_ms * MS
         trace.add("user_annotation", f"ProfilerStep#{step + 1}", began, at - began)
     if gpu_steps != 0:
@@ -107,7 +107,7 @@ def test_the_gate_fails_on_what_is_not_comparable_and_markdown_keeps_names_text(
 ):
     rude = "`` | <img src=x> \\| @all [a](b)"
     lost = kinestream("diff", before, training(tmp_path / "a.json", gpu_steps=0), "--fail-over", 5)
-    slow = training(tmp_path / "b.json", gemm_ms=30, name=rude)
+    slow = training(tmp_path / "b.json", gemm_ms=30, op=rude)
     comment = kinestream("diff", before, slow, "--fail-over", 5, "--markdown")
     assert lost.finish().status == 1 and "Not comparable: AFTER has no GPU work" in lost.stdout
     assert comment.finish().status == 1
