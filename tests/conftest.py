@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import sys
 import textwrap
@@ -9,6 +10,9 @@ from hypothesis import HealthCheck, settings
 from . import standin
 from .brokers import Broker
 from .support import JOBS, KINESTREAM, ROOT, Command, require
+
+# The browser itself logs each try of the page to find the next run.
+AGENT_IS_GONE = "net::ERR_CONNECTION_(REFUSED|RESET)"
 
 settings.register_profile(
     "seeded",
@@ -92,8 +96,9 @@ def page():
         tab, errors = browser.new_page(viewport={"width": 1400, "height": 800}), []
         tab.on("pageerror", lambda error: errors.append(str(error)))
         tab.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        tab.expected_errors = [AGENT_IS_GONE]
         yield tab
-        seen = list(errors)
+        seen = [one for one in errors if not re.search("|".join(tab.expected_errors), one)]
         browser.close()
     assert not seen
 

@@ -52,7 +52,7 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
             say(f"warning: some exact activities of that time are gone; {left}")
         check_trace_dir(output.parent if is_file else output)
         if is_file:
-            data = one_file(batches_of(store, choice), choice.runs[0].first.trace_ids)
+            data = _one_file(store, choice)
             output.write_bytes(data if output.suffix == ".gz" else gzip.decompress(data))
             print(output)
             return 0
@@ -68,7 +68,19 @@ def _left(store: Store, choice: Choice, *period: int) -> str:
     return f"{left}. The rolling traces may have more"
 
 
-def one_file(batches: Iterable[Batch], ids: dict[str, str]) -> bytes:
+def _one_file(store: Store, choice: Choice) -> bytes:
+    batches = [batch for batch in joined_for_one_file(batches_of(store, choice)) if len(batch)]
+    if len(batches) > MAX_PROCESSES:
+        raise KinestreamError(
+            f"one file holds at most {MAX_PROCESSES} processes; export to a folder"
+        )
+    periods = {one.process: one.accounted(*period) for one, period in choice.periods.items()}
+    is_part = not choice.is_whole and holds_all(store, Exact(store), choice)
+    ids = TraceIds(**choice.runs[0].first.trace_ids).ids()
+    return excerpt(batches, ids, periods if is_part else {}) if batches else b""
+
+
+def joined_for_one_file(batches: Iterable[Batch]) -> list[Batch]:
     def bounded() -> Iterator[Batch]:
         count = 0
         for batch in batches:
@@ -79,12 +91,7 @@ def one_file(batches: Iterable[Batch], ids: dict[str, str]) -> bytes:
                 )
             yield batch
 
-    joined = [batch for batch in coalesced(bounded()) if len(batch)]
-    if len(joined) > MAX_PROCESSES:
-        raise KinestreamError(
-            f"one file holds at most {MAX_PROCESSES} processes; export to a folder"
-        )
-    return excerpt(joined, TraceIds(**ids).ids()) if joined else b""
+    return coalesced(bounded())
 
 
 def _write_run(config: Config, store: Store, choice: Choice, run: Run, folder: Path) -> int:

@@ -46,12 +46,14 @@ class Document:
         path: str | None = None,
         among: int | None = None,
         is_stored: bool = False,
+        period: tuple[int, int] | None = None,
     ) -> None:
         """`path` is its place in the trace folder, for a file that retention may delete.
 
         `among` numbers a process that shares its file with others, whose pids may be its own.
+        `period` is the stretch that the file was cut out for.
         """
-        self._among, self._is_stored = among, is_stored
+        self._among, self._is_stored, self._period = among, is_stored, period
         self.process = process
         self.base_ns = base_ns
         self.activities = 0
@@ -86,6 +88,7 @@ class Document:
                 **({"job": process.job} if process.job else {}),
                 **({"path": self._path} if self._path else {}),
                 **({"stored": True} if self._is_stored else {}),
+                **({"period_ns": self._period} if self._period else {}),
                 **({"command": process.command} if process.command else {}),
             },
             # HTA finds the rank by the first `"rank": ` in the text, and needs the space.

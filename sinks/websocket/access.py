@@ -2,17 +2,34 @@
 
 import hmac
 from http import HTTPStatus
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from websockets.http11 import Request
 
 from ...stream.config.settings import Config, is_loopback
+
+_FORM = """<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<link rel="icon" href="data:,">
+<title>kinestream</title>
+<h1>kinestream</h1>
+<p role="alert">{} It was set with <code>--token</code> or <code>KINESTREAM_TOKEN</code>.</p>
+<form><label>Token <input name="token" type="password" required autofocus></label>
+<button>Open</button></form>
+"""
 
 
 class RefusedError(Exception):
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
         self.status = status
+
+
+class WrongTokenError(RefusedError):
+    def __init__(self) -> None:
+        super().__init__(HTTPStatus.UNAUTHORIZED, "the token is wrong")
 
 
 def _only(request: Request, header: str) -> str | None:
@@ -41,12 +58,24 @@ def check_site(request: Request, config: Config) -> None:
     raise RefusedError(HTTPStatus.FORBIDDEN, reason)
 
 
-def check_token(request: Request, query: dict[str, list[str]], token: str) -> None:
+def check_token(request: Request, token: str) -> None:
     scheme, _, bearer = (_only(request, "Authorization") or "").partition(" ")
-    offered = [*query.get("token", []), *[bearer] * (scheme.lower() == "bearer")]
+    query = request.path.partition("?")[2]
+    # A form sends a space as "+", and someone who pastes a token means a "+" by it.
+    readings = query, query.replace("+", "%2B")
+    offered = [one for reading in readings for one in parse_qs(reading).get("token", [])]
+    offered += [bearer] * (scheme.lower() == "bearer")
+    if not offered:
+        reason = "give the token, as ?token= or as a Bearer token"
+        raise RefusedError(HTTPStatus.UNAUTHORIZED, reason)
     if not any(
         hmac.compare_digest(one.encode(errors="replace"), token.encode()) for one in offered
     ):
-        raise RefusedError(
-            HTTPStatus.UNAUTHORIZED, "give the token, as ?token= or as a Bearer token"
-        )
+        raise WrongTokenError
+
+
+def token_form(refusal: RefusedError) -> tuple[str, bytes]:
+    """The content type and the body of a page that asks for the token."""
+    is_wrong = isinstance(refusal, WrongTokenError)
+    words = "That token is wrong." if is_wrong else "This agent needs its token."
+    return "text/html; charset=utf-8", _FORM.format(words).encode()

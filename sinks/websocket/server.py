@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 from urllib.parse import parse_qs, quote
 
 import trio
@@ -21,14 +21,22 @@ from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.supervisor import keep_running
 from . import limits
-from .access import RefusedError, check_site, check_token
+from .access import RefusedError, check_site, check_token, token_form
 from .connections import Connections, CountingListener
 from .stream_route import Selection, StreamRoute
 from .view_route import ViewRoute
 
 Query = dict[str, list[str]]
-# Given that and the Accept header, returns the content type and the body. May raise RefusedError.
-Route = Callable[[Query, str], Awaitable[tuple[str, bytes]]]
+
+
+class Reply(NamedTuple):
+    content_type: str
+    body: bytes
+    headers: Mapping[str, str] = {}
+
+
+# It is given the query and the Accept header, and may raise RefusedError.
+Route = Callable[[Query, str], Awaitable[Reply]]
 
 PAGE_FOLDER = Path(__file__).with_name("page")
 _MAX_ADDRESSES = 4096
@@ -54,8 +62,14 @@ def _split(request: Request) -> tuple[str, Query]:
     return "/" + path.rpartition("/")[2], parse_qs(query, keep_blank_values=True)
 
 
-def _respond(request: Request, status: HTTPStatus, content_type: str, body: bytes) -> Response:
-    headers = Headers(_HEADERS | {"Content-Type": content_type})
+def _respond(
+    request: Request,
+    status: HTTPStatus,
+    content_type: str,
+    body: bytes,
+    more: Mapping[str, str] = {},
+) -> Response:
+    headers = Headers(_HEADERS | {"Content-Type": content_type, **more})
     accepted = ",".join(request.headers.get_all("Accept-Encoding"))
     if content_type == GZIP:
         headers["Content-Disposition"] = 'attachment; filename="kinestream.pt.trace.json.gz"'
@@ -145,6 +159,9 @@ class Server:
         except RefusedError as refusal:
             body = f"{refusal}\n".encode(errors="replace")
             response = _respond(request, refusal.status, _TEXT, body)
+            accepted = ",".join(request.headers.get_all("Accept"))
+            if refusal.status == HTTPStatus.UNAUTHORIZED and "text/html" in accepted:
+                response = _respond(request, refusal.status, *token_form(refusal))
         except Exception as error:  # the library would only tell the logger that we silence
             self._observers.log_bug("an HTTP route", error)
             status = HTTPStatus.INTERNAL_SERVER_ERROR
@@ -176,7 +193,7 @@ class Server:
         if address is not None:
             check_site(request, self._config)
             if self._token is not None:
-                check_token(request, query, self._token)
+                check_token(request, self._token)
             elif path == "/control":  # GPU hosts are shared, so loopback proves nothing
                 reason = "only the agent's owner can change the job, unless it has a --token"
                 raise RefusedError(HTTPStatus.FORBIDDEN, reason)

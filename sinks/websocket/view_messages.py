@@ -9,7 +9,7 @@ import trio
 
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
-from ...stream.model.rows import FOREVER
+from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.model.text import valid_unicode
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
@@ -59,8 +59,10 @@ class ViewMessages:
         ids: TraceIds,
         past: PastReader | None = None,
         is_only_past: bool = False,
+        writes_traces: bool = False,
     ) -> None:
         self.past, self._is_only_past = past, is_only_past
+        self._writes_traces = writes_traces
         self._status, self._control, self._ids = status, control, ids
         self.timeline = timeline
         self.has_ended = False
@@ -84,6 +86,7 @@ class ViewMessages:
     def greeting(self) -> bytes:
         fields = {"version": VERSION, "live": self._status.live, **self._ids.ids()}
         fields |= {"has_store": bool(self.past), "only_store": self._is_only_past}
+        fields["has_traces"] = self._writes_traces
         return encode("hello", fields | {"kinds": [kind.label for kind in Kind]})
 
     def _shared(self, name: str, key: Hashable, make: Callable[[], dict[str, Any]]) -> bytes:
@@ -156,10 +159,15 @@ class ViewMessages:
         if isinstance(request, Select):
             return encode("selection", self._select(request.place, loaded))
         shown = {track.process.key: track for track in self.timeline.shown()} | loaded.tracks
-        found = lookup.search([*shown.values()], request.text, request.after, request.backwards)
+        tracks, bounds = [*shown.values()], (NO_TIME, FOREVER)
+        if request.stretch:
+            tracks, bounds = self.tracks(request.stretch, loaded), self.bounds(request.stretch)
+        found = lookup.search(
+            tracks, request.match, request.after, request.backwards, bounds, request.lane
+        )
         place = found.pop("place")
         described = place and place._asdict() | {"lane": str(place.lane)}
-        return encode("found", found | {"text": request.text, "place": described})
+        return encode("found", found | request.match._asdict() | {"place": described})
 
     def _select(self, place: lookup.Place, loaded: Loaded) -> dict[str, Any]:
         track = loaded.tracks.get(place.process) or self.timeline.tracks.get(place.process)

@@ -10,6 +10,7 @@ from ...stream.analysis.flame import WEIGHTS
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import LATEST_NS
 from .timeline.lookup import ANY_LANE, Place
+from .timeline.matches import TABLES, Match
 
 MAX_PIXELS = 16_384
 MAX_PROCESSES = 32
@@ -35,7 +36,7 @@ class View:
     id: str
     stretch: Stretch
     pixels: int
-    match: str
+    match: Match
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,11 @@ class Select:
 
 @dataclass(frozen=True)
 class Search:
-    text: str
+    match: Match
     after: Place
     backwards: bool
+    stretch: Stretch | None = None  # in which to look; otherwise all that is held
+    lane: int = ANY_LANE
 
 
 @dataclass(frozen=True)
@@ -88,13 +91,23 @@ def _stretch(fields: dict[str, Any]) -> Stretch:
     )
 
 
+def _match(fields: dict[str, Any], name: str) -> Match:
+    if (table := _text(fields, "table")) not in ("", *TABLES):
+        raise RequestError(f"table must be one of {', '.join(TABLES)}")
+    return Match(_text(fields, name), table)
+
+
+def _lane(fields: dict[str, Any]) -> int:
+    return whole_number(fields.get("lane", 0), "lane", 0, (1 << 63) - 1)
+
+
 def _place(fields: object) -> Place:
     if not isinstance(fields, dict):
         raise RequestError("a place must be an object")
     return Place(
         whole_number(fields.get("start_ns"), "start_ns"),
         whole_number(fields.get("process", 0), "process", 0),
-        whole_number(fields.get("lane", 0), "lane", 0, (1 << 63) - 1),
+        _lane(fields),
         whole_number(fields.get("end_ns", fields.get("start_ns")), "end_ns"),
     )
 
@@ -110,7 +123,7 @@ def parse_request(data: str | bytes) -> Request:
         case "view":
             pixels = whole_number(fields.get("pixels"), "pixels", 1, MAX_PIXELS)
             view_id = _text(fields, "id", "main")
-            return View(view_id, _stretch(fields), pixels, _text(fields, "match"))
+            return View(view_id, _stretch(fields), pixels, _match(fields, "match"))
         case "summary":
             if (flame := _text(fields, "flame")) not in ("", *WEIGHTS):
                 raise RequestError(f"flame must be {' or '.join(WEIGHTS)}")
@@ -121,7 +134,13 @@ def parse_request(data: str | bytes) -> Request:
             )
         case "search":
             after = _place(fields.get("after", {"start_ns": -LATEST_NS}))
-            return Search(_text(fields, "text"), after, fields.get("backwards") is True)
+            return Search(
+                _match(fields, "text"),
+                after,
+                fields.get("backwards") is True,
+                _stretch(fields) if "span_ns" in fields else None,
+                _lane(fields) if "lane" in fields else ANY_LANE,
+            )
         case "history":
             return History()
     raise RequestError("type must be view, summary, select, search or history")

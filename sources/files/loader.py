@@ -149,12 +149,20 @@ class Loader:
             job=valid_unicode(member(ours, "job", str) or "")[:256],
             header=kept,
             command=valid_unicode(member(ours, "command", str) or "")[:1024],
+            period=_period_in(ours),
             trace_ids={
                 name: valid_unicode(given)[:256]
                 for name in ("trace_id", "group_trace_id")
                 if (given := member(header, name, str))
             },
         )
+
+
+def _period_in(ours: dict[str, Any]) -> tuple[int, int] | None:
+    match ours.get("period_ns"):
+        case [int(from_ns), int(to_ns)] if 0 <= from_ns <= to_ns < LATEST_NS:
+            return from_ns, to_ns
+    return None
 
 
 def _base_ns(header: dict[str, Any]) -> int:

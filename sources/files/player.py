@@ -42,6 +42,7 @@ class Player:
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
+            recording.process.period = None if self._loop else recording.process.period
             recording.process.recorded = list(filter(self._is_retold, recording.process.recorded))
         # No longer than a window, or the trace writer would have many of them open at once.
         slice_s = min(

@@ -60,6 +60,7 @@ class Recording:
         for name in ("helper", "rank", "world_size", "job"):
             setattr(self.process, name, getattr(latest, name))
         self.process.header["distributedInfo"] = latest.header["distributedInfo"]
+        self.process.period = self.process.period if len(parts) == 1 else None
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
         said = {one[:4]: one for part in parts for one in part.contents.incidents}  # once each
@@ -91,7 +92,7 @@ class Recording:
         self.process.origin = Origin(
             derives_spans=not (kinds == Kind.GPU_USER_ANNOTATION).any(),
             lacks_steps=not any(part.contents.has_steps for part in parts),
-            has_startup=parts[0].written_by_us,
+            has_startup=parts[0].written_by_us and not self.process.period,
         )
         self.rewind()
 

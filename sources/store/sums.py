@@ -12,7 +12,7 @@ from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.model.tally import Tally
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.summaries import summed_tables
-from ...stream.wire.store.tables import MINUTE_NS, NULL, Digests, Losses, Steps
+from ...stream.wire.store.tables import MINUTE_NS, Digests, Losses, Steps
 from .choice import Choice
 from .exact import LAUNCH_REACH_NS, Exact, Group, Period
 from .store import Store, split_by_process
@@ -107,9 +107,7 @@ def _from_exact(exact: Exact, stored: StoredProcess, from_ns: int, to_ns: int) -
         period = {stored.id: (start_ns, end_ns - (end_ns != to_ns))}
         parts = [rows for _, rows in exact.read(exact.groups(period), period)]
         counted_ns = NO_TIME if start_ns == from_ns else start_ns
-        if stored.gpu_start_ns != NULL:  # as in the digests, it is idle only after its first work
-            start_ns = max(start_ns, stored.gpu_start_ns)
-            end_ns = max(min(end_ns, stored.gpu_end_ns), start_ns)
+        start_ns, end_ns = stored.accounted(start_ns, end_ns)
         found = tables_between(stored.process, parts, start_ns, end_ns, stored.devices, counted_ns)
         tables = merge_tables([tables, found])
         stacks = {key: one for key, one in tables.items() if key[0] in LOCAL_TABLES}

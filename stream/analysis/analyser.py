@@ -41,7 +41,7 @@ class Analyser:
         self._startup = Startup(process.started_ns, process.origin.has_startup)
         self._lines, self._stacks = LineAccounting(process, self._startup), RecentStacks(process)
         self._time = TimeAccounting(
-            process.pid, slow_step_factor, self._estimator, self._lines, self._startup
+            process, slow_step_factor, self._estimator, self._lines, self._startup
         )
         span_times, self._memory = SpanTimes(slow_step_factor), MemoryWatch()
         self._slow_spans = SlowSpans(span_times, self._stacks)
@@ -157,7 +157,7 @@ class Analyser:
             self._time.add_steps(*steps_among(with_roles(inferred)[0]))
         self._startup.see(found.spans, open_spans, end_ns)
         has_ended = final or starts_over or not shipment.has_more_work
-        self._time.account(digest, settled_ns, open_spans, has_ended)
+        self._time.account(digest, settled_ns, open_spans, has_ended, final)
         digest.tables |= self._estimator.take(final) | self._startup.take()
         self._slow_spans.add(found, parts, digest.steps, end_ns)
         known_ns = FOREVER if final else min(settled_ns, shipment.stacks.until_ns)

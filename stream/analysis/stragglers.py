@@ -27,6 +27,7 @@ LEAST_SHARE = 0.1  # of the time that the others must have waited for it
 # Among equals, a rank waits about as long as it is waited for.
 LEAST_RATIO = 3
 _OUTLIERS = 2  # one late start or one checkpoint does not make a straggler
+_GROWTH = 1.1
 _USES_KEPT = 24
 _LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the stacks of its rank
 
@@ -101,9 +102,14 @@ class Job:
         self._matchers: dict[tuple[str, bool], BySequence | ByOrder] = {}
         self._window: deque[_Waits] = deque()
         self._window_waits = 0
-        self._age_ns = self._judged_ns = 0
+        self._age_ns = self._judged_ns = self._judged_matches = 0
         self._has_news = False
         self._suspected_ns: dict[int, int] = {}  # since when each has been a straggler
+
+    @property
+    def has_suspect(self) -> bool:
+        """One that is not named yet."""
+        return len(self._suspected_ns) > len(self.stragglers)
 
     def add(self, process: Process, digest: Digest) -> None:
         if process.rank not in self.ranks and len(self.ranks) >= MAX_RANKS:
@@ -151,10 +157,14 @@ class Job:
             self._window_waits -= len(self._window.popleft().ranks)
 
     def judge(self, at_once: bool = False) -> list[Straggler]:
-        """Update `stragglers`, about once a second, and return those that are new."""
-        if not at_once and self._age_ns < self._judged_ns + 10**9:
-            return []
+        """Update `stragglers`, and return those that are new.
+
+        It does so each second of the job, and sooner while the evidence is growing quickly.
+        """
         window = self._window
+        has_grown = self.matched > _GROWTH * self._judged_matches
+        if not (at_once or has_grown or self._age_ns >= self._judged_ns + 10**9):
+            return []
         # Slow steps keep enough collectives for a verdict, but none is kept for ever.
         while window and window[0].at_ns < self._age_ns - WINDOW_NS * (
             1 if len(window) > 4 * FEWEST_COLLECTIVES else 10
@@ -163,7 +173,7 @@ class Job:
             self._has_news = True
         if not self._has_news:
             return []
-        self._judged_ns, self._has_news = self._age_ns, False
+        self._judged_ns, self._judged_matches, self._has_news = self._age_ns, self.matched, False
         before = {one.rank for one in self.stragglers}
         found = self._verdict() if len(window) >= FEWEST_COLLECTIVES else []
         known = self._suspected_ns

@@ -5,7 +5,7 @@ import numpy as np
 from ..columns.intervals import union
 from ..columns.table import Array
 from ..model.digest import CPU, Tables, merge_tables
-from ..model.kinds import GPU_WORK, Kind
+from ..model.kinds import CALLS, GPU_WORK, Kind
 from ..model.process import Process
 from ..model.rows import NO_TIME, Rows
 from ..model.sampling import is_sampled, is_stretch, stretches_in
@@ -125,6 +125,13 @@ def compared(rows: Rows) -> Rows:
 
 def launch_times(rows: Rows) -> Array:
     return np.where(rows["launch_ns"] == NO_TIME, rows["start_ns"], rows["launch_ns"])
+
+
+def earlier_launches(rows: Rows, work: Rows, from_ns: int) -> Rows:
+    """The calls among `rows` that launched some of `work` and had ended by this time."""
+    calls = rows.where(rows.is_kind(CALLS) & (rows["end_ns"] < from_ns))
+    launched = work["correlation"][work.is_kind(GPU_WORK) & (work["correlation"] >= 0)]
+    return calls.where(np.isin(calls["correlation"], launched))
 
 
 class StepSums:

@@ -124,7 +124,9 @@ def _device_tables(work: Rows) -> tuple[dict[str, Tally], Array, Rows]:
         "kernels": kernels,
         "classes": kernels._replace(longest=None).narrowed().renamed(kernel_class.__getitem__),
         "ops": tally_indexed(*factorize(work["op"]), durations, starts=starts),
-        "annotations": tally(work["annotation"], durations).renamed(_without_step_number),
+        "annotations": tally_indexed(
+            *factorize(work["annotation"]), durations, starts=starts
+        ).renamed(without_step_number),
         "delays": tally_indexed([""], np.zeros(len(delays), np.intp), delays, histogram=True),
     }
     talks = np.array([kernel_class[name] == COMMUNICATION for name in names]).take(index)
@@ -148,5 +150,5 @@ def _with_bytes(rows: Rows, size: str = "size") -> Tally:
     return tally(rows["name"], rows["end_ns"] - rows["start_ns"], moved)
 
 
-def _without_step_number(name: str) -> str:
+def without_step_number(name: str) -> str:
     return "ProfilerStep" if span_role[name] == Role.STEP.value else name

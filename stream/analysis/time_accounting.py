@@ -15,6 +15,7 @@ from ..columns.table import Array
 from ..link.steps import STEP_TID
 from ..model.digest import CPU, Digest, Step, merge_tables
 from ..model.losses import Loss
+from ..model.process import Process
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.tally import Tally, merge, tally_of
 from .classify import Role
@@ -42,7 +43,7 @@ _APART_NS, _NO_STEP = 5_000_000, -1
 class TimeAccounting:
     def __init__(
         self,
-        pid: int,
+        process: Process,
         slow_step_factor: float,
         estimator: Estimator,
         lines: LineAccounting,
@@ -50,7 +51,8 @@ class TimeAccounting:
     ) -> None:
         self._startup, self._done_ns = startup, NO_TIME  # when the last step was finished
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
-        self._pid, self._estimator, self._lines = pid, estimator, lines
+        self._pid, self._estimator, self._lines = process.pid, estimator, lines
+        self._period = process.period
         self._work = self._spans = NO_ROWS
         self._losses: deque[Loss] = deque(maxlen=64)
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
@@ -65,6 +67,10 @@ class TimeAccounting:
 
     def add(self, work: Rows, spans: Rows, losses: list[Loss]) -> None:
         self._losses += losses
+        if self._period and len(work):
+            work = work.replace(
+                **{end: work[end].clip(*self._period) for end in ("start_ns", "end_ns")}
+            )
         self._work, self._spans = Rows.concat([self._work, work]), Rows.concat([self._spans, spans])
         if len(work):
             self._counted_ns.pop(CPU, None)
@@ -74,11 +80,14 @@ class TimeAccounting:
                 self._main_tid = main_thread(self._pid, work["launch_tid"])
             for device, at in groups(work["device"]):
                 self._busy.setdefault(device, Coverage())
-                self._counted_ns.setdefault(device, int(work["start_ns"].take(at).min()))
+                self._counted_ns.setdefault(device, self._first_ns(work["start_ns"].take(at)))
         elif len(spans) and not self._busy:
-            self._counted_ns.setdefault(CPU, int(spans["start_ns"].min()))
+            self._counted_ns.setdefault(CPU, self._first_ns(spans["start_ns"]))
             if self._main_tid != self._pid:
                 self._main_tid = main_thread(self._pid, spans["tid"])
+
+    def _first_ns(self, starts: Array) -> int:
+        return self._period[0] if self._period else int(starts.min())
 
     def add_steps(self, numbers: Array, steps: Rows) -> None:
         columns = numbers, steps["start_ns"], steps["end_ns"]
@@ -100,7 +109,9 @@ class TimeAccounting:
         self._step_times.start_over()
         self._lines.start_over()
 
-    def account(self, digest: Digest, settled_ns: int, open_spans: Rows, has_ended: bool) -> None:
+    def account(
+        self, digest: Digest, settled_ns: int, open_spans: Rows, has_ended: bool, is_final: bool
+    ) -> None:
         """`has_ended` says that no more GPU work will come, so that no idle time follows."""
         work = self._work
         until_ns = max(settled_ns, self._last_work_ns - LONGEST_WAIT_NS)
@@ -108,6 +119,8 @@ class TimeAccounting:
             until_ns = max(until_ns, int(np.median(work["end_ns"])))
         if self._busy and (has_ended or until_ns - OPEN_GAP_NS < self._last_work_ns):
             until_ns = self._last_work_ns if has_ended else min(until_ns, self._last_work_ns)
+        if self._period:
+            until_ns = self._period[1] if is_final else min(until_ns, self._period[1])
         cuts = self._cuts(max(until_ns, settled_ns) if has_ended else until_ns)
         edges = np.array([NO_TIME, *cuts, max([until_ns, *cuts])])
         splits, idle = np.zeros((len(cuts) + 1, len(PARTS)), np.int64), []

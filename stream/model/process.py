@@ -79,6 +79,7 @@ class Process:
     trace_ids: dict[str, str] = field(default_factory=dict)  # of the run that a file has recorded
     recorded: list[Incident] = field(default_factory=list)  # what was said in that run
     stack_lag_ns: int = 0  # how far its sampled stacks are behind its other activities
+    period: tuple[int, int] | None = None  # of a file that was cut out: what its time split is for
 
     def name_thread(self, pid: int, tid: int, name: str) -> None:
         self.thread_names.pop((pid, tid), None)

@@ -7,16 +7,10 @@ from http import HTTPStatus
 
 import trio
 
-from ...sinks.chrome.excerpt import MAX_PROCESSES, excerpt
 from ...sinks.prometheus.sink import CONTENT_TYPE, OPENMETRICS, Metrics
 from ...sinks.websocket.access import RefusedError
-from ...sinks.websocket.past import PastReader
-from ...sinks.websocket.server import GZIP, Query, Route
-from ...sinks.websocket.timeline.timeline import Timeline
-from ...sinks.websocket.view_requests import RequestError, whole_number
+from ...sinks.websocket.server import Query, Reply, Route
 from ...stream.analysis.recent_stacks import MAX_THREADS
-from ...stream.config.trace_ids import TraceIds
-from ...stream.model.errors import KinestreamError
 from ...stream.model.process import Process
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
@@ -26,13 +20,13 @@ _MOST_GROUPS = 256
 
 
 def metrics_route(metrics: Metrics, is_catching_up: Callable[[], bool]) -> Route:
-    async def scrape(_: Query, accepted: str) -> tuple[str, bytes]:
+    async def scrape(_: Query, accepted: str) -> Reply:
         if is_catching_up():  # or Prometheus would see the counters fall, and count twice
             reason = "the hub is catching up with the totals that it had before its restart"
             raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, reason)
         if "application/openmetrics-text" in accepted:  # only that has exemplars
-            return OPENMETRICS, await metrics.render(is_openmetrics=True)
-        return CONTENT_TYPE, await metrics.render()
+            return Reply(OPENMETRICS, await metrics.render(is_openmetrics=True))
+        return Reply(CONTENT_TYPE, await metrics.render())
 
     return scrape
 
@@ -43,7 +37,7 @@ def stacks_route(status: Status, control: Control) -> Route:
     def is_fresh(process: Process, asked_ns: int) -> bool:
         return process in known.stacks and known.stacks[process][0].seen_ns >= asked_ns
 
-    async def stacks(_: Query, _accepted: str) -> tuple[str, bytes]:
+    async def stacks(_: Query, _accepted: str) -> Reply:
         control.stacks_wanted_ns = asked_ns = time.time_ns()
         # A hub and a replay cannot ask, and answer with the latest that they have.
         with trio.move_on_after(_STACKS_SECONDS):
@@ -64,36 +58,6 @@ def stacks_route(status: Status, control: Control) -> Route:
             }
             for job, ranks in by_job.items()
         ]
-        return "application/json", json.dumps({"time_ns": asked_ns, "jobs": jobs}).encode()
+        return Reply("application/json", json.dumps({"time_ns": asked_ns, "jobs": jobs}).encode())
 
     return stacks
-
-
-def download_route(timeline: Timeline, past: PastReader | None, ids: TraceIds) -> Route:
-    downloading = trio.Lock()
-
-    async def download(query: Query, _accepted: str) -> tuple[str, bytes]:
-        try:
-            bounds = [whole_number(query.get(key, [""])[-1], key) for key in ("start_ns", "end_ns")]
-        except RequestError as error:
-            raise RefusedError(HTTPStatus.BAD_REQUEST, str(error)) from None
-        if downloading.locked():
-            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "another download is being made")
-        async with downloading:
-            timeline.flush()
-            batches = timeline.excerpt(*bounds)
-            if len(batches) > MAX_PROCESSES:
-                reason = f"one file holds at most {MAX_PROCESSES} processes; use the trace files"
-                raise RefusedError(HTTPStatus.BAD_REQUEST, reason)
-            if past and not any(map(len, batches)):
-                try:
-                    if stored := await past.excerpt(*bounds):
-                        return GZIP, stored
-                except KinestreamError as error:
-                    raise RefusedError(HTTPStatus.BAD_REQUEST, str(error)) from None
-            if not batches:
-                reason = "the agent holds no activities of that time; the trace files may"
-                raise RefusedError(HTTPStatus.NOT_FOUND, reason)
-            return GZIP, await trio.to_thread.run_sync(excerpt, batches, ids.ids())
-
-    return download

@@ -43,9 +43,10 @@ from ...stream.wire.store.names import STORE_FOLDER
 from . import plugins
 from .alarms import Alarms
 from .closing_summary import Summary
+from .downloads import download_route
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
-from .routes import download_route, metrics_route, stacks_route
+from .routes import metrics_route, stacks_route
 
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
@@ -150,7 +151,9 @@ class Agent:
         timeline, shared = Timeline(self._history), (self.status, self.control, self._session)
         past = PastReader(self._open_past, timeline) if self._config.writes("store") else None
         stream = StreamRoute(self._history, *shared)
-        view = ViewRoute(ViewMessages(timeline, *shared, past))
+        view = ViewRoute(
+            ViewMessages(timeline, *shared, past, writes_traces=self._config.writes("chrome"))
+        )
         self.control.is_watched = lambda: bool(len(stream) or len(view))
         return Server(
             self._config,

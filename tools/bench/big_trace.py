@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...sources.simulator import simulated_events
+from ...sources.simulator import simulated_ranks
 from .harness import Bench, Result
 
 _LAP_IDS = 10_000_000
@@ -29,7 +29,7 @@ _HTA = (
 
 def _events() -> list[dict[str, Any]]:
     if not (name := os.environ.get("BENCH_TRACE")):
-        return [event for event in simulated_events() if event["ph"] == "X"]
+        return [event for event in simulated_ranks()[0] if event["ph"] == "X"]
     with gzip.open(name) as file:
         return [one for one in json.load(file)["traceEvents"] if one["ph"] != "M"]
 

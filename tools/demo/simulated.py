@@ -18,9 +18,13 @@ def simulate(config: Config, seconds: float) -> int:
     config = with_usable_folders(config)
     with prepare(config) as port, open_session(config) as session:
         loader = Loader(session.observers.log, lambda _: None)
-        recording = loader.record(simulator.simulated_events(), simulator.HEADER)
-        recording.process.origin = SIMULATOR
-        player = Player([recording], config, 1.0, loop=True)
+        recordings = [
+            loader.record(events, simulator.header_of(rank))
+            for rank, events in enumerate(simulator.simulated_ranks())
+        ]
+        for recording in recordings:
+            recording.process.origin = SIMULATOR
+        player = Player(recordings, config, 1.0, loop=True)
 
         async def source(send: Sender) -> None:
             with trio.move_on_after(seconds):

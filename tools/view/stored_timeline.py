@@ -1,5 +1,6 @@
 """Answers the page's questions from the store."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any
 
 from ...sinks.websocket.past import Loaded
 from ...sinks.websocket.timeline.digest_history import Period as Summed
+from ...sinks.websocket.timeline.excerpts import Excerpt
 from ...sinks.websocket.timeline.overview import describe_summary
 from ...sinks.websocket.view_requests import Stretch
 from ...sources.store import events
@@ -24,7 +26,7 @@ from ...stream.model.text import short_label
 from ...stream.wire.store.processes import StoredProcess, process_id
 from ...stream.wire.store.summaries import as_minutes
 from ...stream.wire.store.tables import Minutes, Steps
-from ..exporting import one_file
+from ..exporting import joined_for_one_file
 from .loading import LONGEST_OF_STEPS_NS, MOST_EXACT_ROWS, fill, plan_loads
 
 _LOADS_KEPT = 2  # whose exact activities stay in memory
@@ -69,11 +71,14 @@ class StoredTimeline:
         periods = {one: (max(one.start_ns, from_ns), min(one.end_ns, to_ns)) for one in own}
         return Choice(periods, self._runs)
 
-    def history(self, at_ns: int | None, living: list[Process]) -> dict[str, Any]:
-        """The run at that time, or the latest."""
+    def _meet(self, living: list[Process]) -> None:
         self._living = {process_id(one, self._agent): one.key for one in living}
         if not self._living.items() <= self._keys.items():
             self._keys, self._fresh_until = self._keys | self._living, 0
+
+    def history(self, at_ns: int | None, living: list[Process]) -> dict[str, Any]:
+        """The run at that time, or the latest."""
+        self._meet(living)
         self._refresh()
         if not (runs := [run for run in self._runs if not run.first.helper] or self._runs):
             return {}
@@ -151,12 +156,31 @@ class StoredTimeline:
             for name in {one.process.job for one in ranks}
         ]
 
-    def excerpt(self, from_ns: int, to_ns: int) -> bytes:
-        """Empty if no activities are left. Raises KinestreamError if they are too many."""
+    def excerpts(
+        self, from_ns: int, to_ns: int, until: dict[int, int | None], living: list[Process]
+    ) -> list[Excerpt]:
+        """`until` has the time from which memory holds a process; None if it holds it all.
+
+        Raises KinestreamError if the activities are too many.
+        """
+        self._meet(living)
+        self._fresh_until = 0
         self._refresh()
-        choice = self._choice(from_ns, to_ns, lambda _: True)
-        ids = next(iter(choice.periods)).process.trace_ids if choice.periods else {}
-        return one_file(batches_of(self._store, choice) if choice.periods else (), ids)
+        choice = self._choice(from_ns, to_ns, lambda one: until.get(one.key, to_ns) is not None)
+        periods = {
+            one: (start_ns, max(min(end_ns, until.get(one.process.key) or end_ns), start_ns))
+            for one, (start_ns, end_ns) in choice.periods.items()
+        }
+        found = batches_of(self._store, Choice(periods, choice.runs)) if periods else ()
+        batches = {batch.process: batch for batch in joined_for_one_file(found)}
+        return [
+            Excerpt(batches[one.process], one.accounted(*period), self._missing(one, period))
+            for one, period in periods.items()
+        ]
+
+    def _missing(self, stored: StoredProcess, period: tuple[int, int]) -> list[tuple[int, int]]:
+        edges = [period[0], *itertools.chain(*self._exact.covered(stored.id, *period)), period[1]]
+        return [one for one in zip(edges[::2], edges[1::2], strict=True) if one[0] < one[1]]
 
 
 def _describe(stored: StoredProcess) -> dict[str, Any]:

@@ -22,8 +22,8 @@ from ...stream.runtime.control import Control
 from ...stream.runtime.history import History
 from ...stream.runtime.observers import Observers, say
 from ...stream.runtime.status import Status
+from ..agent.downloads import download_route
 from ..agent.endpoints import open_port, url_of
-from ..agent.routes import download_route
 from ..inputs import open_store
 from .stored_timeline import StoredTimeline
 

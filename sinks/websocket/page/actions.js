@@ -4,8 +4,7 @@
 /** @import { Band } from "./layout.js" */
 /** @import { Model } from "./model.js" */
 /** @import { Timeline } from "./timeline.js" */
-import { urlOf } from "./connection.js";
-import { element, make } from "./dom.js";
+import { download } from "./download.js";
 
 const LEAST_SEEN_PX = 24;
 
@@ -30,7 +29,19 @@ export class Actions {
   toggleFollowing() {
     const { camera, status } = this.#model;
     if (camera.following) camera.moveTo(camera.start);
-    else if (!status?.ended) camera.follow();
+    else if (!status?.ended) (camera.follow(), (this.#model.measured = null));
+    this.#changed("camera");
+  }
+
+  /** The selection, with what is measured already; with none, the view. */
+  measure() {
+    const { camera, selection, measured, epoch } = this.#model;
+    const own = selection ? [epoch.stretch(selection.place), measured ?? []].flat() : [camera];
+    camera.moveTo(camera.start);
+    this.#model.measured = {
+      start: Math.round(Math.min(...own.map((one) => one.start))),
+      end: Math.round(Math.max(...own.map((one) => one.end))),
+    };
     this.#changed("camera");
   }
 
@@ -67,6 +78,13 @@ export class Actions {
     this.#model.selection = { place: { process, lane: "", start_ns, end_ns }, activity: null };
     this.#wanted = { type: "select", process, start_ns, end_ns };
     this.seek();
+    this.#changed("selected");
+  }
+
+  /** @param {number | null} process @param {Time} start_ns @param {Time} duration_ns */
+  goToCall(process, start_ns, duration_ns) {
+    if (process !== null)
+      this.goToSpan(process, start_ns, `${BigInt(start_ns) + BigInt(duration_ns)}`);
   }
 
   /** @param {Chosen} chosen */
@@ -75,7 +93,6 @@ export class Actions {
     this.#wanted = null;
     this.#sought = this.#model.selection.place = activity;
     this.seek();
-    element("details-section").closest("aside")?.scrollTo({ top: 0 });
   }
 
   /** @param {number} key */
@@ -83,6 +100,13 @@ export class Actions {
     this.#model.chosenKey = key;
     this.#timeline.reveal({ process: key, lane: "", start_ns: 0, end_ns: 0 });
     this.#changed("processes");
+  }
+
+  /** Of the job that the panels are about. @param {number} rank */
+  showRank(rank) {
+    const { processes, focus } = this.#model;
+    const own = processes.find((one) => one.job === focus?.job && one.rank === rank && !one.helper);
+    if (own) this.showProcess(own.key);
   }
 
   /** @param {1 | -1} direction */
@@ -116,6 +140,8 @@ export class Actions {
       const { process, lane, start_ns, end_ns } = place;
       model.camera.moveTo(model.camera.start);
       this.#connection.send({ type: "select", process, lane, start_ns, end_ns });
+      if (process !== model.focus?.key) ((model.chosenKey = process), this.#changed("processes"));
+      this.#changed("selected");
     }
     this.#changed(place ? "camera" : "selection");
   }
@@ -168,12 +194,15 @@ export class Actions {
           : rows.slice(at, at + 1);
     const time = own ? own.start : camera.start + camera.span / 2;
     for (const { band, depth } of ahead) {
-      const found = [...band.lanes[0].items, ...band.lanes[0].open]
-        .filter((item) => item.depth === depth && item.count === 1)
-        .filter((item) => !own || !along || (item.start - time) * along > 0);
+      const isAhead = (/** @type {Item} */ { start, end, count }) =>
+        along < 0 ? start < time : start > time || (count > 1 && end > (own?.end ?? time));
+      const found = [...band.lanes[0].items, ...band.lanes[0].open].filter(
+        (item) => item.depth === depth && (!own || !along || isAhead(item)),
+      );
       const away = (/** @type {Item} */ item) => Math.max(item.start - time, time - item.end);
       const [item] = found.sort((a, b) => away(a) - away(b));
       if (!item) continue;
+      if (item.count > 1) return this.#askInBlock(band, item, own ? along : 0);
       if (item.start > camera.end || item.end < camera.start)
         camera.moveTo(item.start - camera.span / 2);
       this.selectItem(band, item);
@@ -182,23 +211,22 @@ export class Actions {
     }
   }
 
+  /** Only the agent knows the activities of a block. @param {Band} band @param {Item} block @param {number} along */
+  #askInBlock({ process, lanes }, { start, end }, along) {
+    const { epoch, selection } = this.#model;
+    this.#connection.send({
+      type: "search",
+      lane: lanes[0].info.lane,
+      processes: [process.key],
+      start_ns: `${epoch.absolute(start)}`,
+      span_ns: Math.ceil(end - start) || 1,
+      after: along ? selection?.place : { start_ns: `${epoch.absolute(start - 1)}` },
+      backwards: along < 0,
+    });
+  }
+
   async download() {
-    const model = this.#model;
-    const { start, end } = model.measured ?? model.camera;
-    const url = urlOf("trace");
-    url.searchParams.set("start_ns", `${model.epoch.absolute(start)}`);
-    url.searchParams.set("end_ns", `${model.epoch.absolute(end)}`);
-    try {
-      const reply = await fetch(url);
-      if (!reply.ok) throw new Error(await reply.text());
-      const href = URL.createObjectURL(await reply.blob());
-      const download = `kinestream-${model.epoch.clock(start).replaceAll(":", "")}.pt.trace.json.gz`;
-      make("a", { href, download }).click();
-      setTimeout(() => URL.revokeObjectURL(href), 60_000);
-      model.problem = "";
-    } catch (error) {
-      model.problem = `Nothing was downloaded: ${/** @type {Error} */ (error).message}`;
-    }
+    this.#model.problem = await download(this.#model);
     this.#changed("status");
   }
 }

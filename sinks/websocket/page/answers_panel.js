@@ -22,12 +22,12 @@ const CAUSES = {
   not_observed: "ops not observed",
 };
 
-/** @param {Node | string} label @param {number} share @param {string} text */
-function bar(label, share, text) {
+/** @param {Node | string} label @param {number} share @param {string} text @param {{label: string}[]} others */
+function bar(label, share, text, others = []) {
   const row = make(
     "div",
     { className: "bar" },
-    typeof label === "string" ? elided(label) : label,
+    typeof label === "string" ? elided(label, others) : label,
     make("span", {}, text),
   );
   row.title = typeof label === "string" ? label : "";
@@ -45,6 +45,7 @@ function bars(title, totals) {
         one.label,
         one.total_ns / sum,
         `${duration(one.total_ns)} · ${percent(one.total_ns / sum)}`,
+        totals,
       ),
     );
   return sum ? [make("h3", {}, title), ...rows] : [];
@@ -53,8 +54,9 @@ function bars(title, totals) {
 /** Each cause, and under it the ops or annotations that it consists of. @param {Record<string, number>} causes @param {Cause[]} heaviest */
 function whyIdle(causes, heaviest) {
   const sum = Object.values(causes).reduce((sum, ns) => sum + Number(ns), 0);
+  const names = heaviest.map((one) => ({ label: one.name.slice(0, 200) }));
   const row = (/** @type {string} */ label, /** @type {number} */ ns) =>
-    bar(label, ns / sum, `${duration(ns)} · ${percent(ns / sum)}`);
+    bar(label, ns / sum, `${duration(ns)} · ${percent(ns / sum)}`, names);
   const rows = Object.entries(causes)
     .filter(([, ns]) => ns > sum / 1000)
     .sort(([, a], [, b]) => b - a)
@@ -74,7 +76,7 @@ function lineBars(title, lines, whole) {
   const rows = lines
     .filter((one) => one.total_ns >= whole / 100)
     .map(({ label, file, line, innermost, total_ns }) => {
-      const row = bar(label, total_ns / whole, `≈ ${duration(total_ns)}`);
+      const row = bar(label, total_ns / whole, `≈ ${duration(total_ns)}`, lines);
       row.title = `${file}:${line}`;
       return [row, ...(innermost ? [make("p", { className: "innermost" }, innermost.label)] : [])];
     });
@@ -122,33 +124,22 @@ function describeDevice(summary) {
   ];
 }
 
-/** @param {Finding} finding */
-function describeFinding({ title, saving_ns, share, evidence, place, remedy }) {
-  return make(
-    "li",
-    {},
-    make("b", {}, title),
-    `: up to ${duration(saving_ns)} · ${percent(share)}`,
-    make("p", {}, `${place}: ${evidence}.`),
-    make("p", { className: "note" }, remedy),
-  );
-}
-
 /** @param {Model} model */
 export function showSummary({ summary, epoch, measured }) {
-  fill("findings", (summary?.findings ?? []).map(describeFinding));
   const [own] = summary?.processes ?? [];
   if (!summary || !own) return (show("range", "In view"), fill("answers", []));
   const { start, end } = epoch.stretch(summary);
-  show(
-    "range",
-    summary.exact
-      ? `${measured ? "Measured" : "In view"}: ${duration(end - start)}`
-      : `Around the view: ${duration(end - start)}`,
-  );
-  const note = estimateNote(own.op_coverage);
+  const [from, to] = (summary.asked_ns ?? []).map((time) => epoch.local(time));
+  const heading = measured ? `Measured: ${duration(measured.end - measured.start, 4)}` : "In view";
+  const around = `Around the ${measured ? "measured stretch" : "view"}: ${duration(end - start)}`;
+  show("range", summary.exact ? heading + (measured ? "" : `: ${duration(to - from)}`) : around);
+  const what = own.devices.length
+    ? "the GPU's first work to its last"
+    : "the process's start to its end";
+  const part = `The time split is for ${duration(end - start)} of it: from ${what} so far.`;
+  const notes = [estimateNote(own.op_coverage), end - start < 0.97 * (to - from) ? part : ""];
   const parts = [
-    ...(note ? [make("p", { className: "note" }, note)] : []),
+    ...notes.filter(Boolean).map((note) => make("p", { className: "note" }, note)),
     ...own.devices.flatMap(describeDevice),
     ...bars("The main thread's time", own.main_thread),
     ...lineBars("By line of code", own.lines, sumOf(own.main_thread)),
@@ -172,23 +163,20 @@ export function showChoice({ processes, focus }) {
 }
 
 /** @param {Model} model @param {Actions} actions */
-export function showRanks({ status, focus, processes, history }, actions) {
+export function showRanks({ status, focus, history }, actions) {
   const job = [...(status?.jobs ?? []), ...(history?.jobs ?? [])].find(
     (one) => one.job === focus?.job,
   );
   element("ranks-section").hidden = !job || job.ranks < 2;
   if (!job) return;
   const toRank = (/** @type {number} */ rank, /** @type {string} */ text) =>
-    link(text, () => {
-      const own = processes.find((one) => one.job === job.job && one.rank === rank && !one.helper);
-      if (own) actions.showProcess(own.key);
-    });
+    link(text, () => actions.showRank(rank));
   const verdicts = job.stragglers.map((one) =>
     make("p", { className: "alarm" }, toRank(one.rank, one.text)),
   );
   const calm = job.in_step
-    ? job.matched < FEWEST_COLLECTIVES
-      ? "Too few for a verdict:"
+    ? job.matched < FEWEST_COLLECTIVES || job.has_suspect
+      ? "No verdict yet:"
       : "No rank holds the others up."
     : "No verdict until the ranks are in step again.";
   const inferred = job.inferred ? ", inferred from issue order" : "";
@@ -201,9 +189,14 @@ export function showRanks({ status, focus, processes, history }, actions) {
   const rows = waits
     .slice(0, RANKS_SHOWN)
     .map(({ rank, ns }) => bar(toRank(rank, `rank ${rank}`), ns / most, duration(ns)));
+  const order = make(
+    "p",
+    { className: "note" },
+    "The top rank is the one that the others wait for most.",
+  );
   fill("ranks", [
     ...verdicts,
     make("p", { className: "note" }, `${verdicts.length || !job.matched ? "" : calm} ${matched}`),
-    ...(job.matched ? [make("h3", {}, "Waiting for the others, least first"), ...rows] : []),
+    ...(job.matched ? [make("h3", {}, "Time spent waiting for the others"), order, ...rows] : []),
   ]);
 }

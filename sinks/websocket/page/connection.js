@@ -1,21 +1,20 @@
 // The WebSocket to the agent, which comes back by itself.
 
 const FIRST_RETRY_MS = 500;
-const LAST_RETRY_MS = 5000;
-const RETRY_AFTER_END_MS = 30_000;
+const LAST_RETRY_MS = 3000;
 
 /** Relative, so that it works behind a proxy's prefix. @param {string} route */
 export function urlOf(route) {
   const url = new URL(route, location.href);
-  const token = new URLSearchParams(location.search).get("token");
+  // The agent has put it on this file's address, spelled so that any reader gets it right.
+  const token = new URL(import.meta.url).searchParams.get("token");
   if (token) url.searchParams.set("token", token);
   return url;
 }
 
 export class Connection {
-  /** @type {"connecting" | "open" | "lost"} */
+  /** @type {"connecting" | "open" | "lost" | "refused"} */
   state = "connecting";
-  expectsEnd = false;
   /** @type {WebSocket | null} */
   #socket = null;
   /** @type {Map<string, string>} */
@@ -46,13 +45,21 @@ export class Connection {
       this.#onChange(message.type);
     };
     this.#socket.onclose = () => {
-      [this.state, this.#socket] = ["lost", null];
+      if (this.state === "open") this.state = "lost";
+      else this.#askWhy();
+      this.#socket = null;
       this.#standing.clear();
-      const waitMs = this.expectsEnd ? RETRY_AFTER_END_MS : this.#retryMs;
+      this.#timer = setTimeout(() => this.open(), this.#retryMs);
       this.#retryMs = Math.min(2 * this.#retryMs, LAST_RETRY_MS);
-      this.#timer = setTimeout(() => this.open(), waitMs);
       this.#onChange("status");
     };
+  }
+
+  /** A browser does not tell why a WebSocket was refused. */
+  async #askWhy() {
+    const reply = await fetch(urlOf("."), { method: "HEAD" }).catch(() => null);
+    if (this.state !== "open") this.state = reply?.status === 401 ? "refused" : "lost";
+    this.#onChange("status");
   }
 
   /** @param {object} request */

@@ -18,12 +18,13 @@ function describeStack(frames) {
 }
 
 /** @param {Model} model @param {Actions} actions */
-export function showDetails({ selection, epoch }, actions) {
+export function showDetails({ selection, epoch, elsewhere }, actions) {
   element("details-section").hidden = !selection;
   if (!selection) return;
   const { activity, launch, op, work = [], work_count = 0, work_ns = 0 } = selection;
   if (!activity) {
-    const text = "The agent holds only an outline of this time. The trace files have the details.";
+    const isAnswered = "type" in selection;
+    const text = isAnswered ? `This activity is no longer held. ${elsewhere}` : "Looking it up…";
     return fill("details", [make("p", { className: "note" }, text)]);
   }
   const to = (/** @type {Placed} */ one) => link(one.label, () => actions.goTo(one));

@@ -1,6 +1,6 @@
 // Builds elements. Text reaches the page only as text nodes, so no name can become markup.
 
-const TAIL_LETTERS = 14;
+const HEAD_LETTERS = 8; // that are always shown
 
 /** @param {string} id */
 export const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -27,15 +27,26 @@ export function show(id, text) {
 /** @param {Node | string} text @param {() => void} onclick */
 export const link = (text, onclick) => make("button", { className: "link", onclick }, text);
 
-/** Gives way in the middle, since the end of a kernel's name says the most. @param {string} text */
-export function elided(text) {
-  const letters = [...text.replace(/#[0-9a-f]{8}$/, "")];
-  const parts = [letters.slice(0, -TAIL_LETTERS), letters.slice(-TAIL_LETTERS)];
-  return make(
-    "span",
-    { className: "elided" },
-    ...parts.map((part) => make("span", {}, part.join(""))),
-  );
+/** @param {string} one @param {string} other */
+function sharedLength(one, other) {
+  let at = 0;
+  while (at < one.length && one[at] === other[at]) at++;
+  return at;
+}
+
+/**
+ * Gives way first in what it shares with the most similar of the others, and then at its end.
+ * @param {string} label @param {{label: string}[]} others
+ */
+export function elided(label, others = []) {
+  const bare = (/** @type {string} */ text) => text.replace(/#[0-9a-f]{8}$/, "");
+  const rivals = others.map((one) => one.label).filter((one) => one !== label);
+  const text = rivals.some((one) => bare(one) === bare(label)) ? label : bare(label);
+  const shared = Math.max(0, ...rivals.map((one) => sharedLength(text, one)));
+  const wordStart = text.slice(0, shared).search(/[\p{L}\p{N}]{0,12}$/u);
+  const cut = wordStart > HEAD_LETTERS ? wordStart : 0;
+  const parts = [text.slice(0, cut), text.slice(cut)].filter(Boolean);
+  return make("span", { className: "elided" }, ...parts.map((part) => make("span", {}, part)));
 }
 
 /** @param {[string, Node | string][]} pairs */

@@ -2,6 +2,7 @@
 
 /** @import { Band, Layout } from "./layout.js" */
 import { element, make } from "./dom.js";
+import { RULER_PX } from "./layout.js";
 
 export class Headers {
   /** @type {Map<string, HTMLButtonElement>} */
@@ -15,8 +16,9 @@ export class Headers {
     this.#onToggle = onToggle;
   }
 
-  /** @param {Band[]} bands those near the screen */
-  update(bands) {
+  /** @param {Band[]} bands those near the screen @param {number} scrolled */
+  update(bands, scrolled) {
+    element("groups").style.clipPath = `inset(${scrolled + RULER_PX}px 0 0)`;
     const before = this.#buttons;
     this.#buttons = new Map();
     /** @type {HTMLElement | null} */

@@ -3,6 +3,7 @@
 /** @import { Actions } from "./actions.js" */
 /** @import { FlameGraph } from "./flame_graph.js" */
 /** @import { Model } from "./model.js" */
+/** @import { Search } from "./search.js" */
 import { GUTTER_PX } from "./camera.js";
 import { element } from "./dom.js";
 
@@ -19,10 +20,10 @@ export class Keys {
   #tapped = new Set();
   #model;
 
-  /** @param {Model} model @param {Actions} actions @param {FlameGraph} flameGraph */
-  constructor(model, actions, flameGraph) {
+  /** @param {Model} model @param {Actions} actions @param {FlameGraph} flameGraph @param {Search} search */
+  constructor(model, actions, flameGraph, search) {
     this.#model = model;
-    /** @type {Record<string, () => void>} */
+    /** @type {Record<string, (event: KeyboardEvent) => void>} */
     const commands = {
       " ": () => actions.toggleFollowing(),
       "/": () => /** @type {HTMLInputElement} */ (element("search")).select(),
@@ -33,7 +34,12 @@ export class Keys {
       0: () => actions.showAll(),
       ",": () => actions.showStep(-1),
       ".": () => actions.showStep(1),
-      Escape: () => ((model.measured = null), actions.select(null), element("help").hidePopover()),
+      m: () => actions.measure(),
+      Enter: ({ shiftKey }) => search.step(shiftKey),
+      Escape() {
+        [model.measured, model.problem] = [null, ""];
+        (actions.select(null), search.clear(), element("help").hidePopover());
+      },
       ArrowLeft: () => actions.moveSelection(-1, 0),
       ArrowRight: () => actions.moveSelection(1, 0),
       ArrowUp: () => actions.moveSelection(0, -1),
@@ -42,20 +48,20 @@ export class Keys {
     addEventListener("keydown", (event) => {
       const target = /** @type {HTMLElement} */ (event.target);
       if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input, select")) return;
-      if (event.key === " " && target.matches("button, summary")) return;
-      if (event.key.startsWith("Arrow") && target.closest("aside")) return;
+      if ([" ", "Enter"].includes(event.key) && target.matches("button, summary")) return;
+      if (event.key.startsWith("Arrow") && target.closest("aside, #edge")) return;
       if (HELD.includes(event.code)) {
         if (!event.repeat) this.#tapped.add(event.code);
         this.#held.add(event.code);
-      } else if (Object.hasOwn(commands, event.key)) commands[event.key]();
+      } else if (Object.hasOwn(commands, event.key)) commands[event.key](event);
       else return;
       event.preventDefault();
     });
     addEventListener("keyup", (event) => this.#held.delete(event.code));
     addEventListener("blur", () => this.#held.clear());
-    // Or Space would press the button that was last clicked, and not pause.
+    // Or Space and Enter would press the button that was last clicked.
     addEventListener("click", ({ detail, target }) => {
-      if (detail && target instanceof HTMLButtonElement) target.blur();
+      if (detail && target instanceof Element) target.closest("button")?.blur();
     });
   }
 

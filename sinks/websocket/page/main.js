@@ -5,6 +5,7 @@ import { showChoice, showRanks, showSummary } from "./answers_panel.js";
 import { Connection } from "./connection.js";
 import { showDetails } from "./details_panel.js";
 import { element } from "./dom.js";
+import { FindingsPanel } from "./findings_panel.js";
 import { FlameGraph } from "./flame_graph.js";
 import { Gestures } from "./gestures.js";
 import { HistoryStrip } from "./history_strip.js";
@@ -12,6 +13,7 @@ import { Keys } from "./keys.js";
 import { Link } from "./link.js";
 import { Model } from "./model.js";
 import { Search } from "./search.js";
+import { SidePanel } from "./side_panel.js";
 import { SpansPanel } from "./spans_panel.js";
 import { showEvents, showHealth, showRuns, showState } from "./state_panel.js";
 import { Minimap, StepStrip } from "./strips.js";
@@ -24,6 +26,8 @@ const STRIPS_MS = 200; // between their drawings, while only time moves
 
 /** What has changed since the last frame: a message's type, or `camera`. @type {Set<string>} */
 const news = new Set(["status"]);
+/** The same, since the panels were last filled. @type {Set<string>} */
+const panelNews = new Set();
 const changed = (/** @type {string} */ what) => void news.add(what);
 const redraw = () => changed("camera");
 
@@ -32,15 +36,13 @@ const timeline = new Timeline(model, redraw);
 const connection = new Connection(
   {
     hello(message) {
-      if (message.trace_id !== model.hello?.trace_id) timeline.layout.choices.clear();
+      if (model.hello && message.trace_id !== model.hello.trace_id)
+        (timeline.layout.choices.clear(), search.clear());
       model.greet(message);
       for (const what of ["processes", "summary", "selection", "history"]) changed(what);
     },
     processes: (message) => model.setProcesses(message.processes),
-    status(message) {
-      model.setStatus(message);
-      connection.expectsEnd = message.ended;
-    },
+    status: (message) => model.setStatus(message),
     history: (message) => model.setHistory(message),
     detail: (message) => (model.details = message.processes),
     incidents: (message) => (model.incidents = message.incidents),
@@ -52,7 +54,10 @@ const connection = new Connection(
         model.selection = message;
       actions.takeSelection(message);
     },
-    found: (message) => search.take(message),
+    found(message) {
+      if (message.text || message.table) search.take(message);
+      else if (message.place) actions.goTo(message.place);
+    },
     refused: (message) => (model.problem = `The agent refused a request: ${message.reason}.`),
   },
   changed,
@@ -61,13 +66,15 @@ const actions = new Actions(model, timeline, connection, changed);
 const search = new Search(model, actions, connection, changed);
 const gestures = new Gestures(model, timeline, actions, changed);
 const flameGraph = new FlameGraph(model, () => changed("flame"));
-const keys = new Keys(model, actions, flameGraph);
+const keys = new Keys(model, actions, flameGraph, search);
 const subscriptions = new Subscriptions(model, timeline, connection);
 const historyStrip = new HistoryStrip(model, actions, redraw);
 const strips = [historyStrip, new Minimap(model, redraw), new StepStrip(model, actions, redraw)];
 const link = new Link(model, actions);
 const spans = new SpansPanel(model, actions);
-const table = new TopTable(model, (label) => search.highlight(label === model.match ? "" : label));
+const table = new TopTable(model, actions, search);
+const findings = new FindingsPanel(model, actions);
+const side = new SidePanel();
 
 /** Each part of the page, after the news that concerns it. @type {[string[], () => void][]} */
 const PANELS = [
@@ -79,9 +86,12 @@ const PANELS = [
   [["processes"], () => showChoice(model)],
   [["incidents", "history", "summary"], () => showEvents(model, actions)],
   [["history"], () => showRuns(model)],
-  [["summary"], () => (showSummary(model), spans.show(), table.show())],
+  [["summary"], () => (showSummary(model), spans.show())],
+  [["summary", "match"], () => table.show()],
+  [["summary", "incidents", "status"], () => findings.show()],
   [["summary", "flame"], () => flameGraph.draw()],
-  [["selection"], () => showDetails(model, actions)],
+  [["selection", "selected"], () => showDetails(model, actions)],
+  [["selected"], () => element("side").scrollTo({ top: 0 })],
 ];
 let [beforeMs, stripsDueMs] = [0, 0];
 
@@ -100,8 +110,12 @@ function frame(nowMs) {
       for (const strip of strips) strip.draw();
       stripsDueMs = nowMs + STRIPS_MS;
     }
-    for (const [topics, show] of PANELS) if (topics.some((topic) => news.has(topic))) show();
+    for (const topic of news) panelNews.add(topic);
     news.clear();
+  }
+  if (panelNews.size && !side.isPressed) {
+    for (const [topics, show] of PANELS) if (topics.some((topic) => panelNews.has(topic))) show();
+    panelNews.clear();
   }
   link.update(nowMs);
   subscriptions.update(nowMs);
@@ -109,6 +123,7 @@ function frame(nowMs) {
 
 element("follow").onclick = () => actions.toggleFollowing();
 element("download").onclick = () => actions.download();
+element("problem").onclick = () => ((model.problem = ""), changed("status"));
 element("deselect").onclick = () => actions.select(null);
 element("hang").onclick = () => model.hang && actions.showIncident(model.hang);
 element("runs").onchange = ({ target }) =>

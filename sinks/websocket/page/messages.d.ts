@@ -50,6 +50,7 @@ interface JobInfo {
   inferred: number;
   in_step: boolean;
   lacks_sequence: boolean;
+  has_suspect?: boolean;
   waited_ns: [number, Time][];
   stragglers: { rank: number; text: string }[];
 }
@@ -97,9 +98,18 @@ interface Cause extends Total {
 
 interface Counted extends Total {
   count: number;
+  /** The longest call, where that is known. */
+  max_ns?: number;
+  max_start_ns?: Time;
 }
 
 type TableName = "kernels" | "ops" | "annotations" | "cpu_ops";
+
+/** Names that hold the text, or with a table, the calls in the row that has it as its label. */
+interface Match {
+  text: string;
+  table: TableName | "";
+}
 
 interface PythonFrame {
   function: string;
@@ -133,13 +143,13 @@ interface DeviceSummary {
 }
 
 /** Its upper bound, its count, and the duration, the start and the process of its longest. */
-type SpanBucket = [Time, number, Time, Time, number | null];
+type Bucket = [Time, number, Time, Time, number | null];
 
 interface SpanTimes extends Counted {
   p50_ns: number;
   p99_ns: number;
   max_ns: number;
-  buckets: SpanBucket[];
+  buckets: Bucket[];
 }
 
 interface Finding {
@@ -150,12 +160,15 @@ interface Finding {
   evidence: string;
   place: string;
   remedy: string;
+  rank: number;
 }
 
 interface Summary extends Record<TableName, Counted[]> {
   findings: Finding[];
   spans: SpanTimes[];
   exact: boolean;
+  /** If it is exact: the stretch of its tables. The time split can be of less. */
+  asked_ns?: [Time, Time];
   flame?: Flame;
   start_ns: Time;
   end_ns: Time;
@@ -255,6 +268,7 @@ interface Messages {
     trace_id: string;
     kinds: string[];
     has_store: boolean;
+    has_traces: boolean;
     only_store: boolean;
   };
   history: RunHistory;
@@ -266,7 +280,7 @@ interface Messages {
   summary: Summary;
   frame: Frame;
   selection: Chosen;
-  found: { text: string; count: number; index: number | null; place: Place | null };
+  found: Match & { count: number; index: number | null; place: Place | null; buckets?: Bucket[] };
   refused: { reason: string };
 }
 

@@ -29,16 +29,30 @@ export class Model {
   selection = null;
   /** @type {Stretch | null} */
   measured = null;
-  match = "";
+  /** @type {Match} */
+  match = { text: "", table: "" };
   /** The weight of the flame graph, while it is open. */
   flame = "";
   /** The process that the user has chosen for the panels. @type {number | null} */
   chosenKey = null;
+  /** What went wrong with the user's last wish. */
   problem = "";
   /** @type {RunHistory | null} */
   history = null;
   /** Of the processes that are shown from the store. @type {Detail[]} */
   details = [];
+
+  get isSearching() {
+    return Boolean(this.match.text || this.match.table);
+  }
+
+  /** Where to look for what the agent no longer holds, as a sentence. */
+  get elsewhere() {
+    const { has_store, has_traces, only_store } = this.hello ?? {};
+    if (has_traces) return "The trace files may have it.";
+    if (only_store) return "";
+    return has_store ? "`kinestream view` opens what the store has." : "The run wrote no files.";
+  }
 
   /** The agent's, and those of the run in the store that it has not told. */
   get allIncidents() {
@@ -85,7 +99,7 @@ export class Model {
   greet(hello) {
     if (hello.trace_id !== this.hello?.trace_id) {
       Object.assign(this, { status: null, processes: [], incidents: [], summary: null });
-      Object.assign(this, { history: null, details: [] });
+      Object.assign(this, { history: null, details: [], problem: "", chosenKey: null });
       this.#startOver();
     }
     this.hello = hello;

@@ -28,6 +28,7 @@ const hasActivity = ({ status, scenes, camera }) =>
 function stateOf(model, { state }) {
   const { status, hello, camera } = model;
   if (hello?.only_store && state === "open") return "stored";
+  if (state === "refused") return "wrong token";
   if (status?.ended) return "ended";
   if (state !== "open") return state === "lost" ? "disconnected" : state;
   if (status?.paused) return "collection paused";
@@ -37,12 +38,12 @@ function stateOf(model, { state }) {
 }
 
 /** @param {Model} model @param {Connection} connection */
-function noticeOf({ status, processes, problem }, { state }) {
+function noticeOf({ status, processes, elsewhere }, { state }) {
+  if (state === "refused") return "The agent refuses this page's token. Reload it to give another.";
   if (state === "lost")
     return status?.ended
-      ? "The run has ended and its agent is gone, so no more detail can be loaded. Its trace files have it."
+      ? `The run has ended, so no more detail can be loaded. ${elsewhere} This page shows the next run on this port within seconds.`
       : "The agent cannot be reached. Trying again…";
-  if (problem) return problem;
   if (status?.paused)
     return "Collection is paused in the job. `kinestream resume` starts it again.";
   const own = processes.filter((one) => !one.helper && !one.ended);
@@ -62,6 +63,7 @@ export function showState(model, connection) {
   element("health-section").hidden = Boolean(hello?.only_store);
   show("follow", status?.ended || hello?.only_store ? "" : camera.following ? "Pause" : "Follow");
   show("notice", noticeOf(model, connection));
+  show("problem", model.problem);
   const waiting = connection.state === "open" && !hasActivity(model) && !hello?.only_store;
   show(
     "empty",
@@ -113,8 +115,29 @@ export function showHealth({ status, focus }) {
   fill("health", [facts(pairs)]);
 }
 
+/** A slow step is slow on all ranks. Each first, with how many more had it. @param {Model} model */
+function withoutRepeats({ allIncidents, epoch }) {
+  /** @type {Map<Incident, number>} */
+  const repeats = new Map();
+  /** @type {Incident | null} */
+  let first = null;
+  for (const one of allIncidents) {
+    const isSame =
+      first?.type === "slow_step" &&
+      one.type === "slow_step" &&
+      one.rank !== first.rank &&
+      epoch.stretch(one).start < epoch.stretch(first).end;
+    if (first && isSame) repeats.set(first, (repeats.get(first) ?? 0) + 1);
+    else repeats.set((first = one), 0);
+  }
+  return repeats;
+}
+
 /** @param {Model} model @param {Actions} actions */
-export function showEvents({ allIncidents: incidents, epoch, processes, camera }, actions) {
+export function showEvents(model, actions) {
+  const { epoch, processes, camera } = model;
+  const repeats = withoutRepeats(model);
+  const incidents = [...repeats.keys()];
   element("events-section").hidden = !incidents.length;
   const inView = incidents.filter((one) => {
     const { start, end } = epoch.stretch(one);
@@ -126,7 +149,9 @@ export function showEvents({ allIncidents: incidents, epoch, processes, camera }
   const events = incidents
     .filter((one) => chosen.has(one))
     .map((one) => {
-      const rank = processes.length > 1 && one.type !== "straggler" ? `rank ${one.rank}: ` : "";
+      const more = repeats.get(one) ? ` and ${repeats.get(one)} more` : "";
+      const rank =
+        processes.length > 1 && one.type !== "straggler" ? `rank ${one.rank}${more}: ` : "";
       const start = epoch.local(one.start_ns);
       const day = epoch.date(start) === today ? "" : `${epoch.date(start)} `;
       const time = make("time", {}, day + epoch.clock(start));

@@ -43,7 +43,8 @@ export class Subscriptions {
       ...stretch,
       pixels,
       processes,
-      match,
+      match: match.text,
+      table: match.table,
     });
 
     const own = { processes: document.hidden || !focus ? [] : [focus.key] };
@@ -78,7 +79,7 @@ export class Subscriptions {
   #fixed({ start, end }) {
     return {
       start_ns: `${this.#model.epoch.absolute(start)}`,
-      span_ns: Math.ceil(end - start) + 1,
+      span_ns: Math.max(Math.ceil(end - start), 1),
     };
   }
 }

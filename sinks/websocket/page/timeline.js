@@ -51,7 +51,7 @@ export class Timeline {
       this.#scrolled - MARGIN_PX,
       this.#scrolled + surface.height + MARGIN_PX,
     );
-    this.#headers.update(this.near);
+    this.#headers.update(this.near, this.#scrolled);
     const context = surface.clear(palette.paper);
     if (!camera.reach || (camera.following && !camera.held)) return;
     const ticks = ticksOf(model);
@@ -75,7 +75,7 @@ export class Timeline {
 
   /** @param {Context} context @param {Band} band */
   #paintBand(context, { top, height, scene, lanes, group }) {
-    const { camera, match } = this.#model;
+    const { camera, isSearching } = this.#model;
     const [y, reached] = [top - this.#scrolled, scene?.reached ?? 0];
     if (group) {
       context.fillStyle = group.level ? palette.paper : palette.panel;
@@ -88,7 +88,7 @@ export class Timeline {
       else context.fillText(group.note, GUTTER_PX + 4, y + height / 2 + 1);
     } else if (lanes[0].info.sort === "counter")
       paintCounter(context, camera, lanes[0], y + 2, height - 5, reached);
-    else paintSpans(context, camera, lanes[0], y + 1, reached, Boolean(match));
+    else paintSpans(context, camera, lanes[0], y + 1, reached, isSearching);
   }
 
   /** @param {Context} context @param {Band} band */
@@ -231,7 +231,9 @@ export class Timeline {
     const header = this.layout.bands.find((band) => band.process.key === place.process);
     const top = this.topOf(place) ?? header?.top ?? 0;
     const { scrollTop, clientHeight } = this.scroller;
-    if (top < scrollTop + RULER_PX || top > scrollTop + clientHeight - 2 * ROW_PX)
+    // Of a whole process, it is the lanes under its header that are wanted.
+    if (!place.lane) this.scroller.scrollTop = top - RULER_PX;
+    else if (top < scrollTop + RULER_PX || top > scrollTop + clientHeight - 2 * ROW_PX)
       this.scroller.scrollTop = top - clientHeight / 3;
     return Boolean(lane);
   }

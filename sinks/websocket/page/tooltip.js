@@ -15,7 +15,7 @@ export function showTooltip(lines, { clientX, clientY }) {
 }
 
 /** @param {Model} model @param {ReturnType<Timeline["at"]>} hit */
-export function describe({ hello, status, epoch, camera }, hit) {
+export function describe({ hello, status, epoch, camera, elsewhere }, hit) {
   if (!hit) return [];
   const { item, lane, gap, band } = hit;
   const lines = gap ? [`${lost(gap)} dropped around here: ${gap.stage}, ${gap.reason}`] : [];
@@ -30,7 +30,7 @@ export function describe({ hello, status, epoch, camera }, hit) {
     return [
       `${count(item.count)} activities in ${length}`,
       `longest: ${item.label}`,
-      isOld ? "this is older than the exact history; see the trace files" : "click to zoom in",
+      isOld ? `This is older than the exact history. ${elsewhere}` : "click to zoom in",
       ...lines,
     ];
   }

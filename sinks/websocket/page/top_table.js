@@ -1,6 +1,8 @@
 // The heaviest kernels and ops of the stretch in view.
 
+/** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
+/** @import { Search } from "./search.js" */
 import { element, elided, fill, link, make, show } from "./dom.js";
 import { colourOf, count, duration, estimateNote } from "./format.js";
 
@@ -17,6 +19,7 @@ const ORDERS = {
   Name: (a, b) => a.label.localeCompare(b.label),
   Calls: (a, b) => b.count - a.count,
   Mean: (a, b) => b.total_ns / b.count - a.total_ns / a.count,
+  Longest: (a, b) => (b.max_ns ?? 0) - (a.max_ns ?? 0),
   Total: (a, b) => b.total_ns - a.total_ns,
 };
 
@@ -26,12 +29,14 @@ export class TopTable {
   #column = "Total";
   #isReversed = false;
   #model;
-  #onPick;
+  #actions;
+  #search;
 
-  /** @param {Model} model @param {(label: string) => void} onPick */
-  constructor(model, onPick) {
+  /** @param {Model} model @param {Actions} actions @param {Search} search */
+  constructor(model, actions, search) {
     this.#model = model;
-    this.#onPick = onPick;
+    this.#actions = actions;
+    this.#search = search;
     for (const [name, title] of TABS) {
       const onclick = () => ((this.#tab = name), this.show());
       element("tabs").append(make("button", { onclick, name }, title));
@@ -67,16 +72,26 @@ export class TopTable {
     totals.sort((a, b) => Number(a.name === REST) - Number(b.name === REST));
     fill(
       "top",
-      totals.map((one) => this.#row(one)),
+      totals.map((one) => this.#row(tab, one, totals)),
     );
   }
 
-  /** @param {Counted} total */
-  #row({ name, label, total_ns, count: calls }) {
+  /** @param {TableName} table @param {Counted} total @param {Counted[]} others */
+  #row(table, total, others) {
+    const { name, label, total_ns, count: calls, max_ns, max_start_ns = 0 } = total;
+    const { match, summary } = this.#model;
+    const choose = link(elided(label, others), () => this.#search.pickRow(table, total));
+    choose.ariaPressed = `${match.table === table && match.text === (name && label)}`;
+    const process = summary?.processes[0].key ?? null;
+    const longest = link(duration(max_ns ?? 0, 4), () =>
+      this.#actions.goToCall(process, max_start_ns, max_ns ?? 0),
+    );
+    longest.title = "Go to the longest";
     const cells = [
-      name === REST ? "all others" : link(elided(label), () => this.#onPick(label)),
+      name === REST ? "all others" : choose,
       count(calls),
       duration(total_ns / Math.max(calls, 1)),
+      max_ns === undefined ? "" : longest,
       duration(total_ns),
     ];
     const row = make(
@@ -84,7 +99,7 @@ export class TopTable {
       { title: name.slice(0, 600) },
       ...cells.map((cell) => make("td", {}, cell)),
     );
-    row.cells[0].style.borderLeftColor = colourOf(label);
+    row.style.borderLeftColor = colourOf(label);
     return row;
   }
 }

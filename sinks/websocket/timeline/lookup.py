@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....stream.columns.memo import factorize
 from ....stream.columns.table import Array
 from ....stream.model.activity import activities
 from ....stream.model.frames import frames_of
 from ....stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from ....stream.model.latencies import distributions, latencies
 from ....stream.model.metadata import mark_unfinished
 from ....stream.model.rows import CAPTURED, FOREVER, NO_ROWS, NO_TIME, Rows
 from ....stream.model.stacks import samples_in
 from ....stream.model.text import kernel_label, short_label
-from .track import Filter, Track
+from .matches import Match
+from .track import Track
 
 MAX_LINKS = 200
 ANY_LANE = -1  # of a place that is known only by its times
@@ -31,27 +32,20 @@ class Place(NamedTuple):
     end_ns: int
 
 
-def named_like(text: str) -> Filter:
-    """Keeps names that hold the text in any case, or kernels whose label is the text."""
-    wanted = text.casefold()
-
-    def fits(name: str) -> bool:
-        is_label = text[-9:-8] == "#" and text in (kernel_label(name), short_label(name))
-        return is_label or wanted in name.casefold()
-
-    def keep(rows: Rows) -> Rows:
-        names, index = factorize(rows["name"])
-        found = np.array(list(map(fits, names)), np.bool_).take(index)
-        return rows.where(found & (rows["kind"] != Kind.COUNTER.value))
-
-    return keep
-
-
-def search(tracks: list[Track], text: str, after: Place, backwards: bool) -> dict[str, Any]:
-    """The next match, going round at the ends."""
+def search(
+    tracks: list[Track],
+    match: Match,
+    after: Place,
+    backwards: bool,
+    bounds: tuple[int, int] = (NO_TIME, FOREVER),
+    lane: int = ANY_LANE,
+) -> dict[str, Any]:
+    """The next match, going round at the ends. For a table's row, the durations of all too."""
     found = []
     for track in tracks:
-        items = track.items(NO_TIME, FOREVER, 0, named_like(text))
+        items = track.items(*bounds, 0, match.keep)
+        if len(items) and lane != ANY_LANE:
+            items = items.where(items["lane"] == lane)
         if len(items) and len(items := items.where(items["count"] == 1)):
             keys = np.full(len(items), track.process.key)
             found.append(np.stack([items["start_ns"], keys, items["lane"], items["end_ns"]]))
@@ -68,7 +62,19 @@ def search(tracks: list[Track], text: str, after: Place, backwards: bool) -> dic
     for at in range(len(after)):
         left = left[:, left[at] == (left[at].max() if backwards else left[at].min())]
     index = remaining - 1 if backwards else count - remaining
-    return {"count": count, "index": index, "place": Place(*left[:, 0].tolist())}
+    answer = {"count": count, "index": index, "place": Place(*left[:, 0].tolist())}
+    return answer | ({"buckets": _buckets(*places[[0, 1, 3]])} if match.table else {})
+
+
+def _buckets(starts: Array, processes: Array, ends: Array) -> list[list[int]]:
+    """In the form that a summary's spans have."""
+    ((_, buckets),) = distributions(
+        latencies(np.full(len(starts), "", object), starts, ends - starts)
+    )
+    return [
+        [one.upper_ns, one.spans, *one[3:], int(processes[(starts == one.max_start_ns).argmax()])]
+        for one in buckets
+    ]
 
 
 def _find(track: Track, from_ns: int, to_ns: int, test: Callable[[Rows], Array]) -> Rows:
@@ -84,7 +90,8 @@ def select(track: Track, place: Place) -> dict[str, Any]:
     start_ns = place.start_ns
     rows = _find(track, start_ns, start_ns, lambda rows: rows["start_ns"] == start_ns)
     if len(rows) and place.lane == ANY_LANE:
-        rows = rows.where(rows["kind"] == Kind.USER_ANNOTATION.value)
+        rows = rows.where(rows.is_kind(SPANS | GPU_WORK))
+        rows = rows.take((rows["kind"] != Kind.USER_ANNOTATION.value).argsort(kind="stable"))
     elif len(rows):
         rows = rows.where(track.lanes.of(rows) == place.lane)
     if not len(rows):

@@ -72,7 +72,10 @@ def describe_status(status: Status, timeline: Timeline, cost: OwnCost) -> dict[s
             for one in status.answers.stuck()[:8]
             for line in [status.answers.ranks.line(one)]
         ],
-        "jobs": [describe_job(key, job) for key, job in status.answers.jobs.items()],
+        "jobs": [
+            describe_job(key, job) | {"has_suspect": job.has_suspect}
+            for key, job in status.answers.jobs.items()
+        ],
         **cost.read(),
     }
 
@@ -121,11 +124,7 @@ def _exact(track: Track, from_ns: int, to_ns: int, most: int) -> Period | None:
     parts: list[Rows] = [overlapping(one.rows, from_ns, to_ns) for one in batches if one]
     if sum(map(len, parts)) > most:
         return None
-    # As in the digests, a GPU is idle only after its first work, and not after the job's last.
-    first_ns, last_ns = track.work_ns if track.devices else (track.first_ns, track.clock_ns)
-    from_ns = max(from_ns, first_ns)
-    to_ns = min(to_ns, last_ns if track.has_ended else track.clock_ns - track.process.gpu_lag_ns)
-    to_ns = max(to_ns, from_ns)
+    from_ns, to_ns = track.accounted(from_ns, to_ns)
     parts.append(track.open_spans)
     return Period(
         from_ns, to_ns, tables_between(track.process, parts, from_ns, to_ns, track.devices)
@@ -176,6 +175,7 @@ def describe_summary(
     return {
         **({"flame": describe_flame(first, flame)} if flame else {}),
         "exact": is_exact,
+        **({"asked_ns": [from_ns, to_ns]} if is_exact else {}),
         "findings": findings_of({process: one.tables for process, one in periods.items()}, jobs),
         "start_ns": min((one.start_ns for one in periods.values()), default=from_ns),
         "end_ns": max((one.end_ns for one in periods.values()), default=to_ns),

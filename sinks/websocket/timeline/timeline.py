@@ -1,13 +1,10 @@
 """The timelines of all processes, in bounded memory."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 
 from ....stream.model.batch import Batch
 from ....stream.model.process import Process
-from ....stream.model.rows import Rows
 from ....stream.runtime.history import History, weight_of
-from .items import overlapping
 from .track import Track
 
 # Of the history's size, and on top of it.
@@ -89,18 +86,6 @@ class Timeline:
         tracks = [one for one in self.tracks.values() if one.version]
         living = [one for one in tracks if not one.has_ended]
         return max((one.clock_ns for one in living or tracks), default=0)
-
-    def excerpt(self, from_ns: int, to_ns: int) -> list[Batch]:
-        """The exact activities that are held of this stretch, as one batch for each process."""
-        batches = []
-        for track in self.shown():
-            held = (overlapping(one.rows, from_ns, to_ns) for one in track.held(from_ns, to_ns))
-            still_open = track.open_spans.where(track.open_spans["start_ns"] <= to_ns)
-            gaps = (one for one in track.gaps if one.end_ns >= from_ns and one.start_ns <= to_ns)
-            batch = Batch(track.process, Rows.concat(held), track.clock_ns, losses=tuple(gaps))
-            if len(batch) or len(still_open):
-                batches.append(replace(batch, open_spans=still_open))
-        return batches
 
     def pin(self, viewer: Hashable, from_ns: int, to_ns: int) -> None:
         """Keep the activities around a paused view, so that it can still be zoomed into later."""

@@ -14,6 +14,7 @@ from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .digest_history import DigestHistory
 from .items import SOURCE_COLUMNS, items_of, merged, overlapping
 from .lanes import Lanes, device_of
+from .matches import COLUMNS as MATCHED_COLUMNS
 from .segment import Reference, Segment, joined, names_in, text_bytes
 
 LEVELS = (20, 25, 30)  # outlines of about 1 ms, 30 ms and 1 s, each older than the one before
@@ -42,6 +43,7 @@ class Track:
         self.tier_bytes = [0] * len(LEVELS)
         self.version = 0
         self.clock_ns = NO_TIME
+        self.began_ns = FOREVER  # the earliest that it has ever held
         self.has_ended = False
         self.open_spans = NO_ROWS
         self.gaps: list[Loss] = []
@@ -79,6 +81,7 @@ class Track:
         if self._pending:
             segment, newest = self._segment(), self.tiers[0]
             change = Change(segment.first_ns, segment.low_end_ns)
+            self.began_ns = min(self.began_ns, segment.first_ns)
             if self.has_ended or not (
                 self.process.origin.has_heartbeat or self.process.origin.is_remote
             ):
@@ -129,6 +132,14 @@ class Track:
             min(segment.first_ns for segment in self.segments()), oldest.low_end_ns - reach_ns
         )
 
+    def accounted(self, from_ns: int, to_ns: int) -> tuple[int, int]:
+        """As in the digests, a GPU is idle only after its first work, and not after its last."""
+        first_ns, last_ns = self.work_ns if self.devices else (self.first_ns, self.clock_ns)
+        last_ns = last_ns if self.has_ended else self.clock_ns - self.process.gpu_lag_ns
+        if self.process.period:
+            first_ns, last_ns = self.process.period
+        return (from_ns := max(from_ns, first_ns)), max(min(to_ns, last_ns), from_ns)
+
     def change_since(self, version: int) -> Change | None:
         """What has changed since that version, or None if it is too old to tell."""
         if (count := self.version - version) > len(self._changes):
@@ -158,7 +169,8 @@ class Track:
             if None in batches:
                 outlines.append(segment.outline)
             else:
-                exact += [one.rows.only(*SOURCE_COLUMNS, "metadata") for one in batches if one]
+                columns = *SOURCE_COLUMNS, "metadata", *(MATCHED_COLUMNS if keep else ())
+                exact += [one.rows.only(*columns) for one in batches if one]
         rows, outline = (overlapping(Rows.concat(own), from_ns, to_ns) for own in (exact, outlines))
         if keep:
             rows, outline = keep(rows), keep(outline)

@@ -12,7 +12,7 @@ from ....stream.model.kinds import Kind
 from ....stream.model.rows import FOREVER, NO_ROWS, Rows
 from ....stream.model.text import kernel_label, short_label
 from .items import items_of, merged
-from .lookup import named_like
+from .matches import Match
 from .track import Track
 
 MAX_ITEMS = 30_000  # in a frame; more than this are merged further
@@ -33,7 +33,7 @@ class Cut(NamedTuple):
     from_ns: int
     to_ns: int
     level: int
-    match: str
+    match: Match
     is_patch: bool
 
 
@@ -45,7 +45,7 @@ class Cursor:
     version: int | None = None
     reached_ns: int = 0
 
-    def advance(self, track: Track, from_ns: int, to_ns: int, match: str) -> Cut | None:
+    def advance(self, track: Track, from_ns: int, to_ns: int, match: Match) -> Cut | None:
         """The next frame or patch for this view, or None if nothing has changed."""
         if self.version == track.version:
             return None
@@ -68,7 +68,7 @@ def frame(track: Track, cut: Cut) -> tuple[dict[str, Any], int]:
         while len(items) > MAX_ITEMS and level < 60:
             items = merged(items, level := level + 1)
         if match:
-            matches = track.items(from_ns, to_ns, level, named_like(match))
+            matches = track.items(from_ns, to_ns, level, match.keep)
         if not is_patch:
             items = Rows.concat([items, track.readings_before(from_ns)])
     open_spans = track.open_spans.where(track.open_spans["start_ns"] <= to_ns)

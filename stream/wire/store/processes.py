@@ -45,6 +45,13 @@ class StoredProcess:
     gpu_end_ns: int = NULL
     last_work_ns: int = NULL  # known only to the writer
 
+    def accounted(self, from_ns: int, to_ns: int) -> tuple[int, int]:
+        """As in the digests, a GPU is idle only after its first work."""
+        if self.gpu_start_ns == NULL:
+            return from_ns, to_ns
+        from_ns = max(from_ns, self.gpu_start_ns)
+        return from_ns, max(min(to_ns, self.gpu_end_ns), from_ns)
+
     def include(self, other: "StoredProcess") -> None:
         """What a later agent has written of the same process."""
         self.end_ns, self.has_ended = max(self.end_ns, other.end_ns), other.has_ended

@@ -30,19 +30,6 @@ def launch(op, kernel, ts, number, **args):
     ]
 
 
-@pytest.fixture
-def replayed(kinestream, tmp_path, page):
-    def replayed(events):
-        (tmp_path / "t.json").write_text(json.dumps(events))
-        agent = kinestream("replay", "t.json", "--speed", "max", "--no-trace", "--linger", 150)
-        agent.says("serving for")
-        tab = Tab(page, agent.url)
-        tab.until("model.scenes.size")
-        return tab
-
-    return replayed
-
-
 def many_launches():
     """Four seconds of them, with three needles."""
     names = dict.fromkeys((500, 2000, 3500), ("aten::needle", "needle_kernel"))
@@ -57,6 +44,7 @@ def test_it_follows_pauses_while_capture_goes_on_and_leads_back(kinestream, page
     demo = kinestream("demo", "--simulated", "--no-trace", "--seconds", 150)
     tab = Tab(page, demo.url)
     tab.shows("#top", "sim_fused_adamw")
+    tab.shows("#findings", "the others wait for rank 2")
     tab.shows("#answers", "data loading")
     assert page.locator("#simulated").is_visible() and page.inner_text("#state") == "live"
     picture = "timeline.surface.canvas.toDataURL()"
@@ -232,23 +220,6 @@ def test_waiting_no_gpu_open_spans_and_a_hang_that_leads_to_its_moment(simulate,
     assert "open for" in page.text_content("#tooltip")
     kinestream("pause", job.url).succeeds()
     tab.shows("#state", "collection paused")
-    job.succeeds()
-
-
-def test_dropped_data_is_marked(simulate, page):
-    script = """
-        sim.launch("kept"), sim.flush()
-        sim.set_knobs(no_space=1)
-        sim.graph_launch("lost", 7)
-        sim.set_knobs(no_space=0)
-        sim.launch("kept")
-        sim.flush(), sim.checkpoint()
-    """
-    job = simulate(script)
-    tab = Tab(page, job.url)
-    tab.shows("#health", "cupti, no_buffer_space")
-    tab.until("[...model.scenes.values()].some((scene) => scene.gaps.length)")
-    assert page.locator("#dropped").is_visible()
     job.succeeds()
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.sinks.websocket.timeline import lookup
+from kinestream.sinks.websocket.timeline.matches import Match
 from kinestream.sinks.websocket.timeline.timeline import Timeline
 from kinestream.sinks.websocket.timeline.view_frames import Cursor, frame, level_for
 from kinestream.sinks.websocket.view_requests import RequestError, parse_request
@@ -37,7 +38,7 @@ def listed(fields):
 
 
 def whole(track, level, from_ns=0, to_ns=FOREVER):
-    return listed(frame(track, Cursor(level).advance(track, from_ns, to_ns, ""))[0])
+    return listed(frame(track, Cursor(level).advance(track, from_ns, to_ns, Match()))[0])
 
 
 @given(BATCHES, st.sampled_from([0, 12, 19, 20, 22, 25]))
@@ -47,7 +48,7 @@ def test_patches_add_up_to_the_whole_frame_which_counts_everything_once(batches,
         timeline.add(timeline.history.add(batch_of(process, spans)))
         timeline.flush()
         track = timeline.tracks[process.key]
-        fields, _ = frame(track, cursor.advance(track, 0, FOREVER, ""))
+        fields, _ = frame(track, cursor.advance(track, 0, FOREVER, Match()))
         held = [one for one in held if fields["patch"] and one[0] < fields["from_ns"]]
         held += listed(fields)
         assert sorted(held) == sorted(whole(track, level))
@@ -99,7 +100,7 @@ def test_search_visits_every_match_once_in_order(batches, backwards):
     timeline.flush()
     place, seen = lookup.Place(SECOND if backwards else -1, 0, 0, 0), []
     for _ in spans:
-        found = lookup.search(timeline.shown(), "OP", place, backwards)
+        found = lookup.search(timeline.shown(), Match("OP"), place, backwards)
         seen.append((found["index"], (place := found["place"]).start_ns))
     assert seen[:: -1 if backwards else 1] == [(at, one[0]) for at, one in enumerate(spans)]
 

@@ -55,5 +55,6 @@ def test_the_page_top_and_report_show_the_same_findings(kinestream, page):
     tab = Tab(page, replay.url)
     tab.press("0")
     for one in findings:
+        page.locator("#findings").get_by_role("button", name=one["title"]).click()
         tab.shows("#findings", one["evidence"])
         assert one["evidence"] in top.succeeds().stdout
