@@ -269,7 +269,8 @@ def name_table(
     def worst(row: dict[str, Any]) -> list[str]:
         if "max_ns" not in row:
             return [""] * len(longest)
-        return [duration_text(int(row["max_ns"])), instant_text(int(row["max_start_ns"]), now_ns)]
+        start_ns = int(row["max_start_ns"] or 0)
+        return [duration_text(int(row["max_ns"])), instant_text(start_ns, now_ns) * bool(start_ns)]
 
     return table(
         [heading, "Calls", "Time", "Share", "Mean", *longest],

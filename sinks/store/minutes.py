@@ -9,13 +9,14 @@ import numpy as np
 
 from ...stream.analysis.stragglers import Job
 from ...stream.model.digest import CPU, WIDTHS, Digest, Tables, merge_tables, trimmed
-from ...stream.model.tally import COUNT
+from ...stream.model.tally import COUNT, NS, Tally
 from ...stream.wire.store.summaries import stored_tables
 from ...stream.wire.store.tables import MINUTE_NS, Digests, Minutes, Readings, StoreTable
 
 NAMES_KEPT = 256  # of each table; the rest add up under `other`
 LINES_KEPT = 32  # and names of the other tables below
 _SHORT_TABLES = "lines", "spans", "symptoms", "step_annotations", "peak_memory"
+_STARTS_KEPT = 16  # of the names with the most time, and of those with the longest calls
 _CLOCK_STEP_BACK_NS = 10**9
 _MERGED_AT_ONCE = 16
 
@@ -77,7 +78,9 @@ class Minute:
         self._tables, self.has_news = [merge_tables(self._tables)], False
         tables, period = self._tables[0], {"start_ns": self.start_ns, "end_ns": self.end_ns}
         lines = {key: one for key, one in tables.items() if key[0].endswith(_SHORT_TABLES)}
-        digests = stored_tables(trimmed(tables, NAMES_KEPT) | trimmed(lines, LINES_KEPT))
+        kept = trimmed(tables, NAMES_KEPT) | trimmed(lines, LINES_KEPT)
+        kept |= {key: _with_few_starts(one) for key, one in kept.items() if key not in lines}
+        digests = stored_tables(kept)
         return {
             Digests: digests.replace(**{end: np.full(len(digests), period[end]) for end in period}),
             Readings: self._stored_readings(period),
@@ -122,6 +125,17 @@ class Minute:
         told |= {"lacks_sequence": True} if now.lacks_sequence else {}
         job = "{}" if now == RankState() else json.dumps(told)
         return {"waited_ns": now.waited_ns - before.waited_ns, "job": job}
+
+
+def _with_few_starts(table: Tally) -> Tally:
+    """When each name's longest call began would take as much room as all the rest."""
+    if table.longest is None or len(table.names) <= 2 * _STARTS_KEPT:
+        return table
+    longest = table.longest * [1, 0]
+    for weights in (table.values[:, NS], table.longest[:, 0]):
+        at = weights.argsort()[-_STARTS_KEPT:]
+        longest[at] = table.longest[at]
+    return table._replace(longest=longest)
 
 
 def _sums(tables: Tables) -> dict[str, int]:

@@ -43,7 +43,8 @@ def listed(table: str, tally: Tally | None, most: int) -> list[dict[str, Any]]:
             row |= {"label": kernel_label(name), "class": kernel_class[name]}
         row |= dict(zip(_COLUMNS, values, strict=False))
         if top.longest is not None and top.longest[at].any():
-            row["max_ns"], row["max_start_ns"] = top.longest[at].tolist()
+            max_ns, start_ns = top.longest[at].tolist()
+            row |= {"max_ns": max_ns, "max_start_ns": start_ns or None}
         rows.append(row)
     return rows
 

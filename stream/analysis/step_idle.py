@@ -35,11 +35,14 @@ class Idle(NamedTuple):
     gaps: Rows
     explanation: Explanation
     annotated: Rows
+    counts_steps: bool = True
 
     def in_steps(self, starts: Array, ends: Array, count: int) -> Tables:
         """The steps are ordered and disjoint. `count` of them end here."""
         causes = tally_of(self.explanation.by_cause(starts, ends))
-        tables = {("step_causes", self.device): merge([causes, _counted(count)])}
+        tables = {
+            ("step_causes", self.device): merge([causes, _counted(count * self.counts_steps)])
+        }
         if len(own := self.annotated) and len(self.gaps):
             idle = intersect(starts, ends, self.gaps["start_ns"], self.gaps["end_ns"])[:2]
             firsts, lasts, at = intersect(*idle, own["start_ns"], own["end_ns"])

@@ -16,7 +16,7 @@ from ..link.steps import STEP_TID
 from ..model.digest import CPU, Digest, Step, merge_tables
 from ..model.losses import Loss
 from ..model.process import Process
-from ..model.rows import NO_ROWS, NO_TIME, Rows
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.tally import Tally, merge, tally_of
 from .classify import Role
 from .estimates import Estimator
@@ -52,7 +52,7 @@ class TimeAccounting:
         self._startup, self._done_ns = startup, NO_TIME  # when the last step was finished
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._pid, self._estimator, self._lines = process.pid, estimator, lines
-        self._period = process.period
+        self._period, self._lead_in, self._stepped_until_ns = process.period, (0, 0), NO_TIME
         self._work = self._spans = NO_ROWS
         self._losses: deque[Loss] = deque(maxlen=64)
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
@@ -73,6 +73,9 @@ class TimeAccounting:
             )
         self._work, self._spans = Rows.concat([self._work, work]), Rows.concat([self._spans, spans])
         if len(work):
+            if not self._busy:
+                known_ns = int(self._spans["start_ns"].min(initial=FOREVER))
+                self._lead_in = self._counted_ns.get(CPU, known_ns), int(work["start_ns"].min())
             self._counted_ns.pop(CPU, None)
             self._last_work_ns = max(self._last_work_ns, int(work["end_ns"].max()))
             self._last_tid = int(work["launch_tid"][work["launch_ns"].argmax()])
@@ -105,7 +108,7 @@ class TimeAccounting:
         self._losses.clear()
         self._steps.clear()
         self._step_split, self._step_causes = np.zeros(len(PARTS), np.int64), _NO_CAUSES
-        self._step_idle, self._busy_since_ns = StepIdle(), {}
+        self._step_idle, self._busy_since_ns, self._stepped_until_ns = StepIdle(), {}, NO_TIME
         self._step_times.start_over()
         self._lines.start_over()
 
@@ -150,12 +153,23 @@ class TimeAccounting:
                 tables["split", device] = tally_of(totals)
             found.append(tables)
             self._counted_ns[device] = to_ns
+        # The split leaves out the time before a GPU's first work and after its last. Steps do not.
+        outside = [self._lead_in, (max(until_ns, self._stepped_until_ns), max(cuts, default=0))]
+        if self._busy and not self._period:
+            idle += [self._host_time(*one, spans, annotated) for one in outside if one[0] < one[1]]
+        self._lead_in, self._stepped_until_ns = (0, 0), max(cuts, default=self._stepped_until_ns)
         numbers = [number for number, *_ in itertools.islice(self._steps, len(cuts))]
         digest.tables = merge_tables([*found, self._step_idle.account(idle, numbers, edges)])
-        self._end_steps(digest, edges.tolist(), splits, [one.explanation for one in idle])
+        self._end_steps(
+            digest, edges.tolist(), splits, [one.explanation for one in idle if one.counts_steps]
+        )
         known_ns = max(until_ns, settled_ns) if has_ended else until_ns
         self._lines.account(digest, known_ns, self._main_tid, has_ended)
         self._forget(until_ns)
+
+    def _host_time(self, from_ns: int, to_ns: int, spans: Rows, annotated: Rows) -> Idle:
+        gaps = Split(NO_ROWS, from_ns, to_ns).gaps(self._main_tid)
+        return Idle(CPU, gaps, Explanation(gaps, spans, self._main_tid), annotated, False)
 
     def _newly_busy(self, device: int, split: Split, work: Rows, from_ns: int) -> int:
         """Work that comes later than its source promised still counts as busy time, once."""

@@ -1,22 +1,22 @@
 """The contents of a diff, as `--json` prints them. See docs/answers.md."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...stream.analysis.idle import CAUSES
 from ...stream.model.latencies import family_of
 from ...stream.model.tally import COUNT, OTHER
 from ...stream.model.text import duration_text, kernel_label, short_label
+from .comparability import not_comparable
 from .documents import VERSION, source_of
 from .side import Side, has_steps, one_run
 from .study import Study
 
 COMPARED = ("kernels", "ops", "cpu_ops")
 FEWEST_STEPS = 10
-_MOST_DROPPED, _LEAST_WORK, _MOST_STEPS_WITHOUT_GPU = 0.1, 0.2, 0.2
 _LEAST_ROW_SHARE = 0.0005  # of a step, for a change to have a row in the breakdown
-_NAMES = "BEFORE", "AFTER"
+_LEAST_PAUSE_SHARE = 0.05
 Times = Mapping[str, float]
 
 
@@ -30,7 +30,7 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
         for name, total in totals.items()
         if fail_over is not None and total["change_ns"] * 100 > fail_over * total["before_ns"]
     ]
-    reasons, coverages = [*_not_comparable(*sides, totals)], [side.coverage for side in sides]
+    reasons, coverages = not_comparable(*sides, totals), [side.coverage for side in sides]
     return {
         "version": VERSION,
         "simulated": before.simulated or after.simulated,
@@ -40,7 +40,8 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
         "per_step": by_step,
         "steps": [side.steps for side in sides],
         "totals": totals,
-        **(_of_steps(*sides, top) if by_step else {}),
+        **(_of_steps(*sides) if by_step else {}),
+        "breakdown": _breakdown(*sides, top),
         **{table: _ranked(table, *sides)[:top] for table in COMPARED},
         "lines": _changed(*_lines(*sides))[:top],
         "spans": _changed_spans(*sides)[:top],
@@ -70,67 +71,32 @@ def _totals(before: Side, after: Side, by_step: bool) -> dict[str, dict[str, Any
     if by_step:
         totals["step"] = _change(before.figures["median_ns"], after.figures["median_ns"])
         totals["mean_step"] = _change(before.mean_ns, after.mean_ns)
+    else:
+        totals["period"] = _change(before.mean_ns, after.mean_ns)
     if any(gpu_ns := [side.per_step("ops").total() for side in (before, after)]):
         totals["gpu"] = _change(*gpu_ns)
     elif not by_step:
-        totals["cpu_ops"] = _change(*(side.per_step("cpu_ops").total() for side in (before, after)))
+        old, new = before.outermost_ops_ns, after.outermost_ops_ns
+        if old is None or new is None:
+            old, new = (side.per_step("cpu_ops").total() for side in (before, after))
+        totals["cpu_ops"] = _change(old, new)
     return totals
 
 
-def _not_comparable(
-    before: Side, after: Side, totals: dict[str, dict[str, Any]]
-) -> Iterator[dict[str, str]]:
-    """Missing data looks like a gain, and a gate must not pass it."""
-
-    def reason(code: str, text: str) -> dict[str, str]:
-        return {"reason": code, "text": text}
-
-    for name, other_name, own, other in zip(
-        _NAMES, _NAMES[::-1], (before, after), (after, before), strict=True
-    ):
-        if other.has_gpu and not own.has_gpu:
-            yield reason("no_gpu_data", f"{name} has no GPU work, and {other_name} has")
-        elif own.has_gpu and own.has_steps and other.has_steps:
-            if (share := own.share_without_gpu) > other.share_without_gpu + _MOST_STEPS_WITHOUT_GPU:
-                yield reason("no_gpu_data", f"{share:.0%} of the steps of {name} have no GPU work")
-        if other.has_steps and not own.has_steps:
-            yield reason("no_steps", f"{name} has no whole step, and {other_name} has")
-        if own.dropped_share > _MOST_DROPPED:
-            yield reason("dropped", f"{name} has lost {own.dropped_share:.0%} of its activities")
-    if after.ranks < before.ranks:
-        yield reason("fewer_ranks", f"AFTER has {after.ranks:,} of {before.ranks:,} ranks")
-    if not any(one["before_ns"] or one["after_ns"] for one in totals.values()):
-        yield reason("nothing_to_compare", "neither side has steps, GPU work or ops")
-    elif "step" not in totals and before.has_gpu == after.has_gpu:
-        ((table, total),) = totals.items()
-        old, new = (
-            side.per_step("ops" if table == "gpu" else table, COUNT).total()
-            for side in (before, after)
-        )
-        if new < _LEAST_WORK * old and total["after_ns"] < _LEAST_WORK * total["before_ns"]:
-            what = "GPU activities" if table == "gpu" else "ops"
-            yield reason("ended_early", f"AFTER ends after {new:,.0f} {what}, of {old:,.0f}")
-
-
-def _of_steps(before: Side, after: Side, top: int) -> dict[str, Any]:
+def _of_steps(before: Side, after: Side) -> dict[str, Any]:
     tail = {"max": _change(before.figures["max_ns"], after.figures["max_ns"])}
     if (old := before.p99_ns) is not None and (new := after.p99_ns) is not None:
         tail = {"p99": _change(old, new)} | tail
-    views: dict[str, tuple[Times, Times]] = {
-        "causes": (_by_cause(before), _by_cause(after)),
-        "lines": _lines(before, after),
-        "annotations": (_by_annotation(before), _by_annotation(after)),
-        "kernels": (_by_kernel(before), _by_kernel(after)),
-    }
+    return {"tail": tail, **_confidence(before, after)}
+
+
+def _breakdown(before: Side, after: Side, top: int) -> dict[str, list[dict[str, Any]]]:
     whole = _change(before.mean_ns, after.mean_ns)
     return {
-        "tail": tail,
-        **_confidence(before, after),
-        "breakdown": {
-            view: _adding_up(view, times, before, after, whole, top)
-            for view, times in views.items()
-            if any(times)
-        },
+        view: _adding_up(*times, whole, top)
+        for view, times_of in _VIEWS.items()
+        if all(times := (times_of(before), times_of(after)))
+        or (any(times) and view != "lines")  # which needs stacks on both sides
     }
 
 
@@ -145,6 +111,9 @@ def _confidence(before: Side, after: Side) -> dict[str, Any]:
     if margin_ns and is_within:
         spread = duration_text(margin_ns)
         notes.append(f"The change of the mean is within the spread of the steps, +/- {spread}.")
+    if abs(after.pause_ns - before.pause_ns) > _LEAST_PAUSE_SHARE * before.mean_ns:
+        old, new = map(duration_text, (before.pause_ns, after.pause_ns))
+        notes.append(f"The time between two steps went from {old} to {new}. It is not judged.")
     return {
         "margin_ns": margin_ns,
         "within_spread": is_within,
@@ -168,41 +137,47 @@ def _lines(before: Side, after: Side) -> tuple[Times, Times]:
     return (before.lines, after.lines) if before.lines and after.lines else ({}, {})
 
 
+def _by_line(side: Side) -> Times:
+    return side.lines and side.lines | ({"GPU busy": side.split["busy"]} if side.has_gpu else {})
+
+
 def _by_annotation(side: Side) -> Times:
     """The GPU work that was launched in each, and the idle time during it."""
+    if not side.steps:
+        return {}
     times = dict(side.idle_annotations)
     for name, time_ns in side.per_step("annotations").items():
         if name not in ("", "ProfilerStep"):
             times[family_of[name]] = times.get(family_of[name], 0) + time_ns / side.devices
-    return {short_label(name): time_ns for name, time_ns in times.items() if name != OTHER}
+    outside = {"outside any annotation": max(side.mean_ns - sum(times.values()), 0)}
+    named = {short_label(name): time_ns for name, time_ns in times.items() if name != OTHER}
+    return named and named | outside
 
 
 def _by_kernel(side: Side) -> Times:
     own = side.per_step("kernels").items()
-    return {kernel_label(name): time_ns / side.devices for name, time_ns in own if name != OTHER}
+    times = {kernel_label(name): time_ns / side.devices for name, time_ns in own if name != OTHER}
+    return times and times | {"GPU idle": side.mean_ns - side.split["busy"]}
 
 
-# What a view has no names for, but can still tell apart from the rest.
-_BESIDES = {"lines": ("GPU busy", "busy"), "kernels": ("GPU idle", "idle")}
+_VIEWS = {
+    "causes": _by_cause,
+    "lines": _by_line,
+    "annotations": _by_annotation,
+    "kernels": _by_kernel,
+}
 
 
 def _adding_up(
-    view: str,
-    times: tuple[Times, Times],
-    before: Side,
-    after: Side,
-    whole: dict[str, Any],
-    top: int,
+    before: Times, after: Times, whole: dict[str, Any], top: int
 ) -> list[dict[str, Any]]:
     """The largest changes, and last whatever else it takes to give the whole."""
-    if view in _BESIDES and before.has_gpu:
-        label, part = _BESIDES[view]
-        times = {**times[0], label: before.split[part]}, {**times[1], label: after.split[part]}
     least_ns = _LEAST_ROW_SHARE * whole["before_ns"]
-    rows = [row for row in _changed(*times) if abs(row["change_ns"]) > least_ns][:top]
-    old, new = (whole[key] - sum(row[key] for row in rows) for key in ("before_ns", "after_ns"))
-    rest = _change(old, new) | {"change_ns": whole["change_ns"] - sum(r["change_ns"] for r in rows)}
-    return [*rows, {"label": "all else", "rest": True} | rest]
+    rows = [row for row in _changed(before, after) if abs(row["change_ns"]) > least_ns][:top]
+    old, new, change = (
+        whole[key] - sum(row[key] for row in rows) for key in ("before_ns", "after_ns", "change_ns")
+    )
+    return [*rows, {"label": "all else", "rest": True} | _change(old, new) | {"change_ns": change}]
 
 
 def _changed(

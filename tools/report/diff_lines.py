@@ -15,14 +15,15 @@ _TOTALS = {
     "mean_step": "Mean step",
     "p99": "99th percentile of steps",
     "max": "Slowest step",
+    "period": "Whole time",
     "gpu": "GPU time",
     "cpu_ops": "Time in ops",
 }
 _VIEWS = {
-    "causes": "Mean step by cause",
-    "lines": "Mean step by line of code (estimate)",
-    "annotations": "Mean step by annotation",
-    "kernels": "Mean step by kernel",
+    "causes": "cause",
+    "lines": "line of code (estimate)",
+    "annotations": "annotation",
+    "kernels": "kernel",
 }
 _HEADINGS = ["Before", "After", "Change", ""]
 
@@ -67,10 +68,8 @@ def diff_parts(document: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def _tables(document: dict[str, Any]) -> Iterator[RenderableType]:
-    views = {_VIEWS[view]: rows for view, rows in document.get("breakdown", {}).items()}
-    if not document["per_step"]:
-        views["Idle by line of code (estimate)"] = document["lines"]
-    for heading, rows in views.items():
+    for view, rows in document["breakdown"].items():
+        heading = f"{_TOTALS['mean_step' if document['per_step'] else 'period']} by {_VIEWS[view]}"
         if any("rest" not in row for row in rows):
             yield terminal.table(
                 [heading, *_HEADINGS], ([one["label"], *_cells(one)] for one in rows)

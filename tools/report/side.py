@@ -8,17 +8,18 @@ import numpy as np
 from ...stream.analysis.estimates import coverage_of, with_estimates
 from ...stream.analysis.lines import by_line
 from ...stream.analysis.plain_data import across, describe_spans
-from ...stream.analysis.split import PARTS
+from ...stream.analysis.startup import CAUSE as STARTUP
 from ...stream.analysis.startup import with_startup_apart
 from ...stream.analysis.trend import step_figures
 from ...stream.config.times import period_text
 from ...stream.model.digest import CPU, STEPS, Tables
 from ...stream.model.errors import KinestreamError
 from ...stream.model.frames import parsed_frame
+from ...stream.model.kinds import CALLS, GPU_WORK
 from ...stream.model.latencies import family_of
 from ...stream.model.process import Process
 from ...stream.model.stacks import STAGE as STACKS
-from ...stream.model.tally import COUNT, NS, OTHER
+from ...stream.model.tally import COUNT, NS, OTHER, tally_of
 from ...stream.wire.store.tables import Minutes, Steps
 from .study import Observed, Study, ranks_among
 
@@ -61,24 +62,36 @@ def _lines_of(own: Observed, by_step: bool) -> dict[str, float]:
 
 def _idle_of(own: Observed, table: str) -> dict[str, float]:
     """For each step and device."""
-    shown, devices = with_estimates(own.tables), _devices(own.tables)
-    tables = {key: one for key, one in shown.items() if key[1] in devices}
-    causes, found = across([tables], "step_causes"), across([tables], table)
+    shown = with_estimates(own.tables)
+    causes, found = across([shown], "step_causes"), across([shown], table)
     steps = causes.column(COUNT).get(STEPS, 0) if causes else 0
     times = found.without(STEPS).column() if found and steps else {}
     return {name: time_ns / steps for name, time_ns in times.items()}
 
 
-def _split_of(own: Observed) -> dict[str, float]:
-    """For each step and device."""
-    steps = own.steps.where((own.steps["number"] != 0) & (own.steps["busy_ns"] >= 0))
-    shares = len(_devices(own.tables))
-    if len(steps):
-        return {part: float(steps[f"{part}_ns"].mean()) / shares for part in PARTS}
-    minutes = own.periods.where(own.periods["steps"] > 0)
-    shares *= max(int(minutes["steps"].sum()), 1)
-    parts = "busy", "idle", "exposed_communication"
-    return {part: int(minutes[f"{part}_ns"].sum()) / shares for part in parts}
+def _whole_idle(own: Observed) -> dict[str, float]:
+    """By cause and for each device, without start-up."""
+    shown, devices = with_startup_apart(with_estimates(own.tables)), _devices(own.tables)
+    idle = across([{key: one for key, one in shown.items() if key[1] in devices}], "idle")
+    causes = idle.renamed(lambda key: key.partition(":")[0] + ":") if idle else tally_of({})
+    return {key: ns / len(devices) for key, ns in causes.without(f"{STARTUP}:").column().items()}
+
+
+def _split_of(own: Observed, by_step: bool) -> dict[str, float]:
+    """For each device, and for each step if there are steps."""
+    parts, shares = ("busy", "exposed_communication"), len(_devices(own.tables))
+    if not by_step:
+        split = (across([own.tables], "split") or tally_of({})).column()
+        return {part: split.get(part, 0) / shares for part in parts}
+    shares *= max(int(own.periods["steps"].sum()), 1)
+    periods = own.periods.where(own.periods["steps"] > 0)
+    return {part: int(periods[f"{part}_ns"].sum()) / shares for part in parts}
+
+
+def _pause_ns(own: Observed) -> float:
+    """The mean time from the end of one step to the start of the next."""
+    pauses = (own.steps["start_ns"][1:] - own.steps.ends[:-1])[np.diff(own.steps["number"]) == 1]
+    return float(np.maximum(pauses, 0).mean()) if len(pauses) else 0
 
 
 def _mean(all_times: list[dict[str, float]], weights: list[int]) -> defaultdict[str, float]:
@@ -96,7 +109,16 @@ class Side:
         everyone = ranks_among(processes)
         ranks = [own for own in everyone if own.counted_steps or not by_step]
         self.has_steps = has_steps(processes)
-        self.has_gpu = any(_devices(own.tables) != [CPU] for own in everyone)
+        self.gpus = len(
+            {
+                (one.rank, device)
+                for one, own in processes.items()
+                for device in _devices(own.tables)
+                if device != CPU and own in everyone
+            }
+        )
+        self.has_gpu, self._by_step = self.gpus > 0, by_step
+        self.is_cut_short = any(one["reason"] == "unfinished_file" for one in study.dropped)
         self.dropped_share = _dropped_share(study)
         self._periods = Minutes.concat(own.periods for own in ranks if own.counted_steps)
         self.figures = step_figures(self._periods)
@@ -109,11 +131,13 @@ class Side:
         self._tables = [with_estimates(own.in_steps if by_step else own.tables) for own in ranks]
         self.devices = max(len(_devices(own.tables)) for own in ranks)
         self.lines = _mean([_lines_of(own, by_step) for own in ranks], weights)
-        self.causes, self.idle_annotations = (
-            _mean([_idle_of(own, table) for own in ranks], weights)
-            for table in ("step_causes", "step_annotations")
-        )
-        self.split = _mean([*map(_split_of, ranks)], weights)
+        causes = [_idle_of(own, "step_causes") if by_step else _whole_idle(own) for own in ranks]
+        annotated = [_idle_of(own, "step_annotations") if by_step else {} for own in ranks]
+        self.causes, self.idle_annotations = _mean(causes, weights), _mean(annotated, weights)
+        self.split = _mean([_split_of(own, by_step) for own in ranks], weights)
+        self.pause_ns = float(np.mean([*map(_pause_ns, ranks)]))
+        kinds = across([own.tables for own in ranks], "activities") or tally_of({})
+        self._kinds = Counter(kinds.column(COUNT))
         spans = describe_spans([own.tables for own in processes.values()], _MOST_SPANS)
         self.spans = {family_of[one["name"]]: one for one in spans}
         self.coverage = coverage_of(own.tables for own in ranks)
@@ -128,7 +152,31 @@ class Side:
         return self.figures.get("count", 0)
 
     @property
+    def work_per_call(self) -> float:
+        """Records of GPU work for each CUDA call; 0 if no calls were recorded."""
+        work, calls = (sum(self._kinds[kind.label] for kind in own) for own in (GPU_WORK, CALLS))
+        return work / calls if calls else 0
+
+    @property
+    def calls(self) -> float:
+        return sum(self._kinds[kind.label] for kind in CALLS) / self._shares
+
+    @property
+    def outermost_ops_ns(self) -> float | None:
+        """Of the main thread. None if other threads ran more."""
+        own_ns = sum(self.causes[f"{cause}:"] for cause in ("op", "sync"))
+        hidden_ns = sum(self.causes[f"{cause}:"] for cause in ("data_loading", "compilation", "gc"))
+        return (
+            own_ns
+            if max(self.per_step("cpu_ops").values(), default=0) <= 1.05 * (own_ns + hidden_ns)
+            else None
+        )
+
+    @property
     def mean_ns(self) -> float:
+        """Of a step. With no steps, all the time after start-up."""
+        if not self._by_step:
+            return self.split["busy"] + sum(self.causes.values())
         return int(self._periods["step_total_ns"].sum()) / max(self.steps, 1)
 
     @property

@@ -100,7 +100,7 @@ interface Counted extends Total {
   count: number;
   /** The longest call, where that is known. */
   max_ns?: number;
-  max_start_ns?: Time;
+  max_start_ns?: Time | null;
 }
 
 type TableName = "kernels" | "ops" | "annotations" | "cpu_ops";

@@ -78,14 +78,15 @@ export class TopTable {
 
   /** @param {TableName} table @param {Counted} total @param {Counted[]} others */
   #row(table, total, others) {
-    const { name, label, total_ns, count: calls, max_ns, max_start_ns = 0 } = total;
+    const { name, label, total_ns, count: calls, max_ns, max_start_ns } = total;
     const { match, summary } = this.#model;
     const choose = link(elided(label, others), () => this.#search.pickRow(table, total));
     choose.ariaPressed = `${match.table === table && match.text === (name && label)}`;
     const process = summary?.processes[0].key ?? null;
     const longest = link(duration(max_ns ?? 0, 4), () =>
-      this.#actions.goToCall(process, max_start_ns, max_ns ?? 0),
+      this.#actions.goToCall(process, max_start_ns ?? 0, max_ns ?? 0),
     );
+    longest.disabled = !max_start_ns;
     longest.title = "Go to the longest";
     const cells = [
       name === REST ? "all others" : choose,

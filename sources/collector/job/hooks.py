@@ -52,7 +52,13 @@ def install_hooks(library: ctypes.CDLL) -> None:
 
     # A C function and not a Python one, in which a Ctrl-C would be raised and then ignored.
     on_collection = ctypes.PYFUNCTYPE(None, ctypes.c_wchar_p, ctypes.py_object)
-    gc.callbacks.append(on_collection(("ks_python_gc", library)))
+    gc.callbacks.append(callback := on_collection(("ks_python_gc", library)))
+
+    @atexit.register
+    def leave_out_the_last_collection() -> None:
+        """It frees all that the job had, which holds no work up."""
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(callback)
 
     # Before 3.14 the system does not know Python's names. A new thread calls this method first.
     call_first(

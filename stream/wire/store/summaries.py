@@ -31,7 +31,7 @@ def stored_tables(tables: Tables) -> Digests:
             longest[last - len(one.names) : last] = one.longest
     return Digests(dict(zip(_SUMS, values.T, strict=True))).replace(
         max_ns=longest[:, 0],
-        max_start_ns=longest[:, 1],
+        max_start_ns=np.where(longest[:, 1] == 0, NULL, longest[:, 1]),
         answer=np.array([answer for (answer, _), _ in own], object).repeat(sizes),
         device=np.array([device for (_, device), _ in own], np.int64).repeat(sizes),
         name=np.array([name for _, one in own for name in one.names], object),

@@ -79,9 +79,9 @@ class Steps(StoreTable):
 
 class Digests(StoreTable):
     FOLDER, FILE_NS = "digests", 10 * MINUTE_NS
-    SCATTERED = ("count", "total_ns", "bytes")
+    SCATTERED = ("count", "total_ns", "bytes", "max_ns")
     SCHEMA = _PERIOD | {"answer": _TEXT, "device": _WHOLE, "name": _TEXT}
-    SCHEMA |= dict.fromkeys(SCATTERED, _WHOLE)
+    SCHEMA |= dict.fromkeys(("count", "total_ns", "bytes"), _WHOLE)
     SCHEMA |= dict.fromkeys(("max_ns", "max_start_ns"), _OPTIONAL)
 
 

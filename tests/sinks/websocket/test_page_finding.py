@@ -14,7 +14,8 @@ READABLE = """[...document.querySelectorAll('#top td:first-child .elided')].map(
     [...name.children].map((part) => [...part.textContent].filter((_, at) => {
         const range = new Range();
         range.setStart(part.firstChild, at), range.setEnd(part.firstChild, at + 1);
-        const right = part.getBoundingClientRect().right - 10 * (part.scrollWidth > part.clientWidth);
+        const isCut = part.scrollWidth > part.clientWidth;
+        const right = part.getBoundingClientRect().right - 10 * isCut;
         return range.getBoundingClientRect().right <= right + 0.5;
     }).join('')).join('…'))"""
 

@@ -140,10 +140,9 @@ def test_dropped_and_late_gpu_data_are_hatched(simulate, page):
 def test_the_verdict_on_ranks_does_not_depend_on_the_speed_of_a_replay(kinestream):
     def verdict(agent):
         with connect(f"ws{agent.url[4:]}view", proxy=None) as socket:
-            for message in map(json.loads, socket):
-                for job in message.get("jobs", ()):
-                    if job["matched"] >= 16:
-                        return [one["rank"] for one in job["stragglers"]]
+            jobs = (job for message in map(json.loads, socket) for job in message.get("jobs", ()))
+            job = next(one for one in jobs if one["matched"] >= 16)
+        return [one["rank"] for one in job["stragglers"]]
 
     folder = shared("traces/dlrm_8_ranks")
     agents = [

@@ -11,7 +11,16 @@ from tests.traces import Trace, diff
 MS = 1000
 
 
-def training(path, steps=20, load_ms=lambda step: 10, gemm_ms=20, gpu_steps=None, op="aten::mm"):
+def training(
+    path,
+    steps=20,
+    load_ms=lambda step: 10,
+    gemm_ms=20,
+    gpu_steps=None,
+    op="aten::mm",
+    marked=True,
+    pause_ms=0,
+):
     trace, at = Trace(), 1000
     for step in range(steps):
         began, wait = at, round(load_ms(step) * MS)
@@ -21,9 +30,9 @@ def training(path, steps=20, load_ms=lambda step: 10, gemm_ms=20, gpu_steps=None
         if gpu_steps is None or step < gpu_steps:
             trace.launch(op, "gemm", at + wait, gemm_ms * MS)
         at += wait + gemm_ms * MS
-        trace.add("user_annotation", f"ProfilerStep#{step + 1}", began, at - began)
-    if gpu_steps != 0:
-        trace.launch("aten::zero_", "fill", 999, 1)
+        if marked:
+            trace.add("user_annotation", f"ProfilerStep#{step + 1}", began, at - began)
+        at += pause_ms * MS
     return trace.write(path)
 
 
@@ -71,6 +80,29 @@ def test_it_says_when_a_change_is_noise_or_rests_on_too_few_steps(before, tmp_pa
     assert "too few steps: 3" in found["notes"][0]
 
 
+def test_what_lies_between_steps_or_in_no_step_is_not_overlooked(before, tmp_path):
+    found = diff(before, training(tmp_path / "a.json", pause_ms=30))
+    assert "between two steps went from 0.0 us to 30.0 ms" in found["notes"][0]
+    found = diff(
+        *(
+            training(tmp_path / f"{ms}.json", load_ms=lambda _, ms=ms: ms, marked=False)
+            for ms in (10, 40)
+        )
+    )
+    assert found["exceeded"] == ["period"]
+    cause = found["breakdown"]["causes"][0]
+    assert (cause["label"], cause["change_ns"]) == ("idle: data loading", 19 * 30_000_000)
+
+
+def test_an_op_inside_another_counts_once(tmp_path):
+    flat, nested = Trace(), Trace()
+    for at in range(0, 5000, 100):
+        flat.add("cpu_op", "aten::addmm", at, 90)
+        nested.add("cpu_op", "aten::linear", at, 90).add("cpu_op", "aten::addmm", at + 1, 88)
+    found = diff(flat.write(tmp_path / "a.json"), nested.write(tmp_path / "b.json"))
+    assert (found["verdict"], found["totals"]["cpu_ops"]["change_ns"]) == ("pass", 0)
+
+
 def ops(path, count):
     trace = Trace()
     for at in range(count):
@@ -93,6 +125,15 @@ def test_missing_data_is_not_comparable_and_no_gain(before, tmp_path):
     trace = json.loads(before.read_text())
     path.write_text(json.dumps({"traceEvents": [*trace["traceEvents"], *[7] * 100]}))
     assert reasons(before, path) == ["dropped"]
+    path.write_text(before.read_text()[:-2000])
+    assert reasons(before, path) == ["cut_short"]
+    events = trace["traceEvents"]
+    kernels = [one for one in events if one["cat"] == "kernel"]
+    on_gpu_1 = [one | {"pid": 1, "args": one["args"] | {"device": 1}} for one in kernels]
+    more = [one | {"tid": 9, "args": one["args"] | {"stream": 9}} for one in kernels] * 2
+    for lost in (on_gpu_1, more):
+        path.write_text(json.dumps([*events, *lost]))
+        assert set(reasons(path, before)) == {"no_gpu_data"}
     Trace().add("Trace", "nothing", 0, 5).write(path)
     assert reasons(path, path) == ["nothing_to_compare"]
     (ranks := tmp_path / "ranks").mkdir()

@@ -23,7 +23,7 @@ def click_strip(tab, time):
 def test_from_the_whole_run_to_a_kernel_of_a_slowdown_and_a_link_to_it(kinestream, page, tmp_path):
     slow_ns = START_NS + 12 * 60 * SECOND
     write_store(
-        tmp_path / "run", Plan(2.1, ranks=1, slow_from_ns=slow_ns, launches=100, store_mb=2.7)
+        tmp_path / "run", Plan(2.1, ranks=1, slow_from_ns=slow_ns, launches=100, store_mb=3.1)
     )
     times = "--from", "2026-12-21T00:10Z", "--to", "2026-12-21T00:15Z"
     report, viewer = kinestream("report", "run", *times), kinestream("view", "run")
@@ -82,12 +82,12 @@ def test_live_page_scrolls_back_into_an_earlier_run_and_returns(kinestream, page
     tab.until("model.summary.kernels.map(one => [one.name, one.count]).join() === 'gemm,360'")
     page.click("#follow")
     tab.shows("#state", "live")
-    tab.until("model.processes.length === 1 && model.history.run === 2 && !location.hash")
+    tab.until("model.processes.length === 4 && model.history.run === 2 && !location.hash")
 
     # What memory has let go of this run is loaded under the same process.
     tab.until("model.status.forgotten_ns")
     start_ns = int(tab.read("model.history.from_ns"))
     page.evaluate(f"location.hash = 'from={start_ns + 10**8}&to={start_ns + 10**8 + 10**7}'")
     tab.shows("#detail", "exact activities")
-    assert tab.read("model.processes.length") == 1
+    assert tab.read("model.processes.length") == 4
     agent.stop().succeeds()
