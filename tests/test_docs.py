@@ -68,7 +68,10 @@ def test_examples_run(run, start, tmp_path, page):
             example = start(
                 *runners[language], text, PATH=path, KINESTREAM_URL=url, PYTHONPATH=JOBS
             ).succeeds()
-            assert not re.search("error:|warning:", example.stderr), example.stderr
+            # The demo has a straggler, and says so.
+            assert not re.search("error:|warning:(?! the others wait)", example.stderr), (
+                example.stderr
+            )
     assert job is None or job.succeeds()
 
 

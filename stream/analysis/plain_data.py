@@ -172,13 +172,15 @@ def describe_spans(
     }
     rows = []
     for name, buckets in distributions(folded(table, most, is_rough=False)):
+        # A wide bucket of old history can come last and hold shorter calls than a fine one.
+        longest = max(buckets, key=lambda one: one.max_ns)
         row = {"name": name, "label": short_label(name) or "none"} | {
             "count": sum(one.spans for one in buckets),
             "total_ns": sum(one.total_ns for one in buckets),
             "p50_ns": percentile_ns(buckets, 0.5),
             "p99_ns": percentile_ns(buckets, 0.99),
-            "max_ns": buckets[-1].max_ns,
-            "max_start_ns": buckets[-1].max_start_ns,
+            "max_ns": longest.max_ns,
+            "max_start_ns": longest.max_start_ns,
         }
         listed = [[one.upper_ns, one.spans, *one[3:], owners.get(one[3:])] for one in buckets]
         rows.append(row | ({"buckets": listed} if keys else {}))

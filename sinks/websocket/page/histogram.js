@@ -11,6 +11,8 @@ const BARS = 24;
  * @param {string} label @param {Bucket[]} buckets @param {Actions} actions
  */
 export function histogram(label, buckets, actions) {
+  // Old history has wider buckets, which overlap the fine ones.
+  buckets = buckets.toSorted((a, b) => Number(a[2]) - Number(b[2]));
   const places = buckets.map((one) => Math.log(Number(one[2]) + 1));
   const [lowest, width] = [places[0], places[places.length - 1] - places[0] || 1];
   /** @type {Bucket[][]} */

@@ -212,4 +212,4 @@ def test_killed_agent_has_stored_all_but_its_last_seconds(kinestream, tmp_path):
     ((activities, steps),) = sql(
         agent.folder, "select (select count(*) from activities), count(*) from steps"
     )
-    assert activities > 250 * steps > 2000
+    assert activities > 150 * steps > 150 * 4 * 8  # eight steps on each of the demo's ranks

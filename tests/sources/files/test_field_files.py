@@ -184,7 +184,7 @@ def test_xlas_kernels_are_gpu_work_and_the_gate_sees_them(tmp_path):
     before, after = xla(tmp_path / "a.json", 100), xla(tmp_path / "b.json", 1000)
     report = api.report(before)
     assert times(report) == {"fusion": 300} and not report["dropped"]
-    assert diff(before, after)["exceeded"] == ["gpu"]
+    assert diff(before, after)["exceeded"] == ["period", "gpu"]
 
 
 def test_the_shared_cases_give_their_right_values():

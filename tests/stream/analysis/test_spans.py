@@ -40,6 +40,16 @@ def test_percentiles_hold_however_the_spans_are_split_and_stored(parts):
     assert (rough["count"], rough["max_ns"]) == (len(every), every[-1])
 
 
+def test_the_longest_span_is_found_where_old_wide_buckets_meet_fine_ones():
+    def table(*durations):
+        names = np.full(len(durations), "load", object)
+        return {("spans", CPU): latencies(names, np.array(durations) + 7, np.array(durations))}
+
+    old = trimmed(table(200, 300, 400, 500, 1010), 1)
+    (row,) = describe_spans([old, table(1090)], 10)
+    assert (row["max_ns"], row["max_start_ns"]) == (1090, 1097)
+
+
 @pytest.mark.parametrize(
     ("name", "family"),
     [

@@ -143,6 +143,8 @@ def test_stopped_agent_costs_the_job_at_most_64_mib_and_every_drop_is_counted(si
     job.tell()
     assert 40 < float(job.line()) < 64
     os.kill(job.agent_pid, signal.SIGCONT)
+    # A job that ends waits only so long, and declares the rest as lost without a count.
+    eventually(lambda: job.metric("activities_total") + job.metric("dropped_total") > 1_560_000)
     job.tell()
     job.says("serving for")
     dropped = job.metric("dropped_total", stage="collector", reason="backlog_full")
@@ -153,7 +155,7 @@ def test_stopped_agent_costs_the_job_at_most_64_mib_and_every_drop_is_counted(si
     assert (
         arrived + job.metric("dropped_total", stage="sink:prometheus") + dropped
         == 2 + 60_000 + 1500 * 1001
-    )
+    ), job.stderr
     assert job.stop().status == 0
 
 
