@@ -8,7 +8,7 @@ NATIVE := $(shell find sources stream -name '*.[ch]')
 CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
 NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
 
-.PHONY: demo test test-gpu lint bench soak fuzz nvidia clean
+.PHONY: demo test test-gpu wheel lint bench soak fuzz nvidia clean
 
 demo: $(VENV)/installed
 	$(BIN)/kinestream demo
@@ -22,6 +22,15 @@ TEST_PYTHON ?= $(BIN)/python
 GPU_PYTHON ?= python3
 test-gpu:
 	GPU_PYTHON=$(GPU_PYTHON) $(TEST_PYTHON) -m pytest -m gpu -s $(ARGS)
+
+# Zig's compiler links against an old glibc on any machine, so this needs no container.
+GLIBC := 2.28
+PLATFORM := manylinux_$(subst .,_,$(GLIBC))_$(shell uname -m)
+ZIG := $(CURDIR)/$(VENV)/wheel/bin/python -m ziglang cc -target $(shell uname -m)-linux-gnu.$(GLIBC)
+wheel: $(VENV)/wheel
+	rm -rf build/wheel dist
+	CC='$(ZIG)' LDSHARED='$(ZIG) -shared -s' CFLAGS=-DNDEBUG $</bin/python -m build --outdir build/wheel
+	PATH=$(CURDIR)/$</bin:$$PATH auditwheel repair --only-plat --plat $(PLATFORM) -w dist build/wheel/*.whl
 
 lint: $(VENV)/dev $(VENV)/page
 	$(PAGE_BIN)/prettier --print-width 100 --check sinks/websocket/page
@@ -37,6 +46,7 @@ bench: $(VENV)/dev $(NVIDIA)
 
 soak: $(VENV)/dev $(NVIDIA)
 	$(BIN)/python -m kinestream.tools.bench.soak $$($(BIN)/python -m tests.standin) $(ARGS)
+	ATTACHMENTS=20 $(BIN)/pytest tests/tools/run/test_attach.py -k again_and_again
 
 # The parsers' property tests, with far more and with random examples.
 fuzz: $(VENV)/dev
@@ -45,7 +55,7 @@ fuzz: $(VENV)/dev
 nvidia: $(NVIDIA)
 
 clean:
-	rm -rf $(VENV) build *.egg-info sources/collector/native/*.so stream/columns/*.so
+	rm -rf $(VENV) build dist *.egg-info sources/collector/native/*.so stream/columns/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -58,6 +68,10 @@ $(VENV)/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 $(VENV)/dev: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(PIP) install --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/installed
+
+$(VENV)/wheel: | $(BIN)/python
+	$(PYTHON) -m venv $@
+	$@/bin/pip --quiet --disable-pip-version-check install auditwheel build patchelf 'ziglang==0.14.*'
 
 # Only to check the page, which is served as it is written.
 $(VENV)/page: | $(BIN)/python

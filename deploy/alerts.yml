@@ -1,6 +1,41 @@
 groups:
   - name: kinestream
     rules:
+      - alert: KinestreamAgentDown
+        expr: up{job="kinestream"} == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The agent at {{ $labels.instance }} does not answer, so its jobs are not profiled"
+
+      - alert: KinestreamOverBudget
+        # The cost is an estimate that moves around the budget, so this leaves it room.
+        expr: |
+          avg_over_time(kinestream_overhead_ratio[10m])
+          > on (job, instance) group_left () 1.5 * kinestream_budget_ratio
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Profiling costs rank {{ $labels.rank }} on {{ $labels.instance }} {{ $value | humanizePercentage }}, which is over its budget"
+
+      - alert: KinestreamSlowdown
+        expr: kinestream_slowdown_ratio > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Steps of rank {{ $labels.rank }} of job {{ $labels.group }} keep taking {{ $value | printf "%.1f" }} times as long as usual'
+
+      - alert: KinestreamUploadsFailing
+        expr: increase(kinestream_upload_failures_total[5m]) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot upload its store"
+
       - alert: KinestreamDropping
         # A reason's series begins with its first drop, which `increase` alone would not see.
         expr: |

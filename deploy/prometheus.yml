@@ -13,3 +13,7 @@ scrape_configs:
     #   credentials_file: /etc/prometheus/kinestream-token
     static_configs:
       - targets: ["127.0.0.1:9477"]
+    # Agents that were given --targets-dir with this folder:
+    file_sd_configs:
+      - files: [targets/*.json]
+        refresh_interval: 30s # a network file system reports no changes

@@ -12,7 +12,7 @@ import msgpack
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from ..stream.config.settings import DEFAULT_URL, is_loopback
+from ..stream.config.settings import default_url, is_loopback
 from ..stream.model.batch import Batch
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.losses import Loss
@@ -87,7 +87,7 @@ class Subscription:
         history: bool = False,
         token: str | None = None,
     ) -> None:
-        url = url or os.environ.get("KINESTREAM_URL") or DEFAULT_URL
+        url = url or default_url()
         listed = (
             [kinds] if isinstance(kinds, str) else [getattr(kind, "label", kind) for kind in kinds]
         )

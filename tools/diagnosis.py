@@ -17,6 +17,7 @@ from ..sources.collector.injection import collector_path, without_injection
 from ..sources.collector.job.build import BuildError, find_compiler, writable_cache_folder
 from ..sources.collector.stacks.sampler import ONLY_STALLS
 from ..sources.gpu.cuda_probe import probe
+from ..sources.gpu.nvml import Nvml
 from ..stream.config.reserve import bytes_to_spare
 from ..stream.config.settings import DEFAULT_PORT, Config
 from ..stream.model.errors import KinestreamError, describe
@@ -74,6 +75,18 @@ def _driver(probed: dict[str, Any]) -> Finding:
     major, minor = divmod(probed["driver_version"] // 10, 100)
     names = ", ".join(device["name"] for device in probed["devices"].values())
     return Finding("ok", "driver", f"CUDA {major}.{minor}; {names}")
+
+
+def _nvml() -> Finding:
+    try:
+        nvml = Nvml()
+        readings = [nvml.read(uuid) for uuid in nvml.users()]
+    except Exception as error:
+        fix = "give a container NVIDIA_DRIVER_CAPABILITIES=compute,utility; all else works without"
+        return Finding("note", "NVML", f"no GPU readings: {describe(error)}", fix)
+    if lacking := [name for name in nvml.counters if not any(name in one for one in readings)]:
+        return Finding("note", "NVML", f"this driver or GPU gives no {', '.join(lacking)}")
+    return Finding("ok", "NVML", ", ".join(nvml.counters))
 
 
 def _cupti() -> Finding:
@@ -218,6 +231,7 @@ def _findings(config: Config, python: str, build: bool) -> Iterator[Finding]:
     yield Finding("ok", "collector", str(collector_path()))
     probed = probe(without_injection(os.environ))
     yield _driver(probed)
+    yield _nvml()
     yield _cupti()
     yield _compiler()
     yield from _torch(python, build)

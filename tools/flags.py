@@ -17,7 +17,7 @@ from ..stream.config.options import (
     resolve,
 )
 from ..stream.config.selection import FIELDS, Selection
-from ..stream.config.settings import DEFAULT_URL
+from ..stream.config.settings import default_url
 
 Command = Callable[..., int]
 
@@ -65,7 +65,7 @@ def parsed(parse: Callable[..., Any], *limits: float) -> Callable[..., Any]:
 
 
 PATH = click.Path(path_type=Path, readable=False)
-url_argument = click.argument("url", default=DEFAULT_URL, envvar="KINESTREAM_URL")
+url_argument = click.argument("url", default=default_url)
 token_option = click.option("--token", metavar="TEXT", help="The agent's token, if it has one.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 top_option = click.option(

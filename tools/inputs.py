@@ -17,6 +17,7 @@ from ..stream.config.settings import Config
 from ..stream.runtime.observers import Observers
 from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
+from ..stream.wire.store.bucket import bucket_in
 from .reading import open_recordings
 from .report.from_files import play, study_files, warn
 from .report.study import Study
@@ -33,15 +34,16 @@ def study(
     with_stacks: bool = False,
 ) -> Study:
     """`by_step` and `with_stacks` ask for what only a diff and a flame graph need."""
-    stores = find_stores(paths)
+    stores, has_bucket = find_stores(paths), any(map(bucket_in, paths))
     thresholds = "hang_seconds", "slow_step_factor"
-    if stores and any(getattr(config, name) != getattr(Config, name) for name in thresholds):
-        if any(path.name.endswith(SUFFIX) for path in find_files(paths)):
+    has_threshold = any(getattr(config, name) != getattr(Config, name) for name in thresholds)
+    if (stores or has_bucket) and has_threshold:
+        if not has_bucket and any(path.name.endswith(SUFFIX) for path in find_files(paths)):
             warn("a threshold needs trace files, so what only the store has is left out")
             stores = []
         else:
             warn("a threshold needs trace files, so these incidents are as they were judged live")
-    if not stores and not selection:
+    if not (stores or has_bucket or selection):
         return study_files(config, find_files(paths), by_step)
     from ..sources.store.choice import choose
     from .report.from_store import study_store
@@ -57,16 +59,24 @@ def open_store(
     """Trace files that no store has are first played into a temporary one."""
     from ..sources.store.store import Store
 
+    places = list(filter(None, map(bucket_in, paths)))
+    paths = [path for path in paths if not bucket_in(path)]
     folders = find_stores(paths) if folders is None else folders
     with contextlib.ExitStack() as stack:
-        if files := _unstored(find_files(paths), folders) if folders else find_files(paths):
+        files = find_files(paths) if paths else {}
+        if files := _unstored(files, folders) if folders else files:
             temporary = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kinestream-")))
-            with contextlib.suppress(*[NothingToReplayError] * bool(folders)):
+            with contextlib.suppress(*[NothingToReplayError] * bool(folders or places)):
                 _play_into(temporary, config, files)
                 folders = [*folders, temporary]
-        if not folders:
+        if places:
+            from ..sources.store.in_bucket import StoreInBuckets
+
+            yield StoreInBuckets(places, folders, warn)
+        elif folders:
+            yield Store(folders, warn)
+        else:
             raise NothingToReplayError
-        yield Store(folders, warn)
 
 
 def _unstored(files: dict[Path, bool], stores: list[Path]) -> dict[Path, bool]:

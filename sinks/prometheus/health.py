@@ -69,6 +69,20 @@ def agent_metrics(
     ):
         own = (([outlet.stage], getattr(outlet, field)) for outlet in status.outlets)
         yield _family(name, help_text, ["stage"], own)
+    if status.budget:
+        yield _family("budget_ratio", "The budget; 0.01 is 1%.", [], [([], status.budget)])
+    if uploads := status.uploads:
+        for name, help_text, value in (
+            ("uploaded_bytes_total", "Bytes copied to the bucket.", uploads.sent_bytes),
+            (
+                "upload_waiting_files",
+                "Files that the bucket lacks a part of.",
+                uploads.waiting_files,
+            ),
+            ("upload_failures_total", "Tries that failed.", uploads.failures),
+            ("upload_lost_files_total", "Files that the quota took first.", uploads.lost_files),
+        ):
+            yield _family(name, help_text, [], [([], value)])
     info = ids.ids() | {"simulated": str(status.simulated).lower()}
     yield _family("session_info", "The session's identity.", list(info), [(list(info.values()), 1)])
 
@@ -122,6 +136,17 @@ def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[Metr
             for one in job.stragglers
             if job.living or not status.is_streaming
         ),
+    )
+    slowed = {
+        (one.job or ids.group_trace_id, one.rank): detector.ratio
+        for one, detector in status.answers.slowdowns.items()
+        if detector.current
+    }
+    yield _family(
+        "slowdown_ratio",
+        "How many times as long as usual its steps take; only during a slowdown.",
+        ["group", "rank"],
+        itertools.islice(slowed.items(), most_ranks),
     )
     stuck = {
         (one.job or ids.group_trace_id, one.rank, short_label(line.label) if line else ""): 1

@@ -144,7 +144,8 @@ class Metrics:
         if process not in self._by_process:
             labels = labels_of(process)
             taken = self._by_labels[labels].living if labels in self._by_labels else ()
-            if any(one.job != process.job for one in taken):  # in containers, pids repeat
+            own = process.job, process.started_ns
+            if any((one.job, one.started_ns) != own for one in taken):  # in containers, pids repeat
                 labels = labels_of(process, f"/{process.key}")
             if labels not in self._by_labels and not self._has_room(
                 _PROCESS_SERIES + _DEVICE_SERIES

@@ -152,7 +152,9 @@ class Connection:
 
     def _learn(self, facts: dict[str, str]) -> None:
         if self.peer is None:
-            peer = Peer(facts, self._peers)
+            # From the kernel: the process may know itself by another pid, or claim someone else's.
+            credentials = self._stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            peer = Peer(facts, self._peers, struct.unpack("3i", credentials)[0])
             self._decoder = Decoder(peer.process, self._observers.warn_once)
             self.peer, self._was_blind = peer, bool(facts.get("reconnected"))
             self._peers.append(peer)
@@ -162,11 +164,7 @@ class Connection:
         self._unmarked.learn(facts)
 
     def _start_stacks(self, peer: Peer, decoder: Decoder) -> None:
-        # From the kernel: the process may know itself by another pid, or claim someone else's.
-        credentials = self._stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self._targets.add(
-            target := Target(peer, struct.unpack("3i", credentials)[0], self._send_now)
-        )
+        self._targets.add(target := Target(peer, peer.seen_pid, self._send_now))
         shared = decoder.tids, self._control, self._observers
         self._stacks = StackSampler(target, self._targets, *shared)
         self._nursery.start_soon(self._stacks.run)

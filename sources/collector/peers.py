@@ -18,7 +18,7 @@ from ...stream.model.process import COLLECTOR, Process
 from ...stream.model.rows import LATEST_NS, Rows
 from ...stream.runtime.observers import Observers
 from .frames import ProtocolError
-from .procfs import stat_fields
+from .procfs import stat_fields, task_folder
 
 LOST_HOOK = (
     "Python needs the PYTHONPATH that `run` sets. Put your folders after it, as in "
@@ -37,15 +37,19 @@ def _ancestors(pid: int) -> list[int]:
 class Peer:
     """A connected process and its place among the others."""
 
-    def __init__(self, facts: dict[str, str], others: list["Peer"]) -> None:
+    def __init__(self, facts: dict[str, str], others: list["Peer"], seen_pid: int) -> None:
+        """`seen_pid` is as the agent sees it, or 0 for a process in a namespace that it cannot."""
+        self.seen_pid = seen_pid
         pid, started_ns = number_in(facts, "pid"), number_in(facts, "started_ns")
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
         self.process = Process(pid, started_ns=started_ns, helper=True, origin=COLLECTOR)
         self.takes_orders = "orders" in facts  # an older collector knows only settings
         self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
-        by_pid = {peer.process.pid: peer for peer in others if peer._launch == self._launch}
-        self._parent = next((by_pid[up] for up in _ancestors(pid) if up in by_pid), None)
+        by_pid = {
+            one.seen_pid: one for one in others if one.seen_pid and one._launch == self._launch
+        }
+        self._parent = next((by_pid[up] for up in _ancestors(seen_pid) if up in by_pid), None)
         self._rank_from: tuple[str, int] | None = None
         self._is_distributed = False  # it has set up torch.distributed, and so is a rank
         self._checked_claim: object = None
@@ -171,7 +175,7 @@ class Peer:
 
     def runs_torch_unobserved(self) -> bool:
         try:
-            maps = b"" if self._torch else Path(f"/proc/{self.process.pid}/maps").read_bytes()
+            maps = b"" if self._torch else Path(f"/proc/{self.seen_pid}/maps").read_bytes()
         except OSError:
             return False
         return b"libtorch_python" in maps
@@ -183,5 +187,9 @@ class Peer:
             if (pid, tid) not in self.process.thread_names:
                 name = f"thread {tid}"
                 with contextlib.suppress(OSError):
-                    name = Path(f"/proc/{pid}/task/{tid}/comm").read_text(errors="replace").strip()
+                    name = (
+                        (task_folder(self.seen_pid, tid) / "comm")
+                        .read_text(errors="replace")
+                        .strip()
+                    )
                 self.process.name_thread(pid, tid, name)

@@ -40,12 +40,15 @@ class Collectors:
         self._listener, self._control = listener, control
         self._status, self._observers = status, observers
         self._peers: list[Peer] = []
-        self._devices = Devices(self._peers)
+        self.devices = Devices(self._peers)
         self._pace, self._targets = Pace(), set[Target]()
         self._connections: set[Connection] = set()
         self._accepting = trio.CancelScope()
         self._grace_s = math.inf
         self.has_had_peers = False
+
+    def has_peer(self, pid: int) -> bool:
+        return any(peer.seen_pid == pid for peer in self._peers)
 
     def finish(self, grace_s: float) -> None:
         """End once all have left, or after `grace_s` and what they have sent by then."""
@@ -55,7 +58,7 @@ class Collectors:
     async def run(self, send: Sender) -> None:
         self._control.has_collectors = True
         async with trio.open_nursery() as nursery:
-            read_devices = partial(self._devices.run, self._observers.warn_once)
+            read_devices = partial(self.devices.run, self._observers.warn_once)
             nursery.start_soon(keep_running, "the GPUs' readings", read_devices, self._observers)
             nursery.start_soon(self._unmarked.run)
             await self._serve_all(send)
@@ -67,7 +70,7 @@ class Collectors:
         async with trio.open_nursery() as nursery:
 
             def serve(stream: trio.SocketStream) -> None:
-                shared = self._control, self._status, self._observers, self._peers, self._devices
+                shared = self._control, self._status, self._observers, self._peers, self.devices
                 connection = Connection(stream, *shared, self._pace, self._targets, self._unmarked)
                 self._connections.add(connection)
                 nursery.start_soon(self._serve, connection, send)

@@ -47,9 +47,12 @@ class Store:
         if self.between_files:
             self.between_files()
         try:
-            return Decoder(file, table)
+            return self._decoder(file, table)
         except FileNotFoundError:
-            return Decoder(self._listed(table).get(file.id, file), table)
+            return self._decoder(self._listed(table).get(file.id, file), table)
+
+    def _decoder(self, file: StoreFile, table: type[StoreTable]) -> Decoder:
+        return Decoder(file, table)
 
     @contextlib.contextmanager
     def skipping(self, file: StoreFile) -> Iterator[None]:

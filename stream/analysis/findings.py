@@ -188,9 +188,11 @@ class _Placed(NamedTuple):
 
 def _devices(processes: Mapping[Process, Tables]) -> Iterator[tuple[Process, Evidence]]:
     """A process that was profiled in several cycles is judged once."""
-    cycles: dict[tuple[str, int, int], list[Process]] = {}
+    cycles: dict[tuple[str, str, int, int], list[Process]] = {}
     for process in processes:
-        cycles.setdefault((process.host, process.rank, process.pid), []).append(process)
+        cycles.setdefault((process.host, process.job, process.rank, process.pid), []).append(
+            process
+        )
     for first, *later in cycles.values():
         tables = merge_tables(with_startup_apart(processes[one]) for one in (first, *later))
         devices = sorted(device for table, device in tables if table == "symptoms")

@@ -115,6 +115,11 @@ class SlowdownDetector:
             news += self._judge()
         return news + (self._end() if final else [])
 
+    @property
+    def ratio(self) -> float:
+        """Of the slow steps to the usual ones, during a slowdown."""
+        return self._slow_ns / max(self._slow_steps * self._level.usual_ns, 1)
+
     def _is_slow(self, steps: list[Step]) -> bool:
         return bool(self._level.bar_ns) and _total_ns(steps) > self._level.bar_ns * len(steps)
 

@@ -64,6 +64,8 @@ class TimeAccounting:
         self._steps: deque[tuple[int, int, int]] = deque(maxlen=MAX_STEPS)
         self._step_split = np.zeros(len(PARTS), np.int64)  # of the step that is going on
         self._step_causes, self._step_idle = _NO_CAUSES, StepIdle()
+        if process.origin.has_only_stacks:  # no span will say where its time begins
+            self._counted_ns[CPU], self._main_tid = process.started_ns, process.pid
 
     def add(self, work: Rows, spans: Rows, losses: list[Loss]) -> None:
         self._losses += losses

@@ -53,13 +53,20 @@ def _functions(text: str) -> tuple[str, ...]:
 
 
 REPEATABLE = (_names, _functions, _hosts, _origins, parse_subjects)
-_SECRET = ("token", "publish", "subscribe")
+_SECRET = ("token", "publish", "subscribe", "upload")
 
 
 def _path(text: str) -> Path:
     if not text or "\0" in text:
         raise ValueError("is not a path")
     return Path(os.path.expanduser(text))
+
+
+def _bucket(text: str) -> str:
+    found = re.fullmatch(r"s3://([a-z0-9][a-z0-9.-]+)((?:/[^/?\0]+)*)/?", text)
+    if not found or {".", ".."} & set(found[2].split("/")):
+        raise ValueError("is not s3://bucket or s3://bucket/prefix; credentials go in AWS_*")
+    return found[1] + found[2]
 
 
 def _forms(text: str) -> tuple[str, ...]:
@@ -120,6 +127,7 @@ OPTIONS = (
     Option("no_trace", None, parse_switch, "Write no rolling trace files and no store."),
     Option("files", "LIST", _forms, "What to write there: chrome, store or both. [chrome,store]"),
     Option("store_mb", "MB", _positive, "Keep the store within this size. [2048]"),
+    Option("upload", "s3://BUCKET/PREFIX", _bucket, "Copy the store and the captures there."),
     Option("roll_seconds", "S", _positive, "Start new files after this long. [30]"),
     Option("roll_mb", "MB", _positive, "Start new files at this uncompressed size. [200]"),
     Option("keep_mb", "MB", _positive, "Delete our oldest traces beyond this total. [2048]"),
@@ -159,6 +167,7 @@ OPTIONS = (
         lambda text: parse_integer(text, 1000, 10**6),
         "Keep /metrics to about this many series. [10000]",
     ),
+    Option("targets_dir", "DIR", _path, "Name this agent there, for Prometheus's file_sd."),
     Option("job", "NAME", parse_id, "What the job is called on all its hosts. [from the launcher]"),
     Option("publish", "URL", parse_broker, "Send the stream to NATS JetStream, for a hub."),
     Option("publish_summaries", None, parse_switch, "Send only steps, collectives and totals."),
@@ -215,6 +224,8 @@ def resolve(flags: dict[str, str], options: Iterable[Option] = OPTIONS) -> Confi
         raise ConfigError("--publish-summaries needs --publish")
     if config.publish and config.subscribe:
         raise ConfigError("a hub cannot also --publish; it shows the jobs that attach to it anyway")
+    if config.upload and not config.writes("store"):
+        raise ConfigError("--upload copies the store, which --no-trace or --files has turned off")
     if config.subject and not config.subscribe:
         raise ConfigError("--subject needs --subscribe")
     if config.listen and not is_loopback(config.listen.host) and config.token is None:

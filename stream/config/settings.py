@@ -1,6 +1,8 @@
 """An agent's settings, once its options have been read."""
 
+import contextlib
 import ipaddress
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -91,6 +93,8 @@ class Config:
     stack_hz: int = STACK_HZ
     span: tuple[str, ...] = ()  # functions for the job to mark, each as module:Class.method
     step: tuple[str, ...] = ()
+    targets_dir: Path | None = None
+    upload: str | None = None  # bucket/prefix
 
     def writes(self, form: str) -> bool:
         return form in self.files and not self.no_trace
@@ -109,16 +113,32 @@ class Config:
         is_sampled = self.budget is not None
         return Collection(kinds, links, self.record_shapes, backlog_mb, is_sampled, self.stack_hz)
 
-    @property
-    def for_the_job(self) -> dict[str, str]:
-        """The options that the job acts on itself, as its environment variables."""
+    def for_the_job(self, url: str | None) -> dict[str, str]:
+        """Its variables: the options that it acts on itself, and how to reach its agent."""
         given = {"JOB": self.job, "SPAN": ",".join(self.span), "STEP": ",".join(self.step)}
+        given |= {"URL": url, "TOKEN": self.token}
         return {f"KINESTREAM_{name}": value for name, value in given.items() if value}
 
     @property
     def first_mask(self) -> int:
         """What a job collects until it has heard from its agent."""
         return (PAUSED if self.paused else self.collection).mask
+
+
+def url_file_of(socket_path: str | Path) -> Path:
+    return Path(f"{socket_path}.url")
+
+
+def url_served_with(socket_path: str | Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return url_file_of(socket_path).read_text()
+    return None
+
+
+def default_url() -> str:
+    """Inside a job, that of its agent, even if that has started after the job."""
+    path = os.environ.get("KINESTREAM_AGENT_SOCKET")
+    return os.environ.get("KINESTREAM_URL") or (path and url_served_with(path)) or DEFAULT_URL
 
 
 def is_loopback(host: str) -> bool:

@@ -25,10 +25,12 @@ class Origin(NamedTuple):
     is_remote: bool = False  # another agent has linked and analysed it
     is_summarised: bool = False  # only its digests come
     has_startup: bool = False  # its activities may begin with the process's own start
+    has_only_stacks: bool = False  # and readings, since it is read from outside
 
 
 PLUGIN, SIMULATOR = Origin(), Origin(derives_steps=True)
 COLLECTOR = Origin(derives_steps=True, has_heartbeat=True, has_startup=True)
+OUTSIDE = Origin(has_only_stacks=True)
 HOST_STREAM, HOST_SUMMARY = Origin(is_remote=True), Origin(is_remote=True, is_summarised=True)
 
 

@@ -1,5 +1,7 @@
 """What the pipeline has seen so far, for the parts that report on it."""
 
+from dataclasses import dataclass
+
 from ..analysis.answers import Answers
 from ..analysis.bills import Bills
 from ..analysis.headlines import Headlines
@@ -9,11 +11,21 @@ from ..model.process import Process
 from .fanout import Outlet
 
 
+@dataclass
+class UploadCounts:
+    sent_bytes: int = 0
+    waiting_files: int = 0
+    failures: int = 0
+    lost_files: int = 0  # that the quota took first
+
+
 class Status:
     def __init__(self, live: bool = True) -> None:
         self.live = live  # False for a replay, which has its own time and can wait for slow sinks
         self.ledger, self.totals, self.answers = Ledger(), Totals(), Answers()
         self.bills, self.headlines = Bills(), Headlines()
+        self.uploads: UploadCounts | None = None
+        self.budget: float | None = None  # 0.01 is 1%
         self.outlets: list[Outlet] = []
         self.lags_ns: dict[Process, int] = {}  # how far we are behind each living process
         # The built-in sinks have had all that ended before these times.

@@ -54,10 +54,10 @@ def build_torch_gpu():
     return compile_once("torch_gpu.so", [*command, HERE / "torch_gpu.cpp", *libraries])
 
 
-def build_driver(folder, standin):
+def build_driver(folder, standin, flags=()):
     """Put a stand-in libcuda.so.1 and libnvidia-ml.so.1 in a folder, for LD_LIBRARY_PATH."""
     for name, source in (("libcuda.so.1", "libcuda.c"), ("libnvidia-ml.so.1", "libnvml.c")):
-        command = ["cc", "-Wall", "-Werror", "-shared", "-fPIC", f"-Wl,-soname,{name}"]
+        command = ["cc", "-Wall", "-Werror", "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags]
         built = compile_once(name, [*command, *includes(NEWEST), HERE / source, standin, "-ldl"])
         (folder / name).symlink_to(built)
     return folder

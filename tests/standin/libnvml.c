@@ -1,12 +1,13 @@
-/* Enough of NVML for cuda-python to read two simulated GPUs. Readings tell which GPU it is. */
+/* Enough of NVML to read two simulated GPUs. Readings tell which GPU it is. */
 #include <nvml.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #define NUMBER(device) ((unsigned)(uintptr_t)(device) - 0xa0)
 
-nvmlReturn_t nvmlInit_v2(void) { return NVML_SUCCESS; }
+nvmlReturn_t nvmlInitWithFlags(unsigned flags) { return NVML_SUCCESS; }
 const char *nvmlErrorString(nvmlReturn_t error) { return "simulated error"; }
 
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
@@ -18,11 +19,57 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
+{
+    *count = 2;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
+{
+    *device = (nvmlDevice_t)(uintptr_t)(0xa0 + index);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned size)
+{
+    unsigned two = 0x101 * (unsigned)(uintptr_t)device;
+    snprintf(uuid, size, "GPU-%x%x-%x-%x-%x-%x%x%x", two, two, two, two, two, two, two, two);
+    return NVML_SUCCESS;
+}
+
+/* The process that STANDIN_GPU_USER names uses GPU 1. */
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *users)
+{
+    const char *pid = getenv("STANDIN_GPU_USER");
+    *count = pid && NUMBER(device);
+    if (*count && !users)
+        return NVML_ERROR_INSUFFICIENT_SIZE;
+    if (*count)
+        *users = (nvmlProcessInfo_t){.pid = atoi(pid)};
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates)
 {
     *rates = (nvmlUtilization_t){.gpu = 90 + NUMBER(device), .memory = 40};
     return NVML_SUCCESS;
 }
+
+/* A driver up to CUDA 12.6 lacks the newer functions. This one lacks the memory's too. */
+#ifdef OLD_DRIVER
+#define nvmlDeviceGetMemoryInfo_v2 absent_memory
+#define nvmlDeviceGetTemperatureV absent_temperature
+#define nvmlDeviceGetCurrentClocksEventReasons nvmlDeviceGetCurrentClocksThrottleReasons
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor,
+                                      unsigned *celsius)
+{
+    *celsius = 69;
+    return NVML_SUCCESS;
+}
+#endif
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
 {

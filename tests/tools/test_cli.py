@@ -12,7 +12,7 @@ from kinestream.stream.config.settings import DEFAULT_PORT
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support import JOBS, ROOT, require
+from tests.support import JOBS, ROOT, python_of, require
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,7 @@ def test_wheel_from_a_git_url_runs_outside_the_checkout(start, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     build = ["wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, f"git+file://{ROOT}"]
     subprocess.run([*pip, *build], check=True)
+    assert list(tmp_path.glob("*-cp311-abi3-*.whl"))
     target = tmp_path / "installed"
     subprocess.run(
         [*pip, "install", "--no-deps", "--target", target, *tmp_path.glob("*.whl")], check=True
@@ -135,3 +136,11 @@ def test_wheel_from_a_git_url_runs_outside_the_checkout(start, tmp_path):
     job = start(*installed, "run", "--", sys.executable, "-c", where, PYTHONPATH=f"{target}:{JOBS}")
     assert job.succeeds().stdout.startswith(str(target))
     assert "aten::linear" in job.traces().names("cpu_op")
+
+    # Installed as a tool, it is still there for a job whose own Python lacks it.
+    marks = "import kinestream; kinestream.mark('lent'); print(kinestream.__file__)"
+    tool = f"import sys; sys.path.insert(0, {str(target)!r}); import kinestream.__main__"
+    lent = start(sys.executable, "-c", tool, "run", "--", python_of("3.10"), "-c", marks)
+    assert lent.succeeds().stdout.startswith(str(target)) and "lent" in lent.traces().names(
+        "cpu_instant_event"
+    )

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...stream.config.ranks import rank_in
-from ...stream.config.settings import DEFAULT_PORT, Config
+from ...stream.config.settings import DEFAULT_PORT, Config, url_file_of
 from ...stream.config.values import Address
 from ...stream.model.errors import KinestreamError, describe
 
@@ -20,14 +20,14 @@ _BACKLOG = 1024
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes
 
 
-def check_trace_dir(folder: Path) -> None:
+def check_trace_dir(folder: Path, what: str = "traces") -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder):
             pass
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else describe(error)
-        raise KinestreamError(f"cannot write traces in {folder}: {reason}") from None
+        raise KinestreamError(f"cannot write {what} in {folder}: {reason}") from None
 
 
 def _listen(address: Address) -> socket.socket:
@@ -75,6 +75,8 @@ def prepare(config: Config) -> socket.socket:
     """Check the options that depend on the machine, and return the listening port."""
     if config.request.has_window:
         config.request.lateness_s(time.time_ns())
+    if config.targets_dir:
+        check_trace_dir(config.targets_dir, "Prometheus's targets")
     if config.publish or config.subscribe:
         _check_nats(config)
     return open_port(config.listen)
@@ -99,10 +101,11 @@ def default_socket() -> Path:
 
 
 @contextlib.contextmanager
-def open_job_socket(path: Path) -> Iterator[socket.socket]:
+def open_job_socket(path: Path, mode: int = 0o777) -> Iterator[socket.socket]:
     """Who may join is up to the umask and the folder, as for any file."""
     with socket.socket(socket.AF_UNIX) as listener:
         try:
+            os.fchmod(listener.fileno(), mode)  # which the file has from its first moment
             if path.is_socket():
                 with socket.socket(socket.AF_UNIX) as probe:
                     probe.settimeout(1)
@@ -123,6 +126,21 @@ def open_job_socket(path: Path) -> Iterator[socket.socket]:
             with contextlib.suppress(OSError):
                 if os.path.samestat(path.stat(), ours):  # the next agent may have started already
                     path.unlink()
+
+
+@contextlib.contextmanager
+def control_beside(path: Path, url: str) -> Iterator[socket.socket | None]:
+    """The owner's socket and the URL, beside the jobs' socket. Our /tmp may be hidden from them."""
+    with contextlib.ExitStack() as stack:
+        control = None
+        with contextlib.suppress(KinestreamError):  # as when the longer name is too long
+            control = stack.enter_context(open_job_socket(Path(f"{path}.control"), 0o600))
+        with contextlib.suppress(OSError):
+            (file := url_file_of(path)).unlink(missing_ok=True)
+            with file.open("x") as opened:
+                opened.write(url)
+            stack.callback(file.unlink, missing_ok=True)
+        yield control
 
 
 def url_of(listener: socket.socket) -> str:
@@ -149,16 +167,25 @@ class PrivateSockets:
             parent = tempfile.gettempdir()
             short = parent if len(os.fsencode(parent)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
             self._folder = Path(tempfile.mkdtemp(prefix="kinestream-", dir=short))
-            self.collectors, self.control = self._listen("collectors"), self._listen("control")
+            self.collectors, self.control = self.listen("collectors"), self.listen("control")
         self.pause_marker = self._folder / "paused"  # for an agent that replaces a dead one
         self.checkpoint = self._folder / "checkpoint"  # likewise
         self.descriptors = self.collectors.fileno(), self.control.fileno()
 
-    def _listen(self, name: str) -> socket.socket:
+    def listen(self, name: str) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(self._folder / name))
         listener.listen(_BACKLOG)
         return listener
+
+    def share_with(self, uid: int, *listeners: socket.socket) -> None:
+        """Let a job of another user connect to these, when we are root."""
+        if uid != os.geteuid():
+            for listener in (self.control, *listeners):
+                os.chmod(listener.getsockname(), 0o600)
+            for listener in listeners:
+                os.chown(listener.getsockname(), uid, -1)
+            self._folder.chmod(0o711)
 
     def close(self) -> None:
         self.collectors.close()

@@ -17,6 +17,7 @@ from ...sinks.chrome.sink import write_traces
 from ...sinks.files.free_space import FreeSpace
 from ...sinks.files.rolling import RollingFiles
 from ...sinks.prometheus.sink import Metrics
+from ...sinks.s3.uploads import Uploads
 from ...sinks.store.sink import StoreSink
 from ...sinks.websocket.control_route import serve_control
 from ...sinks.websocket.past import Past, PastReader
@@ -37,7 +38,7 @@ from ...stream.runtime.isolation import isolated_sink, isolated_source
 from ...stream.runtime.observers import Event, Observer, Observers
 from ...stream.runtime.pipeline import Pipeline, Source
 from ...stream.runtime.session import Session
-from ...stream.runtime.status import Status
+from ...stream.runtime.status import Status, UploadCounts
 from ...stream.runtime.supervisor import NamedSink, Task, keep_running
 from ...stream.wire.store.names import STORE_FOLDER
 from . import plugins
@@ -47,6 +48,7 @@ from .downloads import download_route
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
 from .routes import metrics_route, stacks_route
+from .targets import listed_in
 
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
@@ -106,6 +108,7 @@ class Agent:
         space.deleters += [self._files.free] if config.writes("chrome") else []
         space.deleters.append(self._store.free)
         space.deleters += [self._recorder.retention.free] if live else []
+        self.status.budget = config.budget and config.budget / 100
         self._listeners, self._opening = [port], list[Shipment]()
         self._source_scope, self._lingering = trio.CancelScope(), trio.CancelScope()
 
@@ -202,6 +205,12 @@ class Agent:
             sink = isolated_sink(plugins.load("sink", name), self._session)
             yield NamedSink(name, sink, PLUGIN_SECONDS)
 
+    def _uploads(self) -> Uploads | None:
+        if not (place := self._config.upload):
+            return None
+        self.status.uploads = counts = UploadCounts()
+        return Uploads(self._config.trace_dir, place, self._store.agent, counts, self._observers)
+
     async def _run(self, source: Source, stop: Callable[[], None], tasks: Iterable[Task]) -> None:
         config, status, observers = self._config, self.status, self._observers
         metrics = Metrics(status, self.control, self._session, config.max_series)
@@ -215,20 +224,30 @@ class Agent:
         pipeline = Pipeline(
             config, self.control, status, observers, sinks, alarms.raise_alarm, self._history
         )
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        uploads, url = self._uploads(), url_of(self._listeners[0])
+        with (
+            trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
+            listed_in(config.targets_dir, url, observers),
+        ):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, stop, nursery.cancel_scope)
                 nursery.start_soon(return_freed_memory, self._history.limit_bytes)
                 nursery.start_soon(server.run, self._listeners)
-                for task in (self._keep_telling_counts, *tasks):
+                for task in (
+                    self._keep_telling_counts,
+                    *tasks,
+                    *([uploads.run] if uploads else []),
+                ):
                     nursery.start_soon(keep_running, "the agent's upkeep", task, observers)
-                observers.tell("destination", kind="url", target=url_of(self._listeners[0]))
+                observers.tell("destination", kind="url", target=url)
                 async with alarms.saving():
                     await self._stream(source, pipeline)
                     if self.save_at_end:
                         alarms.save(self.save_at_end)
                 self.has_drained = True
                 self._sum_up()
+                if uploads:
+                    await uploads.finish()
                 with self._lingering:
                     if config.linger and not self._lingering.cancel_called:
                         observers.log(f"serving for {config.linger:g} s more; Ctrl-C ends it")

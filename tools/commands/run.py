@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import click
@@ -18,8 +19,14 @@ from ..run.launcher import run_job
     metavar="PATH",
     help="Join the agent that serves this socket, and start none.",
 )
+@click.option(
+    "--join-later",
+    is_flag=True,
+    envvar="KINESTREAM_JOIN_LATER",
+    help="With --attach, start the job even if the agent is down.",
+)
 @run_options
-def run(config: Config, command: tuple[str, ...], attach: Path | None) -> int:
+def run(config: Config, command: tuple[str, ...], attach: Path | None, join_later: bool) -> int:
     """Profile COMMAND and all its child processes, and exit with its status."""
     if not command:
         raise ConfigError("give the command to profile, as in: kinestream run -- python train.py")
@@ -30,7 +37,8 @@ def run(config: Config, command: tuple[str, ...], attach: Path | None) -> int:
             for one in context.params
             if context.get_parameter_source(one) == click.core.ParameterSource.COMMANDLINE
         }
-        become_job(
-            config, attach, command, bool(flags - {"attach", "job", "span", "step", "command"})
-        )
+        own = {"attach", "join_later", "job", "span", "step", "token", "command"}
+        become_job(config, attach, command, bool(flags - own), join_later)
+    if join_later and not os.environ.get("KINESTREAM_JOIN_LATER"):
+        raise ConfigError("--join-later needs --attach")
     return run_job(config, command)

@@ -11,9 +11,11 @@ from ...stream.runtime.pipeline import Sender
 from ..agent.endpoints import (
     PrivateSockets,
     announcement,
+    control_beside,
     default_socket,
     open_job_socket,
     prepare,
+    url_of,
     with_usable_folders,
 )
 from ..agent.socket_stamp import keep_stamping, period_left_at
@@ -46,12 +48,13 @@ def serve(config: Config, path: Path | None) -> int:
     config = with_usable_folders(config)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
-        listener = subscriber = predecessor = None
+        listener = subscriber = predecessor = control = None
         if path or not config.subscribe:
             path = path or default_socket()
             predecessor = period_left_at(path)
             listener = stack.enter_context(open_job_socket(path))
-        sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
+            control = stack.enter_context(control_beside(path, url_of(port)))
+        control = control or stack.enter_context(contextlib.closing(PrivateSockets())).control
         session = stack.enter_context(open_session(config))
         agent = Agent(session, port, by_job=True)
         if predecessor:
@@ -80,7 +83,7 @@ def serve(config: Config, path: Path | None) -> int:
             if subscriber:
                 subscriber.finish()
 
-        agent.serve_owner(sockets.control)
+        agent.serve_owner(control)
         agent.run(source, stop, *[partial(keep_stamping, path, agent.status)] if path else [])
         if subscriber and agent.has_drained:
             subscriber.save()

@@ -12,6 +12,7 @@ from ...stream.model.digest import CPU
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.frames import parsed_frame
 from ...stream.model.tally import Tally
+from ...stream.wire.store.bucket import bucket_in
 from .from_files import warn
 from .study import Study
 
@@ -24,7 +25,8 @@ def check_not_an_input(path: Path, inputs: Sequence[Path]) -> None:
         return
     with path.open("rb") as file:
         is_flame_graph = _SCHEMA.encode() in file.read(128)
-    is_input = path.suffix == ".parquet" or any(map(path.samefile, find_files(inputs)))
+    local = [one for one in inputs if not bucket_in(one)]
+    is_input = path.suffix == ".parquet" or any(map(path.samefile, find_files(local)))
     if is_input and not is_flame_graph:
         raise KinestreamError(f"--flame {path} would overwrite an input; choose another file")
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ...stream.config.settings import Config
+from ...stream.config.settings import PAUSED, Config, url_served_with
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.runtime.observers import say
 from .launcher import CommandError, check_command, job_environment
@@ -29,7 +29,7 @@ def _mask_of_agent(connection: socket.socket, otherwise: int) -> int:
 
 
 def become_job(
-    config: Config, path: Path, command: Sequence[str], has_other_flags: bool
+    config: Config, path: Path, command: Sequence[str], has_other_flags: bool, may_join_later: bool
 ) -> NoReturn:
     check_command(command[0])
     try:
@@ -38,12 +38,16 @@ def become_job(
             probe.connect(str(path.absolute()))
             mask = _mask_of_agent(probe, config.collection.mask)
     except OSError as error:
-        reason = f"{describe(error)}; is `kinestream serve --socket {path}` running?"
-        raise KinestreamError(f"cannot attach to {path}: {reason}") from None
+        # With no error number, the path is one that a socket can never have.
+        if not may_join_later or not (error.errno or isinstance(error, TimeoutError)):
+            reason = f"{describe(error)}; is `kinestream serve --socket {path}` running?"
+            raise KinestreamError(f"cannot attach to {path}: {reason}") from None
+        say(f"no agent at {path} yet ({describe(error)}); the job starts, and joins when there is")
+        mask = PAUSED.mask  # no budget would hold its cost until then
     if has_other_flags:
         own = "--job, --span and --step"
         say(f"warning: with --attach, the running agent's options apply, and of these only {own}")
-    environment = job_environment(config, str(path.absolute()), mask)
+    environment = job_environment(config, str(path.absolute()), mask, url_served_with(path))
     environment["KINESTREAM_LAUNCH"] = f"{Path(command[0]).name[:32]}-{os.urandom(3).hex()}"
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python has set to be ignored
         signal.signal(number, signal.SIG_DFL)

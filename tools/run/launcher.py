@@ -17,7 +17,7 @@ from ...sources.collector.injection import job_variables
 from ...stream.config.settings import Config
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.runtime.observers import say
-from ..agent.endpoints import PrivateSockets, announcement, prepare, with_usable_folders
+from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of, with_usable_folders
 from ..agent.plugins import check_in_a_child
 from .agent_process import AgentProcess
 from .signal_origin import SignalOrigin
@@ -39,13 +39,13 @@ def check_command(command: str) -> None:
         raise CommandError(command, "command not found", 127)
 
 
-def job_environment(config: Config, path: str, mask: int) -> dict[str, str]:
+def job_environment(config: Config, path: str, mask: int, url: str | None) -> dict[str, str]:
     environment = dict(os.environ)
     # Python sets LC_CTYPE for itself when the locale is C, and the job should not inherit that.
     with contextlib.suppress(OSError):
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
             environment.pop("LC_CTYPE", None)
-    environment |= config.for_the_job
+    environment |= config.for_the_job(url)
     return environment | job_variables(
         environment, path, mask, lambda text: say(f"warning: {text}")
     )
@@ -77,7 +77,8 @@ def run_job(config: Config, command: Sequence[str]) -> int:
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))
         sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
-        environment = job_environment(config, sockets.collectors.getsockname(), config.first_mask)
+        path = sockets.collectors.getsockname()
+        environment = job_environment(config, path, config.first_mask, url_of(port))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, AWAITED)
         origin = stack.enter_context(contextlib.closing(SignalOrigin()))

@@ -143,7 +143,7 @@ class Profile(TraceIds):
 
     def _inject(self, socket_path: str) -> dict[str, str | None]:
         variables = job_variables(os.environ, socket_path, self._config.first_mask, say)
-        variables |= self._config.for_the_job
+        variables |= self._config.for_the_job(self.url)
         before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         return before

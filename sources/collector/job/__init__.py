@@ -2,13 +2,14 @@
 
 The job may have another environment and any Python from 3.8, so this package uses the standard
 library only and imports nothing else of kinestream. A process that imports no GPU package and
-never annotates pays for this file alone.
+never annotates pays for three small files.
 """
 
 from __future__ import annotations
 
 import sys
 
+from .lending import Lender
 from .targets import Target, names_of_script, targets
 
 TYPE_CHECKING = False
@@ -56,6 +57,7 @@ def install(is_starting: bool = False) -> None:
         _attach(sys.modules[name])
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+        sys.meta_path.append(Lender())
     if is_starting and (given := [one for one in _targets if one.is_given]):
         _part("main_script").ScriptWatch(given, _mark)
 

@@ -7,7 +7,7 @@ import ctypes
 import sys
 from types import ModuleType
 
-from . import optimizers, out_of_memory
+from . import optimizers, out_of_memory, record_function
 from .build import build_observer
 from .hooks import encode, follow_rank, stand_down_before
 from .library import start
@@ -44,3 +44,5 @@ def observe(torch: ModuleType) -> None:
     except Exception as error:
         advice = "install g++, or run `kinestream doctor --build` where there is one"
         collector.ks_set_fact(b"warning.ops", encode(f"no PyTorch ops, because {error}; {advice}"))
+        with contextlib.suppress(AttributeError):
+            record_function.watch(torch.autograd.profiler.record_function)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ....stream.model.stacks import ThreadState
+from ..procfs import task_folder
 
 _INPUT = re.compile(r"poll|select|accept|_read|recv|sk_wait|wait_woken|unix_stream|wait_for_more")
 _BUSY_BYTES = 1 << 20  # by all its threads, which a logger alone does not reach
@@ -15,14 +16,15 @@ def _bytes_moved(folder: Path) -> int:
 
 class ThreadWatch:
     def __init__(self, pid: int) -> None:
-        self._folder = Path(f"/proc/{pid}")
+        self._pid, self._folder = pid, Path(f"/proc/{pid}")
         self._before: tuple[int, int, int] | None = None
 
     def state(self, tid: int) -> ThreadState:
-        before, self._before, task = self._before, None, self._folder / f"task/{tid}"
+        before, self._before = self._before, None
         if not tid:
             return ThreadState.UNKNOWN
         try:
+            task = task_folder(self._pid, tid)
             self._before = now = tid, _bytes_moved(task), _bytes_moved(self._folder)
             waits_in = (task / "wchan").read_text()
             is_running = (task / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"R"

@@ -41,13 +41,14 @@ def files_in(folder: Path) -> list[StoreFile]:
             names = [one.name for one in entries if one.is_file(follow_symlinks=False)]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    files = []
-    for found in filter(None, map(_NAME.fullmatch, names)):
-        try:
-            start_s, end_s = (int(datetime.fromisoformat(found[at]).timestamp()) for at in (1, 2))
-        except ValueError:
-            continue
-        files.append(
-            StoreFile(start_s * _SECOND, end_s * _SECOND, found[3], bool(found[4]), folder)
-        )
-    return sorted(files)
+    return sorted(filter(None, (file_named(name, folder) for name in names)))
+
+
+def file_named(name: str, folder: Path) -> StoreFile | None:
+    if not (found := _NAME.fullmatch(name)):
+        return None
+    try:
+        start_s, end_s = (int(datetime.fromisoformat(found[at]).timestamp()) for at in (1, 2))
+    except ValueError:
+        return None
+    return StoreFile(start_s * _SECOND, end_s * _SECOND, found[3], bool(found[4]), folder)

@@ -156,9 +156,9 @@ class Encoder:
 class Decoder:
     """One open file. It raises FileNotFoundError if the file is gone, or one of our errors."""
 
-    def __init__(self, file: StoreFile, table: type[StoreTable]) -> None:
+    def __init__(self, file: StoreFile, table: type[StoreTable], source: Any = None) -> None:
         # Opened once, so that a file which is replaced meanwhile is still read whole.
-        self._file, self._source = file, file.path.open("rb")
+        self._file, self._source = file, source or file.path.open("rb")
         try:
             texts = [name for name, one in table.SCHEMA.items() if one.dtype is object]
             metadata = pq.read_metadata(self._source)

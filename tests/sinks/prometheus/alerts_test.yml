@@ -141,3 +141,38 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, group: j, rank: "1", line: "sync (train.py:8)" }
             exp_annotations: { summary: "Job j hangs because of rank 1, which is at sync (train.py:8)" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="kinestream",instance="a"}', values: 1 0 1 0x10 }
+      - { series: 'up{job="other",instance="b"}', values: 0x12 }
+      - { series: 'kinestream_slowdown_ratio{group="j",rank="1"}', values: _ 1.5x12 }
+      - { series: 'kinestream_budget_ratio{job="k",instance="a"}', values: 0.01x30 }
+      - { series: 'kinestream_overhead_ratio{job="k",instance="a",rank="0"}', values: 0.011x30 }
+      - { series: 'kinestream_overhead_ratio{job="k",instance="a",rank="1"}', values: 0.04x30 }
+      - { series: 'kinestream_overhead_ratio{job="k",instance="b",rank="0"}', values: 0.3x30 }
+      - { series: 'kinestream_upload_failures_total{instance="a"}', values: 0+12x30 }
+      - { series: 'kinestream_upload_failures_total{instance="b"}', values: 0 3x30 }
+    alert_rule_test:
+      - { alertname: KinestreamAgentDown, eval_time: 4m }
+      - alertname: KinestreamAgentDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: kinestream, instance: a }
+            exp_annotations: { summary: "The agent at a does not answer, so its jobs are not profiled" }
+      - { alertname: KinestreamSlowdown, eval_time: 4m }
+      - alertname: KinestreamSlowdown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: warning, group: j, rank: "1" }
+            exp_annotations: { summary: Steps of rank 1 of job j keep taking 1.5 times as long as usual }
+      - alertname: KinestreamOverBudget
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: k, instance: a, rank: "1" }
+            exp_annotations: { summary: "Profiling costs rank 1 on a 4%, which is over its budget" }
+      - alertname: KinestreamUploadsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: a cannot upload its store }

@@ -404,12 +404,12 @@ def test_devices_are_matched_by_uuid_and_the_agent_makes_no_context(run, with_dr
     ]
 
 
-def test_doctor_and_demo_launch_kernels_where_there_is_a_driver(kinestream, with_driver):
-    assert (
-        "arrived linked to its op (simulated)"
-        in kinestream("doctor", **with_driver).succeeds().stdout
-    )
-    broken = kinestream("doctor", **with_driver | {"KINESTREAM_LIBCUPTI": "/nowhere.so"}).finish()
+def test_doctor_and_demo_launch_kernels_where_there_is_a_driver(kinestream, with_driver, tmp_path):
+    said = kinestream("doctor", **with_driver).succeeds().stdout
+    assert "arrived linked to its op (simulated)" in said and "ok    NVML " in said
+    old = standin.build_driver(tmp_path, with_driver["KINESTREAM_LIBCUPTI"], ["-DOLD_DRIVER"])
+    broken = kinestream("doctor", LD_LIBRARY_PATH=old, KINESTREAM_LIBCUPTI="/nowhere.so").finish()
+    assert "note  NVML       this driver or GPU gives no GPU memory\n" in broken.stdout
     assert broken.status == 1 and "FAIL  kernel     it did not arrive" in broken.stdout
     demo = kinestream("demo", **with_driver)
     eventually(lambda: demo.metric("op_gpu_seconds_total", op="demo::long"))

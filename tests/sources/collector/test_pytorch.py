@@ -139,9 +139,21 @@ def test_without_a_compiler_the_job_keeps_gpu_data_and_one_line_says_how_to_get_
 ):
     script = """
         import nvtx, torch
+        from torch.profiler import record_function
         with nvtx.annotate("range"):
             torch.ones(1)
             sim.launch("kernel")
+
+        def marked(x):
+            with record_function("scripted"):
+                return x + 1
+
+        assert torch.jit.script(marked)(torch.ones(1)) == 2
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        for _ in range(3):
+            with record_function("forward"):
+                assert torch.compile(marked, fullgraph=True, backend="eager")(torch.ones(1)) == 2
+            optimizer.step()
     """
     bare = {
         "KINESTREAM_CACHE_DIR": tmp_path / "cache",
@@ -149,7 +161,9 @@ def test_without_a_compiler_the_job_keeps_gpu_data_and_one_line_says_how_to_get_
         "CXX": "no-such-compiler",
     }
     job = simulate(script, **bare).succeeds()
-    assert job.traces().names("user_annotation", "kernel", "cpu_op") == ["range", "kernel"]
+    names = job.traces().names("user_annotation", "kernel", "cpu_op")
+    assert [one for one in names if one in ("range", "kernel")] == ["range", "kernel"]
+    assert names.count("forward") == 3 and "ProfilerStep#2" in names and "aten::ones" not in names
     assert job.stderr.count("kinestream doctor --build") == 1
     doctor = kinestream("doctor", "--build", **bare).finish()
     assert doctor.status == 1 and "FAIL  observer   there is no C++ compiler" in doctor.stdout

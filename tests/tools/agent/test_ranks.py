@@ -16,7 +16,7 @@ import pytest
 from kinestream.stream.config.ranks import job_in, rank_in
 
 from tests.browsing import Tab
-from tests.support import JOBS, ROOT, Traces, eventually, free_port, shared
+from tests.support import JOBS, ROOT, Traces, eventually, free_port, require, shared
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": JOBS}
 ANNOTATE = """
@@ -194,8 +194,8 @@ def test_the_systemd_units_command_serves(start, tmp_path):
     agent = start(*shlex.split(command), PATH=f"{os.path.dirname(sys.executable)}:{os.defpath}")
     assert agent.get("healthz") and (tmp_path / "agent.sock").is_socket()
     agent.stop().succeeds()
-    if analyze := shutil.which("systemd-analyze"):
-        subprocess.run([analyze, "verify", ROOT / "deploy" / "kinestream.service"], check=True)
+    analyze = require(shutil.which("systemd-analyze"), "systemd")
+    subprocess.run([analyze, "verify", ROOT / "deploy" / "kinestream.service"], check=True)
 
 
 @pytest.mark.parametrize("launcher", ["spawn", "lightning"])

@@ -24,6 +24,7 @@ enum state { STOPPED, RUNNING, FORKED, LEAVING };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(enum state) state;
 static _Atomic bool has_had_agent;
+static _Atomic bool is_attached; /* by `kinestream attach`, after which no other agent comes */
 static _Atomic pid_t owner, departing;
 
 /* The shipper's own. Connections are numbered, to tell which of them knows a text. */
@@ -140,6 +141,17 @@ static bool try_to_ship(bool leaving)
     return sent;
 }
 
+static void give_up(void)
+{
+    gpu_tracer->let_go();
+    pthread_mutex_lock(&lock);
+    if (state == RUNNING) {
+        set_mask_locked(0);
+        state = STOPPED;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
 static void ship(void)
 {
     enum state at_start = state;
@@ -152,6 +164,8 @@ static void ship(void)
         try_to_ship(at_start == LEAVING);
     if (at_start == LEAVING)
         atomic_compare_exchange_strong(&state, &at_start, STOPPED);
+    else if (is_attached && !connected)
+        give_up();
 }
 
 static void ship_and_wait(void)
@@ -189,6 +203,8 @@ static void stop(bool exiting)
     if (exiting)
         allocator_stop();
     gpu_tracer->flush_and_wait(exiting);
+    if (is_attached && !exiting)
+        gpu_tracer->let_go();
     pthread_mutex_lock(&lock);
     if (exiting)
         ks_watch_settings(NULL); /* PyTorch's statics may be gone already */
@@ -251,6 +267,7 @@ bool shipper_start(const char *socket_path, const struct gpu_tracer *gpu)
     bool is_new = state != RUNNING;
     if (is_new) {
         gpu_tracer = gpu;
+        is_attached = getenv("KINESTREAM_ATTACHED");
         spans_on_new_thread = resume_after_fork;
         connection_set_path(socket_path);
         /* The agent's settings follow, but the job's first ops should not wait for them. */

@@ -10,6 +10,7 @@ struct gpu_tracer {
     bool (*was_on)(void);
     void (*report_buffers)(struct ks_shipment *head);
     void (*flush_and_wait)(bool last);
+    void (*let_go)(void); /* of the GPU, until the collector starts again */
     void (*forget_after_fork)(void);
 };
 

@@ -330,6 +330,18 @@ void ks_stand_down(const char *tool)
     pthread_mutex_unlock(&lock);
 }
 
+static void let_go(void)
+{
+    pthread_mutex_lock(&lock);
+    if (state == ON) {
+        flush(false);
+        release();
+        memset(enabled, 0, sizeof enabled);
+        state = UNTRIED;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
 /* CUDA does not survive a fork, and a flush in the child would hang. */
 static void forget_after_fork(void)
 {
@@ -343,6 +355,6 @@ static void forget_after_fork(void)
 }
 
 const struct gpu_tracer cupti_tracer = {
-    push_op_id,  pop_op_id,      disown_op_ids,  has_applied,
-    has_been_on, report_buffers, flush_and_wait, forget_after_fork,
+    push_op_id,     pop_op_id,      disown_op_ids, has_applied,       has_been_on,
+    report_buffers, flush_and_wait, let_go,        forget_after_fork,
 };

@@ -1,0 +1,1 @@
+"""Copies the store and the captures to an S3 bucket."""

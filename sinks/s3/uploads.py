@@ -1,0 +1,130 @@
+"""Copies a trace folder's store and captures to a bucket. Files wait on the disk, in its quota."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import trio
+
+from ...stream.runtime.observers import Observers
+from ...stream.runtime.status import UploadCounts
+from ...stream.wire.store.bucket import open_s3, s3_reason
+from ...stream.wire.store.names import STORE_FOLDER, files_in
+
+ROUND_SECONDS = 5.0
+# A file that is still growing is copied this often, which is the most that a lost node takes.
+GROWING_SECONDS = 60.0
+LAST_SECONDS = 20.0  # for which an agent that ends goes on trying
+_RETRY_SECONDS = 1.0
+
+
+class _File(NamedTuple):
+    key: str  # its path in the folder, and under the prefix
+    size: int
+    changed_ns: int
+    is_kept: bool = False  # it has been cut down to its kept stretches
+    is_ours: bool = True  # and not another agent's
+
+
+class Uploads:
+    def __init__(
+        self, folder: Path, place: str, agent: str, counts: UploadCounts, observers: Observers
+    ) -> None:
+        self._folder, self._place, self._agent = folder, place, agent
+        self._counts, self._observers = counts, observers
+        self._s3: Any = None
+        # By a name that stays when a file is renamed.
+        self._sent: dict[str, tuple[_File, float]] = {}
+        self._waiting: dict[str, _File] = {}
+        self._thread = trio.CapacityLimiter(1)
+
+    async def run(self) -> None:
+        while True:
+            await self._round(is_last=False)
+            await trio.sleep(ROUND_SECONDS)
+
+    async def finish(self) -> None:
+        """Call once the files are closed."""
+        with trio.move_on_after(LAST_SECONDS):
+            while not await self._round(is_last=True):
+                await trio.sleep(_RETRY_SECONDS)
+        if waiting := len(self._waiting):
+            text = (
+                f"{waiting:,} files were not uploaded; the next agent in {self._folder} sends them"
+            )
+            self._observers.log(text, "warning")
+
+    async def _round(self, is_last: bool) -> bool:
+        try:
+            await trio.to_thread.run_sync(
+                self._send_all, is_last, abandon_on_cancel=True, limiter=self._thread
+            )
+        except (OSError, ValueError) as error:
+            self._counts.failures += 1
+            text = f"uploads to s3://{self._place} are delayed: {s3_reason(error)}"
+            self._observers.warn_once(text)
+            return False
+        return True
+
+    def _send_all(self, is_last: bool) -> None:
+        files, now = dict(self._scan()), time.monotonic()
+        for name, file in self._waiting.items():
+            if name not in files or (files[name].is_kept and not file.is_kept):
+                self._counts.lost_files += 1
+                self._observers.warn_once("the quota has taken a file before it was uploaded")
+        self._sent = {name: sent for name, sent in self._sent.items() if name in files}
+        self._waiting = {name: file for name, file in files.items() if self._is_new(name, file)}
+        self._counts.waiting_files = len(self._waiting)
+        self._s3 = self._s3 or open_s3()
+        # The small tables first, which hold the answers.
+        for name, file in sorted(self._waiting.items(), key=lambda one: "activities" in one[0]):
+            if self._is_due(name, file, now, is_last):
+                with contextlib.suppress(_GoneError):
+                    self._send(name, file)
+                    del self._waiting[name]
+                    self._counts.waiting_files = len(self._waiting)
+
+    def _scan(self) -> Iterator[tuple[str, _File]]:
+        def described(path: Path, **more: bool) -> _File:
+            status, key = path.stat(), path.relative_to(self._folder).as_posix()
+            return _File(key, status.st_size, status.st_mtime_ns, **more)
+
+        for table in sorted((self._folder / STORE_FOLDER).glob("[!.]*")):
+            for file in files_in(table):
+                with contextlib.suppress(FileNotFoundError):
+                    flags = {"is_kept": file.is_kept, "is_ours": file.id.startswith(self._agent)}
+                    yield f"{table.name}/{file.id}", described(file.path, **flags)
+        for path in (self._folder / "captures").rglob("*.pt.trace.json.gz"):
+            with contextlib.suppress(FileNotFoundError):
+                yield str(path), described(path)
+
+    def _is_new(self, name: str, file: _File) -> bool:
+        """What the bucket has whole is not replaced by less."""
+        return name not in self._sent or (self._sent[name][0] != file and not file.is_kept)
+
+    def _is_due(self, name: str, file: _File, now: float, is_last: bool) -> bool:
+        if not file.is_ours:  # its agent may be alive, and upload it
+            return is_last or time.time_ns() - file.changed_ns > 2e9 * GROWING_SECONDS
+        return is_last or name not in self._sent or now > self._sent[name][1] + GROWING_SECONDS
+
+    def _send(self, name: str, file: _File) -> None:
+        target, earlier = f"{self._place}/{file.key}", self._sent.get(name)
+        if earlier or self._s3.get_file_info(target).size != file.size:
+            try:
+                source = (self._folder / file.key).open("rb")
+            except FileNotFoundError:
+                raise _GoneError from None
+            with source, self._s3.open_output_stream(target, compression=None) as copy:
+                shutil.copyfileobj(source, copy)
+            self._counts.sent_bytes += file.size
+        self._sent[name] = file, time.monotonic()
+        if earlier and earlier[0].key != file.key:
+            with contextlib.suppress(OSError):  # a reader takes the later of the two
+                self._s3.delete_file(f"{self._place}/{earlier[0].key}")
+
+
+class _GoneError(Exception):
+    """It has been renamed or deleted since the scan."""

@@ -1,0 +1,1 @@
+"""Looks at a Python process that was started without us."""

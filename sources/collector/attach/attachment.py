@@ -1,0 +1,159 @@
+"""Loads the collector into a process and its Python children, and takes it out again."""
+
+import contextlib
+import os
+import socket
+import struct
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import trio
+
+from ....stream.config.ranks import rank_in
+from ....stream.model.errors import KinestreamError
+from ....stream.runtime.control import Control
+from ....stream.runtime.observers import Observers
+from ....stream.runtime.pipeline import Sender
+from ..injection import collector_path
+from ..server import Collectors
+from .candidates import Candidate, already_profiled, descendants_of, pythons_under
+from .outside import watch_from_outside
+from .remote_code import NotLoadedError, check_means, schedule
+
+_SCRIPT = """
+import importlib.util, os, sys
+try:
+    os.unlink({script!a})
+    if os.path.exists({lifeline!a}):
+        spec = importlib.util.spec_from_file_location("_kinestream_job", {package!a})
+        if spec.name not in sys.modules:
+            sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[spec.name])
+        importlib.import_module(spec.name + ".attached").start({lifeline!a}, {variables!a})
+except Exception:
+    pass
+"""
+_SCAN_SECONDS = 1.0
+_LOADING_SECONDS = 2.0  # after which a process is read from outside, until it has loaded
+_DETACH_SECONDS = 3.0
+_MOST_PROCESSES = 256
+
+
+class Attachment:
+    """A source. `variables` gives those that a process with this environment needs."""
+
+    def __init__(
+        self,
+        root: Candidate,
+        lifelines: socket.socket,
+        variables: Callable[[dict[str, str]], dict[str, str]],
+        collectors: Collectors,
+        control: Control,
+        observers: Observers,
+    ) -> None:
+        self._root, self._lifelines, self._variables = root, lifelines, variables
+        self._collectors, self._control, self._observers = collectors, control, observers
+        self._known: dict[int, Candidate] = {}
+        self._answered: set[int] = set()
+        self._ending, self._one_at_a_time = trio.Event(), trio.CapacityLimiter(1)
+
+    def detach(self) -> None:
+        self._ending.set()
+
+    async def run(self, send: Sender) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._collectors.run, send)
+            async with trio.open_nursery() as lifelines:
+                lifelines.start_soon(self._accept, lifelines)
+                async with trio.open_nursery() as processes:
+                    while self._root.is_running and not self._ending.is_set():
+                        self._find_new(processes, send)
+                        with trio.move_on_after(_SCAN_SECONDS):
+                            await self._ending.wait()
+                    self.detach()
+                lifelines.cancel_scope.cancel()
+            self._collectors.finish(_DETACH_SECONDS)
+
+    def _find_new(self, nursery: trio.Nursery, send: Sender) -> None:
+        self._known = {pid: one for pid, one in self._known.items() if one.is_running}
+        self._answered &= self._known.keys()
+        found = {self._root.pid: self._root} | pythons_under(self._root.pid)
+        parents = descendants_of(self._root.pid)
+        for pid, candidate in found.items():
+            if pid in self._known or len(self._known) >= _MOST_PROCESSES:
+                continue
+            self._known[pid], parent = candidate, found.get(parents.get(pid, 0))
+            is_rank = not parent or rank_in(parent.environment) != rank_in(candidate.environment)
+            # A later child of a profiled process has the collector from its start.
+            if parent is None or parent.pid not in self._answered:
+                nursery.start_soon(self._attach, candidate, is_rank, send)
+
+    async def _attach(self, candidate: Candidate, is_rank: bool, send: Sender) -> None:
+        def is_over() -> bool:
+            return self._ending.is_set() or self._collectors.has_peer(candidate.pid)
+
+        async def load() -> None:
+            try:
+                await self._load(candidate)
+            except NotLoadedError as error:
+                patience.cancel()
+                if candidate.is_running and is_rank:
+                    text = f"only stacks and NVML are shown, with no ops or GPU work: {error}"
+                    self._observers.warn_once(text)
+
+        async with trio.open_nursery() as nursery:
+            with trio.move_on_after(_LOADING_SECONDS) as patience:
+                nursery.start_soon(load)
+                await self._ending.wait()
+            if is_rank and not is_over():
+                shared = self._collectors.devices, self._control, self._observers
+                await watch_from_outside(candidate, is_over, *shared, send)
+
+    async def _load(self, candidate: Candidate) -> None:
+        check_means(candidate)
+        lifeline = Path(self._lifelines.getsockname())
+        if not (candidate.sees(collector_path()) and candidate.sees(lifeline)):
+            raise NotLoadedError("the job does not see our files; attach from inside its container")
+        async with self._one_at_a_time:
+            if not self._ending.is_set():
+                script = self._write_script(candidate, lifeline)
+                try:
+                    await trio.to_thread.run_sync(schedule, candidate, script)
+                except NotLoadedError:
+                    script.unlink(missing_ok=True)
+                    raise
+
+    def _write_script(self, candidate: Candidate, lifeline: Path) -> Path:
+        """It outlives us if it has not run, since Python would complain of a missing one."""
+        descriptor, name = tempfile.mkstemp(".py", "kinestream-attach-", lifeline.parents[1])
+        with os.fdopen(descriptor, "w") as file:
+            os.fchown(descriptor, os.stat(f"/proc/{candidate.pid}").st_uid, -1)
+            package = collector_path().parents[1] / "job" / "__init__.py"
+            places = {"script": name, "lifeline": str(lifeline), "package": str(package)}
+            file.write(_SCRIPT.format(**places, variables=self._variables(candidate.environment)))
+        return Path(name)
+
+    async def _accept(self, nursery: trio.Nursery) -> None:
+        listener = trio.SocketListener(trio.socket.from_stdlib_socket(self._lifelines.dup()))
+        async with listener:
+            while True:
+                nursery.start_soon(self._hold, await listener.accept())
+
+    async def _hold(self, lifeline: trio.SocketStream) -> None:
+        """Closing it tells the process to stop collecting."""
+        credentials = lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, answer = struct.unpack("3i", credentials)[0], b""
+        async with lifeline:
+            with contextlib.suppress(trio.BrokenResourceError):
+                answer = bytes(await lifeline.receive_some())
+            if answer == b"profiled\n" and pid == self._root.pid:
+                raise KinestreamError(f"cannot attach to pid {pid}: {already_profiled(self._root)}")
+            if answer == b"\n":
+                self._answered.add(pid)
+                self._observers.log(f"attached to pid {pid}")
+                with contextlib.suppress(trio.BrokenResourceError):
+                    await lifeline.receive_some()
+            elif answer:
+                reason = answer.decode(errors="replace").strip()
+                self._observers.warn_once(f"the collector was not loaded into pid {pid}: {reason}")

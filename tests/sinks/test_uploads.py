@@ -1,0 +1,126 @@
+"""--upload, against a real MinIO."""
+
+import contextlib
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import kinestream as api
+import pytest
+import trio
+from kinestream.sinks.s3.uploads import Uploads
+from kinestream.stream.runtime.observers import Observers
+from kinestream.stream.runtime.status import UploadCounts
+from kinestream.stream.wire.store.bucket import open_s3
+from pyarrow.fs import FileSelector, S3FileSystem
+
+from tests.stores import Job
+from tests.support import ROOT, eventually, free_port, require
+
+SECRET = "a-secret-that-no-log-may-have"
+
+
+class Minio:
+    def __init__(self, start, folder):
+        local = shutil.which("minio", path=ROOT / "build/minio/bin")
+        self._program = require(shutil.which("minio") or local, "MinIO")
+        self._start, self._folder, self.port = start, folder, free_port()
+        (folder / "bucket").mkdir(parents=True)
+
+    def start(self):
+        self._server = self._start(
+            *(self._program, "server", "--address", f"127.0.0.1:{self.port}", self._folder),
+            MINIO_ROOT_USER="tester",
+            MINIO_ROOT_PASSWORD=SECRET,
+            HOME=self._folder.parent,
+            MINIO_UPDATE="off",
+            MINIO_BROWSER="off",
+        )
+        self._server.says("API: ")
+
+    def kill(self):
+        self._server.kill()
+
+
+@pytest.fixture
+def minio(start, tmp_path, monkeypatch):
+    server = Minio(start, tmp_path / "minio")
+    given = {"ACCESS_KEY_ID": "tester", "SECRET_ACCESS_KEY": SECRET, "REGION": "us-east-1"}
+    given |= {"ENDPOINT_URL": f"http://127.0.0.1:{server.port}", "EC2_METADATA_DISABLED": "true"}
+    for name, value in given.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    server.start()
+    return server
+
+
+def test_uploads_survive_a_restart_and_every_reader_gives_what_the_folder_does(minio, kinestream):
+    place = "s3://bucket/a run/1"
+    agent = kinestream("demo", "--simulated", "--files", "store", "--upload", place)
+    minio.kill()
+    eventually(lambda: agent.metric("upload_failures_total"))
+    eventually(lambda: agent.metric("upload_waiting_files"))
+    assert not agent.metric("uploaded_bytes_total")
+    minio.start()
+    eventually(lambda: agent.metric("uploaded_bytes_total"))
+    agent.process.send_signal(signal.SIGINT)
+    assert "not uploaded" not in agent.succeeds().stderr
+    assert agent.stderr.count(f"uploads to {place} are delayed") == 1
+
+    local, remote = (kinestream("report", one, "--json") for one in (agent.folder, place))
+    compared = kinestream("diff", agent.folder, place, "--fail-over", 0.01)
+    viewer = kinestream("view", place)
+    wrong = kinestream("report", place, AWS_SECRET_ACCESS_KEY=f"{SECRET}-not")
+    report = json.loads(remote.succeeds().stdout)
+    assert report == json.loads(local.succeeds().stdout) and report["kernels"]
+    assert compared.succeeds() and b"<canvas" in viewer.get("")
+    assert wrong.finish().status == 1 and "cannot list s3://bucket/a run/1" in wrong.stderr
+    assert SECRET not in agent.stderr + wrong.stderr
+    files = filter(Path.is_file, agent.folder.rglob("*"))
+    assert not any(SECRET.encode() in path.read_bytes() for path in files)
+    with pytest.raises(api.KinestreamError, match="s3://bucket/other has no store"):
+        api.report("s3://bucket/other")
+
+
+def test_the_next_agent_sends_what_is_left_and_what_the_quota_took_is_counted(minio, tmp_path):
+
+    folder, counts = tmp_path / "traces", UploadCounts()
+    Job(folder).steps(20, final=True)
+    (folder / "captures").mkdir()
+    for name in ("a.pt.trace.json.gz", "b.pt.trace.json.gz", "mine.txt"):
+        (folder / "captures" / name).write_bytes(b"\x1f\x8b")
+    expected = api.report(folder / "store")["kernels"]
+
+    async def upload(observers):
+        uploads = Uploads(folder, "missing", "next", counts, observers)
+        with trio.move_on_after(60) as patience:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(uploads.run)
+                while not counts.failures:
+                    await trio.sleep(0.02)
+                nursery.cancel_scope.cancel()
+        assert not patience.cancelled_caught
+        (folder / "captures/b.pt.trace.json.gz").unlink()
+        S3FileSystem(allow_bucket_creation=True, endpoint_override=endpoint).create_dir("missing")
+        await uploads.finish()
+
+    endpoint = f"http://127.0.0.1:{minio.port}"
+    with contextlib.closing(Observers()) as observers:
+        trio.run(upload, observers)
+    assert (counts.lost_files, counts.waiting_files) == (1, 0)
+    listed = open_s3().get_file_info(FileSelector("missing/captures"))
+    assert [(one.base_name, one.size) for one in listed] == [("a.pt.trace.json.gz", 2)]
+    assert api.report("s3://missing")["kernels"] == expected != []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (["--upload", f"s3://tester:{SECRET}@bucket"], "the value is not s3://bucket"),
+        (["--upload", "s3://bucket/../x"], "the value is not s3://bucket"),
+        (["--upload", "s3://bucket", "--files", "chrome"], "--upload copies the store"),
+    ],
+)
+def test_a_bad_place_is_refused(kinestream, options, reason):
+    refused = kinestream("run", *options, "--", "true").finish()
+    assert refused.status == 2 and reason in refused.stderr and SECRET not in refused.stderr

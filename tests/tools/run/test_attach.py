@@ -1,0 +1,141 @@
+"""`kinestream attach`, to jobs that were started without us."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from kinestream.tools.client.remote import fetch
+
+from tests.support import JOBS, KINESTREAM, eventually, python_of, require
+
+TIMES = int(os.environ.get("ATTACHMENTS", 2))
+# Any process of ours may read it, as a job lets a debugger under Yama.
+OPEN = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)\n"
+RUN_JOB = (
+    f"{OPEN}import runpy; runpy.run_path({str(JOBS / 'unprofiled.py')!r}, run_name='__main__')"
+)
+TRACES = "[gpu.standin_get(b'subscribed'), [one for one in os.environ if 'AGENT' in one[10:]]]"
+
+
+@pytest.fixture
+def unprofiled(start, with_driver):
+    def unprofiled(python=sys.executable, script=RUN_JOB):
+        job = start(python, "-c", script, **with_driver)
+        assert job.line() == "ready"
+        return job
+
+    return unprofiled
+
+
+def ask(job, question):
+    job.tell(question)
+    return job.line()
+
+
+def stacks_of(agent):
+    with contextlib.suppress(OSError):
+        return json.dumps(fetch(agent.url, "stacks", None))
+    return ""
+
+
+@pytest.mark.parametrize("version", ["ours", "3.14"])
+def test_attaching_again_and_again_gives_everything_and_changes_nothing(
+    unprofiled, kinestream, version
+):
+    if version == "ours":
+        require(shutil.which("gdb"), "gdb")
+    python = sys.executable if version == "ours" else python_of(version)
+    job = unprofiled(os.environ.get(f"ATTACH_PYTHON_{version.replace('.', '')}", python))
+    has_torch = ask(job, "bool(has_torch)") == "True"
+    for turn in range(TIMES):
+        agent = kinestream("attach", job.process.pid, "--trace-dir", f"traces{turn}")
+        agent.says(f"attached to pid {job.process.pid}")
+        for kind in ("kernel", "cpu_op")[: 1 + has_torch]:
+            eventually(lambda a=agent, kind=kind: a.metric("activities_total", kind=kind), kind)
+        eventually(lambda agent=agent: "unprofiled.py" in stacks_of(agent))
+        if turn == 0:
+            assert ask(job, TRACES) == "[1, ['KINESTREAM_AGENT_SOCKET']]"
+            second = kinestream("attach", job.process.pid).finish()
+            assert second.status == 1 and "it is profiled already" in second.stderr
+        agent.process.send_signal(signal.SIGINT)
+        assert "was killed" not in agent.succeeds().stderr
+        assert ask(job, TRACES) == "[0, []]"
+    agent.folder = agent.folder.with_name(f"traces{TIMES - 1}")
+    kernels = agent.traces().of("kernel")
+    assert {one["name"] for one in kernels} == {"gemm"}
+    assert not has_torch or "launching" in agent.traces().names("gpu_user_annotation")
+    assert job.succeeds().stdout == "the same\n" and job.stderr == ""
+
+
+FAMILY = f"""{OPEN}
+import subprocess, sys
+children = []
+def add():
+    children.append(subprocess.Popen([sys.executable, "-c", {RUN_JOB!r}], stdin=subprocess.PIPE))
+add()
+import select
+while True:
+    if select.select([sys.stdin], [], [], 0.02)[0]:
+        if not (line := sys.stdin.readline()):
+            break
+        if line == "add\\n":
+            add()
+        else:
+            children[-1].stdin.write(line.encode()), children[-1].stdin.flush()
+for child in children:
+    child.communicate()
+"""
+
+
+def test_children_are_attached_too_and_all_let_go_when_the_agent_is_killed(unprofiled, kinestream):
+    job = unprofiled(python_of("3.14"), FAMILY)
+    agent = kinestream("attach", job.process.pid, "--no-trace")
+    eventually(lambda: agent.stderr.count("attached to pid") == 2)
+    assert ask(job, "add") == "ready"
+    ask(job, "__import__('kinestream').mark('from a later child')")
+    eventually(lambda: len(agent.samples("gpu_busy_seconds_total")) == 2)
+    agent.process.kill()
+    eventually(lambda: ask(job, "gpu.standin_get(b'subscribed')") == "0")
+    assert job.succeeds().stdout == "the same\n" * 2 and job.stderr == ""
+
+
+def test_with_no_gdb_stacks_and_readings_still_come_and_a_line_says_what_to_install(
+    unprofiled, kinestream, with_driver
+):
+    script = f"{OPEN}import sys\ndef stuck(): sys.stdin.read()\nprint('ready', flush=True)\nstuck()"
+    Path(with_driver["LD_LIBRARY_PATH"], "hung.py").write_text(script)
+    job = unprofiled(
+        script=f"import runpy; runpy.run_path('{with_driver['LD_LIBRARY_PATH']}/hung.py')"
+    )
+    pid, path = job.process.pid, Path(KINESTREAM).parent
+    agent = kinestream("attach", pid, PATH=path, STANDIN_GPU_USER=pid, **with_driver)
+    agent.says("only stacks and NVML are shown.*install gdb")
+    assert "stuck (hung.py:3)" in kinestream("stacks", agent.url).succeeds().stdout
+    eventually(lambda: agent.metric("gpu_power_watts") == 300.5)
+    eventually(lambda: agent.metric("line_main_thread_seconds_total", line="stuck (hung.py:3)"))
+    assert "libcollector" not in Path(f"/proc/{pid}/maps").read_text()
+    job.succeeds()
+    agent.succeeds()  # with the job
+
+
+def test_each_refusal_has_its_fix(start, kinestream, run):
+    def refusal(pid, *before):
+        refused = start(*before, KINESTREAM, "attach", pid).finish()
+        assert refused.status == 1 and not refused.folder.exists()
+        return refused.stderr
+
+    shell = start("sh", "-c", "echo ready; read line")
+    profiled = run("import os; print(os.getpid(), flush=True); input()", "--no-trace")
+    closed = "import ctypes; ctypes.CDLL(None).prctl(4, 0); print('ready', flush=True); input()"
+    private = start(sys.executable, "-c", closed)
+    assert shell.line() == private.line() == "ready"
+    assert "no such process" in refusal(2**22 + 1)
+    assert "it is not Python; start it with" in refusal(shell.process.pid)
+    assert f"ask its agent, as with `kinestream top {profiled.url}`" in refusal(profiled.line())
+    powerless = ("setpriv", "--bounding-set=-all") * (os.geteuid() == 0)
+    assert "denied; run this as root" in refusal(private.process.pid, *powerless)
