@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from types import ModuleType
@@ -120,6 +121,7 @@ def compile_arguments(torch: ModuleType, source: str, target: str) -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={_abi(torch)}",
         f"-DKS_TORCH_VERSION={100 * version[0] + version[1]}",
         *("-isystem", os.path.join(root, "include"), source),
+        *("-idirafter", os.path.join(sys.prefix, "include")),  # where conda-forge has the headers
         # No rpath: these are loaded already, wherever torch is installed.
         *("-L", os.path.join(root, "lib"), "-ltorch_cpu", "-lc10", "-o", target),
     ]

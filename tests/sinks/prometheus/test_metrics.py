@@ -2,6 +2,7 @@
 
 import gzip
 import http.server
+import itertools
 import json
 import re
 import shutil
@@ -17,9 +18,10 @@ import pytest
 from kinestream.sinks.prometheus.sink import EXPIRY_SECONDS
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.text import kernel_label
+from kinestream.stream.runtime.status import Status
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.activities import SECOND, Driver, kernel, metrics_sink
+from tests.activities import SECOND, Driver, annotation, kernel, metrics_sink
 from tests.support import ROOT, SHARED, eventually, free_port, require, shared
 
 GPU_TRACES = [
@@ -109,6 +111,17 @@ class Scraped:
     def kernels(self, suffix="count"):
         name = f"kinestream_kernel_duration_seconds_{suffix}"
         return {one.labels["kernel"]: one.value for one in self.scrape() if one.name == name}
+
+
+def test_the_slowdown_gauge_is_there_only_while_it_lasts():
+    scraped, driver = Scraped(status=(status := Status())), Driver()
+    now, numbers, seen = 0, itertools.count(1), []
+    for count, length in ((60, SECOND), (30, 2 * SECOND), (40, SECOND)):
+        for _ in range(count):
+            step = annotation(f"ProfilerStep#{next(numbers)}", now, now := now + length)
+            status.answers.add(driver.ship(now, step))
+        seen.append([one.value for one in scraped.scrape() if "slowdown_ratio" in one.name])
+    assert seen == [[], [pytest.approx(2, rel=0.05)], []]
 
 
 def test_many_long_names_give_capped_series_short_labels_and_exact_totals():
