@@ -6,7 +6,7 @@ ARG JOB_IMAGE=pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime
 
 FROM ${JOB_IMAGE} AS build
 USER root
-RUN apt-get update && apt-get install -y --no-install-recommends g++
+RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-venv python3-dev
 COPY . /src
 RUN python3 -m venv /opt/kinestream && /opt/kinestream/bin/pip install --no-cache-dir "/src[nats]"
 # The observer is compiled against the job's own torch.

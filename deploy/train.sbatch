@@ -15,6 +15,7 @@ export KINESTREAM_TOKEN MASTER_ADDR
 
 on_each_node() {
   local socket=${TMPDIR:-/tmp}/kinestream-$SLURM_JOB_ID-$SLURM_NODEID.sock status=0
+  trap : TERM  # so that the job and the agent can finish before the step ends
   kinestream serve --budget 1 --socket "$socket" --listen "${LISTEN:-0.0.0.0:0}" \
     --targets-dir "$SHARED/targets" --trace-dir "$SHARED/$SLURM_JOB_ID/node$SLURM_NODEID" &
   local agent=$!

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -86,7 +87,8 @@ def test_prometheus_finds_two_agents_and_forgets_one_that_has_ended(start, kines
         return {one["metric"]["instance"] for one in ask("query", query=query)["result"]}
 
     eventually(lambda: instances("up == 1") == {one.url[7:-1] for one in (first, second)})
-    first.stop().succeeds()
+    first.process.send_signal(signal.SIGHUP)
+    first.succeeds()
     assert len(list(tmp_path.glob("targets/*"))) == 1
     panels = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
     queries = [one["expr"] for panel in panels for one in panel.get("targets", ())]
@@ -131,6 +133,7 @@ def test_a_job_reaches_its_agent_with_no_url_and_no_token_of_its_own(start, kine
     inside = f"import kinestream, os\nwith kinestream.subscribe(): os.system('{KINESTREAM} pause')"
     job = kinestream("run", "--token", "t", "--linger", 60, "--", sys.executable, "-c", inside)
     join = "run", "--attach", "s", "--join-later", "--", "sh", "-c", f"read go; {KINESTREAM} pause"
+    (tmp_path / "s.url").write_text("http://127.0.0.1:1/")  # as a killed agent leaves it
     early = kinestream(*join)
     early.says("no agent at s yet")
     agent = kinestream("serve", "--socket", "s", "--no-trace")

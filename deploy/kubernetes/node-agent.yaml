@@ -34,7 +34,7 @@ spec:
             # NVML for all GPUs, without taking one from the jobs.
             - { name: NVIDIA_VISIBLE_DEVICES, value: all }
           ports:
-            - { name: kinestream, containerPort: 9477 }
+            - { name: kinestream, containerPort: 9477, hostPort: 9477 }
           readinessProbe:
             httpGet: { path: /healthz, port: kinestream }
           livenessProbe:
@@ -70,6 +70,14 @@ spec:
           image: my-job:1-kinestream
           command: [kinestream, run, --attach=/run/kinestream/agent.sock, --join-later]
           args: [--job=train, --, python, train.py]
+          env:
+            - name: NODE
+              valueFrom:
+                fieldRef: { fieldPath: status.hostIP }
+            - { name: KINESTREAM_URL, value: "http://$(NODE):9477/" }
+            - name: KINESTREAM_TOKEN
+              valueFrom:
+                secretKeyRef: { name: kinestream, key: token }
           resources:
             limits: { nvidia.com/gpu: 1 }
           volumeMounts:

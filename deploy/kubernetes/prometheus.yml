@@ -1,4 +1,7 @@
 # For a Prometheus in the cluster, with the Secret `kinestream` mounted. It scrapes both sorts of agent.
+rule_files:
+  - alerts.yml # from deploy/
+
 scrape_configs:
   - job_name: kinestream
     authorization:

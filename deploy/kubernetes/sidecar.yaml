@@ -48,6 +48,10 @@ spec:
           image: my-job:1-kinestream
           command: [kinestream, run, --attach=/run/kinestream/agent.sock, --join-later]
           args: [--job=train, --, python, train.py]
+          env:
+            - name: KINESTREAM_TOKEN
+              valueFrom:
+                secretKeyRef: { name: kinestream, key: token }
           resources:
             limits: { nvidia.com/gpu: 1 }
           volumeMounts:

@@ -75,6 +75,11 @@ def open_session(config: Config, ids: dict[str, str] | None = None) -> Iterator[
         observers.tell("stage", name="finished")
 
 
+def _ending_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
+
+
 def _with_session(plugin: Callable[[Event, Session], object], session: Session) -> Observer:
     return lambda event: plugin(event, session)
 
@@ -140,7 +145,7 @@ class Agent:
     def run(self, source: Source, stop: Callable[[], None] | None = None, *tasks: Task) -> None:
         """Block until `source` has ended. `tasks` run beside it, and are then cancelled.
 
-        SIGINT or SIGTERM calls `stop`, or else cancels the source, and drains what is held.
+        SIGINT, SIGTERM or SIGHUP calls `stop`, or else cancels the source, and drains what is held.
         """
         keep_freed_memory()
         try:
@@ -226,7 +231,7 @@ class Agent:
         )
         uploads, url = self._uploads(), url_of(self._listeners[0])
         with (
-            trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
+            trio.open_signal_receiver(*_ending_signals()) as signals,
             listed_in(config.targets_dir, url, observers),
         ):
             async with trio.open_nursery() as nursery:

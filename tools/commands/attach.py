@@ -24,14 +24,9 @@ def attach(config: Config, pid: int) -> int:
         lifelines = stack.enter_context(sockets.listen("lifelines"))
         sockets.share_with(os.stat(f"/proc/{pid}").st_uid, sockets.collectors, lifelines)
         session = stack.enter_context(open_session(config))
-        agent, log = Agent(session, port), session.observers.warn_once
-
-        def variables(environment: dict[str, str]) -> dict[str, str]:
-            own = job_variables(
-                environment, sockets.collectors.getsockname(), config.first_mask, log
-            )
-            return own | config.for_the_job(url_of(port)) | {"KINESTREAM_ATTACHED": "1"}
-
+        agent, path = Agent(session, port), sockets.collectors.getsockname()
+        variables = job_variables({}, path, config.first_mask, session.observers.warn_once)
+        variables |= config.for_the_job(url_of(port)) | {"KINESTREAM_ATTACHED": "1"}
         shared = agent.collectors(sockets.collectors), agent.control, session.observers
         attachment = Attachment(job, lifelines, variables, *shared)
         agent.serve_owner(sockets.control)

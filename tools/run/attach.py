@@ -32,11 +32,13 @@ def become_job(
     config: Config, path: Path, command: Sequence[str], has_other_flags: bool, may_join_later: bool
 ) -> NoReturn:
     check_command(command[0])
+    url = os.environ.get("KINESTREAM_URL")  # as where the agent's host name is not ours
     try:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.settimeout(5)
             probe.connect(str(path.absolute()))
             mask = _mask_of_agent(probe, config.collection.mask)
+        url = url or url_served_with(path)
     except OSError as error:
         # With no error number, the path is one that a socket can never have.
         if not may_join_later or not (error.errno or isinstance(error, TimeoutError)):
@@ -47,7 +49,7 @@ def become_job(
     if has_other_flags:
         own = "--job, --span and --step"
         say(f"warning: with --attach, the running agent's options apply, and of these only {own}")
-    environment = job_environment(config, str(path.absolute()), mask, url_served_with(path))
+    environment = job_environment(config, str(path.absolute()), mask, url)
     environment["KINESTREAM_LAUNCH"] = f"{Path(command[0]).name[:32]}-{os.urandom(3).hex()}"
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python has set to be ignored
         signal.signal(number, signal.SIG_DFL)

@@ -1,11 +1,11 @@
 """Loads the collector into a process and its Python children, and takes it out again."""
 
 import contextlib
+import json
 import os
 import socket
 import struct
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import trio
@@ -19,7 +19,7 @@ from ..injection import collector_path
 from ..server import Collectors
 from .candidates import Candidate, already_profiled, descendants_of, pythons_under
 from .outside import watch_from_outside
-from .remote_code import NotLoadedError, check_means, schedule
+from .remote_code import NotLoadedError, check_means, minds_a_missing_script, schedule
 
 _SCRIPT = """
 import importlib.util, os, sys
@@ -30,24 +30,24 @@ try:
         if spec.name not in sys.modules:
             sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[spec.name])
-        importlib.import_module(spec.name + ".attached").start({lifeline!a}, {variables!a})
+        importlib.import_module(spec.name + ".attached").start({lifeline!a})
 except Exception:
     pass
 """
 _SCAN_SECONDS = 1.0
-_LOADING_SECONDS = 2.0  # after which a process is read from outside, until it has loaded
+_LOADING_SECONDS = 1.0  # after which a process is read from outside, until it has loaded
 _DETACH_SECONDS = 3.0
 _MOST_PROCESSES = 256
 
 
 class Attachment:
-    """A source. `variables` gives those that a process with this environment needs."""
+    """A source. `variables` are those that a process with an empty environment would need."""
 
     def __init__(
         self,
         root: Candidate,
         lifelines: socket.socket,
-        variables: Callable[[dict[str, str]], dict[str, str]],
+        variables: dict[str, str],
         collectors: Collectors,
         control: Control,
         observers: Observers,
@@ -56,6 +56,8 @@ class Attachment:
         self._collectors, self._control, self._observers = collectors, control, observers
         self._known: dict[int, Candidate] = {}
         self._answered: set[int] = set()
+        self._settled: dict[int, trio.Event] = {}  # each has connected, or has had its time to
+        self._scripts: dict[Path, Candidate] = {}
         self._ending, self._one_at_a_time = trio.Event(), trio.CapacityLimiter(1)
 
     def detach(self) -> None:
@@ -74,10 +76,15 @@ class Attachment:
                     self.detach()
                 lifelines.cancel_scope.cancel()
             self._collectors.finish(_DETACH_SECONDS)
+        for script, candidate in self._scripts.items():
+            if not (candidate.is_running and minds_a_missing_script(candidate)):
+                script.unlink(missing_ok=True)
 
     def _find_new(self, nursery: trio.Nursery, send: Sender) -> None:
         self._known = {pid: one for pid, one in self._known.items() if one.is_running}
         self._answered &= self._known.keys()
+        self._settled = {pid: one for pid, one in self._settled.items() if pid in self._known}
+        self._scripts = {path: one for path, one in self._scripts.items() if path.exists()}
         found = {self._root.pid: self._root} | pythons_under(self._root.pid)
         parents = descendants_of(self._root.pid)
         for pid, candidate in found.items():
@@ -87,26 +94,50 @@ class Attachment:
             is_rank = not parent or rank_in(parent.environment) != rank_in(candidate.environment)
             # A later child of a profiled process has the collector from its start.
             if parent is None or parent.pid not in self._answered:
-                nursery.start_soon(self._attach, candidate, is_rank, send)
+                self._settled[pid] = trio.Event()
+                events = self._settled.get(parents.get(pid, 0)), self._settled[pid]
+                nursery.start_soon(self._attach, candidate, is_rank, *events, send)
 
-    async def _attach(self, candidate: Candidate, is_rank: bool, send: Sender) -> None:
+    async def _attach(
+        self,
+        candidate: Candidate,
+        is_rank: bool,
+        turn: trio.Event | None,
+        settled: trio.Event,
+        send: Sender,
+    ) -> None:
+        """A parent goes first, since its children are told from ranks as they connect."""
+
         def is_over() -> bool:
             return self._ending.is_set() or self._collectors.has_peer(candidate.pid)
 
         async def load() -> None:
             try:
                 await self._load(candidate)
+                patience.deadline = trio.current_time() + _LOADING_SECONDS
             except NotLoadedError as error:
                 patience.cancel()
+                failures.append(error)
                 if candidate.is_running and is_rank:
                     text = f"only stacks and NVML are shown, with no ops or GPU work: {error}"
                     self._observers.warn_once(text)
 
+        failures: list[NotLoadedError] = []
+        if turn is not None:
+            await turn.wait()
         async with trio.open_nursery() as nursery:
-            with trio.move_on_after(_LOADING_SECONDS) as patience:
-                nursery.start_soon(load)
-                await self._ending.wait()
-            if is_rank and not is_over():
+            patience = trio.CancelScope()
+            nursery.start_soon(load)
+            with patience:
+                while not is_over():
+                    await trio.sleep(0.02)
+            settled.set()
+            if is_rank and not is_over() and candidate.is_running:
+                if not failures:
+                    self._observers.log(
+                        f"pid {candidate.pid} has only stacks and NVML until its main thread "
+                        "runs Python again; `kinestream stacks` shows where it is"
+                    )
                 shared = self._collectors.devices, self._control, self._observers
                 await watch_from_outside(candidate, is_over, *shared, send)
 
@@ -117,7 +148,7 @@ class Attachment:
             raise NotLoadedError("the job does not see our files; attach from inside its container")
         async with self._one_at_a_time:
             if not self._ending.is_set():
-                script = self._write_script(candidate, lifeline)
+                self._scripts[script := self._write_script(candidate, lifeline)] = candidate
                 try:
                     await trio.to_thread.run_sync(schedule, candidate, script)
                 except NotLoadedError:
@@ -125,13 +156,12 @@ class Attachment:
                     raise
 
     def _write_script(self, candidate: Candidate, lifeline: Path) -> Path:
-        """It outlives us if it has not run, since Python would complain of a missing one."""
         descriptor, name = tempfile.mkstemp(".py", "kinestream-attach-", lifeline.parents[1])
         with os.fdopen(descriptor, "w") as file:
             os.fchown(descriptor, os.stat(f"/proc/{candidate.pid}").st_uid, -1)
             package = collector_path().parents[1] / "job" / "__init__.py"
             places = {"script": name, "lifeline": str(lifeline), "package": str(package)}
-            file.write(_SCRIPT.format(**places, variables=self._variables(candidate.environment)))
+            file.write(_SCRIPT.format(**places))
         return Path(name)
 
     async def _accept(self, nursery: trio.Nursery) -> None:
@@ -146,6 +176,7 @@ class Attachment:
         pid, answer = struct.unpack("3i", credentials)[0], b""
         async with lifeline:
             with contextlib.suppress(trio.BrokenResourceError):
+                await lifeline.send_all(json.dumps(self._variables).encode() + b"\n")
                 answer = bytes(await lifeline.receive_some())
             if answer == b"profiled\n" and pid == self._root.pid:
                 raise KinestreamError(f"cannot attach to pid {pid}: {already_profiled(self._root)}")

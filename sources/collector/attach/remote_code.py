@@ -29,6 +29,11 @@ def check_means(candidate: Candidate) -> None:
         raise NotLoadedError(f"Python 3.{candidate.minor} needs gdb for that; install gdb")
 
 
+def minds_a_missing_script(candidate: Candidate) -> bool:
+    """It would print an error, so a script that it has yet to run has to outlive us."""
+    return candidate.minor >= _REMOTE_EXEC_MINOR
+
+
 def schedule(candidate: Candidate, script: Path) -> None:
     """Blocks. The process is stopped only by gdb, and only for a moment."""
     if candidate.minor >= _REMOTE_EXEC_MINOR:
@@ -56,6 +61,7 @@ def _through_gdb(candidate: Candidate, script: Path) -> None:
         "set auto-load off",
         "set unwindonsignal on",
         "handle all nostop noprint pass",
+        "handle SIGINT nostop noprint pass",  # which `all` leaves out
         f"attach {candidate.pid}",
         "set language c",
         r"sharedlibrary libc\.so\|libc-\|libpython",

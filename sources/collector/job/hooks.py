@@ -24,7 +24,8 @@ def encode(text: str) -> bytes:
 def call_first(owner: object, name: str, first: Callable[..., object]) -> None:
     """Make `owner.name`, if there is one, call `first` with its arguments before it runs."""
     original = getattr(owner, name, None)
-    if original is None:
+    # Each `profile()` and each attachment asks again.
+    if original is None or getattr(original, "_ks_first", None) is first.__code__:
         return
 
     @functools.wraps(original)
@@ -32,6 +33,7 @@ def call_first(owner: object, name: str, first: Callable[..., object]) -> None:
         first(*args, **kwargs)
         return original(*args, **kwargs)
 
+    vars(wrapper)["_ks_first"] = first.__code__
     if isinstance(owner, ModuleType):
         wrapper.__module__ = owner.__name__  # so that it can still be pickled
     if original in os.supports_fd:
@@ -85,7 +87,9 @@ def follow_rank(library: ctypes.CDLL, c10d: object) -> None:
             library.ks_set_fact(b"distributed", place)
 
     call_first(c10d, "_update_default_pg", tell)
-    if group := getattr(getattr(c10d, "_world", None), "default_pg", None):
+    # A worker that was forked before we attached has its rank's group in its memory.
+    is_worker = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", bool)()
+    if (group := getattr(getattr(c10d, "_world", None), "default_pg", None)) and not is_worker:
         tell(group)
 
 

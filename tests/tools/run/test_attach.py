@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+import kinestream as api
 import pytest
 from kinestream.tools.client.remote import fetch
 
@@ -52,6 +53,7 @@ def test_attaching_again_and_again_gives_everything_and_changes_nothing(
     python = sys.executable if version == "ours" else python_of(version)
     job = unprofiled(os.environ.get(f"ATTACH_PYTHON_{version.replace('.', '')}", python))
     has_torch = ask(job, "bool(has_torch)") == "True"
+    ask(job, "os.environ.update(PYTHONPATH='/set/later')")
     for turn in range(TIMES):
         agent = kinestream("attach", job.process.pid, "--trace-dir", f"traces{turn}")
         agent.says(f"attached to pid {job.process.pid}")
@@ -60,11 +62,13 @@ def test_attaching_again_and_again_gives_everything_and_changes_nothing(
         eventually(lambda agent=agent: "unprofiled.py" in stacks_of(agent))
         if turn == 0:
             assert ask(job, TRACES) == "[1, ['KINESTREAM_AGENT_SOCKET']]"
+            assert ask(job, "os.environ['PYTHONPATH']").endswith("/site:/set/later")
             second = kinestream("attach", job.process.pid).finish()
             assert second.status == 1 and "it is profiled already" in second.stderr
         agent.process.send_signal(signal.SIGINT)
         assert "was killed" not in agent.succeeds().stderr
         assert ask(job, TRACES) == "[0, []]"
+        assert ask(job, "os.environ['PYTHONPATH']") == "/set/later"
     agent.folder = agent.folder.with_name(f"traces{TIMES - 1}")
     kernels = agent.traces().of("kernel")
     assert {one["name"] for one in kernels} == {"gemm"}
@@ -139,3 +143,42 @@ def test_each_refusal_has_its_fix(start, kinestream, run):
     assert f"ask its agent, as with `kinestream top {profiled.url}`" in refusal(profiled.line())
     powerless = ("setpriv", "--bounding-set=-all") * (os.geteuid() == 0)
     assert "denied; run this as root" in refusal(private.process.pid, *powerless)
+
+
+RANKS = f"""{OPEN}
+import os, select, sys, time, torch, torch.distributed as ranks
+
+def train(rank):
+    ranks.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+    loader = torch.utils.data.DataLoader(torch.ones(10**6, 1), num_workers=1)
+    for step, _ in enumerate(loader):
+        if step == 20 and rank == 0:
+            print("ready", flush=True)
+        time.sleep(0.03 if rank else 0.002)
+        ranks.all_reduce(ends := torch.tensor(len(select.select([0], [], [], 0)[0])))
+        if ends:
+            return ranks.destroy_process_group()
+
+if child := os.fork():
+    train(0), os.waitpid(child, 0)
+else:
+    train(1)
+"""
+
+
+def test_ranks_that_are_attached_one_by_one_get_in_step_and_their_workers_are_no_ranks(
+    unprofiled, kinestream, monkeypatch
+):
+    require(shutil.which("gdb"), "gdb")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    job = unprofiled(script=RANKS)
+    agent = kinestream("attach", job.process.pid)
+    agent.says("the others wait for rank 1")
+    eventually(lambda: agent.stderr.count("attached to pid") == 4)
+    assert "both claim" not in agent.stop().succeeds().stderr
+    processes = api.report(agent.folder)["processes"]
+    assert sorted(one["rank"] for one in processes if one["world_size"] and not one["helper"]) == [
+        0,
+        1,
+    ]
+    assert job.succeeds().stderr == ""

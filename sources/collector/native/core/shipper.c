@@ -23,7 +23,7 @@ enum state { STOPPED, RUNNING, FORKED, LEAVING };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(enum state) state;
-static _Atomic bool has_had_agent;
+static _Atomic bool has_missed_some; /* so its next agent does not see it from its start */
 static _Atomic bool is_attached; /* by `kinestream attach`, after which no other agent comes */
 static _Atomic pid_t owner, departing;
 
@@ -125,9 +125,11 @@ static void note_lost_agent(void)
 static bool try_to_ship(bool leaving)
 {
     if (!connected) {
-        if (!connection_open())
+        if (!connection_open()) {
+            has_missed_some |= !collecting(KS_ANY_KIND);
             return false;
-        ks_set_fact("reconnected", atomic_exchange(&has_had_agent, true) ? "1" : "");
+        }
+        ks_set_fact("reconnected", atomic_exchange(&has_missed_some, true) ? "1" : "");
         connection++;
         agent_is_ending = agent_gives_orders = false;
         settings_serial = applied_serial = 0; /* each agent counts for itself */
@@ -241,7 +243,7 @@ static void run_locked(void)
     facts_describe_process();
     stacks_describe();
     owner = getpid();
-    has_had_agent = false;
+    has_missed_some = is_attached;
     delivered_s = (uint32_t)(wall_ns() / SECOND);
     facts_set_number("agent_lost_s", 0);
     state = RUNNING;
