@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import sys
+import threading  # noqa: F401 - it takes the thread that first imports it for the main one
 
 from . import collector, install
 

@@ -12,7 +12,7 @@ import kinestream as api
 import pytest
 from kinestream.tools.client.remote import fetch
 
-from tests.support import JOBS, KINESTREAM, eventually, python_of, require
+from tests.support import JOBS, KINESTREAM, PATIENCE_S, eventually, python_of, require
 
 TIMES = int(os.environ.get("ATTACHMENTS", 2))
 # Any process of ours may read it, as a job lets a debugger under Yama.
@@ -74,6 +74,17 @@ def test_attaching_again_and_again_gives_everything_and_changes_nothing(
     assert {one["name"] for one in kernels} == {"gemm"}
     assert not has_torch or "launching" in agent.traces().names("gpu_user_annotation")
     assert job.succeeds().stdout == "the same\n" and job.stderr == ""
+
+
+def test_a_job_that_never_imported_threading_ends_as_usual_while_attached(start, kinestream):
+    require(shutil.which("gdb"), "gdb")
+    waits = "import select\nprint(flush=True)\nwhile not select.select([0], [], [], 0.01)[0]: pass"
+    job = start(sys.executable, "-S", "-c", OPEN + waits)
+    job.line()
+    agent = kinestream("attach", job.process.pid, "--no-trace")
+    agent.says("attached to pid")
+    job.tell()
+    assert job.process.wait(PATIENCE_S) == 0 and "dropped: nothing" in agent.succeeds().stderr
 
 
 FAMILY = f"""{OPEN}
