@@ -50,18 +50,14 @@ def test_the_manifests_are_valid_and_their_commands_have_only_flags_that_exist()
         assert name == "serve" or "--join-later" in given
 
 
-def test_prometheus_finds_two_agents_and_forgets_one_that_has_ended(start, kinestream, tmp_path):
+def test_prometheus_finds_two_agents_and_forgets_one_that_has_ended(start, tmp_path):
     server, port = require(shutil.which("prometheus"), "Prometheus"), free_port()
     nowhere = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}", "AWS_REGION": "us-east-1"}
     nowhere |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
     first, second = (
-        kinestream(
-            "serve",
-            "--socket",
-            name,
-            "--targets-dir",
-            "targets",
-            *more,
+        start(
+            *("env", "--default-signal=HUP", KINESTREAM, "serve", "--socket", name),
+            *("--targets-dir", "targets", *more),
             **nowhere,
             AWS_EC2_METADATA_DISABLED="true",
         )

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <pthread.h>
 #include <string>
 
 #include "standin.h"
@@ -16,6 +17,8 @@ static int64_t product_ns = 200;
 // Added after the observer, so this runs inside the op as the observer sees it.
 static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &fn)
 {
+    if (!launch)
+        return nullptr;
     std::string op = fn.name();
     if (wait_for_gpu && op == "aten::_local_scalar_dense") {
         wait_for_gpu();
@@ -28,6 +31,8 @@ static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &f
 extern "C" void launch_from_ops(decltype(&standin_launch) launch_kernel)
 {
     launch = launch_kernel;
+    // A forked worker cannot use CUDA, and may have been forked while the stand-in was locked.
+    pthread_atfork(nullptr, nullptr, [] { launch = nullptr; });
     at::addGlobalCallback(at::RecordFunctionCallback(on_start));
 }
 

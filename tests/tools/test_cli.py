@@ -141,6 +141,6 @@ def test_wheel_from_a_git_url_runs_outside_the_checkout(start, tmp_path):
     marks = "import kinestream; kinestream.mark('lent'); print(kinestream.__file__)"
     tool = f"import sys; sys.path.insert(0, {str(target)!r}); import kinestream.__main__"
     lent = start(sys.executable, "-c", tool, "run", "--", python_of("3.10"), "-c", marks)
-    assert lent.succeeds().stdout.startswith(str(target)) and "lent" in lent.traces().names(
-        "cpu_instant_event"
-    )
+    assert lent.succeeds().stdout.startswith(str(target)) and "lent" in [
+        one["name"] for one in lent.traces().events
+    ]

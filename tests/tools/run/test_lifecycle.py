@@ -86,7 +86,7 @@ def test_job_in_another_environment_keeps_its_own_sitecustomize(run, tmp_path):
     (packages / "torch.py").write_text("")  # not a PyTorch that we can build against
     script = """
         import importlib.util, sys, sitecustomize, torch
-        print(sitecustomize.MINE, importlib.util.find_spec("kinestream"), "numpy" in sys.modules)
+        print(sitecustomize.MINE, importlib.util.find_spec("trio"), "numpy" in sys.modules)
         print([entry for entry in sys.path if "collector/site" in entry])
     """
     job = run(script, python=tmp_path / "other" / "bin" / "python", PYTHONPATH="").succeeds()
