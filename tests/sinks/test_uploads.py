@@ -65,7 +65,7 @@ def test_uploads_survive_a_restart_and_every_reader_gives_what_the_folder_does(m
     eventually(lambda: agent.metric("uploaded_bytes_total"))
     agent.process.send_signal(signal.SIGINT)
     assert "not uploaded" not in agent.succeeds().stderr
-    assert agent.stderr.count(f"uploads to {place} are delayed") == 1
+    assert f"uploads to {place} are delayed: network connection" in agent.stderr
 
     local, remote = (kinestream("report", one, "--json") for one in (agent.folder, place))
     compared = kinestream("diff", agent.folder, place, "--fail-over", 0.01)

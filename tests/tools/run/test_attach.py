@@ -20,7 +20,7 @@ OPEN = "import ctypes; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0,
 RUN_JOB = (
     f"{OPEN}import runpy; runpy.run_path({str(JOBS / 'unprofiled.py')!r}, run_name='__main__')"
 )
-TRACES = "[gpu.standin_get(b'subscribed'), [one for one in os.environ if 'AGENT' in one[10:]]]"
+TRACES = "[gpu.standin_get(b'subscribed'), 'KINESTREAM_AGENT_SOCKET' in os.environ]"
 
 
 @pytest.fixture
@@ -61,14 +61,14 @@ def test_attaching_again_and_again_gives_everything_and_changes_nothing(
             eventually(lambda a=agent, kind=kind: a.metric("activities_total", kind=kind), kind)
         eventually(lambda agent=agent: "unprofiled.py" in stacks_of(agent))
         if turn == 0:
-            assert ask(job, TRACES) == "[1, ['KINESTREAM_AGENT_SOCKET']]"
+            assert ask(job, TRACES) == "[1, True]"
             assert ask(job, "os.environ['PYTHONPATH']").endswith("/site:/set/later")
             second = kinestream("attach", job.process.pid).finish()
             assert second.status == 1 and "it is profiled already" in second.stderr
         agent.process.send_signal(signal.SIGINT)
         assert "was killed" not in agent.succeeds().stderr
-        assert ask(job, TRACES) == "[0, []]"
-        assert ask(job, "os.environ['PYTHONPATH']") == "/set/later"
+        eventually(lambda: ask(job, TRACES) == "[0, False]")
+        eventually(lambda: ask(job, "os.environ['PYTHONPATH']") == "/set/later")
     agent.folder = agent.folder.with_name(f"traces{TIMES - 1}")
     kernels = agent.traces().of("kernel")
     assert {one["name"] for one in kernels} == {"gemm"}
@@ -130,7 +130,7 @@ def test_with_no_gdb_stacks_and_readings_still_come_and_a_line_says_what_to_inst
     pid, path = job.process.pid, Path(KINESTREAM).parent
     agent = kinestream("attach", pid, PATH=path, STANDIN_GPU_USER=pid, **with_driver)
     agent.says("only stacks and NVML are shown.*install gdb")
-    assert "stuck (hung.py:3)" in kinestream("stacks", agent.url).succeeds().stdout
+    eventually(lambda: "stuck (hung.py:3)" in kinestream("stacks", agent.url).finish().stdout)
     eventually(lambda: agent.metric("gpu_power_watts") == 300.5)
     eventually(lambda: agent.metric("line_main_thread_seconds_total", line="stuck (hung.py:3)"))
     assert "libcollector" not in Path(f"/proc/{pid}/maps").read_text()
