@@ -8,8 +8,6 @@ import signal
 import stat
 import subprocess
 import sys
-import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import kinestream as api
@@ -17,6 +15,7 @@ import pytest
 import yaml
 from kinestream.tools.cli import kinestream as commands
 
+from .scraping import start_prometheus
 from .support import JOBS, KINESTREAM, ROOT, eventually, free_port, require
 
 DEPLOY = ROOT / "deploy"
@@ -51,7 +50,6 @@ def test_the_manifests_are_valid_and_their_commands_have_only_flags_that_exist()
 
 
 def test_prometheus_finds_two_agents_and_forgets_one_that_has_ended(start, tmp_path):
-    server, port = require(shutil.which("prometheus"), "Prometheus"), free_port()
     nowhere = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}", "AWS_REGION": "us-east-1"}
     nowhere |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
     first, second = (
@@ -65,19 +63,8 @@ def test_prometheus_finds_two_agents_and_forgets_one_that_has_ended(start, tmp_p
     )
     settings = yaml.safe_load((DEPLOY / "prometheus.yml").read_text().replace("15s", "500ms"))
     del settings["scrape_configs"][0]["static_configs"]
-    (tmp_path / "prometheus.yml").write_text(json.dumps(settings))
-    shutil.copy(DEPLOY / "alerts.yml", tmp_path)
     eventually(lambda: len(list(tmp_path.glob("targets/*.json"))) == 2)
-    start(
-        *(server, "--config.file=prometheus.yml", "--storage.tsdb.path=data"),
-        f"--web.listen-address=127.0.0.1:{port}",
-    ).says("ready to receive")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(route, **query):
-        url = f"http://127.0.0.1:{port}/api/v1/{route}?{urllib.parse.urlencode(query)}"
-        with opener.open(url) as reply:
-            return json.load(reply)["data"]
+    ask = start_prometheus(start, tmp_path, json.dumps(settings))
 
     def instances(query):
         return {one["metric"]["instance"] for one in ask("query", query=query)["result"]}

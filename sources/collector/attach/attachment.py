@@ -88,8 +88,11 @@ class Attachment:
         found = {self._root.pid: self._root} | pythons_under(self._root.pid)
         parents = descendants_of(self._root.pid)
         for pid, candidate in found.items():
-            if pid in self._known or len(self._known) >= _MOST_PROCESSES:
+            if pid in self._known:
                 continue
+            if len(self._known) >= _MOST_PROCESSES:
+                self._observers.warn_once(f"only {_MOST_PROCESSES} processes are attached to")
+                break
             self._known[pid], parent = candidate, found.get(parents.get(pid, 0))
             is_rank = not parent or rank_in(parent.environment) != rank_in(candidate.environment)
             # A later child of a profiled process has the collector from its start.

@@ -22,6 +22,7 @@ from kinestream.stream.runtime.status import Status
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.activities import SECOND, Driver, annotation, kernel, metrics_sink
+from tests.scraping import start_prometheus
 from tests.support import ROOT, SHARED, eventually, free_port, require, shared
 
 GPU_TRACES = [
@@ -202,7 +203,6 @@ BUSY_RANK = """
 def test_real_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query(
     run, start, tmp_path, with_driver
 ):
-    server = require(shutil.which("prometheus"), "Prometheus")
     launcher = f"""
         import os, subprocess, sys
         script = {BUSY_RANK!r}.replace("\\n    ", "\\n")
@@ -210,20 +210,9 @@ def test_real_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query(
         for rank in [subprocess.Popen([sys.executable, "-c", script], env=env) for env in ranks]:
             assert rank.wait() == 0
     """
-    job, port = run(launcher, "--no-trace", CUDA_VISIBLE_DEVICES="1", **with_driver), free_port()
+    job = run(launcher, "--no-trace", CUDA_VISIBLE_DEVICES="1", **with_driver)
     settings = (ROOT / "deploy" / "prometheus.yml").read_text().replace("15s", "500ms")
-    (tmp_path / "prometheus.yml").write_text(settings.replace("127.0.0.1:9477", job.url[7:-1]))
-    shutil.copy(ROOT / "deploy" / "alerts.yml", tmp_path)
-    start(
-        *(server, "--config.file=prometheus.yml", "--storage.tsdb.path=data"),
-        f"--web.listen-address=127.0.0.1:{port}",
-    ).says("ready to receive")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(route, **query):
-        url = f"http://127.0.0.1:{port}/api/v1/{route}?{urllib.parse.urlencode(query)}"
-        with opener.open(url) as reply:
-            return json.load(reply)["data"]
+    ask = start_prometheus(start, tmp_path, settings.replace("127.0.0.1:9477", job.url[7:-1]))
 
     def has_data(expression):
         query = re.sub(r"\$(instance|rank)", ".*", expression.replace("$__rate_interval", "1m"))
