@@ -19,7 +19,7 @@ from .classify import Role, span_role
 from .rank_stacks import describe_stack
 from .recent_stacks import RecentStacks
 from .span_times import Span, SpanTimes
-from .stopped_steps import StepPace, patience
+from .stopped_steps import RecentStates, StepPace, patience
 from .stuck_spans import StuckSpans
 
 MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
@@ -49,7 +49,7 @@ class HangDetector:
         self.spans = StuckSpans(times, stacks, limit_ns)
         self.current: Incident | None = None
         self._process, self._recent_stacks = process, stacks
-        self._pace, self._sampling = StepPace(), StackProgress()
+        self._pace, self._states, self._sampling = StepPace(), RecentStates(), StackProgress()
         self._io_ns = self._stuck_tid = self._watched_ns = 0
         self._limit_ns = limit_ns
         self._now_ns = self._progress_ns = self._work_ns = 0
@@ -91,6 +91,7 @@ class HangDetector:
     ) -> None:
         self._now_ns += elapsed_ns
         self._clock_ns, self._sampling = batch.clock_ns, sampling
+        self._states.see(sampling.thread, self._now_ns - elapsed_ns, self._now_ns)
         if sampling.thread == ThreadState.IN_IO:
             self._io_ns = self._now_ns
         moved = batch["tid"][:0]
@@ -223,7 +224,8 @@ class HangDetector:
         seen_ns = min(self._sampling.until_ns, self._clock_ns)
         now = times_ns(tid, max(stop_ns, seen_ns - limit_ns), seen_ns)
         before = times_ns(tid, 0, self._pace.end_ns)
-        factor = patience(now, before, spans, self._sampling.thread, self._is_training)
+        states = self._states.times_ns(self._now_ns - limit_ns)
+        factor = patience(now, before, spans, states, self._is_training)
         return (
             _Hang("steps", quiet_ns, tid=tid) if factor and quiet_ns >= factor * limit_ns else None
         )

@@ -13,7 +13,8 @@ from .step_times import NEIGHBOURS, median_and_spread
 FEWEST_STEPS = 10
 PATIENT_FACTOR = 10  # times the limit, for code that is named as taking long
 _LEAST_EXCESS_NS = 100_000_000
-_STILL_SHARE = 0.9  # of the time in one stack
+_STILL_SHARE = 0.9  # of the time in one stack, or spent waiting
+_STATES_KEPT = 256
 _POLLING_SHARE = 0.05
 _TAKES_LONG = re.compile(
     r"(?<![a-z])(save|checkpoint|ckpt|snapshot|eval(?!uate_function)|valid(?!ate_)|predict)",
@@ -75,16 +76,44 @@ def _are_calls(rows: Rows) -> bool:
     return any(b'"call_ns"' in one for one in marks["metadata"][-8:].tolist())
 
 
+class RecentStates:
+    """What the system has said of the stalled thread.
+
+    One reading proves nothing: a thread that waits all day is running whenever it wakes.
+    """
+
+    def __init__(self) -> None:
+        self._runs: deque[tuple[ThreadState, int, int]] = deque(maxlen=_STATES_KEPT)
+
+    def see(self, state: ThreadState, start_ns: int, end_ns: int) -> None:
+        if state == ThreadState.UNKNOWN:
+            return
+        if self._runs and self._runs[-1][0] == state and self._runs[-1][2] == start_ns:
+            start_ns = self._runs.pop()[1]
+        self._runs.append((state, start_ns, end_ns))
+
+    def times_ns(self, from_ns: int) -> Counter[ThreadState]:
+        times = Counter[ThreadState]()
+        for state, start_ns, end_ns in self._runs:
+            times[state] += max(end_ns - max(start_ns, from_ns), 0)
+        return +times
+
+
 def patience(
-    now: Counter[str], before: Counter[str], spans: list[str], state: ThreadState, trains: bool
+    now: Counter[str],
+    before: Counter[str],
+    spans: list[str],
+    states: Counter[ThreadState],
+    trains: bool,
 ) -> int | None:
     """After how many limits a stop is a hang, or None if it is none.
 
     `now` and `before` have the stepping thread's time in each stack, since the stop and until it.
+    `states` has its time in each state since the stop.
     """
     if not now:
-        is_stuck = state == ThreadState.BLOCKED or (trains and state == ThreadState.AWAITS_INPUT)
-        return _patience_for(spans) if is_stuck else None
+        stuck_ns = states[ThreadState.BLOCKED] + trains * states[ThreadState.AWAITS_INPUT]
+        return _patience_for(spans) if stuck_ns > _STILL_SHARE * states.total() else None
     ((stack, time_ns),) = now.most_common(1)
     if time_ns < _STILL_SHARE * now.total():  # it works, in Python that has no ops
         return None
@@ -92,6 +121,7 @@ def patience(
     if is_in_event_loop(stack) and not line.is_users:  # a notebook after its cell
         return None
     if not trains:  # it may be a server, which waits for work as it did between its steps
+        state = max(states, key=states.__getitem__, default=ThreadState.UNKNOWN)
         usual_ns = sum(ns for one, ns in before.items() if line_of(one) == line)
         is_polling = usual_ns > _POLLING_SHARE * before.total() and state != ThreadState.RUNNING
         if state == ThreadState.AWAITS_INPUT or is_polling or _AWAITS_WORK.search(frames[-1].file):

@@ -232,28 +232,52 @@ BLOCKED, RUNNING, INPUT = ThreadState.BLOCKED, ThreadState.RUNNING, ThreadState.
     ],
 )
 def test_which_stops_are_hangs(trains, stacks, state, hangs_after_s):
-    driver, lane, ending = (
-        Driver(),
-        THREAD_LANES + 1,
-        "Optimizer.step#SGD.step" if trains else "work",
-    )
-    for number in range(40):
-        at_ns, end_ns = number * SECOND, (number + 1) * SECOND
-        seen = [Sample(lane, at_ns, end_ns, stack("between_steps"), 20)] * bool(stacks)
-        own = annotation(f"ProfilerStep#{number}", at_ns, end_ns), annotation(ending, at_ns, end_ns)
-        driver.ship(end_ns, *own, stack_rows(1, seen))
-    for at_ns, own in zip(
-        range(40 * SECOND, 700 * SECOND, 5 * SECOND), itertools.cycle(stacks or [""])
-    ):
-        seen = [Sample(lane, at_ns, end_ns := at_ns + 5 * SECOND, own, 20)] * bool(own)
-        driver.ship(end_ns, stack_rows(1, seen), stacks=StackProgress(end_ns, thread=state))
-    hangs = driver.total.incidents
+    hangs = hangs_after_steps(trains, stacks, [state])
     assert [(one.end_ns - 40 * SECOND) / SECOND for one in hangs] == [hangs_after_s][
         : bool(hangs_after_s)
     ]
     for hang in hangs:
         assert hang.details["cause"] == "steps" and "the steps have stopped" in hang.text
         assert not stacks or f"is at {line_of(stacks[0]).in_words}" in hang.text
+
+
+@pytest.mark.parametrize(
+    ("trains", "stacks", "usual", "odd", "is_hang"),
+    [
+        (False, [stack("serve")], INPUT, RUNNING, False),  # the lull ends
+        (False, [stack("serve")], INPUT, BLOCKED, False),  # and it waits for the GIL
+        (False, [stack("serve")], INPUT, ThreadState.UNKNOWN, False),  # or exits
+        (False, [stack("between_steps")], BLOCKED, RUNNING, False),  # it polls
+        (True, [], RUNNING, BLOCKED, False),
+        (True, [], RUNNING, INPUT, False),
+        (True, [], BLOCKED, RUNNING, True),
+        (False, [LOCK], BLOCKED, INPUT, True),
+    ],
+)
+def test_one_odd_reading_of_the_thread_changes_no_verdict(trains, stacks, usual, odd, is_hang):
+    hangs = hangs_after_steps(trains, stacks, [usual] * 11 + [odd])
+    assert [one.end_ns for one in hangs] == [100 * SECOND] * is_hang
+
+
+def test_a_thread_that_blocks_after_a_long_lull_hangs_once_it_has_for_most_of_the_limit():
+    (hang,) = hangs_after_steps(False, [], [INPUT] * 100 + [BLOCKED] * 100)
+    assert hang.end_ns == (540 + 55) * SECOND
+
+
+def hangs_after_steps(trains, stacks, states):
+    """40 steps of a second, then each of the stacks and states in turn, for 5 s at a time."""
+    driver, lane = Driver(), THREAD_LANES + 1
+    ending = "Optimizer.step#SGD.step" if trains else "work"
+    for number in range(40):
+        at_ns, end_ns = number * SECOND, (number + 1) * SECOND
+        seen = [Sample(lane, at_ns, end_ns, stack("between_steps"), 20)] * bool(stacks)
+        own = annotation(f"ProfilerStep#{number}", at_ns, end_ns), annotation(ending, at_ns, end_ns)
+        driver.ship(end_ns, *own, stack_rows(1, seen))
+    times = range(40 * SECOND, 700 * SECOND, 5 * SECOND)
+    for at_ns, own, state in zip(times, itertools.cycle(stacks or [""]), itertools.cycle(states)):
+        seen = [Sample(lane, at_ns, end_ns := at_ns + 5 * SECOND, own, 20)] * bool(own)
+        driver.ship(end_ns, stack_rows(1, seen), stacks=StackProgress(end_ns, thread=state))
+    return driver.total.incidents
 
 
 @pytest.mark.parametrize(
