@@ -68,7 +68,10 @@ class HangDetector:
 
     @property
     def stack_needs(self) -> StackNeeds:
-        """A third of the way to a hang, each rank's stacks are fetched, to be there in time."""
+        """A third of the way to a hang, each rank's stacks are fetched, to be there in time.
+
+        Steps that have stopped are judged by the stacks, so those are fetched again at the limit.
+        """
         third_ns, progress_ns = self._limit_ns // 3, self._on_clock(self._progress_ns)
         began = [self._progress_ns, *self._quiet_since.values()]
         overdue = [one.start_ns - self._clock_ns + self._now_ns for one in self.spans.overdue[-8:]]
@@ -76,6 +79,9 @@ class HangDetector:
         if self._process.gpu_lag_ns > third_ns:
             began.append(self._work_ns)
         due = [one + third_ns for one in began if 0 < third_ns <= self._now_ns - one]
+        if due and (limit_ns := self._pace.limit_ns(self._limit_ns)):
+            if (judged_ns := max(self._progress_ns, self._io_ns) + limit_ns) <= self._now_ns:
+                due.append(judged_ns)
         return StackNeeds(
             self._on_clock(max(due)) if due else 0,
             progress_ns,
@@ -171,9 +177,12 @@ class HangDetector:
         return self._clock_ns - found.stuck_ns > told.start_ns + self._limit_ns
 
     def _awaits_stacks(self, found: _Hang) -> bool:
-        wanted_ns = self._clock_ns - found.stuck_ns + self._limit_ns // 4
-        is_early = found.cause != "silent" and found.stuck_ns < self._limit_ns + _STACKS_WAIT_NS
-        return is_early and self._sampling.until_ns < wanted_ns
+        limit_ns, needed_ns = self._limit_ns, self._limit_ns // 4
+        if found.cause == "steps":
+            limit_ns = self._pace.limit_ns(limit_ns) or limit_ns
+            needed_ns = limit_ns * 9 // 10
+        is_early = found.cause != "silent" and found.stuck_ns < limit_ns + _STACKS_WAIT_NS
+        return is_early and self._sampling.until_ns < self._clock_ns - found.stuck_ns + needed_ns
 
     def _diagnose(self, silent_ns: int) -> _Hang | None:
         if silent_ns >= self._limit_ns:

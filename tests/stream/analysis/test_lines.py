@@ -264,15 +264,33 @@ def test_a_thread_that_blocks_after_a_long_lull_hangs_once_it_has_for_most_of_th
     assert hang.end_ns == (540 + 55) * SECOND
 
 
-def hangs_after_steps(trains, stacks, states):
-    """40 steps of a second, then each of the stacks and states in turn, for 5 s at a time."""
+@pytest.mark.parametrize(("later", "is_hang"), [(stack("score", 2), False), (stack("score"), True)])
+def test_a_stop_is_judged_once_the_stacks_of_its_end_have_come(later, is_hang):
+    driver, lane = after_steps(trains=True, has_stacks=True), THREAD_LANES + 1
+    early = stack_rows(1, [Sample(lane, 40 * SECOND, 80 * SECOND, stack("score"), 20)])
+    driver.ship(80 * SECOND, early, stacks=StackProgress(80 * SECOND, thread=RUNNING))
+    driver.ship(100 * SECOND, stacks=StackProgress(80 * SECOND, thread=RUNNING))
+    assert not driver.total.incidents and driver.analyser.stack_needs.until_ns == 100 * SECOND
+    late = stack_rows(1, [Sample(lane, 80 * SECOND, 101 * SECOND, later, 20)])
+    driver.ship(101 * SECOND, late, stacks=StackProgress(101 * SECOND, thread=RUNNING))
+    assert len(driver.total.incidents) == is_hang
+
+
+def after_steps(trains, has_stacks):
+    """40 of a second each."""
     driver, lane = Driver(), THREAD_LANES + 1
     ending = "Optimizer.step#SGD.step" if trains else "work"
     for number in range(40):
         at_ns, end_ns = number * SECOND, (number + 1) * SECOND
-        seen = [Sample(lane, at_ns, end_ns, stack("between_steps"), 20)] * bool(stacks)
+        seen = [Sample(lane, at_ns, end_ns, stack("between_steps"), 20)] * has_stacks
         own = annotation(f"ProfilerStep#{number}", at_ns, end_ns), annotation(ending, at_ns, end_ns)
         driver.ship(end_ns, *own, stack_rows(1, seen))
+    return driver
+
+
+def hangs_after_steps(trains, stacks, states):
+    """Each of the stacks and states comes in turn, for 5 s at a time."""
+    driver, lane = after_steps(trains, bool(stacks)), THREAD_LANES + 1
     times = range(40 * SECOND, 700 * SECOND, 5 * SECOND)
     for at_ns, own, state in zip(times, itertools.cycle(stacks or [""]), itertools.cycle(states)):
         seen = [Sample(lane, at_ns, end_ns := at_ns + 5 * SECOND, own, 20)] * bool(own)

@@ -165,8 +165,9 @@ def for_a_while(work):
         work()
 
 def score():
-    sum(range(10**6))
-    max(range(10**6))
+    sum(range(10**4))
+    sum(range(10**4))
+    sum(range(10**4))
 
 def save_checkpoint():
     time.sleep(1.8)
