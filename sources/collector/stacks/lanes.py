@@ -23,7 +23,7 @@ class StackLanes:
         """`tids` are by Python's ident, for a Python that does not know them itself."""
         self._process, self._tids = process, tids
         self._working = {process.pid}  # the threads that have run an op or called CUDA
-        self._covered_ns: dict[int, int] = {}  # of each lane
+        self._last: dict[int, Sample] = {}  # of each lane
         self._held: list[Sample] = []
         self._losses: list[Loss] = []
 
@@ -31,7 +31,7 @@ class StackLanes:
         if len(rows):
             tids = rows["tid"][rows.is_kind(_WORK)]
             if len(self._working) > MAX_LANE_NAMES:
-                self._working, self._covered_ns = {self._process.pid}, {}
+                self._working, self._last = {self._process.pid}, {}
             self._working.update(tids[np.diff(tids, prepend=-1) != 0].tolist())
 
     def add(self, seen: Iterable[Seen], hz: int) -> None:
@@ -64,17 +64,22 @@ class StackLanes:
 
     def _hold(self, sample: Sample, lane_name: str, joins: bool = True) -> None:
         """Recordings overlap or part by a sample or two, and are joined."""
-        process, covered_ns = self._process, self._covered_ns.get(sample.lane, 0)
-        is_near = abs(sample.start_ns - covered_ns) < _LONGEST_JOIN_NS
-        if is_near and (sample.start_ns < covered_ns or (joins and sample.hz)):
-            sample = sample._replace(start_ns=covered_ns)
-        if sample.end_ns <= sample.start_ns:
-            return
-        if len(self._covered_ns) > MAX_LANE_NAMES:
-            self._covered_ns.clear()
-        self._covered_ns[sample.lane] = sample.end_ns
+        process, last = self._process, self._last.get(sample.lane)
+        if last and 0 < abs(sample.start_ns - last.end_ns) < _LONGEST_JOIN_NS:
+            fills_gap = joins and sample.hz
+            if sample.start_ns < last.end_ns or (fills_gap and sample.stack == last.stack):
+                sample = sample._replace(start_ns=last.end_ns)
+            elif fills_gap:  # as within a recording, no stack begins before it was seen
+                self._append(last._replace(start_ns=last.end_ns, end_ns=sample.start_ns))
         if process.thread_names.get((process.pid, sample.lane)) != lane_name:
             process.name_thread(process.pid, sample.lane, lane_name)
+        if sample.start_ns < sample.end_ns:
+            self._append(sample)
+
+    def _append(self, sample: Sample) -> None:
+        if len(self._last) > MAX_LANE_NAMES:
+            self._last.clear()
+        self._last[sample.lane] = sample
         if len(self._held) < MAX_HELD:
             self._held.append(sample)
         else:

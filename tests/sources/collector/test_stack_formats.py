@@ -119,6 +119,18 @@ def test_recordings_are_joined_idle_library_threads_left_out_and_a_backlog_count
     assert (len(rows), loss.stage, loss.count) == (MAX_HELD, "stacks", 5)
 
 
+def test_a_gap_between_recordings_goes_to_the_stack_before_it():
+    """Or a lock that was taken after the last step would seem to have been seen between steps."""
+    lanes = StackLanes(Process(7), {})
+    lanes.add(read_recording(recording([[ROOT]] * 50), SECOND), 20)
+    (earlier,) = samples_in(lanes.take(FOREVER)[0])["name"]
+    lanes.add(read_recording(recording([[ROOT._replace(line=99)]] * 50), SECOND + 200 * MS), 20)
+    samples = samples_in(lanes.take(FOREVER)[0])
+    assert (samples["start_ns"] - SECOND).tolist() == [50 * MS, 200 * MS]
+    assert (samples["end_ns"] - SECOND).tolist() == [200 * MS, 250 * MS]
+    assert (samples["name"] == earlier).tolist() == [True, False]
+
+
 @pytest.mark.parametrize("is_watched", [False, True])
 @pytest.mark.parametrize("sample_ms", [0.4, 1.2])
 def test_sampling_stays_under_two_percent_of_a_core_whatever_is_asked_of_it(sample_ms, is_watched):
