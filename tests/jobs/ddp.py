@@ -1,4 +1,4 @@
-"""Data-parallel training on gloo. The rank named by SLOW or STUCK is made so."""
+"""Data-parallel training on gloo. SLOW, STUCK and WORKER (has one) each name a rank."""
 
 import os
 import threading
@@ -20,8 +20,8 @@ rank = int(os.environ["RANK"])
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 4))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-data = torch.utils.data.DataLoader(torch.ones(40, 16), num_workers=int(rank == 1))
-for step, inputs in enumerate(data):
+workers = int(os.environ.get("WORKER") == str(rank))
+for step, inputs in enumerate(torch.utils.data.DataLoader(torch.ones(40, 16), num_workers=workers)):
     with torch.profiler.record_function("augment"):
         time.sleep(0.1 if os.environ.get("SLOW") == str(rank) else 0.04)
     if os.environ.get("STUCK") == str(rank) and step == 5:

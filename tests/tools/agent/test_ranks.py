@@ -41,7 +41,7 @@ def report_on(kinestream, *paths):
 
 
 def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, hta, page):
-    job = kinestream("run", "--linger", 100, "--", *torchrun(4), SLOW=2, **LOOPBACK)
+    job = kinestream("run", "--linger", 100, "--", *torchrun(4), SLOW=2, WORKER=1, **LOOPBACK)
     job.says("serving for")
     assert job.says(r"wait for rank (\d)")[1] == "2"
     (straggler,) = job.samples("straggler_wait_ratio")
@@ -84,7 +84,7 @@ def test_healthy_ranks_started_one_by_one_share_their_options_and_name_nobody(
 
 
 def test_a_hang_names_the_rank_that_never_entered_and_its_line(kinestream):
-    job = kinestream("run", "--hang-seconds", 4, "--", *torchrun(3), STUCK=1, **LOOPBACK)
+    job = kinestream("run", "--hang-seconds", 4, "--", *torchrun(3), STUCK=1, WORKER=1, **LOOPBACK)
     verdict = (
         "rank 1 never entered its allreduce (inferred); rank 1 is at `wait_for_weights` (ddp.py:16)"
     )
