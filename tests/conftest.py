@@ -32,6 +32,13 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes comp
 os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")
 
 
+def pytest_configure(config):
+    # Linux shares the CPU equally among sessions. Without one for each worker, a test that starts
+    # ten processes starves its neighbour, whose job then really is slow.
+    if hasattr(config, "workerinput"):
+        os.setsid()
+
+
 @pytest.fixture
 def start(tmp_path):
     """Start any program in the test's folder. Whatever still runs at the end is killed."""

@@ -53,10 +53,10 @@ def shared_tool(name):
 
 def eventually(check, what="the awaited state"):
     """Poll for a state of another process that has no event to wait on."""
-    deadline = time.monotonic() + PATIENCE_S
+    began = time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, f"{what} never came"
-        time.sleep(0.02)
+        assert (waited_s := time.monotonic() - began) < PATIENCE_S, f"{what} never came"
+        time.sleep(min(0.02 + waited_s / 20, 0.2))  # each check takes CPU from that process
     return result
 
 

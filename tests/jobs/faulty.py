@@ -53,7 +53,7 @@ def train(fault):
         if fault == "sync":
             loss.item()
             time.sleep(0.03)
-        if fault == "gc":
+        if fault == "gc" and step % 4 == 2:
             gc.unfreeze()
             gc.collect()
         for _ in range(1000 * (fault == "launch_bound")):
