@@ -4,13 +4,15 @@ import ctypes
 import gc
 import math
 import os
+import time
 
 import trio
 
 from ...stream.runtime.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_GROWING_CHECK_SECONDS, _CHECK_SECONDS, _TRIM_SECONDS = 0.1, 2.0, 15.0
+_BUSY_CHECK_SECONDS, _IDLE_CHECK_SECONDS, _TRIM_SECONDS = 0.05, 2.0, 15.0
+_BUSY_SHARE = 0.1  # of a core
 # Well over what a backlog takes and frees again, since faulting that in is slow.
 _MOST_GROWTH_BYTES = 96 << 20
 _SAME_BYTES = 1 << 20
@@ -33,9 +35,10 @@ def keep_freed_memory() -> None:
 async def return_freed_memory(history_bytes: int) -> None:
     """Passing arrays leave holes among those that stay, which would come to half of our size."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    size_bytes, least_bytes, most_bytes, due = 0, 0, 0, -math.inf
+    least_bytes, most_bytes, due = 0, 0, -math.inf
+    cpu_s, measured_at, wait_s = time.process_time(), trio.current_time(), _BUSY_CHECK_SECONDS
     while trim:
-        before_bytes, size_bytes = size_bytes, resident_bytes()
+        size_bytes = resident_bytes()
         if is_due := trio.current_time() > due and abs(size_bytes - least_bytes) > _SAME_BYTES:
             gc.collect()  # a viewer or a process that has left can be part of a cycle
             due = trio.current_time() + _TRIM_SECONDS
@@ -44,5 +47,9 @@ async def return_freed_memory(history_bytes: int) -> None:
             least_bytes = resident_bytes()
             room_bytes = history_bytes + _TIGHT_BYTES - least_bytes
             most_bytes = least_bytes + min(max(room_bytes, _TIGHT_GROWTH_BYTES), _MOST_GROWTH_BYTES)
-        is_steady = abs(size_bytes - before_bytes) < _SAME_BYTES // 8
-        await trio.sleep(_CHECK_SECONDS if is_steady else _GROWING_CHECK_SECONDS)
+        # A busy agent can keep its size for a moment, and then grow by 100 MB in a second.
+        if (period_s := trio.current_time() - measured_at) >= _IDLE_CHECK_SECONDS:
+            is_busy = time.process_time() - cpu_s > _BUSY_SHARE * period_s
+            wait_s = _BUSY_CHECK_SECONDS if is_busy else _IDLE_CHECK_SECONDS
+            cpu_s, measured_at = time.process_time(), trio.current_time()
+        await trio.sleep(wait_s)
