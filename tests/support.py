@@ -55,7 +55,8 @@ def eventually(check, what="the awaited state"):
     """Poll for a state of another process that has no event to wait on."""
     began = time.monotonic()
     while not (result := check()):
-        assert (waited_s := time.monotonic() - began) < PATIENCE_S, f"{what} never came"
+        waited_s = time.monotonic() - began
+        assert waited_s < PATIENCE_S, f"{what} never came"
         time.sleep(min(0.02 + waited_s / 20, 0.2))  # each check takes CPU from that process
     return result
 
