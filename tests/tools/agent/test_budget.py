@@ -169,7 +169,12 @@ def test_job_with_no_steps_is_observed_in_slices(simulate):
             switches, before = switches + (now != before), now
     """
     traces = simulate(script, "--budget", "0.3").succeeds().traces()
-    assert {op for _, op in traces.links()} == {"inner", None}
+    kernels = [one["args"] for one in traces.of("kernel")]
+    assert {one.get("Op name") for one in kernels} == {"inner", None}
+    # On a busy machine this job can fill the files' queue before its coverage has come down.
+    inner = {one["args"]["External id"] for one in traces.of("cpu_op", name="inner")}
+    missing = {one["External id"] for one in kernels if "Op name" in one} - inner
+    assert len(missing) <= sum(traces.dropped().values())
     chosen = [one["args"] for one in traces.of("op_sampling") if 0 < one["args"]["probability"] < 1]
     assert any(one.get("mid_step") for one in chosen)
 
