@@ -1,5 +1,7 @@
-"""Collections take a third of the time that importing torch does, and many test jobs import it."""
+"""Many test jobs import torch. Collecting its objects would take half of their time."""
 
+import atexit
 import gc
 
 gc.set_threshold(200_000)
+atexit.register(gc.freeze)
