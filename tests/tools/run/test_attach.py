@@ -87,6 +87,57 @@ def test_a_job_that_never_imported_threading_ends_as_usual_while_attached(start,
     assert job.process.wait(PATIENCE_S) == 0 and "dropped: nothing" in agent.succeeds().stderr
 
 
+def test_a_ctrl_c_while_gdb_holds_the_job_still_reaches_it(unprofiled, kinestream, tmp_path):
+    gdb = require(shutil.which("gdb"), "gdb")
+    script = f"""{OPEN}
+import select, signal
+signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
+print("ready", flush=True)
+while not select.select([0], [], [], 0.01)[0]: pass
+"""
+    job = unprofiled(script=script)
+    # The real gdb, which sends the signal as soon as it has stopped the job.
+    (tmp_path / "gdb").write_text(
+        f"#!/bin/sh\nfor commands; do :; done\n"
+        f"sed -i '/^attach /a shell kill -INT {job.process.pid}' \"$commands\"\n"
+        f'exec {gdb} "$@"\n'
+    )
+    (tmp_path / "gdb").chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    agent = kinestream("attach", job.process.pid, "--no-trace", PATH=path)
+    agent.says("attached to pid")
+    assert job.succeeds().stdout == "interrupted\n" and agent.succeeds()
+
+
+IMPORTING = f"""{OPEN}
+import select, sys, time
+
+def is_awaited():
+    codes = [frame.f_code for frame in sys._current_frames().values()]
+    return any(one.co_name == "acquire" and "importlib" in one.co_filename for one in codes)
+
+def hold(event, arguments):
+    if event == "import" and arguments[0] == "torch._C" and not held:
+        held.append(print("ready", flush=True))
+        while not is_awaited():
+            time.sleep(0.01)
+
+held = []
+sys.addaudithook(hold)
+import torch
+while not select.select([0], [], [], 0.01)[0]:
+    torch.ones(1)
+"""
+
+
+def test_attaching_in_the_middle_of_importing_torch_gives_ops(unprofiled, kinestream):
+    require(shutil.which("gdb"), "gdb")
+    job = unprofiled(script=IMPORTING)
+    agent = kinestream("attach", job.process.pid, "--no-trace")
+    eventually(lambda: agent.metric("activities_total", kind="cpu_op"))
+    assert job.succeeds().stderr == "" and "warning" not in agent.succeeds().stderr
+
+
 FAMILY = f"""{OPEN}
 import subprocess, sys
 children = []
