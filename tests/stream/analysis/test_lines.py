@@ -34,9 +34,7 @@ STANDARD = "/usr/lib/python3.12"
 
 
 def stack(function, line=1, *inner):
-    return "\n".join(
-        ["/work/train.py(90): <module>", f"/work/train.py({line}): {function}", *inner]
-    )
+    return "\n".join(["/app/train.py(90): <module>", f"/app/train.py({line}): {function}", *inner])
 
 
 def sampled(truth, seed=0, hz=20, lane=THREAD_LANES + 1):
@@ -150,7 +148,7 @@ def test_a_slow_step_waits_for_its_stacks_and_names_its_line(seed, lag_s, every_
     assert slow.text.endswith(" ms in `_save` (train.py:31)")
     assert slow.details["line_ns"] == pytest.approx(800 * MS, rel=0.02)
     (line, *_) = describe_time(driver.total.tables, 1)["devices"][0]["lines"]
-    assert (line["file"], line["innermost"]["label"]) == ("/work/train.py", "save (s.py:7)")
+    assert (line["file"], line["innermost"]["label"]) == ("/app/train.py", "save (s.py:7)")
     assert sum(by_function(driver.total.tables).values()) <= sum(driver.table("idle").values())
     stretch = tables_between(driver.process, [rows, stacks], 5 * MS, 4800 * MS, {0})
     assert by_function(stretch)["_save"] == line["total_ns"]
