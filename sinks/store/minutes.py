@@ -31,13 +31,14 @@ class RankState(NamedTuple):
     straggler: tuple[float, str, bool] | None = None
     line: str = ""  # the straggler's
     lacks_sequence: bool = False
+    has_suspect: bool = False
 
     @staticmethod
     def of(job: Job, rank: int) -> "RankState":
         waited_ns = job.ranks[rank].waited_ns if rank in job.ranks else 0
         named = next(((one[1:4], one.line) for one in job.stragglers if one.rank == rank), ())
         state = RankState(job.matched, job.inferred, waited_ns, job.is_in_step, *named)
-        return state._replace(lacks_sequence=job.lacks_sequence)
+        return state._replace(lacks_sequence=job.lacks_sequence, has_suspect=job.has_suspect)
 
 
 class Minute:

@@ -186,10 +186,12 @@ class StoreWriter:
         for process, member in list(self._members.items()):
             stored = member.stored
             self._put_lists(member)
-            self._put_minute(member, stored.has_ended)
+            # A verdict on a rank that has ended can still wait for the others' stacks.
+            is_done = stored.has_ended and (is_last or not member.state.has_suspect)
+            self._put_minute(member, is_done)
             ids = self._ids.ids() if self._ids else process.trace_ids
-            self._put(member, stored.row(ids), stored.id, not stored.has_ended)
-            if stored.has_ended:
+            self._put(member, stored.row(ids), stored.id, not is_done)
+            if is_done:
                 del self._members[process]
         for table, growing in self._tables.items():
             try:

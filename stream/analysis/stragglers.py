@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.table import Array
-from ..model.digest import CollectiveCall, Digest, Order
+from ..model.digest import CPU, CollectiveCall, Digest, Order
 from ..model.frames import parsed_frame
 from ..model.process import REPLAY_HOST, Process
 from ..model.tally import OTHER
@@ -29,7 +29,7 @@ LEAST_RATIO = 3
 _OUTLIERS = 2  # one late start or one checkpoint does not make a straggler
 _GROWTH = 1.1
 _USES_KEPT = 24
-_LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the stacks of its rank
+_LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the ranks' stacks
 
 
 class Straggler(NamedTuple):
@@ -66,6 +66,7 @@ class _Rank:
         self.uses: Counter[str] = Counter()  # where its time has gone lately
         self.lines: Counter[str] = Counter()
         self.lately_ns = 1.0
+        self.sampled_ns = 0.0  # what `lines` cover, which lags by up to a recording
         self.age_ns = 0
         self.has_stacks, self._line_table = False, "lines"
 
@@ -81,11 +82,13 @@ class _Rank:
                 uses.update(one.column())
         self.uses, self.lately_ns = uses, self.lately_ns * kept + period_ns
         lines = Counter({key: int(ns * kept) for key, ns in self.lines.most_common(_USES_KEPT)})
+        self.sampled_ns *= kept
         if digest.steps and self._line_table == "lines":  # start-up takes each rank its own time
-            lines, self._line_table = Counter(), "step_lines"
+            lines, self.sampled_ns, self._line_table = Counter(), 0, "step_lines"
         for (table, _), one in digest.tables.items():
             if table == self._line_table:
-                lines.update(by_line(one).column())
+                lines.update(times := by_line(one).column())
+                self.sampled_ns += sum(times.values())
         self.lines = lines
 
 
@@ -118,6 +121,9 @@ class Job:
             self.ranks[process.rank] = _Rank()
         own = self.ranks[process.rank]
         own.add(digest)
+        own.has_stacks |= process.stack_lag_ns > 0  # the first are on their way
+        if self._suspected_ns and ("step_lines", CPU) in digest.tables:
+            self._has_news = True  # stacks come after the collectives that they explain
         self._age_ns = max(self._age_ns, own.age_ns)
         clock = process.rank if process.host == REPLAY_HOST else process.host
         for call in digest.collectives:
@@ -178,15 +184,14 @@ class Job:
         found = self._verdict() if len(window) >= FEWEST_COLLECTIVES else []
         known = self._suspected_ns
         self._suspected_ns = {one.rank: known.get(one.rank, self._age_ns) for one in found}
-        self.stragglers = [
-            one for one in found if at_once or one.rank in before or not self._awaits_line(one)
-        ]
+        self.stragglers = [one for one in found if one.rank in before or not self._awaits_line(one)]
         self._has_news = len(self.stragglers) < len(found)
         return [one for one in self.stragglers if one.rank not in before]
 
     def _awaits_line(self, found: Straggler) -> bool:
         is_recent = self._age_ns < self._suspected_ns[found.rank] + _LINE_WAIT_NS
-        return is_recent and self.ranks[found.rank].has_stacks and not found.line
+        may_come = bool(self.living) and self.ranks[found.rank].has_stacks
+        return is_recent and may_come and not found.line
 
     def _verdict(self) -> list[Straggler]:
         blame: dict[int, list[_Waits]] = {}
@@ -225,15 +230,22 @@ class Job:
         return in_words(key) if ":" in key else f"{key} kernels"
 
     def _line(self, rank: int) -> str:
-        own, others = self.ranks[rank], [one for at, one in self.ranks.items() if at != rank]
-        excess = {
-            line: time_ns / own.lately_ns
-            - statistics.median(one.lines[line] / one.lately_ns for one in others)
+        own = self.ranks[rank]
+        # Beside a rank whose stacks have not come yet, every line would seem to take longer.
+        others = [
+            one
+            for one in self.ranks.values()
+            if one is not own and one.sampled_ns > own.sampled_ns / 2
+        ]
+        excess_ns = {
+            line: time_ns
+            - own.sampled_ns * statistics.median(one.lines[line] / one.sampled_ns for one in others)
             for line, time_ns in own.lines.most_common(_USES_KEPT)
-            if line != OTHER
+            if others and line != OTHER
         }
-        line = max(excess, key=excess.__getitem__, default="")
-        return parsed_frame[line].in_words if line and excess[line] >= LEAST_SHARE / 2 else ""
+        line = max(excess_ns, key=excess_ns.__getitem__, default="")
+        is_clear = line and excess_ns[line] >= own.lately_ns * LEAST_SHARE / 2
+        return parsed_frame[line].in_words if is_clear else ""
 
     def absentees(self, rank: int) -> dict[str, Any] | None:
         """The ranks that have not entered a collective which this one has, if that can be told."""

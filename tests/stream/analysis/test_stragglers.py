@@ -1,5 +1,6 @@
 """Matching and verdicts, on made-up ranks with no process and no clock."""
 
+import itertools
 import random
 
 import pytest
@@ -11,6 +12,7 @@ from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.process import Process
 
 from tests.activities import MS, SECOND, Driver, annotation, kernel
+from tests.late_stacks import ITS_LINE, SLOW, LateStacks
 
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
 
@@ -96,3 +98,30 @@ def test_one_late_arrival_and_taking_turns_make_no_straggler():
     assert cluster.run(30) == []
     for number in range(80):
         assert cluster.run(1, slow=number % 4) == []
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_the_verdict_has_its_line_whichever_rank_ends_first(order):
+    ranks = LateStacks().steps(30)
+    for rank in order:
+        ranks.send_stacks(rank, final=True)
+    assert [(one["rank"], one["details"]["line"]) for one in ranks.said] == [(SLOW, ITS_LINE)]
+    assert [one.line for one in ranks.job.stragglers] == [ITS_LINE]
+
+
+def test_a_line_is_compared_only_with_ranks_whose_stacks_have_come():
+    ranks = LateStacks().steps(30)
+    ranks.send_stacks(SLOW), ranks.steps(8)
+    assert not ranks.said and ranks.job.has_suspect
+    ranks.send_stacks(0), ranks.steps(8)
+    assert [one["details"]["line"] for one in ranks.said] == [ITS_LINE]
+
+
+def test_a_verdict_does_not_wait_long_for_its_line_and_gains_it_later():
+    ranks = LateStacks().steps(40)
+    ranks.idle(6)
+    assert [one["details"]["line"] for one in ranks.said] == [""]
+    for rank in range(3):
+        ranks.send_stacks(rank)
+    ranks.idle(2)
+    assert [one.line for one in ranks.job.stragglers] == [ITS_LINE] and len(ranks.said) == 1

@@ -7,6 +7,7 @@ from collections import Counter
 
 import kinestream as api
 import pytest
+from kinestream.sinks.store.minutes import RankState
 from kinestream.stream.config.selection import Selection, selection_of
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
@@ -17,7 +18,8 @@ from kinestream.tools.inputs import study
 from kinestream.tools.report.comparison import diff_of
 
 from tests.activities import MS, SECOND
-from tests.stores import START, Job, size_of
+from tests.late_stacks import ITS_LINE, SLOW, LateStacks
+from tests.stores import START, Job, size_of, sql
 from tests.support import ROOT, Traces, shared, shared_tool
 
 RUDE = "<b>$x$</b>\x1b[2J"
@@ -253,6 +255,20 @@ def test_incident_belongs_to_its_own_time_and_rank_and_late_rows_leave_no_gap(tm
     ):
         report = api.report(tmp_path, **selection)
         assert ([one["type"] for one in report["incidents"]], report["detail"]) == (types, "exact")
+
+
+def test_a_straggler_that_ends_before_its_verdict_is_stored_with_it_and_once(tmp_path):
+    ranks, writer = LateStacks(START).steps(30), Job(tmp_path).writer
+    for rank in (SLOW, 0, 2):
+        ranks.send_stacks(rank, final=True)
+        for driver in ranks.drivers:
+            while driver.batches:
+                writer.add(driver.batches.pop(0))
+        writer.update({one: RankState.of(ranks.job, one.rank) for one in writer.processes})
+        writer.commit()
+    (straggler,) = api.report(tmp_path)["jobs"][0]["stragglers"]
+    assert (straggler["rank"], straggler["line"]) == (SLOW, ITS_LINE)
+    assert not writer.processes and sql(tmp_path, "select count(*) from processes") == [(3,)]
 
 
 def test_ranks_of_a_real_job_compare_in_the_store_as_in_their_files(kinestream):
