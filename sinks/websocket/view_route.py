@@ -123,6 +123,8 @@ class _Viewer:
         loaded = past.loaded if past else Loaded()
         if past:
             yield from self._of_past(past)
+        for key in loaded.tracks.keys() & source.timeline.tracks.keys():
+            loaded.tracks[key].take_open_spans(source.timeline.tracks[key])
         for name, message in source.overviews(self._summary, loaded).items():
             yield from self._if_new(name, message)
         while self._questions:

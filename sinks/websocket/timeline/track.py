@@ -95,6 +95,13 @@ class Track:
         self._changes.append(change)
         self.version, self._has_news = self.version + 1, False
 
+    def take_open_spans(self, living: "Track") -> None:
+        """For a track read from the store, which has only spans that have ended."""
+        spans = living.open_spans.where(living.open_spans["start_ns"] <= self.clock_ns)
+        if not np.array_equal(spans["start_ns"], self.open_spans["start_ns"]):
+            self.open_spans, self._has_news = spans, True
+            self.flush()
+
     def _segment(self) -> Segment:
         batches, rows = self._pending, self._pending_rows
         self._pending, self._pending_rows = [], 0
@@ -126,7 +133,7 @@ class Track:
     def first_ns(self) -> int:
         """Where what is held begins. A span that was open for days does not move this."""
         if (oldest := next(self.segments(), None)) is None:
-            return self.clock_ns
+            return int(self.open_spans["start_ns"].min(initial=self.clock_ns))
         reach_ns = 0 if self.tiers[-1] else max(oldest.last_ns - oldest.low_end_ns, 60 * SEGMENT_NS)
         return max(
             min(segment.first_ns for segment in self.segments()), oldest.low_end_ns - reach_ns

@@ -209,13 +209,22 @@ def test_waiting_no_gpu_open_spans_and_a_hang_that_leads_to_its_moment(simulate,
         with sim.op("aten::stuck"):
             sim.checkpoint()
     """
-    job = simulate(script, "--hang-seconds", 1)
+    job = simulate(script, "--hang-seconds", 1, "--stack-hz", 0)
     tab = Tab(page, job.url)
     tab.shows("#state", "waiting for activity")
     job.line(), job.tell(), job.line()
     tab.shows("#hang", "aten::stuck has not ended")
     page.locator("#events button").click()
     tab.shows("#state", "paused")
+    page.mouse.move(*tab.spot("aten::stuck"))
+    assert "open for" in page.text_content("#tooltip")
+    # A view that reaches back before the agent's memory is drawn from the store.
+    tab.until("model.history?.runs.length")
+    began_ns = int(tab.read("model.incidents[0].start_ns"))
+    page.goto("about:blank")
+    tab = Tab(page, f"{job.url}#from={began_ns - 10**8}&to={began_ns + 10**8}")
+    tab.until("model.details.length && model.summary")
+    tab.read("timeline.reveal({ process: model.focus.key, lane: '', start_ns: 0, end_ns: 0 })")
     page.mouse.move(*tab.spot("aten::stuck"))
     assert "open for" in page.text_content("#tooltip")
     kinestream("pause", job.url).succeeds()
