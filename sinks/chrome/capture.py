@@ -118,7 +118,8 @@ async def _fill(capture: Capture, batches: Outlet, request: Request, control: Co
             await trio.to_thread.run_sync(capture.write, window.feed(batch))
             if window.is_done():
                 break
-            if not window.begins_within(_LEAD_NS):
+            behind_ns = max(time.time_ns() - batch.clock_ns, 0)
+            if not window.begins_within(_LEAD_NS + behind_ns):
                 asking.close()
             elif control.holds_back:
                 with contextlib.suppress(BusyError):  # this request or another is in force

@@ -1,5 +1,6 @@
 """Picks out of a stream what one capture has asked for. No I/O."""
 
+from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 
 # For the last kernels to be flushed and shipped.
 SETTLE_NS = 300_000_000
+_STEPS_KEPT = 16
 
 
 @dataclass
@@ -51,7 +53,8 @@ class CaptureWindow:
         self._own: dict[Process, _Period] = {}
         self._progress: dict[Process, _Progress] = {}
         self._clock_ns = ready_ns
-        self._step_wait_ns = 0  # about how far off the step is at which it begins
+        self._step_wait_ns = 0  # how soon the step can come at which it begins
+        self._steps_ns = deque[int](maxlen=_STEPS_KEPT)
 
     def begins_within(self, time_ns: int) -> bool:
         """Or has begun."""
@@ -128,7 +131,9 @@ class CaptureWindow:
             if period.start_ns == FOREVER:
                 self._begin_after(period, number, end_ns)
                 steps_left = (self._request.start_iteration or 0) - number - 2
-                self._step_wait_ns = steps_left * (end_ns - start_ns) * bool(number)
+                if number:  # by the fastest, since one slow step does not put the rest off
+                    self._steps_ns.append(end_ns - start_ns)
+                self._step_wait_ns = steps_left * min(self._steps_ns, default=0)
             elif period.last_step is not None and number >= period.last_step:
                 period.end_ns = min(
                     period.end_ns, end_ns if number == period.last_step else start_ns
