@@ -29,6 +29,8 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("KINESTREAM_")]:
     del os.environ[name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes compile us anew
+# On shared cores PyTorch's threads spin for one another, and a step of 5 ms takes 400.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")
 
 

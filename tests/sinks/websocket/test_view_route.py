@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import sys
 import threading
 import time
 import urllib.error
@@ -148,11 +149,21 @@ def test_requests_past_a_limit_are_refused_with_the_reason(demo):
     with contextlib.ExitStack() as stack, pytest.raises(InvalidStatus, match="503"):  # noqa: PT012
         for _ in range(limits.MAX_VIEWERS + 1):
             stack.enter_context(open_view(demo, close_timeout=0))
-    with pytest.raises(urllib.error.HTTPError, match="429"):  # noqa: PT012
-        for _ in range(20 * limits.REQUEST_BURST):
-            demo.get("format.js")
     assert demo.get("healthz") == b"ok\n"
     assert "Traceback" not in demo.stop().stderr
+
+
+def test_a_client_that_asks_too_often_is_refused(start):
+    # A busy machine cannot make requests as fast as the real limit allows.
+    script = (
+        "from kinestream.sinks.websocket import limits; from kinestream.tools.cli import main\n"
+        "limits.REQUESTS_PER_SECOND, limits.REQUEST_BURST = 0.001, 20; main()"
+    )
+    agent = start(sys.executable, "-c", script, "serve", "--socket", "s", "--no-trace")
+    assert all(agent.get("format.js") for _ in range(20))
+    status, reason = refusal(agent, "format.js")
+    assert status == 429 and "requests a second" in reason
+    assert agent.get("healthz") == b"ok\n"
 
 
 def test_top_shows_the_answers_once_or_until_the_job_ends(simulate, kinestream, start):

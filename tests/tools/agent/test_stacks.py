@@ -42,6 +42,7 @@ def keep_gil():
 
 __import__("signal").pthread_sigmask(0, [10])
 print(os.getpid(), flush=True)
+input()
 steps(40, augment)
 take_lock()
 steps(40)
@@ -104,6 +105,8 @@ def test_a_slow_step_a_lock_and_a_kept_gil_each_name_their_line(
     command = KINESTREAM, "run", "--hang-seconds", 2, "--", python_of(version), "job.py"
     job = start(*(without_ptrace() if is_denied else ()), *command, DENY="1" * is_denied)
     pid, places = int(job.line()), [place(one, STALLS) for one in ("take_lock", "keep_gil")]
+    eventually(lambda: b'"<module>"' in job.get("stacks"))  # a job does not wait for the agent
+    job.tell()
     job.says(f"hung for .*: the steps have stopped; MainThread is at {re.escape(places[0])}")
     job.tell()
     job.says(f"hung for .*: the steps have stopped; MainThread is at {re.escape(places[1])}")
