@@ -35,6 +35,13 @@ class Tab:
     def shows(self, selector, text):
         self.page.locator(selector, has_text=text).first.wait_for()
 
+    def box(self, selector):
+        """Found and measured at once, since the panels are drawn anew with each summary."""
+        return self.until(f"""{{
+            const found = document.querySelector({selector!r});
+            return found?.checkVisibility() && found.getBoundingClientRect().toJSON();
+        }}""")
+
     def press(self, *keys):
         for key in keys:
             self.page.keyboard.press(key)

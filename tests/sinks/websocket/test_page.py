@@ -56,7 +56,7 @@ def test_it_follows_pauses_while_capture_goes_on_and_leads_back(kinestream, page
     tab.until(f"camera.held.end > {now} + 5e8")
     assert tab.read("camera.start") == start
 
-    strip = page.locator("#steps").bounding_box()
+    strip = tab.box("#steps")
     page.mouse.click(strip["x"] + 172, strip["y"] + 20)
     tab.until("camera.start < model.steps[0].start && camera.end < model.steps[1].end")
     tab.press(".", ".")
@@ -136,7 +136,7 @@ def test_measuring_sorting_pinching_and_downloading(replayed, page, tmp_path):
     page.get_by_role("button", name="Total").click()
     assert names.all_text_contents() == ["needle_kernel", "hay_kernel"]
 
-    ruler_y = page.locator("#timeline").bounding_box()["y"] + 10
+    ruler_y = tab.box("#timeline")["y"] + 10
     left, right = tab.read("[1.5e9, 2.5e9].map((ns) => camera.x(model.epoch.local(ns)))")
     tab.drag(left, ruler_y, right)
     tab.shows("#range", "Measured")

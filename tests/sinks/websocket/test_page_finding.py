@@ -38,7 +38,7 @@ def test_the_longest_call_of_a_real_trace_is_one_click_away(kinestream, page):
     page.locator("#top tr").first.get_by_role("button", name="223.2 µs").click()
     tab.shows("#details", "multimem_all_reduce_kernel")
     assert "223.2" in page.inner_text("#details") and tab.read("camera.span") < 10**6
-    assert 0 < page.locator("#details-section").bounding_box()["y"] < 100
+    assert 0 < tab.box("#details-section")["y"] < 100
     assert tab.spot(tab.read("model.selection.activity.label"))[1] < 720
 
 
@@ -72,11 +72,9 @@ def test_a_row_stands_for_exactly_its_calls_and_similar_names_read_apart(replaye
     tab.press("Enter")
     tab.shows("#details", "tilesize128x128")
 
-    edge, before = page.locator("#edge").bounding_box(), page.locator("#side").bounding_box()
+    edge, before = tab.box("#edge"), tab.box("#side")
     tab.drag(edge["x"] + 2, 400, edge["x"] - 298)
-    assert page.locator("#side").bounding_box()["width"] == pytest.approx(
-        before["width"] + 300, abs=9
-    )
+    assert tab.box("#side")["width"] == pytest.approx(before["width"] + 300, abs=9)
 
 
 def test_keys_measure_and_step_through_merged_kernels(replayed, page):
@@ -102,7 +100,7 @@ def test_the_demo_shows_what_is_wrong_and_each_click_lands(kinestream, page):
     tab.shows("#findings", "wait for rank 2")
     tab.shows("#events", "in `save_checkpoint` (train.py:88)")
     for first_screen in ("#findings", "#events", ".headline"):
-        box = page.locator(first_screen).bounding_box()
+        box = tab.box(first_screen)
         assert box["y"] + box["height"] < 720
     assert "the others wait for most" in page.inner_text("#ranks")
 
@@ -121,7 +119,7 @@ def test_the_demo_shows_what_is_wrong_and_each_click_lands(kinestream, page):
         .map((band) => band.top + band.height)) - timeline.scroller.scrollTop"""
     assert tab.read(lowest) <= tab.read("timeline.scroller.clientHeight")
     tab.settle()
-    ruler = page.locator("#timeline").bounding_box()
+    ruler = tab.box("#timeline")
     over = "([x, y]) => document.elementFromPoint(x, y).id"
     assert {page.evaluate(over, [40, ruler["y"] + y]) for y in (2, 12, 22)} == {"timeline"}
 
