@@ -63,6 +63,14 @@ def estimate_lines(*coverages: float | None) -> Iterator[Text]:
         yield line(f"Times by op are estimates: ops were observed in {shares} of the time.", "bold")
 
 
+def late_stack_lines(processes: list[dict[str, Any]]) -> Iterator[Text]:
+    """A line that says so, if times by line are for another stretch than the rest."""
+    apart = [one["lines_ns"] for one in processes if "lines_ns" in one]
+    if lengths := sorted(int(end_ns) - int(start_ns) for start_ns, end_ns in apart):
+        about = " to ".join(dict.fromkeys(f"{ns / 1e9:.0f}" for ns in (lengths[0], lengths[-1])))
+        yield line(f"Stacks come late, so times by line are for the latest {about} s of them.")
+
+
 def heading_of(table: str, is_estimate: bool) -> str:
     return NAME_TABLES[table] + " (estimate)" * (is_estimate and table.endswith("ops"))
 

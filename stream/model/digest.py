@@ -124,6 +124,11 @@ class Digest:
     stacks: list[ThreadStack] = field(default_factory=list)  # the latest, if any are new
 
 
+def is_of_stacks(table: str) -> bool:
+    """Stacks come late, so in a digest such a table is for all the time since the last one."""
+    return table in LOCAL_TABLES or table.endswith("lines")
+
+
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
     found: dict[tuple[str, int], list[Tally]] = {}
     for tables in parts:
@@ -158,7 +163,7 @@ def _trim(table: str, one: Tally, most: int) -> Tally:
         return one
     if table == "spans":
         return folded(one, most)
-    if table in LOCAL_TABLES or table.endswith("lines"):
+    if is_of_stacks(table):
         return _trim_stacks(one, most)
     if table == "peak_memory":  # the lower peaks are of no use, also in a sum
         return (

@@ -64,6 +64,7 @@ def _screen(state: State, seconds: float, rows: int) -> Iterator[RenderableType]
         yield terminal.incident_line(one | {"shown_job": jobs.get(one["process"])})
     yield from terminal.finding_lines(summary.get("findings", []))
     yield from terminal.estimate_lines(summary.get("op_coverage"))
+    yield from terminal.late_stack_lines(summary["processes"])
     named = ("kernels", "ops") if summary["kernels"] else ("cpu_ops",)
     processes = terminal.with_jobs(summary["processes"])
     for table in (

@@ -3,7 +3,7 @@
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
 import { element, elided, fill, link, make, show } from "./dom.js";
-import { count, duration, estimateNote, percent, processTitle } from "./format.js";
+import { count, duration, estimateNote, linesStretch, percent, processTitle } from "./format.js";
 
 const RANKS_SHOWN = 8;
 const FEWEST_COLLECTIVES = 12;
@@ -71,8 +71,9 @@ function whyIdle(causes, heaviest) {
   return sum ? [make("h3", {}, "Why it is idle"), ...rows] : [];
 }
 
-/** @param {string} title @param {Line[]} lines @param {number} whole */
-function lineBars(title, lines, whole) {
+/** @param {string} title @param {Line[]} lines @param {number} least the whole is no less */
+function lineBars(title, lines, least) {
+  const whole = Math.max(least, sumOf(lines));
   const rows = lines
     .filter((one) => one.total_ns >= whole / 100)
     .map(({ label, file, line, innermost, total_ns }) => {
@@ -86,8 +87,8 @@ function lineBars(title, lines, whole) {
 /** @param {{total_ns: number}[]} totals */
 const sumOf = (totals) => totals.reduce((sum, one) => sum + Number(one.total_ns), 0);
 
-/** @param {DeviceSummary} summary */
-function describeDevice(summary) {
+/** @param {DeviceSummary} summary @param {string} ofLines */
+function describeDevice(summary, ofLines) {
   const { device, split_ns, idle_ns, idle, lines, classes, mean_launch_delay_ns: delay } = summary;
   const { busy, compute, communication, exposed_communication: exposed } = split_ns;
   const whole = Number(busy) + Number(split_ns.idle);
@@ -119,7 +120,7 @@ function describeDevice(summary) {
     legend,
     make("p", { className: "note" }, notes.join(" ")),
     ...whyIdle(idle_ns, idle),
-    ...lineBars("Idle by line of code", lines, split_ns.idle),
+    ...lineBars(`Idle by line of code${ofLines}`, lines, split_ns.idle),
     ...bars("Kernel time by class", classes),
   ];
 }
@@ -138,12 +139,17 @@ export function showSummary({ summary, epoch, measured }) {
     : "the process's start to its end";
   const part = `The time split is for ${duration(end - start)} of it: from ${what} so far.`;
   const notes = [estimateNote(own.op_coverage), end - start < 0.97 * (to - from) ? part : ""];
+  const ofLines = linesStretch(own.lines_ns, epoch);
   const parts = [
     ...notes.filter(Boolean).map((note) => make("p", { className: "note" }, note)),
-    ...own.devices.flatMap(describeDevice),
+    ...own.devices.flatMap((one) => describeDevice(one, ofLines)),
     ...bars("The main thread's time", own.main_thread),
-    ...lineBars("By line of code", own.lines, sumOf(own.main_thread)),
-    ...lineBars("Waiting for data, in workers", own.worker_lines, sumOf(own.worker_lines)),
+    ...lineBars(`By line of code${ofLines}`, own.lines, sumOf(own.main_thread)),
+    ...lineBars(
+      `Waiting for data, in workers${ofLines}`,
+      own.worker_lines,
+      sumOf(own.worker_lines),
+    ),
     ...(own.startup && !own.devices.length
       ? [make("p", { className: "note" }, `Start-up, left out: ${duration(own.startup.total_ns)}.`)]
       : []),

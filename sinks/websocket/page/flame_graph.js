@@ -2,7 +2,7 @@
 
 /** @import { Model } from "./model.js" */
 import { element, show, Surface } from "./dom.js";
-import { colourOf, duration, percent } from "./format.js";
+import { colourOf, duration, linesStretch, percent } from "./format.js";
 import { ROW_PX } from "./layout.js";
 import { fitText, LABEL_INK, NARROWEST_LABEL_PX } from "./paint_lanes.js";
 import { palette } from "./theme.js";
@@ -65,7 +65,8 @@ export class FlameGraph {
     const idle = own?.devices.length ? "GPU idle time" : "the main thread's time";
     const what = flame.weight === "wall" ? "wall time, over all sampled threads" : idle;
     const part = flame.whole ? "" : "; summaries have only the lines";
-    return `About ${duration(flame.total_ns)} of ${what}${part}`;
+    const when = linesStretch(own?.lines_ns, this.#model.epoch);
+    return `About ${duration(flame.total_ns)} of ${what}${when}${part}`;
   }
 
   /** @param {Flame} flame */

@@ -72,3 +72,10 @@ export function processTitle({ helper, world_size, rank, name, pid, job }, other
   if (helper) return `${prefix}${own} (helper)`;
   return prefix + ((world_size ?? 0) > 1 || rank ? `rank ${rank}` : own);
 }
+
+/** Ends a heading. @param {[Time, Time] | undefined} stretch @param {import("./epoch.js").Epoch} epoch */
+export function linesStretch(stretch, epoch) {
+  if (!stretch) return "";
+  const [start, end] = [epoch.local(stretch[0]), epoch.local(stretch[1])];
+  return `, in the ${duration(end - start, 2)} up to ${epoch.clock(end)}`;
+}

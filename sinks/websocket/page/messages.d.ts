@@ -179,6 +179,8 @@ interface Summary extends Record<TableName, Counted[]> {
     main_thread: Total[];
     lines: Line[];
     worker_lines: Line[];
+    /** Only where the lines and the flame graph are for another stretch than the rest. */
+    lines_ns?: [Time, Time];
     startup: { total_ns: number; lines: Line[] } | null;
     op_coverage?: number;
   })[];

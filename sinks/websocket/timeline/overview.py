@@ -180,10 +180,17 @@ def describe_summary(
         "start_ns": min((one.start_ns for one in periods.values()), default=from_ns),
         "end_ns": max((one.end_ns for one in periods.values()), default=to_ns),
         "processes": [
-            describe_process(process) | describe_time(one.tables, _CAUSES)
+            describe_process(process) | describe_time(one.tables, _CAUSES) | _lines_apart(one)
             for process, one in periods.items()
         ],
         **describe_names(
             [one.tables for one in periods.values()], _NAMES, [one.key for one in periods]
         ),
     }
+
+
+def _lines_apart(period: Period) -> dict[str, Any]:
+    """The stretch of the lines, unless it is about that of the rest."""
+    start_ns, end_ns = period.lines_ns or period[:2]
+    off_ns = abs(start_ns - period.start_ns) + abs(end_ns - period.end_ns)
+    return {"lines_ns": [start_ns, end_ns]} if 4 * off_ns > period.end_ns - period.start_ns else {}
