@@ -14,6 +14,7 @@ from .formats import Seen, Thread
 
 MAX_HELD = 1 << 14
 _LONGEST_JOIN_NS = 500_000_000  # between two recordings
+_CLOCK_STEP_NS = 30 * 10**9  # a stack that is further ahead or behind tells of one
 _UNKNOWN_TIDS = 1 << 22  # above any real one
 _WORK = SPANS | CALLS
 
@@ -63,11 +64,11 @@ class StackLanes:
         return tid, known or thread.name or f"thread {tid}"
 
     def _hold(self, sample: Sample, lane_name: str, joins: bool = True) -> None:
-        """Recordings overlap or part by a sample or two, and are joined."""
+        """Recordings are joined. They part by a sample or two, or overlap, and long under load."""
         process, last = self._process, self._last.get(sample.lane)
-        if last and 0 < abs(sample.start_ns - last.end_ns) < _LONGEST_JOIN_NS:
-            fills_gap = joins and sample.hz
-            if sample.start_ns < last.end_ns or (fills_gap and sample.stack == last.stack):
+        if last and -_CLOCK_STEP_NS < (gap_ns := sample.start_ns - last.end_ns) < _LONGEST_JOIN_NS:
+            fills_gap = gap_ns and joins and sample.hz
+            if gap_ns < 0 or (fills_gap and sample.stack == last.stack):
                 sample = sample._replace(start_ns=last.end_ns)
             elif fills_gap:  # as within a recording, no stack begins before it was seen
                 self._append(last._replace(start_ns=last.end_ns, end_ns=sample.start_ns))
@@ -93,10 +94,14 @@ class StackLanes:
             *merge_losses([*self._losses, Loss(STAGE, reason, count, start_ns, end_ns)])
         ]
 
-    def take(self, until_ns: int) -> tuple[Rows, list[Loss]]:
-        """`until_ns` is when the process ended, if it has."""
+    def take(self, clock_ns: int) -> tuple[Rows, list[Loss]]:
+        """What comes after `clock_ns` stays, so that no stack arrives before the ops in it."""
         held, losses, self._held, self._losses = self._held, self._losses, [], []
-        cut = [one._replace(end_ns=min(one.end_ns, until_ns)) for one in held]
-        return stack_rows(
-            self._process.pid, [one for one in cut if one.start_ns < one.end_ns]
-        ), losses
+        due = []
+        for one in held:
+            if clock_ns < one.end_ns < clock_ns + _CLOCK_STEP_NS:
+                self._held.append(one._replace(start_ns=max(one.start_ns, clock_ns)))
+                one = one._replace(end_ns=clock_ns)
+            if one.start_ns < one.end_ns:
+                due.append(one)
+        return stack_rows(self._process.pid, due), losses

@@ -61,7 +61,7 @@ class StackSampler:
 
     def attend(self, shipment: Shipment) -> Shipment:
         """Add the stacks that have come, and say up to when there are no more."""
-        rows, losses = self._lanes.take(shipment.clock_ns if shipment.final else FOREVER)
+        rows, losses = self._lanes.take(shipment.clock_ns)
         pending_ns = [one.began_ns for one in (*self._recordings, *self._workers.recordings)]
         if self._is_wanted:
             self._lanes.note_work(shipment.rows)

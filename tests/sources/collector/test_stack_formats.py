@@ -131,6 +131,15 @@ def test_a_gap_between_recordings_goes_to_the_stack_before_it():
     assert (samples["name"] == earlier).tolist() == [True, False]
 
 
+def test_on_a_busy_machine_no_time_has_two_stacks_and_none_is_ahead_of_the_other_activities():
+    lanes = StackLanes(Process(7), {})
+    lanes.add(read_recording(recording([[ROOT]] * 2000), SECOND), 20)
+    lanes.add(read_recording(recording([[ROOT._replace(line=99)]] * 2000), 2 * SECOND), 20)
+    taken = [samples_in(lanes.take(clock * SECOND)[0]) for clock in (1, 2, 9)]
+    assert [(one["start_ns"] // SECOND).tolist() for one in taken] == [[], [1], [2, 3]]
+    assert [(one["end_ns"] // SECOND).tolist() for one in taken] == [[], [2], [3, 4]]
+
+
 @pytest.mark.parametrize("is_watched", [False, True])
 @pytest.mark.parametrize("sample_ms", [0.4, 1.2])
 def test_sampling_stays_under_two_percent_of_a_core_whatever_is_asked_of_it(sample_ms, is_watched):
