@@ -95,7 +95,7 @@ async def scheduled_capture(
     capture = Capture(folder, config.request, group, ledger, observers, space=space)
     why_empty = "there was no activity in its window"
     try:
-        await _fill(capture, batches, config.request, control)
+        await _fill(capture, batches, config.request, control, observers)
     except KinestreamError as error:
         why_empty = str(error)
     paths = await trio.to_thread.run_sync(capture.finish)
@@ -109,7 +109,9 @@ async def scheduled_capture(
         pass
 
 
-async def _fill(capture: Capture, batches: Outlet, request: Request, control: Control) -> None:
+async def _fill(
+    capture: Capture, batches: Outlet, request: Request, control: Control, observers: Observers
+) -> None:
     window = None
     with contextlib.ExitStack() as asking:
         async for batch in batches:
@@ -117,6 +119,8 @@ async def _fill(capture: Capture, batches: Outlet, request: Request, control: Co
             window = window or CaptureWindow(request, started_ns)
             await trio.to_thread.run_sync(capture.write, window.feed(batch))
             if window.is_done():
+                for warning in window.warnings():
+                    observers.log(warning, "warning")
                 break
             behind_ns = max(time.time_ns() - batch.clock_ns, 0)
             if not window.begins_within(_LEAD_NS + behind_ns):

@@ -74,6 +74,7 @@ class Batch:
     is_repeat: bool = False  # an earlier hub has had it, so it is in the trace files already
     number: int = 0  # its place in the agent's history, or 0 if the history has no copy
     incidents: tuple[Incident, ...] = ()  # what the agent said on seeing it, as it said it
+    stack_lag_ns: int = 0  # the stacks of this much time before `clock_ns` are still to come
 
     def __post_init__(self) -> None:
         # Every sink gets the same arrays.

@@ -1,6 +1,7 @@
 """Picks out of a stream what one capture has asked for. No I/O."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 
 # For the last kernels to be flushed and shipped.
 SETTLE_NS = 300_000_000
+LONGEST_WAIT_NS = 30 * 10**9  # for a process that still reports, but is behind
 _STEPS_KEPT = 16
 
 
@@ -31,7 +33,8 @@ class _Period:
 class _Progress:
     clock_ns: int
     open_spans: Rows
-    behind_ns: int  # its GPU work or its stacks
+    complete_ns: int  # up to here its GPU work and its stacks have come too
+    heard_ns: int  # when its clock last moved
 
 
 class CaptureWindow:
@@ -52,7 +55,8 @@ class CaptureWindow:
             self._shared = _Period(self._ready_ns, self._ready_ns + self._duration_ns)
         self._own: dict[Process, _Period] = {}
         self._progress: dict[Process, _Progress] = {}
-        self._clock_ns = ready_ns
+        self._clock_ns = self._now_ns = ready_ns
+        self._has_heard = False
         self._step_wait_ns = 0  # how soon the step can come at which it begins
         self._steps_ns = deque[int](maxlen=_STEPS_KEPT)
 
@@ -67,11 +71,7 @@ class CaptureWindow:
             self._follow_steps(batch)
         period = self._own.get(batch.process, self._shared)
         self._clock_ns = max(self._clock_ns, batch.clock_ns)
-        if batch.final:
-            self._progress.pop(batch.process, None)
-        else:
-            behind_ns = max(batch.process.gpu_lag_ns, batch.process.stack_lag_ns - SETTLE_NS)
-            self._progress[batch.process] = _Progress(batch.clock_ns, batch.open_spans, behind_ns)
+        self._note_progress(batch)
         losses = (
             one
             for one in batch.losses
@@ -87,14 +87,20 @@ class CaptureWindow:
 
     def is_done(self, now_ns: int | None = None) -> bool:
         """`now_ns` lets it end when no process says anything."""
-        clock_ns = max(self._clock_ns, now_ns or NO_TIME)
-        ends = [self._own.get(process, self._shared).end_ns for process in self._progress]
-        if clock_ns > max([self._shared.end_ns, *ends]) + WAIT_NS:
-            return True
-        return clock_ns > self._shared.end_ns + SETTLE_NS and all(
-            progress.clock_ns - progress.behind_ns > end_ns + SETTLE_NS
-            for progress, end_ns in zip(self._progress.values(), ends, strict=True)
+        now_ns = self._now_ns = max(self._now_ns, now_ns or NO_TIME)
+        if now_ns <= self._shared.end_ns + (SETTLE_NS if self._has_heard else WAIT_NS):
+            return False
+        return all(
+            now_ns > min(max(end_ns, progress.heard_ns) + WAIT_NS, end_ns + LONGEST_WAIT_NS)
+            for _, progress, end_ns in self._behind()
         )
+
+    def warnings(self) -> list[str]:
+        """For a window that is done, of each process that it has stopped waiting for."""
+        return [
+            f"pid {process.pid} had not reported all of the window, so the capture may lack its end"
+            for process, _, _ in self._behind()
+        ]
 
     def unfinished(self) -> list[Batch]:
         """The spans that reach into the window and have not ended yet."""
@@ -108,6 +114,25 @@ class CaptureWindow:
             )
             for process, progress in self._progress.items()
         ]
+
+    def _note_progress(self, batch: Batch) -> None:
+        process, clock_ns = batch.process, batch.clock_ns
+        self._now_ns, self._has_heard = max(self._now_ns, clock_ns), True
+        if batch.final:
+            self._progress.pop(process, None)
+            return
+        known = self._progress.get(process)
+        heard_ns = known.heard_ns if known and known.clock_ns >= clock_ns else self._now_ns
+        behind_ns = max(min(process.gpu_lag_ns + SETTLE_NS, WAIT_NS), batch.stack_lag_ns)
+        self._progress[process] = _Progress(
+            clock_ns, batch.open_spans, clock_ns - behind_ns, heard_ns
+        )
+
+    def _behind(self) -> Iterator[tuple[Process, _Progress, int]]:
+        """Each process that has more to send, with the end of its window."""
+        for process, progress in self._progress.items():
+            if progress.complete_ns <= (end_ns := self._own.get(process, self._shared).end_ns):
+                yield process, progress, end_ns
 
     def _inside(self, rows: Rows, period: _Period) -> Rows:
         if not len(rows):

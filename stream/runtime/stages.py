@@ -39,6 +39,7 @@ class Stages:
         is_paused = self._process.origin.has_heartbeat and not collected
         self.latest = replace(shipment, rows=shipment.rows.only(), losses=())
         batch, correlator = self._link(shipment, kinds), self._linker.correlator
+        batch = self._with_stack_lag(batch)
         if shipment.settled_ns is not None:
             self.settled_ns = shipment.settled_ns
             if correlator.waiting:
@@ -65,6 +66,7 @@ class Stages:
     def tick(self, elapsed_ns: int) -> Batch | None:
         """Returns a batch if the passing of time has brought news."""
         batch = Batch(self._process, NO_ROWS, self.latest.clock_ns, self.latest.open_spans)
+        batch = self._with_stack_lag(batch)
         try:
             digest = self._analyser.tick(elapsed_ns)
         except Exception as error:
@@ -84,6 +86,11 @@ class Stages:
         loss = Loss("agent", "link_failed", count, min(self.settled_ns, clock_ns), clock_ns)
         losses = (*shipment.losses, loss) if count else shipment.losses
         return Batch(self._process, NO_ROWS, clock_ns, losses=losses, final=shipment.final)
+
+    def _with_stack_lag(self, batch: Batch) -> Batch:
+        """The process's own figure may be newer than a batch that has waited in a queue."""
+        lag_ns = batch.clock_ns - self.latest.stacks.until_ns
+        return replace(batch, stack_lag_ns=lag_ns) if lag_ns > 0 else batch
 
     def _with_digest(self, batch: Batch, digest: Digest | None) -> Batch:
         if digest is None:

@@ -14,7 +14,7 @@ from ..model.digest import Incident
 from ..model.losses import Loss
 from ..model.metadata import decode_metadata, encode_metadata
 from ..model.process import Process
-from ..model.rows import COLUMNS, Rows
+from ..model.rows import COLUMNS, FOREVER, Rows
 
 VERSION = 1
 # Under 1 MiB, which is the default limit of common clients.
@@ -62,7 +62,7 @@ def _messages(batch: Batch, first: int, last: int) -> Iterator[bytes]:
         "type": "activities",
         "process": {
             "key": process.key,
-            "stack_lag_ns": process.stack_lag_ns,
+            "stack_lag_ns": batch.stack_lag_ns,
             **{name: getattr(process, name) for name in _PROCESS_FIELDS},
         },
         "threads": [[*lane, names[lane]] for lane in set(lanes) if lane in names],
@@ -130,4 +130,9 @@ def unpack_batch(message: dict[str, Any], processes: dict[int, Process]) -> Batc
         for one in message.get("incidents", ())
     )
     rows, clock_ns = unpack_rows(message), message["clock_ns"]
-    return Batch(process, rows, clock_ns, open_spans, final=message["final"], incidents=said)
+    # Only a batch's last message has the open spans. Until then any stack may be still to come.
+    lag_ns = process.stack_lag_ns if "open" in message else FOREVER
+    final = message["final"]
+    return Batch(
+        process, rows, clock_ns, open_spans, final=final, incidents=said, stack_lag_ns=lag_ns
+    )

@@ -125,4 +125,7 @@ def _coming(
             if (batch := stream.poll()) is not None:
                 window = window or CaptureWindow(request, batch.clock_ns)
                 yield window.feed(batch)
+        else:
+            for warning in window.warnings():
+                observers.log(warning, "warning")
     yield from window.unfinished() if window else ()

@@ -238,8 +238,12 @@ def test_lines_workers_and_compilation_reach_every_place(
         eventually(lambda agent=agent: agent.metric("line_gpu_idle_seconds_total", line=label) > 1)
         assert agent.metric("gpu_idle_seconds_total", cause="compilation") >= 0.5
     tab, subscriber = Tab(page, job.url), job.viewer()
-    asked = [kinestream(*one) for one in (("stacks", hub.url), ("top", job.url, "--seconds", 60))]
-    capture = kinestream("capture", job.url, "--next", 1, "-o", "saved")
+    asked = (
+        kinestream("stacks", hub.url, "--frames", 99),
+        kinestream("top", job.url, "--seconds", 60),
+    )
+    (tmp_path / "steps.conf").write_text("ACTIVITIES_ITERATIONS=5")
+    capture = kinestream("capture", job.url, "--config", "steps.conf", "-o", "saved")
     tab.shows("#answers", label)
     page.click("#flame-toggle")
     page.select_option("#flame-weight", "idle")
@@ -249,8 +253,9 @@ def test_lines_workers_and_compilation_reach_every_place(
     assert re.search(rf"Idle by line of code.*{re.escape(label)}", asked[1].succeeds().stdout, re.S)
     capture.succeeds()
     captured = Traces(tmp_path / "saved")
-    last_op_ns = captured.of("cpu_op", name="aten::linear")[-1]["start_ns"]
-    assert max(one["end_ns"] for one in captured.of("python_stack")) >= last_op_ns
+    ops = captured.of("cpu_op", name="aten::linear")
+    assert len(ops) == 5
+    assert max(one["end_ns"] for one in captured.of("python_stack")) >= ops[-1]["start_ns"]
     subscriber.wait_for(
         lambda: label in [one.name for one in subscriber.activities("python_stack")]
     )
