@@ -198,13 +198,16 @@ def test_collector_is_clean_under_sanitizers(kinestream, build_standin, sanitize
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
     strict = ["-std=c11", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror", "-g", "-O1"]
     sources = sorted((ROOT / "sources/collector/native").rglob("*.c"))
+    forks = sanitizer != "thread"  # TSan cannot follow a fork with threads
+    if forks:
+        wrapped = [f"-Wl,--wrap={name}" for name in ("malloc", "calloc", "realloc", "free")]
+        sources += [JOBS / "fork_safe_malloc.c", *wrapped]
     collector = standin.compile_once(
         "collector.so", ["cc", *strict, *flags, "-shared", "-fPIC", *sources]
     )
     program = _plain_program(build_standin(flags=flags), flags)
     injected = [f"{name}_INJECTION64_PATH={collector}" for name in ("CUDA", "NVTX")]
-    # Enough distinct names to fill the text table. TSan cannot follow a fork with threads.
-    arguments = [16, 1100, *["fork"] * (sanitizer != "thread")]
+    arguments = [16, 1100, *["fork"] * forks]  # enough distinct names to fill the text table
     job = kinestream(
         "run", "--no-trace", "--", *_fixed_addresses(), "env", *injected, program, *arguments
     ).succeeds()
