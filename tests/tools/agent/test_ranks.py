@@ -226,5 +226,6 @@ def test_two_processes_that_claim_one_rank_get_a_warning_and_jobs_are_named(kine
     agent.says(r"pids \d+ and \d+ both claim rank 1 of job first")
     eventually(lambda: len(agent.samples("process_info")) == 3)
     assert agent.metric("process_info", group="first", job_name="first", rank="1") == 2
-    assert "second: rank 1, pid" in kinestream("top", agent.url).succeeds().stdout
+    # A process has connected up to two seconds before it has answers.
+    eventually(lambda: "second: rank 1, pid" in kinestream("top", agent.url).succeeds().stdout)
     assert agent.stderr.count("both claim") == 1
