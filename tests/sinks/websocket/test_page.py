@@ -220,7 +220,8 @@ def test_waiting_no_gpu_open_spans_and_a_hang_that_leads_to_its_moment(simulate,
     assert "open for" in page.text_content("#tooltip")
     # A view that reaches back before the agent's memory is drawn from the store.
     tab.until("model.history?.runs.length")
-    began_ns = int(tab.read("model.incidents[0].start_ns"))
+    hang = tab.read("model.incidents[0]")  # which begins when the agent learns of the op
+    began_ns = int(hang["end_ns"]) - int(hang["details"]["threads"][0]["spans"][0]["open_ns"])
     page.goto("about:blank")
     tab = Tab(page, f"{job.url}#from={began_ns - 10**8}&to={began_ns + 10**8}")
     tab.until("model.details.length && model.summary")
