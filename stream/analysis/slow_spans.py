@@ -94,10 +94,11 @@ class SlowSpans:
         return any(one.start_ns <= span.start_ns and one.end_ns >= span.end_ns for one in around)
 
     def _describe(self, span: Span, open_spans: Rows) -> Incident | None:
-        place, told = place_of(span, self._stacks), self._told_ns
+        told = self._told_ns
         is_too_many = len(told) == _MOST_AT_ONCE and 0 <= span.end_ns - told[0] < _QUIET_NS
-        if is_too_many or self._times.is_lull(span, place.stack):
+        if is_too_many or self._times.is_lull(span, place_of(span, self._stacks).stack):
             return None
+        place = place_of(span, self._stacks, only_sampled=True)
         self._told.append(span)
         told.append(span.end_ns)
         name, details = describe_span(span)

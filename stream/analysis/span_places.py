@@ -24,8 +24,11 @@ def stack_in(metadata: dict[str, Any]) -> str:
     return stack_of([printable(str(one)[:1100]) for one in frames]) if type(frames) is list else ""
 
 
-def place_of(span: Span, stacks: RecentStacks) -> Place:
-    times = stacks.times_ns(span.tid, span.start_ns, span.end_ns)
+def place_of(span: Span, stacks: RecentStacks, *, only_sampled: bool = False) -> Place:
+    """A sample from just before the span may excuse it as a lull, but is too little to blame."""
+    period = span.start_ns, span.end_ns
+    from_ns = stacks.sampled_from_ns(span.tid, *period) if only_sampled else span.start_ns
+    times = stacks.times_ns(span.tid, from_ns, span.end_ns)
     by_line: dict[object, int] = {}
     for stack, time_ns in times.items():
         if not is_in_event_loop(stack):

@@ -20,7 +20,7 @@ from ..model.stacks import THREAD_LANES
 from ..model.text import printable
 
 # A wait this many sampling periods long has held a sample, but for one time in twenty.
-_SURE_PERIODS = 3
+SURE_PERIODS = 3
 _BUILT_IN = re.compile(r"<built-in (?:function|method) (\S+?)(?: of .*)?>")
 
 
@@ -93,7 +93,7 @@ def during(stacks: Rows, starts: Array, ends: Array, before: str | None) -> Rows
         return NO_ROWS
     from_ns, to_ns, at = intersect(starts, ends, stacks["start_ns"], stacks["end_ns"])
     is_seen = from_ns == stacks["start_ns"].take(at)
-    is_seen |= to_ns - from_ns >= _SURE_PERIODS * stacks["period_ns"].take(at)
+    is_seen |= to_ns - from_ns >= SURE_PERIODS * stacks["period_ns"].take(at)
     if not len(at) or not (is_seen.any() or before):
         return NO_ROWS
     places = np.arange(len(at))

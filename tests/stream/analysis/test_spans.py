@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.stream.analysis.plain_data import describe_spans, describe_time
 from kinestream.stream.model.digest import CPU, merge_tables, trimmed
+from kinestream.stream.model.frames import Frame, stack_of
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.latencies import family_of, latencies
+from kinestream.stream.model.stacks import THREAD_LANES, Sample, stack_rows
 from kinestream.stream.wire.nats.packed_digests import pack_digest, unpack_digest
 from kinestream.stream.wire.store.summaries import stored_tables, summed_tables
 
@@ -109,6 +111,24 @@ def test_a_stall_is_told_once_for_the_outermost_span_with_where_its_time_went_al
     relayed = unpack_digest(pack_digest(digest))
     assert relayed.incidents == [slow]
     assert describe_spans([relayed.tables], 5) == describe_spans([digest.tables], 5)
+
+
+@pytest.mark.parametrize(
+    ("hz", "changes_ms", "named"),
+    [(2, 1000, "later"), (2, 1450, None), (20, 1000, "earlier"), (0, 1000, "earlier")],
+)
+def test_a_sample_from_before_a_slow_span_names_its_line_only_if_others_must_have_seen_it_too(
+    hz, changes_ms, named
+):
+    def stacks(start, end):
+        if end - start > SECOND:
+            edges = start - 100 * MS, start + changes_ms * MS, end
+            for at, name in enumerate(("earlier", "later")):
+                stack = stack_of([Frame(name, "/app/server.py", at + 1).text])
+                yield stack_rows(1, [Sample(THREAD_LANES + 1, *edges[at : at + 2], stack, hz)])
+
+    (slow,) = serve([20] * 10 + [1500], stacks).incidents
+    assert slow.details.get("line", {}).get("function") == named
 
 
 def test_a_span_in_a_slow_step_is_left_to_that_step():
