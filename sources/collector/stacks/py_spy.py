@@ -13,6 +13,7 @@ import time
 import trio
 
 from ....stream.model.errors import describe
+from ....stream.model.rows import FOREVER
 from .formats import Seen, logged_start_ns, read_recording
 from .target import DeniedError, SamplerError, Target
 
@@ -43,6 +44,7 @@ class Recording:
         self.began_ns, self.cpu_ns = time.time_ns(), 0
         self.ready, self.stop, self._ended = trio.Event(), trio.Event(), trio.Event()
         self._before, self._output = before, bytearray()
+        self._until_ns = FOREVER  # when its successor began to sample
 
     async def run(self, seconds: float = LONGEST_SECONDS) -> list[Seen]:
         """Until `stop` is set or the process ends, and after `before`. Raises SamplerError."""
@@ -90,6 +92,8 @@ class Recording:
                     while len(self._output) < _MOST_BYTES and (data := await output.receive_some()):
                         self._output += data
                         if not self.ready.is_set() and _READY in self._output:
+                            if self._before:
+                                self._before._until_ns = time.time_ns()
                             self.ready.set()
                 nursery.cancel_scope.cancel()
         finally:
@@ -117,6 +121,9 @@ class Recording:
             said = next((line[7:200] for line in lines if line.startswith(b"Error: ")), b"")
             raise SamplerError(f"py-spy: {said.decode(errors='replace') or 'no recording'}")
         try:
-            return read_recording(trace, logged_start_ns(lines[0]) or self.began_ns)
+            seen = read_recording(trace, logged_start_ns(lines[0]) or self.began_ns)
         except ValueError as error:
             raise SamplerError(f"py-spy's recording cannot be read: {error}") from None
+        # Its last stack lasts until it next wakes, and would hide its successor's first ones.
+        own = (one for one in seen if one.start_ns < self._until_ns)
+        return [one._replace(end_ns=min(one.end_ns, self._until_ns)) for one in own]

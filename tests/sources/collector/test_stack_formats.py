@@ -3,15 +3,20 @@
 import contextlib
 import faulthandler
 import json
+import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.sources.collector.stacks import schedule
 from kinestream.sources.collector.stacks.formats import read_dump, read_recording
 from kinestream.sources.collector.stacks.lanes import MAX_HELD, StackLanes
+from kinestream.sources.collector.stacks.py_spy import Recording
+from kinestream.sources.collector.stacks.target import Target
 from kinestream.stream.model.frames import Frame, frames_of
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import FOREVER
@@ -19,6 +24,7 @@ from kinestream.stream.model.stacks import StackNeeds, samples_in
 from kinestream.stream.model.text import printable
 
 from tests.activities import MS, SECOND
+from tests.support import eventually
 from tests.test_parsers import damaged
 
 ROOT = Frame("<module>", "/a.py", 1)
@@ -156,3 +162,26 @@ def test_sampling_stays_under_two_percent_of_a_core_whatever_is_asked_of_it(samp
             rates.add(hz)
             used_ns += plan.take_cpu_ns()
     assert 0.01 < used_ns / (3600 * SECOND) < 0.02 and max(rates) == 80
+
+
+def test_a_slow_recording_leaves_the_time_after_its_successor_began_to_that_one(start):
+    job = start(sys.executable, "-c", "print(flush=True); input()")
+    job.line()
+    target, seen = Target(None, job.process.pid, None), {}
+
+    async def run(recording):
+        seen[recording.hz] = await recording.run()
+
+    async def hand_over():
+        async with trio.open_nursery() as fast_one:
+            async with trio.open_nursery() as slow_one:
+                slow_one.start_soon(run, slow := Recording(target, 50))
+                await slow.ready.wait()
+                fast_one.start_soon(run, fast := Recording(target, 200, slow))
+                await fast.ready.wait()
+                began_ns = time.time_ns()
+            fast.stop.set()
+        return seen[50] and seen[200] and began_ns
+
+    began_ns = eventually(lambda: trio.run(hand_over), "a sample of each")
+    assert seen[50][-1].end_ns <= began_ns < seen[200][-1].end_ns
