@@ -24,7 +24,8 @@ class LateStacks:
     def job(self):
         return self.answers.jobs[""]
 
-    def steps(self, count):
+    def steps(self, count, *, on_gpu=False, marked=True):
+        """With `on_gpu`, the GPU is busy during `forward`."""
         for _ in range(count):
             began, self.now, self.count = self.now, self.now + 165 * MS, self.count + 1
             for rank, held in enumerate(self._held):
@@ -34,7 +35,8 @@ class LateStacks:
                 entered = computed + 60 * MS * (rank == SLOW)
                 self._ship(
                     rank,
-                    annotation(f"ProfilerStep#{self.count}", began, self.now),
+                    *[annotation(f"ProfilerStep#{self.count}", began, self.now)] * marked,
+                    *[kernel("gemm", began, computed)] * on_gpu,
                     kernel("ncclDevKernel_AllReduce_Sum_f32_RING_LL", entered, self.now),
                 )
         return self

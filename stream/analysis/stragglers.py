@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..columns.table import Array
-from ..model.digest import CPU, CollectiveCall, Digest, Order
+from ..model.digest import CPU, STEPS, CollectiveCall, Digest, Order
 from ..model.frames import parsed_frame
 from ..model.process import REPLAY_HOST, Process
-from ..model.tally import OTHER
+from ..model.tally import COUNT, OTHER
 from .classify import COMMUNICATION, SYNCHRONISING
 from .collective_numbers import MAX_GROUPS
 from .estimates import with_estimates
@@ -66,7 +66,8 @@ class _Rank:
         self.uses: Counter[str] = Counter()  # where its time has gone lately
         self.lines: Counter[str] = Counter()
         self.lately_ns = 1.0
-        self.sampled_ns = 0.0  # what `lines` cover, which lags by up to a recording
+        # The steps that `lines` cover, or the time if there are none. It lags by up to a recording.
+        self.sampled, self._unsampled_ns = 0.0, 0
         self.age_ns = 0
         self.has_stacks, self._line_table = False, "lines"
 
@@ -82,14 +83,24 @@ class _Rank:
                 uses.update(one.column())
         self.uses, self.lately_ns = uses, self.lately_ns * kept + period_ns
         lines = Counter({key: int(ns * kept) for key, ns in self.lines.most_common(_USES_KEPT)})
-        self.sampled_ns *= kept
+        self.sampled *= kept
         if digest.steps and self._line_table == "lines":  # start-up takes each rank its own time
-            lines, self.sampled_ns, self._line_table = Counter(), 0, "step_lines"
+            lines, self.sampled, self._line_table = Counter(), 0, "step_lines"
         for (table, _), one in digest.tables.items():
             if table == self._line_table:
-                lines.update(times := by_line(one).column())
-                self.sampled_ns += sum(times.values())
+                lines.update(by_line(one).column())
         self.lines = lines
+        self.sampled += self._newly_sampled(digest)
+
+    def _newly_sampled(self, digest: Digest) -> int:
+        """Not the sum of the lines: with a GPU they hold idle time, and a rank may have none."""
+        if self._line_table == "step_lines":
+            in_steps = digest.tables.get(("step_lines", CPU))
+            return in_steps.column(COUNT).get(STEPS, 0) if in_steps else 0
+        time_ns = self._unsampled_ns + digest.end_ns - digest.start_ns
+        have_come = any(table in ("lines", "stacks") for table, _ in digest.tables)
+        self._unsampled_ns = 0 if have_come else time_ns
+        return time_ns - self._unsampled_ns
 
 
 class Job:
@@ -233,13 +244,11 @@ class Job:
         own = self.ranks[rank]
         # Beside a rank whose stacks have not come yet, every line would seem to take longer.
         others = [
-            one
-            for one in self.ranks.values()
-            if one is not own and one.sampled_ns > own.sampled_ns / 2
+            one for one in self.ranks.values() if one is not own and one.sampled > own.sampled / 2
         ]
         excess_ns = {
             line: time_ns
-            - own.sampled_ns * statistics.median(one.lines[line] / one.sampled_ns for one in others)
+            - own.sampled * statistics.median(one.lines[line] / one.sampled for one in others)
             for line, time_ns in own.lines.most_common(_USES_KEPT)
             if others and line != OTHER
         }

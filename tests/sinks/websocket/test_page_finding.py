@@ -98,6 +98,7 @@ def test_the_demo_shows_what_is_wrong_and_each_click_lands(kinestream, page):
     demo = kinestream("demo", "--simulated", "--no-trace", "--seconds", 150)
     tab = Tab(page, demo.url)
     tab.shows("#findings", "wait for rank 2")
+    demo.says(r"wait for rank 2 .* data loading, at `augment` \(data.py:47\)")  # as in the README
     tab.shows("#events", "in `save_checkpoint` (train.py:88)")
     for first_screen in ("#findings", "#events", ".headline"):
         box = tab.box(first_screen)

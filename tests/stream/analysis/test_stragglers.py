@@ -109,6 +109,15 @@ def test_the_verdict_has_its_line_whichever_rank_ends_first(order):
     assert [one.line for one in ranks.job.stragglers] == [ITS_LINE]
 
 
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_straggler_has_its_line_though_the_others_gpus_are_never_idle(marked):
+    ranks = LateStacks().steps(30, on_gpu=True, marked=marked)
+    for rank in range(3):
+        ranks.send_stacks(rank)
+    ranks.steps(8, on_gpu=True, marked=marked)
+    assert [one["details"]["line"] for one in ranks.said] == [ITS_LINE]
+
+
 def test_a_line_is_compared_only_with_ranks_whose_stacks_have_come():
     ranks = LateStacks().steps(30)
     ranks.send_stacks(SLOW), ranks.steps(8)
