@@ -7,6 +7,7 @@ import subprocess
 import urllib.error
 
 import kinestream
+import pyarrow.parquet
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
@@ -67,7 +68,7 @@ def routes(agent):
 def metrics(agent):
     """Of `two_ranks.py`, once it has run."""
     eventually(lambda: agent.metric("step_duration_seconds_count") >= 30)  # with or without step 0
-    for name in ("straggler_wait_ratio", "gpu_power_watts"):
+    for name in ("straggler_wait_ratio", "gpu_power_watts", "line_gpu_idle_seconds_total"):
         eventually(lambda name=name: agent.samples(name), name)
     for family in text_string_to_metric_families(agent.get("metrics").decode()):
         for one in family.samples:
@@ -95,9 +96,16 @@ def stream_messages(messages):
         yield from key_paths(message, f"/ws {message['type']}")
 
 
-def documents(window):
+def documents(window, store):
     """`window` holds the files of `two_ranks.py`."""
     ranks = sorted(window.rglob("*-rank?-*"))
-    for command in (("report", window), ("diff", *ranks)):
+    for command in (("report", window), ("diff", *ranks), ("report", store)):
         printed = subprocess.check_output([KINESTREAM, *command, "--json"])
         yield from key_paths(json.loads(printed), f"json {command[0]}")
+
+
+def store_columns(store):
+    """What users' SQL can name."""
+    for path in store.glob("*/*.parquet"):
+        for column in pyarrow.parquet.read_schema(path):
+            yield f"store {path.parent.name}.{column.name} {column.type}"

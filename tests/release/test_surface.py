@@ -24,9 +24,15 @@ OPTIONS = {
     "allow_origin": "https://a",
     "activities": "kernel",
     "max_series": "7000",
+    **dict.fromkeys(("store_mb", "reserve_mb", "budget", "stack_hz"), "7"),
+    **dict.fromkeys(("span", "step"), "a:b"),
+    "paused": "true",
+    "targets_dir": "a",
+    "files": "store",
 }
 HOST = {"publish": "nats://a", "publish_summaries": "true"}
 HUB = {"subscribe": "nats://a", "subject": "kinestream.a.*"}
+UPLOAD = {"upload": "s3://bucket/a"}
 KINETO_KEYS = """
     ACTIVITIES_DURATION_SECS=1 ACTIVITIES_DURATION_MSECS=1 ACTIVITIES_ITERATIONS=1
     ACTIVITIES_WARMUP_PERIOD_SECS=1 PROFILE_START_TIME=2000000000000 PROFILE_START_ITERATION=1
@@ -50,10 +56,10 @@ def test_python_names_and_the_order_of_their_arguments():
 
 
 def test_keys_of_report_and_diff():
-    assert_kept(surface.documents(FILES / "window"), "json")
+    assert_kept(surface.documents(FILES / "window", FILES / "store"), "json")
 
 
-def test_routes_messages_and_metrics_with_their_labels(kinestream, with_driver):
+def test_routes_messages_store_columns_and_metrics_with_their_labels(kinestream, with_driver):
     ranks = sys.executable, JOBS / "two_ranks.py"
     job = kinestream("run", "--", *ranks, PYTHONPATH=JOBS, CUDA_VISIBLE_DEVICES=1, **with_driver)
     viewer = job.viewer()
@@ -61,10 +67,11 @@ def test_routes_messages_and_metrics_with_their_labels(kinestream, with_driver):
     names = [*surface.metrics(job), *surface.routes(job), *surface.view_messages(job)]
     job.succeeds()
     names += surface.stream_messages(viewer.until_end().messages)
-    assert_kept(names, "metric", "route", "/view", "/ws")
+    names += surface.store_columns(job.folder / "store")
+    assert_kept(names, "metric", "route", "/view", "/ws", "store")
 
 
-@pytest.mark.parametrize("values", [OPTIONS | HOST, HUB])
+@pytest.mark.parametrize("values", [OPTIONS | HOST, HUB, UPLOAD])
 def test_options_are_read_from_the_environment_and_from_a_file(monkeypatch, tmp_path, values):
     default = resolve({})
     (tmp_path / "a.conf").write_text("".join(f"{key}={text}\n" for key, text in values.items()))
