@@ -4,11 +4,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip --quiet --disable-pip-version-check
 PAGE_BIN := $(VENV)/page/node_modules/.bin
 NATIVE := $(shell find sources stream -name '*.[ch]')
-# The tests compile a stand-in libcupti against the headers of each of these CUPTI releases.
+CUDA_VENV := .venv-cuda
+# The tests compile a simulated libcupti against the headers of each of these CUPTI releases.
 CUPTI_RELEASES := 12.1.105 12.9.79 13.1.115 13.5.76
 NVIDIA := $(CUPTI_RELEASES:%=$(VENV)/nvidia/%) $(VENV)/nvidia/common
 
-.PHONY: demo test test-gpu wheel lint bench soak fuzz nvidia clean
+.PHONY: demo test test-cuda test-gpu gpu-kit wheel lint bench soak fuzz nvidia clean
 
 demo: $(VENV)/installed
 	$(BIN)/kinestream demo
@@ -17,11 +18,21 @@ demo: $(VENV)/installed
 test: $(VENV)/dev $(NVIDIA)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
+# PyTorch's CUDA build, on the simulated GPU. The wheel and the GPU kit are tested with it.
+test-cuda: $(VENV)/dev $(NVIDIA) $(CUDA_VENV)/installed
+	$(MAKE) gpu-kit KIT_PYTHON=$$($(CUDA_VENV)/bin/python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+	$(BIN)/pytest -m cuda -n 2 --dist worksteal $(ARGS)
+
 # Installs nothing, so it needs no network. GPU_PYTHON must have a CUDA build of PyTorch.
 TEST_PYTHON ?= $(BIN)/python
 GPU_PYTHON ?= python3
 test-gpu:
-	GPU_PYTHON=$(GPU_PYTHON) $(TEST_PYTHON) -m pytest -m gpu -s $(ARGS)
+	GPU_PYTHON=$(GPU_PYTHON) $(TEST_PYTHON) -m pytest -m gpu -s --timeout 300 $(ARGS)
+
+# All that test-gpu needs on a machine with this Python, PyTorch and pyarrow, but no network.
+KIT_PYTHON ?= 3.12
+gpu-kit: wheel | $(BIN)/python
+	$(BIN)/python tests/gpu/build_kit.py $(KIT_PYTHON) dist/*.whl dist
 
 # Zig's compiler links against an old glibc on any machine, so this needs no container.
 GLIBC := 2.28
@@ -55,7 +66,7 @@ fuzz: $(VENV)/dev
 nvidia: $(NVIDIA)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info sources/collector/native/*.so stream/columns/*.so
+	rm -rf $(VENV) $(CUDA_VENV) build dist *.egg-info sources/collector/native/*.so stream/columns/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -68,6 +79,13 @@ $(VENV)/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 $(VENV)/dev: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(PIP) install --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/installed
+
+# NCCL's and cuBLAS's headers need CCCL's, and the GPU kit expects pyarrow.
+$(CUDA_VENV)/installed:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip --quiet --disable-pip-version-check install --no-compile \
+		torch==2.14.1 numpy pyarrow 'nvidia-cuda-cccl==13.0.*'
+	touch $@
 
 $(VENV)/wheel: | $(BIN)/python
 	$(PYTHON) -m venv $@

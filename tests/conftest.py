@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, settings
 
 from . import standin
 from .brokers import Broker
-from .support import JOBS, KINESTREAM, ROOT, Command, require
+from .processes import kinestream, start  # noqa: F401
+from .support import JOBS, require
 
 # The browser itself logs each try of the page to find the next run.
 AGENT_IS_GONE = "net::ERR_CONNECTION_(REFUSED|RESET)"
@@ -26,13 +27,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith("KINESTREAM_")]:
-    del os.environ[name]
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes compile us anew
-# On shared cores PyTorch's threads spin for one another, and a step of 5 ms takes 400.
-os.environ["OMP_WAIT_POLICY"] = "passive"
-os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")
-
 
 def pytest_configure(config):
     # Linux shares the CPU equally among sessions. Without one for each worker, a test that starts
@@ -42,28 +36,7 @@ def pytest_configure(config):
 
 
 @pytest.fixture
-def start(tmp_path):
-    """Start any program in the test's folder. Whatever still runs at the end is killed."""
-    # One long window, so that no result depends on where the wall clock's half minute falls.
-    defaults = {"KINESTREAM_LISTEN": "127.0.0.1:0", "KINESTREAM_ROLL_SECONDS": 10**7}
-    started = []
-
-    def start(*arguments, **env):
-        started.append(Command(arguments, tmp_path, defaults | env))
-        return started[-1]
-
-    yield start
-    for command in started:
-        command.kill()
-
-
-@pytest.fixture
-def kinestream(start):
-    return lambda *arguments, **env: start(KINESTREAM, *arguments, **env)
-
-
-@pytest.fixture
-def run(kinestream, tmp_path):
+def run(kinestream, tmp_path):  # noqa: F811
     """Profile a Python script, given as text."""
 
     def run(script, *options, python=sys.executable, **env):
@@ -92,6 +65,31 @@ def simulate(run, build_standin):
         return run(script, *options, KINESTREAM_LIBCUPTI=build_standin(release), **env)
 
     return simulate
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda_build" in item.fixturenames:
+            item.add_marker("cuda")
+
+
+@pytest.fixture(scope="session")
+def cuda_build():
+    """The programs of PyTorch's CUDA build, and what an agent needs to see their simulated GPU."""
+    require((standin.CUDA_BUILD / "installed").exists(), "the CUDA build; run `make test-cuda`")
+    return standin.build_cuda()
+
+
+@pytest.fixture
+def on_cuda(run, cuda_build):
+    """Profile a script on the CUDA build. It can import `sim`."""
+
+    def on_cuda(script, *options, **env):
+        env = {"LD_LIBRARY_PATH": cuda_build.driver} | env
+        return run(script, *options, python=cuda_build.python, **env)
+
+    return on_cuda
 
 
 @pytest.fixture
@@ -128,7 +126,7 @@ def with_driver(build_standin, tmp_path_factory):
 
 
 @pytest.fixture
-def broker(start):
+def broker(start):  # noqa: F811
     """Starts a real nats-server with JetStream."""
     require(shutil.which("nats-server"), "nats-server")
     return lambda *options: Broker(start, options)

@@ -1,6 +1,5 @@
-"""A training loop on the simulated GPU, run once for each fault that is named, in a child each."""
+"""A training loop for the CUDA build, run once for each fault that is named, in a child each."""
 
-import ctypes
 import gc
 import os
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import sim
 import torch
 import torch._dynamo
+import torch.distributed as dist
 
 STEPS, MS = 8, 10**6
 HEAT = Path("overheated")
@@ -35,21 +35,25 @@ def scale(values, step):
 
 
 def train(fault):
-    ctypes.CDLL("libcuda.so.1").cuInit(0)
-    sim.launch_from_torch_ops()
-    linear_ns = ctypes.c_int64(200 if fault == "launch_bound" else 20 * MS)
-    ctypes.CDLL(os.environ["TORCH_GPU"]).act_like_cuda(sim.gpu.standin_wait, linear_ns)
-    sim.set_knobs(pageable=fault == "pageable_copies")
-    model = torch.nn.Linear(4, 4)
+    # Compiling starts CUDA, so it cannot be warmed up before the fork.
+    torch.compile(lambda values: values + 1, backend="eager")(torch.ones(1))
+    gc.freeze()
+    dist.init_process_group("nccl", Path(fault).absolute().as_uri(), rank=0, world_size=1)
+    if fault != "launch_bound":
+        sim.set_kernel_time("gemm", 10 * MS)
+        sim.set_kernel_time("AllReduce", 6 * MS)
+    upload = torch.empty(1 if fault == "launch_bound" else 10**8, dtype=torch.uint8)
+    upload = upload if fault == "pageable_copies" else upload.pin_memory()
+    model, gradient = torch.nn.Linear(4, 4).cuda(), torch.ones(4, device="cuda")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     compiled = torch.compile(scale, backend="eager", dynamic=False)
-    for step, batch in enumerate(torch.utils.data.DataLoader(Samples(fault))):
-        sim.memcpy(1 << 26, ns=10 * MS * (fault != "launch_bound"))
+    for step, _ in enumerate(torch.utils.data.DataLoader(Samples(fault))):
+        batch = upload.cuda(non_blocking=True).new_ones(2, 4, dtype=torch.float32)
         loss = compiled(model(batch), step % 6 if fault == "recompilation" else 0).sum()
+        reducing = dist.all_reduce(gradient, async_op=True)
+        if fault == "exposed_communication":
+            reducing.wait()
         loss.backward()
-        # On the stream of the compute, nothing hides it.
-        stream = 7 if fault == "exposed_communication" else 20
-        sim.launch("ncclDevKernel_AllReduce", stream, 6 * MS * (fault != "launch_bound"))
         if fault == "sync":
             loss.item()
             time.sleep(0.03)
@@ -59,17 +63,17 @@ def train(fault):
         for _ in range(1000 * (fault == "launch_bound")):
             batch = batch + 1
         if not step and fault == "none":
-            sim.launch("warm_up", ns=300 * MS)  # a lead, for when the host is held up
+            torch.cuda._sleep(300 * MS)  # a lead, for when the host is held up
         optimizer.step()
         if HEAT.exists():
-            sim.wait()
+            torch.cuda.synchronize()
         elif step >= STEPS:
             break
-    sim.wait()
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
 
 
 torch.set_num_threads(1)
-torch.compile(lambda values: values + 1, backend="eager")(torch.ones(1))
 gc.freeze()
 for fault in sys.argv[1:]:
     if fault == "throttling":

@@ -1,6 +1,7 @@
 /* A CUDA program with no Python in it, and nothing of kinestream. Usage: THREADS ROUNDS [fork] */
 #define _GNU_SOURCE
 #include <nvtx3/nvToolsExt.h>
+#include <nvtx3/nvToolsExtPayload.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -56,6 +57,15 @@ int main(int count, char **arguments)
     printf(" %d", nvtxRangePop());
     printf(" %d\n", nvtxRangePop());
     fflush(stdout);
+
+    /* The extension for payloads closes what the core has opened, and opens ranges of its own. */
+    event.message.registered = nvtxDomainRegisterStringA(domain, "payload");
+    nvtxDomainRangePushEx(domain, &event);
+    nvtxRangePushPayload(domain, NULL, 0);
+    nvtxDomainRangePop(domain);
+    nvtxMarkA("still in it");
+    nvtxRangePopPayload(domain, NULL, 0);
+    nvtxRangeEndPayload(domain, nvtxDomainRangeStartEx(domain, &event), NULL, 0);
 
     for (int at = 0; at < thread_count; at++)
         pthread_create(&threads[at], NULL, work, (void *)(uintptr_t)nvtxRangeStartA("handed over"));

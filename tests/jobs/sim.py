@@ -7,8 +7,8 @@ import os
 import sys
 from ctypes import c_char_p, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
 
-gpu = ctypes.CDLL(os.environ["KINESTREAM_LIBCUPTI"])
-collector = ctypes.CDLL(os.environ["KINESTREAM_COLLECTOR"])
+gpu = ctypes.CDLL(os.environ.get("KINESTREAM_LIBCUPTI"))  # the CUDA build has it preloaded
+collector = ctypes.CDLL(os.environ.get("KINESTREAM_COLLECTOR"))
 gpu.standin_get.restype = gpu.standin_rival_stop.restype = c_int64
 for _name in ("launch", "driver_launch", "graph_launch", "memcpy", "memset", "event_record"):
     getattr(gpu, f"standin_{_name}").restype = c_uint32
@@ -37,6 +37,11 @@ def knob(name):
     return gpu.standin_get(name.encode())
 
 
+def set_kernel_time(name_part, ns):
+    """From now on, for the kernels that have this in their mangled name."""
+    gpu.standin_set_kernel_ns(_bytes(name_part), c_int64(ns))
+
+
 def launch(name, stream=7, ns=1000):
     return gpu.standin_launch(_bytes(name), stream, c_int64(ns))
 
@@ -46,14 +51,14 @@ def graph_launch(name, nodes, stream=7):
 
 
 class Graph:
-    """What is launched in its block is captured."""
+    """What is launched on stream 7 in its block is captured."""
 
     def __enter__(self):
-        gpu.standin_begin_capture()
+        gpu.standin_begin_capture(7)
         return self
 
     def __exit__(self, *_):
-        self.executable = c_void_p(gpu.standin_end_capture())
+        self.executable = c_void_p(gpu.standin_end_capture(7))
 
     def replay(self, stream=7):
         gpu.standin_replay(self.executable, stream)
@@ -102,11 +107,6 @@ def flush():
     """Wait until the GPU is idle and all that it did has been sent."""
     wait()
     collector.ks_flush()
-
-
-def launch_from_torch_ops():
-    init()
-    ctypes.CDLL(os.environ["TORCH_GPU"]).launch_from_ops(gpu.standin_launch)
 
 
 def checkpoint(word="ready"):

@@ -10,12 +10,13 @@ model = torch.nn.Sequential(
     torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True),
     torch.nn.Linear(32, 4),
 )
+device = model[0].weight.device
 optimizer = torch.optim.AdamW(model.parameters())
 
 
 def train_step():
     optimizer.zero_grad()
-    loss = model(torch.randn(2, 8, 16)).square().mean()
+    loss = model(torch.randn(2, 8, 16, device=device)).square().mean()
     loss.backward()
     optimizer.step()
     return loss.item()

@@ -1,5 +1,7 @@
-"""Prints the path of a built stand-in, for the benchmarks."""
+"""Prints the path of the simulated libcupti, or with `cuda` that of the CUDA build's Python."""
 
-from . import build_standin
+import sys
 
-print(build_standin())
+from . import build_cuda, build_standin
+
+print(build_cuda().python if sys.argv[1:] == ["cuda"] else build_standin())

@@ -1,8 +1,7 @@
-/* The CUPTI half: as awkward as the real one is documented to be, and it aborts on misuse. */
-#include "state.h"
+/* Simulated CUPTI: as awkward as the real one is documented to be, and it aborts on misuse. */
+#include "records.h"
 
 #include <dlfcn.h>
-#include <stdio.h>
 #include <sys/syscall.h>
 
 #define MAX_BUFFERS 16384
@@ -12,22 +11,25 @@ struct buffer {
     uint8_t *bytes;
     size_t size, used, records;
     int64_t finished_ns;
-    uint32_t owner;
+    uint32_t owner, serial, untimed;
     bool is_full, is_stuck;
 };
 
 const int kinestream_simulated = 1;
-struct knobs knobs;
-pthread_mutex_t cupti_lock = PTHREAD_MUTEX_INITIALIZER;
-_Atomic pid_t initialised_by;
 
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
-static CUpti_CallbackFunc on_api;
+static _Atomic CUpti_CallbackFunc on_api;
+static void *subscriber_data;
 static struct buffer buffers[MAX_BUFFERS];
 static size_t buffer_count, dropped, kept_size;
 static uint8_t *kept;
-static bool muted[2][MAX_CBID], watched[CUPTI_CB_DOMAIN_SIZE][MAX_CBID], system_thread_ids;
+static bool muted[2][MAX_CBID], system_thread_ids;
+static _Atomic bool watched[CUPTI_CB_DOMAIN_SIZE][MAX_CBID];
+static struct {
+    CUpti_TimestampCallbackFunc read;
+    int64_t began, began_ns;
+} tool_clock;
 static pthread_cond_t filled = PTHREAD_COND_INITIALIZER;
 static _Thread_local bool in_callback;
 static _Thread_local struct {
@@ -38,51 +40,44 @@ static _Thread_local struct {
 static void require(bool condition, const char *rule)
 {
     if (!condition) {
-        fprintf(stderr, "stand-in libcupti: misuse: %s\n", rule);
+        fprintf(stderr, "simulated CUPTI: misuse: %s\n", rule);
         abort();
     }
 }
 
 static CUptiResult refuse(CUptiResult error)
 {
-    knobs.misuses++;
+    sim_knobs.misuses++;
     return error;
 }
 
 static void require_driver(void)
 {
-    require(initialised_by, "no call may come before the driver is initialised");
-    require(initialised_by == getpid(), "CUPTI hangs in a forked child");
+    require(sim_initialised_by, "no call may come before the driver is initialised");
+    require(sim_initialised_by == getpid(), "CUPTI hangs in a forked child");
 }
 
 static void lock(void)
 {
     require_driver();
     require(!in_callback, "a buffer callback runs under CUPTI's lock");
-    pthread_mutex_lock(&cupti_lock);
+    pthread_mutex_lock(&sim_lock);
 }
 
 static CUptiResult unlock(CUptiResult result)
 {
-    pthread_mutex_unlock(&cupti_lock);
+    pthread_mutex_unlock(&sim_lock);
     return result;
 }
 
-int64_t now_ns(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
-uint32_t thread_id(void)
+uint32_t sim_thread_id(void)
 {
     static _Thread_local uint32_t tid;
     tid = tid ? tid : (uint32_t)syscall(SYS_gettid);
     return system_thread_ids ? tid : (uint32_t)pthread_self();
 }
 
-size_t record_size(CUpti_ActivityKind kind)
+static size_t record_size(CUpti_ActivityKind kind)
 {
     switch (kind) {
     case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL: return sizeof(Kernel);
@@ -99,7 +94,7 @@ size_t record_size(CUpti_ActivityKind kind)
     }
 }
 
-static bool is_enabled(CUpti_ActivityKind kind) { return knobs.enabled >> kind & 1; }
+static bool is_enabled(CUpti_ActivityKind kind) { return sim_knobs.enabled >> kind & 1; }
 
 static bool is_work(CUpti_ActivityKind kind)
 {
@@ -109,18 +104,19 @@ static bool is_work(CUpti_ActivityKind kind)
 
 static struct buffer *buffer_with_room(size_t size)
 {
-    uint32_t owner = CUPTI_API_VERSION >= 130000 ? thread_id() : 0;
+    uint32_t owner = CUPTI_API_VERSION >= 130000 ? sim_thread_id() : 0;
     for (size_t at = buffer_count; at--;) {
         struct buffer *buffer = &buffers[at];
         if (buffer->owner != owner || buffer->is_full)
             continue;
-        size_t most = knobs.buffer_records ? (size_t)knobs.buffer_records : SIZE_MAX;
+        size_t most = sim_knobs.buffer_records ? (size_t)sim_knobs.buffer_records : SIZE_MAX;
         if (buffer->used + size <= buffer->size && buffer->records < most)
             return buffer;
         buffer->is_full = true;
         pthread_cond_signal(&filled);
     }
-    struct buffer fresh = {.owner = owner};
+    static uint32_t serials;
+    struct buffer fresh = {.owner = owner, .serial = ++serials};
     size_t max_records;
     in_callback = true;
     request(&fresh.bytes, &fresh.size, &max_records);
@@ -134,66 +130,139 @@ static struct buffer *buffer_with_room(size_t size)
     return &buffers[buffer_count++];
 }
 
-void emit(const void *record, int64_t finished_ns)
+static struct buffer *append(const void *record)
 {
     CUpti_ActivityKind kind = ((const CUpti_Activity *)record)->kind;
     if (!is_enabled(kind))
-        return;
-    if (knobs.no_space && is_work(kind)) {
+        return NULL;
+    if (sim_knobs.no_space && is_work(kind)) {
         dropped++;
-        return;
+        return NULL;
     }
     struct buffer *buffer = buffer_with_room(record_size(kind));
     memcpy(buffer->bytes + buffer->used, record, record_size(kind));
     buffer->used += record_size(kind);
     buffer->records++;
-    buffer->is_stuck |= knobs.stuck && is_work(kind);
-    if (finished_ns > buffer->finished_ns)
-        buffer->finished_ns = finished_ns;
+    return buffer;
 }
 
-void finish_earlier(int64_t by_ns)
+void sim_emit(const void *record) { append(record); }
+
+/* A ticket is the buffer's serial and the record's offset, or 0. */
+uint64_t sim_reserve(const void *record)
+{
+    struct buffer *buffer = append(record);
+    if (!buffer)
+        return 0;
+    buffer->untimed++;
+    buffer->is_stuck |= sim_knobs.stuck;
+    size_t offset = buffer->used - record_size(((const CUpti_Activity *)record)->kind);
+    return (uint64_t)buffer->serial << 32 | offset;
+}
+
+/* Every kind of work has its times at one offset. A forced flush may have taken the buffer. */
+void sim_set_times(uint64_t ticket, int64_t start_ns, int64_t end_ns)
+{
+    for (size_t at = buffer_count; ticket && at--;) {
+        struct buffer *buffer = &buffers[at];
+        if (buffer->serial != ticket >> 32)
+            continue;
+        Memset *work = (Memset *)(buffer->bytes + (uint32_t)ticket);
+        switch (sim_knobs.bad_times) {
+        case 0: work->start = (uint64_t)start_ns, work->end = (uint64_t)end_ns; break;
+        case 2: work->start = (uint64_t)end_ns, work->end = (uint64_t)start_ns; break;
+        }
+        buffer->untimed--;
+        if (end_ns > buffer->finished_ns)
+            buffer->finished_ns = end_ns;
+        return;
+    }
+}
+
+void sim_finish_earlier(int64_t by_ns)
 {
     for (size_t at = 0; at < buffer_count; at++)
         buffers[at].finished_ns -= by_ns;
 }
 
-void call_back(CUpti_CallbackDomain domain, uint32_t cbid, const void *data)
+void sim_call_back(CUpti_CallbackDomain domain, uint32_t cbid, const void *data)
 {
-    if (on_api && watched[domain][cbid])
-        on_api(NULL, domain, cbid, data);
+    CUpti_CallbackFunc callback = watched[domain][cbid] ? on_api : NULL;
+    if (callback)
+        callback(subscriber_data, domain, cbid, data);
 }
 
-bool enter_call(bool runtime, uint32_t cbid, uint32_t correlation)
+static void call_back_at(CUpti_CallbackDomain domain, uint32_t cbid, const struct call *call,
+                         CUpti_ApiCallbackSite site)
 {
-    if (cbid == CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000 || !runtime) {
-        for (int site = 0; site < 2; site++)
-            call_back(CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, NULL);
-    }
-    if (!is_enabled(runtime ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER) ||
-        muted[runtime][cbid] || knobs.untraced_calls)
+    if (!cbid || !watched[domain][cbid])
+        return;
+    CUpti_CallbackData data = {.callbackSite = site,
+                               .functionParams = call->parameters,
+                               .functionReturnValue = (void *)&call->result,
+                               .correlationId = call->id};
+    cuptiGetCallbackName(domain, cbid, &data.functionName);
+    sim_call_back(domain, cbid, &data);
+}
+
+/* The driver's call lies inside the runtime's. */
+void sim_call_back_for(const struct call *call, CUpti_ApiCallbackSite site)
+{
+    if (site == CUPTI_API_ENTER)
+        call_back_at(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_cbid, call, site);
+    call_back_at(CUPTI_CB_DOMAIN_DRIVER_API, call->driver_cbid, call, site);
+    if (site == CUPTI_API_EXIT)
+        call_back_at(CUPTI_CB_DOMAIN_RUNTIME_API, call->runtime_cbid, call, site);
+}
+
+bool sim_begin_tracing(const struct call *call)
+{
+    bool is_runtime = call->runtime_cbid;
+    if (!is_enabled(is_runtime ? CUPTI_ACTIVITY_KIND_RUNTIME : CUPTI_ACTIVITY_KIND_DRIVER) ||
+        muted[is_runtime][is_runtime ? call->runtime_cbid : call->driver_cbid] ||
+        sim_knobs.untraced_calls)
         return false;
     for (int kind = 0; kind < CUPTI_EXTERNAL_CORRELATION_KIND_SIZE; kind++) {
-        if (stacks[kind].depth)
-            emit(&(CUpti_ActivityExternalCorrelation){.kind =
-                                                          CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION,
-                                                      .externalKind = kind,
-                                                      .externalId =
-                                                          stacks[kind].ids[stacks[kind].depth - 1],
-                                                      .correlationId = correlation},
-                 0);
+        if (!stacks[kind].depth)
+            continue;
+        CUpti_ActivityExternalCorrelation record = {
+            .kind = CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION,
+            .externalKind = kind,
+            .externalId = stacks[kind].ids[stacks[kind].depth - 1],
+            .correlationId = call->id,
+        };
+        append(&record);
     }
     return true;
 }
 
-/* A record that is forced out early has no times. Every kind of work has them at one offset. */
+/* A record that is forced out early has no times. */
 static void blank_unfinished(struct buffer *buffer)
 {
     for (size_t at = 0; at < buffer->used;) {
         Memset *work = (Memset *)(buffer->bytes + at);
-        if (is_work(work->kind) && (int64_t)work->end > now_ns())
+        if (is_work(work->kind) && (int64_t)work->end > sim_now_ns())
             work->start = work->end = 0;
         at += record_size(work->kind);
+    }
+}
+
+/* Kineto brings the processor's counter as its clock. */
+static void convert_to_tool_clock(struct buffer *buffer)
+{
+    double rate = (double)((int64_t)tool_clock.read() - tool_clock.began) /
+                  (double)(sim_now_ns() - tool_clock.began_ns);
+    for (uint8_t *record = buffer->bytes; record < buffer->bytes + buffer->used;) {
+        CUpti_ActivityKind kind = ((CUpti_Activity *)record)->kind;
+        size_t offset = is_work(kind)                          ? offsetof(Memset, start)
+                        : kind == CUPTI_ACTIVITY_KIND_OVERHEAD ? offsetof(Overhead, start)
+                                                               : offsetof(Sync, start);
+        bool has_times = kind != CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION &&
+                         kind != CUPTI_ACTIVITY_KIND_CUDA_EVENT;
+        int64_t *times = (int64_t *)(record + offset);
+        for (int at = 0; has_times && at < 2 && times[at]; at++)
+            times[at] = tool_clock.began + (int64_t)((times[at] - tool_clock.began_ns) * rate);
+        record += record_size(kind);
     }
 }
 
@@ -203,20 +272,23 @@ static void deliver(bool also_partial, bool forced)
     size_t count = 0, left = 0;
     for (size_t at = 0; at < buffer_count; at++) {
         struct buffer *buffer = &buffers[at];
-        bool finished = buffer->finished_ns <= now_ns() && !(buffer->is_stuck && knobs.stuck);
-        if (forced || (finished && !knobs.hold && (buffer->is_full || also_partial)))
+        bool finished = !buffer->untimed && buffer->finished_ns <= sim_now_ns() &&
+                        !(buffer->is_stuck && sim_knobs.stuck);
+        if (forced || (finished && !sim_knobs.hold && (buffer->is_full || also_partial)))
             ready[count++] = *buffer;
         else
             buffers[left++] = *buffer;
     }
     buffer_count = left;
-    for (unsigned seed = (unsigned)knobs.shuffle; count;) {
-        size_t pick = knobs.shuffle ? (size_t)rand_r(&seed) % count : 0;
+    for (unsigned seed = (unsigned)sim_knobs.shuffle; count;) {
+        size_t pick = sim_knobs.shuffle ? (size_t)rand_r(&seed) % count : 0;
         struct buffer buffer = ready[pick];
         memmove(ready + pick, ready + pick + 1, (--count - pick) * sizeof *ready);
         if (forced)
             blank_unfinished(&buffer);
-        if (knobs.keep) {
+        if (tool_clock.read)
+            convert_to_tool_clock(&buffer);
+        if (sim_knobs.keep) {
             kept = realloc(kept, kept_size + buffer.used);
             memcpy(kept + kept_size, buffer.bytes, buffer.used);
             kept_size += buffer.used;
@@ -224,7 +296,7 @@ static void deliver(bool also_partial, bool forced)
         in_callback = true;
         complete(NULL, 0, buffer.bytes, buffer.size, buffer.used);
         in_callback = false;
-        if (knobs.shuffle)
+        if (sim_knobs.shuffle)
             usleep(2000); /* so that the collector ships between two buffers */
     }
 }
@@ -240,9 +312,9 @@ size_t standin_kept(uint8_t **bytes)
 
 static void *deliver_full_buffers(void *unused)
 {
-    pthread_mutex_lock(&cupti_lock);
+    pthread_mutex_lock(&sim_lock);
     for (;;) {
-        pthread_cond_wait(&filled, &cupti_lock);
+        pthread_cond_wait(&filled, &sim_lock);
         deliver(false, false);
     }
     return unused;
@@ -262,8 +334,10 @@ static __typeof__(cuptiGetCallbackName) *real_callback_name;
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request,
                                            CUpti_BuffersCallbackCompleteFunc on_complete)
 {
+    static bool has_worker;
     lock();
-    if (!request) {
+    if (!has_worker) {
+        has_worker = true;
         pthread_t worker;
         pthread_create(&worker, NULL, deliver_full_buffers, NULL);
         pthread_detach(worker);
@@ -289,9 +363,9 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t *buffer, size_t valid, CUpti_Acti
 CUptiResult cuptiActivityFlushAll(uint32_t flags)
 {
     lock();
-    knobs.flushes++;
-    if (knobs.flush_delay_ms)
-        usleep((useconds_t)knobs.flush_delay_ms * 1000);
+    sim_knobs.flushes++;
+    if (sim_knobs.flush_delay_ms)
+        usleep((useconds_t)sim_knobs.flush_delay_ms * 1000);
     deliver(true, flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
     return unlock(CUPTI_SUCCESS);
 }
@@ -301,7 +375,7 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind)
     lock();
     require(kind != CUPTI_ACTIVITY_KIND_KERNEL, "this kind serialises the GPU");
     require(request, "callbacks come before any kind");
-    if (knobs.refused >> kind & 1)
+    if (sim_knobs.refused >> kind & 1)
         return unlock(CUPTI_ERROR_NOT_SUPPORTED);
     if ((kind == CUPTI_ACTIVITY_KIND_MEMCPY2 && !is_enabled(CUPTI_ACTIVITY_KIND_MEMCPY)) ||
         (kind == CUPTI_ACTIVITY_KIND_CUDA_EVENT &&
@@ -309,14 +383,14 @@ CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind)
         return unlock(refuse(CUPTI_ERROR_NOT_COMPATIBLE));
     if (kind == CUPTI_ACTIVITY_KIND_RUNTIME || kind == CUPTI_ACTIVITY_KIND_DRIVER)
         memset(muted[kind == CUPTI_ACTIVITY_KIND_RUNTIME], 0, sizeof *muted);
-    knobs.enabled |= 1LL << kind;
+    sim_knobs.enabled |= 1LL << kind;
     return unlock(CUPTI_SUCCESS);
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind)
 {
     lock();
-    knobs.enabled &= ~(1LL << kind);
+    sim_knobs.enabled &= ~(1LL << kind);
     return unlock(CUPTI_SUCCESS);
 }
 
@@ -347,10 +421,10 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream
 
 CUptiResult cuptiActivityPushExternalCorrelationId(CUpti_ExternalCorrelationKind kind, uint64_t id)
 {
-    require(initialised_by, "no call may come before the driver is initialised");
+    require(sim_initialised_by, "no call may come before the driver is initialised");
     require(stacks[kind].depth < 512, "ids are pushed and never popped");
     stacks[kind].ids[stacks[kind].depth++] = id;
-    knobs.pushes++;
+    sim_knobs.pushes++;
     return CUPTI_SUCCESS;
 }
 
@@ -358,8 +432,10 @@ CUptiResult cuptiActivityPopExternalCorrelationId(CUpti_ExternalCorrelationKind 
 {
     if (!stacks[kind].depth)
         return refuse(CUPTI_ERROR_QUEUE_EMPTY);
-    *id = stacks[kind].ids[--stacks[kind].depth];
-    knobs.pops++;
+    stacks[kind].depth--;
+    if (id)
+        *id = stacks[kind].ids[stacks[kind].depth];
+    sim_knobs.pops++;
     return CUPTI_SUCCESS;
 }
 
@@ -367,21 +443,56 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *subscriber, CUpti_CallbackFun
                            void *user)
 {
     lock();
-    (void)user;
-    if (knobs.subscribed)
+    if (sim_knobs.subscribed)
         return unlock(CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED);
-    knobs.subscribed = true;
+    sim_knobs.subscribed = true;
+    subscriber_data = user;
     on_api = callback;
     *subscriber = (CUpti_SubscriberHandle)&on_api;
     return unlock(CUPTI_SUCCESS);
+}
+
+static void watch_domain(CUpti_CallbackDomain domain, bool watch)
+{
+    for (size_t cbid = 0; cbid < MAX_CBID; cbid++)
+        watched[domain][cbid] = watch;
+}
+
+static void forget_subscriber(void)
+{
+    sim_knobs.subscribed = false;
+    on_api = NULL;
+    for (int domain = 0; domain < CUPTI_CB_DOMAIN_SIZE; domain++)
+        watch_domain(domain, false);
 }
 
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle subscriber)
 {
     lock();
     require(subscriber == (CUpti_SubscriberHandle)&on_api, "only the subscriber may unsubscribe");
-    knobs.subscribed = false;
-    on_api = NULL;
+    forget_subscriber();
+    return unlock(CUPTI_SUCCESS);
+}
+
+/* Only this detaches CUPTI. Buffers that were not flushed never come back. */
+CUptiResult cuptiFinalize(void)
+{
+    lock();
+    forget_subscriber();
+    sim_knobs.enabled = 0;
+    buffer_count = 0;
+    request = NULL;
+    tool_clock.read = NULL;
+    system_thread_ids = false;
+    return unlock(CUPTI_SUCCESS);
+}
+
+CUptiResult cuptiEnableDomain(uint32_t enable, CUpti_SubscriberHandle subscriber,
+                              CUpti_CallbackDomain domain)
+{
+    lock();
+    require(subscriber && domain < CUPTI_CB_DOMAIN_SIZE, "a callback needs a subscriber");
+    watch_domain(domain, enable);
     return unlock(CUPTI_SUCCESS);
 }
 
@@ -397,7 +508,7 @@ CUptiResult cuptiEnableCallback(uint32_t enable, CUpti_SubscriberHandle subscrib
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type)
 {
     lock();
-    require(!knobs.enabled, "the type of thread ids must not change in mid-run");
+    require(!sim_knobs.enabled, "the type of thread ids must not change in mid-run");
     system_thread_ids = type == CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM;
     return unlock(CUPTI_SUCCESS);
 }
@@ -412,14 +523,31 @@ CUptiResult cuptiGetResultString(CUptiResult result, const char **name)
 CUptiResult cuptiGetVersion(uint32_t *version)
 {
     require_driver();
-    *version = knobs.version ? (uint32_t)knobs.version : CUPTI_API_VERSION;
+    *version = sim_knobs.version ? (uint32_t)sim_knobs.version : CUPTI_API_VERSION;
     return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetTimestamp(uint64_t *now)
 {
     require_driver();
-    *now = (uint64_t)now_ns();
+    *now = tool_clock.read ? tool_clock.read() : (uint64_t)sim_now_ns();
+    return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc read)
+{
+    lock();
+    if (tool_clock.read != read) {
+        tool_clock.read = read;
+        tool_clock.began = (int64_t)read();
+        tool_clock.began_ns = sim_now_ns();
+    }
+    return unlock(CUPTI_SUCCESS);
+}
+
+/* No attribute changes what is simulated. */
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute which, size_t *size, void *value)
+{
     return CUPTI_SUCCESS;
 }
 
@@ -427,22 +555,16 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t cbid, con
 {
     if (real_callback_name)
         return real_callback_name(domain, cbid, name);
-#define NAME(prefix, call)                                                                         \
-    case prefix##call: *name = #call; return CUPTI_SUCCESS
-    if (domain == CUPTI_CB_DOMAIN_DRIVER_API) {
-        switch (cbid) {
-            NAME(CUPTI_DRIVER_TRACE_CBID_, cuLaunchKernel);
-        }
-    } else {
-        switch (cbid) {
-            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaLaunchKernel_v7000);
-            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaMemcpyAsync_v3020);
-            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaMemsetAsync_v3020);
-            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaGraphLaunch_v10000);
-            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaEventRecord_v3020);
-            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaEventQuery_v3020);
-            NAME(CUPTI_RUNTIME_TRACE_CBID_, cudaStreamSynchronize_v3020);
-        }
-    }
+    /* Each line of these is `CBID(domain, call)`, made from NVIDIA's header. */
+#define CBID(domain, call) [CUPTI_##domain##_TRACE_CBID_##call] = #call,
+    static const char *const driver[MAX_CBID] = {
+#include "driver_cbids.inc"
+    };
+    static const char *const runtime[MAX_CBID] = {
+#include "runtime_cbids.inc"
+    };
+    if (cbid < MAX_CBID &&
+        (*name = (domain == CUPTI_CB_DOMAIN_DRIVER_API ? driver : runtime)[cbid]))
+        return CUPTI_SUCCESS;
     return CUPTI_ERROR_INVALID_PARAMETER;
 }

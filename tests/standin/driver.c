@@ -1,320 +1,319 @@
-/* The driver half: CUDA calls that leave CUPTI records, and a GPU that only keeps time. */
-#include "state.h"
+/* The simulated libcuda: the calls that PyTorch, Triton, cuda-python and kinestream make. */
+#include "records.h"
 
 #include <dlfcn.h>
-#include <search.h>
 
-#define STREAMS 256
-#define CONTEXT (1 + (uint32_t)knobs.device)
+#define DRIVER_CALL(name) CALL(0, DRIVER(name))
 
-static int64_t stream_free_ns[STREAMS], idle_ns;
+/* ---- Devices: eight of something like an A100 ---- */
 
-void standin_init(void)
+/* Fills in each one's own number, and returns how many there are. */
+static int visible_devices(int numbers[DEVICES])
 {
-    pid_t nobody = 0;
-    if (!atomic_compare_exchange_strong(&initialised_by, &nobody, getpid()))
-        return;
-    const char *path = getenv("CUDA_INJECTION64_PATH");
-    void *library = path ? dlopen(path, RTLD_NOW) : NULL;
-    int (*initialise)(void) = library ? dlsym(library, "InitializeInjection") : NULL;
-    for (int call = 0; initialise && call < 2; call++) /* a tool must bear being called again */
-        initialise();
-}
-
-static _Atomic int64_t *knob_named(const char *wanted)
-{
-#define MATCH(name)                                                                                \
-    if (!strcmp(wanted, #name))                                                                    \
-        return &knobs.name;
-    KNOBS(MATCH)
-    abort();
-}
-
-void standin_set(const char *knob, int64_t value) { *knob_named(knob) = value; }
-int64_t standin_get(const char *knob) { return *knob_named(knob); }
-
-struct call {
-    bool runtime, traced;
-    uint32_t cbid, id;
-    int64_t start_ns;
-    uint32_t result;
-};
-
-/* A GPU does not stop and wait for a wall clock that was set back. */
-static void follow_clock(int64_t wall_ns)
-{
-    static int64_t latest_ns;
-    if (wall_ns < latest_ns) {
-        for (size_t stream = 0; stream < STREAMS; stream++)
-            stream_free_ns[stream] -= latest_ns - wall_ns;
-        idle_ns -= latest_ns - wall_ns;
-        finish_earlier(latest_ns - wall_ns);
+    char *chosen = getenv("CUDA_VISIBLE_DEVICES"), *end;
+    int count = 0;
+    for (; !chosen && count < DEVICES; count++)
+        numbers[count] = count;
+    for (; chosen && count < DEVICES; chosen = end + (*end == ',')) {
+        long number = strtol(chosen, &end, 10);
+        if (end == chosen || number < 0 || number >= DEVICES)
+            break;
+        numbers[count++] = (int)number;
     }
-    latest_ns = wall_ns;
+    return count;
 }
 
-static struct call enter(bool runtime, uint32_t cbid)
+int sim_device_count(void) { return visible_devices((int[DEVICES]){0}); }
+
+static int own_number(CUdevice device)
 {
-    if (!initialised_by)
-        standin_init();
-    pthread_mutex_lock(&cupti_lock);
-    struct call call = {runtime, false, cbid, (uint32_t)++knobs.correlation, now_ns()};
-    follow_clock(call.start_ns);
-    call.traced = enter_call(runtime, cbid, call.id);
-    return call;
+    int numbers[DEVICES];
+    return device >= 0 && device < visible_devices(numbers) ? numbers[device] : -1;
 }
 
-static void emit_call(struct call call)
-{
-    static pid_t pid;
-    pid = pid ? pid : getpid();
-    if (call.traced)
-        emit(&(CUpti_ActivityAPI){.kind = call.runtime ? CUPTI_ACTIVITY_KIND_RUNTIME
-                                                       : CUPTI_ACTIVITY_KIND_DRIVER,
-                                  .cbid = call.cbid,
-                                  .start = (uint64_t)call.start_ns,
-                                  .end = (uint64_t)now_ns(),
-                                  .processId = (uint32_t)pid,
-                                  .threadId = thread_id(),
-                                  .correlationId = call.id,
-                                  .returnValue = call.result},
-             0);
-}
-
-/* The call's record comes last, so work is always ahead of its own launch. */
-static uint32_t leave(struct call call)
-{
-    emit_call(call);
-    pthread_mutex_unlock(&cupti_lock);
-    return call.id;
-}
-
-struct period {
-    uint64_t start, end;
-    int64_t finished_ns;
-};
-
-static struct period schedule(struct call call, uint32_t stream, int64_t duration_ns)
-{
-    int64_t *free_ns = &stream_free_ns[stream % STREAMS], start = call.start_ns + 3000;
-    start = knobs.skew_ns ? call.start_ns - knobs.skew_ns : start > *free_ns ? start : *free_ns;
-    int64_t end = *free_ns = start + duration_ns;
-    idle_ns = end > idle_ns ? end : idle_ns;
-    if (knobs.bad_times)
-        return knobs.bad_times == 1 ? (struct period){0, 0, end} : (struct period){end, start, end};
-    return (struct period){start, end, end};
-}
-
-#define WORK(record_kind)                                                                          \
-    .kind = record_kind, .start = period.start, .end = period.end, .streamId = stream,             \
-    .deviceId = (uint32_t)knobs.device, .contextId = CONTEXT, .correlationId = call.id
-
-/* Records share their names, which outlive the caller's string. */
-static const char *shared_name(const char *name)
-{
-    static void *names;
-    int (*compare)(const void *, const void *) = (int (*)(const void *, const void *))strcmp;
-    const char **found = tfind(name, &names, compare);
-    return *(found ? found : (const char **)tsearch(strdup(name), &names, compare));
-}
-
-static void run_kernel(struct call call, const char *name, uint32_t stream, int64_t duration_ns,
-                       uint64_t node)
-{
-    if (knobs.capturing || (!node && capture((struct work){shared_name(name), 0, duration_ns})))
-        return;
-    struct period period = schedule(call, stream, duration_ns);
-    emit(&(Kernel){WORK(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL), .name = shared_name(name),
-                   .gridX = 128, .gridY = 2, .gridZ = 3, .blockX = 256, .blockY = 4, .blockZ = 1,
-                   .registersPerThread = 40, .staticSharedMemory = 1024, .dynamicSharedMemory = 96,
-                   .graphId = (uint32_t)(node >> 32), .graphNodeId = node},
-         period.finished_ns);
-}
-
-uint32_t standin_launch(const char *kernel, uint32_t stream, int64_t duration_ns)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000);
-    run_kernel(call, kernel, stream, duration_ns, 0);
-    if (knobs.nested_driver)
-        emit_call((struct call){false, call.traced, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, call.id,
-                                now_ns()});
-    return leave(call);
-}
-
-uint32_t standin_driver_launch(const char *kernel, uint32_t stream, int64_t duration_ns)
-{
-    struct call call = enter(false, CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel);
-    run_kernel(call, kernel, stream, duration_ns, 0);
-    return leave(call);
-}
-
-uint32_t standin_graph_launch(const char *kernel, uint32_t nodes, uint32_t stream)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000);
-    for (uint32_t node = 1; node <= nodes; node++)
-        run_kernel(call, kernel, stream, 100, 9ULL << 32 | node);
-    return leave(call);
-}
-
-uint32_t standin_memcpy(uint64_t bytes, uint32_t stream, int64_t duration_ns, int peer_device)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaMemcpyAsync_v3020);
-    struct period period = schedule(call, stream, duration_ns);
-    if (peer_device < 0)
-        emit(&(Memcpy){WORK(CUPTI_ACTIVITY_KIND_MEMCPY), .bytes = bytes,
-                       .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD,
-                       .srcKind = knobs.pageable ? CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE
-                                                 : CUPTI_ACTIVITY_MEMORY_KIND_PINNED,
-                       .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE},
-             period.finished_ns);
-    else
-        emit(&(PeerCopy){WORK(CUPTI_ACTIVITY_KIND_MEMCPY2), .bytes = bytes,
-                         .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP,
-                         .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE,
-                         .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE,
-                         .srcDeviceId = (uint32_t)knobs.device, .srcContextId = CONTEXT,
-                         .dstDeviceId = (uint32_t)peer_device, .dstContextId = 77},
-             period.finished_ns);
-    return leave(call);
-}
-
-static void run_fill(struct call call, uint32_t stream, struct work work, uint64_t node)
-{
-    struct period period = schedule(call, stream, work.duration_ns);
-    emit(&(Memset){WORK(CUPTI_ACTIVITY_KIND_MEMSET), .bytes = work.bytes, .value = 255, .flags = 1,
-                   .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE,
-                   .graphId = (uint32_t)(node >> 32), .graphNodeId = node},
-         period.finished_ns);
-}
-
-uint32_t standin_memset(uint64_t bytes, uint32_t stream, int64_t duration_ns)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaMemsetAsync_v3020);
-    struct work work = {NULL, bytes, duration_ns};
-    if (!capture(work))
-        run_fill(call, stream, work, 0);
-    return leave(call);
-}
-
-uint32_t standin_replay(void *executable, uint32_t stream)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000);
-    struct work work;
-    uint64_t node;
-    for (uint32_t at = 0; graph_node_at(executable, at, &node, &work); at++) {
-        if (work.kernel)
-            run_kernel(call, work.kernel, stream, work.duration_ns, node);
-        else
-            run_fill(call, stream, work, node);
-    }
-    return leave(call);
-}
-
-uint32_t standin_query_event(int is_ready)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020);
-    call.result = is_ready ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
-    Sync sync = {.kind = CUPTI_ACTIVITY_KIND_SYNCHRONIZATION,
-                 .type = CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE,
-                 .start = (uint64_t)call.start_ns,
-                 .end = (uint64_t)now_ns(),
-                 .correlationId = call.id,
-                 .contextId = CONTEXT};
-#if CUPTI_API_VERSION >= 26
-    sync.returnValue = call.result;
-#endif
-    emit(&sync, 0);
-    return leave(call);
-}
-
-uint32_t standin_event_record(uint32_t event, uint32_t stream)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaEventRecord_v3020);
-    emit(&(CudaEvent){.kind = CUPTI_ACTIVITY_KIND_CUDA_EVENT,
-                      .correlationId = call.id,
-                      .contextId = CONTEXT,
-                      .streamId = stream,
-                      .eventId = event},
-         0);
-    return leave(call);
-}
-
-uint32_t standin_sync(int type, uint32_t event, uint32_t stream)
-{
-    struct call call = enter(true, CUPTI_RUNTIME_TRACE_CBID_cudaStreamSynchronize_v3020);
-    emit(&(Sync){.kind = CUPTI_ACTIVITY_KIND_SYNCHRONIZATION,
-                 .type = type,
-                 .start = (uint64_t)call.start_ns,
-                 .end = (uint64_t)now_ns(),
-                 .correlationId = call.id,
-                 .contextId = CONTEXT,
-                 .streamId = stream,
-                 .cudaEventId = event},
-         0);
-    return leave(call);
-}
-
-uint32_t standin_call(int is_runtime, uint32_t cbid) { return leave(enter(is_runtime, cbid)); }
-
-void standin_overhead(void)
-{
-    pthread_mutex_lock(&cupti_lock);
-    Overhead overhead = {.kind = CUPTI_ACTIVITY_KIND_OVERHEAD,
-                         .overheadKind = CUPTI_ACTIVITY_OVERHEAD_CUPTI_INSTRUMENTATION,
-                         .objectKind = CUPTI_ACTIVITY_OBJECT_THREAD,
-                         .objectId.pt = {(uint32_t)getpid(), thread_id()},
-                         .start = (uint64_t)now_ns(),
-                         .end = (uint64_t)now_ns() + 10};
-#if CUPTI_API_VERSION >= 26
-    if (knobs.enabled >> overhead.kind & 1)
-        overhead.overheadData = malloc(16); /* the client must free it */
-#endif
-    emit(&overhead, 0);
-    pthread_mutex_unlock(&cupti_lock);
-}
-
-void standin_wait(void)
-{
-    pthread_mutex_lock(&cupti_lock);
-    int64_t until_ns = idle_ns;
-    pthread_mutex_unlock(&cupti_lock);
-    while (now_ns() <= until_ns)
-        usleep(100);
-}
-
-#define RIVAL_BYTES (1 << 16)
-static int64_t rival_kernels;
-
-static void rival_request(uint8_t **buffer, size_t *size, size_t *max_records)
-{
-    *buffer = malloc(*size = RIVAL_BYTES);
-    *max_records = 0;
-}
-
-static void rival_complete(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size,
-                           size_t valid)
-{
-    (void)context, (void)stream;
-    if (size != RIVAL_BYTES)
-        return;
-    for (CUpti_Activity *record = NULL; !cuptiActivityGetNextRecord(buffer, valid, &record);)
-        rival_kernels += record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
-    free(buffer);
-}
-
-void standin_rival_start(void)
+CUresult cuInit(unsigned flags)
 {
     standin_init();
-    cuptiActivityRegisterCallbacks(rival_request, rival_complete);
-    cuptiActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
-    cuptiActivityEnable(CUPTI_ACTIVITY_KIND_RUNTIME);
+    if (sim_initialised_by != getpid())
+        return CUDA_ERROR_NOT_INITIALIZED;
+    return sim_device_count() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
-int64_t standin_rival_stop(void)
+CUresult cuDriverGetVersion(int *version)
 {
-    standin_wait();
-    cuptiActivityDisable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
-    cuptiActivityDisable(CUPTI_ACTIVITY_KIND_RUNTIME);
-    cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
-    return rival_kernels;
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count)
+{
+    *count = sim_device_count();
+    return sim_initialised_by == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    *device = ordinal;
+    return own_number(ordinal) < 0 ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
+{
+    memset(uuid, 0xa0 + own_number(device), sizeof *uuid);
+    return own_number(device) < 0 ? CUDA_ERROR_INVALID_DEVICE : CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int size, CUdevice device)
+{
+    snprintf(name, (size_t)size, "Simulated GPU %d", own_number(device));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device)
+{
+    *bytes = DEVICE_BYTES;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+#define IS(name) [CU_DEVICE_ATTRIBUTE_##name] =
+    static const int values[CU_DEVICE_ATTRIBUTE_MAX] = {
+        IS(COMPUTE_CAPABILITY_MAJOR) 8,
+        IS(MULTIPROCESSOR_COUNT) 108,
+        IS(WARP_SIZE) 32,
+        IS(MAX_THREADS_PER_BLOCK) 1024,
+        IS(MAX_THREADS_PER_MULTIPROCESSOR) 2048,
+        IS(MAX_BLOCKS_PER_MULTIPROCESSOR) 32,
+        IS(MAX_BLOCK_DIM_X) 1024,
+        IS(MAX_BLOCK_DIM_Y) 1024,
+        IS(MAX_BLOCK_DIM_Z) 64,
+        IS(MAX_GRID_DIM_X) INT32_MAX,
+        IS(MAX_GRID_DIM_Y) 65535,
+        IS(MAX_GRID_DIM_Z) 65535,
+        IS(MAX_SHARED_MEMORY_PER_BLOCK) 49152,
+        IS(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) 166912,
+        IS(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) 167936,
+        IS(MAX_REGISTERS_PER_BLOCK) 65536,
+        IS(MAX_REGISTERS_PER_MULTIPROCESSOR) 65536,
+        IS(TOTAL_CONSTANT_MEMORY) 65536,
+        IS(L2_CACHE_SIZE) 40 << 20,
+        IS(CLOCK_RATE) 1000000, /* in kHz, so that a cycle is a nanosecond */
+        IS(MEMORY_CLOCK_RATE) 1215000,
+        IS(GLOBAL_MEMORY_BUS_WIDTH) 5120,
+        IS(UNIFIED_ADDRESSING) 1,
+    };
+    if (attribute >= CU_DEVICE_ATTRIBUTE_MAX)
+        return CUDA_ERROR_INVALID_VALUE;
+    *value = attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID ? own_number(device) : values[attribute];
+    return CUDA_SUCCESS;
+}
+
+/* ---- Contexts. Each device has its primary one, whose handle is the address of its flag. ---- */
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
+{
+    DRIVER_CALL(cuDevicePrimaryCtxRetain);
+    if (getenv("STANDIN_NO_CONTEXT"))
+        abort();
+    sim_has_context[device] = true;
+    *context = (CUcontext)&sim_has_context[device];
+    return call.result;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_active)
+{
+    DRIVER_CALL(cuDevicePrimaryCtxGetState);
+    *flags = 0;
+    *is_active = sim_has_context[device];
+    return call.result;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context)
+{
+    DRIVER_CALL(cuCtxGetCurrent);
+    bool *flag = &sim_has_context[sim_current_device];
+    *context = *flag ? (CUcontext)flag : NULL;
+    return call.result;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context)
+{
+    sim_current_device = context ? (int)((bool *)context - sim_has_context) : 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device)
+{
+    *device = sim_current_device;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetLimit(size_t *value, CUlimit limit)
+{
+    *value = 1 << 20;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return CUDA_SUCCESS; }
+
+CUresult cuStreamSynchronize(CUstream handle)
+{
+    DRIVER_CALL(cuStreamSynchronize);
+    CUstream stream = sim_stream(handle);
+    sim_wait_for_stream(stream);
+    sim_emit_sync(&call, CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_STREAM_SYNCHRONIZE, stream->device,
+                  stream->id, UINT32_MAX);
+    return call.result;
+}
+
+/* ---- Modules and launches. A module is its PTX, if it has any, and a function its name. ---- */
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    *module = (CUmodule)strdup(strncmp(image, ".version", 8) ? "" : image);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoad(CUmodule *module, const char *path) { return cuModuleLoadData(module, ""); }
+
+CUresult cuModuleUnload(CUmodule module)
+{
+    free(module);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
+{
+    DRIVER_CALL(cuModuleGetFunction);
+    const char *ptx = (const char *)module;
+    *function = (CUfunction)sim_lasting_name(name);
+    return call.result = *ptx && !strstr(ptx, name) ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function)
+{
+    *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024
+             : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS            ? 40
+                                                                  : 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value)
+{
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return CUDA_SUCCESS; }
+
+/* Only for the device's address of a pointer, which is the host's too. */
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer)
+{
+    DRIVER_CALL(cuPointerGetAttribute);
+    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
+        return call.result = CUDA_ERROR_NOT_SUPPORTED;
+    *(CUdeviceptr *)value = pointer;
+    return call.result;
+}
+
+/* The arguments of PyTorch's vectorized_elementwise_kernel: a count, a functor, and the pointers
+ * of its result and its operands. */
+static void compute_elementwise(struct work *kernel, void **arguments)
+{
+    static const char fill[] = "FillFunctorI";
+    const char *type = strstr(kernel->name, fill);
+    size_t count = (size_t)*(int *)arguments[0];
+    void **pointers = arguments[2];
+    if (type) {
+        char mangled = type[sizeof fill - 1];
+        kernel->pattern_bytes = strchr("lmd", mangled)   ? 8
+                                : strchr("ijf", mangled) ? 4
+                                : strchr("abh", mangled) ? 1
+                                                         : 2;
+        memcpy(&kernel->pattern, arguments[1], kernel->pattern_bytes);
+        kernel->bytes = count * kernel->pattern_bytes;
+        kernel->to = pointers[0];
+    } else if (strstr(kernel->name, "13BinaryFunctorIiii") && strstr(kernel->name, "MulFunctor")) {
+        kernel->bytes = count * sizeof(int32_t); /* the stages of a pipeline vote this way */
+        kernel->to = pointers[0];
+        kernel->from = pointers[1];
+        kernel->factors = pointers[2];
+    }
+}
+
+/* A few kernels do what jobs rely on. Every other only takes its time. */
+static void give_meaning(struct work *kernel, void **arguments)
+{
+    if (strstr(kernel->name, "spin_")) /* the demo's, and torch.cuda._sleep */
+        kernel->duration_ns = *(int64_t *)arguments[0];
+    else if (strstr(kernel->name, "vectorized_elementwise_kernel"))
+        compute_elementwise(kernel, arguments);
+}
+
+CUresult sim_launch_kernel(struct call *call, const CUlaunchConfig *config, const char *name,
+                           void **arguments)
+{
+    struct work kernel = {
+        KERNEL,
+        KERNEL_NS,
+        .name = name,
+        .grid = {config->gridDimX, config->gridDimY, config->gridDimZ},
+        .block = {config->blockDimX, config->blockDimY, config->blockDimZ},
+        .shared_bytes = config->sharedMemBytes,
+    };
+    give_meaning(&kernel, arguments);
+    sim_launch(call, sim_stream(config->hStream), kernel);
+    return call->result;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void **arguments, void **extra)
+{
+    DRIVER_CALL(cuLaunchKernel);
+    CUlaunchConfig config = {grid_x,  grid_y,  grid_z,       block_x,
+                             block_y, block_z, shared_bytes, stream};
+    return sim_launch_kernel(&call, &config, (const char *)function, arguments);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **extra)
+{
+    DRIVER_CALL(cuLaunchKernelEx);
+    return sim_launch_kernel(&call, config, (const char *)function, arguments);
+}
+
+/* ---- Errors and entry points ---- */
+
+CUresult cuGetErrorString(CUresult error, const char **text)
+{
+    *text = "simulated driver error";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLogsRegisterCallback(CUlogsCallback callback, void *data, CUlogsCallbackHandle *handle)
+{
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle handle) { return CUDA_SUCCESS; }
+
+static CUresult not_simulated(void)
+{
+    fprintf(stderr, "simulated GPU: a driver call that was looked up by name is not simulated\n");
+    return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+/* PyTorch insists that every call it knows is found. */
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status)
+{
+    void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    char versioned[128];
+    snprintf(versioned, sizeof versioned, "%s_v2", name);
+    if (!(*function = dlsym(self, versioned)) && !(*function = dlsym(self, name)))
+        *function = not_simulated;
+    if (status)
+        *status = CU_GET_PROC_ADDRESS_SUCCESS;
+    return CUDA_SUCCESS;
 }

@@ -1,22 +1,9 @@
-/* Stream capture, with the callbacks that NVIDIA's headers describe. */
-#include "state.h"
-
-struct CUgraphNode_st {
-    uint64_t id;
-    struct work work;
-};
-
-struct CUgraph_st {
-    uint32_t id, count;
-    struct CUgraphNode_st *nodes;
-};
-
-static CUgraph captured;
-static uint32_t last_graph_id = 100;
+/* Simulated graphs, with the callbacks that NVIDIA's headers describe. */
+#include "records.h"
 
 CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id)
 {
-    *id = node->id;
+    *id = node->work.node;
     return CUPTI_SUCCESS;
 }
 
@@ -35,79 +22,78 @@ CUptiResult cuptiGetGraphExecId(CUgraphExec executable, uint32_t *id)
 
 static void announce(CUpti_CallbackIdResource what, CUpti_GraphData graph)
 {
-    call_back(CUPTI_CB_DOMAIN_RESOURCE, what, &(CUpti_ResourceData){.resourceDescriptor = &graph});
-}
-
-/* The runtime calls the driver, and both call back on entry and on exit. */
-static void call_api(uint32_t runtime, uint32_t driver, const void *parameters)
-{
-    int result = 0;
-    CUpti_CallbackData data = {.functionParams = parameters, .functionReturnValue = &result};
-    call_back(CUPTI_CB_DOMAIN_RUNTIME_API, runtime, &data);
-    call_back(CUPTI_CB_DOMAIN_DRIVER_API, driver, &data);
-    data.callbackSite = CUPTI_API_EXIT;
-    call_back(CUPTI_CB_DOMAIN_DRIVER_API, driver, &data);
-    call_back(CUPTI_CB_DOMAIN_RUNTIME_API, runtime, &data);
+    CUpti_ResourceData resource = {.resourceDescriptor = &graph};
+    pthread_mutex_unlock(&sim_lock);
+    sim_call_back(CUPTI_CB_DOMAIN_RESOURCE, what, &resource);
+    pthread_mutex_lock(&sim_lock);
 }
 
 static CUgraph new_graph(void)
 {
+    static uint32_t last_id = 100;
     CUgraph graph = calloc(1, sizeof *graph);
-    graph->id = ++last_graph_id;
+    graph->id = ++last_id;
     return graph;
 }
 
-static CUgraphNode add_node(CUgraph graph, struct work work)
+static void free_graph(CUgraph graph)
 {
-    graph->nodes = realloc(graph->nodes, (graph->count + 1) * sizeof *graph->nodes);
-    CUgraphNode node = &graph->nodes[graph->count];
-    *node = (struct CUgraphNode_st){(uint64_t)graph->id << 32 | graph->count++, work};
-    announce(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, (CUpti_GraphData){.graph = graph, .node = node});
+    for (CUgraphNode node; (node = graph->first); free(node))
+        graph->first = node->next;
+    free(graph);
+}
+
+void sim_begin_capture(CUstream stream) { stream->capture = new_graph(); }
+
+CUgraph sim_end_capture(CUstream stream)
+{
+    CUgraph graph = stream->capture;
+    for (CUstream joined = sim_streams; joined; joined = joined->next)
+        if (joined->capture == graph)
+            joined->capture = NULL;
+    return graph;
+}
+
+CUgraphNode sim_add_node(CUgraph graph, struct work work)
+{
+    CUgraphNode node = calloc(1, sizeof *node);
+    node->work = work;
+    node->work.node = (uint64_t)graph->id << 32 | graph->count++;
+    graph->last = *(graph->last ? &graph->last->next : &graph->first) = node;
+    announce(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED,
+             (CUpti_GraphData){.graph = graph, .node = node});
     return node;
 }
 
-bool capture(struct work work) { return captured && add_node(captured, work); }
-
-void standin_begin_capture(void)
+CUgraphExec sim_instantiate(CUgraph graph)
 {
-    captured = new_graph();
-    call_api(CUPTI_RUNTIME_TRACE_CBID_cudaStreamBeginCapture_v10000,
-             CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2, NULL);
-}
-
-/* As PyTorch does: it ends the capture, instantiates the graph and destroys the original. */
-void *standin_end_capture(void)
-{
-    CUgraph original = captured, copy = new_graph();
-    CUpti_GraphData both = {.graph = original, .graphExec = (CUgraphExec)copy};
-    captured = NULL;
-    call_api(CUPTI_RUNTIME_TRACE_CBID_cudaStreamEndCapture_v10000,
-             CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture, NULL);
-    for (uint32_t at = 0; at < original->count; at++) {
-        CUgraphNode node = add_node(copy, original->nodes[at].work);
-        if (!knobs.silent_clones)
+    CUgraph copy = new_graph();
+    for (CUgraphNode original = graph->first; original; original = original->next) {
+        CUgraphNode node = sim_add_node(copy, original->work);
+        if (!sim_knobs.silent_clones)
             announce(CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED,
-                     (CUpti_GraphData){.node = node, .originalNode = &original->nodes[at]});
+                     (CUpti_GraphData){.node = node, .originalNode = original});
     }
-    announce(CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED, both);
-    announce(CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING, both);
-    free(original->nodes);
-    free(original);
-    return copy;
+    announce(CUPTI_CBID_RESOURCE_GRAPHEXEC_CREATED,
+             (CUpti_GraphData){.graph = graph, .graphExec = (CUgraphExec)copy});
+    return (CUgraphExec)copy;
 }
 
-void standin_update_graph(void *executable)
+void sim_launch_graph(struct call *call, CUgraphExec executable, CUstream stream)
 {
-    call_api(CUPTI_RUNTIME_TRACE_CBID_cudaGraphExecUpdate_v10020,
-             CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2, &executable);
+    for (CUgraphNode node = ((CUgraph)executable)->first; node; node = node->next)
+        sim_submit(call, stream, node->work);
 }
 
-bool graph_node_at(void *executable, uint32_t at, uint64_t *id, struct work *work)
+void sim_destroy_graph(CUgraph graph)
 {
-    CUgraph graph = executable;
-    if (at >= graph->count)
-        return false;
-    *id = graph->nodes[at].id;
-    *work = graph->nodes[at].work;
-    return true;
+    announce(CUPTI_CBID_RESOURCE_GRAPH_DESTROY_STARTING, (CUpti_GraphData){.graph = graph});
+    free_graph(graph);
+}
+
+void sim_destroy_executable(CUgraphExec executable)
+{
+    announce(CUPTI_CBID_RESOURCE_GRAPHEXEC_DESTROY_STARTING,
+             (CUpti_GraphData){.graphExec = executable});
+    free_graph((CUgraph)executable);
 }

@@ -32,11 +32,11 @@ def _job() -> None:
     names = [b"kernel %d" % (at % NAMES) for at in range(NODES)]
     graphs = []
     for _ in range(GRAPHS):
-        gpu.standin_begin_capture()
+        gpu.standin_begin_capture(7)
         for name in names:
             with _op(collector, b"op of " + name):
                 gpu.standin_launch(name, 7, 1000)
-        graphs.append(ctypes.c_void_p(gpu.standin_end_capture()))
+        graphs.append(ctypes.c_void_p(gpu.standin_end_capture(7)))
     for line in sys.stdin:
         asked, began_s = json.loads(line), time.monotonic()
         for turn in range(turns := asked["seconds"] * RATE // NODES):

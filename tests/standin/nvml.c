@@ -1,13 +1,15 @@
-/* Enough of NVML to read two simulated GPUs. Readings tell which GPU it is. */
+/* Simulated NVML. Readings tell which GPU it is. */
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+#include "gpu.h"
+
 #include <nvml.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 #define NUMBER(device) ((unsigned)(uintptr_t)(device) - 0xa0)
 
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) { return NVML_SUCCESS; }
+nvmlReturn_t nvmlInit_v2(void) { return NVML_SUCCESS; }
+nvmlReturn_t nvmlInit(void) { return NVML_SUCCESS; }
+nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
 const char *nvmlErrorString(nvmlReturn_t error) { return "simulated error"; }
 
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
@@ -21,7 +23,7 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
 {
-    *count = 2;
+    *count = DEVICES;
     return NVML_SUCCESS;
 }
 
@@ -29,6 +31,14 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 {
     *device = (nvmlDevice_t)(uintptr_t)(0xa0 + index);
     return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *id, nvmlDevice_t *device)
+{
+    unsigned bus;
+    if (sscanf(id, "%*x:%x", &bus) != 1)
+        return NVML_ERROR_NOT_FOUND;
+    return nvmlDeviceGetHandleByIndex_v2(bus, device);
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned size)
@@ -43,7 +53,7 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
                                                      nvmlProcessInfo_t *users)
 {
     const char *pid = getenv("STANDIN_GPU_USER");
-    *count = pid && NUMBER(device);
+    *count = pid && NUMBER(device) == 1;
     if (*count && !users)
         return NVML_ERROR_INSUFFICIENT_SIZE;
     if (*count)
@@ -73,7 +83,7 @@ nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensor
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
 {
-    memory->total = 1ull << 35;
+    memory->total = DEVICE_BYTES;
     memory->used = 1ull << 33;
     return NVML_SUCCESS;
 }
@@ -109,5 +119,21 @@ nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device,
                                                     unsigned long long *reasons)
 {
     *reasons = is_hot() ? nvmlClocksEventReasonSwThermalSlowdown : nvmlClocksEventReasonSwPowerCap;
+    return NVML_SUCCESS;
+}
+
+/* PyTorch insists that these exist. */
+#define UNSUPPORTED(name)                                                                          \
+    nvmlReturn_t name##_unsupported(void) __asm__(#name);                                          \
+    nvmlReturn_t name##_unsupported(void) { return NVML_ERROR_NOT_SUPPORTED; }
+UNSUPPORTED(nvmlDeviceGetNvLinkRemoteDeviceType)
+UNSUPPORTED(nvmlDeviceGetNvLinkRemotePciInfo_v2)
+UNSUPPORTED(nvmlDeviceGetGpuFabricInfoV)
+UNSUPPORTED(nvmlSystemGetCudaDriverVersion_v2)
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, unsigned *count,
+                                                  nvmlProcessInfo_v1_t *users)
+{
+    *count = 0;
     return NVML_SUCCESS;
 }
