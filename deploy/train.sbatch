@@ -4,6 +4,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
 #SBATCH --signal=TERM@60
 set -euo pipefail
 
@@ -12,6 +13,9 @@ export SHARED=${SHARED:-$HOME/kinestream}
 KINESTREAM_TOKEN=$(<"$SHARED/token")
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export KINESTREAM_TOKEN MASTER_ADDR
+# A node's one task holds all its ranks, their loaders and the agent, and would get a single core.
+# The srun of Slurm 22.05 and 23.02 does not inherit the number above.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-64}
 
 on_each_node() {
   local socket=${TMPDIR:-/tmp}/kinestream-$SLURM_JOB_ID-$SLURM_NODEID.sock status=0

@@ -49,6 +49,13 @@ def test_the_manifests_are_valid_and_their_commands_have_only_flags_that_exist()
         assert name == "serve" or "--join-later" in given
 
 
+def test_an_agent_that_asks_for_gpus_by_variable_has_nvidias_runtime():
+    agent, _ = yaml.safe_load_all(MANIFESTS[0].read_text())
+    pod = agent["spec"]["template"]["spec"]
+    assert "NVIDIA_VISIBLE_DEVICES" in [one["name"] for one in pod["containers"][0]["env"]]
+    assert pod["runtimeClassName"] == "nvidia"
+
+
 def test_prometheus_finds_two_agents_and_forgets_one_that_has_ended(start, tmp_path):
     nowhere = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}", "AWS_REGION": "us-east-1"}
     nowhere |= {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b"}
@@ -135,7 +142,7 @@ def test_a_job_reaches_its_agent_with_no_url_and_no_token_of_its_own(start, kine
 def test_the_sbatch_script_runs_with_stand_ins_for_slurm(start, tmp_path):
     programs = {
         "scontrol": "echo 127.0.0.1",
-        "srun": 'exec "$@"',
+        "srun": 'echo "$SRUN_CPUS_PER_TASK" > cores; exec "$@"',
         "torchrun": f'shift 8; exec {sys.executable} "$@"',
     }
     for name, text in programs.items():
@@ -144,6 +151,9 @@ def test_the_sbatch_script_runs_with_stand_ins_for_slurm(start, tmp_path):
     (tmp_path / "token").write_text("t\n")
     (tmp_path / "job.py").write_text(WAITS + "sys.exit(5)")
     slurm = {"JOB_ID": 7, "NODEID": 0, "NNODES": 1, "GPUS_ON_NODE": 1, "JOB_NODELIST": "n"}
+    asked = dict(re.findall(r"#SBATCH --(.+)=(.+)", (DEPLOY / "train.sbatch").read_text()))
+    assert int(asked["cpus-per-task"]) > int(asked["gpus-per-node"])
+    slurm["CPUS_PER_TASK"] = 48  # as after `sbatch --cpus-per-task 48`
     job = start(
         *("bash", DEPLOY / "train.sbatch", "job.py"),
         **{f"SLURM_{name}": value for name, value in slurm.items()},
@@ -158,3 +168,4 @@ def test_the_sbatch_script_runs_with_stand_ins_for_slurm(start, tmp_path):
     assert json.loads(target.read_text())[0]["labels"]["slurm_job"] == "7"
     assert job.finish().status == 5 and not target.exists()
     assert api.report(tmp_path / "7")["runs"][0]["job"] == "slurm-7"
+    assert (tmp_path / "cores").read_text() == "48\n"

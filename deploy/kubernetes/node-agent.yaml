@@ -13,6 +13,7 @@ spec:
       labels: { app: kinestream, kinestream/scrape: "true" }
     spec:
       hostPID: true # to read the jobs' stacks
+      runtimeClassName: nvidia # or GPU Operator 25.10 and later ignore NVIDIA_VISIBLE_DEVICES
       nodeSelector: { nvidia.com/gpu.present: "true" }
       tolerations:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }

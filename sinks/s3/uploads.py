@@ -64,6 +64,7 @@ class Uploads:
             )
         except (OSError, ValueError) as error:
             self._counts.failures += 1
+            self._s3 = None  # the look-up of its region may have failed too
             text = f"uploads to s3://{self._place} are delayed: {s3_reason(error)}"
             self._observers.warn_once(text)
             return False
@@ -78,7 +79,7 @@ class Uploads:
         self._sent = {name: sent for name, sent in self._sent.items() if name in files}
         self._waiting = {name: file for name, file in files.items() if self._is_new(name, file)}
         self._counts.waiting_files = len(self._waiting)
-        self._s3 = self._s3 or open_s3()
+        self._s3 = self._s3 or open_s3(self._place)
         # The small tables first, which hold the answers.
         for name, file in sorted(self._waiting.items(), key=lambda one: "activities" in one[0]):
             if self._is_due(name, file, now, is_last):

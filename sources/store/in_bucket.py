@@ -13,6 +13,10 @@ from ...stream.wire.store.tables import Minutes, Processes, StoreTable
 from .store import Store
 
 
+def _bucket_of(path: str) -> str:
+    return path.partition("/")[0]
+
+
 class StoreInBuckets(Store):
     """With any local `folders` too. A failed request is an error, and no damaged file."""
 
@@ -20,7 +24,7 @@ class StoreInBuckets(Store):
         self, places: Sequence[str], folders: Sequence[Path], warn: Callable[[str], None]
     ) -> None:
         super().__init__(folders, warn)
-        self._s3 = open_s3()
+        self._buckets = {name: open_s3(name) for name in {_bucket_of(one) for one in places}}
         self._stores = [f"{one.removesuffix(f'/{STORE_FOLDER}')}/{STORE_FOLDER}" for one in places]
         self._objects: dict[StoreFile, fs.FileInfo] = {}
         for place, store in zip(places, self._stores, strict=True):
@@ -30,7 +34,8 @@ class StoreInBuckets(Store):
     def _list(self, store: str, table: type[StoreTable]) -> list[tuple[StoreFile, fs.FileInfo]]:
         folder = f"{store}/{table.FOLDER}"
         try:
-            listed = self._s3.get_file_info(fs.FileSelector(folder, allow_not_found=True))
+            selector = fs.FileSelector(folder, allow_not_found=True)
+            listed = self._buckets[_bucket_of(store)].get_file_info(selector)
         except (OSError, ValueError) as error:
             raise KinestreamError(f"cannot list s3://{folder}: {s3_reason(error)}") from None
         named = ((file_named(one.base_name, Path("s3:", folder)), one) for one in listed)
@@ -46,11 +51,11 @@ class StoreInBuckets(Store):
     def _decoder(self, file: StoreFile, table: type[StoreTable]) -> Decoder:
         if file not in self._objects:
             return super()._decoder(file, table)
+        path = self._objects[file].path
         try:
-            source = self._s3.open_input_file(self._objects[file].path)
+            source = self._buckets[_bucket_of(path)].open_input_file(path)
         except FileNotFoundError:
             raise
         except OSError as error:
-            path = self._objects[file].path
             raise KinestreamError(f"cannot read s3://{path}: {s3_reason(error)}") from None
         return Decoder(file, table, source)

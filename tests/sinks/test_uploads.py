@@ -13,6 +13,7 @@ from kinestream.sinks.s3.uploads import Uploads
 from kinestream.stream.runtime.observers import Observers
 from kinestream.stream.runtime.status import UploadCounts
 from kinestream.stream.wire.store.bucket import open_s3
+from pyarrow import fs
 from pyarrow.fs import FileSelector, S3FileSystem
 
 from tests.stores import Job
@@ -108,9 +109,27 @@ def test_the_next_agent_sends_what_is_left_and_what_the_quota_took_is_counted(mi
     with contextlib.closing(Observers()) as observers:
         trio.run(upload, observers)
     assert (counts.lost_files, counts.waiting_files) == (1, 0)
-    listed = open_s3().get_file_info(FileSelector("missing/captures"))
+    listed = open_s3("missing").get_file_info(FileSelector("missing/captures"))
     assert [(one.base_name, one.size) for one in listed] == [("a.pt.trace.json.gz", 2)]
     assert api.report("s3://missing")["kernels"] == expected != []
+
+
+def test_a_buckets_region_is_looked_up_unless_an_endpoint_is_set(monkeypatch):
+    def resolve(bucket):
+        asked.append(bucket)
+        if bucket == "unreachable":
+            raise OSError("no route")
+        return "eu-north-1"
+
+    asked = []
+    monkeypatch.setattr(fs, "resolve_s3_region", resolve)
+    monkeypatch.setattr(fs, "S3FileSystem", dict)  # so that no connection is opened
+    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    assert open_s3("bucket/a/prefix")["region"] == "eu-north-1"
+    assert open_s3("unreachable")["region"] is None
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    assert open_s3("local")["region"] is None and asked == ["bucket", "unreachable"]
 
 
 @pytest.mark.parametrize(

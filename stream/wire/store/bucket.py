@@ -1,5 +1,6 @@
 """A trace folder's store and captures in an S3 bucket, under the same paths."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -13,13 +14,21 @@ def bucket_in(path: Path) -> str | None:
     return "/".join(path.parts[1:]) if path.parts[:1] == ("s3:",) else None
 
 
-def open_s3() -> Any:
-    """Credentials, the region and the endpoint come from wherever AWS's own tools take them."""
+def open_s3(place: str) -> Any:
+    """For `bucket/prefix`. Credentials and the endpoint come from where AWS's own tools take them.
+
+    Amazon redirects a request that went to another region than the bucket's, and Arrow does not
+    follow. If Amazon cannot say which it is, as in a private network, the configured one is tried.
+    """
     from pyarrow import fs
 
-    retries = fs.AwsStandardS3RetryStrategy(max_attempts=2)
+    retries, region = fs.AwsStandardS3RetryStrategy(max_attempts=2), None
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if not endpoint:
+        with contextlib.suppress(OSError, ValueError):
+            region = fs.resolve_s3_region(place.partition("/")[0])
     return fs.S3FileSystem(
+        region=region,
         endpoint_override=endpoint or None,
         connect_timeout=5,
         request_timeout=_SECONDS,
