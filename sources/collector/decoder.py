@@ -20,6 +20,8 @@ from .syncs import Syncs
 from .texts import TextType, describe_text
 
 MAX_TEXT_BYTES = 16 << 20
+# The NVTX ranges of NCCL and its like are shown, but are no annotations of the job's.
+LIBRARY_CATEGORY = "library_range"
 # CUPTI promises no order, and a record can be put in a buffer some time after its launch.
 SETTLE_MARGIN_NS = 200_000_000
 
@@ -42,7 +44,7 @@ class Decoder:
         self._names = COLUMNS["name"].filled(256)
         self._details = COLUMNS["metadata"].filled(256)
         self._text_bytes = 0
-        self._graph_links = GraphLinks()
+        self._graph_links = GraphLinks(warn)
         self._described = Memo(self._describe, limit=4096)
         self._unwrapper = Unwrapper()
         self._syncs = Syncs()
@@ -244,8 +246,12 @@ class Decoder:
             numbers = records["id"] >> 32 & 0xFFFFFFFF
             columns["graph_node"] = np.where(in_graph, (origins & 0x7FFFFFFF) << 32 | numbers, 0)
         if records["link"].any():
-            columns |= self._graph_links.columns(records["link"], self._names, columns["metadata"])
+            columns |= self._graph_links.columns(records["link"], self._names, Rows(columns))
         if (moved := _TRANSFERS.take(kinds)).any():
             duration_ns = np.maximum(columns["end_ns"] - columns["start_ns"], 1)
             columns["gb_per_s"] = np.where(moved, values / duration_ns, np.nan)
+        if (of_library := records["flags"] & frames.LIBRARY != 0).any():
+            categories = Rows(columns)["category"].copy()
+            categories[of_library], kinds[of_library] = LIBRARY_CATEGORY, Kind.OTHER.value
+            columns["category"] = categories
         return Rows(columns)

@@ -8,9 +8,10 @@ from ..columns.memo import Memo
 COMMUNICATION = "communication"
 # The first that matches wins: attention and convolution kernels often have "gemm" in their names.
 _CLASSES = {
-    COMMUNICATION: r"[nr]ccl|nvshmem|deep_ep|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"
-    r"|cross_device_reduce|dpsk::ep::|multimem|symm_?mem|symmetric_?memory|(one|two)_?shot_",
-    "elementwise": r"elementwise_kernel|multi_tensor_apply|triton_poi_",
+    COMMUNICATION: r"[nr]ccl|nvshmem|deep_ep|(?<!sm)all_?reduce|all_?gather|reduce_?scatter"
+    r"|all_?to_?all|cross_device_reduce|dpsk::ep::|multimem|symm_?mem|symmetric_?memory"
+    r"|(one|two)_?shot_",
+    "elementwise": r"elementwise_kernel|multi_tensor_apply",
     "attention": r"attention|attn|fmha|flash_?(fwd|bwd)|flash::|sdpa"
     r"|flashinfer::\w*(decode|prefill)",
     "convolution": r"conv(?!ert|ersion)|[wd]grad|fprop|scudnn|winograd|implicit_?gemm|\bigemm_"
@@ -20,6 +21,9 @@ _CLASSES = {
 CLASSES = (*_CLASSES, "other")
 _PATTERNS = [(name, re.compile(pattern)) for name, pattern in _CLASSES.items()]
 _PATTERNS.append(("elementwise", re.compile("elementwise|pointwise")))
+# Inductor names a kernel after the ops that it came from, also those that it only prepares for.
+_INDUCTOR = re.compile(r"triton_([a-z]{3})_(?:fused|\d)")
+_INDUCTOR_CLASSES = {"poi": "elementwise", "for": "elementwise"}
 
 # Longer names first, since "reduce" is also in "allreduce".
 _COLLECTIVES = (
@@ -57,7 +61,12 @@ _ROLE = re.compile("|".join(f"(?P<{role.name}>{pattern})" for role, pattern in _
 
 def _class_of(name: str) -> str:
     lower = name[:1024].lower()
-    return next((found for found, pattern in _PATTERNS if pattern.search(lower)), "other")
+    matches = (found for found, pattern in _PATTERNS if pattern.search(lower))
+    if not (generated := _INDUCTOR.match(lower)):
+        return next(matches, "other")
+    if generated[1] == "tem":  # a template, for a product, a convolution or attention
+        return next((found for found in matches if found != COMMUNICATION), "other")
+    return _INDUCTOR_CLASSES.get(generated[1], "other")
 
 
 def _role_of(name: str) -> int:

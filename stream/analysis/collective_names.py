@@ -18,7 +18,10 @@ _ELEMENT_BYTES = {
     "ComplexDouble": 16,
 }
 # How often the data crosses a link, times (ranks - 1) / ranks, as NCCL's own tests count it.
-_CROSSINGS = {"allreduce": 2, "allgather": 1, "reducescatter": 1, "alltoall": 1}
+_CROSSINGS = {
+    "allreduce": 2,
+    **dict.fromkeys(("allgather", "reducescatter", "alltoall", "gather", "scatter"), 1),
+}
 
 
 class Transfer(NamedTuple):

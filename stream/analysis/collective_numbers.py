@@ -15,6 +15,8 @@ MAX_HELD = 1 << 14
 MAX_GROUPS = 256
 _SEVERAL_STREAMS_NS = 60 * 10**9  # how long a second stream is remembered
 _ORPHAN_NS = 10**9
+# As PyTorch's word for a call, "sendrecv" is a batch of these. A kernel of that name may be more.
+_BETWEEN_PEERS = POINT_TO_POINT | {"sendrecv"}
 
 
 def _identify(members: bytes) -> tuple[str, int, int, str]:
@@ -74,7 +76,7 @@ class CollectiveNumbers:
         records = rows.only("start_ns", "metadata").where(rows["name"] == "record_param_comms")
         for start_ns, members in _listed(records, "metadata"):
             group, size, number, name = _identities[members]
-            if group and number >= 0 and name not in {*POINT_TO_POINT, "other"}:
+            if group and number >= 0 and name not in {*_BETWEEN_PEERS, "other"}:
                 self._enter(group, size, number, name, start_ns, Order.GIVEN)
 
     def _enter(self, group: str, size: int, number: int, name: str, at_ns: int, order: int) -> None:
@@ -114,8 +116,8 @@ class CollectiveNumbers:
         for start_ns, end_ns, name, stream, members in _listed(
             kernels, "end_ns", "name", "tid", "metadata"
         ):
-            group, size, number, _ = _identities[members]
-            if name in POINT_TO_POINT:
+            group, size, number, called = _identities[members]
+            if name in POINT_TO_POINT or called in _BETWEEN_PEERS:
                 continue
             order = Order.GIVEN if group and number >= 0 else self._order
             if not group:

@@ -1,5 +1,6 @@
 """Idle time by line of code. Stacks come seconds late, so it holds the waits until they have."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -52,10 +53,11 @@ class Attributed(NamedTuple):
         return merge(parts)
 
     def lines_between(self, from_ns: int, to_ns: int) -> tuple[Tally, Tally]:
-        """The process's own, and its workers'."""
-        own = _summed(Rows.concat(self.idle.values()), from_ns, to_ns)
-        workers = _summed(self.workers, from_ns, to_ns)
-        return own.renamed(line_key.__getitem__), workers.renamed(line_key.__getitem__)
+        """The process's own, and its workers'. GPUs that wait for one line wait at one time."""
+        own = Counter[str]()
+        for device in self.idle:
+            own |= Counter(self.lines_of(device, from_ns, to_ns).column())
+        return tally_of(own), _summed(self.workers, from_ns, to_ns).renamed(line_key.__getitem__)
 
 
 def _summed(periods: Rows, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Tally:

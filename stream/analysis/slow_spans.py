@@ -1,21 +1,23 @@
 """Makes incidents of slow annotations: one for each stall, with where its time went."""
 
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
 from ..columns.intervals import union
+from ..link.autograd import backward_ops_in, done_for
 from ..model.digest import Incident, Step
 from ..model.frames import line_of
 from ..model.kinds import Kind
 from ..model.latencies import family_of
 from ..model.losses import Loss
-from ..model.rows import FOREVER, NO_TIME, Rows
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.sampling import is_sampled, stretches_in
 from ..model.text import duration_text
 from .idle import Explanation, in_words
 from .recent_stacks import RecentStacks
-from .span_places import describe_span, place_of
+from .span_places import Place, describe_span, place_of
 from .span_times import Span, SpanTimes
 from .sums import Sums, with_roles
 
@@ -24,6 +26,15 @@ MAX_HELD, _MOST_HUNG = 64, 4096
 LONGEST_WAIT_NS = 30 * 10**9
 _QUIET_NS, _MOST_AT_ONCE = 60 * 10**9, 8  # incidents in that time
 _LEAST_SHARE = 0.2  # of a span's excess, for a line to be named
+_MOST_WORKERS = 256
+
+
+class _Recent(NamedTuple):
+    until_ns: int
+    spans: Rows
+    work: Rows
+    unobserved: Rows
+    backward_ops: Rows
 
 
 class SlowSpans:
@@ -35,9 +46,9 @@ class SlowSpans:
         self._told_ns: deque[int] = deque(maxlen=_MOST_AT_ONCE)
         self._slow_steps: deque[Step] = deque(maxlen=MAX_HELD)
         self._step: Step | None = None  # the latest
-        self._recent: deque[tuple[int, Rows, Rows, Rows]] = (
-            deque()
-        )  # until, spans, work, unobserved
+        self._recent: deque[_Recent] = deque()
+        # One op of each of autograd's threads, for each that it has served: few ops are observed.
+        self._served = NO_ROWS
         self._forgotten_ns = NO_TIME
 
     @property
@@ -60,7 +71,12 @@ class SlowSpans:
         if len(found.spans) or len(found.work):
             stretches = Rows.concat(stretches_in(part) for part in parts if is_sampled(part))
             unobserved = stretches.where(stretches["probability"] == 0)
-            self._recent.append((end_ns, found.spans, found.work, unobserved))
+            backward_ops = Rows.concat(map(backward_ops_in, parts))
+            self._recent.append(_Recent(end_ns, found.spans, found.work, unobserved, backward_ops))
+            if len(backward_ops):
+                ops = Rows.concat([backward_ops, self._served])
+                firsts = np.unique(ops["tid"] << 32 | ops["origin_tid"], return_index=True)[1]
+                self._served = ops.take(np.sort(firsts)[:_MOST_WORKERS])
 
     def take(self, open_spans: Rows, known_ns: int, clock_ns: int) -> list[Incident]:
         """`known_ns` is how far GPU work and stacks have come, or FOREVER if no more will."""
@@ -98,7 +114,8 @@ class SlowSpans:
         is_too_many = len(told) == _MOST_AT_ONCE and 0 <= span.end_ns - told[0] < _QUIET_NS
         if is_too_many or self._times.is_lull(span, place_of(span, self._stacks).stack):
             return None
-        place = place_of(span, self._stacks, only_sampled=True)
+        backward_ops = Rows.concat([self._served, *(one.backward_ops for one in self._recent)])
+        place = self._place(span, backward_ops)
         self._told.append(span)
         told.append(span.end_ns)
         name, details = describe_span(span)
@@ -107,11 +124,11 @@ class SlowSpans:
             text += f"; its task was waiting at {line_of(place.stack).in_words}"
             details |= {"cause": "await", "name": "", "line": line_of(place.stack).as_data()}
             return Incident("slow_span", span.start_ns, span.end_ns, text, details)
-        key, time_ns, causes = self._explain(span, open_spans)
+        key, time_ns, causes = self._explain(span, open_spans, backward_ops)
         words = "ops" if key == "op:" else in_words(key)
         text += f"; {duration_text(time_ns)} went to {words}"
         details |= dict(zip(("cause", "name"), key[:1024].split(":", 1), strict=True))
-        details |= {"causes_ns": causes, "gpu_ns": (gpu_ns := self._gpu_ns(span))}
+        details |= {"causes_ns": causes, "gpu_ns": (gpu_ns := self._gpu_ns(span, backward_ops))}
         text += f"; its GPU work took {duration_text(gpu_ns)}" * bool(gpu_ns)
         if place.time_ns >= _LEAST_SHARE * (span.duration_ns - span.usual_ns):
             line = line_of(place.stack)
@@ -119,12 +136,26 @@ class SlowSpans:
             details |= {"line": line.as_data(), "line_ns": place.time_ns}
         return Incident("slow_span", span.start_ns, span.end_ns, text, details)
 
-    def _explain(self, span: Span, open_spans: Rows) -> tuple[str, int, dict[str, int]]:
+    def _place(self, span: Span, backward_ops: Rows) -> Place:
+        """While it waits in `backward()`, the line that matters is that of autograd's thread."""
+        least_ns = (span.duration_ns - span.usual_ns) / 2
+        for tid in set(backward_ops["tid"].tolist()):
+            if (backward_ops["origin_tid"][backward_ops["tid"] == tid] == span.tid).all():
+                place = place_of(span._replace(tid=tid), self._stacks, only_sampled=True)
+                if place.time_ns > least_ns:
+                    return place
+        return place_of(span, self._stacks, only_sampled=True)
+
+    def _explain(
+        self, span: Span, open_spans: Rows, backward_ops: Rows
+    ) -> tuple[str, int, dict[str, int]]:
         """Its thread's time: the largest cause with its time, and the time by cause."""
-        spans = Rows.concat([*(one[1] for one in self._recent), with_roles(open_spans)[0]])
+        spans = Rows.concat([*(one.spans for one in self._recent), with_roles(open_spans)[0]])
         is_around = (spans["start_ns"] <= span.start_ns) & (spans["end_ns"] >= span.end_ns)
-        is_own = (spans["tid"] == span.tid) | (spans["kind"] == Kind.PYTHON_GC.value)
+        is_own = done_for(span.tid, spans["tid"], spans["start_ns"], backward_ops)
+        is_own |= spans["kind"] == Kind.PYTHON_GC.value
         spans = spans.where(is_own & ~is_around & (spans["end_ns"] > span.start_ns))
+        spans = spans.replace(tid=np.full(len(spans), span.tid))
         whole = Rows.of(
             start_ns=span.start_ns, end_ns=span.end_ns, launch_ns=span.end_ns, tid=span.tid
         )
@@ -132,7 +163,7 @@ class SlowSpans:
             self._forgotten_ns > span.start_ns
         )
         explanation = Explanation(whole, spans, span.tid, lost)
-        if len(unobserved := Rows.concat(one[3] for one in self._recent)):
+        if len(unobserved := Rows.concat(one.unobserved for one in self._recent)):
             explanation.mark_unobserved(*union(unobserved["start_ns"], unobserved["end_ns"]))
         alike = family_of[f"annotation:{span.name}"]  # other requests on an event loop
         times = explanation.between(span.start_ns, span.end_ns)
@@ -145,10 +176,11 @@ class SlowSpans:
             return key, named[key], causes
         return "op:", causes[cause], causes
 
-    def _gpu_ns(self, span: Span) -> int:
-        work = Rows.concat(one[2] for one in self._recent)
+    def _gpu_ns(self, span: Span, backward_ops: Rows) -> int:
+        work = Rows.concat(one.work for one in self._recent)
         is_inside = (work["launch_ns"] >= span.start_ns) & (work["launch_ns"] < span.end_ns)
-        work = work.where(is_inside & (work["launch_tid"] == span.tid))
+        is_own = done_for(span.tid, work["launch_tid"], work["launch_ns"], backward_ops)
+        work = work.where(is_inside & is_own)
         starts, ends = union(work["start_ns"], work["end_ns"])
         return int(np.sum(ends - starts))
 
@@ -158,7 +190,7 @@ class SlowSpans:
         since_ns = min(
             [clock_ns, *(one.start_ns for one in self._held), int(starts.min(initial=FOREVER))]
         )
-        rows, recent = sum(len(one[1]) + len(one[2]) for one in self._recent), self._recent
-        while recent and (recent[0][0] <= since_ns or rows > MAX_ROWS or len(recent) > 1024):
-            until_ns, spans, work, _ = recent.popleft()
+        rows, recent = sum(len(one.spans) + len(one.work) for one in self._recent), self._recent
+        while recent and (recent[0].until_ns <= since_ns or rows > MAX_ROWS or len(recent) > 1024):
+            until_ns, spans, work, *_ = recent.popleft()
             rows, self._forgotten_ns = rows - len(spans) - len(work), until_ns

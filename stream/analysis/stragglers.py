@@ -111,7 +111,7 @@ class Job:
         self.living: set[Process] = set()
         self.matched = self.inferred = 0
         self.is_in_step = True
-        self.lacks_sequence = False  # NCCL's calls have come without their numbers
+        self._has_numbered = self._has_unnumbered = False  # among NCCL's calls
         self.stragglers: list[Straggler] = []
         self._matchers: dict[tuple[str, bool], BySequence | ByOrder] = {}
         self._window: deque[_Waits] = deque()
@@ -119,6 +119,11 @@ class Job:
         self._age_ns = self._judged_ns = self._judged_matches = 0
         self._has_news = False
         self._suspected_ns: dict[int, int] = {}  # since when each has been a straggler
+
+    @property
+    def lacks_sequence(self) -> bool:
+        """Its PyTorch numbers no calls. One that does has no number for those of a graph."""
+        return self._has_unnumbered and not self._has_numbered
 
     @property
     def has_suspect(self) -> bool:
@@ -137,9 +142,11 @@ class Job:
             self._has_news = True  # stacks come after the collectives that they explain
         self._age_ns = max(self._age_ns, own.age_ns)
         clock = process.rank if process.host == REPLAY_HOST else process.host
+        self._has_numbered |= any(call.order == Order.GIVEN for call in digest.entered.values())
         for call in digest.collectives:
             key = call.group, call.order == Order.GIVEN
-            self.lacks_sequence |= not key[1] and call.group != "gloo"
+            self._has_numbered |= key[1]
+            self._has_unnumbered |= not key[1] and call.group != "gloo"
             if key not in self._matchers and len(self._matchers) < 16 * MAX_GROUPS:
                 self._matchers[key] = BySequence() if key[1] else ByOrder()
             if call.size > 1 and key in self._matchers:

@@ -108,6 +108,7 @@ def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
     own = index.take(at), durations.take(at)
     ops = tally_indexed(names, *own, starts=spans["start_ns"].take(at)) if len(at) else None
     telling = ~spans.is_kind(CALLS) | (roles == Role.SYNC.value) | (durations >= _SHORTEST_CALL_NS)
+    telling &= spans["kind"] != Kind.OTHER.value  # a library's range, while it is open
     return spans.only(*_TIMES).replace(role=roles).where(telling), ops
 
 

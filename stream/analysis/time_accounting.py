@@ -13,7 +13,7 @@ from ..columns.coverage import Coverage
 from ..columns.intervals import groups
 from ..columns.table import Array
 from ..link.steps import STEP_TID
-from ..model.digest import CPU, Digest, Step, merge_tables
+from ..model.digest import CPU, Digest, Incident, Step, merge_tables
 from ..model.losses import Loss
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
@@ -62,8 +62,10 @@ class TimeAccounting:
         self._last_tid = self._main_tid = 0
         self._step_times = StepTimes(slow_step_factor)
         self._steps: deque[tuple[int, int, int]] = deque(maxlen=MAX_STEPS)
-        self._step_split = np.zeros(len(PARTS), np.int64)  # of the step that is going on
-        self._step_causes, self._step_idle = _NO_CAUSES, StepIdle()
+        # Of the step that is going on, by device.
+        self._step_splits: dict[int, Array] = {}
+        self._step_causes: dict[int, Tally] = {}
+        self._step_idle = StepIdle()
         if process.origin.has_only_stacks:  # no span will say where its time begins
             self._counted_ns[CPU], self._main_tid = process.started_ns, process.pid
 
@@ -109,7 +111,7 @@ class TimeAccounting:
         self._work = self._spans = NO_ROWS
         self._losses.clear()
         self._steps.clear()
-        self._step_split, self._step_causes = np.zeros(len(PARTS), np.int64), _NO_CAUSES
+        self._step_splits, self._step_causes = {}, {}
         self._step_idle, self._busy_since_ns, self._stepped_until_ns = StepIdle(), {}, NO_TIME
         self._step_times.start_over()
         self._lines.start_over()
@@ -128,7 +130,7 @@ class TimeAccounting:
             until_ns = self._period[1] if is_final else min(until_ns, self._period[1])
         cuts = self._cuts(max(until_ns, settled_ns) if has_ended else until_ns)
         edges = np.array([NO_TIME, *cuts, max([until_ns, *cuts])])
-        splits, idle = np.zeros((len(cuts) + 1, len(PARTS)), np.int64), []
+        splits, explanations, idle = {}, {}, []
         spans = Rows.concat([self._spans, open_spans])
         annotated, found = annotated_on(spans, self._main_tid), [digest.tables]
         for device, from_ns in self._counted_ns.items():
@@ -143,13 +145,14 @@ class TimeAccounting:
             )
             self._busy_since_ns[device] = int(gaps["end_ns"].max(initial=since_ns))
             idle.append(Idle(device, gaps, explanation, annotated))
+            explanations[device] = explanation
             self._lines.add_gaps(device, gaps, explanation, symptoms)
             self._startup.add_idle(device, explanation, from_ns)
             self._startup.add_symptoms(device, symptoms, from_ns)
             tables = {("idle", device): explanation.between(from_ns, to_ns)}
             tables["symptoms", device] = symptoms.between(from_ns, to_ns)
             if device != CPU:
-                splits += (by_step := split.between(edges))
+                splits[device] = by_step = split.between(edges)
                 totals = dict(zip(PARTS, by_step.sum(axis=0).tolist(), strict=True))
                 totals["busy"] = self._newly_busy(device, split, own, from_ns)
                 tables["split", device] = tally_of(totals)
@@ -162,9 +165,7 @@ class TimeAccounting:
         self._lead_in, self._stepped_until_ns = (0, 0), max(cuts, default=self._stepped_until_ns)
         numbers = [number for number, *_ in itertools.islice(self._steps, len(cuts))]
         digest.tables = merge_tables([*found, self._step_idle.account(idle, numbers, edges)])
-        self._end_steps(
-            digest, edges.tolist(), splits, [one.explanation for one in idle if one.counts_steps]
-        )
+        self._end_steps(digest, edges.tolist(), splits, explanations)
         known_ns = max(until_ns, settled_ns) if has_ended else until_ns
         self._lines.account(digest, known_ns, self._main_tid, has_ended)
         self._forget(until_ns)
@@ -197,14 +198,32 @@ class TimeAccounting:
         return cuts
 
     def _end_steps(
-        self, digest: Digest, edges: list[int], splits: Array, explanations: list[Explanation]
+        self,
+        digest: Digest,
+        edges: list[int],
+        splits: dict[int, Array],
+        explanations: dict[int, Explanation],
     ) -> None:
-        def causes(at: int) -> Tally:
-            own = (one.between(edges[at], edges[at + 1]) for one in explanations)
-            return merge([_NO_CAUSES if at else self._step_causes, *own])
+        def causes(device: int, at: int) -> Tally:
+            earlier = _NO_CAUSES if at else self._step_causes.get(device, _NO_CAUSES)
+            if device not in explanations:
+                return earlier
+            return merge([earlier, explanations[device].between(edges[at], edges[at + 1])])
 
-        splits[0] += self._step_split
-        for at, parts in enumerate(splits[:-1].tolist()):
+        def describe_slow(step: Step, usual_ns: int, at: int) -> Incident:
+            """By the busiest GPU, since the times of several add up to more than the step."""
+            own = {
+                device: dict(zip(PARTS, split[at].tolist(), strict=True))
+                for device, split in splits.items()
+            }
+            device = max(own, key=lambda one: own[one]["busy"], default=CPU)
+            return slow_step(step._replace(split=own.get(device, {})), usual_ns, causes(device, at))
+
+        totals = np.zeros((len(edges) - 1, len(PARTS)), np.int64)
+        for device, by_step in splits.items():
+            by_step[0] += self._step_splits.get(device, 0)
+            totals += by_step
+        for at, parts in enumerate(totals[:-1].tolist()):
             number, start_ns, end_ns = self._steps.popleft()
             pace_ns, self._done_ns = edges[at + 1] - max(self._done_ns, start_ns), edges[at + 1]
             if number == _NO_STEP:
@@ -216,11 +235,14 @@ class TimeAccounting:
             # Step 0 holds the job's start-up.
             usual_ns = self._step_times.usual_if_slow(step.time_ns) if number else None
             digest.steps.append(step := step._replace(is_slow=usual_ns is not None))
-            incident = None if usual_ns is None else slow_step(step, usual_ns, causes(at))
+            incident = None if usual_ns is None else describe_slow(step, usual_ns, at)
             self._lines.end_step(step, edges[at + 1], incident)
-        self._step_split, self._step_causes = splits[-1], causes(len(splits) - 1)
-        if len(self._step_causes.names) > 256:
-            self._step_causes = self._step_causes.heaviest(64)
+        self._step_splits = {device: by_step[-1] for device, by_step in splits.items()}
+        going_on = {device: causes(device, len(totals) - 1) for device in explanations}
+        self._step_causes = {
+            device: own.heaviest(64) if len(own.names) > 256 else own
+            for device, own in going_on.items()
+        }
 
     def _forget(self, until_ns: int) -> None:
         self._estimator.forget(until_ns)

@@ -20,6 +20,7 @@ EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
 SAMPLED_BIT = 1 << 18
 STACKS_BIT = 1 << 19
+LINK_METADATA_BIT = 1 << 20  # an older agent would take it for part of an op's name
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Collection:
             | SHAPES_BIT * self.shapes
             | SAMPLED_BIT * (self.is_sampled and Kind.CPU_OP in self.kinds)
             | STACKS_BIT * bool(self.stack_hz)
+            | LINK_METADATA_BIT
         )
 
 

@@ -8,6 +8,7 @@ from ..columns.table import Array
 from ..model.kinds import Kind
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.sampling import is_sampled
+from .autograd import works_for_another
 
 _MAX_WORKERS = 1024
 
@@ -64,7 +65,7 @@ class Annotations:
     def close(self, rows: Rows) -> None:
         self._annotations.close(rows, _encloses(rows))
         if "origin_tid" in rows.columns:
-            self._backward_ops.close(rows, working := _works_for_another(rows))
+            self._backward_ops.close(rows, working := works_for_another(rows))
             if is_sampled(rows) and len(self._served) < _MAX_WORKERS:
                 ops = rows.only("tid", "origin_tid").where(working)
                 for tid, at in groups(ops["tid"]):
@@ -74,7 +75,7 @@ class Annotations:
 
     def set_open(self, rows: Rows) -> None:
         self._annotations.set_open(rows.where(_encloses(rows)))
-        self._backward_ops.set_open(rows.where(_works_for_another(rows)))
+        self._backward_ops.set_open(rows.where(works_for_another(rows)))
 
     def step_back(self, now_ns: int) -> None:
         """The clock was set back. Spans that lie ahead of it would be taken for those to come."""
@@ -110,7 +111,3 @@ class Annotations:
 
 def _encloses(rows: Rows) -> Array:
     return np.asarray((rows["kind"] == Kind.USER_ANNOTATION.value) & ~rows["detached"])
-
-
-def _works_for_another(rows: Rows) -> Array:
-    return np.asarray((rows["origin_tid"] != 0) & (rows["origin_tid"] != rows["tid"]))

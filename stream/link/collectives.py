@@ -8,12 +8,15 @@ from ..model.metadata import decode_metadata, encode_metadata, join_metadata
 from ..model.rows import Rows
 
 
+def collective_fields(members: bytes) -> bytes:
+    """The part of an op's metadata that its kernels get too."""
+    values = decode_metadata(members)
+    return encode_metadata({key: values[key] for key in COLLECTIVE_FIELDS if key in values})
+
+
 def _merge(pair: tuple[bytes, bytes]) -> bytes:
     own, op = pair
-    values = decode_metadata(op)
-    return join_metadata(
-        own, encode_metadata({key: values[key] for key in COLLECTIVE_FIELDS if key in values})
-    )
+    return join_metadata(own, collective_fields(op))
 
 
 class Collectives:

@@ -164,13 +164,12 @@ class Pipeline:
         elif batch.digest:
             status.totals.add_tables(batch.digest.tables)
         status.bills.add(batch)
-        if batch.digest and any(
-            one.order and one.group != "gloo" for one in batch.digest.collectives[:1]
-        ):
-            self._observers.log_once(_INEXACT_MATCHING)
         if batch.digest and self._config.budget is None:
             self._mention_cost(batch.process)
-        if not (news := status.answers.add(batch)):
+        news = status.answers.add(batch)
+        if (job := status.answers.jobs.get(batch.process.job)) and job.lacks_sequence:
+            self._observers.log_once(_INEXACT_MATCHING)
+        if not news:
             return batch
         for incident in () if batch.is_repeat else news:
             self._observers.tell("incident", **incident)

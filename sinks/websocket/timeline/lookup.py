@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....stream.columns.table import Array
+from ....stream.link.autograd import done_for, works_for_another
 from ....stream.model.activity import activities
 from ....stream.model.frames import frames_of
 from ....stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
@@ -114,7 +115,12 @@ def select(track: Track, place: Place) -> dict[str, Any]:
             )
     if own.kind in SPANS | CALLS:
         reach = own.start_ns - _LAUNCH_REACH_NS // 1000, own.end_ns + _LAUNCH_REACH_NS
-        work = _find(track, *reach, lambda rows: rows.is_kind(GPU_WORK) & _launched_by(row, rows))
+        backward_ops = _find(track, own.start_ns, own.end_ns, works_for_another)
+        work = _find(
+            track,
+            *reach,
+            lambda rows: rows.is_kind(GPU_WORK) & _launched_by(row, rows, backward_ops),
+        )
     listed = work.take(work["start_ns"].argsort()[:MAX_LINKS])
     details = {
         name: getattr(own, name)
@@ -134,7 +140,7 @@ def select(track: Track, place: Place) -> dict[str, Any]:
     }
 
 
-def _launched_by(span: Rows, rows: Rows) -> Array:
+def _launched_by(span: Rows, rows: Rows, backward_ops: Rows) -> Array:
     """The GPU work that this span, or anything inside it, has launched."""
     kind, own_id, correlation = (int(span[name][0]) for name in ("kind", "id", "correlation"))
     if kind in CALLS:
@@ -142,7 +148,7 @@ def _launched_by(span: Rows, rows: Rows) -> Array:
     launched = rows["launch_ns"]
     inside = (launched >= span["start_ns"][0]) & (launched < span["end_ns"][0])
     if not span["name"][0].startswith("ProfilerStep#"):  # which is of the whole process
-        inside &= rows["launch_tid"] == span["tid"][0]
+        inside &= done_for(int(span["tid"][0]), rows["launch_tid"], launched, backward_ops)
     by_id = rows["op_id" if kind == Kind.CPU_OP else "annotation_id"] == own_id
     return np.asarray(inside | (by_id & (own_id != 0)))
 

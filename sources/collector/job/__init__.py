@@ -26,6 +26,8 @@ _PROFILERS = {
     "tensorflow.python.profiler.profiler_v2": ("start", "TensorFlow's profiler"),
     "torch.profiler._cupti_monitor": ("CuptiMonitor.start", "torch.profiler"),  # 2.13
     "torch.profiler._cupti.monitor": ("CuptiMonitor._ensure_subscribed", "torch.profiler"),
+    "torch.profiler._cuspy.core": ("Cuspy._ensure_subscribed", "torch.profiler"),  # 2.15
+    "triton.profiler.profile": ("start", "Triton's Proton"),
 }
 _COMPILER = "torch._dynamo.callback"
 _WATCHED = {"torch", _COMPILER, *_PROFILERS}

@@ -22,6 +22,7 @@ RETRY_SECONDS = 60
 _SOURCES = (
     "torch/observer.cpp",
     "torch/allocator.hpp",
+    "torch/collectives.hpp",
     "torch/describe.hpp",
     "collector.h",
     "wire.h",
@@ -58,6 +59,10 @@ def _file_name(torch: ModuleType) -> str:
         with open(os.path.join(NATIVE_FOLDER, name), "rb") as source:
             digest.update(source.read())
     return f"observer-{digest.hexdigest()[:16]}.so"
+
+
+def release_of(torch: ModuleType) -> tuple[int, ...]:
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 def _abi(torch: ModuleType) -> int:
@@ -114,7 +119,7 @@ def writable_cache_folder() -> str:
 
 def compile_arguments(torch: ModuleType, source: str, target: str) -> list[str]:
     root = os.path.dirname(torch.__file__ or "")
-    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    version = release_of(torch)
     return [
         "-std=c++20" if version >= (2, 12) else "-std=c++17",
         *("-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"),

@@ -70,11 +70,25 @@ def install_hooks(library: ctypes.CDLL) -> None:
     )
 
 
-def stand_down_before(library: ctypes.CDLL, module: object, function: str, tool: str) -> None:
-    """Another profiler's trace is whole only if we let go of CUPTI before it starts."""
+def _names_no_other_backend(*_: object, backend: object = None, **__: object) -> bool:
+    return backend in (None, "cupti")  # Proton has others
+
+
+def stand_down_before(
+    library: ctypes.CDLL,
+    module: object,
+    function: str,
+    tool: str,
+    uses_cupti: Callable[..., bool] = _names_no_other_backend,
+) -> None:
+    """CUPTI has room for one tool, so we let go of it before another starts."""
+
+    def stand_down(*args: Any, **kwargs: Any) -> None:
+        if uses_cupti(*args, **kwargs):
+            library.ks_stand_down(tool.encode())
+
     owner, _, name = function.rpartition(".")
-    found = getattr(module, owner, None) if owner else module
-    call_first(found, name, lambda *_, **__: library.ks_stand_down(tool.encode()))
+    call_first(getattr(module, owner, None) if owner else module, name, stand_down)
 
 
 def follow_rank(library: ctypes.CDLL, c10d: object) -> None:

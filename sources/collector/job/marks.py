@@ -10,7 +10,7 @@ import time
 from types import ModuleType, SimpleNamespace
 from typing import Any, Callable
 
-from . import spans
+from . import spans, vllm
 from .hooks import encode
 from .library import start
 from .targets import UNCALLED, Target
@@ -76,8 +76,7 @@ class _Step(spans.span):
         super().__exit__(*error)
         self._mark.open_steps.discard(self)
         if function := self._mark.step_function:
-            took = next(_numbers), time.monotonic_ns() - self._began_ns
-            spans.end_step(function, b'{"step":%d,"call_ns":%d}' % took)
+            spans.end_step(function, _numbers, time.monotonic_ns() - self._began_ns)
 
 
 def _inherited(owner: Any, name: str) -> Callable[..., Any]:
@@ -125,7 +124,7 @@ def mark(module: ModuleType, target: Target) -> str | None:
 
 def mark_or_report(module: ModuleType, target: Target) -> None:
     try:
-        problem = mark(module, target)
+        problem = vllm.mark(module) if target.sort == "vllm" else mark(module, target)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
     if problem:

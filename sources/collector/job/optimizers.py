@@ -1,4 +1,4 @@
-"""Tells optimizers of one class apart, and marks the steps of a compiled one."""
+"""Tells optimizers of one class apart, and marks the steps of a compiled or captured one."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import ctypes
 import functools
 from typing import Any
 
+from .graph_steps import repeat_at_replays
 from .hooks import encode
 
 _MOST_OPTIMIZERS = 1 << 16
@@ -29,6 +30,11 @@ def watch(library: ctypes.PyDLL, torch: Any) -> None:
     numbers: dict[tuple[type, int], int] = {}
     breaking: set[type] = set()
 
+    def mark_step(optimizer_class: type, json: bytes | None) -> None:
+        name = encode(f"Optimizer.step#{optimizer_class.__name__}.step")
+        if library.ks_annotate(name, json):
+            library.ks_end(name)
+
     def note(optimizer: Any) -> None:
         with contextlib.suppress(Exception):
             # By its first parameter, since some jobs make a new optimizer for each step.
@@ -38,9 +44,8 @@ def watch(library: ctypes.PyDLL, torch: Any) -> None:
             number = numbers.setdefault(key, len(numbers))
             json = b'{"Optimizer number":%d}' % number if number else None
             if not library.ks_describe_innermost(b"Optimizer.step#", json):
-                name = encode(f"Optimizer.step#{type(optimizer).__name__}.step")
-                if library.ks_annotate(name, json):
-                    library.ks_end(name)
+                mark_step(key[0], json)
+            repeat_at_replays(key, lambda: mark_step(key[0], json))
 
     note_outside_the_graph = torch._disable_dynamo(note)
 

@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import os
 import sys
 from types import ModuleType
+from typing import Any
 
-from . import optimizers, out_of_memory, record_function
-from .build import build_observer
+from . import coalescing, graph_steps, optimizers, out_of_memory, record_function
+from .build import build_observer, release_of
 from .hooks import encode, follow_rank, stand_down_before
 from .library import start
 
 _is_observed = False
+
+
+def _uses_cupti(_config: object = None, activities: Any = (), *_: object, **__: object) -> bool:
+    """Before torch 2.13, Kineto takes CUPTI whatever activities are asked for."""
+    is_cpu_only = [one.name for one in activities] == ["CPU"]
+    return not is_cpu_only or release_of(sys.modules["torch"]) < (2, 13)
 
 
 def observe(torch: ModuleType) -> None:
@@ -22,16 +31,18 @@ def observe(torch: ModuleType) -> None:
     if collector is None or _is_observed:
         return
     _is_observed = True
-    collector.ks_set_fact(b"torch", encode(str(getattr(torch, "__version__", "seen"))))
-    # Whatever activities are asked for: on a machine with a GPU, Kineto registers its own buffer
-    # and clock callbacks in any case.
+    version = encode(str(getattr(torch, "__version__", "seen")))
+    collector.ks_set_fact(b"torch", version)
+    # A forked child has none of its parent's facts, and does not import torch again.
+    os.register_at_fork(after_in_child=functools.partial(collector.ks_set_fact, b"torch", version))
     profiler = sys.modules.get("torch.autograd.profiler")
-    stand_down_before(collector, profiler, "_prepare_profiler", "torch.profiler")
+    stand_down_before(collector, profiler, "_prepare_profiler", "torch.profiler", _uses_cupti)
     follow_rank(collector, sys.modules.get("torch.distributed.distributed_c10d"))
+    keeping_the_gil = ctypes.PyDLL(collector._name)
     with contextlib.suppress(AttributeError):
-        keeping_the_gil = ctypes.PyDLL(collector._name)
         optimizers.watch(keeping_the_gil, torch)
         out_of_memory.watch(keeping_the_gil, torch)
+        graph_steps.watch(torch)
     try:
         observer = ctypes.CDLL(build_observer(torch))
         observer.ks_observe_torch(
@@ -41,6 +52,9 @@ def observe(torch: ModuleType) -> None:
             collector.ks_watch_settings,
         )
         collector.ks_watch_allocator(observer.ks_read_allocator)
+        with contextlib.suppress(AttributeError):  # not every build is distributed
+            groups = torch.distributed.ProcessGroup
+            coalescing.watch(ctypes.PyDLL(observer._name), keeping_the_gil, groups)
     except Exception as error:
         advice = "install g++, or run `kinestream doctor --build` where there is one"
         collector.ks_set_fact(b"warning.ops", encode(f"no PyTorch ops, because {error}; {advice}"))

@@ -5,19 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .spans import connect, span
-from .wrapping import wrap
-
-
-class _NoSpan:
-    """`wrap` is used only for a wrapper that TorchScript and Dynamo do not notice."""
-
-    _is_compiling = staticmethod(span._is_compiling)
-
-    def _for_a_call(self) -> _NoSpan:
-        return self
-
-    def __enter__(self) -> None: ...
-    def __exit__(self, *_: object) -> None: ...
+from .wrapping import wrap_without_span
 
 
 def watch(record_function: Any) -> None:
@@ -25,15 +13,14 @@ def watch(record_function: Any) -> None:
     connect()
 
     def entering(self: Any) -> Any:
-        if not span._is_compiling():
-            self._kinestream_span = own = span(self.name)
-            own.__enter__()
+        self._kinestream_span = own = span(self.name)
+        own.__enter__()
         return enter(self)
 
     def leaving(self: Any, *error: Any) -> Any:
-        if not span._is_compiling() and (own := vars(self).pop("_kinestream_span", None)):
+        if own := vars(self).pop("_kinestream_span", None):
             own.__exit__()
         return leave(self, *error)
 
-    record_function.__enter__ = wrap(enter, _NoSpan(), entering)
-    record_function.__exit__ = wrap(leave, _NoSpan(), leaving)
+    record_function.__enter__ = wrap_without_span(enter, entering)
+    record_function.__exit__ = wrap_without_span(leave, leaving)

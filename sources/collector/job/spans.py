@@ -11,6 +11,7 @@ import warnings
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from ctypes import PyDLL
 
     from .awaits import Waits
@@ -44,6 +45,7 @@ _collector: PyDLL | _Unloaded | None = (
 _steps = itertools.count()
 _library: Any = None  # for a span that outlives its session, which it still holds open
 _waits: Waits | None = None
+_graph_steps: Any = None
 _modules = sys.modules
 
 
@@ -55,15 +57,15 @@ def is_compiling() -> bool:
 
 def connect() -> None:
     """Send annotations to the collector if this process is profiled now, and nowhere if not."""
-    global _collector, _steps, _library
+    global _collector, _steps, _library, _graph_steps
     import ctypes
 
-    from . import collector
+    from . import _part, collector
 
     library, _steps = collector(), itertools.count()
     # PyDLL keeps the GIL: giving it up for so short a call could cost the job a whole time slice.
     _collector = None if library is None else ctypes.PyDLL(library._name)
-    _library = _collector or _library
+    _library, _graph_steps = _collector or _library, _part("graph_steps")
 
 
 def _plain(value: Any) -> Any:
@@ -201,12 +203,16 @@ def counter(name: str, /, value: float | None = None, **series: float) -> None:
         _collector.ks_point(_COUNTER, _c_string(name), _json(samples))
 
 
-def end_step(function: str, json: bytes) -> None:
+def end_step(function: str, numbers: Iterator[int], call_ns: int = 0) -> None:
+    """`call_ns` is how long it took, if it is the call of a function."""
     if _collector is not None:
-        getattr(_collector, function)(json)
+        call = b',"call_ns":%d' % call_ns if call_ns else b""
+        getattr(_collector, function)(b'{"step":%d%b}' % (next(numbers), call))
+        _graph_steps.repeat_at_replays(numbers, lambda: end_step(function, numbers))
 
 
 def step() -> None:
     """End one step of the job and begin the next."""
-    if _collector is not None:
-        _collector.ks_step(b'{"step":%d}' % next(_steps))
+    if isinstance(_collector, _Unloaded):
+        connect()  # which begins the count
+    end_step("ks_step", _steps)

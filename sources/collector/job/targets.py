@@ -24,7 +24,7 @@ def names_of_script(script: dict[str, object]) -> set[str]:
 # Checked against transformers 5.27, vLLM 0.36 and SGLang 1.0. One that has moved is left alone.
 _DEFAULTS = (
     Target("span", "transformers.generation.utils:GenerationMixin.generate", "generate"),
-    Target("model_step", "vllm.v1.worker.gpu_worker:Worker.execute_model", "execute_model"),
+    Target("vllm", "vllm.v1.worker.gpu_worker:Worker.execute_model"),
     Target("model_step", "sglang.srt.managers.scheduler:Scheduler.run_batch", "run_batch"),
 )
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from types import FunctionType
 from typing import Any, Callable
+
+from .spans import is_compiling
 
 
 def wrap(function: Callable[..., Any], span: Any, call: Callable[..., Any] | None = None) -> Any:
@@ -53,3 +56,17 @@ def wrap(function: Callable[..., Any], span: Any, call: Callable[..., Any] | Non
     # TorchScript reads the function's source, but looks its names up in the wrapper's globals.
     namespace = getattr(function, "__globals__", globals())
     return functools.wraps(function)(FunctionType(code, namespace, closure=wrapper.__closure__))
+
+
+class _NoSpan:
+    _is_compiling = staticmethod(is_compiling)
+    _for_a_call = contextlib.nullcontext
+
+
+def wrap_without_span(function: Callable[..., Any], call: Callable[..., Any]) -> Any:
+    """A function that passes for `function`, and runs `call` in its place unless Dynamo traces."""
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if is_compiling() else call(*args, **kwargs)
+
+    return wrap(function, _NoSpan(), either)

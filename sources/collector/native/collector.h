@@ -83,6 +83,8 @@ KS_EXPORT void ks_python_gc(const wchar_t *phase, void *info);
 KS_EXPORT int InitializeInjection(void);
 /* NVTX calls this at its first use, if NVTX_INJECTION64_PATH names us. */
 KS_EXPORT int InitializeInjectionNvtx2(const void *(*get_table)(uint32_t id));
+/* And this at the first use of each of its extensions. */
+KS_EXPORT int InitializeInjectionNvtxExtension(const void *module);
 
 #ifdef __cplusplus
 }

@@ -47,13 +47,14 @@ enum ks_kind {
     KS_TIMING = 36,  /* beginning `id` ops took `value` nanoseconds; only after ks_orders */
 };
 
-/* Bits of ks_settings.collect: one per kind, and four switches. */
+/* Bits of ks_settings.collect: one per kind, and switches. */
 #define KS_BIT(kind) (1u << (kind))
 #define KS_ANY_KIND 0xffffu
 #define KS_EXTERNAL_CORRELATION KS_BIT(16)
 #define KS_SHAPES KS_BIT(17)
 #define KS_SAMPLED KS_BIT(18) /* ops are observed as ks_plan says */
 #define KS_STACKS KS_BIT(19)
+#define KS_LINK_METADATA KS_BIT(20) /* the agent reads it in a graph's links */
 
 #define KS_ALWAYS 1000000 /* chances are in millionths */
 
@@ -64,6 +65,7 @@ enum ks_record_flag {
     KS_COLLECTIVE = 8, /* its metadata belongs on its kernels too */
     KS_MID_STEP = 16,  /* a stretch at whose start an op may have been running unobserved */
     KS_IN_GRAPH = 32,  /* GPU work whose `origin` is its graph, and the top of `id` its node */
+    KS_LIBRARY = 64,   /* an annotation that a library such as NCCL has put around its own call */
 };
 
 enum ks_shipment_flag {
@@ -155,7 +157,9 @@ struct ks_record {
     uint32_t origin;       /* backward op: the forward thread; CUPTI record: its buffer's number */
     int16_t device;
     uint8_t kind, flags;
-    uint32_t link; /* work of a captured graph: the id of a text with its op, 0x1f, its annotation */
+    /* Work of a captured graph: the id of a text with its op, 0x1f and its annotation. That of a
+     * collective begins with its metadata, between two 0x1e. */
+    uint32_t link;
 };
 
 struct ks_text_head {

@@ -8,7 +8,6 @@ import sys
 import kinestream as api
 import pytest
 
-from tests import standin
 from tests.browsing import Tab
 from tests.support import SHARED, require, shared, shared_tool, trace_paths
 
@@ -94,16 +93,17 @@ def test_hta_breakdowns_of_our_copy_equal_those_of_the_original(kinestream, tmp_
         assert_frame_equal(*frames, **same)
 
 
-def test_live_single_gpu_script_with_no_rank_opens_in_hta_and_perfetto(simulate, hta):
+def test_live_single_gpu_script_with_no_rank_opens_in_hta_and_perfetto(on_cuda, hta):
     script = """
-        import nvtx, torch, train
-        sim.launch_from_torch_ops()
-        for _ in torch.utils.data.DataLoader(range(3), num_workers=0):
-            with nvtx.annotate("step"):
+        import sim, torch
+        torch.set_default_device("cuda")
+        import train
+        for _ in range(3):
+            with torch.cuda.nvtx.range("step"):
                 train.train_step()
-        sim.memcpy(64), sim.gpu.standin_sync(4, 0, -1), sim.gpu.standin_overhead()
+        sim.gpu.standin_overhead()
     """
-    job = simulate(script, "--roll-seconds", 10**6, TORCH_GPU=standin.build_torch_gpu()).succeeds()
+    job = on_cuda(script, "--roll-seconds", 10**6).succeeds()
     (window,) = job.folder.glob("*Z")
     analysis = hta(window)
     assert analysis.t.get_iterations(0) == [0, 1, 2]

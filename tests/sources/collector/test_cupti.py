@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -73,7 +74,8 @@ def test_every_record_is_read_in_full_with_kinetos_names(simulate, release):
     assert args_of("Context Sync") == linked | {"cuda_sync_kind": "Context Sync", "stream": -1}
     assert found["Instrumentation"]["tid"] == found["op"]["tid"]
     assert args_of("cudaLaunchKernel") == {"External id": 1, "cbid": 211}
-    assert not [name for name in found if name.startswith("CUDA call")]  # the noise is muted
+    assert not {"cudaGetLastError", "cudaSetDevice", "cudaGetDevice"} & found.keys()
+    assert not traces.of("cuda_driver")
 
 
 @pytest.mark.parametrize("release", ["12.9", "13.1"])
@@ -181,13 +183,17 @@ def test_c_program_is_profiled_through_injection_with_its_own_cupti(
         "never ": 2,
         "outer": 1,
         "regist": 1,
+        "payloa": 2,
     }
     (registered,) = traces.of("user_annotation", name="registered")
     assert (
         registered["args"].items() >= {"domain": 'dom"ain', "category": 4, "payload": -0.5}.items()
     )
     assert registered["end_ns"] <= traces.of("user_annotation", name="outer")[0]["end_ns"]
-    assert traces.names("instant") == ["wide é世🔥", "in the child"]
+    assert traces.names("instant") == ["wide é世🔥", "still in it", "in the child"]
+    pushed, started = traces.of("user_annotation", name="payload")
+    assert traces.of("instant")[1]["start_ns"] <= pushed["end_ns"] <= started["start_ns"]
+    assert started["end_ns"] <= traces.of("kernel")[0]["start_ns"]
     assert {"worker", "named by NVTX"} <= {
         e["args"]["name"] for e in traces.events if e["ph"] == "M"
     }
@@ -318,37 +324,33 @@ def test_another_tool_already_holds_cupti(simulate):
     assert job.traces().names("cpu_op", "kernel") == ["op"]
 
 
-def test_torch_profiler_starts_mid_run_and_its_trace_is_intact(simulate):
-    job = simulate("""
-        import torch
-        with sim.op("op"):
-            sim.launch("ours")
-            sim.wait()
-            with torch.profiler.profile() as profiler:
-                sim.gpu.standin_rival_start()  # what Kineto does in a CUDA build
-                for _ in range(50):
-                    torch.ones(1)
-                    sim.launch("theirs")
-                flushes = sim.knob("flushes")
-                sim.flush()
-                assert sim.knob("flushes") == flushes
-                print(sim.gpu.standin_rival_stop())
-        print(sum(event.name == "aten::ones" for event in profiler.events()))
-        print(sim.knob("subscribed"), sim.knob("pushes") - sim.knob("pops"))
-    """).succeeds()
-    assert job.stdout == "50\n50\n0 0\n"
-    assert "no GPU activity: torch.profiler started" in job.stderr
-    assert job.traces().links() == [("ours", "op")]
-    assert job.traces().names("cpu_op").count("aten::ones") == 50
+# Each tool's module, with the least that has it start, and a program that starts it.
+OTHER_TOOLS = {
+    "jax.profiler": ("jax/_src/profiler.py", "def start_trace():", "module.start_trace()"),
+    "torch.profiler": (  # as in torch 2.15
+        "torch/profiler/_cuspy/core.py",
+        "class Cuspy:\n def _ensure_subscribed(self):",
+        "module.Cuspy()._ensure_subscribed()",
+    ),
+}
 
 
-def test_jax_profiler_gets_the_subscription(simulate, tmp_path):
-    (tmp_path / "jax" / "_src").mkdir(parents=True)
-    (tmp_path / "jax" / "_src" / "profiler.py").write_text(
-        "import sim\ndef start_trace(): print(sim.knob('subscribed'))"
-    )
-    job = simulate("from jax._src.profiler import start_trace; start_trace()").succeeds()
-    assert job.stdout == "0\n" and "jax.profiler started" in job.stderr
+@pytest.mark.parametrize("tool", OTHER_TOOLS)
+def test_a_known_tool_gets_the_subscription(simulate, tmp_path, tool):
+    path, function, call = OTHER_TOOLS[tool]
+    (tmp_path / path).parent.mkdir(parents=True)
+    (tmp_path / path).write_text(f"import sim\n{function} print(sim.knob('subscribed'))")
+    *packages, name = path.removesuffix(".py").split("/")
+    script = f"""
+        import sys, types
+        sys.modules["{packages[0]}"] = package = types.ModuleType("{packages[0]}")
+        package.__path__ = ["{packages[0]}"]
+        from {".".join(packages)} import {name} as module
+        print(sim.knob("subscribed"))
+        {call}
+    """
+    job = simulate(script).succeeds()
+    assert job.stdout == "1\n0\n" and f"{tool} started" in job.stderr
 
 
 def test_tool_that_takes_over_unannounced_is_noticed(simulate):
@@ -402,8 +404,8 @@ def test_devices_are_matched_by_uuid_and_the_agent_makes_no_context(run, with_dr
         assert "libcuda.so" not in maps.read()
     devices = job.succeeds().traces().files[-1]["deviceProperties"]
     assert [(one["id"], one["name"], one["numSms"]) for one in devices] == [
-        (0, "Simulated GPU 1", 16),
-        (1, "Simulated GPU 0", 16),
+        (0, "Simulated GPU 1", 108),
+        (1, "Simulated GPU 0", 108),
     ]
 
 
@@ -417,6 +419,21 @@ def test_doctor_and_demo_launch_kernels_where_there_is_a_driver(kinestream, with
     demo = kinestream("demo", **with_driver)
     eventually(lambda: demo.metric("op_gpu_seconds_total", op="demo::long"))
     demo.stop()
+
+
+def test_a_budget_mutes_every_id_that_nvidias_header_has_for_a_query(simulate, build_standin):
+    build_standin()
+    queries = re.compile(
+        r"cuda(PeekAtLastError|Func[GS]etAttributes?|Event(Query|ElapsedTime)|PointerGetAttributes"
+        r"|DeviceGet(Attribute|StreamPriorityRange)|Stream(GetPriority|IsCapturing|GetCaptureInfo)"
+        r"|OccupancyMaxActiveBlocksPerMultiprocessor(WithFlags)?)_"
+    )
+    ids = standin.cbids(standin.NEWEST, "runtime")
+    muted = [cbid for name, cbid in ids.items() if queries.match(name)]
+    assert {461, 486} < set(muted)
+    script = f"for cbid in {[*muted, ids['cudaStreamQuery_v3020']]}: sim.gpu.standin_call(1, cbid)"
+    traces = simulate(script, "--budget", 1).succeeds().traces()
+    assert traces.names("cuda_runtime") == ["cudaStreamQuery"]
 
 
 def test_a_kind_that_cupti_refuses_is_named_with_the_reason(simulate):

@@ -12,43 +12,46 @@ from tests.support import eventually
 
 
 def test_sixty_graphs_of_real_ops_have_every_replayed_kernel_on_its_op_under_a_budget(
-    simulate, kinestream
+    on_cuda, kinestream
 ):
     script = """
-        import time, kinestream, torch
-        value, graphs = torch.ones(4), []
+        import time, kinestream, sim, torch
+        value, graphs = torch.ones(4, device="cuda"), []
         while sim.is_observing():
             for _ in range(50):
                 value.add_(1)
             time.sleep(0.01)
             kinestream.step()
-        sim.launch_from_torch_ops()
         for size in range(60):
-            with kinestream.span(f"size {size}"), sim.Graph() as graph:
+            graphs.append(torch.cuda.CUDAGraph())
+            with kinestream.span(f"size {size}"), torch.cuda.graph(graphs[-1]):
                 for _ in range(50):
                     value.mul_(value).neg_()
-            graphs.append(graph)
         for graph in graphs:
             with kinestream.span("request"):
-                graph.replay(stream=9)
+                graph.replay()
+        torch.cuda.synchronize()
     """
-    job = simulate(script, "--budget", 0.01, TORCH_GPU=standin.build_torch_gpu()).succeeds()
+    job = on_cuda(script, "--budget", 0.01).succeeds()
     traces = job.traces()
-    replayed = [one for one in traces.of("kernel") if one["args"]["stream"] == 9]
+    replayed = [one for one in traces.of("kernel") if "graph id" in one["args"]]
     assert len({one["args"]["graph node id"] for one in replayed}) == len(replayed) == 6000
     for at, kernel in enumerate(replayed):
         told = kernel["args"]
-        assert kernel["name"] == f"kernel of {told['Op name']}" and told["Linked at capture"]
+        op, functor = [("aten::mul_", "MulFunctor"), ("aten::neg_", "neg_kernel")][at % 2]
+        assert functor in kernel["name"] and told["Op name"] in (op, op.removesuffix("_"))
+        assert told["Linked at capture"]
         assert told["Annotation"] == f"size {at // 100}" and "External id" not in told
         assert told["graph id"] == told["graph node id"] >> 32
-    assert {one["name"] for one in traces.of("gpu_user_annotation") if one["tid"] == 9} == {
-        "request"
-    }
+    fed = [
+        one for one in traces.of("gpu_user_annotation") if one["end_ns"] > replayed[0]["start_ns"]
+    ]
+    assert [one["name"] for one in fed] == ["request"] * 60
     for source in (job.folder, *job.folder.glob("*Z")):
         ops = json.loads(kinestream("report", source, "--json", "--top", 50).succeeds().stdout)[
             "ops"
         ]
-        assert {one["name"]: one["count"] for one in ops}["aten::neg_"] == 3000
+        assert {one["name"]: one["count"] for one in ops}[told["Op name"]] == 3000
 
 
 @pytest.mark.parametrize(

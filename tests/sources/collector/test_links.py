@@ -7,21 +7,25 @@ from collections import Counter
 
 import pytest
 
-from tests import standin
 from tests.support import GPU_WORK, eventually, shared
 
 
 @pytest.mark.parametrize("release", ["12.9", "13.5"])
-def test_kernels_of_real_ops_reach_all_three_sinks_linked(simulate, release):
+def test_kernels_of_nested_ops_reach_all_three_sinks_linked(simulate, release):
     script = """
-        import train
+        import random
         sim.set_knobs(buffer_records=97, shuffle=1)
-        sim.launch_from_torch_ops()
-        for _ in range(3):
-            train.train_step()
+        def run_op(depth):
+            with sim.op(name := f"op {random.randrange(40)}"):
+                for _ in range(depth):
+                    run_op(depth - 1)
+                sim.launch(f"kernel of {name}", ns=200)
+        random.seed(0)
+        for _ in range(100):
+            run_op(3)
         print(sim.knob("correlation"), sim.knob("pushes") - sim.knob("pops"), sim.knob("misuses"))
     """
-    job = simulate(script, "--linger", 80, release=release, TORCH_GPU=standin.build_torch_gpu())
+    job = simulate(script, "--linger", 80, release=release)
     viewer = job.viewer()
     launched, unpopped, misuses = map(int, job.line().split())
     assert launched > 1500 and unpopped == misuses == 0
@@ -186,36 +190,38 @@ def test_ops_that_end_out_of_order_or_elsewhere_leave_the_id_stack_right(simulat
     assert "async" in job.traces().names("cpu_op")
 
 
-def test_backward_on_another_thread_takes_the_forward_threads_annotation(simulate):
+def test_backward_on_autograds_thread_takes_the_forward_threads_annotation(on_cuda):
     script = """
-        import threading, torch
-        loss = (torch.ones(4, requires_grad=True) * 2).sum()
-        gradient = torch.ones(())
-        sim.launch_from_torch_ops()
+        import torch
+        loss = (torch.ones(4, device="cuda", requires_grad=True) * 2).sum()
+        gradient = torch.ones((), device="cuda")
         with torch.profiler.record_function("backward pass"):
-            worker = threading.Thread(target=loss.backward, args=(gradient,))
-            worker.start()
-            worker.join()
+            loss.backward(gradient)
+        torch.cuda.synchronize()
     """
-    traces = simulate(script, TORCH_GPU=standin.build_torch_gpu()).succeeds().traces()
-    assert {kernel["args"].get("Annotation") for kernel in traces.of("kernel")} == {"backward pass"}
+    traces = on_cuda(script).succeeds().traces()
+    of_autograd = {
+        call["args"]["correlation"]
+        for call in traces.of("cuda_runtime")
+        if call["tid"] != call["pid"]
+    }
+    kernels = [one for one in traces.of("kernel") if one["args"]["correlation"] in of_autograd]
+    assert {kernel["args"].get("Annotation") for kernel in kernels} == {"backward pass"}
     assert traces.names("gpu_user_annotation") == ["backward pass"]
 
 
 def test_captured_launch_yields_no_kernel_and_nested_driver_call_no_second_link(simulate):
     job = simulate("""
         with sim.op("op"):
-            sim.set_knobs(capturing=1)
-            sim.launch("captured")
-            sim.set_knobs(capturing=0, nested_driver=1)
+            with sim.Graph():
+                sim.launch("captured")
+            sim.set_knobs(nested_driver=1)
             sim.launch("real")
     """).succeeds()
     traces = job.traces()
     assert traces.links() == [("real", "op")]
-    assert traces.names("cuda_runtime", "cuda_driver") == [
-        *["cudaLaunchKernel"] * 2,
-        "cuLaunchKernel",
-    ]
+    launches = [name for name in traces.names("cuda_runtime", "cuda_driver") if "Launch" in name]
+    assert launches == ["cudaLaunchKernel", "cudaLaunchKernel", "cuLaunchKernel"]
 
 
 def test_unfinished_kernel_holds_back_its_buffer_and_the_lag_shows(simulate):

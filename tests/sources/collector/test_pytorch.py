@@ -3,8 +3,6 @@
 import json
 import sys
 
-from tests import standin
-
 
 def test_shapes_equal_torch_profilers_and_odd_tensors_do_no_harm(run):
     script = """
@@ -49,27 +47,6 @@ def test_backward_ops_point_to_their_forward_ops(run):
     }
     assert all(a["args"]["Sequence number"] == b["args"]["Sequence number"] for a, b in pairs)
     assert not any("Input Dims" in op["args"] for op in at.values())
-
-
-def test_collective_metadata_reaches_its_kernel(simulate):
-    script = """
-        import ctypes, os, torch
-        nccl = ctypes.CDLL(os.environ["TORCH_GPU"])
-        nccl.all_reduce(sim.gpu.standin_launch, ctypes.c_int64(1 << 33))
-    """
-    traces = simulate(script, TORCH_GPU=standin.build_torch_gpu()).succeeds().traces()
-    expected = {
-        "Collective name": "allreduce",
-        "dtype": "Float",
-        "In msg nelems": 1 << 33,
-        "Group size": 2,
-        "Process Group Description": 'a "group"',
-        "Process Group Ranks": "[0, 1]",
-        "Seq": 41,
-    }
-    for event in (*traces.of("cpu_op"), *traces.of("kernel")):
-        assert expected.items() <= event["args"].items()
-    assert traces.links() == [("ncclDevKernel_AllReduce", "record_param_comms")]
 
 
 def test_kernel_in_a_compiled_region_links_to_the_region(simulate):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from kinestream.stream.analysis.classify import kernel_class
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.losses import Loss
+from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.process import COLLECTOR, Process
 
 from tests.activities import MS, SECOND, Driver, annotation, kernel, span
@@ -232,8 +233,48 @@ def test_step_of_the_wall_clock_is_no_hang_no_slow_step_and_no_idle_time(step):
         ("multimem_all_reduce_kernel<bf16>", "communication"),
         ("at::native::vectorized_elementwise_kernel<4, convert>", "elementwise"),
         ("triton_poi_fused_convolution_relu_3", "elementwise"),
+        ("triton_poi_fused_all_reduce_0", "elementwise"),
+        ("triton_red_fused_all_gather_into_tensor_addmm_2", "other"),
+        ("triton_per_fused__scaled_dot_product_flash_attention_1", "other"),
+        ("triton_tem_fused_mm_reduce_scatter_tensor_4", "matmul"),
+        ("triton_all_reduce_kernel", "communication"),  # a user's own
+        ("small_reduce_kernel", "other"),
         ("at::native::reduce_kernel<512, 1, symmetric>", "other"),
     ],
 )
 def test_kernel_classes(name, expected):
     assert kernel_class[name] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "elements", "on_bus"),
+    [  # the factors of nccl-tests, for four ranks
+        ("allreduce", (100, 100), 400 * 2 * 3 / 4),
+        ("_allgather_base", (100, 400), 1600 * 3 / 4),
+        ("gather", (100, 400), 1600 * 3 / 4),
+        ("scatter", (400, 100), 1600 * 3 / 4),
+        ("broadcast", (100, 100), 400),
+        ("sendrecv", (100, 100), 400),
+    ],
+)
+def test_bytes_on_the_bus(name, elements, on_bus):
+    fields = dict(zip(("In msg nelems", "Out msg nelems"), elements, strict=True))
+    fields |= {"Collective name": name, "dtype": "Float", "Group size": 4}
+    driver = Driver()
+    driver.ship(
+        SECOND, kernel("ncclDevKernel", 0, MS, metadata=encode_metadata(fields)), final=True
+    )
+    assert list(driver.total.tables["bus", 0].column(2).values()) == [on_bus]
+
+
+def test_a_slow_step_on_two_gpus_is_told_in_the_time_of_one():
+    driver, at = Driver(), 0
+    for number, length in enumerate([50 * MS] * 8 + [SECOND, 50 * MS]):
+        work = [
+            kernel("gemm", at + length - ns, at + length, device=device)
+            for device, ns in enumerate((10 * MS, 5 * MS))
+        ]
+        step = annotation(f"ProfilerStep#{number}", at, at := at + length)
+        driver.ship(at, step, *work, final=number == 9)
+    (incident,) = driver.total.incidents
+    assert incident.text == "step 8 took 1.0 s, not 50.0 ms; 990.0 ms went to plain Python"

@@ -131,6 +131,20 @@ def test_a_sample_from_before_a_slow_span_names_its_line_only_if_others_must_hav
     assert slow.details.get("line", {}).get("function") == named
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_slow_span_has_what_autograds_thread_did_for_its_thread_and_for_no_other(is_shared):
+    def backward(start, end):
+        middle = (start + end) // 2 if is_shared else end - 1
+        own = span("OwnBackward", start + 1, middle, tid=5, origin_tid=1)
+        other = span("OtherBackward", middle, end, tid=5, origin_tid=2 if is_shared else 1)
+        launches = (start + 2, start + 2 + 3 * MS), (end - 1, end - 1 + MS)
+        return own, other, *(kernel("gemm", *period, launch_tid=5) for period in launches)
+
+    (incident,) = serve([50] * 20 + [1000] + [50] * 5, backward).total.incidents
+    assert incident.details["gpu_ns"] == (3 if is_shared else 4) * MS
+    assert incident.details["causes_ns"]["op"] == pytest.approx(SECOND / (1 + is_shared), abs=MS)
+
+
 def test_a_span_in_a_slow_step_is_left_to_that_step():
     numbers = iter(range(100))
 

@@ -8,7 +8,6 @@ from collections import Counter
 
 import pytest
 
-from tests import standin
 from tests.browsing import Tab
 from tests.support import JOBS, Traces, eventually
 
@@ -103,10 +102,11 @@ def test_only_ops_are_sampled_and_every_view_gives_the_same_estimates(simulate, 
     job.stop()
 
 
-def test_real_pytorch_keeps_collectives_and_forks_and_shows_a_hang_in_an_unobserved_op(simulate):
+def test_real_pytorch_keeps_collectives_and_forks_and_shows_a_hang_in_an_unobserved_op(on_cuda):
     script = """
-        import ctypes, os, time, torch, sampled
-        nccl = ctypes.CDLL(os.environ["TORCH_GPU"])
+        import os, sampled, sim, torch, torch.distributed as dist
+        dist.init_process_group("nccl", "file://" + os.path.abspath("ranks"), rank=0, world_size=1)
+        gradient = torch.ones(8, device="cuda")
         library = torch.library.Library("test", "DEF")
         library.define("wait(Tensor x) -> Tensor")
 
@@ -120,7 +120,7 @@ def test_real_pytorch_keeps_collectives_and_forks_and_shows_a_hang_in_an_unobser
 
         def train():
             weight.exp()
-            nccl.all_reduce(sim.gpu.standin_launch, ctypes.c_int64(8))
+            dist.all_reduce(gradient)
 
         sampled.until_observed(False, times=2, extra=train)
         sampled.until_unobserved_step()
@@ -130,15 +130,17 @@ def test_real_pytorch_keeps_collectives_and_forks_and_shows_a_hang_in_an_unobser
         os.waitpid(child, 0)
         sampled.until_unobserved_step()
         torch.ops.test.wait(weight.detach())
+        dist.destroy_process_group()
     """
-    job = simulate(script, *BUDGET, "--hang-seconds", 0.5, TORCH_GPU=standin.build_torch_gpu())
+    job = on_cuda(script, *BUDGET, "--hang-seconds", 0.5)
     job.line()
     job.says("hung for .*: (an op that was not observed|test::wait) has not ended")
     traces = job.succeeds().traces()
-    collectives = traces.of("kernel", name="ncclDevKernel_AllReduce")
+    collectives = [one for one in traces.of("kernel") if "AllReduce" in one["name"]]
     assert 5 <= len(traces.of("cpu_op", name="aten::exp")) < len(collectives)
-    assert {one["args"].get("Seq") for one in collectives} == {41}
-    assert len(traces.of("cpu_op", name="record_param_comms")) == len(collectives)
+    assert [one["args"].get("Seq") for one in collectives] == [*range(1, len(collectives) + 1)]
+    records = [one["args"] for one in traces.of("cpu_op", name="record_param_comms")]
+    assert sum(one["Collective name"] == "allreduce" for one in records) == len(collectives)
     assert traces.of("cpu_op", name="aten::cos")
 
 

@@ -4,12 +4,12 @@ import json
 import os
 import signal
 
-from tests import standin
 from tests.support import Traces, eventually
 
 TRAINING = """
-    import gc, time, torch, train
-    sim.launch_from_torch_ops()
+    import gc, time, sim, torch
+    with torch.device("cuda"):
+        import train
 
     class Data(torch.utils.data.Dataset):
         delay = 0
@@ -24,7 +24,8 @@ TRAINING = """
             train.train_step()
 
     train.train_step()
-    while fault := sim.checkpoint():
+    counted = train.optimizer.state[train.model[0].weight]["step"]
+    while fault := sim.checkpoint(int(counted)):
         exec(fault)
         train.train_step()
 """
@@ -36,19 +37,19 @@ def incidents(job):
     return [event["data"] for event in events if event["type"] == "incident"]
 
 
-def test_slow_loader_long_collection_and_slow_step_are_each_named(simulate, kinestream):
+def test_slow_loader_long_collection_and_slow_step_are_each_named(on_cuda, kinestream):
     # Steps take milliseconds here, so a factor this high keeps a busy test machine out of it.
     options = "--observer", "jsonl", "--slow-step-factor", 20
-    job = simulate(TRAINING, *options, TORCH_GPU=standin.build_torch_gpu())
+    job = on_cuda(TRAINING, *options)
     job.line()
 
     def plant(fault):
         """Returns how many more seconds of idle time each cause has afterwards."""
 
         def causes():
-            steps = job.metric("step_duration_seconds_count")
-            job.tell("pass"), job.line()
-            eventually(lambda: job.metric("step_duration_seconds_count") > steps)
+            job.tell("pass")
+            steps = int(job.line())  # with step 0, which the metric leaves out
+            eventually(lambda: job.metric("step_duration_seconds_count") >= steps - 1)
             return {one.labels["cause"]: one.value for one in job.samples("gpu_idle_seconds_total")}
 
         before = causes()
@@ -157,12 +158,10 @@ def test_healthy_steps_graph_capture_and_an_idle_server_raise_nothing(simulate):
                 sim.launch("gemm", ns=10**7)
             sim.wait()
             kinestream.step()
-        sim.set_knobs(capturing=1)
-        with sim.annotation("capture"):
+        with sim.annotation("capture"), sim.Graph():
             for _ in range(100):
                 sim.launch("captured")
             sim.checkpoint()
-        sim.set_knobs(capturing=0)
         with sim.annotation("wait for a request"):
             sim.checkpoint()
     """

@@ -9,7 +9,6 @@ import duckdb
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from tests import standin
 from tests.browsing import Tab
 from tests.support import JOBS, eventually
 
@@ -243,6 +242,34 @@ def test_the_model_steps_of_vllm_and_sglang_are_marked_unless_they_have_moved(ru
     assert sorted(job.traces().names("user_annotation")) == expected and "warning" not in job.stderr
 
 
+def test_a_step_of_vllm_has_its_sampling_and_a_call_with_no_tokens_is_none(run, tmp_path):
+    (folder := tmp_path / "vllm/v1/worker").mkdir(parents=True)
+    (folder / "gpu_worker.py").write_text(
+        "class Worker:\n"
+        " def execute_model(self, scheduler_output): return scheduler_output.pooled\n"
+        " def sample_tokens(self, grammar_output): return 'sampled'"
+    )
+    script = """
+        from types import SimpleNamespace as Scheduled
+        from vllm.v1.worker.gpu_worker import Worker
+        worker, usual = Worker(), (8, None)
+        for tokens, pooled in usual, (0, "empty"), usual, (0, None), (8, "pooled"), usual:
+            scheduled = Scheduled(total_num_scheduled_tokens=tokens, pooled=pooled)
+            print(worker.execute_model(scheduler_output=scheduled) or worker.sample_tokens(None))
+    """
+    job = run(script).succeeds()
+    assert job.stdout.split() == ["sampled", "empty", "sampled", "sampled", "pooled", "sampled"]
+    spans = job.traces().of("user_annotation")
+    steps = [one for one in spans if one["name"].startswith("ProfilerStep#")]
+    calls = [one for one in spans if one not in steps]
+    ending_in = [
+        [one["name"] for one in calls if step["start_ns"] < one["end_ns"] <= step["end_ns"]]
+        for step in steps
+    ]
+    both = ["execute_model", "sample_tokens"]
+    assert ending_in == [both, both, ["execute_model"], both] and len(calls) == 7
+
+
 def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, kinestream, tmp_path):
     (tmp_path / "layers.py").write_text("def double(x): return 2 * x")
     script = """
@@ -272,26 +299,29 @@ def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, kinestream,
 
 
 def test_the_allocator_is_read_and_running_out_of_memory_is_an_incident_though_it_is_caught(
-    simulate,
+    on_cuda,
 ):
     script = """
-        import ctypes, os, torch
-        ctypes.CDLL(os.environ["TORCH_GPU"]).allocate(ctypes.c_int64(1 << 33))
-        observers = []
-        torch._C._cuda_attach_out_of_memory_observer = observers.append
+        import contextlib, sim, torch
         assert not torch.cuda.is_initialized()
-        torch.cuda._queued_calls[-1][0]()  # as when CUDA starts
+        torch.cuda.set_device(1)
+        held = torch.empty(1 << 34, dtype=torch.uint8, device="cuda")
+        del held
+        held = torch.empty(1 << 33, dtype=torch.uint8, device="cuda")
         def make_cache():
-            observers[0](1, 2 * 10**9, 8 * 10**9, 10**6)  # make_cache
+            torch.empty(30 * 10**9, dtype=torch.uint8, device="cuda")
         for _ in range(3):
-            make_cache()
-        torch.ones(1)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                make_cache()
+        print(torch.cuda.memory_stats()["num_alloc_retries"], flush=True)
         sim.checkpoint()
     """
-    job = simulate(script, "--no-trace", TORCH_GPU=standin.build_torch_gpu())
-    eventually(lambda: job.metric("allocator_allocated_bytes", device="1") == 1 << 33)
+    job = on_cuda(script, "--no-trace")
+    retries = int(job.line())
+    eventually(lambda: job.metric("allocator_retries_total") == retries > 0)
+    assert job.metric("allocator_allocated_bytes", device="1") == 1 << 33
     assert [one.value for one in job.samples("allocator_reserved_bytes")] == [1 << 34]
-    assert (job.metric("allocator_retries_total"), job.metric("out_of_memory_total")) == (3, 1)
-    job.says(r"GPU 1 ran out of memory: 2,000 MB wanted, 1 MB free; at `make_cache`")
+    job.says(r"GPU 1 ran out of memory: 30,00\d MB wanted, 17,180 MB free; at `make_cache`")
     job.says("out-of-memory: saved the flight recorder")
+    assert job.metric("out_of_memory_total") == 1
     assert job.succeeds() and list(job.folder.glob("captures/out-of-memory/*/*.gz"))

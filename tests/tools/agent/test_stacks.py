@@ -10,7 +10,6 @@ import sys
 import pytest
 from kinestream.sources.collector.injection import collector_path
 
-from tests import standin
 from tests.browsing import Tab
 from tests.support import JOBS, KINESTREAM, Traces, eventually, python_of, require, shared
 
@@ -202,7 +201,6 @@ def test_with_a_rate_of_zero_nothing_is_sampled_and_the_commands_say_so(run, kin
 
 TRAINING = """
 import time, torch
-sim.launch_from_torch_ops()
 
 def decode(items):
     time.sleep(0.08)  # decode
@@ -212,12 +210,12 @@ def größe():
     time.sleep(0.05)  # größe
 
 größe.__code__ = größe.__code__.replace(co_filename="/x/<img src=x onerror=alert(1)>.py")
-model = torch.nn.Linear(4, 4)
+model = torch.nn.Linear(4, 4).cuda()
 optimizer = torch.optim.SGD(model.parameters())
-model(torch.ones(4))
+model(torch.ones(4).cuda())
 torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(0.5) or graph)(torch.ones(1))
 for inputs in torch.utils.data.DataLoader(range(10**6), collate_fn=decode, num_workers=1):
-    model(inputs).sum().backward()
+    model(inputs.cuda()).sum().backward()
     größe()
     optimizer.step()
     if __import__("select").select([0], [], [], 0)[0]:
@@ -226,13 +224,13 @@ for inputs in torch.utils.data.DataLoader(range(10**6), collate_fn=decode, num_w
 
 
 def test_lines_workers_and_compilation_reach_every_place(
-    simulate, kinestream, broker, page, tmp_path
+    on_cuda, kinestream, broker, page, tmp_path
 ):
     nats = broker()
     hub = kinestream("serve", "--socket", "hub", "--subscribe", nats.url, "--no-trace")
     options = "--publish", nats.url, "--publish-summaries"
-    job = simulate(TRAINING, *options, TORCH_GPU=standin.build_torch_gpu())
-    label = "größe (<img src=x onerror=alert(1)>.py:12)"
+    job = on_cuda(TRAINING, *options)
+    label = "größe (<img src=x onerror=alert(1)>.py:9)"
     for agent in (job, hub):
         eventually(lambda agent=agent: agent.is_ready())
         eventually(lambda agent=agent: agent.metric("line_gpu_idle_seconds_total", line=label) > 1)
@@ -277,7 +275,7 @@ def test_lines_workers_and_compilation_reach_every_place(
         for report in (stored, filed)
     ]
     assert lines[0][label] == pytest.approx(lines[1][label], rel=0.1)
-    assert stored["processes"][0]["worker_lines"][0]["label"] == "decode (job.py:8)"
+    assert stored["processes"][0]["worker_lines"][0]["label"] == "decode (job.py:5)"
     for flame in (json.loads((tmp_path / name).read_text()) for name in "01"):
         (idle,) = [one for one in flame["profiles"] if "GPU idle time (simulated)" in one["name"]]
         names = [flame["shared"]["frames"][own[-1]]["name"] for own in idle["samples"]]

@@ -1,14 +1,12 @@
 """Each finding on a real PyTorch job with that fault, and none on the same job without it."""
 
 import json
-import sys
 
 from kinestream.stream.analysis.findings import findings_of
 from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
 from kinestream.tools.inputs import study
 
-from tests import standin
 from tests.browsing import Tab
 from tests.support import JOBS, eventually, shared
 
@@ -18,11 +16,11 @@ FAULTS = (
 )
 
 
-def test_each_planted_fault_is_a_finding_and_a_healthy_job_has_none(kinestream, with_driver):
+def test_each_planted_fault_is_a_finding_and_a_healthy_job_has_none(kinestream, cuda_build):
     script = JOBS / "faulty.py"
     options = "--files", "store", "--stack-hz", 0
-    env = with_driver | {"TORCH_GPU": standin.build_torch_gpu()}
-    job = kinestream("run", *options, "--", sys.executable, script, "none", *FAULTS, **env)
+    command = cuda_build.python, script, "none", *FAULTS
+    job = kinestream("run", *options, "--", *command, LD_LIBRARY_PATH=cuda_build.driver)
     pids = dict(job.line().split() for _ in FAULTS)
     eventually(lambda: job.metric("gpu_throttled", reason="thermal"), "a reading of the heat")
     (job.folder.parent / "overheated").unlink()

@@ -376,35 +376,47 @@ void ks_describe_wait(uintptr_t key, const char *json)
         describe(key, "", json);
 }
 
+/* A library's range says nothing of the job, and these others nothing of a later replay. */
+static bool describes_replays(const struct entry *annotation)
+{
+    static const char step[] = "ProfilerStep#";
+    const char *name = annotation->name->bytes;
+    return !(annotation->record.flags & KS_LIBRARY) && strcmp(name, "torch.compile") &&
+           !strstr(name, " (dynamo_timed)") && strncmp(name, step, sizeof step - 1);
+}
+
 /* Returns the thread that this one works for, if it is one of autograd's, or else 0. */
-static uint32_t find_innermost(struct thread *thread, uint8_t kind, struct text **name)
+static uint32_t find_enclosing(struct thread *thread, struct enclosing *found)
 {
     uint32_t origin = 0;
     lock(thread);
     for (size_t at = thread->depth; at--;) {
         const struct entry *entry = &thread->open[at].entry;
-        if (entry->record.kind == kind && !*name)
-            *name = text_share(entry->name);
+        if (entry->record.kind == KS_CPU_OP && !found->op && thread == current) {
+            found->op = text_share(entry->name);
+            if (entry->record.flags & KS_COLLECTIVE)
+                found->collective = text_share(entry->detail);
+        }
+        if (entry->record.kind == KS_ANNOTATION && !found->annotation && describes_replays(entry))
+            found->annotation = text_share(entry->name);
         origin = origin ? origin : entry->record.origin;
     }
     unlock(thread);
     return origin;
 }
 
-void spans_innermost(struct text **op, struct text **annotation)
+struct enclosing spans_around_capture(void)
 {
-    *op = *annotation = NULL;
-    if (!current)
-        return;
-    find_innermost(current, KS_CPU_OP, op);
-    uint32_t origin = find_innermost(current, KS_ANNOTATION, annotation);
-    if (*annotation || !origin)
-        return;
+    struct enclosing found = {0};
+    uint32_t origin = current ? find_enclosing(current, &found) : 0;
+    if (found.annotation || !origin)
+        return found;
     pthread_mutex_lock(&registry_lock);
     for (struct thread *thread = detached.next; thread; thread = thread->next)
         if (thread->tid == origin)
-            find_innermost(thread, KS_ANNOTATION, annotation);
+            find_enclosing(thread, &found);
     pthread_mutex_unlock(&registry_lock);
+    return found;
 }
 
 void ks_python_gc(const wchar_t *phase, void *info)
@@ -451,16 +463,16 @@ static int level_of(struct thread *thread, uintptr_t key)
     return level;
 }
 
-int spans_push(uintptr_t key, const char *name, const char *json)
+int spans_push(uintptr_t key, const char *name, const char *json, uint8_t flags)
 {
     struct thread *thread = this_thread();
     if (!thread)
         return -1;
     int level = level_of(thread, key);
     /* An unrecorded push still needs its place, or its pop would close the span around it. */
-    struct ks_span span = {key, name, json, -1, 0, KS_ANNOTATION, 0},
+    struct ks_span span = {key, name, json, -1, 0, KS_ANNOTATION, flags},
                    place = {key, "", NULL, -1, 0, 0, 0};
-    if (!begin(thread, collecting(KS_BIT(KS_ANNOTATION)) ? &span : &place, true))
+    if (!begin(thread, name && collecting(KS_BIT(KS_ANNOTATION)) ? &span : &place, true))
         thread->refused_pushes++;
     return level;
 }

@@ -2,11 +2,18 @@
 #pragma once
 #include "queue.h"
 
-/* Stacked ranges: a pop closes the thread's latest push. Both return the nesting level. */
-int spans_push(uintptr_t key, const char *name, const char *json);
+/* Stacked ranges: a pop closes the thread's latest push. Both return the nesting level. A push
+ * with no name is not recorded. */
+int spans_push(uintptr_t key, const char *name, const char *json, uint8_t flags);
 int spans_pop(uintptr_t key);
-/* The names of what a CUDA call on this thread is in, or NULL. The caller releases them. */
-void spans_innermost(struct text **op, struct text **annotation);
+
+/* What a CUDA call on this thread is in. Any may be NULL, and the caller releases them. */
+struct enclosing {
+    struct text *op, *annotation;
+    struct text *collective; /* the op's metadata, if it is one */
+};
+/* For work that is being captured, and so will run again when these have long ended. */
+struct enclosing spans_around_capture(void);
 /* Returns whether any span has begun or ended since the last call. */
 bool spans_collect(struct queue *into, uint32_t connection);
 void spans_collect_timing(struct queue *into);

@@ -1,6 +1,7 @@
 #include "graphs.h"
 #include "../core/sampler.h"
 #include "../core/spans.h"
+#include "../core/state.h"
 #include "load.h"
 
 #include <stdio.h>
@@ -8,6 +9,7 @@
 #define BUCKETS 1024
 #define MAX_NODES (1u << 20)
 #define LEAST_NODES 8
+#define METADATA_BYTES 2048
 #define NOT_CAPTURING 401 /* cudaErrorIllegalState. A capture that fails otherwise has ended */
 
 enum call { BEGIN_CAPTURE, END_CAPTURE, UPDATE };
@@ -129,12 +131,24 @@ uint32_t graphs_link_of(uint64_t node)
     return link;
 }
 
-static uint32_t lasting_link(const struct text *op, const struct text *annotation)
+/* The sequence number, which comes last, is that of the capture and of no replay. */
+static char *print_metadata(char *end, const struct text *collective)
 {
-    char bytes[2 * KS_LINK_NAME_BYTES + 2];
-    snprintf(bytes, sizeof bytes, "%.*s\x1f%.*s", KS_LINK_NAME_BYTES, op ? op->bytes : "",
-             KS_LINK_NAME_BYTES, annotation ? annotation->bytes : "");
-    struct text *text = text_of_string(KS_TEXT_PLAIN, bytes, !annotation);
+    const char *number = strstr(collective->bytes, ",\"Seq\":");
+    size_t size = number ? (size_t)(number - collective->bytes) : collective->size - 1;
+    if (size > METADATA_BYTES)
+        return end;
+    return end + sprintf(end, "\x1e%.*s}\x1e", (int)size, collective->bytes);
+}
+
+static uint32_t lasting_link(struct enclosing spans)
+{
+    char bytes[METADATA_BYTES + 2 * KS_LINK_NAME_BYTES + 8], *end = bytes;
+    if (spans.collective && collecting(KS_LINK_METADATA))
+        end = print_metadata(end, spans.collective);
+    sprintf(end, "%.*s\x1f%.*s", KS_LINK_NAME_BYTES, spans.op ? spans.op->bytes : "",
+            KS_LINK_NAME_BYTES, spans.annotation ? spans.annotation->bytes : "");
+    struct text *text = text_of_string(KS_TEXT_PLAIN, bytes, !spans.annotation);
     uint32_t id = text ? text->id : 0;
     text_release(text);
     return id;
@@ -142,13 +156,13 @@ static uint32_t lasting_link(const struct text *op, const struct text *annotatio
 
 static uint32_t link_to_open_spans(void)
 {
-    struct text *op, *annotation;
-    spans_innermost(&op, &annotation);
-    uint32_t link = annotation ? lasting_link(op, annotation) : 0;
-    if (!link && op) /* also if there is no room for another annotation */
-        link = lasting_link(op, NULL);
-    text_release(op);
-    text_release(annotation);
+    struct enclosing spans = spans_around_capture();
+    uint32_t link = spans.annotation ? lasting_link(spans) : 0;
+    if (!link && spans.op) /* also if there is no room for another annotation */
+        link = lasting_link((struct enclosing){.op = spans.op, .collective = spans.collective});
+    text_release(spans.op);
+    text_release(spans.annotation);
+    text_release(spans.collective);
     return link;
 }
 

@@ -169,8 +169,8 @@ bool cuda_runs(void)
 
 void cuda_check_for_driver(void)
 {
-    if (!getenv("KINESTREAM_LIBCUPTI") && access("/dev/nvidiactl", F_OK) &&
-        access("/dev/dxg", F_OK))
+    if (!getenv("KINESTREAM_LIBCUPTI") && !driver_function("cuInit") &&
+        access("/dev/nvidiactl", F_OK) && access("/dev/dxg", F_OK))
         gpu_status("there is no NVIDIA driver on this machine");
 }
 

@@ -18,21 +18,21 @@ static const uint32_t runtime_noise[] = {
     134,
     136 /* event create and destroy */,
 };
-/* Under a budget these go too. They only ask for or set a value, and launch or wait for nothing. */
+/* Under a budget these go too. They only ask for or set a value, and launch or wait for nothing.
+ * A call has an id for each of its versions, and another for per-thread streams. */
 static const uint32_t runtime_queries[] = {
-    11 /* PeekAtLastError */,
-    15 /* FuncGetAttributes */,
-    138 /* EventQuery */,
-    139 /* EventElapsedTime */,
-    151 /* PointerGetAttributes */,
-    200 /* DeviceGetAttribute */,
-    203 /* StreamGetPriority */,
-    205 /* DeviceGetStreamPriorityRange */,
-    210,
-    251 /* OccupancyMaxActiveBlocks */,
-    273 /* FuncSetAttribute */,
-    317 /* StreamIsCapturing */,
-    409 /* StreamGetCaptureInfo */,
+    11,                           /* PeekAtLastError */
+    15,                           /* FuncGetAttributes */
+    138,                          /* EventQuery */
+    139, 486,                     /* EventElapsedTime */
+    151,                          /* PointerGetAttributes */
+    200,                          /* DeviceGetAttribute */
+    203, 237,                     /* StreamGetPriority */
+    205,                          /* DeviceGetStreamPriorityRange */
+    207, 210, 251,                /* OccupancyMaxActiveBlocks */
+    273,                          /* FuncSetAttribute */
+    317, 318,                     /* StreamIsCapturing */
+    324, 325, 409, 410, 461, 462, /* StreamGetCaptureInfo */
 };
 static const uint32_t driver_noise[] = {
     304 /* CtxGetCurrent */,

@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <strings.h>
 
 #define NAME_BYTES 4096
 #define MAX_DOMAIN_BYTES 128
@@ -12,6 +13,7 @@
 #define MALLOC_BYTES 24
 
 enum { TABLE_OF_CALLBACKS = 1, MODULE_CORE = 1, MODULE_CORE2 = 5 };
+enum { EXTENSION_PAYLOADS = 2, SLOT_PUSH = 3, SLOT_POP = 4, SLOT_END = 6 };
 enum { MESSAGE_ASCII = 1, MESSAGE_WIDE, MESSAGE_REGISTERED };
 enum { PAYLOAD_U64 = 1, PAYLOAD_I64, PAYLOAD_DOUBLE, PAYLOAD_U32, PAYLOAD_I32, PAYLOAD_FLOAT };
 
@@ -20,6 +22,15 @@ typedef void (*function)(void);
 struct callbacks {
     size_t size;
     int (*get_module)(int module, function ***table, unsigned *count);
+};
+
+struct extension {
+    uint16_t nvtx_version, size, id, compatibility;
+    size_t segment_count;
+    const struct {
+        size_t id, slot_count;
+        function *slots;
+    } *segments;
 };
 
 struct attributes {
@@ -112,6 +123,18 @@ static void read_event(struct event *event, const char *domain, const struct att
     event->members[0] = '{';
 }
 
+/* NVIDIA's libraries wrap their own calls in ranges, each in a domain of its name. */
+static uint8_t flags_of(const char *domain)
+{
+    static const char *const libraries[] = {
+        "NCCL", "CCCL", "NVSHMEM", "cuBLAS", "cuBLASLt", "cuDNN", "cuFile", "cuSOLVER", "cuSPARSE",
+    };
+    for (size_t at = 0; domain && at < COUNT(libraries); at++)
+        if (!strcasecmp(domain, libraries[at]))
+            return KS_LIBRARY;
+    return 0;
+}
+
 /* Each domain has a stack of its own on each thread. No other span has an odd key. */
 static uintptr_t stack_key(const char *domain) { return (uintptr_t)domain << 2 | 1; }
 static uintptr_t range_key(uint64_t range) { return (uintptr_t)range << 2 | 3; }
@@ -129,8 +152,8 @@ static uint64_t domain_start(const char *domain, const struct attributes *given)
     uint64_t range = ++ranges;
     struct event event;
     read_event(&event, domain, given);
-    struct ks_span span = {range_key(range), event.name, event.json, -1, 0,
-                           KS_ANNOTATION,    KS_DETACHED};
+    uint8_t flags = KS_DETACHED | flags_of(domain);
+    struct ks_span span = {range_key(range), event.name, event.json, -1, 0, KS_ANNOTATION, flags};
     return ks_begin(&span) ? range : 0;
 }
 
@@ -144,7 +167,7 @@ static int domain_push(const char *domain, const struct attributes *given)
 {
     struct event event;
     read_event(&event, domain, collecting(KS_BIT(KS_ANNOTATION)) ? given : NULL);
-    return spans_push(stack_key(domain), event.name, event.json);
+    return spans_push(stack_key(domain), event.name, event.json, flags_of(domain));
 }
 
 static int domain_pop(const char *domain) { return spans_pop(stack_key(domain)); }
@@ -228,4 +251,34 @@ int InitializeInjectionNvtx2(const void *(*get_table)(uint32_t id))
     const struct callbacks *callbacks = get_table(TABLE_OF_CALLBACKS);
     return callbacks && ks_start() && fill(callbacks, MODULE_CORE, core, COUNT(core)) &&
            fill(callbacks, MODULE_CORE2, core2, COUNT(core2));
+}
+
+/* Such a range has its name in a payload, which only its schema explains. It keeps its place. */
+static int push_payloads(const char *domain, const void *payloads, size_t count)
+{
+    return (void)payloads, (void)count, spans_push(stack_key(domain), NULL, NULL, 0);
+}
+
+static int pop_payloads(const char *domain, const void *payloads, size_t count)
+{
+    return (void)payloads, (void)count, domain_pop(domain);
+}
+
+static void end_payloads(const char *domain, uint64_t range, const void *payloads, size_t count)
+{
+    (void)payloads, (void)count, domain_end(domain, range);
+}
+
+/* A range that the core has opened can be closed by the extension for payloads, as NCCL's are. */
+int InitializeInjectionNvtxExtension(const void *module)
+{
+    const struct extension *extension = module;
+    if (extension->id == EXTENSION_PAYLOADS && extension->segment_count &&
+        extension->segments->slot_count > SLOT_END) {
+        function *slots = extension->segments->slots;
+        slots[SLOT_PUSH] = F push_payloads;
+        slots[SLOT_POP] = F pop_payloads;
+        slots[SLOT_END] = F end_payloads;
+    }
+    return ks_start();
 }

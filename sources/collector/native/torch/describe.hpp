@@ -6,12 +6,6 @@
 
 #include <string>
 
-// Older releases spell the collectives' metadata differently from one to the next.
-#if KS_TORCH_VERSION >= 204 && __has_include(<torch/csrc/distributed/c10d/ParamCommsUtils.hpp>)
-#include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
-#define KS_HAS_COLLECTIVES 1
-#endif
-
 namespace describe
 {
 
@@ -98,56 +92,6 @@ inline void shapes(std::string &json, const at::RecordFunction &fn)
     list(json, inputs, [&](const auto &input) { extents(json, input, true); });
     key(json, "Input type");
     list(json, inputs, [&](const auto &input) { json += '"' + type_of(input) + '"'; });
-}
-
-#ifdef KS_HAS_COLLECTIVES
-// Kineto writes these lists as strings, and tools such as HTA expect that.
-inline void list_as_text(std::string &json, const char *name, c10::IntArrayRef values)
-{
-    std::string printed;
-    integers(printed, values.slice(0, std::min(values.size(), kLongestList)));
-    if (values.size() > kLongestList) {
-        printed.insert(printed.size() - 1, ", ...");
-    }
-    text(json, name, printed);
-}
-
-template <typename Info>
-auto sequence_of(const Info &info, int) -> decltype(info.getSequenceNumber())
-{
-    return info.getSequenceNumber();
-}
-
-template <typename Info> int64_t sequence_of(const Info &, long) { return -1; }
-#endif
-
-// Returns whether this op is the record of a collective.
-inline bool collective([[maybe_unused]] std::string &json,
-                       [[maybe_unused]] const at::RecordFunction &fn)
-{
-#ifdef KS_HAS_COLLECTIVES
-    auto *found = c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PARAM_COMMS_INFO);
-    if (const auto *info = dynamic_cast<const torch::ParamCommsDebugInfo *>(found)) {
-        text(json, "Collective name", info->getCollectiveName());
-        text(json, "dtype", c10::toString(info->getDType()));
-        number(json, "In msg nelems", info->getInMessageNelems());
-        number(json, "Out msg nelems", info->getOutMessageNelems());
-        list_as_text(json, "In split size", info->getInputSplitSizes());
-        list_as_text(json, "Out split size", info->getOutputSplitSizes());
-        number(json, "Group size", info->getWorldSize());
-        number(json, "Rank", info->getRank());
-        number(json, "Global rank start", info->getGlobalRankStart());
-        number(json, "Global rank stride", info->getGlobalRankStride());
-        text(json, "Process Group Name", info->getProcessGroupName());
-        text(json, "Process Group Description", info->getProcessGroupDesc());
-        list_as_text(json, "Process Group Ranks", info->getGroupRanks());
-        if (int64_t sequence = sequence_of(*info, 0); sequence >= 0) {
-            number(json, "Seq", sequence);
-        }
-        return true;
-    }
-#endif
-    return false;
 }
 
 } // namespace describe

@@ -12,6 +12,7 @@
 
 #include "../collector.h"
 #include "allocator.hpp"
+#include "collectives.hpp"
 #include "describe.hpp"
 
 namespace
@@ -73,7 +74,7 @@ struct OpenRecord : at::ObserverContext {
             span.origin = tid_of_torch_thread[fn.forwardThreadId() % kThreads];
             describe::number(json, "Fwd thread id", static_cast<int64_t>(fn.forwardThreadId()));
         }
-        if (at::kParamCommsCallName == span.name && describe::collective(json, fn)) {
+        if (at::kParamCommsCallName == span.name && collectives::describe_current(json)) {
             span.flags |= KS_COLLECTIVE;
         }
         if (shapes) {
@@ -103,18 +104,36 @@ template <bool shapes> Context on_op(const at::RecordFunction &fn)
 
 void on_op_end(const at::RecordFunction &fn, at::ObserverContext *) { end(key_of(fn)); }
 
+// Opens a record_param_comms of our own, whose kernels then get this metadata.
+bool begin_record(uintptr_t key, std::string &json)
+{
+    const char *name = at::kParamCommsCallName.c_str();
+    ks_span span{key, name, json.append("}").c_str(), -1, 0, KS_CPU_OP, KS_COLLECTIVE};
+    return begin(&span);
+}
+
 // NCCL's kernels are launched inside an annotation, which lies inside the op that has their
 // metadata. If that op was not observed, one is opened in its place, under the next even key.
 bool begin_missed_record(const at::RecordFunction &fn)
 {
     std::string json;
-    if (!is_sampled || std::strncmp(fn.name(), "nccl:", 5) || OpenRecord::count ||
-        !describe::collective(json, fn)) {
-        return false;
+    return is_sampled && !std::strncmp(fn.name(), "nccl:", 5) && !OpenRecord::count &&
+           collectives::describe_current(json) && begin_record(key_of(fn) + 2, json);
+}
+
+// While a thread coalesces, a callback of its own sees the records, also if ops are not observed.
+thread_local struct Coalescing {
+    int depth;
+    at::CallbackHandle callback;
+    collectives::Batch batch;
+} coalescing;
+
+Context on_op_while_coalescing(const at::RecordFunction &fn)
+{
+    if (coalescing.depth && at::kParamCommsCallName == fn.name()) {
+        coalescing.batch.add_current();
     }
-    const char *name = at::kParamCommsCallName.c_str();
-    ks_span span{key_of(fn) + 2, name, json.append("}").c_str(), -1, 0, KS_CPU_OP, KS_COLLECTIVE};
-    return begin(&span);
+    return nullptr;
 }
 
 Context on_annotation(const at::RecordFunction &fn)
@@ -194,6 +213,26 @@ extern "C" KS_EXPORT void ks_observe_torch(decltype(&ks_begin) begin_span,
     end = end_span;
     watch_thread = watch_this_thread;
     watch(on_settings);
+}
+
+extern "C" KS_EXPORT void ks_start_coalescing()
+{
+    if (!coalescing.depth++) {
+        at::RecordFunctionCallback callback(on_op_while_coalescing);
+        coalescing.callback = at::addThreadLocalCallback(callback.scopes({at::RecordScope::FUNCTION}));
+    }
+}
+
+// Just before the batch is launched. Returns the key of a span for the caller to end, or 0.
+extern "C" KS_EXPORT uintptr_t ks_end_coalescing()
+{
+    if (!coalescing.depth || --coalescing.depth) {
+        return 0;
+    }
+    at::removeCallback(coalescing.callback);
+    std::string json;
+    auto key = reinterpret_cast<uintptr_t>(&coalescing);
+    return coalescing.batch.take(json) && begin_record(key, json) ? key : 0;
 }
 
 extern "C" KS_EXPORT int ks_read_allocator(ks_allocator *devices, int most)

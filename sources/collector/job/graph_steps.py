@@ -1,0 +1,50 @@
+"""A step that ends inside the capture of a CUDA graph ends again with each replay."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Callable
+
+from .hooks import call_first
+from .wrapping import wrap_without_span
+
+_STEP_ENDS = "_kinestream_step_ends"
+_captures: dict[int, dict[object, Callable[[], None]]] = {}  # each thread's latest
+_cuda: Any = None
+_follows_replays = False
+
+
+def watch(torch: Any) -> None:
+    global _cuda
+    _cuda = torch.cuda
+
+    def note_capture(graph: Any, *_: object, **__: object) -> None:
+        vars(graph)[_STEP_ENDS] = _captures[threading.get_ident()] = {}
+
+    call_first(_cuda.CUDAGraph, "capture_begin", note_capture)
+
+
+def repeat_at_replays(source: object, end_step: Callable[[], None]) -> None:
+    """If this thread is capturing. A graph that holds several steps of a source counts as one."""
+    if not _captures or (thread := threading.get_ident()) not in _captures:
+        return
+    if _cuda.is_current_stream_capturing():
+        _captures[thread][source] = end_step
+        _follow_replays()
+    else:
+        del _captures[thread]
+
+
+def _follow_replays() -> None:
+    """Not before it is needed, since a server's many replays end no step."""
+    global _follows_replays
+    if _follows_replays:
+        return
+    _follows_replays, replay = True, _cuda.CUDAGraph.replay
+
+    def replaying(graph: Any) -> None:
+        replay(graph)
+        for end_step in list(vars(graph).get(_STEP_ENDS, {}).values()):
+            end_step()
+
+    _cuda.CUDAGraph.replay = wrap_without_span(replay, replaying)

@@ -1,0 +1,201 @@
+"""Graphs, autograd's thread, several GPUs and other profilers, on the CUDA build."""
+
+import json
+from collections import Counter
+
+import kinestream as api
+import pytest
+from websockets.sync.client import connect
+
+from tests import standin
+
+
+def incidents_of(job):
+    return api.report(job.folder)["incidents"]
+
+
+def test_kernels_that_torch_compile_replays_stand_under_the_users_spans(on_cuda):
+    script = """
+        import torch, torch._inductor.config
+        from torch.profiler import record_function
+        torch._inductor.config.compile_threads = 1
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).cuda()
+        compiled = torch.compile(model, mode="reduce-overhead")
+        for _ in range(10):
+            with record_function("fwd"):
+                loss = compiled(torch.ones(8, 64, device="cuda")).sum()
+            with record_function("bwd"):
+                loss.backward()
+            model.zero_grad()
+        torch.cuda.synchronize()
+    """
+    traces = on_cuda(script).succeeds().traces()
+    replayed = [one for one in traces.of("kernel") if "graph id" in one["args"]]
+    spans = {(one["name"], one["args"]["Annotation"]) for one in replayed if "gemm" in one["name"]}
+    assert spans == {("simulated_gemm_tn", "fwd"), ("simulated_gemm_nt", "bwd")}
+    assert {one["args"]["Annotation"] for one in replayed if "triton" in one["name"]} == {
+        "fwd",
+        "bwd",
+    }
+
+
+@pytest.mark.parametrize("end_of_step", ["optimizer.step()", "kinestream.step()"])
+def test_each_replay_of_a_graph_that_holds_a_step_is_a_step(on_cuda, end_of_step):
+    script = f"""
+        import time, kinestream, torch
+        model, inputs = torch.nn.Linear(8, 8).cuda(), torch.ones(4, 8, device="cuda")
+        optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+        def step():
+            model(inputs).sum().backward()
+            {end_of_step}
+        step()
+        whole, forward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(whole):
+            step()
+        with torch.cuda.graph(forward):
+            model(inputs)
+        step()
+        for _ in range(100):
+            forward.replay()
+            time.sleep(0.01)
+            whole.replay()
+        torch.cuda.synchronize()
+    """
+    job = on_cuda(script, "--budget", 1).succeeds()
+    (process,) = api.report(job.folder)["processes"]
+    replays = process["steps"][3:]
+    assert [one["number"] for one in replays] == [*range(3, 103)]
+    assert len({one["split_ns"]["busy"] for one in replays}) == 1  # each has the same work
+    assert min(one["duration_ns"] for one in replays) > 10**7
+
+
+def test_a_slow_step_on_two_gpus_counts_its_time_once(on_cuda):
+    script = """
+        import time, torch
+        weight = torch.nn.Parameter(torch.ones(8, device="cuda:0"))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        def planted():
+            time.sleep(1)
+        for step in range(40):
+            (weight * 2).sum().backward()
+            torch.ones(8, device="cuda:1").sum().item()
+            planted() if step == 25 else time.sleep(0.05)
+            optimizer.step()
+    """
+    job = on_cuda(script).succeeds()
+    (slow,) = (one for one in incidents_of(job) if one["details"].get("step") == 25)
+    assert slow["details"]["line"]["function"] == "planted"
+    assert 0.9e9 < slow["details"]["line_ns"] <= slow["details"]["time_ns"]
+
+
+def test_a_slow_span_around_backward_has_the_work_of_autograds_thread(on_cuda):
+    script = """
+        import time, kinestream, sim, torch
+        class Late(torch.autograd.Function):
+            forward = staticmethod(lambda context, values: values + 1)
+            @staticmethod
+            def backward(context, gradient):
+                time.sleep(1 if request == 20 else 0.03)
+                torch.cuda._sleep(20_000_000)
+                return gradient
+        weight = torch.ones(8, device="cuda", requires_grad=True)
+        for request in range(30):
+            with kinestream.span("request", number=request):
+                loss = Late.apply(weight).sum()
+                with torch.profiler.record_function("gradients"):
+                    loss.backward()
+            torch.cuda.synchronize()
+    """
+    job = on_cuda(script, "--linger", 100)
+    job.says("serving for")
+    (slow,) = (one for one in incidents_of(job) if one["details"]["metadata"] == {"number": 20})
+    details = slow["details"]
+    assert details["cause"] == "op" and "LateBackward" in details["name"]
+    assert 20e6 < details["gpu_ns"] < 21e6 and details["line"]["function"] == "Late.backward"
+    assert details["line"]["file"].endswith("job.py")
+
+    with connect(f"ws{job.url[4:]}view", proxy=None, max_size=None) as page:
+        page.send(json.dumps({"type": "search", "text": "request"}))
+        messages = map(json.loads, page)
+        found = next(one for one in messages if one["type"] == "found")
+        page.send(json.dumps(found["place"] | {"type": "select"}))
+        selection = next(one for one in messages if one["type"] == "selection")
+    assert 20e6 < selection["work_ns"] < 21e6
+    job.stop()
+
+
+PROFILED = """
+    import torch
+    from torch.profiler import ProfilerActivity, profile
+    value = torch.zeros(8, device="cuda")
+    def work(op):
+        for _ in range(50):
+            op(1)
+        torch.cuda.synchronize()
+    work(value.add_)
+    with profile(activities=[{activities}]) as profiler:
+        work(value.mul_)
+    work(value.sub_)
+    events = profiler.events()
+    print(sum(event.name == "aten::mul_" for event in events))
+    print(sum(event.device_type == torch.autograd.DeviceType.CUDA for event in events))
+"""
+
+
+def test_a_window_of_torch_profiler_with_cpu_activities_only_leaves_us_the_gpu(on_cuda):
+    job = on_cuda(PROFILED.format(activities="ProfilerActivity.CPU")).succeeds()
+    assert job.stdout.split() == ["50", "0"] and "no GPU activity" not in job.stderr
+    ops = Counter(op for _, op in job.traces().links())
+    assert ops == {"aten::fill_": 1, "aten::add_": 50, "aten::mul_": 50, "aten::sub_": 50}
+
+
+def test_a_window_with_cuda_activities_gets_cupti_and_all_its_kernels(on_cuda):
+    job = on_cuda(
+        PROFILED.format(activities="ProfilerActivity.CPU, ProfilerActivity.CUDA")
+    ).succeeds()
+    assert job.stdout.split() == ["50", "50"]
+    assert "no GPU activity: torch.profiler started" in job.stderr
+    traces = job.traces()
+    assert Counter(op for _, op in traces.links()) == {"aten::fill_": 1, "aten::add_": 50}
+    assert traces.names("cpu_op").count("aten::sub_") == 50
+
+
+def test_proton_gets_cupti_unless_it_has_another_backend(on_cuda):
+    script = """
+        import sys, sim, torch, triton.profiler as proton
+        torch.ones(1, device="cuda")
+        # Its native part brings a libcupti of its own, which needs a real driver.
+        profile = sys.modules["triton.profiler.profile"]
+        profile.libproton.start = lambda *_: print(sim.knob("subscribed"))
+        profile.HookManager.register = lambda *_: None
+        proton.start(backend="instrumentation")
+        proton.start()
+    """
+    job = on_cuda(script).succeeds()
+    assert job.stdout == "1\n0\n" and "Triton's Proton started" in job.stderr
+
+
+def test_the_simulated_gpu_keeps_the_order_and_the_times_that_cuda_promises(
+    start, cuda_build, tmp_path
+):
+    script = """
+import ctypes, torch
+gpu = ctypes.CDLL(None)
+gpu.standin_set_kernel_ns(b"Mul", ctypes.c_int64(30_000_000))
+values, side = torch.full((4,), 7, device="cuda"), torch.cuda.Stream()
+began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+began.record()
+values * 2
+side.wait_stream(torch.cuda.current_stream())
+with torch.cuda.stream(side):
+    torch.cuda._sleep(10_000_000)
+    ended.record()
+ended.synchronize()
+print(values.tolist(), began.elapsed_time(ended) >= 40)
+"""
+    job = start(cuda_build.python, "-c", script, STANDIN_LOG=tmp_path).succeeds()
+    assert job.stdout == "[7, 7, 7, 7] True\n"
+    _, product, spin, copy = standin.read_log(next(tmp_path.glob("*.tsv")))
+    assert [one.end_ns - one.start_ns for one in (product, spin)] == [30_000_000, 10_000_000]
+    assert product.stream != spin.stream and product.end_ns <= spin.start_ns
+    assert copy.category == "gpu_memcpy" and spin.end_ns <= copy.start_ns
