@@ -3,12 +3,13 @@
 
 #define CONTEXT(device) (1 + (uint32_t)(device))
 
-static void emit_api(const struct call *call, CUpti_ActivityKind kind, uint32_t cbid)
+static void emit_api(const struct call *call, CUpti_ActivityKind kind, uint32_t cbid,
+                     int64_t start_ns)
 {
     sim_emit(&(CUpti_ActivityAPI){
         .kind = kind,
         .cbid = cbid,
-        .start = (uint64_t)call->start_ns,
+        .start = (uint64_t)start_ns,
         .end = (uint64_t)sim_now_ns(),
         .processId = (uint32_t)sim_initialised_by,
         .threadId = sim_thread_id(),
@@ -19,10 +20,13 @@ static void emit_api(const struct call *call, CUpti_ActivityKind kind, uint32_t 
 
 void sim_emit_call(const struct call *call)
 {
-    if (call->driver_cbid && (!call->runtime_cbid || sim_knobs.nested_driver))
-        emit_api(call, CUPTI_ACTIVITY_KIND_DRIVER, call->driver_cbid);
-    if (call->runtime_cbid)
-        emit_api(call, CUPTI_ACTIVITY_KIND_RUNTIME, call->runtime_cbid);
+    if (!call->runtime_cbid) {
+        emit_api(call, CUPTI_ACTIVITY_KIND_DRIVER, call->driver_cbid, call->start_ns);
+        return;
+    }
+    if (call->driver_cbid && sim_knobs.nested_driver)
+        emit_api(call, CUPTI_ACTIVITY_KIND_DRIVER, call->driver_cbid, sim_now_ns());
+    emit_api(call, CUPTI_ACTIVITY_KIND_RUNTIME, call->runtime_cbid, call->start_ns);
 }
 
 void sim_emit_sync(const struct call *call, int type, int device, uint32_t stream, uint32_t event)

@@ -140,7 +140,7 @@ def test_a_slow_span_has_what_autograds_thread_did_for_its_thread_and_for_no_oth
         launches = (start + 2, start + 2 + 3 * MS), (end - 1, end - 1 + MS)
         return own, other, *(kernel("gemm", *period, launch_tid=5) for period in launches)
 
-    (incident,) = serve([50] * 20 + [1000] + [50] * 5, backward).total.incidents
+    (incident,) = serve([50] * 20 + [1000] + [50] * 5, backward).incidents
     assert incident.details["gpu_ns"] == (3 if is_shared else 4) * MS
     assert incident.details["causes_ns"]["op"] == pytest.approx(SECOND / (1 + is_shared), abs=MS)
 

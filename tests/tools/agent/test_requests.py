@@ -1,5 +1,6 @@
 """Servers: the latency of requests, the slow and the stuck one, and marks from outside."""
 
+import itertools
 import json
 import math
 import re
@@ -245,9 +246,9 @@ def test_the_model_steps_of_vllm_and_sglang_are_marked_unless_they_have_moved(ru
 def test_a_step_of_vllm_has_its_sampling_and_a_call_with_no_tokens_is_none(run, tmp_path):
     (folder := tmp_path / "vllm/v1/worker").mkdir(parents=True)
     (folder / "gpu_worker.py").write_text(
-        "class Worker:\n"
+        "import time\nclass Worker:\n"
         " def execute_model(self, scheduler_output): return scheduler_output.pooled\n"
-        " def sample_tokens(self, grammar_output): return 'sampled'"
+        " def sample_tokens(self, grammar_output): return time.sleep(0.05) or 'sampled'"
     )
     script = """
         from types import SimpleNamespace as Scheduled
@@ -262,10 +263,12 @@ def test_a_step_of_vllm_has_its_sampling_and_a_call_with_no_tokens_is_none(run, 
     spans = job.traces().of("user_annotation")
     steps = [one for one in spans if one["name"].startswith("ProfilerStep#")]
     calls = [one for one in spans if one not in steps]
+    ends = [0, *(step["end_ns"] for step in steps)]
     ending_in = [
-        [one["name"] for one in calls if step["start_ns"] < one["end_ns"] <= step["end_ns"]]
-        for step in steps
+        [one["name"] for one in calls if before < one["end_ns"] <= end_ns]
+        for before, end_ns in itertools.pairwise(ends)
     ]
+    assert all(steps[at]["dur"] >= 50_000 for at in (0, 1, 3))
     both = ["execute_model", "sample_tokens"]
     assert ending_in == [both, both, ["execute_model"], both] and len(calls) == 7
 
