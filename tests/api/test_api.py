@@ -200,6 +200,22 @@ def test_profile_works_twice_in_one_interpreter_and_leaves_nothing_behind(start,
     assert second.names("cpu_op", "user_annotation", "python_gc") == ops
 
 
+def test_a_later_profile_has_the_gpu_work_of_its_first_moment(start, build_standin, tmp_path):
+    script = """if True:
+        import kinestream, sim
+        for name in ("first", "second"):
+            with kinestream.profile(trace_dir=name):
+                sim.init()
+                sim.launch(name)
+                sim.wait()
+            sim.launch("between")
+    """
+    libcupti = build_standin()
+    start(sys.executable, "-c", script, PYTHONPATH=JOBS, KINESTREAM_LIBCUPTI=libcupti).succeeds()
+    for name in ("first", "second"):
+        assert Traces(tmp_path / name).names("kernel") == [name]
+
+
 def test_trace_ids_reach_files_greeting_metrics_and_observers(kinestream, tmp_path):
     (tmp_path / "ids.conf").write_text('REQUEST_TRACE_ID=a "b"\n')
     ranks = 'for rank in 0 1; do RANK=$rank "$0" -c "import nvtx; nvtx.mark(\'m\')"; done'

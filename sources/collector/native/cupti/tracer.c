@@ -311,8 +311,8 @@ void cupti_attach(void)
 void cupti_attach_if_cuda_runs(void)
 {
     if (state != UNTRIED)
-        return;
-    if (cuda_runs())
+        flush_and_wait(false); /* which switches on again what an earlier profile switched off */
+    else if (cuda_runs())
         cupti_attach();
     else
         cuda_check_for_driver();
