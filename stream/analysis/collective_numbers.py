@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 from ..columns.memo import Memo
+from ..model.catalog import CAPTURE_FIELD
 from ..model.digest import CollectiveCall, Digest, Order
 from ..model.metadata import decode_metadata, whole
 from ..model.process import Process
@@ -13,6 +14,7 @@ from .classify import POINT_TO_POINT, Role, collective_name
 
 MAX_HELD = 1 << 14
 MAX_GROUPS = 256
+IN_GRAPH = " in a graph"  # ends the group of calls that no PyTorch can number
 _SEVERAL_STREAMS_NS = 60 * 10**9  # how long a second stream is remembered
 _ORPHAN_NS = 10**9
 # As PyTorch's word for a call, "sendrecv" is a batch of these. A kernel of that name may be more.
@@ -25,6 +27,7 @@ def _identify(members: bytes) -> tuple[str, int, int, str]:
     group = ""
     if "Process Group Name" in values:  # disjoint groups can share a name
         group = f"{values['Process Group Name']} {values.get('Process Group Ranks', '')}"[:256]
+        group += IN_GRAPH * (CAPTURE_FIELD in values)
     name = collective_name[str(values.get("Collective name"))]
     return group, whole(values, "Group size"), whole(values, "Seq", -1), name
 

@@ -13,7 +13,7 @@ from ..model.stacks import StackProgress
 from ..model.tally import Tally, merge, tally_of
 from ..model.text import duration_text
 from .idle import Explanation
-from .lines import Attributed, Lines, by_line, heaviest_line
+from .lines import Attributed, Lines, StretchLines, by_line, heaviest_line
 from .startup import Startup
 from .symptoms import Symptoms
 
@@ -21,7 +21,7 @@ LONGEST_WAIT_NS = 30 * 10**9
 _MAX_STEPS, _MOST_LINES = 1 << 16, 512
 _LEAST_SHARE = 0.2  # of a slow step's excess, for a line to be named
 _NO_STEP = -1
-_NO_LINES = tally_of({})
+_NO_LINES = StretchLines(tally_of({}), tally_of({}), tally_of({}))
 
 
 class _EndedStep(NamedTuple):
@@ -36,7 +36,7 @@ class LineAccounting:
         self._until_ns, self._done_ns = FOREVER, NO_TIME
         self._open_calls = NO_ROWS
         self._steps: deque[_EndedStep] = deque(maxlen=_MAX_STEPS)
-        self._in_step = _NO_LINES, _NO_LINES  # so far: its own, and its workers'
+        self._in_step = _NO_LINES  # so far
 
     @property
     def needed_ns(self) -> int:
@@ -83,7 +83,7 @@ class LineAccounting:
             return
         from_ns, self._done_ns = self._done_ns, max(until_ns, self._done_ns)
         found = self._lines.take(from_ns, self._done_ns, main_tid, self._open_calls)
-        if not (found.idle or len(found.wall) or self._in_step[0].names):
+        if not (found.idle or len(found.wall) or self._in_step.summed.names):
             digest.incidents += [one.incident for one in steps if one.incident]
             return
         digest.tables = merge_tables([digest.tables, found.tables()])
@@ -91,26 +91,24 @@ class LineAccounting:
         self._end_steps(digest, steps, found)
 
     def start_over(self) -> None:
-        self._done_ns, self._in_step = NO_TIME, (_NO_LINES, _NO_LINES)
+        self._done_ns, self._in_step = NO_TIME, _NO_LINES
 
     def _end_steps(self, digest: Digest, steps: list[_EndedStep], found: Attributed) -> None:
-        def up_to(time_ns: int) -> tuple[Tally, Tally]:
+        def up_to(time_ns: int) -> StretchLines:
             new = found.lines_between(edge_ns, time_ns)
-            own, workers = map(merge, zip(self._in_step, new, strict=True))
-            return own, workers
+            return StretchLines(*map(merge, zip(self._in_step, new, strict=True)))
 
         edge_ns, in_steps = NO_TIME, []
         for ended, following in zip(steps, [*steps[1:], None], strict=False):
             # Ordinary steps in a row are summed at once.
             if not following or any(one.incident or one.number <= 0 for one in (ended, following)):
-                own, workers = up_to(ended.done_ns)
-                edge_ns, self._in_step = ended.done_ns, (_NO_LINES, _NO_LINES)
+                own = up_to(ended.done_ns)
+                edge_ns, self._in_step = ended.done_ns, _NO_LINES
                 if ended.number > 0:  # step 0 holds the job's start-up
-                    in_steps.append(by_line(own))
+                    in_steps.append(by_line(own.summed))
                 if ended.incident:
-                    digest.incidents.append(_with_line(ended.incident, own, workers))
-        own, workers = up_to(FOREVER)
-        self._in_step = own.heaviest(_MOST_LINES), workers.heaviest(_MOST_LINES)
+                    digest.incidents.append(_with_line(ended.incident, own.once, own.workers))
+        self._in_step = StretchLines(*(one.heaviest(_MOST_LINES) for one in up_to(FOREVER)))
         if count := sum(one.number > 0 for one in steps):
             counted = Tally([STEPS], np.array([[count, 0]]))
             lines = {("step_lines", CPU): merge([counted, *in_steps])}

@@ -25,6 +25,12 @@ _WHOLE_NS = 10**9  # a wait is not cut before it is long enough to be sure of a 
 _LOADING = list(CAUSES).index("data_loading")
 
 
+class StretchLines(NamedTuple):
+    summed: Tally  # over the devices, as in every table
+    once: Tally  # on the clock: devices that wait for one line wait at one time
+    workers: Tally
+
+
 class Attributed(NamedTuple):
     """Periods, each with a stack as its `name`."""
 
@@ -52,12 +58,14 @@ class Attributed(NamedTuple):
             parts.append(lines._replace(names=[f"{symptom}\n{line}" for line in lines.names]))
         return merge(parts)
 
-    def lines_between(self, from_ns: int, to_ns: int) -> tuple[Tally, Tally]:
-        """The process's own, and its workers'. GPUs that wait for one line wait at one time."""
-        own = Counter[str]()
+    def lines_between(self, from_ns: int, to_ns: int) -> StretchLines:
+        summed, once = Counter[str](), Counter[str]()
         for device in self.idle:
-            own |= Counter(self.lines_of(device, from_ns, to_ns).column())
-        return tally_of(own), _summed(self.workers, from_ns, to_ns).renamed(line_key.__getitem__)
+            times = Counter(self.lines_of(device, from_ns, to_ns).column())
+            summed += times
+            once |= times
+        workers = _summed(self.workers, from_ns, to_ns).renamed(line_key.__getitem__)
+        return StretchLines(tally_of(summed), tally_of(once), workers)
 
 
 def _summed(periods: Rows, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Tally:

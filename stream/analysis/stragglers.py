@@ -13,7 +13,7 @@ from ..model.frames import parsed_frame
 from ..model.process import REPLAY_HOST, Process
 from ..model.tally import COUNT, OTHER
 from .classify import COMMUNICATION, SYNCHRONISING
-from .collective_numbers import MAX_GROUPS
+from .collective_numbers import IN_GRAPH, MAX_GROUPS
 from .estimates import with_estimates
 from .idle import UNOBSERVED, in_words
 from .lines import by_line
@@ -122,7 +122,7 @@ class Job:
 
     @property
     def lacks_sequence(self) -> bool:
-        """Its PyTorch numbers no calls. One that does has no number for those of a graph."""
+        """Its PyTorch numbers no calls. One that does has none for those that a library makes."""
         return self._has_unnumbered and not self._has_numbered
 
     @property
@@ -146,7 +146,8 @@ class Job:
         for call in digest.collectives:
             key = call.group, call.order == Order.GIVEN
             self._has_numbered |= key[1]
-            self._has_unnumbered |= not key[1] and call.group != "gloo"
+            could_be_numbered = call.group != "gloo" and not call.group.endswith(IN_GRAPH)
+            self._has_unnumbered |= could_be_numbered and not key[1]
             if key not in self._matchers and len(self._matchers) < 16 * MAX_GROUPS:
                 self._matchers[key] = BySequence() if key[1] else ByOrder()
             if call.size > 1 and key in self._matchers:

@@ -91,6 +91,7 @@ def test_a_captured_collective_has_its_metadata_in_each_replay_and_shows_a_strag
                 time.sleep(0.1 * rank)
                 graph.replay()
                 torch.cuda.synchronize()
+                kinestream.step()
         ranks.run(main)
     """
     job = on_cuda(script).succeeds()
@@ -104,6 +105,8 @@ def test_a_captured_collective_has_its_metadata_in_each_replay_and_shows_a_strag
     (ranks,) = api.report(job.folder)["jobs"]
     assert ranks["matched"] == 60 and [one["rank"] for one in ranks["stragglers"]] == [1]
     assert not ranks["lacks_sequence"] and "torch 2.13" not in job.stderr
+    (later,) = api.report(job.folder, steps="10-20")["jobs"]
+    assert later["matched"] and not later["lacks_sequence"]
 
 
 def test_a_communicators_range_in_the_real_libnccl_ends_and_a_checkpoint_is_no_hang(

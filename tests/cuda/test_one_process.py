@@ -21,16 +21,22 @@ def test_kernels_that_torch_compile_replays_stand_under_the_users_spans(on_cuda)
         torch._inductor.config.compile_threads = 1
         model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).cuda()
         compiled = torch.compile(model, mode="reduce-overhead")
-        for _ in range(10):
-            with record_function("fwd"):
+        def step(forward, backward):
+            with record_function(forward):
                 loss = compiled(torch.ones(8, 64, device="cuda")).sum()
-            with record_function("bwd"):
+            with record_function(backward):
                 loss.backward()
             model.zero_grad()
+        for _ in range(3):  # in which the graphs are captured
+            step("warm-up", "warm-up")
+        torch.cuda._sleep(1)
+        for _ in range(10):
+            step("fwd", "bwd")
         torch.cuda.synchronize()
     """
-    traces = on_cuda(script).succeeds().traces()
-    replayed = [one for one in traces.of("kernel") if "graph id" in one["args"]]
+    kernels = on_cuda(script).succeeds().traces().of("kernel")
+    (warm,) = (one["ts"] for one in kernels if "spin_kernel" in one["name"])
+    replayed = [one for one in kernels if "graph id" in one["args"] and one["ts"] > warm]
     spans = {(one["name"], one["args"]["Annotation"]) for one in replayed if "gemm" in one["name"]}
     assert spans == {("simulated_gemm_tn", "fwd"), ("simulated_gemm_nt", "bwd")}
     assert {one["args"]["Annotation"] for one in replayed if "triton" in one["name"]} == {
@@ -42,7 +48,7 @@ def test_kernels_that_torch_compile_replays_stand_under_the_users_spans(on_cuda)
 @pytest.mark.parametrize("end_of_step", ["optimizer.step()", "kinestream.step()"])
 def test_each_replay_of_a_graph_that_holds_a_step_is_a_step(on_cuda, end_of_step):
     script = f"""
-        import time, kinestream, torch
+        import os, time, kinestream, torch
         model, inputs = torch.nn.Linear(8, 8).cuda(), torch.ones(4, 8, device="cuda")
         optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
         def step():
@@ -54,6 +60,10 @@ def test_each_replay_of_a_graph_that_holds_a_step_is_a_step(on_cuda, end_of_step
             step()
         with torch.cuda.graph(forward):
             model(inputs)
+        if not (child := os.fork()):  # where any call of CUDA raises
+            kinestream.step()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
         step()
         for _ in range(100):
             forward.replay()
@@ -62,7 +72,7 @@ def test_each_replay_of_a_graph_that_holds_a_step_is_a_step(on_cuda, end_of_step
         torch.cuda.synchronize()
     """
     job = on_cuda(script, "--budget", 1).succeeds()
-    (process,) = api.report(job.folder)["processes"]
+    process = max(api.report(job.folder)["processes"], key=lambda one: len(one["steps"]))
     replays = process["steps"][3:]
     assert [one["number"] for one in replays] == [*range(3, 103)]
     assert len({one["split_ns"]["busy"] for one in replays}) == 1  # each has the same work
@@ -86,6 +96,24 @@ def test_a_slow_step_on_two_gpus_counts_its_time_once(on_cuda):
     (slow,) = (one for one in incidents_of(job) if one["details"].get("step") == 25)
     assert slow["details"]["line"]["function"] == "planted"
     assert 0.9e9 < slow["details"]["line_ns"] <= slow["details"]["time_ns"]
+
+
+def test_a_diff_on_two_gpus_gives_a_line_its_time_on_the_clock(on_cuda, kinestream):
+    script = """
+        import time, kinestream, torch
+        def planted():
+            time.sleep({})
+        for _ in range(30):
+            for device in range(2):
+                torch.ones(8, device=device).sum().item()
+            planted()
+            kinestream.step()
+    """
+    for name, seconds in (("before", 0.05), ("after", 0.1)):
+        on_cuda(script.format(seconds), "--trace-dir", name).succeeds()
+    found = json.loads(kinestream("diff", "before", "after", "--json").succeeds().stdout)
+    assert "planted" in found["lines"][0]["label"]
+    assert 40e6 < found["lines"][0]["change_ns"] < 60e6
 
 
 def test_a_slow_span_around_backward_has_the_work_of_autograds_thread(on_cuda):
@@ -158,6 +186,20 @@ def test_a_window_with_cuda_activities_gets_cupti_and_all_its_kernels(on_cuda):
     traces = job.traces()
     assert Counter(op for _, op in traces.links()) == {"aten::fill_": 1, "aten::add_": 50}
     assert traces.names("cpu_op").count("aten::sub_") == 50
+
+
+def test_a_cpu_only_window_that_toggles_cuda_gets_cupti(on_cuda):
+    script = """
+        import sim, torch
+        from torch.profiler import ProfilerActivity, profile
+        torch.ones(1, device="cuda")
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            for activity in (ProfilerActivity.CPU, ProfilerActivity.CUDA):
+                profiler.toggle_collection_dynamic(False, [activity])
+                print(sim.knob("subscribed"))
+    """
+    job = on_cuda(script).succeeds()
+    assert job.stdout.split() == ["1", "0"] and "torch.profiler started" in job.stderr
 
 
 def test_proton_gets_cupti_unless_it_has_another_backend(on_cuda):

@@ -121,7 +121,10 @@ static struct buffer *buffer_with_room(size_t size)
     in_callback = true;
     request(&fresh.bytes, &fresh.size, &max_records);
     in_callback = false;
-    require(fresh.bytes && fresh.size >= size, "declining a request crashes CUPTI before 12.9");
+    if (!fresh.bytes || fresh.size < size) {
+        require(CUPTI_API_VERSION >= 130000, "declining a request crashes CUPTI before 12.9");
+        return NULL;
+    }
     require((uintptr_t)fresh.bytes % 8 == 0, "buffers must be aligned to 8 bytes");
     require(buffer_count < MAX_BUFFERS, "the test holds back too many buffers");
     for (size_t at = 0; at < buffer_count; at++)
@@ -135,11 +138,12 @@ static struct buffer *append(const void *record)
     CUpti_ActivityKind kind = ((const CUpti_Activity *)record)->kind;
     if (!is_enabled(kind))
         return NULL;
-    if (sim_knobs.no_space && is_work(kind)) {
+    bool has_space = !(sim_knobs.no_space && is_work(kind));
+    struct buffer *buffer = has_space ? buffer_with_room(record_size(kind)) : NULL;
+    if (!buffer) {
         dropped++;
         return NULL;
     }
-    struct buffer *buffer = buffer_with_room(record_size(kind));
     memcpy(buffer->bytes + buffer->used, record, record_size(kind));
     buffer->used += record_size(kind);
     buffer->records++;

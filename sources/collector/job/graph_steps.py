@@ -9,7 +9,7 @@ from .hooks import call_first
 from .wrapping import wrap_without_span
 
 _STEP_ENDS = "_kinestream_step_ends"
-_captures: dict[int, dict[object, Callable[[], None]]] = {}  # each thread's latest
+_captures: dict[int, dict[object, Callable[[], None]]] = {}  # by the thread that is capturing
 _cuda: Any = None
 _follows_replays = False
 
@@ -21,18 +21,18 @@ def watch(torch: Any) -> None:
     def note_capture(graph: Any, *_: object, **__: object) -> None:
         vars(graph)[_STEP_ENDS] = _captures[threading.get_ident()] = {}
 
+    def note_end(*_: object, **__: object) -> None:
+        _captures.pop(threading.get_ident(), None)
+
     call_first(_cuda.CUDAGraph, "capture_begin", note_capture)
+    call_first(_cuda.CUDAGraph, "capture_end", note_end)
 
 
 def repeat_at_replays(source: object, end_step: Callable[[], None]) -> None:
     """If this thread is capturing. A graph that holds several steps of a source counts as one."""
-    if not _captures or (thread := threading.get_ident()) not in _captures:
-        return
-    if _cuda.is_current_stream_capturing():
-        _captures[thread][source] = end_step
+    if _captures and (step_ends := _captures.get(threading.get_ident())) is not None:
+        step_ends[source] = end_step
         _follow_replays()
-    else:
-        del _captures[thread]
 
 
 def _follow_replays() -> None:

@@ -18,7 +18,7 @@ from .library import start
 _is_observed = False
 
 
-def _uses_cupti(_config: object = None, activities: Any = (), *_: object, **__: object) -> bool:
+def _uses_cupti(_first: object = None, activities: Any = (), *_: object, **__: object) -> bool:
     """Before torch 2.13, Kineto takes CUPTI whatever activities are asked for."""
     is_cpu_only = [one.name for one in activities] == ["CPU"]
     return not is_cpu_only or release_of(sys.modules["torch"]) < (2, 13)
@@ -36,7 +36,8 @@ def observe(torch: ModuleType) -> None:
     # A forked child has none of its parent's facts, and does not import torch again.
     os.register_at_fork(after_in_child=functools.partial(collector.ks_set_fact, b"torch", version))
     profiler = sys.modules.get("torch.autograd.profiler")
-    stand_down_before(collector, profiler, "_prepare_profiler", "torch.profiler", _uses_cupti)
+    for function in ("_prepare_profiler", "_toggle_collection_dynamic"):
+        stand_down_before(collector, profiler, function, "torch.profiler", _uses_cupti)
     follow_rank(collector, sys.modules.get("torch.distributed.distributed_c10d"))
     keeping_the_gil = ctypes.PyDLL(collector._name)
     with contextlib.suppress(AttributeError):

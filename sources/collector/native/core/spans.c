@@ -8,7 +8,7 @@
 
 #define MAX_OPEN 4096
 #define IDS_AT_ONCE 64
-#define TIMED_EVERY 61 /* a prime, so that it keeps in step with no loop of the job */
+#define TIMED_EVERY 61        /* a prime, so that it keeps in step with no loop of the job */
 #define LONGEST_TIMED_NS 3000 /* or the thread was interrupted */
 
 struct open_span {
@@ -376,19 +376,19 @@ void ks_describe_wait(uintptr_t key, const char *json)
         describe(key, "", json);
 }
 
-/* A library's range says nothing of the job, and these others nothing of a later replay. */
-static bool describes_replays(const struct entry *annotation)
+/* A capture is made in the first calls or steps, so what is open around these says nothing. */
+static bool is_left_by_replays(const char *annotation)
 {
     static const char step[] = "ProfilerStep#";
-    const char *name = annotation->name->bytes;
-    return !(annotation->record.flags & KS_LIBRARY) && strcmp(name, "torch.compile") &&
-           !strstr(name, " (dynamo_timed)") && strncmp(name, step, sizeof step - 1);
+    return !strcmp(annotation, "torch.compile") || strstr(annotation, " (dynamo_timed)") ||
+           !strncmp(annotation, step, sizeof step - 1);
 }
 
-/* Returns the thread that this one works for, if it is one of autograd's, or else 0. */
+/* Returns the thread that has the annotation, if this is one of autograd's and has none, or 0. */
 static uint32_t find_enclosing(struct thread *thread, struct enclosing *found)
 {
     uint32_t origin = 0;
+    bool has_annotation = false;
     lock(thread);
     for (size_t at = thread->depth; at--;) {
         const struct entry *entry = &thread->open[at].entry;
@@ -397,19 +397,21 @@ static uint32_t find_enclosing(struct thread *thread, struct enclosing *found)
             if (entry->record.flags & KS_COLLECTIVE)
                 found->collective = text_share(entry->detail);
         }
-        if (entry->record.kind == KS_ANNOTATION && !found->annotation && describes_replays(entry))
+        bool is_jobs = entry->record.kind == KS_ANNOTATION && !(entry->record.flags & KS_LIBRARY);
+        if (is_jobs && !has_annotation && !is_left_by_replays(entry->name->bytes))
             found->annotation = text_share(entry->name);
+        has_annotation |= is_jobs;
         origin = origin ? origin : entry->record.origin;
     }
     unlock(thread);
-    return origin;
+    return has_annotation ? 0 : origin;
 }
 
 struct enclosing spans_around_capture(void)
 {
     struct enclosing found = {0};
     uint32_t origin = current ? find_enclosing(current, &found) : 0;
-    if (found.annotation || !origin)
+    if (!origin)
         return found;
     pthread_mutex_lock(&registry_lock);
     for (struct thread *thread = detached.next; thread; thread = thread->next)
