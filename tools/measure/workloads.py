@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -43,6 +44,8 @@ def graph() -> Work:
 
 
 def triton() -> Work:
+    # With its pool of compilers, torch 2.11 can wait five minutes before it exits.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     compiled, inputs = torch.compile(lambda x: x.sin() * 2 + 1), torch.ones(4096, device=DEVICE)
     return lambda: compiled(inputs)
 
