@@ -4,9 +4,11 @@ Run it with the Python that has a CUDA build of PyTorch and pyarrow. It changes 
 """
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -52,18 +54,24 @@ def run(name, command, seconds):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # the machine may have any
     }
     with open(RESULTS / f"{name}.log", "w") as log:
-        try:
-            return subprocess.run(
-                command,
-                cwd=KIT,
-                env=os.environ | variables,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                timeout=seconds,
-            ).returncode
-        except subprocess.TimeoutExpired:
-            return None
+        process = subprocess.Popen(
+            command,
+            cwd=KIT,
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        # A job that hung would share the GPU with the measurements that follow.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 def list_checks():
