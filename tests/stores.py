@@ -5,7 +5,7 @@ from kinestream.sinks.store.drafts import Drafts
 from kinestream.sinks.store.writer import StoreWriter
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch
-from kinestream.stream.model.losses import Ledger
+from kinestream.stream.model.losses import Ledger, Loss
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
 from kinestream.stream.runtime.observers import Observers
@@ -49,6 +49,10 @@ class Job:
         if commit:
             self.writer.commit()
         return self
+
+    def lose(self, stage, reason, count):
+        loss = Loss(stage, reason, count, self.now - MS, self.now)
+        self.writer.add(Batch(self.process, Rows(), self.now, losses=(loss,)))
 
 
 def sql(folder, query):

@@ -13,10 +13,11 @@ from ..sinks.files.retention import window_files
 from ..sinks.files.windows import Windows
 from ..sources.store.batches import batches_of
 from ..sources.store.choice import Choice, choose
+from ..sources.store.events import dropped_in
 from ..sources.store.exact import Exact
 from ..sources.store.store import Store
 from ..sources.store.sums import holds_all
-from ..stream.analysis.runs import Run
+from ..stream.analysis.runs import Run, unfinished_text
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
 from ..stream.config.times import period_text, zone_text
@@ -50,6 +51,11 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
         if not holds_all(store, exact, choice):
             left = _left(store, choice, *choice.period)
             say(f"warning: some exact activities of that time are gone; {left}")
+        for run in choice.runs:
+            if run.is_unfinished:
+                say(unfinished_text(run.number, run.is_being_recorded))
+        if dropped := dropped_in(store, choice):
+            say(f"warning: {dropped_text(dropped)}")
         check_trace_dir(output.parent if is_file else output)
         if is_file:
             data = _one_file(store, choice)

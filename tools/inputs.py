@@ -3,9 +3,9 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..sinks.chrome.ownership import SUFFIX, own_header
 from ..sinks.files.free_space import FreeSpace
@@ -56,38 +56,49 @@ def study(
 def open_store(
     config: Config, paths: Sequence[Path], folders: list[Path] | None = None
 ) -> Iterator["Store"]:
-    """Trace files that no store has are first played into a temporary one."""
+    """What only trace files have is first played into temporary stores."""
     from ..sources.store.store import Store
 
     places = list(filter(None, map(bucket_in, paths)))
     paths = [path for path in paths if not bucket_in(path)]
     folders = find_stores(paths) if folders is None else folders
+    files = find_files(paths) if paths else {}
+    headers = _stored_headers(files, folders)
+    if places:
+        from ..sources.store.in_bucket import StoreInBuckets
+
+        store: Store = StoreInBuckets(places, folders, warn)
+    elif folders or files:
+        store = Store(folders, warn)
+    else:
+        raise NothingToReplayError
     with contextlib.ExitStack() as stack:
-        files = find_files(paths) if paths else {}
-        if files := _unstored(files, folders) if folders else files:
-            temporary = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kinestream-")))
+
+        def temporary() -> Path:
+            return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kinestream-")))
+
+        if headers:
+            from .recovery import recover
+
+            recover(config, store, headers, temporary)
+        if unstored := {path: named for path, named in files.items() if path not in headers}:
             with contextlib.suppress(*[NothingToReplayError] * bool(folders or places)):
-                _play_into(temporary, config, files)
-                folders = [*folders, temporary]
-        if places:
-            from ..sources.store.in_bucket import StoreInBuckets
-
-            yield StoreInBuckets(places, folders, warn)
-        elif folders:
-            yield Store(folders, warn)
-        else:
-            raise NothingToReplayError
+                _play_into(folder := temporary(), config, unstored)
+                store.add_folder(folder)
+        yield store
 
 
-def _unstored(files: dict[Path, bool], stores: list[Path]) -> dict[Path, bool]:
-    """Without those whose agent has also written the store beside them."""
+def _stored_headers(files: Iterable[Path], stores: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Of the files whose agent has also written the store beside them."""
     roots = [folder.resolve().parent for folder in stores]
-
-    def is_stored(path: Path) -> bool:
-        headers = (own_header(root, path) for root in roots if path.is_relative_to(root))
-        return any(header and header.get("stored") for header in headers)
-
-    return {path: named for path, named in files.items() if not is_stored(path.resolve())}
+    return {
+        path: header
+        for path in files
+        for root in roots
+        if (real := path.resolve()).is_relative_to(root)
+        and (header := own_header(root, real))
+        and header.get("stored")
+    }
 
 
 def _play_into(folder: Path, config: Config, files: dict[Path, bool]) -> None:

@@ -118,14 +118,16 @@ def device_tables(processes: list[dict[str, Any]]) -> Iterator[RenderableType]:
     }
     if not devices:
         return
-    splits = []
+    splits, has_unknown = [], any(device["unknown_ns"] for device in devices.values())
     for place, device in devices.items():
         split, delay_ns = device["split_ns"], device["mean_launch_delay_ns"]
-        whole_ns = split["busy"] + split["idle"]
-        parts = (share(split[part], whole_ns) for part in _PARTS)
+        whole_ns = split["busy"] + split["idle"] + device["unknown_ns"]
+        parts = [share(split[part], whole_ns) for part in _PARTS]
+        parts += [share(device["unknown_ns"], whole_ns)] * has_unknown
         delay = "-" if delay_ns is None else duration_text(delay_ns)
         splits.append([place, duration_text(whole_ns), *parts, delay])
-    yield table(["Time split", "Period", *_PARTS.values(), "Launch delay"], splits)
+    headings = [*_PARTS.values(), *["Unknown (no data)"] * has_unknown]
+    yield table(["Time split", "Period", *headings, "Launch delay"], splits)
     estimate = " (estimate)" * any("op_coverage" in process for process in processes)
     causes = [key for key in CAUSES if any(one["idle_ns"].get(key) for one in devices.values())]
     if causes:

@@ -98,6 +98,16 @@ def render_processes(processes: list[ProcessMetrics], ids: TraceIds) -> Iterator
     for part, column in SPLIT.items():
         own = ((labels, ns[part] / 1e9) for one in processes for labels, ns in one.split.items())
         yield from samples(column.name, column.help, own)
+    yield from samples(
+        "gpu_unknown_seconds_total",
+        "Time that is neither busy nor idle, since records were lost.",
+        (
+            (labels, split["no_data"] / 1e9)
+            for process in processes
+            for labels, split in process.split.items()
+            if split["no_data"]
+        ),
+    )
     readings = [
         (*key, value) for one in processes if one.living for key, value in one.readings.items()
     ]

@@ -111,6 +111,8 @@ class Metrics:
             labels = metrics.devices.get(device) or self._device(metrics, device)
             if table == "split":
                 metrics.split.setdefault(labels, Counter()).update(tally.column())
+            elif table == "no_data":
+                metrics.split.setdefault(labels, Counter())[table] += sum(tally.column().values())
             elif table in ("idle", "estimated_idle"):
                 self._add_idle(table, labels, tally)
             elif table in self._tables and table != "spans":

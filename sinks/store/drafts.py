@@ -8,17 +8,19 @@ import re
 import secrets
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ...stream.wire.store.names import StoreFile
 from ...stream.wire.store.parquet import Encoder
 from ...stream.wire.store.tables import StoreTable
+from ...stream.wire.store.writers import WRITERS_FOLDER, writers_in
 from ..files.appending import append_whole
 from ..files.free_space import FreeSpace
 
 _DRAFTS = ".drafts"
 _DRAFT_NAME = re.compile(r"[0-9a-f]{12}-\d+\.draft")
 _JUST_MADE_SECONDS = 10  # a writer locks its draft just after making it
+_MOST_DEAD_WRITERS = 256
 
 
 class Drafts:
@@ -28,6 +30,29 @@ class Drafts:
         self.folder, self.space, self.agent = folder, space, agent or secrets.token_hex(6)
         self.published: list[tuple[StoreFile, int]] = []  # with their sizes, for retention to take
         self._numbers = itertools.count(1)
+        self._mark: BinaryIO | None = None
+
+    def mark_as_writing(self) -> None:
+        """Until `mark_as_finished`, readers know that this agent has more than they see."""
+        if self._mark is None:
+            with contextlib.suppress(OSError):
+                (folder := self.folder / WRITERS_FOLDER).mkdir(parents=True, exist_ok=True)
+                self._mark = (folder / self.agent).open("ab")
+                fcntl.flock(self._mark, fcntl.LOCK_EX)
+
+    def mark_as_finished(self) -> None:
+        if mark := self._mark:
+            self._mark = None
+            with contextlib.suppress(OSError), mark:
+                os.unlink(mark.name)
+
+    def forget_dead_writers(self, until_ns: int = 0) -> None:
+        """Those up to this time, and the oldest if they are too many."""
+        dead = [writer for writer in writers_in(self.folder).values() if not writer.is_alive]
+        for newer, writer in enumerate(sorted(dead, key=lambda writer: -writer.since_ns)):
+            if writer.since_ns <= until_ns or newer >= _MOST_DEAD_WRITERS:
+                with contextlib.suppress(OSError):
+                    writer.path.unlink()
 
     def new_id(self) -> str:
         return f"{self.agent}-{next(self._numbers)}"
@@ -37,6 +62,7 @@ class Drafts:
 
     def remove_abandoned(self) -> None:
         """Those of agents that were killed. Half a Parquet file cannot be read."""
+        self.forget_dead_writers()
         for path in (self.folder / _DRAFTS).glob("*.draft"):
             with contextlib.suppress(OSError), path.open("r+b") as draft:
                 status = path.lstat()
@@ -49,8 +75,8 @@ class Drafts:
 class Draft:
     """Its methods raise OSError. Closing it without `publish` leaves nothing."""
 
-    def __init__(self, drafts: Drafts, table: type[StoreTable]) -> None:
-        self.size = 0
+    def __init__(self, drafts: Drafts, table: type[StoreTable], uses_reserve: bool = False) -> None:
+        self.size, self._space = 0, None if uses_reserve else drafts.space
         self._drafts, self._encoder = drafts, Encoder(table)
         self._path = drafts.folder / _DRAFTS / f"{drafts.new_id()}.draft"
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +88,7 @@ class Draft:
         self._write(self._encoder.add(rows))
 
     def _write(self, data: bytes) -> None:
-        if space := self._drafts.space:
+        if space := self._space:
             space.make_room(self._file.fileno(), len(data))
         self.size = append_whole(self._file.fileno(), self.size, data)
 

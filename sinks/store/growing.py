@@ -24,7 +24,7 @@ class _File:
         self.published: StoreFile | None = None
         self.parts: dict[str, list[StoreTable]] = {}  # by process, whose rows are alike
         self.provisional: dict[Hashable, StoreTable] = {}
-        self.rows, self.has_news = 0, False
+        self.rows, self.has_news, self.last_ns = 0, False, file.start_ns
 
 
 class GrowingTable:
@@ -39,14 +39,17 @@ class GrowingTable:
         """It has more to write than is worth holding."""
         return sum(file.rows for file in self._files if file.has_news) > 2 * FILE_ROWS
 
-    def put(self, rows: StoreTable, key: Hashable = None, is_provisional: bool = False) -> None:
-        """Add rows of one process. They replace any provisional ones with the same `key`."""
+    def put(self, rows: StoreTable, key: Hashable = None, is_provisional: bool = False) -> str:
+        """Add rows of one process, and return the id of their file, if there are any.
+
+        They replace any provisional ones with the same `key`.
+        """
         home = self._homes.pop(key, None)
         if home:
             home.rows -= len(home.provisional.pop(key))
             home.has_news = True
         if not len(rows):
-            return
+            return ""
         start_ns, end_ns = int(rows["start_ns"].min()), int(rows.ends.max())
         home = home or self._file_for(int(rows["start_ns"].min()))
         # A name should change seldom, since a reader that has just listed it then misses it.
@@ -55,15 +58,21 @@ class GrowingTable:
         if end_ns > home.file.end_ns:
             home.file = home.file._replace(end_ns=end_ns + self._table.FILE_NS // 10)
         home.rows, home.has_news = home.rows + len(rows), True
+        home.last_ns = max(home.last_ns, end_ns)
         if is_provisional:
             home.provisional[key], self._homes[key] = rows, home
         else:
             home.parts.setdefault(rows["process"][0], []).append(rows)
+        return home.file.id
 
     def _file_for(self, time_ns: int) -> _File:
         length_ns = self._table.FILE_NS
         home = self._filling.pop(period := time_ns // length_ns, None)
-        if home is None or home.rows >= self._most_rows:
+        if home and home.rows >= self._most_rows:
+            # Its name must not claim the time of the next, which could then go missing unseen.
+            home.file, home.has_news = home.file._replace(end_ns=home.last_ns), True
+            home = None
+        if home is None:
             start_ns = time_ns - _SPARE_NS
             end_ns = (period + 1) * length_ns + _SPARE_NS
             home = _File(self._drafts.file(self._table, start_ns, end_ns))
@@ -71,12 +80,12 @@ class GrowingTable:
         self._filling = dict(list(self._filling.items())[-1:]) | {period: home}
         return home
 
-    def commit(self) -> None:
+    def commit(self, uses_reserve: bool = False) -> None:
         """Raises OSError. The rows are then kept for the next try."""
         try:
             for file in self._files:
                 if file.has_news:
-                    self._write(file)
+                    self._write(file, uses_reserve)
         finally:
             newest = list(self._filling.values())[-1:]
             self._files = [
@@ -84,10 +93,10 @@ class GrowingTable:
             ]
             self._filling = {at: one for at, one in self._filling.items() if one in self._files}
 
-    def _write(self, own: _File) -> None:
+    def _write(self, own: _File, uses_reserve: bool) -> None:
         own.parts = {key: [self._table.concat(parts)] for key, parts in own.parts.items()}
         parts = [*(part for (part,) in own.parts.values()), *own.provisional.values()]
-        with contextlib.closing(Draft(self._drafts, self._table)) as draft:
+        with contextlib.closing(Draft(self._drafts, self._table, uses_reserve)) as draft:
             if parts:
                 draft.add(self._table.concat(parts))
             draft.publish(own.file, own.published)
@@ -101,4 +110,4 @@ class GrowingTable:
         self._files = [one for one in self._files if one not in lost]
         self._filling = {at: one for at, one in self._filling.items() if one not in lost}
         self._homes = {key: one for key, one in self._homes.items() if one not in lost}
-        return [one.file for one in lost]
+        return [one.file._replace(end_ns=one.last_ns) for one in lost]

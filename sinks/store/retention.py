@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import functools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,9 +14,11 @@ import numpy as np
 
 from ...stream.columns.intervals import intersect, union
 from ...stream.columns.table import Array
+from ...stream.model.rows import FOREVER
 from ...stream.wire.store.names import StoreFile, files_in
 from ...stream.wire.store.parquet import DamagedError, Decoder, NewerFormatError
-from ...stream.wire.store.tables import NULL, TABLES, Activities, Kept, Level
+from ...stream.wire.store.tables import NULL, TABLES, Activities, Kept, Level, Processes
+from ...stream.wire.store.writers import MARKED_WITHIN_NS
 from ..files.retention import RESCAN_SECONDS, RESCAN_SHARE
 from .activity_files import row_group_of
 from .drafts import Draft, Drafts
@@ -23,7 +27,8 @@ from .drafts import Draft, Drafts
 LEAST_SHARES = {Level.EXACT: 1 / 10, Level.KEPT: 1 / 20, Level.SUMMARY: 0}
 _LAUNCH_REACH_NS = 5 * 10**9
 _TABLES = {table.FOLDER: table for table in TABLES}
-_NOT_OURS = OSError, DamagedError, NewerFormatError
+_NOT_OURS = DamagedError, NewerFormatError
+_RECENTLY_KEPT = 4096
 
 
 def _level(file: StoreFile) -> Level:
@@ -33,14 +38,20 @@ def _level(file: StoreFile) -> Level:
 class Retention:
     """It deletes only a file that says itself that we wrote it under that name, in that table."""
 
-    def __init__(self, folder: Path, quota_bytes: float) -> None:
-        self._folder, self._quota_bytes = folder, quota_bytes
+    def __init__(self, folder: Path, quota_bytes: float, agent: str) -> None:
+        self._folder, self._quota_bytes, self._agent = folder, quota_bytes, agent
         self._drafts = Drafts(folder, None)  # what it writes replaces something larger
         self._lock = threading.Lock()
         self._files: dict[Level, dict[str, tuple[StoreFile, int]]] = {one: {} for one in Level}
         self._bytes = dict.fromkeys(Level, 0)
         self._foreign: set[str] = set()
         self._added_bytes, self._rescan_at = 0, 0.0
+        self._recently_kept: deque[Kept] = deque(maxlen=_RECENTLY_KEPT)
+        self._spared: list[tuple[StoreFile, int]] = []  # until the end of this turn
+
+    def keep(self, stretch: Kept) -> None:
+        """On a full disk, this agent's latest stretches are in no file."""
+        self._recently_kept.append(stretch)
 
     def enforce(self, published: list[tuple[StoreFile, int]], open_bytes: int) -> Level | None:
         """Takes the files that this agent has written. Returns the highest level that gave way."""
@@ -66,7 +77,9 @@ class Retention:
             if time.monotonic() >= self._rescan_at:
                 self._rescan()
             goal_bytes, count = sum(self._bytes.values()) - size, 0
-            while self._files[Level.EXACT] and sum(self._bytes.values()) > goal_bytes:
+            while self._files[Level.EXACT] and (
+                sum(self._bytes.values()) + sum(size for _, size in self._spared) > goal_bytes
+            ):
                 self._give_up_oldest(Level.EXACT)
                 count += 1
             return count
@@ -83,6 +96,8 @@ class Retention:
                         break
                     time.sleep(0.01)
             yield
+        while self._spared:
+            self._note(*self._spared.pop())
 
     def _least_useful(self) -> Level | None:
         held = [level for level in Level if self._files[level]]
@@ -118,19 +133,34 @@ class Retention:
         self._added_bytes, self._rescan_at = 0, time.monotonic() + RESCAN_SECONDS
 
     def _give_up_oldest(self, level: Level) -> None:
-        files = self._files[level]
-        file, size = files.pop(min(files, key=lambda key: files[key][0].end_ns))
-        self._bytes[level] -= size
-        table = _TABLES[file.folder.name]
+        files = [file for file, _ in self._files[level].values()]
+        if level != Level.SUMMARY:
+            self._give_up(min(files, key=lambda file: file.end_ns))
+            return
+        # A name reaches to the end of its ten minutes or its day, however soon its agent ended.
+        latest_ns = {file.agent: file.start_ns for file in sorted(files)} | {self._agent: FOREVER}
+        ages = {file: (min(file.end_ns, latest_ns[file.agent]), file.agent) for file in files}
+        oldest = min(ages.values())
+        # All of a short run goes at once, and last the file that says that there was one.
+        same_age = [file for file, age in ages.items() if age == oldest]
+        for file in sorted(same_age, key=lambda file: file.folder.name == Processes.FOLDER):
+            self._give_up(file)
+        self._drafts.forget_dead_writers(oldest[0] + MARKED_WITHIN_NS)
+
+    def _give_up(self, file: StoreFile) -> None:
+        level, table = _level(file), _TABLES[file.folder.name]
+        self._bytes[level] -= (size := self._files[level].pop(file.id)[1])
         try:
             with Decoder(file, table) as decoder:
                 is_thinned = table is Activities and level == Level.EXACT
-                with contextlib.suppress(OSError, DamagedError):  # then all of it goes
+                with contextlib.suppress(DamagedError):  # then all of it goes
                     if is_thinned and self._thin(file, decoder):
                         return
             file.path.unlink()
         except FileNotFoundError:
             self._rescan_at = 0  # another agent has been here first
+        except OSError:  # as on a full disk. It may hold an incident, so other files go first
+            self._spared.append((file, size))
         except _NOT_OURS:
             self._foreign.add(file.id)
 
@@ -144,7 +174,11 @@ class Retention:
             for starts, ends, _ in [intersect(*wanted[process], *np.array(own).reshape(-1, 2).T)]
             if len(starts)
         }
-        with contextlib.closing(Draft(self._drafts, Activities)) as draft:
+        with contextlib.ExitStack() as stack:
+            # Only when it is needed, since a full disk may refuse even an empty file.
+            draft = functools.cache(
+                lambda: stack.enter_context(contextlib.closing(Draft(self._drafts, Activities)))
+            )
             groups = []
             for number, group in enumerate(decoder.footer.groups):
                 if group.process not in wanted:
@@ -156,19 +190,22 @@ class Retention:
                     delays = np.where(rows["launch_delay_ns"] == NULL, 0, rows["launch_delay_ns"])
                     starts = rows["start_ns"] - np.maximum(delays, 0)
                     if len(rows := rows.where(_overlap(wanted[group.process], starts, rows.ends))):
-                        draft.add(rows)
+                        draft().add(rows)
                         groups.append(row_group_of(rows))
             if not groups and not covers:
                 return False
-            draft.publish(file._replace(is_kept=True), file, groups=groups, covers=covers)
+            draft().publish(file._replace(is_kept=True), file, groups=groups, covers=covers)
         self._note(*self._drafts.published.pop())
         return True
 
     def _kept_stretches(self, file: StoreFile) -> dict[str, tuple[Array, Array]]:
-        parts = []
+        parts = [*self._recently_kept.copy()]
         for one in files_in(self._folder / Kept.FOLDER):
             if one.overlaps(file.start_ns - _LAUNCH_REACH_NS, file.end_ns):
-                with contextlib.suppress(*_NOT_OURS), Decoder(one, Kept) as decoder:
+                with (
+                    contextlib.suppress(FileNotFoundError, *_NOT_OURS),
+                    Decoder(one, Kept) as decoder,
+                ):
                     parts.append(decoder.read(Kept))
         kept = Kept.concat(parts)
         own = {one: kept.where(kept["process"] == one) for one in set(kept["process"].tolist())}

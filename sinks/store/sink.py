@@ -13,6 +13,7 @@ from ...stream.runtime.fanout import Outlet, gather
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.status import Status
 from ..files.free_space import FreeSpace
+from .digested import Digested
 from .minutes import RankState
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class StoreSink:
         self._folder, self._quota_bytes, self._space = folder, quota_bytes, space
         self._ids, self._status, self._observers = ids, status, observers
         self._writer: StoreWriter | None = None
-        self._safe_batches = 0
+        self._digested, self._safe_batches = Digested(), 0
 
     def free(self, size: float) -> int:
         return self._writer.retention.free(size) if self._writer else 0
@@ -50,24 +51,25 @@ class StoreSink:
         busy = limits = _GATHER_SECONDS, _GATHER_ROWS * self._status.live
         committed_at = trio.current_time()
         while (gathered := await gather(batches, *limits)) is not None:
-            taken = batches.finished_batches + len(gathered)
             limits = busy if any(map(len, gathered)) else (_IDLE_GATHER_SECONDS, busy[1] and 1)
-            own = [
-                (batch, self._state_of(batch.process) if batch.digest else None)
-                for batch in gathered
-                if not batch.is_repeat
-            ]
-            if own:
-                await trio.to_thread.run_sync(self._add, own, abandon_on_cancel=True)
+            await self._take(self._digested.add(gathered, batches.finished_batches))
             if writer := self._writer:
                 period_s = COMMIT_SECONDS if writer.has_news else _IDLE_COMMIT_SECONDS
                 if trio.current_time() >= committed_at + period_s:
                     committed_at = trio.current_time()
                     await self._commit(writer, is_last=False)
             if not writer or not writer.has_news:
-                self._safe_batches = taken
+                self._safe_batches = self._digested.passed_on
+        await self._take(self._digested.rest())
         if self._writer:
             await self._commit(self._writer, is_last=True)
+
+    async def _take(self, batches: list[Batch]) -> None:
+        own = [
+            (batch, self._state_of(batch.process) if batch.digest else None) for batch in batches
+        ]
+        if own:
+            await trio.to_thread.run_sync(self._add, own, abandon_on_cancel=True)
 
     async def _commit(self, writer: "StoreWriter", is_last: bool) -> None:
         writer.update({process: self._state_of(process) for process in writer.processes})

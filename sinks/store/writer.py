@@ -1,5 +1,6 @@
 """Puts batches into the store's tables. Blocks on the disk, and never raises for it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 
 import numpy as np
@@ -10,13 +11,13 @@ from ...stream.model.batch import Batch
 from ...stream.model.digest import CollectiveCall, Digest, Incident, Step
 from ...stream.model.errors import describe
 from ...stream.model.kinds import GPU_WORK
-from ...stream.model.losses import UNCOUNTED, Ledger, Loss, merge_losses
+from ...stream.model.losses import GPU_STOPPED, UNCOUNTED, Ledger, Loss, merge_losses
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import Process
 from ...stream.model.rows import FOREVER
 from ...stream.runtime.observers import Observers
 from ...stream.wire.store import tables
-from ...stream.wire.store.processes import StoredProcess, process_id
+from ...stream.wire.store.processes import HoldingFile, StoredProcess, process_id
 from ...stream.wire.store.summaries import stored_calls, stored_steps
 from ...stream.wire.store.tables import NULL, Level, StoreTable
 from ..files.free_space import reason_of
@@ -31,6 +32,9 @@ STAGE = "store"
 _FILE_SHARE = 1 / 64  # of the quota, for one file of activities
 _MOST_HELD = 1 << 13  # steps and collectives of one process
 _WIDE = (tables.Processes, tables.Incidents)
+# The minutes tell a reader when a file of digests or steps is missing, but not one of these.
+_NOTED = (tables.Minutes, tables.Incidents, tables.Losses)
+_OF_DIGESTS = (tables.Digests, tables.Minutes, tables.Steps, tables.Readings, tables.Collectives)
 _GIVEN_UP = {
     Level.EXACT: "the oldest exact activities",
     Level.KEPT: "the exact activities of the oldest incidents",
@@ -48,13 +52,17 @@ class _Member:
         self.steps: list[Step] = []
         self.calls: list[CollectiveCall] = []
         self.losses: tuple[Loss, ...] = ()
+        self.gpu_has_stopped = False
 
     def add_losses(self, *losses: Loss) -> None:
         self.losses = merge_losses((*self.losses, *losses))
 
 
 class StoreWriter:
-    """Without `ids`, each process keeps those of the file that it was read from."""
+    """Without `ids`, each process keeps those of the file that it was read from.
+
+    `continued` has the id of each process whose earlier part is in another store.
+    """
 
     def __init__(
         self,
@@ -63,8 +71,10 @@ class StoreWriter:
         ids: TraceIds | None,
         ledger: Ledger,
         observers: Observers,
+        continued: Mapping[Process, str] | None = None,
     ) -> None:
-        self.retention = Retention(drafts.folder, quota_bytes)
+        self._continued = continued or {}
+        self.retention = Retention(drafts.folder, quota_bytes, drafts.agent)
         self.has_news = False  # beyond the passing of time
         self._drafts, self._quota_bytes = drafts, quota_bytes
         self._ids, self._ledger, self._observers = ids, ledger, observers
@@ -76,18 +86,21 @@ class StoreWriter:
             for table in tables.TABLES[1:]
         }
         self._members: dict[Process, _Member] = {}
+        self._latest: _Member | None = None  # carries the losses that are nobody's
         self._is_failing = False
 
     def add(self, batch: Batch, state: RankState | None = None) -> None:
         process = batch.process
         if process not in self._members:
-            stored = StoredProcess(process_id(process, self._drafts.agent), process)
-            stored.agent, self._members[process] = self._drafts.agent, _Member(stored)
-        member = self._members[process]
+            self._drafts.mark_as_writing()
+            key = self._continued.get(process) or process_id(process, self._drafts.agent)
+            self._members[process] = _Member(StoredProcess(key, process, self._drafts.agent))
+        member = self._latest = self._members[process]
+        member.gpu_has_stopped |= any(loss.reason == GPU_STOPPED for loss in batch.losses)
         member.state = state or member.state
         member.add_losses(*batch.losses)
         self.has_news |= bool(len(batch) or batch.losses or batch.incidents or batch.final)
-        _follow(member.stored, batch)
+        _follow(member.stored, batch, member.gpu_has_stopped)
         if not process.origin.is_summarised:
             self._activities.add(member.stored, batch.rows)
             member.typical.see(batch.rows)
@@ -136,7 +149,9 @@ class StoreWriter:
 
     def _keep(self, member: _Member, start_ns: int, end_ns: int, reason: str) -> None:
         if not member.stored.process.origin.is_summarised:
-            self._put(member, tables.Kept.of(start_ns=start_ns, end_ns=end_ns, reason=reason))
+            kept = tables.Kept.of(start_ns=start_ns, end_ns=end_ns, reason=reason)
+            self._put(member, kept)
+            self.retention.keep(kept.replace(process=np.array([member.stored.id], object)))
 
     def _put(
         self,
@@ -149,7 +164,10 @@ class StoreWriter:
         if len(rows):
             owner = np.array([stored.id], object), np.array([stored.process.rank])
             rows = rows.replace(process=owner[0].repeat(len(rows)), rank=owner[1].repeat(len(rows)))
-        self._tables[type(rows)].put(rows, key, is_provisional)
+        file_id = self._tables[type(rows)].put(rows, key, is_provisional)
+        if file_id and isinstance(rows, _NOTED):
+            period = int(rows["start_ns"].min()), int(rows.ends.max())
+            stored.note_file(file_id, HoldingFile(rows.FOLDER, *period))
 
     def _put_minute(self, member: _Member, is_over: bool) -> None:
         if member.minute and (is_over or member.minute.has_news):
@@ -163,9 +181,13 @@ class StoreWriter:
             self._put(member, stored_steps(member.steps))
         if member.calls and not member.stored.process.origin.is_summarised:
             self._put(member, stored_calls(member.calls))
+        member.steps, member.calls = [], []
+        self._put_losses(member)
+
+    def _put_losses(self, member: _Member) -> None:
         for loss in member.losses:
             self._put(member, tables.Losses.of(**asdict(loss)))
-        member.steps, member.calls, member.losses = [], [], ()
+        member.losses = ()
 
     @property
     def processes(self) -> list[Process]:
@@ -179,27 +201,38 @@ class StoreWriter:
                 member.state, member.minute.has_news = state, True
 
     def commit(self, is_last: bool = False) -> None:
-        """Make all that was added safe from a crash."""
+        """Make all that was added safe from a crash.
+
+        The table of processes comes last, and only once every row before it is written or
+        declared lost. So its times and endings vouch for the other tables.
+        """
+        done = set()
         for member in self._members.values():
             member.stored.has_ended |= is_last
-        has_worked = self._activities.commit()
-        for process, member in list(self._members.items()):
-            stored = member.stored
-            self._put_lists(member)
             # A verdict on a rank that has ended can still wait for the others' stacks.
-            is_done = stored.has_ended and (is_last or not member.state.has_suspect)
-            self._put_minute(member, is_done)
+            if member.stored.has_ended and (is_last or not member.state.has_suspect):
+                done.add(member)
+            self._put_lists(member)
+            self._put_minute(member, member in done)
+        # What went wrong takes a few kilobytes, and at the end is worth the disk's reserve.
+        written = [self._write(table, is_last) for table in (*_OF_DIGESTS, tables.Kept)]
+        written.append(self._write(tables.Incidents, is_last, uses_reserve=is_last))
+        has_worked = self._activities.commit() and all(written)
+        for process, member in list(self._members.items()):
+            self._put_losses(member)
             ids = self._ids.ids() if self._ids else process.trace_ids
-            self._put(member, stored.row(ids), stored.id, not is_done)
-            if is_done:
+            self._put(member, member.stored.row(ids), member.stored.id, member not in done)
+            if member in done:
                 del self._members[process]
-        for table, growing in self._tables.items():
-            try:
-                growing.commit()
-            except OSError as error:
-                has_worked = False
-                self._give_up(table, growing, error, is_last)
-        self.has_news = False
+        has_told = self._write(tables.Losses, is_last, uses_reserve=is_last)
+        if has_told and (is_last or all(written)):
+            self.has_news = not self._write(tables.Processes, is_last, uses_reserve=is_last)
+        else:
+            self.has_news = True
+            self._give_up(tables.Processes, is_last)
+        if not self.has_news and not self._members:
+            self._drafts.mark_as_finished()
+        has_worked &= not self.has_news
         if has_worked and self._is_failing:
             self._is_failing = False
             self._observers.log("writing the store again")
@@ -207,15 +240,21 @@ class StoreWriter:
             quota = f"{self._quota_bytes / 1e6:g} MB"
             self._observers.log_once(f"the store gives up {_GIVEN_UP[level]} to stay under {quota}")
 
-    def _give_up(
-        self, table: type[StoreTable], growing: GrowingTable, error: OSError, is_last: bool
-    ) -> None:
-        self._report(error)
-        for file in growing.give_up(everything=is_last):
+    def _write(self, table: type[StoreTable], is_last: bool, uses_reserve: bool = False) -> bool:
+        try:
+            self._tables[table].commit(uses_reserve)
+        except OSError as error:
+            self._report(error)
+            self._give_up(table, is_last)
+            return False
+        return True
+
+    def _give_up(self, table: type[StoreTable], is_last: bool) -> None:
+        for file in self._tables[table].give_up(everything=is_last):
             loss = Loss(STAGE, f"{table.FOLDER}_lost", UNCOUNTED, file.start_ns, file.end_ns)
             self._ledger.record(loss)
-            for member in list(self._members.values())[:1]:
-                member.add_losses(loss)
+            if self._latest:
+                self._put(self._latest, tables.Losses.of(**asdict(loss)))
 
     def _lose(
         self, owner: StoredProcess, count: int, start_ns: int, end_ns: int, error: OSError
@@ -232,7 +271,7 @@ class StoreWriter:
             self._observers.log(f"{text}; dropping and counting until it works", "error")
 
 
-def _follow(stored: StoredProcess, batch: Batch) -> None:
+def _follow(stored: StoredProcess, batch: Batch, gpu_has_stopped: bool) -> None:
     """Bring a process's times and devices up to date."""
     rows, origin = batch.rows, stored.process.origin
     # A replay's clock is that of all its files, and starts with the earliest.
@@ -251,7 +290,7 @@ def _follow(stored: StoredProcess, batch: Batch) -> None:
             stored.gpu_end_ns = max(stored.gpu_end_ns, stored.last_work_ns)
     stored.end_ns = max(stored.end_ns, stored.start_ns)
     # As in the digests, a live job's GPU goes on being idle once its last work is a while ago.
-    is_live = (origin.has_heartbeat or origin.is_remote) and not batch.final
+    is_live = (origin.has_heartbeat or origin.is_remote) and not (batch.final or gpu_has_stopped)
     if (
         is_live
         and stored.gpu_start_ns != NULL

@@ -1,5 +1,6 @@
 """Turns one collector's raw shipments into columns. No I/O."""
 
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -9,7 +10,7 @@ from ...stream.columns.table import Array
 from ...stream.link.correlator import Unwrapper
 from ...stream.model.batch import Shipment
 from ...stream.model.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
-from ...stream.model.losses import Loss
+from ...stream.model.losses import GPU_STOPPED, NO_END, UNCOUNTED, Loss
 from ...stream.model.metadata import decode_metadata, mark_unfinished
 from ...stream.model.process import MAX_LANE_NAMES, Process
 from ...stream.model.rows import COLUMNS, FOREVER, LATEST_NS, NO_ROWS, Rows, kind_table
@@ -51,12 +52,13 @@ class Decoder:
         self._open_spans: list[Rows] = []
         self._still_open = NO_ROWS
         self._may_launch, self._timed_ops = False, (0, 0)
-        self._clock_ns = process.started_ns
+        self._clock_ns, self._watermark_ns = process.started_ns, 0
+        self._has_told_gpu_end = False
 
     def decode(self, raw: frames.RawShipment, steady_ns: int) -> Shipment:
         if not 0 <= raw.watermark_ns < LATEST_NS:
             raise frames.ProtocolError("its watermark is not a time")
-        period = min(self._clock_ns, raw.watermark_ns), raw.watermark_ns
+        period = self._period_of_drops(raw)
         counts = dict(zip(frames.DROPS, raw.dropped, strict=True))
         self._may_launch |= bool(raw.flags & frames.GPU_ON)
         self._learn(raw.texts)
@@ -90,8 +92,27 @@ class Decoder:
             is_crowded=bool(raw.flags & frames.CROWDED),
             timed_ops=self._timed_ops,
             settled_ns=self._clock_ns - self._process.gpu_lag_ns - SETTLE_MARGIN_NS,
-            losses=tuple(Loss(*why, count, *period) for why, count in counts.items() if count),
+            losses=(
+                *(Loss(*why, count, *period) for why, count in counts.items() if count),
+                *self._end_of_gpu_data(raw, period[0]),
+            ),
         )
+
+    def _period_of_drops(self, raw: frames.RawShipment) -> tuple[int, int]:
+        """A later frame of a shipment counts what was dropped while the earlier ones waited."""
+        is_later, self._watermark_ns = raw.watermark_ns == self._watermark_ns, raw.watermark_ns
+        end_ns = max(time.time_ns(), raw.watermark_ns) if is_later else raw.watermark_ns
+        return min(self._clock_ns - self._process.gpu_lag_ns, raw.watermark_ns), end_ns
+
+    def _end_of_gpu_data(self, raw: frames.RawShipment, since_ns: int) -> tuple[Loss, ...]:
+        """Once, if another tool has taken CUPTI from us."""
+        is_off = self._process.gpu_status not in ("", "on")
+        if self._has_told_gpu_end or not (
+            is_off and self._may_launch and raw.flags & frames.COMPLETE
+        ):
+            return ()
+        self._has_told_gpu_end = True
+        return (Loss("cupti", GPU_STOPPED, UNCOUNTED, since_ns, NO_END),)
 
     def skip(self, raw: frames.RawShipment, steady_ns: int) -> Shipment:
         """In place of a shipment that `decode` has failed on: only its losses."""
@@ -100,7 +121,7 @@ class Decoder:
         is_activity = (records["kind"] < frames.EXTERNAL) & (records["flags"] & frames.OPEN == 0)
         counts = dict(zip(frames.DROPS, raw.dropped, strict=True))
         counts["agent", "decode_failed"] = int(is_activity.sum())
-        period = min(self._clock_ns, raw.watermark_ns), raw.watermark_ns
+        period = self._period_of_drops(raw)
         return Shipment(
             self._process,
             watermark_ns=None,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...stream.model.errors import KinestreamError, describe
-from ...stream.model.losses import UNCOUNTED, Loss
+from ...stream.model.losses import UNCOUNTED, UNFINISHED_FILE, Loss
 from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
@@ -117,7 +117,7 @@ class Loader:
             for why, count in contents.skipped.items()
         ]
         if trace.is_unfinished and len(contents):
-            losses.append(Loss("recorded", "unfinished_file", UNCOUNTED, last_ns, last_ns))
+            losses.append(Loss("recorded", UNFINISHED_FILE, UNCOUNTED, last_ns, last_ns))
         run = str(ours.get("started_ns")), str(header.get("trace_id"))
         # Not by rank, which a process can learn late, unless its file names no host.
         rank = process.rank if process.host == REPLAY_HOST else None
@@ -144,6 +144,7 @@ class Loader:
             name=lanes.pid_names.get(pid, ""),
             rank=int(rank) if rank.isascii() and rank.isdigit() and len(rank) < 10 else 0,
             world_size=member(distributed, "world_size", int),
+            started_ns=member(ours, "started_ns", int) or 0,
             helper=ours.get("helper") is True,
             simulated=ours.get("simulated") is True,
             job=valid_unicode(member(ours, "job", str) or "")[:256],

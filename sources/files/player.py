@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -37,7 +37,9 @@ class Player:
         self._first_ns = min(recording.first_ns for recording in recordings)
         self._period_ns = max(one.last_ns for one in recordings) - self._first_ns + 1000
 
-    async def run(self, send: Sender) -> None:
+    async def run(
+        self, send: Sender, prepare: Callable[[Shipment], Shipment] = lambda shipment: shipment
+    ) -> None:
         links = not self._config.no_external_correlation
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
@@ -58,7 +60,7 @@ class Player:
                 for recording in self._recordings:
                     for shipment in self._shipments(recording, from_ns, until_ns, shift_ns, lap):
                         rows = shipment.rows if links else shipment.rows.without("op_id", "op")
-                        await send.send(replace(shipment, rows=rows))
+                        await send.send(prepare(replace(shipment, rows=rows)))
             shift_ns += self._period_ns
             for recording in self._recordings:
                 recording.rewind()

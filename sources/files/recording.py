@@ -10,7 +10,7 @@ from ...stream.columns.loops import group_rows
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from ...stream.model.losses import Loss
+from ...stream.model.losses import UNFINISHED_FILE, UNFINISHED_RUN, Loss
 from ...stream.model.process import Origin, Process
 from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES
@@ -56,7 +56,11 @@ class Recording:
         self.process = parts[0].process
         # At its start a rank has done nothing yet, and may not know that it is one.
         ends = [part.contents.index["end_ns"].max(initial=0) for part in parts]
-        latest = parts[max(reversed(range(len(parts))), key=ends.__getitem__)].process
+        last = parts[max(reversed(range(len(parts))), key=ends.__getitem__)]
+        latest, self.started_ns = last.process, self.process.started_ns  # as its agent had it
+        self.is_unfinished = any(
+            loss.reason in (UNFINISHED_FILE, UNFINISHED_RUN) for loss in last.losses
+        )
         for name in ("helper", "rank", "world_size", "job"):
             setattr(self.process, name, getattr(latest, name))
         self.process.header["distributedInfo"] = latest.header["distributedInfo"]
@@ -87,6 +91,7 @@ class Recording:
         self._calls = _Intervals(index, index["flags"] & Flag.TRACED.value > 0)
         self.first_ns = self.process.started_ns = int(index["start_ns"].min())
         self.last_ns = int(index["end_ns"].max())
+        self.last_work_ns = int(index["end_ns"][self._work].max(initial=0))
         self.id_span = int(max(index["id"].max(), index["number"].max())) + 1
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
         self.process.origin = Origin(

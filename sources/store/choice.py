@@ -19,7 +19,7 @@ from .store import Store, split_by_process
 
 _RUNS_NAMED = 8
 _SWAPPED_NS = DAY_NS * 23 // 24  # 03:20 to 03:10 is a slip, and not nearly a day
-_LATE_NS = 15 * 10**9  # a step is counted once its GPU work has come
+STEP_LAG_NS = 15 * 10**9  # a step is counted once its GPU work has come
 _LONGEST_RUN_NUMBER = 5  # digits; anything longer is a trace ID
 
 
@@ -44,7 +44,11 @@ class Choice:
 
 
 def runs_in(processes: list[StoredProcess]) -> list[Run]:
-    return runs_of({one.process: (one.start_ns, one.end_ns) for one in processes})
+    return runs_of(
+        {stored.process: (stored.start_ns, stored.end_ns) for stored in processes},
+        unfinished={stored.process for stored in processes if not stored.has_ended},
+        being_recorded={stored.process for stored in processes if stored.is_being_recorded},
+    )
 
 
 def choose(store: Store, selection: Selection) -> Choice:
@@ -100,7 +104,7 @@ def _of_steps(store: Store, choice: Choice, first: int, last: int) -> dict[Store
         minutes = minutes.where((minutes["last_step"] >= first) & (minutes["first_step"] <= last))
         for _, some in split_by_process(minutes, periods):
             for at in (some["start_ns"].argmin(), some["start_ns"].argmax()):
-                near.add((int(some["start_ns"][at]) - _LATE_NS, int(some["end_ns"][at])))
+                near.add((int(some["start_ns"][at]) - STEP_LAG_NS, int(some["end_ns"][at])))
     for from_ns, to_ns in zip(*union(*np.array([*near]).reshape(-1, 2).T), strict=True):
         for steps in store.scan(Steps, from_ns, to_ns):
             steps = steps.where((steps["number"] >= first) & (steps["number"] <= last))

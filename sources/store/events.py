@@ -11,13 +11,14 @@ from ...stream.analysis.plain_data import describe_job
 from ...stream.analysis.stragglers import Straggler
 from ...stream.model.batch import Batch
 from ...stream.model.digest import LASTING, Digest, Incident, Tables
-from ...stream.model.losses import Ledger, Loss
+from ...stream.model.losses import NO_END, Ledger, Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.summaries import calls_from
 from ...stream.wire.store.tables import Collectives, Incidents, Losses, Minutes
 from .choice import Choice
+from .missing import missing_from
 from .store import Store, split_by_process
 
 MAX_INCIDENTS = 10_000
@@ -69,13 +70,13 @@ def incidents_of(store: Store, choice: Choice) -> list[dict[str, Any]]:
 def losses_of(store: Store, choice: Choice) -> list[tuple[str, Loss]]:
     """Each with its process. Those of a killed agent, which has none, concern every process."""
     periods, names = choice.by_id, ("stage", "reason", "count", "start_ns", "end_ns")
-    found = []
+    found = list(missing_from(store, choice))
     for rows in store.scan(Losses, *choice.period if not choice.is_whole else ()):
         for key, *values in zip(
             *(rows[name].tolist() for name in ("process", *names)), strict=True
         ):
             loss = Loss(*values)
-            is_general = not loss.count and loss.stage != "job"
+            is_general = not loss.count and loss.stage != "job" and loss.end_ns != NO_END
             is_inside = loss.end_ns >= choice.period[0] and loss.start_ns <= choice.period[1]
             if key in periods or (is_general and is_inside):
                 found.append((key, loss))
@@ -84,8 +85,8 @@ def losses_of(store: Store, choice: Choice) -> list[tuple[str, Loss]]:
 
 def dropped_in(store: Store, choice: Choice) -> list[dict[str, Any]]:
     """As a ledger lists them, with the files that have been found damaged so far."""
-    ledger = Ledger()
-    for loss in (*(loss for _, loss in losses_of(store, choice)), *store.damaged.values()):
+    ledger, losses = Ledger(), [loss for _, loss in losses_of(store, choice)]
+    for loss in (*store.damaged.values(), *losses):
         ledger.record(loss)
     return ledger.listed()
 
@@ -94,7 +95,11 @@ def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:
     """As the agent had it at the end of these minutes, in the form of `describe_job`."""
     ranks = dict(sorted(ranks.items(), key=lambda one: one[0].process.rank))
     told = {one: [_decoded(text, _Verdict) for text in own["job"]] for one, own in ranks.items()}
-    latest = {one.process.rank: own[-1] for one, own in told.items() if own}
+    latest = {  # a minute that was recovered from trace files says nothing
+        stored.process.rank: _decoded(texts[-1], _Verdict)
+        for stored, minutes in ranks.items()
+        if len(texts := minutes["job"][minutes["job"] != "{}"])
+    }
     named = [
         Straggler(rank, *one.straggler)._replace(line=one.line)
         for rank, one in latest.items()

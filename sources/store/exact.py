@@ -7,7 +7,7 @@ import numpy as np
 
 from ...stream.columns.intervals import union
 from ...stream.columns.memo import Memo
-from ...stream.model.rows import Rows
+from ...stream.model.rows import NO_TIME, Rows
 from ...stream.wire.store.activities import from_stored
 from ...stream.wire.store.names import StoreFile
 from ...stream.wire.store.parquet import Footer, RowGroup
@@ -43,7 +43,14 @@ class Exact:
     def covered(self, process: str, from_ns: int, to_ns: int) -> list[Period]:
         """The parts of this period in which none of the process's activities is missing."""
         files = self._store.files(Activities, from_ns, to_ns)
-        covers = [one for file in files for one in self._footers[file].covers.get(process, ())]
+        # An agent that takes over has spans from before its time, but not all of that time.
+        took_over_ns = self._store.agents.get(process, {})
+        covers = [
+            (max(start_ns, since_ns), end_ns)
+            for file in files
+            for start_ns, end_ns in self._footers[file].covers.get(process, ())
+            if end_ns > (since_ns := took_over_ns.get(file.agent, NO_TIME))
+        ]
         starts, ends = union(*np.array(covers, np.int64).reshape(-1, 2).clip(from_ns, to_ns).T)
         return list(zip(starts.tolist(), ends.tolist(), strict=True))
 

@@ -1,7 +1,7 @@
 """Opens the files of one or more stores. A damaged one is skipped, by name and period."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +14,10 @@ from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.wire.store.names import StoreFile, files_in
 from ...stream.wire.store.parquet import DamagedError, Decoder
 from ...stream.wire.store.processes import StoredProcess, processes_from
-from ...stream.wire.store.tables import Minutes, Processes, StoreTable
+from ...stream.wire.store.tables import NULL, Minutes, Processes, StoreTable
+from ...stream.wire.store.writers import MARKED_WITHIN_NS, Writer, writers_in
 
+_SETTLING_NS = 2 * 10**9  # by which GPU work and the time split are behind the other activities
 T = TypeVar("T", bound=StoreTable)
 
 
@@ -27,6 +29,13 @@ class Store:
         self.between_files: Callable[[], None] | None = None  # may raise, to end a long read
         self._folders, self._warn = folders, warn
         self._files: dict[type[StoreTable], list[StoreFile]] = {}
+        self._recovered: Path | None = None
+        self.agents: dict[str, dict[str, int]] = {}  # of each process that `processes` has found
+
+    def add_folder(self, folder: Path, is_recovered: bool = False) -> None:
+        """`is_recovered` says that it has what killed agents left only in their trace files."""
+        self._folders, self._files = [*self._folders, folder], {}
+        self._recovered = folder if is_recovered else self._recovered
 
     def refresh(self) -> None:
         self._files = {}
@@ -94,18 +103,33 @@ class Store:
             key: own.take(own["start_ns"].argsort(kind="stable")) for key, own in joined.items()
         }
 
+    def writers(self) -> dict[str, Writer]:
+        return {
+            agent: writer
+            for folder in self._folders
+            for agent, writer in writers_in(folder).items()
+        }
+
     def processes(self) -> list[StoredProcess]:
         listed: list[StoredProcess] = []
+        writers = self.writers()  # before and after, since an agent can end or begin meanwhile
         for file in (files := self.files(Processes)):
             with self.skipping(file), self.open(file, Processes) as decoder:
                 listed += processes_from(decoder.read(Processes))
+        writers = self.writers() | writers
         found: dict[str, StoredProcess] = {}
-        for one in sorted(listed, key=lambda one: one.end_ns):
-            if found.setdefault(one.id, one) is not one:
-                found[one.id].include(one)
-        if not files or any(file.id in self.damaged for file in files):
+        recovered = {file.agent for file in files if file.folder.parent == self._recovered}
+        for part in sorted(listed, key=lambda part: (part.agent in recovered, part.end_ns)):
+            part.has_ended &= part.agent not in recovered
+            if (stored := found.setdefault(part.id, part)) is not part:
+                stored.include(part)
+            _judge_ending(stored, writers.get(part.agent), part.agent in recovered)
+        named = {file.agent for file in files if file.id not in self.damaged}
+        has_damage = any(file.id in self.damaged for file in files)
+        if has_damage or {file.agent for file in self.files(Minutes)} - named - writers.keys():
             self._add_unnamed(found)
-        return list(found.values())
+        self.agents = {stored.id: stored.agents for stored in found.values()}
+        return [*found.values(), *_unrecorded(writers, found.values())]
 
     def _add_unnamed(self, found: dict[str, StoredProcess]) -> None:
         """The history of a process outlives the file that says who it was."""
@@ -115,7 +139,38 @@ class Store:
                 process = Process(0, "unknown", rank=int(own["rank"][0]))
                 stored = found.setdefault(key, StoredProcess(key, process))
                 stored.start_ns = int(own["start_ns"].min(initial=stored.start_ns))
-                stored.end_ns = int(own["end_ns"].max(initial=stored.end_ns))
+                stored.whole_until_ns = int(own["end_ns"].max(initial=stored.end_ns))
+                stored.end_ns = stored.whole_until_ns
+
+
+def _judge_ending(stored: StoredProcess, writer: Writer | None, is_recovered: bool) -> None:
+    """After each of its parts, with the writer of that part."""
+    stored.is_being_recorded = not stored.has_ended and bool(writer and writer.is_alive)
+    if stored.has_ended or stored.is_being_recorded:
+        stored.whole_until_ns = FOREVER
+    elif not is_recovered or stored.whole_until_ns == FOREVER:
+        until_ns = stored.end_ns if stored.gpu_end_ns == NULL else stored.gpu_end_ns
+        stored.whole_until_ns = max(until_ns - _SETTLING_NS, stored.start_ns)
+
+
+def _unrecorded(
+    writers: dict[str, Writer], known: Collection[StoredProcess]
+) -> Iterator[StoredProcess]:
+    """A stand-in for each run of which nothing could be written, but that it began."""
+    for agent, writer in writers.items():
+        own = [stored for stored in known if agent in stored.agents]
+        recovered = [
+            stored for stored in known if not (stored.has_ended or stored.agent in writers)
+        ]
+        is_told = any(not stored.has_ended or stored.end_ns >= writer.since_ns for stored in own)
+        is_told |= any(
+            stored.start_ns <= writer.since_ns <= stored.end_ns + MARKED_WITHIN_NS
+            for stored in recovered
+        )
+        if not writer.is_alive and not is_told:
+            process = Process(0, "unknown", "unknown", trace_ids={"group_trace_id": agent})
+            since_ns = writer.since_ns
+            yield StoredProcess(agent, process, agent, since_ns, since_ns, whole_until_ns=since_ns)
 
 
 def split_by_process(rows: T, wanted: Container[str]) -> Iterator[tuple[str, T]]:

@@ -8,13 +8,16 @@ import numpy as np
 from ...stream.analysis.stretch import StepSums, compared, tables_between
 from ...stream.columns.table import Array
 from ...stream.model.digest import LOCAL_TABLES, Tables, merge_tables, trimmed
+from ...stream.model.losses import Loss
 from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.model.tally import Tally
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.summaries import summed_tables
 from ...stream.wire.store.tables import MINUTE_NS, Digests, Losses, Steps
 from .choice import Choice
+from .events import losses_of
 from .exact import LAUNCH_REACH_NS, Exact, Group, Period
+from .missing import DIGESTS_MISSING
 from .store import Store, split_by_process
 
 # A longer stretch is so little changed by rounding to whole minutes that digests answer it.
@@ -22,6 +25,7 @@ LONGEST_EXACT_NS = 20 * MINUTE_NS
 MOST_EXACT_ROWS = 20_000_000
 _SLICE_ROWS = 1 << 18
 _MOST_NAMES = 1 << 13
+_STAGES = "store", "sink:store"
 
 
 class Sums(NamedTuple):
@@ -36,7 +40,7 @@ def holds_all(store: Store, exact: Exact, choice: Choice) -> bool:
     if not all(exact.may_cover(*period) for period in set(periods.values())):
         return False
     for losses in store.scan(Losses, *choice.period):
-        is_ours = (losses["stage"] == "store") | (losses["stage"] == "sink:store")
+        is_ours = np.isin(losses["stage"], _STAGES)
         if periods.keys() & set(losses["process"][is_ours].tolist()):
             return False
     return all(
@@ -48,14 +52,17 @@ def holds_all(store: Store, exact: Exact, choice: Choice) -> bool:
 
 def sums_of(store: Store, choice: Choice, most_rows: int = MOST_EXACT_ROWS) -> Sums:
     """For whole processes, digests give just what was said live."""
-    exact, periods = Exact(store), choice.by_id
-    if choice.is_whole:
-        return Sums(from_digests(store, periods)[0], choice.period, holds_all(store, exact, choice))
+    exact, periods, known_damage = Exact(store), choice.by_id, len(store.damaged)
+    losses = losses_of(store, choice)
+    if choice.is_whole and not any(loss.reason == DIGESTS_MISSING for _, loss in losses):
+        tables = from_digests(store, periods)[0]
+        if len(store.damaged) == known_damage:
+            return Sums(tables, choice.period, holds_all(store, exact, choice))
     if choice.period[1] - choice.period[0] < LONGEST_EXACT_NS and holds_all(store, exact, choice):
         groups = exact.groups(periods)
         if sum(one.rows_within(*periods[one.about.process]) for one in groups) <= most_rows:
             known_damage = len(store.damaged)
-            tables = {one.id: _from_exact(exact, one, *own) for one, own in choice.periods.items()}
+            tables = _all_from_exact(exact, choice, losses)
             if len(store.damaged) == known_damage:
                 return Sums(tables, choice.period, is_exact=True)
     tables, period = from_digests(store, periods)
@@ -68,7 +75,7 @@ def whole_stacks(store: Store, choice: Choice) -> dict[str, Tables]:
     rows = sum(one.rows_within(*periods[one.about.process]) for one in exact.groups(periods))
     if rows > MOST_EXACT_ROWS or not holds_all(store, exact, choice):
         return {}
-    found = {one.id: _from_exact(exact, one, *own) for one, own in choice.periods.items()}
+    found = _all_from_exact(exact, choice, losses_of(store, choice))
     return {
         key: {table: one for table, one in tables.items() if table[0] in LOCAL_TABLES}
         for key, tables in found.items()
@@ -99,7 +106,22 @@ def overlaps(starts: Array, ends: Array, from_ns: int, to_ns: int) -> Array:
     return np.asarray(is_inside | (ends > from_ns + slack_ns) & (starts < to_ns))
 
 
-def _from_exact(exact: Exact, stored: StoredProcess, from_ns: int, to_ns: int) -> Tables:
+def _all_from_exact(
+    exact: Exact, choice: Choice, losses: list[tuple[str, Loss]]
+) -> dict[str, Tables]:
+    # What the store has lost of its other tables leaves the activities whole.
+    losses = [(key, loss) for key, loss in losses if loss.stage not in _STAGES]
+    return {
+        stored.id: _from_exact(
+            exact, stored, *period, [loss for key, loss in losses if key == stored.id]
+        )
+        for stored, period in choice.periods.items()
+    }
+
+
+def _from_exact(
+    exact: Exact, stored: StoredProcess, from_ns: int, to_ns: int, losses: list[Loss]
+) -> Tables:
     """In slices, so that a long stretch takes no more memory than a short one."""
     groups, tables = exact.groups({stored.id: (from_ns, to_ns)}), dict[tuple[str, int], Tally]()
     edges = [from_ns, *_cuts(groups, from_ns, to_ns), to_ns]
@@ -108,7 +130,9 @@ def _from_exact(exact: Exact, stored: StoredProcess, from_ns: int, to_ns: int) -
         parts = [rows for _, rows in exact.read(exact.groups(period), period)]
         counted_ns = NO_TIME if start_ns == from_ns else start_ns
         start_ns, end_ns = stored.accounted(start_ns, end_ns)
-        found = tables_between(stored.process, parts, start_ns, end_ns, stored.devices, counted_ns)
+        found = tables_between(
+            stored.process, parts, start_ns, end_ns, stored.devices, counted_ns, losses
+        )
         tables = merge_tables([tables, found])
         stacks = {key: one for key, one in tables.items() if key[0] in LOCAL_TABLES}
         tables |= trimmed(stacks, _MOST_NAMES)

@@ -5,14 +5,15 @@ from dataclasses import replace
 from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
 from ..model.digest import Digest, merge_digests, merge_tables
-from ..model.losses import Loss
+from ..model.losses import GPU_STOPPED, Loss, hides_activities
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from ..model.stacks import STAGE, StackNeeds
+from ..model.stacks import StackNeeds
 from .classify import Role, span_role
 from .collective_numbers import CollectiveNumbers
 from .cost import CostMeter
 from .estimates import Estimator
+from .few_names import with_few_names
 from .hangs import HangDetector
 from .line_accounting import LineAccounting
 from .memory import MemoryPeaks
@@ -53,6 +54,7 @@ class Analyser:
         self._parts: list[Rows] = []
         self._rows = 0
         self._losses: list[Loss] = []
+        self._gpu_stops = False
         self._open = NO_ROWS
         self._latest: Shipment | None = None
         self._settled_ns = self._digested_ns = self._due_ns = self._active_ns = NO_TIME
@@ -77,7 +79,8 @@ class Analyser:
         is_complete = shipment.watermark_ns is not None
         elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
         if batch.losses:
-            batch = replace(batch, losses=tuple(one for one in batch.losses if one.stage != STAGE))
+            self._gpu_stops |= any(loss.reason == GPU_STOPPED for loss in batch.losses)
+            batch = replace(batch, losses=tuple(filter(hides_activities, batch.losses)))
         self._stacks.see(batch.rows)
         self._hangs.see(batch, max(elapsed_ns, 0), is_complete, shipment.stacks)
         self.meter.add_timing(*shipment.timed_ops)
@@ -135,7 +138,7 @@ class Analyser:
         return is_ahead or is_back
 
     def _digest(self, shipment: Shipment, final: bool = False, starts_over: bool = False) -> Digest:
-        parts = [part for part in self._parts if len(part)]
+        parts = with_few_names([part for part in self._parts if len(part)])
         end_ns = max(shipment.clock_ns, self._settled_ns)
         if final:
             end_ns = max([end_ns, *(int(part["end_ns"].max()) for part in parts)])
@@ -156,7 +159,10 @@ class Analyser:
             inferred = self._steps.feed(part, False, final=final and part is NO_ROWS)[1]
             self._time.add_steps(*steps_among(with_roles(inferred)[0]))
         self._startup.see(found.spans, open_spans, end_ns)
-        has_ended = final or starts_over or not shipment.has_more_work
+        # A file tells its losses at its start.
+        is_past = self._process.origin.has_heartbeat or not shipment.has_more_work
+        self._time.gpu_has_stopped = self._gpu_stops and is_past
+        has_ended = final or starts_over or not (shipment.has_more_work or self._gpu_stops)
         self._time.account(digest, settled_ns, open_spans, has_ended, final)
         digest.tables |= self._estimator.take(final) | self._startup.take()
         self._slow_spans.add(found, parts, digest.steps, end_ns)

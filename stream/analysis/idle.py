@@ -18,7 +18,7 @@ from ..columns.intervals import (
 from ..columns.memo import factorize
 from ..columns.table import Array
 from ..model.kinds import Kind
-from ..model.losses import Loss
+from ..model.losses import Loss, periods_of
 from ..model.rows import Rows
 from ..model.tally import Tally, merge, tally, tally_of
 from ..model.text import short_label
@@ -175,8 +175,7 @@ class Explanation:
 def _layers(spans: Rows, tid: int, main_tid: int, losses: Sequence[Loss]) -> Iterator[_Pieces]:
     """Ordered, disjoint stretches of each cause. An earlier layer hides the later ones."""
     if losses:
-        periods = np.array([(loss.start_ns, loss.end_ns) for loss in losses])
-        yield _Pieces("unknown", *union(periods[:, 0], periods[:, 1]))
+        yield _Pieces("unknown", *periods_of(losses))
     if not len(spans):
         return
     starts, ends, kinds, roles = (spans[name] for name in ("start_ns", "end_ns", "kind", "role"))

@@ -200,12 +200,13 @@ def describe_devices(tables: Tables, most: int) -> list[dict[str, Any]]:
         split = tables["split", device].column() if ("split", device) in tables else {}
         delays = tables.get(("delays", device))
         count, total_ns = delays.values[0, [COUNT, NS]].tolist() if delays else (0, 0)
-        idle = tables.get(("idle", device))
+        idle, no_data = tables.get(("idle", device)), tables.get(("no_data", device))
         causes = idle.renamed(lambda key: key.partition(":")[0]).column() if idle else {}
         described.append(
             {
                 "device": device,
                 "split_ns": {part: split.get(part, 0) for part in PARTS},
+                "unknown_ns": int(no_data.values[:, NS].sum()) if no_data else 0,
                 "idle_ns": causes,
                 "idle": idle_causes(idle, most),
                 "lines": describe_lines(tables.get(("lines", device)), most),

@@ -1,6 +1,6 @@
 """Tells the runs in a folder apart."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from ..model.process import Process
@@ -16,6 +16,8 @@ class Run:
     end_ns: int
     number: int = 0  # from 1, in order of time
     processes: list[Process] = field(default_factory=list)
+    is_unfinished: bool = False  # the ending of one of its ranks is not recorded
+    is_being_recorded: bool = False
     _ranks: dict[int, Process] = field(default_factory=dict)
 
     @property
@@ -46,11 +48,21 @@ class Run:
             self._ranks.setdefault(process.rank, process)
 
 
+def unfinished_text(number: int, is_being_recorded: bool) -> str:
+    if is_being_recorded:
+        return f"Run {number} is unfinished: it is still being recorded."
+    return f"Run {number} is unfinished: no ending was recorded, so its last part may be missing."
+
+
 def _job_of(process: Process) -> str:
     return process.job or process.trace_ids.get("group_trace_id", "")
 
 
-def runs_of(periods: Mapping[Process, tuple[int, int]]) -> list[Run]:
+def runs_of(
+    periods: Mapping[Process, tuple[int, int]],
+    unfinished: Container[Process] = (),
+    being_recorded: Container[Process] = (),
+) -> list[Run]:
     by_job: dict[str, list[Run]] = {}
     by_id: dict[str, list[Run]] = {}
     # Helpers last, since a launcher starts before the ranks that tell the runs apart.
@@ -73,5 +85,8 @@ def runs_of(periods: Mapping[Process, tuple[int, int]]) -> list[Run]:
         nearest.add(process, start_ns, end_ns)
     found = sorted((run for runs in by_job.values() for run in runs), key=lambda one: one.start_ns)
     for number, run in enumerate(found, 1):
+        ranks = [process for process in run.processes if not process.helper] or run.processes
         run.number = number
+        run.is_unfinished = any(process in unfinished for process in ranks)
+        run.is_being_recorded = any(process in being_recorded for process in ranks)
     return found

@@ -1,12 +1,16 @@
 """How a stretch of one device's time divides, with work that overlaps counted once."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 
 import numpy as np
 
 from ..columns.intervals import complement, covered_before, intersect, union_of_ordered
 from ..columns.table import Array
+from ..model.digest import Tables
+from ..model.losses import Loss, periods_of
 from ..model.rows import Rows
+from ..model.tally import tally_of
 
 PARTS = ("busy", "idle", "compute", "communication", "exposed_communication", "copy")
 
@@ -19,15 +23,24 @@ class Part(IntEnum):
 
 
 class Split:
-    """Divides a stretch by what the GPU did. `work` must hold all that overlaps it."""
+    """Divides a stretch by what the GPU did. `work` must hold all that overlaps it.
 
-    def __init__(self, work: Rows, from_ns: int, to_ns: int) -> None:
+    While records were lost, a time with no work is not known to be idle, and is in no part.
+    """
+
+    def __init__(self, work: Rows, from_ns: int, to_ns: int, losses: Iterable[Loss] = ()) -> None:
         self._from_ns, self._to_ns = self.period = from_ns, to_ns
         inside = ((work["end_ns"] > from_ns) & (work["start_ns"] < to_ns)).nonzero()[0]
         self._work = work = work.take(inside.take(work["start_ns"][inside].argsort(kind="stable")))
         self._starts = np.maximum(work["start_ns"], from_ns)
         self._ends = np.minimum(work["end_ns"], to_ns)
         self.busy = union_of_ordered(self._starts, self._ends)
+        lost = periods_of(losses)
+        self._no_data = intersect(*lost, *complement(*self.busy))[:2] if len(lost[0]) else lost
+
+    def no_data(self, device: int) -> Tables:
+        before, after = covered_before(*self._no_data, np.array(self.period)).tolist()
+        return {("no_data", device): tally_of({"": after - before})} if after > before else {}
 
     def between(self, cuts: Array) -> Array:
         """A row of PARTS for each stretch between two neighbouring times."""
@@ -43,7 +56,7 @@ class Split:
         compute = covered(parts == Part.COMPUTE.value)
         columns = (
             busy,
-            cuts - self._from_ns - busy,
+            cuts - self._from_ns - busy - covered_before(*self._no_data, cuts),
             compute,
             covered(parts == Part.COMMUNICATION.value),
             covered(parts < Part.COPY.value) - compute,
@@ -79,4 +92,10 @@ class Split:
             "launch_ns": np.append(self._work["launch_ns"].take(first), self._to_ns),
             "tid": np.append(self._work["launch_tid"].take(first), last_tid),
         }
-        return Rows(gaps).where(gaps["end_ns"] > gaps["start_ns"])
+        found = Rows(gaps).where(gaps["end_ns"] > gaps["start_ns"])
+        if not len(self._no_data[0]):
+            return found
+        starts, ends, at = intersect(
+            *complement(*self._no_data), found["start_ns"], found["end_ns"]
+        )
+        return found.take(at).replace(start_ns=starts, end_ns=ends)

@@ -1,11 +1,14 @@
 """The answers for a chosen stretch of time, or for chosen steps, from exact activities."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..columns.intervals import union
 from ..columns.table import Array
 from ..model.digest import CPU, Tables, merge_tables
 from ..model.kinds import CALLS, GPU_WORK, Kind
+from ..model.losses import GPU_STOPPED, Loss, hides_activities
 from ..model.process import Process
 from ..model.rows import NO_TIME, Rows
 from ..model.sampling import is_sampled, is_stretch, stretches_in
@@ -44,6 +47,7 @@ def tables_between(
     to_ns: int,
     devices: set[int],
     counted_ns: int = NO_TIME,
+    losses: Sequence[Loss] = (),
 ) -> Tables:
     """The answers for any stretch, from all the activities that overlap it, open ones too.
 
@@ -67,12 +71,18 @@ def tables_between(
     ended = int(np.count_nonzero((steps["end_ns"] > from_ns) & (steps["end_ns"] <= to_ns)))
     tables |= throttling_in(new) | MemoryPeaks().add(new, spans)
     tables = merge_tables([tables, Shapes().add(new, found)])
+    if any(loss.reason == GPU_STOPPED and loss.start_ns < to_ns for loss in losses):
+        to_ns = min(to_ns, int(work["end_ns"].max(initial=from_ns)))
+    losses = list(filter(hides_activities, losses))
     for device in devices or {CPU}:
-        split = Split(work.where(work["device"] == device), from_ns, to_ns)
+        own = work.where(work["device"] == device)
+        split = Split(own, from_ns, to_ns, () if device == CPU else losses)
         if device != CPU:
             (totals,) = split.between(np.array([from_ns, to_ns])).tolist()
             tables["split", device] = tally_of(dict(zip(PARTS, totals, strict=True)))
-        explanation = estimator.explain(device, gaps := split.gaps(main_tid), spans, main_tid)
+            tables |= split.no_data(device)
+        gaps = split.gaps(main_tid)
+        explanation = estimator.explain(device, gaps, spans, main_tid, losses)
         tables["idle", device] = explanation.between(from_ns, to_ns)
         startup.add_idle(device, explanation, from_ns)
         symptoms = Symptoms(split, gaps, explanation, spans, annotated, main_tid, from_ns)

@@ -10,11 +10,11 @@ from collections import deque
 import numpy as np
 
 from ..columns.coverage import Coverage
-from ..columns.intervals import groups
+from ..columns.intervals import covered_before, groups
 from ..columns.table import Array
 from ..link.steps import STEP_TID
 from ..model.digest import CPU, Digest, Incident, Step, merge_tables
-from ..model.losses import Loss
+from ..model.losses import Loss, merge_losses, periods_of
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.tally import Tally, merge, tally_of
@@ -29,7 +29,8 @@ from .step_times import StepTimes, slow_step
 from .symptoms import Symptoms
 
 MAX_ROWS = 1 << 18
-MAX_STEPS = 1 << 14
+MAX_STEPS = 1 << 18  # more than one digest can bring
+_MOST_LOSSES = 4096
 # A gap is left open this long for the launch that ends it, which says whose fault it was.
 OPEN_GAP_NS = 10**9
 # A kernel that runs for the job's whole life holds one buffer back for ever.
@@ -54,7 +55,8 @@ class TimeAccounting:
         self._pid, self._estimator, self._lines = process.pid, estimator, lines
         self._period, self._lead_in, self._stepped_until_ns = process.period, (0, 0), NO_TIME
         self._work = self._spans = NO_ROWS
-        self._losses: deque[Loss] = deque(maxlen=64)
+        self._losses: list[Loss] = []
+        self.gpu_has_stopped = False  # it may go on working, but we hear no more of it
         self._counted_ns: dict[int, int] = {}  # how far each device has been accounted for
         self._busy: dict[int, Coverage] = {}
         self._busy_since_ns: dict[int, int] = {}  # the end of each device's last gap
@@ -71,6 +73,8 @@ class TimeAccounting:
 
     def add(self, work: Rows, spans: Rows, losses: list[Loss]) -> None:
         self._losses += losses
+        if len(self._losses) > _MOST_LOSSES:
+            self._losses = [*merge_losses(self._losses)]
         if self._period and len(work):
             work = work.replace(
                 **{end: work[end].clip(*self._period) for end in ("start_ns", "end_ns")}
@@ -124,8 +128,12 @@ class TimeAccounting:
         until_ns = max(settled_ns, self._last_work_ns - LONGEST_WAIT_NS)
         if len(work) > MAX_ROWS:
             until_ns = max(until_ns, int(np.median(work["end_ns"])))
-        if self._busy and (has_ended or until_ns - OPEN_GAP_NS < self._last_work_ns):
-            until_ns = self._last_work_ns if has_ended else min(until_ns, self._last_work_ns)
+        if self._busy and (has_ended or self.gpu_has_stopped):
+            until_ns = self._last_work_ns
+        elif self._busy and until_ns - OPEN_GAP_NS < self._last_work_ns:
+            until_ns = min(until_ns, self._last_work_ns)
+        if leaves_gpu := bool(self._busy) and self.gpu_has_stopped:
+            has_ended = False
         if self._period:
             until_ns = self._period[1] if is_final else min(until_ns, self._period[1])
         cuts = self._cuts(max(until_ns, settled_ns) if has_ended else until_ns)
@@ -135,7 +143,7 @@ class TimeAccounting:
         annotated, found = annotated_on(spans, self._main_tid), [digest.tables]
         for device, from_ns in self._counted_ns.items():
             own, to_ns = work.where(work["device"] == device), max(until_ns, from_ns)
-            split = Split(own, from_ns, to_ns)
+            split = Split(own, from_ns, to_ns, () if device == CPU else self._losses)
             gaps = split.gaps(self._main_tid if device == CPU else self._last_tid)
             self.launches_on_idle += int((gaps["launch_ns"] > gaps["start_ns"]).sum())
             explanation = self._estimator.explain(device, gaps, spans, self._main_tid, self._losses)
@@ -156,6 +164,7 @@ class TimeAccounting:
                 totals = dict(zip(PARTS, by_step.sum(axis=0).tolist(), strict=True))
                 totals["busy"] = self._newly_busy(device, split, own, from_ns)
                 tables["split", device] = tally_of(totals)
+                tables |= split.no_data(device)
             found.append(tables)
             self._counted_ns[device] = to_ns
         # The split leaves out the time before a GPU's first work and after its last. Steps do not.
@@ -169,6 +178,10 @@ class TimeAccounting:
         known_ns = max(until_ns, settled_ns) if has_ended else until_ns
         self._lines.account(digest, known_ns, self._main_tid, has_ended)
         self._forget(until_ns)
+        if leaves_gpu:  # the rest is accounted for as in a process that has none
+            self._counted_ns = {CPU: max([until_ns, *self._counted_ns.values()])}
+            self._busy, self._work, self._last_work_ns = {}, NO_ROWS, NO_TIME
+            self.account(digest, settled_ns, open_spans, is_final, is_final)
 
     def _host_time(self, from_ns: int, to_ns: int, spans: Rows, annotated: Rows) -> Idle:
         gaps = Split(NO_ROWS, from_ns, to_ns).gaps(self._main_tid)
@@ -223,6 +236,7 @@ class TimeAccounting:
         for device, by_step in splits.items():
             by_step[0] += self._step_splits.get(device, 0)
             totals += by_step
+        lost = periods_of(self._losses)
         for at, parts in enumerate(totals[:-1].tolist()):
             number, start_ns, end_ns = self._steps.popleft()
             pace_ns, self._done_ns = edges[at + 1] - max(self._done_ns, start_ns), edges[at + 1]
@@ -230,10 +244,14 @@ class TimeAccounting:
                 self._lines.end_step(None, edges[at + 1], None)
                 continue
             is_paced = self._busy and 100 * abs(pace_ns - (end_ns - start_ns)) > end_ns - start_ns
-            split = dict(zip(PARTS, parts, strict=True)) if self._busy else {}
+            lost_ns = _time_in(lost, start_ns, edges[at + 1])
+            split = dict(zip(PARTS, parts, strict=True)) if self._busy and not lost_ns else {}
             step = Step(number, start_ns, end_ns, split, False, max(pace_ns, 0) if is_paced else 0)
             # Step 0 holds the job's start-up.
             usual_ns = self._step_times.usual_if_slow(step.time_ns) if number else None
+            if usual_ns is not None and 2 * lost_ns > step.time_ns:  # several, whose ends were lost
+                self._lines.end_step(None, edges[at + 1], None)
+                continue
             digest.steps.append(step := step._replace(is_slow=usual_ns is not None))
             incident = None if usual_ns is None else describe_slow(step, usual_ns, at)
             self._lines.end_step(step, edges[at + 1], incident)
@@ -256,8 +274,14 @@ class TimeAccounting:
             durations = spans["end_ns"] - spans["start_ns"]
             spans = spans.take(np.sort(durations.argpartition(-MAX_ROWS // 2)[-MAX_ROWS // 2 :]))
         self._spans = spans
-        while self._losses and self._losses[0].end_ns <= until_ns:
-            self._losses.popleft()
+        step_began_ns = until_ns if self._done_ns == NO_TIME else min(self._done_ns, until_ns)
+        self._losses = [loss for loss in self._losses if loss.end_ns > step_began_ns]
+
+
+def _time_in(periods: tuple[Array, Array], from_ns: int, to_ns: int) -> int:
+    if not len(periods[0]):
+        return 0
+    return int(np.diff(covered_before(*periods, np.array([from_ns, to_ns])))[0])
 
 
 def main_thread(pid: int, tids: Array) -> int:

@@ -20,6 +20,7 @@ STEP_MARK, MODEL_STEP_MARK = "kinestream.step", "kinestream.model_step"
 # A lane of their own: a step that ends with the optimizer's would cross the job's annotations.
 STEP_TID = 999_999_999
 _MARKERS = frozenset({Kind.USER_ANNOTATION, Kind.INSTANT})
+_STEP_NAME = re.compile(r"ProfilerStep#([0-9]{1,18})")
 _MOST_PASSED = 1 << 13
 # How often another source must have passed, at the least, before the usual one has stopped.
 _PATIENCE, _PATIENCE_WITH_MARKS = 2, 32
@@ -51,7 +52,7 @@ class _Boundary(NamedTuple):
 
 
 def _number_in(name: str) -> int:
-    found = re.fullmatch(r"ProfilerStep#([0-9]{1,18})", name)
+    found = _STEP_NAME.fullmatch(name)
     return int(found[1]) if found else -1
 
 

@@ -35,6 +35,7 @@ WIDTHS = {
     "step_causes": 2,  # that part of "idle" which is in whole steps. The row STEPS counts those
     "step_annotations": 2,  # the same by the main thread's innermost annotation
     "split": 2,
+    "no_data": 2,  # the time that is neither busy nor idle, since records were lost; under ""
     "idle": 2,  # by "cause:name". With no GPU, what the main thread did all the time
     "cost": 2,  # the "overhead" that we caused, the job's "own" time, and that with ops "observed"
     # The parts of other tables that were start-up. See analysis/startup.py.

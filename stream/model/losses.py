@@ -7,9 +7,18 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from .rows import Rows
+import numpy as np
+
+from ..columns.intervals import union
+from ..columns.table import Array
+from .rows import LATEST_NS, Rows
+from .stacks import STAGE as STACKS_STAGE
 
 UNCOUNTED = 0
+NO_END = LATEST_NS - 1  # of a loss that goes on for as long as its process did
+GPU_STOPPED = "gpu_data_stopped"
+UNFINISHED_FILE, UNFINISHED_RUN = "unfinished_file", "unfinished_run"
+_LEAVE_THE_REST_WHOLE = "sampler_failed", GPU_STOPPED, UNFINISHED_RUN
 # These activities reach the sinks, and are missing only from the answers.
 ANALYSIS_FAILED = "agent", "analysis_failed"
 
@@ -34,6 +43,17 @@ def loss_of(rows: Rows, stage: str, reason: str) -> tuple[Loss, ...]:
         return ()
     period = int(rows["start_ns"].min()), int(rows["end_ns"].max())
     return (Loss(stage, reason, len(rows), *period),)
+
+
+def hides_activities(loss: Loss) -> bool:
+    """Whether it leaves holes among the ops and GPU work that there are."""
+    return loss.stage != STACKS_STAGE and loss.reason not in _LEAVE_THE_REST_WHOLE
+
+
+def periods_of(losses: Iterable[Loss]) -> tuple[Array, Array]:
+    """Ordered and disjoint."""
+    periods = [(loss.start_ns, loss.end_ns) for loss in losses if loss.start_ns < loss.end_ns]
+    return union(*np.array(periods, np.int64).reshape(-1, 2).T)
 
 
 def merge_losses(losses: Iterable[Loss]) -> tuple[Loss, ...]:
@@ -117,7 +137,8 @@ def loss_text(listed: dict[str, Any]) -> str:
     if listed["count"] != UNCOUNTED:
         return f"{listed['count']:,} {why}"
     start, end = _time_text(listed["start_ns"]), _time_text(listed["end_ns"])
-    return f"an unknown number ({why}, from {start}{f' to {end}' * (end != start)})"
+    until = " on" if listed["end_ns"] == NO_END else f" to {end}" * (end != start)
+    return f"an unknown number ({why}, from {start}{until})"
 
 
 def dropped_text(dropped: list[dict[str, Any]]) -> str:

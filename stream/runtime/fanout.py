@@ -7,7 +7,7 @@ from dataclasses import replace
 import trio
 
 from ..model.batch import Batch
-from ..model.losses import Ledger, Loss, loss_of, merge_losses
+from ..model.losses import UNCOUNTED, Ledger, Loss, loss_of, merge_losses
 from ..model.process import Process
 from ..model.rows import NO_ROWS
 
@@ -94,14 +94,27 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
             if self._answers_left and (batch.digest or batch.incidents):
                 self._answers_left -= 1
                 self._queue(replace(batch, rows=NO_ROWS, losses=()))
-            elif batch.final:
+                return
+            self._declare_lost_answers(batch)
+            if batch.final:
                 self._queue_end(batch)
 
+    def _declare_lost_answers(self, batch: Batch) -> None:
+        if not self._most_answers or not (batch.digest or batch.incidents):
+            return
+        start_ns = batch.digest.start_ns if batch.digest else batch.clock_ns
+        start_ns = min([start_ns, *(incident.start_ns for incident in batch.incidents)])
+        loss = Loss(self.stage, "answers_lost", UNCOUNTED, start_ns, batch.clock_ns)
+        self._ledger.record(loss)
+        self._owe(batch.process, (loss,))
+
     def _skip(self, batch: Batch, reason: str) -> None:
-        loss = self._drop(batch, reason)
-        owed = merge_losses((*self._owed.get(batch.process, ()), *batch.losses, *loss))
-        if owed and (batch.process in self._owed or len(self._owed) < _MAX_OWED):
-            self._owed[batch.process] = owed
+        self._owe(batch.process, (*batch.losses, *self._drop(batch, reason)))
+
+    def _owe(self, process: Process, losses: tuple[Loss, ...]) -> None:
+        """Keep them for the process's next batch."""
+        if losses and (process in self._owed or len(self._owed) < _MAX_OWED):
+            self._owed[process] = merge_losses((*self._owed.get(process, ()), *losses))
 
     def _queue_end(self, batch: Batch) -> None:
         """A consumer frees what it holds for a process when it hears of its end."""
@@ -148,6 +161,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self.finished_batches += len(in_hand)
         for batch in in_hand:
             self._skip(batch, "sink_failed")
+            self._declare_lost_answers(batch)
             if batch.final and (len(batch) or batch.digest):  # a bare end would only fail again
                 self._queue_end(batch)
         return bool(in_hand)

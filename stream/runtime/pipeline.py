@@ -47,6 +47,7 @@ class Pipeline:
         history: History | None = None,
     ) -> None:
         self._on_incident, self._history = on_incident, history
+        self._began_ns = time.time_ns()
         self._config, self._control = config, control
         self._status, self._observers = status, observers
         outlets = [
@@ -80,6 +81,16 @@ class Pipeline:
             self._status.is_streaming = False
             for sink in self._sinks:
                 sink.finish()
+        for sink in self._sinks:
+            if sink.has_hung and sink.outlet.confirms:  # it may have held more than its queue
+                period = max(self._status.all_delivered_ns, self._began_ns), time.time_ns()
+                self._status.ledger.record(
+                    Loss(sink.outlet.stage, "left_behind", UNCOUNTED, *period)
+                )
+
+    @property
+    def has_hung_on_files(self) -> bool:
+        return any(sink.has_hung and sink.sink.is_costly for sink in self._sinks)
 
     async def _keep_time(self) -> None:
         status = self._status

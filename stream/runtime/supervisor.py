@@ -49,7 +49,7 @@ class Supervisor:
 
     def __init__(self, sink: NamedSink, outlet: Outlet, observers: Observers) -> None:
         self.sink, self.outlet, self._observers = sink, outlet, observers
-        self._ending = trio.Event()
+        self._ending, self.has_hung = trio.Event(), False
 
     def finish(self) -> None:
         self.outlet.finish()
@@ -87,10 +87,13 @@ class Supervisor:
 
     async def _give_up_if_hung(self, scope: trio.CancelScope) -> None:
         await self._ending.wait()
-        delivered = None
-        while delivered != self.outlet.delivered:
-            delivered = self.outlet.delivered
-            await trio.sleep(self.sink.patience_s)
+        finished, deadline = None, 0.0
+        while finished != self.outlet.finished_batches or trio.current_time() < deadline:
+            if finished != self.outlet.finished_batches:
+                finished = self.outlet.finished_batches
+                deadline = trio.current_time() + self.sink.patience_s
+            await trio.sleep(self.sink.patience_s / 10)
+        self.has_hung = True
         self.outlet.abandon("sink_stalled")
         self._observers.log(f"sink {self.sink.name} hangs and was left behind", "warning")
         scope.cancel()

@@ -16,6 +16,7 @@ from ...stream.config.settings import Config
 from ...stream.model.errors import KinestreamError
 from . import plugins
 from .endpoints import PrivateSockets
+from .frozen import leave
 from .wiring import Agent, open_session
 
 # For processes that outlive the job, such as workers that have yet to notice.
@@ -97,7 +98,7 @@ def main() -> None:
             return
         print("ready", file=answer)
     serve_job(config, socket.socket(fileno=port), PrivateSockets(descriptors), ids, 0, job_pid)
-    os._exit(0)  # a plug-in that was left behind may hold a thread
+    leave(0)  # a plug-in that was left behind may hold a thread
 
 
 def _is_running(pid: int) -> bool:

@@ -52,6 +52,8 @@ from .targets import listed_in
 
 # How long a plug-in sink may take no batch before it is left behind.
 PLUGIN_SECONDS = 3.0
+# The same for the files of a job that has ended, as on a frozen file system.
+DISK_SECONDS = 15.0
 COUNTS_SECONDS = 10.0
 
 
@@ -185,11 +187,13 @@ class Agent:
 
     def _optional_sinks(self) -> Iterator[NamedSink]:
         config, ledger, observers = self._config, self.status.ledger, self._observers
+        # A replay holds up nobody, and can wait longer.
+        patience_s = DISK_SECONDS if self.status.live else NamedSink.patience_s
         if config.writes("chrome"):
             write = partial(write_traces, self._files, config.trace_dir, observers)
-            yield NamedSink("trace", write, is_costly=True, restarts=True)
+            yield NamedSink("trace", write, patience_s, is_costly=True, restarts=True)
         if config.writes("store"):
-            yield NamedSink("store", self._store.sink, is_costly=True, restarts=True)
+            yield NamedSink("store", self._store.sink, patience_s, is_costly=True, restarts=True)
         if config.publish:
             from ...sinks.nats.publisher import publish
 
@@ -245,13 +249,15 @@ class Agent:
                 ):
                     nursery.start_soon(keep_running, "the agent's upkeep", task, observers)
                 observers.tell("destination", kind="url", target=url)
-                async with alarms.saving():
-                    await self._stream(source, pipeline)
-                    if self.save_at_end:
-                        alarms.save(self.save_at_end)
+                with trio.CancelScope() as saving:
+                    async with alarms.saving():
+                        await self._stream(source, pipeline)
+                        if self.save_at_end:
+                            alarms.save(self.save_at_end)
+                        saving.relative_deadline = 0 if pipeline.has_hung_on_files else DISK_SECONDS
                 self.has_drained = True
                 self._sum_up()
-                if uploads:
+                if uploads and not pipeline.has_hung_on_files:
                     await uploads.finish()
                 with self._lingering:
                     if config.linger and not self._lingering.cancel_called:

@@ -24,7 +24,7 @@ class Machine:
         library, self._path = folder / "faults.so", folder / "faults"
         source = Path(__file__).with_suffix(".c")
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
-        self._path.write_bytes(bytes(16))
+        self._path.write_bytes(bytes(24))
         self.offset_s = 0
         self.environment = {"LD_PRELOAD": str(library), "KINESTREAM_SOAK_FAULTS": str(self._path)}
 
@@ -37,10 +37,14 @@ class Machine:
         self.offset_s += seconds
         self._set(0, self.offset_s)
 
+    def set_disk(self, is_full: bool = False, is_frozen: bool = False) -> None:
+        self._set(8, is_full)
+        self._set(16, is_frozen)
+
     def fill_disk(self, seconds: float) -> None:
-        self._set(8, 1)
+        self.set_disk(is_full=True)
         time.sleep(seconds)
-        self._set(8, 0)
+        self.set_disk()
 
 
 def _ask(agent: Served, request: str) -> socket.socket:

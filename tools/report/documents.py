@@ -82,6 +82,8 @@ def _describe_run(study: Study, run: Run, top: int) -> dict[str, Any]:
         "run": run.number,
         "start_ns": run.start_ns,
         "end_ns": run.end_ns,
+        "unfinished": run.is_unfinished,
+        "being_recorded": run.is_being_recorded,
         "command": first.command or first.name,
         "job": first.job,
         "hosts": sorted({one.host for one in run.processes}),

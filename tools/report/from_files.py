@@ -71,6 +71,7 @@ def play(
     recordings: list[Recording],
     make_sink: Callable[[Status, Observers], Sink],
     on_incident: Callable[[dict[str, Any]], object] = lambda _: None,
+    prepare: Callable[[Shipment], Shipment] = lambda shipment: shipment,
 ) -> Status:
     with contextlib.closing(Observers()) as observers:
         status, control = Status(live=False), Control(config.collection)
@@ -81,7 +82,7 @@ def play(
             pipeline = Pipeline(config, control, status, observers, sinks, on_incident)
             async with trio.open_nursery() as nursery, send:
                 nursery.start_soon(pipeline.run, receive)
-                await Player(recordings, config).run(send)
+                await Player(recordings, config).run(send, prepare)
 
         try:
             trio.run(run)
@@ -104,7 +105,7 @@ def study_files(config: Config, files: dict[Path, bool], by_step: bool) -> Study
                 collected[batch.process].add(batch, by_step)
 
         status = play(config, recordings, lambda *_: sink, incidents.append)
-    runs = runs_of(periods)
+    runs = runs_of(periods, {one.process for one in recordings if one.is_unfinished})
     latest = {run.first.job: run for run in runs}
     return Study(
         {process: one.observed() for process, one in collected.items()},

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from ...stream.analysis.runs import unfinished_text
 from ...stream.config.times import period_text, time_text
 from ...stream.model.digest import LASTING
 from ...stream.model.text import duration_text, short_label
@@ -33,6 +34,12 @@ def runs_table(runs: list[dict[str, Any]]) -> RenderableType:
     earlier = [["…", f"{len(runs) - len(rows):,} earlier runs"]] * (len(runs) > len(rows))
     headings = ["Run", "Time", "Command", "Job", "Host", "Ranks", "Median step"]
     return terminal.table(headings, earlier + rows, names=5)
+
+
+def unfinished_lines(runs: list[dict[str, Any]]) -> Iterator[Text]:
+    for run in runs[-_RUNS_LISTED:]:
+        if run["unfinished"]:
+            yield terminal.line(unfinished_text(run["run"], run["being_recorded"]), "bold")
 
 
 def source_lines(document: dict[str, Any]) -> Iterator[Text]:

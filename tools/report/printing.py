@@ -15,7 +15,14 @@ from ...stream.model.losses import dropped_text
 from ...stream.model.text import duration_text
 from ...stream.wire.store.tables import Steps
 from .. import terminal
-from .history_lines import hang_stacks, incident_lines, runs_table, source_lines, trend_lines
+from .history_lines import (
+    hang_stacks,
+    incident_lines,
+    runs_table,
+    source_lines,
+    trend_lines,
+    unfinished_lines,
+)
 
 _DEVICE_TABLES = {"classes": "Kernel class", "copies": "Copies", "collectives": "Collectives"}
 _RUNS_SHOWN = 4
@@ -73,7 +80,7 @@ def report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]
     yield from terminal.finding_lines(document["findings"], len(document["runs"]) > 1)
     yield runs_table(document["runs"])
     totals = f"{document['activities']:,} activities; {dropped_text(document['dropped'])}"
-    yield Group(*source_lines(document), terminal.line(totals))
+    yield Group(*unfinished_lines(document["runs"]), *source_lines(document), terminal.line(totals))
     ranks = [one for one in document["processes"] if one["devices"] or not one["helper"]]
     runs = [run for run in document["runs"] if any(one["run"] == run["run"] for one in ranks)]
     runs = runs or document["runs"]

@@ -12,10 +12,13 @@ from ...stream.config.trace_ids import TraceIds
 from ...stream.model.errors import KinestreamError
 from ...stream.runtime.observers import say
 from ..agent.endpoints import PrivateSockets
+from ..agent.frozen import has_exited, leave
 from .signals import AWAITED, ENDING, FORWARDED, stop_with
 
 MAX_RESTARTS = 5
 DRAIN_SECONDS = 60.0
+POLL_SECONDS = 0.2
+TOO_LATE = "warning: the agent did not finish in time; the run is unfinished in its files"
 
 
 class AgentProcess:
@@ -49,7 +52,8 @@ class AgentProcess:
             except BaseException:
                 traceback.print_exc()
             finally:
-                os._exit(status)
+                self._port.close()
+                leave(status)
         os.close(news)
 
     def _become_agent(self, news: int) -> None:
@@ -99,16 +103,21 @@ class AgentProcess:
     def _wait(self, pid: int) -> int:
         os.kill(pid, signal.SIGCONT)
         deadline = time.monotonic() + DRAIN_SECONDS + self._config.linger
-        while (status := self._reap()) is None:
-            received = signal.sigtimedwait(AWAITED, max(deadline - time.monotonic(), 0.1))
-            if received is None:
-                say("warning: the agent did not finish in time; what it still held is missing")
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+        while True:
+            has_left = has_exited(pid)
+            if (status := self._reap()) is not None:
+                return status
+            # Its other threads take a moment to end too, unless they are stuck.
+            deadline = min(deadline, time.monotonic() + 1) if has_left else deadline
+            if time.monotonic() > deadline:
+                if not has_left:
+                    say(TOO_LATE)
+                os.kill(pid, signal.SIGKILL)  # and no wait for it, which could last until a thaw
                 self.pid = None
                 return 0
+            if (received := signal.sigtimedwait(AWAITED, POLL_SECONDS)) is None:
+                continue
             if received.si_signo in ENDING:
                 os.kill(pid, signal.SIGTERM)
             elif received.si_signo == signal.SIGTSTP:
                 stop_with(received.si_signo)
-        return status

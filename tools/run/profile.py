@@ -7,6 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,7 +20,8 @@ from ...stream.config.trace_ids import TraceIds
 from ...stream.model.errors import KinestreamError
 from ...stream.runtime.observers import say
 from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of, with_usable_folders
-from .agent_process import DRAIN_SECONDS
+from ..agent.frozen import has_exited
+from .agent_process import DRAIN_SECONDS, POLL_SECONDS, TOO_LATE
 
 if TYPE_CHECKING:
     from ..report.python_api import Report
@@ -132,11 +134,14 @@ class Profile(TraceIds):
         with contextlib.suppress(OSError), agent.stdin:
             agent.stdin.write(b"%d 0" % self._has_failed)
         agent.send_signal(signal.SIGCONT)
+        deadline = time.monotonic() + DRAIN_SECONDS + self._config.linger
         try:
-            agent.wait(DRAIN_SECONDS + self._config.linger)
-        except subprocess.TimeoutExpired:
-            agent.kill()
-            agent.wait()
+            while not (_has_ended(agent, POLL_SECONDS) or has_exited(agent.pid)):
+                if time.monotonic() > deadline:
+                    say(TOO_LATE)
+                    agent.kill()
+                    break
+            _has_ended(agent, 1)  # which reaps it, unless it is stuck
         except KeyboardInterrupt:
             agent.terminate()
             raise
@@ -147,6 +152,12 @@ class Profile(TraceIds):
         before = {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)
         return before
+
+
+def _has_ended(process: subprocess.Popen[bytes], patience_s: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(patience_s)
+    return process.returncode is not None
 
 
 def _restore(variables: dict[str, str | None]) -> None:

@@ -18,7 +18,7 @@ from ...sources.store.exact import Exact
 from ...sources.store.store import Store
 from ...sources.store.sums import sums_of
 from ...stream.analysis.plain_data import describe_process
-from ...stream.analysis.runs import Run
+from ...stream.analysis.runs import Run, unfinished_text
 from ...stream.analysis.trend import trend
 from ...stream.model.batch import Batch
 from ...stream.model.process import Process
@@ -93,6 +93,8 @@ class StoredTimeline:
             steps = self._store.by_process(Steps, [ranks[0].id], *choice.period)[ranks[0].id]
             periods = as_minutes(steps) if len(steps) > 1 else periods
         members = {one: minutes[one.id] for one in ranks if (one.process.world_size or 0) > 1}
+        # The page of a running agent says by itself that its run goes on.
+        is_news = run.is_unfinished and not (self._agent and run.is_being_recorded)
         return {
             "first_ns": min(one.start_ns for one in runs),
             "last_ns": max(one.end_ns for one in runs),
@@ -101,6 +103,7 @@ class StoredTimeline:
                 for one in sorted({*runs[-_RUNS_LISTED:], run}, key=lambda one: one.number)
             ],
             "run": run.number,
+            "notice": unfinished_text(run.number, run.is_being_recorded) if is_news else "",
             "from_ns": run.start_ns,
             "to_ns": run.end_ns,
             "simulated": any(one.simulated for one in run.processes),

@@ -91,7 +91,7 @@ const sumOf = (totals) => totals.reduce((sum, one) => sum + Number(one.total_ns)
 function describeDevice(summary, ofLines) {
   const { device, split_ns, idle_ns, idle, lines, classes, mean_launch_delay_ns: delay } = summary;
   const { busy, compute, communication, exposed_communication: exposed } = split_ns;
-  const whole = Number(busy) + Number(split_ns.idle);
+  const whole = Number(busy) + Number(split_ns.idle) + Number(summary.unknown_ns);
   if (!whole) return [];
   /** @type {[string, string, number][]} */
   const parts = [
@@ -99,6 +99,7 @@ function describeDevice(summary, ofLines) {
     ["exposed", "communication", exposed],
     ["copy", "copies", busy - compute - exposed],
     ["idle", "idle", split_ns.idle],
+    ["unknown", "unknown (no data)", summary.unknown_ns],
   ];
   const [split, legend] = ["split", "legend"].map((className) => make("div", { className }));
   for (const [className, words, ns] of parts.filter(([, , ns]) => ns > 0)) {

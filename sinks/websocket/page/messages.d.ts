@@ -136,6 +136,7 @@ interface DeviceSummary {
   lines: Line[];
   device: number;
   split_ns: Record<string, number>;
+  unknown_ns: number;
   idle_ns: Record<string, number>;
   idle: Cause[];
   classes: Counted[];
@@ -248,6 +249,8 @@ interface RunHistory {
   last_ns: Time;
   runs: { run: number; start_ns: Time; end_ns: Time; command: string }[];
   run: number;
+  /** Empty unless that run is unfinished. */
+  notice: string;
   from_ns: Time;
   to_ns: Time;
   simulated: boolean;

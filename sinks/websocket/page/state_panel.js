@@ -7,6 +7,7 @@ import { element, facts, fill, link, make, show } from "./dom.js";
 import { count, duration, lost, percent } from "./format.js";
 
 const EVENTS_SHOWN = 12;
+const NO_END_NS = 2 ** 62;
 
 /** Which detail of the store is shown, and whether there is more. @param {Model} model */
 function detailOf({ details, focus, camera }) {
@@ -38,7 +39,7 @@ function stateOf(model, { state }) {
 }
 
 /** @param {Model} model @param {Connection} connection */
-function noticeOf({ status, processes, elsewhere }, { state }) {
+function noticeOf({ status, processes, elsewhere, history }, { state }) {
   if (state === "refused") return "The agent refuses this page's token. Reload it to give another.";
   if (state === "lost")
     return status?.ended
@@ -46,6 +47,7 @@ function noticeOf({ status, processes, elsewhere }, { state }) {
       : "The agent cannot be reached. Trying again…";
   if (status?.paused)
     return "Collection is paused in the job. `kinestream resume` starts it again.";
+  if (history?.notice) return history.notice;
   const own = processes.filter((one) => !one.helper && !one.ended);
   const why = own.find((one) => one.gpu_status && one.gpu_status !== "on")?.gpu_status;
   if (why) return `No GPU activity: ${why}.`;
@@ -106,7 +108,9 @@ export function showHealth({ status, focus }) {
     const times = [one.start_ns, one.end_ns].map((ns) =>
       new Date(Number(ns) / 1e6).toLocaleString(),
     );
-    const period = one.count ? "" : `, ${[...new Set(times)].join(" to ")}`;
+    const hasEnd = Number(one.end_ns) < NO_END_NS;
+    const stretch = hasEnd ? [...new Set(times)].join(" to ") : `from ${times[0]} on`;
+    const period = one.count ? "" : `, ${stretch}`;
     return `${lost(one)} (${one.stage}, ${one.reason}${period})`;
   });
   const cpu = status.cpu_share === null ? "" : `${percent(status.cpu_share)} of a core, `;

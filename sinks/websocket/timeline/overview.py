@@ -126,9 +126,8 @@ def _exact(track: Track, from_ns: int, to_ns: int, most: int) -> Period | None:
         return None
     from_ns, to_ns = track.accounted(from_ns, to_ns)
     parts.append(track.open_spans)
-    return Period(
-        from_ns, to_ns, tables_between(track.process, parts, from_ns, to_ns, track.devices)
-    )
+    tables = tables_between(track.process, parts, from_ns, to_ns, track.devices, losses=track.gaps)
+    return Period(from_ns, to_ns, tables)
 
 
 def summary(

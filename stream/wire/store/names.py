@@ -26,6 +26,10 @@ class StoreFile(NamedTuple):
         period = _stamp(self.start_ns // _SECOND), _stamp(-(-self.end_ns // _SECOND))
         return self.folder / f"{'-'.join(period)}-{self.id}{'.kept' * self.is_kept}.parquet"
 
+    @property
+    def agent(self) -> str:
+        return self.id.partition("-")[0]
+
     def overlaps(self, from_ns: int, to_ns: int) -> bool:
         return self.end_ns >= from_ns and self.start_ns <= to_ns
 

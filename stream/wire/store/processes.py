@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,6 +14,15 @@ from .tables import NULL, Processes
 _OWN = ("pid", "host", "name", "rank", "command", "job", "helper", "simulated")
 _IDS = ("trace_id", "group_trace_id")
 _MOST_THREADS = 1024
+_MOST_FILES = 256
+
+
+class HoldingFile(NamedTuple):
+    """A file with rows of a process from this period, so that a reader can miss it."""
+
+    table: str
+    start_ns: int
+    end_ns: int
 
 
 class _Details(msgspec.Struct):
@@ -22,6 +31,7 @@ class _Details(msgspec.Struct):
     header: dict[str, Any]
     pids: list[tuple[int, str]]
     threads: list[tuple[int, int, str]]
+    files: dict[str, HoldingFile] = {}
 
 
 def process_id(process: Process, agent: str) -> str:
@@ -43,7 +53,12 @@ class StoredProcess:
     devices: set[int] = field(default_factory=set)
     gpu_start_ns: int = NULL  # the time in which its GPUs count as busy or idle
     gpu_end_ns: int = NULL
+    files: dict[str, HoldingFile] = field(default_factory=dict)  # by id
     last_work_ns: int = NULL  # known only to the writer
+    # Known only to a reader:
+    agents: dict[str, int] = field(default_factory=dict)  # each with the time at which it took over
+    is_being_recorded: bool = False
+    whole_until_ns: int = FOREVER  # if its agent never recorded its ending
 
     def accounted(self, from_ns: int, to_ns: int) -> tuple[int, int]:
         """As in the digests, a GPU is idle only after its first work."""
@@ -54,13 +69,23 @@ class StoredProcess:
 
     def include(self, other: "StoredProcess") -> None:
         """What a later agent has written of the same process."""
+        self.agents.setdefault(other.agent, self.end_ns)
         self.end_ns, self.has_ended = max(self.end_ns, other.end_ns), other.has_ended
+        self.files |= other.files
         self.devices |= other.devices
         self.process.helper &= other.process.helper
         self.process.thread_names |= other.process.thread_names
         self.gpu_end_ns = max(self.gpu_end_ns, other.gpu_end_ns)
         if self.gpu_start_ns == NULL:
             self.gpu_start_ns = other.gpu_start_ns
+
+    def note_file(self, file_id: str, holding: HoldingFile) -> None:
+        table, start_ns, end_ns = self.files.get(file_id, holding)
+        self.files[file_id] = HoldingFile(
+            table, min(start_ns, holding.start_ns), max(end_ns, holding.end_ns)
+        )
+        if len(self.files) > _MOST_FILES:
+            del self.files[next(iter(self.files))]
 
     def row(self, ids: dict[str, str]) -> Processes:
         process = self.process
@@ -73,6 +98,7 @@ class StoredProcess:
             "header": process.header,
             "pids": list(pids.items()),
             "threads": named[:_MOST_THREADS],
+            "files": {file_id: list(holding) for file_id, holding in self.files.items()},
         }
         return Processes.of(
             **{name: getattr(process, name) for name in _OWN},
@@ -107,7 +133,7 @@ def processes_from(stored: Processes) -> list[StoredProcess]:
         if row["summarised"]:
             process.origin = HOST_SUMMARY
         state = row["agent"], row["start_ns"], row["end_ns"], row["ended"], set(details.devices)
-        found.append(
-            StoredProcess(row["process"], process, *state, row["gpu_start_ns"], row["gpu_end_ns"])
-        )
+        gpu_period = row["gpu_start_ns"], row["gpu_end_ns"]
+        found.append(StoredProcess(row["process"], process, *state, *gpu_period, details.files))
+        found[-1].agents = {row["agent"]: NO_TIME}
     return found

@@ -151,7 +151,9 @@ def test_fifty_kills_in_mid_write_leave_every_file_whole_and_nothing_twice(start
         )
     )
     assert all(found[pid] >= steps - 2 for pid, steps in committed.items())
-    assert not kinestream.report(tmp_path)["dropped"]
+    report = kinestream.report(tmp_path)
+    assert [loss["reason"] for loss in report["dropped"]] == ["unfinished_run"]
+    assert [run["unfinished"] for run in report["runs"]] == [True] * 50
     for draft in (tmp_path / "store/.drafts").iterdir():
         os.utime(draft, (0, 0))
     Job(tmp_path).steps(1)

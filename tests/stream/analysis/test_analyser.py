@@ -102,8 +102,9 @@ def test_idle_names_the_outer_op_the_inner_annotation_and_the_main_thread_behind
         "op:aten::linear": 20,
         "op:MmBackward0": 10,
         "launch:": 5 + 3,
-        "unknown:": 20,
     }
+    assert driver.table("no_data") == {"": 20}
+    assert driver.table("split")["idle"] == sum(driver.table("idle").values())
 
 
 def test_gap_that_is_still_open_is_counted_and_one_behind_a_held_buffer_is_not():
@@ -278,3 +279,12 @@ def test_a_slow_step_on_two_gpus_is_told_in_the_time_of_one():
         driver.ship(at, step, *work, final=number == 9)
     (incident,) = driver.total.incidents
     assert incident.text == "step 8 took 1.0 s, not 50.0 ms; 990.0 ms went to plain Python"
+
+
+@pytest.mark.parametrize("has_dropped", [True, False])
+def test_steps_whose_ends_were_dropped_are_not_one_slow_step(has_dropped):
+    driver, ends = Driver(), [*range(0, SECOND + 1, SECOND // 10), 3 * SECOND]
+    names = [f"ProfilerStep#{number}" for number in range(1, len(ends))]
+    losses = (Loss("collector", "backlog_full", 9, SECOND, 3 * SECOND),) * has_dropped
+    driver.ship(3 * SECOND, annotation(names, ends[:-1], ends[1:]), losses=losses, final=True)
+    assert len(driver.total.incidents) == len(driver.total.steps) - 10 == (not has_dropped)

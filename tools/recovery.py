@@ -1,0 +1,185 @@
+"""Reads on from trace files where a killed agent's store ends.
+
+The store is committed every few seconds, and the trace files four times a second.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..sinks.files.free_space import FreeSpace
+from ..sinks.files.windows import GRACE_NS, folder_name
+from ..sinks.store.drafts import Drafts
+from ..sinks.store.writer import StoreWriter
+from ..sources.files.loader import NothingToReplayError
+from ..sources.files.recording import Recording
+from ..sources.store.exact import Exact
+from ..sources.store.store import Store
+from ..stream.analysis.sums import sum_activities
+from ..stream.analysis.time_accounting import LONGEST_WAIT_NS, steps_among
+from ..stream.columns.table import Array
+from ..stream.config.settings import Config
+from ..stream.model.batch import Batch, Shipment
+from ..stream.model.digest import Incident, Step
+from ..stream.model.losses import UNFINISHED_FILE
+from ..stream.model.process import Process
+from ..stream.model.rows import FOREVER, Rows
+from ..stream.runtime.fanout import Outlet
+from ..stream.runtime.observers import Observers
+from ..stream.runtime.status import Status
+from ..stream.runtime.supervisor import Sink
+from ..stream.wire.store.processes import StoredProcess
+from ..stream.wire.store.tables import Digests, Incidents, Steps
+from ..stream.wire.store.writers import is_locked
+from .reading import open_recordings
+from .report.from_files import play
+
+_LOOK_BACK_NS = 2 * LONGEST_WAIT_NS  # what ended earlier is taken to be in the store
+
+
+class _Seam:
+    """Where one process's answers end in the store, and which activities are in those."""
+
+    def __init__(self, store: Store, stored: StoredProcess) -> None:
+        self.stored, since_ns = stored, stored.end_ns - _LOOK_BACK_NS
+        digests = store.by_process(Digests, [stored.id], since_ns, FOREVER)[stored.id]
+        self.end_ns = int(digests["end_ns"].max(initial=stored.end_ns))
+        exact, periods = Exact(store), {stored.id: (since_ns, FOREVER)}
+        rows = Rows.concat(rows for _, rows in exact.read(exact.groups(periods), periods))
+        asked = max(since_ns, stored.start_ns), self.end_ns
+        has_all = exact.covered(stored.id, *asked) == [asked]
+        self._stored_until_ns = since_ns if has_all else self.end_ns
+        self._fingerprints = _fingerprints(rows)
+        # A step is counted a second after its span, once its GPU work has come.
+        counted = store.by_process(Steps, [stored.id], since_ns, FOREVER)[stored.id]
+        found = sum_activities([rows])
+        numbers, spans = steps_among(found.spans, found.unfinished)
+        self._uncounted = [
+            Step(number, start_ns, end_ns, {}, False)
+            for number, start_ns, end_ns in zip(
+                numbers.tolist(), spans["start_ns"].tolist(), spans["end_ns"].tolist(), strict=True
+            )
+            if end_ns > counted.ends.max(initial=0)
+        ]
+
+    def new(self, rows: Rows) -> Rows:
+        rows = rows.where(rows["end_ns"] > self._stored_until_ns)
+        return rows.where(~np.isin(_fingerprints(rows), self._fingerprints)) if len(rows) else rows
+
+    def continued(self, batch: Batch) -> Batch:
+        """Without what the store has, and with the steps that it lacks."""
+        losses = (loss for loss in batch.losses if loss.start_ns >= self.end_ns)
+        batch = replace(batch, losses=tuple(losses))
+        if not (digest := batch.digest):
+            return batch
+        steps, self._uncounted = [*self._uncounted, *digest.steps], []
+        steps = [step._replace(split={}) if step.start_ns < self.end_ns else step for step in steps]
+        digest = replace(digest, start_ns=max(digest.start_ns, self.end_ns), steps=steps)
+        # Its collectives would be numbered anew.
+        digest.end_ns, digest.collectives = max(digest.end_ns, digest.start_ns), []
+        return replace(batch, digest=digest)
+
+
+def _fingerprints(rows: Rows) -> Array:
+    """Of what a trace file keeps exactly."""
+    durations = rows["end_ns"] - rows["start_ns"]
+    return np.asarray(
+        rows["start_ns"] ^ durations * 0x1E3779B97F4A7C15 ^ rows["kind"].astype(np.int64) << 56
+    )
+
+
+def recover(
+    config: Config,
+    store: Store,
+    headers: dict[Path, dict[str, Any]],
+    make_folder: Callable[[], Path],
+) -> None:
+    """`headers` are those of the trace files whose agents also wrote this store."""
+    known = {(one.process.pid, one.process.started_ns): one for one in store.processes()}
+    if not (files := dict.fromkeys(_files_with_more(known, headers), False)):
+        return
+    # Their warnings would say only that they are cut short, which the run's loss says too.
+    with (
+        contextlib.suppress(NothingToReplayError),
+        open_recordings(files, lambda _: None, config.reserve_mb) as recordings,
+    ):
+        seams = {
+            recording.process: _Seam(store, stored)
+            for recording in recordings
+            if (stored := known.get((recording.process.pid, recording.started_ns)))
+        }
+        _play(config, store, recordings, seams, into := make_folder())
+        store.add_folder(into, is_recovered=True)
+
+
+def _files_with_more(
+    known: dict[tuple[int, int], StoredProcess], headers: dict[Path, dict[str, Any]]
+) -> Iterator[Path]:
+    by_process: dict[tuple[int, int], list[tuple[str, Path]]] = {}
+    for path, header in headers.items():
+        if type(pid := header.get("pid")) is type(started_ns := header.get("started_ns")) is int:
+            window = path.parent.parent if path.parent.name == "helpers" else path.parent
+            by_process.setdefault((pid, started_ns), []).append((window.name, path))
+    # The quota has taken any process that is older, and is not to be undone at each reading.
+    oldest_ns = min((stored.start_ns for stored in known.values() if stored.agents), default=0)
+    if not all(stored.agent for stored in known.values()):  # it has some whose names are lost
+        oldest_ns = FOREVER
+    for (pid, started_ns), files in by_process.items():
+        if stored := known.get((pid, started_ns)):
+            if stored.whole_until_ns != FOREVER:
+                since = folder_name(stored.whole_until_ns - GRACE_NS)
+                first = max((window for window, _ in files if window <= since), default="")
+                yield from (path for window, path in files if window >= first)
+        elif started_ns >= oldest_ns and not any(is_locked(path) for _, path in files):
+            yield from (path for _, path in files)
+
+
+def _play(
+    config: Config,
+    store: Store,
+    recordings: list[Recording],
+    seams: dict[Process, _Seam],
+    into: Path,
+) -> None:
+    since_ns = min(recording.first_ns for recording in recordings)
+    told = {
+        incident
+        for rows in store.scan(Incidents, since_ns)
+        for incident in zip(*(rows[name].tolist() for name in Incident._fields[:3]), strict=True)
+    }
+    untold = {}
+    for recording in recordings:
+        process = recording.process
+        untold[process] = tuple(one for one in process.recorded if one[:3] not in told)
+        recording.losses = tuple(one for one in recording.losses if one.reason != UNFINISHED_FILE)
+        if seam := seams.get(process):
+            process.period = (
+                seam.end_ns,
+                max(recording.last_work_ns or recording.last_ns, seam.end_ns),
+            )
+            process.origin = process.origin._replace(has_startup=False, lacks_steps=False)
+
+    def only_new(shipment: Shipment) -> Shipment:
+        seam = seams.get(shipment.process)
+        return replace(shipment, rows=seam.new(shipment.rows)) if seam else shipment
+
+    def make_sink(status: Status, observers: Observers) -> Sink:
+        drafts = Drafts(into, FreeSpace(into, config.reserve_mb))
+        ids = {process: seam.stored.id for process, seam in seams.items()}
+        writer = StoreWriter(drafts, math.inf, None, status.ledger, observers, ids)
+
+        async def sink(batches: Outlet) -> None:
+            async for batch in batches:
+                if seam := seams.get(batch.process):
+                    batch = seam.continued(batch)
+                writer.add(replace(batch, incidents=untold[batch.process] if batch.final else ()))
+            writer.commit(is_last=True)
+
+        return sink
+
+    play(config, recordings, make_sink, prepare=only_new)
