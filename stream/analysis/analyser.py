@@ -37,7 +37,7 @@ _LOADING_SHARE, _LOADING_NS = 0.02, 100_000_000  # of the time, or at once, to l
 class Analyser:
     def __init__(self, process: Process, hang_seconds: float, slow_step_factor: float) -> None:
         self._process = process
-        self.meter, self.collects_ops = CostMeter(), True
+        self.meter, self.collects_ops, self.collects_gpu_work = CostMeter(), True, True
         self._estimator = Estimator()
         self._startup = Startup(process.started_ns, process.origin.has_startup)
         self._lines, self._stacks = LineAccounting(process, self._startup), RecentStacks(process)
@@ -159,9 +159,10 @@ class Analyser:
             inferred = self._steps.feed(part, False, final=final and part is NO_ROWS)[1]
             self._time.add_steps(*steps_among(with_roles(inferred)[0]))
         self._startup.see(found.spans, open_spans, end_ns)
-        # A file tells its losses at its start.
-        is_past = self._process.origin.has_heartbeat or not shipment.has_more_work
-        self._time.gpu_has_stopped = self._gpu_stops and is_past
+        if self._process.origin.has_heartbeat:
+            self._time.gpu_has_stopped = self._gpu_stops or not self.collects_gpu_work
+        else:  # a file tells its losses at its start
+            self._time.gpu_has_stopped = self._gpu_stops and not shipment.has_more_work
         has_ended = final or starts_over or not (shipment.has_more_work or self._gpu_stops)
         self._time.account(digest, settled_ns, open_spans, has_ended, final)
         digest.tables |= self._estimator.take(final) | self._startup.take()

@@ -8,7 +8,7 @@ from ..config.settings import Config
 from ..link.linker import Linker
 from ..model.batch import Batch, Shipment
 from ..model.digest import Digest
-from ..model.kinds import Kind
+from ..model.kinds import GPU_WORK, Kind
 from ..model.losses import ANALYSIS_FAILED, Loss
 from ..model.rows import NO_ROWS
 from .control import Control
@@ -48,6 +48,7 @@ class Stages:
         self._undigested += len(batch)
         try:
             self._analyser.collects_ops = Kind.CPU_OP in collected
+            self._analyser.collects_gpu_work = is_paused or not collected.isdisjoint(GPU_WORK)
             if (digest := self._analyser.feed(batch, shipment, is_paused)) and not is_paused:
                 self._plan(digest, is_behind)
             if self._process.origin.has_heartbeat:

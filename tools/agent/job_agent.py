@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 import sys
+import time
 from functools import partial
 
 import trio
@@ -14,10 +15,12 @@ from ...sources.collector.peers import LOST_HOOK
 from ...sources.collector.procfs import stat_fields
 from ...stream.config.settings import Config
 from ...stream.model.errors import KinestreamError
+from ...stream.model.losses import NO_END, UNCOUNTED, Loss
+from ...stream.runtime.pipeline import Sender
 from . import plugins
 from .endpoints import PrivateSockets
 from .frozen import leave
-from .wiring import Agent, open_session
+from .wiring import Agent, open_session, shipment_declaring
 
 # For processes that outlive the job, such as workers that have yet to notice.
 STRAGGLER_SECONDS = 1.0
@@ -38,7 +41,18 @@ def serve_job(
 
     `earlier_ns` is when the run began and when its last agent died, if this one replaces it.
     """
-    parent_pid = os.getppid()
+    parent_pid, job_ended = os.getppid(), trio.Event()
+
+    async def collect(send: Sender) -> None:
+        """A signal can end us while the job goes on."""
+        await collectors.run(send)
+        since_ns = time.time_ns() - round(STRAGGLER_SECONDS * 1e9)
+        with trio.move_on_after(STRAGGLER_SECONDS):
+            await job_ended.wait()
+        if not job_ended.is_set():
+            await send.send(
+                shipment_declaring(Loss("agent", "stopped", UNCOUNTED, since_ns, NO_END))
+            )
 
     async def await_end() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
@@ -53,6 +67,7 @@ def serve_job(
             agent.save_at_end = "crash" if parent_pid == job_pid else None
             while _is_running(job_pid):
                 await trio.sleep(0.5)
+        job_ended.set()
         collectors.finish(STRAGGLER_SECONDS)
 
     async def remember_pauses() -> None:
@@ -75,7 +90,7 @@ def serve_job(
             delivered_ns = max(agent.summary.take_over(sockets.checkpoint), earlier_ns[0])
             agent.declare_predecessor(delivered_ns, earlier_ns[1])
         save_summary = partial(agent.summary.keep_saving, sockets.checkpoint)
-        agent.run(collectors.run, stop, await_end, remember_pauses, save_summary)
+        agent.run(collect, stop, await_end, remember_pauses, save_summary)
         if not collectors.has_had_peers and not earlier_ns:
             session.observers.log(
                 f"no PyTorch, CUDA or annotation was seen. If the job has some: {LOST_HOOK}"

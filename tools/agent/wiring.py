@@ -82,6 +82,12 @@ def _ending_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
 
 
+def shipment_declaring(loss: Loss) -> Shipment:
+    """Under a process of our own, since those that it concerns may have ended."""
+    process = Process(os.getpid(), name="kinestream", helper=True)
+    return Shipment(process, clock_ns=time.time_ns(), losses=(loss,), final=True)
+
+
 def _with_session(plugin: Callable[[Event, Session], object], session: Session) -> Observer:
     return lambda event: plugin(event, session)
 
@@ -137,9 +143,7 @@ class Agent:
     def declare_predecessor(self, delivered_ns: int, died_ns: int) -> None:
         """An agent before this one was killed, and has taken with it what it had not delivered."""
         loss = Loss("agent", "died", UNCOUNTED, min(delivered_ns, died_ns), died_ns)
-        # Under a process of our own, since those that it concerns may have ended.
-        process = Process(os.getpid(), name="kinestream", helper=True)
-        self._opening = [Shipment(process, clock_ns=time.time_ns(), losses=(loss,), final=True)]
+        self._opening = [shipment_declaring(loss)]
 
     def skip_linger(self) -> None:
         self._lingering.cancel()

@@ -288,3 +288,12 @@ def test_steps_whose_ends_were_dropped_are_not_one_slow_step(has_dropped):
     losses = (Loss("collector", "backlog_full", 9, SECOND, 3 * SECOND),) * has_dropped
     driver.ship(3 * SECOND, annotation(names, ends[:-1], ends[1:]), losses=losses, final=True)
     assert len(driver.total.incidents) == len(driver.total.steps) - 10 == (not has_dropped)
+
+
+def test_gpu_is_not_idle_while_a_capture_has_switched_its_kinds_off():
+    driver = Driver()
+    for at in range(1, 11):
+        driver.analyser.collects_gpu_work = is_on = not 3 <= at <= 8
+        work = [kernel("k", (at - 1) * SECOND, at * SECOND)] * is_on
+        driver.ship(at * SECOND, *work, final=at == 10)
+    assert driver.table("split") == {"busy": 4 * SECOND, "compute": 4 * SECOND}

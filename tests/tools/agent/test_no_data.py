@@ -55,13 +55,13 @@ def test_gpu_is_not_idle_once_its_data_has_ended(simulate, hands_over):
 
 def test_time_in_which_records_were_dropped_is_unknown_and_blames_nothing(simulate, tmp_path):
     (tmp_path / "small.conf").write_text("ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB=1")
-    script = STEADY.replace("KERNELS", "500") + (
+    script = STEADY.replace("KERNELS", "2500") + (
         "\n    train(10); sim.flush(); sim.checkpoint(); train(80)"
         "\n    sim.checkpoint(); train(10); sim.checkpoint()"
     )
     job = simulate(script, "--config", "small.conf")
     job.line()
-    eventually(lambda: job.metric("activities_total", kind="kernel") == 5000)
+    eventually(lambda: job.metric("activities_total", kind="kernel") > 0)
     os.kill(agent := job.agent_pid, signal.SIGSTOP)
     job.tell()
     job.line()

@@ -195,13 +195,15 @@ def test_killed_agent_is_replaced_and_the_collector_resends_its_names(simulate):
     assert job.succeeds().stdout.endswith("result\n")
 
 
-def test_job_outlives_an_agent_that_is_gone_for_good(simulate):
+def test_job_outlives_an_agent_that_is_gone_for_good(simulate, kinestream):
     job = simulate("sim.checkpoint(); sim.launch('unseen'); print('result')")
     job.line()
     job.get("healthz")
     os.kill(job.agent_pid, signal.SIGTERM)
     job.says("the job goes on unprofiled")
     assert job.succeeds().stdout == "result\n"
+    for said in (job.stderr, kinestream("report", job.folder).succeeds().stdout):
+        assert "dropped: an unknown number (agent stopped, from " in said
 
 
 def test_killed_job_leaves_valid_traces_up_to_its_last_250_ms(simulate):
