@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..sinks.chrome.document import NOTE_CATEGORY
 from ..sinks.files.free_space import FreeSpace
 from ..sinks.files.windows import GRACE_NS, folder_name
 from ..sinks.store.drafts import Drafts
@@ -165,8 +166,9 @@ def _play(
             process.origin = process.origin._replace(has_startup=False, lacks_steps=False)
 
     def only_new(shipment: Shipment) -> Shipment:
+        rows = shipment.rows.where(shipment.rows["category"] != NOTE_CATEGORY)
         seam = seams.get(shipment.process)
-        return replace(shipment, rows=seam.new(shipment.rows)) if seam else shipment
+        return replace(shipment, rows=seam.new(rows) if seam else rows)
 
     def make_sink(status: Status, observers: Observers) -> Sink:
         drafts = Drafts(into, FreeSpace(into, config.reserve_mb))

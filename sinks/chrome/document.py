@@ -21,6 +21,7 @@ from .event_text import lane_piece, one_event, render, render_flows
 from .overlaps import LaneSet
 
 FORMAT_VERSION = 1
+NOTE_CATEGORY = "kinestream"  # of the instants that tell of drops and warnings
 SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
@@ -142,7 +143,7 @@ class Document:
     def note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> bytes:
         pid, at_us = self.process.pid, max(at_ns - self.base_ns, 0) // 1000
         return one_event(
-            name=text, cat="kinestream", ph="i", s="p", pid=pid, tid=pid, ts=at_us, args=args
+            name=text, cat=NOTE_CATEGORY, ph="i", s="p", pid=pid, tid=pid, ts=at_us, args=args
         )
 
     def events(self, rows: Rows) -> bytes:
