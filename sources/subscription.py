@@ -17,6 +17,7 @@ from ..stream.model.batch import Batch
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.losses import Loss
 from ..stream.model.process import Process
+from ..stream.model.redaction import redact
 from ..stream.model.rows import NO_ROWS
 from ..stream.wire.websocket import VERSION, unpack_batch
 
@@ -38,7 +39,7 @@ def route_url(url: str, route: str, token: str | None, **query: str) -> SplitRes
 def open_route(url: str, route: str, token: str | None, **query: str) -> Iterator[ClientConnection]:
     """Connect to a WebSocket route."""
     with contextlib.ExitStack() as stack:
-        shown = url.partition("?")[0]
+        shown = redact(url.partition("?")[0])
         try:
             parts = route_url(url, route, token, **query)
             target = parts._replace(scheme=_SCHEMES.get(parts.scheme, parts.scheme)).geturl()

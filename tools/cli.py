@@ -11,8 +11,10 @@ import click
 
 from ..stream.config.settings import ONE_BLAS_THREAD
 from ..stream.model.errors import KinestreamError, describe
+from ..stream.model.redaction import redact
 from ..stream.runtime.observers import say
 from . import commands
+from .own_arguments import hide_secrets_from_ps
 
 _START_A_JOB = ("run", "demo", "doctor")  # whose environment must stay as it is
 
@@ -43,6 +45,7 @@ def kinestream() -> None:
 
 
 def main() -> None:
+    hide_secrets_from_ps()
     # With stdin or stdout closed, a socket would take its number. The job still finds it closed.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
@@ -55,7 +58,7 @@ def main() -> None:
         error.show()
         status = 2
     except click.ClickException as error:
-        say(f"error: {error.format_message()}")
+        say(f"error: {redact(error.format_message())}")
         status = 2
     except click.Abort:
         status = 128 + signal.SIGINT

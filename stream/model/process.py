@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .digest import Incident
+from .redaction import redact, redact_command
 
 MAX_LANE_NAMES = 8192
 REPLAY_HOST = "replay"  # for a file that names none
@@ -77,11 +78,19 @@ class Process:
     is_remote: _OfOrigin = _OfOrigin()
     is_summarised: _OfOrigin = _OfOrigin()
     job: str = ""  # the same on all ranks of one job
-    command: str = ""  # its command line, if that is known
+    command: str = ""  # its command line, if that is known, without its secrets
     trace_ids: dict[str, str] = field(default_factory=dict)  # of the run that a file has recorded
     recorded: list[Incident] = field(default_factory=list)  # what was said in that run
     stack_lag_ns: int = 0  # how far its sampled stacks are behind its other activities
     period: tuple[int, int] | None = None  # of a file that was cut out: what its time split is for
+
+    def __setattr__(self, field_name: str, value: Any) -> None:
+        """Every source and every reader of old files comes through here, so none keeps a secret."""
+        if field_name == "command":
+            value = redact_command(value)
+        elif field_name == "name":  # a process can put its whole command into its title
+            value = redact(value)
+        super().__setattr__(field_name, value)
 
     def name_thread(self, pid: int, tid: int, name: str) -> None:
         self.thread_names.pop((pid, tid), None)

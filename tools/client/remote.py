@@ -13,6 +13,7 @@ from websockets.sync.client import unix_connect
 from ...sources.subscription import Subscription, open_route, receive, route_url
 from ...stream.config.settings import is_loopback
 from ...stream.model.errors import KinestreamError, describe
+from ...stream.model.redaction import redact
 from ...stream.runtime.observers import say
 from ...stream.wire.websocket import pack
 
@@ -22,7 +23,7 @@ _PATIENCE_SECONDS = 30
 
 def fetch(url: str, route: str, token: str | None) -> Any:
     """The JSON of a plain HTTP route."""
-    shown = url.partition("?")[0]
+    shown = redact(url.partition("?")[0])
     try:
         parts = route_url(url, route, token)
         target = parts._replace(scheme=_HTTP_SCHEMES[parts.scheme]).geturl()
