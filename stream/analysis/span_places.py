@@ -10,7 +10,7 @@ from .recent_stacks import RecentStacks
 from .span_times import Span
 from .stopped_steps import is_in_event_loop
 
-_METADATA_BYTES, _SHOWN_CHARS = 4096, 120
+_METADATA_BYTES = 4096
 
 
 class Place(NamedTuple):
@@ -44,12 +44,10 @@ def place_of(span: Span, stacks: RecentStacks, *, only_sampled: bool = False) ->
 
 
 def describe_span(span: Span) -> tuple[str, dict[str, Any]]:
-    """Its name with its metadata in words, and the same for an incident's details."""
+    """Its name for an incident's text, which goes to logs, and its metadata for the details."""
     metadata = decode_metadata(span.metadata)
     metadata.pop(FRAMES_FIELD, None)
     if len(encode_metadata(metadata)) > _METADATA_BYTES:
         metadata = {"metadata left out": True}
-    fields = printable(", ".join(f"{key}={value}" for key, value in metadata.items()))
-    fields = fields[:_SHOWN_CHARS] + "…" * (len(fields) > _SHOWN_CHARS)
     details = {"span": span.name[:1024], "tid": span.tid, "usual_ns": span.usual_ns}
-    return short_label(span.name) + f" ({fields})" * bool(fields), details | {"metadata": metadata}
+    return short_label(span.name), details | {"metadata": metadata}

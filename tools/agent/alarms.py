@@ -1,12 +1,14 @@
 """What an agent does about an incident: it says so, and saves the flight recorder."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
 import trio
 
 from ...sinks.chrome.flight_recorder import FlightRecorder
+from ...stream.model.text import short_label
 from ...stream.runtime.observers import Observers
 
 # All ranks see one incident, and a job that is unwell has many. The page has every one.
@@ -14,6 +16,16 @@ QUIET_SECONDS = 60.0
 _LINES_AT_ONCE = {"hang": 8, "hang_ended": 8}
 _SAVED = {one: one.replace("_", "-") for one in ("slow_step", "slow_span", "out_of_memory", "hang")}
 _GATHER_SECONDS = 1.0  # for the other ranks' side of it
+
+
+def _for_the_log(incident: dict[str, Any]) -> str:
+    """The files and hosts of earlier releases have a span's metadata in the text too."""
+    text: str = incident["text"]
+    details = incident["details"]
+    if not details.get("metadata"):
+        return text
+    name = re.escape(short_label(str(details.get("span", ""))))
+    return re.sub(rf"({name}) \(.*\)(?= took | has not ended)", r"\1", text, count=1)
 
 
 class Alarms:
@@ -32,7 +44,7 @@ class Alarms:
             who = "" if sort == "straggler" else f"rank {incident['rank']}, pid {incident['pid']}: "
             # What a file holds is no news, and is saved already.
             is_urgent = self._live and not sort.endswith("_ended")
-            self._observers.log(who + incident["text"], "warning" if is_urgent else "info")
+            self._observers.log(who + _for_the_log(incident), "warning" if is_urgent else "info")
         if sort in _SAVED and not count and self._live:
             self.save(_SAVED[sort])
 

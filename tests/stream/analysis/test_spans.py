@@ -106,8 +106,9 @@ def test_a_stall_is_told_once_for_the_outermost_span_with_where_its_time_went_al
     digest = serve([20] * 10 + [2000], inner)
     (slow,) = digest.incidents
     assert slow.text == (
-        "request (number=10) took 2.0 s, not 20.0 ms; 2.0 s went to a sync; its GPU work took 2.0 s"
+        "request took 2.0 s, not 20.0 ms; 2.0 s went to a sync; its GPU work took 2.0 s"
     )
+    assert slow.details["metadata"] == {"number": 10}
     relayed = unpack_digest(pack_digest(digest))
     assert relayed.incidents == [slow]
     assert describe_spans([relayed.tables], 5) == describe_spans([digest.tables], 5)

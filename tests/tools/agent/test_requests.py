@@ -70,7 +70,7 @@ def test_the_tail_of_the_histogram_and_its_exemplar_lead_to_the_request_and_its_
     """
     job = simulate(script, "--linger", 100, "--no-trace")
     job.says("serving for")
-    job.says(r"request 120 \(number=120\) took 1\.\d+ s, not .* its GPU work took 3\.0 us")
+    job.says(r"request 120 took 1\.\d+ s, not .* its GPU work took 3\.0 us")
     text = job.get("metrics", Accept="application/openmetrics-text; version=1.0.0").decode()
     samples = [one for family in text_string_to_metric_families(text) for one in family.samples]
     buckets = [one for one in samples if one.name == "kinestream_span_duration_seconds_bucket"]
@@ -84,6 +84,7 @@ def test_the_tail_of_the_histogram_and_its_exemplar_lead_to_the_request_and_its_
 
     tab = Tab(page, f"{job.url}#span={exemplar.labels['span_at']}")
     has_selected_it()
+    tab.shows("#events", "(number=120)")
     tab.press("Escape", "0")
     tab.shows("#spans tr", "request N200")
     assert page.locator("#details-section").is_hidden()
