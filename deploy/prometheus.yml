@@ -8,7 +8,7 @@ rule_files:
 
 scrape_configs:
   - job_name: kinestream
-    # An agent that listens beyond loopback has a token:
+    # An agent that listens beyond loopback, or that several users share, has a token:
     # authorization:
     #   credentials_file: /etc/prometheus/kinestream-token
     static_configs:

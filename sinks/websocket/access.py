@@ -1,24 +1,16 @@
 """Who may use the port."""
 
+import contextlib
 import hmac
+import os
 from http import HTTPStatus
 from urllib.parse import parse_qs, urlsplit
 
+import trio
 from websockets.http11 import Request
 
 from ...stream.config.settings import Config, is_loopback
-
-_FORM = """<!doctype html>
-<html lang="en">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark">
-<link rel="icon" href="data:,">
-<title>kinestream</title>
-<h1>kinestream</h1>
-<p role="alert">{} It was set with <code>--token</code> or <code>KINESTREAM_TOKEN</code>.</p>
-<form><label>Token <input name="token" type="password" required autofocus></label>
-<button>Open</button></form>
-"""
+from .peer_user import End, user_of
 
 
 class RefusedError(Exception):
@@ -74,8 +66,13 @@ def check_token(request: Request, token: str) -> None:
         raise WrongTokenError
 
 
-def token_form(refusal: RefusedError) -> tuple[str, bytes]:
-    """The content type and the body of a page that asks for the token."""
-    is_wrong = isinstance(refusal, WrongTokenError)
-    words = "That token is wrong." if is_wrong else "This agent needs its token."
-    return "text/html; charset=utf-8", _FORM.format(words).encode()
+async def check_user(connection: trio.socket.SocketType, threads: trio.CapacityLimiter) -> None:
+    """GPU hosts are shared, so loopback alone proves nothing."""
+    uid = None
+    with contextlib.suppress(OSError):  # it has gone
+        ends = End.of(connection.getpeername()), End.of(connection.getsockname())
+        uid = await trio.to_thread.run_sync(user_of, *ends, limiter=threads)
+    if uid not in (0, os.geteuid()):
+        who = "the kernel does not say who you are" if uid is None else f"you are uid {uid}"
+        reason = f"without --token, only the agent's user and root get in, and {who}"
+        raise RefusedError(HTTPStatus.FORBIDDEN, reason)

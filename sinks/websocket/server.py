@@ -21,9 +21,10 @@ from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.supervisor import keep_running
 from . import limits
-from .access import RefusedError, check_site, check_token, token_form
+from .access import RefusedError, WrongTokenError, check_site, check_token, check_user
 from .connections import Connections, CountingListener
 from .stream_route import Selection, StreamRoute
+from .token_form import SCRIPT_SOURCE, token_form
 from .view_route import ViewRoute
 
 Query = dict[str, list[str]]
@@ -46,7 +47,10 @@ _PAGE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css
 _HEADERS = {
     "Cache-Control": "no-store",
     "Connection": "close",
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'self'",
+    "Content-Security-Policy": (
+        f"default-src 'self'; script-src 'self' {SCRIPT_SOURCE}; img-src data:; "
+        "frame-ancestors 'self'"
+    ),
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
@@ -108,7 +112,8 @@ class Server:
         self._config, self._token, self._observers = config, config.token, observers
         self._connections = Connections()
         self._stream, self._view, self._control, self._routes = stream, view, control, routes
-        self._allowances: dict[str, limits.Allowance] = {}
+        self._allowances: dict[tuple[str, bool], limits.Allowance] = {}
+        self._lookups = trio.CapacityLimiter(2)  # so that clients cannot take the sinks' threads
         self._page = {
             f"/{path.name}": (f"{_PAGE_TYPES[path.suffix]}; charset=utf-8", path.read_bytes())
             for path in PAGE_FOLDER.iterdir()
@@ -151,17 +156,16 @@ class Server:
 
     async def _answer(self, connection: ServerConnection, request: Request) -> Response | None:
         assert isinstance(connection.stream, trio.SocketStream)
-        is_owner = connection.stream.socket.family == socket.AF_UNIX
         self._connections.admit(connection.stream)
         try:
-            address = None if is_owner else str((connection.remote_address or [""])[0])
-            response = await self._route(request, address)
+            response = await self._route(request, connection)
         except RefusedError as refusal:
             body = f"{refusal}\n".encode(errors="replace")
             response = _respond(request, refusal.status, _TEXT, body)
             accepted = ",".join(request.headers.get_all("Accept"))
             if refusal.status == HTTPStatus.UNAUTHORIZED and "text/html" in accepted:
-                response = _respond(request, refusal.status, *token_form(refusal))
+                form = token_form(isinstance(refusal, WrongTokenError))
+                response = _respond(request, refusal.status, *form)
         except Exception as error:  # the library would only tell the logger that we silence
             self._observers.log_bug("an HTTP route", error)
             status = HTTPStatus.INTERNAL_SERVER_ERROR
@@ -175,30 +179,38 @@ class Server:
             await _send(connection, connection.stream, response)
         return response
 
-    def _check_rate(self, address: str) -> None:
-        if address not in self._allowances:
+    def _check_rate(self, client: tuple[str, bool]) -> None:
+        if client not in self._allowances:
             if len(self._allowances) >= _MAX_ADDRESSES:
                 self._allowances.clear()
             rate = limits.REQUESTS_PER_SECOND, limits.REQUEST_BURST
-            self._allowances[address] = limits.Allowance(*rate)
-        if not self._allowances[address].allows_one():
+            self._allowances[client] = limits.Allowance(*rate)
+        if not self._allowances[client].allows_one():
             reason = f"more than {limits.REQUESTS_PER_SECOND} requests a second"
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, reason)
 
-    async def _route(self, request: Request, address: str | None) -> Response | None:
-        """`address` is None for the agent's owner."""
+    async def _check_access(self, request: Request, connection: ServerConnection) -> None:
+        assert isinstance(connection.stream, trio.SocketStream)
+        if connection.stream.socket.family == socket.AF_UNIX:  # only the owner can open that
+            return
+        path, address = _split(request)[0], str((connection.remote_address or [""])[0])
+        is_public = self._token is None and path == "/metrics"
+        check_site(request, self._config)
+        if self._token is not None:
+            check_token(request, self._token)
+        elif path == "/control":  # a proxy that the owner runs would pass for the owner
+            reason = "only the agent's owner can change the job, unless it has a --token"
+            raise RefusedError(HTTPStatus.FORBIDDEN, reason)
+        elif not is_public:
+            await check_user(connection.stream.socket, self._lookups)
+        # Last and apart, or a stranger at the same address could use up the owner's requests.
+        self._check_rate((address, is_public))
+
+    async def _route(self, request: Request, connection: ServerConnection) -> Response | None:
         path, query = _split(request)
         if path == "/healthz":
             return _respond(request, HTTPStatus.OK, _TEXT, b"ok\n")
-        if address is not None:
-            check_site(request, self._config)
-            if self._token is not None:
-                check_token(request, self._token)
-            elif path == "/control":  # GPU hosts are shared, so loopback proves nothing
-                reason = "only the agent's owner can change the job, unless it has a --token"
-                raise RefusedError(HTTPStatus.FORBIDDEN, reason)
-            # Last, or a stranger behind the same proxy could use up the scraper's requests.
-            self._check_rate(address)
+        await self._check_access(request, connection)
         if path == "/control":
             return None
         if request.method not in ("GET", "HEAD"):

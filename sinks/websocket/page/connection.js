@@ -2,13 +2,13 @@
 
 const FIRST_RETRY_MS = 500;
 const LAST_RETRY_MS = 3000;
+// The agent has put it on this file's address, spelled so that any reader gets it right.
+export const TOKEN = new URL(import.meta.url).searchParams.get("token");
 
 /** Relative, so that it works behind a proxy's prefix. @param {string} route */
 export function urlOf(route) {
   const url = new URL(route, location.href);
-  // The agent has put it on this file's address, spelled so that any reader gets it right.
-  const token = new URL(import.meta.url).searchParams.get("token");
-  if (token) url.searchParams.set("token", token);
+  if (TOKEN) url.searchParams.set("token", TOKEN);
   return url;
 }
 

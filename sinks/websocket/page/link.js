@@ -2,8 +2,17 @@
 
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
+import { TOKEN } from "./connection.js";
 
 const WRITE_MS = 400; // browsers refuse more frequent changes
+
+/** Moves it from the address to the tab's storage, where the agent's form finds it on a reload. */
+function hideToken() {
+  const url = new URL(location.href);
+  url.searchParams.delete("token");
+  history.replaceState(null, "", url);
+  if (TOKEN) sessionStorage.setItem(`token ${new URL(".", url).pathname}`, TOKEN);
+}
 
 export class Link {
   /** What the address has asked for, until it can be shown. @type {URLSearchParams | null} */
@@ -20,6 +29,7 @@ export class Link {
   constructor(model, actions) {
     this.#model = model;
     this.#actions = actions;
+    hideToken();
     // A frame can rewrite the address before its event comes, so `location` may no longer have it.
     addEventListener(
       "hashchange",

@@ -90,14 +90,32 @@ def test_the_token_is_asked_for_and_a_wrong_one_is_called_wrong(kinestream, page
     first, second = (kinestream("replay", *options, one) for one in (token, "another"))
     with contextlib.closing(Tunnel(first.port)) as tunnel:
         url = f"http://127.0.0.1:{tunnel.port}/gpu/node1/"
+        visited = []
+        page.on("request", lambda sent: sent.is_navigation_request() and visited.append(sent.url))
         page.goto(url)
         for words, typed in (("needs its token", "ab cd"), ("That token is wrong", token)):
             page.get_by_role("alert").filter(has_text=words).wait_for()
             page.get_by_label("Token").fill(typed)
             page.keyboard.press("Enter")
         page.locator("#top", has_text="gemm").wait_for()
-        page.goto(f"{url}?token={token}")
+        page.reload()
         page.locator("#top", has_text="gemm").wait_for()
+        assert visited == [url, url] and "token" not in page.url
+        page.evaluate("sessionStorage.clear()")
+        page.goto(f"{url}?a=1&token={token}")
+        page.locator("#top", has_text="gemm").wait_for()
+        page.keyboard.press("w")
+        page.wait_for_url("**#from=*")
+        link = page.url
+        assert link.startswith(f"{url}?a=1#from=")
+        page.reload()
+        page.locator("#top", has_text="gemm").wait_for()
+        with contextlib.closing(page.context.browser.new_page()) as shared:
+            shared.goto(link)
+            shared.get_by_label("Token").fill(token)
+            shared.keyboard.press("Enter")
+            shared.locator("#top", has_text="gemm").wait_for()
+            assert shared.url.startswith(f"{url}?a=1#from=")
         assert saved(page, tmp_path / "saved.json.gz").stat().st_size
         tunnel.target_port = second.port
         tunnel.cut()
