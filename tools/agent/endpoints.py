@@ -4,7 +4,9 @@ import contextlib
 import errno
 import importlib.util
 import os
+import shlex
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +19,7 @@ from ...stream.config.values import Address
 from ...stream.model.errors import KinestreamError, describe
 
 _BACKLOG = 1024
+_NATS_PACKAGE = "nats-py[nkeys]>=2.17"  # as in pyproject.toml
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes
 
 
@@ -84,7 +87,7 @@ def prepare(config: Config) -> socket.socket:
 
 def _check_nats(config: Config) -> None:
     if not importlib.util.find_spec("nats"):
-        raise KinestreamError("NATS needs an extra: pip install 'kinestream[nats]'")
+        raise KinestreamError(f"NATS needs one more package: {_nats_installation()}")
     for path in filter(
         None, (config.nats_creds, config.nats_ca, config.nats_cert, config.nats_key)
     ):
@@ -92,6 +95,12 @@ def _check_nats(config: Config) -> None:
             path.open("rb").close()
         except OSError as error:
             raise KinestreamError(f"cannot read {path}: {describe(error)}") from None
+
+
+def _nats_installation() -> str:
+    """Never by our own name, which on PyPI is not ours."""
+    pip = f"{shlex.quote(sys.executable)} -m pip install '{_NATS_PACKAGE}'"
+    return f"{pip}, or with pipx: pipx inject kinestream '{_NATS_PACKAGE}'"
 
 
 def default_socket() -> Path:
@@ -152,7 +161,7 @@ def url_of(listener: socket.socket) -> str:
 
 def announcement(listener: socket.socket, config: Config) -> str:
     # Never the token itself: a job's stderr often ends up in a shared log.
-    return f"live timeline at {url_of(listener)}" + (" (add ?token=...)" if config.token else "")
+    return f"live timeline at {url_of(listener)}" + " (it asks for the token)" * bool(config.token)
 
 
 class PrivateSockets:
