@@ -1,9 +1,13 @@
 """--upload, against a real MinIO."""
 
 import contextlib
+import http.client
+import http.server
 import json
+import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import kinestream as api
@@ -112,6 +116,98 @@ def test_the_next_agent_sends_what_is_left_and_what_the_quota_took_is_counted(mi
     listed = open_s3("missing").get_file_info(FileSelector("missing/captures"))
     assert [(one.base_name, one.size) for one in listed] == [("a.pt.trace.json.gz", 2)]
     assert api.report("s3://missing")["kernels"] == expected != []
+
+
+class Gate(http.server.BaseHTTPRequestHandler):
+    """Passes requests on to MinIO, but for those that the server's `verdict` has an error for."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_PUT(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while self.headers.get("Transfer-Encoding") and (size := int(self.rfile.readline(), 16)):
+            body += self.rfile.read(size + 2)[:-2]
+        del self.headers["Transfer-Encoding"], self.headers["Expect"]
+        if verdict := self.server.verdict(self.command, self.path):
+            status, headers = verdict[0], []
+            reply = f"<Error><Code>{verdict[1]}</Code></Error>".encode()
+        else:
+            behind = http.client.HTTPConnection("127.0.0.1", self.server.minio_port)
+            with contextlib.closing(behind):
+                behind.request(self.command, self.path, body, dict(self.headers))
+                answer = behind.getresponse()
+                status, headers, reply = answer.status, answer.getheaders(), answer.read()
+        self.send_response_only(status)
+        for header in (dict(headers) or {"Content-Length": len(reply)}).items():
+            if header[0] != "Transfer-Encoding":
+                self.send_header(*header)
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(reply * (self.command != "HEAD"))
+
+    do_HEAD = do_GET = do_POST = do_DELETE = do_PUT
+
+
+@pytest.fixture
+def gate(minio, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gate) as server:
+        server.minio_port, server.verdict = minio.port, lambda method, path: None
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_file_that_cannot_go_holds_up_no_other_and_goes_once_it_can(gate, tmp_path, monkeypatch):
+    def verdict(method, path):
+        if "unlisted" in path and method in ("HEAD", "GET"):
+            return 403, "AccessDenied"
+        if "large" in path and method != "PUT":  # which only its data shows
+            return None
+        return next((error for name, error in errors.items() if name in path), None)
+
+    def open_unless_locked(path, *mode):  # root may read any file
+        return real_open(path.parent if "locked" in path.name else path, *mode)
+
+    def uploaded():
+        listed = bucket.get_file_info(FileSelector("bucket/captures"))
+        return {one.base_name.partition(".")[0] for one in listed}
+
+    async def upload():
+        with trio.fail_after(60):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(uploads.run)
+                while not counts.failures or counts.waiting_files != 5:
+                    await trio.sleep(0.02)
+                assert await trio.to_thread.run_sync(uploaded) == {"fine", "unlisted"}
+                del errors["denied"], errors["broken"]
+                nursery.cancel_scope.cancel()
+        await uploads.finish()
+
+    errors = {"denied": (403, "AccessDenied"), "large": (400, "EntityTooLarge")}
+    errors |= {"broken": (500, "InternalError")}
+    folder, counts, said, real_open = tmp_path / "traces", UploadCounts(), [], Path.open
+    Job(folder).steps(20, final=True)
+    (folder / "captures").mkdir()
+    for name in (*errors, "locked", "unlisted", "fine", os.fsdecode(b"\xff")):
+        (folder / f"captures/{name}.pt.trace.json.gz").write_bytes(b"\x1f\x8b")
+    os.mkfifo(folder / "captures/pipe.pt.trace.json.gz")
+    (folder / "captures/link.pt.trace.json.gz").symlink_to("fine.pt.trace.json.gz")
+    (folder / "store/loop").symlink_to("loop")
+    gate.verdict, bucket = verdict, open_s3("bucket")
+    monkeypatch.setattr(Path, "open", open_unless_locked)
+    monkeypatch.setattr("kinestream.sinks.s3.uploads.ROUND_SECONDS", 0.05)
+    with contextlib.closing(Observers(lambda event: said.append(event.data.get("text")))) as log:
+        uploads = Uploads(folder, "bucket", "next", counts, log)
+        monkeypatch.setattr("kinestream.sinks.s3.uploads.GROWING_SECONDS", 0)
+        trio.run(upload)
+    (folder / "store/loop").unlink()
+    assert uploaded() == {"fine", "unlisted", "denied", "broken"}
+    assert api.report("s3://bucket")["kernels"] == api.report(folder / "store")["kernels"] != []
+    text = "\n".join(filter(None, said))
+    assert "upload captures/denied.pt.trace.json.gz to s3://bucket: access denied" in text
+    assert all(f"upload {key}" in text for key in ("captures/large", "captures/lock", "store/loop"))
+    assert "3 files were not uploaded" in text and not counts.lost_files
 
 
 def test_a_buckets_region_is_looked_up_unless_an_endpoint_is_set(monkeypatch):
