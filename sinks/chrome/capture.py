@@ -44,7 +44,9 @@ class Capture(TraceIds):
         self._log_file = request.log_file
         self._files: dict[Path, Process] = {}
         file_format = chrome_format(self, root, space)
-        self._windows = Windows(folder, file_format, ledger, observers, self._files.__setitem__)
+        self._windows = Windows(
+            folder, file_format, ledger, observers, self._files.__setitem__, is_single=True
+        )
         self._has_begun = False
 
     def write(self, batch: Batch) -> None:
