@@ -60,11 +60,12 @@ class Windows:
         roll: tuple[float, float] = (1e9, 1e9),  # seconds and megabytes; never, by default
         aligned: bool = False,
         by_job: bool = False,
+        is_single: bool = False,  # one window, whose base is early enough for whatever may come
         notes: deque[Event] | None = None,
     ) -> None:
         self._folder, self._format, self._by_job = folder, file_format, by_job
         self._ledger, self._observers, self._on_finished = ledger, observers, on_finished
-        self._notes = notes
+        self._notes, self._is_single = notes, is_single
         self._roll_ns, self._roll_bytes = round(roll[0] * SECOND), roll[1] * 1e6
         self._grace_ns = min(GRACE_NS, 2 * self._roll_ns)
         # Live windows line up across hosts. A replay's start with it, so a short trace stays whole.
@@ -96,7 +97,8 @@ class Windows:
         )
         if len(rows):
             slots = (rows["end_ns"] - (self._origin_ns or 0)) // self._roll_ns
-            slots[slots < self._slot(clock_ns - self._grace_ns)] = self._slot(clock_ns)
+            first = max(self._slot(clock_ns - self._grace_ns), 0)  # none is before the origin
+            slots[slots < first] = self._slot(clock_ns)
             for slot, at in groups(slots):
                 self._write(slot, process, rows if len(at) == len(rows) else rows.take(at))
         for incident in batch.incidents:
@@ -205,7 +207,7 @@ class Windows:
         if window.base_ns is not None and max(oldest_ns, too_old_ns) < window.base_ns:
             window = self._roll(slot)  # a process has joined with a span from before the base
         if window.base_ns is None:
-            earliest_ns = min(oldest_ns, *self._started_ns.values())
+            earliest_ns = min(oldest_ns, 0 if self._is_single else min(self._started_ns.values()))
             window.base_ns = max(earliest_ns, too_old_ns) // self._base_unit_ns * self._base_unit_ns
         self._forget_if_deleted(window, process)
         if process in window.files and window.files[process].is_outdated():

@@ -15,6 +15,7 @@ from ...stream.model.errors import Level
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
 from ...stream.model.losses import UNCOUNTED, Loss
 from ...stream.model.process import COLLECTOR, Process
+from ...stream.model.redaction import redact
 from ...stream.model.rows import LATEST_NS, Rows
 from ...stream.runtime.observers import Observers
 from .frames import ProtocolError
@@ -76,9 +77,12 @@ class Peer:
 
     def learn(self, facts: dict[str, str], observers: Observers) -> None:
         process = self.process
-        process.name = process.pid_names[process.pid] = facts.get("name", "")
+        process.name = facts.get("name", "")
         if command := facts.get("command", "").rstrip("\x1f"):
-            process.command = shlex.join(command.split("\x1f"))
+            process.command = shlex.join(words := command.split("\x1f"))
+            if (title := redact(words[0])) != words[0]:  # its last "/" may be inside a secret
+                process.name = title.rpartition("/")[2]
+        process.pid_names[process.pid] = process.name
         process.simulated = "simulated" in facts
         self._learn_rank(facts)
         if (version := number_in(facts, "cupti_version")) not in (

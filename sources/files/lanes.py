@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ...stream.model.kinds import Kind
+from ...stream.model.redaction import redact
 from .values import text, whole
 
 _FIRST_NAMED_ID = 900_000_000
@@ -24,7 +25,7 @@ class Lanes:
         """Takes a metadata event."""
         args, (pid, tid) = event.get("args"), self.of(event)
         if isinstance(args, dict) and event.get("name") == "process_name":
-            self.pid_names[pid] = text(args.get("name"))[:_NAME_CHARS]
+            self.pid_names[pid] = redact(text(args.get("name"))[:_NAME_CHARS])
             if found := _XLA_GPU.match(self.pid_names[pid]):
                 self.device_of_pid[pid] = int(found[1])
         elif isinstance(args, dict) and event.get("name") == "thread_name":

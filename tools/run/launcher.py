@@ -16,6 +16,7 @@ from pathlib import Path
 from ...sources.collector.injection import job_variables
 from ...stream.config.settings import Config
 from ...stream.model.errors import KinestreamError, describe
+from ...stream.model.redaction import redact
 from ...stream.runtime.observers import say
 from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of, with_usable_folders
 from ..agent.plugins import check_in_a_child
@@ -28,7 +29,7 @@ class CommandError(KinestreamError):
     """The job could not be started. `status` is what a shell would return."""
 
     def __init__(self, command: str, reason: str, status: int) -> None:
-        super().__init__(f"cannot run {command}: {reason}")
+        super().__init__(f"cannot run {redact(command)}: {reason}")
         self.status = status
 
 

@@ -48,7 +48,7 @@ async def _serve(config: Config, store: Store, port: socket.socket, observers: O
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(server.run, [port])
-            hint = " (add ?token=...)" * bool(config.token)
+            hint = " (it asks for the token)" * bool(config.token)
             say(f"until Ctrl-C, the page is at {url_of(port)}{hint}")
             await anext(signals)
             nursery.cancel_scope.cancel()

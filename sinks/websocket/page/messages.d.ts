@@ -62,6 +62,7 @@ interface Incident {
   start_ns: Time;
   end_ns: Time;
   text: string;
+  details?: { metadata?: Record<string, unknown> };
 }
 
 interface Status {

@@ -6,6 +6,7 @@
 import { element, facts, fill, link, make, show } from "./dom.js";
 import { count, duration, lost, percent } from "./format.js";
 
+const METADATA_CHARS = 120;
 const EVENTS_SHOWN = 12;
 const NO_END_NS = 2 ** 62;
 
@@ -137,6 +138,14 @@ function withoutRepeats({ allIncidents, epoch }) {
   return repeats;
 }
 
+/** Of a slow or stuck span. Its text has none, since that goes to logs. @param {Incident} incident */
+function metadataOf({ details }) {
+  const fields = Object.entries(details?.metadata ?? {})
+    .map(([key, value]) => `${key}=${JSON.stringify(value)}`)
+    .join(", ");
+  return fields && ` (${fields.slice(0, METADATA_CHARS)}${fields[METADATA_CHARS] ? "…" : ""})`;
+}
+
 /** @param {Model} model @param {Actions} actions */
 export function showEvents(model, actions) {
   const { epoch, processes, camera } = model;
@@ -163,7 +172,7 @@ export function showEvents(model, actions) {
         "li",
         {},
         time,
-        link(rank + one.text, () => actions.showIncident(one)),
+        link(rank + one.text + metadataOf(one), () => actions.showIncident(one)),
       );
     });
   fill("events", events.reverse());

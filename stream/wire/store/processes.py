@@ -8,6 +8,7 @@ import msgspec
 
 from ...model.metadata import encode_metadata
 from ...model.process import HOST_SUMMARY, Process
+from ...model.redaction import redact
 from ...model.rows import FOREVER, NO_TIME
 from .tables import NULL, Processes
 
@@ -127,7 +128,8 @@ def processes_from(stored: Processes) -> list[StoredProcess]:
             raise ValueError(str(error)) from None
         process = Process(**{name: row[name] for name in _OWN}, started_ns=details.started_ns)
         process.world_size = None if row["world_size"] == NULL else row["world_size"]
-        process.header, process.pid_names = details.header, dict(details.pids)
+        process.header = details.header
+        process.pid_names = {pid: redact(name) for pid, name in details.pids}
         process.thread_names = {(pid, tid): name for pid, tid, name in details.threads}
         process.trace_ids = {name: row[name] for name in _IDS if row[name]}
         if row["summarised"]:
