@@ -100,7 +100,7 @@ async def scheduled_capture(
         await _fill(capture, batches, config.request, control, observers)
     except KinestreamError as error:
         why_empty = str(error)
-    paths = await trio.to_thread.run_sync(capture.finish)
+    paths = await trio.to_thread.run_sync(capture.finish, abandon_on_cancel=True)
     for path in paths:
         observers.tell("destination", kind="capture_file", target=str(path))
     if paths:
@@ -119,7 +119,7 @@ async def _fill(
         async for batch in batches:
             started_ns = min(batch.process.started_ns, time.time_ns())
             window = window or CaptureWindow(request, started_ns)
-            await trio.to_thread.run_sync(capture.write, window.feed(batch))
+            await trio.to_thread.run_sync(capture.write, window.feed(batch), abandon_on_cancel=True)
             if window.is_done():
                 for warning in window.warnings():
                     observers.log(warning, "warning")
@@ -131,4 +131,4 @@ async def _fill(
                 with contextlib.suppress(BusyError):  # this request or another is in force
                     asking.enter_context(control.request(capture.trace_id, control.standing))
     for batch in window.unfinished() if window else ():
-        await trio.to_thread.run_sync(capture.write, batch)
+        await trio.to_thread.run_sync(capture.write, batch, abandon_on_cancel=True)

@@ -77,7 +77,9 @@ class FlightRecorder:
         self._quiet_until[reason] = trio.current_time() + QUIET_SECONDS
         batches, observers = self._history.batches(), self._observers
         try:
-            paths = await trio.to_thread.run_sync(self._write, batches, reason)
+            paths = await trio.to_thread.run_sync(
+                self._write, batches, reason, abandon_on_cancel=True
+            )
         except OSError as error:
             observers.log(f"cannot save the flight recorder: {describe(error)}", "error")
             return False

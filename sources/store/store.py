@@ -14,7 +14,7 @@ from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.wire.store.names import StoreFile, files_in
 from ...stream.wire.store.parquet import DamagedError, Decoder
 from ...stream.wire.store.processes import StoredProcess, processes_from
-from ...stream.wire.store.tables import NULL, Minutes, Processes, StoreTable
+from ...stream.wire.store.tables import NULL, Losses, Minutes, Processes, StoreTable
 from ...stream.wire.store.writers import MARKED_WITHIN_NS, Writer, writers_in
 
 _SETTLING_NS = 2 * 10**9  # by which GPU work and the time split are behind the other activities
@@ -129,7 +129,23 @@ class Store:
         if has_damage or {file.agent for file in self.files(Minutes)} - named - writers.keys():
             self._add_unnamed(found)
         self.agents = {stored.id: stored.agents for stored in found.values()}
-        return [*found.values(), *_unrecorded(writers, found.values())]
+        return [*found.values(), *self._unrecorded(writers, found.values())]
+
+    def _unrecorded(
+        self, writers: dict[str, Writer], known: Collection[StoredProcess]
+    ) -> Iterator[StoredProcess]:
+        """A stand-in for each run of which nothing could be written, but that it began."""
+        recovered = [one for one in known if not one.has_ended and one.agent not in writers]
+        for agent, (_, since_ns, is_alive) in writers.items():
+            own = [stored for stored in known if agent in stored.agents]
+            if is_alive or any(not one.has_ended or one.end_ns >= since_ns for one in own):
+                continue
+            if any(one.start_ns <= since_ns <= one.end_ns + MARKED_WITHIN_NS for one in recovered):
+                continue
+            if any("died" in losses["reason"] for losses in self.scan(Losses, since_ns, since_ns)):
+                continue  # its successor has declared it
+            process = Process(0, "unknown", "unknown", trace_ids={"group_trace_id": agent})
+            yield StoredProcess(agent, process, agent, since_ns, since_ns, whole_until_ns=since_ns)
 
     def _add_unnamed(self, found: dict[str, StoredProcess]) -> None:
         """The history of a process outlives the file that says who it was."""
@@ -151,26 +167,6 @@ def _judge_ending(stored: StoredProcess, writer: Writer | None, is_recovered: bo
     elif not is_recovered or stored.whole_until_ns == FOREVER:
         until_ns = stored.end_ns if stored.gpu_end_ns == NULL else stored.gpu_end_ns
         stored.whole_until_ns = max(until_ns - _SETTLING_NS, stored.start_ns)
-
-
-def _unrecorded(
-    writers: dict[str, Writer], known: Collection[StoredProcess]
-) -> Iterator[StoredProcess]:
-    """A stand-in for each run of which nothing could be written, but that it began."""
-    for agent, writer in writers.items():
-        own = [stored for stored in known if agent in stored.agents]
-        recovered = [
-            stored for stored in known if not (stored.has_ended or stored.agent in writers)
-        ]
-        is_told = any(not stored.has_ended or stored.end_ns >= writer.since_ns for stored in own)
-        is_told |= any(
-            stored.start_ns <= writer.since_ns <= stored.end_ns + MARKED_WITHIN_NS
-            for stored in recovered
-        )
-        if not writer.is_alive and not is_told:
-            process = Process(0, "unknown", "unknown", trace_ids={"group_trace_id": agent})
-            since_ns = writer.since_ns
-            yield StoredProcess(agent, process, agent, since_ns, since_ns, whole_until_ns=since_ns)
 
 
 def split_by_process(rows: T, wanted: Container[str]) -> Iterator[tuple[str, T]]:

@@ -17,6 +17,7 @@ from ...stream.config.ranks import rank_in
 from ...stream.config.settings import DEFAULT_PORT, Config, url_file_of
 from ...stream.config.values import Address
 from ...stream.model.errors import KinestreamError, describe
+from .frozen import is_frozen
 
 _BACKLOG = 1024
 _NATS_PACKAGE = "nats-py[nkeys]>=2.17"  # as in pyproject.toml
@@ -61,6 +62,9 @@ def open_port(address: Address | None) -> socket.socket:
 
 def with_usable_folders(config: Config) -> Config:
     """Refuses a folder that the user has named and we cannot write. Goes on without the default."""
+    if not config.no_trace and is_frozen(config.trace_dir):
+        warning = f"{config.trace_dir} does not answer; files are written once it does"
+        return replace(config, warnings=(*config.warnings, warning))
     if config.request.has_window and (config.request.log_file or config.is_trace_dir_named):
         check_trace_dir(config.capture_dir)
     try:

@@ -16,7 +16,7 @@ PROBE_SECONDS = 5.0
 _PROBE = """
 import os, sys
 os.makedirs(sys.argv[1], exist_ok=True)
-os.close(os.open(sys.argv[1], os.O_TMPFILE | os.O_WRONLY))
+os.close(os.open(sys.argv[1], os.O_TMPFILE | os.O_WRONLY))  # which leaves nothing behind
 """
 
 
