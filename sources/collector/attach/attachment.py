@@ -6,12 +6,13 @@ import os
 import socket
 import struct
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import trio
 
 from ....stream.config.ranks import rank_in
-from ....stream.model.errors import KinestreamError
+from ....stream.model.errors import KinestreamError, describe
 from ....stream.runtime.control import Control
 from ....stream.runtime.observers import Observers
 from ....stream.runtime.pipeline import Sender
@@ -19,7 +20,7 @@ from ..injection import collector_path
 from ..server import Collectors
 from .candidates import Candidate, already_profiled, descendants_of, pythons_under
 from .outside import watch_from_outside
-from .remote_code import NotLoadedError, check_means, minds_a_missing_script, schedule
+from .remote_code import NotLoadedError, Scheduler, check_means, minds_a_missing_script
 
 _SCRIPT = """
 import importlib.util, os, sys
@@ -58,7 +59,7 @@ class Attachment:
         self._answered: set[int] = set()
         self._settled: dict[int, trio.Event] = {}  # each has connected, or has had its time to
         self._scripts: dict[Path, Candidate] = {}
-        self._ending, self._one_at_a_time = trio.Event(), trio.CapacityLimiter(1)
+        self._ending, self._scheduler = trio.Event(), Scheduler()
 
     def detach(self) -> None:
         self._ending.set()
@@ -110,22 +111,29 @@ class Attachment:
         send: Sender,
     ) -> None:
         """A parent goes first, since its children are told from ranks as they connect."""
+        failures: list[NotLoadedError] = []
+        awaited, has_tried = "", trio.Event()
 
         def is_over() -> bool:
             return self._ending.is_set() or self._collectors.has_peer(candidate.pid)
 
+        def wait_until(condition: str) -> None:
+            nonlocal awaited
+            awaited = condition
+            patience.deadline = min(patience.deadline, trio.current_time() + _LOADING_SECONDS)
+
         async def load() -> None:
             try:
-                await self._load(candidate)
-                patience.deadline = trio.current_time() + _LOADING_SECONDS
+                await self._load(candidate, wait_until)
+                wait_until("its main thread runs Python again")
             except NotLoadedError as error:
                 patience.cancel()
                 failures.append(error)
                 if candidate.is_running and is_rank:
                     text = f"only stacks and NVML are shown, with no ops or GPU work: {error}"
                     self._observers.warn_once(text)
+            has_tried.set()
 
-        failures: list[NotLoadedError] = []
         if turn is not None:
             await turn.wait()
         async with trio.open_nursery() as nursery:
@@ -138,30 +146,37 @@ class Attachment:
             if is_rank and not is_over() and candidate.is_running:
                 if not failures:
                     self._observers.log(
-                        f"pid {candidate.pid} has only stacks and NVML until its main thread "
-                        "runs Python again; `kinestream stacks` shows where it is"
+                        f"pid {candidate.pid} has only stacks and NVML until {awaited}; "
+                        "`kinestream stacks` shows where it is"
                     )
                 shared = self._collectors.devices, self._control, self._observers
                 await watch_from_outside(candidate, is_over, *shared, send)
+            while not is_over() and candidate.is_running and not has_tried.is_set():
+                await trio.sleep(_SCAN_SECONDS / 4)
+            nursery.cancel_scope.cancel()  # a gdb that is at work finishes without us
 
-    async def _load(self, candidate: Candidate) -> None:
+    async def _load(self, candidate: Candidate, wait_until: Callable[[str], None]) -> None:
         check_means(candidate)
         lifeline = Path(self._lifelines.getsockname())
         if not (candidate.sees(collector_path()) and candidate.sees(lifeline)):
             raise NotLoadedError("the job does not see our files; attach from inside its container")
-        async with self._one_at_a_time:
-            if not self._ending.is_set():
-                self._scripts[script := self._write_script(candidate, lifeline)] = candidate
-                try:
-                    await trio.to_thread.run_sync(schedule, candidate, script)
-                except NotLoadedError:
-                    script.unlink(missing_ok=True)
-                    raise
+        try:
+            self._scripts[script := self._write_script(candidate, lifeline)] = candidate
+        except OSError as error:  # as when the process has just ended
+            raise NotLoadedError(f"its script cannot be written: {describe(error)}") from None
+        is_scheduled = False
+        try:
+            await self._scheduler.schedule(candidate, script, wait_until)
+            is_scheduled = True
+        finally:
+            if not is_scheduled:
+                script.unlink(missing_ok=True)
 
     def _write_script(self, candidate: Candidate, lifeline: Path) -> Path:
+        owner = os.stat(f"/proc/{candidate.pid}").st_uid
         descriptor, name = tempfile.mkstemp(".py", "kinestream-attach-", lifeline.parents[1])
         with os.fdopen(descriptor, "w") as file:
-            os.fchown(descriptor, os.stat(f"/proc/{candidate.pid}").st_uid, -1)
+            os.fchown(descriptor, owner, -1)
             package = collector_path().parents[1] / "job" / "__init__.py"
             places = {"script": name, "lifeline": str(lifeline), "package": str(package)}
             file.write(_SCRIPT.format(**places))

@@ -16,6 +16,7 @@ RIGHTS_FIX = (
 )
 _PYTHON = re.compile(r"/(?:lib)?python3\.([0-9]+)[a-z]*(?:\.so[.0-9]*)?(?: \(deleted\))?$", re.M)
 _OLDEST_MINOR = 8
+_FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags of a process
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,18 @@ class Candidate:
     def is_running(self) -> bool:
         fields = stat_fields(self.pid)
         return fields[19:20] == [self.started] and fields[0] != b"Z"
+
+    @property
+    def still_runs_python(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self.is_running and Candidate.of(self.pid).minor == self.minor
+        return False
+
+    @property
+    def forked_from(self) -> int:
+        """Its parent, or 0 if it has run a program of its own since."""
+        fields = stat_fields(self.pid)
+        return int(fields[1]) if fields and int(fields[6]) & _FORKED_WITHOUT_EXEC else 0
 
     @property
     def agent_socket(self) -> str:

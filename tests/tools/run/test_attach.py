@@ -99,7 +99,7 @@ while not select.select([0], [], [], 0.01)[0]: pass
     # The real gdb, which sends the signal as soon as it has stopped the job.
     (tmp_path / "gdb").write_text(
         f"#!/bin/sh\nfor commands; do :; done\n"
-        f"sed -i '/^attach /a shell kill -INT {job.process.pid}' \"$commands\"\n"
+        f"sed -i '/^attach {job.process.pid}$/a shell kill -INT {job.process.pid}' $commands\n"
         f'exec {gdb} "$@"\n'
     )
     (tmp_path / "gdb").chmod(0o755)
