@@ -24,6 +24,7 @@ LOST_HOOK = (
     "Python needs the PYTHONPATH that `run` sets. Put your folders after it, as in "
     "PYTHONPATH=$PYTHONPATH:DIR, and do not use -I, -E or -S"
 )
+_MOST_DEPARTED = 1024
 _NO_WORK = frozenset({Kind.PYTHON_GC, Kind.OTHER})
 
 
@@ -37,7 +38,7 @@ def _ancestors(pid: int) -> list[int]:
 class Peer:
     """A connected process and its place among the others."""
 
-    def __init__(self, facts: dict[str, str], others: list["Peer"], seen_pid: int) -> None:
+    def __init__(self, facts: dict[str, str], others: "Peers", seen_pid: int) -> None:
         """`seen_pid` is as the agent sees it, or 0 for a process in a namespace that it cannot."""
         self.seen_pid = seen_pid
         pid, started_ns = number_in(facts, "pid"), number_in(facts, "started_ns")
@@ -50,6 +51,9 @@ class Peer:
             one.seen_pid: one for one in others if one.seen_pid and one._launch == self._launch
         }
         self._parent = next((by_pid[up] for up in _ancestors(seen_pid) if up in by_pid), None)
+        # A short process has ended by the time that it is read, and so may its parent have.
+        if not self._parent and (parent_pid := number_in(facts, "parent_pid")):
+            self._parent = others.find(self._launch, parent_pid, started_ns)
         self._rank_from: tuple[str, int] | None = None
         self._is_distributed = False  # it has set up torch.distributed, and so is a rank
         self._checked_claim: object = None
@@ -58,6 +62,7 @@ class Peer:
         self.device_uuids: list[str] = []  # in the order that the process numbers them
         self.used_devices: set[int] = set()
         self.python = 0  # its version, as 311, if the collector was started from Python
+        self.is_exiting = False  # its Python has begun to take itself apart
         self.rank_peer: Peer | None = None  # the rank that this one works for
         self.losses: list[Loss] = []  # for its next shipment
         self._refused_kinds: set[str] = set()
@@ -93,6 +98,7 @@ class Peer:
         if process.simulated:
             self.log(observers, "GPU activity is simulated: a stand-in for libcupti is loaded")
         self._torch, self.python = facts.get("torch", ""), number_in(facts, "python") or 0
+        self.is_exiting = "python_exits" in facts
         for key in facts:
             if key.startswith("warning."):
                 self.log(observers, facts[key], "warning")
@@ -193,3 +199,27 @@ class Peer:
                         .strip()
                     )
                 self.process.name_thread(pid, tid, name)
+
+
+class Peers(list[Peer]):
+    """The connected processes. It remembers some that have left, for their children's sake."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._departed: dict[tuple[str | None, int], tuple[Peer, int]] = {}  # and when
+
+    def remove(self, peer: Peer, /) -> None:
+        super().remove(peer)
+        self._departed[peer._launch, peer.process.pid] = peer, time.time_ns()
+        if len(self._departed) > _MOST_DEPARTED:
+            del self._departed[next(iter(self._departed))]
+
+    def find(self, launch: str | None, pid: int, at_ns: int) -> Peer | None:
+        """The one that had this pid at that time."""
+        for peer in self:
+            if (peer._launch, peer.process.pid) == (launch, pid):
+                return peer
+        if not (departed := self._departed.pop((launch, pid), None)):
+            return None
+        self._departed[launch, pid] = peer, left_ns = departed  # so it is the last to go
+        return peer if left_ns >= at_ns else None

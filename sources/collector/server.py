@@ -1,27 +1,32 @@
 """The source that collectors connect to, over a Unix socket."""
 
-import contextlib
-import errno
 import math
+import os
 import socket
-from collections.abc import Callable
+import time
 from functools import partial
 
 import trio
 
+from ...stream.model.batch import Shipment
+from ...stream.model.process import Process
 from ...stream.runtime.control import Control
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
 from ...stream.runtime.status import Status
 from ...stream.runtime.supervisor import keep_running
+from .backlog import MOST_SERVED, Backlog
 from .connection import Connection
 from .devices import Devices
 from .gathering import Pace
-from .peers import Peer
+from .peers import Peers
 from .stacks.target import Target
 from .unmarked import Unmarked
 
-MAX_CONNECTIONS = 1024
+_CROWDED_SECONDS, _STUCK_SECONDS = 0.05, 10.0
+# A process that has left is read to its end quickly. With hundreds at once, each would stay for
+# seconds, and be analysed again in each of them.
+_MOST_LEFT = 8
 
 
 class Collectors:
@@ -39,12 +44,15 @@ class Collectors:
         self._unmarked = Unmarked(marked, observers)
         self._listener, self._control = listener, control
         self._status, self._observers = status, observers
-        self._peers: list[Peer] = []
+        self._peers = Peers()
         self.devices = Devices(self._peers)
         self._pace, self._targets = Pace(), set[Target]()
         self._connections: set[Connection] = set()
-        self._accepting = trio.CancelScope()
-        self._grace_s = math.inf
+        self._left: set[Connection] = set()  # those whose process had gone before its turn
+        self._accepting, self._is_closed = trio.CancelScope(), False
+        self._backlog = Backlog(listener)
+        self._grace_s = self._had_room_at = math.inf
+        self._told_at = -math.inf
         self.has_had_peers = False
 
     def has_peer(self, pid: int) -> bool:
@@ -66,44 +74,80 @@ class Collectors:
             nursery.cancel_scope.cancel()
 
     async def _serve_all(self, send: Sender) -> None:
-        self._listener.setblocking(False)
+        backlog = self._backlog
         async with trio.open_nursery() as nursery:
-
-            def serve(stream: trio.SocketStream) -> None:
-                shared = self._control, self._status, self._observers, self._peers, self.devices
-                connection = Connection(stream, *shared, self._pace, self._targets, self._unmarked)
-                self._connections.add(connection)
-                nursery.start_soon(self._serve, connection, send)
-
             with self._accepting:
                 while True:
-                    await trio.lowlevel.wait_readable(self._listener)
-                    if not self._accept_waiting(serve):
-                        await trio.sleep(0.1)
+                    self._admit(nursery, send)
+                    if backlog:
+                        await trio.sleep(_CROWDED_SECONDS)
+                    else:
+                        await trio.lowlevel.wait_readable(self._listener)
             # A job can end before the agent has started; its connection is still in the backlog.
             finishing_at = trio.current_time()
-            self._accept_waiting(serve)
+            self._admit(nursery, send)
             while self._connections and trio.current_time() < finishing_at + self._grace_s:
                 await trio.sleep(0.01)
-                self._accept_waiting(serve)
-            # Or a collector would connect again, and send to a backlog that nobody reads.
-            with contextlib.suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RD)
-            self._accept_waiting(serve)
+                self._admit(nursery, send)
+            backlog.close_to_newcomers()
+            self._is_closed = True
             for connection in self._connections:
                 connection.end()
+            self._admit(nursery, send)
+            while backlog and self._connections:
+                await trio.sleep(_CROWDED_SECONDS)
+                self._admit(nursery, send)
+            if backlog:  # no descriptor is to be had
+                backlog.declare("unread")
+            self._pass_losses_on(nursery, send)
 
-    def _accept_waiting(self, serve: Callable[[trio.SocketStream], None]) -> bool:
-        """Returns False if some have to stay in the backlog."""
-        while len(self._connections) < MAX_CONNECTIONS:
-            try:
-                connection, _ = self._listener.accept()
-            except OSError as error:
-                return error.errno == errno.EAGAIN
-            serve(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
-        return False
+    def _admit(self, nursery: trio.Nursery, send: Sender) -> None:
+        self._backlog.fill()
+        self._start_serving(nursery, send)
+        now = trio.current_time()
+        if not self._backlog or len(self._connections) < self._backlog.most_served:
+            self._had_room_at = now
+        elif now > self._had_room_at + _STUCK_SECONDS:
+            self._observers.warn_once(
+                f"{len(self._connections):,} processes are connected, and further ones wait until "
+                "one of them ends"
+                + "; raise `ulimit -n` for more"
+                * (self._backlog.most_served < MOST_SERVED)
+            )
+        if not self._backlog or now > self._told_at + _STUCK_SECONDS:
+            self._pass_losses_on(nursery, send)
 
-    async def _serve(self, connection: Connection, send: Sender) -> None:
+    def _start_serving(self, nursery: trio.Nursery, send: Sender) -> None:
+        backlog = self._backlog
+        while len(self._connections) < backlog.most_served:
+            has_left = backlog.next_has_left
+            if (has_left and len(self._left) >= _MOST_LEFT) or not (waiting := backlog.next()):
+                return
+            stream = trio.SocketStream(trio.socket.from_stdlib_socket(waiting))
+            shared = self._control, self._status, self._observers, self._peers, self.devices
+            connection = Connection(stream, *shared, self._pace, self._targets, self._unmarked)
+            self._connections.add(connection)
+            if has_left:
+                self._left.add(connection)
+            if self._is_closed:
+                connection.end()
+            nursery.start_soon(self._serve, connection, nursery, send)
+
+    def _pass_losses_on(self, nursery: trio.Nursery, send: Sender) -> None:
+        if losses := self._backlog.take_losses():
+            self._told_at = trio.current_time()
+            self._observers.warn_once(
+                "processes came faster than the agent could take them; "
+                "what some of them recorded may be missing, and is uncounted"
+            )
+            # Under a process of our own, since those that it concerns are not known.
+            process = Process(os.getpid(), name="kinestream", helper=True)
+            shipment = Shipment(process, clock_ns=time.time_ns(), losses=losses, final=True)
+            nursery.start_soon(send.send, shipment)
+
+    async def _serve(self, connection: Connection, nursery: trio.Nursery, send: Sender) -> None:
         await connection.run(send)
         self.has_had_peers |= connection.peer is not None
         self._connections.remove(connection)
+        self._left.discard(connection)
+        self._start_serving(nursery, send)

@@ -1,11 +1,11 @@
 import contextlib
-import resource
 from functools import partial
 from pathlib import Path
 
 import click
 import trio
 
+from ...sources.collector.backlog import allow_many_files
 from ...stream.config.settings import Config
 from ...stream.runtime.pipeline import Sender
 from ..agent.endpoints import (
@@ -25,13 +25,6 @@ from ..flags import hub_options
 _GRACE_SECONDS = 0.3  # for a shipment that is on its way; the jobs then wait for the next agent
 
 
-def _allow_many_files() -> None:
-    """Each process takes a socket and up to two trace files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
-
-
 @click.command()
 @click.option(
     "--socket",
@@ -44,7 +37,7 @@ def _allow_many_files() -> None:
 @hub_options
 def serve(config: Config, path: Path | None) -> int:
     """Run an agent that jobs join and leave, or with --subscribe a hub for many hosts."""
-    _allow_many_files()
+    allow_many_files()  # a hub has trace files open for each process
     config = with_usable_folders(config)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(prepare(config))

@@ -14,7 +14,7 @@ from ....stream.runtime.control import Control
 from ....stream.runtime.observers import Observers
 from ....stream.runtime.pipeline import Sender
 from ..devices import Devices
-from ..peers import Peer
+from ..peers import Peer, Peers
 from ..stacks.sampler import StackSampler
 from ..stacks.target import Target
 from .candidates import Candidate
@@ -28,7 +28,7 @@ def _peer_of(candidate: Candidate, observers: Observers) -> Peer:
     with contextlib.suppress(OSError):
         words = Path(f"/proc/{candidate.pid}/cmdline").read_bytes()[:1023].decode(errors="replace")
         facts |= {"command": words.replace("\0", "\x1f"), "name": Path(words.split("\0")[0]).name}
-    peer = Peer(facts, [], candidate.pid)
+    peer = Peer(facts, Peers(), candidate.pid)
     peer.learn(facts | {"python": str(300 + candidate.minor)}, observers)
     peer.process.origin, peer.process.helper = OUTSIDE, False
     peer.process.gpu_status = "the job is read from outside, which gives stacks and NVML alone"

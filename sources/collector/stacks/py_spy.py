@@ -88,13 +88,15 @@ class Recording:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._stop_in_time, child.pid, seconds, nursery.cancel_scope)
-                async with trio.lowlevel.FdStream(os.dup(child.stdout.fileno())) as output:
-                    while len(self._output) < _MOST_BYTES and (data := await output.receive_some()):
-                        self._output += data
-                        if not self.ready.is_set() and _READY in self._output:
-                            if self._before:
-                                self._before._until_ns = time.time_ns()
-                            self.ready.set()
+                while len(self._output) < _MOST_BYTES:
+                    await trio.lowlevel.wait_readable(child.stdout)
+                    if not (data := os.read(child.stdout.fileno(), 1 << 16)):
+                        break
+                    self._output += data
+                    if not self.ready.is_set() and _READY in self._output:
+                        if self._before:
+                            self._before._until_ns = time.time_ns()
+                        self.ready.set()
                 nursery.cancel_scope.cancel()
         finally:
             os.kill(child.pid, signal.SIGKILL)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import trio
 
@@ -15,6 +16,7 @@ from ....stream.runtime.observers import Observers
 from .. import frames
 from .inside import InsideStacks
 from .lanes import StackLanes
+from .places import places
 from .py_spy import Recording
 from .schedule import Schedule
 from .target import PTRACE_FIX, DeniedError, SamplerError, Target
@@ -27,6 +29,16 @@ _FELT_SHARE = 0.1
 _TICK_SECONDS = 1.0  # while no shipment comes
 _LAST_SECONDS, _RETRY_SECONDS = 1.0, 0.2
 _MOST_FAILURES = 2  # in a row
+_YOUNGEST_NS = 250_000_000  # a process that ends sooner is not worth starting py-spy for
+_LONGEST_EXIT_NS = 30 * 10**9
+
+
+class _Lapse(NamedTuple):
+    """Why a process has had no samples. It may only be exiting, so this is not told at once."""
+
+    at_ns: int
+    gap_start_ns: int = 0
+    text: str = ""
 
 
 class StackSampler:
@@ -44,9 +56,11 @@ class StackSampler:
         self._lanes = StackLanes(self._process, tids)
         self._workers = Workers(target.peer, targets, self._lanes, self._schedule)
         self._thread = ThreadWatch(target.pid)
-        self._inside: InsideStacks | None = None  # once py-spy has been given up
+        self._inside: InsideStacks | None = None  # while py-spy is given up, or has no place
         self._recordings: list[Recording] = []  # two while one takes over from the other
         self._has_ended, self._held_ns, self._failures = False, 0, 0
+        self._lapses: list[_Lapse] = []
+        self._is_given_up = self._was_read = False
         self._wake, self._done = trio.Event(), trio.Event()
 
     @property
@@ -61,6 +75,7 @@ class StackSampler:
 
     def attend(self, shipment: Shipment) -> Shipment:
         """Add the stacks that have come, and say up to when there are no more."""
+        self._tell_lapses(shipment)
         rows, losses = self._lanes.take(shipment.clock_ns)
         pending_ns = [one.began_ns for one in (*self._recordings, *self._workers.recordings)]
         if self._is_wanted:
@@ -76,6 +91,23 @@ class StackSampler:
             losses=(*shipment.losses, *losses),
             stacks=StackProgress(min(pending_ns, default=FOREVER), cost_ns, thread),
         )
+
+    def _tell_lapses(self, shipment: Shipment) -> None:
+        """Those that the process has outlived."""
+        if not self._lapses or shipment.final or self.target.peer.is_exiting:
+            return
+        # With no collector in it, nothing says that its exit has begun.
+        may_be_exiting = self._was_read and not self._process.origin.has_heartbeat
+        alive_ns = shipment.clock_ns - _LONGEST_EXIT_NS * may_be_exiting
+        while self._lapses and self._lapses[0].at_ns < alive_ns:
+            lapse = self._lapses.pop(0)
+            if lapse.gap_start_ns:
+                self._lanes.declare_gap(lapse.gap_start_ns, lapse.at_ns)
+            if lapse.text:
+                self.target.peer.log(self._observers, lapse.text)
+
+    def _note(self, lapse: _Lapse) -> None:
+        self._lapses = [*self._lapses[-15:], lapse]
 
     def wake(self) -> None:
         """What the analysis needs may have changed."""
@@ -106,10 +138,17 @@ class StackSampler:
         except Exception as error:
             self._has_ended, self._recordings, self._workers.recordings = True, [], set()
             self._observers.log_bug(f"the stacks of pid {self._process.pid}", error)
+        finally:
+            places().processes.give_back(self)
+            places().successors.give_back(self)
         self._done.set()
 
     def _steer(self, nursery: trio.Nursery, now_ns: int) -> None:
         needs, wanted_ns = self._needs, self._control.stacks_wanted_ns
+        if self._is_wanted and not (self._recordings or self._inside):
+            if 0 <= now_ns - self._process.started_ns < _YOUNGEST_NS or self.target.has_ended:
+                return
+        self._choose_means(now_ns)
         if not self._is_wanted or self._inside:
             for recording in (*self._recordings, *self._workers.recordings):
                 recording.stop.set()
@@ -122,13 +161,26 @@ class StackSampler:
             case []:
                 self._start(nursery, hz)
             case [only] if only.ready.is_set():
-                if self._schedule.is_over(only, hz, now_ns, needed_ns, is_watched):
+                is_over = self._schedule.is_over(only, hz, now_ns, needed_ns, is_watched)
+                if is_over and places().successors.take(self):
                     self._start(nursery, hz)
         if needs.awaits_data:
             self._workers.sample(nursery, needs.is_overdue or bool(needs.suspect_tid), now_ns)
         for recording in self._workers.recordings:
             if recording.began_ns < needed_ns:
                 recording.stop.set()
+
+    def _choose_means(self, now_ns: int) -> None:
+        processes = places().processes
+        if self._is_given_up or not self._is_wanted:
+            if not self._recordings:
+                processes.give_back(self)
+        elif processes.take(self):
+            self._inside = None
+        elif not self._inside:
+            self._inside = InsideStacks(self.target.send)
+            text = f"{processes.count} processes are sampled already. For the rest, {ONLY_STALLS}"
+            self._note(_Lapse(now_ns, text=text))
 
     def _start(self, nursery: trio.Nursery, hz: int) -> None:
         before = self._recordings[-1] if self._recordings else None
@@ -139,20 +191,18 @@ class StackSampler:
         try:
             self._lanes.add(await recording.run(), recording.hz)
             self._schedule.account(recording, time.time_ns())
-            self._failures = 0
+            self._failures, self._was_read = 0, True
         except SamplerError as error:
-            # If the process has ended, its connection is about to say so.
             await trio.sleep(0 if isinstance(error, DeniedError) else _RETRY_SECONDS)
             if not self._has_ended:
                 self._fail(error, recording.began_ns if is_successor else 0)
         self._recordings.remove(recording)
+        places().successors.give_back(self)
 
     def _fail(self, error: SamplerError, gap_start_ns: int) -> None:
-        if gap_start_ns:
-            self._lanes.declare_gap(gap_start_ns, time.time_ns())
-        self._failures += 1
-        if self._failures < _MOST_FAILURES and not isinstance(error, DeniedError):
-            return
-        self._inside = InsideStacks(self.target.send)
-        fix = f". To sample them all the time, {PTRACE_FIX}" * isinstance(error, DeniedError)
-        self.target.peer.log(self._observers, f"{ONLY_STALLS}: {error}{fix}")
+        self._failures, text = self._failures + 1, ""
+        if self._failures >= _MOST_FAILURES or isinstance(error, DeniedError):
+            self._inside, self._is_given_up = InsideStacks(self.target.send), True
+            fix = f". To sample them all the time, {PTRACE_FIX}" * isinstance(error, DeniedError)
+            text = f"{ONLY_STALLS}: {error}{fix}"
+        self._note(_Lapse(time.time_ns(), gap_start_ns, text))

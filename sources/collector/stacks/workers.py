@@ -8,6 +8,7 @@ import trio
 from ....stream.model.stacks import END_OF_LANES, WORKER_LANES
 from ..peers import Peer
 from .lanes import StackLanes
+from .places import places
 from .py_spy import Recording
 from .schedule import Schedule
 from .target import SamplerError, Target
@@ -34,6 +35,8 @@ class Workers:
         self._number_workers()
         busy = {recording.target for recording in self.recordings}
         for target in itertools.islice([one for one in self._numbers if one not in busy], room):
+            if not places().workers.take(target):
+                break
             number = self._numbers[target] = self._numbers.pop(target)
             self.recordings.add(recording := Recording(target, self._schedule.usual_hz))
             nursery.start_soon(self._record, recording, number)
@@ -58,6 +61,8 @@ class Workers:
             is_worker = self._lanes.add_worker(number, seen, recording.hz) or not seen
         except SamplerError:  # most often, its epoch has just ended
             is_worker = False
+        finally:
+            places().workers.give_back(target)
         target.failures = 0 if is_worker else target.failures + 1
         self._schedule.account_extra(recording.cpu_ns)
         self.recordings.remove(recording)
