@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ...stream.model.losses import UNCOUNTED, Loss
+from .silence import SavedProcess
 
 
 class Position(msgspec.Struct):
@@ -16,6 +17,7 @@ class Position(msgspec.Struct):
     last: int  # the latest that the sinks have had
     expected: dict[str, tuple[int, int]] = {}  # next from each publisher, by which a gap is counted
     last_ns: int = 0  # when the hub last had all that the stream held
+    living: list[SavedProcess] = []  # one that has died since will never be heard of again
 
 
 class PositionFile:
@@ -51,7 +53,7 @@ class PositionFile:
             reason, first = "expired" * (oldest > known.last + 1), max(known.last + 1, oldest)
         # Only a host that publishes again shows how many of its own are missing.
         loss = Loss("subscribe", reason, UNCOUNTED, last_ns, time.time_ns()) if reason else None
-        return Position(created, first, first - 1, known.expected, last_ns), loss
+        return Position(created, first, first - 1, known.expected, last_ns, known.living), loss
 
     def save(self, position: Position) -> None:
         """Raises OSError."""

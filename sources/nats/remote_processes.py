@@ -1,8 +1,10 @@
 """Turns broker messages into the batches of processes that last. No I/O."""
 
+import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from ...stream.link.steps import STEP_TID
 from ...stream.model.batch import Batch
@@ -13,11 +15,13 @@ from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.wire.nats.envelopes import decode_message
 from ...stream.wire.nats.schema import Envelope, MalformedError, PackedProcess
+from .silence import SILENT_SECONDS, Heard, SavedProcess
 
 MAX_PROCESSES = 16_384
-SILENT_SECONDS = 120.0
+_MOST_SAVED = 1024
 _MAX_PUBLISHERS = 1 << 16
 _COLLECTIVES_TID = STEP_TID - 1
+_Key = tuple[str, int, int, int]
 
 
 class RemoteProcesses:
@@ -27,14 +31,19 @@ class RemoteProcesses:
         self._declared: deque[Loss] = deque(maxlen=16)
         self.expected: OrderedDict[str, tuple[int, int]] = OrderedDict()  # sequence and activities
         # Not by publisher, so that a process stays itself when its agent is replaced.
-        self._known: dict[tuple[str, int, int, int], tuple[Process, int, float]] = {}
+        self._known: dict[_Key, Heard] = {}  # the least recently heard comes first
+        self._silent: dict[_Key, int] = {}  # those that we have ended, and their clocks then
+        self._seats: dict[tuple[str, int], _Key] = {}  # by job and rank
 
     def declare(self, loss: Loss) -> None:
         """An uncounted loss, from any thread. The next batch takes it to the trace files."""
         self._ledger.record(loss)
         self._declared.append(loss)
 
-    def take(self, message: bytes, now_s: float, dropped: int = 0) -> list[Batch]:
+    def take(
+        self, message: bytes, now_s: float, dropped: int = 0, sent_ns: int = 0, subject: str = ""
+    ) -> list[Batch]:
+        """`sent_ns` is when the broker got it, and `subject` the filter by which it came."""
         try:
             envelope, parts = decode_message(message)
         except MalformedError as error:
@@ -49,17 +58,17 @@ class RemoteProcesses:
                 self._ledger.add("subscribe", "too_many_processes", len(part) or 1)
                 continue
             if missed:  # of any process on that host; the first carries the news
-                since_ns = self._known.get(_key(batch.process), (0, batch.clock_ns))[1]
+                known = self._known.get(key := _key(batch.process))
+                since_ns = known.clock_ns if known else self._silent.get(key, batch.clock_ns)
                 period = min(since_ns, batch.clock_ns), batch.clock_ns
                 loss, missed = Loss("subscribe", "missed", missed, *period), 0
                 batch = replace(batch, losses=(*batch.losses, loss))
             while self._declared:
                 batch = replace(batch, losses=(*batch.losses, self._declared.popleft()))
-            if batch.final:
-                self._known.pop(_key(batch.process), None)
-            else:
-                self._known[_key(batch.process)] = batch.process, batch.clock_ns, now_s
-            batches.append(batch)
+            heard = Heard(
+                batch.process, envelope.publisher, subject, batch.clock_ns, sent_ns, now_s
+            )
+            batches += [*self._note(heard, batch.final), batch]
         self._ledger.add("subscribe", "missed", missed)
         return batches
 
@@ -81,7 +90,7 @@ class RemoteProcesses:
         told = batch.process
         if _key(told) not in self._known and len(self._known) >= MAX_PROCESSES:
             return None
-        process = self._known.get(_key(told), (told,))[0]
+        process = known.process if (known := self._known.get(_key(told))) else told
         for name in PackedProcess.__struct_fields__:
             setattr(process, name, getattr(told, name))
         process.origin, process.pid_names[process.pid] = told.origin, process.name
@@ -96,18 +105,82 @@ class RemoteProcesses:
         rows = _outline(process, batch.digest) if told.origin.is_summarised else batch.rows
         return replace(batch, process=process, rows=rows)
 
-    def expire(self, now_s: float) -> Iterator[Batch]:
-        """Ends the processes of hosts that have been silent for too long."""
-        for key, (process, clock_ns, heard_s) in list(self._known.items()):
-            if now_s - heard_s > SILENT_SECONDS:
-                del self._known[key]
-                self._warn(f"{process.host} has sent nothing for {SILENT_SECONDS:g} s")
-                yield Batch(
-                    process, NO_ROWS, clock_ns, final=True, digest=Digest(clock_ns, clock_ns)
-                )
+    def _note(self, heard: Heard, is_final: bool) -> list[Batch]:
+        """Returns the end of the process that this one has replaced, if there is one."""
+        process, key = heard.process, _key(heard.process)
+        if self._silent.pop(key, None) is not None:
+            self._warn(f"{process.host} is heard again, and its processes go on")
+        self._known.pop(key, None)
+        if not is_final:
+            self._known[key] = heard
+        if process.helper or (process.world_size or 0) < 2:
+            return []
+        seat = process.job, process.rank
+        holder = self._known.get(self._seats.get(seat, key), heard)
+        if holder.process.helper or (holder.process.job, holder.process.rank) != seat:
+            holder = heard  # it has learned its place since
+        # One that has been heard since the newcomer began is alive, and only has the same names.
+        is_gone = (
+            holder.sent_ns < heard.started_ns
+            and heard.sent_ns - holder.sent_ns > holder.quiet_s * 1e9
+        )
+        if holder is heard or is_gone:
+            self._seats.pop(seat, None)
+            self._seats[seat] = key
+            _trim(self._seats)
+        return [self._end(holder, heard.sent_ns, "a rank of it was restarted")] if is_gone else []
+
+    def _end(self, heard: Heard, now_ns: int, when: str) -> Batch:
+        del self._known[key := _key(heard.process)]
+        self._silent[key] = heard.clock_ns
+        _trim(self._silent)
+        self._warn(
+            f"{heard.process.host} has gone silent, and {when}; "
+            "what its processes had not sent is missing and uncounted"
+        )
+        return heard.last_batch(now_ns)
+
+    def expire(self, now_s: float, now_ns: int) -> list[Batch]:
+        """Ends the processes that have been silent for too long."""
+        silent = [heard for heard in self._known.values() if now_s - heard.heard_s > SILENT_SECONDS]
+        return [self._end(heard, now_ns, f"{SILENT_SECONDS:g} s have passed") for heard in silent]
+
+    def in_doubt(self, since_s: float, now_s: float) -> bool:
+        """Whether a process has not been heard since then, and a few seconds would tell why."""
+        return any(
+            heard.heard_s < since_s and heard.speaks_often and not heard.is_overdue(now_s)
+            for heard in self._known.values()
+        )
+
+    def finish(self, now_s: float, now_ns: int) -> list[Batch]:
+        """Ends the processes that are silent as the hub ends. The others go on without it."""
+        known = self._known.values()
+        # A helper's summaries are too rare to tell by, so it shares the fate of its agent.
+        gone = {heard.publisher for heard in known if heard.is_overdue(now_s)} - {
+            heard.publisher for heard in known if heard.speaks_often and not heard.is_overdue(now_s)
+        }
+        silent = [heard for heard in known if heard.is_overdue(now_s) or heard.publisher in gone]
+        return [self._end(heard, now_ns, "the hub is ending") for heard in silent]
+
+    def saved(self, subject: str) -> list[SavedProcess]:
+        """If they are many, those that have been silent for longest."""
+        own = (heard for heard in self._known.values() if heard.subject == subject)
+        return [heard.saved() for heard in itertools.islice(own, _MOST_SAVED)]
+
+    def restore(self, processes: list[SavedProcess], subject: str, now_s: float) -> None:
+        for saved in processes[: max(MAX_PROCESSES - len(self._known), 0)]:
+            heard = Heard.restored(saved, subject, now_s)
+            if self._known.setdefault(key := _key(heard.process), heard) is heard:
+                if not heard.process.helper:
+                    self._seats.setdefault((heard.process.job, heard.process.rank), key)
 
 
-def _key(process: Process) -> tuple[str, int, int, int]:
+def _trim(table: dict[Any, Any]) -> None:
+    while len(table) > MAX_PROCESSES:
+        del table[next(iter(table))]
+
+
+def _key(process: Process) -> _Key:
     """A live process can learn its rank late. Replayed files may differ in nothing else."""
     return (
         process.host,

@@ -31,7 +31,8 @@ from .remote_processes import RemoteProcesses
 _FETCHED = 32
 _FETCH_SECONDS = 0.3
 _CHECK_SECONDS = 3.0
-_SAVE_SECONDS = 1.0
+_SAVE_SECONDS, _TICK_SECONDS = 1.0, 0.25
+_LAST_WORD_SECONDS = 20.0
 _PUBLISHERS_SAVED = 4096
 
 
@@ -56,7 +57,7 @@ class _Reader:
         self.current_at = 0.0  # when it last had all that there was
         self.send, self.receive = trio.open_memory_channel[tuple[Position, list[Msg], int]](0)
         self._fetching: Position | None = None
-        self._subject = subject
+        self.subject = subject
         self._token = trio.lowlevel.current_trio_token()
         assert config.subscribe
         self._connection = Connection(config.subscribe, config, log)
@@ -90,7 +91,7 @@ class _Reader:
             inactive_threshold=300,
         )
         streams = client.jetstream(timeout=TIMEOUT_SECONDS)
-        consumer = await streams.pull_subscribe(self._subject, stream=STREAM, config=settings)
+        consumer = await streams.pull_subscribe(self.subject, stream=STREAM, config=settings)
         self._connection.is_working()
         delivered, checked_at = 0, time.monotonic()
         while True:
@@ -126,7 +127,7 @@ class Subscriber:
         self._processes = RemoteProcesses(status.ledger, observers.warn_once)
         self._ledger = status.ledger
         self._readers: list[_Reader] = []
-        self._reading = trio.CancelScope()
+        self._ending = trio.Event()
         self._subjects = config.subject or (EVERY_SUBJECT,)
         files = [PositionFile(config.trace_dir, subject) for subject in self._subjects]
         # True while it reads again what the last hub has counted.
@@ -139,34 +140,53 @@ class Subscriber:
         self._heard_s = 0.0  # counts only the time in which a host could have been heard
 
     def finish(self) -> None:
-        self._reading.cancel()
+        self._ending.set()
 
     async def run(self, send: Sender) -> None:
         self._readers = [
             _Reader(subject, self._config, self._observers.log, self._processes.declare)
             for subject in self._subjects
         ]
-        with self._reading:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._keep_time, send)
-                for reader in self._readers:
-                    nursery.start_soon(reader.fetch)
-                    nursery.start_soon(self._relay, reader, send)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_saving)
+            nursery.start_soon(self._keep_time, send)
+            for reader in self._readers:
+                nursery.start_soon(reader.fetch)
+                nursery.start_soon(self._relay, reader, send)
+            await self._ending.wait()
+            await self._listen_once_more()
+            nursery.cancel_scope.cancel()
+        for batch in self._processes.finish(self._heard_s, time.time_ns()):
+            await send.send(Relayed(batch))
+
+    async def _listen_once_more(self) -> None:
+        """Only a word from it tells a host that lives from one that has just died."""
+        since_s = self._heard_s + _TICK_SECONDS
+        with trio.move_on_after(_LAST_WORD_SECONDS):
+            while self._can_hear and self._processes.in_doubt(since_s, self._heard_s):
+                await trio.sleep(_TICK_SECONDS / 2)
+
+    @property
+    def _can_hear(self) -> bool:
+        return all(reader.current_at > trio.current_time() - 2 for reader in self._readers)
 
     async def _relay(self, reader: _Reader, send: Sender) -> None:
         with reader.receive:
             async for position, messages, last in reader.receive:
                 for publisher, expected in position.expected.items():
                     self._processes.expected.setdefault(publisher, expected)
-                reader.position, position.expected, is_current = position, {}, not messages
+                self._processes.restore(position.living, reader.subject, self._heard_s)
+                position.expected, position.living = {}, []
+                reader.position, is_current = position, not messages
                 for message in messages:
                     await trio.lowlevel.checkpoint()
                     about = message.metadata
                     self._note(reader, about.sequence.stream <= position.last)
-                    lag_ns = max(time.time_ns() - round(about.timestamp.timestamp() * 1e9), 0)
+                    sent_ns = round(about.timestamp.timestamp() * 1e9)
+                    lag_ns = max(time.time_ns() - sent_ns, 0)
                     dropped = number_in(message.headers or {}, DROPPED_HEADER) or 0
                     with trio.CancelScope(shield=True):  # all of a message counts, or none
-                        for batch in self._take(message.data, dropped):
+                        for batch in self._take(message.data, dropped, sent_ns, reader.subject):
                             batch = replace(batch, is_repeat=reader.is_repeating)
                             await send.send(Relayed(batch, lag_ns))
                     position.last = max(position.last, about.sequence.stream)
@@ -177,9 +197,9 @@ class Subscriber:
                     reader.current_at = trio.current_time()
                     self._note(reader, is_repeating=False)
 
-    def _take(self, message: bytes, dropped: int) -> list[Batch]:
+    def _take(self, message: bytes, dropped: int, sent_ns: int, subject: str) -> list[Batch]:
         try:
-            return self._processes.take(message, self._heard_s, dropped)
+            return self._processes.take(message, self._heard_s, dropped, sent_ns, subject)
         except Exception as error:
             self._observers.log_bug("reading a message from NATS", error)
             self._ledger.add("subscribe", "bad_message", 1)
@@ -190,6 +210,15 @@ class Subscriber:
         self.is_catching_up = any(one.is_repeating for one in self._readers)
 
     async def _keep_time(self, send: Sender) -> None:
+        for tick in itertools.count():
+            await trio.sleep(_TICK_SECONDS)
+            self._heard_s += _TICK_SECONDS * self._can_hear
+            if not tick % 4:
+                with trio.CancelScope(shield=True):
+                    for batch in self._processes.expire(self._heard_s, time.time_ns()):
+                        await send.send(Relayed(batch))
+
+    async def _keep_saving(self) -> None:
         while True:
             # A position is saved a moment late, when the trace files have all that came before.
             noted, outlets = self._positions(), self._outlets
@@ -199,18 +228,18 @@ class Subscriber:
             taken = (one.delivered + one.dropped for one in outlets)
             if not is_repeating and all(map(int.__ge__, taken, produced)):
                 await trio.to_thread.run_sync(self._save, noted)
-            if all(one.current_at > trio.current_time() - 5 for one in self._readers):
-                self._heard_s += _SAVE_SECONDS
-                ended: list[Batch] = list(self._processes.expire(self._heard_s))
-                for batch in ended:
-                    await send.send(Relayed(batch))
 
     def _positions(self) -> list[tuple[PositionFile, Position]]:
-        own = ((one.position_file, one.position) for one in self._readers)
         latest = dict(
             itertools.islice(reversed(self._processes.expected.items()), _PUBLISHERS_SAVED)
         )
-        return [(file, msgspec.structs.replace(at, expected=latest)) for file, at in own if at]
+        positions = []
+        for reader in self._readers:
+            if reader.position:
+                living = self._processes.saved(reader.subject)
+                position = msgspec.structs.replace(reader.position, expected=latest, living=living)
+                positions.append((reader.position_file, position))
+        return positions
 
     def _save(self, positions: list[tuple[PositionFile, Position]]) -> None:
         try:

@@ -38,6 +38,9 @@ class Answers:
         if digest is None:
             if batch.final:
                 self.slowdowns.pop(process, None)
+                self._retold.pop(process, None)
+                if process in self._joined:
+                    self._joined.pop(process).living.discard(process)
             return []
         found = digest.incidents + self._slowdowns(process, digest, batch.final)
         if process.recorded:
@@ -97,6 +100,7 @@ class Answers:
             job = self.jobs[process.job] = Job()
         if any(peer.rank == process.rank for peer in job.living):
             return None
+        job.forget_calls(process.rank)
         job.living.add(process)
         return job
 

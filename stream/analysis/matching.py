@@ -23,6 +23,10 @@ class BySequence:
         elif len(self._waiting) * call.size > 16 * MAX_WAITING:
             del self._waiting[next(iter(self._waiting))]
 
+    def forget(self, rank: int) -> None:
+        for match in self._waiting.values():
+            match.pop(rank, None)
+
 
 class ByOrder:
     """Matches the n-th call of every rank, and yields None whenever the ranks are out of step.
@@ -52,6 +56,10 @@ class ByOrder:
                 self._queues[one].popleft()
                 self._filled -= not self._queues[one]
             yield heads if is_match else None
+
+    def forget(self, rank: int) -> None:
+        self._filled -= bool(self._queues.pop(rank, None))
+        self._clocks.pop(rank, None)
 
     def _judge(self, heads: Match) -> tuple[list[int], bool]:
         """The ranks whose oldest call can be removed, and whether those calls match."""

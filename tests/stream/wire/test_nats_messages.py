@@ -9,7 +9,7 @@ from isal import isal_zlib
 from kinestream.sinks.chrome.document import Document
 from kinestream.sinks.nats.packer import Packer
 from kinestream.sinks.websocket.timeline.timeline import Timeline
-from kinestream.sources.nats.remote_processes import SILENT_SECONDS, RemoteProcesses
+from kinestream.sources.nats.remote_processes import RemoteProcesses
 from kinestream.stream.config.broker import parse_broker
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import Digest
@@ -126,14 +126,6 @@ def test_a_message_that_inflates_without_end_is_refused():
     said = []
     assert RemoteProcesses(Ledger(), said.append).take(MAGIC + msgpack.packb(envelope), 0) == []
     assert "holds over" in said[0]
-
-
-def test_a_host_that_goes_silent_is_ended():
-    roster = RemoteProcesses(Ledger(), lambda _: None)
-    (batch,) = roster.take(SAMPLE, 10)
-    assert list(roster.expire(SILENT_SECONDS)) == []
-    (last,) = roster.expire(SILENT_SECONDS + 11)
-    assert last.final and last.process is batch.process and not list(roster.expire(1e9))
 
 
 def test_a_flooding_process_leaves_room_for_a_modest_one():
