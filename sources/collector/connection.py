@@ -22,7 +22,7 @@ from . import frames
 from .decoder import Decoder
 from .devices import Devices
 from .gathering import Gatherer, Pace
-from .peers import LOST_HOOK, Peer
+from .peers import LOST_HOOK, Peer, Peers
 from .stacks.sampler import StackSampler
 from .stacks.target import Target
 from .unmarked import Unmarked
@@ -38,7 +38,7 @@ class Connection:
         control: Control,
         status: Status,
         observers: Observers,
-        peers: list[Peer],
+        peers: Peers,
         devices: Devices,
         pace: Pace,
         targets: set[Target],

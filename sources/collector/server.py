@@ -1,15 +1,12 @@
 """The source that collectors connect to, over a Unix socket."""
 
 import math
-import os
 import socket
-import time
 from functools import partial
 
 import trio
 
 from ...stream.model.batch import Shipment
-from ...stream.model.process import Process
 from ...stream.runtime.control import Control
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
@@ -140,10 +137,7 @@ class Collectors:
                 "processes came faster than the agent could take them; "
                 "what some of them recorded may be missing, and is uncounted"
             )
-            # Under a process of our own, since those that it concerns are not known.
-            process = Process(os.getpid(), name="kinestream", helper=True)
-            shipment = Shipment(process, clock_ns=time.time_ns(), losses=losses, final=True)
-            nursery.start_soon(send.send, shipment)
+            nursery.start_soon(send.send, Shipment.declaring(*losses))
 
     async def _serve(self, connection: Connection, nursery: trio.Nursery, send: Sender) -> None:
         await connection.run(send)

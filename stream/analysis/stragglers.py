@@ -154,6 +154,12 @@ class Job:
                 for match in self._matchers[key].add(process.rank, clock, call):
                     self._take(match, inferred=not key[1])
 
+    def forget_calls(self, rank: int) -> None:
+        """Those of the process that had this rank before. Its successor counts from one again."""
+        if rank in self.ranks:
+            for matcher in self._matchers.values():
+                matcher.forget(rank)
+
     def _take(self, match: Match | None, inferred: bool) -> None:
         self._has_news = True
         self.is_in_step = match is not None

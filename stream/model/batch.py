@@ -1,5 +1,6 @@
 """What sources send and what sinks receive."""
 
+import os
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,12 @@ class Shipment:
     timed_ops: tuple[int, int] = (0, 0)  # a count, and the nanoseconds that beginning them took
     stacks: StackProgress = field(default_factory=StackProgress)
     open_calls: Rows = NO_ROWS  # the traced Python calls of a file that have yet to end
+
+    @staticmethod
+    def declaring(*losses: Loss) -> "Shipment":
+        """Under a process of the agent's own, since those that they concern are not known."""
+        process = Process(os.getpid(), name="kinestream", helper=True)
+        return Shipment(process, clock_ns=time.time_ns(), losses=losses, final=True)
 
     @staticmethod
     def of(process: Process, given: Iterable[Activity], *, final: bool = False) -> "Shipment":

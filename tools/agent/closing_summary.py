@@ -49,13 +49,15 @@ class Summary:
             self._earlier = pickle.loads(checkpoint.read_bytes())
         return self._earlier.delivered_ns
 
-    async def keep_saving(self, checkpoint: Path) -> None:
+    async def keep_saving(self, checkpoint: Path, progress_marker: Path) -> None:
         saved, draft = None, checkpoint.with_suffix(".new")
         while True:
             before, saved = saved, self._status.totals.activities
             with contextlib.suppress(OSError):
                 draft.write_bytes(pickle.dumps(self._figures()))
                 draft.replace(checkpoint)
+                if before != saved:
+                    progress_marker.touch()
             await trio.sleep(_IDLE_SECONDS if before == saved else _BUSY_SECONDS)
 
     def _figures(self) -> Figures:

@@ -19,7 +19,7 @@ from ...stream.config.values import Address
 from ...stream.model.errors import KinestreamError, describe
 from .frozen import is_frozen
 
-_BACKLOG = 1024
+_BACKLOG = 1 << 16  # or net.core.somaxconn. Short processes wait there until the agent is up
 _NATS_PACKAGE = "nats-py[nkeys]>=2.17"  # as in pyproject.toml
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes
 
@@ -183,6 +183,7 @@ class PrivateSockets:
             self.collectors, self.control = self.listen("collectors"), self.listen("control")
         self.pause_marker = self._folder / "paused"  # for an agent that replaces a dead one
         self.checkpoint = self._folder / "checkpoint"  # likewise
+        self.progress_marker = self._folder / "progress"  # touched while activities come
         self.descriptors = self.collectors.fileno(), self.control.fileno()
 
     def listen(self, name: str) -> socket.socket:

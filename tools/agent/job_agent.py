@@ -14,13 +14,14 @@ import trio
 from ...sources.collector.peers import LOST_HOOK
 from ...sources.collector.procfs import stat_fields
 from ...stream.config.settings import Config
+from ...stream.model.batch import Shipment
 from ...stream.model.errors import KinestreamError
 from ...stream.model.losses import NO_END, UNCOUNTED, Loss
 from ...stream.runtime.pipeline import Sender
 from . import plugins
 from .endpoints import PrivateSockets
 from .frozen import leave
-from .wiring import Agent, open_session, shipment_declaring
+from .wiring import Agent, open_session
 
 # For processes that outlive the job, such as workers that have yet to notice.
 STRAGGLER_SECONDS = 1.0
@@ -51,7 +52,7 @@ def serve_job(
             await job_ended.wait()
         if not job_ended.is_set():
             await send.send(
-                shipment_declaring(Loss("agent", "stopped", UNCOUNTED, since_ns, NO_END))
+                Shipment.declaring(Loss("agent", "stopped", UNCOUNTED, since_ns, NO_END))
             )
 
     async def await_end() -> None:
@@ -89,7 +90,9 @@ def serve_job(
             agent.control.paused = sockets.pause_marker.exists()
             delivered_ns = max(agent.summary.take_over(sockets.checkpoint), earlier_ns[0])
             agent.declare_predecessor(delivered_ns, earlier_ns[1])
-        save_summary = partial(agent.summary.keep_saving, sockets.checkpoint)
+        save_summary = partial(
+            agent.summary.keep_saving, sockets.checkpoint, sockets.progress_marker
+        )
         agent.run(collect, stop, await_end, remember_pauses, save_summary)
         if not collectors.has_had_peers and not earlier_ns:
             session.observers.log(

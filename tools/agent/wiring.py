@@ -1,10 +1,8 @@
 """Wires a source to the sinks and runs them."""
 
 import contextlib
-import os
 import signal
 import socket
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 
@@ -31,7 +29,6 @@ from ...stream.config.settings import Config
 from ...stream.model.batch import Relayed, Shipment
 from ...stream.model.errors import KinestreamError, describe, innermost_error
 from ...stream.model.losses import UNCOUNTED, Loss
-from ...stream.model.process import Process
 from ...stream.runtime.control import Control
 from ...stream.runtime.history import History
 from ...stream.runtime.isolation import isolated_sink, isolated_source
@@ -80,12 +77,6 @@ def open_session(config: Config, ids: dict[str, str] | None = None) -> Iterator[
 def _ending_signals() -> list[signal.Signals]:
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)]
-
-
-def shipment_declaring(loss: Loss) -> Shipment:
-    """Under a process of our own, since those that it concerns may have ended."""
-    process = Process(os.getpid(), name="kinestream", helper=True)
-    return Shipment(process, clock_ns=time.time_ns(), losses=(loss,), final=True)
 
 
 def _with_session(plugin: Callable[[Event, Session], object], session: Session) -> Observer:
@@ -143,7 +134,7 @@ class Agent:
     def declare_predecessor(self, delivered_ns: int, died_ns: int) -> None:
         """An agent before this one was killed, and has taken with it what it had not delivered."""
         loss = Loss("agent", "died", UNCOUNTED, min(delivered_ns, died_ns), died_ns)
-        self._opening = [shipment_declaring(loss)]
+        self._opening = [Shipment.declaring(loss)]
 
     def skip_linger(self) -> None:
         self._lingering.cancel()

@@ -1,11 +1,13 @@
 """The agent as a child of `run`, which starts another if it dies."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
 import time
 import traceback
+from pathlib import Path
 
 from ...stream.config.settings import ONE_BLAS_THREAD, Config
 from ...stream.config.trace_ids import TraceIds
@@ -16,9 +18,24 @@ from ..agent.frozen import has_exited, leave
 from .signals import AWAITED, ENDING, FORWARDED, stop_with
 
 MAX_RESTARTS = 5
-DRAIN_SECONDS = 60.0
+DRAIN_SECONDS, LONGEST_DRAIN_SECONDS = 60.0, 300.0
 POLL_SECONDS = 0.2
 TOO_LATE = "warning: the agent did not finish in time; the run is unfinished in its files"
+
+
+class Drain:
+    """How long an agent may take once its job has ended: longer while it works off a backlog."""
+
+    def __init__(self, progress_marker: Path, linger_s: float) -> None:
+        self._marker, self._linger_s, self._touched_ns = progress_marker, linger_s, 0
+        self._began_s = self._progress_s = time.monotonic()
+
+    def is_overdue(self) -> bool:
+        with contextlib.suppress(OSError):
+            if (touched_ns := self._marker.stat().st_mtime_ns) != self._touched_ns:
+                self._touched_ns, self._progress_s = touched_ns, time.monotonic()
+        due_s = min(self._progress_s + DRAIN_SECONDS, self._began_s + LONGEST_DRAIN_SECONDS)
+        return time.monotonic() > due_s + self._linger_s
 
 
 class AgentProcess:
@@ -102,14 +119,13 @@ class AgentProcess:
 
     def _wait(self, pid: int) -> int:
         os.kill(pid, signal.SIGCONT)
-        deadline = time.monotonic() + DRAIN_SECONDS + self._config.linger
+        drain, stuck_at = Drain(self._sockets.progress_marker, self._config.linger), math.inf
         while True:
-            has_left = has_exited(pid)
+            if has_left := has_exited(pid):  # its other threads take a moment more
+                stuck_at = min(stuck_at, time.monotonic() + 1)
             if (status := self._reap()) is not None:
                 return status
-            # Its other threads take a moment to end too, unless they are stuck.
-            deadline = min(deadline, time.monotonic() + 1) if has_left else deadline
-            if time.monotonic() > deadline:
+            if time.monotonic() > stuck_at or drain.is_overdue():
                 if not has_left:
                     say(TOO_LATE)
                 os.kill(pid, signal.SIGKILL)  # and no wait for it, which could last until a thaw

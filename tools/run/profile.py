@@ -7,7 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
-import time
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,7 +21,7 @@ from ...stream.model.errors import KinestreamError
 from ...stream.runtime.observers import say
 from ..agent.endpoints import PrivateSockets, announcement, prepare, url_of, with_usable_folders
 from ..agent.frozen import has_exited
-from .agent_process import DRAIN_SECONDS, POLL_SECONDS, TOO_LATE
+from .agent_process import POLL_SECONDS, TOO_LATE, Drain
 
 if TYPE_CHECKING:
     from ..report.python_api import Report
@@ -65,7 +65,7 @@ class Profile(TraceIds):
             sockets = stack.enter_context(contextlib.closing(PrivateSockets()))
             with prepare(self._config) as port:
                 agent = self._start_agent(port, sockets)
-                stack.callback(self._stop_agent, agent)
+                stack.callback(self._stop_agent, agent, sockets.progress_marker)
                 self.url = url_of(port)
                 say(announcement(port, self._config))
             stack.callback(connect)
@@ -129,15 +129,15 @@ class Profile(TraceIds):
                 raise KinestreamError(answer or "the agent did not start")
         return agent
 
-    def _stop_agent(self, agent: subprocess.Popen[bytes]) -> None:
+    def _stop_agent(self, agent: subprocess.Popen[bytes], progress_marker: Path) -> None:
         assert agent.stdin
         with contextlib.suppress(OSError), agent.stdin:
             agent.stdin.write(b"%d 0" % self._has_failed)
         agent.send_signal(signal.SIGCONT)
-        deadline = time.monotonic() + DRAIN_SECONDS + self._config.linger
+        drain = Drain(progress_marker, self._config.linger)
         try:
             while not (_has_ended(agent, POLL_SECONDS) or has_exited(agent.pid)):
-                if time.monotonic() > deadline:
+                if drain.is_overdue():
                     say(TOO_LATE)
                     agent.kill()
                     break

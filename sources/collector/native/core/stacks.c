@@ -68,6 +68,7 @@ void ks_forget_python(void)
     pthread_mutex_lock(&python_lock);
     dump_all_threads = NULL;
     pthread_mutex_unlock(&python_lock);
+    ks_set_fact("python_exits", "1"); /* so py-spy is about to fail, through no fault of its own */
 }
 
 void stacks_describe(void)
