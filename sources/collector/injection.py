@@ -22,11 +22,12 @@ def collector_path() -> Path:
 def _python_path(value: str) -> str:
     """Our folder, then the user's. With a slash after it, ours stands for an empty value.
 
-    In `$PYTHONPATH:/x` that value is the current folder, and site/_kinestream_site.py restores it.
+    In `$PYTHONPATH:/x` that value is the current folder: see site/_kinestream_site.py.
     """
     site = str(_HERE / "site")
-    entries = ["" if one == f"{site}/" else one for one in value.split(os.pathsep) if one != site]
-    return f"{site}/" if entries in ([], [""]) else os.pathsep.join([site, *entries])
+    given = value.split(os.pathsep) if value else [f"{site}/"]
+    ours = f"{site}/" if f"{site}/" in given else site
+    return os.pathsep.join([ours, *(entry for entry in given if entry not in (site, ours))])
 
 
 def job_variables(

@@ -11,7 +11,12 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _restore_path() -> None:
-    """Make sys.path what it would be without us. See `_python_path` in ../injection.py."""
+    """Make sys.path what it would be without us. See `_python_path` in ../injection.py.
+
+    With no PYTHONPATH of the user's, `$PYTHONPATH:/x` has the current folder in it, and
+    `${PYTHONPATH:+$PYTHONPATH:}/x` has not. Under us they look alike, so it goes last, where the
+    first finds it and it hides nothing from the second.
+    """
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     stands_for_empty = len(entries) > 1 and any(
         entry.endswith("/") and os.path.abspath(entry) == _FOLDER for entry in entries
@@ -21,11 +26,11 @@ def _restore_path() -> None:
         del sys.path[at]
     if ours and stands_for_empty:
         try:
-            current, at = os.getcwd(), ours[0]
+            current = os.getcwd()
         except OSError:
             return
-        if current not in sys.path[:at]:
-            sys.path[at:] = [current, *(entry for entry in sys.path[at:] if entry != current)]
+        if current not in sys.path:
+            sys.path.append(current)
 
 
 def start(is_starting: bool = False) -> None:

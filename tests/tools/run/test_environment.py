@@ -1,5 +1,6 @@
 """A job finds its imports, its folder and its warnings as they would be without us."""
 
+import json
 import os
 import sys
 
@@ -8,19 +9,48 @@ import pytest
 from tests.support import KINESTREAM, newest_python, require
 
 USES = """
-    show='import sys; print(sys.path)'
+    show='import json, sys; print(json.dumps(sys.path))'
     "$0" -c "$show"
     PYTHONPATH=$PYTHONPATH:/opt/x "$0" -c "$show"
     PYTHONPATH=/opt/x:$PYTHONPATH "$0" -c "$show"
     PYTHONPATH=/opt/x:.:$PYTHONPATH:/opt/y "$0" -c "$show"
+    PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}/opt/x "$0" -c "$show"
+    PYTHONPATH=/opt/x${PYTHONPATH:+:$PYTHONPATH} "$0" -c "$show"
 """
 
 
-@pytest.mark.parametrize("setting", [["-u", "PYTHONPATH"], ["PYTHONPATH=:"], ["PYTHONPATH=/a"]])
+@pytest.mark.parametrize("setting", [["PYTHONPATH=:"], ["PYTHONPATH=/a"], ["PYTHONPATH=/a:"]])
 def test_import_path_is_unchanged_however_a_script_adds_to_it(start, setting):
     job, run = ["sh", "-c", USES, sys.executable], [KINESTREAM, "run", "--no-trace", "--"]
     alone, profiled, twice = (start("env", *setting, *run * times, *job) for times in range(3))
     assert alone.succeeds().stdout == profiled.succeeds().stdout == twice.succeeds().stdout
+
+
+@pytest.mark.parametrize("setting", [["-u", "PYTHONPATH"], ["PYTHONPATH="]])
+def test_a_current_folder_that_may_not_be_meant_goes_last(start, tmp_path, setting):
+    job, run = ["sh", "-c", USES, sys.executable], [KINESTREAM, "run", "--no-trace", "--"]
+    commands = [start("env", *setting, *run * times, *job) for times in range(3)]
+    alone, profiled, twice = (
+        [*map(json.loads, command.succeeds().stdout.splitlines())] for command in commands
+    )
+    folder = str(tmp_path)
+    expected = [[*(entry for entry in path if entry != folder), folder] for path in alone]
+    expected[0], expected[3] = alone[0], alone[3]  # one adds nothing, and one names the folder
+    assert profiled == twice == expected
+
+
+def test_a_module_in_the_current_folder_hides_none_of_pythons(start, tmp_path):
+    (tmp_path / "json.py").write_text("raise SystemExit('the wrong json')")
+    (tmp_path / "mine.py").touch()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/job.py").write_text("import json, sys; __import__(sys.argv[1])")
+    script = """
+        PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}/x "$0" bin/job.py os &&
+        PYTHONPATH=/x${PYTHONPATH:+:$PYTHONPATH} "$0" bin/job.py os &&
+        PYTHONPATH=$PYTHONPATH:/x "$0" bin/job.py mine
+    """
+    job = "sh", "-c", script, sys.executable
+    start("env", "-u", "PYTHONPATH", KINESTREAM, "run", "--no-trace", "--", *job).succeeds()
 
 
 @pytest.fixture
@@ -38,7 +68,7 @@ def test_job_with_its_own_sitecustomize_first_has_ops(behind_its_own_sitecustomi
 
 
 def test_outside_a_virtual_environment_it_is_hooked_from_the_start(behind_its_own_sitecustomize):
-    script = "import sys; print('_kinestream_job' in sys.modules, sys.path[2])"
+    script = "import sys; print('_kinestream_job' in sys.modules, sys.path[-1])"
     job = behind_its_own_sitecustomize(os.path.realpath(sys.executable), "-c", script).succeeds()
     assert job.stdout == f"True {job.folder.parent}\n"
     assert "Put your folders after it" in job.stderr
