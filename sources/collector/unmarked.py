@@ -11,8 +11,8 @@ PATIENCE_SECONDS = 300.0
 _MOST_NAMES = 4096
 _NOT_IMPORTED = "no Python process has imported its module"
 _NO_CALL = (
-    "no call of it was recorded{}. Calls are missed inside torch.compile, and through a reference "
-    "that was taken before it was marked, as by a web framework's decorator"
+    "no call of it was recorded{}. Calls are missed inside torch.compile, and before Python 3.12 "
+    "through a reference that was taken before it was marked, as by a web framework's decorator"
 )
 
 

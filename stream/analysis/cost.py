@@ -19,9 +19,10 @@ WINDOW_NS = 10 * 10**9
 # The collector times the beginning of an op. Its end, PyTorch's callbacks and the caches that both
 # disturb make the whole this many times as long, as `make bench ARGS=budget` checks.
 _OP_FACTOR = 6.2
-_ANNOTATION_OPS = 4  # an annotation, a mark or a garbage collection costs about this many ops
 _USUAL_BEGIN_NS = 40.0
-_FIXED = ("user_annotation", "instant", "python_gc")
+_WORK = frozenset({Kind.CPU_OP, Kind.KERNEL})
+_MARKS = frozenset({Kind.USER_ANNOTATION, Kind.INSTANT, Kind.COUNTER})
+_LEAST_SPANS_NS = 2_000_000  # in one digest, for a process with no other work to get a bill
 _MOST_SHARE = 0.75  # ops on several threads at once could add up to more than the time
 _FEWEST_PAIRS, _MOST_PAIRS, _PAIR_LIFE_NS = 8, 256, 120 * 10**9
 _CHANGED_EXPOSURE = 0.25
@@ -93,7 +94,7 @@ class CostMeter:
         self._timed = np.array([1, _USUAL_BEGIN_NS])  # a count, and nanoseconds
         self._host = np.zeros(2)  # lately, in observed time: what we added, and all of it
         self._device = np.zeros((2, 2))  # lately: the launches and the time on idle, each of all
-        self._launches_on_idle = self._stacks_ns = 0
+        self._launches_on_idle = self._stacks_ns = self._spans_ns = 0
         self._experiment = StepExperiment()
         self._window: deque[tuple[int, float, float]] = deque()  # period, cost and observed time
 
@@ -104,6 +105,10 @@ class CostMeter:
     def add_stack_cost(self, time_ns: int) -> None:
         self._stacks_ns += time_ns
 
+    def add_span_cost(self, time_ns: int) -> None:
+        """Of annotations, marks, counters and collections, as the job has measured it."""
+        self._spans_ns += time_ns
+
     def measure(
         self, digest: Digest, parts: list[Rows], launches_on_idle: int, has_ops: bool
     ) -> None:
@@ -112,8 +117,10 @@ class CostMeter:
         counts = tables["activities", CPU].column(COUNT) if ("activities", CPU) in tables else {}
         period_ns = digest.end_ns - digest.start_ns
         stacks_ns, self._stacks_ns = self._stacks_ns * bool(self._window), 0
-        if not self._window:  # importing and loading, before the first op, would water it down
-            first = gather(parts, frozenset({Kind.CPU_OP, Kind.KERNEL}), "start_ns")["start_ns"]
+        spans_ns, self._spans_ns = max(self._spans_ns, 0), 0
+        if not self._window:  # importing and loading, before the first work, would water it down
+            work = _WORK | _MARKS if spans_ns >= _LEAST_SPANS_NS else _WORK
+            first = gather(parts, work, "start_ns")["start_ns"]
             period_ns = digest.end_ns - int(first.min(initial=digest.end_ns))
         if period_ns <= 0:
             return
@@ -130,8 +137,7 @@ class CostMeter:
         self._host = kept * self._host + (host_ns, period_ns - missed_ns)
         exposure = self._exposure(digest, launches_on_idle, kept)
         factor = self._experiment.corrected(exposure, self._host[0] / max(self._host[1], 1))
-        fixed_ns = exposure * op_ns * _ANNOTATION_OPS * sum(counts.get(one, 0) for one in _FIXED)
-        fixed_ns += exposure * stacks_ns
+        fixed_ns = exposure * (spans_ns + stacks_ns)
         coverage = has_ops * (1 - missed_ns / period_ns)
         self.latest = Cost(period_ns, factor * host_ns, fixed_ns, op_ns * all_ops, factor, coverage)
         self._report(digest, self.latest)

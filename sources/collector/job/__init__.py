@@ -30,7 +30,8 @@ _PROFILERS = {
     "triton.profiler.profile": ("start", "Triton's Proton"),
 }
 _COMPILER = "torch._dynamo.callback"
-_WATCHED = {"torch", _COMPILER, *_PROFILERS}
+_WORKERS = "multiprocessing.popen_fork"
+_WATCHED = {"torch", _COMPILER, _WORKERS, *_PROFILERS}
 _targets: list[Target] = []
 
 
@@ -75,6 +76,8 @@ def _attach(module: ModuleType) -> None:
             _mark(module, target)
     if module.__name__ == "torch":
         _part("pytorch").observe(module)
+    elif module.__name__ == _WORKERS:
+        _part("termination").watch(module)
     elif module.__name__ == _COMPILER and (library := collector()):
         _part("hooks").annotate_compiling(library, module)
     elif module.__name__ in _PROFILERS and (library := collector()):

@@ -7,6 +7,8 @@ import itertools
 import threading
 from typing import Any, Callable, Tuple
 
+from . import billing
+
 PERIOD_SECONDS = 0.1
 _MOST_TASKS = 32  # the oldest
 _MOST_FRAMES = 64
@@ -60,6 +62,7 @@ class Waits(threading.local):
         return self._open
 
     def _look(self) -> None:
+        started = billing.start()
         loop, self._timed_on = self._timed_on, None
         with contextlib.suppress(Exception):  # the loop would report it as the job's own
             if self._open:
@@ -67,3 +70,4 @@ class Waits(threading.local):
                 loop.call_later(PERIOD_SECONDS, self._look)
             for wait in list(itertools.islice(self._open.values(), _MOST_TASKS)):
                 wait.look()
+        billing.stop(started, _MOST_TASKS * billing.LONGEST_NS)

@@ -13,7 +13,7 @@ import threading
 from types import ModuleType
 from typing import Any, Callable
 
-from . import fork_warning, stacks
+from . import billing, fork_warning, native, stacks
 
 
 def encode(text: str) -> bytes:
@@ -21,7 +21,12 @@ def encode(text: str) -> bytes:
     return text.replace("\0", "\ufffd").encode(errors="replace")
 
 
-def call_first(owner: object, name: str, first: Callable[..., object]) -> None:
+def call_first(
+    owner: object,
+    name: str,
+    first: Callable[..., object],
+    on_error: Callable[[], object] = lambda: None,
+) -> None:
     """Make `owner.name`, if there is one, call `first` with its arguments before it runs."""
     original = getattr(owner, name, None)
     # Each `profile()` and each attachment asks again.
@@ -31,7 +36,11 @@ def call_first(owner: object, name: str, first: Callable[..., object]) -> None:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         first(*args, **kwargs)
-        return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            on_error()
+            raise
 
     vars(wrapper)["_ks_first"] = first.__code__
     if isinstance(owner, ModuleType):
@@ -41,20 +50,29 @@ def call_first(owner: object, name: str, first: Callable[..., object]) -> None:
     setattr(owner, name, wrapper)
 
 
+def _is_a_worker() -> bool:
+    """Of multiprocessing. One that is still importing the script has no parent yet."""
+    process: Any = sys.modules.get("multiprocessing.process")
+    is_starting = getattr(getattr(process, "_current_process", None), "_inheriting", False)
+    return is_starting or getattr(process, "_parent_process", None) is not None
+
+
 def install_hooks(library: ctypes.CDLL) -> None:
     # Early, while the CUDA context is sure to be alive.
     atexit.register(library.ks_flush)
     # These run no exit handler, and every multiprocessing worker leaves through the first.
     for name in ("_exit", "execv", "execve"):
-        call_first(os, name, lambda *_, **__: library.ks_farewell())
+        call_first(os, name, lambda *_, **__: library.ks_farewell(), library.ks_stay)
 
+    if _is_a_worker():
+        library.ks_expect_termination()
+    billing.connect(library)
     stacks.install(library)
     if sys.version_info >= (3, 12):
         fork_warning.install()
 
     # A C function and not a Python one, in which a Ctrl-C would be raised and then ignored.
-    on_collection = ctypes.PYFUNCTYPE(None, ctypes.c_wchar_p, ctypes.py_object)
-    gc.callbacks.append(callback := on_collection(("ks_python_gc", library)))
+    gc.callbacks.append(callback := native.builtin("ks_on_collection"))
 
     @atexit.register
     def leave_out_the_last_collection() -> None:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import itertools
+import sys
 import time
 from types import ModuleType, SimpleNamespace
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
-from . import spans, vllm
+from . import billing, monitoring, native, spans, vllm
 from .hooks import encode
 from .library import start
 from .targets import UNCALLED, Target
-from .wrapping import wrap
+from .wrapping import hidden, wrap
 
 _STEP_FUNCTIONS = {"step": "ks_step", "model_step": "ks_model_step"}
+_RESUMABLE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 _numbers = itertools.count()
 
 
@@ -28,23 +31,52 @@ def _tell(target: Target, problem: str) -> None:
 
 
 class _Mark:
+    """The collector records a plain function's spans by itself. All else is done here."""
+
     _is_compiling = staticmethod(spans.is_compiling)
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, is_resumable: bool) -> None:
+        self.target, self._is_resumable = target, is_resumable
         self.step_function = _STEP_FUNCTIONS.get(target.sort)
         self.open_steps: set[_Step] = set()
         self._was_called = False
+        self._open: dict[int, _Call] = {}  # by frame
+        self._context: Any = None  # for a wrapper
+        self.native = native.Mark(name=encode(target.label), on_turn=self._end_turn)
+        self._runs_python = is_resumable or bool(self.step_function)
+        if self._runs_python:
+            self.native.on_start, self.native.on_end = self.on_start, self.on_end
 
-    def _for_a_call(self) -> spans.span:
-        if spans.is_compiling():
-            return spans.span("")
-        if not self._was_called:
-            self._was_called = True
-            _tell(self.target, "")
+    def wrap(self, function: Callable[..., Any], call: Callable[..., Any] | None = None) -> Any:
+        self._context = native.context_of(self.native)
+        if not self._is_resumable:
+            self.native.frames = 2 if call else 1
+            vars(self)["_for_a_call"] = itertools.repeat(self._context).__next__  # with no frame
+        return wrap(function, self, call)
+
+    def _for_a_call(self) -> Any:
+        return spans.span("") if spans.is_compiling() else self._context
+
+    def on_start(self) -> None:
         if self.step_function and self.open_steps:
             self._give_up_steps()
-        return _Step(self) if self.step_function else spans.span(self.target.label)
+        call = _Step(self) if self.step_function else _Call(self.target.label)
+        self._open[id(sys._getframe(1))] = call
+        call.__enter__()
+
+    def on_end(self) -> None:
+        if call := self._open.pop(id(sys._getframe(1)), None):
+            call.__exit__()
+
+    def _end_turn(self) -> None:
+        try:
+            if not self._was_called:
+                _tell(self.target, "")
+                self._was_called = True
+            else:
+                billing.charge_turn(*_rehearsal(bool(self._context), self._runs_python))
+        except RecursionError:  # only from 3.12, since before that the collector makes room
+            pass
 
     def _give_up_steps(self) -> None:
         self.step_function = None
@@ -58,7 +90,12 @@ class _Mark:
         return SimpleNamespace, (), unmarked
 
 
-class _Step(spans.span):
+class _Call(spans.span):
+    __slots__ = ()
+    _ends_turn = staticmethod(bool)  # its mark charges for it
+
+
+class _Step(_Call):
     """A span whose end is also that of a step."""
 
     __slots__ = ("_began_ns", "_mark")
@@ -79,9 +116,30 @@ class _Step(spans.span):
             spans.end_step(function, _numbers, time.monotonic_ns() - self._began_ns)
 
 
+@functools.lru_cache(maxsize=None)
+def _rehearsal(is_wrapped: bool, runs_python: bool) -> tuple[Callable[[], object], ...]:
+    """A marked call that records nothing, and the same with no mark."""
+
+    def plain(_argument: object) -> tuple[()]:
+        return ()
+
+    def resumable(_argument: object) -> Iterator[None]:
+        yield
+
+    calls = _Mark(Target("span", "", billing.REHEARSAL), is_resumable=runs_python)
+    calls.native.name, calls.native.on_turn = None, ctypes.py_object()
+    if not is_wrapped:  # sys.monitoring gives no events during a callback, so we make its calls
+        event = native.builtin("ks_on_end")
+        begin, end = (calls.on_start, calls.on_end) if runs_python else (event, event)
+        return lambda: (begin(), end()), lambda: None
+    function = resumable if runs_python else plain
+    marked = calls.wrap(function)
+    return lambda: [*marked(0)], lambda: [*function(0)]
+
+
 def _inherited(owner: Any, name: str) -> Callable[..., Any]:
     """What comes after `owner` depends on the class of each object."""
-    return lambda own, /, *args, **kwargs: getattr(super(owner, own), name)(*args, **kwargs)
+    return hidden(lambda own, /, *args, **kwargs: getattr(super(owner, own), name)(*args, **kwargs))
 
 
 def mark(module: ModuleType, target: Target) -> str | None:
@@ -107,7 +165,13 @@ def mark(module: ModuleType, target: Target) -> str | None:
         return f"{target.path} is inherited: name the class that defines it"
     if not is_inherited and getattr(function, "_kinestream_mark", None) in (target.sort, "step"):
         return None
-    marked = wrap(function, _Mark(target), _inherited(owner, name) if is_inherited else None)
+    calls = _Mark(target, is_resumable=any(is_sort(function) for is_sort in _RESUMABLE))
+    start()
+    if inspect.isfunction(function) and not is_inherited:
+        if monitoring.watch_calls(function, calls.native):
+            vars(function)["_kinestream_mark"] = target.sort
+            return UNCALLED
+    marked = calls.wrap(function, _inherited(owner, name) if is_inherited else None)
     marked._kinestream_mark = target.sort
     with contextlib.suppress(ValueError):  # a builtin may have none
         marked.__signature__ = inspect.signature(function)  # getfullargspec ignores __wrapped__

@@ -10,6 +10,8 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
+from . import billing
+
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from ctypes import PyDLL
@@ -20,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _INSTANT, _COUNTER = 11, 12
 _LONGEST_ARRAY = 1024
+_LONGEST_NS_FOR_A_BYTE = 200  # of metadata
 
 
 class RawJson:
@@ -47,6 +50,7 @@ _library: Any = None  # for a span that outlives its session, which it still hol
 _waits: Waits | None = None
 _graph_steps: Any = None
 _modules = sys.modules
+_ends_point_turn = billing.turns()
 
 
 def is_compiling() -> bool:
@@ -66,6 +70,8 @@ def connect() -> None:
     # PyDLL keeps the GIL: giving it up for so short a call could cost the job a whole time slice.
     _collector = None if library is None else ctypes.PyDLL(library._name)
     _library, _graph_steps = _collector or _library, _part("graph_steps")
+    if library:
+        billing.connect(library)
 
 
 def _plain(value: Any) -> Any:
@@ -83,8 +89,9 @@ _encode = json.JSONEncoder(default=_plain, separators=(",", ":"), check_circular
 
 
 def _json(metadata: dict[str, Any]) -> bytes:
+    started = billing.start()
     try:
-        return _encode(metadata).encode()
+        text = _encode(metadata).encode()
     except Exception:
         members = []
         for key, value in metadata.items():
@@ -92,7 +99,9 @@ def _json(metadata: dict[str, Any]) -> bytes:
                 members.append(_encode({key: value})[1:-1])
             except Exception as error:
                 _warn(f"metadata field {key!r} was left out: {type(error).__name__}: {error}")
-        return f"{{{','.join(members)}}}".encode()
+        text = f"{{{','.join(members)}}}".encode()
+    billing.stop(started, billing.LONGEST_NS + _LONGEST_NS_FOR_A_BYTE * len(text))
+    return text
 
 
 def _warn(text: str) -> None:
@@ -131,6 +140,8 @@ class span:
             self._others.append((_caller(), other := self._for_a_call()))
             other.__enter__()
             return
+        if self._ends_turn():
+            _charge_spans()
         name, metadata = self._name, self._metadata
         # The collector knows an open span by the address of its name. Python shares the shortest.
         is_plain = type(name) is str and len(name) > 1 and name.isprintable()
@@ -177,9 +188,31 @@ class span:
         return span(self._name, **self._metadata)
 
     _is_compiling = staticmethod(is_compiling)
+    _ends_turn = staticmethod(billing.turns())
 
 
 span.__module__ = "kinestream"  # so that a pickle loads where this module has another name
+
+
+class _Unprofiled(span):
+    """Costs what a span does outside a profiled run."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        return
+
+
+def _charge_spans() -> None:
+    def rehearse(sort: type[span]) -> None:
+        with sort(billing.REHEARSAL):
+            pass
+
+    billing.charge_turn(lambda: rehearse(span), lambda: rehearse(_Unprofiled))
+
+
+def _charge_points() -> None:
+    billing.charge_turn(lambda: mark(billing.REHEARSAL), lambda: None)
 
 
 def _caller() -> int:
@@ -193,12 +226,16 @@ def _caller() -> int:
 def mark(name: str, /, **metadata: Any) -> None:
     """Record a moment."""
     if _collector is not None and not is_compiling():
+        if _ends_point_turn():
+            _charge_points()
         _collector.ks_point(_INSTANT, _c_string(name), _json(metadata) if metadata else None)
 
 
 def counter(name: str, /, value: float | None = None, **series: float) -> None:
     """Record a sample of a number, or of several that belong on one chart."""
     if _collector is not None and not is_compiling():
+        if _ends_point_turn():
+            _charge_points()
         samples = series if value is None else {"value": value, **series}
         _collector.ks_point(_COUNTER, _c_string(name), _json(samples))
 
@@ -206,9 +243,11 @@ def counter(name: str, /, value: float | None = None, **series: float) -> None:
 def end_step(function: str, numbers: Iterator[int], call_ns: int = 0) -> None:
     """`call_ns` is how long it took, if it is the call of a function."""
     if _collector is not None:
+        started = billing.start()
         call = b',"call_ns":%d' % call_ns if call_ns else b""
         getattr(_collector, function)(b'{"step":%d%b}' % (next(numbers), call))
         _graph_steps.repeat_at_replays(numbers, lambda: end_step(function, numbers))
+        billing.stop(started)
 
 
 def step() -> None:

@@ -1,7 +1,6 @@
 /* What the collector exports to the job's Python code and to the PyTorch observer. */
 #pragma once
 #include <stdint.h>
-#include <wchar.h>
 
 #include "wire.h"
 
@@ -27,6 +26,37 @@ struct ks_python {
     int signal;  /* for which faulthandler has just been registered, or 0 */
 };
 
+/* Python's own functions, which ctypes has found, so that one build serves every version. */
+struct ks_python_api {
+    void *none;
+    void (*add_reference)(void *object), (*drop_reference)(void *object);
+    void *(*call)(void *function, void *arguments);
+    void *(*call_with)(void *function, const char *format, ...);
+    void *(*frame)(void), *(*globals)(void);
+    int (*line_of)(void *frame);
+    void *(*item_of)(void *dictionary, const char *key);
+    const char *(*text_of)(void *string);
+    void *(*pointer_of)(void *number);
+    void (*clear_error)(void);
+    int (*enter_recursion)(const char *where);
+    void (*leave_recursion)(void);
+    void *(*thread_state)(void); /* only in 3.8, where those two are macros */
+};
+
+#define KS_CALLS_IN_A_TURN 512
+/* A span or a mark of this name is not recorded. Python times its own part of a call with it. */
+#define KS_REHEARSAL "kinestream.rehearsal"
+
+/* A marked function. */
+struct ks_mark {
+    const void *code;        /* by which sys.monitoring names it */
+    const char *name;        /* of its spans; with NULL they are not recorded */
+    void *on_start, *on_end; /* Python to call in place of recording a span, or NULL */
+    void *on_turn;           /* Python to call before the first of each turn of calls, or NULL */
+    int frames;              /* that its wrapper adds to the stack */
+    uint32_t calls, open;
+};
+
 struct ks_allocator {
     int64_t allocated, reserved, retries;
 };
@@ -39,6 +69,10 @@ KS_EXPORT int ks_start(void);
 KS_EXPORT void ks_flush(void);
 /* ks_flush for a process that is about to exec, or to exit without running its handlers. */
 KS_EXPORT void ks_farewell(void);
+/* Takes that back, after an exec that has failed. */
+KS_EXPORT void ks_stay(void);
+/* For a worker, whose parent may end it at any time. A forked child needs no such call. */
+KS_EXPORT void ks_expect_termination(void);
 /* Flush, say goodbye and collect nothing until the next ks_start. */
 KS_EXPORT void ks_stop(void);
 /* Tell this and any later agent something about the process. */
@@ -76,8 +110,20 @@ KS_EXPORT void ks_step(const char *json);
 /* The same for a server's model step, which counts only while nothing else makes steps. */
 KS_EXPORT void ks_model_step(const char *json);
 KS_EXPORT void ks_name_thread(const char *name);
-/* An entry for Python's gc.callbacks. */
-KS_EXPORT void ks_python_gc(const wchar_t *phase, void *info);
+/* The time that our Python has taken from the job. Python adds to it. */
+KS_EXPORT extern int64_t ks_python_ns;
+
+KS_EXPORT void ks_use_python(const struct ks_python_api *api);
+/* Makes a mark known to ks_on_start and ks_on_end, for good. Returns 0 if there are too many. */
+KS_EXPORT int ks_monitor(struct ks_mark *mark);
+/* Builtins of the METH_FASTCALL kind: callbacks for sys.monitoring, then `__enter__` and `__exit__`
+ * for a wrapper, whose `self` is the address of its mark, and an entry for gc.callbacks. */
+typedef void *ks_builtin(void *self, void *const *arguments, intptr_t count);
+KS_EXPORT ks_builtin ks_on_start, ks_on_end, ks_on_enter, ks_on_exit, ks_on_collection;
+/* For PyEval_SetTrace. It calls `tracer` only for `frame`, from its `first_line` on, or while that
+ * is NULL for the calls in `modules`, a list of names that ends with NULL. */
+KS_EXPORT int ks_trace(void *tracer, void *frame, int event, void *argument);
+KS_EXPORT void ks_trace_only(const char *const *modules, void *frame, int first_line);
 
 /* The CUDA driver calls this while it initialises, if CUDA_INJECTION64_PATH names us. */
 KS_EXPORT int InitializeInjection(void);

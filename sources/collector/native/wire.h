@@ -44,7 +44,9 @@ enum ks_kind {
     KS_CUDA_EVENT = 33,
     KS_THREAD_NAME = 34, /* `id` is its pthread_t, by which Python knows it */
     KS_STRETCH = 35, /* `value` is the chance with which its ops were observed; 0 if they were not */
-    KS_TIMING = 36,  /* beginning `id` ops took `value` nanoseconds; only after ks_orders */
+    /* Beginning `id` ops took `value` nanoseconds. All other spans and marks have cost `start_ns`
+     * since the last of these. Only after ks_orders. */
+    KS_TIMING = 36,
 };
 
 /* Bits of ks_settings.collect: one per kind, and switches. */

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 
 
 def test_shapes_equal_torch_profilers_and_odd_tensors_do_no_harm(run):
@@ -192,3 +193,44 @@ def test_cupti_is_let_go_before_the_monitor_of_torch_profiler_starts(simulate):
         CuptiMonitor.start(Monitor())
     """
     assert simulate(script, "--no-trace").succeeds().stdout == "1\n0\n"
+
+
+def test_a_compiled_optimizer_has_its_steps_and_no_further_break_or_frame(run, start):
+    script = """
+        import torch
+        from torch._dynamo.utils import counters
+        class Plain(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    weight.sub_(weight.grad)
+        class Derived(torch.optim.SGD):
+            def step(self):
+                super().step()
+        model, average = torch.nn.Linear(8, 1), torch.zeros(1)
+        for make, options, is_whole in (
+            (torch.optim.SGD, {"foreach": False}, False),
+            (torch.optim.Adam, {"foreach": True}, False),
+            (torch.optim.AdamW, {}, False),
+            (Derived, {}, False),
+            (Plain, {"defaults": {}}, True),
+        ):
+            torch._dynamo.reset(), counters.clear()
+            optimizer = make(model.parameters(), **options)
+            if make is torch.optim.AdamW:  # so that there is a graph after the step too
+                optimizer.register_step_post_hook(lambda *_: average.add_(model.bias.detach()))
+            update = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=is_whole)
+            for step in (update, update, update, optimizer.step):
+                model(torch.ones(8)).sum().backward()
+                step()
+            frames = counters["frames"]["total"] if make.__module__ != __name__ else None
+            print(sum(counters["graph_break"].values()), frames)
+    """
+    job = run(script)
+    assert start(sys.executable, "job.py").succeeds().stdout == job.succeeds().stdout
+    names = [name for name in job.traces().names("user_annotation") if "Optimizer.step" in name]
+    assert Counter(name.partition("#")[2] for name in names) == {
+        **{f"{name}.step": 4 for name in ("SGD", "Adam", "AdamW")},
+        "Derived.step": 5,  # PyTorch annotates both levels of the step that is not compiled
+        "Plain.step": 1,
+    }

@@ -96,6 +96,12 @@ bool connection_send(const void *bytes, size_t size)
     return true;
 }
 
+bool connection_has_room(void)
+{
+    struct pollfd socket = {.fd = fd, .events = POLLOUT};
+    return connection_is_ours() && poll(&socket, 1, 0) == 1 && socket.revents == POLLOUT;
+}
+
 static size_t body_size(uint16_t type)
 {
     if (type == KS_FRAME_STACK_ORDERS)

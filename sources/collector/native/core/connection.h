@@ -1,4 +1,4 @@
-/* The socket to the agent. Only the shipper's thread uses it. */
+/* The socket to the agent. Only the shipper's thread uses it, but see goodbye.c. */
 #pragma once
 #include "base.h"
 
@@ -6,6 +6,8 @@ bool connection_open(void);
 bool connection_is_ours(void);
 void connection_close(void);
 bool connection_send(const void *bytes, size_t size);
+/* Whether most of the socket's buffer is free. */
+bool connection_has_room(void);
 
 /* The agent's latest settings and orders, and the sum of its stack orders; zero if none came. */
 struct received {

@@ -4,9 +4,11 @@
 #include "connection.h"
 #include "facts.h"
 #include "frames.h"
+#include "goodbye.h"
 #include "sampler.h"
 #include "spans.h"
 #include "stacks.h"
+#include "termination.h"
 
 /* Under the 100 ms promised, and over the GPU tracer's flush period, whose end asks for a round. */
 #define PERIOD_NS (90 * MILLISECOND)
@@ -17,6 +19,9 @@
 /* An exiting job waits this long for an agent that takes nothing, and at most the second. */
 #define PATIENCE_NS (3 * SECOND)
 #define LONGEST_FLUSH_NS (10 * SECOND)
+/* A process that outlives its goodbye takes it back before its silence is counted. */
+#define GOODBYE_LIFE_NS (800 * MILLISECOND)
+#define GREETING_NS (250 * MILLISECOND)
 #define DEFAULT_MASK (KS_ANY_KIND | KS_EXTERNAL_CORRELATION)
 
 enum state { STOPPED, RUNNING, FORKED, LEAVING };
@@ -26,11 +31,13 @@ static _Atomic(enum state) state;
 static _Atomic bool has_missed_some; /* so its next agent does not see it from its start */
 static _Atomic bool is_attached; /* by `kinestream attach`, after which no other agent comes */
 static _Atomic pid_t owner, departing;
+static _Atomic bool expects_end; /* its parent is about to end it */
 
 /* The shipper's own. Connections are numbered, to tell which of them knows a text. */
 static uint32_t connection, applied_serial;
 static bool connected, agent_is_ending, agent_gives_orders;
 static _Atomic uint32_t delivered_s;
+static int64_t goodbye_ns;
 
 static void set_mask_locked(uint32_t collect)
 {
@@ -90,6 +97,10 @@ static bool collect_and_send(bool leaving)
 {
     struct ks_shipment head = {.serial = applied_serial};
     struct queue from_gpu = {0}, spans = {0}, queue = {0};
+    /* What a GPU's tracer holds is never known. */
+    bool says_goodbye = atomic_exchange(&expects_end, false) && !leaving && !gpu_tracer->was_on();
+    if (says_goodbye)
+        goodbye_intend();
     /* In this order, the op around each launch taken here is among the spans, closed or open. */
     gpu_tracer->report_buffers(&head);
     queue_take_shared(&from_gpu);
@@ -104,10 +115,16 @@ static bool collect_and_send(bool leaving)
     queue_append(&queue, &from_gpu);
     head.flags =
         (leaving || departing == owner ? KS_GOODBYE : 0) | (gpu_tracer->was_on() ? KS_GPU_ON : 0);
-    if (is_worth_sending(head, has_news))
-        return frames_send(&queue, head, connection);
-    queue_discard(&queue); /* it has only the open spans */
-    return true;
+    if (!is_worth_sending(head, has_news || says_goodbye)) {
+        queue_discard(&queue); /* it has only the open spans */
+        return true;
+    }
+    bool sent = frames_send(&queue, head, connection);
+    if (sent && says_goodbye) {
+        goodbye_say(head);
+        goodbye_ns = steady_ns();
+    }
+    return sent;
 }
 
 /* An agent that dies takes with it what it had not delivered. The next one declares that gap. */
@@ -159,6 +176,12 @@ static void ship(void)
     enum state at_start = state;
     if (at_start == STOPPED)
         return;
+    /* A worker that begins to exit just then could be killed between two goodbyes. */
+    if (goodbye == GOODBYE_SAID && steady_ns() - goodbye_ns < GOODBYE_LIFE_NS) {
+        expects_end = false;
+        return;
+    }
+    goodbye_take_back();
     clock_calibrate();
     /* Twice if the connection has just broken, since an exiting job has no later round. */
     bool was_connected = connected;
@@ -198,6 +221,22 @@ void ks_farewell(void)
     ks_flush();
 }
 
+void ks_stay(void)
+{
+    departing = 0;
+    ks_flush();
+}
+
+static void prepare_for_termination(void)
+{
+    if (is_running_here())
+        gpu_tracer->flush_and_wait(false);
+    expects_end = true;
+    ship_and_wait(); /* also if it has begun to exit */
+}
+
+void ks_expect_termination(void) { termination_listen(prepare_for_termination); }
+
 static void stop(bool exiting)
 {
     if (!is_running_here())
@@ -224,7 +263,7 @@ static void on_fork_in_child(void)
 {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     shipper = (struct worker)WORKER_INIT;
-    connected = false;
+    connected = expects_end = false;
     connection++;
     state = state == RUNNING || state == FORKED ? FORKED : STOPPED;
     gpu_tracer->forget_after_fork();
@@ -236,6 +275,8 @@ static void on_fork_in_child(void)
     sampler_forget_after_fork();
     stacks_forget_after_fork();
     allocator_forget_after_fork();
+    goodbye_forget_after_fork();
+    termination_forget_after_fork();
 }
 
 static void run_locked(void)
@@ -246,10 +287,15 @@ static void run_locked(void)
     has_missed_some = is_attached;
     delivered_s = (uint32_t)(wall_ns() / SECOND);
     facts_set_number("agent_lost_s", 0);
+    if (state == FORKED)
+        ks_expect_termination();
     state = RUNNING;
     sampler_set_mask(collect_mask); /* a forked child has yet to start its sampler */
     worker_start(&shipper, "kinestream", PERIOD_NS, ship);
 }
+
+/* An agent that had not heard of a process would not know what a kill has lost. */
+static void await_greeting(void) { worker_wait(&shipper, worker_ask(&shipper), GREETING_NS); }
 
 static void resume_after_fork(void)
 {
@@ -259,6 +305,7 @@ static void resume_after_fork(void)
     if (state == FORKED)
         run_locked();
     pthread_mutex_unlock(&lock);
+    await_greeting();
 }
 
 bool shipper_start(const char *socket_path, const struct gpu_tracer *gpu)
@@ -283,5 +330,7 @@ bool shipper_start(const char *socket_path, const struct gpu_tracer *gpu)
         run_locked();
     }
     pthread_mutex_unlock(&lock);
+    if (is_new)
+        await_greeting();
     return is_new;
 }

@@ -1,5 +1,6 @@
 #include "spans.h"
 #include "clock.h"
+#include "goodbye.h"
 #include "op_ids.h"
 #include "sampler.h"
 #include "state.h"
@@ -10,6 +11,9 @@
 #define IDS_AT_ONCE 64
 #define TIMED_EVERY 61        /* a prime, so that it keeps in step with no loop of the job */
 #define LONGEST_TIMED_NS 3000 /* or the thread was interrupted */
+/* A whole span takes this many times as long as its beginning. Python adds to a collection's. */
+#define SPAN_FACTOR 3
+#define GC_FACTOR 18
 
 struct open_span {
     struct entry entry; /* of kind 0 for a push made while paused */
@@ -35,7 +39,7 @@ struct thread {
     _Atomic bool ended_elsewhere;
 
     /* Only the thread itself touches the rest. */
-    uint32_t tid, refused_pushes;
+    uint32_t tid, refused_pushes, spans;
     uint64_t last_id;
     struct thread_clock clock;
     struct name_cache op_names;
@@ -48,9 +52,13 @@ static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 /* Heads the list of threads, and holds the spans that belong to none. */
 static struct thread detached;
 static _Thread_local struct thread *current;
+static _Thread_local uintptr_t rehearsed; /* the key of an open span that is not recorded */
 static pthread_key_t exit_key;
 static _Atomic uint64_t ids_taken;
 static _Atomic uint64_t timed_ns, timed_ops;
+static _Atomic int64_t spans_ns;
+int64_t ks_python_ns;
+static int64_t told_python_ns;
 
 /* Taken twice per op, where a mutex costs several times as much. */
 static void lock(struct thread *thread)
@@ -134,9 +142,12 @@ static void on_thread_exit(void *pointer)
     }
     if (thread->closed.first)
         push_name(thread, &thread->closed);
+    bool has_records = thread->closed.first;
     queue_append(&detached.closed, &thread->closed);
     unlock(&detached);
     pthread_mutex_unlock(&registry_lock);
+    if (has_records)
+        goodbye_note_record();
     text_release(thread->name);
     free(thread->open);
     free(thread);
@@ -242,6 +253,7 @@ static uint64_t begin(struct thread *thread, const struct ks_span *span, bool pu
         open->pushed = pushed;
     }
     unlock(holder);
+    goodbye_note_record();
 
     if (!open || !has_texts || !span->kind) {
         entry_release(&(struct entry){.name = name, .detail = detail});
@@ -270,6 +282,19 @@ static uint64_t begin_timed(struct thread *thread, const struct ks_span *span)
     return id;
 }
 
+/* For what is no op. Now and then one is timed, and stands for those that were not. */
+static uint64_t begin_billed(struct thread *thread, const struct ks_span *span, bool pushed)
+{
+    if (++thread->spans % TIMED_EVERY)
+        return begin(thread, span, pushed);
+    int64_t before_ns = clock_read(&thread->clock);
+    uint64_t id = begin(thread, span, pushed);
+    int64_t took_ns = clock_read(&thread->clock) - before_ns;
+    if (took_ns > 0 && took_ns < LONGEST_TIMED_NS)
+        spans_ns += took_ns * TIMED_EVERY * (span->kind == KS_PYTHON_GC ? GC_FACTOR : SPAN_FACTOR);
+    return id;
+}
+
 int ks_begin(const struct ks_span *span)
 {
     struct thread *thread;
@@ -280,7 +305,7 @@ int ks_begin(const struct ks_span *span)
         return 0;
     tidy_ids(thread);
     if (span->kind != KS_CPU_OP)
-        return begin(thread, span, false) != 0;
+        return begin_billed(thread, span, false) != 0;
     if (!atomic_load_explicit(&has_begun_op, memory_order_relaxed))
         has_begun_op = true;
     uint64_t id =
@@ -290,7 +315,7 @@ int ks_begin(const struct ks_span *span)
     return id != 0;
 }
 
-void ks_end(uintptr_t key)
+bool spans_end(uintptr_t key)
 {
     struct thread *thread = current;
     int64_t end_ns = thread ? clock_read(&thread->clock) : wall_ns();
@@ -298,7 +323,8 @@ void ks_end(uintptr_t key)
     if (id) {
         op_ids_remove(&thread->op_ids, id);
         tidy_ids(thread);
-        return;
+        goodbye_note_record();
+        return true;
     }
     pthread_mutex_lock(&registry_lock);
     for (thread = &detached; thread && !close_key(thread, key, end_ns);)
@@ -306,10 +332,26 @@ void ks_end(uintptr_t key)
     if (thread)
         thread->ended_elsewhere = true;
     pthread_mutex_unlock(&registry_lock);
+    goodbye_note_record();
+    return thread;
 }
+
+void ks_end(uintptr_t key)
+{
+    if (key != rehearsed)
+        spans_end(key);
+    else
+        rehearsed = 0;
+}
+
+static bool is_rehearsal(const char *name) { return !strcmp(name, KS_REHEARSAL); }
 
 int ks_annotate(const char *name, const char *json)
 {
+    if (is_rehearsal(name)) {
+        rehearsed = (uintptr_t)name;
+        return 1;
+    }
     return ks_begin(&(struct ks_span){(uintptr_t)name, name, json, -1, 0, KS_ANNOTATION, 0});
 }
 
@@ -318,13 +360,14 @@ static void point(uint8_t kind, const char *name, const char *json)
     static const int key;
     struct thread *thread = this_thread();
     struct ks_span span = {(uintptr_t)&key, name, json, -1, 0, kind, 0};
-    if (thread && begin(thread, &span, false))
+    if (thread && begin_billed(thread, &span, false))
         close_key(thread, span.key, 0); /* where it began */
+    goodbye_note_record();
 }
 
 void ks_point(int kind, const char *name, const char *json)
 {
-    if (collecting(KS_BIT(kind)))
+    if (collecting(KS_BIT(kind)) && !is_rehearsal(name))
         point((uint8_t)kind, name, json);
 }
 
@@ -421,14 +464,14 @@ struct enclosing spans_around_capture(void)
     return found;
 }
 
-void ks_python_gc(const wchar_t *phase, void *info)
+void spans_note_collection(bool has_begun)
 {
     static const int key;
-    (void)info;
-    if (!wcscmp(phase, L"start"))
+    if (has_begun)
         ks_begin(&(struct ks_span){(uintptr_t)&key, "Python GC", NULL, -1, 0, KS_PYTHON_GC, 0});
     else if (current)
         close_key(current, (uintptr_t)&key, clock_read(&current->clock));
+    goodbye_note_record();
 }
 
 void ks_name_thread(const char *name)
@@ -474,7 +517,7 @@ int spans_push(uintptr_t key, const char *name, const char *json, uint8_t flags)
     /* An unrecorded push still needs its place, or its pop would close the span around it. */
     struct ks_span span = {key, name, json, -1, 0, KS_ANNOTATION, flags},
                    place = {key, "", NULL, -1, 0, 0, 0};
-    if (!begin(thread, name && collecting(KS_BIT(KS_ANNOTATION)) ? &span : &place, true))
+    if (!begin_billed(thread, name && collecting(KS_BIT(KS_ANNOTATION)) ? &span : &place, true))
         thread->refused_pushes++;
     return level;
 }
@@ -486,6 +529,7 @@ int spans_pop(uintptr_t key)
         thread->refused_pushes--;
     else if (!thread || !close_key(thread, key, clock_read(&thread->clock)))
         return -1;
+    goodbye_note_record();
     return level_of(thread, key);
 }
 
@@ -554,8 +598,11 @@ void spans_collect_timing(struct queue *into)
 {
     struct entry entry = {.record = {.kind = KS_TIMING, .id = atomic_exchange(&timed_ops, 0)}};
     entry.record.value = (int64_t)atomic_exchange(&timed_ns, 0);
-    if (entry.record.id)
-        queue_push(into, &entry, false);
+    int64_t python_ns = __atomic_load_n(&ks_python_ns, __ATOMIC_RELAXED);
+    entry.record.start_ns = atomic_exchange(&spans_ns, 0) + python_ns - told_python_ns;
+    told_python_ns = python_ns;
+    if (entry.record.id || entry.record.start_ns)
+        queue_push(into, &entry, true);
 }
 
 /* Spans that were open at the fork are the parent's to report. */
@@ -563,6 +610,8 @@ void spans_forget_after_fork(void)
 {
     registry_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     detached = (struct thread){0};
+    told_python_ns = ks_python_ns;
+    spans_ns = 0;
     if (current)
         pthread_setspecific(exit_key, NULL);
     current = NULL;

@@ -6,6 +6,9 @@
  * with no name is not recorded. */
 int spans_push(uintptr_t key, const char *name, const char *json, uint8_t flags);
 int spans_pop(uintptr_t key);
+/* ks_end, which says whether there was such a span. */
+bool spans_end(uintptr_t key);
+void spans_note_collection(bool has_begun);
 
 /* What a CUDA call on this thread is in. Any may be NULL, and the caller releases them. */
 struct enclosing {
