@@ -19,6 +19,7 @@ from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
 from ...stream.runtime.status import Status
 from . import frames
+from .crowding import Crowding
 from .decoder import Decoder
 from .devices import Devices
 from .gathering import Gatherer, Pace
@@ -157,6 +158,7 @@ class Connection:
             peer = Peer(facts, self._peers, struct.unpack("3i", credentials)[0])
             self._decoder = Decoder(peer.process, self._observers.warn_once)
             self.peer, self._was_blind = peer, bool(facts.get("reconnected"))
+            self._crowding = Crowding(peer.seen_pid)
             self._peers.append(peer)
             self._control.acknowledge(self, 0)
             self._start_stacks(peer, self._decoder)
@@ -193,6 +195,9 @@ class Connection:
         peer.check_rank(self._peers, self._observers)
         if peer.used_devices and not had_gpu_work and peer.runs_torch_unobserved():
             peer.log(self._observers, f"no PyTorch ops: {LOST_HOOK}", "warning")
+        stretch, (count, timed_ns) = self._crowding.stretch(), shipment.timed_ops
+        timed_ops, spans_ns = (count, int(timed_ns * stretch)), int(shipment.spans_ns * stretch)
+        shipment = replace(shipment, timed_ops=timed_ops, spans_ns=spans_ns)
         if readings := self._devices.attend(peer):
             return replace(shipment, rows=Rows.concat([shipment.rows, readings]))
         return shipment

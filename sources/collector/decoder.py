@@ -51,7 +51,7 @@ class Decoder:
         self._syncs = Syncs()
         self._open_spans: list[Rows] = []
         self._still_open = NO_ROWS
-        self._may_launch, self._timed_ops = False, (0, 0)
+        self._may_launch, self._timed_ops, self._spans_ns = False, (0, 0), 0
         self._clock_ns, self._watermark_ns = process.started_ns, 0
         self._has_told_gpu_end = False
 
@@ -63,7 +63,7 @@ class Decoder:
         self._may_launch |= bool(raw.flags & frames.GPU_ON)
         self._learn(raw.texts)
         rows = externals = NO_ROWS
-        self._timed_ops = 0, 0
+        self._timed_ops, self._spans_ns = (0, 0), 0
         if len(raw.records):
             rows, externals = self._sort_out(raw.records, counts)
         complete, open_spans = bool(raw.flags & frames.COMPLETE), NO_ROWS
@@ -91,6 +91,7 @@ class Decoder:
             may_launch=self._may_launch,
             is_crowded=bool(raw.flags & frames.CROWDED),
             timed_ops=self._timed_ops,
+            spans_ns=self._spans_ns,
             settled_ns=self._clock_ns - self._process.gpu_lag_ns - SETTLE_MARGIN_NS,
             losses=(
                 *(Loss(*why, count, *period) for why, count in counts.items() if count),
@@ -107,9 +108,8 @@ class Decoder:
     def _end_of_gpu_data(self, raw: frames.RawShipment, since_ns: int) -> tuple[Loss, ...]:
         """Once, if another tool has taken CUPTI from us."""
         is_off = self._process.gpu_status not in ("", "on")
-        if self._has_told_gpu_end or not (
-            is_off and self._may_launch and raw.flags & frames.COMPLETE
-        ):
+        has_ended = is_off and self._may_launch and raw.flags & frames.COMPLETE
+        if self._has_told_gpu_end or not has_ended:
             return ()
         self._has_told_gpu_end = True
         return (Loss("cupti", GPU_STOPPED, UNCOUNTED, since_ns, NO_END),)
@@ -184,6 +184,7 @@ class Decoder:
         timings = records.take((kinds == frames.TIMING).nonzero()[0])
         if 0 < (count := int(timings["id"].sum())) <= (time_ns := int(timings["value"].sum())):
             self._timed_ops = count, time_ns
+        self._spans_ns = int(timings["start_ns"].sum())
         if len(at := (kinds == frames.CUDA_EVENT).nonzero()[0]):
             self._syncs.note_events(records["value"][at], ids[at], records["tid"][at])
         at = (kinds == frames.EXTERNAL).nonzero()[0]

@@ -85,6 +85,7 @@ class Analyser:
         self._hangs.see(batch, max(elapsed_ns, 0), is_complete, shipment.stacks)
         self.meter.add_timing(*shipment.timed_ops)
         self.meter.add_stack_cost(shipment.stacks.cost_ns)
+        self.meter.add_span_cost(shipment.spans_ns)
         self._losses += batch.losses
         if batch.losses or shipment.after_blindness:
             self._collectives.note_drop()

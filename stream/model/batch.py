@@ -44,6 +44,7 @@ class Shipment:
     has_more_work: bool = True  # False after the last GPU work of a file
     is_crowded: bool = False  # its source will soon drop, unless the agent takes more
     timed_ops: tuple[int, int] = (0, 0)  # a count, and the nanoseconds that beginning them took
+    spans_ns: int = 0  # what all other spans and marks have cost the job since the last shipment
     stacks: StackProgress = field(default_factory=StackProgress)
     open_calls: Rows = NO_ROWS  # the traced Python calls of a file that have yet to end
 
