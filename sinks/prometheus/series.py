@@ -54,19 +54,29 @@ class SeriesTable:
             self._evict(self._lightest())
 
     def add(self, device: str, tally: Tally) -> None:
+        self._add(device, list(map(self.family.spell, tally.names)), tally.values)
+
+    def _add(self, device: str, labels: list[str], added: Array) -> None:
         if device not in self._slots:
             self._slots[device] = {}
             for name in self.family.at_zero:
                 self._open(device, name)
-        slots, labels = self._slots[device], list(map(self.family.spell, tally.names))
+        slots = self._slots[device]
         if not slots.keys() >= set(labels):
-            self._admit(device, labels, tally.values[:, NS].tolist())
+            self._admit(device, labels, added[:, NS].tolist())
         at = [slots[label] if label in slots else slots[OTHER] for label in labels]
-        values = self._values[:, : tally.values.shape[1]]
+        values = self._values[:, : added.shape[1]]
         if len(set(at)) == len(at):
-            values[at] += tally.values
+            values[at] += added
         else:
-            np.add.at(values, at, tally.values)
+            np.add.at(values, at, added)
+
+    def continue_from(self, other: "SeriesTable", device: str) -> None:
+        """Begin with what another table of the same columns has counted for this device."""
+        if slots := other._slots.get(device):
+            self._add(device, list(slots), other._values[list(slots.values())])
+        if device in other._evicted:
+            self._evicted[device] = other._evicted[device].copy()
 
     def labels_for(self, device: str, name: str) -> str:
         """Of the series that this name has just been added to."""

@@ -53,6 +53,7 @@ class CollectiveNumbers:
         self._order = Order.COUNTED
         # Then the ops that ask for collectives are not all seen, and gloo's ranges are counted.
         self._is_sampled = False
+        self._range_count, self._last_range = 0, (0, "")  # of gloo, while those ops are counted
 
     def note_drop(self) -> None:
         self._order, self._issued = Order.AFTER_DROP, {}
@@ -60,10 +61,15 @@ class CollectiveNumbers:
     def add(self, kernels: Rows, spans: Rows, parts: list[Rows]) -> None:
         """`spans` have a `role`; `parts` are the same activities with all their columns."""
         self._kernels = Rows.concat([self._kernels, kernels])
-        self._is_sampled = self._is_sampled or any(map(is_sampled, parts))
+        if not self._is_sampled and any(map(is_sampled, parts)):
+            self._count_ranges_from_now()
         if not len(spans):
             return
-        self._ranges = Rows.concat([self._ranges, spans.where(spans["role"] == Role.GLOO.value)])
+        ranges = spans.where(spans["role"] == Role.GLOO.value)
+        self._ranges = Rows.concat([self._ranges, ranges])
+        for start_ns, span in () if self._is_sampled else _listed(ranges, "name"):
+            if (name := collective_name[span]) not in POINT_TO_POINT:
+                self._range_count, self._last_range = self._range_count + 1, (start_ns, name)
         counted = Role.GLOO if self._is_sampled else Role.ISSUE
         for start_ns, op in _listed(spans.where(spans["role"] == counted), "name"):
             if (name := collective_name[op]) not in POINT_TO_POINT:
@@ -74,6 +80,14 @@ class CollectiveNumbers:
         if (spans["role"] == Role.RECORD.value).any():
             for part in parts:
                 self._note_records(part)
+
+    def _count_ranges_from_now(self) -> None:
+        """Ranks begin to be sampled at different calls, so a count of ops would differ for good."""
+        self._is_sampled, self._issue_count = True, self._range_count
+        self._entered.pop("", None)
+        if self._range_count:
+            start_ns, name = self._last_range
+            self._enter("", 0, self._range_count, name, start_ns, self._order)
 
     def _note_records(self, rows: Rows) -> None:
         records = rows.only("start_ns", "metadata").where(rows["name"] == "record_param_comms")

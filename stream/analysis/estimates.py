@@ -13,28 +13,31 @@ from ..model.kinds import GPU_WORK, Kind
 from ..model.losses import Loss
 from ..model.rows import NO_ROWS, NO_TIME, Rows
 from ..model.sampling import NOT_OBSERVED, is_sampled, stretches_in
-from ..model.tally import NS, Tally, merge
+from ..model.tally import COUNT, NS, Tally, merge
 from .collective_names import with_collectives_as_ops
 from .idle import UNOBSERVED, WITHOUT_OPS, Explanation
 from .imputation import EPOCH_BITS, Amounts, Imputer
+from .step_coverage import StepCoverage
 from .sums import gather
 
 _MAX_STRETCHES = 1 << 16
 
 
 class Estimator:
-    """Of one process. It does nothing unless that process has a budget."""
+    """Of one process. It does nothing until that process's ops are sampled."""
 
     def __init__(self) -> None:
         self._imputers = defaultdict[tuple[str, int], Imputer](Imputer)
         self._cpu_ops = Amounts()
         self._stretches = NO_ROWS
         self._coverage: list[Tally] = []
+        self.step_coverage = StepCoverage()
 
     def add(self, parts: list[Rows]) -> None:
         if not (parts := [part for part in parts if is_sampled(part)]):
             return
         stretches = Rows.concat(map(stretches_in, parts))
+        self.step_coverage.add(stretches)
         known = Rows.concat([self._stretches, stretches])
         self._stretches = known.take(known["start_ns"].argsort(kind="stable")[-_MAX_STRETCHES:])
         columns = "name", "start_ns", "end_ns", "probability"
@@ -135,11 +138,21 @@ def _within(rows: Rows, stretches: Rows, **taken: str) -> Rows:
 
 def coverage_of(all_tables: Iterable[Tables]) -> float | None:
     """The share of the time in which ops were observed, or None if nothing is an estimate."""
-    found = [tables["coverage", CPU] for tables in all_tables if ("coverage", CPU) in tables]
-    if not found or not (total := merge(found)).values[total.names.index(UNOBSERVED)].any():
+    sampled = [tables for tables in all_tables if ("coverage", CPU) in tables]
+    found = [tables["coverage", CPU] for tables in sampled]
+    missed_ns = sum(tally.column().get(UNOBSERVED, 0) for tally in found)
+    if not missed_ns and not any(tally.column(COUNT).get(UNOBSERVED) for tally in found):
         return None
-    times = total.column()
-    return times["observed"] / max(sum(times.values()), 1)
+    return 1 - missed_ns / max(sum(map(_period_ns, sampled)), 1)
+
+
+def _period_ns(tables: Tables) -> int:
+    """Of one process. The time before its first stretch is only in the account of its time."""
+    splits = [tally.column() for (table, _), tally in tables.items() if table == "split"]
+    accounted_ns = max((split.get("busy", 0) + split.get("idle", 0) for split in splits), default=0)
+    if before_gpu := tables.get(("idle", CPU)):
+        accounted_ns += sum(before_gpu.column().values())
+    return max(accounted_ns, sum(tables["coverage", CPU].column().values()))
 
 
 def with_estimates(tables: Tables) -> Tables:

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,11 +81,13 @@ def _factor(text: str) -> float:
     return factor
 
 
-def _percent(text: str) -> float:
+def _budget(text: str) -> float | None:
+    if text.strip().lower() == "none":
+        return None
     with contextlib.suppress(ValueError):
         if percent := parse_number(text.strip().removesuffix("%"), most=100):
             return percent
-    raise ValueError("is not a number above 0 and up to 100")
+    raise ValueError("is neither none nor a number above 0 and up to 100")
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,12 @@ OPTIONS = (
     Option("linger", "S", parse_number, "Keep serving this long after the source ends. [0]"),
     Option("trace_id", "ID", parse_id, "The session's trace ID. [generated]"),
     Option("group_trace_id", "ID", parse_id, "The ID that all ranks of the job share. [generated]"),
-    Option("budget", "PERCENT", _percent, "Slow the job by at most this, by sampling its ops."),
+    Option(
+        "budget",
+        "PERCENT|none",
+        _budget,
+        "Slow the job by at most this, by sampling its ops. [every op for a minute, then 1]",
+    ),
     Option("paused", None, parse_switch, "Collect nothing until `resume` or a capture."),
     Option("activities", "LIST", parse_kinds, "The kinds to collect, such as kernel,cpu_op. [all]"),
     Option("no_external_correlation", None, parse_switch, "Do not link GPU work to ops."),
@@ -219,7 +226,9 @@ def resolve(flags: dict[str, str], options: Iterable[Option] = OPTIONS) -> Confi
             values[option.name] = option.read(text, option.variable)
     if path := values.pop("config", None):
         values = _from_file(read_entries(path)) | values
-    config = Config(**values, is_trace_dir_named="trace_dir" in values)
+    config = Config(
+        **values, is_trace_dir_named="trace_dir" in values, is_budget_named="budget" in values
+    )
     if config.publish_summaries and not config.publish:
         raise ConfigError("--publish-summaries needs --publish")
     if config.publish and config.subscribe:
@@ -244,4 +253,9 @@ def as_text(value: object) -> str:
 def resolve_keywords(keywords: dict[str, Any]) -> Config:
     if unknown := keywords.keys() - {one.name for one in OPTIONS if one.name not in HUB_ONLY}:
         raise TypeError(f"{min(unknown)!r} is not an option of the agent")
-    return resolve({name: as_text(value) for name, value in keywords.items() if value is not None})
+    given = {name: as_text(value) for name, value in keywords.items() if value is not None}
+    config = resolve(given)
+    # None leaves any option to the environment and the file. If they name no budget, there is none.
+    if "budget" in keywords and not config.is_budget_named:
+        return replace(config, budget=None)
+    return config

@@ -33,6 +33,11 @@ class Collection:
     backlog_mb: int = 0  # 0 for the collector's default
     is_sampled: bool = False  # its ops, under a budget
     stack_hz: int = 0
+    has_first_minute: bool = False  # in which they are not sampled yet
+
+    @property
+    def samples_ops(self) -> bool:
+        return self.is_sampled and Kind.CPU_OP in self.kinds
 
     @property
     def mask(self) -> int:
@@ -41,7 +46,7 @@ class Collection:
             sum(1 << kind for kind in self.kinds)
             | EXTERNAL_CORRELATION_BIT * self.external_correlation
             | SHAPES_BIT * self.shapes
-            | SAMPLED_BIT * (self.is_sampled and Kind.CPU_OP in self.kinds)
+            | SAMPLED_BIT * (self.samples_ops and not self.has_first_minute)
             | STACKS_BIT * bool(self.stack_hz)
             | LINK_METADATA_BIT
         )
@@ -88,7 +93,7 @@ class Config:
     nats_key: Path | None = None
     reserve_mb: float | None = None  # None: by the size of the disk
     is_trace_dir_named: bool = False  # by the user
-    budget: float | None = None  # in percent
+    budget: float | None = 1.0  # in percent; None to record every op
     paused: bool = False
     files: tuple[str, ...] = FILE_FORMS
     store_mb: float = 2048.0
@@ -97,6 +102,7 @@ class Config:
     step: tuple[str, ...] = ()
     targets_dir: Path | None = None
     upload: str | None = None  # bucket/prefix
+    is_budget_named: bool = False  # by the user, and then it holds from the start
 
     def writes(self, form: str) -> bool:
         return form in self.files and not self.no_trace
@@ -113,7 +119,10 @@ class Config:
         links, backlog_mb = not self.no_external_correlation, self.request.backlog_mb or 0
         kinds = self.request.with_steps(self.activities)
         is_sampled = self.budget is not None
-        return Collection(kinds, links, self.record_shapes, backlog_mb, is_sampled, self.stack_hz)
+        return Collection(
+            *(kinds, links, self.record_shapes, backlog_mb, is_sampled, self.stack_hz),
+            has_first_minute=is_sampled and not self.is_budget_named,
+        )
 
     def for_the_job(self, url: str | None) -> dict[str, str]:
         """Its variables: the options that it acts on itself, and how to reach its agent."""

@@ -2,10 +2,13 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import trio
 
+from ..analysis.first_minute import SharedMinute
 from ..config.settings import PAUSED, Collection
 from ..model.errors import KinestreamError
 from ..model.kinds import Kind
@@ -26,7 +29,8 @@ class Control:
         self.paused = False
         self.has_collectors = False
         self.socket_path: str | None = None  # where the agent's owner sends commands
-        self.plans: dict[Process, Plan] = {}  # under a budget
+        self.plans: dict[Process, Plan] = {}  # of those whose ops are sampled
+        self.minutes = weakref.WeakValueDictionary[str, SharedMinute]()  # by job
         self.stack_needs: dict[Process, StackNeeds] = {}
         self.stacks_wanted_ns = 0  # someone waits for every rank's stack of this time
         self.is_watched: Callable[[], bool] = lambda: False  # by a viewer or a subscriber
@@ -50,6 +54,16 @@ class Control:
     def holds_back(self) -> bool:
         """Whether a capture needs a request in order to get all that the settings name."""
         return self.has_collectors and (self.paused or self.standing.is_sampled)
+
+    def collection_for(self, process: Process | None) -> Collection:
+        """A process that has a plan has had its first minute."""
+        current = self.current
+        return replace(current, has_first_minute=False) if process in self.plans else current
+
+    def set_plan(self, process: Process, plan: Plan) -> None:
+        is_first, self.plans[process] = process not in self.plans, plan
+        if is_first and self.standing.has_first_minute:
+            self._announce()
 
     def plan_for(self, process: Process) -> Plan:
         return Plan(is_capturing=True) if self.is_capturing else self.plans.get(process, Plan())

@@ -8,24 +8,37 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from .clients import watch
-from .harness import JOBS, LOAD, Bench, Result, served
+from .harness import JOBS, LOAD, Bench, Job, Result, Served, served
 
 SECONDS = 40
 STEPS = 2000
+_MOST_MINUTE_SECONDS = 70
 _SMALL_BUDGET = "--budget", 0.2  # the stand-in's ops are cheap, since they bypass PyTorch
 
 
 class _Run(NamedTuple):
     slowdown: float
+    error: float  # its standard error
     shown: float  # the mean of kinestream_overhead_ratio
     coverage: float
     longest_blind_s: float
 
 
-def _transformer(*options: object) -> _Run:
-    with served(*options, one_core=True) as agent, ThreadPoolExecutor(1) as waiting:
+def _pass_first_minute(agent: Served, job: Job) -> None:
+    for _second in range(_MOST_MINUTE_SECONDS):
+        job.ask(seconds=1)
+        if any("first minute" in line for line in agent.log):
+            return
+    raise RuntimeError(f"every op was still recorded after {_MOST_MINUTE_SECONDS} s")
+
+
+def _transformer(budget: float | str | None) -> _Run:
+    """With None the agent has no options, and the job is measured after its first minute."""
+    with served(budget=budget, one_core=True) as agent, ThreadPoolExecutor(1) as waiting:
         with agent.attach(*JOBS, "transformer_slowdown") as job:
             watch(agent)
+            if budget is None:
+                _pass_first_minute(agent, job)
             answer, seen, gauges = waiting.submit(job.ask, seconds=SECONDS), {}, []
             while not agent.values("overhead_ratio") and not answer.done():
                 time.sleep(0.5)
@@ -37,18 +50,35 @@ def _transformer(*options: object) -> _Run:
                 time.sleep(2)
     blind_s = max(later - earlier for earlier, later in itertools.pairwise(seen.values()))
     shown, coverage = map(statistics.mean, zip(*gauges[5:], strict=True))
-    return _Run(answer.result(), shown, coverage, blind_s)
+    slowdown, error = answer.result()
+    return _Run(slowdown, error, shown, coverage, blind_s)
+
+
+def _note(run: _Run) -> str:
+    return (
+        f"give or take {run.error:.3f}; {run.shown:.1%} shown; coverage {run.coverage:.1%}; "
+        f"new ops at least every {run.longest_blind_s:.0f} s"
+    )
 
 
 def _slowdowns() -> Iterator[Result]:
-    full = _transformer()
+    full, default = _transformer("none"), _transformer(None)
+    yield Result(
+        *(f"transformer with no options, the {SECONDS} s after its first minute", default.slowdown),
+        unit="x",
+        peer="--budget none",
+        peers=full.slowdown,
+        note=_note(default),
+        target=(
+            "at most 1.02, ops in every 10 s",
+            default.slowdown <= 1.02 and default.longest_blind_s <= 10,
+        ),
+    )
     for budget, least, most in ((1, 0, 1.02), (5, 1.03, 1.07)):
-        run = _transformer("--budget", budget)
+        run = _transformer(budget)
         yield Result(
             *(f"transformer at --budget {budget}, for {SECONDS} s", run.slowdown, "x"),
-            *("no budget", full.slowdown),
-            f"{run.shown:.1%} shown; coverage {run.coverage:.1%}; "
-            f"new ops at least every {run.longest_blind_s:.0f} s",
+            *("--budget none", full.slowdown, _note(run)),
             (
                 f"{f'{least} to' if least else 'at most'} {most}, ops in every 10 s",
                 least <= run.slowdown <= most and run.longest_blind_s <= 10,
@@ -56,7 +86,7 @@ def _slowdowns() -> Iterator[Result]:
         )
     measured = full.slowdown - 1
     yield Result(
-        *("kinestream_overhead_ratio, with no budget", full.shown, "", "measured", measured),
+        *("kinestream_overhead_ratio, with --budget none", full.shown, "", "measured", measured),
         target=("within a third", abs(full.shown - measured) <= measured / 3),
     )
 

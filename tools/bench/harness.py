@@ -177,9 +177,12 @@ def served(
     one_core: bool = False,
     environment: dict[str, str] | None = None,
     program: list[str] = KINESTREAM,
+    budget: float | str | None = "none",
 ) -> Iterator[Served]:
+    """It records every op, unless `budget` says otherwise. With None it has its default."""
     pinning = ["taskset", "-c", max(os.sched_getaffinity(0))] * one_core
-    variables = os.environ | (environment or {})
+    # As a variable, which a release with no such option ignores.
+    variables = os.environ | {"KINESTREAM_BUDGET": str(budget or "")} | (environment or {})
     with tempfile.TemporaryDirectory() as name:
         places = "--socket", f"{name}/socket", "--trace-dir", name, "--listen", "127.0.0.1:0"
         command = [*pinning, *program, "serve", *places, *options]

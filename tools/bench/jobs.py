@@ -150,11 +150,11 @@ def mean_batch_ns(line: str) -> float:
     return statistics.mean(_step_times_ns(json.loads(line)["seconds"], batches=80))
 
 
-def transformer_slowdown(line: str) -> float:
+def transformer_slowdown(line: str) -> tuple[float, float]:
     """Against a random fifth of its own steps, which run with PyTorch's callbacks switched off.
 
     Two processes differ by more than the 1% that is to be measured. So do two seconds of one
-    process, which is why it is one step of every five in a row.
+    process, which is why it is one step of every five in a row. Returns its standard error too.
     """
     step, switch = _transformer_step(), _torch().autograd._enable_record_function
     times: dict[bool, list[int]] = {True: [], False: []}
@@ -165,7 +165,13 @@ def transformer_slowdown(line: str) -> float:
             began_ns = time.perf_counter_ns()
             step()
             times[is_seen].append(time.perf_counter_ns() - began_ns)
-    return statistics.mean(times[True] + times[False]) / statistics.mean(times[False])
+    plain_ns = statistics.mean(times[False])
+    added = [
+        statistics.mean([own_ns, *times[True][4 * at : 4 * at + 4]]) - own_ns
+        for at, own_ns in enumerate(times[False])
+    ]
+    error_ns = statistics.stdev(added) / len(added) ** 0.5 if len(added) > 1 else plain_ns
+    return 1 + statistics.mean(added) / plain_ns, error_ns / plain_ns
 
 
 def transformer_floor(_: str) -> float:

@@ -54,7 +54,8 @@ def traced(python: str, names: Sequence[str]) -> tuple[list[Any], list[Any]]:
     """The events of one step of each workload: ours, and torch.profiler's."""
     with tempfile.TemporaryDirectory() as folder:
         _run(python, WORKLOADS, "trace", peer := Path(folder, "peer.json"), *names)
-        _run(*_profiled(folder, "--roll-seconds", "1e8"), python, WORKLOADS, "trace", "-", *names)
+        profiled = _profiled(folder, "--roll-seconds", "1e8", "--budget", "none")
+        _run(*profiled, python, WORKLOADS, "trace", "-", *names)
         files = (
             json.loads(gzip.decompress(one.read_bytes())) for one in Path(folder).glob("*/*.gz")
         )

@@ -12,7 +12,7 @@ from ...stream.runtime.observers import say
 from .runs import Seen, seen_in, timed, traced
 
 NAMES = {"eager": "eager", "launch_bound": "launch-bound", "graph": "CUDA graph"}
-MODES = {"Alone": None, "Every op": (), "--budget 1": ("--budget", "1")}
+MODES = {"Alone": None, "Every op": ("--budget", "none"), "--budget 1": ("--budget", "1")}
 
 
 def _agreement(ours: Seen, theirs: Seen, has_gpu: bool) -> list[str]:

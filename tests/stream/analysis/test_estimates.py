@@ -110,6 +110,21 @@ def test_estimates_do_not_depend_on_how_the_stream_is_cut(steps, seed, per_shipm
         assert columns(cut, key) == pytest.approx(columns(whole, key), abs=20)
 
 
+@pytest.mark.parametrize("is_selection", [False, True])
+def test_tables_and_coverage_are_for_the_whole_of_a_run_that_began_exact(steps, is_selection):
+    true = run(steps[None])[0].tables
+    digest, batches = run([*steps[None][:300], *sampled(steps, 0)[300:]])
+    tables = digest.tables
+    if is_selection:
+        parts = [batch.rows for batch in batches]
+        tables = tables_between(Process(1), parts, STEP_NS, 601 * STEP_NS, {0})
+    shown = with_estimates(tables)
+    assert columns(shown, ("ops", 0)) == pytest.approx(columns(true, ("ops", 0)), rel=1e-6)
+    for key, name in ((("idle", 0), "op:linear"), (("cpu_ops", CPU), "linear")):
+        assert columns(shown, key)[name] == pytest.approx(columns(true, key)[name], rel=0.03)
+    assert coverage_of([tables]) == pytest.approx(0.55, abs=0.005)
+
+
 def test_what_was_never_observed_stays_so(steps):
     rows = [steps[0.1 if at % 10 == 3 else 0][at] for at in range(100)]
     shown = columns(with_estimates(run(rows)[0].tables), ("ops", 0))

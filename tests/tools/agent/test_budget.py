@@ -228,7 +228,8 @@ def test_without_a_budget_all_is_recorded_and_a_high_cost_is_mentioned_once(run)
         while not select.select([sys.stdin], [], [], 0)[0]:
             value.view(1).view(1).t().t().t().t()
     """
-    job = run(script, "--no-trace", "--stack-hz", 0)  # so that only stretches are of kind "other"
+    # With no stacks, only stretches would be of the kind "other".
+    job = run(script, "--budget", "none", "--no-trace", "--stack-hz", 0)
     job.says("slower; `--budget 1`")
     assert job.metric("op_coverage_ratio") == 1 and job.metric("overhead_ratio") > 0.03
     assert job.metric("activities_total", kind="other") == 0
