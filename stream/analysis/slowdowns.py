@@ -1,8 +1,7 @@
 """Tells when a job's steps stay longer than they were, though no one step stands out."""
 
 import re
-import statistics
-from collections import Counter, deque
+from collections import Counter
 from typing import Any, NamedTuple
 
 from ..model.digest import CPU, STEPS, Digest, Incident, Step
@@ -12,13 +11,11 @@ from ..model.text import duration_text
 from .classify import COMMUNICATION
 from .estimates import with_estimates
 from .idle import UNOBSERVED, in_words
+from .step_levels import Level, StepLevels
 
 # Steps are judged in blocks, so that one checkpoint or evaluation can spoil only one.
 BLOCK_STEPS, BLOCK_NS = 5, 10**9
-FEWEST_USUAL_BLOCKS = 4
-_RECENT_BLOCKS, _SAMPLED_BLOCKS, _LONGEST_STRIDE = 128, 256, 256  # the sample reaches back 18 hours
 SLOW_BLOCKS, NORMAL_BLOCKS = 4, 3  # in a row, to begin and to end a slowdown
-FACTOR = 1.25
 LONGEST_NS = 6 * 3600 * 10**9  # after which the slow level is the usual one
 _MOST_BLOCK_STEPS = 1 << 12
 _NAMES_KEPT, _HALF_LIFE_NS = 64, 60 * 10**9
@@ -27,8 +24,9 @@ _BACKWARD = "autograd::engine::evaluate_function"
 
 
 class _Block(NamedTuple):
-    steps: list[Step]
-    mean_ns: float
+    steps: list[Step]  # with the times that they would have had at the coverage of the level
+    mean_ns: float  # at its own coverage
+    is_full: bool
 
 
 class _Uses:
@@ -57,37 +55,14 @@ class _Uses:
             self.backward_ops = self.backward_ops * kept + is_training
 
 
-class _Level:
-    """The usual step time: the median of the run's normal blocks, so that creeping shows too."""
-
-    def __init__(self) -> None:
-        self.usual_ns = self.bar_ns = 0.0
-        self._sample: list[float] = []  # every `_stride`-th block
-        self._recent: deque[float] = deque(maxlen=_RECENT_BLOCKS)
-        self._blocks, self._stride = 0, 1
-
-    def add(self, mean_ns: float) -> None:
-        self._blocks += 1
-        self._recent.append(mean_ns)
-        if self._blocks % self._stride == 0:
-            self._sample.append(mean_ns)
-        if len(self._sample) > _SAMPLED_BLOCKS and self._stride < _LONGEST_STRIDE:
-            self._sample, self._stride = self._sample[::2], 2 * self._stride
-        del self._sample[:-_SAMPLED_BLOCKS]
-        # One block among many changes little.
-        if FEWEST_USUAL_BLOCKS <= self._blocks <= 32 or self._blocks % 8 == 0:
-            recent, self.usual_ns = sorted(self._recent), statistics.median(self._sample)
-            spread_ns = recent[len(recent) * 9 // 10] - statistics.median(recent)
-            self.bar_ns = max(FACTOR * self.usual_ns, self.usual_ns + 2 * spread_ns)
-
-
 class SlowdownDetector:
     """Of one process. It needs only digests, so a hub finds what the host has found."""
 
     def __init__(self) -> None:
         self.current: Incident | None = None
         self._steps: list[Step] = []  # of the block that is filling
-        self._level = _Level()
+        self._levels = StepLevels()
+        self._level = Level()  # of the last block, or of the first in a slow phase
         self._usual_uses, self._slow_uses = _Uses(), _Uses()
         self._before: list[Step] = []  # the last normal block, in which a slowdown may have begun
         self._normal: list[_Block] = []  # since the last slow one
@@ -101,7 +76,8 @@ class SlowdownDetector:
     def add(self, digest: Digest, final: bool = False) -> list[Incident]:
         news, was_slow = [], bool(self._first)
         for step in digest.steps:
-            if step.number:  # step 0 holds the job's start-up
+            if step.number and step.op_coverage is not None:  # step 0 holds the job's start-up
+                self._levels.see(step)
                 self._steps.append(step)
                 is_long = step.end_ns - self._steps[0].start_ns >= BLOCK_NS
                 if len(self._steps) >= (BLOCK_STEPS if is_long else _MOST_BLOCK_STEPS):
@@ -121,19 +97,22 @@ class SlowdownDetector:
         return self._slow_ns / max(self._slow_steps * self._level.usual_ns, 1)
 
     def _is_slow(self, steps: list[Step]) -> bool:
-        return bool(self._level.bar_ns) and _total_ns(steps) > self._level.bar_ns * len(steps)
+        return bool(self._level.bar_ns and steps) and _like_mean_ns(steps) > self._level.bar_ns
 
     def _end_block(self, digest: Digest) -> list[Incident]:
         steps, self._steps = self._steps, []
-        block = _Block(steps, _total_ns(steps) / len(steps))
+        is_full, mean_ns = all(step.is_full for step in steps), _like_mean_ns(steps)
+        level = self._levels.level(is_full, is_slowed=bool(self.current))
+        if not self._first:
+            self._level = level
+        scale = self._level.usual_ns / level.usual_ns if level.usual_ns else 1
+        block = _Block(_as_alike(steps, mean_ns, scale), mean_ns, is_full)
         # Once it has begun, it lasts until the steps are nearer to the usual than to the bar.
-        bar_ns = (
-            (self._level.bar_ns + self._level.usual_ns) / 2 if self.current else self._level.bar_ns
-        )
-        if self._level.bar_ns and block.mean_ns > bar_ns:
+        bar_ns = (level.bar_ns + level.usual_ns) / 2 if self.current else level.bar_ns
+        if level.bar_ns and mean_ns > bar_ns:
             self._add_slow(block)
             if self._first and self._last_ns - self._first.start_ns > LONGEST_NS:
-                news, self._level = self._end(", and is now taken as the usual"), _Level()
+                news, self._levels = self._end(", and is now taken as the usual"), StepLevels()
                 return news
             return []
         self._normal.append(block)
@@ -143,14 +122,15 @@ class SlowdownDetector:
         if self._slow_blocks >= SLOW_BLOCKS and not self.current:
             self._slow_uses.add(digest)  # all of it was in one digest
             news = self._judge()
-        news += self._end()
-        for one in self._normal:
-            self._level.add(one.mean_ns)
-        self._before, self._normal = steps, []
+        is_clear = is_full or self._levels.knows_sampled
+        news += self._end("" if is_clear else ", and may go on now that ops are sampled")
+        for normal in self._normal:
+            self._levels.add(normal.mean_ns, normal.is_full)
+        self._before, self._normal = block.steps, []
         return news
 
     def _add_slow(self, block: _Block) -> None:
-        middle_ns = (self._level.usual_ns + block.mean_ns) / 2
+        middle_ns = (self._level.usual_ns + _total_ns(block.steps) / len(block.steps)) / 2
         steps = [*(step for one in self._normal for step in one.steps), *block.steps]
         if not self._first:
             steps = self._before + steps
@@ -255,6 +235,24 @@ class SlowdownDetector:
 
 def _total_ns(steps: list[Step]) -> int:
     return sum(step.time_ns for step in steps)
+
+
+def _like_mean_ns(steps: list[Step]) -> float:
+    """Without the steps whose ops were all observed, unless all are such."""
+    alike = [step for step in steps if not step.is_full] or steps
+    return _total_ns(alike) / len(alike)
+
+
+def _as_alike(steps: list[Step], mean_ns: float, scale: float) -> list[Step]:
+    """With the mean as the time of those that `_like_mean_ns` leaves out, and all times scaled."""
+    is_mixed = len({step.is_full for step in steps}) > 1
+    if not is_mixed and scale == 1:
+        return steps
+    times = (mean_ns if is_mixed and step.is_full else step.time_ns for step in steps)
+    return [
+        step._replace(gpu_pace_ns=round(time_ns * scale))
+        for step, time_ns in zip(steps, times, strict=True)
+    ]
 
 
 def _change_in(steps: list[Step], middle_ns: float) -> int:

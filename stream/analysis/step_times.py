@@ -3,12 +3,13 @@
 import re
 import statistics
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..model.digest import Incident, Step
 from ..model.tally import Tally
 from ..model.text import duration_text
 from .idle import UNOBSERVED, in_words
+from .step_coverage import MOST_COST
 
 NEIGHBOURS = 32
 FEWEST_NEIGHBOURS = 5
@@ -26,21 +27,41 @@ def median_and_spread(durations: Iterable[int]) -> tuple[int, int]:
 class StepTimes:
     def __init__(self, factor: float) -> None:
         self._factor = factor
-        self._recent: deque[int] = deque(maxlen=NEIGHBOURS)
+        self._recent: deque[Step] = deque(maxlen=NEIGHBOURS)
+        self._full: deque[Step] = deque(maxlen=NEIGHBOURS)  # the last whose ops were all observed
 
-    def usual_if_slow(self, duration_ns: int) -> int | None:
+    def usual_if_slow(self, step: Step) -> int | None:
         """Takes the next step. If it is slow, returns the median of its neighbours."""
-        usual_ns = None
-        if self._factor and duration_ns > LEAST_EXCESS_NS:
-            if len(self._recent) >= FEWEST_NEIGHBOURS:
-                median_ns, spread_ns = median_and_spread(self._recent)
-                bar_ns = max(self._factor * median_ns, median_ns + LEAST_EXCESS_NS, spread_ns)
-                usual_ns = median_ns if duration_ns > bar_ns else None
-        self._recent.append(duration_ns)
+        usual_ns = self._judge(step) if self._factor and step.time_ns > LEAST_EXCESS_NS else None
+        if step.op_coverage is not None:
+            self._recent.append(step)
+        if step.is_full:
+            self._full.append(step)
         return usual_ns
+
+    def _judge(self, step: Step) -> int | None:
+        """Observing its ops makes no step slow, and observing its neighbours' hides none."""
+        recent, time_ns = self._recent, step.time_ns
+        if step.op_coverage is None:
+            return self._usual_if_over(recent, time_ns / MOST_COST)
+        if not step.is_full:
+            sampled = [other for other in recent if not other.is_full]
+            is_enough = len(sampled) >= FEWEST_NEIGHBOURS
+            return self._usual_if_over(sampled if is_enough else recent, time_ns)
+        if self._usual_if_over(self._full, time_ns) is None:  # those may be few, or hours old
+            return self._usual_if_over(recent, time_ns / MOST_COST)
+        return self._usual_if_over(recent, time_ns)
+
+    def _usual_if_over(self, neighbours: Collection[Step], time_ns: float) -> int | None:
+        if len(neighbours) < FEWEST_NEIGHBOURS:
+            return None
+        median_ns, spread_ns = median_and_spread(step.time_ns for step in neighbours)
+        bar_ns = max(self._factor * median_ns, median_ns + LEAST_EXCESS_NS, spread_ns)
+        return median_ns if time_ns > bar_ns else None
 
     def start_over(self) -> None:
         self._recent.clear()
+        self._full.clear()
 
 
 def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:

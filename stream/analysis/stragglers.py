@@ -14,10 +14,11 @@ from ..model.process import REPLAY_HOST, Process
 from ..model.tally import COUNT, OTHER
 from .classify import COMMUNICATION, SYNCHRONISING
 from .collective_numbers import IN_GRAPH, MAX_GROUPS
-from .estimates import with_estimates
+from .estimates import coverage_of, with_estimates
 from .idle import UNOBSERVED, in_words
 from .lines import by_line
 from .matching import ByOrder, BySequence, Match
+from .step_coverage import MOST_COST
 
 MAX_RANKS = 1 << 16
 WINDOW_NS = 60 * 10**9
@@ -29,6 +30,7 @@ LEAST_RATIO = 3
 _OUTLIERS = 2  # one late start or one checkpoint does not make a straggler
 _GROWTH = 1.1
 _USES_KEPT = 24
+_BILL_ERROR = 2  # what we cost a rank is under this many times its estimate
 _LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the ranks' stacks
 
 
@@ -57,6 +59,7 @@ class _Waits(NamedTuple):
     began_ns: int  # on its clock
     at_ns: int  # the job's age
     inferred: bool
+    our_share: float  # the most of its time that went to our observing more of it than of them
 
 
 class _Rank:
@@ -70,8 +73,27 @@ class _Rank:
         self.sampled, self._unsampled_ns = 0.0, 0
         self.age_ns = 0
         self.has_stacks, self._line_table = False, "lines"
+        self.coverage, self._most_cost_share, self._has_steps = 1.0, 1.0, False
+
+    def cost_share_beyond(self, coverage: float) -> float:
+        """The most of its time that it would save at that coverage."""
+        return min(max(self.coverage - coverage, 0) * (1 - 1 / MOST_COST), self._most_cost_share)
+
+    def _follow_cost(self, digest: Digest) -> None:
+        if digest.steps:
+            # A capture that makes ops cost more than usual counts as one more whole of them.
+            shares = (2 if step.op_coverage is None else step.op_coverage for step in digest.steps)
+            self.coverage, self._has_steps = statistics.fmean(shares), True
+        elif not self._has_steps:
+            coverage = coverage_of([digest.tables])
+            self.coverage = 1 if coverage is None else coverage
+        if bill := digest.tables.get(("cost", CPU)):
+            times = Counter(bill.column())
+            share = times["overhead"] / max(times["overhead"] + times["own"], 1)
+            self._most_cost_share = _BILL_ERROR * share if self.coverage <= 1 else 1
 
     def add(self, digest: Digest) -> None:
+        self._follow_cost(digest)
         period_ns = digest.end_ns - digest.start_ns
         self.age_ns += period_ns
         self.entered = digest.entered
@@ -173,10 +195,10 @@ class Job:
         for rank, wait_ns in zip(match, waits.tolist(), strict=True):
             self.ranks[rank].waited_ns += wait_ns
         ranks, caused_ns = np.array(list(match)), int(np.sort(waits)[(len(waits) + 1) // 2])
-        began_ns = calls[last].start_ns
-        self._window.append(
-            _Waits(ranks, waits, int(ranks[last]), caused_ns, began_ns, self._age_ns, inferred)
-        )
+        last_rank, times = int(ranks[last]), (calls[last].start_ns, self._age_ns)
+        coverages = (self.ranks[rank].coverage for rank in match if rank != last_rank)
+        our_share = self.ranks[last_rank].cost_share_beyond(statistics.median([*coverages] or [1]))
+        self._window.append(_Waits(ranks, waits, last_rank, caused_ns, *times, inferred, our_share))
         self._window_waits += len(ranks)
         while self._window_waits > WINDOW_WAITS or len(self._window) > WINDOW_WAITS // 32:
             self._window_waits -= len(self._window.popleft().ranks)
@@ -224,7 +246,11 @@ class Job:
                 self._window[-1].at_ns - self._window[0].at_ns,
                 1,
             )
-            if caused_ns < LEAST_SHARE * period_ns:
+            # Where the others waited, since that is where a difference in coverage tells.
+            our_share = sum(one.our_share * one.caused_ns for one in own) / max(
+                sum(one.caused_ns for one in own), 1
+            )
+            if caused_ns < (LEAST_SHARE + our_share) * period_ns:
                 continue
             # In all its groups, which clears a rank that is late only because it waited elsewhere.
             waits = [int(one.waits_ns[one.ranks == rank].sum()) for one in self._window]

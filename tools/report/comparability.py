@@ -5,8 +5,10 @@ from typing import Any
 
 from ...stream.model.tally import COUNT
 from .side import Side
+from .step_sample import UNLIKE_COVERAGE
 
 _MOST_DROPPED, _LEAST_WORK, _MOST_STEPS_WITHOUT_GPU = 0.1, 0.2, 0.2
+_SMALL_OVERHEAD = 0.015
 Totals = dict[str, dict[str, Any]]
 Reasons = Iterator[tuple[str, str]]
 
@@ -19,6 +21,24 @@ def not_comparable(before: Side, after: Side, totals: Totals) -> list[dict[str, 
         *_has_too_little(before, after, totals),
     )
     return [{"reason": reason, "text": text} for reason, text in reasons]
+
+
+def unlike_coverage(before: Side, after: Side, exceeded: list[str] | None) -> list[dict[str, str]]:
+    """If our own cost may have made the verdict. `exceeded` is None if none was asked for."""
+    old, new = before.compared_coverage, after.compared_coverage
+    is_cheap = all(
+        side.overhead is not None and side.overhead < _SMALL_OVERHEAD for side in (before, after)
+    )
+    if abs(new - old) <= UNLIKE_COVERAGE or is_cheap:
+        return []
+    # Observing more can only add time, and adds none to kernels.
+    if exceeded is not None and ("gpu" in exceeded or bool(exceeded) == (new < old)):
+        return []
+    text = (
+        f"ops were observed in {old:.0%} of BEFORE and {new:.0%} of AFTER, which costs time; "
+        "give both runs the same --budget"
+    )
+    return [{"reason": "op_coverage", "text": text}]
 
 
 def _lacks(name: str, own: Side, other_name: str, other: Side) -> Reasons:

@@ -8,13 +8,13 @@ from ...stream.analysis.idle import CAUSES
 from ...stream.model.latencies import family_of
 from ...stream.model.tally import COUNT, OTHER
 from ...stream.model.text import duration_text, kernel_label, short_label
-from .comparability import not_comparable
+from .comparability import not_comparable, unlike_coverage
 from .documents import VERSION, source_of
 from .side import Side, has_steps, one_run
+from .step_sample import FEWEST_STEPS, UNLIKE_COVERAGE, like_steps
 from .study import Study
 
 COMPARED = ("kernels", "ops", "cpu_ops")
-FEWEST_STEPS = 10
 _LEAST_ROW_SHARE = 0.0005  # of a step, for a change to have a row in the breakdown
 _LEAST_PAUSE_SHARE = 0.05
 Times = Mapping[str, float]
@@ -24,6 +24,8 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
     runs = one_run(before, "before"), one_run(after, "after")
     by_step = all(map(has_steps, runs))
     sides = Side(before, runs[0], by_step), Side(after, runs[1], by_step)
+    compared = like_steps(sides[0].all_steps, sides[1].all_steps, sides[0].ranks)
+    sides[0].compared, sides[1].compared = compared.before, compared.after
     totals = _totals(*sides, by_step)
     exceeded = [
         name
@@ -31,6 +33,8 @@ def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> d
         if fail_over is not None and total["change_ns"] * 100 > fail_over * total["before_ns"]
     ]
     reasons, coverages = not_comparable(*sides, totals), [side.coverage for side in sides]
+    if not (by_step and compared.is_fair):
+        reasons += unlike_coverage(*sides, None if fail_over is None else exceeded)
     return {
         "version": VERSION,
         "simulated": before.simulated or after.simulated,
@@ -69,7 +73,7 @@ def _change(before: float, after: float) -> dict[str, Any]:
 def _totals(before: Side, after: Side, by_step: bool) -> dict[str, dict[str, Any]]:
     totals = {}
     if by_step:
-        totals["step"] = _change(before.figures["median_ns"], after.figures["median_ns"])
+        totals["step"] = _change(before.compared.median_ns, after.compared.median_ns)
         totals["mean_step"] = _change(before.mean_ns, after.mean_ns)
     else:
         totals["period"] = _change(before.mean_ns, after.mean_ns)
@@ -84,8 +88,8 @@ def _totals(before: Side, after: Side, by_step: bool) -> dict[str, dict[str, Any
 
 
 def _of_steps(before: Side, after: Side) -> dict[str, Any]:
-    tail = {"max": _change(before.figures["max_ns"], after.figures["max_ns"])}
-    if (old := before.p99_ns) is not None and (new := after.p99_ns) is not None:
+    tail = {"max": _change(before.compared.max_ns, after.compared.max_ns)}
+    if (old := before.compared.p99_ns) is not None and (new := after.compared.p99_ns) is not None:
         tail = {"p99": _change(old, new)} | tail
     return {"tail": tail, **_confidence(before, after)}
 
@@ -102,7 +106,7 @@ def _breakdown(before: Side, after: Side, top: int) -> dict[str, list[dict[str, 
 
 def _confidence(before: Side, after: Side) -> dict[str, Any]:
     """The margin is about the 95% interval of the change of the mean."""
-    errors, notes = [side.error_ns for side in (before, after)], []
+    errors, notes = [side.compared.error_ns(side.ranks) for side in (before, after)], []
     margin_ns = None if None in errors else round(2 * math.hypot(*(one or 0 for one in errors)))
     is_within = None if margin_ns is None else abs(after.mean_ns - before.mean_ns) <= margin_ns
     fewest = min(side.steps // side.ranks for side in (before, after))
@@ -114,12 +118,26 @@ def _confidence(before: Side, after: Side) -> dict[str, Any]:
     if abs(after.pause_ns - before.pause_ns) > _LEAST_PAUSE_SHARE * before.mean_ns:
         old, new = map(duration_text, (before.pause_ns, after.pause_ns))
         notes.append(f"The time between two steps went from {old} to {new}. It is not judged.")
+    notes += _coverage_notes(before, after)
     return {
         "margin_ns": margin_ns,
         "within_spread": is_within,
         "too_few_steps": fewest < FEWEST_STEPS,
         "notes": notes,
     }
+
+
+def _coverage_notes(before: Side, after: Side) -> list[str]:
+    old, new = before.all_steps.coverage, after.all_steps.coverage
+    if abs(new - old) <= UNLIKE_COVERAGE:
+        return []
+    observed = f"Ops were observed in {old:.0%} of the steps before and {new:.0%} after"
+    if abs(after.compared.coverage - before.compared.coverage) > UNLIKE_COVERAGE:
+        return [f"{observed}, so the change holds some of our own cost."]
+    return [
+        f"{observed}, so step times are from steps of like coverage. "
+        "The other tables are from all steps, and hold some of our own cost."
+    ]
 
 
 def _by_cause(side: Side) -> Times:

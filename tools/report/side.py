@@ -1,6 +1,5 @@
 """One side of a diff: a run's times per step and rank."""
 
-import math
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -10,7 +9,6 @@ from ...stream.analysis.lines import by_line
 from ...stream.analysis.plain_data import across, describe_spans
 from ...stream.analysis.startup import CAUSE as STARTUP
 from ...stream.analysis.startup import with_startup_apart
-from ...stream.analysis.trend import step_figures
 from ...stream.config.times import period_text
 from ...stream.model.digest import CPU, STEPS, Tables
 from ...stream.model.errors import KinestreamError
@@ -20,7 +18,8 @@ from ...stream.model.latencies import family_of
 from ...stream.model.process import Process
 from ...stream.model.stacks import STAGE as STACKS
 from ...stream.model.tally import COUNT, NS, OTHER, tally_of
-from ...stream.wire.store.tables import Minutes, Steps
+from ...stream.wire.store.tables import Minutes
+from .step_sample import StepSample
 from .study import Observed, Study, ranks_among
 
 _RUNS_NAMED, _MOST_SPANS = 8, 256
@@ -94,6 +93,16 @@ def _pause_ns(own: Observed) -> float:
     return float(np.maximum(pauses, 0).mean()) if len(pauses) else 0
 
 
+def _with_coverage(own: Observed) -> Minutes:
+    """An older store has only that of the whole time."""
+    if not np.isnan(own.periods["op_coverage"]).all():
+        return own.periods
+    coverage = coverage_of([own.tables])
+    return own.periods.replace(
+        op_coverage=np.full(len(own.periods), 1.0 if coverage is None else coverage)
+    )
+
+
 def _mean(all_times: list[dict[str, float]], weights: list[int]) -> defaultdict[str, float]:
     mean = defaultdict[str, float](float)
     for times, weight in zip(all_times, weights, strict=True):
@@ -120,10 +129,10 @@ class Side:
         self.has_gpu, self._by_step = self.gpus > 0, by_step
         self.is_cut_short = any(one["reason"] == "unfinished_file" for one in study.dropped)
         self.dropped_share = _dropped_share(study)
-        self._periods = Minutes.concat(own.periods for own in ranks if own.counted_steps)
-        self.figures = step_figures(self._periods)
-        steps = Steps.concat(own.steps for own in ranks)
-        self._times = steps.where(steps["number"] != 0).times
+        self._periods = Minutes.concat(_with_coverage(own) for own in ranks if own.counted_steps)
+        are_listed = all(len(own.steps) for own in ranks if own.counted_steps)
+        self.all_steps = StepSample(self._periods, are_listed)
+        self.compared = self.all_steps  # until the other side is known
         # The cycles of one profiler are processes of their own, and still one rank.
         self.ranks = len({one.rank for one, own in processes.items() if own in ranks})
         weights = [own.counted_steps if by_step else 1 for own in ranks]
@@ -141,6 +150,8 @@ class Side:
         spans = describe_spans([own.tables for own in processes.values()], _MOST_SPANS)
         self.spans = {family_of[one["name"]]: one for one in spans}
         self.coverage = coverage_of(own.tables for own in ranks)
+        bill = Counter((across([own.tables for own in ranks], "cost") or tally_of({})).column())
+        self.overhead = bill["overhead"] / bill["own"] if bill["own"] else None
 
     def per_step(self, table: str, column: int = NS) -> Counter[str]:
         found = across(self._tables, table)
@@ -149,7 +160,13 @@ class Side:
 
     @property
     def steps(self) -> int:
-        return self.figures.get("count", 0)
+        return self.compared.count
+
+    @property
+    def compared_coverage(self) -> float:
+        if self._by_step:
+            return self.compared.coverage
+        return 1 if self.coverage is None else self.coverage
 
     @property
     def work_per_call(self) -> float:
@@ -177,24 +194,13 @@ class Side:
         """Of a step. With no steps, all the time after start-up."""
         if not self._by_step:
             return self.split["busy"] + sum(self.causes.values())
-        return int(self._periods["step_total_ns"].sum()) / max(self.steps, 1)
-
-    @property
-    def p99_ns(self) -> int | None:
-        """None where only the minutes are known."""
-        return int(np.quantile(self._times, 0.99, method="higher")) if len(self._times) else None
-
-    @property
-    def error_ns(self) -> float | None:
-        """The standard error of the mean. Ranks wait for each other, so they count as one."""
-        if len(self._times) < 2 * self.ranks:
-            return None
-        return float(self._times.std(ddof=1)) / math.sqrt(len(self._times) / self.ranks)
+        return self.compared.mean_ns
 
     @property
     def share_without_gpu(self) -> float:
         """Of its steps."""
-        return int(self._periods["steps"][self._periods["busy_ns"] == 0].sum()) / max(self.steps, 1)
+        steps = self._periods["steps"]
+        return int(steps[self._periods["busy_ns"] == 0].sum()) / max(int(steps.sum()), 1)
 
 
 def _dropped_share(study: Study) -> float:
