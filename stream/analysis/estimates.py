@@ -8,7 +8,7 @@ import numpy as np
 
 from ..columns.intervals import groups, intersect, union
 from ..columns.memo import factorize
-from ..model.digest import CPU, Tables, merge_tables
+from ..model.digest import CPU, STEPS, Tables, merge_tables
 from ..model.kinds import GPU_WORK, Kind
 from ..model.losses import Loss
 from ..model.rows import NO_ROWS, NO_TIME, Rows
@@ -200,4 +200,5 @@ def _filled_in(exact: Tally, estimates: Tally | None, unknown: str) -> Tally:
         estimated[estimated[:, NS].argmax(), NS] += values[at, NS]
         values[at] = 0
     merged = merge([exact._replace(values=values), Tally(estimates.names, estimated)])
-    return merged.take(merged.values[:, NS].nonzero()[0].tolist())
+    is_kept = (merged.values[:, NS] != 0) | [name == STEPS for name in merged.names]
+    return merged.take(is_kept.nonzero()[0].tolist())

@@ -51,6 +51,11 @@ def assert_change(found, percent):
     assert found["verdict"] == ("regression" if percent else "pass")
     for total in ("step", "mean_step"):
         assert found["totals"][total]["percent"] == pytest.approx(percent, abs=3)
+    # About half of a step is in its op, also by the estimate.
+    causes = {row["label"]: row for row in found["breakdown"]["causes"]}
+    assert "op" not in causes or all(
+        0.4 < causes["op"][side] / (1000 * STEP_US) < 0.8 for side in ("before_ns", "after_ns")
+    )
     assert any("like coverage" in note for note in found["notes"])
 
 
