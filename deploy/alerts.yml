@@ -11,9 +11,11 @@ groups:
 
       - alert: KinestreamOverBudget
         # The cost is an estimate that moves around the budget, so this leaves it room.
+        # The median leaves out a first minute or a capture, and the last line a job that has ended.
         expr: |
-          avg_over_time(kinestream_overhead_ratio[10m])
+          quantile_over_time(0.5, kinestream_overhead_ratio[10m])
           > on (job, instance) group_left () 1.5 * kinestream_budget_ratio
+          and kinestream_overhead_ratio
         for: 10m
         labels:
           severity: warning

@@ -132,6 +132,11 @@ class Metrics:
             self._tables |= {family.table: SeriesTable(family) for family in ESTIMATED}
         metrics.is_sampled = True
         self._reserve(_ESTIMATE_SERIES * len(metrics.devices), metrics)
+        # They are for the whole run, of which every op has been recorded until now.
+        for family in ESTIMATED:
+            exact = self._tables[family.table.removeprefix("estimated_")]
+            for labels in metrics.devices.values():
+                self._tables[family.table].continue_from(exact, labels)
 
     def _add_idle(self, table: str, labels: str, idle: Tally) -> None:
         parts = [key.partition(":") for key in idle.names]

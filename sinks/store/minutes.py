@@ -53,6 +53,7 @@ class Minute:
         self._numbers: list[int] = []
         self._durations: list[int] = []
         self._on_host: list[int] = []
+        self._coverages: list[float] = []
 
     @property
     def is_over(self) -> bool:
@@ -73,6 +74,11 @@ class Minute:
         self._numbers += [step.number for step in digest.steps]
         self._durations += [step.time_ns for step in digest.steps if step.number]
         self._on_host += [step.end_ns - step.start_ns for step in digest.steps if step.number]
+        self._coverages += [
+            np.nan if step.op_coverage is None else step.op_coverage
+            for step in digest.steps
+            if step.number
+        ]
 
     def rows(self, now: RankState) -> dict[type[StoreTable], StoreTable]:
         """So far, and without the columns that say whose they are."""
@@ -101,7 +107,7 @@ class Minute:
             highest=list(map(max, values)),
         )
 
-    def _steps(self) -> dict[str, int]:
+    def _steps(self) -> dict[str, float]:
         durations = sorted(self._durations) or [0]
         return {
             "steps": len(self._durations),
@@ -111,6 +117,7 @@ class Minute:
             "step_median_ns": durations[len(durations) // 2],
             "step_max_ns": durations[-1],
             "host_median_ns": statistics.median_high(self._on_host or [0]),
+            "op_coverage": statistics.fmean(self._coverages or [np.nan]),
         }
 
     def _job(self, now: RankState) -> dict[str, object]:

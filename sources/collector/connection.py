@@ -107,7 +107,8 @@ class Connection:
                 serial = self._control.serial
                 # A capture's plan goes first, to be in force when the collector confirms.
                 self._send_orders()
-                await self._stream.send_all(frames.settings_frame(self._control.current, serial))
+                collection = self._control.collection_for(self.peer.process if self.peer else None)
+                await self._stream.send_all(frames.settings_frame(collection, serial))
                 await self._control.wait_for_change(serial)
 
     async def _read(self, send: Sender) -> None:

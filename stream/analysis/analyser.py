@@ -39,6 +39,7 @@ class Analyser:
         self._process = process
         self.meter, self.collects_ops, self.collects_gpu_work = CostMeter(), True, True
         self._estimator = Estimator()
+        self.step_coverage = self._estimator.step_coverage
         self._startup = Startup(process.started_ns, process.origin.has_startup)
         self._lines, self._stacks = LineAccounting(process, self._startup), RecentStacks(process)
         self._time = TimeAccounting(

@@ -105,7 +105,9 @@ def _whole_steps(spans: Rows) -> Rows:
 
 def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:
     """What was observed in a short stretch stands for the rest of it, and for nothing outside."""
-    sampled = [
+    if not any(map(is_sampled, parts)):
+        return parts
+    parts = [
         part.replace(
             **{
                 end: np.where(is_stretch(part), part[end].clip(from_ns, to_ns), part[end])
@@ -113,17 +115,18 @@ def _weighted_for(parts: list[Rows], from_ns: int, to_ns: int) -> list[Rows]:
             }
         )
         for part in parts
-        if is_sampled(part)
     ]
-    stretches = Rows.concat(map(stretches_in, sampled))
+    stretches = Rows.concat(map(stretches_in, parts))
     missed_ns = (stretches["end_ns"] - stretches["start_ns"])[stretches["probability"] == 0].sum()
-    share = np.float32(1 - missed_ns / max(to_ns - from_ns, 1))
+    # What came before the first stretch was all recorded, and stands only for itself.
+    since_ns = int(stretches["start_ns"].min()) if len(stretches) else from_ns
+    share = np.float32(1 - missed_ns / max(to_ns - since_ns, 1)).clip(1e-6)
     return [
-        *(part for part in parts if not is_sampled(part)),
-        *(
-            part.replace(probability=(part["probability"] > 0) * share.clip(1e-6))
-            for part in sampled
-        ),
+        part.replace(
+            probability=(part["probability"] > 0)
+            * np.where(part["end_ns"] < since_ns, np.float32(1), share)
+        )
+        for part in parts
     ]
 
 

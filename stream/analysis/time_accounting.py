@@ -247,8 +247,9 @@ class TimeAccounting:
             lost_ns = _time_in(lost, start_ns, edges[at + 1])
             split = dict(zip(PARTS, parts, strict=True)) if self._busy and not lost_ns else {}
             step = Step(number, start_ns, end_ns, split, False, max(pace_ns, 0) if is_paced else 0)
+            step = step._replace(op_coverage=self._estimator.step_coverage.of(start_ns, end_ns))
             # Step 0 holds the job's start-up.
-            usual_ns = self._step_times.usual_if_slow(step.time_ns) if number else None
+            usual_ns = self._step_times.usual_if_slow(step) if number else None
             if usual_ns is not None and 2 * lost_ns > step.time_ns:  # several, whose ends were lost
                 self._lines.end_step(None, edges[at + 1], None)
                 continue

@@ -72,6 +72,13 @@ class Step(NamedTuple):
     # From when the GPU finished the step before until it finished this one, if that differs from
     # the time on the host, as when the host runs ahead. Otherwise 0.
     gpu_pace_ns: int = 0
+    # 1 if all its ops were observed, or else the share of it that was chosen for that by chance.
+    # None if that is not known, or if a capture made its ops cost more than usual.
+    op_coverage: float | None = 1.0
+
+    @property
+    def is_full(self) -> bool:
+        return self.op_coverage == 1
 
     @property
     def time_ns(self) -> int:

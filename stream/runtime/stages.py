@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from ..analysis.analyser import Analyser
-from ..analysis.budget import Budget
 from ..config.settings import Config
 from ..link.linker import Linker
 from ..model.batch import Batch, Shipment
@@ -13,6 +12,7 @@ from ..model.losses import ANALYSIS_FAILED, Loss
 from ..model.rows import NO_ROWS
 from .control import Control
 from .observers import Observers
+from .planner import Planner
 
 
 class Stages:
@@ -23,9 +23,9 @@ class Stages:
         self.settled_ns = first.process.started_ns  # all that ended earlier has left the linker
         self._process, self._config, self._observers = first.process, config, observers
         self._linker, self._linker_is_new = Linker(first.process), False
-        self._control, self._budget = control, None
+        self._control, self._planner = control, None
         if config.budget and first.process.origin.has_heartbeat:
-            self._budget = Budget(config.budget / 100)
+            self._planner = Planner(first.process, config.budget, control, observers)
         self._start_analyser()
 
     def _start_analyser(self) -> None:
@@ -49,20 +49,24 @@ class Stages:
         try:
             self._analyser.collects_ops = Kind.CPU_OP in collected
             self._analyser.collects_gpu_work = is_paused or not collected.isdisjoint(GPU_WORK)
+            if self._planner:
+                self._planner.see(shipment, is_paused)
             if (digest := self._analyser.feed(batch, shipment, is_paused)) and not is_paused:
                 self._plan(digest, is_behind)
             if self._process.origin.has_heartbeat:
+                costs_more = self._control.current.shapes and not self._control.standing.shapes
+                self._analyser.step_coverage.note_settings(
+                    shipment.clock_ns, self._analyser.collects_ops, costs_more
+                )
                 self._control.stack_needs[self._process] = self._analyser.stack_needs
             return self._with_digest(batch, digest)
         except Exception as error:
             return self._without_analysis(batch, error)
 
     def _plan(self, digest: Digest, is_behind: bool) -> None:
-        cost = self._analyser.meter.latest
-        # A capture is asked for, and is not paid for out of the budget.
-        if self._budget and cost and not self._control.is_capturing:
-            self._budget.update(cost, digest.steps, self._linker.steps.end_name, is_behind)
-            self._control.plans[self._process] = self._budget.plan
+        if self._planner:
+            cost, step_end = self._analyser.meter.latest, self._linker.steps.end_name
+            self._planner.update(digest, self.latest.steady_ns, cost, step_end, is_behind)
 
     def tick(self, elapsed_ns: int) -> Batch | None:
         """Returns a batch if the passing of time has brought news."""

@@ -112,12 +112,15 @@ class Agent:
         space.deleters += [self._files.free] if config.writes("chrome") else []
         space.deleters.append(self._store.free)
         space.deleters += [self._recorder.retention.free] if live else []
-        self.status.budget = config.budget and config.budget / 100
         self._listeners, self._opening = [port], list[Shipment]()
         self._source_scope, self._lingering = trio.CancelScope(), trio.CancelScope()
 
     def collectors(self, listener: socket.socket) -> Collectors:
-        self.control.paused = self._config.paused
+        config = self._config
+        self.control.paused = config.paused
+        # A hub's own default says nothing of the hosts whose costs it shows.
+        if config.budget and (config.is_budget_named or not config.subscribe):
+            self.status.budget = config.budget / 100
         marked = (*self._config.span, *self._config.step)
         return Collectors(listener, self.control, self.status, self._observers, marked)
 

@@ -50,7 +50,7 @@ def _lacks(name: str, own: Side, other_name: str, other: Side) -> Reasons:
     if other.has_steps and not own.has_steps:
         yield "no_steps", f"{name} has no whole step, and {other_name} has"
     if own.is_cut_short:
-        yield "cut_short", f"a file of {name} is cut short"
+        yield "cut_short", f"{name} is unfinished, or a file of it is cut short"
     if own.dropped_share > _MOST_DROPPED:
         yield "dropped", f"{name} has lost {own.dropped_share:.0%} of its activities"
 

@@ -119,6 +119,8 @@ def _confidence(before: Side, after: Side) -> dict[str, Any]:
         old, new = map(duration_text, (before.pause_ns, after.pause_ns))
         notes.append(f"The time between two steps went from {old} to {new}. It is not judged.")
     notes += _coverage_notes(before, after)
+    if before.is_being_recorded or after.is_being_recorded:
+        notes.append("A run is unfinished: it is still being recorded.")
     return {
         "margin_ns": margin_ns,
         "within_spread": is_within,

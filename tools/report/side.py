@@ -15,6 +15,7 @@ from ...stream.model.errors import KinestreamError
 from ...stream.model.frames import parsed_frame
 from ...stream.model.kinds import CALLS, GPU_WORK
 from ...stream.model.latencies import family_of
+from ...stream.model.losses import UNFINISHED_FILE, UNFINISHED_RUN
 from ...stream.model.process import Process
 from ...stream.model.stacks import STAGE as STACKS
 from ...stream.model.tally import COUNT, NS, OTHER, tally_of
@@ -127,7 +128,10 @@ class Side:
             }
         )
         self.has_gpu, self._by_step = self.gpus > 0, by_step
-        self.is_cut_short = any(one["reason"] == "unfinished_file" for one in study.dropped)
+        self.is_cut_short = any(
+            one["reason"] in (UNFINISHED_FILE, UNFINISHED_RUN) for one in study.dropped
+        )
+        self.is_being_recorded = any(run.is_being_recorded for run in study.runs)
         self.dropped_share = _dropped_share(study)
         self._periods = Minutes.concat(_with_coverage(own) for own in ranks if own.counted_steps)
         are_listed = all(len(own.steps) for own in ranks if own.counted_steps)

@@ -6,10 +6,11 @@ from typing import Any, cast
 import numpy as np
 import orjson
 
+from ...analysis.estimates import coverage_of
 from ...analysis.idle import CAUSES, UNOBSERVED
 from ...analysis.split import PARTS
 from ...columns.table import Array
-from ...model.digest import WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
+from ...model.digest import CPU, WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
 from ...model.kinds import KIND_BY_LABEL
 from ...model.metadata import encode_metadata
 from ...model.rows import LATEST_NS
@@ -37,6 +38,7 @@ def _pack_incident(one: Incident) -> PackedIncident:
 def pack_digest(digest: Digest) -> PackedDigest:
     tables = {key: one for key, one in digest.tables.items() if key[0] in WIDTHS}
     paces = [one.gpu_pace_ns for one in digest.steps]
+    is_full = ("coverage", CPU) not in tables and all(step.is_full for step in digest.steps)
     return PackedDigest(
         digest.start_ns,
         digest.end_ns,
@@ -61,6 +63,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         ],
         paces if any(paces) else [],
         [_pack_incident(one) for one in digest.incidents if one.type in _LATER_TYPES],
+        [] if is_full else [step.op_coverage for step in digest.steps],
     )
 
 
@@ -107,12 +110,17 @@ def _known_cause(key: str) -> str:
 def unpack_digest(packed: PackedDigest) -> Digest:
     paces = itertools.chain(packed.gpu_paces, itertools.repeat(0))
     later = (one for one in packed.more_incidents if one[0] in _LATER_TYPES)
+    tables = _unpack_tables(packed)
+    overall = coverage_of([tables])  # which is all that an older host says
+    coverages = packed.op_coverages or itertools.repeat(1.0 if overall is None else overall)
     steps = [
-        Step(number, start_ns, end_ns, dict(zip(PARTS, split, strict=False)), is_slow, pace_ns)
-        for (number, start_ns, end_ns, split, is_slow), pace_ns in zip(
-            packed.steps, paces, strict=False
+        Step(number, start, end, dict(zip(PARTS, split, strict=False)), is_slow, pace_ns, coverage)
+        for (number, start, end, split, is_slow), pace_ns, coverage in zip(
+            packed.steps, paces, coverages, strict=False
         )
     ]
+    if len(steps) < len(packed.steps):
+        raise MalformedError("its steps and their coverages do not fit")
     calls = list(map(CollectiveCall._make, packed.collectives))
     periods: list[Step | CollectiveCall | PackedDigest] = [packed, *steps, *calls]
     if not all(0 <= one.end_ns - one.start_ns < LATEST_NS >> 2 for one in periods):
@@ -120,7 +128,7 @@ def unpack_digest(packed: PackedDigest) -> Digest:
     return Digest(
         packed.start_ns,
         packed.end_ns,
-        _unpack_tables(packed),
+        tables,
         {(name, device): value for name, device, value in packed.readings},
         steps,
         list(map(_unpack_incident, [*packed.incidents, *later])),

@@ -44,6 +44,8 @@ class PackedDigest(Struct, array_like=True):
     longest: list[tuple[int, bytes]] = []  # each with its table's place in `tables`
     gpu_paces: list[Count] = []  # of the steps, unless all are 0
     more_incidents: list[tuple[Word, Time, Time, str, bytes]] = []  # an older hub refuses these
+    # Of the steps, unless every op was observed.
+    op_coverages: list[Annotated[float, Meta(ge=0, le=1)] | None] = []
 
 
 class PackedProcess(Struct, array_like=True):

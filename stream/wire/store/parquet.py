@@ -195,6 +195,8 @@ class Decoder:
     ) -> T:
         names = list(columns or table.SCHEMA)
         try:
+            lacking = set(table.LATER) - set(self._parquet.schema.names) if table.LATER else ()
+            names = [name for name in names if name not in lacking]
             groups = range(self._parquet.num_row_groups) if groups is None else groups
             found = self._parquet.read_row_groups(list(groups), names, use_threads=False)
             if not found.num_rows:

@@ -57,9 +57,10 @@ def summed_tables(digests: Digests) -> Tables:
 def stored_steps(steps: Sequence[Step]) -> Steps:
     if not steps:
         return Steps()
-    numbers, starts, ends, splits, are_slow, paces = zip(*steps, strict=True)
+    numbers, starts, ends, splits, are_slow, paces, coverages = zip(*steps, strict=True)
     parts = {f"{part}_ns": [one.get(part, NULL) for one in splits] for part in PARTS}
     parts["gpu_pace_ns"], durations = [one or NULL for one in paces], np.subtract(ends, starts)
+    parts["op_coverage"] = [np.nan if share is None else share for share in coverages]
     return Steps.of(number=numbers, start_ns=starts, duration_ns=durations, slow=are_slow, **parts)
 
 
@@ -67,12 +68,14 @@ def steps_from(stored: Steps) -> list[Step]:
     splits = zip(*(stored[f"{part}_ns"].tolist() for part in PARTS), strict=True)
     columns = stored["number"], stored["start_ns"], stored.ends, stored["slow"]
     paces = np.maximum(stored["gpu_pace_ns"], 0)
+    coverages = stored["op_coverage"].astype(object)
+    coverages[np.isnan(stored["op_coverage"])] = None
     return [
         Step(
             number, start, end, dict(zip(PARTS, split, strict=True)) if split[0] >= 0 else {}, *rest
         )
         for number, start, end, *rest, split in zip(
-            *map(np.ndarray.tolist, (*columns, paces)), splits, strict=True
+            *map(np.ndarray.tolist, (*columns, paces, coverages)), splits, strict=True
         )
     ]
 
@@ -81,7 +84,7 @@ def as_minutes(steps: Steps) -> Minutes:
     """Each step as a period of its own, so that one computation serves steps and minutes."""
     steps = steps.where(steps["number"] != 0) if steps["number"].any() else steps
     times = dict.fromkeys(("step_total_ns", "step_median_ns", "step_max_ns"), steps.times)
-    times["host_median_ns"] = steps["duration_ns"]
+    times |= {"host_median_ns": steps["duration_ns"], "op_coverage": steps["op_coverage"]}
     parts = ("busy_ns", "idle_ns", "exposed_communication_ns")
     return Minutes({name: np.maximum(steps[name], 0) for name in parts}).replace(
         start_ns=steps["start_ns"], end_ns=steps.ends, steps=np.ones(len(steps), np.int64), **times

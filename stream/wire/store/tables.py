@@ -36,6 +36,7 @@ class StoreTable(Table):
     LEVEL = Level.SUMMARY
     FILE_NS = DAY_NS  # one file takes the rows of at most this long
     SCATTERED: ClassVar[tuple[str, ...]] = ()  # numbers that their neighbours say nothing about
+    LATER: ClassVar[tuple[str, ...]] = ()  # columns that older files lack
 
     @property
     def ends(self) -> Array:
@@ -69,7 +70,8 @@ class Collectives(StoreTable):
 class Steps(StoreTable):
     FOLDER, FILE_NS = "steps", 10 * MINUTE_NS
     SCHEMA = _SPAN | {"number": _WHOLE, "slow": _FLAG} | {f"{one}_ns": _OPTIONAL for one in PARTS}
-    SCHEMA |= {"gpu_pace_ns": _OPTIONAL}
+    SCHEMA |= {"gpu_pace_ns": _OPTIONAL, "op_coverage": _REAL}
+    LATER = ("op_coverage",)
 
     @property
     def times(self) -> Array:
@@ -93,7 +95,9 @@ class Minutes(StoreTable):
         **dict.fromkeys(("busy_ns", "idle_ns", "exposed_communication_ns"), _WHOLE),
         **dict.fromkeys(("waited_ns", "host_median_ns"), _WHOLE),
         "job": _JSON,
+        "op_coverage": _REAL,
     }
+    LATER = ("op_coverage",)
 
 
 class Readings(StoreTable):

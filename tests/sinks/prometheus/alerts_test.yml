@@ -150,6 +150,9 @@ tests:
       - { series: 'kinestream_budget_ratio{job="k",instance="a"}', values: 0.01x30 }
       - { series: 'kinestream_overhead_ratio{job="k",instance="a",rank="0"}', values: 0.011x30 }
       - { series: 'kinestream_overhead_ratio{job="k",instance="a",rank="1"}', values: 0.04x30 }
+      # A first minute, and a run that ended in its own.
+      - { series: 'kinestream_overhead_ratio{job="k",instance="a",rank="2"}', values: _x9 0.3 0.3 0.009x20 }
+      - { series: 'kinestream_overhead_ratio{job="k",instance="a",rank="3"}', values: _x9 0.3 0.3 0.3 stale }
       - { series: 'kinestream_overhead_ratio{job="k",instance="b",rank="0"}', values: 0.3x30 }
       - { series: 'kinestream_upload_failures_total{instance="a"}', values: 0+12x30 }
       - { series: 'kinestream_upload_failures_total{instance="b"}', values: 0 3x30 }
