@@ -286,3 +286,33 @@ def test_measure_prints_a_table_and_says_that_there_is_no_gpu(start, kinestream)
     assert "CPU side only" in printed
     failed = kinestream("doctor", "--measure", "--python", "/no/python").finish()
     assert failed.status == 1 and "cannot run /no/python" in failed.stderr
+
+
+RANK = """
+import json, sim, sampled
+sim.init()
+sampled.until_observed(False, times=3)
+for _ in range(int(sim.checkpoint(sampled.counts["mm"])) - sampled.counts["mm"]):
+    sampled.step()
+print(json.dumps([sampled.step() for _ in range(3000)]))
+"""
+
+
+def test_ranks_observe_the_same_steps(simulate, tmp_path):
+    """Or, waiting for each other, they would pay for all of their budgets."""
+    (tmp_path / "rank.py").write_text(RANK)
+    script = """
+        import subprocess, sys
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        ranks = [subprocess.Popen([sys.executable, "rank.py"], **pipes) for _ in range(2)]
+        first_step = max(int(rank.stdout.readline()) for rank in ranks) + 200
+        for rank in ranks:
+            print(first_step, file=rank.stdin, flush=True)
+        print(*(rank.stdout.readline() for rank in ranks), sep="", end="")
+        [rank.wait() for rank in ranks]
+    """
+    observed = list(
+        map(json.loads, simulate(script, "--budget", 0.4).succeeds().stdout.splitlines())
+    )
+    fewer, more = sorted(map(sum, observed))
+    assert more < 1000 and sum(map(all, zip(*observed, strict=True))) > fewer / 2 > 1

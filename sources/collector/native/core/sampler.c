@@ -2,22 +2,23 @@
 #include "state.h"
 
 #define SLICE_NS (20 * MILLISECOND)
+#define TICKER_INIT {.lock = PTHREAD_MUTEX_INITIALIZER, .follows_wall_clock = true}
 
 _Atomic uint32_t span_mask;
 _Atomic bool has_begun_op;
 
 static _Atomic(struct text *) step_end;
 static _Atomic bool was_unobserved;
+static _Atomic uint64_t boundaries; /* that could end a step, and so the same on all ranks */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct worker ticker = WORKER_INIT;
+static struct worker ticker = TICKER_INIT;
 static void (*watcher)(uint32_t collect);
 static struct ks_plan plan = {.chance = KS_ALWAYS};
 static struct ks_record stretch = {.kind = KS_STRETCH, .value = KS_ALWAYS}; /* the open one */
 static struct queue ended;
-static int64_t step_began_ns, credit, due;
+static int64_t step_began_ns;
 static bool is_insisting;
-static unsigned short random_state[3];
 
 static void publish(bool with_ops)
 {
@@ -55,23 +56,23 @@ static void observe(int64_t chance, uint8_t flags)
     }
 }
 
-/* Picks one of every 1/chance turns, at a random place among them. That favours no rhythm of the
- * job, and leaves no long wait as independent draws would. */
-static void draw(uint8_t flags)
+/* Ranks wait for each other, so each would pay for the others' observed turns unless all chose the
+ * same. The choice is therefore a function of the turn's number. Multiples of the golden ratio
+ * follow no rhythm of the job, and leave no long wait as independent draws would. */
+static void draw(uint64_t turn, uint8_t flags)
 {
-    bool is_chosen = plan.chance >= KS_ALWAYS;
-    if (!is_chosen && (is_chosen = (credit += plan.chance) > due)) {
-        credit -= KS_ALWAYS;
-        due = nrand48(random_state) % KS_ALWAYS;
-    }
-    observe(is_chosen ? plan.chance : 0, flags);
+    uint64_t shift = ((turn >> 10) + 1) * 0xbf58476d1ce4e5b9u; /* anew for each 1,024 turns */
+    shift = (shift ^ shift >> 31) * 0x94d049bb133111ebu;
+    uint64_t place = (turn * 0x9e3779b97f4a7c15u + shift) >> 32;
+    observe(place * KS_ALWAYS >> 32 < plan.chance ? plan.chance : 0, flags);
 }
 
 static void tick(void)
 {
     pthread_mutex_lock(&lock);
     bool had_ops = atomic_exchange(&has_begun_op, false);
-    bool is_overdue = plan.overdue_ms && steady_ns() - step_began_ns > plan.overdue_ms * MILLISECOND;
+    bool is_overdue =
+        plan.overdue_ms && steady_ns() - step_began_ns > plan.overdue_ms * MILLISECOND;
     if (collecting(KS_SAMPLED)) {
         if (is_overdue && plan.flags & KS_OBSERVES_SLOW)
             observe(KS_ALWAYS, KS_MID_STEP);
@@ -80,13 +81,25 @@ static void tick(void)
         else if (stretch.value && !had_ops)
             observe(KS_ALWAYS, 0); /* it costs nothing, and shows where a job hangs */
         else
-            draw(KS_MID_STEP);
+            draw((uint64_t)((wall_ns() + SLICE_NS / 2) / SLICE_NS), KS_MID_STEP);
     }
     pthread_mutex_unlock(&lock);
 }
 
+/* They are counted from the start, since each rank hears at another time which one ends a step. */
+static bool may_end_step(const char *name)
+{
+    static const char *const starts[] = {"Optimizer.step#", "ProfilerStep#", "kinestream."};
+    for (size_t at = 0; at < COUNT(starts); at++)
+        if (*name == *starts[at] && !strncmp(name, starts[at], strlen(starts[at])))
+            return true;
+    return false;
+}
+
 bool sampler_ends_step(const struct text *name)
 {
+    if (name && may_end_step(name->bytes))
+        boundaries++;
     const struct text *wanted = atomic_load_explicit(&step_end, memory_order_acquire);
     return wanted && name && !strncmp(name->bytes, wanted->bytes, wanted->size);
 }
@@ -96,7 +109,7 @@ void sampler_begin_step(void)
     pthread_mutex_lock(&lock);
     step_began_ns = steady_ns();
     if (collecting(KS_SAMPLED) && plan.flags & KS_BY_STEP)
-        draw(0);
+        draw(boundaries, 0);
     pthread_mutex_unlock(&lock);
 }
 
@@ -133,7 +146,6 @@ void sampler_set_mask(uint32_t collect)
         cut();
         stretch.value = KS_ALWAYS;
         step_began_ns = steady_ns();
-        memcpy(random_state, &(int64_t){step_began_ns * getpid()}, sizeof random_state);
     }
     publish(stretch.value);
     pthread_mutex_unlock(&lock);
@@ -171,7 +183,7 @@ void sampler_unlock_after_fork(void) { pthread_mutex_unlock(&lock); }
 /* The child observes everything until it has a plan of its own. */
 void sampler_forget_after_fork(void)
 {
-    ticker = (struct worker)WORKER_INIT;
+    ticker = (struct worker)TICKER_INIT;
     plan = (struct ks_plan){.chance = KS_ALWAYS};
     stretch = (struct ks_record){.kind = KS_STRETCH, .value = KS_ALWAYS};
     ended = (struct queue){0};

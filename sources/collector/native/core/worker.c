@@ -15,6 +15,8 @@ static void *work(void *pointer)
     for (;;) {
         uint64_t round = worker->asked;
         int64_t next_ns = steady_ns() + worker->period_ns;
+        if (worker->follows_wall_clock)
+            next_ns -= wall_ns() % worker->period_ns;
         pthread_mutex_unlock(&worker->lock);
         worker->job();
         pthread_mutex_lock(&worker->lock);
