@@ -5,7 +5,7 @@ The store is committed every few seconds, and the trace files four times a secon
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,10 @@ from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
 from ..stream.wire.store.processes import StoredProcess
 from ..stream.wire.store.tables import Digests, Incidents, Steps
-from ..stream.wire.store.writers import is_locked
 from .reading import open_recordings
 from .report.from_files import play
 
+Identity = tuple[int, int]  # a process's pid and start
 _LOOK_BACK_NS = 2 * LONGEST_WAIT_NS  # what ended earlier is taken to be in the store
 
 
@@ -47,7 +47,7 @@ class _Seam:
     """Where one process's answers end in the store, and which activities are in those."""
 
     def __init__(self, store: Store, stored: StoredProcess) -> None:
-        self.stored, since_ns = stored, stored.end_ns - _LOOK_BACK_NS
+        since_ns = stored.end_ns - _LOOK_BACK_NS
         digests = store.by_process(Digests, [stored.id], since_ns, FOREVER)[stored.id]
         self.end_ns = int(digests["end_ns"].max(initial=stored.end_ns))
         exact, periods = Exact(store), {stored.id: (since_ns, FOREVER)}
@@ -101,43 +101,57 @@ def recover(
     make_folder: Callable[[], Path],
 ) -> None:
     """`headers` are those of the trace files whose agents also wrote this store."""
-    known = {(one.process.pid, one.process.started_ns): one for one in store.processes()}
-    if not (files := dict.fromkeys(_files_with_more(known, headers), False)):
-        return
-    # Their warnings would say only that they are cut short, which the run's loss says too.
-    with (
-        contextlib.suppress(NothingToReplayError),
-        open_recordings(files, lambda _: None, config.reserve_mb) as recordings,
-    ):
-        seams = {
-            recording.process: _Seam(store, stored)
-            for recording in recordings
-            if (stored := known.get((recording.process.pid, recording.started_ns)))
-        }
-        _play(config, store, recordings, seams, into := make_folder())
-        store.add_folder(into, is_recovered=True)
-
-
-def _files_with_more(
-    known: dict[tuple[int, int], StoredProcess], headers: dict[Path, dict[str, Any]]
-) -> Iterator[Path]:
-    by_process: dict[tuple[int, int], list[tuple[str, Path]]] = {}
+    known = _by_identity(store.processes())
+    marked_dead = {agent for agent, writer in store.writers().items() if not writer.is_alive}
+    unfinished = {key for key, stored in known.items() if stored.whole_until_ns != FOREVER}
+    by_agent: dict[str, dict[Identity, list[Path]]] = {}
     for path, header in headers.items():
-        if type(pid := header.get("pid")) is type(started_ns := header.get("started_ns")) is int:
-            window = path.parent.parent if path.parent.name == "helpers" else path.parent
-            by_process.setdefault((pid, started_ns), []).append((window.name, path))
-    # The quota has taken any process that is older, and is not to be undone at each reading.
-    oldest_ns = min((stored.start_ns for stored in known.values() if stored.agents), default=0)
-    if not all(stored.agent for stored in known.values()):  # it has some whose names are lost
-        oldest_ns = FOREVER
-    for (pid, started_ns), files in by_process.items():
-        if stored := known.get((pid, started_ns)):
-            if stored.whole_until_ns != FOREVER:
-                since = folder_name(stored.whole_until_ns - GRACE_NS)
-                first = max((window for window, _ in files if window <= since), default="")
-                yield from (path for window, path in files if window >= first)
-        elif started_ns >= oldest_ns and not any(is_locked(path) for _, path in files):
-            yield from (path for _, path in files)
+        pid, started_ns, agent = (header.get(key) for key in ("pid", "started_ns", "agent"))
+        if type(pid) is int and type(started_ns) is int:
+            if type(agent) is not str:  # an earlier release did not say
+                agent = [*known[pid, started_ns].agents][-1] if (pid, started_ns) in known else ""
+            if agent in marked_dead or (pid, started_ns) in unfinished:
+                by_agent.setdefault(agent, {}).setdefault((pid, started_ns), []).append(path)
+    for agent, files in by_agent.items():
+        own_store = store.written_by(agent)
+        parts = _by_identity(own_store.processes())
+        paths = [
+            path
+            for key, own in files.items()
+            if key in parts or agent in marked_dead
+            for path in _with_more_than(parts.get(key), own)
+        ]
+        # Their warnings would say only that they are cut short, which the run's loss says too.
+        with (
+            contextlib.suppress(NothingToReplayError),
+            open_recordings(
+                dict.fromkeys(paths, False), lambda _: None, config.reserve_mb
+            ) as found,
+        ):
+            keys = {one.process: (one.process.pid, one.started_ns) for one in found}
+            seams = {one: _Seam(own_store, parts[key]) for one, key in keys.items() if key in parts}
+            ids = {process: known[key].id for process, key in keys.items() if key in known}
+            _play(config, store, found, seams, ids, into := make_folder())
+            store.add_folder(into, recovered_from=agent)
+
+
+def _by_identity(processes: list[StoredProcess]) -> dict[Identity, StoredProcess]:
+    return {(one.process.pid, one.process.started_ns): one for one in processes if one.agents}
+
+
+def _with_more_than(stored: StoredProcess | None, paths: list[Path]) -> list[Path]:
+    """Of one process's files, those of the windows in which the store's part ends, and later."""
+    if stored is None:
+        return paths
+    if stored.whole_until_ns == FOREVER:
+        return []
+    windows = {
+        path: (path.parent.parent if path.parent.name == "helpers" else path.parent).name
+        for path in paths
+    }
+    since = folder_name(stored.whole_until_ns - GRACE_NS)
+    first = max((window for window in windows.values() if window <= since), default="")
+    return [path for path, window in windows.items() if window >= first]
 
 
 def _play(
@@ -145,6 +159,7 @@ def _play(
     store: Store,
     recordings: list[Recording],
     seams: dict[Process, _Seam],
+    ids: dict[Process, str],
     into: Path,
 ) -> None:
     since_ns = min(recording.first_ns for recording in recordings)
@@ -158,6 +173,7 @@ def _play(
         process = recording.process
         untold[process] = tuple(one for one in process.recorded if one[:3] not in told)
         recording.losses = tuple(one for one in recording.losses if one.reason != UNFINISHED_FILE)
+        process.started_ns = recording.started_ns
         if seam := seams.get(process):
             process.period = (
                 seam.end_ns,
@@ -172,7 +188,6 @@ def _play(
 
     def make_sink(status: Status, observers: Observers) -> Sink:
         drafts = Drafts(into, FreeSpace(into, config.reserve_mb))
-        ids = {process: seam.stored.id for process, seam in seams.items()}
         writer = StoreWriter(drafts, math.inf, None, status.ledger, observers, ids)
 
         async def sink(batches: Outlet) -> None:

@@ -46,7 +46,7 @@ class Document:
         ids: Mapping[str, str],
         path: str | None = None,
         among: int | None = None,
-        is_stored: bool = False,
+        store_agent: str = "",
         period: tuple[int, int] | None = None,
     ) -> None:
         """`path` is its place in the trace folder, for a file that retention may delete.
@@ -54,7 +54,7 @@ class Document:
         `among` numbers a process that shares its file with others, whose pids may be its own.
         `period` is the stretch that the file was cut out for.
         """
-        self._among, self._is_stored, self._period = among, is_stored, period
+        self._among, self._store_agent, self._period = among, store_agent, period
         self.process = process
         self.base_ns = base_ns
         self.activities = 0
@@ -88,7 +88,7 @@ class Document:
                 **self._role(),
                 **({"job": process.job} if process.job else {}),
                 **({"path": self._path} if self._path else {}),
-                **({"stored": True} if self._is_stored else {}),
+                **({"stored": True, "agent": self._store_agent} if self._store_agent else {}),
                 **({"period_ns": self._period} if self._period else {}),
                 **({"command": process.command} if process.command else {}),
             },

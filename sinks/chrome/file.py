@@ -54,7 +54,7 @@ class TraceFile:
         ids: TraceIds,
         root: Path | None,
         space: FreeSpace | None,
-        is_stored: bool,
+        store_agent: str,
         window_folder: Path,
         process: Process,
         base_ns: int,
@@ -65,7 +65,7 @@ class TraceFile:
         self._has_footer = False
         self._path, self._fd = self._create()
         place = place_in(root, self._path) if root else None
-        self.document = Document(process, base_ns, ids.ids(), place, is_stored=is_stored)
+        self.document = Document(process, base_ns, ids.ids(), place, store_agent=store_agent)
         try:
             # Tells an agent that starts in the same folder that this file's writer is alive.
             with contextlib.suppress(OSError):
@@ -160,13 +160,13 @@ class TraceFile:
 
 
 def chrome_format(
-    ids: TraceIds, root: Path | None = None, space: FreeSpace | None = None, is_stored: bool = False
+    ids: TraceIds, root: Path | None = None, space: FreeSpace | None = None, store_agent: str = ""
 ) -> FileFormat:
     """Retention may delete the files if they have a `root`, which is the trace folder.
 
-    `is_stored` says that the store in that folder gets the same activities.
+    If the store in that folder gets the same activities, `store_agent` is the agent's name there.
     """
     expires = partial(may_expire, root) if root else lambda _: False
     return FileFormat(
-        SUFFIX, LONGEST_SPAN_NS, partial(TraceFile, ids, root, space, is_stored), expires
+        SUFFIX, LONGEST_SPAN_NS, partial(TraceFile, ids, root, space, store_agent), expires
     )

@@ -37,7 +37,7 @@ class Drafts:
         if self._mark is None:
             with contextlib.suppress(OSError):
                 (folder := self.folder / WRITERS_FOLDER).mkdir(parents=True, exist_ok=True)
-                self._mark = (folder / self.agent).open("ab")
+                self._mark = (folder / f"{self.agent}-{time.time_ns()}").open("ab")
                 fcntl.flock(self._mark, fcntl.LOCK_EX)
 
     def mark_as_finished(self) -> None:

@@ -18,7 +18,6 @@ from ...stream.model.rows import FOREVER
 from ...stream.wire.store.names import StoreFile, files_in
 from ...stream.wire.store.parquet import DamagedError, Decoder, NewerFormatError
 from ...stream.wire.store.tables import NULL, TABLES, Activities, Kept, Level, Processes
-from ...stream.wire.store.writers import MARKED_WITHIN_NS
 from ..files.retention import RESCAN_SECONDS, RESCAN_SHARE
 from .activity_files import row_group_of
 from .drafts import Draft, Drafts
@@ -29,6 +28,7 @@ _LAUNCH_REACH_NS = 5 * 10**9
 _TABLES = {table.FOLDER: table for table in TABLES}
 _NOT_OURS = DamagedError, NewerFormatError
 _RECENTLY_KEPT = 4096
+_MARKED_WITHIN_NS = 30 * 10**9  # of an agent's first row
 
 
 def _level(file: StoreFile) -> Level:
@@ -145,7 +145,7 @@ class Retention:
         same_age = [file for file, age in ages.items() if age == oldest]
         for file in sorted(same_age, key=lambda file: file.folder.name == Processes.FOLDER):
             self._give_up(file)
-        self._drafts.forget_dead_writers(oldest[0] + MARKED_WITHIN_NS)
+        self._drafts.forget_dead_writers(oldest[0] + _MARKED_WITHIN_NS)
 
     def _give_up(self, file: StoreFile) -> None:
         level, table = _level(file), _TABLES[file.folder.name]

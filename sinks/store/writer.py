@@ -208,7 +208,8 @@ class StoreWriter:
         """
         done = set()
         for member in self._members.values():
-            member.stored.has_ended |= is_last
+            if is_last and not member.stored.has_ended:  # as when a hub is stopped
+                member.stored.has_ended = member.stored.process.outlives_agent = True
             # A verdict on a rank that has ended can still wait for the others' stacks.
             if member.stored.has_ended and (is_last or not member.state.has_suspect):
                 done.add(member)
@@ -291,9 +292,6 @@ def _follow(stored: StoredProcess, batch: Batch, gpu_has_stopped: bool) -> None:
     stored.end_ns = max(stored.end_ns, stored.start_ns)
     # As in the digests, a live job's GPU goes on being idle once its last work is a while ago.
     is_live = (origin.has_heartbeat or origin.is_remote) and not (batch.final or gpu_has_stopped)
-    if (
-        is_live
-        and stored.gpu_start_ns != NULL
-        and stored.end_ns > stored.last_work_ns + OPEN_GAP_NS
-    ):
-        stored.gpu_end_ns = stored.end_ns
+    settled_ns = stored.end_ns - stored.process.gpu_lag_ns
+    if is_live and stored.gpu_start_ns != NULL and settled_ns > stored.last_work_ns + OPEN_GAP_NS:
+        stored.gpu_end_ns = max(stored.gpu_end_ns, settled_ns)

@@ -53,7 +53,7 @@ class Connection:
         self._targets, self._unmarked = targets, unmarked
         self._stacks: StackSampler | None = None
         self._orders = b""  # the last that were sent
-        self._said_goodbye = self._was_blind = self._we_ended = False
+        self._said_goodbye = self._was_blind = self._we_ended = self._hands_over = False
         self.peer: Peer | None = None
 
     async def run(self, send: Sender) -> None:
@@ -77,8 +77,12 @@ class Connection:
             self._peers.remove(self.peer)
             await send.send(self._stacks.attend(self._last_shipment(self.peer)))
 
-    def end(self) -> None:
-        """Take no more. A collector that is still there keeps the rest for the next agent."""
+    def end(self, hands_over: bool) -> None:
+        """Take no more. A collector that is still there keeps the rest for the next agent.
+
+        `hands_over` says that one is expected, so that this is not the end of the run.
+        """
+        self._hands_over = hands_over
         with contextlib.suppress(OSError, ValueError):
             hung_up = select.poll()
             hung_up.register(self._stream.socket, select.POLLRDHUP)
@@ -215,6 +219,7 @@ class Connection:
             self._observers.log_bug(f"decoding for pid {process.pid}", error)
             loss = Loss("agent", "decode_failed", UNCOUNTED, now_ns, now_ns)
             shipment = Shipment(process, clock_ns=now_ns, losses=(loss,), final=True)
+        process.outlives_agent = self._hands_over and self._we_ended and not self._said_goodbye
         if not (self._said_goodbye or self._we_ended):
             since_ns = min(shipment.clock_ns - process.gpu_lag_ns, now_ns)
             peer.losses.append(Loss("job", "cut_off", UNCOUNTED, since_ns, now_ns))

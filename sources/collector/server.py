@@ -51,6 +51,7 @@ class Collectors:
         self._grace_s = self._had_room_at = math.inf
         self._told_at = -math.inf
         self.has_had_peers = False
+        self.hands_over = False  # its jobs go on without it, and wait for the next agent
 
     def has_peer(self, pid: int) -> bool:
         return any(peer.seen_pid == pid for peer in self._peers)
@@ -89,7 +90,7 @@ class Collectors:
             backlog.close_to_newcomers()
             self._is_closed = True
             for connection in self._connections:
-                connection.end()
+                connection.end(self.hands_over)
             self._admit(nursery, send)
             while backlog and self._connections:
                 await trio.sleep(_CROWDED_SECONDS)
@@ -127,7 +128,7 @@ class Collectors:
             if has_left:
                 self._left.add(connection)
             if self._is_closed:
-                connection.end()
+                connection.end(self.hands_over)
             nursery.start_soon(self._serve, connection, nursery, send)
 
     def _pass_losses_on(self, nursery: trio.Nursery, send: Sender) -> None:

@@ -1,6 +1,7 @@
 """Opens the files of one or more stores. A damaged one is skipped, by name and period."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -15,7 +16,7 @@ from ...stream.wire.store.names import StoreFile, files_in
 from ...stream.wire.store.parquet import DamagedError, Decoder
 from ...stream.wire.store.processes import StoredProcess, processes_from
 from ...stream.wire.store.tables import NULL, Losses, Minutes, Processes, StoreTable
-from ...stream.wire.store.writers import MARKED_WITHIN_NS, Writer, writers_in
+from ...stream.wire.store.writers import Writer, writers_in
 
 _SETTLING_NS = 2 * 10**9  # by which GPU work and the time split are behind the other activities
 T = TypeVar("T", bound=StoreTable)
@@ -29,13 +30,19 @@ class Store:
         self.between_files: Callable[[], None] | None = None  # may raise, to end a long read
         self._folders, self._warn = folders, warn
         self._files: dict[type[StoreTable], list[StoreFile]] = {}
-        self._recovered: Path | None = None
+        self._recovered: dict[Path, str] = {}
+        self._only_agent: str | None = None
         self.agents: dict[str, dict[str, int]] = {}  # of each process that `processes` has found
 
-    def add_folder(self, folder: Path, is_recovered: bool = False) -> None:
-        """`is_recovered` says that it has what killed agents left only in their trace files."""
+    def add_folder(self, folder: Path, recovered_from: str = "") -> None:
+        """`recovered_from` is the dead agent in whose trace files alone this was."""
         self._folders, self._files = [*self._folders, folder], {}
-        self._recovered = folder if is_recovered else self._recovered
+        self._recovered |= {folder: recovered_from} if recovered_from else {}
+
+    def written_by(self, agent: str) -> "Store":
+        part = copy.copy(self)
+        part._only_agent = agent
+        return part
 
     def refresh(self) -> None:
         self._files = {}
@@ -49,7 +56,10 @@ class Store:
     ) -> list[StoreFile]:
         if table not in self._files:
             self._files[table] = sorted(self._listed(table).values())
-        return [one for one in self._files[table] if one.overlaps(from_ns, to_ns)]
+        files = [one for one in self._files[table] if one.overlaps(from_ns, to_ns)]
+        return (
+            [one for one in files if one.agent == self._only_agent] if self._only_agent else files
+        )
 
     def open(self, file: StoreFile, table: type[StoreTable]) -> Decoder:
         """An agent may have renamed it since it was listed. Use it inside `skipping`."""
@@ -118,8 +128,8 @@ class Store:
                 listed += processes_from(decoder.read(Processes))
         writers = self.writers() | writers
         found: dict[str, StoredProcess] = {}
-        recovered = {file.agent for file in files if file.folder.parent == self._recovered}
-        for part in sorted(listed, key=lambda part: (part.agent in recovered, part.end_ns)):
+        recovered = {file.agent for file in files if file.folder.parent in self._recovered}
+        for part in sorted(listed, key=lambda part: (part.end_ns, part.agent in recovered)):
             part.has_ended &= part.agent not in recovered
             if (stored := found.setdefault(part.id, part)) is not part:
                 stored.include(part)
@@ -135,12 +145,11 @@ class Store:
         self, writers: dict[str, Writer], known: Collection[StoredProcess]
     ) -> Iterator[StoredProcess]:
         """A stand-in for each run of which nothing could be written, but that it began."""
-        recovered = [one for one in known if not one.has_ended and one.agent not in writers]
         for agent, (_, since_ns, is_alive) in writers.items():
             own = [stored for stored in known if agent in stored.agents]
             if is_alive or any(not one.has_ended or one.end_ns >= since_ns for one in own):
                 continue
-            if any(one.start_ns <= since_ns <= one.end_ns + MARKED_WITHIN_NS for one in recovered):
+            if agent in self._recovered.values():
                 continue
             if any("died" in losses["reason"] for losses in self.scan(Losses, since_ns, since_ns)):
                 continue  # its successor has declared it

@@ -83,6 +83,7 @@ class Process:
     recorded: list[Incident] = field(default_factory=list)  # what was said in that run
     stack_lag_ns: int = 0  # how far its sampled stacks are behind its other activities
     period: tuple[int, int] | None = None  # of a file that was cut out: what its time split is for
+    outlives_agent: bool = False  # its stream has ended only because its agent was stopped
 
     def __setattr__(self, field_name: str, value: Any) -> None:
         """Every source and every reader of old files comes through here, so none keeps a secret."""

@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from .secret_names import is_doubtful_name, is_secret_name
+from .secret_names import has_other_meaning, is_doubtful_name, is_secret_name
 
 REDACTED = "REDACTED"  # which needs no quotes in a shell, and leaves a URL valid
 _COMMAND_BYTES = 1023  # where the collector cuts a command
@@ -29,6 +29,10 @@ _SHAPES = (
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----((?s:.+?))(?=-----END|\Z)",
     r"\b[Bb]earer +(?![a-z]{1,15}(?![\w~+/=-]))([\w.~+/=-]+)",
     r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks|telegram\.org(?=/bot))/([\w:/-]+)",
+    r"webhook\.office\.com/\w+/([\w@/-]+)",
+    r"jdbc:oracle:\w+:\w+/([^\s@]+)@",
+    # A database's password that begins like a port.
+    r"(?:sql|postgres|mongo|redis|amqp)[\w+]{0,20}://[^\s/:@]+:(\d+[/,][^\s@?=:]*)@",
     r"(?i)[?&](?:sig|signature|x-\w+-signature|code)=([^\s&#'\"]+)",
     # user:password@host with no scheme, but not image:tag@sha256 or ndcg:recall@10.
     r"(?<![^\s='\"])[\w.-]+:(?!//)([^\s/@'\"]{1,200})@(?!sha256:)(?:[A-Za-z]|\d+\.\d+\.)",
@@ -69,7 +73,7 @@ _VALUE = re.compile(
 )
 _NO_SECRET = re.compile(
     r"|(?i:true|false|none|null)|\$\{?[A-Z_]+\}?|\$\{oc\.env:\w+\}|os\.(?:environ|getenv)\b.*"
-    r"|</?\|?\w+\|?>"
+    r"|</?\|?\w+\|?>|(?:~|\.{0,2})/[\w./-]+\.(?:json|pem|key|txt|ya?ml|env)"
 )
 _FLAG = re.compile(r"--(?:[a-z][a-z0-9_.-]*(?:=.*)?)?|-[A-Za-z]{1,2}|[;&|]+", re.DOTALL)
 _WORD = re.compile(r"""['"]?([\w+/=-]{1,512}+)(?![\w+/=-]|\.\w)""")
@@ -78,6 +82,7 @@ _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z0-9]{12})[\w+/=-]{16,}")
 _ASSIGNMENT = re.compile(rf"[+~]*{_NAME}(?:=|: )")
 _SPACED_PASSWORD = re.compile(r"[^\s:]*://[^\s/:@]*:(?!\d+\b)([^/@]*)@")
 _TAKES_A_VALUE = re.compile(r"-|[A-Z_]+\.[A-Z_.]+$")  # a flag, or an option of yacs
+_TAKES_A_PAIR = re.compile(r"--(?:set|env|opts)")
 _TAKES_A_SCRIPT = re.compile(r"-[a-z]{0,4}c|--wrap|--command")
 _CUT_SECRET = re.compile(
     rf"(?:://|(?<![\w-])(?={_PREFIXES}|AKIA|ASIA|eyJ))([^\s/@]*|\S*:[^\s@]*)\Z"
@@ -111,14 +116,15 @@ def redact_arguments(words: Sequence[str], is_cut: bool = False) -> list[str]:
         is_in_values = is_awaited or (is_in_values and bool(_RANDOM.fullmatch(word)))
         is_in_values &= not _FLAG.fullmatch(word)
         if is_in_values:
-            spans += _value(word, 0, len(word))
+            spans += _value(word, 0, len(word), before)
         elif not _TAKES_A_SCRIPT.fullmatch(before):
             spans += _whole_values(word)
         if is_cut and at == len(words) - 1 and (cut := _CUT_SECRET.search(word)):
             spans.append(cut.span(1))
         clean.append(_without(word, spans))
         is_name = bool(re.fullmatch(_NAME, word)) and not is_in_values
-        is_awaited = is_name and is_secret_name(word) and bool(_TAKES_A_VALUE.match(word))
+        takes_a_value = bool(_TAKES_A_VALUE.match(word) or _TAKES_A_PAIR.fullmatch(before))
+        is_awaited = is_name and is_secret_name(word) and takes_a_value
         is_in_values |= is_name and (is_secret_name(word) or is_doubtful_name(word))
     return _without_unnamed(clean)
 
@@ -137,7 +143,7 @@ def _whole_values(word: str) -> Iterator[Span]:
     while assignment := _ASSIGNMENT.match(word, start):  # as in --env=KEY=value
         start = assignment.end()
         if is_secret_name(assignment["name"]):
-            yield from _value(word, start, len(word))
+            yield from _value(word, start, len(word), assignment["name"])
     if url := _SPACED_PASSWORD.match(word):
         yield url.span(1)
 
@@ -189,7 +195,7 @@ def _named_value(text: str, named: re.Match[str]) -> Iterator[Span]:
             end = max(end, _value_at(text, named.start() - 1)[1])
         elif name.lower() == "cookie":
             end = start + len(text[start:].partition("\n")[0])
-    yield from _value(text, start, end)
+    yield from _value(text, start, end, name)
 
 
 def _has_a_value(text: str, named: re.Match[str]) -> bool:
@@ -213,10 +219,10 @@ def _value_at(text: str, start: int) -> Span:
     return found.span(found.lastgroup or 0) if found else (start, start)
 
 
-def _value(text: str, start: int, end: int) -> Iterator[Span]:
+def _value(text: str, start: int, end: int, name: str = "") -> Iterator[Span]:
     if scheme := _SCHEME.match(text, start, end):
         start = scheme.end()
-    if not _NO_SECRET.fullmatch(text, start, end):
+    if not (_NO_SECRET.fullmatch(text, start, end) or has_other_meaning(name, text[start:end])):
         yield start, end
 
 

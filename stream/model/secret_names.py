@@ -5,7 +5,7 @@ import re
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ALWAYS = re.compile(
     r"\w*(?:password|passwd|passphrase|passcode|secret|credential)s?"
-    r"|creds|authorization|cookies?|bearer|jwt|webhook"
+    r"|creds|(?:db|pg|sql|redis|root|admin)(?:pass|pwd?)|authorization|cookies?|bearer|jwt|webhook"
 )
 # A key or a token of one of these is a secret, whatever else its name has.
 _OF_A_SERVICE = re.compile(
@@ -40,6 +40,10 @@ _OTHER_MEANINGS = {
     "pw": re.compile("pos"),
     "pat": re.compile("file|name|glob|regex|match|include|exclude"),
 }
+_ORDINARY_VALUES = {
+    "key": re.compile(r"\d{1,4}|[a-z]{1,12}(_[a-z]{1,12})*"),
+    "token": re.compile(r"-?\d{1,4}"),
+}
 _ENCODINGS = ("value", "str", "string", "b", "base", "hex", "json")  # digits are no part of a word
 _DOUBTFUL = re.compile(r"tokens?|keys?|auth|login")
 
@@ -48,6 +52,18 @@ def is_doubtful_name(name: str) -> bool:
     """Whether its value is a secret if it looks random, as for TOKEN_PROD or --wandb."""
     words = [word.lower() for word in _WORD.findall(name)]
     return any(map(_DOUBTFUL.fullmatch, words)) or is_secret_name(f"{''.join(words)}key")
+
+
+def has_other_meaning(name: str, value: str) -> bool:
+    """As in `--answer-key solution` and `ignore_token=-100`: no service issues such a secret."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    if (
+        len(words) < 2
+        or any(map(_ALWAYS.fullmatch, words))
+        or _OF_A_SERVICE.fullmatch("".join(words[-2:]))
+    ):
+        return False
+    return words[-1] in _ORDINARY_VALUES and bool(_ORDINARY_VALUES[words[-1]].fullmatch(value))
 
 
 def is_secret_name(name: str) -> bool:

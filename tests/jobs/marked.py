@@ -130,6 +130,7 @@ def observe():
         warnings.simplefilter("always")
         warn()
         Derived().inherited(1)
+        seen["unbound"] = Derived.inherited(self=Derived(), depth=0), Derived.inherited(None, 0)
     seen["warned"], seen["logged"] = [warning.lineno for warning in caught], logged
     seen["traceback"] = [frame.name for frame in traceback.extract_tb(raised(fail).__traceback__)]
     seen["arguments"] = parameters(1, d=4), parameters(1, 0, 0, 0, d=0, a=0)

@@ -99,7 +99,10 @@ class Agent:
         self.summary = Summary(self.status, lambda: self._files.finished_files)
         self._history = History(round(config.history_mb * (1 << 20)))
         self._space = space = FreeSpace(config.trace_dir, config.reserve_mb)
-        chrome = chrome_format(session, config.trace_dir, space, config.writes("store"))
+        store = config.trace_dir / STORE_FOLDER, config.store_mb * 1e6
+        self._store = StoreSink(*store, space, session, self.status, observers)
+        store_agent = self._store.agent if config.writes("store") else ""
+        chrome = chrome_format(session, config.trace_dir, space, store_agent)
         self._files: RollingFiles = RollingFiles(
             *(config, chrome, ledger, observers),
             live=live,
@@ -107,8 +110,6 @@ class Agent:
             notes=session.trace_notes,
         )
         self._recorder = FlightRecorder(config, self._history, session, ledger, observers, space)
-        store = config.trace_dir / STORE_FOLDER, config.store_mb * 1e6
-        self._store = StoreSink(*store, space, session, self.status, observers)
         space.deleters += [self._files.free] if config.writes("chrome") else []
         space.deleters.append(self._store.free)
         space.deleters += [self._recorder.retention.free] if live else []

@@ -72,6 +72,7 @@ def serve(config: Config, path: Path | None) -> int:
 
         def stop() -> None:
             if collectors:
+                collectors.hands_over = True
                 collectors.finish(_GRACE_SECONDS)
             if subscriber:
                 subscriber.finish()

@@ -135,7 +135,8 @@ def _coverage_notes(before: Side, after: Side) -> list[str]:
         return []
     observed = f"Ops were observed in {old:.0%} of the steps before and {new:.0%} after"
     if abs(after.compared.coverage - before.compared.coverage) > UNLIKE_COVERAGE:
-        return [f"{observed}, so the change holds some of our own cost."]
+        side = "after" if after.compared.coverage > before.compared.coverage else "before"
+        return [f"{observed}, so the steps {side} hold more of our own cost."]
     return [
         f"{observed}, so step times are from steps of like coverage. "
         "The other tables are from all steps, and hold some of our own cost."

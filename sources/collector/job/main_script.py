@@ -46,7 +46,9 @@ class ScriptWatch:
     def __init__(self, targets: list[Target], mark: Callable[[ModuleType, Target], None]) -> None:
         self._targets, self._mark = targets, mark
         self._due: dict[Target, _Bindings] = {}
-        self._frame: Any = None  # the script's
+        # The script's. Held any longer, its globals would be cleared before its objects are freed.
+        self._frame: Any = None
+        self._module: Any = None
         self._first_line = 0  # that binds a name which is due
         if sys.gettrace() is None:  # or it is a debugger's
             sys.settrace(self._trace)
@@ -95,7 +97,7 @@ class ScriptWatch:
             from . import monitoring
 
             monitoring.forget(self._frame.f_code)
-            self._frame = None
+            self._frame = self._module = None
         return True
 
     def _mark_defined(self, has_ended: bool = False) -> None:
@@ -113,7 +115,7 @@ class ScriptWatch:
             self._filter_events()
         else:
             self._stop_tracing()
-            self._frame.f_trace = self._frame = None
+            self._frame.f_trace = self._frame = self._module = None
 
     def _stop_tracing(self) -> None:
         if sys.gettrace() == self._trace:

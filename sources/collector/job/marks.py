@@ -137,9 +137,16 @@ def _rehearsal(is_wrapped: bool, runs_python: bool) -> tuple[Callable[[], object
     return lambda: [*marked(0)], lambda: [*function(0)]
 
 
-def _inherited(owner: Any, name: str) -> Callable[..., Any]:
+def _inherited(owner: Any, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """What comes after `owner` depends on the class of each object."""
-    return hidden(lambda own, /, *args, **kwargs: getattr(super(owner, own), name)(*args, **kwargs))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own = args[0] if args else None
+        if owner in type(own).__mro__ or (isinstance(own, type) and owner in own.__mro__):
+            return getattr(super(owner, own), name)(*args[1:], **kwargs)
+        return function(*args, **kwargs)
+
+    return hidden(call)
 
 
 def mark(module: ModuleType, target: Target) -> str | None:
@@ -171,7 +178,7 @@ def mark(module: ModuleType, target: Target) -> str | None:
         if monitoring.watch_calls(function, calls.native):
             vars(function)["_kinestream_mark"] = target.sort
             return UNCALLED
-    marked = calls.wrap(function, _inherited(owner, name) if is_inherited else None)
+    marked = calls.wrap(function, _inherited(owner, name, function) if is_inherited else None)
     marked._kinestream_mark = target.sort
     with contextlib.suppress(ValueError):  # a builtin may have none
         marked.__signature__ = inspect.signature(function)  # getfullargspec ignores __wrapped__

@@ -5,9 +5,9 @@ The parent asks, and waits for a moment, so the worker needs no signal handler.
 
 from __future__ import annotations
 
+import _socket  # since the job may have replaced `socket.socket`, as gevent and test guards do
 import contextlib
 import functools
-import socket
 import struct
 import time
 from typing import Any
@@ -20,14 +20,14 @@ _resting_until = 0.0
 def _ask_to_flush(pid: int, until_signalled: contextlib.ExitStack) -> None:
     """See native/core/termination.c. A worker that has recorded nothing does not listen."""
     global _resting_until
-    connection = until_signalled.enter_context(socket.socket(socket.AF_UNIX))
+    connection = until_signalled.enter_context(contextlib.closing(_socket.socket(_socket.AF_UNIX)))
     connection.settimeout(_PATIENCE_SECONDS)
     connection.connect(f"\0kinestream-worker-{pid}")
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    credentials = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
     if struct.unpack("3i", credentials)[0] == pid and time.monotonic() > _resting_until:
         try:
             connection.recv(1)
-        except socket.timeout:
+        except _socket.timeout:
             _resting_until = time.monotonic() + _REST_SECONDS
 
 
@@ -41,7 +41,7 @@ def watch(popen_fork: Any) -> None:
     def flush_and_signal(worker: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as until_signalled:
             if worker.returncode is None:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(Exception):  # whatever happens, it gets its signal
                     _ask_to_flush(worker.pid, until_signalled)
             return send_signal(worker, *args, **kwargs)
 

@@ -36,9 +36,13 @@ except BaseException as _ks_error:
 """
 # Before 3.11 `raise` ignores this. An exception may refuse to have its attributes set.
 _HIDE = "BaseException.with_traceback(_ks_error, _ks_error.__traceback__.tb_next)"
+# An event loop must know only the wrapper, or at its end it would close both at once.
 _STREAMING = """
-_ks_items = {call}
+_ks_items, _ks_sys = {call}, __import__("sys")
+_ks_hooks = _ks_sys.get_asyncgen_hooks()
+_ks_sys.set_asyncgen_hooks(None, id)
 _ks_box = [_ks_items.asend(None)]
+_ks_sys.set_asyncgen_hooks(*_ks_hooks)
 while True:
     try:
         _ks_box.append(await _ks_box.pop())

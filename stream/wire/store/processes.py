@@ -108,7 +108,7 @@ class StoredProcess:
             agent=self.agent,
             start_ns=self.start_ns,
             end_ns=self.end_ns,
-            ended=self.has_ended,
+            ended=self.has_ended and not process.outlives_agent,
             summarised=process.origin.is_summarised,
             world_size=NULL if process.world_size is None else process.world_size,
             gpu_start_ns=self.gpu_start_ns,

@@ -13,7 +13,7 @@ CALLS = {
     "parameters": 2,
     "counting": 2,
     "shares_code": 1,
-    "Derived.inherited": 2,
+    "Derived.inherited": 4,
 }
 VERSIONS = ["3.8", "3.11", "3.12", "3.13", "3.14"]
 
@@ -126,3 +126,25 @@ def test_until_the_script_has_defined_its_function_no_python_of_ours_runs(
     job = kinestream("run", "--span", "package.job:work", "--", *command, PYTHONPATH=JOBS)
     _, watched, unwatched = job.succeeds().stdout.split()
     assert watched == unwatched and spans_of(job) == {"work": 1}
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.14"])
+def test_what_is_still_open_at_the_end_is_cleaned_up_as_without_us(run, version):
+    script = """
+        import asyncio, json
+        class Log:
+            def __del__(self): print(json.dumps("log"))
+        def batches():
+            try: yield
+            finally: print("batches")
+        async def stream():
+            try: yield
+            finally: print(await asyncio.sleep(0, "stream"))
+        async def main(): await items.asend(None)
+        log, first, items = Log(), batches(), stream()
+        next(first), asyncio.run(main())
+    """
+    marks = "--span", "__main__:batches,__main__:stream"
+    job = run(script, *marks, python=python_for(version), PYTHONPATH="").succeeds()
+    assert sorted(job.stdout.split()) == ['"log"', "batches", "stream"]
+    assert "Error" not in job.stderr

@@ -133,3 +133,14 @@ def test_a_stopped_worker_does_not_keep_its_parent_from_killing_it(run):
     worker.kill(), worker.join()
     """
     assert is_declared(run(WORK + script, "--span", "__main__:work"))
+
+
+def test_worker_is_terminated_in_a_job_that_forbids_sockets(run):
+    job = run("""
+        import multiprocessing, socket, time
+        socket.socket = None
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,))
+        worker.start(), worker.terminate(), worker.join()
+        print(worker.exitcode)
+    """)
+    assert job.succeeds().stdout == "-15\n"

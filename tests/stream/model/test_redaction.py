@@ -90,6 +90,7 @@ HEALTHY = [
     'train \'{"max_tokens": 5, "eos_token": "<eos>", "tokenizer": "gpt2"}\'',
     "sh -c 'python train.py --token $HF_TOKEN -p 8 -u && ssh -p 22 me@host'",
     "docker run -e HF_TOKEN -p 80:80 -u 1000:1000 image 'token=${oc.env:HF_TOKEN}'",
+    "train --ground_truth_key answer ignore_token=-100 --credentials /home/me/gcp.json",
     "python -m pkg.auth tokenize.py /data/token:/data/key --master-port 29500",
 ]
 
@@ -146,6 +147,7 @@ def test_a_password_in_a_url_need_not_be_escaped(password):
         "wandb login @@",
         "env TOKEN_PROD=@@ train --wandb @@ --mytoken=@@ DB.PASSWORD @@ SOLVER.LR 3",
         "sshpass -p @@ ssh host",
+        "--dbpass @@ https://x.webhook.office.com/webhookb2/@@ jdbc:oracle:thin:me/@@@db",
         "curl -u me:@@ host",
         "git clone https://@@:@github.com/o/r",
     ],
@@ -158,6 +160,12 @@ def test_a_secret_that_its_place_gives_away(template):
 def test_a_well_known_token_needs_no_name(secret):
     assert kept("train", secret, f"--x={secret}") == ["train", REDACTED, f"--x={REDACTED}"]
     assert redact(f"401 for '{secret}'. Try again") == f"401 for '{REDACTED}'. Try again"
+
+
+def test_a_weak_password_goes_too():
+    template = "train --env DB_PASSWORD @@ --set db.password @@ --api-key @@ postgres://u:@@@h/db"
+    for secret in ("sesame", "1234", "2024/Xy9"):
+        assert redact_command(filled(template, secret)) == filled(template)
 
 
 def test_a_private_key():

@@ -4,8 +4,10 @@ import ctypes
 import json
 import os
 import random
+import shutil
 import signal
 import sys
+import textwrap
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,7 +17,7 @@ import pytest
 from kinestream.tools.bench.faults import Machine
 
 from tests.stores import sql
-from tests.support import Traces, eventually, require
+from tests.support import KINESTREAM, Traces, eventually, require
 
 # For each number that it reads, it makes so many units, and says when.
 UNITS = """
@@ -192,6 +194,66 @@ def test_agent_that_does_not_finish_in_time_leaves_an_unfinished_run(start, tmp_
     job.finish().says("did not finish in time")
     eventually(lambda: not kinestream.report(job.folder)["runs"][0]["being_recorded"])
     assert kinestream.report(job.folder)["dropped"][0]["reason"] == "unfinished_run"
+
+
+def test_what_a_replaced_agent_left_in_its_part_file_is_read_also_in_a_copy(run, tmp_path):
+    job = run(UNITS, *ONLY_UNITS)
+    job.tell("10")
+    eventually(lambda: has_stored(job))
+    job.tell("100")
+    (part,) = job.folder.rglob("*.part")
+    eventually(lambda: sum(map(len, read(part))) == 110)
+    os.kill(job.agent_pid, signal.SIGKILL)
+    job.says("starting another")
+    job.tell("1000")
+    shutil.copytree(job.succeeds().folder, tmp_path / "copy", copy_function=shutil.copy)
+    for folder in (job.folder, tmp_path / "copy"):
+        report = kinestream.report(folder)
+        assert [run["unfinished"] for run in report["runs"]] == [False]
+        assert [loss["reason"] for loss in report["dropped"]] == ["died"]
+        assert report["activities"] == sum(map(len, read(folder))) == 1110
+
+
+def test_job_under_serve_is_unfinished_only_if_it_outlives_its_agent(start, tmp_path):
+    (tmp_path / "job.py").write_text(textwrap.dedent(UNITS))
+    agent = start(KINESTREAM, "serve", "--socket", "agent.sock", *ONLY_UNITS)
+    agent.says("jobs join with")
+    joining = KINESTREAM, "run", "--attach", "agent.sock", "--job"
+    (short := start(*joining, "short", "--", sys.executable, "job.py")).tell("5")
+    short.succeeds()
+
+    def is_stored():
+        """Until then its trace file is finished and the store lacks it, which is no loss."""
+        runs = runs_in(agent.folder)
+        assert all(run["being_recorded"] or not run["unfinished"] for run in runs)
+        return runs and not runs[0]["unfinished"]
+
+    eventually(is_stored)
+    (long := start(*joining, "long", "--", sys.executable, "job.py")).tell("7")
+    eventually(lambda: agent.metric("activities_total") == 12)
+    agent.stop().succeeds()
+    report = kinestream.report(agent.folder)
+    assert [run["unfinished"] for run in report["runs"]] == [False, True]
+    assert (report["activities"], report["dropped"][0]["reason"]) == (12, "unfinished_run")
+    long.succeeds()
+
+
+def test_gpu_whose_records_were_held_back_at_the_kill_is_not_idle(simulate):
+    job = simulate("""
+        import time, kinestream
+        sim.launch("first")
+        sim.flush()
+        sim.launch("endless", ns=100 * 10**9)
+        while True:
+            time.sleep(0.05)
+            kinestream.step()
+    """)
+    eventually(lambda: has_stored(job))
+    kill_together(job)
+    whole = kinestream.report(job.folder)
+    part = kinestream.report(job.folder, start=whole["start_ns"] + 1)
+    assert part["processes"][0]["devices"][0]["split_ns"]["idle"] < 10**9
+    assert whole["dropped"][0]["start_ns"] < whole["start_ns"] + 2 * 10**9
 
 
 class Storm:
