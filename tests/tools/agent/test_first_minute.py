@@ -76,7 +76,9 @@ def test_tables_are_for_the_whole_run_across_the_end_of_the_minute(
     early = [one for one in traces.of("kernel", name="mm") if one["end_ns"] < began_ns]
     assert {one["args"]["Op name"] for one in early} == {"aten::mm"}
     queries = [one for one in traces.of("cuda_runtime") if one["name"] != "cudaLaunchKernel"]
-    assert len(early) - 1 <= len(queries) < made["mm"]
+    # The calls are switched off by another thread than the one that begins the first stretch.
+    well_before = [one for one in early if one["end_ns"] < began_ns - 10**8]
+    assert 0 < len(well_before) <= len(queries) < made["mm"]
 
     true_ns = {f"aten::{name}": count * 1000 * len(name) for name, count in made.items()}
     true_ns[""] = made["mm"] * 1000
