@@ -169,8 +169,9 @@ def test_every_reader_learns_of_a_dead_host_when_its_rank_is_restarted(broker, r
     restarted.succeeds()
     assert "dropped: an unknown number (hub host_silent, from" in hub.stop().succeeds().stderr
     assert "the hub is ending" not in hub.stderr and healthy.succeeds()
-    (loss,) = reported(kinestream, hub)["dropped"]
-    assert (loss["reason"], loss["count"]) == ("host_silent", UNCOUNTED)
+    dropped = {loss["reason"]: loss["count"] for loss in reported(kinestream, hub)["dropped"]}
+    # The healthy rank has outlived the hub, whose store therefore has no ending for it.
+    assert dropped == {"host_silent": UNCOUNTED, "unfinished_run": UNCOUNTED}
     assert hub.traces().dropped() == {"host_silent": UNCOUNTED}
 
 

@@ -27,6 +27,7 @@ def block():
 
 def witness():
     global stops
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})  # which would interrupt it too
     nothing = select.epoll()
     while libc.epoll_wait(nothing.fileno(), ctypes.create_string_buffer(64), 1, -1):
         stops += 1
