@@ -1,6 +1,6 @@
 """Three made-up ranks whose stacks come seconds after their collectives, as py-spy's do."""
 
-from kinestream.stream.analysis.answers import Answers
+from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.stacks import THREAD_LANES, Sample, StackProgress, stack_rows
 
@@ -17,7 +17,7 @@ class LateStacks:
             Driver(Process(1, f"host{rank}", rank=rank, world_size=3, started_ns=now))
             for rank in range(3)
         ]
-        self.answers, self.now, self.count, self.said = Answers(), now, 0, []
+        self.answers, self.now, self.count, self.said = IncidentTracker(), now, 0, []
         self._held, self._shipped_ns = [[], [], []], [now] * 3
 
     @property
@@ -56,7 +56,7 @@ class LateStacks:
         driver, shipped_ns = self.drivers[rank], self._shipped_ns[rank]
         driver.process.stack_lag_ns = self.now - shipped_ns
         batch = driver.ship(self.now, *rows, stacks=StackProgress(shipped_ns), final=final)
-        self.said += [one for one in self.answers.add(batch) if one["type"] == "straggler"]
+        self.said += [one for one in self.answers.add(batch) if one.type == "straggler"]
         return batch
 
 

@@ -17,7 +17,17 @@ ALLOWED = {
     "sources": {"stream", "sources"},
     "sinks": {"stream", "sinks"},
 }
-STAGES = ["columns", "model", "link", "analysis", "config", "wire", "runtime"]
+STAGES = [
+    "columns",
+    "model",
+    "link",
+    "analysis",
+    "config",
+    "wire",
+    "recording",
+    "results",
+    "runtime",
+]
 NATIVE = ROOT / "sources/collector/native"
 
 

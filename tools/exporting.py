@@ -12,12 +12,11 @@ from ..sinks.files.free_space import FreeSpace
 from ..sinks.files.retention import window_files
 from ..sinks.files.windows import Windows
 from ..sources.store.batches import batches_of
-from ..sources.store.choice import Choice, choose
 from ..sources.store.events import dropped_in
 from ..sources.store.exact import Exact
+from ..sources.store.selection import ResolvedSelection, choose
 from ..sources.store.store import Store
 from ..sources.store.sums import holds_all
-from ..stream.analysis.runs import Run, unfinished_text
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
 from ..stream.config.times import period_text, zone_text
@@ -25,6 +24,7 @@ from ..stream.config.trace_ids import TraceIds
 from ..stream.model.batch import Batch, coalesced
 from ..stream.model.errors import KinestreamError
 from ..stream.model.losses import Ledger, dropped_text
+from ..stream.recording.runs import Run, unfinished_text
 from ..stream.runtime.observers import Observers, say
 from .agent.endpoints import check_trace_dir
 from .inputs import open_store
@@ -65,7 +65,7 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
         return max(_write_run(config, store, choice, run, output) for run in choice.runs)
 
 
-def _left(store: Store, choice: Choice, *period: int) -> str:
+def _left(store: Store, choice: ResolvedSelection, *period: int) -> str:
     first = next(iter(choice.periods))
     periods = Exact(store).covered(first.id, *period or (first.start_ns, first.end_ns))
     nearest = sorted(periods, key=lambda one: abs(one[0] - choice.period[0]))[:_PERIODS_NAMED]
@@ -74,7 +74,7 @@ def _left(store: Store, choice: Choice, *period: int) -> str:
     return f"{left}. The rolling traces may have more"
 
 
-def _one_file(store: Store, choice: Choice) -> bytes:
+def _one_file(store: Store, choice: ResolvedSelection) -> bytes:
     batches = [batch for batch in joined_for_one_file(batches_of(store, choice)) if len(batch)]
     if len(batches) > MAX_PROCESSES:
         raise KinestreamError(
@@ -100,12 +100,14 @@ def joined_for_one_file(batches: Iterable[Batch]) -> list[Batch]:
     return coalesced(bounded())
 
 
-def _write_run(config: Config, store: Store, choice: Choice, run: Run, folder: Path) -> int:
+def _write_run(
+    config: Config, store: Store, choice: ResolvedSelection, run: Run, folder: Path
+) -> int:
     """Windows end only by size."""
     periods = {
         one: period for one, period in choice.periods.items() if one.process in run.processes
     }
-    own, ledger = Choice(periods, [run]), Ledger()
+    own, ledger = ResolvedSelection(periods, [run]), Ledger()
     ids, space = TraceIds(**run.first.trace_ids), FreeSpace(folder, config.reserve_mb)
     with contextlib.closing(Observers()) as observers:
         windows = Windows(

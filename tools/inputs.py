@@ -14,13 +14,13 @@ from ..sources.files.loader import NothingToReplayError, find_files
 from ..sources.store.finding import find_stores
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
+from ..stream.recording.summary import Summary
 from ..stream.runtime.observers import Observers
 from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
 from ..stream.wire.store.bucket import bucket_in
 from .reading import open_recordings
 from .report.from_files import play, study_files, warn
-from .report.study import Study
 
 if TYPE_CHECKING:
     from ..sources.store.store import Store
@@ -32,7 +32,7 @@ def study(
     selection: Selection,
     by_step: bool = False,
     with_stacks: bool = False,
-) -> Study:
+) -> Summary:
     """`by_step` and `with_stacks` ask for what only a diff and a flame graph need."""
     stores, has_bucket = find_stores(paths), any(map(bucket_in, paths))
     thresholds = "hang_seconds", "slow_step_factor"
@@ -45,7 +45,7 @@ def study(
             warn("a threshold needs trace files, so these incidents are as they were judged live")
     if not (stores or has_bucket or selection):
         return study_files(config, find_files(paths), by_step)
-    from ..sources.store.choice import choose
+    from ..sources.store.selection import choose
     from .report.from_store import study_store
 
     with open_store(config, paths, stores) as store:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..sources.files.loaded_trace import LoadedTrace
 from ..sources.files.loader import Loader
-from ..sources.files.recording import Recording
 
 _PROGRESS_AFTER_SECONDS = 2
 
@@ -19,7 +19,7 @@ def open_recordings(
     warn: Callable[[str], None],
     reserve_mb: float | None,
     for_answers: bool = False,
-) -> Iterator[list[Recording]]:
+) -> Iterator[list[LoadedTrace]]:
     bar = tqdm(
         desc="kinestream: reading",
         total=sum(path.stat().st_size for path in files),

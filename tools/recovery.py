@@ -17,16 +17,17 @@ from ..sinks.files.free_space import FreeSpace
 from ..sinks.files.windows import GRACE_NS, folder_name
 from ..sinks.store.drafts import Drafts
 from ..sinks.store.writer import StoreWriter
+from ..sources.files.loaded_trace import LoadedTrace
 from ..sources.files.loader import NothingToReplayError
-from ..sources.files.recording import Recording
 from ..sources.store.exact import Exact
 from ..sources.store.store import Store
-from ..stream.analysis.sums import sum_activities
-from ..stream.analysis.time_accounting import LONGEST_WAIT_NS, steps_among
+from ..stream.analysis.tables.sums import sum_activities
+from ..stream.analysis.time.time_accounting import LONGEST_WAIT_NS, steps_among
 from ..stream.columns.table import Array
 from ..stream.config.settings import Config
 from ..stream.model.batch import Batch, Shipment
-from ..stream.model.digest import Incident, Step
+from ..stream.model.digest import Step
+from ..stream.model.incident import Incident
 from ..stream.model.losses import UNFINISHED_FILE
 from ..stream.model.process import Process
 from ..stream.model.rows import FOREVER, Rows
@@ -157,7 +158,7 @@ def _with_more_than(stored: StoredProcess | None, paths: list[Path]) -> list[Pat
 def _play(
     config: Config,
     store: Store,
-    recordings: list[Recording],
+    recordings: list[LoadedTrace],
     seams: dict[Process, _Seam],
     ids: dict[Process, str],
     into: Path,

@@ -8,8 +8,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..stream.analysis.idle import CAUSES
-from ..stream.analysis.stragglers import FEWEST_COLLECTIVES
+from ..stream.analysis.ranks.stragglers import FEWEST_COLLECTIVES
+from ..stream.analysis.time.idle import CAUSES
 from ..stream.config.times import instant_text
 from ..stream.model.text import duration_text, printable, short_label
 

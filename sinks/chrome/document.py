@@ -11,7 +11,7 @@ from ...stream.columns.intervals import groups
 from ...stream.columns.loops import Texts
 from ...stream.columns.rings import IdTable
 from ...stream.columns.table import Array
-from ...stream.model.digest import INCIDENT_EVENT, Incident
+from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
 from ...stream.model.losses import Loss, merge_losses
 from ...stream.model.metadata import encode_metadata

@@ -16,7 +16,7 @@ from typing import Any
 from isal import isal_zlib
 
 from ...stream.config.trace_ids import TraceIds
-from ...stream.model.digest import Incident
+from ...stream.model.incident import Incident
 from ...stream.model.losses import Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows

@@ -10,8 +10,8 @@ from ...stream.config.capture_request import Request
 from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.digest import LASTING
 from ...stream.model.errors import describe
+from ...stream.model.incident import LASTING
 from ...stream.model.losses import Ledger
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ...stream.model.digest import Incident
+from ...stream.model.incident import Incident
 from ...stream.model.losses import Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...stream.analysis.tables.trimming import trimmed
 from ...stream.config.broker import subject_of
 from ...stream.model.batch import Batch, coalesced
-from ...stream.model.digest import trimmed
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.wire.nats.envelopes import MAX_BYTES, EncodedEntry, encode_entries, encode_message

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.analysis.classify import CLASSES
-from ...stream.analysis.cost import COVERAGE, OVERHEAD
-from ...stream.analysis.idle import CAUSES, UNOBSERVED
-from ...stream.analysis.readings import ALLOCATOR
-from ...stream.analysis.startup import CAUSE as STARTUP
+from ...stream.analysis.budget.cost import COVERAGE, OVERHEAD
+from ...stream.analysis.tables.classify import CLASSES
+from ...stream.analysis.tables.readings import ALLOCATOR
+from ...stream.analysis.time.idle import CAUSES, STARTUP, UNOBSERVED
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.frames import parsed_frame

@@ -8,7 +8,7 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ...stream.analysis.idle import UNOBSERVED
+from ...stream.analysis.time.idle import UNOBSERVED
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.losses import Ledger

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...stream.analysis.readings import COUNTER, MAX_COUNTERS
-from ...stream.analysis.split import PARTS
+from ...stream.analysis.tables.readings import COUNTER, MAX_COUNTERS
+from ...stream.analysis.time.split import PARTS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.digest import CPU, Digest
 from ...stream.model.process import Process

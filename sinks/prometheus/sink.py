@@ -9,9 +9,9 @@ import trio
 from prometheus_client import generate_latest
 from prometheus_client.openmetrics import exposition as openmetrics
 
-from ...stream.analysis.estimates import only_estimates
-from ...stream.analysis.idle import UNOBSERVED
-from ...stream.analysis.readings import COUNTER
+from ...stream.analysis.tables.readings import COUNTER
+from ...stream.analysis.tables.view import only_estimates
+from ...stream.analysis.time.idle import UNOBSERVED
 from ...stream.columns.table import Array
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch

@@ -3,7 +3,8 @@
 import statistics
 from collections import deque
 
-from ...stream.model.digest import Incident, Step
+from ...stream.model.digest import Step
+from ...stream.model.incident import Incident
 from ...stream.model.rows import Rows
 from ...stream.model.sampling import is_sampled, stretches_in
 

@@ -7,18 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.analysis.stragglers import Job
-from ...stream.model.digest import CPU, WIDTHS, Digest, Tables, merge_tables, trimmed
+from ...stream.analysis.ranks.stragglers import Job
+from ...stream.analysis.tables.declarations import STORED, RowKey
+from ...stream.analysis.tables.trimming import DigestSum, trim
+from ...stream.model.digest import CPU, Digest, Tables
 from ...stream.model.tally import COUNT, NS, Tally
 from ...stream.wire.store.summaries import stored_tables
 from ...stream.wire.store.tables import MINUTE_NS, Digests, Minutes, Readings, StoreTable
 
-NAMES_KEPT = 256  # of each table; the rest add up under `other`
-LINES_KEPT = 32  # and names of the other tables below
-_SHORT_TABLES = "lines", "spans", "symptoms", "step_annotations", "peak_memory"
+_MOST_NAMES, _MOST_READINGS = 4096, 256
 _STARTS_KEPT = 16  # of the names with the most time, and of those with the longest calls
 _CLOCK_STEP_BACK_NS = 10**9
-_MERGED_AT_ONCE = 16
 
 
 class RankState(NamedTuple):
@@ -36,7 +35,14 @@ class RankState(NamedTuple):
     @staticmethod
     def of(job: Job, rank: int) -> "RankState":
         waited_ns = job.ranks[rank].waited_ns if rank in job.ranks else 0
-        named = next(((one[1:4], one.line) for one in job.stragglers if one.rank == rank), ())
+        named = next(
+            (
+                ((one.share, one.instead, one.inferred), one.line)
+                for one in job.stragglers
+                if one.rank == rank
+            ),
+            (),
+        )
         state = RankState(job.matched, job.inferred, waited_ns, job.is_in_step, *named)
         return state._replace(lacks_sequence=job.lacks_sequence, has_suspect=job.has_suspect)
 
@@ -48,7 +54,7 @@ class Minute:
         self.start_ns = self.end_ns = start_ns
         self.has_news = False
         self._before = before
-        self._tables: list[Tables] = []
+        self._sum = DigestSum(_MOST_NAMES)
         self._readings = defaultdict[tuple[str, int], list[float]](list)
         self._numbers: list[int] = []
         self._durations: list[int] = []
@@ -64,12 +70,9 @@ class Minute:
 
     def add(self, digest: Digest) -> None:
         self.end_ns, self.has_news = max(self.end_ns, digest.end_ns), True
-        stored = ((key, one) for key, one in digest.tables.items() if key[0] in WIDTHS)
-        self._tables.append({key: one.narrowed(3) for key, one in stored})
-        if len(self._tables) >= _MERGED_AT_ONCE:
-            self._tables = [trimmed(merge_tables(self._tables), 16 * NAMES_KEPT)]
+        self._sum.add({key: tally for key, tally in digest.tables.items() if key[0] in STORED})
         for key, value in digest.readings.items():
-            if key in self._readings or len(self._readings) < NAMES_KEPT:
+            if key in self._readings or len(self._readings) < _MOST_READINGS:
                 self._readings[key].append(value)
         self._numbers += [step.number for step in digest.steps]
         self._durations += [step.time_ns for step in digest.steps if step.number]
@@ -82,12 +85,9 @@ class Minute:
 
     def rows(self, now: RankState) -> dict[type[StoreTable], StoreTable]:
         """So far, and without the columns that say whose they are."""
-        self._tables, self.has_news = [merge_tables(self._tables)], False
-        tables, period = self._tables[0], {"start_ns": self.start_ns, "end_ns": self.end_ns}
-        lines = {key: one for key, one in tables.items() if key[0].endswith(_SHORT_TABLES)}
-        kept = trimmed(tables, NAMES_KEPT) | trimmed(lines, LINES_KEPT)
-        kept |= {key: _with_few_starts(one) for key, one in kept.items() if key not in lines}
-        digests = stored_tables(kept)
+        tables, period = self._sum.tables, {"start_ns": self.start_ns, "end_ns": self.end_ns}
+        digests = stored_tables({key: _as_stored(key[0], tally) for key, tally in tables.items()})
+        self.has_news = False
         return {
             Digests: digests.replace(**{end: np.full(len(digests), period[end]) for end in period}),
             Readings: self._stored_readings(period),
@@ -133,6 +133,11 @@ class Minute:
         told |= {"lacks_sequence": True} if now.lacks_sequence else {}
         job = "{}" if now == RankState() else json.dumps(told)
         return {"waited_ns": now.waited_ns - before.waited_ns, "job": job}
+
+
+def _as_stored(table: str, tally: Tally) -> Tally:
+    tally = trim(table, tally, STORED[table].stored_names)
+    return _with_few_starts(tally) if STORED[table].key is RowKey.NAME else tally
 
 
 def _with_few_starts(table: Tally) -> Tally:

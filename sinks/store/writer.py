@@ -5,11 +5,12 @@ from dataclasses import asdict
 
 import numpy as np
 
-from ...stream.analysis.time_accounting import OPEN_GAP_NS
+from ...stream.analysis.time.time_accounting import OPEN_GAP_NS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.digest import CollectiveCall, Digest, Incident, Step
+from ...stream.model.digest import CollectiveCall, Digest, Step
 from ...stream.model.errors import describe
+from ...stream.model.incident import Incident
 from ...stream.model.kinds import GPU_WORK
 from ...stream.model.losses import GPU_STOPPED, UNCOUNTED, Ledger, Loss, merge_losses
 from ...stream.model.metadata import encode_metadata

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+import msgspec
 import numpy as np
 import trio
 from websockets import ConnectionClosed
@@ -243,7 +244,7 @@ class StreamRoute:
                 "unobserved": self._status.totals.unobserved,
                 "simulated": self._status.simulated,
                 "paused": self._control.paused,
-                "dropped": self._status.ledger.listed(),
+                "dropped": msgspec.to_builtins(self._status.ledger.listed()),
             }
         )
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import msgspec
 import orjson
 import trio
 
@@ -15,7 +16,7 @@ from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
 from .limits import CpuShare
 from .past import Loaded, PastReader
-from .timeline import lookup, overview
+from .timeline import lookup, overview, selections
 from .timeline.timeline import Timeline
 from .timeline.track import Track
 from .timeline.view_frames import Cursor, Cut, frame
@@ -36,6 +37,8 @@ def _for_javascript(value: Any) -> Any:
             return value if abs(value) < 1 << 53 else str(value)
         case float():
             return value if math.isfinite(value) else str(value)
+        case msgspec.Struct():
+            return _for_javascript(msgspec.to_builtins(value))
         case dict():
             return {valid_unicode(key): _for_javascript(item) for key, item in value.items()}
         case list() | tuple():
@@ -120,7 +123,8 @@ class ViewMessages:
             to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
             tracks = self.tracks(asked, Loaded())
             is_following, jobs = asked.start_ns is None, self._status.answers.jobs
-            return overview.summary(tracks, from_ns, to_ns, is_following, asked.flame, jobs)
+            found = selections.summary(tracks, from_ns, to_ns, is_following, jobs)
+            return overview.describe_summary(found, (from_ns, to_ns), asked.flame)
 
         return self._shared("summary", asked, make)
 

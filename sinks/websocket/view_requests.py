@@ -6,9 +6,9 @@ from typing import Any
 
 import orjson
 
-from ...stream.analysis.flame import WEIGHTS
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import LATEST_NS
+from ...stream.results.flame import WEIGHTS
 from .timeline.lookup import ANY_LANE, Place
 from .timeline.matches import TABLES, Match
 

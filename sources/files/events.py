@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import UNSET
 
-from ...stream.model.digest import INCIDENT_EVENT, Incident
+from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.rows import NO_TIME
 from ...stream.wire.nats.schema import Time
 from .decoding import Event

@@ -14,7 +14,7 @@ from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
 from .events import EventReader
 from .lanes import Lanes
-from .recording import Part, Recording
+from .loaded_trace import LoadedTrace, Part
 from .spool import Spool
 from .trace_file import Progress, Trace, TraceFile, check_events, may_be_a_trace
 from .unpacking import NotATraceError
@@ -53,7 +53,7 @@ class Loader:
         self._warn, self._progress, self._for_answers = warn, progress, for_answers
         self._has_met_summary = False
 
-    def load(self, files: dict[Path, bool]) -> list[Recording]:
+    def load(self, files: dict[Path, bool]) -> list[LoadedTrace]:
         """Read what `find_files` found. A bad file is skipped only if the user did not name it."""
         by_process: dict[object, list[Part]] = {}
         events = 0
@@ -73,13 +73,13 @@ class Loader:
         filled = [own for own in by_process.values() if any(len(one.contents) for one in own)]
         if not filled:
             raise NothingToReplayError
-        return [Recording(parts, self.spool) for parts in filled]
+        return [LoadedTrace(parts, self.spool) for parts in filled]
 
-    def record(self, events: Iterable[Any], header: dict[str, Any]) -> Recording:
+    def record(self, events: Iterable[Any], header: dict[str, Any]) -> LoadedTrace:
         """A recording of events that are in no file."""
         reader = EventReader(self.spool)
         reader.read(list(events))
-        return Recording([self._part(Trace("", header, reader.finish()))[1]], self.spool)
+        return LoadedTrace([self._part(Trace("", header, reader.finish()))[1]], self.spool)
 
     def _parts(self, found: TraceFile) -> list[tuple[object, Part]]:
         for text in found.warnings:

@@ -11,10 +11,10 @@ import trio
 
 from ...stream.config.settings import Config
 from ...stream.model.batch import Shipment
-from ...stream.model.digest import Incident
+from ...stream.model.incident import Incident
 from ...stream.model.rows import FOREVER, Rows
 from ...stream.runtime.pipeline import Sender
-from .recording import Recording
+from .loaded_trace import LoadedTrace
 
 SHIPMENT_ROWS = 1 << 14
 _LONGEST_SLICE_SECONDS = 10.0
@@ -27,7 +27,7 @@ class Player:
 
     def __init__(
         self,
-        recordings: list[Recording],
+        recordings: list[LoadedTrace],
         config: Config,
         speed: float = math.inf,
         loop: bool = False,
@@ -87,7 +87,7 @@ class Player:
             yield from_ns, min(from_ns + longest_ns, last_ns, *filled)
 
     def _shipments(
-        self, recording: Recording, from_ns: int, until_ns: int, shift_ns: int, lap: int
+        self, recording: LoadedTrace, from_ns: int, until_ns: int, shift_ns: int, lap: int
     ) -> Iterator[Shipment]:
         def has_more() -> bool:
             return (

@@ -10,11 +10,11 @@ from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.text import valid_unicode
 from .events import MALFORMED, Contents, EventReader
 from .formats import other_format
-from .impossible import take_out_impossible
 from .merged import MAX_PROCESSES, Key, by_process, headers_of
 from .scanner import Scanner
 from .spool import Spool
 from .unpacking import ArchiveError, Chunks, NotATraceError, Unpacker
+from .validation import take_out_impossible
 
 MAX_FILE_BYTES = 16 << 30
 MAX_EVENTS = 100_000_000

@@ -1,22 +1,20 @@
 """A choice's exact activities as batches, as the sinks had them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from ...stream.analysis.stretch import earlier_launches, launch_times
+from ...stream.analysis.time.stretch import earlier_launches, launch_times
 from ...stream.model.batch import Batch
-from ...stream.model.digest import Incident
 from ...stream.model.kinds import GPU_WORK
 from ...stream.model.rows import NO_ROWS, Rows
-from .choice import Choice
 from .events import incidents_of, losses_of
 from .exact import LAUNCH_REACH_NS, Exact
+from .selection import ResolvedSelection
 from .store import Store
 
 
-def batches_of(store: Store, choice: Choice) -> Iterator[Batch]:
+def batches_of(store: Store, choice: ResolvedSelection) -> Iterator[Batch]:
     """Oldest first, with the GPU work that was launched in the choice and ran after it, and
     the earlier launches of the work that ran in it.
 
@@ -43,7 +41,7 @@ def batches_of(store: Store, choice: Choice) -> Iterator[Batch]:
             to_ns,
             losses=(*own, *store.damaged.values()),
             final=True,
-            incidents=tuple(_incident(told) for told in said if told["process"] == one.process.key),
+            incidents=tuple(told.incident for told in said if told.process == one.process.key),
         )
 
 
@@ -63,7 +61,3 @@ def _launches_before(exact: Exact, key: str, from_ns: int, to_ns: int) -> Rows:
         return NO_ROWS
     earlier = read(int(work["launch_ns"].min()), from_ns)
     return Rows.concat(earlier_launches(rows, work, from_ns) for rows in earlier)
-
-
-def _incident(described: dict[str, Any]) -> Incident:
-    return Incident._make(described[name] for name in Incident._fields)

@@ -6,19 +6,19 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...stream.analysis.answers import Answers, describe_incident
-from ...stream.analysis.plain_data import describe_job
-from ...stream.analysis.stragglers import Straggler
+from ...stream.analysis.incidents.tracker import IncidentTracker, describe_incident
+from ...stream.analysis.ranks.stragglers import JobSummary, Straggler
 from ...stream.model.batch import Batch
-from ...stream.model.digest import LASTING, Digest, Incident, Tables
-from ...stream.model.losses import NO_END, Ledger, Loss
+from ...stream.model.digest import Digest, Tables
+from ...stream.model.incident import LASTING, Incident, ReportedIncident
+from ...stream.model.losses import NO_END, Dropped, Ledger, Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.summaries import calls_from
 from ...stream.wire.store.tables import Collectives, Incidents, Losses, Minutes
-from .choice import Choice
 from .missing import missing_from
+from .selection import ResolvedSelection
 from .store import Store, split_by_process
 
 MAX_INCIDENTS = 10_000
@@ -41,7 +41,7 @@ def _decoded(text: str, sort: type[Any]) -> Any:
         return sort()
 
 
-def incidents_of(store: Store, choice: Choice) -> list[dict[str, Any]]:
+def incidents_of(store: Store, choice: ResolvedSelection) -> list[ReportedIncident]:
     """The latest, in order of time. A hang or a slowdown belongs to all the time that it lasts."""
     stored = {one.id: one for one in choice.periods}
     found: deque[tuple[Process, Incident]] = deque(maxlen=MAX_INCIDENTS)
@@ -67,7 +67,7 @@ def incidents_of(store: Store, choice: Choice) -> list[dict[str, Any]]:
     return [describe_incident(*one, number) for number, one in enumerate(ordered, 1)]
 
 
-def losses_of(store: Store, choice: Choice) -> list[tuple[str, Loss]]:
+def losses_of(store: Store, choice: ResolvedSelection) -> list[tuple[str, Loss]]:
     """Each with its process. Those of a killed agent, which has none, concern every process."""
     periods, names = choice.by_id, ("stage", "reason", "count", "start_ns", "end_ns")
     found = list(missing_from(store, choice))
@@ -83,7 +83,7 @@ def losses_of(store: Store, choice: Choice) -> list[tuple[str, Loss]]:
     return found
 
 
-def dropped_in(store: Store, choice: Choice) -> list[dict[str, Any]]:
+def dropped_in(store: Store, choice: ResolvedSelection) -> list[Dropped]:
     """As a ledger lists them, with the files that have been found damaged so far."""
     ledger, losses = Ledger(), [loss for _, loss in losses_of(store, choice)]
     for loss in (*store.damaged.values(), *losses):
@@ -91,8 +91,8 @@ def dropped_in(store: Store, choice: Choice) -> list[dict[str, Any]]:
     return ledger.listed()
 
 
-def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:
-    """As the agent had it at the end of these minutes, in the form of `describe_job`."""
+def job_of(ranks: dict[StoredProcess, Minutes]) -> JobSummary:
+    """As the agent had it at the end of these minutes."""
     ranks = dict(sorted(ranks.items(), key=lambda one: one[0].process.rank))
     told = {one: [_decoded(text, _Verdict) for text in own["job"]] for one, own in ranks.items()}
     latest = {  # a minute that was recovered from trace files says nothing
@@ -101,27 +101,25 @@ def job_of(ranks: dict[StoredProcess, Minutes]) -> dict[str, Any]:
         if len(texts := minutes["job"][minutes["job"] != "{}"])
     }
     named = [
-        Straggler(rank, *one.straggler)._replace(line=one.line)
+        Straggler(rank, one.straggler[0], one.straggler[1], one.straggler[2], one.line)
         for rank, one in latest.items()
         if one.straggler
     ]
-    return {
-        "job": next(iter(ranks)).process.job,
-        "ranks": len({one.process.rank for one in ranks}),
-        "matched": max(sum(one.matched for one in own) for own in told.values()),
-        "inferred": max(sum(one.inferred for one in own) for own in told.values()),
-        "lacks_sequence": any(one.lacks_sequence for one in latest.values()),
-        "in_step": all(one.in_step for one in latest.values()),
-        "waited_ns": [
-            [one.process.rank, int(own["waited_ns"].sum())] for one, own in ranks.items()
-        ],
-        "stragglers": [one._asdict() | {"text": one.text} for one in named],
-    }
+    return JobSummary(
+        job=next(iter(ranks)).process.job,
+        ranks=len({one.process.rank for one in ranks}),
+        matched=max(sum(one.matched for one in own) for own in told.values()),
+        inferred=max(sum(one.inferred for one in own) for own in told.values()),
+        lacks_sequence=any(one.lacks_sequence for one in latest.values()),
+        in_step=all(one.in_step for one in latest.values()),
+        waited_ns=[(one.process.rank, int(own["waited_ns"].sum())) for one, own in ranks.items()],
+        stragglers=named,
+    )
 
 
 def job_matched_anew(
-    store: Store, choice: Choice, ranks: dict[StoredProcess, Tables]
-) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
+    store: Store, choice: ResolvedSelection, ranks: dict[StoredProcess, Tables]
+) -> tuple[JobSummary, list[ReportedIncident]] | None:
     """The job and its stragglers, from the latest collectives that are left, if any are."""
     files, count = store.files(Collectives, *choice.period), 0
     ids, from_ns, to_ns = [one.id for one in ranks], *choice.period
@@ -134,7 +132,7 @@ def job_matched_anew(
     calls = store.by_process(Collectives, ids, from_ns, to_ns)
     if not all(map(len, calls.values())):
         return None
-    answers = Answers()
+    answers = IncidentTracker()
     for one, tables in ranks.items():
         digest = Digest(*choice.periods[one], tables, collectives=calls_from(calls[one.id]))
         answers.add(Batch(one.process, NO_ROWS, to_ns, digest=digest))
@@ -143,8 +141,8 @@ def job_matched_anew(
     by_rank = {one.process.rank: one.process for one in ranks}
     said = [
         describe_incident(
-            by_rank[one.rank], Incident("straggler", to_ns, to_ns, one.text, one._asdict()), 0
+            by_rank[one.rank], Incident("straggler", to_ns, to_ns, one.text, one.details), 0
         )
         for one in job.stragglers
     ]
-    return describe_job(name, job), said
+    return job.summary(name), said

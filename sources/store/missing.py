@@ -9,14 +9,14 @@ from ...stream.columns.table import Array
 from ...stream.model.losses import NO_END, UNCOUNTED, UNFINISHED_RUN, Loss
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.tables import TABLES, Digests, Minutes, Steps, StoreTable
-from .choice import STEP_LAG_NS, Choice
+from .selection import STEP_LAG_NS, ResolvedSelection
 from .store import Store, split_by_process
 
 DIGESTS_MISSING = f"{Digests.FOLDER}_missing"
 _TABLES = {table.FOLDER: table for table in TABLES}
 
 
-def missing_from(store: Store, choice: Choice) -> Iterator[tuple[str, Loss]]:
+def missing_from(store: Store, choice: ResolvedSelection) -> Iterator[tuple[str, Loss]]:
     """Each with its process."""
     is_whole = choice.is_whole
     ids = {

@@ -5,19 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.analysis.stretch import StepSums, compared, tables_between
+from ...stream.analysis.tables.declarations import STORED
+from ...stream.analysis.tables.trimming import trimmed
+from ...stream.analysis.time.stretch import StepSums, compared, tables_between
 from ...stream.columns.table import Array
-from ...stream.model.digest import LOCAL_TABLES, Tables, merge_tables, trimmed
+from ...stream.model.digest import Tables, merge_tables
 from ...stream.model.losses import Loss
 from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.model.tally import Tally
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.summaries import summed_tables
 from ...stream.wire.store.tables import MINUTE_NS, Digests, Losses, Steps
-from .choice import Choice
 from .events import losses_of
 from .exact import LAUNCH_REACH_NS, Exact, Group, Period
 from .missing import DIGESTS_MISSING
+from .selection import ResolvedSelection
 from .store import Store, split_by_process
 
 # A longer stretch is so little changed by rounding to whole minutes that digests answer it.
@@ -34,7 +36,7 @@ class Sums(NamedTuple):
     is_exact: bool  # False if digests stand in for activities that are gone, or are too many
 
 
-def holds_all(store: Store, exact: Exact, choice: Choice) -> bool:
+def holds_all(store: Store, exact: Exact, choice: ResolvedSelection) -> bool:
     """Whether every activity of the choice is still there."""
     periods = choice.by_id
     if not all(exact.may_cover(*period) for period in set(periods.values())):
@@ -50,7 +52,7 @@ def holds_all(store: Store, exact: Exact, choice: Choice) -> bool:
     )
 
 
-def sums_of(store: Store, choice: Choice, most_rows: int = MOST_EXACT_ROWS) -> Sums:
+def sums_of(store: Store, choice: ResolvedSelection, most_rows: int = MOST_EXACT_ROWS) -> Sums:
     """For whole processes, digests give just what was said live."""
     exact, periods, known_damage = Exact(store), choice.by_id, len(store.damaged)
     losses = losses_of(store, choice)
@@ -69,7 +71,7 @@ def sums_of(store: Store, choice: Choice, most_rows: int = MOST_EXACT_ROWS) -> S
     return Sums(tables, period or choice.period, is_exact=False)
 
 
-def whole_stacks(store: Store, choice: Choice) -> dict[str, Tables]:
+def whole_stacks(store: Store, choice: ResolvedSelection) -> dict[str, Tables]:
     """For flame graphs, which digests cannot give. Empty if some activities are gone."""
     exact, periods = Exact(store), choice.by_id
     rows = sum(one.rows_within(*periods[one.about.process]) for one in exact.groups(periods))
@@ -77,7 +79,7 @@ def whole_stacks(store: Store, choice: Choice) -> dict[str, Tables]:
         return {}
     found = _all_from_exact(exact, choice, losses_of(store, choice))
     return {
-        key: {table: one for table, one in tables.items() if table[0] in LOCAL_TABLES}
+        key: {table: one for table, one in tables.items() if table[0] not in STORED}
         for key, tables in found.items()
     }
 
@@ -107,7 +109,7 @@ def overlaps(starts: Array, ends: Array, from_ns: int, to_ns: int) -> Array:
 
 
 def _all_from_exact(
-    exact: Exact, choice: Choice, losses: list[tuple[str, Loss]]
+    exact: Exact, choice: ResolvedSelection, losses: list[tuple[str, Loss]]
 ) -> dict[str, Tables]:
     # What the store has lost of its other tables leaves the activities whole.
     losses = [(key, loss) for key, loss in losses if loss.stage not in _STAGES]
@@ -134,7 +136,7 @@ def _from_exact(
             stored.process, parts, start_ns, end_ns, stored.devices, counted_ns, losses
         )
         tables = merge_tables([tables, found])
-        stacks = {key: one for key, one in tables.items() if key[0] in LOCAL_TABLES}
+        stacks = {key: one for key, one in tables.items() if key[0] not in STORED}
         tables |= trimmed(stacks, _MOST_NAMES)
     return tables
 
@@ -145,7 +147,9 @@ def _cuts(groups: list[Group], from_ns: int, to_ns: int) -> list[int]:
     return sorted(one for one in times if from_ns < one < to_ns)
 
 
-def step_sums(store: Store, choice: Choice, steps: dict[str, Steps]) -> dict[str, Tables] | None:
+def step_sums(
+    store: Store, choice: ResolvedSelection, steps: dict[str, Steps]
+) -> dict[str, Tables] | None:
     """What these steps have launched. None if that is gone, or would take too long to add up."""
     exact = Exact(store)
     periods = {

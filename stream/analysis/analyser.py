@@ -8,30 +8,24 @@ from ..model.digest import Digest, merge_digests, merge_tables
 from ..model.losses import GPU_STOPPED, Loss, hides_activities
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from ..model.stacks import StackNeeds
-from .classify import Role, span_role
-from .collective_numbers import CollectiveNumbers
-from .cost import CostMeter
-from .estimates import Estimator
-from .few_names import with_few_names
-from .hangs import HangDetector
-from .line_accounting import LineAccounting
-from .memory import MemoryPeaks
-from .readings import MemoryWatch, readings_in, throttling_in
-from .recent_stacks import RecentStacks
-from .shapes import Shapes
-from .slow_spans import SlowSpans
-from .span_times import SpanTimes
-from .startup import Startup
-from .sums import sum_activities, with_roles
-from .time_accounting import TimeAccounting, steps_among
+from .budget.cost import CostMeter
+from .budget.estimates import Estimator
+from .incidents.detectors import News, ProcessDetectors
+from .model.memory import MemoryPeaks
+from .model.shapes import Shapes
+from .ranks.collective_numbers import CollectiveNumbers
+from .stacks.line_accounting import LineAccounting
+from .tables.few_names import with_few_names
+from .tables.readings import readings_in, throttling_in
+from .tables.sums import sum_activities, with_roles
+from .time.startup import Startup
+from .time.time_accounting import TimeAccounting, steps_among
 
 # Live batches are small, and most of the cost is per digest and not per activity.
 DIGEST_NS = 500_000_000
 DIGEST_ROWS = 1 << 16
 _IDLE_AFTER_NS, _IDLE_DELAY_NS = 6 * 10**9, 10**9  # an idle process has fewer
 _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
-_LOADING_SHARE, _LOADING_NS = 0.02, 100_000_000  # of the time, or at once, to look at the workers
 
 
 class Analyser:
@@ -41,14 +35,13 @@ class Analyser:
         self._estimator = Estimator()
         self.step_coverage = self._estimator.step_coverage
         self._startup = Startup(process.started_ns, process.origin.has_startup)
-        self._lines, self._stacks = LineAccounting(process, self._startup), RecentStacks(process)
+        self._lines = LineAccounting(process, self._startup)
+        self.detectors = ProcessDetectors(process, hang_seconds, slow_step_factor)
+        usual_if_slow = self.detectors.step_times.usual_if_slow
         self._time = TimeAccounting(
-            process, slow_step_factor, self._estimator, self._lines, self._startup
+            process, usual_if_slow, self._estimator, self._lines, self._startup
         )
-        span_times, self._memory = SpanTimes(slow_step_factor), MemoryWatch()
-        self._slow_spans = SlowSpans(span_times, self._stacks)
-        self._hangs = HangDetector(process, round(hang_seconds * 1e9), self._stacks, span_times)
-        self._open_calls, self._loading_share = NO_ROWS, 0.0
+        self._open_calls = NO_ROWS
         self._collectives = CollectiveNumbers(process)
         self._shapes, self._peaks = Shapes(), MemoryPeaks()
         self._steps = Steps(process) if process.origin.lacks_steps else None
@@ -62,16 +55,6 @@ class Analyser:
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
         self._silent_ns = 0
 
-    @property
-    def stack_needs(self) -> StackNeeds:
-        needs, spans = self._hangs.stack_needs, self._open
-        old = spans["name"][spans["end_ns"] - spans["start_ns"] > _LOADING_NS].tolist()
-        is_loading = any(span_role[name] == Role.LOADING.value for name in old)
-        return needs._replace(
-            until_ns=max(needs.until_ns, self._lines.needed_ns, self._slow_spans.needed_ns),
-            awaits_data=is_loading or self._loading_share > _LOADING_SHARE,
-        )
-
     def feed(self, batch: Batch, shipment: Shipment, is_paused: bool = False) -> Digest | None:
         """`is_paused` says that collection is paused, so that silence means nothing."""
         before, self._latest, self._silent_ns = self._latest or shipment, shipment, 0
@@ -82,8 +65,7 @@ class Analyser:
         if batch.losses:
             self._gpu_stops |= any(loss.reason == GPU_STOPPED for loss in batch.losses)
             batch = replace(batch, losses=tuple(filter(hides_activities, batch.losses)))
-        self._stacks.see(batch.rows)
-        self._hangs.see(batch, max(elapsed_ns, 0), is_complete, shipment.stacks)
+        self.detectors.see(batch, shipment, max(elapsed_ns, 0))
         self.meter.add_timing(*shipment.timed_ops)
         self.meter.add_stack_cost(shipment.stacks.cost_ns)
         self.meter.add_span_cost(shipment.spans_ns)
@@ -96,7 +78,7 @@ class Analyser:
                 rows["start_ns"] - batch.clock_ns
             )
             self._parts.append(rows.where(is_old))
-            self._hangs.start_over()
+            self.detectors.start_over()
             rows, earlier = rows.where(~is_old), [self._digest(before, starts_over=True)]
             self._digested_ns = self._settled_ns = batch.clock_ns
         if len(rows):
@@ -108,7 +90,7 @@ class Analyser:
                 batch.clock_ns if shipment.settled_ns is None else shipment.settled_ns
             )
         if is_paused:
-            self._hangs.start_over()
+            self.detectors.start_over()
         if len(batch) or len(batch.open_spans) or batch.losses:
             self._active_ns = shipment.steady_ns
         is_idle = shipment.steady_ns > self._active_ns + _IDLE_AFTER_NS
@@ -168,10 +150,6 @@ class Analyser:
         has_ended = final or starts_over or not (shipment.has_more_work or self._gpu_stops)
         self._time.account(digest, settled_ns, open_spans, has_ended, final)
         digest.tables |= self._estimator.take(final) | self._startup.take()
-        self._slow_spans.add(found, parts, digest.steps, end_ns)
-        known_ns = FOREVER if final else min(settled_ns, shipment.stacks.until_ns)
-        digest.incidents += self._slow_spans.take(self._open, known_ns, end_ns)
-        digest.incidents += self._memory.check(parts)
         if self._process.origin.has_heartbeat:
             self.meter.measure(digest, parts, self._time.launches_on_idle, self.collects_ops)
         if starts_over:
@@ -179,24 +157,15 @@ class Analyser:
         if (self._process.world_size or 0) > 1:
             self._collectives.add(found.communication, found.spans, parts)
             self._collectives.number(digest, FOREVER if final else settled_ns, open_spans)
-        if not final:
-            self._hangs.note_training(found.spans)
-            digest.incidents += self._hangs.check(
-                self._silent_ns * self._process.origin.has_heartbeat
+        self.detectors.check(
+            News(
+                *(digest, parts, found, self._open, self._time.slow_steps, self._lines.step_lines),
+                stacks_until_ns=min(settled_ns, shipment.stacks.until_ns),
+                silent_ns=self._silent_ns * self._process.origin.has_heartbeat,
+                is_final=final,
             )
-            digest.hang = self._hangs.current
-            if digest.hang:
-                self._slow_spans.note_hang(self._hangs.spans.overdue, digest.hang)
-        self._follow_stacks(digest)
-
+        )
+        self._time.slow_steps, self._lines.step_lines = [], {}
         self._parts, self._rows, self._losses = [], 0, []
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
         return digest
-
-    def _follow_stacks(self, digest: Digest) -> None:
-        if self._stacks.has_news:
-            digest.stacks, self._stacks.has_news = self._stacks.latest(self._hangs.tid), False
-        if period_ns := digest.end_ns - digest.start_ns:
-            idle = (one.column() for (table, _), one in digest.tables.items() if table == "idle")
-            loading_ns = max((own.get("data_loading:", 0) for own in idle), default=0)
-            self._loading_share += (min(loading_ns / period_ns, 1) - self._loading_share) / 2

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..columns.table import Array
 from .activity import Activity, activities, rows_of
-from .digest import Digest, Incident, merge_digests
+from .digest import Digest, merge_digests
+from .incident import Incident
 from .losses import Loss, merge_losses
 from .process import Process
 from .rows import FOREVER, NO_ROWS, Rows

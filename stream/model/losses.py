@@ -3,11 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ..columns.intervals import union
 from ..columns.table import Array
@@ -74,6 +75,16 @@ def merge_losses(losses: Iterable[Loss]) -> tuple[Loss, ...]:
     return tuple(merged.values())
 
 
+class Dropped(Struct, omit_defaults=True):
+    """All the losses of one stage and reason. Only uncounted ones have a period."""
+
+    stage: str
+    reason: str
+    count: int
+    start_ns: int | None = None
+    end_ns: int | None = None
+
+
 class Uncounted(NamedTuple):
     """The uncounted losses of one stage and reason. Those whose periods overlap are one."""
 
@@ -116,14 +127,10 @@ class Ledger:
         with self._lock:
             return dict(self._uncounted)
 
-    def listed(self) -> list[dict[str, Any]]:
-        """As plain data. An uncounted loss has the period from its first time to its last."""
-        counted = [
-            {"stage": stage, "reason": reason, "count": count}
-            for (stage, reason), count in self.counts().items()
-        ]
-        return counted + [
-            asdict(replace(one.latest, start_ns=one.first_ns)) for one in self.uncounted().values()
+    def listed(self) -> list[Dropped]:
+        return [Dropped(*why, count) for why, count in self.counts().items()] + [
+            Dropped(*why, UNCOUNTED, losses.first_ns, losses.latest.end_ns)
+            for why, losses in self.uncounted().items()
         ]
 
 
@@ -132,14 +139,14 @@ def _time_text(time_ns: int) -> str:
     return f"{moment:%Y-%m-%dT%H:%M:%S}.{moment.microsecond // 1000:03}Z"
 
 
-def loss_text(listed: dict[str, Any]) -> str:
-    why = f"{listed['stage']} {listed['reason']}"
-    if listed["count"] != UNCOUNTED:
-        return f"{listed['count']:,} {why}"
-    start, end = _time_text(listed["start_ns"]), _time_text(listed["end_ns"])
-    until = " on" if listed["end_ns"] == NO_END else f" to {end}" * (end != start)
+def loss_text(dropped: Dropped) -> str:
+    why = f"{dropped.stage} {dropped.reason}"
+    if dropped.start_ns is None or dropped.end_ns is None:
+        return f"{dropped.count:,} {why}"
+    start, end = _time_text(dropped.start_ns), _time_text(dropped.end_ns)
+    until = " on" if dropped.end_ns == NO_END else f" to {end}" * (end != start)
     return f"an unknown number ({why}, from {start}{until})"
 
 
-def dropped_text(dropped: list[dict[str, Any]]) -> str:
+def dropped_text(dropped: list[Dropped]) -> str:
     return f"dropped: {', '.join(map(loss_text, dropped)) or 'nothing'}"

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .digest import Incident
+from .incident import Incident
 from .redaction import redact, redact_command
 
 MAX_LANE_NAMES = 8192

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import trio
 
-from ..analysis.first_minute import SharedMinute
+from ..analysis.budget.first_minute import SharedMinute
 from ..config.settings import PAUSED, Collection
 from ..model.errors import KinestreamError
 from ..model.kinds import Kind

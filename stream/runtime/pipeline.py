@@ -3,13 +3,13 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
 
 import trio
+from msgspec import structs
 
 from ..config.settings import Config
 from ..model.batch import Batch, Relayed, Shipment
-from ..model.digest import Incident
+from ..model.incident import ReportedIncident
 from ..model.losses import ANALYSIS_FAILED, UNCOUNTED, Loss
 from ..model.process import Process
 from ..model.rows import Rows
@@ -43,7 +43,7 @@ class Pipeline:
         status: Status,
         observers: Observers,
         sinks: list[NamedSink],
-        on_incident: Callable[[dict[str, Any]], object] = lambda _: None,
+        on_incident: Callable[[ReportedIncident], object] = lambda _: None,
         history: History | None = None,
     ) -> None:
         self._on_incident, self._history = on_incident, history
@@ -183,10 +183,9 @@ class Pipeline:
         if not news:
             return batch
         for incident in () if batch.is_repeat else news:
-            self._observers.tell("incident", **incident)
+            self._observers.tell("incident", **structs.asdict(incident))
             self._on_incident(incident)
-        said = (Incident._make(one[name] for name in Incident._fields) for one in news)
-        return replace(batch, incidents=tuple(said))
+        return replace(batch, incidents=tuple(told.incident for told in news))
 
     def _mention_cost(self, process: Process) -> None:
         bill = self._status.bills.get(process)

@@ -1,8 +1,8 @@
 """Decides how much of one process's ops is observed, and has its collector told."""
 
-from ..analysis.budget import Budget
-from ..analysis.cost import Cost
-from ..analysis.first_minute import FirstMinute, SharedMinute
+from ..analysis.budget.cost import Cost
+from ..analysis.budget.first_minute import FirstMinute, SharedMinute
+from ..analysis.budget.plans import Budget
 from ..model.batch import Shipment
 from ..model.digest import Digest
 from ..model.process import Process

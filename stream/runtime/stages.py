@@ -58,7 +58,7 @@ class Stages:
                 self._analyser.step_coverage.note_settings(
                     shipment.clock_ns, self._analyser.collects_ops, costs_more
                 )
-                self._control.stack_needs[self._process] = self._analyser.stack_needs
+                self._control.stack_needs[self._process] = self._analyser.detectors.stack_needs
             return self._with_digest(batch, digest)
         except Exception as error:
             return self._without_analysis(batch, error)

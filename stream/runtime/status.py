@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ..analysis.answers import Answers
-from ..analysis.bills import Bills
-from ..analysis.headlines import Headlines
-from ..analysis.totals import Totals
+from ..analysis.budget.bills import Bills
+from ..analysis.incidents.tracker import IncidentTracker
 from ..model.losses import Ledger
 from ..model.process import Process
+from ..recording.headlines import Headlines
+from ..recording.totals import Totals
 from .fanout import Outlet
 
 
@@ -22,7 +22,7 @@ class UploadCounts:
 class Status:
     def __init__(self, live: bool = True) -> None:
         self.live = live  # False for a replay, which has its own time and can wait for slow sinks
-        self.ledger, self.totals, self.answers = Ledger(), Totals(), Answers()
+        self.ledger, self.totals, self.answers = Ledger(), Totals(), IncidentTracker()
         self.bills, self.headlines = Bills(), Headlines()
         self.uploads: UploadCounts | None = None
         self.budget: float | None = None  # 0.01 is 1%

@@ -10,7 +10,7 @@ import numpy as np
 from ..columns.memo import Memo, factorize
 from ..model.activity import graph_fields
 from ..model.batch import Batch
-from ..model.digest import Incident
+from ..model.incident import Incident
 from ..model.losses import Loss
 from ..model.metadata import decode_metadata, encode_metadata
 from ..model.process import Process

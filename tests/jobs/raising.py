@@ -6,7 +6,7 @@ from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.sinks.websocket.view_route import ViewRoute
 from kinestream.sources.collector.decoder import Decoder
 from kinestream.stream.analysis.analyser import Analyser
-from kinestream.stream.analysis.answers import Answers
+from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.link.linker import Linker
 
 # Each stage's method, and how to get the names from that method's first argument.
@@ -14,7 +14,7 @@ STAGES = {
     "decode": (Decoder, "decode", lambda raw: [text.decode("latin1") for *_, text in raw.texts]),
     "link": (Linker, "feed", lambda shipment: shipment.rows["name"]),
     "analyse": (Analyser, "feed", lambda batch: batch["name"]),
-    "answers": (Answers, "add", lambda batch: batch["name"]),
+    "answers": (IncidentTracker, "add", lambda batch: batch["name"]),
     "websocket": (ViewRoute, "add", lambda batch: batch["name"]),
     "prometheus": (Metrics, "add", lambda batch: batch["name"]),
     "trace": (RollingFiles, "write", lambda batches: [n for one in batches for n in one["name"]]),

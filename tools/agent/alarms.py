@@ -3,11 +3,11 @@
 import contextlib
 import re
 from collections.abc import AsyncIterator
-from typing import Any
 
 import trio
 
 from ...sinks.chrome.flight_recorder import FlightRecorder
+from ...stream.model.incident import ReportedIncident
 from ...stream.model.text import short_label
 from ...stream.runtime.observers import Observers
 
@@ -18,10 +18,10 @@ _SAVED = {one: one.replace("_", "-") for one in ("slow_step", "slow_span", "out_
 _GATHER_SECONDS = 1.0  # for the other ranks' side of it
 
 
-def _for_the_log(incident: dict[str, Any]) -> str:
+def _for_the_log(incident: ReportedIncident) -> str:
     """The files and hosts of earlier releases have a span's metadata in the text too."""
-    text: str = incident["text"]
-    details = incident["details"]
+    text: str = incident.text
+    details = incident.details
     if not details.get("metadata"):
         return text
     name = re.escape(short_label(str(details.get("span", ""))))
@@ -35,13 +35,13 @@ class Alarms:
         self._send, self._reasons = trio.open_memory_channel[str](16)
         self._is_over = trio.Event()
 
-    def raise_alarm(self, incident: dict[str, Any]) -> None:
-        sort, now = incident["type"], trio.current_time()
+    def raise_alarm(self, incident: ReportedIncident) -> None:
+        sort, now = incident.type, trio.current_time()
         since, count = self._said.get(sort, (now, 0))
         since, count = (now, 0) if now > since + QUIET_SECONDS else (since, count)
         self._said[sort] = since, count + 1
         if count < _LINES_AT_ONCE.get(sort, 1):
-            who = "" if sort == "straggler" else f"rank {incident['rank']}, pid {incident['pid']}: "
+            who = "" if sort == "straggler" else f"rank {incident.rank}, pid {incident.pid}: "
             # What a file holds is no news, and is saved already.
             is_urgent = self._live and not sort.endswith("_ended")
             self._observers.log(who + _for_the_log(incident), "warning" if is_urgent else "info")

@@ -7,15 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import trio
 
-from ...stream.analysis.bills import Bills
-from ...stream.analysis.headlines import Headlines
-from ...stream.analysis.totals import KernelTotal
+from ...stream.analysis.budget.bills import Bills
 from ...stream.model.losses import Ledger, Loss, dropped_text
 from ...stream.model.text import duration_text, kernel_label, short_label
+from ...stream.recording.headlines import Headlines
+from ...stream.recording.totals import KernelTotal
 from ...stream.runtime.status import Status
 
 TOP_KERNELS = 5
@@ -69,9 +68,7 @@ class Summary:
         for one in (*earlier.kernels, *totals.top_kernels(_SAVED_KERNELS)):
             total = kernels.setdefault((one.kernel, one.op), replace(one, count=0, total_ns=0))
             total.count, total.total_ns = total.count + one.count, total.total_ns + one.total_ns
-        ledger = Ledger()
-        for loss in (*earlier.losses, *_losses_in(status.ledger)):
-            ledger.record(loss)
+        ledger = _ledger_of([*earlier.losses, *_losses_in(status.ledger)])
         return Figures(
             max(earlier.delivered_ns, status.all_delivered_ns),
             earlier.kinds + kinds,
@@ -105,7 +102,7 @@ class Summary:
         if figures.kinds.total():
             yield from figures.headlines.lines()
         yield from _costs(self._status.bills, has_gpu=bool(gpu_work))
-        yield dropped_text([vars(loss) for loss in figures.losses])
+        yield dropped_text(_ledger_of(figures.losses).listed())
         if has_store and figures.kinds.total():
             yield f"to look back, run: kinestream view {shlex.quote(str(trace_dir))}"
         if has_traces:
@@ -128,5 +125,14 @@ def _costs(bills: Bills, has_gpu: bool) -> Iterator[str]:
 
 
 def _losses_in(ledger: Ledger) -> list[Loss]:
-    no_period: dict[str, Any] = {"start_ns": 0, "end_ns": 0}
-    return [Loss(**no_period | one) for one in ledger.listed()]
+    return [
+        Loss(one.stage, one.reason, one.count, one.start_ns or 0, one.end_ns or 0)
+        for one in ledger.listed()
+    ]
+
+
+def _ledger_of(losses: list[Loss]) -> Ledger:
+    ledger = Ledger()
+    for loss in losses:
+        ledger.record(loss)
+    return ledger

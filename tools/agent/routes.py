@@ -10,7 +10,7 @@ import trio
 from ...sinks.prometheus.sink import CONTENT_TYPE, OPENMETRICS, Metrics
 from ...sinks.websocket.access import RefusedError
 from ...sinks.websocket.server import Query, Reply, Route
-from ...stream.analysis.recent_stacks import MAX_THREADS
+from ...stream.analysis.stacks.recent_stacks import MAX_THREADS
 from ...stream.model.process import Process
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status

@@ -23,7 +23,7 @@ import trio
 from ...sinks.files.free_space import FreeSpace
 from ...sinks.store.sink import StoreSink
 from ...stream.analysis.analyser import Analyser
-from ...stream.analysis.split import PARTS
+from ...stream.analysis.time.split import PARTS
 from ...stream.columns.table import Array
 from ...stream.config.settings import Config
 from ...stream.config.times import nanoseconds_of

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from ...sinks.prometheus.sink import Metrics
 from ...stream.analysis.analyser import DIGEST_NS, DIGEST_ROWS
-from ...stream.analysis.sums import sum_activities
+from ...stream.analysis.tables.sums import sum_activities
 from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.link.correlator import Correlator

@@ -48,7 +48,7 @@ def save_capture(
         if not paths:
             raise KinestreamError("nothing was captured: there was no activity in that window")
         observers.log(f"saved capture {saved.trace_id}")
-    return int(any(one["stage"] == "trace_file" for one in lost))
+    return int(any(one.stage == "trace_file" for one in lost))
 
 
 def _recent(

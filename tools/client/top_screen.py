@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from rich.console import Group, RenderableType
 from rich.live import Live
 from websockets import ConnectionClosed
@@ -12,7 +13,7 @@ from websockets.sync.client import ClientConnection
 
 from ...sources.subscription import open_route
 from ...stream.model.errors import KinestreamError
-from ...stream.model.losses import dropped_text
+from ...stream.model.losses import Dropped, dropped_text
 from ...stream.model.text import duration_text
 from .. import terminal
 
@@ -43,7 +44,7 @@ def _heading(status: dict[str, Any], seconds: float) -> Iterator[RenderableType]
     yield terminal.line(
         f"{status['activities']:,} activities, lag {duration_text(int(status['lag_ns']))}, "
         f"agent {cpu} of a core and {status['memory_bytes'] / 1e6:,.0f} MB, "
-        f"{dropped_text(status['dropped'])}"
+        f"{dropped_text(msgspec.convert(status['dropped'], list[Dropped], strict=False))}"
     )
     if cost := max(status.get("costs", ()), key=lambda one: one["overhead"], default=None):
         yield terminal.line(

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...stream.analysis.idle import CAUSES
+from ...stream.analysis.time.idle import CAUSES
 from ...stream.model.latencies import family_of
 from ...stream.model.tally import COUNT, OTHER
 from ...stream.model.text import duration_text, kernel_label, short_label
+from ...stream.recording.summary import Summary
 from .comparability import not_comparable, unlike_coverage
 from .documents import VERSION, source_of
 from .side import Side, has_steps, one_run
 from .step_sample import FEWEST_STEPS, UNLIKE_COVERAGE, like_steps
-from .study import Study
 
 COMPARED = ("kernels", "ops", "cpu_ops")
 _LEAST_ROW_SHARE = 0.0005  # of a step, for a change to have a row in the breakdown
@@ -20,7 +20,7 @@ _LEAST_PAUSE_SHARE = 0.05
 Times = Mapping[str, float]
 
 
-def diff_of(before: Study, after: Study, fail_over: float | None, top: int) -> dict[str, Any]:
+def diff_of(before: Summary, after: Summary, fail_over: float | None, top: int) -> dict[str, Any]:
     runs = one_run(before, "before"), one_run(after, "after")
     by_step = all(map(has_steps, runs))
     sides = Side(before, runs[0], by_step), Side(after, runs[1], by_step)

@@ -2,20 +2,22 @@
 
 from typing import Any
 
-from ...stream.analysis.findings import MOST_FINDINGS, findings_of
-from ...stream.analysis.plain_data import describe_names, describe_process, describe_time
-from ...stream.analysis.runs import Run
-from ...stream.analysis.trend import step_figures, trend
+import msgspec
+
 from ...stream.config.times import zone_text
+from ...stream.recording.runs import Run
+from ...stream.recording.summary import Summary, ranks_among
+from ...stream.results.describe import describe_names, describe_process, describe_time
+from ...stream.results.findings import MOST_FINDINGS, findings_of
+from ...stream.results.trend import step_figures, trend
 from ...stream.wire.store.summaries import steps_from
 from ...stream.wire.store.tables import Minutes, Steps
-from .study import Study, ranks_among
 
 VERSION = 1
 TREND_CELLS = 48
 
 
-def report_of(study: Study, top: int) -> dict[str, Any]:
+def report_of(study: Summary, top: int) -> dict[str, Any]:
     """Each process's `steps` is still a table, for `listed_steps`."""
     numbers = {process: run.number for run in study.runs for process in run.processes}
     processes = [
@@ -31,15 +33,15 @@ def report_of(study: Study, top: int) -> dict[str, Any]:
         "findings": _findings(study),
         "runs": [_describe_run(study, run, top) for run in study.runs],
         "activities": study.activities,
-        "dropped": study.dropped,
+        "dropped": msgspec.to_builtins(study.dropped),
         "processes": processes,
         **describe_names([found.tables for found in study.processes.values()], top),
-        "incidents": study.incidents,
-        "jobs": [job | {"run": run and run.number} for run, job in study.jobs],
+        "incidents": msgspec.to_builtins(study.incidents),
+        "jobs": [msgspec.to_builtins(job) | {"run": run and run.number} for run, job in study.jobs],
     }
 
 
-def _findings(study: Study) -> list[dict[str, Any]]:
+def _findings(study: Summary) -> list[dict[str, Any]]:
     found = [
         finding | {"run": run.number}
         for run in study.runs
@@ -65,7 +67,7 @@ def listed_steps(steps: Steps) -> list[dict[str, Any]]:
     ]
 
 
-def source_of(study: Study) -> dict[str, Any]:
+def source_of(study: Summary) -> dict[str, Any]:
     return {
         "start_ns": study.period[0],
         "end_ns": study.period[1],
@@ -74,7 +76,7 @@ def source_of(study: Study) -> dict[str, Any]:
     }
 
 
-def _describe_run(study: Study, run: Run, top: int) -> dict[str, Any]:
+def _describe_run(study: Summary, run: Run, top: int) -> dict[str, Any]:
     own, first = study.of(run), run.first
     periods = Minutes.concat(found.periods for found in ranks_among(own))
     shown = int(periods["start_ns"].min(initial=run.end_ns)), int(periods["end_ns"].max(initial=0))

@@ -1,22 +1,27 @@
 """Gathers a study from the store."""
 
-from typing import Any
+import msgspec
 
 from ...sources.store import events
-from ...sources.store.choice import Choice
+from ...sources.store.selection import ResolvedSelection
 from ...sources.store.store import Store
 from ...sources.store.sums import Sums, from_digests, overlaps, step_sums, sums_of, whole_stacks
-from ...stream.analysis.runs import Run
+from ...stream.analysis.ranks.stragglers import JobSummary
+from ...stream.analysis.tables.view import as_shown
 from ...stream.model.digest import CPU, Tables
+from ...stream.model.incident import ReportedIncident
 from ...stream.model.tally import COUNT
+from ...stream.recording.runs import Run
+from ...stream.recording.summary import ProcessSummary, Summary
 from ...stream.wire.store.summaries import as_minutes
 from ...stream.wire.store.tables import Minutes, Steps
-from .study import Observed, Study
 
 MOST_STEPS = 500_000  # that are read one by one; beyond it, the minutes stand for them
 
 
-def study_store(store: Store, choice: Choice, by_step: bool, with_stacks: bool) -> Study:
+def study_store(
+    store: Store, choice: ResolvedSelection, by_step: bool, with_stacks: bool
+) -> Summary:
     periods, sums = choice.by_id, sums_of(store, choice)
     if with_stacks and (choice.is_whole or not sums.is_exact):
         for key, tables in whole_stacks(store, choice).items():
@@ -28,7 +33,9 @@ def study_store(store: Store, choice: Choice, by_step: bool, with_stacks: bool) 
     steps = {}
     if sum(int(own["steps"].sum()) for own in minutes.values()) <= MOST_STEPS:
         steps = _steps(store, choice)
-    found = {key: _observed(sums.tables[key], steps.get(key), minutes[key]) for key in periods}
+    found = {
+        key: _observed(as_shown(sums.tables[key]), steps.get(key), minutes[key]) for key in periods
+    }
     if by_step:
         _count_steps(store, choice, found, minutes)
     incidents = events.incidents_of(store, choice)
@@ -38,7 +45,7 @@ def study_store(store: Store, choice: Choice, by_step: bool, with_stacks: bool) 
         if (job := _job(store, choice, run, sums, minutes, incidents))
     ]
     kinds = (one.tables.get(("activities", CPU)) for one in found.values())
-    return Study(
+    return Summary(
         {one.process: found[one.id] for one in choice.periods},
         choice.runs,
         sums.period,
@@ -50,13 +57,13 @@ def study_store(store: Store, choice: Choice, by_step: bool, with_stacks: bool) 
     )
 
 
-def _observed(tables: Tables, steps: Steps | None, minutes: Minutes) -> Observed:
+def _observed(tables: Tables, steps: Steps | None, minutes: Minutes) -> ProcessSummary:
     if steps is None or not (len(steps) or minutes["steps"].any()):
-        return Observed(tables, periods=minutes)
-    return Observed(tables, steps, as_minutes(steps))
+        return ProcessSummary(tables, periods=minutes)
+    return ProcessSummary(tables, steps, as_minutes(steps))
 
 
-def _steps(store: Store, choice: Choice) -> dict[str, Steps]:
+def _steps(store: Store, choice: ResolvedSelection) -> dict[str, Steps]:
     """Those that have their middle in the choice."""
     periods, found = choice.by_id, {}
     for key, own in store.by_process(Steps, periods, *choice.period).items():
@@ -69,13 +76,16 @@ def _steps(store: Store, choice: Choice) -> dict[str, Steps]:
 
 
 def _count_steps(
-    store: Store, choice: Choice, found: dict[str, Observed], minutes: dict[str, Minutes]
+    store: Store,
+    choice: ResolvedSelection,
+    found: dict[str, ProcessSummary],
+    minutes: dict[str, Minutes],
 ) -> None:
     """From the activities of whole steps, or else from the minutes that have steps."""
     steps = {key: one.steps.where(one.steps["number"] != 0) for key, one in found.items()}
     if any(map(len, steps.values())) and (tables := step_sums(store, choice, steps)):
         for key, one in found.items():
-            one.in_steps, one.counted_steps = tables[key], len(steps[key])
+            one.in_steps, one.counted_steps = as_shown(tables[key]), len(steps[key])
         return
     periods = {}
     for key, own in minutes.items():
@@ -86,17 +96,17 @@ def _count_steps(
             periods[key] = int(own["start_ns"].min()), int(own["end_ns"].max())
             found[key].counted_steps = int(own["steps"].sum())
     for key, summed in from_digests(store, periods)[0].items() if periods else ():
-        found[key].in_steps = summed
+        found[key].in_steps = as_shown(summed)
 
 
 def _job(
     store: Store,
-    choice: Choice,
+    choice: ResolvedSelection,
     run: Run,
     sums: Sums,
     minutes: dict[str, Minutes],
-    incidents: list[dict[str, Any]],
-) -> dict[str, Any] | None:
+    incidents: list[ReportedIncident],
+) -> JobSummary | None:
     """Ranks that each had an agent were never compared live. Their stragglers join `incidents`."""
     members = {one for one in run.processes if not one.helper and (one.world_size or 0) > 1}
     if not (ranks := [one for one in choice.periods if one.process in members]):
@@ -105,9 +115,10 @@ def _job(
     if are_apart or (sums.is_exact and not choice.is_whole and len(ranks) == len(members)):
         anew = events.job_matched_anew(store, choice, {one: sums.tables[one.id] for one in ranks})
         if anew:
-            if are_apart and not any(one["type"] == "straggler" for one in incidents):
+            if are_apart and not any(one.type == "straggler" for one in incidents):
                 incidents += [
-                    one | {"id": len(incidents) + at} for at, one in enumerate(anew[1], 1)
+                    msgspec.structs.replace(one, id=len(incidents) + at)
+                    for at, one in enumerate(anew[1], 1)
                 ]
             return anew[0]
     return events.job_of({one: minutes[one.id] for one in ranks})

@@ -7,10 +7,10 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ...stream.analysis.runs import unfinished_text
 from ...stream.config.times import period_text, time_text
-from ...stream.model.digest import LASTING
+from ...stream.model.incident import LASTING
 from ...stream.model.text import duration_text, short_label
+from ...stream.recording.runs import unfinished_text
 from .. import terminal
 
 _RUNS_LISTED = 20

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
 from rich import filesize
 from rich.console import Console, Group, RenderableType
 
-from ...stream.analysis.split import PARTS
+from ...stream.analysis.time.split import PARTS
 from ...stream.config.times import instant_text
-from ...stream.model.losses import dropped_text
+from ...stream.model.losses import Dropped, dropped_text
 from ...stream.model.text import duration_text
 from ...stream.wire.store.tables import Steps
 from .. import terminal
@@ -79,7 +80,8 @@ def print_parts(
 def report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]:
     yield from terminal.finding_lines(document["findings"], len(document["runs"]) > 1)
     yield runs_table(document["runs"])
-    totals = f"{document['activities']:,} activities; {dropped_text(document['dropped'])}"
+    dropped = dropped_text(msgspec.convert(document["dropped"], list[Dropped]))
+    totals = f"{document['activities']:,} activities; {dropped}"
     yield Group(*unfinished_lines(document["runs"]), *source_lines(document), terminal.line(totals))
     ranks = [one for one in document["processes"] if one["devices"] or not one["helper"]]
     runs = [run for run in document["runs"] if any(one["run"] == run["run"] for one in ranks)]

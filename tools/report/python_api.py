@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 
 from ...sources.store.batches import batches_of
-from ...sources.store.choice import choose
+from ...sources.store.selection import choose
 from ...stream.config.selection import selection_of
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch

@@ -4,11 +4,9 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from ...stream.analysis.estimates import coverage_of, with_estimates
-from ...stream.analysis.lines import by_line
-from ...stream.analysis.plain_data import across, describe_spans
-from ...stream.analysis.startup import CAUSE as STARTUP
-from ...stream.analysis.startup import with_startup_apart
+from ...stream.analysis.stacks.lines import by_line
+from ...stream.analysis.tables.view import coverage_of
+from ...stream.analysis.time.idle import STARTUP
 from ...stream.config.times import period_text
 from ...stream.model.digest import CPU, STEPS, Tables
 from ...stream.model.errors import KinestreamError
@@ -19,14 +17,15 @@ from ...stream.model.losses import UNFINISHED_FILE, UNFINISHED_RUN
 from ...stream.model.process import Process
 from ...stream.model.stacks import STAGE as STACKS
 from ...stream.model.tally import COUNT, NS, OTHER, tally_of
+from ...stream.recording.summary import ProcessSummary, Summary, ranks_among
+from ...stream.results.describe import across, describe_spans
 from ...stream.wire.store.tables import Minutes
 from .step_sample import StepSample
-from .study import Observed, Study, ranks_among
 
 _RUNS_NAMED, _MOST_SPANS = 8, 256
 
 
-def one_run(study: Study, side: str) -> dict[Process, Observed]:
+def one_run(study: Summary, side: str) -> dict[Process, ProcessSummary]:
     """A launcher or a preparing script that has no steps is no reason to refuse."""
     runs = [run for run in study.runs if not run.first.helper] or study.runs
     runs = [run for run in runs if any(one.counted_steps for one in study.of(run).values())] or runs
@@ -41,7 +40,7 @@ def one_run(study: Study, side: str) -> dict[Process, Observed]:
     return study.of(runs[0])
 
 
-def has_steps(processes: dict[Process, Observed]) -> bool:
+def has_steps(processes: dict[Process, ProcessSummary]) -> bool:
     return any(one.counted_steps and not process.helper for process, one in processes.items())
 
 
@@ -49,9 +48,9 @@ def _devices(tables: Tables) -> list[int]:
     return [device for table, device in tables if table == "split"] or [CPU]
 
 
-def _lines_of(own: Observed, by_step: bool) -> dict[str, float]:
+def _lines_of(own: ProcessSummary, by_step: bool) -> dict[str, float]:
     """For each step, and by label, since two checkouts of one program have different paths."""
-    lines = across([with_startup_apart(own.tables)], "lines")
+    lines = across([own.tables], "lines")
     shares = max(own.counted_steps, 1) if by_step else 1
     if by_step and (in_steps := own.tables.get(("step_lines", CPU))):
         lines, shares = in_steps, max(in_steps.column(COUNT).get(STEPS, 0), 1)
@@ -60,24 +59,23 @@ def _lines_of(own: Observed, by_step: bool) -> dict[str, float]:
     return {line: time_ns / shares for line, time_ns in times.items() if line not in (OTHER, STEPS)}
 
 
-def _idle_of(own: Observed, table: str) -> dict[str, float]:
+def _idle_of(own: ProcessSummary, table: str) -> dict[str, float]:
     """For each step and device."""
-    shown = with_estimates(own.tables)
-    causes, found = across([shown], "step_causes"), across([shown], table)
+    causes, found = across([own.tables], "step_causes"), across([own.tables], table)
     steps = causes.column(COUNT).get(STEPS, 0) if causes else 0
     times = found.without(STEPS).column() if found and steps else {}
     return {name: time_ns / steps for name, time_ns in times.items()}
 
 
-def _whole_idle(own: Observed) -> dict[str, float]:
+def _whole_idle(own: ProcessSummary) -> dict[str, float]:
     """By cause and for each device, without start-up."""
-    shown, devices = with_startup_apart(with_estimates(own.tables)), _devices(own.tables)
+    shown, devices = own.tables, _devices(own.tables)
     idle = across([{key: one for key, one in shown.items() if key[1] in devices}], "idle")
     causes = idle.renamed(lambda key: key.partition(":")[0] + ":") if idle else tally_of({})
     return {key: ns / len(devices) for key, ns in causes.without(f"{STARTUP}:").column().items()}
 
 
-def _split_of(own: Observed, by_step: bool) -> dict[str, float]:
+def _split_of(own: ProcessSummary, by_step: bool) -> dict[str, float]:
     """For each device, and for each step if there are steps."""
     parts, shares = ("busy", "exposed_communication"), len(_devices(own.tables))
     if not by_step:
@@ -88,13 +86,13 @@ def _split_of(own: Observed, by_step: bool) -> dict[str, float]:
     return {part: int(periods[f"{part}_ns"].sum()) / shares for part in parts}
 
 
-def _pause_ns(own: Observed) -> float:
+def _pause_ns(own: ProcessSummary) -> float:
     """The mean time from the end of one step to the start of the next."""
     pauses = (own.steps["start_ns"][1:] - own.steps.ends[:-1])[np.diff(own.steps["number"]) == 1]
     return float(np.maximum(pauses, 0).mean()) if len(pauses) else 0
 
 
-def _with_coverage(own: Observed) -> Minutes:
+def _with_coverage(own: ProcessSummary) -> Minutes:
     """An older store has only that of the whole time."""
     if not np.isnan(own.periods["op_coverage"]).all():
         return own.periods
@@ -115,7 +113,9 @@ def _mean(all_times: list[dict[str, float]], weights: list[int]) -> defaultdict[
 class Side:
     """With no steps, each rank's whole time is one."""
 
-    def __init__(self, study: Study, processes: dict[Process, Observed], by_step: bool) -> None:
+    def __init__(
+        self, study: Summary, processes: dict[Process, ProcessSummary], by_step: bool
+    ) -> None:
         everyone = ranks_among(processes)
         ranks = [own for own in everyone if own.counted_steps or not by_step]
         self.has_steps = has_steps(processes)
@@ -129,7 +129,7 @@ class Side:
         )
         self.has_gpu, self._by_step = self.gpus > 0, by_step
         self.is_cut_short = any(
-            one["reason"] in (UNFINISHED_FILE, UNFINISHED_RUN) for one in study.dropped
+            one.reason in (UNFINISHED_FILE, UNFINISHED_RUN) for one in study.dropped
         )
         self.is_being_recorded = any(run.is_being_recorded for run in study.runs)
         self.dropped_share = _dropped_share(study)
@@ -141,7 +141,7 @@ class Side:
         self.ranks = len({one.rank for one, own in processes.items() if own in ranks})
         weights = [own.counted_steps if by_step else 1 for own in ranks]
         self._shares = sum(weights)
-        self._tables = [with_estimates(own.in_steps if by_step else own.tables) for own in ranks]
+        self._tables = [own.in_steps if by_step else own.tables for own in ranks]
         self.devices = max(len(_devices(own.tables)) for own in ranks)
         self.lines = _mean([_lines_of(own, by_step) for own in ranks], weights)
         causes = [_idle_of(own, "step_causes") if by_step else _whole_idle(own) for own in ranks]
@@ -207,11 +207,11 @@ class Side:
         return int(steps[self._periods["busy_ns"] == 0].sum()) / max(int(steps.sum()), 1)
 
 
-def _dropped_share(study: Study) -> float:
+def _dropped_share(study: Summary) -> float:
     """Of the activities that the answers should rest on."""
     dropped = sum(
-        one["count"]
+        one.count
         for one in study.dropped
-        if not one["stage"].startswith(("sink:", "store", STACKS)) and one["reason"] != "flow_event"
+        if not one.stage.startswith(("sink:", "store", STACKS)) and one.reason != "flow_event"
     )
     return float(dropped / max(dropped + study.activities, 1))

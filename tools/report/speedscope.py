@@ -7,14 +7,14 @@ from typing import Any
 import orjson
 
 from ...sources.files.loader import find_files
-from ...stream.analysis.flame import weighted_stacks
 from ...stream.model.digest import CPU
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.frames import parsed_frame
 from ...stream.model.tally import Tally
+from ...stream.recording.summary import Summary
+from ...stream.results.flame import weighted_stacks
 from ...stream.wire.store.bucket import bucket_in
 from .from_files import warn
-from .study import Study
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
@@ -31,7 +31,7 @@ def check_not_an_input(path: Path, inputs: Sequence[Path]) -> None:
         raise KinestreamError(f"--flame {path} would overwrite an input; choose another file")
 
 
-def _profiles(study: Study) -> Iterator[tuple[str, Tally]]:
+def _profiles(study: Summary) -> Iterator[tuple[str, Tally]]:
     for process, found in study.processes.items():
         who = f"rank {process.rank}, pid {process.pid}"
         has_gpu = any(device != CPU for _, device in found.tables)
@@ -47,7 +47,7 @@ def _profiles(study: Study) -> Iterator[tuple[str, Tally]]:
                 yield f"{who}: {idle}", stacks
 
 
-def write_speedscope(study: Study, path: Path) -> None:
+def write_speedscope(study: Summary, path: Path) -> None:
     numbers: dict[str, int] = {}
     profiles: list[dict[str, Any]] = []
     for name, stacks in _profiles(study):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...stream.analysis.trend import step_figures
 from ...stream.columns.table import Array
+from ...stream.results.trend import step_figures
 from ...stream.wire.store.tables import Minutes
 
 FEWEST_STEPS = 10

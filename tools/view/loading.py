@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...sinks.websocket.past import Loaded
-from ...sources.store.choice import Choice
 from ...sources.store.events import losses_of
 from ...sources.store.exact import Exact, Period
+from ...sources.store.selection import ResolvedSelection
 from ...sources.store.store import Store
 from ...stream.link.steps import steps_in
 from ...stream.model.batch import Batch
@@ -62,7 +62,7 @@ def fill(
     loaded: Loaded, store: Store, exact: Exact, plans: dict[StoredProcess, Plan]
 ) -> list[Batch]:
     """Returns the batches, which the tracks show in full only while they are kept alive."""
-    choice = Choice({one: plan.period for one, plan in plans.items()}, [])
+    choice = ResolvedSelection({one: plan.period for one, plan in plans.items()}, [])
     (from_ns, to_ns), ids = choice.period, choice.by_id
     minutes, losses = store.by_process(Minutes, ids, from_ns, to_ns), losses_of(store, choice)
     steps, readings, batches = {}, {}, []

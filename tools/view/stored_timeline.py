@@ -6,23 +6,27 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from ...sinks.websocket.past import Loaded
 from ...sinks.websocket.timeline.digest_history import Period as Summed
 from ...sinks.websocket.timeline.excerpts import Excerpt
 from ...sinks.websocket.timeline.overview import describe_summary
+from ...sinks.websocket.timeline.selections import summary_of
 from ...sinks.websocket.view_requests import Stretch
 from ...sources.store import events
 from ...sources.store.batches import batches_of
-from ...sources.store.choice import Choice, runs_in
 from ...sources.store.exact import Exact
+from ...sources.store.selection import ResolvedSelection, runs_in
 from ...sources.store.store import Store
 from ...sources.store.sums import sums_of
-from ...stream.analysis.plain_data import describe_process
-from ...stream.analysis.runs import Run, unfinished_text
-from ...stream.analysis.trend import trend
+from ...stream.analysis.ranks.stragglers import JobSummary
 from ...stream.model.batch import Batch
 from ...stream.model.process import Process
 from ...stream.model.text import short_label
+from ...stream.recording.runs import Run, unfinished_text
+from ...stream.results.describe import describe_process
+from ...stream.results.trend import trend
 from ...stream.wire.store.processes import StoredProcess, process_id
 from ...stream.wire.store.summaries import as_minutes
 from ...stream.wire.store.tables import Minutes, Steps
@@ -60,7 +64,9 @@ class StoredTimeline:
         self._keys = {one.id: one.process.key for one in self._processes} | self._living
         self._runs, self._fresh_until = runs_in(self._processes), time.monotonic() + _FRESH_SECONDS
 
-    def _choice(self, from_ns: int, to_ns: int, is_wanted: Callable[[Process], bool]) -> Choice:
+    def _choice(
+        self, from_ns: int, to_ns: int, is_wanted: Callable[[Process], bool]
+    ) -> ResolvedSelection:
         numbers = {process: run.number for run in self._runs for process in run.processes}
         own = [
             one
@@ -69,7 +75,7 @@ class StoredTimeline:
         ]
         own.sort(key=lambda one: (one.process.helper, -numbers[one.process], one.process.rank))
         periods = {one: (max(one.start_ns, from_ns), min(one.end_ns, to_ns)) for one in own}
-        return Choice(periods, self._runs)
+        return ResolvedSelection(periods, self._runs)
 
     def _meet(self, living: list[Process]) -> None:
         self._living = {process_id(one, self._agent): one.key for one in living}
@@ -108,7 +114,9 @@ class StoredTimeline:
             "to_ns": run.end_ns,
             "simulated": any(one.simulated for one in run.processes),
             "trend": trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
-            "incidents": _most_telling(events.incidents_of(self._store, choice)),
+            "incidents": _most_telling(
+                msgspec.to_builtins(events.incidents_of(self._store, choice))
+            ),
             "dropped": events.dropped_in(self._store, choice),
             "jobs": [events.job_of(members)] if members else [],
         }
@@ -132,7 +140,7 @@ class StoredTimeline:
         from_ns, to_ns = asked.start_ns, asked.start_ns + asked.span_ns
         choice = self._choice(from_ns, to_ns, lambda one: one.key in (asked.processes or ()))
         if not choice.periods:
-            return describe_summary({}, from_ns, to_ns, is_exact=True)
+            return describe_summary(summary_of({}, from_ns, to_ns, True, [], {}), (from_ns, to_ns))
 
         def give_way() -> None:
             if not is_wanted():
@@ -147,9 +155,13 @@ class StoredTimeline:
             self._store.between_files = None
         periods = {one.process: Summed(*sums.period, sums.tables[one.id]) for one in choice.periods}
         jobs = self._jobs(from_ns, to_ns, {one.job for one in periods if (one.world_size or 0) > 1})
-        return describe_summary(periods, from_ns, to_ns, sums.is_exact, asked.flame, jobs)
+        return describe_summary(
+            summary_of(periods, from_ns, to_ns, sums.is_exact, jobs, {}),
+            (from_ns, to_ns),
+            asked.flame,
+        )
 
-    def _jobs(self, from_ns: int, to_ns: int, names: set[str]) -> list[dict[str, Any]]:
+    def _jobs(self, from_ns: int, to_ns: int, names: set[str]) -> list[JobSummary]:
         ranks = self._choice(
             from_ns, to_ns, lambda one: one.job in names and not one.helper
         ).periods
@@ -174,7 +186,7 @@ class StoredTimeline:
             one: (start_ns, max(min(end_ns, until.get(one.process.key) or end_ns), start_ns))
             for one, (start_ns, end_ns) in choice.periods.items()
         }
-        found = batches_of(self._store, Choice(periods, choice.runs)) if periods else ()
+        found = batches_of(self._store, ResolvedSelection(periods, choice.runs)) if periods else ()
         batches = {batch.process: batch for batch in joined_for_one_file(found)}
         return [
             Excerpt(batches[one.process], one.accounted(*period), self._missing(one, period))

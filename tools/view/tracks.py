@@ -6,7 +6,6 @@ import numpy as np
 
 from ...sinks.websocket.timeline.digest_history import MAX_STEPS
 from ...sinks.websocket.timeline.track import Track
-from ...stream.analysis.trend import trend
 from ...stream.columns.loops import group_rows
 from ...stream.link.steps import STEP_TID
 from ...stream.model.batch import Batch
@@ -14,6 +13,7 @@ from ...stream.model.kinds import Kind
 from ...stream.model.losses import Loss
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import NO_ROWS, Rows
+from ...stream.results.trend import trend
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.summaries import steps_from
 from ...stream.wire.store.tables import Minutes, Readings, Steps

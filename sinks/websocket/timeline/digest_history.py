@@ -2,17 +2,11 @@
 
 from typing import NamedTuple
 
-from ....stream.analysis.line_accounting import LONGEST_WAIT_NS
-from ....stream.model.digest import (
-    WIDTHS,
-    Digest,
-    Incident,
-    Step,
-    Tables,
-    is_of_stacks,
-    merge_tables,
-    trimmed,
-)
+from ....stream.analysis.stacks.line_accounting import LONGEST_WAIT_NS
+from ....stream.analysis.tables.declarations import TABLES
+from ....stream.analysis.tables.trimming import trimmed
+from ....stream.model.digest import Digest, Step, Tables, merge_tables
+from ....stream.model.incident import Incident
 
 MAX_STEPS = 512
 _NAMES_KEPT = 48
@@ -69,10 +63,9 @@ class DigestHistory:
     def add(self, digest: Digest) -> None:
         self.hang = digest.hang
         tables = {
-            key: one.narrowed(3 if WIDTHS.get(key[0]) == 3 else 2)
-            for key, one in digest.tables.items()
+            key: one.narrowed(TABLES[key[0]].kept_width) for key, one in digest.tables.items()
         }
-        lines = {key: tables.pop(key) for key in digest.tables if is_of_stacks(key[0])}
+        lines = {key: tables.pop(key) for key in digest.tables if TABLES[key[0]].needs_stacks}
         self._times.add(digest.start_ns, digest.end_ns, tables)
         self._lines.add(self._start_of_lines(digest), digest.end_ns, lines)
         self.steps += digest.steps

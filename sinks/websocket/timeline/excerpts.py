@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ....stream.analysis.stretch import earlier_launches
+from ....stream.analysis.time.stretch import earlier_launches
 from ....stream.model.batch import Batch
 from ....stream.model.rows import Rows
 from .items import overlapping

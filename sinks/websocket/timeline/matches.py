@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....stream.analysis.collective_names import with_collectives_as_ops
-from ....stream.analysis.sums import without_step_number
+from ....stream.analysis.ranks.collective_names import with_collectives_as_ops
+from ....stream.analysis.tables.summing import without_step_number
 from ....stream.columns.memo import factorize
 from ....stream.columns.table import Array
 from ....stream.model.kinds import GPU_WORK, Kind

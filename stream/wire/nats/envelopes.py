@@ -10,8 +10,10 @@ import numpy as np
 import orjson
 from isal import isal_zlib
 
+from ...analysis.tables.declarations import STORED, RowKey
+from ...analysis.tables.trimming import trimmed
 from ...model.batch import Batch
-from ...model.digest import CPU, LOCAL_TABLES, UNTRIMMED, Digest, trimmed
+from ...model.digest import CPU, Digest
 from ...model.losses import Loss
 from ...model.process import HOST_STREAM, HOST_SUMMARY, Process
 from ...model.rows import NO_ROWS, Rows
@@ -86,15 +88,19 @@ def _with_short_names(digest: Digest) -> Digest | None:
     def shorten(name: str) -> str:
         return short_label(name) if len(name) > _LONGEST_NAME else name
 
-    sent = {key: one for key, one in digest.tables.items() if key[0] not in LOCAL_TABLES}
+    sent = {key: one for key, one in digest.tables.items() if key[0] in STORED}
     if all(len(name) <= _LONGEST_NAME for one in sent.values() for name in one.names):
         return None
     return replace(digest, tables={key: one.renamed(shorten) for key, one in sent.items()})
 
 
 def _most_names(digest: Digest) -> int:
-    fixed = *UNTRIMMED, "idle", "symptoms", "startup_symptoms", *LOCAL_TABLES
-    own = (len(one.names) for (table, _), one in digest.tables.items() if table not in fixed)
+    """Of the tables that trimming can make as short as is needed."""
+    own = (
+        len(tally.names)
+        for (table, _), tally in digest.tables.items()
+        if table in STORED and STORED[table].key not in (RowKey.OURS, RowKey.CAUSE, RowKey.SYMPTOM)
+    )
     return max(own, default=0)
 
 

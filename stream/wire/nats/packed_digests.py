@@ -6,12 +6,13 @@ from typing import Any, cast
 import numpy as np
 import orjson
 
-from ...analysis.estimates import coverage_of
-from ...analysis.idle import CAUSES, UNOBSERVED
-from ...analysis.split import PARTS
+from ...analysis.tables.declarations import STORED, RowKey
+from ...analysis.tables.view import coverage_of
+from ...analysis.time.idle import CAUSES
+from ...analysis.time.split import PARTS
 from ...columns.table import Array
-from ...model.digest import CPU, WIDTHS, CollectiveCall, Digest, Incident, Step, Tables
-from ...model.kinds import KIND_BY_LABEL
+from ...model.digest import CPU, CollectiveCall, Digest, Step, Tables
+from ...model.incident import Incident
 from ...model.metadata import encode_metadata
 from ...model.rows import LATEST_NS
 from ...model.stacks import ThreadStack
@@ -20,14 +21,6 @@ from ...model.text import valid_unicode
 from .schema import MalformedError, PackedDigest, PackedIncident
 
 _LATER_TYPES = ("slow_span", "out_of_memory")
-_OWN_NAMES = {
-    "activities": set(KIND_BY_LABEL),
-    "links": {"linked", "unlinked"},
-    "split": set(PARTS),
-    "delays": {""},
-    "cost": {"overhead", "own", "observed"},
-    "coverage": {"observed", UNOBSERVED},
-}
 
 
 def _pack_incident(one: Incident) -> PackedIncident:
@@ -36,7 +29,7 @@ def _pack_incident(one: Incident) -> PackedIncident:
 
 
 def pack_digest(digest: Digest) -> PackedDigest:
-    tables = {key: one for key, one in digest.tables.items() if key[0] in WIDTHS}
+    tables = {key: one for key, one in digest.tables.items() if key[0] in STORED}
     paces = [one.gpu_pace_ns for one in digest.steps]
     is_full = ("coverage", CPU) not in tables and all(step.is_full for step in digest.steps)
     return PackedDigest(
@@ -80,16 +73,19 @@ def _unpack_incident(packed: tuple[str, int, int, str, bytes]) -> Incident:
 def _unpack_tables(packed: PackedDigest) -> Tables:
     tables, longest = {}, dict(packed.longest)
     for at, (table, device, names, data) in enumerate(packed.tables):
-        if table not in WIDTHS or not names:  # a later release may have more
+        if table not in STORED or not names:  # a later release may have more
             continue
-        if len(data) != 8 * WIDTHS[table] * len(names) or len(distinct := set(names)) < len(names):
+        declared, distinct = STORED[table], set(names)
+        if len(data) != 8 * declared.columns.value * len(names) or len(distinct) < len(names):
             raise MalformedError("a table's names and values do not fit")
         values = np.frombuffer(data, "<i8").reshape(len(names), -1)
-        is_known = distinct <= _OWN_NAMES.get(table, distinct)
+        is_known = distinct <= (declared.names or distinct)
         if not is_known or values.min() < 0 or values.max() > LATEST_NS >> 8:
             raise MalformedError("a table has a name or a value that it cannot have")
         tally = Tally(names, values, _unpack_longest(longest.get(at), len(names)))
-        tables[table, device] = tally.renamed(_known_cause) if table.endswith("idle") else tally
+        tables[table, device] = (
+            tally.renamed(_known_cause) if declared.key is RowKey.CAUSE else tally
+        )
     return tables
 
 

@@ -5,19 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...analysis.split import PARTS
+from ...analysis.tables.declarations import STORED
+from ...analysis.time.split import PARTS
 from ...columns.intervals import groups
 from ...columns.memo import factorize
-from ...model.digest import WIDTHS, CollectiveCall, Step, Tables
+from ...model.digest import CollectiveCall, Step, Tables
 from ...model.tally import Tally, sum_by, with_longest
 from .tables import NULL, Collectives, Digests, Minutes, Steps
 
 _SUMS = ("count", "total_ns", "bytes")
-
-
-def _width(answer: str) -> int:
-    """Histograms are not stored."""
-    return 3 if WIDTHS[answer] == 3 else 2
 
 
 def stored_tables(tables: Tables) -> Digests:
@@ -26,7 +22,8 @@ def stored_tables(tables: Tables) -> Digests:
     values = np.zeros((sum(sizes), len(_SUMS)), np.int64)
     longest = np.full((len(values), 2), NULL)
     for ((answer, _), one), last in zip(own, itertools.accumulate(sizes), strict=True):
-        values[last - len(one.names) : last, : _width(answer)] = one.values[:, : _width(answer)]
+        width = STORED[answer].kept_width
+        values[last - len(one.names) : last, :width] = one.values[:, :width]
         if one.longest is not None:
             longest[last - len(one.names) : last] = one.longest
     return Digests(dict(zip(_SUMS, values.T, strict=True))).replace(
@@ -43,9 +40,9 @@ def summed_tables(digests: Digests) -> Tables:
     answers, index = factorize(digests["answer"])
     tables = {}
     for key, at in groups(index.astype(np.int64) << 16 | (digests["device"] + 1) & 0xFFFF):
-        if (answer := answers[key >> 16]) in WIDTHS:  # a later release may have more
+        if (answer := answers[key >> 16]) in STORED:  # a later release may have more
             names, slots = factorize(digests["name"].take(at))
-            columns = _SUMS[: _width(answer)]
+            columns = _SUMS[: STORED[answer].kept_width]
             sums = [sum_by(slots, digests[name].take(at), len(names)) for name in columns]
             found = Tally(names, np.column_stack(sums))
             if (longest := digests["max_ns"].take(at)).max() >= 0:

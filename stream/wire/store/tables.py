@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...analysis.split import PARTS
+from ...analysis.time.split import PARTS
 from ...columns.table import Array, Column, Table
 from ...model.rows import NO_TIME
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from kinestream.sources.collector.crowding import stretch_of
-from kinestream.stream.analysis.cost import OVERHEAD
+from kinestream.stream.analysis.budget.cost import OVERHEAD
 from kinestream.stream.model.digest import CPU
 from kinestream.stream.model.kinds import Kind
 

@@ -12,13 +12,13 @@ from kinestream.sinks.chrome.document import Document
 from kinestream.sources.collector import frames
 from kinestream.sources.collector.decoder import Decoder
 from kinestream.sources.collector.gathering import Gatherer, Pace
-from kinestream.stream.analysis.totals import Totals
 from kinestream.stream.link.correlator import Correlator
 from kinestream.stream.link.gpu_spans import GpuSpans
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.recording.totals import Totals
 from kinestream.stream.wire.websocket import activity_messages
 
 from tests.support import ROOT

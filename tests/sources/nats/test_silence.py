@@ -9,7 +9,7 @@ import pytest
 from kinestream.sinks.nats.packer import Packer
 from kinestream.sources.nats.remote_processes import RemoteProcesses
 from kinestream.sources.nats.silence import SILENT_SECONDS
-from kinestream.stream.analysis.answers import Answers
+from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import CollectiveCall, Digest, Order
 from kinestream.stream.model.losses import UNCOUNTED, Ledger
@@ -26,7 +26,7 @@ class Hub:
     """With no I/O. Its clock is the broker's, in seconds."""
 
     def __init__(self):
-        self.processes, self.answers = RemoteProcesses(Ledger(), print), Answers()
+        self.processes, self.answers = RemoteProcesses(Ledger(), print), IncidentTracker()
         self.now_s, self.losses = EPOCH_S, []
 
     def add(self, batches):

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.stream.analysis.classify import kernel_class
+from kinestream.stream.analysis.tables.classify import kernel_class
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.losses import Loss
 from kinestream.stream.model.metadata import encode_metadata

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.stream.analysis.analyser import Analyser
-from kinestream.stream.analysis.estimates import coverage_of, with_estimates
-from kinestream.stream.analysis.stretch import tables_between
+from kinestream.stream.analysis.tables.trimming import trimmed
+from kinestream.stream.analysis.tables.view import as_shown, coverage_of
+from kinestream.stream.analysis.time.stretch import tables_between
 from kinestream.stream.link.linker import Linker
 from kinestream.stream.model.batch import Shipment
-from kinestream.stream.model.digest import CPU, merge_digests, trimmed
+from kinestream.stream.model.digest import CPU, merge_digests
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
@@ -82,7 +83,7 @@ def columns(tables, key, at=1):
 
 def test_estimates_match_a_full_run_and_the_rest_is_exact(steps):
     full, some = run(steps[None])[0].tables, run(sampled(steps, 0))[0].tables
-    shown = with_estimates(some)
+    shown = as_shown(some)
     for table in ("kernels", "annotations", "split", "classes"):
         assert columns(some, (table, 0)) == columns(full, (table, 0))
     assert columns(some, ("ops", 0))["not observed"] > 0.8 * sum(columns(full, ("ops", 0)).values())
@@ -105,7 +106,7 @@ def test_estimates_match_a_full_run_and_the_rest_is_exact(steps):
 @given(st.integers(0, 99), st.integers(3, 200))
 def test_estimates_do_not_depend_on_how_the_stream_is_cut(steps, seed, per_shipment):
     rows = sampled(steps, seed)
-    whole, cut = (with_estimates(run(rows, size)[0].tables) for size in (600, per_shipment))
+    whole, cut = (as_shown(run(rows, size)[0].tables) for size in (600, per_shipment))
     for key in (("ops", 0), ("idle", 0), ("cpu_ops", CPU)):
         assert columns(cut, key) == pytest.approx(columns(whole, key), abs=20)
 
@@ -118,7 +119,7 @@ def test_tables_and_coverage_are_for_the_whole_of_a_run_that_began_exact(steps, 
     if is_selection:
         parts = [batch.rows for batch in batches]
         tables = tables_between(Process(1), parts, STEP_NS, 601 * STEP_NS, {0})
-    shown = with_estimates(tables)
+    shown = as_shown(tables)
     assert columns(shown, ("ops", 0)) == pytest.approx(columns(true, ("ops", 0)), rel=1e-6)
     for key, name in ((("idle", 0), "op:linear"), (("cpu_ops", CPU), "linear")):
         assert columns(shown, key)[name] == pytest.approx(columns(true, key)[name], rel=0.03)
@@ -127,14 +128,14 @@ def test_tables_and_coverage_are_for_the_whole_of_a_run_that_began_exact(steps, 
 
 def test_what_was_never_observed_stays_so(steps):
     rows = [steps[0.1 if at % 10 == 3 else 0][at] for at in range(100)]
-    shown = columns(with_estimates(run(rows)[0].tables), ("ops", 0))
+    shown = columns(as_shown(run(rows)[0].tables), ("ops", 0))
     assert shown["not observed"] == 10 * RARE[2] * US and "clip" not in shown
 
 
 def test_a_hub_and_a_zoomed_view_give_the_estimates_too(steps):
     digest, batches = run(sampled(steps, 1))
-    shown = with_estimates(digest.tables)
-    relayed = with_estimates(trimmed(unpack_digest(pack_digest(digest)).tables, 16))
+    shown = as_shown(digest.tables)
+    relayed = as_shown(trimmed(unpack_digest(pack_digest(digest)).tables, 16))
     assert all(columns(relayed, key) == columns(shown, key) for key in (("ops", 0), ("idle", 0)))
 
     rows = Rows.concat(unpack_rows(pack_rows(batch.rows)) for batch in batches)
@@ -142,7 +143,7 @@ def test_a_hub_and_a_zoomed_view_give_the_estimates_too(steps):
     rows = rows.where((rows["end_ns"] >= period[0]) & (rows["start_ns"] < period[1]))
     zoomed = tables_between(Process(1), [rows], *period, {0})
     assert coverage_of([zoomed]) is None
-    assert set(columns(with_estimates(zoomed), ("cpu_ops", CPU), COUNT).values()) == {1}
+    assert set(columns(as_shown(zoomed), ("cpu_ops", CPU), COUNT).values()) == {1}
 
 
 def link(*rows):

@@ -3,9 +3,9 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.stream.analysis.few_names import MOST_NAMES, _family
-from kinestream.stream.analysis.plain_data import describe_spans
+from kinestream.stream.analysis.tables.few_names import MOST_NAMES, _family
 from kinestream.stream.model.latencies import family_of
+from kinestream.stream.results.describe import describe_spans
 
 from tests.activities import SECOND, Driver, annotation
 

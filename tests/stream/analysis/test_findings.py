@@ -1,14 +1,16 @@
 """The time lost to each symptom, and the findings made from it, on made-up activities."""
 
 import pytest
-from kinestream.stream.analysis.findings import findings_of
-from kinestream.stream.analysis.stretch import tables_between
+from kinestream.stream.analysis.ranks.stragglers import JobSummary, Straggler
+from kinestream.stream.analysis.tables.trimming import trimmed
+from kinestream.stream.analysis.tables.view import as_shown
+from kinestream.stream.analysis.time.stretch import tables_between
 from kinestream.stream.link.steps import STEP_TID
-from kinestream.stream.model.digest import trimmed
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.results.findings import findings_of
 
 from tests.activities import MS, SECOND, annotation, kernel, span
 
@@ -54,8 +56,8 @@ def findings(rows, stacks=None):
     driver = play(rows, stacks or Rows())
     parts = [rows, stacks] if stacks else [rows]
     later = tables_between(driver.process, parts, 0, STEPS * STEP + 1, {0})
-    found = findings_of({driver.process: driver.total.tables})
-    assert found == findings_of({driver.process: later})
+    found = findings_of({driver.process: as_shown(driver.total.tables)})
+    assert found == findings_of({driver.process: as_shown(later)})
     return found
 
 
@@ -150,7 +152,7 @@ def test_findings_are_five_at_most_largest_first_and_each_names_its_worst_rank()
         lambda at: [kernel("ncclAllGather", at, at + 15 * MS)],
     ]
     ranks = {
-        Process(1, rank=rank): trimmed(play(run(extra), Rows()).total.tables, 8)
+        Process(1, rank=rank): as_shown(trimmed(play(run(extra), Rows()).total.tables, 8))
         for rank, extra in enumerate(extras)
     }
     found = {one["rule"]: one for one in findings_of(ranks)}
@@ -159,6 +161,6 @@ def test_findings_are_five_at_most_largest_first_and_each_names_its_worst_rank()
     assert found["exposed_communication"]["place"] == "in allgather, rank 3, GPU 0"
 
     late = {"rank": 2, "share": 0.3, "instead": "", "inferred": False, "line": ""}
-    found = findings_of(ranks, [{"job": "", "stragglers": [late]}])
+    found = findings_of(ranks, [JobSummary("", 6, 20, 0, False, True, [], [Straggler(**late)])])
     assert (found[1]["rule"], found[1]["rank"], found[1]["share"]) == ("straggler", 2, 0.3)
     assert "exposed_communication" not in [one["rule"] for one in found]

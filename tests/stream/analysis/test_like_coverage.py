@@ -4,10 +4,10 @@ import random
 
 import numpy as np
 import pytest
-from kinestream.stream.analysis.answers import Answers
-from kinestream.stream.analysis.slowdowns import SlowdownDetector
-from kinestream.stream.analysis.step_coverage import StepCoverage
-from kinestream.stream.analysis.step_times import StepTimes
+from kinestream.stream.analysis.budget.step_coverage import StepCoverage
+from kinestream.stream.analysis.incidents.slowdowns import SlowdownDetector
+from kinestream.stream.analysis.incidents.step_times import StepTimes
+from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import CPU, CollectiveCall, Digest, Order, Step
 from kinestream.stream.model.process import Process
@@ -125,7 +125,7 @@ def test_slow_step_just_after_the_first_minute_is_not_hidden_by_it():
 
 
 def stragglers(coverages, slower=(1, 1, 1), has_bill=True):
-    answers, now = Answers(), 0
+    answers, now = IncidentTracker(), 0
     ranks = [Process(1, f"host{rank}", rank=rank, world_size=3) for rank in range(3)]
     for number in range(1, 100):
         own = [100 * MS * factor for factor in slower]
@@ -140,7 +140,7 @@ def stragglers(coverages, slower=(1, 1, 1), has_bill=True):
                 bill = {"overhead": cost_ns, "own": now - began - cost_ns}
                 digest.tables["cost", CPU] = tally_of(bill)
             answers.add(Batch(process, NO_ROWS, now, digest=digest))
-    return [incident["rank"] for incident in answers.incidents if incident["type"] == "straggler"]
+    return [incident.rank for incident in answers.incidents if incident.type == "straggler"]
 
 
 @pytest.mark.parametrize("has_bill", [True, False])
@@ -153,7 +153,7 @@ def test_rank_is_no_straggler_for_being_observed_more(has_bill):
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_ranks_that_were_first_sampled_at_different_calls_do_not_seem_absent(backend):
-    answers, calls = Answers(), 9
+    answers, calls = IncidentTracker(), 9
     for rank, first_sampled in enumerate((3, 6)):
         driver = Driver(Process(1, rank=rank, world_size=2))
         for at in range(calls):

@@ -6,13 +6,13 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kinestream.stream.analysis.answers import Answers
-from kinestream.stream.analysis.flame import describe_flame
-from kinestream.stream.analysis.plain_data import describe_time
-from kinestream.stream.analysis.rank_stacks import RankStacks
-from kinestream.stream.analysis.stretch import tables_between
-from kinestream.stream.model.digest import CPU, Digest, Incident, trimmed
+from kinestream.stream.analysis.incidents.tracker import IncidentTracker
+from kinestream.stream.analysis.ranks.rank_stacks import RankStacks
+from kinestream.stream.analysis.tables.trimming import trimmed
+from kinestream.stream.analysis.time.stretch import tables_between
+from kinestream.stream.model.digest import CPU, Digest
 from kinestream.stream.model.frames import MAX_FRAMES, Frame, line_of, stack_of
+from kinestream.stream.model.incident import Incident
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
@@ -26,6 +26,8 @@ from kinestream.stream.model.stacks import (
     stack_rows,
 )
 from kinestream.stream.model.tally import tally_of
+from kinestream.stream.results.describe import describe_time
+from kinestream.stream.results.flame import describe_flame
 
 from tests.activities import MS, SECOND, Driver, annotation, kernel, span
 
@@ -185,11 +187,11 @@ def test_a_lasting_slowdown_names_the_line_that_grew():
         if 150 <= number < 300:
             truth.append((at_ns := at_ns + 40 * MS, stack("upload", 77)))
         rows.append(annotation(f"ProfilerStep#{number}", began_ns, at_ns, tid=9))
-    answers = Answers()
+    answers = IncidentTracker()
     batches = play(Rows.concat(rows), sampled(truth), 2 * SECOND).batches
     began, ended = [one for batch in batches for one in answers.add(batch)]
-    assert began["details"]["line"]["label"] == "upload (train.py:77)"
-    assert ended["text"].endswith("more of each in plain Python, at `upload` (train.py:77)")
+    assert began.details["line"]["label"] == "upload (train.py:77)"
+    assert ended.text.endswith("more of each in plain Python, at `upload` (train.py:77)")
 
 
 def test_trimming_keeps_the_total_and_gives_up_inner_frames_before_lines():
@@ -268,7 +270,10 @@ def test_a_stop_is_judged_once_the_stacks_of_its_end_have_come(later, is_hang):
     early = stack_rows(1, [Sample(lane, 40 * SECOND, 80 * SECOND, stack("score"), 20)])
     driver.ship(80 * SECOND, early, stacks=StackProgress(80 * SECOND, thread=RUNNING))
     driver.ship(100 * SECOND, stacks=StackProgress(80 * SECOND, thread=RUNNING))
-    assert not driver.total.incidents and driver.analyser.stack_needs.until_ns == 100 * SECOND
+    assert (
+        not driver.total.incidents
+        and driver.analyser.detectors.stack_needs.until_ns == 100 * SECOND
+    )
     late = stack_rows(1, [Sample(lane, 80 * SECOND, 101 * SECOND, later, 20)])
     driver.ship(101 * SECOND, late, stacks=StackProgress(101 * SECOND, thread=RUNNING))
     assert len(driver.total.incidents) == is_hang

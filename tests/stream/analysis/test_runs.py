@@ -1,8 +1,8 @@
 """Which processes make one run."""
 
 import pytest
-from kinestream.stream.analysis.runs import runs_of
 from kinestream.stream.model.process import Process
+from kinestream.stream.recording.runs import runs_of
 
 
 def process(start, end, rank=0, job="j", agent="a", **more):

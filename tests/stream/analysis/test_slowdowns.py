@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from kinestream.stream.analysis.slowdowns import SlowdownDetector
+from kinestream.stream.analysis.incidents.slowdowns import SlowdownDetector
 from kinestream.stream.model.digest import CPU, Digest, Step
 from kinestream.stream.model.tally import tally_of
 

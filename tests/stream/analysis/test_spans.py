@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.stream.analysis.plain_data import describe_spans, describe_time
-from kinestream.stream.model.digest import CPU, merge_tables, trimmed
+from kinestream.stream.analysis.tables.trimming import trimmed
+from kinestream.stream.analysis.tables.view import as_shown
+from kinestream.stream.model.digest import CPU, merge_tables
 from kinestream.stream.model.frames import Frame, stack_of
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.latencies import family_of, latencies
 from kinestream.stream.model.stacks import THREAD_LANES, Sample, stack_rows
+from kinestream.stream.results.describe import describe_spans, describe_time
 from kinestream.stream.wire.nats.packed_digests import pack_digest, unpack_digest
 from kinestream.stream.wire.store.summaries import stored_tables, summed_tables
 
@@ -175,13 +177,13 @@ def test_start_up_is_shown_apart_and_only_where_all_of_it_is_in_the_sum():
     driver.ship(10 * SECOND, span("aten::empty", 9 * SECOND, 9 * SECOND + MS))
     driver.ship(21 * SECOND, annotation("ProfilerStep#0", 0, 20 * SECOND, tid=STEPS))
     driver.ship(23 * SECOND, final=True)
-    shown = describe_time(driver.total.tables, 5)
+    shown = describe_time(as_shown(driver.total.tables), 5)
     assert shown["startup"]["total_ns"] == 20 * SECOND - MS
     assert [(one["cause"], one["total_ns"]) for one in shown["main_thread"]] == [
         ("python", 3 * SECOND),
         ("op", MS),
     ]
-    assert describe_time(driver.digests[2].tables, 5)["startup"] is None
+    assert describe_time(as_shown(driver.digests[2].tables), 5)["startup"] is None
 
 
 def test_a_steps_time_is_its_pace_on_the_gpu_and_a_sync_every_tenth_is_not_slow():

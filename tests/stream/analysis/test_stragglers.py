@@ -6,7 +6,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kinestream.stream.analysis.answers import Answers
+from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.losses import Loss
 from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.process import Process
@@ -26,7 +26,7 @@ class Cluster:
             Driver(Process(1, f"host{rank}", rank=rank, world_size=len(offsets)))
             for rank in range(len(offsets))
         ]
-        self.answers, self.now, self.count = Answers(), 10**6 * SECOND, 0
+        self.answers, self.now, self.count = IncidentTracker(), 10**6 * SECOND, 0
 
     def step(self, slow=None, lost=None, stream=20):
         self.count += 1
@@ -105,7 +105,7 @@ def test_the_verdict_has_its_line_whichever_rank_ends_first(order):
     ranks = LateStacks().steps(30)
     for rank in order:
         ranks.send_stacks(rank, final=True)
-    assert [(one["rank"], one["details"]["line"]) for one in ranks.said] == [(SLOW, ITS_LINE)]
+    assert [(one.rank, one.details["line"]) for one in ranks.said] == [(SLOW, ITS_LINE)]
     assert [one.line for one in ranks.job.stragglers] == [ITS_LINE]
 
 
@@ -115,7 +115,7 @@ def test_a_straggler_has_its_line_though_the_others_gpus_are_never_idle(marked):
     for rank in range(3):
         ranks.send_stacks(rank)
     ranks.steps(8, on_gpu=True, marked=marked)
-    assert [one["details"]["line"] for one in ranks.said] == [ITS_LINE]
+    assert [one.details["line"] for one in ranks.said] == [ITS_LINE]
 
 
 def test_a_line_is_compared_only_with_ranks_whose_stacks_have_come():
@@ -123,13 +123,13 @@ def test_a_line_is_compared_only_with_ranks_whose_stacks_have_come():
     ranks.send_stacks(SLOW), ranks.steps(8)
     assert not ranks.said and ranks.job.has_suspect
     ranks.send_stacks(0), ranks.steps(8)
-    assert [one["details"]["line"] for one in ranks.said] == [ITS_LINE]
+    assert [one.details["line"] for one in ranks.said] == [ITS_LINE]
 
 
 def test_a_verdict_does_not_wait_long_for_its_line_and_gains_it_later():
     ranks = LateStacks().steps(40)
     ranks.idle(6)
-    assert [one["details"]["line"] for one in ranks.said] == [""]
+    assert [one.details["line"] for one in ranks.said] == [""]
     for rank in range(3):
         ranks.send_stacks(rank)
     ranks.idle(2)

@@ -15,7 +15,7 @@ from tests.support import JOBS, eventually
 # `run` forks its agents, so they have this too. A small budget makes a light job sampled.
 SHORT_MINUTE = """
 import functools
-from kinestream.stream.analysis import first_minute
+from kinestream.stream.analysis.budget import first_minute
 from kinestream.stream.config.settings import Config
 from kinestream.tools.cli import main
 

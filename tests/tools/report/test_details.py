@@ -6,8 +6,8 @@ from collections import Counter
 
 import kinestream
 import pytest
-from kinestream.stream.analysis.classify import collective_name, kernel_class
-from kinestream.stream.analysis.flops import flops_of
+from kinestream.stream.analysis.model.flops import flops_of
+from kinestream.stream.analysis.tables.classify import collective_name, kernel_class
 
 from tests.support import shared
 from tests.traces import Trace
@@ -45,7 +45,7 @@ def test_flops_and_peak_memory_are_those_of_pytorchs_own_profiler(tmp_path):
 
 
 def test_attention_is_counted_as_pytorchs_flop_counter_does_and_halved_if_causal():
-    from kinestream.stream.analysis.flops import _ATTENTION
+    from kinestream.stream.analysis.model.flops import _ATTENTION
     from torch import ops
     from torch.utils import flop_counter
 

@@ -2,9 +2,9 @@
 
 import json
 
-from kinestream.stream.analysis.findings import findings_of
 from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
+from kinestream.stream.results.findings import findings_of
 from kinestream.tools.inputs import study
 
 from tests.browsing import Tab

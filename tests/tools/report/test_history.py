@@ -11,7 +11,7 @@ from kinestream.sinks.store.minutes import RankState
 from kinestream.stream.config.selection import Selection, selection_of
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
-from kinestream.stream.model.digest import Incident
+from kinestream.stream.model.incident import Incident
 from kinestream.stream.model.rows import NO_ROWS
 from kinestream.tools.exporting import export
 from kinestream.tools.inputs import study

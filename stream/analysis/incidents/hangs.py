@@ -1,0 +1,300 @@
+"""Tells a process that is stuck from one that is idle."""
+
+import re
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...columns.intervals import groups
+from ...model.batch import Batch
+from ...model.frames import line_of
+from ...model.incident import Incident
+from ...model.kinds import CALLS, GPU_WORK, SPANS, Kind
+from ...model.process import Process
+from ...model.rows import Rows
+from ...model.stacks import StackNeeds, StackProgress, ThreadState
+from ...model.text import duration_text, short_label
+from ..ranks.rank_stacks import describe_stack
+from ..stacks.recent_stacks import RecentStacks
+from ..tables.classify import Role, span_role
+from .span_times import Span, SpanTimes
+from .stopped_steps import RecentStates, StepPace, patience
+from .stuck_spans import StuckSpans
+
+MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
+_RECENT_ROWS = 1 << 17
+_SUSPICIOUS_LAG_NS = 10**9
+_STACKS_WAIT_NS = 5 * 10**9  # at most, before a hang is raised without them
+# Not calls: NCCL's watchdog keeps polling through any hang.
+_PROGRESS = SPANS | GPU_WORK
+_COMPILING = re.compile(r"dynamo_timed|compile_|\.compile|[Aa]utotun")
+_CAUSES = {Role.GLOO: "collective", Role.LOADING: "data_loading"}
+
+
+class _Hang(NamedTuple):
+    cause: str
+    stuck_ns: int
+    span: str = ""
+    tid: int = 0
+    request: Span | None = None
+
+
+class HangDetector:
+    """Finds hangs. It adds up time from heartbeats, so setting the clock causes none."""
+
+    def __init__(
+        self, process: Process, limit_ns: int, stacks: RecentStacks, times: SpanTimes
+    ) -> None:
+        self.spans = StuckSpans(times, stacks, limit_ns)
+        self.current: Incident | None = None
+        self._process, self._recent_stacks = process, stacks
+        self._pace, self._states, self._sampling = StepPace(), RecentStates(), StackProgress()
+        self._io_ns = self._stuck_tid = self._watched_ns = 0
+        self._limit_ns = limit_ns
+        self._now_ns = self._progress_ns = self._work_ns = 0
+        self._quiet_since: dict[int, int] = {}  # of each thread that has a span open
+        self._open = Rows()
+        self._clock_ns = 0
+        self._is_training = False
+        self._recent: deque[Batch] = deque()
+        self._recent_rows = 0
+        self._suspects: dict[str, Any] | None = None
+
+    @property
+    def tid(self) -> int:
+        """The thread that hangs, or else the one that does the steps."""
+        return self._stuck_tid or self._pace.tid or self._process.pid
+
+    @property
+    def stack_needs(self) -> StackNeeds:
+        """A third of the way to a hang, each rank's stacks are fetched, to be there in time.
+
+        Steps that have stopped are judged by the stacks, so those are fetched again at the limit.
+        """
+        third_ns, progress_ns = self._limit_ns // 3, self._on_clock(self._progress_ns)
+        began = [self._progress_ns, *self._quiet_since.values()]
+        overdue = [one.start_ns - self._clock_ns + self._now_ns for one in self.spans.overdue[-8:]]
+        began += overdue
+        if self._process.gpu_lag_ns > third_ns:
+            began.append(self._work_ns)
+        due = [one + third_ns for one in began if 0 < third_ns <= self._now_ns - one]
+        if due and (limit_ns := self._pace.limit_ns(self._limit_ns)):
+            if (judged_ns := max(self._progress_ns, self._io_ns) + limit_ns) <= self._now_ns:
+                due.append(judged_ns)
+        return StackNeeds(
+            self._on_clock(max(due)) if due else 0,
+            progress_ns,
+            self._pace.is_overdue(self._clock_ns) or bool(overdue),
+            suspect_tid=self.tid if due else 0,
+        )
+
+    def _on_clock(self, own_ns: int) -> int:
+        return self._clock_ns - (self._now_ns - own_ns)
+
+    def see(
+        self, batch: Batch, elapsed_ns: int, is_complete: bool, sampling: StackProgress
+    ) -> None:
+        self._now_ns += elapsed_ns
+        self._clock_ns, self._sampling = batch.clock_ns, sampling
+        self._states.see(sampling.thread, self._now_ns - elapsed_ns, self._now_ns)
+        if sampling.thread == ThreadState.IN_IO:
+            self._io_ns = self._now_ns
+        moved = batch["tid"][:0]
+        if len(batch):
+            moved = batch["tid"][batch.rows.is_kind(_PROGRESS)]
+            if len(moved):
+                self._progress_ns = self._now_ns
+                if self._process.origin.has_heartbeat:
+                    self._pace.see(batch.rows)
+            if batch.rows.is_kind(GPU_WORK).any():
+                self._work_ns = self._now_ns
+        if batch.losses:  # what was dropped may have been anyone's progress
+            self.start_over()
+        if is_complete:
+            self._open, known = batch.open_spans, self._quiet_since
+            tids = self._open["tid"].tolist() if len(self._open) else []
+            self._quiet_since = {tid: known.get(tid, self._now_ns) for tid in tids}
+        if len(moved):
+            for tid in self._quiet_since:
+                if moved[-1] == tid or (moved == tid).any():
+                    self._quiet_since[tid] = self._now_ns
+        self._remember(batch)
+
+    def start_over(self) -> None:
+        self._progress_ns = self._work_ns = self._watched_ns = self._now_ns
+        self._quiet_since = {}
+        self._pace.start_over()
+
+    def note_training(self, spans: Rows) -> None:
+        if not self._is_training and len(spans):
+            names = spans["name"][spans["kind"] == Kind.USER_ANNOTATION.value].tolist()
+            self._is_training = any(name.startswith("Optimizer.step#") for name in set(names))
+
+    def _remember(self, batch: Batch) -> None:
+        """Keep what happened since CUPTI's oldest buffer was begun, until that looks overdue."""
+        lag_ns = self._process.gpu_lag_ns
+        if lag_ns < min(_SUSPICIOUS_LAG_NS, self._limit_ns // 2):
+            self._suspects = None
+        elif self._suspects is None:
+            self._suspects = _suspects([*self._recent, batch], batch.clock_ns - lag_ns)
+        if len(batch) and self._suspects is None and self._process.gpu_status == "on":
+            self._recent.append(batch)
+            self._recent_rows += len(batch)
+        while self._recent and (
+            self._recent[0].clock_ns < batch.clock_ns - lag_ns or self._recent_rows > _RECENT_ROWS
+        ):
+            self._recent_rows -= len(self._recent.popleft())
+
+    def check(self, silent_ns: int = 0) -> list[Incident]:
+        """Update `current`, and return the news. `silent_ns` is the time with no heartbeat."""
+        # In training, the thread that does the steps has rules of its own.
+        self.spans.see(self._open, (self._pace.tid or self._process.pid) * self._is_training)
+        before, found = self.current, self._diagnose(silent_ns) if self._limit_ns else None
+        is_news = found is not None and (before is None or self._is_another(found))
+        if found and is_news and self._awaits_stacks(found):
+            if before:
+                return []
+            found = None
+        self._stuck_tid = found.tid if found else 0
+        if is_news or not found:
+            self.spans.current = found.request if found else None
+        self.current = self._describe(found, silent_ns) if found else None
+        if self.current:
+            return [self.current] * is_news
+        if before is None:
+            return []
+        end_ns = max(self._clock_ns, before.end_ns)
+        text = f"the hang is over, after {duration_text(end_ns - before.start_ns)}"
+        return [Incident("hang_ended", before.start_ns, end_ns, text, {})]
+
+    def _is_another(self, found: _Hang) -> bool:
+        """One request can be stuck for ever, and must not hide the hangs after it."""
+        if not (told := self.spans.current):
+            return False
+        if found.request:
+            return self.spans.is_news(found.request)
+        return self._clock_ns - found.stuck_ns > told.start_ns + self._limit_ns
+
+    def _awaits_stacks(self, found: _Hang) -> bool:
+        limit_ns, needed_ns = self._limit_ns, self._limit_ns // 4
+        if found.cause == "steps":
+            limit_ns = self._pace.limit_ns(limit_ns) or limit_ns
+            needed_ns = limit_ns * 9 // 10
+        is_early = found.cause != "silent" and found.stuck_ns < limit_ns + _STACKS_WAIT_NS
+        return is_early and self._sampling.until_ns < self._clock_ns - found.stuck_ns + needed_ns
+
+    def _diagnose(self, silent_ns: int) -> _Hang | None:
+        if silent_ns >= self._limit_ns:
+            return _Hang("silent", silent_ns)
+        # A stuck kernel hides its own record, and those of the calls around it.
+        stuck_ns = min(self._process.gpu_lag_ns, self._now_ns - self._work_ns)
+        if stuck_ns >= self._limit_ns:
+            return _Hang("gpu", stuck_ns)
+        quiet = {
+            tid: self._now_ns - since_ns
+            for tid, since_ns in self._quiet_since.items()
+            if self._now_ns - since_ns >= self._limit_ns
+        }
+        found = []
+        for tid, spans in self._stacks().items() if quiet else ():
+            names = spans["name"].tolist()
+            if tid not in quiet or any(map(_COMPILING.search, names)):
+                continue
+            quiet_ns = min(quiet[tid], self._clock_ns - int(spans["start_ns"][-1]))
+            roles = {span_role[name] for name in names}
+            cause = next((cause for role, cause in _CAUSES.items() if role in roles), None)
+            if cause is None and (spans["kind"] != Kind.USER_ANNOTATION.value).any():
+                cause = "op"
+            elif cause is None and self._is_training:
+                # A server waits for requests inside annotations all day. Training does not.
+                cause, quiet_ns = "annotation", min(quiet_ns, self._now_ns - self._progress_ns)
+            if cause and quiet_ns >= self._limit_ns:
+                found.append(_Hang(cause, quiet_ns, names[-1], tid))
+        worst = max(found, key=lambda one: (one.cause != "annotation", one.stuck_ns), default=None)
+        return worst or self._stopped_steps() or self._stuck_span()
+
+    def _stuck_span(self) -> _Hang | None:
+        if self.spans.overdue and not any(map(_COMPILING.search, self._open["name"].tolist())):
+            if span := self.spans.find(watched_ns := self._now_ns - self._watched_ns):
+                return _Hang("span", min(span.duration_ns, watched_ns), span.name, span.tid, span)
+        return None
+
+    def _stopped_steps(self) -> _Hang | None:
+        quiet_ns = self._now_ns - max(self._progress_ns, self._io_ns)
+        if (limit_ns := self._pace.limit_ns(self._limit_ns)) is None or quiet_ns < limit_ns:
+            return None
+        spans, tid = self._open["name"].tolist(), self._pace.tid or self._process.pid
+        if any(map(_COMPILING.search, spans)):
+            return None
+        if self.current and self.current.details["cause"] == "steps":
+            return _Hang("steps", quiet_ns, tid=tid)
+        stop_ns, times_ns = self._on_clock(self._progress_ns), self._recent_stacks.times_ns
+        seen_ns = min(self._sampling.until_ns, self._clock_ns)
+        now = times_ns(tid, max(stop_ns, seen_ns - limit_ns), seen_ns)
+        before = times_ns(tid, 0, self._pace.end_ns)
+        states = self._states.times_ns(self._now_ns - limit_ns)
+        factor = patience(now, before, spans, states, self._is_training)
+        return (
+            _Hang("steps", quiet_ns, tid=tid) if factor and quiet_ns >= factor * limit_ns else None
+        )
+
+    def _stacks(self) -> dict[int, Rows]:
+        """Each thread's open spans, outermost first."""
+        spans = self._open.only("kind", "name", "start_ns", "tid")
+        spans = spans.take(spans["start_ns"].argsort(kind="stable"))
+        return {tid: spans.take(at) for tid, at in groups(spans["tid"])}
+
+    def _describe(self, found: _Hang, silent_ns: int) -> Incident:
+        cause, stuck_ns, name, _, request = found
+        now_ns, process = self._clock_ns + silent_ns, self._process
+        threads: list[dict[str, Any]] = [
+            {
+                "tid": tid,
+                "name": process.thread_names.get((process.pid, tid), f"thread {tid}"),
+                "spans": [
+                    {"name": short_label(span), "open_ns": now_ns - int(start_ns)}
+                    for span, start_ns in zip(spans["name"], spans["start_ns"], strict=True)
+                ][-MAX_DEPTH:],
+            }
+            for tid, spans in list(self._stacks().items())[:MAX_THREADS]
+        ]
+        what = {
+            "silent": "the process has sent no heartbeat, so it is stopped or frozen",
+            "gpu": "GPU work has not finished",
+            "steps": "the steps have stopped",
+        }.get(cause, f"{short_label(name)} has not ended")
+        what, own = self.spans.describe(request) if request else (what, {})
+        text = f"hung for {duration_text(stuck_ns)}: {what}"
+        suspects = (self._suspects if cause == "gpu" else None) or {"launch": None, "ops": []}
+        if launch := suspects["launch"]:
+            text += f"; it was launched by {launch['op'] or launch['call']}"
+        elif suspects["ops"]:
+            text += f"; its launch is hidden, among {', '.join(suspects['ops'])}"
+        details: dict[str, Any] = {"cause": cause, "threads": threads, **suspects, **own}
+        if "line" not in own and (
+            stacks := self._recent_stacks.latest(self.tid, now_ns - stuck_ns)
+        ):
+            line = line_of(stacks[0].stack)
+            text += f"; {stacks[0].name} is at {line.in_words}"
+            details |= {"line": line.as_data(), "stacks": list(map(describe_stack, stacks))}
+        for thread in () if request else threads[:4]:
+            text += f"; {thread['name']} is in {' > '.join(one['name'] for one in thread['spans'])}"
+        return Incident("hang", now_ns - stuck_ns, now_ns, text, details)
+
+
+def _suspects(batches: list[Batch], since_ns: int) -> dict[str, Any]:
+    """The first launch since then whose work has not come, and the ops that ran."""
+    columns = "kind", "name", "start_ns", "end_ns", "correlation", "op", "annotation"
+    rows = Rows.concat(batch.rows.only(*columns) for batch in batches)
+    rows = rows.where(rows["end_ns"] >= since_ns)
+    rows = rows.take(rows["start_ns"].argsort(kind="stable"))
+    finished = rows["correlation"][rows.is_kind(GPU_WORK)]
+    calls = rows.where(rows.is_kind(CALLS) & ~np.isin(rows["correlation"], finished))
+    at = next((at for at, name in enumerate(calls["name"]) if "Launch" in name), None)
+    launch = None
+    if at is not None:
+        launch = {key: short_label(calls[key][at]) for key in ("op", "annotation")}
+        launch |= {"call": short_label(calls["name"][at])}
+    ops = dict.fromkeys(rows["name"][rows["kind"] == Kind.CPU_OP.value].tolist())
+    return {"launch": launch, "ops": [short_label(name) for name in list(ops)[:8]]}

@@ -1,0 +1,53 @@
+"""Which line of code a late annotation was at, and how to speak of it."""
+
+from typing import Any, NamedTuple
+
+from ...model.catalog import FRAMES_FIELD
+from ...model.frames import line_of, stack_of
+from ...model.metadata import decode_metadata, encode_metadata
+from ...model.text import printable, short_label
+from ..stacks.recent_stacks import RecentStacks
+from .span_times import Span
+from .stopped_steps import is_in_event_loop
+
+_METADATA_BYTES = 4096
+
+
+class Place(NamedTuple):
+    stack: str = ""  # empty if it is not known
+    time_ns: int = 0  # on that stack's line; 0 if that is not known
+    awaits: bool = False  # its task waited there, while its thread went on with others
+
+
+def stack_in(metadata: dict[str, Any]) -> str:
+    frames = metadata.get(FRAMES_FIELD)
+    return stack_of([printable(str(one)[:1100]) for one in frames]) if type(frames) is list else ""
+
+
+def place_of(span: Span, stacks: RecentStacks, *, only_sampled: bool = False) -> Place:
+    """A sample from just before the span may excuse it as a lull, but is too little to blame."""
+    period = span.start_ns, span.end_ns
+    from_ns = stacks.sampled_from_ns(span.tid, *period) if only_sampled else span.start_ns
+    times = stacks.times_ns(span.tid, from_ns, span.end_ns)
+    by_line: dict[object, int] = {}
+    for stack, time_ns in times.items():
+        if not is_in_event_loop(stack):
+            by_line[line_of(stack)] = by_line.get(line_of(stack), 0) + time_ns
+    busy = (one for one in times if not is_in_event_loop(one))
+    stack = max(busy, key=lambda one: (by_line[line_of(one)], times[one]), default="")
+    time_ns = by_line[line_of(stack)] if stack else 0
+    awaited = stack_in(decode_metadata(span.metadata))
+    # A thread that stood on one line for most of the time has held up its event loop.
+    if awaited and 2 * time_ns < span.duration_ns - span.usual_ns:
+        return Place(awaited, awaits=True)
+    return Place(stack, time_ns)
+
+
+def describe_span(span: Span) -> tuple[str, dict[str, Any]]:
+    """Its name for an incident's text, which goes to logs, and its metadata for the details."""
+    metadata = decode_metadata(span.metadata)
+    metadata.pop(FRAMES_FIELD, None)
+    if len(encode_metadata(metadata)) > _METADATA_BYTES:
+        metadata = {"metadata left out": True}
+    details = {"span": span.name[:1024], "tid": span.tid, "usual_ns": span.usual_ns}
+    return short_label(span.name), details | {"metadata": metadata}

@@ -1,0 +1,84 @@
+"""Tells a step that is far slower than the ones before it."""
+
+import re
+import statistics
+from collections import deque
+from collections.abc import Collection, Iterable
+
+from ...model.digest import Step
+from ...model.incident import Incident
+from ...model.tally import Tally
+from ...model.text import duration_text
+from ..budget.step_coverage import MOST_COST
+from ..time.idle import UNOBSERVED, in_words
+
+NEIGHBOURS = 32
+FEWEST_NEIGHBOURS = 5
+# On a busy host, a short step can take many times its usual for no reason worth a look.
+LEAST_EXCESS_NS = 200_000_000
+
+
+def median_and_spread(durations: Iterable[int]) -> tuple[int, int]:
+    """Steps that vary a lot, as with batches of any length, must pass the second to stand out."""
+    ordered = sorted(durations)
+    median_ns = statistics.median_low(ordered)
+    return median_ns, 2 * ordered[(len(ordered) - 1) * 9 // 10] - median_ns
+
+
+class StepTimes:
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+        self._recent: deque[Step] = deque(maxlen=NEIGHBOURS)
+        self._full: deque[Step] = deque(maxlen=NEIGHBOURS)  # the last whose ops were all observed
+
+    def usual_if_slow(self, step: Step) -> int | None:
+        """Takes the next step. If it is slow, returns the median of its neighbours."""
+        usual_ns = self._judge(step) if self._factor and step.time_ns > LEAST_EXCESS_NS else None
+        if step.op_coverage is not None:
+            self._recent.append(step)
+        if step.is_full:
+            self._full.append(step)
+        return usual_ns
+
+    def _judge(self, step: Step) -> int | None:
+        """Observing its ops makes no step slow, and observing its neighbours' hides none."""
+        recent, time_ns = self._recent, step.time_ns
+        if step.op_coverage is None:
+            return self._usual_if_over(recent, time_ns / MOST_COST)
+        if not step.is_full:
+            sampled = [other for other in recent if not other.is_full]
+            is_enough = len(sampled) >= FEWEST_NEIGHBOURS
+            return self._usual_if_over(sampled if is_enough else recent, time_ns)
+        if self._usual_if_over(self._full, time_ns) is None:  # those may be few, or hours old
+            return self._usual_if_over(recent, time_ns / MOST_COST)
+        return self._usual_if_over(recent, time_ns)
+
+    def _usual_if_over(self, neighbours: Collection[Step], time_ns: float) -> int | None:
+        if len(neighbours) < FEWEST_NEIGHBOURS:
+            return None
+        median_ns, spread_ns = median_and_spread(step.time_ns for step in neighbours)
+        bar_ns = max(self._factor * median_ns, median_ns + LEAST_EXCESS_NS, spread_ns)
+        return median_ns if time_ns > bar_ns else None
+
+    def start_over(self) -> None:
+        self._recent.clear()
+        self._full.clear()
+
+
+def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:
+    """The incident for a slow step. `idle` is that step's idle time by cause."""
+    # A slow step is observed only once it is overdue, so one annotation can be there in two ways.
+    idle = idle.renamed(lambda key: re.sub(f"^{UNOBSERVED}:(?=.)", "annotation:", key))
+    times = {key: (in_words(key), time_ns) for key, time_ns in idle.column().items()}
+    if step.split:
+        exposed_ns = step.split["exposed_communication"]
+        times["communication:"] = "communication", exposed_ns
+        times["gpu_work:"] = "GPU work", step.split["busy"] - exposed_ns
+    text = f"step {step.number} took {duration_text(step.time_ns)}, not {duration_text(usual_ns)}"
+    key = max(times, key=lambda key: times[key][1], default=None)
+    if key:
+        text += f"; {duration_text(times[key][1])} went to {times[key][0]}"
+    cause, _, name = (key or "unknown").partition(":")
+    details = {"step": step.number, "usual_ns": usual_ns, "cause": cause, "name": name[:1024]}
+    details["time_ns"] = step.time_ns
+    return Incident("slow_step", step.start_ns, step.end_ns, text, details)

@@ -1,0 +1,1 @@
+"""What the profiled model does: shapes, FLOPs and memory."""

@@ -1,0 +1,1 @@
+"""Collectives, and who waits for whom."""

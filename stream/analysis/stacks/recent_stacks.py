@@ -1,0 +1,74 @@
+"""What each thread of a process has been doing lately."""
+
+from collections import Counter, deque
+from typing import NamedTuple
+
+from ...model.process import Process
+from ...model.rows import NO_TIME, Rows
+from ...model.stacks import THREAD_LANES, WORKER_LANES, ThreadStack, samples_in
+from .lines import thread_name
+from .stack_times import SURE_PERIODS
+
+MAX_THREADS = 8
+_MAX_LANES, _SAMPLES_KEPT = 64, 256
+_STALE_NS = 2 * 10**9  # behind the newest: that thread has ended, or is no longer sampled
+
+
+class _Seen(NamedTuple):
+    stack: str
+    since_ns: int
+    seen_ns: int
+    period_ns: int  # the mean time between samples
+
+
+class RecentStacks:
+    def __init__(self, process: Process) -> None:
+        self.has_news = False
+        self._process = process
+        self._lanes: dict[int, deque[_Seen]] = {}  # the most recently seen comes last
+
+    def see(self, rows: Rows) -> None:
+        if not len(samples := samples_in(rows)):
+            return
+        self.has_news = True
+        samples = samples.take(samples["start_ns"].argsort(kind="stable"))
+        names = "tid", "name", "start_ns", "end_ns", "period_ns"
+        columns = (samples[name].tolist() for name in names)
+        for lane, stack, start_ns, end_ns, period_ns in zip(*columns, strict=True):
+            own = self._lanes[lane] = self._lanes.pop(lane, deque(maxlen=_SAMPLES_KEPT))
+            if own and own[-1].stack == stack and abs(start_ns - own[-1].seen_ns) < _STALE_NS:
+                start_ns = own.pop().since_ns
+            own.append(_Seen(stack, start_ns, end_ns, period_ns))
+        for lane in list(self._lanes)[:-_MAX_LANES]:
+            del self._lanes[lane]
+
+    def latest(self, first_tid: int, since_ns: int = NO_TIME) -> list[ThreadStack]:
+        """Of the threads that were seen since then. `first_tid` leads, or else the main thread."""
+        last = {lane: own[-1] for lane, own in self._lanes.items()}
+        # Not by the workers, whose samples can come seconds before the process's own.
+        own = (one.seen_ns for lane, one in last.items() if lane < WORKER_LANES)
+        if (newest_ns := max(own, default=None)) is None:
+            return []
+        since_ns = max(since_ns, newest_ns - _STALE_NS)
+        leading = THREAD_LANES + first_tid, THREAD_LANES + self._process.pid
+        lanes = sorted(
+            (lane for lane, one in last.items() if one.seen_ns > since_ns),
+            key=lambda lane: (lane != leading[0], lane != leading[1], lane < WORKER_LANES, lane),
+        )
+        named = (ThreadStack(thread_name(self._process, lane), *last[lane][:3]) for lane in lanes)
+        return list(named)[:MAX_THREADS]
+
+    def sampled_from_ns(self, tid: int, from_ns: int, to_ns: int) -> int:
+        """Where this period's stacks begin, without one that may have been seen only before it."""
+        for one in self._lanes.get(THREAD_LANES + tid, ()):
+            until_ns = min(one.seen_ns, to_ns)
+            if one.since_ns < from_ns < until_ns < from_ns + SURE_PERIODS * one.period_ns:
+                return until_ns
+        return from_ns
+
+    def times_ns(self, tid: int, from_ns: int, to_ns: int) -> Counter[str]:
+        """For how long a thread was in each stack."""
+        times = Counter[str]()
+        for one in self._lanes.get(THREAD_LANES + tid, ()):
+            times[one.stack] += max(min(one.seen_ns, to_ns) - max(one.since_ns, from_ns), 0)
+        return +times

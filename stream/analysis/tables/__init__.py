@@ -1,0 +1,1 @@
+"""The tables of answers: how they are declared, summed from activities and shown."""

@@ -1,0 +1,108 @@
+"""Every table of answers, declared once.
+
+A table has a row of integers for each name, for each device or for the host. Tables add up.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from ...model.kinds import GPU_WORK, KIND_BY_LABEL
+from ...model.tally import HISTOGRAM_WIDTH
+from ..time.idle import UNOBSERVED
+from ..time.split import PARTS
+from . import summing
+from .summing import Summing, time_by
+
+
+class Columns(Enum):
+    TIME = 2  # a count and nanoseconds
+    BYTES = 3  # those, and bytes
+    HISTOGRAM = HISTOGRAM_WIDTH  # those, and buckets that only the metrics keep
+
+
+class RowKey(Enum):
+    """What a row's name is, which says how a table is trimmed. See trimming.py."""
+
+    NAME = "any text"
+    OURS = "one of a few words of ours"
+    CAUSE = "cause:name"
+    SYMPTOM = "symptom:place"
+    LATENCY = "a name and a bucket of durations; see model/latencies.py"
+    STACK = "frames, one on each line"
+    PEAK = "a peak of memory; see model/memory.py"
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    key: RowKey = RowKey.NAME
+    columns: Columns = Columns.TIME
+    # How it is summed from activities. Without this, account.py or a part of it makes the table.
+    summing: Summing | None = None
+    heading: str = ""  # with one, the page, `top` and `report` list its heaviest names
+    # The names that the store keeps of each minute. With 0 it reaches neither the store nor a hub.
+    stored_names: int = 256
+    names: frozenset[str] | None = None  # all that it can have
+    needs_stacks: bool = False  # so a digest has it for all the time since the last one that did
+    estimate_of: str = ""  # it shares out what that table has as not observed
+    startup_of: str = ""  # it is the part of that table which was start-up
+
+    @property
+    def kept_width(self) -> int:
+        return Columns.TIME.value if self.columns is Columns.HISTOGRAM else self.columns.value
+
+
+def _of_lines(name: str, startup_of: str = "") -> Table:
+    return Table(name, RowKey.STACK, stored_names=32, needs_stacks=True, startup_of=startup_of)
+
+
+_DECLARED = (
+    # Sums over activities.
+    Table("kernels", columns=Columns.HISTOGRAM, summing=summing.KERNELS, heading="Kernel"),
+    Table("ops", summing=time_by("op", GPU_WORK), heading="GPU time by op"),
+    Table("annotations", summing=summing.ANNOTATIONS, heading="GPU time by annotation"),
+    Table("cpu_ops", heading="CPU time by op, inner ops included"),
+    Table("kernel_ops", summing=summing.KERNEL_OPS, stored_names=0),
+    Table("classes", RowKey.OURS, summing=summing.CLASSES),
+    Table("delays", RowKey.OURS, Columns.HISTOGRAM, summing.LAUNCH_DELAYS, names=frozenset({""})),
+    Table("copies", columns=Columns.BYTES, summing=summing.COPIES),  # by direction
+    Table("collectives", columns=Columns.BYTES, summing=summing.COLLECTIVES),
+    Table("bus", columns=Columns.BYTES, summing=summing.BUS),
+    Table("activities", RowKey.OURS, names=frozenset(KIND_BY_LABEL)),
+    Table("links", RowKey.OURS, names=frozenset({"linked", "unlinked"})),  # of observed GPU work
+    Table("spans", RowKey.LATENCY, stored_names=32),  # the durations of annotations
+    Table("shapes"),
+    Table("peak_memory", RowKey.PEAK, stored_names=32),
+    Table("throttling"),  # NVML's readings, by reason
+    # Time. With no GPU, all of the main thread's time is "idle".
+    Table("split", RowKey.OURS, names=frozenset(PARTS)),
+    Table("no_data", RowKey.OURS, names=frozenset({""})),  # neither busy nor idle
+    Table("idle", RowKey.CAUSE),
+    Table("symptoms", RowKey.SYMPTOM, stored_names=32),
+    Table("step_causes", RowKey.OURS),  # the idle time in whole steps. The row STEPS counts those
+    Table("step_annotations", stored_names=32),  # the same by the innermost annotation
+    # Lines of code. A name is the user's line and the innermost frame.
+    _of_lines("lines"),  # of the idle time
+    _of_lines("worker_lines"),  # of DataLoader workers, while the process waited for them
+    _of_lines("step_lines"),  # the part of "lines" in whole steps. The row STEPS counts those
+    _of_lines("symptom_lines"),  # here a name is the symptom and the user's line
+    Table("stacks", RowKey.STACK, stored_names=0, needs_stacks=True),  # whole, for flame graphs
+    Table("idle_stacks", RowKey.STACK, stored_names=0, needs_stacks=True),
+    # Start-up. A sum that has the first of these holds all of it.
+    Table("startup", RowKey.OURS),
+    Table("startup_idle", RowKey.CAUSE, startup_of="idle"),
+    Table("startup_symptoms", RowKey.SYMPTOM, stored_names=32, startup_of="symptoms"),
+    _of_lines("startup_lines", startup_of="lines"),
+    _of_lines("startup_symptom_lines", startup_of="symptom_lines"),
+    # The budget.
+    Table("cost", RowKey.OURS, names=frozenset({"overhead", "own", "observed"})),
+    Table("coverage", RowKey.OURS, names=frozenset({"observed", UNOBSERVED})),
+    Table("unobserved_ops", estimate_of="ops"),
+    Table("unobserved_cpu_ops", estimate_of="cpu_ops"),
+    Table("unobserved_idle", RowKey.CAUSE, estimate_of="idle"),
+)
+TABLES = {table.name: table for table in _DECLARED}
+LISTED = {name: table for name, table in TABLES.items() if table.heading}
+STORED = {name: table for name, table in TABLES.items() if table.stored_names}
+ESTIMATES = {table.estimate_of: name for name, table in TABLES.items() if table.estimate_of}
+STARTUP_PARTS = {table.startup_of: name for name, table in TABLES.items() if table.startup_of}

@@ -1,0 +1,109 @@
+"""What counters and marks say: the latest values, and that the GPU's memory has run out."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...columns.intervals import groups
+from ...columns.memo import factorize
+from ...model.digest import CPU, Tables
+from ...model.frames import line_of
+from ...model.incident import Incident
+from ...model.kinds import Kind
+from ...model.metadata import decode_metadata, whole
+from ...model.rows import NO_TIME, Rows
+from ...model.tally import Tally, merge
+from ...model.text import short_label
+from ..incidents.span_places import stack_in
+from .sums import gather
+
+ALLOCATOR, OUT_OF_MEMORY = "GPU allocator", "CUDA out of memory"
+CLOCK, THROTTLING, UNTHROTTLED = "GPU clock", "GPU throttling", ""
+COUNTER = "counter/"  # before the name of one of the job's own
+MAX_COUNTERS = 64
+_LATEST = 8  # samples of one counter, each of which may have other series
+_QUIET_NS = 10 * 10**9
+
+
+def _numbers(members: bytes) -> Iterator[tuple[str, float]]:
+    for series, value in decode_metadata(members).items():
+        if type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value):
+            yield short_label(series).replace("/", "_"), float(value)
+
+
+def readings_in(parts: list[Rows]) -> dict[tuple[str, int], float]:
+    """The latest value of each counter, under its name and its series, and its device."""
+    columns = "category", "name", "device", "metadata", "start_ns"
+    if not len(counters := gather(parts, frozenset({Kind.COUNTER}), *columns)):
+        return {}
+    counters = counters.take(counters["start_ns"].argsort(kind="stable"))
+    readings: dict[tuple[str, int], float] = {}
+    of_gpus = counters.where((counters["category"] == "nvml") | (counters["name"] == ALLOCATOR))
+    for name, device, members in zip(*(of_gpus[one].tolist() for one in columns[1:4]), strict=True):
+        readings |= {
+            (f"{name}/{key}", device): one for key, one in _numbers(members) if device >= 0
+        }
+    own, most = counters.where(counters["device"] < 0), len(readings) + MAX_COUNTERS
+    names, index = factorize(own["name"])
+    for number, at in groups(index):
+        for members in own["metadata"].take(at[-_LATEST:]).tolist():
+            for series, value in _numbers(members):
+                key = f"{COUNTER}{short_label(names[number])}/{series}", CPU
+                if key in readings or len(readings) < most:
+                    readings[key] = value
+        if len(readings) >= most:
+            break
+    return readings
+
+
+def throttling_in(parts: list[Rows]) -> Tables:
+    """Counts the readings by reason, with the time that the low clock took from each second."""
+    columns = "name", "device", "metadata", "start_ns"
+    if not len(counters := gather(parts, frozenset({Kind.COUNTER}), *columns)):
+        return {}
+    counters = counters.where((counters["name"] == CLOCK) | (counters["name"] == THROTTLING))
+    read = {
+        (name, device, at_ns): dict(_numbers(members))
+        for name, device, members, at_ns in zip(
+            *(counters[one].tolist() for one in columns), strict=True
+        )
+    }
+    rows: dict[int, list[Tally]] = {}
+    for (name, device, at_ns), clock in read.items():
+        if name == CLOCK and device >= 0 and clock.get("max MHz", 0) > 0:
+            reasons = [key for key, on in read.get((THROTTLING, device, at_ns), {}).items() if on]
+            lost = min(max(1 - clock.get("MHz", math.inf) / clock["max MHz"], 0), 1) * bool(reasons)
+            values = np.array([[1, round(lost * 1e9)]])
+            rows.setdefault(device, []).append(Tally(reasons[-1:] or [UNTHROTTLED], values))
+    return {("throttling", device): merge(own) for device, own in rows.items()}
+
+
+class MemoryWatch:
+    """A job that searches for its batch size runs out many times in a row, which is told once."""
+
+    def __init__(self) -> None:
+        self._told_ns = NO_TIME
+
+    def check(self, parts: list[Rows]) -> Iterator[Incident]:
+        marks = gather(parts, frozenset({Kind.INSTANT}), "name", "start_ns", "metadata")
+        marks = marks.where(marks["name"] == OUT_OF_MEMORY)
+        for at_ns, members in sorted(
+            zip(marks["start_ns"].tolist(), marks["metadata"], strict=True)
+        ):
+            if abs(at_ns - self._told_ns) > _QUIET_NS:
+                self._told_ns = at_ns
+                yield _out_of_memory(at_ns, members)
+
+
+def _out_of_memory(at_ns: int, members: bytes) -> Incident:
+    values = decode_metadata(members)
+    device, wanted, free = (whole(values, key) for key in ("device", "bytes", "free bytes"))
+    text = (
+        f"GPU {device} ran out of memory: {wanted / 1e6:,.0f} MB wanted, {free / 1e6:,.0f} MB free"
+    )
+    details: dict[str, object] = {"device": device, "bytes": wanted, "free_bytes": free}
+    if stack := stack_in(values):
+        text += f"; at {line_of(stack).in_words}"
+        details["line"] = line_of(stack).as_data()
+    return Incident("out_of_memory", at_ns, at_ns, text, details)

@@ -1,0 +1,76 @@
+"""Adds tables up in bounded memory. Trimming loses light names, and never any of a total."""
+
+from collections.abc import Callable
+
+from ...model.digest import STEPS, Tables, merge_tables
+from ...model.frames import up_to_line
+from ...model.latencies import folded
+from ...model.rows import FOREVER, NO_TIME
+from ...model.tally import NS, OTHER, Tally
+from .declarations import TABLES, RowKey
+
+_MERGED_AT_ONCE = 16
+
+
+class DigestSum:
+    """The sum of some digests, with about `most_names` in each table, and their period."""
+
+    def __init__(self, most_names: int) -> None:
+        self.start_ns, self.end_ns = FOREVER, NO_TIME
+        self._most_names = most_names
+        self._parts: list[Tables] = []
+
+    def add(self, tables: Tables, start_ns: int = FOREVER, end_ns: int = NO_TIME) -> None:
+        self.start_ns, self.end_ns = min(self.start_ns, start_ns), max(self.end_ns, end_ns)
+        self._parts.append({key: _narrowed(key[0], tally) for key, tally in tables.items()})
+        if len(self._parts) >= _MERGED_AT_ONCE:
+            self._parts = [self.tables]
+
+    @property
+    def tables(self) -> Tables:
+        self._parts = [trimmed(merge_tables(self._parts), self._most_names)]
+        return self._parts[0]
+
+
+def _narrowed(table: str, tally: Tally) -> Tally:
+    width = TABLES[table].kept_width
+    return tally.narrowed(width) if tally.values.shape[1] > width else tally
+
+
+def trimmed(tables: Tables, most: int) -> Tables:
+    return {key: trim(key[0], tally, most) for key, tally in tables.items()}
+
+
+def trim(table: str, tally: Tally, most: int) -> Tally:
+    return tally if len(tally.names) <= most else _TRIMS[TABLES[table].key](tally, most)
+
+
+def _keeping_causes(tally: Tally, most: int) -> Tally:
+    kept = set(tally.heaviest(most).names)
+    return tally.renamed(lambda name: name if name in kept else name.partition(":")[0] + ":")
+
+
+def _keeping_lines(tally: Tally, most: int) -> Tally:
+    """Light stacks first lose the frames under the user's line, and only then that line."""
+    kept = set(tally.heaviest(most // 2).names)
+    tally = tally.renamed(lambda name: name if name in kept else up_to_line(name))
+    kept = {tally.names[at] for at in (-tally.values[:, NS]).argsort()[:most].tolist()} | {STEPS}
+    return tally.renamed(lambda name: name if name in kept else OTHER)
+
+
+def _highest_peaks(tally: Tally, most: int) -> Tally:
+    """The lower peaks are of no use, also in a sum."""
+    if tally.longest is None:
+        return tally.heaviest(most)
+    return tally.take((-tally.longest[:, 0]).argsort()[:most].tolist())
+
+
+_TRIMS: dict[RowKey, Callable[[Tally, int], Tally]] = {
+    RowKey.NAME: Tally.heaviest,
+    RowKey.OURS: lambda tally, _: tally,
+    RowKey.CAUSE: _keeping_causes,
+    RowKey.SYMPTOM: _keeping_causes,
+    RowKey.LATENCY: folded,
+    RowKey.STACK: _keeping_lines,
+    RowKey.PEAK: _highest_peaks,
+}

@@ -1,0 +1,1 @@
+"""Where a device's time went: busy or idle, why, and in which step."""

@@ -1,0 +1,124 @@
+"""The time that a device lost to each of the usual faults. Findings are made from its sums."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ...columns.intervals import covered_before, flatten_outermost, innermost, union
+from ...columns.table import Array
+from ...model.kinds import Kind
+from ...model.rows import Rows
+from ...model.tally import Tally, merge, tally, tally_of
+from ..tables.classify import Role
+from .idle import Explanation
+from .split import Split
+
+_IDLE_CAUSES = {
+    "data_loading": "data_loading",
+    "gc": "gc",
+    "compilation": "compilation",
+    "collective": "exposed_communication",
+}
+SYMPTOMS = (*_IDLE_CAUSES.values(), "sync", "launch_bound", "pageable_copies")
+WHOLE = "whole:"  # the row with all the time that was looked at
+TINY_KERNEL_NS = 100_000
+_NEVER = np.zeros(0, np.int64), np.zeros(0, np.int64)  # the host is elsewhere by then
+_SHORT_GAP_NS = 1_000_000  # a longer one has more to it than the next launch
+
+
+class Symptom(NamedTuple):
+    name: str
+    starts: Array  # of the time that was lost, ordered and disjoint
+    ends: Array
+    places: Array | None = None  # an op or an annotation for each
+    blamed: tuple[Array, Array] | None = None  # when the host caused it, if at another time
+
+
+class Symptoms:
+    """Of one stretch.
+
+    `annotated` has the main thread's innermost annotations, in order. `busy_since_ns` is the end
+    of the last gap before the stretch.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        gaps: Rows,
+        explanation: Explanation,
+        spans: Rows,
+        annotated: Rows,
+        main_tid: int,
+        busy_since_ns: int,
+    ) -> None:
+        self._period, self._annotated = split.period, annotated
+        found = [Symptom(name, *explanation.periods(cause)) for cause, name in _IDLE_CAUSES.items()]
+        if len(split.busy[0]):
+            exposed = split.exposed_communication()
+            found.append(Symptom("exposed_communication", *exposed, blamed=_NEVER))
+            found.append(self._placed("pageable_copies", *split.exposed_pageable_copies()))
+            found += self._in_gaps(gaps, spans, main_tid, busy_since_ns) if len(gaps) else ()
+        self.found = [one for one in found if len(one.starts)]
+
+    def _in_gaps(
+        self, gaps: Rows, spans: Rows, main_tid: int, busy_since_ns: int
+    ) -> Iterator[Symptom]:
+        starts, ends, launched = gaps["start_ns"], gaps["end_ns"], gaps["launch_ns"]
+        syncs = spans.where(spans["role"] == Role.SYNC.value) if len(spans) else spans
+        edges, rest = np.append(busy_since_ns, ends), starts
+        if len(syncs) and len(syncs := syncs.where(np.isin(syncs["tid"], _tids(gaps, main_tid)))):
+            blocked = union(syncs["start_ns"], syncs["end_ns"])
+            # Had the host not been blocked, it could have been this far ahead with its launches.
+            lead_ns = np.diff(covered_before(*blocked, edges))
+            rest = np.where(launched >= starts, np.minimum(starts + lead_ns, ends), starts)
+            at = (rest > starts).nonzero()[0]
+            latest = blocked[0].searchsorted(ends.take(at)) - 1
+            blamed = blocked[0].take(latest), blocked[1].take(latest)
+            ops = _ops_around(spans.where(np.isin(spans["tid"], syncs["tid"])), blamed[0])
+            yield Symptom("sync", starts.take(at), rest.take(at), ops, blamed)
+        busy_ns = starts - edges[:-1]
+        is_bound = (busy_ns > 0) & (busy_ns < TINY_KERNEL_NS) & (ends - starts < _SHORT_GAP_NS)
+        is_bound &= (launched >= starts) & (gaps["tid"] != 0) & (ends > rest)
+        yield self._placed("launch_bound", rest[is_bound], ends[is_bound])
+
+    def _placed(self, name: str, starts: Array, ends: Array) -> Symptom:
+        if not len(starts) or not len(own := self._annotated):
+            return Symptom(name, starts, ends)
+        at = innermost(own["start_ns"], own["end_ns"], starts)
+        return Symptom(name, starts, ends, np.append(own["name"], np.array([""], object)).take(at))
+
+    def notable(self) -> Iterator[Symptom]:
+        """Those whose line of code is worth looking up."""
+        least_ns = (self._period[1] - self._period[0]) // 100
+        return (one for one in self.found if (one.ends - one.starts).sum() >= least_ns)
+
+    def between(self, from_ns: int, to_ns: int) -> Tally:
+        """By "symptom:place". Each is counted where it begins."""
+        from_ns, to_ns = max(from_ns, self._period[0]), min(to_ns, self._period[1])
+        parts = [tally_of({WHOLE: max(to_ns - from_ns, 0)})]
+        for name, starts, ends, places, _ in self.found:
+            times = np.minimum(ends, to_ns) - np.maximum(starts, from_ns)
+            if not len(at := (times > 0).nonzero()[0]):
+                continue
+            if places is None:
+                parts.append(Tally([f"{name}:"], np.array([[len(at), times.take(at).sum()]])))
+            else:
+                own = tally(places.take(at), times.take(at))
+                parts.append(Tally([f"{name}:{place}" for place in own.names], own.values))
+        return merge(parts)
+
+
+def _tids(gaps: Rows, main_tid: int) -> Array:
+    """A thread that launches nothing may wait for the GPU all it likes."""
+    return np.append(np.unique(gaps["tid"]), main_tid)
+
+
+def _ops_around(spans: Rows, times: Array) -> Array:
+    """The outermost op or call at each of these ordered times, at which one is open."""
+    holds_one = times.searchsorted(spans["end_ns"], "right") > times.searchsorted(spans["start_ns"])
+    is_op = (spans["kind"] != Kind.USER_ANNOTATION.value) & (spans["role"] != Role.STEP.value)
+    ops = spans.where(holds_one & is_op)
+    starts, _, own = flatten_outermost(ops["start_ns"], ops["end_ns"])
+    names = np.append(ops["name"].take(own), np.array([""], object))
+    return np.asarray(names.take(starts.searchsorted(times, "right") - 1))

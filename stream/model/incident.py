@@ -1,0 +1,35 @@
+"""Something that went wrong in a job."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+INCIDENT_EVENT = "kinestream_incident"  # the metadata event that records one in a trace file
+LASTING = ("hang", "slowdown")  # each goes on until an incident of its type with "_ended"
+
+
+class Incident(NamedTuple):
+    type: str  # slow_step, slow_span, out_of_memory, straggler, or the start or end of a LASTING
+    start_ns: int
+    end_ns: int
+    text: str
+    details: dict[str, Any]
+
+
+class ReportedIncident(Struct):
+    """An incident with its number and its process, as the page and `report` list it."""
+
+    type: str
+    start_ns: int
+    end_ns: int
+    text: str
+    details: dict[str, Any]
+    id: int
+    process: int  # its key
+    pid: int
+    host: str
+    rank: int
+
+    @property
+    def incident(self) -> Incident:
+        return Incident(self.type, self.start_ns, self.end_ns, self.text, self.details)

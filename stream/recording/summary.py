@@ -1,0 +1,49 @@
+"""The answers for a selection, from which the page, `top`, `report` and `diff` are made."""
+
+from dataclasses import dataclass, field
+
+from ..analysis.ranks.stragglers import JobSummary
+from ..model.digest import Tables
+from ..model.incident import ReportedIncident
+from ..model.losses import Dropped
+from ..model.process import Process
+from ..wire.store.tables import Minutes, Steps
+from .runs import Run
+
+
+@dataclass(eq=False)
+class ProcessSummary:
+    """Of one process."""
+
+    tables: Tables = field(default_factory=dict)  # as they are shown
+    steps: Steps = field(default_factory=Steps)  # none if they are too many to list
+    periods: Minutes = field(default_factory=Minutes)  # its steps, or else its minutes
+    in_steps: Tables = field(default_factory=dict)  # what `counted_steps` whole steps launched
+    counted_steps: int = 0
+    lines_ns: tuple[int, int] | None = None  # the stretch of its lines, if far from the rest's
+
+
+def ranks_among(processes: dict[Process, ProcessSummary]) -> list[ProcessSummary]:
+    return [one for process, one in processes.items() if not process.helper] or [
+        *processes.values()
+    ]
+
+
+@dataclass
+class Summary:
+    processes: dict[Process, ProcessSummary]
+    runs: list[Run]
+    period: tuple[int, int]
+    activities: int
+    dropped: list[Dropped]
+    incidents: list[ReportedIncident]
+    jobs: list[tuple[Run | None, JobSummary]]
+    is_exact: bool = True  # False if it rests on summaries alone
+
+    @property
+    def simulated(self) -> bool:
+        return any(process.simulated for process in self.processes)
+
+    def of(self, run: Run) -> dict[Process, ProcessSummary]:
+        members = set(run.processes)
+        return {process: found for process, found in self.processes.items() if process in members}

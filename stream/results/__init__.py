@@ -1,0 +1,1 @@
+"""The answers as typed records, which the page, `top` and `report` show."""

@@ -1,0 +1,248 @@
+"""What to fix first. Each rule is a function from one device's sums to a finding, or to None."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..analysis.ranks.stragglers import JobSummary, Straggler
+from ..analysis.stacks.lines import heaviest_line
+from ..analysis.time.symptoms import TINY_KERNEL_NS, WHOLE
+from ..model.digest import CPU, Tables, merge_tables
+from ..model.frames import Frame, parsed_frame
+from ..model.process import Process
+from ..model.tally import COUNT, NS, OTHER, Tally, tally_of
+from ..model.text import duration_text, short_label
+
+MOST_FINDINGS = 5
+_LEAST_SHARE = 0.05
+_LEAST_USUAL_SHARE = 0.1  # of what every job has some of
+_LEAST_POWER_CAP_SHARE = 1 / 3  # a GPU under full load runs somewhat below its highest clock
+_LEAST_LINE_SHARE = 0.2  # of a symptom, for a line to be its place
+_NO_ROWS = tally_of({})
+
+
+class Finding(NamedTuple):
+    rule: str
+    title: str
+    saving_ns: int  # at most
+    evidence: str
+    remedy: str
+    within: str = ""  # an op, an annotation or a collective
+    line: Frame | None = None
+
+
+@dataclass
+class Evidence:
+    """One device's tables without start-up. With no GPU, those of the main thread."""
+
+    tables: Tables
+    device: int
+
+    def table(self, name: str, device: int | None = None) -> Tally:
+        return self.tables.get((name, self.device if device is None else device), _NO_ROWS)
+
+    @property
+    def whole_ns(self) -> int:
+        return self.table("symptoms").column().get(WHOLE, 0)
+
+    @property
+    def idler(self) -> str:
+        return "the main thread" if self.device == CPU else "the GPU"
+
+    def lost(self, symptom: str, least_share: float = _LEAST_SHARE) -> "Lost | None":
+        places = _under(self.table("symptoms"), f"{symptom}:")
+        count, time_ns = places.values.sum(axis=0).tolist()
+        if not time_ns or time_ns < least_share * self.whole_ns:
+            return None
+        lines = _under(self.table("symptom_lines", CPU), f"{symptom}\n")
+        line, line_ns = heaviest_line(lines)
+        line = line if line_ns >= _LEAST_LINE_SHARE * lines.values[:, NS].sum() else ""
+        place = short_label(places.heaviest(1).names[0])
+        return Lost(time_ns, count, place, parsed_frame[line] if line else None)
+
+
+class Lost(NamedTuple):
+    time_ns: int
+    times: int
+    within: str
+    line: Frame | None
+
+    def __str__(self) -> str:
+        return duration_text(self.time_ns)
+
+    def finding(self, rule: str, title: str, evidence: str, remedy: str) -> Finding:
+        return Finding(rule, title, self.time_ns, evidence, remedy, self.within, self.line)
+
+
+def _under(table: Tally, prefix: str) -> Tally:
+    rows = [at for at, name in enumerate(table.names) if name.startswith(prefix)]
+    return table.take(rows).renamed(lambda name: name.removeprefix(prefix))
+
+
+def waiting_for_data(own: Evidence) -> Finding | None:
+    if not (lost := own.lost("data_loading")):
+        return None
+    evidence = f"{own.idler} waited {lost} for the next batch"
+    if in_workers := heaviest_line(own.table("worker_lines", CPU))[0]:
+        evidence += f", while the workers were mostly in {parsed_frame[in_workers].in_words}"
+    remedy = "Give the DataLoader more workers, or prepare each sample ahead of time."
+    return lost.finding("data_loading", "Waiting for data", evidence, remedy)
+
+
+def syncs(own: Evidence) -> Finding | None:
+    if not (lost := own.lost("sync")):
+        return None
+    evidence = f"the host waited for the GPU {lost.times:,} times, which then idled for {lost}"
+    remedy = "Keep values on the GPU. Call .item(), .cpu() or print() on them only every few steps."
+    return lost.finding("sync", "Syncs with the GPU", evidence, remedy)
+
+
+def launch_bound(own: Evidence) -> Finding | None:
+    if not (lost := own.lost("launch_bound", _LEAST_USUAL_SHARE)):
+        return None
+    evidence = (
+        f"the GPU waited {lost} for the next launch, after {lost.times:,} pieces of work "
+        f"of under {TINY_KERNEL_NS // 1000} us"
+    )
+    remedy = "Use torch.compile, CUDA graphs, a fused optimizer or a larger batch."
+    return lost.finding("launch_bound", "Tiny kernels, bound by their launches", evidence, remedy)
+
+
+def pageable_copies(own: Evidence) -> Finding | None:
+    if not (lost := own.lost("pageable_copies")):
+        return None
+    evidence = f"copies to or from pageable memory took {lost} in which no kernel ran"
+    remedy = "Pin the memory, as with pin_memory=True, and copy with non_blocking=True."
+    return lost.finding("pageable_copies", "Copies from pageable memory", evidence, remedy)
+
+
+def exposed_communication(own: Evidence) -> Finding | None:
+    if not (lost := own.lost("exposed_communication", _LEAST_USUAL_SHARE)):
+        return None
+    names = own.table("collectives").without(OTHER).heaviest(1).names
+    lost = lost._replace(within=names[0] if names else "")
+    evidence = f"collectives ran for {lost} with no compute beside them"
+    remedy = (
+        "Overlap them with compute, send less (bf16, gradient accumulation), or check the links."
+    )
+    return lost.finding("exposed_communication", "Exposed communication", evidence, remedy)
+
+
+def garbage_collection(own: Evidence) -> Finding | None:
+    if not (lost := own.lost("gc")):
+        return None
+    evidence = f"{own.idler} waited {lost} for Python's garbage collector"
+    remedy = "Call gc.freeze() after set-up, or gc.disable() and collect every few hundred steps."
+    return lost.finding("gc", "Garbage collection", evidence, remedy)
+
+
+def recompilation(own: Evidence) -> Finding | None:
+    if not (lost := own.lost("compilation")):
+        return None
+    evidence = f"{own.idler} waited {lost} for torch.compile after start-up"
+    remedy = "See why with TORCH_LOGS=recompiles, then pad the shapes or mark them as dynamic."
+    return lost.finding("recompilation", "Recompilation", evidence, remedy)
+
+
+def throttling(own: Evidence) -> Finding | None:
+    if not (reasons := own.table("throttling")).names:
+        return None
+    readings, reason = int(reasons.values[:, COUNT].sum()), reasons.heaviest(1).names[0]
+    slower = int(reasons.values[:, NS].sum()) / max(readings * 10**9, 1)
+    saving_ns = round(slower * own.table("split").column().get("compute", 0))
+    is_usual = reason == "power cap" and slower < _LEAST_POWER_CAP_SHARE
+    if is_usual or not saving_ns or saving_ns < _LEAST_SHARE * own.whole_ns:
+        return None
+    evidence = (
+        f"the clock was {slower:.0%} below its highest, over {readings:,} readings ({reason})"
+    )
+    remedy = "Check this GPU's cooling and power limit with nvidia-smi -q, or use another node."
+    return Finding("throttling", "A throttled GPU", saving_ns, evidence, remedy)
+
+
+def straggler(found: Straggler, whole_ns: int) -> Finding:
+    remedy = "Give that rank the same work as the others, or move it to another host."
+    return Finding("straggler", "A straggler", round(found.share * whole_ns), found.text, remedy)
+
+
+RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
+    waiting_for_data,
+    syncs,
+    launch_bound,
+    pageable_copies,
+    exposed_communication,
+    garbage_collection,
+    recompilation,
+    throttling,
+)
+
+
+class _Placed(NamedTuple):
+    finding: Finding
+    process: Process | None  # None for a straggler that is not among the processes
+    rank: int
+    device: int
+    whole_ns: int
+
+
+def _devices(processes: Mapping[Process, Tables]) -> Iterator[tuple[Process, Evidence]]:
+    """A process that was profiled in several cycles is judged once."""
+    cycles: dict[tuple[str, str, int, int], list[Process]] = {}
+    for process in processes:
+        cycles.setdefault((process.host, process.job, process.rank, process.pid), []).append(
+            process
+        )
+    for first, *later in cycles.values():
+        tables = merge_tables(processes[one] for one in (first, *later))
+        devices = sorted(device for table, device in tables if table == "symptoms")
+        gpus = [device for device in devices if device != CPU]
+        for device in gpus or ([] if first.helper else devices):
+            yield first, Evidence(tables, device)
+
+
+def findings_of(
+    processes: Mapping[Process, Tables], jobs: Iterable[JobSummary] = ()
+) -> list[dict[str, Any]]:
+    """Each rule's worst case, the largest saving first."""
+    devices = [*_devices(processes)]
+    found = [
+        _Placed(finding, process, process.rank, own.device, own.whole_ns)
+        for process, own in devices
+        for rule in RULES
+        if (finding := rule(own))
+    ]
+    for job in jobs:
+        members = {process: own for process, own in devices if process.job == job.job}
+        whole_ns = max((own.whole_ns for own in members.values()), default=0)
+        for late in job.stragglers if whole_ns else ():
+            process = next((one for one in members if one.rank == late.rank), None)
+            # The others' collectives are exposed because they wait for it.
+            found = [
+                one
+                for one in found
+                if one.finding.rule != "exposed_communication" or one.process not in members
+            ]
+            found.append(_Placed(straggler(late, whole_ns), process, late.rank, CPU, whole_ns))
+    by_rule: dict[str, list[_Placed]] = {}
+    for one in sorted(found, key=lambda one: -one.finding.saving_ns):
+        by_rule.setdefault(one.finding.rule, []).append(one)
+    return [_described(own, len(devices) > 1) for own in by_rule.values()][:MOST_FINDINGS]
+
+
+def _described(cases: list[_Placed], names_rank: bool) -> dict[str, Any]:
+    finding, process, rank, device, whole_ns = cases[0]
+    ranks = sorted({one.rank for one in cases})
+    places = [finding.line.label] if finding.line else []
+    places += [f"in {finding.within}"] * bool(finding.within)
+    if names_rank or not places or finding.rule == "straggler":
+        others = f" (the worst of {len(ranks):,} ranks)" * (len(ranks) > 1)
+        places.append(f"rank {rank}{f', GPU {device}' * (device != CPU)}{others}")
+    return finding._asdict() | {
+        "line": finding.line.as_data() if finding.line else None,
+        "share": round(min(finding.saving_ns / max(whole_ns, 1), 1), 4),
+        "place": ", ".join(places),
+        "process": process.key if process else None,
+        "rank": rank,
+        "ranks": ranks,
+        "device": None if device == CPU else device,
+    }
