@@ -5,10 +5,12 @@ from kinestream.stream.analysis.analyser import Analyser
 from kinestream.stream.config.settings import Config
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch, Shipment
-from kinestream.stream.model.digest import merge_digests
+from kinestream.stream.model.digest import Cut, merge_digests
+from kinestream.stream.model.extent import DevicePeriod, Extent
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import COLLECTOR, Process
 from kinestream.stream.model.rows import NO_ROWS, Rows
+from kinestream.stream.recording.exact import tables_of
 from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.status import Status
 
@@ -59,3 +61,9 @@ class Driver:
 
 def metrics_sink(status=None, max_series=Config.max_series, **more):
     return Metrics(status or Status(), Control(Config().collection), TraceIds(), max_series, **more)
+
+
+def tables_between(process, parts, from_ns, to_ns, devices):
+    """As a selection has them, of a process whose devices count all that time."""
+    extent = Extent(tuple(DevicePeriod(device, from_ns, to_ns) for device in devices))
+    return tables_of(process, Cut((from_ns, to_ns), extent), parts)

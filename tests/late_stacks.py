@@ -1,5 +1,7 @@
 """Three made-up ranks whose stacks come seconds after their collectives, as py-spy's do."""
 
+from dataclasses import replace
+
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.stacks import THREAD_LANES, Sample, StackProgress, stack_rows
@@ -57,7 +59,9 @@ class LateStacks:
         driver.process.stack_lag_ns = self.now - shipped_ns
         batch = driver.ship(self.now, *rows, stacks=StackProgress(shipped_ns), final=final)
         self.said += [one for one in self.answers.add(batch) if one.type == "straggler"]
-        return batch
+        job = self.answers.jobs.get("")
+        driver.batches[-1] = replace(batch, standings=job.take_standings() if job else {})
+        return driver.batches[-1]
 
 
 def _sample(function, start_ns, end_ns):

@@ -12,7 +12,7 @@ from kinestream.sinks.websocket.stream_route import Selection
 from kinestream.stream.config.options import OPTIONS, resolve
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.errors import KinestreamError
-from kinestream.tools.report.from_files import study_files
+from kinestream.tools.inputs import summarise_files
 
 pytestmark = pytest.mark.fuzz
 PIECES = st.binary(max_size=3) | st.sampled_from(
@@ -60,7 +60,7 @@ def path(tmp_path_factory):
 def test_a_damaged_trace_is_analysed_or_refused(path, data):
     path.write_bytes(data)
     try:
-        assert study_files(Config(), {path: True}, by_step=False).activities > 0
+        assert summarise_files(Config(), {path: True}).activities > 0
     except KinestreamError as error:
         assert str(path) in str(error) or "nothing to replay" in str(error)
 

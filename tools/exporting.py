@@ -2,7 +2,7 @@
 
 import contextlib
 import gzip
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..sinks.chrome.excerpt import MAX_PROCESSES, excerpt
@@ -11,25 +11,23 @@ from ..sinks.chrome.ownership import SUFFIX
 from ..sinks.files.free_space import FreeSpace
 from ..sinks.files.retention import window_files
 from ..sinks.files.windows import Windows
-from ..sources.store.batches import batches_of
-from ..sources.store.events import dropped_in
-from ..sources.store.exact import Exact
-from ..sources.store.selection import ResolvedSelection, choose
-from ..sources.store.store import Store
-from ..sources.store.sums import holds_all
+from ..sources.store.recording import StoreRecording
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
 from ..stream.config.times import period_text, zone_text
 from ..stream.config.trace_ids import TraceIds
-from ..stream.model.batch import Batch, coalesced
 from ..stream.model.errors import KinestreamError
 from ..stream.model.losses import Ledger, dropped_text
+from ..stream.model.rows import Period
+from ..stream.recording.excerpts import batches_of, excerpts_of
+from ..stream.recording.recording import Recording, holds_all
 from ..stream.recording.runs import Run, unfinished_text
+from ..stream.recording.selection import ResolvedSelection, choose
+from ..stream.recording.summarise import dropped_in
 from ..stream.runtime.observers import Observers, say
 from .agent.endpoints import check_trace_dir
 from .inputs import open_store
 
-MOST_ROWS_IN_ONE_FILE = 1_000_000
 _PERIODS_NAMED = 6
 
 
@@ -42,70 +40,54 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
     if not is_file and any(window_files(output, SUFFIX)):  # `report` would count them twice
         raise KinestreamError(f"cannot export to {output}: it has trace files already")
     with open_store(config, paths) as store:
-        choice, exact = choose(store, selection), Exact(store)
-        say(f"exporting {period_text(*choice.period)}; times are in {zone_text(choice.period[1])}")
-        if not exact.groups(choice.by_id):
+        recording = StoreRecording(store)
+        chosen = choose(recording, selection)
+        say(f"exporting {period_text(*chosen.period)}; times are in {zone_text(chosen.period[1])}")
+        if not any(recording.activities(chosen.periods)):
             raise KinestreamError(
-                f"no exact activities of that time are left; {_left(store, choice)}"
+                f"no exact activities of that time are left; {_left(recording, chosen)}"
             )
-        if not holds_all(store, exact, choice):
-            left = _left(store, choice, *choice.period)
+        if not holds_all(recording, chosen.periods):
+            left = _left(recording, chosen, chosen.period)
             say(f"warning: some exact activities of that time are gone; {left}")
-        for run in choice.runs:
+        for run in chosen.runs:
             if run.is_unfinished:
                 say(unfinished_text(run.number, run.is_being_recorded))
-        if dropped := dropped_in(store, choice):
+        if dropped := dropped_in(recording, chosen):
             say(f"warning: {dropped_text(dropped)}")
         check_trace_dir(output.parent if is_file else output)
         if is_file:
-            data = _one_file(store, choice)
+            data = _one_file(recording, chosen)
             output.write_bytes(data if output.suffix == ".gz" else gzip.decompress(data))
             print(output)
             return 0
-        return max(_write_run(config, store, choice, run, output) for run in choice.runs)
+        return max(_write_run(config, recording, chosen, run, output) for run in chosen.runs)
 
 
-def _left(store: Store, choice: ResolvedSelection, *period: int) -> str:
-    first = next(iter(choice.periods))
-    periods = Exact(store).covered(first.id, *period or (first.start_ns, first.end_ns))
-    nearest = sorted(periods, key=lambda one: abs(one[0] - choice.period[0]))[:_PERIODS_NAMED]
+def _left(recording: Recording, chosen: ResolvedSelection, period: Period | None = None) -> str:
+    first = next(iter(chosen.periods))
+    periods = recording.covered(first, period or first.period)
+    nearest = sorted(periods, key=lambda one: abs(one[0] - chosen.period[0]))[:_PERIODS_NAMED]
     named = ", ".join(period_text(*one) for one in sorted(nearest))
     left = f"the store has them for {named}" if named else "the store has only summaries"
     return f"{left}. The rolling traces may have more"
 
 
-def _one_file(store: Store, choice: ResolvedSelection) -> bytes:
-    batches = [batch for batch in joined_for_one_file(batches_of(store, choice)) if len(batch)]
-    if len(batches) > MAX_PROCESSES:
+def _one_file(recording: Recording, chosen: ResolvedSelection) -> bytes:
+    parts = [part for part in excerpts_of(recording, chosen) if len(part.batch)]
+    if len(parts) > MAX_PROCESSES:
         raise KinestreamError(
             f"one file holds at most {MAX_PROCESSES} processes; export to a folder"
         )
-    periods = {one.process: one.accounted(*period) for one, period in choice.periods.items()}
-    is_part = not choice.is_whole and holds_all(store, Exact(store), choice)
-    ids = TraceIds(**choice.runs[0].first.trace_ids).ids()
-    return excerpt(batches, ids, periods if is_part else {}) if batches else b""
-
-
-def joined_for_one_file(batches: Iterable[Batch]) -> list[Batch]:
-    def bounded() -> Iterator[Batch]:
-        count = 0
-        for batch in batches:
-            if (count := count + len(batch)) > MOST_ROWS_IN_ONE_FILE:
-                raise KinestreamError(
-                    f"one file holds at most {MOST_ROWS_IN_ONE_FILE:,} activities; "
-                    "choose less, or export to a folder"
-                )
-            yield batch
-
-    return coalesced(bounded())
+    return excerpt(parts, TraceIds(**chosen.runs[0].first.trace_ids).ids()) if parts else b""
 
 
 def _write_run(
-    config: Config, store: Store, choice: ResolvedSelection, run: Run, folder: Path
+    config: Config, recording: Recording, chosen: ResolvedSelection, run: Run, folder: Path
 ) -> int:
     """Windows end only by size."""
     periods = {
-        one: period for one, period in choice.periods.items() if one.process in run.processes
+        one: period for one, period in chosen.periods.items() if one.process in run.processes
     }
     own, ledger = ResolvedSelection(periods, [run]), Ledger()
     ids, space = TraceIds(**run.first.trace_ids), FreeSpace(folder, config.reserve_mb)
@@ -118,7 +100,7 @@ def _write_run(
         with contextlib.closing(windows):
             windows.advance(own.period[0])
             written = set()
-            for batch in batches_of(store, own):
+            for batch in batches_of(recording, own):
                 if len(batch) or batch.process in written:
                     written.add(batch.process)
                     windows.write(batch)

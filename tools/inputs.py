@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,13 +15,16 @@ from ..sources.files.loader import NothingToReplayError, find_files
 from ..sources.store.finding import find_stores
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
+from ..stream.recording.selection import choose
+from ..stream.recording.summarise import summarise
 from ..stream.recording.summary import Summary
+from ..stream.runtime.history import History
 from ..stream.runtime.observers import Observers
 from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
 from ..stream.wire.store.bucket import bucket_in
+from .playing import play, warn
 from .reading import open_recordings
-from .report.from_files import play, study_files, warn
 
 if TYPE_CHECKING:
     from ..sources.store.store import Store
@@ -43,13 +47,26 @@ def study(
             stores = []
         else:
             warn("a threshold needs trace files, so these incidents are as they were judged live")
-    if not (stores or has_bucket or selection):
-        return study_files(config, find_files(paths), by_step)
-    from ..sources.store.selection import choose
-    from .report.from_store import study_store
+    if not (stores or has_bucket or selection or by_step):
+        return summarise_files(config, find_files(paths))
+    from ..sources.store.recording import StoreRecording
 
     with open_store(config, paths, stores) as store:
-        return study_store(store, choose(store, selection), by_step, with_stacks)
+        recording = StoreRecording(store)
+        chosen = choose(recording, selection)
+        return summarise(recording, chosen, with_stacks=with_stacks, by_step=by_step)
+
+
+def summarise_files(config: Config, files: dict[Path, bool]) -> Summary:
+    """All of them, which needs only their digests, and so no temporary store."""
+    with open_recordings(files, warn, config.reserve_mb, for_answers=True) as traces:
+        # A file that was cut out is summarised from its activities, as its stretch was.
+        history = History(sys.maxsize) if any(trace.process.cut for trace in traces) else None
+        recording = play(config, traces, history=history)
+    unfinished = {trace.process for trace in traces if trace.is_unfinished}
+    for recorded in recording.processes():
+        recorded.has_ended = recorded.process not in unfinished
+    return summarise(recording, choose(recording, Selection()))
 
 
 @contextlib.contextmanager

@@ -19,26 +19,29 @@ from ..sinks.store.drafts import Drafts
 from ..sinks.store.writer import StoreWriter
 from ..sources.files.loaded_trace import LoadedTrace
 from ..sources.files.loader import NothingToReplayError
-from ..sources.store.exact import Exact
+from ..sources.store.recording import StoreRecording
 from ..sources.store.store import Store
 from ..stream.analysis.tables.sums import sum_activities
-from ..stream.analysis.time.time_accounting import LONGEST_WAIT_NS, steps_among
+from ..stream.analysis.time.accountant import LONGEST_WAIT_NS
+from ..stream.analysis.time.steps import steps_among
 from ..stream.columns.table import Array
 from ..stream.config.settings import Config
 from ..stream.model.batch import Batch, Shipment
-from ..stream.model.digest import Step
+from ..stream.model.digest import Cut, Step
 from ..stream.model.incident import Incident
 from ..stream.model.losses import UNFINISHED_FILE
 from ..stream.model.process import Process
 from ..stream.model.rows import FOREVER, Rows
+from ..stream.recording.exact import read
+from ..stream.recording.recording import Periods
 from ..stream.runtime.fanout import Outlet
 from ..stream.runtime.observers import Observers
 from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
 from ..stream.wire.store.processes import StoredProcess
-from ..stream.wire.store.tables import Digests, Incidents, Steps
+from ..stream.wire.store.tables import Incidents
+from .playing import play
 from .reading import open_recordings
-from .report.from_files import play
 
 Identity = tuple[int, int]  # a process's pid and start
 _LOOK_BACK_NS = 2 * LONGEST_WAIT_NS  # what ended earlier is taken to be in the store
@@ -47,18 +50,20 @@ _LOOK_BACK_NS = 2 * LONGEST_WAIT_NS  # what ended earlier is taken to be in the 
 class _Seam:
     """Where one process's answers end in the store, and which activities are in those."""
 
-    def __init__(self, store: Store, stored: StoredProcess) -> None:
+    def __init__(self, recording: StoreRecording, stored: StoredProcess) -> None:
         since_ns = stored.end_ns - _LOOK_BACK_NS
-        digests = store.by_process(Digests, [stored.id], since_ns, FOREVER)[stored.id]
-        self.end_ns = int(digests["end_ns"].max(initial=stored.end_ns))
-        exact, periods = Exact(store), {stored.id: (since_ns, FOREVER)}
-        rows = Rows.concat(rows for _, rows in exact.read(exact.groups(periods), periods))
-        asked = max(since_ns, stored.start_ns), self.end_ns
-        has_all = exact.covered(stored.id, *asked) == [asked]
+        lately: Periods = {stored: (since_ns, FOREVER)}
+        minutes = recording.minutes(lately)[stored]
+        self.end_ns = int(minutes["end_ns"].max(initial=stored.end_ns))
+        rows, asked = (
+            read(recording, stored, lately[stored]),
+            (max(since_ns, stored.start_ns), self.end_ns),
+        )
+        has_all = recording.covered(stored, asked) == [asked]
         self._stored_until_ns = since_ns if has_all else self.end_ns
         self._fingerprints = _fingerprints(rows)
         # A step is counted a second after its span, once its GPU work has come.
-        counted = store.by_process(Steps, [stored.id], since_ns, FOREVER)[stored.id]
+        counted = recording.steps(lately)[stored]
         found = sum_activities([rows])
         numbers, spans = steps_among(found.spans, found.unfinished)
         self._uncounted = [
@@ -114,8 +119,8 @@ def recover(
             if agent in marked_dead or (pid, started_ns) in unfinished:
                 by_agent.setdefault(agent, {}).setdefault((pid, started_ns), []).append(path)
     for agent, files in by_agent.items():
-        own_store = store.written_by(agent)
-        parts = _by_identity(own_store.processes())
+        written = StoreRecording(store.written_by(agent))
+        parts = _by_identity(written.stored)
         paths = [
             path
             for key, own in files.items()
@@ -130,7 +135,7 @@ def recover(
             ) as found,
         ):
             keys = {one.process: (one.process.pid, one.started_ns) for one in found}
-            seams = {one: _Seam(own_store, parts[key]) for one, key in keys.items() if key in parts}
+            seams = {one: _Seam(written, parts[key]) for one, key in keys.items() if key in parts}
             ids = {process: known[key].id for process, key in keys.items() if key in known}
             _play(config, store, found, seams, ids, into := make_folder())
             store.add_folder(into, recovered_from=agent)
@@ -176,10 +181,8 @@ def _play(
         recording.losses = tuple(one for one in recording.losses if one.reason != UNFINISHED_FILE)
         process.started_ns = recording.started_ns
         if seam := seams.get(process):
-            process.period = (
-                seam.end_ns,
-                max(recording.last_work_ns or recording.last_ns, seam.end_ns),
-            )
+            until_ns = max(recording.last_work_ns or recording.last_ns, seam.end_ns)
+            process.cut = Cut((seam.end_ns, until_ns), whole_steps_only=False)
             process.origin = process.origin._replace(has_startup=False, lacks_steps=False)
 
     def only_new(shipment: Shipment) -> Shipment:

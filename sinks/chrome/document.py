@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ...stream.columns.intervals import groups
 from ...stream.columns.loops import Texts
 from ...stream.columns.rings import IdTable
 from ...stream.columns.table import Array
+from ...stream.model.digest import Cut
 from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
-from ...stream.model.losses import Loss, merge_losses
+from ...stream.model.losses import Loss, compact_losses
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import PIDS_APART, Process
 from ...stream.model.rows import NO_TIME, Rows
@@ -47,14 +49,14 @@ class Document:
         path: str | None = None,
         among: int | None = None,
         store_agent: str = "",
-        period: tuple[int, int] | None = None,
+        cut: Cut | None = None,
     ) -> None:
         """`path` is its place in the trace folder, for a file that retention may delete.
 
         `among` numbers a process that shares its file with others, whose pids may be its own.
-        `period` is the stretch that the file was cut out for.
+        `cut` is for a file that was cut out of the stream.
         """
-        self._among, self._store_agent, self._period = among, store_agent, period
+        self._among, self._store_agent, self._cut = among, store_agent, cut
         self.process = process
         self.base_ns = base_ns
         self.activities = 0
@@ -89,7 +91,7 @@ class Document:
                 **({"job": process.job} if process.job else {}),
                 **({"path": self._path} if self._path else {}),
                 **({"stored": True, "agent": self._store_agent} if self._store_agent else {}),
-                **({"period_ns": self._period} if self._period else {}),
+                **(msgspec.to_builtins(self._cut) if self._cut else {}),
                 **({"command": process.command} if process.command else {}),
             },
             # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
@@ -125,7 +127,7 @@ class Document:
         return {"helper": self.process.helper, "simulated": self.process.simulated}
 
     def note_losses(self, losses: tuple[Loss, ...], at_ns: int) -> bytes:
-        self._losses = merge_losses((*self._losses, *losses))
+        self._losses = compact_losses((*self._losses, *losses))
         return b"".join(
             self.note(
                 f"dropped {loss.count or 'an unknown number'} ({loss.stage}: {loss.reason})",

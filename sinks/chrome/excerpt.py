@@ -1,49 +1,45 @@
 """A stretch of the stream as one trace file in memory, for a download."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 
-from ...stream.model.batch import Batch
-from ...stream.model.metadata import mark_unfinished
-from ...stream.model.process import Process
-from ...stream.model.rows import Rows
+from ...stream.model.losses import compact_losses
+from ...stream.recording.excerpts import Excerpt
 from ..files.windows import SECOND
 from .document import LONGEST_SPAN_NS, Document
 from .file import member_of
 
 _ROWS_AT_ONCE = 1 << 13
 MAX_PROCESSES = 127  # beyond which their pids would not fit in 31 bits
-Periods = Mapping[Process, tuple[int, int]]
 
 
-def excerpt(batches: list[Batch], ids: Mapping[str, str], periods: Periods) -> bytes:
-    """Takes one batch for each process. The first gives the file its header."""
-    return member_of(_texts(batches, ids, periods))[0]
+def excerpt(parts: list[Excerpt], ids: Mapping[str, str]) -> bytes:
+    """The first process gives the file its header."""
+    return member_of(_texts(parts, ids))[0]
 
 
-def _texts(
-    batches: list[Batch], ids: Mapping[str, str], periods: Periods
-) -> Iterator[bytes | memoryview]:
-    parts = [Rows.concat([one.rows, mark_unfinished(one.open_spans)]) for one in batches]
-    first_ns = min(int(rows["start_ns"].min()) for rows in parts)
-    last_ns = max(int(rows["end_ns"].max()) for rows in parts)
+def _texts(parts: list[Excerpt], ids: Mapping[str, str]) -> Iterator[bytes | memoryview]:
+    first_ns = min(int(part.batch["start_ns"].min()) for part in parts)
+    last_ns = max(int(part.batch["end_ns"].max()) for part in parts)
     base_ns = max(first_ns, last_ns - LONGEST_SPAN_NS) // SECOND * SECOND
     documents = [
         Document(
-            one.process,
-            base_ns,
-            ids,
-            among=at if len(batches) > 1 else None,
-            period=periods.get(one.process),
+            part.batch.process, base_ns, ids, among=at if len(parts) > 1 else None, cut=part.cut
         )
-        for at, one in enumerate(batches)
+        for at, part in enumerate(parts)
     ]
-    shared = {"kinestream_parts": [one.identity() for one in documents]}
-    yield documents[0].header(**(shared if len(documents) > 1 else {}))
-    for document, batch, rows in zip(documents, batches, parts, strict=True):
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            yield from document.event_texts(rows.between(first, first + _ROWS_AT_ONCE))
-        yield from map(document.incident, batch.incidents)
-        for loss in batch.losses:
-            yield documents[0].note_losses((loss,), loss.start_ns)
-    documents[0].activities = sum(map(len, parts))
-    yield documents[0].footer()
+    first = documents[0]
+    described = [
+        document.identity()
+        | {"kinestream_counts": {"dropped": [*map(asdict, compact_losses(part.losses))]}}
+        for document, part in zip(documents, parts, strict=True)
+    ]
+    yield first.header(**({"kinestream_parts": described} if len(parts) > 1 else {}))
+    for document, part in zip(documents, parts, strict=True):
+        for at in range(0, len(part.batch), _ROWS_AT_ONCE):
+            yield from document.event_texts(part.batch.rows.between(at, at + _ROWS_AT_ONCE))
+        yield from map(document.incident, part.batch.incidents)
+    for loss in parts[0].losses:
+        yield first.note_losses((loss,), loss.start_ns)
+    first.activities = sum(len(part.batch) for part in parts)
+    yield first.footer()

@@ -8,13 +8,11 @@ import trio
 
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.process import Process
 from ...stream.runtime.fanout import Outlet, gather
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.status import Status
 from ..files.free_space import FreeSpace
 from .digested import Digested
-from .minutes import RankState
 
 if TYPE_CHECKING:
     from .writer import StoreWriter
@@ -65,21 +63,13 @@ class StoreSink:
             await self._commit(self._writer, is_last=True)
 
     async def _take(self, batches: list[Batch]) -> None:
-        own = [
-            (batch, self._state_of(batch.process) if batch.digest else None) for batch in batches
-        ]
-        if own:
-            await trio.to_thread.run_sync(self._add, own, abandon_on_cancel=True)
+        if batches:
+            await trio.to_thread.run_sync(self._add, batches, abandon_on_cancel=True)
 
     async def _commit(self, writer: "StoreWriter", is_last: bool) -> None:
-        writer.update({process: self._state_of(process) for process in writer.processes})
         await trio.to_thread.run_sync(writer.commit, is_last, abandon_on_cancel=True)
 
-    def _state_of(self, process: Process) -> RankState | None:
-        job = self._status.answers.jobs.get(process.job)
-        return RankState.of(job, process.rank) if job and not process.helper else None
-
-    def _add(self, batches: list[tuple[Batch, RankState | None]]) -> None:
+    def _add(self, batches: list[Batch]) -> None:
         if self._writer is None:
             # Importing pyarrow takes a tenth of a second, for which the stream should not wait.
             from .drafts import Drafts
@@ -89,5 +79,5 @@ class StoreSink:
             self._writer = StoreWriter(
                 drafts, self._quota_bytes, self._ids, ledger, self._observers
             )
-        for batch, state in batches:
-            self._writer.add(batch, state)
+        for batch in batches:
+            self._writer.add(batch)

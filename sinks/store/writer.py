@@ -1,32 +1,35 @@
 """Puts batches into the store's tables. Blocks on the disk, and never raises for it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
 import numpy as np
 
-from ...stream.analysis.time.time_accounting import OPEN_GAP_NS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.digest import CollectiveCall, Digest, Step
+from ...stream.model.digest import CollectiveCall, Digest, Standing, Step
 from ...stream.model.errors import describe
 from ...stream.model.incident import Incident
-from ...stream.model.kinds import GPU_WORK
-from ...stream.model.losses import GPU_STOPPED, UNCOUNTED, Ledger, Loss, merge_losses
+from ...stream.model.losses import (
+    UNCOUNTED,
+    Ledger,
+    Loss,
+    compact_losses,
+)
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import Process
-from ...stream.model.rows import FOREVER
 from ...stream.runtime.observers import Observers
 from ...stream.wire.store import tables
 from ...stream.wire.store.processes import HoldingFile, StoredProcess, process_id
 from ...stream.wire.store.summaries import stored_calls, stored_steps
-from ...stream.wire.store.tables import NULL, Level, StoreTable
+from ...stream.wire.store.tables import Level, StoreTable
 from ..files.free_space import reason_of
 from .activity_files import ActivityFiles
 from .drafts import Drafts
 from .growing import FILE_ROWS, GrowingTable
 from .keeping import TypicalSteps, stretch_of
-from .minutes import Minute, RankState
+from .minutes import StoredMinute
 from .retention import Retention
 
 STAGE = "store"
@@ -48,15 +51,14 @@ class _Member:
 
     def __init__(self, stored: StoredProcess) -> None:
         self.stored, self.typical = stored, TypicalSteps()
-        self.minute: Minute | None = None
-        self.state = self.counted = RankState()
+        self.minute: StoredMinute | None = None
+        self.standing = Standing()
         self.steps: list[Step] = []
         self.calls: list[CollectiveCall] = []
         self.losses: tuple[Loss, ...] = ()
-        self.gpu_has_stopped = False
 
     def add_losses(self, *losses: Loss) -> None:
-        self.losses = merge_losses((*self.losses, *losses))
+        self.losses = compact_losses((*self.losses, *losses))
 
 
 class StoreWriter:
@@ -90,25 +92,33 @@ class StoreWriter:
         self._latest: _Member | None = None  # carries the losses that are nobody's
         self._is_failing = False
 
-    def add(self, batch: Batch, state: RankState | None = None) -> None:
+    def add(self, batch: Batch) -> None:
         process = batch.process
         if process not in self._members:
             self._drafts.mark_as_writing()
             key = self._continued.get(process) or process_id(process, self._drafts.agent)
-            self._members[process] = _Member(StoredProcess(key, process, self._drafts.agent))
+            self._members[process] = _Member(
+                StoredProcess(process, id=key, agent=self._drafts.agent)
+            )
         member = self._latest = self._members[process]
-        member.gpu_has_stopped |= any(loss.reason == GPU_STOPPED for loss in batch.losses)
-        member.state = state or member.state
         member.add_losses(*batch.losses)
         self.has_news |= bool(len(batch) or batch.losses or batch.incidents or batch.final)
-        _follow(member.stored, batch, member.gpu_has_stopped)
+        member.stored.follow(batch)
         if not process.origin.is_summarised:
             self._activities.add(member.stored, batch.rows)
             member.typical.see(batch.rows)
         for incident in batch.incidents:
-            self._add_incident(member, incident)
+            self._add_incident(self._members.get(batch.owner_of(incident), member), incident)
         if batch.digest:
             self._add_digest(member, batch.digest)
+        for rank, standing in batch.standings.items():
+            if peer := self._members.get(rank):
+                minute = self._minute_of(peer, peer.stored.end_ns)
+                minute.has_news, minute.standing, peer.standing = True, standing, standing
+        if member.minute and member.minute.is_over:
+            self._put_minute(member, is_over=True)
+        if member.minute is None or len(member.steps) + len(member.calls) > _MOST_HELD:
+            self._put_lists(member)
         if step := member.typical.add(batch.digest.steps if batch.digest else [], batch.final):
             self._keep(member, step.start_ns, step.end_ns, "typical_step")
         is_large = self._activities.open_bytes > _FILE_SHARE * self._quota_bytes
@@ -118,25 +128,18 @@ class StoreWriter:
     def _add_digest(self, member: _Member, digest: Digest) -> None:
         if member.minute and not member.minute.is_continued_by(digest):
             self._put_minute(member, is_over=True)
-        member.minute = member.minute or Minute(
-            max(digest.start_ns, member.stored.start_ns), member.counted
-        )
-        member.minute.add(digest)
+        self._minute_of(member, max(digest.start_ns, member.stored.start_ns)).add(digest)
         member.steps += digest.steps
         member.calls += digest.collectives
         self.has_news |= bool(digest.steps)
-        if member.minute.is_over:
-            self._put_minute(member, is_over=True)
-        if member.minute is None or len(member.steps) + len(member.calls) > _MOST_HELD:
-            self._put_lists(member)
+
+    def _minute_of(self, member: _Member, start_ns: int) -> StoredMinute:
+        is_trimmed = self._quota_bytes != math.inf
+        member.minute = member.minute or StoredMinute(start_ns, member.standing, is_trimmed)
+        return member.minute
 
     def _add_incident(self, member: _Member, incident: Incident) -> None:
         job = member.stored.process.job
-        if incident.type == "straggler":  # it is told with the batch of any rank
-            ranks = {
-                at.rank: one for at, one in self._members.items() if at.job == job and not at.helper
-            }
-            member = ranks.get(incident.details["rank"], member)
         details = f"{{{encode_metadata(incident.details).decode()}}}"
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
         if incident.type.startswith("slowdown"):
@@ -172,10 +175,10 @@ class StoreWriter:
 
     def _put_minute(self, member: _Member, is_over: bool) -> None:
         if member.minute and (is_over or member.minute.has_news):
-            for rows in member.minute.rows(member.state).values():
+            for rows in member.minute.rows():
                 self._put(member, rows, member.stored.id, not is_over)
         if is_over:
-            member.minute, member.counted = None, member.state
+            member.minute = None
 
     def _put_lists(self, member: _Member) -> None:
         if member.steps:
@@ -190,17 +193,6 @@ class StoreWriter:
             self._put(member, tables.Losses.of(**asdict(loss)))
         member.losses = ()
 
-    @property
-    def processes(self) -> list[Process]:
-        return list(self._members)
-
-    def update(self, states: dict[Process, RankState | None]) -> None:
-        """A rank's wait in a collective is known only once every other rank has been heard."""
-        for process, state in states.items():
-            if state and state != (member := self._members[process]).state:
-                member.minute = member.minute or Minute(member.stored.end_ns, member.counted)
-                member.state, member.minute.has_news = state, True
-
     def commit(self, is_last: bool = False) -> None:
         """Make all that was added safe from a crash.
 
@@ -211,8 +203,7 @@ class StoreWriter:
         for member in self._members.values():
             if is_last and not member.stored.has_ended:  # as when a hub is stopped
                 member.stored.has_ended = member.stored.process.outlives_agent = True
-            # A verdict on a rank that has ended can still wait for the others' stacks.
-            if member.stored.has_ended and (is_last or not member.state.has_suspect):
+            if member.stored.has_ended and (is_last or not member.standing.may_change):
                 done.add(member)
             self._put_lists(member)
             self._put_minute(member, member in done)
@@ -271,28 +262,3 @@ class StoreWriter:
             self._is_failing = True
             text = f"cannot write the store in {self._drafts.folder}: {describe(error)}"
             self._observers.log(f"{text}; dropping and counting until it works", "error")
-
-
-def _follow(stored: StoredProcess, batch: Batch, gpu_has_stopped: bool) -> None:
-    """Bring a process's times and devices up to date."""
-    rows, origin = batch.rows, stored.process.origin
-    # A replay's clock is that of all its files, and starts with the earliest.
-    clock_ns = batch.digest.start_ns if batch.digest else batch.clock_ns
-    stored.start_ns = min(stored.start_ns, max(clock_ns, stored.process.started_ns))
-    stored.end_ns, stored.has_ended = max(stored.end_ns, batch.clock_ns), batch.final
-    if digest := batch.digest:
-        stored.devices |= {device for table, device in digest.tables if table == "split"}
-    if len(rows):
-        stored.start_ns = min(stored.start_ns, int(rows["start_ns"].min()))
-        stored.end_ns = max(stored.end_ns, int(rows["end_ns"].max()))
-        if (is_work := rows.is_kind(GPU_WORK)).any():
-            first_ns = FOREVER if stored.gpu_start_ns == NULL else stored.gpu_start_ns
-            stored.gpu_start_ns = int(rows["start_ns"][is_work].min(initial=first_ns))
-            stored.last_work_ns = int(rows["end_ns"][is_work].max(initial=stored.last_work_ns))
-            stored.gpu_end_ns = max(stored.gpu_end_ns, stored.last_work_ns)
-    stored.end_ns = max(stored.end_ns, stored.start_ns)
-    # As in the digests, a live job's GPU goes on being idle once its last work is a while ago.
-    is_live = (origin.has_heartbeat or origin.is_remote) and not (batch.final or gpu_has_stopped)
-    settled_ns = stored.end_ns - stored.process.gpu_lag_ns
-    if is_live and stored.gpu_start_ns != NULL and settled_ns > stored.last_work_ns + OPEN_GAP_NS:
-        stored.gpu_end_ns = max(stored.gpu_end_ns, settled_ns)

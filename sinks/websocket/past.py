@@ -10,7 +10,8 @@ import trio
 
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.process import Process
-from .timeline.excerpts import Excerpt
+from ...stream.model.rows import Period
+from ...stream.recording.excerpts import Excerpt
 from .timeline.timeline import Timeline
 from .timeline.track import Track
 from .view_requests import Stretch
@@ -35,9 +36,7 @@ class Past(Protocol):
     def history(self, at_ns: int | None, living: list[Process]) -> dict[str, Any]: ...
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded: ...
     def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]: ...
-    def excerpts(
-        self, from_ns: int, to_ns: int, until: dict[int, int | None], living: list[Process]
-    ) -> list[Excerpt]: ...
+    def excerpts(self, period: Period, whole: set[int], living: list[Process]) -> list[Excerpt]: ...
 
 
 class PastReader:
@@ -69,11 +68,9 @@ class PastReader:
     async def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]:
         return await self._call(lambda past: past.summary(asked, is_wanted))
 
-    async def excerpts(
-        self, from_ns: int, to_ns: int, until: dict[int, int | None]
-    ) -> list[Excerpt]:
+    async def excerpts(self, period: Period, whole: set[int]) -> list[Excerpt]:
         living = [track.process for track in self._timeline.tracks.values()]
-        return await self._call(lambda past: past.excerpts(from_ns, to_ns, until, living))
+        return await self._call(lambda past: past.excerpts(period, whole, living))
 
 
 class ViewerPast:

@@ -16,7 +16,8 @@ from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
 from .limits import CpuShare
 from .past import Loaded, PastReader
-from .timeline import lookup, overview, selections
+from .timeline import lookup, overview
+from .timeline.selections import EXACT_ROWS, summary_of
 from .timeline.timeline import Timeline
 from .timeline.track import Track
 from .timeline.view_frames import Cursor, Cut, frame
@@ -122,8 +123,12 @@ class ViewMessages:
             from_ns, to_ns = self.bounds(asked)
             to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
             tracks = self.tracks(asked, Loaded())
-            is_following, jobs = asked.start_ns is None, self._status.answers.jobs
-            found = selections.summary(tracks, from_ns, to_ns, is_following, jobs)
+            # Near the present it sums digests, since kernels come late.
+            is_near = asked.start_ns is None and not all(track.has_ended for track in tracks)
+            keys, most_rows = [track.process.key for track in tracks], 0 if is_near else EXACT_ROWS
+            found = summary_of(
+                self._status.recording, (from_ns, to_ns), keys, most_rows, bool(asked.flame)
+            )
             return overview.describe_summary(found, (from_ns, to_ns), asked.flame)
 
         return self._shared("summary", asked, make)

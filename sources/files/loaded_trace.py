@@ -64,7 +64,7 @@ class LoadedTrace:
         for name in ("helper", "rank", "world_size", "job"):
             setattr(self.process, name, getattr(latest, name))
         self.process.header["distributedInfo"] = latest.header["distributedInfo"]
-        self.process.period = self.process.period if len(parts) == 1 else None
+        self.process.cut = self.process.cut if len(parts) == 1 else None
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
         said = {one[:4]: one for part in parts for one in part.contents.incidents}  # once each
@@ -88,7 +88,8 @@ class LoadedTrace:
         # For each GPU activity, the earliest launch of the work from there on.
         self._launches_left = np.append(np.minimum.accumulate(launched_ns[::-1])[::-1], FOREVER)
         self._spans = _Intervals(index, kind_table(SPANS)[kinds])
-        self._calls = _Intervals(index, index["flags"] & Flag.TRACED.value > 0)
+        is_traced = index["flags"] & Flag.TRACED.value > 0
+        self._calls = _Intervals(index, is_traced | kind_table(CALLS | {Kind.PYTHON_GC})[kinds])
         self.first_ns = self.process.started_ns = int(index["start_ns"].min())
         self.last_ns = int(index["end_ns"].max())
         self.last_work_ns = int(index["end_ns"][self._work].max(initial=0))
@@ -97,7 +98,7 @@ class LoadedTrace:
         self.process.origin = Origin(
             derives_spans=not (kinds == Kind.GPU_USER_ANNOTATION).any(),
             lacks_steps=not any(part.contents.has_steps for part in parts),
-            has_startup=parts[0].written_by_us and not self.process.period,
+            has_startup=parts[0].written_by_us and not self.process.cut,
         )
         self.rewind()
 
@@ -161,15 +162,12 @@ class LoadedTrace:
 
     def open_spans(self, at_ns: int) -> Rows:
         """The ops and annotations that are open at this time, which must not go back."""
-        return self._so_far(self._spans.open_at(at_ns), at_ns)
+        rows = self._rows(self._spans.open_at(at_ns))
+        return rows.replace(end_ns=np.full(len(rows), at_ns)) if len(rows) else rows
 
     def open_calls(self, at_ns: int) -> Rows:
-        """The same for traced Python calls."""
-        return self._so_far(self._calls.open_at(at_ns), at_ns)
-
-    def _so_far(self, at: Array, at_ns: int) -> Rows:
-        rows = self._rows(at)
-        return rows.replace(end_ns=np.full(len(rows), at_ns)) if len(rows) else rows
+        """The same for calls, collections and traced Python calls, with their true ends."""
+        return self._rows(self._calls.open_at(at_ns))
 
     def _rows(self, at: Array) -> Rows:
         if not len(at):

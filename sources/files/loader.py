@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from ...stream.model.digest import Cut
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.losses import UNCOUNTED, UNFINISHED_FILE, Loss
 from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
@@ -150,7 +153,7 @@ class Loader:
             job=valid_unicode(member(ours, "job", str) or "")[:256],
             header=kept,
             command=valid_unicode(member(ours, "command", str) or "")[:1024],
-            period=_period_in(ours),
+            cut=_cut_in(ours),
             trace_ids={
                 name: valid_unicode(given)[:256]
                 for name in ("trace_id", "group_trace_id")
@@ -159,11 +162,15 @@ class Loader:
         )
 
 
-def _period_in(ours: dict[str, Any]) -> tuple[int, int] | None:
-    match ours.get("period_ns"):
-        case [int(from_ns), int(to_ns)] if 0 <= from_ns <= to_ns < LATEST_NS:
-            return from_ns, to_ns
-    return None
+def _cut_in(ours: dict[str, Any]) -> Cut | None:
+    try:
+        cut = msgspec.convert(ours, Cut)
+    except msgspec.ValidationError:
+        return None
+    times = [*cut.period, *(ns for step in cut.steps or () for ns in (step.start_ns, step.end_ns))]
+    return (
+        cut if cut.period[0] <= cut.period[1] and all(0 <= ns < LATEST_NS for ns in times) else None
+    )
 
 
 def _base_ns(header: dict[str, Any]) -> int:

@@ -44,7 +44,7 @@ class Player:
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
-            recording.process.period = None if self._loop else recording.process.period
+            recording.process.cut = None if self._loop else recording.process.cut
             recording.process.recorded = list(filter(self._is_retold, recording.process.recorded))
         # No longer than a window, or the trace writer would have many of them open at once.
         slice_s = min(
@@ -102,6 +102,8 @@ class Player:
                 else rows
             )
 
+        # A job that we watched has idle time after its last GPU work, as it had live.
+        may_idle = self._loop or bool(recording.process.command)
         is_due = recording.first_ns <= until_ns and recording.shipped < len(recording.ends)
         while is_due:
             is_first = recording.shipped == lap == 0
@@ -119,7 +121,7 @@ class Player:
                 losses=recording.losses if is_first and len(rows) else (),
                 final=recording.shipped == len(recording.ends) and not self._loop,
                 settled_ns=min(recording.next_launch_ns, until_ns) + shift_ns,
-                has_more_work=self._loop or recording.next_launch_ns != FOREVER,
+                has_more_work=may_idle or recording.next_launch_ns != FOREVER,
             )
 
 

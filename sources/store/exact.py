@@ -7,15 +7,12 @@ import numpy as np
 
 from ...stream.columns.intervals import union
 from ...stream.columns.memo import Memo
-from ...stream.model.rows import NO_TIME, Rows
+from ...stream.model.rows import NO_TIME, Period, Rows
 from ...stream.wire.store.activities import from_stored
 from ...stream.wire.store.names import StoreFile
 from ...stream.wire.store.parquet import Footer, RowGroup
 from ...stream.wire.store.tables import Activities
 from .store import Store
-
-Period = tuple[int, int]
-LAUNCH_REACH_NS = 10 * 10**9  # how long after its launch GPU work is looked for
 
 
 class Group(NamedTuple):
@@ -76,20 +73,16 @@ class Exact:
         ]
         return sorted(found, key=lambda one: one.about.end_ns)
 
-    def read(
-        self, groups: list[Group], periods: Mapping[str, Period]
-    ) -> Iterator[tuple[str, Rows]]:
+    def read(self, periods: Mapping[str, Period]) -> Iterator[tuple[str, Rows]]:
         """The activities that overlap their process's period, a row group at a time."""
-        for file, number, about in groups:
-            (from_ns, to_ns), rows = periods[about.process], Rows()
+        for file, number, about in self.groups(periods):
+            rows = Rows()
             with self._store.skipping(file), self._store.open(file, Activities) as decoder:
                 now, numbers = decoder.footer.groups, [number]
                 if now[number : number + 1] != [about]:  # it has just grown, or been thinned
                     numbers = [at for at, one in enumerate(now) if _is_successor(one, about)]
                 stored = decoder.read(Activities, numbers)
-                rows = from_stored(
-                    stored.where((stored.ends >= from_ns) & (stored["start_ns"] <= to_ns))
-                )
+                rows = from_stored(stored.touching(periods[about.process]))
             if len(rows):
                 yield about.process, rows
 

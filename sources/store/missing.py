@@ -7,24 +7,25 @@ import numpy as np
 from ...stream.columns.intervals import covered_before, union
 from ...stream.columns.table import Array
 from ...stream.model.losses import NO_END, UNCOUNTED, UNFINISHED_RUN, Loss
+from ...stream.model.rows import Period
+from ...stream.recording.selection import STEP_LAG_NS
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.tables import TABLES, Digests, Minutes, Steps, StoreTable
-from .selection import STEP_LAG_NS, ResolvedSelection
 from .store import Store, split_by_process
 
-DIGESTS_MISSING = f"{Digests.FOLDER}_missing"
 _TABLES = {table.FOLDER: table for table in TABLES}
 
 
-def missing_from(store: Store, choice: ResolvedSelection) -> Iterator[tuple[str, Loss]]:
+def missing_from(
+    store: Store, periods: dict[StoredProcess, Period], around: Period, is_whole: bool
+) -> Iterator[tuple[str, Loss]]:
     """Each with its process."""
-    is_whole = choice.is_whole
     ids = {
         folder: {file.id for file in store.files(_TABLES[folder])}
-        for folder in {held.table for stored in choice.periods for held in stored.files.values()}
+        for folder in {held.table for stored in periods for held in stored.files.values()}
         if folder in _TABLES
     }
-    for stored, (from_ns, to_ns) in choice.periods.items():
+    for stored, (from_ns, to_ns) in periods.items():
         if to_ns >= stored.whole_until_ns:
             yield (
                 stored.id,
@@ -34,9 +35,9 @@ def missing_from(store: Store, choice: ResolvedSelection) -> Iterator[tuple[str,
             is_asked = is_whole or (end_ns >= from_ns and start_ns <= to_ns)
             if is_asked and folder in ids and file_id not in ids[folder]:
                 yield stored.id, Loss("store", f"{folder}_missing", UNCOUNTED, start_ns, end_ns)
-    by_id = {stored.id: stored for stored in choice.periods}
+    by_id = {stored.id: stored for stored in periods}
     columns = "process", "start_ns", "end_ns", "activities", "steps"
-    for minutes in store.scan(Minutes, *choice.period, *columns):
+    for minutes in store.scan(Minutes, *around, *columns):
         for key, own in split_by_process(minutes, by_id):
             own = own.where(own["start_ns"] < by_id[key].end_ns)  # an agent may be adding more
             yield from ((key, loss) for loss in _missing_in(store, by_id[key], own))

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.wire.store.names import StoreFile, files_in
 from ...stream.wire.store.parquet import DamagedError, Decoder
 from ...stream.wire.store.processes import StoredProcess, processes_from
-from ...stream.wire.store.tables import NULL, Losses, Minutes, Processes, StoreTable
+from ...stream.wire.store.tables import Losses, Minutes, Processes, StoreTable
 from ...stream.wire.store.writers import Writer, writers_in
 
 _SETTLING_NS = 2 * 10**9  # by which GPU work and the time split are behind the other activities
@@ -98,20 +98,7 @@ class Store:
             with self.skipping(file), self.open(file, table) as decoder:
                 rows = decoder.read(table, columns=columns)
             if len(rows):
-                yield rows.where((rows.ends >= from_ns) & (rows["start_ns"] <= to_ns))
-
-    def by_process(
-        self, table: type[T], ids: Iterable[str], from_ns: int, to_ns: int
-    ) -> dict[str, T]:
-        """In order of time, and for each of these processes."""
-        parts: dict[str, list[T]] = {one: [] for one in ids}
-        for rows in self.scan(table, from_ns, to_ns):
-            for process, own in split_by_process(rows, parts):
-                parts[process].append(own)
-        joined = {process: table.concat(own) for process, own in parts.items()}
-        return {
-            key: own.take(own["start_ns"].argsort(kind="stable")) for key, own in joined.items()
-        }
+                yield rows.touching((from_ns, to_ns))
 
     def writers(self) -> dict[str, Writer]:
         return {
@@ -154,7 +141,9 @@ class Store:
             if any("died" in losses["reason"] for losses in self.scan(Losses, since_ns, since_ns)):
                 continue  # its successor has declared it
             process = Process(0, "unknown", "unknown", trace_ids={"group_trace_id": agent})
-            yield StoredProcess(agent, process, agent, since_ns, since_ns, whole_until_ns=since_ns)
+            yield StoredProcess(
+                process, since_ns, since_ns, id=agent, agent=agent, whole_until_ns=since_ns
+            )
 
     def _add_unnamed(self, found: dict[str, StoredProcess]) -> None:
         """The history of a process outlives the file that says who it was."""
@@ -162,7 +151,7 @@ class Store:
         for minutes in self.scan(Minutes):
             for key, own in split_by_process(minutes, set(minutes["process"].tolist()) - named):
                 process = Process(0, "unknown", rank=int(own["rank"][0]))
-                stored = found.setdefault(key, StoredProcess(key, process))
+                stored = found.setdefault(key, StoredProcess(process, id=key))
                 stored.start_ns = int(own["start_ns"].min(initial=stored.start_ns))
                 stored.whole_until_ns = int(own["end_ns"].max(initial=stored.end_ns))
                 stored.end_ns = stored.whole_until_ns
@@ -174,7 +163,7 @@ def _judge_ending(stored: StoredProcess, writer: Writer | None, is_recovered: bo
     if stored.has_ended or stored.is_being_recorded:
         stored.whole_until_ns = FOREVER
     elif not is_recovered or stored.whole_until_ns == FOREVER:
-        until_ns = stored.end_ns if stored.gpu_end_ns == NULL else stored.gpu_end_ns
+        _, until_ns = stored.extent.gpu_period or stored.period
         stored.whole_until_ns = max(until_ns - _SETTLING_NS, stored.start_ns)
 
 

@@ -1,25 +1,22 @@
 """Turns one process's batches into digests."""
 
+from collections import deque
 from dataclasses import replace
 
 from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
-from ..model.digest import Digest, merge_digests, merge_tables
-from ..model.losses import GPU_STOPPED, Loss, hides_activities
+from ..model.digest import Digest, Step, merge_digests
+from ..model.losses import GPU_STOPPED, PAUSED, UNCOUNTED, Loss, hides_activities
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .budget.cost import CostMeter
-from .budget.estimates import Estimator
 from .incidents.detectors import News, ProcessDetectors
-from .model.memory import MemoryPeaks
-from .model.shapes import Shapes
 from .ranks.collective_numbers import CollectiveNumbers
-from .stacks.line_accounting import LineAccounting
-from .tables.few_names import with_few_names
-from .tables.readings import readings_in, throttling_in
-from .tables.sums import sum_activities, with_roles
-from .time.startup import Startup
-from .time.time_accounting import TimeAccounting, steps_among
+from .tables.readings import readings_in
+from .tables.sums import with_roles
+from .time.accountant import Accountant
+from .time.split import OPEN_GAP_NS
+from .time.steps import steps_among
 
 # Live batches are small, and most of the cost is per digest and not per activity.
 DIGEST_NS = 500_000_000
@@ -30,30 +27,26 @@ _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
 
 class Analyser:
     def __init__(self, process: Process, hang_seconds: float, slow_step_factor: float) -> None:
-        self._process = process
         self.meter, self.collects_ops, self.collects_gpu_work = CostMeter(), True, True
-        self._estimator = Estimator()
-        self.step_coverage = self._estimator.step_coverage
-        self._startup = Startup(process.started_ns, process.origin.has_startup)
-        self._lines = LineAccounting(process, self._startup)
         self.detectors = ProcessDetectors(process, hang_seconds, slow_step_factor)
-        usual_if_slow = self.detectors.step_times.usual_if_slow
-        self._time = TimeAccounting(
-            process, usual_if_slow, self._estimator, self._lines, self._startup
-        )
-        self._open_calls = NO_ROWS
-        self._collectives = CollectiveNumbers(process)
-        self._shapes, self._peaks = Shapes(), MemoryPeaks()
-        self._steps = Steps(process) if process.origin.lacks_steps else None
+        self.pauses: tuple[Loss, ...] = ()  # one that ended with the latest batch
+        self._process, self._collectives = process, CollectiveNumbers(process)
+        self.accountant = self._new_accountant(process.origin.has_startup)
+        self._inferred_steps = Steps(process) if process.origin.lacks_steps else None
+        self._told_steps = deque(process.cut.steps or () if process.cut else ())
         self._parts: list[Rows] = []
-        self._rows = 0
         self._losses: list[Loss] = []
-        self._gpu_stops = False
-        self._open = NO_ROWS
+        self._open = self._open_calls = NO_ROWS
         self._latest: Shipment | None = None
+        self._rows = self._silent_ns = 0
         self._settled_ns = self._digested_ns = self._due_ns = self._active_ns = NO_TIME
+        self._last_activity_ns = NO_TIME
+        self._paused_ns = self._gpu_stop_ns = FOREVER
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
-        self._silent_ns = 0
+
+    def _new_accountant(self, has_startup: bool) -> Accountant:
+        usual_if_slow = self.detectors.step_times.usual_if_slow
+        return Accountant(self._process, self._process.cut, usual_if_slow, has_startup)
 
     def feed(self, batch: Batch, shipment: Shipment, is_paused: bool = False) -> Digest | None:
         """`is_paused` says that collection is paused, so that silence means nothing."""
@@ -61,36 +54,19 @@ class Analyser:
         if self._digested_ns == NO_TIME:
             self._digested_ns = int(batch["start_ns"].min(initial=batch.clock_ns))
         is_complete = shipment.watermark_ns is not None
-        elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
-        if batch.losses:
-            self._gpu_stops |= any(loss.reason == GPU_STOPPED for loss in batch.losses)
-            batch = replace(batch, losses=tuple(filter(hides_activities, batch.losses)))
-        self.detectors.see(batch, shipment, max(elapsed_ns, 0))
-        self.meter.add_timing(*shipment.timed_ops)
-        self.meter.add_stack_cost(shipment.stacks.cost_ns)
-        self.meter.add_span_cost(shipment.spans_ns)
-        self._losses += batch.losses
-        if batch.losses or shipment.after_blindness:
-            self._collectives.note_drop()
+        self._see(batch, shipment, before)
         rows, earlier = batch.rows, []
         if self._clock_has_stepped(before, shipment):
-            is_old = abs(rows["start_ns"] - before.clock_ns) < abs(
-                rows["start_ns"] - batch.clock_ns
-            )
-            self._parts.append(rows.where(is_old))
-            self.detectors.start_over()
-            rows, earlier = rows.where(~is_old), [self._digest(before, starts_over=True)]
-            self._digested_ns = self._settled_ns = batch.clock_ns
-        if len(rows):
-            self._parts.append(rows)
-            self._rows += len(rows)
+            starts = rows["start_ns"]
+            is_old = abs(starts - before.clock_ns) < abs(starts - batch.clock_ns)
+            self._add(rows.where(is_old))
+            rows, earlier = rows.where(~is_old), [self._start_over(before, batch.clock_ns)]
+        self._add(rows)
+        self._follow_pause(rows, is_paused, before.clock_ns, batch.clock_ns)
         if is_complete:
             self._open, self._open_calls = batch.open_spans, shipment.open_calls
-            self._settled_ns = (
-                batch.clock_ns if shipment.settled_ns is None else shipment.settled_ns
-            )
-        if is_paused:
-            self.detectors.start_over()
+            settled_ns = shipment.settled_ns
+            self._settled_ns = batch.clock_ns if settled_ns is None else settled_ns
         if len(batch) or len(batch.open_spans) or batch.losses:
             self._active_ns = shipment.steady_ns
         is_idle = shipment.steady_ns > self._active_ns + _IDLE_AFTER_NS
@@ -98,7 +74,7 @@ class Analyser:
         is_due = shipment.steady_ns >= due_ns or self._rows >= DIGEST_ROWS
         # Partway through a backlog, the spans that enclose these have not come.
         if batch.final or (is_due and is_complete) or self._rows >= 2 * DIGEST_ROWS:
-            digest = self._digest(shipment, batch.final, starts_over=is_paused)
+            digest = self._digest(shipment, batch.final)
             if earlier:
                 return replace(merge_digests([*earlier, digest]), start_ns=digest.start_ns)
             return digest
@@ -111,6 +87,39 @@ class Analyser:
             return self._digest(self._latest)
         return None
 
+    def _see(self, batch: Batch, shipment: Shipment, before: Shipment) -> None:
+        if batch.losses:
+            stops = (loss.start_ns for loss in batch.losses if loss.reason == GPU_STOPPED)
+            self._gpu_stop_ns = min([self._gpu_stop_ns, *stops])
+            self._losses += filter(hides_activities, batch.losses)
+            drops = (loss for loss in batch.losses if loss.reason != PAUSED)
+            batch = replace(batch, losses=tuple(filter(hides_activities, drops)))
+        if batch.losses or shipment.after_blindness:
+            self._collectives.note_drop()
+        elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
+        self.detectors.see(batch, shipment, max(elapsed_ns, 0))
+        self.meter.add_timing(*shipment.timed_ops)
+        self.meter.add_stack_cost(shipment.stacks.cost_ns)
+        self.meter.add_span_cost(shipment.spans_ns)
+
+    def _add(self, rows: Rows) -> None:
+        if len(rows):
+            self._parts.append(rows)
+            self._rows += len(rows)
+
+    def _follow_pause(self, rows: Rows, is_paused: bool, before_ns: int, now_ns: int) -> None:
+        """A pause is declared when it ends, so that every record of the stream leaves it out."""
+        self.pauses, since_ns = (), self._paused_ns
+        if since_ns != FOREVER and not is_paused and self._last_activity_ns != NO_TIME:
+            until_ns = int(rows["start_ns"][rows["start_ns"] > since_ns].min(initial=now_ns))
+            self.pauses = (Loss("collection", PAUSED, UNCOUNTED, since_ns, until_ns),)
+            self._losses += self.pauses
+        self._last_activity_ns = int(rows["end_ns"].max(initial=self._last_activity_ns))
+        self._paused_ns = FOREVER
+        if is_paused:
+            self._paused_ns = max(min(since_ns, before_ns), self._last_activity_ns)
+            self.detectors.start_over()
+
     def _clock_has_stepped(self, before: Shipment, now: Shipment) -> bool:
         if not self._process.origin.has_heartbeat:
             return False
@@ -121,51 +130,74 @@ class Analyser:
         self._clock_lead_ns = lead_ns if is_back else max(lead_ns, most_ns)
         return is_ahead or is_back
 
-    def _digest(self, shipment: Shipment, final: bool = False, starts_over: bool = False) -> Digest:
-        parts = with_few_names([part for part in self._parts if len(part)])
+    def _start_over(self, last: Shipment, clock_ns: int) -> Digest:
+        """Ends the time on the old clock."""
+        self.detectors.start_over()
+        digest = self._digest(last, ends_time=True)
+        self.accountant = self._new_accountant(has_startup=False)
+        self._digested_ns = self._settled_ns = clock_ns
+        self._last_activity_ns, self._paused_ns = NO_TIME, FOREVER
+        return digest
+
+    def _digest(self, shipment: Shipment, final: bool = False, ends_time: bool = False) -> Digest:
+        parts, accountant, ends_time = self._parts, self.accountant, ends_time or final
         end_ns = max(shipment.clock_ns, self._settled_ns)
         if final:
             end_ns = max([end_ns, *(int(part["end_ns"].max()) for part in parts)])
-        found = sum_activities(parts)
-        digest = Digest(min(self._digested_ns, end_ns), end_ns, found.tables, readings_in(parts))
-        open_spans = with_roles(self._open)[0]
-        settled_ns = end_ns if final else self._settled_ns
-
-        digest.tables |= throttling_in(parts) | self._peaks.add(parts, found.spans, open_spans)
-        if by_shape := self._shapes.add(parts, found, self._open):
-            digest.tables = merge_tables([digest.tables, by_shape])
-        self._estimator.add(parts)
-        self._lines.add(parts, shipment.stacks, self._open_calls)
-        self._time.add(found.work, found.spans, self._losses)
-        self._time.add_steps(*steps_among(found.spans, found.unfinished))
-        for part in [*parts, NO_ROWS] if self._steps else ():
-            assert self._steps is not None
-            inferred = self._steps.feed(part, False, final=final and part is NO_ROWS)[1]
-            self._time.add_steps(*steps_among(with_roles(inferred)[0]))
-        self._startup.see(found.spans, open_spans, end_ns)
+        settled_ns = end_ns if ends_time else self._settled_ns
+        still_open = Rows.concat([self._open, self._open_calls])
+        sums = accountant.add(parts, self._losses, still_open, shipment.stacks.until_ns)
+        self._infer_steps(final)
+        self._end_gpus(shipment, settled_ns, ends_time)
+        until_ns = min(
+            settled_ns if ends_time else accountant.settled_until(settled_ns), self._paused_ns
+        )
+        tables, extent = accountant.settle(until_ns, ends_time)
+        digest = Digest(min(self._digested_ns, end_ns), end_ns, tables, readings_in(parts))
+        digest.extent, digest.steps = extent, self._ended_steps(FOREVER if final else end_ns)
         if self._process.origin.has_heartbeat:
-            self._time.gpu_has_stopped = self._gpu_stops or not self.collects_gpu_work
-        else:  # a file tells its losses at its start
-            self._time.gpu_has_stopped = self._gpu_stops and not shipment.has_more_work
-        has_ended = final or starts_over or not (shipment.has_more_work or self._gpu_stops)
-        self._time.account(digest, settled_ns, open_spans, has_ended, final)
-        digest.tables |= self._estimator.take(final) | self._startup.take()
-        if self._process.origin.has_heartbeat:
-            self.meter.measure(digest, parts, self._time.launches_on_idle, self.collects_ops)
-        if starts_over:
-            self._time.start_over()
+            self.meter.measure(digest, parts, accountant.launches_on_idle, self.collects_ops)
         if (self._process.world_size or 0) > 1:
-            self._collectives.add(found.communication, found.spans, parts)
+            self._collectives.add(sums.communication, sums.spans, parts)
+            open_spans = with_roles(self._open)[0]
             self._collectives.number(digest, FOREVER if final else settled_ns, open_spans)
         self.detectors.check(
             News(
-                *(digest, parts, found, self._open, self._time.slow_steps, self._lines.step_lines),
+                *(digest, parts, sums, self._open),
+                slow_steps=accountant.steps.slow,
+                step_lines=accountant.lines.step_lines,
                 stacks_until_ns=min(settled_ns, shipment.stacks.until_ns),
-                silent_ns=self._silent_ns * self._process.origin.has_heartbeat,
+                silent_ns=self._silent_ns if self._process.origin.has_heartbeat else 0,
                 is_final=final,
             )
         )
-        self._time.slow_steps, self._lines.step_lines = [], {}
+        accountant.steps.slow, accountant.lines.step_lines = [], {}
         self._parts, self._rows, self._losses = [], 0, []
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
         return digest
+
+    def _infer_steps(self, final: bool) -> None:
+        if self._inferred_steps:
+            for part in [*self._parts, NO_ROWS]:
+                _, steps = self._inferred_steps.feed(part, False, final=final and part is NO_ROWS)
+                self.accountant.steps.add(*steps_among(with_roles(steps)[0]))
+
+    def _end_gpus(self, shipment: Shipment, settled_ns: int, ends_time: bool) -> None:
+        # A file tells its losses at its start, and a collector as they happen.
+        now_ns = FOREVER - 1 if self._process.origin.has_heartbeat else settled_ns
+        if self._gpu_stop_ns <= now_ns or not self.collects_gpu_work:
+            self.accountant.end_gpus()
+        elif not shipment.has_more_work and self._gpu_stop_ns == FOREVER:
+            self.accountant.end_gpus(with_host=True)
+        elif ends_time:
+            self.accountant.end_gpus(self._last_activity_ns - OPEN_GAP_NS, with_host=True)
+
+    def _ended_steps(self, until_ns: int) -> list[Step]:
+        """A file that was cut out has its steps as they were told, though it may cut them."""
+        ended, self.accountant.steps.ended = self.accountant.steps.ended, []
+        if not self._process.cut or self._process.cut.steps is None:
+            return ended
+        told = []
+        while self._told_steps and self._told_steps[0].end_ns <= until_ns:
+            told.append(self._told_steps.popleft())
+        return told

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..columns.table import Array
 from .activity import Activity, activities, rows_of
-from .digest import Digest, merge_digests
+from .digest import Digest, Standing, merge_digests
 from .incident import Incident
-from .losses import Loss, merge_losses
+from .losses import Loss, compact_losses
 from .process import Process
 from .rows import FOREVER, NO_ROWS, Rows
 from .stacks import StackProgress
@@ -47,7 +47,7 @@ class Shipment:
     timed_ops: tuple[int, int] = (0, 0)  # a count, and the nanoseconds that beginning them took
     spans_ns: int = 0  # what all other spans and marks have cost the job since the last shipment
     stacks: StackProgress = field(default_factory=StackProgress)
-    open_calls: Rows = NO_ROWS  # the traced Python calls of a file that have yet to end
+    open_calls: Rows = NO_ROWS  # the calls of a file that have yet to end, with their true ends
 
     @staticmethod
     def declaring(*losses: Loss) -> "Shipment":
@@ -84,11 +84,17 @@ class Batch:
     number: int = 0  # its place in the agent's history, or 0 if the history has no copy
     incidents: tuple[Incident, ...] = ()  # what the agent said on seeing it, as it said it
     stack_lag_ns: int = 0  # the stacks of this much time before `clock_ns` are still to come
+    standings: Mapping[Process, Standing] = field(default_factory=dict)  # of the ranks it changed
 
     def __post_init__(self) -> None:
         # Every sink gets the same arrays.
         for column in (*self.rows.columns.values(), *self.open_spans.columns.values()):
             column.flags.writeable = False
+
+    def owner_of(self, incident: Incident) -> Process:
+        """A straggler is told with the batch of any rank."""
+        rank = incident.details.get("rank") if incident.type == "straggler" else None
+        return next((peer for peer in self.standings if peer.rank == rank), self.process)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -115,9 +121,11 @@ def coalesced(batches: Iterable[Batch], with_digests: bool = True) -> list[Batch
     joined = []
     for own in by_process.values():
         rows = Rows.concat(batch.rows for batch in own)
-        losses = merge_losses(loss for batch in own for loss in batch.losses)
+        losses = compact_losses(loss for batch in own for loss in batch.losses)
         digests = [batch.digest for batch in own if batch.digest and with_digests]
         digest = merge_digests(digests) if digests else None
         said = tuple(one for batch in own for one in batch.incidents)
-        joined.append(replace(own[-1], rows=rows, losses=losses, digest=digest, incidents=said))
+        standings = {rank: now for batch in own for rank, now in batch.standings.items()}
+        whole = replace(own[-1], rows=rows, losses=losses, digest=digest)
+        joined.append(replace(whole, incidents=said, standings=standings))
     return joined

@@ -3,16 +3,21 @@
 Digests add up, so the metrics, the page, a hub and `report` all show sums of the same numbers.
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from .extent import Extent
 from .incident import Incident
+from .rows import Period
 from .stacks import ThreadStack
 from .tally import Tally, merge
 
-CPU = -1  # in place of a device
+CPU = -1
 STEPS = "steps"
 Tables = dict[tuple[str, int], Tally]  # by table and device. See analysis/tables/declarations.py
 
@@ -39,6 +44,15 @@ class Step(NamedTuple):
         return self.gpu_pace_ns or self.end_ns - self.start_ns
 
 
+class Cut(Struct, frozen=True, omit_defaults=True, rename={"period": "period_ns"}):
+    """A period that was cut out of a process's stream, with what its activities do not tell."""
+
+    period: Period
+    extent: Extent | None = None  # with one, only what touches the period is summed
+    steps: list[Step] | None = None  # those that have their middle in it
+    whole_steps_only: bool = True  # False if it continues a stream that has the rest of a step
+
+
 class Order(IntEnum):
     """How far a collective's number can be trusted to be the same on every rank."""
 
@@ -60,6 +74,19 @@ class CollectiveCall(NamedTuple):
     order: int
 
 
+class Standing(Struct, frozen=True, omit_defaults=True):
+    """A rank's part in its job. A batch has it since the job began, and the store for a minute."""
+
+    matched: int = 0
+    inferred: int = 0
+    waited_ns: int = 0
+    in_step: bool = True
+    straggler: tuple[float, str, bool] | None = None  # its share, what it does instead, if inferred
+    line: str = ""  # the straggler's
+    lacks_sequence: bool = False
+    may_change: bool = False  # even after the rank has ended, as the other ranks are heard
+
+
 @dataclass
 class Digest:
     start_ns: int
@@ -72,6 +99,7 @@ class Digest:
     collectives: list[CollectiveCall] = field(default_factory=list)
     entered: dict[str, CollectiveCall] = field(default_factory=dict)  # the latest begun, by group
     stacks: list[ThreadStack] = field(default_factory=list)  # the latest, if any are new
+    extent: Extent = field(default_factory=Extent)
 
 
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
@@ -95,4 +123,5 @@ def merge_digests(digests: list[Digest]) -> Digest:
         [call for one in digests for call in one.collectives],
         digests[-1].entered,
         next((one.stacks for one in reversed(digests) if one.stacks), []),
+        functools.reduce(lambda earlier, later: later.extent.after(earlier), digests, Extent()),
     )

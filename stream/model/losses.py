@@ -1,5 +1,6 @@
 """The record of what was not delivered."""
 
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterable
@@ -18,8 +19,10 @@ from .stacks import STAGE as STACKS_STAGE
 UNCOUNTED = 0
 NO_END = LATEST_NS - 1  # of a loss that goes on for as long as its process did
 GPU_STOPPED = "gpu_data_stopped"
+PAUSED = "paused"  # the user asked for it, so it is no drop, and its time is in no table
 UNFINISHED_FILE, UNFINISHED_RUN = "unfinished_file", "unfinished_run"
 _LEAVE_THE_REST_WHOLE = "sampler_failed", GPU_STOPPED, UNFINISHED_RUN
+_MOST_APART = 48  # a trace file and a message to a hub hold 64
 # These activities reach the sinks, and are missing only from the answers.
 ANALYSIS_FAILED = "agent", "analysis_failed"
 
@@ -75,6 +78,23 @@ def merge_losses(losses: Iterable[Loss]) -> tuple[Loss, ...]:
     return tuple(merged.values())
 
 
+def compact_losses(losses: Iterable[Loss], most: int = _MOST_APART) -> tuple[Loss, ...]:
+    """Merges those of a stage and reason that touch, and the nearest until `most` are left."""
+    ordered = sorted(losses, key=lambda loss: (loss.stage, loss.reason, loss.start_ns))
+    distances = {
+        at: later.start_ns - earlier.end_ns
+        for at, (earlier, later) in enumerate(itertools.pairwise(ordered), 1)
+        if (earlier.stage, earlier.reason) == (later.stage, later.reason)
+    }
+    joined = set(sorted(distances, key=distances.__getitem__)[: max(len(ordered) - most, 0)])
+    compact: list[Loss] = []
+    for at, loss in enumerate(ordered):
+        if at in joined or (at in distances and loss.start_ns <= compact[-1].end_ns):
+            (loss,) = merge_losses((compact.pop(), loss))
+        compact.append(loss)
+    return tuple(compact)
+
+
 class Dropped(Struct, omit_defaults=True):
     """All the losses of one stage and reason. Only uncounted ones have a period."""
 
@@ -107,6 +127,8 @@ class Ledger:
                 self._counts[stage, reason] += count
 
     def record(self, loss: Loss) -> None:
+        if loss.reason == PAUSED:
+            return
         if loss.count != UNCOUNTED:
             self.add(loss.stage, loss.reason, loss.count)
             return

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .digest import Cut
 from .incident import Incident
 from .redaction import redact, redact_command
 
@@ -82,7 +83,7 @@ class Process:
     trace_ids: dict[str, str] = field(default_factory=dict)  # of the run that a file has recorded
     recorded: list[Incident] = field(default_factory=list)  # what was said in that run
     stack_lag_ns: int = 0  # how far its sampled stacks are behind its other activities
-    period: tuple[int, int] | None = None  # of a file that was cut out: what its time split is for
+    cut: Cut | None = None  # if it is read from a file that was cut out of its stream
     outlives_agent: bool = False  # its stream has ended only because its agent was stopped
 
     def __setattr__(self, field_name: str, value: Any) -> None:

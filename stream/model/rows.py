@@ -10,6 +10,7 @@ from .kinds import Kind
 
 NO_TIME = np.iinfo(np.int64).min
 FOREVER = int(np.iinfo(np.int64).max)
+Period = tuple[int, int]  # its start and its end
 # The year 2116. A later time is garbage, and would overflow in our arithmetic.
 LATEST_NS = 1 << 62
 # The `op_id` of a graph's work, whose op ran at its capture. A looping replay lowers it.
@@ -83,3 +84,7 @@ class Rows(Table):
 
 
 NO_ROWS = Rows()
+
+
+def overlapping(rows: Rows, from_ns: int, to_ns: int) -> Rows:
+    return rows.where((rows["end_ns"] >= from_ns) & (rows["start_ns"] <= to_ns))

@@ -38,7 +38,7 @@ class History:
     def add(self, batch: Batch) -> Batch:
         """Returns the batch, with a `number` if the history has kept a copy."""
         self._heartbeats[batch.process] = replace(
-            batch, rows=NO_ROWS, losses=(), digest=None, incidents=()
+            batch, rows=NO_ROWS, losses=(), digest=None, incidents=(), standings={}
         )
         if batch.final:
             del self._heartbeats[batch.process]
@@ -46,7 +46,9 @@ class History:
             return batch
         self.latest += 1
         batch, weight = replace(batch, number=self.latest), weight_of(batch)
-        self._batches.append((replace(batch, open_spans=NO_ROWS, digest=None), weight))
+        self._batches.append(
+            (replace(batch, open_spans=NO_ROWS, digest=None, standings={}), weight)
+        )
         self._bytes += weight
         while self._bytes > self.limit_bytes and len(self._batches) > 1:
             oldest, weight = self._batches.popleft()

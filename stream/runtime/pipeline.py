@@ -155,12 +155,15 @@ class Pipeline:
         for loss in batch.losses:
             ledger.record(loss)
         try:
-            self._status.headlines.add(batch := self._add_to_answers(batch))
+            batch = self._add_to_answers(batch)
         except Exception as error:
             self._observers.log_bug("the totals and incidents", error)
             ledger.record(Loss(*ANALYSIS_FAILED, UNCOUNTED, batch.clock_ns, batch.clock_ns))
         try:
             batch = self._history.add(batch) if self._history else batch
+            self._status.recording.add(
+                batch, self._history.copy_of(batch) if self._history else None
+            )
         except Exception as error:
             self._observers.log_bug("the history", error)
             ledger.add("history", "failed", len(batch))
@@ -168,7 +171,7 @@ class Pipeline:
             one.outlet.offer(batch, sheds and one.sink.is_costly)
 
     def _add_to_answers(self, batch: Batch) -> Batch:
-        """Returns it with its `incidents`."""
+        """Returns it with its `incidents` and `standings`."""
         status = self._status
         if not batch.process.origin.is_summarised:
             status.totals.add(batch.rows)
@@ -178,10 +181,14 @@ class Pipeline:
         if batch.digest and self._config.budget is None:
             self._mention_cost(batch.process)
         news = status.answers.add(batch)
-        if (job := status.answers.jobs.get(batch.process.job)) and job.lacks_sequence:
-            self._observers.log_once(_INEXACT_MATCHING)
+        if job := status.answers.jobs.get(batch.process.job):
+            if job.lacks_sequence:
+                self._observers.log_once(_INEXACT_MATCHING)
+            if standings := job.take_standings():
+                batch = replace(batch, standings=standings)
         if not news:
             return batch
+        status.totals.incidents.update(told.type for told in news if "_ended" not in told.type)
         for incident in () if batch.is_repeat else news:
             self._observers.tell("incident", **structs.asdict(incident))
             self._on_incident(incident)

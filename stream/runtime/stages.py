@@ -55,10 +55,12 @@ class Stages:
                 self._plan(digest, is_behind)
             if self._process.origin.has_heartbeat:
                 costs_more = self._control.current.shapes and not self._control.standing.shapes
-                self._analyser.step_coverage.note_settings(
+                self._analyser.accountant.estimator.step_coverage.note_settings(
                     shipment.clock_ns, self._analyser.collects_ops, costs_more
                 )
                 self._control.stack_needs[self._process] = self._analyser.detectors.stack_needs
+            if pauses := self._analyser.pauses:
+                batch = replace(batch, losses=(*batch.losses, *pauses))
             return self._with_digest(batch, digest)
         except Exception as error:
             return self._without_analysis(batch, error)

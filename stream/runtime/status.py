@@ -6,9 +6,9 @@ from ..analysis.budget.bills import Bills
 from ..analysis.incidents.tracker import IncidentTracker
 from ..model.losses import Ledger
 from ..model.process import Process
-from ..recording.headlines import Headlines
-from ..recording.totals import Totals
+from ..recording.memory import MemoryRecording
 from .fanout import Outlet
+from .totals import Totals
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Status:
     def __init__(self, live: bool = True) -> None:
         self.live = live  # False for a replay, which has its own time and can wait for slow sinks
         self.ledger, self.totals, self.answers = Ledger(), Totals(), IncidentTracker()
-        self.bills, self.headlines = Bills(), Headlines()
+        self.bills, self.recording = Bills(), MemoryRecording()
         self.uploads: UploadCounts | None = None
         self.budget: float | None = None  # 0.01 is 1%
         self.outlets: list[Outlet] = []

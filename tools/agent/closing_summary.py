@@ -5,22 +5,20 @@ import pickle
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
 
 from ...stream.analysis.budget.bills import Bills
 from ...stream.model.losses import Ledger, Loss, dropped_text
-from ...stream.model.text import duration_text, kernel_label, short_label
-from ...stream.recording.headlines import Headlines
-from ...stream.recording.totals import KernelTotal
 from ...stream.runtime.status import Status
+from .headlines import Headlines
 
 TOP_KERNELS = 5
-_SAVED_KERNELS = 64
 _COSTS_SHOWN = 8
 _BUSY_SECONDS, _IDLE_SECONDS = 0.2, 1.0  # between checkpoints
+_HEADLINES_SECONDS = 2.0  # they cost more than the counts, and are made less often
 
 
 @dataclass
@@ -30,13 +28,13 @@ class Figures:
     delivered_ns: int = 0
     kinds: Counter[str] = field(default_factory=Counter)
     sums: Counter[str] = field(default_factory=Counter)  # of `Totals`, and the files
-    kernels: list[KernelTotal] = field(default_factory=list)
+    incidents: Counter[str] = field(default_factory=Counter)
     losses: list[Loss] = field(default_factory=list)
     simulated: bool = False
     headlines: Headlines = field(default_factory=Headlines)
 
 
-class Summary:
+class ClosingSummary:
     def __init__(self, status: Status, finished_files: Callable[[], int]) -> None:
         self._status, self._finished_files = status, finished_files
         self._earlier, self._follows_another = Figures(), False
@@ -50,37 +48,37 @@ class Summary:
 
     async def keep_saving(self, checkpoint: Path, progress_marker: Path) -> None:
         saved, draft = None, checkpoint.with_suffix(".new")
+        headlines, due = Headlines(), 0.0
         while True:
             before, saved = saved, self._status.totals.activities
+            if trio.current_time() >= due:
+                headlines = Headlines.of(self._status.recording)
+                due = trio.current_time() + _HEADLINES_SECONDS
             with contextlib.suppress(OSError):
-                draft.write_bytes(pickle.dumps(self._figures()))
+                draft.write_bytes(pickle.dumps(self._figures(headlines)))
                 draft.replace(checkpoint)
                 if before != saved:
                     progress_marker.touch()
             await trio.sleep(_IDLE_SECONDS if before == saved else _BUSY_SECONDS)
 
-    def _figures(self) -> Figures:
+    def _figures(self, headlines: Headlines) -> Figures:
         status, totals, earlier = self._status, self._status.totals, self._earlier
         kinds = Counter({kind.label: count for kind, count in totals.by_kind.items()})
-        sums = Counter(gpu_work=totals.gpu_work, linked=totals.linked, kernel_ns=totals.kernel_ns)
+        sums = Counter(gpu_work=totals.gpu_work, linked=totals.linked)
         sums["unobserved"], sums["files"] = totals.unobserved, self._finished_files()
-        kernels: dict[tuple[str, str], KernelTotal] = {}
-        for one in (*earlier.kernels, *totals.top_kernels(_SAVED_KERNELS)):
-            total = kernels.setdefault((one.kernel, one.op), replace(one, count=0, total_ns=0))
-            total.count, total.total_ns = total.count + one.count, total.total_ns + one.total_ns
         ledger = _ledger_of([*earlier.losses, *_losses_in(status.ledger)])
         return Figures(
             max(earlier.delivered_ns, status.all_delivered_ns),
             earlier.kinds + kinds,
             earlier.sums + sums,
-            sorted(kernels.values(), key=lambda one: -one.total_ns)[:_SAVED_KERNELS],
+            earlier.incidents + totals.incidents,
             _losses_in(ledger),
             earlier.simulated or status.simulated,
-            earlier.headlines + status.headlines,
+            earlier.headlines + headlines,
         )
 
     def lines(self, trace_dir: Path, has_traces: bool, has_store: bool) -> Iterator[str]:
-        figures = self._figures()
+        figures = self._figures(Headlines.of(self._status.recording))
         sums, at_least = figures.sums, "at least " * self._follows_another
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in figures.kinds.most_common(4))
         yield f"{at_least}{figures.kinds.total():,} activities" + (f" ({kinds})" if kinds else "")
@@ -90,17 +88,15 @@ class Summary:
             unobserved = f", and {sums['unobserved'] / gpu_work:.1%} not observed"
             linked = f"{share:g}% of {gpu_work:,} {what} linked to an op"
             yield linked + unobserved * bool(sums["unobserved"])
-        if figures.kernels:
-            estimate = " (an estimate)" * bool(sums["unobserved"])
-            yield f"top kernels, with the ops that launched them{estimate}:"
-        for one in figures.kernels[:TOP_KERNELS]:
-            spent = (
-                f"{duration_text(one.total_ns):>10} {one.total_ns / (sums['kernel_ns'] or 1):>4.0%}"
-            )
-            op = short_label(one.op) or "no op"
-            yield f"{spent} {one.count:>8,}x  {kernel_label(one.kernel)} <- {op}"
+        yield from figures.headlines.kernel_lines(TOP_KERNELS, bool(sums["unobserved"]))
         if figures.kinds.total():
-            yield from figures.headlines.lines()
+            told = (
+                f"{count:,} {sort.replace('_', ' ')}"
+                for sort, count in figures.incidents.most_common()
+            )
+            yield from figures.headlines.step_lines()
+            yield f"incidents: {', '.join(told) or 'none'}"
+            yield from figures.headlines.idle_lines()
         yield from _costs(self._status.bills, has_gpu=bool(gpu_work))
         yield dropped_text(_ledger_of(figures.losses).listed())
         if has_store and figures.kinds.total():

@@ -40,7 +40,7 @@ from ...stream.runtime.supervisor import NamedSink, Task, keep_running
 from ...stream.wire.store.names import STORE_FOLDER
 from . import plugins
 from .alarms import Alarms
-from .closing_summary import Summary
+from .closing_summary import ClosingSummary
 from .downloads import download_route
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
@@ -96,7 +96,7 @@ class Agent:
         self.is_catching_up: Callable[[], bool] = lambda: False  # a hub can be
         self._session, self._config, self._observers = session, session.config, session.observers
         config, ledger, observers = session.config, self.status.ledger, session.observers
-        self.summary = Summary(self.status, lambda: self._files.finished_files)
+        self.summary = ClosingSummary(self.status, lambda: self._files.finished_files)
         self._history = History(round(config.history_mb * (1 << 20)))
         self._space = space = FreeSpace(config.trace_dir, config.reserve_mb)
         store = config.trace_dir / STORE_FOLDER, config.store_mb * 1e6
@@ -172,7 +172,7 @@ class Agent:
             {
                 "/metrics": metrics_route(metrics, self.is_catching_up),
                 "/stacks": stacks_route(self.status, self.control),
-                "/trace": download_route(timeline, past, self._session),
+                "/trace": download_route(self.status.recording, past, self._session),
             },
             self._observers,
         )

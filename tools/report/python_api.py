@@ -10,11 +10,12 @@ from typing import Any
 
 from rich.console import Console
 
-from ...sources.store.batches import batches_of
-from ...sources.store.selection import choose
+from ...sources.store.recording import StoreRecording
 from ...stream.config.selection import selection_of
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch
+from ...stream.recording.excerpts import batches_of
+from ...stream.recording.selection import choose
 from ..inputs import open_store, study
 from .documents import listed_steps, report_of
 from .notebook import html_of
@@ -59,4 +60,5 @@ def read(path: str | os.PathLike[str], **selection: Any) -> Iterator[Batch]:
     with ExitStack() as stack:
         with ThreadPoolExecutor(1) as thread:
             store = thread.submit(stack.enter_context, open_store(Config(), [Path(path)])).result()
-        yield from batches_of(store, choose(store, chosen))
+        recording = StoreRecording(store)
+        yield from batches_of(recording, choose(recording, chosen))

@@ -14,7 +14,7 @@ from ...stream.model.tally import Tally
 from ...stream.recording.summary import Summary
 from ...stream.results.flame import weighted_stacks
 from ...stream.wire.store.bucket import bucket_in
-from .from_files import warn
+from ..playing import warn
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 

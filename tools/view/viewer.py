@@ -18,6 +18,7 @@ from ...sinks.websocket.view_route import ViewRoute
 from ...sources.store.store import Store
 from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
+from ...stream.recording.memory import MemoryRecording
 from ...stream.runtime.control import Control
 from ...stream.runtime.history import History
 from ...stream.runtime.observers import Observers, say
@@ -43,7 +44,7 @@ async def _serve(config: Config, store: Store, port: socket.socket, observers: O
     stream = StreamRoute(timeline.history, *shared)
     stream.finish()
     pages = ViewRoute(ViewMessages(timeline, *shared, past, is_only_past=True))
-    routes = {"/trace": download_route(timeline, past, ids)}
+    routes = {"/trace": download_route(MemoryRecording(), past, ids)}
     server = Server(config, stream, pages, _refuse, routes, observers)
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:

@@ -103,7 +103,3 @@ def merged(items: Rows, level: int) -> Rows:
         count=reduced(np.add, items["count"]),
         value=np.where(blocks["kind"] == Kind.COUNTER.value, peaks, reduced(np.add, values)),
     )
-
-
-def overlapping(rows: Rows, from_ns: int, to_ns: int) -> Rows:
-    return rows.where((rows["end_ns"] >= from_ns) & (rows["start_ns"] <= to_ns))

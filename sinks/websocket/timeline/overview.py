@@ -55,7 +55,7 @@ def describe_status(status: Status, timeline: Timeline, cost: OwnCost) -> dict[s
         "hangs": [
             {"process": track.process.key, "rank": track.process.rank} | _light(hang._asdict())
             for track in living
-            if (hang := track.digests.hang)
+            if (hang := track.hang)
         ][:8],
         "stuck": [
             {"process": one.key, "rank": one.rank, "line": line.label if line else None}
@@ -104,7 +104,7 @@ def steps(track: Track) -> dict[str, Any]:
             one.is_slow,
             one.time_ns,
         ]
-        for one in track.digests.steps
+        for one in track.steps
     ]
     return {"process": track.process.key, "steps": listed}
 

@@ -1,31 +1,14 @@
 """A stretch of one process's stream: its outline, and the way to its exact activities."""
 
-import itertools
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ....stream.columns.memo import factorize
 from ....stream.model.batch import Batch
 from ....stream.model.rows import Rows
+from ....stream.recording.memory import Reference, without_gone
 from .items import merged
 
 _SEGMENT_BYTES, _REFERENCE_BYTES, _TEXT_BYTES = 2048, 200, 64
-
-
-class Reference(NamedTuple):
-    """A weak reference to a batch, which the history or a paused viewer keeps alive."""
-
-    first_ns: int
-    last_ns: int
-    batch: Callable[[], Batch | None]
-
-    @staticmethod
-    def to(batch: Batch) -> "Reference":
-        return Reference(
-            int(batch["start_ns"].min()), int(batch["end_ns"].max()), weakref.ref(batch)
-        )
 
 
 def names_in(items: Rows) -> set[str]:
@@ -62,14 +45,7 @@ class Segment:
 
 def joined(segments: list[Segment], level: int) -> Segment:
     outline = merged(Rows.concat(segment.outline for segment in segments), level)
-    references: list[Reference] = []
-    every = (one for segment in segments for one in segment.references)
-    for is_gone, run in itertools.groupby(every, lambda one: one.batch() is None):
-        if is_gone:
-            firsts, lasts, gone = zip(*run, strict=True)
-            references.append(Reference(min(firsts), max(lasts), gone[0]))
-        else:
-            references += run
+    references = without_gone(own for segment in segments for own in segment.references)
     texts = sum(segment.text_bytes for segment in segments)
     if level > segments[0].level and texts:
         texts = min(texts, text_bytes(names_in(outline)))

@@ -4,14 +4,13 @@ from collections.abc import Hashable
 
 from ....stream.model.batch import Batch
 from ....stream.model.process import Process
+from ....stream.recording.memory import ENDED_KEPT
 from ....stream.runtime.history import History, weight_of
 from .track import Track
 
 # Of the history's size, and on top of it.
 TIER_SHARES = (1 / 12, 1 / 24, 1 / 24)
 PIN_SHARE, ALL_PINS_SHARE = 1 / 4, 1 / 2
-_PERIODS, _FEWEST_PERIODS, _MOST_PERIODS = 1024, 8, 192  # in all, and of one process
-_ENDED_KEPT = 64
 
 
 def _rank_of(process: Process) -> tuple[str, str, int, int | None]:
@@ -36,9 +35,6 @@ class Timeline:
         if track.add(batch, self.history.copy_of(batch) or batch):
             track.flush()
             self._make_room()
-        if batch.digest:
-            share = _PERIODS // len(self.tracks)
-            track.digests.shrink(min(max(share, _FEWEST_PERIODS), _MOST_PERIODS))
         if batch.final:
             self._forget_ended()
 
@@ -64,7 +60,7 @@ class Timeline:
         ended.sort(key=lambda track: (any(track.tiers), not track.process.helper, track.clock_ns))
         for at, track in enumerate(ended):
             is_empty = not any(track.tiers) and not track.gaps
-            if is_empty or len(ended) - at > max(_ENDED_KEPT, self._most_living):
+            if is_empty or len(ended) - at > max(ENDED_KEPT, self._most_living):
                 del self.tracks[track.process.key]
 
     def shown(self) -> list[Track]:

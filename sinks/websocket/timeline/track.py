@@ -7,20 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ....stream.model.batch import Batch
-from ....stream.model.kinds import GPU_WORK, Kind
-from ....stream.model.losses import Loss, merge_losses
+from ....stream.model.digest import Step
+from ....stream.model.incident import Incident
+from ....stream.model.kinds import Kind
+from ....stream.model.losses import Loss, compact_losses
 from ....stream.model.process import Process
-from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from .digest_history import DigestHistory
-from .items import SOURCE_COLUMNS, items_of, merged, overlapping
+from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows, overlapping
+from ....stream.recording.memory import Reference
+from .items import SOURCE_COLUMNS, items_of, merged
 from .lanes import Lanes, device_of
 from .matches import COLUMNS as MATCHED_COLUMNS
-from .segment import Reference, Segment, joined, names_in, text_bytes
+from .segment import Segment, joined, names_in, text_bytes
 
 LEVELS = (20, 25, 30)  # outlines of about 1 ms, 30 ms and 1 s, each older than the one before
 SEGMENT_NS = 10**9
 SEGMENT_ROWS = 1 << 15
-MAX_GAPS = 128
+MAX_GAPS, MAX_STEPS = 128, 512
 _MOST_PENDING = 64
 _JOINED_AT_ONCE = 16
 _KNOWN_NAMES = 1 << 13
@@ -38,17 +40,16 @@ class Track:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.lanes = Lanes(process)
-        self.digests = DigestHistory()
+        self.steps: list[Step] = []  # for the strip, so not all of the older ones
+        self.hang: Incident | None = None
         self.tiers: list[deque[Segment]] = [deque() for _ in LEVELS]
         self.tier_bytes = [0] * len(LEVELS)
         self.version = 0
         self.clock_ns = NO_TIME
-        self.began_ns = FOREVER  # the earliest that it has ever held
         self.has_ended = False
         self.open_spans = NO_ROWS
         self.gaps: list[Loss] = []
         self.devices: set[int] = set()
-        self.work_ns = FOREVER, NO_TIME  # from its first GPU work to its last
         self._changes: deque[Change] = deque(maxlen=256)
         self._pending: list[Batch] = []
         self._pending_rows = 0
@@ -62,16 +63,24 @@ class Track:
         is_its_own = self.process.origin.has_heartbeat or self.process.origin.is_remote
         self.clock_ns = batch.clock_ns if is_its_own else max(self.clock_ns, batch.clock_ns)
         if batch.digest:
-            self.digests.add(batch.digest)
-        self.gaps += batch.losses
-        if len(self.gaps) > MAX_GAPS:
-            self.gaps[: MAX_GAPS // 2] = merge_losses(self.gaps[: MAX_GAPS // 2])[: MAX_GAPS // 4]
+            self.hang = batch.digest.hang
+            self.add_steps(batch.digest.steps)
+        if batch.losses:
+            self.gaps = [*compact_losses((*self.gaps, *batch.losses), MAX_GAPS)]
         if len(held):
             self._pending.append(held)
             self._pending_rows += len(held)
         return (
             self._pending_rows >= SEGMENT_ROWS or len(self._pending) >= _MOST_PENDING or batch.final
         )
+
+    def add_steps(self, new: list[Step]) -> None:
+        self.steps += new
+        while len(steps := self.steps) > MAX_STEPS:
+            # The slower of each older pair stays, since that is the one that people look for.
+            half = len(steps) // 4 * 2
+            pairs = zip(steps[:half:2], steps[1:half:2], strict=True)
+            steps[:half] = [max(pair, key=lambda step: step.time_ns) for pair in pairs]
 
     def flush(self) -> None:
         """Make what was added visible, as a new version."""
@@ -81,7 +90,6 @@ class Track:
         if self._pending:
             segment, newest = self._segment(), self.tiers[0]
             change = Change(segment.first_ns, segment.low_end_ns)
-            self.began_ns = min(self.began_ns, segment.first_ns)
             if self.has_ended or not (
                 self.process.origin.has_heartbeat or self.process.origin.is_remote
             ):
@@ -110,11 +118,6 @@ class Track:
         self._names = self._names | new if len(self._names) < _KNOWN_NAMES else set()
         if len(outline):
             self.devices |= set(map(device_of, set(outline["lane"].tolist()))) - {-1}
-        if (is_work := outline.is_kind(GPU_WORK)).any():
-            self.work_ns = (
-                int(outline["start_ns"][is_work].min(initial=self.work_ns[0])),
-                int(outline["end_ns"][is_work].max(initial=self.work_ns[1])),
-            )
         low_end_ns = min(int(batch["end_ns"].min()) for batch in batches)
         references = list(map(Reference.to, batches))
         return Segment(LEVELS[0], outline, references, low_end_ns, rows, text_bytes(new))
@@ -138,14 +141,6 @@ class Track:
         return max(
             min(segment.first_ns for segment in self.segments()), oldest.low_end_ns - reach_ns
         )
-
-    def accounted(self, from_ns: int, to_ns: int) -> tuple[int, int]:
-        """As in the digests, a GPU is idle only after its first work, and not after its last."""
-        first_ns, last_ns = self.work_ns if self.devices else (self.first_ns, self.clock_ns)
-        last_ns = last_ns if self.has_ended else self.clock_ns - self.process.gpu_lag_ns
-        if self.process.period:
-            first_ns, last_ns = self.process.period
-        return (from_ns := max(from_ns, first_ns)), max(min(to_ns, last_ns), from_ns)
 
     def change_since(self, version: int) -> Change | None:
         """What has changed since that version, or None if it is too old to tell."""

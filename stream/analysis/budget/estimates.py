@@ -1,20 +1,19 @@
 """Estimates the tables by op for the whole run, from the stretches in which ops were observed."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 import numpy as np
 
-from ...columns.intervals import groups, intersect, union
+from ...columns.intervals import groups, intersect
 from ...columns.memo import factorize
 from ...model.digest import CPU, Tables
 from ...model.kinds import GPU_WORK, Kind
-from ...model.losses import Loss
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.sampling import is_sampled, stretches_in
 from ...model.tally import Tally, merge
 from ..ranks.collective_names import with_collectives_as_ops
 from ..tables.sums import gather
+from ..time.account import DeviceAccount, Window
 from ..time.idle import UNOBSERVED, WITHOUT_OPS, Explanation
 from .imputation import EPOCH_BITS, Amounts, Imputer
 from .step_coverage import StepCoverage
@@ -28,17 +27,21 @@ class Estimator:
     def __init__(self) -> None:
         self._imputers = defaultdict[tuple[str, int], Imputer](Imputer)
         self._cpu_ops = Amounts()
-        self._stretches = NO_ROWS
+        self.stretches = NO_ROWS
         self._coverage: list[Tally] = []
         self.step_coverage = StepCoverage()
+        self.represented_ns = 0.0  # the unobserved time that the observed stretches stand for
 
     def add(self, parts: list[Rows]) -> None:
         if not (parts := [part for part in parts if is_sampled(part)]):
             return
         stretches = Rows.concat(map(stretches_in, parts))
         self.step_coverage.add(stretches)
-        known = Rows.concat([self._stretches, stretches])
-        self._stretches = known.take(known["start_ns"].argsort(kind="stable")[-_MAX_STRETCHES:])
+        chosen = stretches.where(stretches["probability"] > 0)
+        more = 1 / chosen["probability"].astype(float) - 1
+        self.represented_ns += float(more @ (chosen["end_ns"] - chosen["start_ns"]))
+        known = Rows.concat([self.stretches, stretches])
+        self.stretches = known.take(known["start_ns"].argsort(kind="stable")[-_MAX_STRETCHES:])
         columns = "name", "start_ns", "end_ns", "probability"
         links = "op", "annotation", "metadata", "device", "launch_ns"
         work = with_collectives_as_ops(gather(parts, GPU_WORK, *columns, *links))
@@ -70,39 +73,35 @@ class Estimator:
             for amounts in zip(names, counts, times, strict=True):
                 self._cpu_ops.add(*amounts)
 
-    def explain(
-        self, device: int, gaps: Rows, spans: Rows, main_tid: int, losses: Iterable[Loss] = ()
-    ) -> Explanation:
+    def add_idle(self, window: Window, own: DeviceAccount) -> None:
         """Idle time that was not observed goes to what was observed in the same annotation."""
-        explanation, stretches = Explanation(gaps, spans, main_tid, [*losses]), self._stretches
-        if not len(stretches) or not len(gaps):
-            return explanation
+        explanation, stretches, spans = own.as_seen, window.stretches, window.spans
+        if not len(stretches) or not len(own.gaps):
+            return
         observed = stretches.where(stretches["probability"] > 0)
         unobserved = stretches.where(stretches["probability"] == 0)
-        gaps = _within(gaps, observed)
+        gaps = _within(own.gaps, observed)
         spans = spans.where(spans["kind"] != Kind.CPU_OP.value) if len(gaps) else NO_ROWS
-        contexts = Explanation(gaps, spans, main_tid, [*losses]).pieces(*WITHOUT_OPS)
+        contexts = Explanation(gaps, spans, window.main_tid, window.losses).pieces(*WITHOUT_OPS)
         known = (
             _within(explanation.pieces(), contexts, context="name") if len(contexts) else NO_ROWS
         )
         unknown = explanation.pieces(*WITHOUT_OPS)
         unknown = unknown.replace(context=unknown["name"])
-        for pieces, own in ((known, observed), (unknown, unobserved)):
-            if len(rows := _within(pieces, own, epoch="start_ns", probability="probability")):
-                self._imputers["unobserved_idle", device].add(
+        for pieces, during in ((known, observed), (unknown, unobserved)):
+            if len(rows := _within(pieces, during, epoch="start_ns", probability="probability")):
+                self._imputers["unobserved_idle", own.device].add(
                     rows.replace(
                         duration=rows["end_ns"] - rows["start_ns"],
                         size=np.zeros(len(rows), np.int64),
                         epoch=rows["epoch"] >> EPOCH_BITS,
                     )
                 )
-        explanation.mark_unobserved(*union(unobserved["start_ns"], unobserved["end_ns"]))
-        return explanation
 
     def forget(self, until_ns: int) -> None:
         """No more idle time before then will be explained."""
-        if len(self._stretches):
-            self._stretches = self._stretches.where(self._stretches["end_ns"] > until_ns)
+        if len(self.stretches):
+            self.stretches = self.stretches.where(self.stretches["end_ns"] > until_ns)
 
     def take(self, final: bool) -> Tables:
         """The tables that have grown since the last call."""

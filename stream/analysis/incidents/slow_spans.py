@@ -165,7 +165,9 @@ class SlowSpans:
         )
         explanation = Explanation(whole, spans, span.tid, lost)
         if len(unobserved := Rows.concat(one.unobserved for one in self._recent)):
-            explanation.mark_unobserved(*union(unobserved["start_ns"], unobserved["end_ns"]))
+            explanation = explanation.unobserved_in(
+                *union(unobserved["start_ns"], unobserved["end_ns"])
+            )
         alike = family_of[f"annotation:{span.name}"]  # other requests on an event loop
         times = explanation.between(span.start_ns, span.end_ns)
         times = times.renamed(lambda key: "python:" if family_of[key] == alike else key)

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from ...columns.table import Array
-from ...model.digest import CPU, STEPS, CollectiveCall, Digest, Order
+from ...model.digest import CPU, STEPS, CollectiveCall, Digest, Order, Standing
 from ...model.frames import parsed_frame
 from ...model.process import REPLAY_HOST, Process
 from ...model.tally import COUNT, OTHER
@@ -81,8 +81,9 @@ class _Waits(NamedTuple):
 
 
 class _Rank:
-    def __init__(self) -> None:
-        self.waited_ns = 0
+    def __init__(self, process: Process) -> None:
+        self.process, self.waited_ns = process, 0
+        self.waited_before_ns = 0  # under an earlier process of this rank
         self.entered: dict[str, CollectiveCall] = {}
         self.uses: Counter[str] = Counter()  # where its time has gone lately
         self.lines: Counter[str] = Counter()
@@ -90,6 +91,7 @@ class _Rank:
         # The steps that `lines` cover, or the time if there are none. It lags by up to a recording.
         self.sampled, self._unsampled_ns = 0.0, 0
         self.age_ns = 0
+        self.calls_ns = 0  # the time that the calls of its latest digest span
         self.has_stacks, self._line_table = False, "lines"
         self.coverage, self._most_cost_share, self._has_steps = 1.0, 1.0, False
 
@@ -115,6 +117,10 @@ class _Rank:
         period_ns = digest.end_ns - digest.start_ns
         self.age_ns += period_ns
         self.entered = digest.entered
+        if calls := digest.collectives:
+            self.calls_ns = max(call.end_ns for call in calls) - min(
+                call.start_ns for call in calls
+            )
         self.has_stacks |= bool(digest.stacks)
         kept = 0.5 ** (4 * period_ns / WINDOW_NS)
         uses = Counter({key: int(ns * kept) for key, ns in self.uses.most_common(_USES_KEPT)})
@@ -146,7 +152,8 @@ class _Rank:
 class Job:
     """The ranks of one distributed job."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_matches: int = WINDOW_WAITS // 32) -> None:
+        self._most_matches = most_matches
         self.ranks: dict[int, _Rank] = {}
         self.living: set[Process] = set()
         self.matched = self.inferred = 0
@@ -157,6 +164,8 @@ class Job:
         self._window: deque[_Waits] = deque()
         self._window_waits = 0
         self._age_ns = self._judged_ns = self._judged_matches = 0
+        self._replaced: dict[Process, Standing] = {}
+        self._told: object = None
         self._has_news = False
         self._suspected_ns: dict[int, int] = {}  # since when each has been a straggler
 
@@ -183,12 +192,36 @@ class Job:
             has_suspect=self.has_suspect,
         )
 
+    def take_standings(self) -> dict[Process, Standing]:
+        """Of all ranks, if they have changed since the last call."""
+        state = self.matched, self.is_in_step, self.stragglers, len(self.ranks), bool(self.living)
+        standings, self._replaced = self._replaced, {}
+        if state != self._told or standings:
+            self._told, may_change = state, bool(self.living)
+            standings |= {
+                own.process: self._standing(own, may_change) for own in self.ranks.values()
+            }
+        return standings
+
+    def _standing(self, own: _Rank, may_change: bool) -> Standing:
+        late = next((late for late in self.stragglers if late.rank == own.process.rank), None)
+        return Standing(
+            *(self.matched, self.inferred, own.waited_ns - own.waited_before_ns, self.is_in_step),
+            straggler=(late.share, late.instead, late.inferred) if late else None,
+            line=late.line if late else "",
+            lacks_sequence=self.lacks_sequence,
+            may_change=may_change,
+        )
+
     def add(self, process: Process, digest: Digest) -> None:
         if process.rank not in self.ranks and len(self.ranks) >= MAX_RANKS:
             return
         if process.rank not in self.ranks:
-            self.ranks[process.rank] = _Rank()
+            self.ranks[process.rank] = _Rank(process)
         own = self.ranks[process.rank]
+        if own.process is not process:
+            self._replaced[own.process] = self._standing(own, may_change=False)
+            own.process, own.waited_before_ns = process, own.waited_ns
         own.add(digest)
         own.has_stacks |= process.stack_lag_ns > 0  # the first are on their way
         if self._suspected_ns and ("step_lines", CPU) in digest.tables:
@@ -237,7 +270,7 @@ class Job:
         our_share = self.ranks[last_rank].cost_share_beyond(statistics.median([*coverages] or [1]))
         self._window.append(_Waits(ranks, waits, last_rank, caused_ns, *times, inferred, our_share))
         self._window_waits += len(ranks)
-        while self._window_waits > WINDOW_WAITS or len(self._window) > WINDOW_WAITS // 32:
+        while self._window_waits > WINDOW_WAITS or len(self._window) > self._most_matches:
             self._window_waits -= len(self._window.popleft().ranks)
 
     def judge(self, at_once: bool = False) -> list[Straggler]:
@@ -279,6 +312,7 @@ class Job:
         for rank, own in blame.items():
             caused_ns = _without_outliers([one.caused_ns for one in own])
             period_ns = max(
+                self.ranks[rank].calls_ns,
                 abs(own[-1].began_ns - own[0].began_ns),
                 self._window[-1].at_ns - self._window[0].at_ns,
                 1,

@@ -1,18 +1,17 @@
-"""Adds a live process's lines of code to its digests, and names the line of each slow step."""
+"""Decides when a window's stacks have come, and sums its lines of code, also by step."""
 
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
-from ...model.digest import CPU, STEPS, Digest, Step, merge_tables
+from ...model.digest import CPU, STEPS, Step, Tables, merge_tables
 from ...model.process import Process
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from ...model.stacks import StackProgress
+from ...model.stacks import traced_calls_in
 from ...model.tally import Tally, merge, tally_of
-from ..time.idle import Explanation
+from ..time.account import DeviceAccount
 from ..time.startup import Startup
-from ..time.symptoms import Symptoms
 from .lines import Attributed, Lines, StretchLines, by_line
 
 LONGEST_WAIT_NS = 30 * 10**9
@@ -29,64 +28,64 @@ class _EndedStep(NamedTuple):
 
 class LineAccounting:
     def __init__(self, process: Process, startup: Startup) -> None:
+        self.step_lines: dict[int, StretchLines] = {}  # of slow steps, by when they were done
         self._lines, self._startup = Lines(process), startup
-        self._until_ns, self._done_ns = FOREVER, NO_TIME
+        self._done_ns, self._stacks_until_ns = NO_TIME, FOREVER
         self._open_calls = NO_ROWS
-        self.step_lines: dict[int, StretchLines] = {}
         self._steps: deque[_EndedStep] = deque(maxlen=_MAX_STEPS)
         self._in_step = _NO_LINES  # so far
 
     @property
     def _is_on(self) -> bool:
-        return self._until_ns != FOREVER or self._lines.has_stacks or bool(len(self._open_calls))
+        return (
+            self._stacks_until_ns != FOREVER
+            or self._lines.has_stacks
+            or bool(len(self._open_calls))
+        )
 
-    def add(self, parts: list[Rows], progress: StackProgress, open_calls: Rows) -> None:
+    def add(self, parts: list[Rows], open_spans: Rows, stacks_until_ns: int) -> None:
         self._lines.add(parts)
-        self._until_ns, self._open_calls = progress.until_ns, open_calls
+        self._open_calls, self._stacks_until_ns = traced_calls_in(open_spans), stacks_until_ns
 
-    def add_gaps(
-        self, device: int, gaps: Rows, explanation: Explanation, symptoms: Symptoms
-    ) -> None:
+    def add_gaps(self, account: DeviceAccount) -> None:
         if self._is_on:
-            self._lines.add_gaps(device, gaps, explanation)
-            self._lines.add_symptoms(symptoms)
+            self._lines.add_gaps(account)
 
-    def end_step(self, step: Step | None, done_ns: int, is_slow: bool) -> None:
-        self._steps.append(_EndedStep(step.number if step else _NO_STEP, done_ns, is_slow))
+    def end_step(self, step: Step | None, done_ns: int) -> None:
+        number, is_slow = (step.number, step.is_slow) if step else (_NO_STEP, False)
+        self._steps.append(_EndedStep(number, done_ns, is_slow))
 
-    def account(self, digest: Digest, until_ns: int, main_tid: int, has_ended: bool) -> None:
+    def settle(self, until_ns: int, main_tid: int, is_final: bool) -> Tables:
         """`until_ns` is how far the gaps are known."""
-        if not has_ended and not self._lines.is_full:
-            until_ns = min(until_ns, max(self._until_ns, until_ns - LONGEST_WAIT_NS))
+        if not is_final and not self._lines.is_full:
+            until_ns = min(until_ns, max(self._stacks_until_ns, until_ns - LONGEST_WAIT_NS))
             if until_ns > self._done_ns and self._is_on:
                 until_ns = self._lines.between_waits(until_ns)
-        steps = []
-        while self._steps and (has_ended or self._steps[0].done_ns <= until_ns):
-            steps.append(last := self._steps.popleft())
-            if not last.number:  # start-up says nothing of the waits in steps
-                self._account(digest, last.done_ns, steps, main_tid)
+        # Start-up says nothing of the waits in steps.
+        first_steps = {step.done_ns for step in self._steps if not step.number}
+        edges = (edge for edge in {self._startup.until_ns, *first_steps} if edge < until_ns)
+        tables = []
+        for edge_ns in [*sorted(edge for edge in edges if edge > self._done_ns), until_ns]:
+            tables.append(self._account(edge_ns, main_tid))
+            if edge_ns in first_steps:
                 self._lines.forget_earlier()
-                steps = []
-        self._account(digest, until_ns, steps, main_tid)
+        return merge_tables(tables)
 
-    def _account(
-        self, digest: Digest, until_ns: int, steps: list[_EndedStep], main_tid: int
-    ) -> None:
+    def _account(self, until_ns: int, main_tid: int) -> Tables:
+        steps = []
+        while self._steps and self._steps[0].done_ns <= until_ns:
+            steps.append(self._steps.popleft())
         if until_ns <= self._done_ns and not steps:
-            return
+            return {}
         from_ns, self._done_ns = self._done_ns, max(until_ns, self._done_ns)
         found = self._lines.take(from_ns, self._done_ns, main_tid, self._open_calls)
         if not (found.idle or len(found.wall) or self._in_step.summed.names):
-            self.step_lines |= {one.done_ns: _NO_LINES for one in steps if one.is_slow}
-            return
-        digest.tables = merge_tables([digest.tables, found.tables()])
-        self._startup.add_lines(found, from_ns)
-        self._end_steps(digest, steps, found)
+            self.step_lines |= {step.done_ns: _NO_LINES for step in steps if step.is_slow}
+            return {}
+        self._startup.add(tables := found.tables(), self._done_ns)
+        return tables | self._end_steps(steps, found)
 
-    def start_over(self) -> None:
-        self._done_ns, self._in_step = NO_TIME, _NO_LINES
-
-    def _end_steps(self, digest: Digest, steps: list[_EndedStep], found: Attributed) -> None:
+    def _end_steps(self, steps: list[_EndedStep], found: Attributed) -> Tables:
         def up_to(time_ns: int) -> StretchLines:
             new = found.lines_between(edge_ns, time_ns)
             return StretchLines(*map(merge, zip(self._in_step, new, strict=True)))
@@ -102,7 +101,6 @@ class LineAccounting:
                 if ended.is_slow:
                     self.step_lines[ended.done_ns] = own
         self._in_step = StretchLines(*(one.heaviest(_MOST_LINES) for one in up_to(FOREVER)))
-        if count := sum(one.number > 0 for one in steps):
-            counted = Tally([STEPS], np.array([[count, 0]]))
-            lines = {("step_lines", CPU): merge([counted, *in_steps])}
-            digest.tables = merge_tables([digest.tables, lines])
+        if not (count := sum(step.number > 0 for step in steps)):
+            return {}
+        return {("step_lines", CPU): merge([Tally([STEPS], np.array([[count, 0]])), *in_steps])}

@@ -14,8 +14,9 @@ from ...model.process import Process
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ...model.stacks import THREAD_LANES, WORKER, WORKER_LANES, samples_in, traced_calls_in
 from ...model.tally import OTHER, Tally, merge, tally, tally_of
-from ..time.idle import CAUSES, Explanation
-from ..time.symptoms import SYMPTOMS, Symptoms
+from ..time.account import DeviceAccount
+from ..time.idle import CAUSES
+from ..time.symptoms import SYMPTOMS
 from .stack_times import by_lane, during, filled_from, stacks_of_calls, within
 
 MAX_ROWS = 1 << 18
@@ -42,26 +43,23 @@ class Attributed(NamedTuple):
     def tables(self) -> Tables:
         tables = {("stacks", CPU): _summed(self.wall)}
         tables["worker_lines", CPU] = _summed(self.workers).renamed(line_key.__getitem__)
-        tables["symptom_lines", CPU] = self.symptom_lines()
+        tables["symptom_lines", CPU] = self._symptom_lines()
         for device, own in self.idle.items():
             tables["idle_stacks", device] = stacks = _summed(own)
             tables["lines", device] = stacks.renamed(line_key.__getitem__)
         return {key: one for key, one in tables.items() if one.names}
 
-    def lines_of(self, device: int, from_ns: int, to_ns: int) -> Tally:
-        return _summed(self.idle[device], from_ns, to_ns).renamed(line_key.__getitem__)
-
-    def symptom_lines(self, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Tally:
+    def _symptom_lines(self) -> Tally:
         parts = [tally_of({})]
         for symptom, own in self.blamed.items():
-            lines = by_line(_summed(own, from_ns, to_ns).renamed(line_key.__getitem__))
+            lines = by_line(_summed(own).renamed(line_key.__getitem__))
             parts.append(lines._replace(names=[f"{symptom}\n{line}" for line in lines.names]))
         return merge(parts)
 
     def lines_between(self, from_ns: int, to_ns: int) -> StretchLines:
         summed, once = Counter[str](), Counter[str]()
-        for device in self.idle:
-            times = Counter(self.lines_of(device, from_ns, to_ns).column())
+        for own in self.idle.values():
+            times = Counter(_summed(own, from_ns, to_ns).renamed(line_key.__getitem__).column())
             summed += times
             once |= times
         workers = _summed(self.workers, from_ns, to_ns).renamed(line_key.__getitem__)
@@ -101,15 +99,14 @@ class Lines:
         self._samples = Rows.concat([self._samples, *map(samples_in, parts)])
         self._calls = Rows.concat([self._calls, *map(traced_calls_in, parts)])
 
-    def add_gaps(self, device: int, gaps: Rows, explanation: Explanation) -> None:
+    def add_gaps(self, account: DeviceAccount) -> None:
         """From its launch on, a gap is no longer the host's doing."""
+        device, _, gaps, _, explanation, symptoms = account
         ends = np.minimum(gaps["end_ns"], gaps["launch_ns"])
         waits = gaps.only("start_ns", "tid").replace(end_ns=ends)
         waits = waits.where((ends > gaps["start_ns"]) & (gaps["tid"] != 0))
         self._waits.setdefault(device, []).append(waits)
         self._causes.setdefault(device, []).append(explanation.longer_than(_SHORTEST_NS))
-
-    def add_symptoms(self, symptoms: Symptoms) -> None:
         for one in symptoms.notable():
             starts, ends = one.blamed or (one.starts, one.ends)
             numbers = np.full(len(starts), SYMPTOMS.index(one.name))
@@ -129,7 +126,7 @@ class Lines:
         self, from_ns: int, to_ns: int, main_tid: int, open_calls: Rows = NO_ROWS
     ) -> Attributed:
         """Give the waits of this period their stacks, and forget all that has ended by then."""
-        if len(open_calls := traced_calls_in(open_calls)):
+        if len(open_calls):
             open_calls = open_calls.replace(end_ns=np.full(len(open_calls), FOREVER))
         calls = stacks_of_calls(Rows.concat([self._calls, open_calls]))
         lanes = by_lane(Rows.concat([self._samples, calls]))

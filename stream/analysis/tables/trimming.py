@@ -19,16 +19,25 @@ class DigestSum:
         self.start_ns, self.end_ns = FOREVER, NO_TIME
         self._most_names = most_names
         self._parts: list[Tables] = []
+        self._is_compact = False
 
     def add(self, tables: Tables, start_ns: int = FOREVER, end_ns: int = NO_TIME) -> None:
         self.start_ns, self.end_ns = min(self.start_ns, start_ns), max(self.end_ns, end_ns)
         self._parts.append({key: _narrowed(key[0], tally) for key, tally in tables.items()})
+        self._is_compact = False
         if len(self._parts) >= _MERGED_AT_ONCE:
-            self._parts = [self.tables]
+            self.compact()
+
+    def compact(self) -> None:
+        if not self._is_compact:
+            self._parts, self._is_compact = (
+                [trimmed(merge_tables(self._parts), self._most_names)],
+                True,
+            )
 
     @property
     def tables(self) -> Tables:
-        self._parts = [trimmed(merge_tables(self._parts), self._most_names)]
+        self.compact()
         return self._parts[0]
 
 

@@ -19,7 +19,7 @@ from ...columns.memo import factorize
 from ...columns.table import Array
 from ...model.kinds import Kind
 from ...model.losses import Loss, periods_of
-from ...model.rows import Rows
+from ...model.rows import NO_ROWS, Rows
 from ...model.tally import Tally, merge, tally, tally_of
 from ...model.text import short_label
 from ..tables.classify import Role
@@ -93,7 +93,8 @@ class Explanation:
             spans = spans.where((spans["end_ns"] > starts[0]) & (spans["start_ns"] < ends[-1]))
         for tid, at in groups(tids):
             left = starts.take(at), ends.take(at)
-            for layer in _layers(spans, tid or main_tid, main_tid, losses):
+            # With no launch record, nothing says that the host was the cause.
+            for layer in _layers(spans, tid, main_tid, losses) if tid else ():
                 left = self._carve(left, layer)
                 if not len(left[0]):
                     break
@@ -147,20 +148,18 @@ class Explanation:
                 parts.append(Rows({"start_ns": starts[at], "end_ns": ends[at], "id": numbers}))
         return Rows.concat(parts)
 
-    def mark_unobserved(self, starts: Array, ends: Array) -> None:
+    def unobserved_in(self, starts: Array, ends: Array) -> "Explanation":
         """In these ordered stretches, the lack of an op says nothing."""
-        pieces, self._pieces = self._pieces, []
-        for piece in pieces:
+        marked, observed = Explanation(NO_ROWS, NO_ROWS, 0), complement(starts, ends)
+        for piece in self._pieces:
             if piece.cause not in WITHOUT_OPS:
-                self._pieces.append(piece)
+                marked._pieces.append(piece)
                 continue
-            for cause, within in (
-                (UNOBSERVED, (starts, ends)),
-                (piece.cause, complement(starts, ends)),
-            ):
-                *shared, at = intersect(*within, piece.starts, piece.ends)
+            for cause, within in ((UNOBSERVED, (starts, ends)), (piece.cause, observed)):
+                firsts, lasts, at = intersect(*within, piece.starts, piece.ends)
                 names = None if piece.names is None else piece.names.take(at)
-                self._pieces.append(_Pieces(cause, shared[0], shared[1], names))
+                marked._pieces.append(_Pieces(cause, firsts, lasts, names))
+        return marked
 
     def between(self, from_ns: int, to_ns: int) -> Tally:
         unnamed: dict[str, int] = {}

@@ -5,14 +5,15 @@ from enum import IntEnum
 
 import numpy as np
 
-from ...columns.intervals import complement, covered_before, intersect, union_of_ordered
+from ...columns.intervals import complement, covered_before, groups, intersect, union_of_ordered
 from ...columns.table import Array
-from ...model.digest import Tables
 from ...model.losses import Loss, periods_of
-from ...model.rows import Rows
-from ...model.tally import tally_of
+from ...model.rows import LATEST_NS, Rows
 
 PARTS = ("busy", "idle", "compute", "communication", "exposed_communication", "copy")
+# The last so much of a gap is put down to the thread that ends it, and the rest, which cannot wait
+# for that, to the thread that launched the work before.
+OPEN_GAP_NS = 10**9
 
 
 class Part(IntEnum):
@@ -23,24 +24,24 @@ class Part(IntEnum):
 
 
 class Split:
-    """Divides a stretch by what the GPU did. `work` must hold all that overlaps it.
+    """Divides a stretch by what the GPU did. `work` is one device's, as a Window has it.
 
     While records were lost, a time with no work is not known to be idle, and is in no part.
     """
 
     def __init__(self, work: Rows, from_ns: int, to_ns: int, losses: Iterable[Loss] = ()) -> None:
         self._from_ns, self._to_ns = self.period = from_ns, to_ns
-        inside = ((work["end_ns"] > from_ns) & (work["start_ns"] < to_ns)).nonzero()[0]
-        self._work = work = work.take(inside.take(work["start_ns"][inside].argsort(kind="stable")))
+        self._around = work = _by_start(work)
+        self._work = work = work.where((work["end_ns"] > from_ns) & (work["start_ns"] < to_ns))
         self._starts = np.maximum(work["start_ns"], from_ns)
         self._ends = np.minimum(work["end_ns"], to_ns)
         self.busy = union_of_ordered(self._starts, self._ends)
         lost = periods_of(losses)
         self._no_data = intersect(*lost, *complement(*self.busy))[:2] if len(lost[0]) else lost
 
-    def no_data(self, device: int) -> Tables:
-        before, after = covered_before(*self._no_data, np.array(self.period)).tolist()
-        return {("no_data", device): tally_of({"": after - before})} if after > before else {}
+    @property
+    def no_data_ns(self) -> int:
+        return int(np.diff(covered_before(*self._no_data, np.array(self.period)))[0])
 
     def between(self, cuts: Array) -> Array:
         """A row of PARTS for each stretch between two neighbouring times."""
@@ -79,23 +80,56 @@ class Split:
         hidden = union_of_ordered(self._starts[hides], self._ends[hides])
         return intersect(*own, *complement(*hidden))[:2]
 
-    def gaps(self, last_tid: int) -> Rows:
-        """The idle stretches, each with the launch that ended it.
+    def gaps(self, main_tid: int) -> Rows:
+        """The idle stretches, each with the thread that it waits for, and that thread's launch.
 
-        One that nothing has ended yet is put down to `last_tid`, which has not launched.
+        `gap_start_ns` and `gap_end_ns` are those of the whole gap, of which it may be a part, and
+        `busy_since_ns` is the end of the gap before.
         """
-        starts, ends = self.busy
-        first = self._starts.searchsorted(starts)
-        gaps = {
-            "start_ns": np.append(self._from_ns, ends),
-            "end_ns": np.append(starts, self._to_ns),
-            "launch_ns": np.append(self._work["launch_ns"].take(first), self._to_ns),
-            "tid": np.append(self._work["launch_tid"].take(first), last_tid),
-        }
-        found = Rows(gaps).where(gaps["end_ns"] > gaps["start_ns"])
-        if not len(self._no_data[0]):
-            return found
-        starts, ends, at = intersect(
-            *complement(*self._no_data), found["start_ns"], found["end_ns"]
+        work = self._around
+        starts, ends = union_of_ordered(work["start_ns"], work["end_ns"])
+        first = work["start_ns"].searchsorted(starts)
+        tids = np.append(main_tid, work["launch_tid"])  # each is that of the work before
+        gaps = Rows(
+            {
+                "gap_start_ns": np.append(-LATEST_NS, ends),
+                "gap_end_ns": np.append(starts, LATEST_NS),
+                "busy_since_ns": np.append(-LATEST_NS, starts),
+                "launch_ns": np.append(work["launch_ns"].take(first), LATEST_NS),
+                "tid": np.append(work["launch_tid"].take(first), 0),
+            }
         )
-        return found.take(at).replace(start_ns=starts, end_ns=ends)
+        closing_ns = np.maximum(gaps["gap_end_ns"] - OPEN_GAP_NS, gaps["gap_start_ns"])
+        closing = self._clipped(gaps, closing_ns, gaps["gap_end_ns"])
+        earlier = gaps.replace(
+            tid=tids.take(np.append(first, len(work))), launch_ns=gaps["gap_end_ns"]
+        )
+        gaps = Rows.concat([self._clipped(earlier, gaps["gap_start_ns"], closing_ns), closing])
+        if len(gaps) > len(closing):
+            gaps = gaps.take(gaps["start_ns"].argsort(kind="stable"))
+        if not len(self._no_data[0]):
+            return gaps
+        starts, ends, at = intersect(*complement(*self._no_data), gaps["start_ns"], gaps["end_ns"])
+        return gaps.take(at).replace(start_ns=starts, end_ns=ends)
+
+    def _clipped(self, gaps: Rows, starts: Array, ends: Array) -> Rows:
+        starts, ends = np.maximum(starts, self._from_ns), np.minimum(ends, self._to_ns)
+        return gaps.replace(start_ns=starts, end_ns=ends).where(ends > starts)
+
+
+def _by_start(work: Rows) -> Rows:
+    """Of work that begins at once, the earliest launch is first, in whatever order it has come."""
+    order = work["start_ns"].argsort(kind="stable")
+    if not np.diff(work["start_ns"].take(order)).all():
+        order = np.lexsort((work["launch_tid"], work["launch_ns"], work["start_ns"]))
+    return work.take(order)
+
+
+def last_begun(work: Rows) -> Rows:
+    """Each device's last."""
+    lasts = []
+    for _, at in groups(work["device"]):
+        starts = work["start_ns"].take(at)
+        tied = _by_start(work.take(at[starts == starts.max()]))
+        lasts.append(tied.between(len(tied) - 1, len(tied)))
+    return Rows.concat(lasts)

@@ -1,9 +1,29 @@
-"""Steps, once the GPU has done their work."""
+"""Gives each step its time, once the GPU has done the work that the step launched."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ...model.digest import Step
-from ...model.tally import Tally
+import numpy as np
+
+from ...columns.intervals import covered_before, intersect
+from ...columns.table import Array
+from ...model.digest import STEPS, Cut, Step, Tables, merge_tables
+from ...model.extent import CPU
+from ...model.losses import periods_of
+from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ...model.tally import Tally, tally, tally_of
+from ..budget.step_coverage import StepCoverage
+from ..stacks.line_accounting import LineAccounting
+from ..tables.classify import Role
+from ..tables.trimming import DigestSum
+from .account import Account, Window
+from .split import PARTS
+
+MAX_STEPS = 1 << 18  # more than one digest can bring
+# The time between two steps that are this far apart, as a server's are, belongs to neither.
+_APART_NS, _NO_STEP = 5_000_000, -1
+_MOST_NAMES = 256
 
 
 class SlowStep(NamedTuple):
@@ -11,3 +31,164 @@ class SlowStep(NamedTuple):
     usual_ns: int
     idle: Tally  # of that GPU, by cause
     done_ns: int  # when the GPU had finished its work
+
+
+class _OpenStep:
+    """What earlier windows had of the step that is going on, which may be step 0 or never end."""
+
+    def __init__(self) -> None:
+        self.splits: dict[int, Array] = {}
+        self.idle, self.step_tables = DigestSum(_MOST_NAMES), DigestSum(_MOST_NAMES)
+
+
+class StepAccounting:
+    def __init__(
+        self,
+        usual_if_slow: Callable[[Step], int | None],
+        coverage: StepCoverage,
+        lines: LineAccounting,
+        cut: Cut | None,
+    ) -> None:
+        self.ended: list[Step] = []  # these two are for the caller to take
+        self.slow: list[SlowStep] = []
+        self.done_ns = 0  # when the last one was finished
+        self._usual_if_slow, self._coverage, self._lines = usual_if_slow, coverage, lines
+        self._waiting: deque[tuple[int, int, int]] = deque(maxlen=MAX_STEPS)
+        self._stepped_ns = cut.period[0] if cut else NO_TIME
+        self._whole_within = cut.period if cut and cut.whole_steps_only else (NO_TIME, FOREVER)
+        self._are_given = bool(cut and cut.steps is not None)
+        self._open, self._devices = _OpenStep(), [CPU]
+        self._tables: list[Tables] = []
+        for step in cut.steps or () if cut else ():
+            self._wait_for(step.number, step.start_ns, step.end_ns)
+
+    def add(self, numbers: Array, steps: Rows) -> None:
+        columns = numbers.tolist(), steps["start_ns"].tolist(), steps["end_ns"].tolist()
+        for step in () if self._are_given else zip(*columns, strict=True):
+            self._wait_for(*step)
+
+    def _wait_for(self, number: int, start_ns: int, end_ns: int) -> None:
+        if start_ns < self._whole_within[0] or end_ns > self._whole_within[1]:
+            return
+        if NO_TIME < self._stepped_ns < start_ns - _APART_NS:
+            self._waiting.append((_NO_STEP, self._stepped_ns, start_ns))
+        self._waiting.append((number, start_ns, end_ns))
+        self._stepped_ns = end_ns
+
+    def take(self) -> Tables:
+        tables, self._tables = merge_tables(self._tables), []
+        return tables
+
+    def account(self, window: Window, found: Account) -> None:
+        self._devices = list(window.devices) or self._devices
+        done = self._done_times(window)
+        edges = np.array([NO_TIME, *done, FOREVER])  # the last stretch is of the open step
+        steps = [self._waiting.popleft() for _ in done]
+        splits = {
+            own.device: own.split.between(edges) for own in found.devices if own.device != CPU
+        }
+        for device, earlier in self._open.splits.items():
+            splits.setdefault(device, np.zeros((len(done) + 1, len(PARTS)), np.int64))[0] += earlier
+        self._end_steps(window, found, steps, edges.tolist(), splits)
+        # Step 0 holds the job's start-up.
+        if len(whole := np.flatnonzero([number > 0 for number, _, _ in steps])):
+            counted = Tally([STEPS], np.array([[len(whole), 0]]))
+            self._tables += [
+                {("step_causes", device): counted for device in self._devices},
+                _idle_in(found, edges[whole], edges[whole + 1]),
+                self._open.step_tables.tables if whole[0] == 0 else {},
+            ]
+        if done:
+            self._open = _OpenStep()
+        self._open.splits = {device: by_step[-1] for device, by_step in splits.items()}
+        self._open.idle.add(_causes_in(found, int(edges[-2]), FOREVER))
+        self._open.step_tables.add(_idle_in(found, edges[-2:-1], edges[-1:]))
+
+    def _done_times(self, window: Window) -> list[int]:
+        """For each step that is over by the window's end, when the GPU completed its work."""
+        if not self._waiting:
+            return []
+        ends = np.array([end_ns for _, _, end_ns in self._waiting])
+        if len(work := window.work):
+            order = work["launch_ns"].argsort(kind="stable")
+            reach = np.append(NO_TIME, np.maximum.accumulate(work["end_ns"].take(order)))
+            ends = np.maximum(ends, reach.take(work["launch_ns"].take(order).searchsorted(ends)))
+        ends = np.maximum.accumulate(ends)
+        done: list[int] = ends[ends <= window.end_ns].tolist()
+        return done
+
+    def _end_steps(
+        self,
+        window: Window,
+        found: Account,
+        steps: list[tuple[int, int, int]],
+        edges: list[int],
+        splits: dict[int, Array],
+    ) -> None:
+        lost, has_gpu = periods_of(window.losses), self._devices != [CPU]
+        totals = sum(splits.values(), np.zeros((len(edges) - 1, len(PARTS)), np.int64)).tolist()
+        for at, (number, start_ns, end_ns) in enumerate(steps):
+            done_ns, host_ns = edges[at + 1], end_ns - start_ns
+            pace_ns, self.done_ns = done_ns - max(self.done_ns, start_ns), done_ns
+            if number == _NO_STEP:
+                self._lines.end_step(None, done_ns)
+                continue
+            lost_ns = _time_in(lost, start_ns, done_ns)
+            is_paced = has_gpu and 100 * abs(pace_ns - host_ns) > host_ns
+            step = Step(
+                *(number, start_ns, end_ns),
+                split=dict(zip(PARTS, totals[at], strict=True)) if has_gpu and not lost_ns else {},
+                is_slow=False,
+                gpu_pace_ns=max(pace_ns, 0) if is_paced else 0,
+                op_coverage=self._coverage.of(start_ns, end_ns),
+            )
+            usual_ns = self._usual_if_slow(step) if number else None
+            if usual_ns is not None and 2 * lost_ns > step.time_ns:  # several, whose ends were lost
+                self._lines.end_step(None, done_ns)
+                continue
+            self.ended.append(step := step._replace(is_slow=usual_ns is not None))
+            self._lines.end_step(step, done_ns)
+            if usual_ns is not None:
+                own = {device: by_step[at].tolist() for device, by_step in splits.items()}
+                busiest = max(own, key=lambda device: own[device][PARTS.index("busy")], default=CPU)
+                earlier = {} if at else self._open.idle.tables
+                causes = merge_tables([earlier, _causes_in(found, edges[at], done_ns)])
+                step = step._replace(split=dict(zip(PARTS, own.get(busiest, ()), strict=False)))
+                idle = causes.get(("idle", busiest), tally_of({}))
+                self.slow.append(SlowStep(step, usual_ns, idle, done_ns))
+
+
+def _causes_in(found: Account, from_ns: int, to_ns: int) -> Tables:
+    return {("idle", own.device): own.explanation.between(from_ns, to_ns) for own in found.devices}
+
+
+def _idle_in(found: Account, starts: Array, ends: Array) -> Tables:
+    """The idle time in these ordered, disjoint steps, with which `diff` explains a change."""
+    tables, annotated = {}, found.annotated
+    for own in found.devices:
+        tables["step_causes", own.device] = tally_of(own.explanation.by_cause(starts, ends))
+        if len(annotated) and len(own.gaps):
+            idle = intersect(starts, ends, own.gaps["start_ns"], own.gaps["end_ns"])[:2]
+            firsts, lasts, at = intersect(*idle, annotated["start_ns"], annotated["end_ns"])
+            if len(at):
+                tables["step_annotations", own.device] = tally(
+                    annotated["name"][at], lasts - firsts
+                )
+    return tables
+
+
+def _time_in(periods: tuple[Array, Array], from_ns: int, to_ns: int) -> int:
+    if not len(periods[0]):
+        return 0
+    return int(np.diff(covered_before(*periods, np.array([from_ns, to_ns])))[0])
+
+
+def steps_among(spans: Rows, unfinished: Rows = NO_ROWS) -> tuple[Array, Rows]:
+    """The number and the row of each step, in order. Kineto once wrote them as ops."""
+    steps = spans.where(spans["role"] == Role.STEP.value) if len(spans) else spans
+    if len(unfinished):
+        cut = set(zip(unfinished["name"], unfinished["end_ns"].tolist(), strict=True))
+        own = zip(steps["name"], steps["end_ns"].tolist(), strict=True)
+        steps = steps.where(np.array([step not in cut for step in own], np.bool_))
+    steps = steps.take(steps["end_ns"].argsort(kind="stable"))
+    return np.array([int(name.partition("#")[2]) for name in steps["name"]], np.int64), steps

@@ -12,7 +12,7 @@ from ...model.rows import Rows
 from ...model.tally import Tally, merge, tally, tally_of
 from ..tables.classify import Role
 from .idle import Explanation
-from .split import Split
+from .split import OPEN_GAP_NS, Split
 
 _IDLE_CAUSES = {
     "data_loading": "data_loading",
@@ -36,11 +36,7 @@ class Symptom(NamedTuple):
 
 
 class Symptoms:
-    """Of one stretch.
-
-    `annotated` has the main thread's innermost annotations, in order. `busy_since_ns` is the end
-    of the last gap before the stretch.
-    """
+    """Of one window. `annotated` has the main thread's innermost annotations, in order."""
 
     def __init__(
         self,
@@ -50,7 +46,6 @@ class Symptoms:
         spans: Rows,
         annotated: Rows,
         main_tid: int,
-        busy_since_ns: int,
     ) -> None:
         self._period, self._annotated = split.period, annotated
         found = [Symptom(name, *explanation.periods(cause)) for cause, name in _IDLE_CAUSES.items()]
@@ -58,28 +53,29 @@ class Symptoms:
             exposed = split.exposed_communication()
             found.append(Symptom("exposed_communication", *exposed, blamed=_NEVER))
             found.append(self._placed("pageable_copies", *split.exposed_pageable_copies()))
-            found += self._in_gaps(gaps, spans, main_tid, busy_since_ns) if len(gaps) else ()
+            found += self._in_gaps(gaps, spans, main_tid) if len(gaps) else ()
         self.found = [one for one in found if len(one.starts)]
 
-    def _in_gaps(
-        self, gaps: Rows, spans: Rows, main_tid: int, busy_since_ns: int
-    ) -> Iterator[Symptom]:
-        starts, ends, launched = gaps["start_ns"], gaps["end_ns"], gaps["launch_ns"]
+    def _in_gaps(self, gaps: Rows, spans: Rows, main_tid: int) -> Iterator[Symptom]:
+        starts, ends, rest = gaps["start_ns"], gaps["end_ns"], gaps["start_ns"]
+        since, began, ended = (
+            gaps[f"{edge}_ns"] for edge in ("busy_since", "gap_start", "gap_end")
+        )
+        awaits_launch = (gaps["launch_ns"] >= began) & (gaps["tid"] != 0)
         syncs = spans.where(spans["role"] == Role.SYNC.value) if len(spans) else spans
-        edges, rest = np.append(busy_since_ns, ends), starts
         if len(syncs) and len(syncs := syncs.where(np.isin(syncs["tid"], _tids(gaps, main_tid)))):
             blocked = union(syncs["start_ns"], syncs["end_ns"])
             # Had the host not been blocked, it could have been this far ahead with its launches.
-            lead_ns = np.diff(covered_before(*blocked, edges))
-            rest = np.where(launched >= starts, np.minimum(starts + lead_ns, ends), starts)
+            until = np.minimum(ended, began + OPEN_GAP_NS)
+            lead_ns = covered_before(*blocked, until) - covered_before(*blocked, since)
+            rest = np.where(awaits_launch, (began + lead_ns).clip(starts, ends), starts)
             at = (rest > starts).nonzero()[0]
-            latest = blocked[0].searchsorted(ends.take(at)) - 1
+            latest = blocked[0].searchsorted(until.take(at)) - 1
             blamed = blocked[0].take(latest), blocked[1].take(latest)
             ops = _ops_around(spans.where(np.isin(spans["tid"], syncs["tid"])), blamed[0])
             yield Symptom("sync", starts.take(at), rest.take(at), ops, blamed)
-        busy_ns = starts - edges[:-1]
-        is_bound = (busy_ns > 0) & (busy_ns < TINY_KERNEL_NS) & (ends - starts < _SHORT_GAP_NS)
-        is_bound &= (launched >= starts) & (gaps["tid"] != 0) & (ends > rest)
+        is_bound = (began > since) & (began < since + TINY_KERNEL_NS)
+        is_bound &= (ended < began + _SHORT_GAP_NS) & awaits_launch & (ends > rest)
         yield self._placed("launch_bound", rest[is_bound], ends[is_bound])
 
     def _placed(self, name: str, starts: Array, ends: Array) -> Symptom:
@@ -93,18 +89,14 @@ class Symptoms:
         least_ns = (self._period[1] - self._period[0]) // 100
         return (one for one in self.found if (one.ends - one.starts).sum() >= least_ns)
 
-    def between(self, from_ns: int, to_ns: int) -> Tally:
-        """By "symptom:place". Each is counted where it begins."""
-        from_ns, to_ns = max(from_ns, self._period[0]), min(to_ns, self._period[1])
-        parts = [tally_of({WHOLE: max(to_ns - from_ns, 0)})]
+    def tally(self) -> Tally:
+        """By "symptom:place"."""
+        parts = [tally_of({WHOLE: self._period[1] - self._period[0]})]
         for name, starts, ends, places, _ in self.found:
-            times = np.minimum(ends, to_ns) - np.maximum(starts, from_ns)
-            if not len(at := (times > 0).nonzero()[0]):
-                continue
             if places is None:
-                parts.append(Tally([f"{name}:"], np.array([[len(at), times.take(at).sum()]])))
+                parts.append(Tally([f"{name}:"], np.array([[len(starts), (ends - starts).sum()]])))
             else:
-                own = tally(places.take(at), times.take(at))
+                own = tally(places, ends - starts)
                 parts.append(Tally([f"{name}:{place}" for place in own.names], own.values))
         return merge(parts)
 

@@ -12,6 +12,7 @@ from ...analysis.time.idle import CAUSES
 from ...analysis.time.split import PARTS
 from ...columns.table import Array
 from ...model.digest import CPU, CollectiveCall, Digest, Step, Tables
+from ...model.extent import DevicePeriod, Extent
 from ...model.incident import Incident
 from ...model.metadata import encode_metadata
 from ...model.rows import LATEST_NS
@@ -57,6 +58,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         paces if any(paces) else [],
         [_pack_incident(one) for one in digest.incidents if one.type in _LATER_TYPES],
         [] if is_full else [step.op_coverage for step in digest.steps],
+        digest.extent,
     )
 
 
@@ -132,4 +134,11 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         calls,
         {one[0]: CollectiveCall(*one) for one in packed.entered},
         [ThreadStack(*one) for one in packed.stacks if one[1]],
+        packed.extent or _extent_of(tables, packed.start_ns, packed.end_ns),
     )
+
+
+def _extent_of(tables: Tables, start_ns: int, end_ns: int) -> Extent:
+    """For a host that sends none."""
+    devices = (device for table, device in tables if table == "idle")
+    return Extent(tuple(DevicePeriod(device, start_ns, end_ns) for device in devices))

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from ...model.errors import KinestreamError
+from ...model.extent import Extent
 from ...model.rows import LATEST_NS
 
 Time = Annotated[int, Meta(ge=-LATEST_NS, le=LATEST_NS)]
@@ -46,6 +47,7 @@ class PackedDigest(Struct, array_like=True):
     more_incidents: list[tuple[Word, Time, Time, str, bytes]] = []  # an older hub refuses these
     # Of the steps, unless every op was observed.
     op_coverages: list[Annotated[float, Meta(ge=0, le=1)] | None] = []
+    extent: Extent | None = None
 
 
 class PackedProcess(Struct, array_like=True):

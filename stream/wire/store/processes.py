@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ...model.extent import CPU, DevicePeriod, Extent
 from ...model.metadata import encode_metadata
 from ...model.process import HOST_SUMMARY, Process
+from ...model.recorded import RecordedProcess
 from ...model.redaction import redact
 from ...model.rows import FOREVER, NO_TIME
 from .tables import NULL, Processes
@@ -33,6 +35,7 @@ class _Details(msgspec.Struct):
     pids: list[tuple[int, str]]
     threads: list[tuple[int, int, str]]
     files: dict[str, HoldingFile] = {}
+    extent: Extent | None = None
 
 
 def process_id(process: Process, agent: str) -> str:
@@ -44,41 +47,22 @@ def process_id(process: Process, agent: str) -> str:
 
 
 @dataclass(eq=False)
-class StoredProcess:
-    id: str
-    process: Process
+class StoredProcess(RecordedProcess):
+    id: str = ""
     agent: str = ""  # the first that has written it
-    start_ns: int = FOREVER
-    end_ns: int = NO_TIME
-    has_ended: bool = False
-    devices: set[int] = field(default_factory=set)
-    gpu_start_ns: int = NULL  # the time in which its GPUs count as busy or idle
-    gpu_end_ns: int = NULL
     files: dict[str, HoldingFile] = field(default_factory=dict)  # by id
-    last_work_ns: int = NULL  # known only to the writer
     # Known only to a reader:
     agents: dict[str, int] = field(default_factory=dict)  # each with the time at which it took over
-    is_being_recorded: bool = False
     whole_until_ns: int = FOREVER  # if its agent never recorded its ending
-
-    def accounted(self, from_ns: int, to_ns: int) -> tuple[int, int]:
-        """As in the digests, a GPU is idle only after its first work."""
-        if self.gpu_start_ns == NULL:
-            return from_ns, to_ns
-        from_ns = max(from_ns, self.gpu_start_ns)
-        return from_ns, max(min(to_ns, self.gpu_end_ns), from_ns)
 
     def include(self, other: "StoredProcess") -> None:
         """What a later agent has written of the same process."""
         self.agents.setdefault(other.agent, self.end_ns)
         self.end_ns, self.has_ended = max(self.end_ns, other.end_ns), other.has_ended
         self.files |= other.files
-        self.devices |= other.devices
+        self.extent = other.extent.after(self.extent)
         self.process.helper &= other.process.helper
         self.process.thread_names |= other.process.thread_names
-        self.gpu_end_ns = max(self.gpu_end_ns, other.gpu_end_ns)
-        if self.gpu_start_ns == NULL:
-            self.gpu_start_ns = other.gpu_start_ns
 
     def note_file(self, file_id: str, holding: HoldingFile) -> None:
         table, start_ns, end_ns = self.files.get(file_id, holding)
@@ -95,12 +79,14 @@ class StoredProcess:
         named = [(*lane, name) for lane, name in threads.items()]
         details = {
             "started_ns": process.started_ns,
-            "devices": sorted(self.devices),
+            "devices": self.extent.gpus,
+            "extent": msgspec.to_builtins(self.extent),
             "header": process.header,
             "pids": list(pids.items()),
             "threads": named[:_MOST_THREADS],
             "files": {file_id: list(holding) for file_id, holding in self.files.items()},
         }
+        gpu_start_ns, gpu_end_ns = self.extent.gpu_period or (NULL, NULL)
         return Processes.of(
             **{name: getattr(process, name) for name in _OWN},
             **{name: ids.get(name, "") for name in _IDS},
@@ -111,8 +97,8 @@ class StoredProcess:
             ended=self.has_ended and not process.outlives_agent,
             summarised=process.origin.is_summarised,
             world_size=NULL if process.world_size is None else process.world_size,
-            gpu_start_ns=self.gpu_start_ns,
-            gpu_end_ns=self.gpu_end_ns,
+            gpu_start_ns=gpu_start_ns,
+            gpu_end_ns=gpu_end_ns,
             details=f"{{{encode_metadata(details).decode()}}}",
         )
 
@@ -134,8 +120,21 @@ def processes_from(stored: Processes) -> list[StoredProcess]:
         process.trace_ids = {name: row[name] for name in _IDS if row[name]}
         if row["summarised"]:
             process.origin = HOST_SUMMARY
-        state = row["agent"], row["start_ns"], row["end_ns"], row["ended"], set(details.devices)
-        gpu_period = row["gpu_start_ns"], row["gpu_end_ns"]
-        found.append(StoredProcess(row["process"], process, *state, *gpu_period, details.files))
-        found[-1].agents = {row["agent"]: NO_TIME}
+        found.append(
+            StoredProcess(
+                *(process, row["start_ns"], row["end_ns"], row["ended"]),
+                extent=details.extent or _extent_in(row, details.devices),
+                id=row["process"],
+                agent=row["agent"],
+                files=details.files,
+                agents={row["agent"]: NO_TIME},
+            )
+        )
     return found
+
+
+def _extent_in(row: dict[str, Any], gpus: list[int]) -> Extent:
+    """Of a process whose details have none."""
+    if row["gpu_start_ns"] == NULL:
+        return Extent((DevicePeriod(CPU, row["start_ns"], row["end_ns"]),))
+    return Extent(tuple(DevicePeriod(gpu, row["gpu_start_ns"], row["gpu_end_ns"]) for gpu in gpus))

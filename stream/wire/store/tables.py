@@ -1,13 +1,13 @@
 """The store's tables. Each is a folder of Parquet files."""
 
 from enum import IntEnum
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from ...analysis.time.split import PARTS
 from ...columns.table import Array, Column, Table
-from ...model.rows import NO_TIME
+from ...model.rows import NO_TIME, Period
 
 FORMAT = 1
 NULL = NO_TIME
@@ -43,6 +43,12 @@ class StoreTable(Table):
         if "end_ns" in self.SCHEMA:
             return self["end_ns"]
         return np.asarray(self["start_ns"] + self["duration_ns"])
+
+    def touching(self, period: Period) -> Self:
+        return self.where((self.ends >= period[0]) & (self["start_ns"] <= period[1]))
+
+    def by_start(self) -> Self:
+        return self.take(self["start_ns"].argsort(kind="stable"))
 
 
 class Activities(StoreTable):

@@ -1,10 +1,10 @@
 """A summary from digests, when stacks come six seconds at a time."""
 
-from kinestream.sinks.websocket.timeline.digest_history import DigestHistory
 from kinestream.sinks.websocket.timeline.overview import describe_summary
 from kinestream.stream.model.digest import CPU, Digest
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.tally import tally_of
+from kinestream.stream.recording.digest_history import DigestHistory
 from kinestream.tools import terminal
 
 from tests.activities import SECOND

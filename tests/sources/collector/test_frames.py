@@ -18,7 +18,7 @@ from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
-from kinestream.stream.recording.totals import Totals
+from kinestream.stream.runtime.totals import Totals
 from kinestream.stream.wire.websocket import activity_messages
 
 from tests.support import ROOT

@@ -115,7 +115,8 @@ def test_gap_that_is_still_open_is_counted_and_one_behind_a_held_buffer_is_not()
         loading = [annotation("load_batch", SECOND, at * SECOND)]
         idle.ship(at * SECOND, open_spans=loading)
         stuck.ship(at * SECOND, settled_ns=SECOND)
-    assert idle.table("idle") == {"data_loading:": 7 * SECOND}
+    # Its last second waits for the launch that ends it.
+    assert idle.table("idle") == {"data_loading:": 6 * SECOND}
     assert stuck.table("idle") == {}
 
 

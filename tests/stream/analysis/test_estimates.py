@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from kinestream.stream.analysis.analyser import Analyser
 from kinestream.stream.analysis.tables.trimming import trimmed
 from kinestream.stream.analysis.tables.view import as_shown, coverage_of
-from kinestream.stream.analysis.time.stretch import tables_between
 from kinestream.stream.link.linker import Linker
 from kinestream.stream.model.batch import Shipment
 from kinestream.stream.model.digest import CPU, merge_digests
@@ -21,7 +20,7 @@ from kinestream.stream.model.tally import COUNT
 from kinestream.stream.wire.nats.packed_digests import pack_digest, unpack_digest
 from kinestream.stream.wire.nats.packed_rows import pack_rows, unpack_rows
 
-from tests.activities import MS, annotation, span
+from tests.activities import MS, annotation, span, tables_between
 
 US, STEP_NS = 1000, 10 * MS
 # Op, kernel and its microseconds. Each op takes 1 ms on the host, and launches half way.

@@ -4,7 +4,6 @@ import pytest
 from kinestream.stream.analysis.ranks.stragglers import JobSummary, Straggler
 from kinestream.stream.analysis.tables.trimming import trimmed
 from kinestream.stream.analysis.tables.view import as_shown
-from kinestream.stream.analysis.time.stretch import tables_between
 from kinestream.stream.link.steps import STEP_TID
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.metadata import encode_metadata
@@ -12,7 +11,7 @@ from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
 from kinestream.stream.results.findings import findings_of
 
-from tests.activities import MS, SECOND, annotation, kernel, span
+from tests.activities import MS, SECOND, annotation, kernel, span, tables_between
 
 from .test_lines import play, sampled, stack
 

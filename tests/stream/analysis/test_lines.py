@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.analysis.ranks.rank_stacks import RankStacks
 from kinestream.stream.analysis.tables.trimming import trimmed
-from kinestream.stream.analysis.time.stretch import tables_between
 from kinestream.stream.model.digest import CPU, Digest
 from kinestream.stream.model.frames import MAX_FRAMES, Frame, line_of, stack_of
 from kinestream.stream.model.incident import Incident
@@ -29,7 +28,7 @@ from kinestream.stream.model.tally import tally_of
 from kinestream.stream.results.describe import describe_time
 from kinestream.stream.results.flame import describe_flame
 
-from tests.activities import MS, SECOND, Driver, annotation, kernel, span
+from tests.activities import MS, SECOND, Driver, annotation, kernel, span, tables_between
 
 LIBRARY = "/venv/lib/python3.12/site-packages"
 STANDARD = "/usr/lib/python3.12"

@@ -7,7 +7,6 @@ from collections import Counter
 
 import kinestream as api
 import pytest
-from kinestream.sinks.store.minutes import RankState
 from kinestream.stream.config.selection import Selection, selection_of
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
@@ -264,11 +263,11 @@ def test_a_straggler_that_ends_before_its_verdict_is_stored_with_it_and_once(tmp
         for driver in ranks.drivers:
             while driver.batches:
                 writer.add(driver.batches.pop(0))
-        writer.update({one: RankState.of(ranks.job, one.rank) for one in writer.processes})
         writer.commit()
     (straggler,) = api.report(tmp_path)["jobs"][0]["stragglers"]
     assert (straggler["rank"], straggler["line"]) == (SLOW, ITS_LINE)
-    assert not writer.processes and sql(tmp_path, "select count(*) from processes") == [(3,)]
+    assert not [*(tmp_path / "store/.writers").iterdir()]
+    assert sql(tmp_path, "select count(*) from processes") == [(3,)]
 
 
 def test_ranks_of_a_real_job_compare_in_the_store_as_in_their_files(kinestream):

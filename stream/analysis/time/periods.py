@@ -1,0 +1,102 @@
+"""Learns a process's extent: when each device's time counts, and which thread is the main one."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ...columns.intervals import groups
+from ...columns.table import Array
+from ...link.steps import STEP_TID
+from ...model.digest import Cut
+from ...model.extent import CPU, DevicePeriod
+from ...model.process import Process
+from ...model.rows import FOREVER, Rows
+
+_THREADS_COUNTED = 16
+
+
+class MainThread:
+    """The first thread if it works, or else the busiest. Launches count before spans do."""
+
+    def __init__(self, pid: int, known: int | None) -> None:
+        self._pid, self._known = pid, known
+        self._launches, self._spans = Counter[int](), Counter[int]()
+
+    def see(self, work: Rows, spans: Rows) -> None:
+        self._launches = self._counted(self._launches, work["launch_tid"])
+        if not self._launches:
+            self._spans = self._counted(self._spans, spans["tid"])
+
+    def _counted(self, counts: Counter[int], tids: Array) -> Counter[int]:
+        if self._known or self._pid in counts:
+            return counts
+        counts.update({tid: len(at) for tid, at in groups(tids) if tid not in (0, STEP_TID)})
+        kept = {self._pid: 1} if self._pid in counts else counts.most_common(_THREADS_COUNTED)
+        return Counter(dict(kept))
+
+    @property
+    def tid(self) -> int:
+        counts = self._launches or self._spans
+        return self._known or max(counts, key=counts.__getitem__, default=self._pid)
+
+
+class Periods:
+    """A GPU counts from its first work, and the host from its first span."""
+
+    def __init__(self, process: Process, cut: Cut | None) -> None:
+        self._cut, self._is_known = cut, bool(cut and cut.extent)
+        self._closed = list(cut.extent.periods) if cut and cut.extent else []
+        self._open: dict[int, int] = {}  # since when, by device
+        self._has_had_gpu = self._has_ended = False
+        if process.origin.has_only_stacks:  # no span will say where its time begins
+            self._open[CPU] = process.started_ns
+
+    @property
+    def open_gpus(self) -> list[int]:
+        return [device for device in self._open if device != CPU]
+
+    def see(self, work: Rows, spans: Rows, done_ns: int) -> int:
+        """Returns `done_ns`, or an earlier time if the first GPU work of all has come late."""
+        if self._is_known:
+            return done_ns
+        firsts = {device: work["start_ns"].take(at) for device, at in groups(work["device"])}
+        if not self._has_ended and len(starts := spans["start_ns"][spans["tid"] != STEP_TID]):
+            firsts[CPU] = starts
+        starts_ns = {
+            device: self._cut.period[0] if self._cut else int(own.min())
+            for device, own in firsts.items()
+        }
+        if len(work) and not self._has_had_gpu:
+            self._has_had_gpu = True
+            done_ns = min(done_ns, *(ns for device, ns in starts_ns.items() if device != CPU))
+        for device, start_ns in starts_ns.items():
+            self._open[device] = min(self._open.get(device, FOREVER), max(start_ns, done_ns))
+        return done_ns
+
+    def close(self, at_ns: int, with_host: bool) -> None:
+        for device in [*self._open] if with_host else self.open_gpus:
+            self._closed.append(DevicePeriod(device, self._open.pop(device), at_ns))
+        self._has_ended |= with_host
+
+    def until(self, until_ns: int) -> tuple[DevicePeriod, ...]:
+        every = [*self._closed, *(DevicePeriod(*since, FOREVER) for since in self._open.items())]
+        from_ns, to_ns = self._cut.period if self._cut else (-FOREVER, FOREVER)
+        clipped = (
+            DevicePeriod(device, max(start_ns, from_ns), min(end_ns, until_ns, to_ns))
+            for device, start_ns, end_ns in every
+        )
+        return tuple(period for period in clipped if period.start_ns < period.end_ns)
+
+    def forget(self, until_ns: int) -> None:
+        self._closed = [period for period in self._closed if period.end_ns > until_ns]
+
+    def windows(
+        self, from_ns: int, to_ns: int, more_edges: Iterable[int]
+    ) -> Iterator[tuple[int, int, list[int]]]:
+        """This time, cut wherever the devices that count change, each part with those."""
+        periods = self.until(to_ns)
+        edges = {*more_edges, *(edge for period in periods for edge in period[1:])}
+        inner = sorted(edge for edge in edges if from_ns < edge < to_ns)
+        for start_ns, end_ns in itertools.pairwise([from_ns, *inner, to_ns]):
+            devices = {device for device, since, until in periods if since <= start_ns < until}
+            yield start_ns, end_ns, sorted(devices - {CPU} or devices)

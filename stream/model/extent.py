@@ -1,0 +1,50 @@
+"""What only a process's whole stream shows, and the accounting of a part of it needs."""
+
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from ..columns.intervals import groups, union
+from .rows import LATEST_NS, Period
+
+CPU = -1  # in place of a device
+_MOST_PERIODS = 256
+_Time = Annotated[int, Meta(ge=-LATEST_NS, le=LATEST_NS)]
+
+
+class DevicePeriod(NamedTuple):
+    device: Annotated[int, Meta(ge=CPU, lt=1 << 15)]
+    start_ns: _Time
+    end_ns: _Time
+
+
+class Extent(Struct, frozen=True):
+    """When each device's time counts as busy or idle. The host's counts where no GPU's does."""
+
+    periods: tuple[DevicePeriod, ...] = ()
+    main_tid: _Time | None = None  # None if that was not recorded, as is the next
+    startup_ns: _Time | None = None  # when start-up ended
+
+    @property
+    def gpus(self) -> list[int]:
+        return sorted({period.device for period in self.periods} - {CPU})
+
+    @property
+    def gpu_period(self) -> Period | None:
+        if not (own := [period for period in self.periods if period.device != CPU]):
+            return None
+        return min(period.start_ns for period in own), max(period.end_ns for period in own)
+
+    def after(self, earlier: "Extent") -> "Extent":
+        """With the periods of an earlier digest, or of an earlier agent."""
+        periods = np.array([*earlier.periods, *self.periods], np.int64).reshape(-1, 3)
+        joined = [
+            DevicePeriod(device, int(start_ns), int(end_ns))
+            for device, at in groups(periods[:, 0])
+            for start_ns, end_ns in zip(*union(periods[at, 1], periods[at, 2]), strict=True)
+        ]
+        latest = sorted(joined, key=lambda period: period.end_ns)[-_MOST_PERIODS:]
+        return Extent(
+            tuple(latest), self.main_tid or earlier.main_tid, self.startup_ns or earlier.startup_ns
+        )

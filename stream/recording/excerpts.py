@@ -1,0 +1,164 @@
+"""A selection's exact activities, for `read`, `export` and a download."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..model.batch import Batch
+from ..model.digest import Cut
+from ..model.errors import KinestreamError
+from ..model.kinds import CALLS, GPU_WORK, Kind
+from ..model.losses import UNCOUNTED, Loss
+from ..model.recorded import RecordedProcess
+from ..model.rows import NO_ROWS, Period, Rows
+from ..model.sampling import is_stretch
+from .exact import LAUNCH_REACH_NS, launch_times, neighbours
+from .recording import Recording
+from .selection import ResolvedSelection
+from .summarise import cuts_of, incidents_of
+
+MOST_ROWS_IN_ONE_FILE = 1_000_000
+
+
+class Excerpt(NamedTuple):
+    """One process's part of a file, from which `report` gives the selection's answers."""
+
+    batch: Batch
+    cut: Cut | None  # None if it is the whole process
+    missing: list[Period]  # in order: the times whose activities are gone
+
+    @property
+    def missing_ns(self) -> int:
+        return sum(end_ns - start_ns for start_ns, end_ns in self.missing)
+
+    def after(self, earlier: "Excerpt") -> "Excerpt":
+        """With the other in place of all that ends by the time from which this one is whole."""
+        edge_ns, own, other = self.missing[-1][1], self.batch, earlier.batch
+        rows = other.rows.where(other["end_ns"] < edge_ns), own.rows.where(own["end_ns"] >= edge_ns)
+        missing = [(start, min(end, edge_ns)) for start, end in earlier.missing if start < edge_ns]
+        return Excerpt(replace(own, rows=Rows.concat(rows)), self.cut, missing)
+
+    @property
+    def losses(self) -> tuple[Loss, ...]:
+        """So that a report on the file does not take what is missing for idle time."""
+        gone = (Loss("download", "no_longer_held", UNCOUNTED, *period) for period in self.missing)
+        return (*self.batch.losses, *gone)
+
+
+def batches_of(recording: Recording, selection: ResolvedSelection) -> Iterator[Batch]:
+    """Oldest first, with the GPU work that was launched in the selection and ran after it, and
+    the earlier launches of the work that ran in it.
+
+    Each process ends with an empty batch, which has its losses and incidents.
+    """
+    for recorded, period in selection.periods.items():
+        if len(calls := _launches_before(recording, recorded, period)):
+            yield Batch(recorded.process, calls, int(calls["end_ns"].max()))
+    for recorded, rows in _launched_in(recording, selection):
+        yield Batch(recorded.process, rows, int(rows["end_ns"].max()))
+    yield from _endings(recording, selection).values()
+
+
+def _launched_in(
+    recording: Recording, selection: ResolvedSelection
+) -> Iterator[tuple[RecordedProcess, Rows]]:
+    periods = selection.periods
+    reach = {
+        own: (start_ns, end_ns + LAUNCH_REACH_NS) for own, (start_ns, end_ns) in periods.items()
+    }
+    for recorded, rows in recording.activities(reach):
+        began_ns = np.minimum(launch_times(rows), rows["start_ns"])
+        if len(rows := rows.where(began_ns <= periods[recorded][1])):
+            yield recorded, rows
+
+
+def _endings(recording: Recording, selection: ResolvedSelection) -> dict[RecordedProcess, Batch]:
+    losses, told = recording.losses(selection.periods), incidents_of(recording, selection)
+    return {
+        recorded: Batch(
+            *(recorded.process, NO_ROWS, to_ns),
+            losses=(
+                *(loss for own, loss in losses if own in (recorded, None)),
+                *recording.damaged.values(),
+            ),
+            final=True,
+            incidents=tuple(own.incident for own in told if own.process == recorded.process.key),
+        )
+        for recorded, (_, to_ns) in selection.periods.items()
+    }
+
+
+def _launches_before(recording: Recording, recorded: RecordedProcess, period: Period) -> Rows:
+    from_ns, to_ns = period
+    waited: list[Rows] = []
+    for _, rows in recording.activities(
+        {recorded: (from_ns, min(to_ns, from_ns + LAUNCH_REACH_NS))}
+    ):
+        work = rows.pick(rows.is_kind(GPU_WORK), "kind", "correlation", "start_ns", "launch_ns")
+        waited.append(late := work.where(launch_times(work) < from_ns))
+        if len(work) and not len(late):  # the queue of that time has run out
+            break
+    rows = _context_of(recording, recorded, Rows.concat(waited), from_ns)
+    return rows.where(rows.is_kind(CALLS) & (rows["end_ns"] < from_ns))
+
+
+def _context_of(recording: Recording, recorded: RecordedProcess, rows: Rows, until_ns: int) -> Rows:
+    """What links these up again: their launches, and whether ops were observed when they began."""
+    times = launch_times(rows)
+    if not len(times := times[times <= until_ns]):
+        return NO_ROWS
+    launched = rows["correlation"][rows.is_kind(GPU_WORK) & (rows["correlation"] >= 0)]
+    return Rows.concat(
+        near.where(is_stretch(near) | near.is_kind(CALLS) & np.isin(near["correlation"], launched))
+        for _, near in recording.activities({recorded: (int(times.min()), until_ns)})
+    )
+
+
+def excerpts_of(
+    recording: Recording, selection: ResolvedSelection, most_rows: float = MOST_ROWS_IN_ONE_FILE
+) -> list[Excerpt]:
+    """Raises KinestreamError if the activities are too many for one file."""
+    parts: dict[RecordedProcess, list[Rows]] = {recorded: [] for recorded in selection.periods}
+    count = 0
+    for recorded, rows in _launched_in(recording, selection):
+        if (count := count + len(rows)) > most_rows:
+            raise KinestreamError(
+                f"one file holds at most {most_rows:,} activities; "
+                "choose less, or export to a folder"
+            )
+        parts[recorded].append(rows)
+    cuts, endings = cuts_of(recording, selection), _endings(recording, selection)
+    is_whole = selection.is_whole
+    return [
+        Excerpt(
+            replace(
+                endings[recorded], rows=_with_context(recording, recorded, period, parts[recorded])
+            ),
+            None
+            if recorded.process.origin.is_summarised or (is_whole and recorded.has_ended)
+            else cuts[recorded],
+            _missing(recording.covered(recorded, period), period),
+        )
+        for recorded, period in selection.periods.items()
+    ]
+
+
+def _with_context(
+    recording: Recording, recorded: RecordedProcess, period: Period, parts: list[Rows]
+) -> Rows:
+    (from_ns, to_ns), inside = period, Rows.concat(parts)
+    before, after = neighbours(recording, recorded, period)
+    after = after.where(launch_times(after) > to_ns)  # or it is among the others
+    needy = Rows.concat([before, inside.where(inside.is_kind(GPU_WORK | {Kind.CPU_OP}))])
+    earlier = _context_of(recording, recorded, needy, from_ns)
+    later = _context_of(recording, recorded, after, int(after["start_ns"].max(initial=to_ns)))
+    around = earlier.where(earlier["end_ns"] < from_ns), later.where(later["start_ns"] > to_ns)
+    return Rows.concat([before, inside, after, *around])
+
+
+def _missing(covered: list[Period], period: Period) -> list[Period]:
+    edges = [period[0], *itertools.chain(*covered), period[1]]
+    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]

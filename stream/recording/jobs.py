@@ -1,0 +1,134 @@
+"""How the ranks of a run compare in a selection."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from ..analysis.ranks.stragglers import LEAST_SHARE, Job, JobSummary, Straggler
+from ..model.digest import Digest, Standing, Tables
+from ..model.incident import Incident
+from ..model.process import Process
+from ..model.recorded import RecordedProcess
+from ..wire.store.summaries import calls_from, steps_from
+from ..wire.store.tables import Collectives, Minutes
+from .recording import Periods, Recording, holds_all
+from .runs import Run
+from .selection import ResolvedSelection, overlaps, steps_within
+
+MOST_CALLS = 100_000  # that are matched anew
+_FEW_CALLS, _ROWS_FOR_A_CALL = (
+    2000,
+    64,
+)  # a caller that has little time for activities has for these
+_STEPS_SAMPLED = 256
+
+
+class Compared(NamedTuple):
+    job: JobSummary
+    untold: list[tuple[Process, Incident]]  # stragglers among ranks that no agent has compared
+
+
+def compare_ranks(
+    recording: Recording,
+    selection: ResolvedSelection,
+    run: Run,
+    tables_of: Callable[[Periods], dict[RecordedProcess, Tables]],
+    most_rows: int,
+) -> Compared | None:
+    """All the run's ranks take part, also those that were not selected."""
+    members = {rank for rank in run.processes if not rank.helper and (rank.world_size or 0) > 1}
+    chosen = [period for own, period in selection.periods.items() if own.process in members]
+    if not chosen:
+        return None
+    around = min(start for start, _ in chosen), max(end for _, end in chosen)
+    is_whole = selection.is_whole
+    ranks = {
+        recorded: selection.periods.get(recorded) or (recorded.period if is_whole else around)
+        for recorded in sorted(recording.processes(), key=lambda own: own.process.rank)
+        if recorded.process in members
+    }
+    minutes = {
+        recorded: own.where(overlaps(own, ranks[recorded]))
+        for recorded, own in recording.minutes(ranks).items()
+    }
+    told, most = as_told(minutes), min(max(most_rows // _ROWS_FOR_A_CALL, _FEW_CALLS), MOST_CALLS)
+    inner = {
+        recorded: own.where((own["start_ns"] >= around[0]) & (own["end_ns"] <= around[1]))
+        for recorded, own in minutes.items()
+    }
+    if (least := as_told(inner).matched) * len(ranks) > most:
+        return Compared(told, [])
+    calls = recording.collectives(ranks, most)
+    counts = [len(own) for own in calls.values()]
+    # Calls are given up when activities are, and none is left of a quiet time either.
+    are_kept = min(counts) >= least // 2 and (any(counts) or holds_all(recording, ranks))
+    if told.matched and (not are_kept or sum(counts) > most):
+        return Compared(told, [])
+    job = _matched_anew(recording, ranks, calls, {})
+    if job.stragglers:  # only now are the tables worth reading, for what it does instead
+        job = _matched_anew(recording, ranks, calls, tables_of(ranks))
+    by_rank, at_ns = {own.process.rank: own.process for own in ranks}, around[1]
+    untold = [
+        (by_rank[late.rank], Incident("straggler", at_ns, at_ns, late.text, late.details))
+        for late in job.stragglers
+    ]
+    return Compared(job, [] if told.matched else untold)
+
+
+def _matched_anew(
+    recording: Recording,
+    ranks: Periods,
+    calls: dict[RecordedProcess, Collectives],
+    tables: dict[RecordedProcess, Tables],
+) -> JobSummary:
+    job, steps = Job(MOST_CALLS), steps_within(recording, ResolvedSelection(dict(ranks), []))
+    for recorded, period in ranks.items():
+        own = steps[recorded]
+        sample = own.take(np.arange(0, len(own), len(own) // _STEPS_SAMPLED + 1))
+        # What observing has cost is not known from activities, so no source may use it.
+        known = {key: tally for key, tally in tables.get(recorded, {}).items() if key[0] != "cost"}
+        digest = Digest(*period, known, steps=steps_from(sample))
+        job.add(recorded.process, replace(digest, collectives=calls_from(calls[recorded])))
+    job.judge(at_once=True)
+    return job.summary(next(iter(ranks)).process.job)
+
+
+def as_told(ranks: dict[RecordedProcess, Minutes]) -> JobSummary:
+    """From what the agent made of each minute."""
+    standings = {
+        recorded.process.rank: [_standing(text) for text in minutes["job"] if text != "{}"]
+        for recorded, minutes in ranks.items()
+    }
+    latest = [own[-1] for own in standings.values() if own]
+    named = (_straggler(rank, own) for rank, own in standings.items())
+    return JobSummary(
+        job=next(iter(ranks)).process.job,
+        ranks=len(standings),
+        matched=max(sum(minute.matched for minute in own) for own in standings.values()),
+        inferred=max(sum(minute.inferred for minute in own) for own in standings.values()),
+        lacks_sequence=any(minute.lacks_sequence for minute in latest),
+        in_step=all(minute.in_step for minute in latest),
+        waited_ns=[(own.process.rank, int(rows["waited_ns"].sum())) for own, rows in ranks.items()],
+        stragglers=sorted(filter(None, named), key=lambda late: -late.share),
+    )
+
+
+def _standing(text: str) -> Standing:
+    try:
+        return msgspec.json.decode(text, type=Standing)
+    except msgspec.DecodeError:
+        return Standing()
+
+
+def _straggler(rank: int, minutes: list[Standing]) -> Straggler | None:
+    """Its share is the mean over the collectives of these minutes."""
+    named = [(minute, minute.straggler) for minute in minutes if minute.straggler]
+    matched = sum(minute.matched for minute in minutes)
+    share = sum(minute.matched * verdict[0] for minute, verdict in named) / max(matched, 1)
+    if share < LEAST_SHARE:
+        return None
+    minute, (_, instead, inferred) = named[-1]
+    return Straggler(rank, share, instead, inferred, minute.line)

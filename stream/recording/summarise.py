@@ -1,0 +1,229 @@
+"""Summarises a selection of a recording. Every place that shows answers asks here."""
+
+from collections import deque
+from typing import NamedTuple
+
+from ..analysis.incidents.tracker import describe_incident
+from ..analysis.tables.declarations import STORED
+from ..analysis.tables.view import as_shown
+from ..model.digest import Cut, Tables
+from ..model.extent import CPU, Extent
+from ..model.incident import LASTING, Incident, ReportedIncident
+from ..model.losses import Dropped, Ledger
+from ..model.recorded import RecordedProcess
+from ..model.rows import Period
+from ..model.tally import COUNT
+from ..wire.store.summaries import as_minutes, steps_from
+from ..wire.store.tables import MINUTE_NS
+from .exact import launched_by_steps, read_in_order, tables_of
+from .jobs import compare_ranks
+from .recording import DIGESTS_MISSING, STORE_STAGES, Periods, Recording, holds_all
+from .selection import ResolvedSelection, overlaps, steps_within
+from .summary import ProcessSummary, Summary
+
+# A longer stretch is so little changed by rounding to whole minutes that digests answer it.
+LONGEST_EXACT_NS = 20 * MINUTE_NS
+MOST_EXACT_ROWS = 20_000_000
+MOST_STEPS = 500_000  # that are read one by one; beyond it, the minutes stand for them
+MAX_INCIDENTS = 10_000
+_MOST_STEPS_IN_A_CUT = 1 << 12
+
+
+class _Sums(NamedTuple):
+    tables: dict[RecordedProcess, Tables]
+    period: Period  # that they are for
+    is_exact: bool
+    lines_periods: dict[RecordedProcess, Period | None]
+
+
+def summarise(
+    recording: Recording,
+    selection: ResolvedSelection,
+    most_rows: int = MOST_EXACT_ROWS,
+    with_stacks: bool = False,
+    by_step: bool = False,
+) -> Summary:
+    """It reads up to `most_rows` activities. Only a flame graph and a diff need the last two."""
+    sums = _sums(recording, selection, most_rows, with_stacks)
+    processes = _with_steps(recording, selection)
+    for recorded, own in processes.items():
+        own.tables, own.lines_ns = _shown(sums.tables[recorded]), sums.lines_periods.get(recorded)
+    if by_step:
+        _count_steps(recording, selection, processes)
+
+    def tables_of_ranks(ranks: Periods) -> dict[RecordedProcess, Tables]:
+        if ranks.keys() <= sums.tables.keys():
+            return sums.tables
+        return _sums(recording, ResolvedSelection(dict(ranks), []), most_rows).tables
+
+    incidents, jobs = incidents_of(recording, selection), []
+    for run in selection.runs:
+        if compared := compare_ranks(recording, selection, run, tables_of_ranks, most_rows):
+            jobs.append((run, compared.job))
+            if not any(told.type == "straggler" for told in incidents):
+                for process, incident in compared.untold:
+                    incidents.append(describe_incident(process, incident, len(incidents) + 1))
+    kinds = (own.tables.get(("activities", CPU)) for own in processes.values())
+    return Summary(
+        {recorded.process: own for recorded, own in processes.items()},
+        selection.runs,
+        sums.period,
+        sum(int(tally.values[:, COUNT].sum()) for tally in kinds if tally),
+        dropped_in(recording, selection),
+        incidents,
+        [*jobs],
+        sums.is_exact,
+    )
+
+
+def _shown(tables: Tables) -> Tables:
+    """In order of name, so that equal times are listed alike in whatever order they were added."""
+    ordered = {
+        key: tally.take(sorted(range(len(tally.names)), key=tally.names.__getitem__))
+        for key, tally in sorted(tables.items())
+    }
+    return as_shown(ordered)
+
+
+def _sums(
+    recording: Recording, selection: ResolvedSelection, most_rows: int, with_stacks: bool = False
+) -> _Sums:
+    """Chooses between activities and digests. Of whole processes, those say what was said live."""
+    damage, losses = len(recording.damaged), recording.losses(selection.periods)
+    from_ns, to_ns = selection.period
+    if not selection.is_whole or any(loss.reason == DIGESTS_MISSING for _, loss in losses):
+        is_short = to_ns - from_ns < LONGEST_EXACT_NS
+        if is_short and (exact := _from_activities(recording, selection, most_rows)):
+            return exact
+        return _from_digests(recording, selection)
+    sums = _from_digests(recording, selection)._replace(period=selection.period)
+    if len(recording.damaged) > damage:
+        return _from_activities(recording, selection, most_rows) or sums
+    if with_stacks and (exact := _from_activities(recording, selection, most_rows)):
+        for recorded, tables in exact.tables.items():
+            sums.tables[recorded] |= {
+                key: own for key, own in tables.items() if key[0] not in STORED
+            }
+    is_exact = recording.keeps_all_names or (
+        most_rows > 0 and holds_all(recording, selection.periods)
+    )
+    return sums._replace(is_exact=is_exact)
+
+
+def _can_read(recording: Recording, selection: ResolvedSelection, most_rows: int) -> bool:
+    counts = (recording.count(*own) for own in selection.periods.items())
+    return most_rows > 0 and holds_all(recording, selection.periods) and sum(counts) <= most_rows
+
+
+def _from_activities(
+    recording: Recording, selection: ResolvedSelection, most_rows: int
+) -> _Sums | None:
+    if not _can_read(recording, selection, most_rows):
+        return None
+    damage, losses, tables = len(recording.damaged), recording.losses(selection.periods), {}
+    for recorded, cut in cuts_of(recording, selection).items():
+        # What the store has lost of its other tables leaves the activities whole.
+        lost = [loss for own, loss in losses if own is recorded and loss.stage not in STORE_STAGES]
+        parts = read_in_order(recording, recorded, cut.period)
+        tables[recorded] = tables_of(recorded.process, cut, parts, lost)
+    return _Sums(tables, selection.period, True, {}) if len(recording.damaged) == damage else None
+
+
+def _from_digests(recording: Recording, selection: ResolvedSelection) -> _Sums:
+    found = recording.digests(selection.periods)
+    start_ns = min(own.digests.start_ns for own in found.values())
+    end_ns = max(own.digests.end_ns for own in found.values())
+    return _Sums(
+        {recorded: dict(own.digests.tables) for recorded, own in found.items()},
+        (start_ns, end_ns) if start_ns <= end_ns else selection.period,
+        False,
+        {recorded: own.lines_period for recorded, own in found.items()},
+    )
+
+
+def cuts_of(recording: Recording, selection: ResolvedSelection) -> dict[RecordedProcess, Cut]:
+    cuts = {}
+    for recorded, steps in steps_within(recording, selection).items():
+        extent, first = recorded.extent, steps.where(steps["number"] == 0)
+        if extent.startup_ns is None and recorded.process.command and len(first):
+            extent = Extent(extent.periods, extent.main_tid, int(first.ends[0]))
+        listed = steps_from(steps) if len(steps) <= _MOST_STEPS_IN_A_CUT else None
+        cuts[recorded] = Cut(selection.periods[recorded], extent, listed)
+    return cuts
+
+
+def _with_steps(
+    recording: Recording, selection: ResolvedSelection
+) -> dict[RecordedProcess, ProcessSummary]:
+    found = {
+        recorded: ProcessSummary(periods=own.where(overlaps(own, selection.periods[recorded])))
+        for recorded, own in recording.minutes(selection.periods).items()
+    }
+    counts = (int(own.periods["steps"].sum()) for own in found.values())
+    if recording.keeps_all_names or sum(counts) <= MOST_STEPS:
+        for recorded, steps in steps_within(recording, selection).items():
+            own, (from_ns, to_ns) = found[recorded], selection.periods[recorded]
+            inner = (own.periods["start_ns"] >= from_ns) & (own.periods["end_ns"] <= to_ns)
+            # Single steps are given up before the minutes are.
+            if 2 * len(steps) >= own.periods["steps"][inner].sum():
+                own.steps, own.periods = steps, as_minutes(steps)
+    return found
+
+
+def _count_steps(
+    recording: Recording, selection: ResolvedSelection, found: dict[RecordedProcess, ProcessSummary]
+) -> None:
+    """From the activities of whole steps, or else from the minutes that have steps."""
+    can_read = _can_read(recording, selection, MOST_EXACT_ROWS)
+    for recorded, own in found.items():
+        steps = own.steps.where(own.steps["number"] != 0)
+        if len(steps) and can_read:
+            own.in_steps = as_shown(launched_by_steps(recording, recorded, steps))
+            own.counted_steps = len(steps)
+        elif len(steps) or (not len(own.steps) and len(own.periods)):
+            period = selection.periods[recorded]
+            minutes = recording.minutes({recorded: period})[recorded]
+            if len(minutes := minutes.where(overlaps(minutes, period) & (minutes["steps"] > 0))):
+                # The minute with step 0 holds the job's start-up.
+                is_later = minutes["first_step"] > 0
+                minutes = minutes.where(is_later) if is_later.any() else minutes
+                period = int(minutes["start_ns"].min()), int(minutes["end_ns"].max())
+                digests = recording.digests({recorded: period})[recorded].digests
+                own.in_steps, own.counted_steps = (
+                    as_shown(digests.tables),
+                    int(minutes["steps"].sum()),
+                )
+
+
+def incidents_of(recording: Recording, selection: ResolvedSelection) -> list[ReportedIncident]:
+    """The latest, in order of time. A hang or a slowdown belongs to all the time that it lasts."""
+    found: deque[tuple[RecordedProcess, Incident]] = deque(maxlen=MAX_INCIDENTS)
+    going_on: dict[tuple[RecordedProcess, str], Incident] = {}
+    is_whole = selection.is_whole
+    for recorded, incident in recording.incidents(selection.periods):
+        from_ns, to_ns = selection.periods[recorded]
+        start_ns, end_ns = incident.start_ns, incident.end_ns
+        if (
+            is_whole
+            or (end_ns > from_ns and start_ns < to_ns)
+            or from_ns <= start_ns <= end_ns <= to_ns
+        ):
+            found.append((recorded, incident))
+        elif end_ns <= from_ns and incident.type in LASTING:
+            going_on[recorded, incident.type] = incident
+        elif end_ns <= from_ns:
+            going_on.pop((recorded, incident.type.removesuffix("_ended")), None)
+    found.extend((recorded, incident) for (recorded, _), incident in going_on.items())
+    ordered = sorted(found, key=lambda own: (own[1].start_ns, own[1].end_ns, own[0].process.rank))
+    return [
+        describe_incident(recorded.process, incident, number)
+        for number, (recorded, incident) in enumerate(ordered, 1)
+    ]
+
+
+def dropped_in(recording: Recording, selection: ResolvedSelection) -> list[Dropped]:
+    """With the files that have been found damaged so far."""
+    ledger, losses = Ledger(), [loss for _, loss in recording.losses(selection.periods)]
+    for loss in (*recording.damaged.values(), *losses):
+        ledger.record(loss)
+    return ledger.listed()

@@ -1,0 +1,102 @@
+"""What a session comes to in a few lines: its kernels, its steps and its idle time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...stream.analysis.tables.summing import PAIR_SEPARATOR
+from ...stream.analysis.time.idle import STARTUP, UNOBSERVED, by_cause, in_words
+from ...stream.model.extent import CPU
+from ...stream.model.rows import FOREVER, NO_TIME
+from ...stream.model.sampling import NOT_OBSERVED
+from ...stream.model.tally import OTHER, Tally, merge, tally_of
+from ...stream.model.text import duration_text, kernel_label, short_label
+from ...stream.recording.recording import Recording
+from ...stream.recording.selection import between
+from ...stream.recording.summarise import summarise
+from ...stream.results.trend import step_figures
+from ...stream.wire.store.tables import Minutes
+
+_KERNELS_KEPT = 256
+
+
+@dataclass
+class Headlines:
+    """They add up, for an agent that follows a dead one."""
+
+    kernel_ops: Tally = field(default_factory=lambda: tally_of({}))
+    steps: Counter[tuple[str, int]] = field(default_factory=Counter)  # by job and rank
+    median_ns: int = 0
+    gpu_idle: Counter[str] = field(default_factory=Counter)
+    main_thread: Counter[str] = field(default_factory=Counter)
+
+    @staticmethod
+    def of(recording: Recording) -> "Headlines":
+        found, periods, pairs = Headlines(), [], [tally_of({})]
+        selection = between(recording.processes(), (NO_TIME, FOREVER), lambda _: True)
+        selection.runs = []  # so that no ranks are compared
+        processes = summarise(recording, selection, 0).processes if selection.periods else {}
+        for process, own in processes.items():
+            for (table, device), tally in own.tables.items():
+                if table == "kernel_ops":
+                    pairs.append(tally)
+                elif table == "idle" and (device != CPU or not process.helper):
+                    causes = found.main_thread if device == CPU else found.gpu_idle
+                    causes.update(by_cause(tally).column())
+            count = len(own.steps) or int(own.periods["steps"].sum())
+            if count and not process.helper:
+                found.steps[process.job, process.rank] += count
+                periods.append(own.periods)
+        found.kernel_ops = _shared_out(merge(pairs)).heaviest(_KERNELS_KEPT)
+        found.median_ns = step_figures(Minutes.concat(periods)).get("median_ns", 0)
+        return found
+
+    def __add__(self, later: "Headlines") -> "Headlines":
+        return Headlines(
+            merge([self.kernel_ops, later.kernel_ops]).heaviest(_KERNELS_KEPT),
+            self.steps + later.steps,
+            later.median_ns or self.median_ns,
+            self.gpu_idle + later.gpu_idle,
+            self.main_thread + later.main_thread,
+        )
+
+    def kernel_lines(self, most: int, is_estimate: bool) -> Iterator[str]:
+        whole_ns, top = sum(self.kernel_ops.column().values()), self.kernel_ops.without(OTHER)
+        if top.names:
+            yield f"top kernels, with the ops that launched them{' (an estimate)' * is_estimate}:"
+        for pair, (count, time_ns) in zip(top.names[:most], top.values.tolist(), strict=False):
+            kernel, _, op = pair.rpartition(PAIR_SEPARATOR)
+            spent = f"{duration_text(time_ns):>10} {time_ns / (whole_ns or 1):>4.0%}"
+            yield f"{spent} {count:>8,}x  {kernel_label(kernel)} <- {short_label(op) or 'no op'}"
+
+    def step_lines(self) -> Iterator[str]:
+        if self.steps:
+            count, ranks = max(self.steps.values()), len(self.steps)
+            each = f" on each of {ranks:,} ranks" * (ranks > 1 and len({*self.steps.values()}) == 1)
+            median = f", median {duration_text(self.median_ns)}" if self.median_ns else ""
+            yield f"{count:,} step{'s' * (count > 1)}{each}{median}"
+
+    def idle_lines(self) -> Iterator[str]:
+        causes = +(self.gpu_idle or self.main_thread)
+        del causes[f"{UNOBSERVED}:"], causes[f"{STARTUP}:"]
+        for key, time_ns in causes.most_common(1):
+            what = "GPU idle time" if self.gpu_idle else "the main thread's time"
+            words = in_words(key).removeprefix("other ")
+            yield f"largest cause of {what}: {words}, {time_ns / causes.total():.0%} of it"
+
+
+def _shared_out(pairs: Tally) -> Tally:
+    """A kernel's unobserved launches go to the ops of its observed ones."""
+    values, observed = pairs.values.copy(), dict[str, list[int]]()
+    split = [pair.rpartition(PAIR_SEPARATOR) for pair in pairs.names]
+    for at, (kernel, _, op) in enumerate(split):
+        if op != NOT_OBSERVED:
+            observed.setdefault(kernel, []).append(at)
+    for at, (kernel, _, op) in enumerate(split):
+        if op == NOT_OBSERVED and (own := observed.get(kernel)):
+            shares = values[own] / np.maximum(values[own].sum(axis=0), 1)
+            values[own] += (shares * values[at]).round().astype(np.int64)
+            values[at] = 0
+    return Tally(pairs.names, values).take(np.flatnonzero(values[:, 0]).tolist())
