@@ -10,6 +10,7 @@ import trio.testing
 from kinestream.sinks.nats.packer import Packer
 from kinestream.sources.nats.remote_processes import RemoteProcesses
 from kinestream.stream.config.settings import Config
+from kinestream.stream.config.values import Address
 from kinestream.stream.model.batch import Relayed, Shipment
 from kinestream.stream.model.kinds import GPU_WORK, SPANS, Kind
 from kinestream.stream.model.losses import Ledger, Loss
@@ -225,7 +226,7 @@ class _KeepingAgent(Agent):
 
 def record(folder, shipments):
     """Takes shipments, each with whether collection is paused."""
-    config = Config(trace_dir=folder, listen=("127.0.0.1", 0), budget=None, roll_seconds=5)
+    config = Config(trace_dir=folder, listen=Address("127.0.0.1", 0), budget=None, roll_seconds=5)
     with open_port(config.listen) as port, open_session(config) as session:
         agent = _KeepingAgent(session, port, live=False)
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from ..sinks.chrome.document import NOTE_CATEGORY
 from ..sinks.files.free_space import FreeSpace
 from ..sinks.files.windows import GRACE_NS, folder_name
 from ..sinks.store.drafts import Drafts
@@ -29,6 +28,7 @@ from ..stream.config.settings import Config
 from ..stream.model.batch import Batch, Shipment
 from ..stream.model.digest import Cut, Step
 from ..stream.model.incident import Incident
+from ..stream.model.kinds import NOTE_CATEGORY
 from ..stream.model.losses import UNFINISHED_FILE
 from ..stream.model.process import Process
 from ..stream.model.rows import FOREVER, Rows

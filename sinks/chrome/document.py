@@ -14,7 +14,7 @@ from ...stream.columns.rings import IdTable
 from ...stream.columns.table import Array
 from ...stream.model.digest import Cut
 from ...stream.model.incident import INCIDENT_EVENT, Incident
-from ...stream.model.kinds import CALLS, GPU_WORK, Kind
+from ...stream.model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, Kind
 from ...stream.model.losses import Loss, compact_losses
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import PIDS_APART, Process
@@ -23,7 +23,6 @@ from .event_text import lane_piece, one_event, render, render_flows
 from .overlaps import LaneSet
 
 FORMAT_VERSION = 1
-NOTE_CATEGORY = "kinestream"  # of the instants that tell of drops and warnings
 SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
 _FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid

@@ -52,7 +52,7 @@ class _Member:
     def __init__(self, stored: StoredProcess) -> None:
         self.stored, self.typical = stored, TypicalSteps()
         self.minute: StoredMinute | None = None
-        self.standing = Standing()
+        self.standing, self.digested_ns = Standing(), 0
         self.steps: list[Step] = []
         self.calls: list[CollectiveCall] = []
         self.losses: tuple[Loss, ...] = ()
@@ -112,8 +112,8 @@ class StoreWriter:
         if batch.digest:
             self._add_digest(member, batch.digest)
         for rank, standing in batch.standings.items():
-            if peer := self._members.get(rank):
-                minute = self._minute_of(peer, peer.stored.end_ns)
+            if (peer := self._members.get(rank)) and peer.digested_ns:
+                minute = self._minute_of(peer, peer.digested_ns)
                 minute.has_news, minute.standing, peer.standing = True, standing, standing
         if member.minute and member.minute.is_over:
             self._put_minute(member, is_over=True)
@@ -129,6 +129,7 @@ class StoreWriter:
         if member.minute and not member.minute.is_continued_by(digest):
             self._put_minute(member, is_over=True)
         self._minute_of(member, max(digest.start_ns, member.stored.start_ns)).add(digest)
+        member.digested_ns = digest.end_ns
         member.steps += digest.steps
         member.calls += digest.collectives
         self.has_news |= bool(digest.steps)

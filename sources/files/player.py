@@ -120,7 +120,7 @@ class Player:
                 may_launch=recording.may_launch,
                 losses=recording.losses if is_first and len(rows) else (),
                 final=recording.shipped == len(recording.ends) and not self._loop,
-                settled_ns=min(recording.next_launch_ns, until_ns) + shift_ns,
+                settled_ns=min(recording.next_launch_ns, until_ns, recording.last_ns) + shift_ns,
                 has_more_work=may_idle or recording.next_launch_ns != FOREVER,
             )
 

@@ -39,3 +39,4 @@ SPANS = frozenset({Kind.CPU_OP, Kind.USER_ANNOTATION})  # what a launch can be l
 POINTS = frozenset({Kind.INSTANT, Kind.COUNTER})
 # A deny-list: these carry their op's id as `External id`, and any other kind carries its own.
 LINKED = GPU_WORK | CALLS | {Kind.CUDA_SYNC}
+NOTE_CATEGORY = "kinestream"  # of the instants in a trace file that tell of drops and warnings

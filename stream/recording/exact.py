@@ -107,7 +107,11 @@ def neighbours(
     """Each GPU's last work before the period and its first after, which explain the gaps there."""
     from_ns, to_ns = period
     counted = [own for own in recorded.extent.periods if own.device != CPU]
-    began_ns = {own.device: own.start_ns for own in counted if own.start_ns < from_ns <= own.end_ns}
+    began_ns = {
+        own.device: own.start_ns for own in counted if own.start_ns <= from_ns <= own.end_ns
+    }
+    if recorded.process.cut:  # its file has work from before its time
+        began_ns = dict.fromkeys(began_ns, 0)
     going_on = {own.device for own in counted if own.start_ns <= to_ns <= own.end_ns}
     before = after = NO_ROWS
     for reach_ns in _reaches():

@@ -10,7 +10,7 @@ import numpy as np
 from ..model.batch import Batch
 from ..model.digest import Cut
 from ..model.errors import KinestreamError
-from ..model.kinds import CALLS, GPU_WORK, Kind
+from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..model.losses import UNCOUNTED, Loss
 from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, Period, Rows
@@ -106,15 +106,17 @@ def _launches_before(recording: Recording, recorded: RecordedProcess, period: Pe
 
 
 def _context_of(recording: Recording, recorded: RecordedProcess, rows: Rows, until_ns: int) -> Rows:
-    """What links these up again: their launches, and whether ops were observed when they began."""
+    """What links these up again: their launches and ops, and whether ops were observed then."""
     times = launch_times(rows)
     if not len(times := times[times <= until_ns]):
         return NO_ROWS
-    launched = rows["correlation"][rows.is_kind(GPU_WORK) & (rows["correlation"] >= 0)]
-    return Rows.concat(
-        near.where(is_stretch(near) | near.is_kind(CALLS) & np.isin(near["correlation"], launched))
-        for _, near in recording.activities({recorded: (int(times.min()), until_ns)})
-    )
+    work, found = rows.where(rows.is_kind(GPU_WORK)), []
+    launched, ids = work["correlation"], np.append(work["op_id"], work["annotation_id"])
+    for _, near in recording.activities({recorded: (int(times.min()), until_ns)}):
+        is_launch = near.is_kind(CALLS) & np.isin(near["correlation"], launched[launched >= 0])
+        is_op = near.is_kind(SPANS) & np.isin(near["id"], ids[ids != 0])
+        found.append(near.where(is_launch | is_op | is_stretch(near)))
+    return Rows.concat(found)
 
 
 def excerpts_of(

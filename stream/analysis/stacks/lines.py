@@ -183,9 +183,8 @@ def thread_name(process: Process, lane: int) -> str:
     if lane >= WORKER_LANES:
         return WORKER
     tid, names = lane - THREAD_LANES, process.thread_names
-    name = names.get((process.pid, lane), "").removesuffix(" stack") or names.get(
-        (process.pid, tid)
-    )
+    name, is_named, _ = names.get((process.pid, lane), "").rpartition(" stack")
+    name = name if is_named else names.get((process.pid, tid), "")
     return parsed_frame[name or f"thread {tid}"].text
 
 

@@ -9,7 +9,7 @@ from ...columns.intervals import groups
 from ...columns.memo import factorize
 from ...columns.table import Array
 from ...model.digest import CPU, Tables
-from ...model.kinds import CALLS, GPU_WORK, SPANS, Kind
+from ...model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, SPANS, Kind
 from ...model.latencies import latencies
 from ...model.metadata import UNFINISHED
 from ...model.rows import NO_ROWS, NO_TIME, Rows
@@ -68,7 +68,9 @@ def _of_distinct(column: Array, test: Callable[[Any], bool]) -> Array:
 
 
 def _sum_work(parts: list[Rows]) -> Sums:
-    counts = sum(np.bincount(part["kind"], minlength=len(Kind)) for part in parts)
+    counts = np.sum([np.bincount(part["kind"], minlength=len(Kind)) for part in parts], axis=0)
+    instants = gather(parts, frozenset({Kind.INSTANT}), "category")
+    counts[Kind.INSTANT] -= np.count_nonzero(instants["category"] == NOTE_CATEGORY)
     tables = {("activities", CPU): Tally(_LABELS, np.outer(counts, [1, 0]))}
     tables |= _declared_sums(parts, CPU)
     sampling = ["probability"] * any(map(is_sampled, parts))

@@ -5,13 +5,15 @@ from kinestream.stream.analysis.ranks.stragglers import JobSummary, Straggler
 from kinestream.stream.analysis.tables.trimming import trimmed
 from kinestream.stream.analysis.tables.view import as_shown
 from kinestream.stream.link.steps import STEP_TID
+from kinestream.stream.model.digest import Cut
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.recording.exact import tables_of
 from kinestream.stream.results.findings import findings_of
 
-from tests.activities import MS, SECOND, annotation, kernel, span, tables_between
+from tests.activities import MS, SECOND, annotation, kernel, span
 
 from .test_lines import play, sampled, stack
 
@@ -54,7 +56,7 @@ def findings(rows, stacks=None):
     """Live, and for a stretch that is looked at later, which must agree."""
     driver = play(rows, stacks or Rows())
     parts = [rows, stacks] if stacks else [rows]
-    later = tables_between(driver.process, parts, 0, STEPS * STEP + 1, {0})
+    later = tables_of(driver.process, Cut((0, STEPS * STEP + 1), driver.total.extent), parts)
     found = findings_of({driver.process: as_shown(driver.total.tables)})
     assert found == findings_of({driver.process: as_shown(later)})
     return found

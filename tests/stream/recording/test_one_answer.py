@@ -82,6 +82,10 @@ def download(recorded, path, start_ns, end_ns):
     return path
 
 
+def assert_same(found, expected):
+    assert not (own := differences(found, expected)), "\n".join(str(one)[:300] for one in own[:30])
+
+
 def differences(one, other, path=()):
     if isinstance(one, dict) and isinstance(other, dict):
         keys = sorted(one.keys() | other.keys(), key=str)
@@ -120,7 +124,7 @@ def test_exact_sources_agree_exactly(job, tmp_path):
         expected = answers_in(of_memory(live, selection))
         assert expected["exact"]
         found = {name: answers_in(summary) for name, summary in sources.items()}
-        assert differences(found, dict.fromkeys(sources, expected)) == []
+        assert_same(found, dict.fromkeys(sources, expected))
 
 
 def raw_tables(recording, start_ns, end_ns):
@@ -151,7 +155,7 @@ def test_time_by_cause_adds_up_from_the_parts_to_what_was_said_live(job):
     for rank in range(plan.ranks):
         digests = (batch.digest for batch in live.batches if batch.process.rank == rank)
         said = merge_tables(digest.tables for digest in digests if digest)
-        assert differences(times_in(merge_tables(own[rank] for own in parts)), times_in(said)) == []
+        assert_same(times_in(merge_tables(own[rank] for own in parts)), times_in(said))
         assert any(key[0] == "idle" for key in times_in(said))
 
 
@@ -190,9 +194,9 @@ def test_digests_agree_with_the_activities_in_totals_and_names(job, tmp_path):
         name: {process.rank: comparable(own.tables) for process, own in summary.processes.items()}
         for name, summary in sources.items()
     }
-    assert differences(found, dict.fromkeys(sources, expected)) == []
+    assert_same(found, dict.fromkeys(sources, expected))
     rest = {
         name: {key: own for key, own in answers_in(summary).items() if key in ("jobs", "dropped")}
         for name, summary in sources.items()
     }
-    assert differences(rest, dict.fromkeys(sources, rest["memory"])) == []
+    assert_same(rest, dict.fromkeys(sources, rest["memory"]))
