@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from .extent import Extent
+from .extent import Extent, Neighbour
 from .incident import Incident
 from .rows import Period
 from .stacks import ThreadStack
@@ -50,6 +50,7 @@ class Cut(Struct, frozen=True, omit_defaults=True, rename={"period": "period_ns"
     period: Period
     extent: Extent | None = None  # with one, only what touches the period is summed
     steps: list[Step] | None = None  # those that have their middle in it
+    neighbours: tuple[Neighbour, ...] = ()
     whole_steps_only: bool = True  # False if it continues a stream that has the rest of a step
 
 

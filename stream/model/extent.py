@@ -19,6 +19,16 @@ class DevicePeriod(NamedTuple):
     end_ns: _Time
 
 
+class Neighbour(NamedTuple):
+    """GPU work just outside a period, which explains the gap at that end."""
+
+    device: Annotated[int, Meta(ge=0, lt=1 << 15)]
+    start_ns: _Time
+    end_ns: _Time
+    launch_ns: _Time
+    launch_tid: _Time
+
+
 class Extent(Struct, frozen=True):
     """When each device's time counts as busy or idle. The host's counts where no GPU's does."""
 

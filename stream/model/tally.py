@@ -38,6 +38,12 @@ class Tally(NamedTuple):
         longest = None if self.longest is None else self.longest[rows]
         return Tally([self.names[at] for at in rows], self.values[rows], longest)
 
+    def in_fixed_order(self) -> "Tally":
+        """So that equal times are listed alike, in whatever order they were added."""
+        starts = [0] * len(self.names) if self.longest is None else self.longest[:, 1].tolist()
+        keys = list(zip(starts, self.names, strict=True))
+        return self.take(sorted(range(len(keys)), key=keys.__getitem__))
+
     def heaviest(self, most: int) -> "Tally":
         """In falling order of time, with all but `most` names added up under `other`."""
         order = (-self.values[:, NS]).argsort(kind="stable")

@@ -14,7 +14,7 @@ from ..analysis.time.split import OPEN_GAP_NS, last_begun
 from ..columns.intervals import groups
 from ..columns.table import Array
 from ..model.digest import Cut, Tables
-from ..model.extent import CPU
+from ..model.extent import CPU, Neighbour
 from ..model.kinds import GPU_WORK, Kind
 from ..model.losses import Loss
 from ..model.process import Process
@@ -78,13 +78,10 @@ def _scaled_to_period(tables: Tables, represented_ns: float) -> Tables:
 def read_in_order(
     recording: Recording, recorded: RecordedProcess, period: Period
 ) -> Iterator[Rows]:
-    """What `tables_of` needs, in slices, so that a long period takes little memory."""
-    before, after = neighbours(recording, recorded, period)
-    yield before
+    """In slices, so that a long period takes little memory."""
     for from_ns, to_ns in _slices(recording, recorded, period):
         rows = read(recording, recorded, (from_ns, to_ns))
         yield rows if from_ns == period[0] else rows.where(rows["start_ns"] >= from_ns)
-    yield after
 
 
 def _slices(recording: Recording, recorded: RecordedProcess, period: Period) -> Iterator[Period]:
@@ -103,15 +100,11 @@ def read(recording: Recording, recorded: RecordedProcess, period: Period) -> Row
 
 def neighbours(
     recording: Recording, recorded: RecordedProcess, period: Period
-) -> tuple[Rows, Rows]:
+) -> tuple[Neighbour, ...]:
     """Each GPU's last work before the period and its first after, which explain the gaps there."""
     from_ns, to_ns = period
     counted = [own for own in recorded.extent.periods if own.device != CPU]
-    began_ns = {
-        own.device: own.start_ns for own in counted if own.start_ns <= from_ns <= own.end_ns
-    }
-    if recorded.process.cut:  # its file has work from before its time
-        began_ns = dict.fromkeys(began_ns, 0)
+    began_ns = {own.device: own.start_ns for own in counted if own.start_ns < from_ns <= own.end_ns}
     going_on = {own.device for own in counted if own.start_ns <= to_ns <= own.end_ns}
     before = after = NO_ROWS
     for reach_ns in _reaches():
@@ -128,7 +121,9 @@ def neighbours(
         after = _first_begun(work.where(work["start_ns"] > to_ns))
         if going_on <= set(after["device"].tolist()):
             break
-    return before, after
+    work = Rows.concat([before, after])
+    found = map(Neighbour, *(work[name].tolist() for name in Neighbour._fields))
+    return (*found, *(recorded.process.cut.neighbours if recorded.process.cut else ()))
 
 
 def _reaches(most_ns: int = FOREVER) -> Iterator[int]:
@@ -139,8 +134,7 @@ def _reaches(most_ns: int = FOREVER) -> Iterator[int]:
 
 
 def _work_in(rows: Rows) -> Rows:
-    work = rows.where(rows.is_kind(GPU_WORK))
-    return work.replace(device=np.maximum(work["device"], 0))  # a plug-in may name none
+    return sum_activities([rows.where(rows.is_kind(GPU_WORK))]).work
 
 
 def _first_begun(work: Rows) -> Rows:

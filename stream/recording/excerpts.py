@@ -15,7 +15,7 @@ from ..model.losses import UNCOUNTED, Loss
 from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, Period, Rows
 from ..model.sampling import is_stretch
-from .exact import LAUNCH_REACH_NS, launch_times, neighbours
+from .exact import LAUNCH_REACH_NS, launch_times
 from .recording import Recording
 from .selection import ResolvedSelection
 from .summarise import cuts_of, incidents_of
@@ -151,14 +151,10 @@ def excerpts_of(
 def _with_context(
     recording: Recording, recorded: RecordedProcess, period: Period, parts: list[Rows]
 ) -> Rows:
-    (from_ns, to_ns), inside = period, Rows.concat(parts)
-    before, after = neighbours(recording, recorded, period)
-    after = after.where(launch_times(after) > to_ns)  # or it is among the others
-    needy = Rows.concat([before, inside.where(inside.is_kind(GPU_WORK | {Kind.CPU_OP}))])
-    earlier = _context_of(recording, recorded, needy, from_ns)
-    later = _context_of(recording, recorded, after, int(after["start_ns"].max(initial=to_ns)))
-    around = earlier.where(earlier["end_ns"] < from_ns), later.where(later["start_ns"] > to_ns)
-    return Rows.concat([before, inside, after, *around])
+    rows = Rows.concat(parts)
+    linked = rows.where(rows.is_kind(GPU_WORK | {Kind.CPU_OP}))
+    earlier = _context_of(recording, recorded, linked, period[0])
+    return Rows.concat([earlier.where(earlier["end_ns"] < period[0]), rows])
 
 
 def _missing(covered: list[Period], period: Period) -> list[Period]:

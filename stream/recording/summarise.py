@@ -15,7 +15,7 @@ from ..model.rows import Period
 from ..model.tally import COUNT
 from ..wire.store.summaries import as_minutes, steps_from
 from ..wire.store.tables import MINUTE_NS
-from .exact import launched_by_steps, read_in_order, tables_of
+from .exact import launched_by_steps, neighbours, read_in_order, tables_of
 from .jobs import compare_ranks
 from .recording import DIGESTS_MISSING, STORE_STAGES, Periods, Recording, holds_all
 from .selection import ResolvedSelection, overlaps, steps_within
@@ -77,12 +77,7 @@ def summarise(
 
 
 def _shown(tables: Tables) -> Tables:
-    """In order of name, so that equal times are listed alike in whatever order they were added."""
-    ordered = {
-        key: tally.take(sorted(range(len(tally.names)), key=tally.names.__getitem__))
-        for key, tally in sorted(tables.items())
-    }
-    return as_shown(ordered)
+    return as_shown({key: tables[key].in_fixed_order() for key in sorted(tables)})
 
 
 def _sums(
@@ -148,7 +143,8 @@ def cuts_of(recording: Recording, selection: ResolvedSelection) -> dict[Recorded
         if extent.startup_ns is None and recorded.process.command and len(first):
             extent = Extent(extent.periods, extent.main_tid, int(first.ends[0]))
         listed = steps_from(steps) if len(steps) <= _MOST_STEPS_IN_A_CUT else None
-        cuts[recorded] = Cut(selection.periods[recorded], extent, listed)
+        period = selection.periods[recorded]
+        cuts[recorded] = Cut(period, extent, listed, neighbours(recording, recorded, period))
     return cuts
 
 

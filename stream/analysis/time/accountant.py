@@ -12,7 +12,7 @@ import numpy as np
 from ...columns.coverage import Coverage
 from ...columns.intervals import groups
 from ...model.digest import Cut, Step, Tables, merge_tables
-from ...model.extent import CPU, Extent
+from ...model.extent import CPU, Extent, Neighbour
 from ...model.losses import PAUSED, Loss, compact_losses, hides_activities
 from ...model.process import Process
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows, overlapping
@@ -58,7 +58,8 @@ class Accountant:
         self._shapes, self._peaks = Shapes(), MemoryPeaks()
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self.done_ns = cut.period[0] if cut else NO_TIME
-        self._work = self._spans = self._open_spans = NO_ROWS
+        self._spans = self._open_spans = NO_ROWS
+        self._work = _as_work(cut.neighbours) if cut and cut.neighbours else NO_ROWS
         self._losses: list[Loss] = []
         self._busy = defaultdict[int, Coverage](Coverage)
         self._last_work_ns = NO_TIME
@@ -75,9 +76,9 @@ class Accountant:
         self._losses += filter(hides_activities, losses)
         if len(self._losses) > _MOST_LOSSES:
             self._losses = [*compact_losses(self._losses, _MOST_LOSSES // 2)]
-        parts, around = with_few_names([part for part in parts if len(part)]), NO_ROWS
+        parts = with_few_names([part for part in parts if len(part)])
         if self._cut and self._cut.extent:
-            parts, around = _apart(parts, *self._cut.period)
+            parts = [_touching(part, *self._cut.period) for part in parts]
         sums, self._open_spans = sum_activities(parts), with_roles(open_spans)[0]
         self._tables += [
             sums.tables,
@@ -88,7 +89,7 @@ class Accountant:
         self.estimator.add(parts)
         self.lines.add(parts, open_spans, stacks_until_ns)
         self.steps.add(*steps_among(sums.spans, sums.unfinished))
-        self._add_work(Rows.concat([sums.work, sum_activities([around]).work]), sums.spans)
+        self._add_work(sums.work, sums.spans)
         return sums
 
     def _add_work(self, work: Rows, spans: Rows) -> None:
@@ -193,16 +194,18 @@ class Accountant:
         self._losses = [loss for loss in self._losses if loss.end_ns > since_ns]
 
 
-def _apart(parts: list[Rows], from_ns: int, to_ns: int) -> tuple[list[Rows], Rows]:
-    """The activities that touch this period, and those that only explain its ends."""
-    rows = Rows.concat(parts)
-    around = rows.where((rows["end_ns"] < from_ns) | (rows["start_ns"] > to_ns))
-    inside = overlapping(rows, from_ns, to_ns)
-    if (are_stretches := is_stretch(inside)).any():  # they say how much of it was observed
-        inside = inside.replace(
-            **{
-                edge: np.where(are_stretches, inside[edge].clip(from_ns, to_ns), inside[edge])
-                for edge in ("start_ns", "end_ns")
-            }
-        )
-    return [inside], around
+def _as_work(neighbours: tuple[Neighbour, ...]) -> Rows:
+    work = Rows.of(**dict(zip(Neighbour._fields, zip(*neighbours, strict=True), strict=True)))
+    return work.replace(part=np.zeros(len(work), np.uint8))
+
+
+def _touching(rows: Rows, from_ns: int, to_ns: int) -> Rows:
+    """The stretches are cut, since they say how much of the period was observed."""
+    rows = overlapping(rows, from_ns, to_ns)
+    if not (are_stretches := is_stretch(rows)).any():
+        return rows
+    starts, ends = (
+        np.where(are_stretches, rows[edge].clip(from_ns, to_ns), rows[edge])
+        for edge in ("start_ns", "end_ns")
+    )
+    return rows.replace(start_ns=starts, end_ns=ends)

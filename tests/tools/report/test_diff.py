@@ -58,8 +58,7 @@ def test_the_change_of_a_step_is_accounted_for_in_full_in_each_view(before, tmp_
     }
     assert views == {
         "causes": {"idle: data loading": 30, "GPU work": 2, "all else": 0},
-        # The first step waits before any GPU work, where no gap has begun to be given a line.
-        "lines": {"read_shard (train.py:12)": 29.166, "GPU busy": 2, "all else": 0.834},
+        "lines": {"read_shard (train.py:12)": 30, "GPU busy": 2, "all else": 0},
         "annotations": {"load_batch": 30, "forward": 2, "all else": 0},
         "kernels": {"GPU idle": 30, "gemm": 2, "all else": 0},
     }

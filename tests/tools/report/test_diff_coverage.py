@@ -5,7 +5,7 @@ import random
 import pyarrow.parquet as pq
 import pytest
 from kinestream.stream.model.sampling import LANE_NAMES, OBSERVED_TID, UNOBSERVED_TID
-from kinestream.tools.report import from_store
+from kinestream.stream.recording import summarise
 
 from tests.stores import sql
 from tests.traces import Trace, diff
@@ -87,8 +87,8 @@ def test_the_store_gives_the_same_from_its_steps_and_from_its_minutes(
         recorded(tmp_path / "default.json", 200, 400),
         recorded(tmp_path / "slower.json", 200, 400, lambda _: 1.15),
     )
-    for most_steps in (from_store.MOST_STEPS, 0):
-        monkeypatch.setattr(from_store, "MOST_STEPS", most_steps)
+    for most_steps in (summarise.MOST_STEPS, 0):
+        monkeypatch.setattr(summarise, "MOST_STEPS", most_steps)
         assert_change(found := diff(default, full), 0)
         assert ("p99" in found["tail"]) == bool(most_steps)
         assert_change(diff(full, slower), 15)

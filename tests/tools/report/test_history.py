@@ -10,6 +10,7 @@ import pytest
 from kinestream.stream.config.selection import Selection, selection_of
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
+from kinestream.stream.model.digest import Standing
 from kinestream.stream.model.incident import Incident
 from kinestream.stream.model.rows import NO_ROWS
 from kinestream.tools.exporting import export
@@ -75,7 +76,7 @@ def test_long_stretch_in_slices_gives_what_it_gives_at_once(tmp_path, monkeypatc
     for at in range(6):
         job.steps(30, kernels=300, final=at == 5)
     at_once = api.report(tmp_path, steps="3-170")
-    monkeypatch.setattr("kinestream.sources.store.sums._SLICE_ROWS", 10_000)
+    monkeypatch.setattr("kinestream.stream.recording.exact._CHUNK_ROWS", 10_000)
     sliced = api.report(tmp_path, steps="3-170")
     assert at_once["kernels"][0]["count"] == 168 * 300
     for key in ("activities", "kernels", "cpu_ops"):
@@ -244,7 +245,15 @@ def test_incident_belongs_to_its_own_time_and_rank_and_late_rows_leave_no_gap(tm
     first.writer.commit()
     first.steps(20).steps(1, load_ms=900), second.steps(20)
     said = Incident("straggler", START, START, "the others wait for rank 1", {"rank": 1})
-    first.writer.add(Batch(first.process, NO_ROWS, first.now, incidents=(said,)))
+    first.writer.add(
+        Batch(
+            first.process,
+            NO_ROWS,
+            first.now,
+            incidents=(said,),
+            standings={second.process: Standing()},
+        )
+    )
     first.steps(5, final=True), second.steps(5, final=True)
     for selection, types in (
         ({"rank": 1}, ["straggler"]),

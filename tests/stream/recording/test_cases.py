@@ -1,0 +1,127 @@
+"""Stretches on which two ways of asking once disagreed."""
+
+import shutil
+
+import kinestream
+import pytest
+from kinestream.sinks.websocket.timeline.selections import EXACT_ROWS, summary_of
+from kinestream.stream.config.selection import Selection
+from kinestream.stream.config.settings import Config
+from kinestream.tools.exporting import export
+
+from tests.activities import MS, SECOND
+from tests.random_jobs import START, Plan, record, shipments_of
+from tests.support import shared
+
+
+def at(seconds):
+    return START + round(seconds * SECOND)
+
+
+def recorded(tmp_path_factory, **plan):
+    return record(tmp_path_factory.mktemp("job"), shipments_of(Plan(**plan), seed=1))
+
+
+def by_cause(rows):
+    return {row["cause"]: row["total_ns"] for row in rows}
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_dropped_time_is_unknown_in_a_selection_as_in_the_whole(tmp_path_factory, gpus):
+    job = recorded(tmp_path_factory, ranks=1, steps=120, gpus=gpus, drops=((3, 13),))
+    unknown = []
+    for selection in ({}, {"start": at(2), "end": at(14)}):
+        (process,) = kinestream.report(job.folder, **selection)["processes"]
+        unknown += [device["unknown_ns"] for device in process["devices"]]
+        unknown += [by_cause(process["main_thread"])["unknown"]] if not gpus else []
+    assert unknown[0] == unknown[1] == pytest.approx(10 * SECOND, abs=200 * MS)
+
+
+def test_paused_time_is_in_no_table_and_is_no_drop(tmp_path_factory, tmp_path):
+    job = recorded(tmp_path_factory, ranks=1, steps=120, pauses=((3, 13),))
+    files = shutil.copytree(job.folder, tmp_path / "files", ignore=shutil.ignore_patterns("store"))
+    for folder in (job.folder / "store", files):
+        report = kinestream.report(folder, start=at(2), end=at(14))
+        ((device,),) = (process["devices"] for process in report["processes"])
+        counted_ns = device["split_ns"]["busy"] + device["split_ns"]["idle"]
+        assert counted_ns == pytest.approx(2 * SECOND, abs=500 * MS)
+        assert (device["unknown_ns"], report["dropped"]) == (0, [])
+
+
+def test_gaps_with_no_launch_record_are_unknown_in_a_part_and_in_the_whole():
+    path = shared("traces/h100_qwen.json.gz")
+    whole = kinestream.report(path)
+    middle = (whole["start_ns"] + whole["end_ns"]) // 2
+    parts = kinestream.report(path, end=middle), kinestream.report(path, start=middle)
+    causes, *halves = (own["processes"][0]["devices"][0]["idle_ns"] for own in (whole, *parts))
+    assert causes["unknown"] == 727_643  # the gaps before work whose correlation no call has
+    assert causes == {cause: sum(half.get(cause, 0) for half in halves) for cause in causes}
+
+
+@pytest.fixture(scope="module")
+def straggling(tmp_path_factory):
+    """Rank 1 is late for over a minute. Step 9 loads for seconds, with no collective."""
+    return recorded(tmp_path_factory, steps=330, slow_rank=1, stall_step=9)
+
+
+def stall_of(job):
+    (stall,) = (
+        step
+        for step in kinestream.report(job.folder)["processes"][0]["steps"]
+        if step["number"] == 9
+    )
+    return stall["start_ns"]
+
+
+def test_a_straggler_is_found_where_its_collectives_are_however_long_ago(straggling):
+    rules = {}
+    stall_ns = stall_of(straggling)
+    for name, period in {
+        "early": (at(9), at(16)),
+        "stall": (stall_ns + MS, stall_ns + SECOND),
+    }.items():
+        report = kinestream.report(straggling.folder, start=period[0], end=period[1])
+        rules[name] = {finding["rule"] for finding in report["findings"]}
+        key = straggling.memory.processes()[0].process.key
+        ((_, job),) = summary_of(straggling.memory, period, [key], EXACT_ROWS, False).jobs
+        assert [late.rank for late in job.stragglers] == [1] * (name == "early")
+        assert [list(waited) for waited in job.waited_ns] == [
+            list(own) for own in report["jobs"][0]["waited_ns"]
+        ]
+    assert straggling.memory.processes()[0].end_ns > at(80)
+    assert "straggler" in rules["early"] - rules["stall"]
+    assert "exposed_communication" not in rules["early"] | rules["stall"]
+
+
+def test_the_store_has_the_waits_of_ranks_that_end_one_after_another(straggling, monkeypatch):
+    (live,) = straggling.agent.status.answers.jobs.values()
+    anew = kinestream.report(straggling.folder)["jobs"][0]
+    monkeypatch.setattr("kinestream.stream.recording.jobs.MOST_CALLS", 10)
+    from_minutes = kinestream.report(straggling.folder)["jobs"][0]
+    for job in (anew, from_minutes):
+        assert [tuple(own) for own in job["waited_ns"]] == live.summary("").waited_ns
+        assert (job["matched"], [late["rank"] for late in job["stragglers"]]) == (330, [1])
+
+
+def test_a_stretch_that_ends_inside_a_stall_has_its_line(straggling):
+    stall_ns = stall_of(straggling)
+    report = kinestream.report(straggling.folder, start=stall_ns - SECOND, end=stall_ns + SECOND)
+    for process in report["processes"]:
+        line = process["devices"][0]["lines"][0]
+        assert line["function"] == "read_shard" and line["total_ns"] > 0.9 * SECOND
+
+
+def test_a_download_has_what_crosses_its_ends_and_no_short_steps(straggling, tmp_path):
+    steps = kinestream.report(straggling.folder)["processes"][0]["steps"]
+    # Rank 0 waits in a collective for most of each step.
+    start_ns, end_ns = (
+        step["start_ns"] + step["duration_ns"] * 6 // 10 for step in (steps[20], steps[25])
+    )
+    export(
+        Config(), [straggling.folder], Selection(start=start_ns, end=end_ns), tmp_path / "part.json"
+    )
+    chosen = kinestream.report(straggling.folder, start=start_ns, end=end_ns)["processes"][0]
+    saved = kinestream.report(tmp_path / "part.json")["processes"][0]
+    assert (saved["devices"], saved["steps"]) == (chosen["devices"], steps[21:26])
+    split = saved["devices"][0]["split_ns"]
+    assert split["busy"] + split["idle"] == end_ns - start_ns
