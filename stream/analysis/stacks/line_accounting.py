@@ -27,10 +27,10 @@ class _EndedStep(NamedTuple):
 
 
 class LineAccounting:
-    def __init__(self, process: Process, startup: Startup) -> None:
+    def __init__(self, process: Process, startup: Startup, since_ns: int) -> None:
         self.step_lines: dict[int, StretchLines] = {}  # of slow steps, by when they were done
-        self._lines, self._startup = Lines(process), startup
-        self._done_ns, self._stacks_until_ns = NO_TIME, FOREVER
+        self._lines, self._startup = Lines(process, since_ns), startup
+        self._done_ns, self._stacks_until_ns = since_ns, FOREVER
         self._open_calls = NO_ROWS
         self._steps: deque[_EndedStep] = deque(maxlen=_MAX_STEPS)
         self._in_step = _NO_LINES  # so far

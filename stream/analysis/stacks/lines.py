@@ -75,10 +75,10 @@ def _summed(periods: Rows, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Tall
 
 
 class Lines:
-    """Of one process."""
+    """Of one process, or of its part from `cut_ns` on."""
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, process: Process, cut_ns: int) -> None:
+        self._process, self._cut_ns = process, cut_ns
         self._samples = self._calls = NO_ROWS
         self._waits: dict[
             int, list[Rows]
@@ -169,7 +169,7 @@ class Lines:
             stacks = main if tid == main_tid else filled_from(own, main)
             for sort, (starts, ends) in _alike(waits.take(at), causes):
                 key = device, tid, *sort
-                if len(found := during(stacks, starts, ends, self._latest.get(key))):
+                if len(found := during(stacks, starts, ends, self._latest.get(key), self._cut_ns)):
                     self._latest[key] = found["name"][-1]
                     yield found
 

@@ -15,7 +15,7 @@ from ...columns.intervals import (
 from ...columns.memo import Memo
 from ...columns.table import Array
 from ...model.frames import stack_of
-from ...model.rows import NO_ROWS, Rows
+from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.stacks import THREAD_LANES
 from ...model.text import printable
 
@@ -83,17 +83,21 @@ def filled_from(own: Rows, other: Rows) -> Rows:
     return joined.take(joined["start_ns"].argsort(kind="stable"))
 
 
-def during(stacks: Rows, starts: Array, ends: Array, before: str | None) -> Rows:
+def during(
+    stacks: Rows, starts: Array, ends: Array, before: str | None, cut_ns: int = NO_TIME
+) -> Rows:
     """Gives a stack to waits that are alike. `before` is the last that such a wait has had.
 
     A stack that was seen before and after a short wait says nothing of that wait. So only samples
-    that fell into a wait count, and each stands for the waits up to the next.
+    that fell into a wait count, and each stands for the waits up to the next. A wait that begins at
+    `cut_ns` was going on already.
     """
     if not len(stacks):
         return NO_ROWS
     from_ns, to_ns, at = intersect(starts, ends, stacks["start_ns"], stacks["end_ns"])
     is_seen = from_ns == stacks["start_ns"].take(at)
-    is_seen |= to_ns - from_ns >= SURE_PERIODS * stacks["period_ns"].take(at)
+    lasted_ns = to_ns - np.where(from_ns == cut_ns, stacks["start_ns"].take(at), from_ns)
+    is_seen |= lasted_ns >= SURE_PERIODS * stacks["period_ns"].take(at)
     if not len(at) or not (is_seen.any() or before):
         return NO_ROWS
     places = np.arange(len(at))

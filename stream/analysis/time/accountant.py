@@ -53,11 +53,12 @@ class Accountant:
         self._cut, self._periods = cut, Periods(process, cut)
         self._main_thread = MainThread(process.pid, known.main_tid)
         self._startup = Startup.within(cut) if cut else Startup(process.started_ns, has_startup)
-        self.estimator, self.lines = Estimator(), LineAccounting(process, self._startup)
+        self.done_ns = cut.period[0] if cut else NO_TIME
+        self.estimator = Estimator()
+        self.lines = LineAccounting(process, self._startup, self.done_ns)
         self.steps = StepAccounting(usual_if_slow, self.estimator.step_coverage, self.lines, cut)
         self._shapes, self._peaks = Shapes(), MemoryPeaks()
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
-        self.done_ns = cut.period[0] if cut else NO_TIME
         self._spans = self._open_spans = NO_ROWS
         self._work = _as_work(cut.neighbours) if cut and cut.neighbours else NO_ROWS
         self._losses: list[Loss] = []

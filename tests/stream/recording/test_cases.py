@@ -103,12 +103,14 @@ def test_the_store_has_the_waits_of_ranks_that_end_one_after_another(straggling,
         assert (job["matched"], [late["rank"] for late in job["stragglers"]]) == (330, [1])
 
 
-def test_a_stretch_that_ends_inside_a_stall_has_its_line(straggling):
-    stall_ns = stall_of(straggling)
-    report = kinestream.report(straggling.folder, start=stall_ns - SECOND, end=stall_ns + SECOND)
-    for process in report["processes"]:
-        line = process["devices"][0]["lines"][0]
-        assert line["function"] == "read_shard" and line["total_ns"] > 0.9 * SECOND
+@pytest.mark.parametrize(("from_ms", "to_ms"), [(-1000, 1000), (-75, 500), (500, 1000), (700, 710)])
+def test_a_stretch_that_ends_inside_a_stall_has_its_line(tmp_path_factory, from_ms, to_ms):
+    """The last launches before it are those of autograd's thread, which has no stacks."""
+    job = recorded(tmp_path_factory, ranks=1, steps=12, stall_step=9)
+    start_ns, end_ns = (stall_of(job) + ms * MS for ms in (from_ms, to_ms))
+    (process,) = kinestream.report(job.folder, start=start_ns, end=end_ns)["processes"]
+    line = process["devices"][0]["lines"][0]
+    assert line["function"] == "read_shard" and line["total_ns"] >= (to_ms - max(from_ms, 0)) * MS
 
 
 def test_a_download_has_what_crosses_its_ends_and_no_short_steps(straggling, tmp_path):
