@@ -4,11 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from types import TracebackType
 from typing import Any, Literal, Self
 from urllib.parse import SplitResult, parse_qs, urlencode, urlsplit
 
 import msgpack
+import msgspec
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
@@ -31,8 +31,8 @@ def route_url(url: str, route: str, token: str | None, **query: str) -> SplitRes
     given = {key: values[-1] for key, values in parse_qs(parts.query).items()}
     token = given.pop("token", None) or token or os.environ.get("KINESTREAM_TOKEN")
     path = f"{parts.path.rstrip('/').removesuffix('/ws')}/{route}"
-    search = urlencode(given | query | ({"token": token} if token else {}))
-    return parts._replace(path=path, query=search, fragment="")
+    given |= {key: text for key, text in (query | {"token": token}).items() if text}
+    return parts._replace(path=path, query=urlencode(given), fragment="")
 
 
 @contextlib.contextmanager
@@ -89,20 +89,15 @@ class Subscription:
         token: str | None = None,
     ) -> None:
         url = url or default_url()
-        listed = (
-            [kinds] if isinstance(kinds, str) else [getattr(kind, "label", kind) for kind in kinds]
-        )
+        kinds = [kinds] if isinstance(kinds, str) else kinds
         query = {
-            "kind": ",".join(listed),
+            "kind": ",".join(getattr(kind, "label", kind) for kind in kinds),
             "pid": ",".join(map(str, pids)),
             "name": name or "",
             "history": "1" * history,
         }
         with contextlib.ExitStack() as stack:
-            route = open_route(
-                url, "ws", token, **{key: text for key, text in query.items() if text}
-            )
-            self._connection = stack.enter_context(route)
+            self._connection = stack.enter_context(open_route(url, "ws", token, **query))
             self.greeting = receive(self._connection)
             if self.greeting.get("version") != VERSION:
                 raise KinestreamError(
@@ -114,14 +109,13 @@ class Subscription:
         self.forgotten_ns: int | None = None
         self.has_ended = False
         self._processes: dict[int, Process] = {}
-        self._headers: dict[int, dict[str, Any]] = {}
         self._losses: list[Loss] = []
         self._latest = Batch(Process(0, ""), NO_ROWS, 0)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _type: object, _error: object, _traceback: TracebackType | None) -> None:
+    def __exit__(self, *_error: object) -> None:
         self.close()
 
     def close(self) -> None:
@@ -135,24 +129,21 @@ class Subscription:
 
     def poll(self) -> Batch | None:
         """Read one message. The agent sends at least one a second; not all of them are batches."""
-        message = receive(self._connection)
+        try:
+            return self._take(receive(self._connection))
+        except msgspec.ValidationError as error:
+            raise KinestreamError(f"the agent has sent a malformed message: {error}") from None
+
+    def _take(self, message: dict[str, Any]) -> Batch | None:
         match message.pop("type"):
             case "activities":
                 self._latest = unpack_batch(message, self._processes)
-                process = self._latest.process
-                process.header = self._headers.pop(message["process"]["key"], process.header)
                 return self._with_losses(self._latest)
             case "process":
-                self._headers[message["key"]] = message["header"]
+                process = self._processes.setdefault(message["key"], Process(0, ""))
+                process.header = message["header"]
             case "gap":
-                self._losses.append(
-                    Loss(
-                        *(
-                            message[key]
-                            for key in ("stage", "reason", "count", "start_ns", "end_ns")
-                        )
-                    )
-                )
+                self._losses.append(msgspec.convert(message, Loss))
             case "history_end":
                 self.in_history, self.forgotten_ns = False, message["forgotten_ns"]
             case "status":
@@ -161,9 +152,8 @@ class Subscription:
                 self.status = message
                 self.close()
                 if self._losses:
-                    return self._with_losses(
-                        Batch(self._latest.process, NO_ROWS, self._latest.clock_ns)
-                    )
+                    empty = Batch(self._latest.process, NO_ROWS, self._latest.clock_ns)
+                    return self._with_losses(empty)
         return None
 
     def _with_losses(self, batch: Batch) -> Batch:

@@ -9,61 +9,60 @@ from pathlib import Path
 import trio
 
 from ...stream.config.capture_request import Request
-from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.errors import KinestreamError
 from ...stream.model.losses import Ledger
-from ...stream.model.process import Process
 from ...stream.runtime.capture_window import CaptureWindow
 from ...stream.runtime.control import BusyError, Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers
-from ..files.free_space import FreeSpace
-from ..files.windows import Windows
-from .file import chrome_format
+from .file import Destination
+from .windows import Windows
 
 _LEAD_NS = 2 * 10**9  # for the jobs to hear of a capture before it begins
 
 
-class Capture(TraceIds):
-    """Batches on their way into `folder`. It has trace IDs of its own, and blocks on the disk."""
+class Capture:
+    """Batches on their way into one window. It has trace IDs of its own, and blocks on the disk."""
 
     def __init__(
         self,
-        folder: Path,
+        destination: Destination,
         request: Request,
         group_trace_id: str,
         ledger: Ledger,
         observers: Observers,
-        root: Path | None = None,
-        space: FreeSpace | None = None,
     ) -> None:
-        super().__init__(request.trace_id, request.group_trace_id)
-        self.group_trace_id = group_trace_id
-        self._log_file = request.log_file
-        self._files: dict[Path, Process] = {}
-        file_format = chrome_format(self, root, space)
+        self.ids = TraceIds(request.trace_id, request.group_trace_id or group_trace_id).ids()
+        self._log_file, self._observers = request.log_file, observers
+        self._paths: list[tuple[Path, int]] = []  # each with its pid
         self._windows = Windows(
-            folder, file_format, ledger, observers, self._files.__setitem__, is_single=True
+            destination._replace(ids=self.ids),
+            ledger,
+            observers,
+            lambda path, process: self._paths.append((path, process.pid)),
+            is_single=True,
         )
         self._has_begun = False
 
     def write(self, batch: Batch) -> None:
-        if not (len(batch) or batch.losses or batch.incidents):
-            return
         if not self._has_begun:
+            if not (len(batch) or batch.losses or batch.incidents):
+                return
             self._windows.advance(int(batch["end_ns"].min(initial=batch.clock_ns)))
             self._has_begun = True
         self._windows.write(batch)
 
     def finish(self) -> list[Path]:
         self._windows.close()
-        if self._log_file is None:
-            return list(self._files)
-        return [
-            _move_to_log_file(path, one.pid, self._log_file) for path, one in self._files.items()
+        paths = [
+            _move_to_log_file(path, pid, self._log_file) if self._log_file else path
+            for path, pid in self._paths
         ]
+        for path in paths:
+            self._observers.tell("destination", kind="capture_file", target=str(path))
+        return paths
 
 
 def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
@@ -84,25 +83,22 @@ def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
 
 
 async def scheduled_capture(
-    config: Config,
+    destination: Destination,
+    request: Request,
     control: Control,
     ids: TraceIds,
     ledger: Ledger,
     observers: Observers,
-    space: FreeSpace,
     batches: Outlet,
 ) -> None:
     """The sink for a window that the agent's own configuration file describes."""
-    folder, group = config.capture_dir, ids.group_trace_id
-    capture = Capture(folder, config.request, group, ledger, observers, space=space)
+    capture = Capture(destination, request, ids.group_trace_id, ledger, observers)
     why_empty = "there was no activity in its window"
     try:
-        await _fill(capture, batches, config.request, control, observers)
+        await _fill(capture, batches, request, control, observers)
     except KinestreamError as error:
         why_empty = str(error)
     paths = await trio.to_thread.run_sync(capture.finish, abandon_on_cancel=True)
-    for path in paths:
-        observers.tell("destination", kind="capture_file", target=str(path))
     if paths:
         observers.log(f"saved the configured capture in {paths[0].parent}")
     else:
@@ -129,6 +125,6 @@ async def _fill(
                 asking.close()
             elif control.holds_back:
                 with contextlib.suppress(BusyError):  # this request or another is in force
-                    asking.enter_context(control.request(capture.trace_id, control.standing))
+                    asking.enter_context(control.request(capture.ids["trace_id"], control.standing))
     for batch in window.unfinished() if window else ():
         await trio.to_thread.run_sync(capture.write, batch, abandon_on_cancel=True)

@@ -1,10 +1,11 @@
 """The text of one process's trace file. No I/O."""
 
-import json
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ...stream.columns.intervals import groups
@@ -15,8 +16,9 @@ from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
 from ...stream.model.losses import Loss, merge_losses
 from ...stream.model.metadata import encode_metadata
-from ...stream.model.process import PIDS_APART, Process
+from ...stream.model.process import PIDS_APART
 from ...stream.model.rows import NO_TIME, Rows
+from ...stream.model.snapshot import Snapshot
 from .event_text import lane_piece, one_event, render, render_flows
 from .overlaps import LaneSet
 
@@ -41,7 +43,7 @@ def is_footer(text: bytes) -> bool:
 class Document:
     def __init__(
         self,
-        process: Process,
+        process: Snapshot,
         base_ns: int,
         ids: Mapping[str, str],
         path: str | None = None,
@@ -55,14 +57,16 @@ class Document:
         `period` is the stretch that the file was cut out for.
         """
         self._among, self._store_agent, self._period = among, store_agent, period
-        self.process = process
+        self.process = process  # as of the latest batch
         self.base_ns = base_ns
         self.activities = 0
         self._ids = dict(ids)
         self._path = path
         self._losses: tuple[Loss, ...] = ()
         self._lane_sets: dict[tuple[int, int], LaneSet] = {}
-        self._extra_tids: dict[tuple[int, int, int], int] = {}
+        self._tids: dict[tuple[int, int, int], int] = {}  # in the file, by pid, tid and level
+        self._taken: set[tuple[int, int]] = set()  # each of those with its pid
+        self._extra_tids = itertools.count(_FIRST_EXTRA_TID)
         self._lanes: dict[bytes, int] = {}  # each `lane_piece`, and its number
         self._flow_count = 0
         self.forget_unwritten()
@@ -92,7 +96,6 @@ class Document:
                 **({"period_ns": self._period} if self._period else {}),
                 **({"command": process.command} if process.command else {}),
             },
-            # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
             "distributedInfo": distributed | {"rank": process.rank},
             "host_name": process.host,
         }
@@ -110,14 +113,16 @@ class Document:
         members |= {key: value for key, value in process.header.items() if key not in members}
         self._header_keys, self._told = set(members), self._role()
         first = self._name(process.pid, None, self._prefixed(self._process_name(process.pid)))
-        return json.dumps(members)[:-1].encode() + b',\n"traceEvents": [' + first[1:]
+        # HTA finds the rank by the first `"rank": ` in the text, and needs the space.
+        spaced = msgspec.json.format(b"{%b}" % encode_metadata(members), indent=0)
+        return spaced[:-1] + b',\n"traceEvents": [' + first[1:]
 
     def footer(self) -> bytes:
         # Devices are known only once CUDA has started, which can be after the header was written.
         late = {k: v for k, v in self.process.header.items() if k not in self._header_keys}
         if self._role() != self._told:
             late["kinestream_role"] = self._role()
-        counts = {"activities": self.activities, "dropped": [asdict(one) for one in self._losses]}
+        counts = {"activities": self.activities, "dropped": [asdict(loss) for loss in self._losses]}
         return footer(**late, kinestream_counts=counts)
 
     def _role(self) -> dict[str, bool]:
@@ -145,9 +150,6 @@ class Document:
         return one_event(
             name=text, cat=NOTE_CATEGORY, ph="i", s="p", pid=pid, tid=pid, ts=at_us, args=args
         )
-
-    def events(self, rows: Rows) -> bytes:
-        return b"".join(self.event_texts(rows))
 
     def event_texts(self, rows: Rows) -> Iterator[bytes | memoryview]:
         if len(rows) and rows["start_ns"].min() < self.base_ns:  # cut off what `ts` cannot hold
@@ -187,18 +189,20 @@ class Document:
         for level, same in groups(
             lane_set.place(rows["start_ns"].take(at), rows["end_ns"].take(at))
         ):
-            lane = self._extra_tid(pid, tid, level) if level else tid
+            lane = self._tid_in_file(pid, tid, level)
             names.append(self._name(pid, lane, f"{lane_name} +{level}" if level else lane_name))
             pieces[same] = self._lanes.setdefault(lane_piece(pid, lane), len(self._lanes))
         return pieces
 
-    def _extra_tid(self, pid: int, tid: int, level: int) -> int:
-        # Far from the extra lanes of a replayed file of our own, which arrive as plain threads.
-        names = self.process.thread_names.copy()  # the pipeline's thread adds to them
-        replayed = [tid for _, tid in names if _FIRST_EXTRA_TID <= tid < 1 << 31]
-        first = max(replayed, default=_FIRST_EXTRA_TID - 1) + 1 if not self._extra_tids else 0
-        following = first or next(reversed(self._extra_tids.values())) + 1
-        return self._extra_tids.setdefault((pid, tid, level), following)
+    def _tid_in_file(self, pid: int, tid: int, level: int) -> int:
+        """The extra lanes of a replayed file of ours arrive as plain threads, so tids can clash."""
+        if (pid, tid, level) not in self._tids:
+            lane = next(self._extra_tids) if level else tid
+            while (pid, lane) in self._taken:
+                lane = next(self._extra_tids)
+            self._taken.add((pid, lane))
+            self._tids[pid, tid, level] = lane
+        return self._tids[pid, tid, level]
 
     def _prefixed(self, name: str) -> str:
         return name if self._among is None else f"rank {self.process.rank}: {name}"

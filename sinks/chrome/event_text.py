@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import orjson
+from msgspec.json import Encoder
 
 from ...stream.columns.loops import Closing, Numbers, Piece, Texts, join_pieces
 from ...stream.columns.memo import Memo, factorize
@@ -17,11 +17,12 @@ from ...stream.model.rows import Rows
 _GENERIC = POINTS | {Kind.OTHER}
 _PHASES = {Kind.INSTANT: b',"ph":"i","s":"t"', Kind.COUNTER: b',"ph":"C"'}
 
-_names = Memo[str, bytes](lambda name: b',\n{"name":' + orjson.dumps(name), 1 << 13)
-_categories = Memo[str, bytes](lambda category: b',"cat":' + orjson.dumps(category), 256)
-_ops = Memo[str, bytes](lambda op: b'"Op name":%b,' % orjson.dumps(op) if op else b"", 1 << 13)
+_quoted = Encoder(enc_hook=str).encode  # a plug-in's name can be of a subclass, such as NumPy's
+_names = Memo[str, bytes](lambda name: b',\n{"name":' + _quoted(name), 1 << 13)
+_categories = Memo[str, bytes](lambda category: b',"cat":' + _quoted(category), 256)
+_ops = Memo[str, bytes](lambda op: b'"Op name":%b,' % _quoted(op) if op else b"", 1 << 13)
 _annotations = Memo[str, bytes](
-    lambda name: b'"Annotation":%b,' % orjson.dumps(name) if name else b"", 1 << 13
+    lambda name: b'"Annotation":%b,' % _quoted(name) if name else b"", 1 << 13
 )
 _OPENINGS = [
     (b"" if kind in POINTS else b',"ph":"X"')
@@ -83,7 +84,7 @@ def render(rows: Rows, lanes: Texts, base_ns: int) -> Iterator[memoryview]:
     ]
     if len(work := rows.is_kind(GPU_WORK).nonzero()[0]):
         # By name too, since the op itself may be in the previous file.
-        work = work[np.any([one.values.take(work) >= 0 for one in numbers], axis=0)]
+        work = work[np.any([piece.values.take(work) >= 0 for piece in numbers], axis=0)]
         pieces += [_texts(rows["op"], _ops, work), _texts(rows["annotation"], _annotations, work)]
     return join_pieces(len(rows), [*pieces, _texts(rows["metadata"], None), Closing(b"}}")])
 

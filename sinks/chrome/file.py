@@ -9,23 +9,29 @@ import fcntl
 import itertools
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from isal import isal_zlib
 
-from ...stream.config.trace_ids import TraceIds
-from ...stream.model.incident import Incident
-from ...stream.model.losses import Loss
-from ...stream.model.process import Process
 from ...stream.model.rows import Rows
+from ...stream.model.snapshot import Snapshot
 from ..files.appending import append_whole
-from ..files.file_format import PART, FileFormat
 from ..files.free_space import FreeSpace
-from ..files.windows import plain_name
-from .document import LONGEST_SPAN_NS, Document
-from .ownership import SUFFIX, may_expire, place_in
+from .document import Document
+from .layout import HELPERS, PART, folder_name, job_folder_name, plain_name
+from .ownership import SUFFIX, place_in
+
+
+class Destination(NamedTuple):
+    """Where trace files go, and what their headers say of that."""
+
+    folder: Path
+    space: FreeSpace | None = None  # None to use even the disk's reserve
+    root: Path | None = None  # the trace folder, if retention may delete the files
+    store_agent: str = ""  # our name in the store there, if that gets the same activities
+    by_job: bool = False  # each job gets a folder of its own
+    ids: Mapping[str, str] | None = None  # in place of the trace IDs that batches carry
 
 
 def member_of(texts: Iterable[bytes | memoryview]) -> tuple[bytes, int]:
@@ -42,7 +48,7 @@ def finish_part(fd: int, part: Path) -> Path:
     return part.rename(part.with_name(part.name.removesuffix(PART)))
 
 
-def _identity_of(process: Process) -> object:
+def _identity_of(process: Snapshot) -> object:
     return process.rank, process.world_size, process.job
 
 
@@ -50,22 +56,18 @@ class TraceFile:
     """Every method raises OSError if the disk refuses, and can then be tried again."""
 
     def __init__(
-        self,
-        ids: TraceIds,
-        root: Path | None,
-        space: FreeSpace | None,
-        store_agent: str,
-        window_folder: Path,
-        process: Process,
-        base_ns: int,
+        self, destination: Destination, window_ns: int, process: Snapshot, base_ns: int
     ) -> None:
-        self.process, self._space, self._window_folder = process, space, window_folder
+        folder, self._space, root, store_agent, by_job, ids = destination
+        if by_job:
+            folder /= job_folder_name(process.job)
+        self._window_folder = folder / folder_name(window_ns)
         self.activities = self.data_bytes = self.disk_bytes = 0
         self._is_helper, self._identity = process.helper, _identity_of(process)
         self._has_footer = False
-        self._path, self._fd = self._create()
-        place = place_in(root, self._path) if root else None
-        self.document = Document(process, base_ns, ids.ids(), place, store_agent=store_agent)
+        self._path, self._fd = self._create(process)
+        place, ids = place_in(root, self._path) if root else None, ids or process.trace_ids
+        self.document = Document(process, base_ns, ids, place, store_agent=store_agent)
         try:
             # Tells an agent that starts in the same folder that this file's writer is alive.
             with contextlib.suppress(OSError):
@@ -77,10 +79,10 @@ class TraceFile:
             raise
 
     def _folder(self, is_helper: bool) -> Path:
-        return self._window_folder / "helpers" if is_helper else self._window_folder
+        return self._window_folder / HELPERS if is_helper else self._window_folder
 
-    def _create(self) -> tuple[Path, int]:
-        process, folder = self.process, self._folder(self._is_helper)
+    def _create(self, process: Snapshot) -> tuple[Path, int]:
+        folder = self._folder(self._is_helper)
         folder.mkdir(parents=True, exist_ok=True)
         host = plain_name(process.host, "host")
         for attempt in itertools.count(1):
@@ -96,7 +98,7 @@ class TraceFile:
     def _follow_role(self) -> None:
         """Whether a process is a helper shows only in what it does, so it can change."""
         # One with an outdated rank goes there too, since HTA takes one file for each rank.
-        if self._is_helper != (self.process.helper or self.is_outdated()):
+        if self._is_helper != (self.document.process.helper or self.is_outdated()):
             (folder := self._folder(not self._is_helper)).mkdir(exist_ok=True)
             left, self._path = self._path.parent, self._path.rename(folder / self._path.name)
             self._is_helper = not self._is_helper
@@ -104,7 +106,8 @@ class TraceFile:
                 left.rmdir()
 
     def is_outdated(self) -> bool:
-        return self._identity != _identity_of(self.process)
+        """Its process has since got another rank or job."""
+        return self._identity != _identity_of(self.document.process)
 
     def is_in_place(self) -> bool:
         """False once someone has deleted it, or moved it or its folder."""
@@ -134,17 +137,6 @@ class TraceFile:
             raise
         self.activities += len(rows)
 
-    def write_note(self, text: str, at_ns: int, args: Mapping[str, Any]) -> None:
-        self.append(self.document.note(text, at_ns, args))
-
-    def write_incident(self, incident: Incident) -> None:
-        self.append(self.document.incident(incident))
-
-    def write_losses(self, losses: tuple[Loss, ...], at_ns: int) -> None:
-        text = self.document.note_losses(losses, at_ns)
-        with contextlib.suppress(OSError):  # they are in the footer too
-            self.append(text)
-
     def finish(self) -> Path:
         self._follow_role()
         if not self._has_footer:
@@ -157,16 +149,3 @@ class TraceFile:
     def abandon(self) -> None:
         """Leave it unfinished, for the next agent in this folder to repair."""
         os.close(self._fd)
-
-
-def chrome_format(
-    ids: TraceIds, root: Path | None = None, space: FreeSpace | None = None, store_agent: str = ""
-) -> FileFormat:
-    """Retention may delete the files if they have a `root`, which is the trace folder.
-
-    If the store in that folder gets the same activities, `store_agent` is the agent's name there.
-    """
-    expires = partial(may_expire, root) if root else lambda _: False
-    return FileFormat(
-        SUFFIX, LONGEST_SPAN_NS, partial(TraceFile, ids, root, space, store_agent), expires
-    )

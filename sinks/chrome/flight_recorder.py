@@ -7,7 +7,6 @@ from pathlib import Path
 import trio
 
 from ...stream.config.capture_request import Request
-from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
@@ -17,10 +16,9 @@ from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
 from ...stream.runtime.history import History
 from ...stream.runtime.observers import Observers
-from ..files.free_space import FreeSpace
-from ..files.retention import Retention
 from .capture import Capture
-from .file import chrome_format
+from .file import Destination
+from .retention import Retention
 
 SAVED_SECONDS = 30.0
 QUIET_SECONDS = 60.0
@@ -37,37 +35,45 @@ def last_seconds(
     """
     since_ns = max((batch.clock_ns for batch in batches), default=0) - round(seconds * 1e9)
     latest = {
-        (batch.process, one.type.removesuffix("_ended")): one
+        (batch.process, incident.type.removesuffix("_ended")): incident
         for batch in batches
-        for one in batch.incidents
+        for incident in batch.incidents
     }
-    going_on = [one for one in latest.values() if one.type in LASTING]
+    going_on = [incident for incident in latest.values() if incident.type in LASTING]
     if reaches_hangs:
-        hung_ns = [one.start_ns for one in going_on if one.type == "hang"]
+        hung_ns = [incident.start_ns for incident in going_on if incident.type == "hang"]
         since_ns = min([since_ns, *(at_ns - round(seconds * 1e9) for at_ns in hung_ns)])
+    # A process can have learned its rank in that time, and is still to have one file.
+    present = {batch.process: batch.snapshot for batch in batches}
     batches.reverse()
     while batches:
         batch = batches.pop()
         rows = [batch.rows.where(batch["end_ns"] >= since_ns), mark_unfinished(batch.open_spans)]
         losses = tuple(loss for loss in batch.losses if loss.end_ns >= since_ns)
-        said = tuple(one for one in batch.incidents if one.end_ns >= since_ns or one in going_on)
-        yield replace(batch, rows=Rows.concat(rows), losses=losses, incidents=said)
+        said = tuple(
+            incident
+            for incident in batch.incidents
+            if incident.end_ns >= since_ns or incident in going_on
+        )
+        snapshot = present[batch.process].with_names_of(batch.snapshot)
+        yield replace(
+            batch, rows=Rows.concat(rows), losses=losses, incidents=said, snapshot=snapshot
+        )
 
 
 class FlightRecorder:
     def __init__(
         self,
-        config: Config,
+        traces: Destination,
+        keep_mb: float,
         history: History,
         ids: TraceIds,
         ledger: Ledger,
         observers: Observers,
-        space: FreeSpace | None = None,
     ) -> None:
         self._history, self._ids, self._ledger, self._observers = history, ids, ledger, observers
-        self._root, self._space = config.trace_dir, space
-        self._folder, quota_bytes = self._root / "captures", config.keep_mb * 1e6 * QUOTA_SHARE
-        self.retention = Retention(self._folder, chrome_format(ids, self._root), quota_bytes, 2)
+        self._root, self._space = traces.folder, traces.space
+        self.retention = Retention(self._root, keep_mb * 1e6 * QUOTA_SHARE, of_captures=True)
         self._quiet_until: dict[str, float] = {}  # by reason, so a slow step cannot hide a hang
 
     async def save(self, reason: str) -> bool:
@@ -75,27 +81,22 @@ class FlightRecorder:
         if trio.current_time() < self._quiet_until.get(reason, -1):
             return False
         self._quiet_until[reason] = trio.current_time() + QUIET_SECONDS
-        batches, observers = self._history.batches(), self._observers
+        destination = Destination(self._root / "captures" / reason, self._space, self._root)
+        group, observers = self._ids.group_trace_id, self._observers
+        capture = Capture(destination, Request(), group, self._ledger, observers)
         try:
             paths = await trio.to_thread.run_sync(
-                self._write, batches, reason, abandon_on_cancel=True
+                self._write, capture, self._history.batches(), abandon_on_cancel=True
             )
         except OSError as error:
             observers.log(f"cannot save the flight recorder: {describe(error)}", "error")
             return False
-        for path in paths:
-            observers.tell("destination", kind="capture_file", target=str(path))
         if paths:
-            observers.log(
-                f"{reason}: saved the flight recorder in {min(path.parent for path in paths)}"
-            )
+            folder = min(path.parent for path in paths)
+            observers.log(f"{reason}: saved the flight recorder in {folder}")
         return True
 
-    def _write(self, batches: list[Batch], reason: str) -> list[Path]:
-        folder, group = self._folder / reason, self._ids.group_trace_id
-        capture = Capture(
-            folder, Request(), group, self._ledger, self._observers, self._root, self._space
-        )
+    def _write(self, capture: Capture, batches: list[Batch]) -> list[Path]:
         for batch in last_seconds(batches, SAVED_SECONDS, reaches_hangs=True):
             capture.write(batch)
         paths = capture.finish()

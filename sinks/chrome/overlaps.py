@@ -54,9 +54,8 @@ class _Level:
             if latest_ns <= starts[0]:
                 break
             # Only a slice that has the start or the end of a new one inside it can cross that one.
-            at = (ends[: starts.searchsorted(latest_ns)] > base_ns + int(old_starts[0])).nonzero()[
-                0
-            ]
+            early_ends = ends[: starts.searchsorted(latest_ns)]
+            at = np.flatnonzero(early_ends > base_ns + int(old_starts[0]))
             own_starts, own_ends = starts.take(at) - base_ns, ends.take(at) - base_ns
             insides = old_starts + np.int64(1)
             at_start = innermost_of_ordered(insides, old_ends, own_starts)

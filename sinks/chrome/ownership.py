@@ -1,14 +1,14 @@
 """Tells a trace file that is still where we put it from a user's copy of one."""
 
-import json
 import re
 import zlib
 from pathlib import Path
 from typing import Any
 
-from ..files.file_format import PART
-from ..files.windows import JOB_PREFIX, plain_name
+import msgspec
+
 from .document import SIGNATURE
+from .layout import PART, job_folder_name, plain_name, window_of
 
 SUFFIX = ".pt.trace.json.gz"
 _HEAD_BYTES = 1 << 16
@@ -17,8 +17,7 @@ _AUTOMATIC_CAPTURES = [("captures", reason) for reason in ("crash", "hang", "slo
 
 def place_in(root: Path, path: Path) -> str:
     """A file's path as its header records it. It moves to and from helpers/ as it is written."""
-    folder = path.parent.parent if path.parent.name == "helpers" else path.parent
-    return (folder / path.name.removesuffix(PART)).relative_to(root).as_posix()
+    return (window_of(path) / path.name.removesuffix(PART)).relative_to(root).as_posix()
 
 
 def own_header(root: Path, path: Path) -> dict[str, Any] | None:
@@ -29,10 +28,11 @@ def own_header(root: Path, path: Path) -> dict[str, Any] | None:
         if not head.startswith(SIGNATURE):
             return None
         text = head.decode(errors="replace")
-        ours: dict[str, Any] = json.JSONDecoder().raw_decode(text, len(SIGNATURE) - 1)[0]
+        member = text[len(SIGNATURE) - 1 :].partition(', "distributedInfo": ')[0]
+        ours = msgspec.json.decode(member, type=dict[str, Any])
         place = place_in(root, path)
         fits = ours["path"] == place if "path" in ours else _has_our_name(ours, text, Path(place))
-    except (OSError, zlib.error, ValueError, RecursionError):
+    except (OSError, zlib.error, ValueError, RecursionError, msgspec.DecodeError):
         return None
     return ours if fits else None
 
@@ -40,9 +40,9 @@ def own_header(root: Path, path: Path) -> dict[str, Any] | None:
 def _has_our_name(ours: dict[str, Any], header: str, place: Path) -> bool:
     """For captures and files of the first release, whose headers have no path."""
     found = re.search(r'"host_name": (".*?(?<!\\)")', header)
-    host = re.escape(plain_name(json.loads(found[1]), "host")) if found else ".+"
+    host = re.escape(plain_name(msgspec.json.decode(found[1]), "host")) if found else ".+"
     name = rf"{host}-rank\d+-{re.escape(str(ours.get('pid')))}(-\d+)?{re.escape(SUFFIX)}"
-    job = JOB_PREFIX + plain_name(str(ours.get("job", "")), "default")
+    job = job_folder_name(str(ours.get("job", "")))
     is_placed = place.parts[:-2] in [(), (job,), *_AUTOMATIC_CAPTURES]
     return is_placed and bool(re.fullmatch(name, place.name))
 

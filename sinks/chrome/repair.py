@@ -4,16 +4,15 @@ import fcntl
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from ...stream.model.errors import describe
 from ..files.appending import append_whole
-from ..files.file_format import PART
-from ..files.retention import remove, window_files
 from .document import footer, is_footer
 from .file import finish_part, member_of
+from .layout import PART, remove, window_files
 from .ownership import SUFFIX, own_header
 
 # A writer locks its file just after making it, and only then writes.
@@ -21,13 +20,11 @@ _JUST_MADE_SECONDS = 10
 _CHUNK_BYTES = 1 << 16
 
 
-def repair_folder(
-    folder: Path, on_repaired: Callable[[Path], None], warn: Callable[[str], None]
-) -> None:
+def repair_folder(folder: Path, warn: Callable[[str], None]) -> Iterator[Path]:
     for part in sorted(window_files(folder, SUFFIX + PART)):
         try:
             if finished := repair(folder, part):
-                on_repaired(finished)
+                yield finished
         except (BlockingIOError, FileNotFoundError):
             pass  # its agent is running, or another has just repaired it
         except OSError as error:

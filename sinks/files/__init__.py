@@ -1,1 +1,1 @@
-"""Rolls files into time windows and deletes the oldest, whatever their format."""
+"""What the trace files and the store share: whole writes, and the disk's free space."""

@@ -8,6 +8,10 @@ from pathlib import Path
 
 from ...stream.config.reserve import bytes_to_spare
 
+# Other agents may write to the same folder. Each looks again after this long, and after writing
+# this share of its quota, which is as far as it can take the folder past the quota.
+RESCAN_SECONDS, RESCAN_SHARE = 30.0, 1 / 64
+
 
 class ReserveError(OSError):
     """A write would take the disk below its reserve."""

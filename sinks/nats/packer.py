@@ -1,12 +1,12 @@
 """Gathers batches into numbered messages, by subject. No I/O."""
 
 import secrets
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...stream.analysis.tables.trimming import trimmed
+from ...stream.columns.recent import Recent
 from ...stream.config.broker import subject_of
 from ...stream.model.batch import Batch, coalesced
 from ...stream.model.process import Process
@@ -37,7 +37,7 @@ class _Series:
 class Packer:
     def __init__(self, is_summary: bool) -> None:
         self._is_summary, self._most_bytes = is_summary, MAX_BYTES
-        self._series: OrderedDict[str, _Series] = OrderedDict()
+        self._series = Recent[str, _Series](_MAX_SUBJECTS)
         self._waiting: dict[Process, Batch] = {}
 
     def limit_to(self, size: int) -> None:
@@ -47,7 +47,7 @@ class Packer:
     def pack(self, batches: list[Batch]) -> Iterator[Message]:
         by_subject: dict[str, list[EncodedEntry]] = {}
         for batch in self._summaries(batches) if self._is_summary else coalesced(batches):
-            pieces = by_subject.setdefault(subject_of(batch.process.job, batch.process.host), [])
+            pieces = by_subject.setdefault(subject_of(batch.snapshot.job, batch.snapshot.host), [])
             pieces += encode_entries(batch, self._is_summary, self._most_bytes)
         for subject, pieces in by_subject.items():
             held: list[EncodedEntry] = []
@@ -72,16 +72,13 @@ class Packer:
                 tables = trimmed(digest.tables, NAMES_IN_A_SUMMARY)
                 batch = replace(batch, digest=replace(digest, tables=tables))
             is_due = digest and (digest.incidents or digest.end_ns - digest.start_ns > _HELPER_NS)
-            if is_due or batch.final or not batch.process.helper:
+            if is_due or batch.final or not batch.snapshot.helper:
                 yield batch
             else:
                 self._waiting[batch.process] = batch
 
     def _message(self, subject: str, pieces: list[EncodedEntry]) -> Message:
-        own = self._series.setdefault(subject, _Series())
-        self._series.move_to_end(subject)
-        if len(self._series) > _MAX_SUBJECTS:
-            self._series.popitem(last=False)
+        own = self._series[subject] = self._series.get(subject) or _Series()
         data = encode_message(own.publisher, own.sequence, own.sent, pieces)
         activities = sum(piece.activities for piece in pieces)
         own.sequence, own.sent = own.sequence + 1, own.sent + activities

@@ -112,16 +112,11 @@ class Uploads:
         """Raises only in an outage."""
         try:
             self._send(name, file)
-        except _GoneError:
-            return
         except (OSError, ValueError) as error:
             self._failed[name] = _Failure(time.monotonic(), is_refusal=not _is_outage(error))
             if _is_outage(error):
                 raise
             self._report(file.key, error)
-        else:
-            del self._waiting[name]
-            self._counts.waiting_files = len(self._waiting)
 
     def _report(self, key: str, error: Exception) -> None:
         self._counts.failures += 1
@@ -176,11 +171,13 @@ class Uploads:
             try:
                 source = (self._folder / file.key).open("rb")
             except FileNotFoundError:
-                raise _GoneError from None
+                return  # it has been renamed or deleted since the scan
             with source, self._s3.open_output_stream(target, compression=None) as copy:
                 shutil.copyfileobj(source, copy)
             self._counts.sent_bytes += file.size
         self._sent[name] = file, time.monotonic()
+        del self._waiting[name]
+        self._counts.waiting_files = len(self._waiting)
         if earlier and earlier[0].key != file.key:
             with contextlib.suppress(OSError):  # a reader takes the later of the two
                 self._s3.delete_file(f"{self._place}/{earlier[0].key}")
@@ -196,7 +193,3 @@ class Uploads:
 
 def _is_outage(error: Exception) -> bool:
     return bool(_OUTAGE.search(s3_reason(error)))
-
-
-class _GoneError(Exception):
-    """It has been renamed or deleted since the scan."""

@@ -1,5 +1,6 @@
 """Writes the exact activities, a row group at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ class _Share:
     first_ns: int  # the process's start, as far as that was known when the file was begun
     from_ns: int
     to_ns: int = NO_TIME
+    rank: int = 0
     held: list[Rows] = field(default_factory=list)
     held_rows: int = 0
     new_rows: int = 0  # that no published file has
@@ -50,10 +52,9 @@ class ActivityFiles:
     def has_news(self) -> bool:
         return any(share.new_rows for share in self._shares.values())
 
-    def add(self, owner: StoredProcess, rows: Rows) -> None:
-        share = self._shares.get(owner) or self._shares.setdefault(
-            owner, _Share(owner.start_ns, owner.start_ns)
-        )
+    def add(self, owner: StoredProcess, rank: int, rows: Rows) -> None:
+        share = self._shares.setdefault(owner, _Share(owner.start_ns, owner.start_ns))
+        share.rank = rank
         if not len(rows):
             return
         share.held.append(rows)
@@ -61,8 +62,8 @@ class ActivityFiles:
         share.new_rows += len(rows)
         share.new_from_ns = min(share.new_from_ns, int(rows["end_ns"].min()))
         try:
-            if sum(one.held_rows for one in self._shares.values()) >= _MOST_HELD_ROWS:
-                self._write(max(self._shares, key=lambda one: self._shares[one].held_rows))
+            if sum(share.held_rows for share in self._shares.values()) >= _MOST_HELD_ROWS:
+                self._write(max(self._shares, key=lambda other: self._shares[other].held_rows))
             if share.held_rows >= GROUP_ROWS:
                 self._write(owner)
         except OSError as error:
@@ -72,19 +73,21 @@ class ActivityFiles:
         share = self._shares[owner]
         rows, share.held, share.held_rows = Rows.concat(share.held), [], 0
         self._draft = self._draft or Draft(self._drafts, Activities)
-        size = -(-len(rows) // -(-len(rows) // (2 * GROUP_ROWS))) if len(rows) else 1
-        for first in range(0, len(rows), size):
-            stored = to_stored(rows.between(first, first + size), owner.id, owner.process.rank)
+        group_count = math.ceil(len(rows) / (2 * GROUP_ROWS))  # of about the same size
+        for number in range(group_count):
+            first, last = len(rows) * number // group_count, len(rows) * (number + 1) // group_count
+            stored = to_stored(rows.between(first, last), owner.id, share.rank)
             self._draft.add(stored)
             self._groups.append(row_group_of(stored))
 
     def commit(self) -> bool:
         """Returns whether it has published a file."""
         shares = self._shares
-        if not self.has_news and not any(one.has_ended for one in shares):
+        if not self.has_news and not any(owner.has_ended for owner in shares):
             return False
         is_small = (
-            not self._draft and sum(one.held_rows for one in shares.values()) < _FEWEST_FILE_ROWS
+            not self._draft
+            and sum(share.held_rows for share in shares.values()) < _FEWEST_FILE_ROWS
         )
         held = {owner: (share.held, share.held_rows) for owner, share in shares.items()}
         try:
@@ -104,7 +107,7 @@ class ActivityFiles:
 
     def _publish(self, is_small: bool) -> StoreFile | None:
         shares = self._shares
-        if not self.has_news and all(one.end_ns <= shares[one].to_ns for one in shares):
+        if not self.has_news and all(owner.end_ns <= shares[owner].to_ns for owner in shares):
             return self._small
         for owner, share in shares.items():
             share.to_ns = owner.end_ns
@@ -115,9 +118,9 @@ class ActivityFiles:
             if owner.start_ns < share.first_ns:  # a late record is the first of all
                 covers[owner.id].insert(0, (owner.start_ns, share.first_ns))
         start_ns = min(
-            [*(own[0][0] for own in covers.values()), *(one.start_ns for one in self._groups)]
+            [*(own[0][0] for own in covers.values()), *(group.start_ns for group in self._groups)]
         )
-        end_ns = max(one.to_ns for one in shares.values())
+        end_ns = max(share.to_ns for share in shares.values())
         if (file := self._small) is None:
             file = self._drafts.file(Activities, start_ns, start_ns)
         if start_ns < file.start_ns or end_ns > file.end_ns:
@@ -141,7 +144,9 @@ class ActivityFiles:
     def _start_over(self) -> None:
         self._small = None
         self._shares = {
-            one: _Share(one.start_ns, one.end_ns) for one in self._shares if not one.has_ended
+            owner: _Share(owner.start_ns, owner.end_ns)
+            for owner in self._shares
+            if not owner.has_ended
         }
 
 

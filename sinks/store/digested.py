@@ -29,12 +29,8 @@ class Digested:
             held = self._held.setdefault(batch.process, (number, []))[1]
             held.append(batch)
             rows = sum(map(len, held))
-            if (
-                batch.digest
-                or batch.final
-                or not 0 < rows < _MOST_ROWS
-                or len(held) > _MOST_BATCHES
-            ):
+            is_full = rows >= _MOST_ROWS or len(held) > _MOST_BATCHES
+            if batch.digest or batch.final or is_full or not rows:
                 ready += self._held.pop(batch.process)[1]
         self._taken = first + len(batches)
         return ready

@@ -51,7 +51,7 @@ class GrowingTable:
         if not len(rows):
             return ""
         start_ns, end_ns = int(rows["start_ns"].min()), int(rows.ends.max())
-        home = home or self._file_for(int(rows["start_ns"].min()))
+        home = home or self._file_for(start_ns)
         # A name should change seldom, since a reader that has just listed it then misses it.
         if start_ns < home.file.start_ns:
             home.file = home.file._replace(start_ns=start_ns)
@@ -89,9 +89,9 @@ class GrowingTable:
         finally:
             newest = list(self._filling.values())[-1:]
             self._files = [
-                one for one in self._files if one.has_news or one.provisional or one in newest
+                file for file in self._files if file.has_news or file.provisional or file in newest
             ]
-            self._filling = {at: one for at, one in self._filling.items() if one in self._files}
+            self._filling = {at: file for at, file in self._filling.items() if file in self._files}
 
     def _write(self, own: _File, uses_reserve: bool) -> None:
         own.parts = {key: [self._table.concat(parts)] for key, parts in own.parts.items()}
@@ -104,10 +104,10 @@ class GrowingTable:
 
     def give_up(self, everything: bool) -> list[StoreFile]:
         """Forget what could not be written, if it is too much. Returns the files that lack it."""
-        unwritten = [one for one in self._files if one.has_news]
-        sizes = np.cumsum([one.rows + FILE_ROWS // 64 for one in reversed(unwritten)])
+        unwritten = [file for file in self._files if file.has_news]
+        sizes = np.cumsum([file.rows + FILE_ROWS // 64 for file in reversed(unwritten)])
         lost = unwritten[: None if everything else int((sizes > _MOST_UNWRITTEN_ROWS).sum())]
-        self._files = [one for one in self._files if one not in lost]
-        self._filling = {at: one for at, one in self._filling.items() if one not in lost}
-        self._homes = {key: one for key, one in self._homes.items() if one not in lost}
-        return [one.file._replace(end_ns=one.last_ns) for one in lost]
+        self._files = [file for file in self._files if file not in lost]
+        self._filling = {at: file for at, file in self._filling.items() if file not in lost}
+        self._homes = {key: file for key, file in self._homes.items() if file not in lost}
+        return [own.file._replace(end_ns=own.last_ns) for own in lost]

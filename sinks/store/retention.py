@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import time
-from collections import deque
+from collections import ChainMap, Counter, deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from ...stream.model.rows import FOREVER
 from ...stream.wire.store.names import StoreFile, files_in
 from ...stream.wire.store.parquet import DamagedError, Decoder, NewerFormatError
 from ...stream.wire.store.tables import NULL, TABLES, Activities, Kept, Level, Processes
-from ..files.retention import RESCAN_SECONDS, RESCAN_SHARE
+from ..files.free_space import RESCAN_SECONDS, RESCAN_SHARE
 from .activity_files import row_group_of
 from .drafts import Draft, Drafts
 
@@ -42,8 +42,8 @@ class Retention:
         self._folder, self._quota_bytes, self._agent = folder, quota_bytes, agent
         self._drafts = Drafts(folder, None)  # what it writes replaces something larger
         self._lock = threading.Lock()
-        self._files: dict[Level, dict[str, tuple[StoreFile, int]]] = {one: {} for one in Level}
-        self._bytes = dict.fromkeys(Level, 0)
+        self._files: dict[Level, dict[str, tuple[StoreFile, int]]] = {level: {} for level in Level}
+        self._bytes = Counter[Level]()
         self._foreign: set[str] = set()
         self._added_bytes, self._rescan_at = 0, 0.0
         self._recently_kept: deque[Kept] = deque(maxlen=_RECENTLY_KEPT)
@@ -62,11 +62,9 @@ class Retention:
             if is_stale or time.monotonic() >= self._rescan_at:
                 self._rescan()
             most_bytes, highest = self._quota_bytes - open_bytes, None
-            if sum(self._bytes.values()) > most_bytes:
+            if self._bytes.total() > most_bytes:
                 with self._turn():
-                    while sum(self._bytes.values()) > most_bytes and (
-                        level := self._least_useful()
-                    ):
+                    while self._bytes.total() > most_bytes and (level := self._least_useful()):
                         self._give_up_oldest(level)
                         highest = max(level, highest or level)
             return highest
@@ -76,9 +74,9 @@ class Retention:
         with self._lock, self._turn():
             if time.monotonic() >= self._rescan_at:
                 self._rescan()
-            goal_bytes, count = sum(self._bytes.values()) - size, 0
+            goal_bytes, count = self._bytes.total() - size, 0
             while self._files[Level.EXACT] and (
-                sum(self._bytes.values()) + sum(size for _, size in self._spared) > goal_bytes
+                self._bytes.total() + sum(size for _, size in self._spared) > goal_bytes
             ):
                 self._give_up_oldest(Level.EXACT)
                 count += 1
@@ -101,7 +99,9 @@ class Retention:
 
     def _least_useful(self) -> Level | None:
         held = [level for level in Level if self._files[level]]
-        over = (one for one in held if self._bytes[one] > LEAST_SHARES[one] * self._quota_bytes)
+        over = (
+            level for level in held if self._bytes[level] > LEAST_SHARES[level] * self._quota_bytes
+        )
         return next(over, held[0] if held else None)
 
     def _note(self, file: StoreFile, size: int) -> int:
@@ -113,20 +113,17 @@ class Retention:
 
     def _rescan(self) -> None:
         """Other agents may write here too. A file that is long past has the size that it had."""
-        known = {key: one for files in self._files.values() for key, one in files.items()}
-        self._files, self._bytes = {one: {} for one in Level}, dict.fromkeys(Level, 0)
+        known = dict(ChainMap(*self._files.values()))
+        self._files, self._bytes = {level: {} for level in Level}, Counter[Level]()
         for table in TABLES:
             with contextlib.suppress(OSError):
                 files = files_in(self._folder / table.FOLDER)
-                recent_ns = max((one.start_ns for one in files), default=math.inf) - table.FILE_NS
+                recent_ns = max((file.start_ns for file in files), default=math.inf) - table.FILE_NS
                 for file in files:
                     with contextlib.suppress(OSError):
-                        if (
-                            file.id in known
-                            and known[file.id][0] == file
-                            and file.end_ns < recent_ns
-                        ):
-                            self._note(*known[file.id])
+                        earlier, size = known.get(file.id, (None, 0))
+                        if earlier == file and file.end_ns < recent_ns:
+                            self._note(file, size)
                         elif file.id not in self._foreign:
                             self._note(file, file.path.stat().st_size)
         self._drafts.remove_abandoned()
@@ -200,15 +197,18 @@ class Retention:
 
     def _kept_stretches(self, file: StoreFile) -> dict[str, tuple[Array, Array]]:
         parts = [*self._recently_kept.copy()]
-        for one in files_in(self._folder / Kept.FOLDER):
-            if one.overlaps(file.start_ns - _LAUNCH_REACH_NS, file.end_ns):
+        for kept_file in files_in(self._folder / Kept.FOLDER):
+            if kept_file.overlaps(file.start_ns - _LAUNCH_REACH_NS, file.end_ns):
                 with (
                     contextlib.suppress(FileNotFoundError, *_NOT_OURS),
-                    Decoder(one, Kept) as decoder,
+                    Decoder(kept_file, Kept) as decoder,
                 ):
                     parts.append(decoder.read(Kept))
         kept = Kept.concat(parts)
-        own = {one: kept.where(kept["process"] == one) for one in set(kept["process"].tolist())}
+        own = {
+            process: kept.where(kept["process"] == process)
+            for process in set(kept["process"].tolist())
+        }
         return {process: union(rows["start_ns"], rows["end_ns"]) for process, rows in own.items()}
 
 

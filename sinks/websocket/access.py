@@ -55,13 +55,13 @@ def check_token(request: Request, token: str) -> None:
     query = request.path.partition("?")[2]
     # A form sends a space as "+", and someone who pastes a token means a "+" by it.
     readings = query, query.replace("+", "%2B")
-    offered = [one for reading in readings for one in parse_qs(reading).get("token", [])]
+    offered = [given for reading in readings for given in parse_qs(reading).get("token", [])]
     offered += [bearer] * (scheme.lower() == "bearer")
     if not offered:
         reason = "give the token, as ?token= or as a Bearer token"
         raise RefusedError(HTTPStatus.UNAUTHORIZED, reason)
     if not any(
-        hmac.compare_digest(one.encode(errors="replace"), token.encode()) for one in offered
+        hmac.compare_digest(given.encode(errors="replace"), token.encode()) for given in offered
     ):
         raise WrongTokenError
 

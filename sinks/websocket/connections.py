@@ -27,7 +27,8 @@ class Connections:
         self._uses: dict[trio.SocketStream, _Use] = {}  # the oldest first
 
     def _open(self) -> dict[trio.SocketStream, _Use]:
-        self._uses = {one: use for one, use in self._uses.items() if one.socket.fileno() >= 0}
+        uses = self._uses.items()
+        self._uses = {stream: use for stream, use in uses if stream.socket.fileno() >= 0}
         return self._uses
 
     def _unread_bytes(self, of_downloads: bool) -> int:
@@ -44,9 +45,10 @@ class Connections:
         uses = self._open()
         uses[stream] = _Use()
         if len(uses) > MAX_CONNECTIONS:  # trace files need descriptors too
-            waiting = [one for one, use in uses.items() if not use.is_admitted]
+            waiting = [other for other, use in uses.items() if not use.is_admitted]
             # Those that have asked for nothing go before those that are reading a response.
-            self._close(min(waiting[:-1] or waiting, key=lambda one: uses[one].response_bytes > 0))
+            others = waiting[:-1] or waiting
+            self._close(min(others, key=lambda other: uses[other].response_bytes > 0))
 
     def admit(self, stream: trio.SocketStream) -> None:
         if stream in self._uses:

@@ -16,6 +16,7 @@ from websockets.datastructures import Headers
 from websockets.http11 import Request, Response
 from websockets.trio.server import ServerConnection, serve
 
+from ...stream.columns.recent import Recent
 from ...stream.config.settings import Config
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers
@@ -112,7 +113,7 @@ class Server:
         self._config, self._token, self._observers = config, config.token, observers
         self._connections = Connections()
         self._stream, self._view, self._control, self._routes = stream, view, control, routes
-        self._allowances: dict[tuple[str, bool], limits.Allowance] = {}
+        self._allowances = Recent[tuple[str, bool], limits.Allowance](_MAX_ADDRESSES)
         self._lookups = trio.CapacityLimiter(2)  # so that clients cannot take the sinks' threads
         self._page = {
             f"/{path.name}": (f"{_PAGE_TYPES[path.suffix]}; charset=utf-8", path.read_bytes())
@@ -181,8 +182,6 @@ class Server:
 
     def _check_rate(self, client: tuple[str, bool]) -> None:
         if client not in self._allowances:
-            if len(self._allowances) >= _MAX_ADDRESSES:
-                self._allowances.clear()
             rate = limits.REQUESTS_PER_SECOND, limits.REQUEST_BURST
             self._allowances[client] = limits.Allowance(*rate)
         if not self._allowances[client].allows_one():

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-import msgspec
 import numpy as np
 import trio
 from websockets import ConnectionClosed
@@ -27,7 +26,7 @@ from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.history import History
 from ...stream.runtime.status import Status
-from ...stream.wire.websocket import VERSION, activity_messages, gap_message, pack
+from ...stream.wire.websocket import VERSION, Counts, Hello, activity_messages, gap_message, pack
 from .limits import (
     GOODBYE_SECONDS,
     MAX_OLD_HISTORIES,
@@ -132,7 +131,8 @@ class StreamRoute:
             if is_new and (selected := viewer.select(batch)) is not None:
                 viewer.outlet.offer(selected)
         reading = sorted(
-            (one for one in self._viewers if one.earlier), key=lambda one: one.history_end
+            (viewer for viewer in self._viewers if viewer.earlier),
+            key=lambda viewer: viewer.history_end,
         )
         for viewer in reading[:-MAX_OLD_HISTORIES]:
             viewer.skip_forgotten(self._history)
@@ -158,10 +158,8 @@ class StreamRoute:
     async def serve(self, connection: ServerConnection, selection: Selection) -> None:
         viewer = _Viewer(selection, self._status.ledger)
         if selection.history:
-            viewer.earlier, viewer.history_end = (
-                deque(self._history.batches()),
-                self._history.latest,
-            )
+            viewer.earlier.extend(self._history.batches())
+            viewer.history_end = self._history.latest
         self._viewers.add(viewer)
         if self._has_ended:
             viewer.outlet.finish()
@@ -219,34 +217,24 @@ class StreamRoute:
         return messages
 
     def _greeting(self) -> bytes:
-        kinds = [kind.label for kind in Kind]
-        return pack(
-            {
-                "type": "hello",
-                "version": VERSION,
-                **self._ids.ids(),
-                "live": self._status.live,
-                "paused": self._control.paused,
-                "sampled": self._control.has_collectors and self._control.standing.is_sampled,
-                "time_ns": time.time_ns(),
-                "control_socket": self._control.socket_path,
-                "kinds": kinds,
-            }
+        control = self._control
+        hello = Hello(
+            version=VERSION,
+            **self._ids.ids(),
+            live=self._status.live,
+            paused=control.paused,
+            sampled=control.has_collectors and control.standing.is_sampled,
+            time_ns=time.time_ns(),
+            control_socket=control.socket_path,
+            kinds=[kind.label for kind in Kind],
         )
+        return pack(hello)
 
     def _counts(self, message_type: str) -> bytes:
-        return pack(
-            {
-                "type": message_type,
-                "activities": self._status.totals.activities,
-                "gpu_work": self._status.totals.gpu_work,
-                "linked": self._status.totals.linked,
-                "unobserved": self._status.totals.unobserved,
-                "simulated": self._status.simulated,
-                "paused": self._control.paused,
-                "dropped": msgspec.to_builtins(self._status.ledger.listed()),
-            }
-        )
+        status, totals = self._status, self._status.totals
+        counts = totals.activities, totals.gpu_work, totals.linked, totals.unobserved
+        paused, dropped = self._control.paused, status.ledger.listed()
+        return pack(Counts(message_type, *counts, status.simulated, paused, dropped))
 
 
 async def _drain(connection: ServerConnection, leaving: trio.CancelScope) -> None:

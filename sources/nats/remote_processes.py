@@ -1,11 +1,11 @@
 """Turns broker messages into the batches of processes that last. No I/O."""
 
 import itertools
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
+from ...stream.columns.recent import Recent
 from ...stream.link.steps import STEP_TID
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
@@ -13,6 +13,7 @@ from ...stream.model.kinds import Kind
 from ...stream.model.losses import Ledger, Loss
 from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import NO_ROWS, Rows
+from ...stream.model.snapshot import snapshot_of
 from ...stream.wire.nats.envelopes import decode_message
 from ...stream.wire.nats.schema import Envelope, MalformedError, PackedProcess
 from .silence import SILENT_SECONDS, Heard, SavedProcess
@@ -29,11 +30,13 @@ class RemoteProcesses:
         self._ledger = ledger
         self._warn = warn
         self._declared: deque[Loss] = deque(maxlen=16)
-        self.expected: OrderedDict[str, tuple[int, int]] = OrderedDict()  # sequence and activities
+        self.expected = Recent[str, tuple[int, int]](_MAX_PUBLISHERS)  # sequence and activities
         # Not by publisher, so that a process stays itself when its agent is replaced.
         self._known: dict[_Key, Heard] = {}  # the least recently heard comes first
-        self._silent: dict[_Key, int] = {}  # those that we have ended, and their clocks then
-        self._seats: dict[tuple[str, int], _Key] = {}  # by job and rank
+        self._silent = Recent[_Key, int](
+            MAX_PROCESSES
+        )  # those that we have ended, and their clocks
+        self._seats = Recent[tuple[str, int], _Key](MAX_PROCESSES)  # by job and rank
 
     def declare(self, loss: Loss) -> None:
         """An uncounted loss, from any thread. The next batch takes it to the trace files."""
@@ -54,7 +57,7 @@ class RemoteProcesses:
             return []
         batches = []
         for part in parts:
-            if (batch := self._adopt(part, now_s)) is None:
+            if (batch := self._adopt(part)) is None:
                 self._ledger.add("subscribe", "too_many_processes", len(part) or 1)
                 continue
             if missed:  # of any process on that host; the first carries the news
@@ -81,12 +84,9 @@ class RemoteProcesses:
         if envelope.sequence < sequence:
             return None
         self.expected[envelope.publisher] = own[0] + 1, own[1] + envelope.activities
-        self.expected.move_to_end(envelope.publisher)
-        if len(self.expected) > _MAX_PUBLISHERS:
-            self.expected.popitem(last=False)
         return max(envelope.sent_before - activities, 0)
 
-    def _adopt(self, batch: Batch, now_s: float) -> Batch | None:
+    def _adopt(self, batch: Batch) -> Batch | None:
         told = batch.process
         if _key(told) not in self._known and len(self._known) >= MAX_PROCESSES:
             return None
@@ -103,7 +103,8 @@ class RemoteProcesses:
             if process.thread_names.get(lane) != name:
                 process.name_thread(*lane, name)
         rows = _outline(process, batch.digest) if told.origin.is_summarised else batch.rows
-        return replace(batch, process=process, rows=rows)
+        snapshot = snapshot_of(process, rows, batch.open_spans)
+        return replace(batch, process=process, rows=rows, snapshot=snapshot)
 
     def _note(self, heard: Heard, is_final: bool) -> list[Batch]:
         """Returns the end of the process that this one has replaced, if there is one."""
@@ -125,15 +126,12 @@ class RemoteProcesses:
             and heard.sent_ns - holder.sent_ns > holder.quiet_s * 1e9
         )
         if holder is heard or is_gone:
-            self._seats.pop(seat, None)
             self._seats[seat] = key
-            _trim(self._seats)
         return [self._end(holder, heard.sent_ns, "a rank of it was restarted")] if is_gone else []
 
     def _end(self, heard: Heard, now_ns: int, when: str) -> Batch:
         del self._known[key := _key(heard.process)]
         self._silent[key] = heard.clock_ns
-        _trim(self._silent)
         self._warn(
             f"{heard.process.host} has gone silent, and {when}; "
             "what its processes had not sent is missing and uncounted"
@@ -175,27 +173,18 @@ class RemoteProcesses:
                     self._seats.setdefault((heard.process.job, heard.process.rank), key)
 
 
-def _trim(table: dict[Any, Any]) -> None:
-    while len(table) > MAX_PROCESSES:
-        del table[next(iter(table))]
-
-
 def _key(process: Process) -> _Key:
     """A live process can learn its rank late. Replayed files may differ in nothing else."""
-    return (
-        process.host,
-        process.pid,
-        process.started_ns,
-        process.rank * (process.host == REPLAY_HOST),
-    )
+    rank = process.rank if process.host == REPLAY_HOST else 0
+    return process.host, process.pid, process.started_ns, rank
 
 
 def _outline(process: Process, digest: Digest | None) -> Rows:
     """The steps and collectives of a summary, as something to draw and to write."""
     if digest is None:
         return NO_ROWS
-    steps = [(f"ProfilerStep#{one.number}", one.start_ns, one.end_ns) for one in digest.steps]
-    calls = [(one.name, one.start_ns, one.end_ns) for one in digest.collectives]
+    steps = [(f"ProfilerStep#{step.number}", step.start_ns, step.end_ns) for step in digest.steps]
+    calls = [(call.name, call.start_ns, call.end_ns) for call in digest.collectives]
     parts = []
     for spans, kind, category, tid, lane in (
         (steps, Kind.USER_ANNOTATION, Kind.USER_ANNOTATION.label, STEP_TID, "steps"),

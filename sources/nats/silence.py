@@ -7,8 +7,9 @@ import msgspec
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
 from ...stream.model.losses import UNCOUNTED, Loss
-from ...stream.model.process import HOST_STREAM, HOST_SUMMARY, Process
+from ...stream.model.process import Process
 from ...stream.model.rows import LATEST_NS, NO_ROWS
+from ...stream.wire.nats.envelopes import pack_process, unpack_process
 from ...stream.wire.nats.schema import PackedProcess, Time, Word
 
 SILENT_SECONDS = 120.0
@@ -65,13 +66,10 @@ class Heard:
         return Batch(process, NO_ROWS, clock_ns, losses=(loss,), final=True, digest=digest)
 
     def saved(self) -> SavedProcess:
-        fields = (getattr(self.process, name) for name in PackedProcess.__struct_fields__)
-        times = self.clock_ns, self.sent_ns
-        is_summary = self.process.origin.is_summarised
-        return SavedProcess(PackedProcess(*fields), is_summary, self.publisher, *times)
+        process, is_summary = pack_process(self.process), self.process.origin.is_summarised
+        return SavedProcess(process, is_summary, self.publisher, self.clock_ns, self.sent_ns)
 
     @staticmethod
     def restored(saved: SavedProcess, subject: str, now_s: float) -> "Heard":
-        origin = HOST_SUMMARY if saved.is_summary else HOST_STREAM
-        process = Process(**msgspec.structs.asdict(saved.process), origin=origin)
+        process = unpack_process(saved.process, saved.is_summary)
         return Heard(process, saved.publisher, subject, saved.clock_ns, saved.sent_ns, now_s)

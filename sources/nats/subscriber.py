@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,10 +19,10 @@ from ...stream.config.ranks import number_in
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, Relayed
 from ...stream.model.errors import KinestreamError, Log, describe
-from ...stream.model.losses import UNCOUNTED, Loss
+from ...stream.model.losses import UNCOUNTED, Ledger, Loss
+from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
-from ...stream.runtime.status import Status
 from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, ensure_stream, run_asyncio
 from .positions import Position, PositionFile
 from .remote_processes import RemoteProcesses
@@ -39,7 +38,7 @@ _PUBLISHERS_SAVED = 4096
 async def _stream_state(client: Client) -> tuple[str, int, int]:
     """When the stream was created, and the numbers of its oldest and newest messages."""
     reply = await client.request(f"$JS.API.STREAM.INFO.{STREAM}", timeout=TIMEOUT_SECONDS)
-    info = json.loads(reply.data)
+    info = msgspec.json.decode(reply.data)
     return info["created"], info["state"]["first_seq"], info["state"]["last_seq"]
 
 
@@ -58,12 +57,12 @@ class _Reader:
         self.send, self.receive = trio.open_memory_channel[tuple[Position, list[Msg], int]](0)
         self._fetching: Position | None = None
         self.subject = subject
-        self._token = trio.lowlevel.current_trio_token()
         assert config.subscribe
         self._connection = Connection(config.subscribe, config, log)
 
     async def fetch(self) -> None:
-        await run_asyncio(lambda: self._connection.keep(self._read))
+        read = functools.partial(self._read, trio.lowlevel.current_trio_token())
+        await run_asyncio(lambda: self._connection.keep(read))
 
     async def _locate(self, client: Client) -> Position:
         created, oldest, newest = await _stream_state(client)
@@ -80,7 +79,7 @@ class _Reader:
             since_ns = min(self._read_ns or position.last_ns or now_ns, now_ns)
             self._on_loss(Loss("subscribe", "expired", UNCOUNTED, since_ns, now_ns))
 
-    async def _read(self, client: Client) -> None:
+    async def _read(self, token: trio.lowlevel.TrioToken, client: Client) -> None:
         await ensure_stream(client)
         position = await self._locate(client)
         # The broker keeps nothing for us. A lost message shows in the numbers, and we start over.
@@ -118,35 +117,36 @@ class _Reader:
                     await self._declare_expired(client, position)
                     self.next, self._read_ns = max(self.next, newest + 1), time.time_ns()
             handing = functools.partial(self.send.send, (position, messages, self.next - 1))
-            await asyncio.to_thread(trio.from_thread.run, handing, trio_token=self._token)
+            await asyncio.to_thread(trio.from_thread.run, handing, trio_token=token)
 
 
 class Subscriber:
-    def __init__(self, config: Config, status: Status, observers: Observers) -> None:
-        self._config, self._outlets, self._observers = config, status.outlets, observers
-        self._processes = RemoteProcesses(status.ledger, observers.warn_once)
-        self._ledger = status.ledger
-        self._readers: list[_Reader] = []
+    def __init__(
+        self, config: Config, ledger: Ledger, outlets: list[Outlet], observers: Observers
+    ) -> None:
+        self._folder, self._outlets, self._observers = config.trace_dir, outlets, observers
+        self._ledger, self._processes = ledger, RemoteProcesses(ledger, observers.warn_once)
+        self._readers = [
+            _Reader(subject, config, observers.log, self._processes.declare)
+            for subject in config.subject or (EVERY_SUBJECT,)
+        ]
         self._ending = trio.Event()
-        self._subjects = config.subject or (EVERY_SUBJECT,)
-        files = [PositionFile(config.trace_dir, subject) for subject in self._subjects]
-        # True while it reads again what the last hub has counted.
-        self.is_catching_up = any(file.exists for file in files)
-        if any(file.is_among_others for file in files):
+        if any(reader.position_file.is_among_others for reader in self._readers):
             observers.warn_once(
                 f"a hub with another --subject has written in {config.trace_dir}; "
                 "what both filters match is written there again"
             )
         self._heard_s = 0.0  # counts only the time in which a host could have been heard
 
+    @property
+    def is_catching_up(self) -> bool:
+        """While it reads again what the last hub has counted."""
+        return any(reader.is_repeating for reader in self._readers)
+
     def finish(self) -> None:
         self._ending.set()
 
     async def run(self, send: Sender) -> None:
-        self._readers = [
-            _Reader(subject, self._config, self._observers.log, self._processes.declare)
-            for subject in self._subjects
-        ]
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_saving)
             nursery.start_soon(self._keep_time, send)
@@ -181,7 +181,7 @@ class Subscriber:
                 for message in messages:
                     await trio.lowlevel.checkpoint()
                     about = message.metadata
-                    self._note(reader, about.sequence.stream <= position.last)
+                    reader.is_repeating = about.sequence.stream <= position.last
                     sent_ns = round(about.timestamp.timestamp() * 1e9)
                     lag_ns = max(time.time_ns() - sent_ns, 0)
                     dropped = number_in(message.headers or {}, DROPPED_HEADER) or 0
@@ -195,7 +195,7 @@ class Subscriber:
                 if is_current:
                     position.last, position.last_ns = max(position.last, last), time.time_ns()
                     reader.current_at = trio.current_time()
-                    self._note(reader, is_repeating=False)
+                    reader.is_repeating = False
 
     def _take(self, message: bytes, dropped: int, sent_ns: int, subject: str) -> list[Batch]:
         try:
@@ -204,10 +204,6 @@ class Subscriber:
             self._observers.log_bug("reading a message from NATS", error)
             self._ledger.add("subscribe", "bad_message", 1)
             return []
-
-    def _note(self, reader: _Reader, is_repeating: bool) -> None:
-        reader.is_repeating = is_repeating
-        self.is_catching_up = any(one.is_repeating for one in self._readers)
 
     async def _keep_time(self, send: Sender) -> None:
         for tick in itertools.count():
@@ -225,7 +221,7 @@ class Subscriber:
             produced = [outlet.produced for outlet in outlets]
             is_repeating = self.is_catching_up  # then the last hub's note is the better
             await trio.sleep(_SAVE_SECONDS)
-            taken = (one.delivered + one.dropped for one in outlets)
+            taken = (outlet.delivered + outlet.dropped for outlet in outlets)
             if not is_repeating and all(map(int.__ge__, taken, produced)):
                 await trio.to_thread.run_sync(self._save, noted)
 
@@ -247,7 +243,7 @@ class Subscriber:
                 position_file.save(position)
         except OSError as error:
             self._observers.warn_once(
-                f"cannot note the hub's position in {self._config.trace_dir}: "
+                f"cannot note the hub's position in {self._folder}: "
                 f"{describe(error)}; after a restart it will read the whole stream as new"
             )
 

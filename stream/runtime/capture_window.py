@@ -11,7 +11,9 @@ from ..link.correlator import WAIT_NS
 from ..link.steps import steps_in
 from ..model.batch import Batch
 from ..model.errors import KinestreamError
+from ..model.incident import Incident
 from ..model.kinds import ALL_KINDS
+from ..model.losses import Loss
 from ..model.metadata import mark_unfinished
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
@@ -27,6 +29,9 @@ class _Period:
     start_ns: int = FOREVER
     end_ns: int = FOREVER
     last_step: int | None = None
+
+    def overlaps(self, other: Loss | Incident) -> bool:
+        return other.end_ns >= self.start_ns and other.start_ns < self.end_ns
 
 
 @dataclass
@@ -72,18 +77,13 @@ class CaptureWindow:
         period = self._own.get(batch.process, self._shared)
         self._clock_ns = max(self._clock_ns, batch.clock_ns)
         self._note_progress(batch)
-        losses = (
-            one
-            for one in batch.losses
-            if one.end_ns >= period.start_ns and one.start_ns < period.end_ns
+        return replace(
+            batch,
+            rows=self._inside(batch.rows, period),
+            losses=tuple(filter(period.overlaps, batch.losses)),
+            incidents=tuple(filter(period.overlaps, batch.incidents)),
+            final=False,
         )
-        said = (
-            one
-            for one in batch.incidents
-            if one.end_ns >= period.start_ns and one.start_ns < period.end_ns
-        )
-        rows = self._inside(batch.rows, period)
-        return replace(batch, rows=rows, losses=tuple(losses), incidents=tuple(said), final=False)
 
     def is_done(self, now_ns: int | None = None) -> bool:
         """`now_ns` lets it end when no process says anything."""
@@ -102,18 +102,11 @@ class CaptureWindow:
             for process, _, _ in self._behind()
         ]
 
-    def unfinished(self) -> list[Batch]:
+    def unfinished(self) -> Iterator[Batch]:
         """The spans that reach into the window and have not ended yet."""
-        return [
-            Batch(
-                process,
-                mark_unfinished(
-                    self._inside(progress.open_spans, self._own.get(process, self._shared))
-                ),
-                progress.clock_ns,
-            )
-            for process, progress in self._progress.items()
-        ]
+        for process, progress in self._progress.items():
+            spans = self._inside(progress.open_spans, self._own.get(process, self._shared))
+            yield Batch(process, mark_unfinished(spans), progress.clock_ns)
 
     def _note_progress(self, batch: Batch) -> None:
         process, clock_ns = batch.process, batch.clock_ns
@@ -123,7 +116,7 @@ class CaptureWindow:
             return
         known = self._progress.get(process)
         heard_ns = known.heard_ns if known and known.clock_ns >= clock_ns else self._now_ns
-        behind_ns = max(min(process.gpu_lag_ns + SETTLE_NS, WAIT_NS), batch.stack_lag_ns)
+        behind_ns = max(min(batch.snapshot.gpu_lag_ns + SETTLE_NS, WAIT_NS), batch.stack_lag_ns)
         self._progress[process] = _Progress(
             clock_ns, batch.open_spans, clock_ns - behind_ns, heard_ns
         )
@@ -140,9 +133,7 @@ class CaptureWindow:
         launched = rows["launch_ns"] != NO_TIME
         starts = np.where(launched, rows["launch_ns"], rows["start_ns"])
         ends = np.where(launched, starts, rows["end_ns"])
-        overlaps = (starts < period.end_ns) & (
-            (ends > period.start_ns) | (starts > period.start_ns)
-        )
+        overlaps = (starts < period.end_ns) & (np.maximum(starts, ends) > period.start_ns)
         return rows.where(overlaps & rows.is_kind(self._request.activities or ALL_KINDS))
 
     def _follow_steps(self, batch: Batch) -> None:
@@ -160,9 +151,8 @@ class CaptureWindow:
                     self._steps_ns.append(end_ns - start_ns)
                 self._step_wait_ns = steps_left * min(self._steps_ns, default=0)
             elif period.last_step is not None and number >= period.last_step:
-                period.end_ns = min(
-                    period.end_ns, end_ns if number == period.last_step else start_ns
-                )
+                last_ns = end_ns if number == period.last_step else start_ns
+                period.end_ns = min(period.end_ns, last_ns)
 
     def _begin_after(self, period: _Period, number: int, end_ns: int) -> None:
         wanted = self._request.start_iteration or None  # as in Kineto, 0 is as soon as it can

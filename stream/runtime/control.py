@@ -1,7 +1,6 @@
 """What the jobs are asked to collect: the standing settings, a pause, or one request."""
 
 import contextlib
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -35,8 +34,7 @@ class Control:
         self.stacks_wanted_ns = 0  # someone waits for every rank's stack of this time
         self.is_watched: Callable[[], bool] = lambda: False  # by a viewer or a subscriber
         self._request: tuple[str, Collection] | None = None
-        self._serials = itertools.count(1)
-        self.serial = next(self._serials)
+        self.serial = 1  # of the settings in force
         self._applied: dict[object, int] = {}
         self._changed, self._acknowledged = trio.Event(), trio.Event()
 
@@ -90,7 +88,7 @@ class Control:
             self._announce()
 
     def _announce(self) -> None:
-        self.serial = next(self._serials)
+        self.serial += 1
         self._changed.set()
         self._changed = trio.Event()
 

@@ -120,7 +120,8 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         """A consumer frees what it holds for a process when it hears of its end."""
         queue = self._send.statistics()
         if queue.open_send_channels and queue.current_buffer_used < self._limit_rows:
-            self._queue(Batch(batch.process, batch.rows.only(), batch.clock_ns, final=True))
+            end = Batch(batch.process, NO_ROWS, batch.clock_ns, final=True, snapshot=batch.snapshot)
+            self._queue(end)
 
     def _queue(self, batch: Batch) -> None:
         if owed := self._owed.pop(batch.process, ()):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ..columns.recent import Recent
 from ..model.errors import Level, describe, place_of
 from ..model.text import printable
 
@@ -91,7 +92,7 @@ class Observers:
         self._primary = _Guarded("primary", primary, self.warn_once)
         self._all = [self._primary]
         self._lock = threading.Lock()
-        self._said: dict[Hashable, bool] = {}  # the least recently repeated comes first
+        self._said = Recent[Hashable, bool](_MAX_REMEMBERED)
         self._primary.tell(Event("registered", {"primary": True}))
 
     def add(self, name: str, observer: Observer) -> None:
@@ -111,10 +112,7 @@ class Observers:
         """For what every rank or every batch would repeat. Texts with one `key` are the same."""
         key = key or text
         with self._lock:
-            is_new = self._said.pop(key, True)
-            self._said[key] = False
-            if len(self._said) > _MAX_REMEMBERED:
-                del self._said[next(iter(self._said))]
+            is_new, self._said[key] = key not in self._said, True
         if is_new:
             self.log(text, level)
 

@@ -91,20 +91,17 @@ def prepare(config: Config) -> socket.socket:
 
 def _check_nats(config: Config) -> None:
     if not importlib.util.find_spec("nats"):
-        raise KinestreamError(f"NATS needs one more package: {_nats_installation()}")
-    for path in filter(
-        None, (config.nats_creds, config.nats_ca, config.nats_cert, config.nats_key)
-    ):
+        # Never by our own name, which on PyPI is not ours.
+        raise KinestreamError(
+            f"NATS needs one more package: {shlex.quote(sys.executable)} -m pip install "
+            f"'{_NATS_PACKAGE}', or with pipx: pipx inject kinestream '{_NATS_PACKAGE}'"
+        )
+    files = config.nats_creds, config.nats_ca, config.nats_cert, config.nats_key
+    for path in filter(None, files):
         try:
             path.open("rb").close()
         except OSError as error:
             raise KinestreamError(f"cannot read {path}: {describe(error)}") from None
-
-
-def _nats_installation() -> str:
-    """Never by our own name, which on PyPI is not ours."""
-    pip = f"{shlex.quote(sys.executable)} -m pip install '{_NATS_PACKAGE}'"
-    return f"{pip}, or with pipx: pipx inject kinestream '{_NATS_PACKAGE}'"
 
 
 def default_socket() -> Path:

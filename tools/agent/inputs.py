@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ...sinks.files.retention import WINDOW
-from ...sinks.files.windows import JOB_PREFIX
+from ...sinks.chrome.layout import JOB_PREFIX, WINDOW
 from ...stream.config.capture_request import Request
 from ...stream.config.settings import Config
 

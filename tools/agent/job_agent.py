@@ -15,7 +15,6 @@ from ...sources.collector.peers import LOST_HOOK
 from ...sources.collector.procfs import stat_fields
 from ...stream.config.settings import Config
 from ...stream.model.batch import Shipment
-from ...stream.model.errors import KinestreamError
 from ...stream.model.losses import NO_END, UNCOUNTED, Loss
 from ...stream.runtime.pipeline import Sender
 from . import plugins
@@ -108,13 +107,10 @@ def main() -> None:
     config, port, descriptors, ids, job_pid = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)
-        try:
-            for sort, name in plugins.named_in(config):
-                plugins.load(sort, name)
-        except KinestreamError as error:
-            print(error, file=answer)
-            return
-        print("ready", file=answer)
+        complaint = plugins.complaint_about(config)
+        print(complaint or "ready", file=answer)
+    if complaint:
+        return
     serve_job(config, socket.socket(fileno=port), PrivateSockets(descriptors), ids, 0, job_pid)
     leave(0)  # a plug-in that was left behind may hold a thread
 

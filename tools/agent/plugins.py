@@ -12,7 +12,7 @@ from ...stream.config.settings import Config
 from ...stream.model.errors import describe
 
 Sort = Literal["sink", "source", "observer"]
-_FORMS = {
+_FORMS: dict[Sort, str] = {
     "sink": "async def sink(batches, session)",
     "source": "async def source(send, session)",
     "observer": "def observer(event, session)",
@@ -40,7 +40,7 @@ def load(sort: Sort, name: str) -> Callable[..., Any]:
 def _entry_point(sort: Sort, name: str) -> str:
     from importlib.metadata import entry_points
 
-    installed = {one.name: one.value for one in entry_points(group=f"kinestream.{sort}s")}
+    installed = {entry.name: entry.value for entry in entry_points(group=f"kinestream.{sort}s")}
     if name not in installed:
         known = ", ".join(sorted(installed)) or "none"
         raise ConfigError(
@@ -50,12 +50,17 @@ def _entry_point(sort: Sort, name: str) -> str:
 
 
 def named_in(config: Config) -> list[tuple[Sort, str]]:
-    sorts: dict[Sort, tuple[str, ...]] = {
-        "sink": config.sink,
-        "source": config.source,
-        "observer": config.observer,
-    }
-    return [(sort, name) for sort, names in sorts.items() for name in names]
+    return [(sort, name) for sort in _FORMS for name in getattr(config, sort)]
+
+
+def complaint_about(config: Config) -> str:
+    """Loads each plug-in. Returns what is wrong with the first bad one, if there is one."""
+    try:
+        for sort, name in named_in(config):
+            load(sort, name)
+    except ConfigError as error:
+        return str(error)
+    return ""
 
 
 def check_in_a_child(config: Config) -> None:
@@ -66,10 +71,7 @@ def check_in_a_child(config: Config) -> None:
     if (pid := os.fork()) == 0:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            for sort, name in named_in(config):
-                load(sort, name)
-        except ConfigError as error:
-            os.write(writing, str(error).encode(errors="replace")[:4000])
+            os.write(writing, complaint_about(config).encode(errors="replace")[:4000])
         finally:
             os._exit(0)
     os.close(writing)

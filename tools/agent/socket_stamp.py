@@ -2,19 +2,18 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import trio
 
-from ...stream.runtime.status import Status
-
 _STAMP_SECONDS = 1
 
 
-async def keep_stamping(path: Path, status: Status) -> None:
+async def keep_stamping(path: Path, delivered: Callable[[], int]) -> None:
     """The socket's mtime is how far the sinks have got. Its ctime is then when we last lived."""
     while True:
-        if delivered_ns := status.all_delivered_ns:
+        if delivered_ns := delivered():
             with contextlib.suppress(OSError):
                 os.utime(path, ns=(delivered_ns, delivered_ns))
         await trio.sleep(_STAMP_SECONDS)

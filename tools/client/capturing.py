@@ -8,6 +8,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from ...sinks.chrome.capture import Capture
+from ...sinks.chrome.file import Destination
 from ...sinks.chrome.flight_recorder import last_seconds
 from ...sources.subscription import Subscription
 from ...stream.config.capture_request import Request
@@ -27,7 +28,7 @@ def save_capture(
     with contextlib.closing(Observers()) as observers:
         with Subscription(url, history=last_s is not None, token=token) as stream:
             ledger, group = Ledger(), stream.greeting["group_trace_id"]
-            saved = Capture(folder, request, group, ledger, observers)
+            saved = Capture(Destination(folder), request, group, ledger, observers)
             if last_s is None:
                 batches = _coming(stream, url, token, request, saved, observers)
             else:
@@ -43,12 +44,12 @@ def save_capture(
                 for path in paths:
                     print(path)
         lost = ledger.listed()
-        for one in lost:
-            observers.log(f"activities are missing: {loss_text(one)}", "warning")
+        for dropped in lost:
+            observers.log(f"activities are missing: {loss_text(dropped)}", "warning")
         if not paths:
             raise KinestreamError("nothing was captured: there was no activity in that window")
-        observers.log(f"saved capture {saved.trace_id}")
-    return int(any(one.stage == "trace_file" for one in lost))
+        observers.log(f"saved capture {saved.ids['trace_id']}")
+    return int(any(dropped.stage == "trace_file" for dropped in lost))
 
 
 def _recent(
@@ -98,10 +99,10 @@ def _coming(
                 external_correlation=None if unlinked is None else not unlinked,
                 shapes=request.record_shapes,
                 backlog_mb=request.backlog_mb,
-                **saved.ids(),
+                **saved.ids,
             )
             try:
-                window = CaptureWindow(request, stack.enter_context(change)["at_ns"])
+                window = CaptureWindow(request, stack.enter_context(change).at_ns)
             except KinestreamError as error:
                 if must_ask:
                     raise

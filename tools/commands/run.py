@@ -32,11 +32,8 @@ def run(config: Config, command: tuple[str, ...], attach: Path | None, join_late
         raise ConfigError("give the command to profile, as in: kinestream run -- python train.py")
     if attach:
         context = click.get_current_context()
-        flags = {
-            one
-            for one in context.params
-            if context.get_parameter_source(one) == click.core.ParameterSource.COMMANDLINE
-        }
+        source, typed = context.get_parameter_source, click.core.ParameterSource.COMMANDLINE
+        flags = {name for name in context.params if source(name) == typed}
         own = {"attach", "join_later", "job", "span", "step", "token", "command"}
         become_job(config, attach, command, bool(flags - own), join_later)
     if join_later and not os.environ.get("KINESTREAM_JOIN_LATER"):

@@ -50,6 +50,7 @@ def serve(config: Config, path: Path | None) -> int:
         control = control or stack.enter_context(contextlib.closing(PrivateSockets())).control
         session = stack.enter_context(open_session(config))
         agent = Agent(session, port, by_job=True)
+        status = agent.status
         if predecessor:
             agent.declare_predecessor(*predecessor)
         collectors = listener and agent.collectors(listener)
@@ -59,7 +60,7 @@ def serve(config: Config, path: Path | None) -> int:
         if config.subscribe:
             from ...sources.nats.subscriber import Subscriber
 
-            subscriber = hub = Subscriber(config, agent.status, session.observers)
+            subscriber = hub = Subscriber(config, status.ledger, status.outlets, session.observers)
             agent.is_catching_up = lambda: hub.is_catching_up
             session.observers.log(f"showing what hosts publish to {config.subscribe}")
 
@@ -78,7 +79,8 @@ def serve(config: Config, path: Path | None) -> int:
                 subscriber.finish()
 
         agent.serve_owner(control)
-        agent.run(source, stop, *[partial(keep_stamping, path, agent.status)] if path else [])
+        tasks = [partial(keep_stamping, path, lambda: status.all_delivered_ns)] if path else []
+        agent.run(source, stop, *tasks)
         if subscriber and agent.has_drained:
             subscriber.save()
     return agent.exit_status

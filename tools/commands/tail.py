@@ -1,5 +1,5 @@
-import json
 import os
+import re
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -11,12 +11,16 @@ from ...stream.model.activity import Activity
 from ...stream.model.metadata import encode_metadata
 from ..flags import token_option, url_argument
 
+# JSON allows characters that a terminal acts on.
+_NOT_PLAIN = re.compile("[^ -~]+")
 
-def _line(values: dict[str, Any]) -> bytes:
-    line = b"{%b}" % encode_metadata(values)
-    if not line.isascii() or b"\x7f" in line:  # JSON allows characters that a terminal acts on
-        line = json.dumps(json.loads(line), separators=(",", ":")).encode()
-    return line + b"\n"
+
+def _escaped(found: re.Match[str]) -> str:
+    return "\\u" + found[0].encode("utf-16-be").hex(" ", 2).replace(" ", "\\u")
+
+
+def _line(values: dict[str, Any]) -> str:
+    return "{" + _NOT_PLAIN.sub(_escaped, encode_metadata(values).decode()) + "}\n"
 
 
 def _fields(activity: Activity) -> dict[str, Any]:
@@ -39,9 +43,10 @@ def tail(url: str, **selection: Any) -> int:
         with Subscription(url, **selection) as stream:
             for batch in stream:
                 lines = [_line({"kind": "gap", **asdict(loss)}) for loss in batch.losses]
-                lines += (_line(_fields(one) | {"rank": batch.process.rank}) for one in batch)
-                sys.stdout.buffer.write(b"".join(lines))
-                sys.stdout.buffer.flush()
+                lines += (
+                    _line(_fields(activity) | {"rank": batch.process.rank}) for activity in batch
+                )
+                print("".join(lines), end="", flush=True)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:

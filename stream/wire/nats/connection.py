@@ -30,7 +30,8 @@ def connection_options(broker: Broker, config: Config) -> dict[str, Any]:
         options |= {"user": broker.user, "password": broker.password}
     if config.nats_creds:
         options["user_credentials"] = str(config.nats_creds)
-    if _wants_tls(broker, config):
+    names_tls = any(server.startswith("tls:") for server in broker.servers)
+    if names_tls or config.nats_ca or config.nats_cert:
         try:
             options["tls"] = context = ssl.create_default_context(cafile=config.nats_ca)
             if config.nats_cert:
@@ -38,11 +39,6 @@ def connection_options(broker: Broker, config: Config) -> dict[str, Any]:
         except OSError as error:
             raise KinestreamError(f"cannot use the TLS files for NATS: {describe(error)}") from None
     return options
-
-
-def _wants_tls(broker: Broker, config: Config) -> bool:
-    is_named = any(server.startswith("tls:") for server in broker.servers)
-    return is_named or bool(config.nats_ca or config.nats_cert)
 
 
 async def ensure_stream(client: Client) -> None:
@@ -62,7 +58,7 @@ class Connection:
         self._broker = broker
         self._options = connection_options(broker, config)
         self._log = log
-        self._trouble: str | None = None
+        self._is_in_trouble = False
         self._cause: Exception | None = None
 
     async def keep(self, work: Callable[[Client], Awaitable[None]]) -> None:
@@ -75,9 +71,9 @@ class Connection:
                 return await work(client)
             except Exception as error:
                 retry_s = min(2 * retry_s, _LAST_RETRY_SECONDS)
-                if self._trouble is None:
-                    retry_s = _FIRST_RETRY_SECONDS
-                self._complain(self._cause or error)
+                if not self._is_in_trouble:
+                    self._is_in_trouble, retry_s = True, _FIRST_RETRY_SECONDS
+                    self._complain(self._cause or error)
             finally:
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(client.close(), 1)
@@ -104,8 +100,8 @@ class Connection:
         return "permissions violation for subscription" in str(self._cause).lower()
 
     def is_working(self) -> None:
-        if self._trouble is not None:
-            self._trouble = None
+        if self._is_in_trouble:
+            self._is_in_trouble = False
             self._log(f"NATS at {self._broker} works again", "info")
 
     def _complain(self, error: Exception) -> None:
@@ -114,9 +110,7 @@ class Connection:
             reason += " (is JetStream on? nats-server needs -js)"
         if isinstance(error, SecureConnWantedError):
             reason = "TLS was asked for, and the server does not offer it"
-        if self._trouble is None:
-            self._log(f"NATS at {self._broker}: {reason}; trying again", "warning")
-        self._trouble = reason
+        self._log(f"NATS at {self._broker}: {reason}; trying again", "warning")
 
 
 async def run_asyncio(main: Callable[[], Coroutine[Any, Any, None]]) -> None:

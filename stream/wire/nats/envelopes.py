@@ -1,13 +1,11 @@
 """Batches as broker messages, each of which decodes on its own. No I/O."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import orjson
 from isal import isal_zlib
 
 from ...analysis.tables.declarations import STORED, RowKey
@@ -15,8 +13,10 @@ from ...analysis.tables.trimming import trimmed
 from ...model.batch import Batch
 from ...model.digest import CPU, Digest
 from ...model.losses import Loss
+from ...model.metadata import encode_metadata
 from ...model.process import HOST_STREAM, HOST_SUMMARY, Process
-from ...model.rows import NO_ROWS, Rows
+from ...model.rows import NO_ROWS
+from ...model.snapshot import Snapshot, lanes_in
 from ...model.tally import COUNT
 from ...model.text import short_label, valid_unicode
 from .packed_digests import pack_digest, unpack_digest
@@ -32,13 +32,7 @@ _MAX_HEADER_BYTES = 1 << 16
 _UNREADABLE: tuple[Any, ...] = ValueError, RecursionError, msgspec.DecodeError, isal_zlib.error
 
 
-def _plain(value: Any) -> object:
-    if isinstance(value, np.generic):
-        return value.item()
-    raise NotImplementedError
-
-
-_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+_encode = msgspec.msgpack.Encoder(enc_hook=np.generic.item).encode
 _envelopes, _entries = msgspec.msgpack.Decoder(Envelope), msgspec.msgpack.Decoder(list[Entry])
 
 
@@ -56,30 +50,32 @@ def counted(digest: Digest | None) -> int:
 
 def encode_entries(batch: Batch, is_summary: bool, most_bytes: int) -> Iterator[EncodedEntry]:
     """Encode a batch. A summary counts as the activities that its digest has summed."""
+    activities = counted(batch.digest) if is_summary else len(batch)
     if len(batch) <= _ENTRY_ROWS and len(data := _encode(_entry(batch, is_summary))) <= most_bytes:
-        yield EncodedEntry(data, counted(batch.digest) if is_summary else len(batch))
-    elif len(batch) > 1:
+        yield EncodedEntry(data, activities)
+        return
+    if len(batch) > 1:
         cut = min(len(batch) // 2, _ENTRY_ROWS)
-        first = Batch(batch.process, batch.rows.between(0, cut), batch.clock_ns, batch.open_spans)
-        yield from encode_entries(first, is_summary, most_bytes)
-        yield from encode_entries(
-            replace(batch, rows=batch.rows.between(cut, len(batch))), is_summary, most_bytes
-        )
-    elif batch.digest and (shorter := _with_short_names(batch.digest)):
-        yield from encode_entries(replace(batch, digest=shorter), is_summary, most_bytes)
-    elif batch.digest and (most := _most_names(batch.digest)) > 8:
-        lighter = replace(batch.digest, tables=trimmed(batch.digest.tables, most // 2))
-        yield from encode_entries(replace(batch, digest=lighter), is_summary, most_bytes)
-    elif batch.digest and batch.digest.stacks:
-        lighter = replace(batch.digest, stacks=batch.digest.stacks[:-1])
-        yield from encode_entries(replace(batch, digest=lighter), is_summary, most_bytes)
+        first = replace(batch, rows=batch.rows.between(0, cut), losses=(), final=False, digest=None)
+        smaller = [first, replace(batch, rows=batch.rows.between(cut, len(batch)))]
+    elif batch.digest and (lighter := _lighter(batch.digest)):
+        smaller = [replace(batch, digest=lighter)]
     elif len(batch.open_spans):
-        yield from encode_entries(replace(batch, open_spans=NO_ROWS), is_summary, most_bytes)
-    elif len(batch):
-        yield EncodedEntry(b"", 1)
-        yield from encode_entries(replace(batch, rows=NO_ROWS), is_summary, most_bytes)
+        smaller = [replace(batch, open_spans=NO_ROWS)]
     else:
-        yield EncodedEntry(b"", counted(batch.digest) * is_summary)
+        yield EncodedEntry(b"", activities)
+        smaller = [replace(batch, rows=NO_ROWS)] if len(batch) else []
+    for part in smaller:
+        yield from encode_entries(part, is_summary, most_bytes)
+
+
+def _lighter(digest: Digest) -> Digest | None:
+    """With less detail and the same totals. None if it has no more to give up."""
+    if shorter := _with_short_names(digest):
+        return shorter
+    if (most := _most_names(digest)) > 8:
+        return replace(digest, tables=trimmed(digest.tables, most // 2))
+    return replace(digest, stacks=digest.stacks[:-1]) if digest.stacks else None
 
 
 def _with_short_names(digest: Digest) -> Digest | None:
@@ -88,10 +84,10 @@ def _with_short_names(digest: Digest) -> Digest | None:
     def shorten(name: str) -> str:
         return short_label(name) if len(name) > _LONGEST_NAME else name
 
-    sent = {key: one for key, one in digest.tables.items() if key[0] in STORED}
-    if all(len(name) <= _LONGEST_NAME for one in sent.values() for name in one.names):
+    sent = {key: tally for key, tally in digest.tables.items() if key[0] in STORED}
+    if all(len(name) <= _LONGEST_NAME for tally in sent.values() for name in tally.names):
         return None
-    return replace(digest, tables={key: one.renamed(shorten) for key, one in sent.items()})
+    return replace(digest, tables={key: tally.renamed(shorten) for key, tally in sent.items()})
 
 
 def _most_names(digest: Digest) -> int:
@@ -104,19 +100,25 @@ def _most_names(digest: Digest) -> int:
     return max(own, default=0)
 
 
-def _entry(batch: Batch, is_summary: bool) -> Entry:
-    process = batch.process
+def pack_process(process: Snapshot | Process) -> PackedProcess:
     fields = (getattr(process, name) for name in PackedProcess.__struct_fields__)
     known: list[Any] = [
-        valid_unicode(one)[:1024] if isinstance(one, str) else one for one in fields
+        valid_unicode(value)[:1024] if isinstance(value, str) else value for value in fields
     ]
-    lanes = {(process.pid, process.pid)}
-    for rows in (batch.rows, batch.open_spans):
-        tids, at = np.unique(rows["tid"], return_index=True)
-        lanes.update(zip(rows["pid"].take(at).tolist(), tids.tolist(), strict=True))
-    header, names = json.dumps(process.header).encode(), process.thread_names
+    return PackedProcess(*known)
+
+
+def unpack_process(packed: PackedProcess, is_summary: bool) -> Process:
+    origin = HOST_SUMMARY if is_summary else HOST_STREAM
+    return Process(**msgspec.structs.asdict(packed), origin=origin)
+
+
+def _entry(batch: Batch, is_summary: bool) -> Entry:
+    process = batch.snapshot
+    lanes, names = lanes_in(process.pid, batch.rows, batch.open_spans), process.thread_names
+    header = b"{%b}" % encode_metadata(process.header)
     return Entry(
-        PackedProcess(*known),
+        pack_process(process),
         batch.clock_ns,
         is_summary,
         batch.final,
@@ -133,8 +135,8 @@ def _entry(batch: Batch, is_summary: bool) -> Entry:
 def encode_message(
     publisher: str, sequence: int, sent_before: int, pieces: list[EncodedEntry]
 ) -> bytes:
-    entries = isal_zlib.compress(_encode([msgspec.Raw(one.data) for one in pieces]), 2)
-    activities = sum(one.activities for one in pieces)
+    entries = isal_zlib.compress(_encode([msgspec.Raw(piece.data) for piece in pieces]), 2)
+    activities = sum(piece.activities for piece in pieces)
     return MAGIC + _encode(Envelope(publisher, sequence, sent_before, activities, entries))
 
 
@@ -154,18 +156,14 @@ def decode_message(message: bytes) -> tuple[Envelope, list[Batch]]:
 
 
 def _batch(entry: Entry) -> Batch:
-    origin = HOST_SUMMARY if entry.is_summary else HOST_STREAM
-    process = Process(**msgspec.structs.asdict(entry.process), origin=origin)
-    process.header, process.command = orjson.loads(entry.header), entry.command
-    if not isinstance(process.header, dict):
-        raise MalformedError("its header is not a JSON object")
+    process = unpack_process(entry.process, entry.is_summary)
+    process.header = msgspec.json.decode(entry.header, type=dict[str, Any])
+    process.command = entry.command
     if not isinstance(process.header.get("distributedInfo", {}), dict):
         raise MalformedError("its distributedInfo is not a JSON object")
     for lane in entry.threads:
         process.name_thread(*lane)
-    rows: Rows = unpack_rows(entry.rows)
-    losses = tuple(Loss(*one) for one in entry.losses)
+    rows, open_spans = unpack_rows(entry.rows), unpack_rows(entry.open)
+    losses = tuple(Loss(*loss) for loss in entry.losses)
     digest = unpack_digest(entry.digest) if entry.digest else None
-    return Batch(
-        process, rows, entry.clock_ns, unpack_rows(entry.open), losses, entry.final, digest
-    )
+    return Batch(process, rows, entry.clock_ns, open_spans, losses, entry.final, digest)

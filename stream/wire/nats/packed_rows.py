@@ -2,8 +2,8 @@
 
 import functools
 
+import msgspec
 import numpy as np
-import orjson
 
 from ...columns.memo import Memo, factorize
 from ...columns.table import Array
@@ -54,8 +54,8 @@ def pack_rows(rows: Rows) -> PackedRows | None:
 def _checked(form: bytes, members: bytes) -> bytes:
     """Check that these are JSON members, since they go into trace files unparsed."""
     try:
-        orjson.loads(form % members)
-    except orjson.JSONDecodeError:
+        msgspec.json.decode(form % members)
+    except msgspec.DecodeError:
         raise MalformedError("its metadata is not JSON") from None
     return members
 
@@ -77,9 +77,9 @@ def unpack_rows(packed: PackedRows | None) -> Rows:
             columns[name] = _values(planes, np.dtype(COLUMNS[name].dtype), packed.count)
         elif name in _TEXTS or name in _MEMBERS:
             table: list[object] = (
-                [_texts[one] for one in packed.texts.get(name, ())]
+                [_texts[text] for text in packed.texts.get(name, ())]
                 if name in _TEXTS
-                else [_members[name][one] for one in packed.members.get(name, ())]
+                else [_members[name][text] for text in packed.members.get(name, ())]
             )
             index = _values(planes, np.dtype(np.uint32), packed.count)
             if index.max() >= len(table):

@@ -3,9 +3,9 @@
 import itertools
 
 import numpy as np
-from kinestream.sinks.chrome.file import chrome_format
+from kinestream.sinks.chrome.file import Destination
+from kinestream.sinks.chrome.rolling import RollingFiles
 from kinestream.sinks.files.free_space import FreeSpace
-from kinestream.sinks.files.rolling import RollingFiles
 from kinestream.stream.config.settings import Config
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch
@@ -29,9 +29,9 @@ class Disk:
         self.observers = Observers(lambda event: self.said.append(event.data.get("text")))
         self.config, self.ledger = Config(trace_dir=folder, **options), Ledger()
         space = FreeSpace(folder, self.config.reserve_mb)
-        file_format = chrome_format(TraceIds(), folder, space)
+        self.destination = Destination(folder, space, folder, ids=TraceIds().ids())
         self.writer = RollingFiles(
-            self.config, file_format, self.ledger, self.observers, live=False
+            self.config, self.destination, self.ledger, self.observers, live=False
         )
         space.deleters.append(self.writer.free)
         self._ids = itertools.count(1)

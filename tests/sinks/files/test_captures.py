@@ -5,8 +5,8 @@ import contextlib
 import trio
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from kinestream.sinks.chrome.file import Destination
 from kinestream.sinks.chrome.flight_recorder import FlightRecorder
-from kinestream.stream.config.settings import Config
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.losses import Ledger
@@ -38,7 +38,7 @@ def test_a_save_is_one_folder_of_its_own_day_with_exact_times(tmp_path_factory, 
         made.append((end_ns - length_ms * MS, end_ns))
         history.add(Batch(ranks[rank], span("op", *made[-1], id=number + 1), clock_ns))
     with contextlib.closing(Observers(lambda event: said.append(event.data.get("text")))) as log:
-        recorder = FlightRecorder(Config(trace_dir=folder), history, TraceIds(), Ledger(), log)
+        recorder = FlightRecorder(Destination(folder), 2048, history, TraceIds(), Ledger(), log)
         trio.run(recorder.save, "hang")
     (window,) = (folder / "captures/hang").iterdir()
     assert window.name.startswith("20270115T0")

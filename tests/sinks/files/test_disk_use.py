@@ -2,19 +2,14 @@
 
 import os
 import shutil
-import sys
 import tempfile
-import threading
 from types import SimpleNamespace
 
 import pytest
-from kinestream.sinks.chrome.document import Document
 from kinestream.sinks.chrome.repair import repair_folder
 from kinestream.sinks.files.free_space import FreeSpace, ReserveError
 from kinestream.stream.config.reserve import bytes_to_spare
-from kinestream.stream.model.process import MAX_LANE_NAMES, Process
 
-from tests.activities import span
 from tests.sinks.files.disk import Disk, ids_in
 from tests.support import ROOT, Traces
 
@@ -62,7 +57,7 @@ def test_repair_leaves_a_users_copy_of_an_unfinished_file(tmp_path):
     copy = shutil.copy(part, part.with_name(part.name.replace(".pt.", "-KEEP.pt.")))
     before = copy.read_bytes()
     disk.close()
-    repair_folder(tmp_path, pytest.fail, pytest.fail)
+    assert not list(repair_folder(tmp_path, pytest.fail))
     assert copy.read_bytes() == before
 
 
@@ -139,27 +134,6 @@ def test_writing_goes_on_after_the_folder_is_removed(tmp_path, remove):
     assert traces.dropped() == {"deleted": 7} and disk.ledger.counts() == {
         ("trace_file", "deleted"): 7
     }
-
-
-def test_threads_can_be_named_while_a_file_is_written():
-    process, done = Process(1), threading.Event()
-
-    def name_threads():
-        while not done.is_set():
-            process.name_thread(1, len(process.thread_names) + next(tids), "thread")
-
-    tids, interval = iter(range(2, 10**9)), sys.getswitchinterval()
-    for _ in range(MAX_LANE_NAMES):
-        process.name_thread(1, next(tids), "thread")
-    sys.setswitchinterval(1e-5)
-    (namer := threading.Thread(target=name_threads)).start()
-    try:
-        texts = [Document(process, 0, {}).events(span("op", [0, 1], [2, 3])) for _ in range(20)]
-    finally:
-        done.set()
-        namer.join()
-        sys.setswitchinterval(interval)
-    assert all(b" +1" in text for text in texts)
 
 
 def test_nothing_is_deleted_for_a_write_to_another_disk(tmp_path):

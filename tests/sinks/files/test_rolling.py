@@ -16,10 +16,9 @@ import numpy as np
 import pytest
 import trio
 import trio.testing
-from kinestream.sinks.chrome.file import chrome_format
 from kinestream.sinks.chrome.flight_recorder import FlightRecorder
 from kinestream.sinks.chrome.repair import repair_folder
-from kinestream.sinks.files.retention import Retention
+from kinestream.sinks.chrome.retention import Retention
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.kinds import Kind
@@ -218,7 +217,7 @@ def test_part_cut_at_any_byte_is_repaired_up_to_its_last_whole_write(tmp_path):
         cut.write_bytes(
             whole[:size] + b"\xaa" * (size % 3)
         )  # a crash of the host can leave garbage
-        repair_folder(tmp_path / "cut", lambda _: None, pytest.fail)
+        list(repair_folder(tmp_path / "cut", pytest.fail))
         assert ids_in(read_trace(cut.with_suffix(""))) == [
             n for n, end in enumerate(ends, 1) if end <= size
         ]
@@ -239,7 +238,7 @@ def test_fifty_kills_at_random_moments_leave_no_invalid_finished_file(start, tmp
     assert all(ids_in(read_trace(path)) for path in finished)
     for part in parts:
         os.utime(part, (0, 0))
-    repair_folder(tmp_path, lambda _: None, pytest.fail)
+    list(repair_folder(tmp_path, pytest.fail))
     assert not list(tmp_path.rglob("*.part"))
     by_writer = {}
     for trace in Traces(tmp_path).files:
@@ -298,8 +297,8 @@ def test_capture_last_shows_where_a_job_is_stuck_and_is_safe_from_retention(run,
         for one in folders
     ]
     assert "saved the flight recorder" in job.finish().stderr
-    for folder, depth in ((job.folder, 1), (job.folder / "captures", 2)):
-        assert Retention(folder, chrome_format(TraceIds(), job.folder), 0, depth).enforce()
+    for of_captures in (False, True):
+        assert Retention(job.folder, 0, of_captures).enforce()
     for trace in map(read_trace, saved):
         events = [
             one for one in trace["traceEvents"] if one.get("cat") not in (None, "python_stack")
@@ -326,7 +325,9 @@ def test_crash_saves_the_flight_recorder(simulate, ending):
 def test_flight_recorder_is_rate_limited_and_has_a_quota_of_its_own(tmp_path):
     disk = Disk(tmp_path, keep_mb=0.1)
     history, saved = History(), []
-    recorder = FlightRecorder(disk.config, history, TraceIds(), disk.ledger, disk.observers)
+    recorder = FlightRecorder(
+        disk.destination, 0.1, history, TraceIds(), disk.ledger, disk.observers
+    )
 
     async def main():
         for second in range(0, 600, 40):

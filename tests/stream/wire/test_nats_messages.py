@@ -114,7 +114,7 @@ def test_a_damaged_message_is_counted_or_harms_no_sink(at, value, is_summary):
         metrics.snapshot()()
         (timeline := Timeline(History())).add(batch)
         timeline.flush()
-        Document(batch.process, 0, {}).header()
+        Document(batch.snapshot, 0, {}).header()
 
 
 SAMPLE = sample()

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import trio
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch, coalesced
 from ...stream.model.losses import Ledger
-from ...stream.model.process import Process
+from ...stream.model.snapshot import Snapshot
 from ...stream.runtime.fanout import Outlet, gather
 from ...stream.runtime.observers import Event, Observers
-from .file_format import FileFormat
+from .file import Destination
+from .layout import window_of
+from .repair import repair_folder
 from .retention import Retention
 from .windows import Windows
 
@@ -28,29 +31,26 @@ _WRITE_ROWS_PER_MB, _FEWEST_WRITE_ROWS = 400, 1000
 
 
 class RollingFiles:
-    """With `by_job`, each job gets a folder of its own. `notes` are warnings for the files."""
+    """`notes` are the warnings for the files, as they come."""
 
     def __init__(
         self,
         config: Config,
-        file_format: FileFormat,
+        destination: Destination,
         ledger: Ledger,
         observers: Observers,
         *,
         live: bool,
-        by_job: bool = False,
         notes: deque[Event] | None = None,
     ) -> None:
         self.finished_files = 0
-        self._config, self._observers, self._live, self._by_job = config, observers, live, by_job
+        self._folder, self._observers, self._live = destination.folder, observers, live
+        self._roll_seconds, self._keep_mb, self._notes = config.roll_seconds, config.keep_mb, notes
+        roll = config.roll_seconds, config.roll_mb
         self._windows = Windows(
-            *(config.trace_dir, file_format, ledger, observers, self._on_finished),
-            roll=(config.roll_seconds, config.roll_mb),
-            aligned=live,
-            by_job=by_job,
-            notes=notes,
+            destination, ledger, observers, self._on_finished, roll=roll, aligned=live
         )
-        self._retention = Retention(config.trace_dir, file_format, config.keep_mb * 1e6)
+        self._retention = Retention(self._folder, config.keep_mb * 1e6)
         self._newest: list[Path] = []
         self._clock_ns: int | None = None
 
@@ -59,15 +59,27 @@ class RollingFiles:
 
         Cancelling leaves the open files unfinished, since a thread may be stuck in the disk.
         """
+        self._observers.tell("destination", kind="trace_dir", target=str(self._folder))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_writing, batches)
+            await trio.to_thread.run_sync(self._repair, abandon_on_cancel=True)
+
+    def _repair(self) -> None:
+        for path in repair_folder(self._folder, self._observers.warn_once):
+            self._observers.log(f"repaired {path}, which an agent left unfinished")
+
+    async def _keep_writing(self, batches: Outlet) -> None:
         busy = limits = GATHER_SECONDS, _GATHER_ROWS * self._live
-        idle = min(_IDLE_SECONDS, self._config.roll_seconds), int(self._live)
+        idle = min(_IDLE_SECONDS, self._roll_seconds), int(self._live)
         while (gathered := await gather(batches, *limits)) is not None:
             limits = busy if any(map(len, gathered)) else idle
             gathered = [batch for batch in gathered if not batch.is_repeat]
-            await trio.to_thread.run_sync(self.write, gathered, abandon_on_cancel=True)
+            notes = [self._notes.popleft() for _ in range(len(self._notes))] if self._notes else []
+            await trio.to_thread.run_sync(self.write, gathered, notes, abandon_on_cancel=True)
         await trio.to_thread.run_sync(self.close, abandon_on_cancel=True)
 
-    def write(self, batches: list[Batch]) -> None:
+    def write(self, batches: list[Batch], notes: Iterable[Event] = ()) -> None:
+        self._windows.notes += notes
         if batches:
             # The earliest, or gathering would make the first rows look late.
             clock_ns = min(batch.clock_ns for batch in batches)
@@ -78,15 +90,12 @@ class RollingFiles:
             self._clock_ns = min(self._clock_ns or now_ns, now_ns) if batches else now_ns
         if self._clock_ns is not None:
             self._windows.advance(self._clock_ns)
-        most_rows = max(round(self._config.keep_mb * _WRITE_ROWS_PER_MB), _FEWEST_WRITE_ROWS)
+        most_rows = max(round(self._keep_mb * _WRITE_ROWS_PER_MB), _FEWEST_WRITE_ROWS)
         for batch in coalesced(batches, with_digests=False):
             while len(batch) > most_rows:
-                first, rest = (
-                    batch.rows.between(0, most_rows),
-                    batch.rows.between(most_rows, len(batch)),
-                )
+                first = batch.rows.between(0, most_rows)
                 self._windows.write(replace(batch, rows=first, final=False, incidents=()))
-                batch = replace(batch, rows=rest, losses=())
+                batch = replace(batch, rows=batch.rows.between(most_rows, len(batch)), losses=())
                 self._keep_within_quota()
             self._windows.write(batch)
         self._windows.retry()
@@ -95,7 +104,7 @@ class RollingFiles:
     def _keep_within_quota(self) -> None:
         self._enforce_quota()
         own_share = min(self._windows.open_files / max(self._retention.open_files, 1), 1)
-        if self._windows.open_bytes > own_share * _OPEN_SHARE * self._config.keep_mb * 1e6:
+        if self._windows.open_bytes > own_share * _OPEN_SHARE * self._keep_mb * 1e6:
             self._windows.roll_early()
             self._enforce_quota()
 
@@ -110,13 +119,14 @@ class RollingFiles:
 
     def _enforce_quota(self) -> None:
         if self._retention.enforce(self._windows.open_bytes, spare=self._newest):
-            keep_mb = self._config.keep_mb
-            self._observers.log_once(f"deleting the oldest traces to stay under {keep_mb:g} MB")
+            self._observers.log_once(
+                f"deleting the oldest traces to stay under {self._keep_mb:g} MB"
+            )
 
-    def _on_finished(self, path: Path, _process: Process) -> None:
+    def _on_finished(self, path: Path, _process: Snapshot) -> None:
         # However small the quota, the latest whole window stays.
-        window = path.relative_to(self._config.trace_dir).parts[self._by_job]
-        self._newest = [*(one for one in self._newest if window in one.parts), path]
+        window = window_of(path).name
+        self._newest = [*(other for other in self._newest if window in other.parts), path]
         self._retention.add(path)
         self.finished_files += 1
         self._observers.tell("destination", kind="trace_file", target=str(path))

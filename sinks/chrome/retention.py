@@ -1,61 +1,24 @@
 """Deletes our oldest finished files when a folder is over its quota, and never any other file."""
 
 import contextlib
-import glob
-import re
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
-from .file_format import PART, FileFormat
-from .windows import JOB_PREFIX
-
-# Other agents may write to the same folder. Each looks again after this long, and after writing
-# this share of the quota, which is as far as it can take the folder past the quota.
-RESCAN_SECONDS, RESCAN_SHARE = 30.0, 1 / 64
-WINDOW = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
-
-
-def _matches(folder: Path, pattern: str) -> list[Path]:
-    """Unlike Path.glob, this does not raise when another agent removes a folder meanwhile."""
-    found = (folder / name for name in glob.glob(pattern, root_dir=folder))
-    return [path for path in found if not path.is_symlink()]
-
-
-def window_files(folder: Path, suffix: str, depth: int = 1) -> Iterator[Path]:
-    """The plain files that are named and placed as ours are."""
-    parents = _matches(folder, "*") if depth > 1 else [folder, *_matches(folder, f"{JOB_PREFIX}*")]
-    for window in (one for parent in parents for one in _matches(parent, "*")):
-        if WINDOW.fullmatch(window.name):
-            for place in (window, *_matches(window, "helpers")):
-                yield from _matches(place, f"*-rank*{suffix}")
-
-
-def remove(path: Path) -> None:
-    """Delete a file, and its window's folders if that empties them."""
-    path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        path.parent.rmdir()
-        window = path.parent
-        if window.name == "helpers":
-            (window := window.parent).rmdir()
-        if window.parent.name.startswith(JOB_PREFIX):
-            window.parent.rmdir()
+from ..files.free_space import RESCAN_SECONDS, RESCAN_SHARE
+from .layout import PART, remove, window_files
+from .ownership import SUFFIX, may_expire
 
 
 class Retention:
-    """`depth` is how far below `folder` the windows are."""
+    """Of the rolling files in the trace folder `root`, or else of its automatic captures."""
 
-    def __init__(
-        self, folder: Path, file_format: FileFormat, quota_bytes: float, depth: int = 1
-    ) -> None:
-        self._folder, self._format = folder, file_format
-        self._quota_bytes = quota_bytes
-        self._depth = depth
+    def __init__(self, root: Path, quota_bytes: float, of_captures: bool = False) -> None:
+        self._root, self._quota_bytes, self._of_captures = root, quota_bytes, of_captures
         self._lock = threading.Lock()
         self._files: dict[Path, tuple[float, int]] = {}  # when it was finished, and its size
-        self._bytes = 0
+        self._bytes = 0  # of those
         self._parts: dict[Path, int] = {}  # the unfinished files of all agents, at the last scan
         self._others_open_bytes = self._own_bytes = self._own_bytes_at_scan = 0
         self._rescan_at = 0.0
@@ -78,7 +41,7 @@ class Retention:
                 self._own_bytes_at_scan = self._own_bytes + open_bytes
                 self._others_open_bytes = max(sum(self._parts.values()) - open_bytes, 0)
             excess = self._bytes + open_bytes + self._others_open_bytes - self._quota_bytes
-            return self._delete(excess, spare)
+            return self._delete(excess, spare) if excess > 0 else 0
 
     def free(self, size: float) -> int:
         """Delete the oldest files, even the latest window's, to free this many bytes."""
@@ -89,15 +52,14 @@ class Retention:
 
     def _delete(self, size: float, spare: Collection[Path]) -> int:
         deleted, goal = 0, self._bytes - size
-        for path in (
-            sorted(self._files, key=lambda one: (self._files[one][0], one)) if size > 0 else ()
-        ):
+        oldest_first = sorted(self._files, key=lambda path: (self._files[path][0], path))
+        for path in oldest_first:
             if self._bytes <= goal:
                 break
             if path not in spare:
                 self._bytes -= self._files.pop(path)[1]
                 with contextlib.suppress(OSError):
-                    if self._format.may_expire(path):  # it may have been replaced since the scan
+                    if may_expire(self._root, path):  # it may have been replaced since the scan
                         remove(path)
                         deleted += 1
         return deleted
@@ -112,10 +74,10 @@ class Retention:
         return 0
 
     def _rescan(self) -> None:
-        known, suffix = {*self._files, *self._parts}, self._format.suffix
+        known = {*self._files, *self._parts}
         self._files, self._parts, self._bytes = {}, {}, 0
-        for path in window_files(self._folder, f"{suffix}*", self._depth):
-            if path in known or self._format.may_expire(path):
+        for path in window_files(self._root, f"{SUFFIX}*", self._of_captures):
+            if path in known or may_expire(self._root, path):
                 if path.name.endswith(PART):
                     with contextlib.suppress(OSError):
                         self._parts[path] = path.stat().st_size
