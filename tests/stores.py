@@ -20,10 +20,10 @@ class Job:
 
     def __init__(self, folder, quota_mb=1000, space=None, start=START, pid=1, **process):
         self.ledger, self.now, self.number, self.made = Ledger(), start, 1, 0
-        self.process = Process(pid, started_ns=start, **process)
+        self.process = Process(pid, started_ns=start, trace_ids=TraceIds().ids(), **process)
         self._driver = Driver(self.process)
         drafts = Drafts(folder / "store", space)
-        self.writer = StoreWriter(drafts, quota_mb * 1e6, TraceIds(), self.ledger, Observers())
+        self.writer = StoreWriter(drafts, quota_mb * 1e6, self.ledger, Observers())
 
     def steps(self, count, load_ms=10, kernels=9, commit=True, final=False):
         parts, each = [], 90 * MS // kernels

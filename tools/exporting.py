@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..sinks.chrome.excerpt import MAX_PROCESSES, excerpt
-from ..sinks.chrome.file import chrome_format
+from ..sinks.chrome.file import Destination
+from ..sinks.chrome.layout import window_files
 from ..sinks.chrome.ownership import SUFFIX
+from ..sinks.chrome.windows import Windows
 from ..sinks.files.free_space import FreeSpace
-from ..sinks.files.retention import window_files
-from ..sinks.files.windows import Windows
 from ..sources.store.batches import batches_of
 from ..sources.store.events import dropped_in
 from ..sources.store.exact import Exact
@@ -111,7 +111,7 @@ def _write_run(
     ids, space = TraceIds(**run.first.trace_ids), FreeSpace(folder, config.reserve_mb)
     with contextlib.closing(Observers()) as observers:
         windows = Windows(
-            *(folder, chrome_format(ids, space=space), ledger, observers),
+            *(Destination(folder, space, ids=ids.ids()), ledger, observers),
             lambda path, _: print(path),
             roll=(1e9, config.roll_mb),
         )

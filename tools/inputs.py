@@ -104,7 +104,7 @@ def _stored_headers(files: Iterable[Path], stores: list[Path]) -> dict[Path, dic
 def _play_into(folder: Path, config: Config, files: dict[Path, bool]) -> None:
     def make_sink(status: Status, observers: Observers) -> Sink:
         space = FreeSpace(folder, config.reserve_mb)
-        return StoreSink(folder, math.inf, space, None, status, observers).sink
+        return StoreSink(folder, math.inf, space, status, observers).sink
 
     with open_recordings(files, warn, config.reserve_mb) as recordings:
         play(config, recordings, make_sink)

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..sinks.chrome.document import NOTE_CATEGORY
+from ..sinks.chrome.layout import folder_name
+from ..sinks.chrome.windows import GRACE_NS
 from ..sinks.files.free_space import FreeSpace
-from ..sinks.files.windows import GRACE_NS, folder_name
 from ..sinks.store.drafts import Drafts
 from ..sinks.store.writer import StoreWriter
 from ..sources.files.loaded_trace import LoadedTrace
@@ -189,7 +190,7 @@ def _play(
 
     def make_sink(status: Status, observers: Observers) -> Sink:
         drafts = Drafts(into, FreeSpace(into, config.reserve_mb))
-        writer = StoreWriter(drafts, math.inf, None, status.ledger, observers, ids)
+        writer = StoreWriter(drafts, math.inf, status.ledger, observers, ids)
 
         async def sink(batches: Outlet) -> None:
             async for batch in batches:

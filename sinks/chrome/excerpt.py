@@ -6,9 +6,9 @@ from ...stream.model.batch import Batch
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.process import Process
 from ...stream.model.rows import Rows
-from ..files.windows import SECOND
 from .document import LONGEST_SPAN_NS, Document
 from .file import member_of
+from .windows import SECOND
 
 _ROWS_AT_ONCE = 1 << 13
 MAX_PROCESSES = 127  # beyond which their pids would not fit in 31 bits
@@ -29,7 +29,7 @@ def _texts(
     base_ns = max(first_ns, last_ns - LONGEST_SPAN_NS) // SECOND * SECOND
     documents = [
         Document(
-            one.process,
+            one.snapshot,
             base_ns,
             ids,
             among=at if len(batches) > 1 else None,

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.process import Process
 from ...stream.runtime.fanout import Outlet, gather
@@ -25,20 +24,17 @@ _GATHER_SECONDS, _GATHER_ROWS, _IDLE_GATHER_SECONDS = 0.5, 1 << 15, 3.0
 
 
 class StoreSink:
-    """Without `ids`, each process keeps those of the file that it was read from."""
-
     def __init__(
         self,
         folder: Path,
         quota_bytes: float,
         space: FreeSpace,
-        ids: TraceIds | None,
         status: Status,
         observers: Observers,
     ) -> None:
         self.agent = secrets.token_hex(6)  # in the names of its files
         self._folder, self._quota_bytes, self._space = folder, quota_bytes, space
-        self._ids, self._status, self._observers = ids, status, observers
+        self._status, self._observers = status, observers
         self._writer: StoreWriter | None = None
         self._digested, self._safe_batches = Digested(), 0
 
@@ -86,8 +82,6 @@ class StoreSink:
             from .writer import StoreWriter
 
             drafts, ledger = Drafts(self._folder, self._space, self.agent), self._status.ledger
-            self._writer = StoreWriter(
-                drafts, self._quota_bytes, self._ids, ledger, self._observers
-            )
+            self._writer = StoreWriter(drafts, self._quota_bytes, ledger, self._observers)
         for batch, state in batches:
             self._writer.add(batch, state)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 import numpy as np
+from msgspec import structs
 
 from ...stream.analysis.time.time_accounting import OPEN_GAP_NS
-from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CollectiveCall, Digest, Step
 from ...stream.model.errors import describe
@@ -16,6 +16,7 @@ from ...stream.model.losses import GPU_STOPPED, UNCOUNTED, Ledger, Loss, merge_l
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import Process
 from ...stream.model.rows import FOREVER
+from ...stream.model.snapshot import Snapshot
 from ...stream.runtime.observers import Observers
 from ...stream.wire.store import tables
 from ...stream.wire.store.processes import HoldingFile, StoredProcess, process_id
@@ -46,8 +47,8 @@ _GIVEN_UP = {
 class _Member:
     """A living process, and what it has that is in no table yet."""
 
-    def __init__(self, stored: StoredProcess) -> None:
-        self.stored, self.typical = stored, TypicalSteps()
+    def __init__(self, stored: StoredProcess, snapshot: Snapshot) -> None:
+        self.stored, self.snapshot, self.typical = stored, snapshot, TypicalSteps()
         self.minute: Minute | None = None
         self.state = self.counted = RankState()
         self.steps: list[Step] = []
@@ -60,16 +61,12 @@ class _Member:
 
 
 class StoreWriter:
-    """Without `ids`, each process keeps those of the file that it was read from.
-
-    `continued` has the id of each process whose earlier part is in another store.
-    """
+    """`continued` has the id of each process whose earlier part is in another store."""
 
     def __init__(
         self,
         drafts: Drafts,
         quota_bytes: float,
-        ids: TraceIds | None,
         ledger: Ledger,
         observers: Observers,
         continued: Mapping[Process, str] | None = None,
@@ -78,7 +75,7 @@ class StoreWriter:
         self.retention = Retention(drafts.folder, quota_bytes, drafts.agent)
         self.has_news = False  # beyond the passing of time
         self._drafts, self._quota_bytes = drafts, quota_bytes
-        self._ids, self._ledger, self._observers = ids, ledger, observers
+        self._ledger, self._observers = ledger, observers
         self._activities = ActivityFiles(drafts, self._lose)
         # A file should be a small part of a small quota, and a long row counts for many.
         most_rows = round(min(max(quota_bytes * _FILE_SHARE / 20, 256), FILE_ROWS))
@@ -91,19 +88,23 @@ class StoreWriter:
         self._is_failing = False
 
     def add(self, batch: Batch, state: RankState | None = None) -> None:
-        process = batch.process
+        process, snapshot = batch.process, batch.snapshot
         if process not in self._members:
             self._drafts.mark_as_writing()
-            key = self._continued.get(process) or process_id(process, self._drafts.agent)
-            self._members[process] = _Member(StoredProcess(key, process, self._drafts.agent))
+            key = self._continued.get(process) or process_id(snapshot, self._drafts.agent)
+            self._members[process] = _Member(
+                StoredProcess(key, process, self._drafts.agent), snapshot
+            )
         member = self._latest = self._members[process]
+        member.snapshot = snapshot
+        member.stored.note_names(snapshot)
         member.gpu_has_stopped |= any(loss.reason == GPU_STOPPED for loss in batch.losses)
         member.state = state or member.state
         member.add_losses(*batch.losses)
         self.has_news |= bool(len(batch) or batch.losses or batch.incidents or batch.final)
         _follow(member.stored, batch, member.gpu_has_stopped)
-        if not process.origin.is_summarised:
-            self._activities.add(member.stored, batch.rows)
+        if not snapshot.origin.is_summarised:
+            self._activities.add(member.stored, snapshot.rank, batch.rows)
             member.typical.see(batch.rows)
         for incident in batch.incidents:
             self._add_incident(member, incident)
@@ -131,10 +132,12 @@ class StoreWriter:
             self._put_lists(member)
 
     def _add_incident(self, member: _Member, incident: Incident) -> None:
-        job = member.stored.process.job
+        job = member.snapshot.job
         if incident.type == "straggler":  # it is told with the batch of any rank
             ranks = {
-                at.rank: one for at, one in self._members.items() if at.job == job and not at.helper
+                one.snapshot.rank: one
+                for one in self._members.values()
+                if one.snapshot.job == job and not one.snapshot.helper
             }
             member = ranks.get(incident.details["rank"], member)
         details = f"{{{encode_metadata(incident.details).decode()}}}"
@@ -144,12 +147,12 @@ class StoreWriter:
         if stretch := stretch_of(incident):
             # A slow step or a slowdown that other ranks share is an incident of each.
             is_shared = incident.type in ("hang", "straggler")
-            for process, one in self._members.items():
-                if one is member or (is_shared and process.job == job):
+            for one in self._members.values():
+                if one is member or (is_shared and one.snapshot.job == job):
                     self._keep(one, *stretch, incident.type)
 
     def _keep(self, member: _Member, start_ns: int, end_ns: int, reason: str) -> None:
-        if not member.stored.process.origin.is_summarised:
+        if not member.snapshot.origin.is_summarised:
             kept = tables.Kept.of(start_ns=start_ns, end_ns=end_ns, reason=reason)
             self._put(member, kept)
             self.retention.keep(kept.replace(process=np.array([member.stored.id], object)))
@@ -163,7 +166,7 @@ class StoreWriter:
     ) -> None:
         stored = member.stored
         if len(rows):
-            owner = np.array([stored.id], object), np.array([stored.process.rank])
+            owner = np.array([stored.id], object), np.array([member.snapshot.rank])
             rows = rows.replace(process=owner[0].repeat(len(rows)), rank=owner[1].repeat(len(rows)))
         file_id = self._tables[type(rows)].put(rows, key, is_provisional)
         if file_id and isinstance(rows, _NOTED):
@@ -180,7 +183,7 @@ class StoreWriter:
     def _put_lists(self, member: _Member) -> None:
         if member.steps:
             self._put(member, stored_steps(member.steps))
-        if member.calls and not member.stored.process.origin.is_summarised:
+        if member.calls and not member.snapshot.origin.is_summarised:
             self._put(member, stored_calls(member.calls))
         member.steps, member.calls = [], []
         self._put_losses(member)
@@ -210,7 +213,8 @@ class StoreWriter:
         done = set()
         for member in self._members.values():
             if is_last and not member.stored.has_ended:  # as when a hub is stopped
-                member.stored.has_ended = member.stored.process.outlives_agent = True
+                member.stored.has_ended = True
+                member.snapshot = structs.replace(member.snapshot, outlives_agent=True)
             # A verdict on a rank that has ended can still wait for the others' stacks.
             if member.stored.has_ended and (is_last or not member.state.has_suspect):
                 done.add(member)
@@ -222,8 +226,9 @@ class StoreWriter:
         has_worked = self._activities.commit() and all(written)
         for process, member in list(self._members.items()):
             self._put_losses(member)
-            ids = self._ids.ids() if self._ids else process.trace_ids
-            self._put(member, member.stored.row(ids), member.stored.id, member not in done)
+            self._put(
+                member, member.stored.row(member.snapshot), member.stored.id, member not in done
+            )
             if member in done:
                 del self._members[process]
         has_told = self._write(tables.Losses, is_last, uses_reserve=is_last)
@@ -275,10 +280,10 @@ class StoreWriter:
 
 def _follow(stored: StoredProcess, batch: Batch, gpu_has_stopped: bool) -> None:
     """Bring a process's times and devices up to date."""
-    rows, origin = batch.rows, stored.process.origin
+    rows, origin = batch.rows, batch.snapshot.origin
     # A replay's clock is that of all its files, and starts with the earliest.
     clock_ns = batch.digest.start_ns if batch.digest else batch.clock_ns
-    stored.start_ns = min(stored.start_ns, max(clock_ns, stored.process.started_ns))
+    stored.start_ns = min(stored.start_ns, max(clock_ns, batch.snapshot.started_ns))
     stored.end_ns, stored.has_ended = max(stored.end_ns, batch.clock_ns), batch.final
     if digest := batch.digest:
         stored.devices |= {device for table, device in digest.tables if table == "split"}
@@ -293,6 +298,6 @@ def _follow(stored: StoredProcess, batch: Batch, gpu_has_stopped: bool) -> None:
     stored.end_ns = max(stored.end_ns, stored.start_ns)
     # As in the digests, a live job's GPU goes on being idle once its last work is a while ago.
     is_live = (origin.has_heartbeat or origin.is_remote) and not (batch.final or gpu_has_stopped)
-    settled_ns = stored.end_ns - stored.process.gpu_lag_ns
+    settled_ns = stored.end_ns - batch.snapshot.gpu_lag_ns
     if is_live and stored.gpu_start_ns != NULL and settled_ns > stored.last_work_ns + OPEN_GAP_NS:
         stored.gpu_end_ns = max(stored.gpu_end_ns, settled_ns)

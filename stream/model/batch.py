@@ -13,7 +13,10 @@ from .incident import Incident
 from .losses import Loss, merge_losses
 from .process import Process
 from .rows import FOREVER, NO_ROWS, Rows
+from .snapshot import Snapshot, snapshot_of
 from .stacks import StackProgress
+
+_NO_SNAPSHOT = snapshot_of(Process(0, key=-1))
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,13 @@ class Batch:
     number: int = 0  # its place in the agent's history, or 0 if the history has no copy
     incidents: tuple[Incident, ...] = ()  # what the agent said on seeing it, as it said it
     stack_lag_ns: int = 0  # the stacks of this much time before `clock_ns` are still to come
+    # `process` goes on changing, so other threads use it only as a key, and read this.
+    snapshot: Snapshot = field(default=_NO_SNAPSHOT, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        if self.snapshot.key != self.process.key:  # `replace` keeps it, unless for another process
+            taken = snapshot_of(self.process, self.rows, self.open_spans)
+            object.__setattr__(self, "snapshot", taken)
         # Every sink gets the same arrays.
         for column in (*self.rows.columns.values(), *self.open_spans.columns.values()):
             column.flags.writeable = False
@@ -119,5 +127,7 @@ def coalesced(batches: Iterable[Batch], with_digests: bool = True) -> list[Batch
         digests = [batch.digest for batch in own if batch.digest and with_digests]
         digest = merge_digests(digests) if digests else None
         said = tuple(one for batch in own for one in batch.incidents)
-        joined.append(replace(own[-1], rows=rows, losses=losses, digest=digest, incidents=said))
+        snapshot = own[-1].snapshot.with_names_of(*(batch.snapshot for batch in own))
+        last = replace(own[-1], snapshot=snapshot)
+        joined.append(replace(last, rows=rows, losses=losses, digest=digest, incidents=said))
     return joined

@@ -8,6 +8,7 @@ import trio
 from msgspec import structs
 
 from ..config.settings import Config
+from ..config.trace_ids import TraceIds
 from ..model.batch import Batch, Relayed, Shipment
 from ..model.incident import ReportedIncident
 from ..model.losses import ANALYSIS_FAILED, UNCOUNTED, Loss
@@ -45,8 +46,9 @@ class Pipeline:
         sinks: list[NamedSink],
         on_incident: Callable[[ReportedIncident], object] = lambda _: None,
         history: History | None = None,
+        ids: TraceIds | None = None,  # without them, a process keeps those of its file
     ) -> None:
-        self._on_incident, self._history = on_incident, history
+        self._on_incident, self._history, self._ids = on_incident, history, ids
         self._began_ns = time.time_ns()
         self._config, self._control = config, control
         self._status, self._observers = status, observers
@@ -152,6 +154,9 @@ class Pipeline:
 
     def _publish(self, batch: Batch, sheds: bool = False) -> None:
         ledger = self._status.ledger
+        if self._ids:
+            snapshot = structs.replace(batch.snapshot, trace_ids=self._ids.ids())
+            batch = replace(batch, snapshot=snapshot)
         for loss in batch.losses:
             ledger.record(loss)
         try:

@@ -1,7 +1,7 @@
 """An observer that makes each stage of its agent raise on an activity that bears its name."""
 
 from kinestream.sinks.chrome.document import Document
-from kinestream.sinks.files.rolling import RollingFiles
+from kinestream.sinks.chrome.rolling import RollingFiles
 from kinestream.sinks.prometheus.sink import Metrics
 from kinestream.sinks.websocket.view_route import ViewRoute
 from kinestream.sources.collector.decoder import Decoder

@@ -9,11 +9,10 @@ from functools import partial
 import trio
 
 from ...sinks.chrome.capture import scheduled_capture
-from ...sinks.chrome.file import chrome_format
+from ...sinks.chrome.file import Destination
 from ...sinks.chrome.flight_recorder import FlightRecorder
-from ...sinks.chrome.sink import write_traces
+from ...sinks.chrome.rolling import RollingFiles
 from ...sinks.files.free_space import FreeSpace
-from ...sinks.files.rolling import RollingFiles
 from ...sinks.prometheus.sink import Metrics
 from ...sinks.s3.uploads import Uploads
 from ...sinks.store.sink import StoreSink
@@ -100,16 +99,15 @@ class Agent:
         self._history = History(round(config.history_mb * (1 << 20)))
         self._space = space = FreeSpace(config.trace_dir, config.reserve_mb)
         store = config.trace_dir / STORE_FOLDER, config.store_mb * 1e6
-        self._store = StoreSink(*store, space, session, self.status, observers)
+        self._store = StoreSink(*store, space, self.status, observers)
         store_agent = self._store.agent if config.writes("store") else ""
-        chrome = chrome_format(session, config.trace_dir, space, store_agent)
+        traces = Destination(config.trace_dir, space, config.trace_dir, store_agent, by_job)
         self._files: RollingFiles = RollingFiles(
-            *(config, chrome, ledger, observers),
-            live=live,
-            by_job=by_job,
-            notes=session.trace_notes,
+            config, traces, ledger, observers, live=live, notes=session.trace_notes
         )
-        self._recorder = FlightRecorder(config, self._history, session, ledger, observers, space)
+        self._recorder = FlightRecorder(
+            traces, config.keep_mb, self._history, session, ledger, observers
+        )
         space.deleters += [self._files.free] if config.writes("chrome") else []
         space.deleters.append(self._store.free)
         space.deleters += [self._recorder.retention.free] if live else []
@@ -189,8 +187,7 @@ class Agent:
         # A replay holds up nobody, and can wait longer.
         patience_s = DISK_SECONDS if self.status.live else NamedSink.patience_s
         if config.writes("chrome"):
-            write = partial(write_traces, self._files, config.trace_dir, observers)
-            yield NamedSink("trace", write, patience_s, is_costly=True, restarts=True)
+            yield NamedSink("trace", self._files.sink, patience_s, is_costly=True, restarts=True)
         if config.writes("store"):
             yield NamedSink("store", self._store.sink, patience_s, is_costly=True, restarts=True)
         if config.publish:
@@ -199,14 +196,9 @@ class Agent:
             send = partial(publish, config, ledger, observers, self.status.live)
             yield NamedSink("nats", send, restarts=True)
         if config.request.has_window:
+            asked = Destination(config.capture_dir, self._space), config.request
             capture = partial(
-                scheduled_capture,
-                config,
-                self.control,
-                self._session,
-                ledger,
-                observers,
-                self._space,
+                scheduled_capture, *asked, self.control, self._session, ledger, observers
             )
             yield NamedSink("capture", capture)
         for name in config.sink:
@@ -230,7 +222,14 @@ class Agent:
         ]
         alarms = Alarms(self._recorder, observers, status.live)
         pipeline = Pipeline(
-            config, self.control, status, observers, sinks, alarms.raise_alarm, self._history
+            config,
+            self.control,
+            status,
+            observers,
+            sinks,
+            alarms.raise_alarm,
+            self._history,
+            self._session,
         )
         uploads, url = self._uploads(), url_of(self._listeners[0])
         with (

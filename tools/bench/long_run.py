@@ -172,8 +172,10 @@ def write_store(folder: Path, plan: Plan, on_hour: Callable[[int], None] = lambd
 
     async def run(observers: Observers) -> None:
         place = folder / STORE_FOLDER, plan.store_mb * 1e6, FreeSpace(folder, 0)
-        sinks = [NamedSink("store", StoreSink(*place, TraceIds(), status, observers).sink)]
-        pipeline = Pipeline(config, Control(config.collection), status, observers, sinks)
+        sinks = [NamedSink("store", StoreSink(*place, status, observers).sink)]
+        pipeline = Pipeline(
+            config, Control(config.collection), status, observers, sinks, ids=TraceIds()
+        )
         ranks = [_Rank(plan, rank) for rank in range(plan.ranks)]
         send, receive = trio.open_memory_channel[Shipment | Relayed](1)
         async with trio.open_nursery() as nursery, send:

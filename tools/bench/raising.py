@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from ...sinks.files.rolling import RollingFiles
+from ...sinks.chrome.rolling import RollingFiles
 from ...sinks.websocket.view_route import ViewRoute
 from ...sources.collector.decoder import Decoder
 from ...stream.analysis.analyser import Analyser

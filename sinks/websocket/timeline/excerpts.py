@@ -29,7 +29,8 @@ class Excerpt(NamedTuple):
         """With the other in place of all that ends by the time from which this one is whole."""
         cut_ns, own, other = self.missing[-1][1], self.batch, earlier.batch
         rows = other.rows.where(other["end_ns"] <= cut_ns), own.rows.where(own["end_ns"] > cut_ns)
-        batch = replace(own, rows=Rows.concat(rows), incidents=other.incidents)
+        snapshot = own.snapshot.with_names_of(other.snapshot)
+        batch = replace(own, rows=Rows.concat(rows), incidents=other.incidents, snapshot=snapshot)
         period = min(self.period[0], earlier.period[0]), self.period[1]
         return Excerpt(batch, period, earlier.missing)
 

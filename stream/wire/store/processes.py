@@ -10,6 +10,7 @@ from ...model.metadata import encode_metadata
 from ...model.process import HOST_SUMMARY, Process
 from ...model.redaction import redact
 from ...model.rows import FOREVER, NO_TIME
+from ...model.snapshot import Lane, Snapshot
 from .tables import NULL, Processes
 
 _OWN = ("pid", "host", "name", "rank", "command", "job", "helper", "simulated")
@@ -35,7 +36,7 @@ class _Details(msgspec.Struct):
     files: dict[str, HoldingFile] = {}
 
 
-def process_id(process: Process, agent: str) -> str:
+def process_id(process: Process | Snapshot, agent: str) -> str:
     """A live process keeps it when its agent is replaced. Each replay of a file has its own."""
     origin = process.origin
     own = origin.is_remote if origin.has_heartbeat or origin.is_remote else (agent, process.key)
@@ -55,7 +56,9 @@ class StoredProcess:
     gpu_start_ns: int = NULL  # the time in which its GPUs count as busy or idle
     gpu_end_ns: int = NULL
     files: dict[str, HoldingFile] = field(default_factory=dict)  # by id
-    last_work_ns: int = NULL  # known only to the writer
+    last_work_ns: int = NULL  # known only to the writer, as are these names
+    pid_names: dict[int, str] = field(default_factory=dict)
+    thread_names: dict[Lane, str] = field(default_factory=dict)
     # Known only to a reader:
     agents: dict[str, int] = field(default_factory=dict)  # each with the time at which it took over
     is_being_recorded: bool = False
@@ -88,22 +91,24 @@ class StoredProcess:
         if len(self.files) > _MOST_FILES:
             del self.files[next(iter(self.files))]
 
-    def row(self, ids: dict[str, str]) -> Processes:
-        process = self.process
-        # Copies, since the pipeline's thread adds to them.
-        threads, pids = process.thread_names.copy(), process.pid_names.copy()
-        named = [(*lane, name) for lane, name in threads.items()]
+    def note_names(self, process: Snapshot) -> None:
+        self.pid_names |= process.pid_names
+        self.thread_names |= process.thread_names
+        while len(self.thread_names) > _MOST_THREADS:
+            self.thread_names.popitem()
+
+    def row(self, process: Snapshot) -> Processes:
         details = {
             "started_ns": process.started_ns,
             "devices": sorted(self.devices),
             "header": process.header,
-            "pids": list(pids.items()),
-            "threads": named[:_MOST_THREADS],
+            "pids": list(self.pid_names.items()),
+            "threads": [(*lane, name) for lane, name in self.thread_names.items()],
             "files": {file_id: list(holding) for file_id, holding in self.files.items()},
         }
         return Processes.of(
             **{name: getattr(process, name) for name in _OWN},
-            **{name: ids.get(name, "") for name in _IDS},
+            **{name: process.trace_ids.get(name, "") for name in _IDS},
             process=self.id,
             agent=self.agent,
             start_ns=self.start_ns,

@@ -85,7 +85,7 @@ def digest(chunks):
         Totals().add(batch.rows)
         list(activity_messages(batch))
         if len(batch):
-            Document(process, 0, {}).events(batch.rows)
+            list(Document(batch.snapshot, 0, {}).event_texts(batch.rows))
         seen += batch
     return seen
 

@@ -39,9 +39,11 @@ def read(tmp_path):
         finally:
             loader.spool.close()
         rows = Correlator(capacity=256).feed(Shipment(recording.process, rows, final=True))
-        document = Document(recording.process, int(rows["start_ns"].min()), {})
-        read.written = json.loads(document.header() + document.events(rows) + document.footer())
-        list(activity_messages(Batch(recording.process, rows, 0)))
+        batch = Batch(recording.process, rows, 0)
+        document = Document(batch.snapshot, int(rows["start_ns"].min()), {})
+        texts = [document.header(), *document.event_texts(rows), document.footer()]
+        read.written = json.loads(b"".join(texts))
+        list(activity_messages(batch))
         return {one.name: one for one in activities(rows)}
 
     return read

@@ -77,7 +77,8 @@ _FIELD = st.sampled_from(["type", "kinds", "trace_id", "backlog_mb", "shapes", "
 def test_any_command_is_typed_or_refused(data):
     with contextlib.suppress(KinestreamError):
         command = parse_command(data)
-        assert "x" not in command and 0 < command.get("backlog_mb", 1) <= 65536
+        assert "x" not in msgpack.unpackb(data)
+        assert command.backlog_mb is None or 0 < command.backlog_mb <= 65536
 
 
 @given(

@@ -192,8 +192,8 @@ def test_changing_the_job_needs_the_owners_socket_or_the_token(looping, kinestre
     with pytest.raises(InvalidStatus, match="401"):
         hold(job, "wrong", type="pause")
     for fields, reason in (
-        ({"type": "request", "log_file": "/x"}, "'log_file' is unknown"),
-        ({"type": 1}, "wrong type"),
+        ({"type": "request", "log_file": "/x"}, "log_file"),
+        ({"type": 1}, "$.type"),
     ):
         connection, answer = hold(job, "secret", **fields)
         connection.close()
