@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from ...stream.model.losses import compact_losses
 from ...stream.recording.excerpts import Excerpt
-from ..files.windows import SECOND
 from .document import LONGEST_SPAN_NS, Document
 from .file import member_of
+from .windows import SECOND
 
 _ROWS_AT_ONCE = 1 << 13
 MAX_PROCESSES = 127  # beyond which their pids would not fit in 31 bits
@@ -24,7 +24,7 @@ def _texts(parts: list[Excerpt], ids: Mapping[str, str]) -> Iterator[bytes | mem
     base_ns = max(first_ns, last_ns - LONGEST_SPAN_NS) // SECOND * SECOND
     documents = [
         Document(
-            part.batch.process, base_ns, ids, among=at if len(parts) > 1 else None, cut=part.cut
+            part.batch.snapshot, base_ns, ids, among=at if len(parts) > 1 else None, cut=part.cut
         )
         for at, part in enumerate(parts)
     ]

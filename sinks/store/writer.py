@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 import numpy as np
+from msgspec import structs
 
-from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CollectiveCall, Digest, Standing, Step
 from ...stream.model.errors import describe
@@ -19,6 +19,7 @@ from ...stream.model.losses import (
 )
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import Process
+from ...stream.model.snapshot import Snapshot
 from ...stream.runtime.observers import Observers
 from ...stream.wire.store import tables
 from ...stream.wire.store.processes import HoldingFile, StoredProcess, process_id
@@ -49,8 +50,8 @@ _GIVEN_UP = {
 class _Member:
     """A living process, and what it has that is in no table yet."""
 
-    def __init__(self, stored: StoredProcess) -> None:
-        self.stored, self.typical = stored, TypicalSteps()
+    def __init__(self, stored: StoredProcess, snapshot: Snapshot) -> None:
+        self.stored, self.snapshot, self.typical = stored, snapshot, TypicalSteps()
         self.minute: StoredMinute | None = None
         self.standing, self.digested_ns = Standing(), 0
         self.steps: list[Step] = []
@@ -62,16 +63,12 @@ class _Member:
 
 
 class StoreWriter:
-    """Without `ids`, each process keeps those of the file that it was read from.
-
-    `continued` has the id of each process whose earlier part is in another store.
-    """
+    """`continued` has the id of each process whose earlier part is in another store."""
 
     def __init__(
         self,
         drafts: Drafts,
         quota_bytes: float,
-        ids: TraceIds | None,
         ledger: Ledger,
         observers: Observers,
         continued: Mapping[Process, str] | None = None,
@@ -80,7 +77,7 @@ class StoreWriter:
         self.retention = Retention(drafts.folder, quota_bytes, drafts.agent)
         self.has_news = False  # beyond the passing of time
         self._drafts, self._quota_bytes = drafts, quota_bytes
-        self._ids, self._ledger, self._observers = ids, ledger, observers
+        self._ledger, self._observers = ledger, observers
         self._activities = ActivityFiles(drafts, self._lose)
         # A file should be a small part of a small quota, and a long row counts for many.
         most_rows = round(min(max(quota_bytes * _FILE_SHARE / 20, 256), FILE_ROWS))
@@ -93,19 +90,21 @@ class StoreWriter:
         self._is_failing = False
 
     def add(self, batch: Batch) -> None:
-        process = batch.process
+        process, snapshot = batch.process, batch.snapshot
         if process not in self._members:
             self._drafts.mark_as_writing()
-            key = self._continued.get(process) or process_id(process, self._drafts.agent)
+            key = self._continued.get(process) or process_id(snapshot, self._drafts.agent)
             self._members[process] = _Member(
-                StoredProcess(process, id=key, agent=self._drafts.agent)
+                StoredProcess(process, id=key, agent=self._drafts.agent), snapshot
             )
         member = self._latest = self._members[process]
+        member.snapshot = snapshot
+        member.stored.note_names(snapshot)
         member.add_losses(*batch.losses)
         self.has_news |= bool(len(batch) or batch.losses or batch.incidents or batch.final)
         member.stored.follow(batch)
-        if not process.origin.is_summarised:
-            self._activities.add(member.stored, batch.rows)
+        if not snapshot.origin.is_summarised:
+            self._activities.add(member.stored, snapshot.rank, batch.rows)
             member.typical.see(batch.rows)
         for incident in batch.incidents:
             self._add_incident(self._members.get(batch.owner_of(incident), member), incident)
@@ -140,7 +139,7 @@ class StoreWriter:
         return member.minute
 
     def _add_incident(self, member: _Member, incident: Incident) -> None:
-        job = member.stored.process.job
+        job = member.snapshot.job
         details = f"{{{encode_metadata(incident.details).decode()}}}"
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
         if incident.type.startswith("slowdown"):
@@ -148,12 +147,12 @@ class StoreWriter:
         if stretch := stretch_of(incident):
             # A slow step or a slowdown that other ranks share is an incident of each.
             is_shared = incident.type in ("hang", "straggler")
-            for process, one in self._members.items():
-                if one is member or (is_shared and process.job == job):
+            for one in self._members.values():
+                if one is member or (is_shared and one.snapshot.job == job):
                     self._keep(one, *stretch, incident.type)
 
     def _keep(self, member: _Member, start_ns: int, end_ns: int, reason: str) -> None:
-        if not member.stored.process.origin.is_summarised:
+        if not member.snapshot.origin.is_summarised:
             kept = tables.Kept.of(start_ns=start_ns, end_ns=end_ns, reason=reason)
             self._put(member, kept)
             self.retention.keep(kept.replace(process=np.array([member.stored.id], object)))
@@ -167,7 +166,7 @@ class StoreWriter:
     ) -> None:
         stored = member.stored
         if len(rows):
-            owner = np.array([stored.id], object), np.array([stored.process.rank])
+            owner = np.array([stored.id], object), np.array([member.snapshot.rank])
             rows = rows.replace(process=owner[0].repeat(len(rows)), rank=owner[1].repeat(len(rows)))
         file_id = self._tables[type(rows)].put(rows, key, is_provisional)
         if file_id and isinstance(rows, _NOTED):
@@ -184,7 +183,7 @@ class StoreWriter:
     def _put_lists(self, member: _Member) -> None:
         if member.steps:
             self._put(member, stored_steps(member.steps))
-        if member.calls and not member.stored.process.origin.is_summarised:
+        if member.calls and not member.snapshot.origin.is_summarised:
             self._put(member, stored_calls(member.calls))
         member.steps, member.calls = [], []
         self._put_losses(member)
@@ -203,7 +202,8 @@ class StoreWriter:
         done = set()
         for member in self._members.values():
             if is_last and not member.stored.has_ended:  # as when a hub is stopped
-                member.stored.has_ended = member.stored.process.outlives_agent = True
+                member.stored.has_ended = True
+                member.snapshot = structs.replace(member.snapshot, outlives_agent=True)
             if member.stored.has_ended and (is_last or not member.standing.may_change):
                 done.add(member)
             self._put_lists(member)
@@ -214,8 +214,9 @@ class StoreWriter:
         has_worked = self._activities.commit() and all(written)
         for process, member in list(self._members.items()):
             self._put_losses(member)
-            ids = self._ids.ids() if self._ids else process.trace_ids
-            self._put(member, member.stored.row(ids), member.stored.id, member not in done)
+            self._put(
+                member, member.stored.row(member.snapshot), member.stored.id, member not in done
+            )
             if member in done:
                 del self._members[process]
         has_told = self._write(tables.Losses, is_last, uses_reserve=is_last)

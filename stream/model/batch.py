@@ -13,7 +13,10 @@ from .incident import Incident
 from .losses import Loss, compact_losses
 from .process import Process
 from .rows import FOREVER, NO_ROWS, Rows
+from .snapshot import Snapshot, snapshot_of
 from .stacks import StackProgress
+
+_NO_SNAPSHOT = snapshot_of(Process(0, key=-1))
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,13 @@ class Batch:
     incidents: tuple[Incident, ...] = ()  # what the agent said on seeing it, as it said it
     stack_lag_ns: int = 0  # the stacks of this much time before `clock_ns` are still to come
     standings: Mapping[Process, Standing] = field(default_factory=dict)  # of the ranks it changed
+    # `process` goes on changing, so other threads use it only as a key, and read this.
+    snapshot: Snapshot = field(default=_NO_SNAPSHOT, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        if self.snapshot.key != self.process.key:  # `replace` keeps it, unless for another process
+            taken = snapshot_of(self.process, self.rows, self.open_spans)
+            object.__setattr__(self, "snapshot", taken)
         # Every sink gets the same arrays.
         for column in (*self.rows.columns.values(), *self.open_spans.columns.values()):
             column.flags.writeable = False
@@ -94,7 +102,9 @@ class Batch:
     def owner_of(self, incident: Incident) -> Process:
         """A straggler is told with the batch of any rank."""
         rank = incident.details.get("rank") if incident.type == "straggler" else None
-        return next((peer for peer in self.standings if peer.rank == rank), self.process)
+        return next(
+            (peer for peer, own in self.standings.items() if own.rank == rank), self.process
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -126,6 +136,7 @@ def coalesced(batches: Iterable[Batch], with_digests: bool = True) -> list[Batch
         digest = merge_digests(digests) if digests else None
         said = tuple(one for batch in own for one in batch.incidents)
         standings = {rank: now for batch in own for rank, now in batch.standings.items()}
-        whole = replace(own[-1], rows=rows, losses=losses, digest=digest)
+        snapshot = own[-1].snapshot.with_names_of(*(batch.snapshot for batch in own))
+        whole = replace(own[-1], rows=rows, losses=losses, digest=digest, snapshot=snapshot)
         joined.append(replace(whole, incidents=said, standings=standings))
     return joined

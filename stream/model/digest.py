@@ -85,6 +85,7 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     straggler: tuple[float, str, bool] | None = None  # its share, what it does instead, if inferred
     line: str = ""  # the straggler's
     lacks_sequence: bool = False
+    rank: int = 0
     may_change: bool = False  # even after the rank has ended, as the other ranks are heard
 
 

@@ -24,7 +24,7 @@ class RecordedProcess:
     def follow(self, batch: Batch) -> None:
         # A replay's clock is that of all its files, and starts with the earliest.
         clock_ns = batch.digest.start_ns if batch.digest else batch.clock_ns
-        start_ns = min(self.start_ns, max(clock_ns, batch.process.started_ns))
+        start_ns = min(self.start_ns, max(clock_ns, batch.snapshot.started_ns))
         self.start_ns = int(batch["start_ns"].min(initial=start_ns))
         self.end_ns = int(batch["end_ns"].max(initial=max(self.end_ns, batch.clock_ns, start_ns)))
         self.has_ended = batch.final

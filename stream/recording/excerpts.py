@@ -15,6 +15,7 @@ from ..model.losses import UNCOUNTED, Loss
 from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, Period, Rows
 from ..model.sampling import is_stretch
+from ..model.snapshot import snapshot_of
 from .exact import LAUNCH_REACH_NS, launch_times
 from .recording import Recording
 from .selection import ResolvedSelection
@@ -39,7 +40,8 @@ class Excerpt(NamedTuple):
         edge_ns, own, other = self.missing[-1][1], self.batch, earlier.batch
         rows = other.rows.where(other["end_ns"] < edge_ns), own.rows.where(own["end_ns"] >= edge_ns)
         missing = [(start, min(end, edge_ns)) for start, end in earlier.missing if start < edge_ns]
-        return Excerpt(replace(own, rows=Rows.concat(rows)), self.cut, missing)
+        named = own.snapshot.with_names_of(other.snapshot)
+        return Excerpt(replace(own, rows=Rows.concat(rows), snapshot=named), self.cut, missing)
 
     @property
     def losses(self) -> tuple[Loss, ...]:
@@ -133,19 +135,17 @@ def excerpts_of(
             )
         parts[recorded].append(rows)
     cuts, endings = cuts_of(recording, selection), _endings(recording, selection)
-    is_whole = selection.is_whole
-    return [
-        Excerpt(
-            replace(
-                endings[recorded], rows=_with_context(recording, recorded, period, parts[recorded])
-            ),
-            None
-            if recorded.process.origin.is_summarised or (is_whole and recorded.has_ended)
-            else cuts[recorded],
-            _missing(recording.covered(recorded, period), period),
+    is_whole, found = selection.is_whole, []
+    for recorded, period in selection.periods.items():
+        process, rows = (
+            recorded.process,
+            _with_context(recording, recorded, period, parts[recorded]),
         )
-        for recorded, period in selection.periods.items()
-    ]
+        batch = replace(endings[recorded], rows=rows, snapshot=snapshot_of(process, rows))
+        is_cut = not (process.origin.is_summarised or (is_whole and recorded.has_ended))
+        missing = _missing(recording.covered(recorded, period), period)
+        found.append(Excerpt(batch, cuts[recorded] if is_cut else None, missing))
+    return found
 
 
 def _with_context(

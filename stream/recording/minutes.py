@@ -52,7 +52,7 @@ class Minute:
         before = self.before if self.before.matched <= now.matched else Standing()
         new = {name: getattr(now, name) - getattr(before, name) for name in ("matched", "inferred")}
         told = structs.asdict(structs.replace(now, **new))
-        del told["waited_ns"], told["may_change"]
+        del told["waited_ns"], told["rank"], told["may_change"]
         return Minutes.of(
             start_ns=self.start_ns,
             end_ns=self.end_ns,

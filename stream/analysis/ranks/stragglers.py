@@ -210,6 +210,7 @@ class Job:
             straggler=(late.share, late.instead, late.inferred) if late else None,
             line=late.line if late else "",
             lacks_sequence=self.lacks_sequence,
+            rank=own.process.rank,
             may_change=may_change,
         )
 

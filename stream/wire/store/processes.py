@@ -12,6 +12,7 @@ from ...model.process import HOST_SUMMARY, Process
 from ...model.recorded import RecordedProcess
 from ...model.redaction import redact
 from ...model.rows import FOREVER, NO_TIME
+from ...model.snapshot import Lane, Snapshot
 from .tables import NULL, Processes
 
 _OWN = ("pid", "host", "name", "rank", "command", "job", "helper", "simulated")
@@ -38,7 +39,7 @@ class _Details(msgspec.Struct):
     extent: Extent | None = None
 
 
-def process_id(process: Process, agent: str) -> str:
+def process_id(process: Process | Snapshot, agent: str) -> str:
     """A live process keeps it when its agent is replaced. Each replay of a file has its own."""
     origin = process.origin
     own = origin.is_remote if origin.has_heartbeat or origin.is_remote else (agent, process.key)
@@ -51,6 +52,9 @@ class StoredProcess(RecordedProcess):
     id: str = ""
     agent: str = ""  # the first that has written it
     files: dict[str, HoldingFile] = field(default_factory=dict)  # by id
+    # Known only to the writer:
+    pid_names: dict[int, str] = field(default_factory=dict)
+    thread_names: dict[Lane, str] = field(default_factory=dict)
     # Known only to a reader:
     agents: dict[str, int] = field(default_factory=dict)  # each with the time at which it took over
     whole_until_ns: int = FOREVER  # if its agent never recorded its ending
@@ -72,24 +76,26 @@ class StoredProcess(RecordedProcess):
         if len(self.files) > _MOST_FILES:
             del self.files[next(iter(self.files))]
 
-    def row(self, ids: dict[str, str]) -> Processes:
-        process = self.process
-        # Copies, since the pipeline's thread adds to them.
-        threads, pids = process.thread_names.copy(), process.pid_names.copy()
-        named = [(*lane, name) for lane, name in threads.items()]
+    def note_names(self, process: Snapshot) -> None:
+        self.pid_names |= process.pid_names
+        self.thread_names |= process.thread_names
+        while len(self.thread_names) > _MOST_THREADS:
+            self.thread_names.popitem()
+
+    def row(self, process: Snapshot) -> Processes:
         details = {
             "started_ns": process.started_ns,
             "devices": self.extent.gpus,
             "extent": msgspec.to_builtins(self.extent),
             "header": process.header,
-            "pids": list(pids.items()),
-            "threads": named[:_MOST_THREADS],
+            "pids": list(self.pid_names.items()),
+            "threads": [(*lane, name) for lane, name in self.thread_names.items()],
             "files": {file_id: list(holding) for file_id, holding in self.files.items()},
         }
         gpu_start_ns, gpu_end_ns = self.extent.gpu_period or (NULL, NULL)
         return Processes.of(
             **{name: getattr(process, name) for name in _OWN},
-            **{name: ids.get(name, "") for name in _IDS},
+            **{name: process.trace_ids.get(name, "") for name in _IDS},
             process=self.id,
             agent=self.agent,
             start_ns=self.start_ns,

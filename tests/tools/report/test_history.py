@@ -251,7 +251,7 @@ def test_incident_belongs_to_its_own_time_and_rank_and_late_rows_leave_no_gap(tm
             NO_ROWS,
             first.now,
             incidents=(said,),
-            standings={second.process: Standing()},
+            standings={second.process: Standing(rank=1)},
         )
     )
     first.steps(5, final=True), second.steps(5, final=True)
