@@ -13,153 +13,132 @@ from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.frames import parsed_frame
 from ...stream.model.latencies import COARSE_NS
-from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS
+from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS, OTHER, Tally
 from ...stream.model.text import kernel_label, short_label
 from .exposition import label_value
 
-NONE = "none"
 
+class Source(NamedTuple):
+    """A table, with the label that its names go under."""
 
-class Column(NamedTuple):
-    """One metric, from one column of a table, or from all of them if it is a histogram."""
-
-    name: str
-    help: str
-    at: int | None = NS
-
-
-class Family(NamedTuple):
     table: str
-    label: str | None  # for the table's names
-    columns: tuple[Column, ...]
+    label: str | None = None
     # Of the series that are left after the fixed ones, if there can be any number of names.
     share: float = 0.0
     spell: Callable[[str], str] = label_value
+    rows: Callable[[Tally], Tally] = lambda tally: tally  # from those of the table
     at_zero: tuple[str, ...] = ()  # from the start, so that `increase` sees the first
-    bounds_ns: Array = BUCKETS_NS  # of a histogram
+    is_of_host: bool = False  # and not of each device
+
+
+class Family(NamedTuple):
+    """One metric, with a series for each row of its source."""
+
+    name: str
+    help: str
+    source: Source
+    column: int = NS
+    bounds_ns: Array | None = None  # with these it is a histogram, of all columns
+    estimate_of: str = ""  # the name of another
 
     @property
     def series(self) -> int:
-        return sum(len(self.bounds_ns) + 3 if one.at is None else 1 for one in self.columns)
+        return 1 if self.bounds_ns is None else len(self.bounds_ns) + 3
 
 
 def _span_label(name: str) -> str:
-    return short_label(label_value(name)) if name else NONE
+    return short_label(label_value(name)) if name else "none"
 
 
 def _line_label(key: str) -> str:
     return _span_label(parsed_frame[key.partition("\n")[0]].label)
 
 
-def _one(name: str, help_text: str, at: int | None = NS) -> tuple[Column]:
-    return (Column(name, help_text, at),)
+def _by_span(idle: Tally) -> Tally:
+    keys = [key.partition(":") for key in idle.names]
+    rows = [row for row, (cause, _, _) in enumerate(keys) if cause in ("op", "annotation")]
+    return Tally([keys[row][2] or OTHER for row in rows], idle.values[rows])
 
 
 _kernel_labels = Memo[str, str](lambda name: kernel_label(label_value(name)), limit=1 << 14)
-FAMILIES = (
+_USUAL_CAUSES = tuple(cause for cause in CAUSES if cause not in (UNOBSERVED, STARTUP))
+_COPIES, _COLLECTIVES = Source("copies", "direction"), Source("collectives", "collective")
+KERNELS = Family(
+    "kernel_duration_seconds",
+    "Kernel durations.",
+    Source("kernels", "kernel", 0.78, _kernel_labels.__getitem__),
+    bounds_ns=BUCKETS_NS,
+)
+SPANS = Family(
+    "span_duration_seconds",
+    "Durations of annotations, on the CPU.",
+    Source("spans", "span", 0.10, _span_label, is_of_host=True),
+    bounds_ns=COARSE_NS,
+)
+_OF_OBSERVED_OPS = (
     Family(
-        "kernels",
-        "kernel",
-        _one("kernel_duration_seconds", "Kernel durations.", None),
-        0.78,
-        _kernel_labels.__getitem__,
+        "op_gpu_seconds_total",
+        "GPU time by the op that launched it.",
+        Source("ops", "op", 0.10, _span_label),
     ),
     Family(
-        "ops",
-        "op",
-        _one("op_gpu_seconds_total", "GPU time by the op that launched it."),
-        0.10,
-        _span_label,
+        "span_gpu_idle_seconds_total",
+        "Idle time by the op or annotation that was running.",
+        Source("idle", "span", 0.04, _span_label, rows=_by_span),
     ),
     Family(
-        "annotations",
-        "annotation",
-        _one("annotation_gpu_seconds_total", "GPU time by the annotation around its launch."),
-        0.04,
-        _span_label,
-    ),
-    Family(
-        "idle_spans",
-        "span",
-        _one("span_gpu_idle_seconds_total", "Idle time by the op or annotation that was running."),
-        0.04,
-        _span_label,
-    ),
-    Family(
-        "lines",
-        "line",
-        _one("line_gpu_idle_seconds_total", "Idle time by line of code, from sampled stacks."),
-        0.03,
-        _line_label,
-    ),
-    Family(
-        "main_thread_lines",
-        "line",
-        _one("line_main_thread_seconds_total", "With no GPU: the main thread's time by line."),
-        0.01,
-        _line_label,
-    ),
-    Family(
-        "spans",
-        "span",
-        _one("span_duration_seconds", "Durations of annotations, on the CPU.", None),
-        0.10,
-        _span_label,
-        bounds_ns=COARSE_NS,
-    ),
-    Family(
-        "idle_causes",
-        "cause",
-        _one("gpu_idle_seconds_total", "Time with no work, by what the launching thread did."),
-        at_zero=tuple(cause for cause in CAUSES if cause not in (UNOBSERVED, STARTUP)),
-    ),
-    Family(
-        "classes",
-        "class",
-        _one("kernel_class_seconds_total", "Kernel time by class."),
-        at_zero=CLASSES,
-    ),
-    Family("delays", None, _one("launch_delay_seconds", "From launch to start.", None)),
-    Family(
-        "copies",
-        "direction",
-        (
-            Column("copy_bytes_total", "Bytes copied.", BYTES),
-            Column("copy_seconds_total", "Time in copies."),
-        ),
-    ),
-    Family(
-        "collectives",
-        "collective",
-        (
-            Column("collectives_total", "Communication kernels.", COUNT),
-            Column("collective_seconds_total", "Time in communication kernels."),
-            Column("collective_bytes_total", "The larger of their input and output.", BYTES),
-        ),
+        "gpu_idle_seconds_total",
+        "Time with no work, by what the launching thread did.",
+        Source("idle", "cause", spell=lambda key: key.partition(":")[0], at_zero=_USUAL_CAUSES),
     ),
 )
-# Only for processes under a budget. Each is the family of the same name, scaled to the whole run.
+FAMILIES = (
+    KERNELS,
+    SPANS,
+    *_OF_OBSERVED_OPS,
+    Family(
+        "annotation_gpu_seconds_total",
+        "GPU time by the annotation around its launch.",
+        Source("annotations", "annotation", 0.04, _span_label),
+    ),
+    Family(
+        "line_gpu_idle_seconds_total",
+        "Idle time by line of code, from sampled stacks.",
+        Source("lines", "line", 0.03, _line_label),
+    ),
+    Family(
+        "line_main_thread_seconds_total",
+        "With no GPU: the main thread's time by line.",
+        Source("lines", "line", 0.01, _line_label, is_of_host=True),
+    ),
+    Family(
+        "kernel_class_seconds_total",
+        "Kernel time by class.",
+        Source("classes", "class", at_zero=CLASSES),
+    ),
+    Family("launch_delay_seconds", "From launch to start.", Source("delays"), bounds_ns=BUCKETS_NS),
+    Family("copy_bytes_total", "Bytes copied.", _COPIES, BYTES),
+    Family("copy_seconds_total", "Time in copies.", _COPIES),
+    Family("collectives_total", "Communication kernels.", _COLLECTIVES, COUNT),
+    Family("collective_seconds_total", "Time in communication kernels.", _COLLECTIVES),
+    Family("collective_bytes_total", "The larger of their input and output.", _COLLECTIVES, BYTES),
+)
+# Only for processes under a budget, and scaled to the whole run.
 ESTIMATED = tuple(
-    family._replace(
-        table=f"estimated_{family.table}",
-        columns=tuple(
-            one._replace(name=f"estimated_{one.name}", help=f"An estimate. {one.help}")
-            for one in family.columns
-        ),
-    )
-    for family in FAMILIES
-    if family.table in ("ops", "idle_spans", "idle_causes")
+    Family(f"estimated_{name}", f"An estimate. {help_text}", source, estimate_of=name)
+    for name, help_text, source, *_ in _OF_OBSERVED_OPS
 )
 
-# By part of the time split. Idle time is above, by cause.
+# By part of the time split: the counter and its help. Idle time is above, by cause.
 SPLIT = {
-    "busy": Column("gpu_busy_seconds_total", "Time with work on any stream."),
-    "compute": Column("gpu_compute_seconds_total", "Time with a kernel that computes."),
-    "communication": Column("gpu_communication_seconds_total", "Time with one that communicates."),
-    "exposed_communication": Column(
-        "gpu_exposed_communication_seconds_total", "Communication that no compute hid."
+    "busy": ("gpu_busy_seconds_total", "Time with work on any stream."),
+    "compute": ("gpu_compute_seconds_total", "Time with a kernel that computes."),
+    "communication": ("gpu_communication_seconds_total", "Time with one that communicates."),
+    "exposed_communication": (
+        "gpu_exposed_communication_seconds_total",
+        "Communication that no compute hid.",
     ),
-    "copy": Column("gpu_copy_seconds_total", "Time with a copy or a fill."),
+    "copy": ("gpu_copy_seconds_total", "Time with a copy or a fill."),
 }
 # By counter: the gauge, its help and its scale.
 READINGS = {

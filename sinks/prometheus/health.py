@@ -21,10 +21,10 @@ _MOST_STUCK = 16
 
 
 def _family(name: str, help_text: str, labels: Sequence[str], values: Values) -> Metric:
-    sort = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = sort(PREFIX + name, help_text, labels=labels)
+    family_type = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = family_type(PREFIX + name, help_text, labels=labels)
     for own, value in values:
-        family.add_metric([label_value(str(one)) for one in own], value)
+        family.add_metric([label_value(str(label)) for label in own], value)
     return family
 
 
@@ -89,23 +89,23 @@ def agent_metrics(
 
 def _uncounted_losses(ledger: Ledger) -> Iterator[Metric]:
     labels, losses = ["stage", "reason"], ledger.uncounted().items()
-    times = {("agent", "died"): 0} | {why: one.times for why, one in losses}
+    times = {("agent", "died"): 0} | {why: loss.times for why, loss in losses}
     yield _family("uncounted_losses_total", "Losses of unknown size.", labels, times.items())
     for end in ("start", "end"):
         yield _family(
             f"uncounted_loss_{end}_timestamp_seconds",
             f"The {end} of the latest one's period.",
             labels,
-            ((why, getattr(one.latest, f"{end}_ns") / 1e9) for why, one in losses),
+            ((why, getattr(loss.latest, f"{end}_ns") / 1e9) for why, loss in losses),
         )
 
 
 def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[Metric]:
     jobs = {key or ids.group_trace_id: job for key, job in status.answers.jobs.items()}
     waits = (
-        ((key, rank), one.waited_ns / 1e9)
+        ((key, rank), own.waited_ns / 1e9)
         for key, job in reversed(jobs.items())
-        for rank, one in job.ranks.items()
+        for rank, own in job.ranks.items()
     )
     yield _family(
         "collective_wait_seconds_total",
@@ -131,16 +131,15 @@ def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[Metr
         "The share of time that the others wait for this rank; only while it is a straggler.",
         ["group", "rank", "matching"],
         (
-            ((key, one.rank, "inferred" if one.inferred else "sequence"), one.share)
+            ((key, found.rank, "inferred" if found.inferred else "sequence"), found.share)
             for key, job in jobs.items()
-            for one in job.stragglers
+            for found in job.stragglers
             if job.living or not status.is_streaming
         ),
     )
     slowed = {
-        (one.job or ids.group_trace_id, one.rank): detector.ratio
-        for one, detector in status.answers.slowdowns.items()
-        if detector.current
+        (process.job or ids.group_trace_id, process.rank): ratio
+        for process, ratio in status.answers.slowdown_ratios()
     }
     yield _family(
         "slowdown_ratio",
@@ -149,9 +148,9 @@ def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[Metr
         itertools.islice(slowed.items(), most_ranks),
     )
     stuck = {
-        (one.job or ids.group_trace_id, one.rank, short_label(line.label) if line else ""): 1
-        for one in status.answers.stuck()[:_MOST_STUCK]
-        for line in [status.answers.ranks.line(one)]
+        (hung.job or ids.group_trace_id, hung.rank, short_label(line.label) if line else ""): 1
+        for hung in status.answers.stuck()[:_MOST_STUCK]
+        for line in [status.answers.ranks.line(hung)]
     }
     yield _family(
         "stuck_rank",

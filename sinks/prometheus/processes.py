@@ -1,16 +1,17 @@
 """The metrics of one profiled process that are not tables of names."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
+from ...stream.analysis.incidents.policy import POLICIES
 from ...stream.analysis.tables.readings import COUNTER, MAX_COUNTERS
 from ...stream.analysis.time.split import PARTS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.digest import CPU, Digest
 from ...stream.model.process import Process
-from ...stream.model.tally import HISTOGRAM_WIDTH, OTHER
+from ...stream.model.tally import COUNT, HISTOGRAM_WIDTH, OTHER
 from .exposition import histograms, label_text, samples
 from .families import COSTS, READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
 
@@ -34,7 +35,7 @@ class ProcessMetrics:
         self.counters: dict[str, float] = {}
         self.ended_at = 0.0
         self.devices: dict[int, str] = {}
-        self.split: dict[str, Counter[str]] = {}
+        self.split: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.readings: dict[tuple[str, str], float] = {}
         self.costs: dict[str, float] = {}
         self.is_sampled = False
@@ -44,11 +45,20 @@ class ProcessMetrics:
         self.last_step_s = 0.0
         self.incidents: Counter[str] = Counter()
 
-    def add(self, process: Process, digest: Digest) -> None:
+    @property
+    def gpu_lags_ns(self) -> list[int]:
+        return [process.gpu_lag_ns for process in self.living if process.gpu_status == "on"]
+
+    def add(self, process: Process, digest: Digest, devices: dict[int, str]) -> None:
+        """`devices` has the labels of those in the digest."""
         hang = digest.hang
         self.living[process] = (hang.end_ns - hang.start_ns) / 1e9 if hang else 0.0
-        self.incidents.update(incident.type for incident in digest.incidents)
         self.ranks[process], self.job = process.rank, process.job
+        for device, labels in devices.items():
+            if split := digest.tables.get(("split", device)):
+                self.split[labels].update(split.column())
+            if no_data := digest.tables.get(("no_data", device)):
+                self.split[labels]["no_data"] += sum(no_data.column().values())
         for step in digest.steps:
             self.startup_s = self.startup_s if step.number else (step.end_ns - step.start_ns) / 1e9
         if steps := [step for step in digest.steps if step.number]:  # step 0 is the start-up
@@ -71,106 +81,94 @@ class ProcessMetrics:
                     self.readings[name, self.devices[device]] = value
 
 
-def render_counters(processes: list[ProcessMetrics], most: int) -> Iterator[str]:
-    """Each process gets its share, for the counters that it has set last."""
-    own = [one for one in processes if one.counters]
-    values = {
-        f"{label_text(counter=name, series=series)},{one.labels}": value
-        for one in own[:most]
-        for key, value in list(one.counters.items())[-max(most // len(own), 1) :]
-        for name, _, series in [key.removeprefix(COUNTER).rpartition("/")]
+def incident_counters() -> dict[str, tuple[str, str]]:
+    """By type of incident: the counter and its help."""
+    return {
+        name: policy.metric or (f"{name}_incidents_total", f"Incidents of the type {name}.")
+        for name, policy in POLICIES.items()
+        if policy.detector
     }
-    return samples("user_value", "The latest value given to kinestream.counter().", values.items())
 
 
-def render_processes(processes: list[ProcessMetrics], ids: TraceIds) -> Iterator[str]:
-    yield from samples(
-        "process_info",
-        "Always 1. It names the job of a process.",
-        (
-            (f"{label_text(group=one.job or ids.group_trace_id, job_name=one.job)},{one.labels}", 1)
-            for one in processes
-            if one.labels != OTHER_PROCESSES
-        ),
+def render_processes(
+    processes: list[ProcessMetrics], ids: TraceIds, most_counters: int
+) -> Iterator[str]:
+    jobs = (
+        (f"{label_text(group=own.job or ids.group_trace_id, job_name=own.job)},{own.labels}", 1)
+        for own in processes
+        if own.labels != OTHER_PROCESSES
     )
-    startups = ((one.labels, one.startup_s) for one in processes if one.startup_s)
+    yield from samples("process_info", "Always 1. It names the job of a process.", jobs)
+    startups = ((own.labels, own.startup_s) for own in processes if own.startup_s)
     yield from samples("startup_seconds", "From its start to the end of step 0.", startups)
-    for part, column in SPLIT.items():
-        own = ((labels, ns[part] / 1e9) for one in processes for labels, ns in one.split.items())
-        yield from samples(column.name, column.help, own)
+    for reading, (name, help_text) in COSTS.items():
+        costs = ((own.labels, own.costs[reading]) for own in processes if reading in own.costs)
+        yield from samples(name, help_text, costs)
+    for incident_type, (name, help_text) in incident_counters().items():
+        counts = ((own.labels, own.incidents[incident_type]) for own in processes)
+        yield from samples(name, help_text, counts)
+    hangs = ((own.labels, max(own.living.values(), default=0)) for own in processes)
+    yield from samples(
+        "hang_seconds", "For how long the process has hung; 0 while it does not.", hangs
+    )
+    lags = ((own.labels, max(lags_ns) / 1e9) for own in processes if (lags_ns := own.gpu_lags_ns))
+    yield from samples("gpu_lag_seconds", "Age of the oldest buffer that CUPTI holds.", lags)
+    yield from _devices(processes)
+    yield from _steps([own for own in processes if own.steps[COUNT]])
+    yield from _counters([own for own in processes if own.counters], most_counters)
+
+
+def _devices(processes: list[ProcessMetrics]) -> Iterator[str]:
+    splits = [device for own in processes for device in own.split.items()]
+    for part, (name, help_text) in SPLIT.items():
+        yield from samples(name, help_text, ((labels, ns[part] / 1e9) for labels, ns in splits))
     yield from samples(
         "gpu_unknown_seconds_total",
         "Time that is neither busy nor idle, since records were lost.",
-        (
-            (labels, split["no_data"] / 1e9)
-            for process in processes
-            for labels, split in process.split.items()
-            if split["no_data"]
-        ),
+        ((labels, ns["no_data"] / 1e9) for labels, ns in splits if ns["no_data"]),
     )
     readings = [
-        (*key, value) for one in processes if one.living for key, value in one.readings.items()
+        (*key, value) for own in processes if own.living for key, value in own.readings.items()
     ]
     for counter, (name, help_text, scale) in READINGS.items():
-        own = ((labels, value * scale) for key, labels, value in readings if key == counter)
-        yield from samples(name, help_text, own)
-    yield from samples(
-        "gpu_throttled",
-        "1 while the clocks are held down for this reason.",
-        (
-            (f"{label_text(reason=key.removeprefix(THROTTLING))},{labels}", value)
-            for key, labels, value in readings
-            if key.startswith(THROTTLING)
-        ),
+        values = ((labels, value * scale) for key, labels, value in readings if key == counter)
+        yield from samples(name, help_text, values)
+    reasons = (
+        (f"{label_text(reason=key.removeprefix(THROTTLING))},{labels}", value)
+        for key, labels, value in readings
+        if key.startswith(THROTTLING)
     )
-    for reading, (name, help_text) in COSTS.items():
-        own = ((one.labels, one.costs[reading]) for one in processes if reading in one.costs)
-        yield from samples(name, help_text, own)
-    yield from _steps([one for one in processes if one.steps[0]])
-    for name, help_text, incident in (
-        ("slow_steps_total", "Steps far slower than their neighbours.", "slow_step"),
-        ("slow_spans_total", "Annotations far slower than others of their name.", "slow_span"),
-        ("out_of_memory_total", "Times that it ran out of GPU memory.", "out_of_memory"),
-        ("hangs_total", "Hangs.", "hang"),
-        ("slowdowns_total", "Stretches of steps that stayed slower than usual.", "slowdown"),
-    ):
-        yield from samples(
-            name, help_text, ((one.labels, one.incidents[incident]) for one in processes)
-        )
     yield from samples(
-        "hang_seconds",
-        "For how long the process has hung; 0 while it does not.",
-        ((one.labels, max(one.living.values(), default=0)) for one in processes),
-    )
-    lags = {
-        one.labels: [process.gpu_lag_ns for process in one.living if process.gpu_status == "on"]
-        for one in processes
-    }
-    yield from samples(
-        "gpu_lag_seconds",
-        "Age of the oldest buffer that CUPTI holds.",
-        ((labels, max(own) / 1e9) for labels, own in lags.items() if own),
+        "gpu_throttled", "1 while the clocks are held down for this reason.", reasons
     )
 
 
 def _steps(processes: list[ProcessMetrics]) -> Iterator[str]:
-    values = np.array([one.steps for one in processes], np.int64).reshape(-1, HISTOGRAM_WIDTH)
-    labels = [one.labels for one in processes]
+    values = np.array([own.steps for own in processes], np.int64).reshape(-1, HISTOGRAM_WIDTH)
+    labels = [own.labels for own in processes]
     yield from histograms(
         "step_duration_seconds", "Step durations.", STEP_BUCKETS_NS, labels, values
     )
-    yield from samples(
-        "last_step_seconds",
-        "The duration of the latest step.",
-        ((one.labels, one.last_step_s) for one in processes),
-    )
+    latest = ((own.labels, own.last_step_s) for own in processes)
+    yield from samples("last_step_seconds", "The duration of the latest step.", latest)
     yield from samples(
         "step_gpu_seconds_total",
         "The time split of finished steps, over all devices.",
         (
-            (f'part="{part}",{one.labels}', one.step_parts[part] / 1e9)
-            for one in processes
+            (f'part="{part}",{own.labels}', own.step_parts[part] / 1e9)
+            for own in processes
             for part in PARTS
-            if one.step_parts
+            if own.step_parts
         ),
     )
+
+
+def _counters(processes: list[ProcessMetrics], most: int) -> Iterator[str]:
+    """Each process gets its share, for the counters that it has set last."""
+    values = {
+        f"{label_text(counter=name, series=series)},{own.labels}": value
+        for own in processes[:most]
+        for key, value in list(own.counters.items())[-max(most // len(processes), 1) :]
+        for name, _, series in [key.removeprefix(COUNTER).rpartition("/")]
+    }
+    return samples("user_value", "The latest value given to kinestream.counter().", values.items())

@@ -6,7 +6,7 @@ import heapq
 import numpy as np
 
 from ...stream.columns.table import Array
-from ...stream.model.tally import NS, OTHER, Tally
+from ...stream.model.tally import BYTES, NS, OTHER, Tally
 from .exposition import escape
 from .families import Family
 
@@ -29,12 +29,13 @@ class SeriesTable:
     """
 
     def __init__(self, family: Family) -> None:
-        self.family = family
+        self.family, self._source = family, family.source
         self._slots: dict[str, dict[str, int]] = {}  # by the device's labels, then the name's
-        self._owners: list[tuple[str, str] | None] = []
-        self._texts: list[str] = []
+        self._owners: dict[int, tuple[str, str]] = {}  # the reverse
+        self._texts: dict[int, str] = {}
         self._free: list[int] = []
-        self._values = np.zeros((16, NS + len(family.bounds_ns) + 2), np.int64)
+        width = BYTES + 1 if family.bounds_ns is None else NS + len(family.bounds_ns) + 2
+        self._values = np.zeros((16, width), np.int64)
         self._scraped = self._values.copy()
         self._has_been_scraped = False
         self._promoted: set[int] = set()  # since the last scrape
@@ -50,16 +51,17 @@ class SeriesTable:
 
     def set_cap(self, names: int) -> None:
         self._cap = names
-        while self.family.share and self._named > names:
+        while self._source.share and self._named > names:
             self._evict(self._lightest())
 
     def add(self, device: str, tally: Tally) -> None:
-        self._add(device, list(map(self.family.spell, tally.names)), tally.values)
+        tally = self._source.rows(tally)
+        self._add(device, list(map(self._source.spell, tally.names)), tally.values)
 
     def _add(self, device: str, labels: list[str], added: Array) -> None:
         if device not in self._slots:
             self._slots[device] = {}
-            for name in self.family.at_zero:
+            for name in self._source.at_zero:
                 self._open(device, name)
         slots = self._slots[device]
         if not slots.keys() >= set(labels):
@@ -81,15 +83,15 @@ class SeriesTable:
     def labels_for(self, device: str, name: str) -> str:
         """Of the series that this name has just been added to."""
         slots = self._slots[device]
-        return self._texts[slots.get(self.family.spell(name), slots.get(OTHER, 0))]
+        return self._texts[slots.get(self._source.spell(name), slots.get(OTHER, 0))]
 
     def all_labels(self) -> list[str]:
-        return [self._texts[slot] for slots in self._slots.values() for slot in slots.values()]
+        return list(self._texts.values())
 
     def _admit(self, device: str, labels: list[str], times_ns: list[int]) -> None:
         slots, candidates = self._slots[device], self._candidates
         new = {label: ns for label, ns in zip(labels, times_ns, strict=True) if label not in slots}
-        room = max(self._cap - self._named, 0) if self.family.share else 16 - len(slots)
+        room = max(self._cap - self._named, 0) if self._source.share else 16 - len(slots)
         fitting = list(new) if len(new) <= room else heapq.nlargest(room, new, new.__getitem__)
         for label in fitting:
             self._open(device, label)
@@ -99,7 +101,7 @@ class SeriesTable:
         if OTHER not in slots:
             self._open(device, OTHER)
         new.pop(OTHER, None)
-        if not self.family.share or not self._named:
+        if not self._source.share or not self._named:
             return
         for label in new:
             new[label] = candidates[device, label] = candidates.get((device, label), 0) + new[label]
@@ -122,15 +124,11 @@ class SeriesTable:
         return int(np.where(self._is_named, self._values[:, NS], _UNUSED).argmin())
 
     def _open(self, device: str, label: str) -> int:
-        if not self._free:
-            self._free.append(len(self._owners))
-            self._owners.append(None)
-            self._texts.append("")
-            if len(self._owners) > len(self._values):
-                self._values = np.concatenate([self._values, np.zeros_like(self._values)])
-                self._scraped = np.concatenate([self._scraped, np.zeros_like(self._scraped)])
-                self._is_named = np.append(self._is_named, np.zeros_like(self._is_named))
-        slot = self._slots[device][label] = self._free.pop()
+        slot = self._slots[device][label] = self._free.pop() if self._free else len(self._owners)
+        if slot == len(self._values):
+            self._values = np.concatenate([self._values, np.zeros_like(self._values)])
+            self._scraped = np.concatenate([self._scraped, np.zeros_like(self._scraped)])
+            self._is_named = np.append(self._is_named, np.zeros_like(self._is_named))
         self._owners[slot] = device, label
         self._texts[slot] = self._text(device, label)
         self._is_named[slot] = label != OTHER
@@ -138,24 +136,23 @@ class SeriesTable:
         return slot
 
     def _text(self, device: str, label: str) -> str:
-        name = self.family.label
+        name = self._source.label
         return f'{name}="{escape(label)}",{device}' if name else device
 
     def _close(self, slot: int) -> None:
-        self._scraped[slot] = 0
         self._promoted.discard(slot)
         self._named -= bool(self._is_named[slot])
-        self._values[slot], self._is_named[slot], self._owners[slot] = 0, False, None
+        self._values[slot] = self._scraped[slot] = self._is_named[slot] = 0
+        del self._owners[slot], self._texts[slot]
         self._free.append(slot)
 
     def _evict(self, slot: int) -> None:
-        owner = self._owners[slot]
-        assert owner is not None
-        slots = self._slots[owner[0]]
-        other = slots[OTHER] if OTHER in slots else self._open(owner[0], OTHER)
+        device, label = self._owners[slot]
+        slots = self._slots[device]
+        other = slots[OTHER] if OTHER in slots else self._open(device, OTHER)
         self._values[other] += self._values[slot] - self._scraped[slot]
-        self._evicted[owner[0]] = self._scraped[slot] + self._evicted.get(owner[0], 0)
-        self._close(slots.pop(owner[1]))
+        self._evicted[device] = self._scraped[slot] + self._evicted.get(device, 0)
+        self._close(slots.pop(label))
 
     def remove(self, device: str) -> None:
         self._evicted.pop(device, None)
@@ -166,9 +163,8 @@ class SeriesTable:
         """The label text and the values of each series. `is_final` once nothing more will come."""
         self._scraped, left_out = self._values.copy(), dict(self._evicted)
         for slot in self._promoted if self._has_been_scraped and not is_final else ():
-            owner = self._owners[slot]
-            assert owner is not None
-            left_out[owner[0]] = self._scraped[slot] + left_out.get(owner[0], 0)
+            device, _ = self._owners[slot]
+            left_out[device] = self._scraped[slot] + left_out.get(device, 0)
             self._scraped[slot] = 0
         self._promoted, self._has_been_scraped = set(), True
         used = [slot for slots in self._slots.values() for slot in slots.values()]

@@ -18,22 +18,28 @@ from ...stream.model.batch import Batch
 from ...stream.model.digest import CPU, Digest
 from ...stream.model.kinds import KIND_BY_LABEL, Kind
 from ...stream.model.process import Process
-from ...stream.model.tally import COUNT, NS, OTHER, Tally
+from ...stream.model.tally import COUNT, NS, OTHER
 from ...stream.runtime.control import Control
 from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.status import Status
 from .exposition import as_openmetrics, histograms, samples
-from .families import ESTIMATED, FAMILIES, Family
+from .families import ESTIMATED, FAMILIES, KERNELS, SPANS, Family
 from .health import Health, agent_metrics, job_metrics
-from .processes import OTHER_PROCESSES, ProcessMetrics, labels_of, render_counters, render_processes
+from .processes import (
+    OTHER_PROCESSES,
+    ProcessMetrics,
+    incident_counters,
+    labels_of,
+    render_processes,
+)
 from .series import SeriesTable
 from .spans import SpanHistograms
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
-# About how many series each takes, whatever names it has.
-_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 32, 79
+# About how many series each takes, whatever names it has. A process also counts its incidents.
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 27, 79
 _ESTIMATE_SERIES = 13  # more for each device under a budget
 _COUNTERS_SHARE = 0.02  # of the cap, for the job's own counters
 _PROCESSES_SHARE = 0.65  # of the cap, at most
@@ -51,11 +57,11 @@ class Metrics:
         self._status, self._control, self._ids = status, control, ids
         self._max_series, self._now = max_series, now
         self._counts: Counter[str] = Counter()
-        self._tables = {family.table: SeriesTable(family) for family in FAMILIES}
+        self._tables = {family.name: SeriesTable(family) for family in FAMILIES}
         self._by_labels: dict[str, ProcessMetrics] = {}
         self._by_process: dict[Process, ProcessMetrics] = {}
         self._fixed_series, self._has_counters = 0, False
-        self._spans = SpanHistograms(self._tables["spans"])
+        self._spans = SpanHistograms(self._tables[SPANS.name])
         self._rendering = trio.CapacityLimiter(1)
         self._most_counters, self._taken_series = int(_COUNTERS_SHARE * max_series), 0
         self._reserve(_AGENT_SERIES)
@@ -70,9 +76,7 @@ class Metrics:
             counts = np.bincount(batch["kind"], minlength=len(Kind)).tolist()
             self._counts.update(dict(zip(KIND_BY_LABEL, counts, strict=True)))
         known = self._by_process.get(process)
-        if (
-            known and known.ranks.get(process, process.rank) != process.rank
-        ):  # it has just learned it
+        if known and known.ranks.get(process, process.rank) != process.rank:  # it has learned it
             self._end(process)
         if digest := batch.digest:
             for table in ("links", "activities") if process.origin.is_summarised else ("links",):
@@ -84,7 +88,7 @@ class Metrics:
             if process in self._by_process or not process.helper or _has_news(digest):
                 self._add(self._metrics_of(process), process, digest)
         if batch.incidents and (metrics := self._by_process.get(process)):
-            metrics.incidents["slowdown"] += sum(one.type == "slowdown" for one in batch.incidents)
+            metrics.incidents.update(incident.type for incident in batch.incidents)
         if batch.final:
             self._end(process)
 
@@ -95,31 +99,22 @@ class Metrics:
             metrics.ended_at = self._now()
 
     def _add(self, metrics: ProcessMetrics, process: Process, digest: Digest) -> None:
-        tables = digest.tables
-        if ("coverage", CPU) in tables and not metrics.is_sampled:
+        if ("coverage", CPU) in digest.tables and not metrics.is_sampled:
             self._start_estimates(metrics)
-        if metrics.is_sampled:
-            estimates = only_estimates(tables).items()
-            tables = tables | {(f"estimated_{name}", at): one for (name, at), one in estimates}
-        for (table, device), tally in tables.items():
-            if (table, device) == ("lines", CPU):
-                self._tables["main_thread_lines"].add(metrics.labels, tally)
-            elif (table, device) == ("spans", CPU):
-                self._spans.add(metrics.labels, process, tally)
-            if device == CPU:
-                continue
-            labels = metrics.devices.get(device) or self._device(metrics, device)
-            if table == "split":
-                metrics.split.setdefault(labels, Counter()).update(tally.column())
-            elif table == "no_data":
-                metrics.split.setdefault(labels, Counter())[table] += sum(tally.column().values())
-            elif table in ("idle", "estimated_idle"):
-                self._add_idle(table, labels, tally)
-            elif table in self._tables and table != "spans":
-                self._tables[table].add(labels, tally)
-        for device in {device for _, device in digest.readings} - {CPU, *metrics.devices}:
-            self._device(metrics, device)
-        metrics.add(process, digest)
+        estimates = only_estimates(digest.tables) if metrics.is_sampled else {}
+        seen = dict.fromkeys(device for _, device in (*digest.tables, *digest.readings))
+        host = {CPU: metrics.labels}
+        devices = {device: self._device(metrics, device) for device in seen if device != CPU}
+        for table in self._tables.values():
+            family, source = table.family, table.family.source
+            tallies = estimates if family.estimate_of else digest.tables
+            for device, labels in (host if source.is_of_host else devices).items():
+                tally = tallies.get((source.table, device))
+                if tally and family is SPANS:
+                    self._spans.add(labels, process, tally)
+                elif tally:
+                    table.add(labels, tally)
+        metrics.add(process, digest, devices)
         self._has_counters |= bool(metrics.counters)
         taken = sum(table.named_series for table in self._small_tables)
         taken += self._most_counters * self._has_counters
@@ -128,44 +123,35 @@ class Metrics:
             self._reserve(0)
 
     def _start_estimates(self, metrics: ProcessMetrics) -> None:
-        if ESTIMATED[0].table not in self._tables:
-            self._tables |= {family.table: SeriesTable(family) for family in ESTIMATED}
+        for family in ESTIMATED:
+            self._tables.setdefault(family.name, SeriesTable(family))
         metrics.is_sampled = True
         self._reserve(_ESTIMATE_SERIES * len(metrics.devices), metrics)
         # They are for the whole run, of which every op has been recorded until now.
         for family in ESTIMATED:
-            exact = self._tables[family.table.removeprefix("estimated_")]
             for labels in metrics.devices.values():
-                self._tables[family.table].continue_from(exact, labels)
-
-    def _add_idle(self, table: str, labels: str, idle: Tally) -> None:
-        parts = [key.partition(":") for key in idle.names]
-        causes = Tally([cause for cause, _, _ in parts], idle.values)
-        self._tables[f"{table}_causes"].add(labels, causes)
-        named = [at for at, (cause, _, _) in enumerate(parts) if cause in ("op", "annotation")]
-        if named:
-            names = [parts[at][2] or OTHER for at in named]
-            self._tables[f"{table}_spans"].add(labels, Tally(names, idle.values[named]))
+                self._tables[family.name].continue_from(self._tables[family.estimate_of], labels)
 
     def _metrics_of(self, process: Process) -> ProcessMetrics:
         if process not in self._by_process:
             labels = labels_of(process)
             taken = self._by_labels[labels].living if labels in self._by_labels else ()
             own = process.job, process.started_ns
-            if any((one.job, one.started_ns) != own for one in taken):  # in containers, pids repeat
+            if any((peer.job, peer.started_ns) != own for peer in taken):  # containers repeat pids
                 labels = labels_of(process, f"/{process.key}")
-            if labels not in self._by_labels and not self._has_room(
-                _PROCESS_SERIES + _DEVICE_SERIES
-            ):
+            series = _PROCESS_SERIES + len(incident_counters())
+            if labels not in self._by_labels and not self._has_room(series + _DEVICE_SERIES):
                 labels = OTHER_PROCESSES
             if labels not in self._by_labels:
                 self._by_labels[labels] = ProcessMetrics(labels)
-                self._reserve(_PROCESS_SERIES, self._by_labels[labels])
+                self._reserve(series, self._by_labels[labels])
             self._by_process[process] = self._by_labels[labels]
             self._by_labels[labels].living[process] = 0.0
         return self._by_process[process]
 
     def _device(self, metrics: ProcessMetrics, device: int) -> str:
+        if device in metrics.devices:
+            return metrics.devices[device]
         has_own = metrics.labels != OTHER_PROCESSES and (
             not metrics.devices or self._has_room(_DEVICE_SERIES)
         )
@@ -177,8 +163,8 @@ class Metrics:
 
     def _has_room(self, series: int) -> bool:
         """Makes room, if ended processes hold some."""
-        ended = [one for one in self._by_labels.values() if not one.living]
-        ended.sort(key=lambda one: -one.ended_at)
+        ended = [metrics for metrics in self._by_labels.values() if not metrics.living]
+        ended.sort(key=lambda metrics: -metrics.ended_at)
         while self._fixed_series + series > _PROCESSES_SHARE * self._max_series:
             if not ended or not self._status.live:
                 return False
@@ -189,16 +175,17 @@ class Metrics:
         self._fixed_series += series
         if owner:
             owner.series += series
-        shares = round(sum(table.family.share for table in self._tables.values()), 6)
+        shares = round(sum(table.family.source.share for table in self._tables.values()), 6)
         left = max(self._max_series - self._fixed_series, 0)
         for table in self._small_tables:
-            table.set_cap(int(left / shares * table.family.share) // table.family.series)
-        kernels = self._tables["kernels"]  # which get what the others leave
+            table.set_cap(int(left / shares * table.family.source.share) // table.family.series)
+        kernels = self._tables[KERNELS.name]  # which get what the others leave
         kernels.set_cap(max(left - self._taken_series, 0) // kernels.family.series)
 
     @property
     def _small_tables(self) -> list[SeriesTable]:
-        return [one for name, one in self._tables.items() if one.family.share and name != "kernels"]
+        capped = (table for table in self._tables.values() if table.family.source.share)
+        return [table for table in capped if table.family is not KERNELS]
 
     def _remove(self, metrics: ProcessMetrics) -> None:
         del self._by_labels[metrics.labels]
@@ -218,8 +205,9 @@ class Metrics:
             (table.family, *table.scrape(not status.is_streaming))
             for table in self._tables.values()
         ]
-        processes = list(render_processes(list(self._by_labels.values()), self._ids))
-        processes += render_counters(list(self._by_labels.values()), self._most_counters)
+        processes = list(
+            render_processes([*self._by_labels.values()], self._ids, self._most_counters)
+        )
         exemplars = self._spans.exemplars() if is_openmetrics else {}
         own = agent_metrics(status, self._control.paused, self._ids, self._counts)
         health = Health([*own, *job_metrics(status, self._ids, self._max_series // 20)])
@@ -248,16 +236,8 @@ def _has_news(digest: Digest) -> bool:
 def _render(
     family: Family, labels: list[str], values: Array, exemplars: dict[tuple[str, int], str]
 ) -> Iterator[str]:
-    for name, help_text, at in family.columns:
-        if at is None:
-            yield from histograms(
-                name,
-                help_text,
-                family.bounds_ns,
-                labels,
-                values,
-                exemplars if family.table == "spans" else None,
-            )
-        else:
-            column = values[:, at] / 1e9 if at == NS else values[:, at]
-            yield from samples(name, help_text, zip(labels, column.tolist(), strict=True))
+    if family.bounds_ns is not None:
+        own = exemplars if family is SPANS else None
+        return histograms(family.name, family.help, family.bounds_ns, labels, values, own)
+    column = values[:, NS] / 1e9 if family.column == NS else values[:, family.column]
+    return samples(family.name, family.help, zip(labels, column.tolist(), strict=True))

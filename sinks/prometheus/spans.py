@@ -20,20 +20,20 @@ class SpanHistograms:
         found = [(family_of[name], buckets) for name, buckets in distributions(spans)]
         values = np.zeros((len(found), NS + len(COARSE_NS) + 2), np.int64)
         places = [
-            COARSE_NS.searchsorted([one.upper_ns for one in own]).tolist() for _, own in found
+            COARSE_NS.searchsorted([bucket.upper_ns for bucket in own]).tolist() for _, own in found
         ]
         for row, (_, buckets), own in zip(values, found, places, strict=True):
-            for one, at in zip(buckets, own, strict=True):
-                row[[COUNT, NS, NS + 1 + at]] += one.spans, one.total_ns, one.spans
+            for bucket, at in zip(buckets, own, strict=True):
+                row[[COUNT, NS, NS + 1 + at]] += bucket.spans, bucket.total_ns, bucket.spans
         self._table.add(labels, Tally([name for name, _ in found], values))
         for (name, buckets), own in zip(found, places, strict=True):
             longest = self._longest.setdefault(self._table.labels_for(labels, name), {})
-            for one, at in zip(buckets, own, strict=True):
+            for bucket, at in zip(buckets, own, strict=True):
                 time_ns, start_ns, _ = longest.get(at, (0, 0, 0))
-                if one.max_ns > time_ns or one.max_start_ns > start_ns + _RECENT_NS:
-                    longest[at] = one.max_ns, one.max_start_ns, process.pid
+                if bucket.max_ns > time_ns or bucket.max_start_ns > start_ns + _RECENT_NS:
+                    longest[at] = bucket.max_ns, bucket.max_start_ns, process.pid
         if len(self._longest) > 2 * len(series := self._table.all_labels()) + 16:
-            self._longest = {one: self._longest[one] for one in series if one in self._longest}
+            self._longest = {text: self._longest[text] for text in series if text in self._longest}
 
     def exemplars(self) -> dict[tuple[str, int], str]:
         """The label's value is what the page's address takes after `#span=`."""

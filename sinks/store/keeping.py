@@ -3,28 +3,20 @@
 import statistics
 from collections import deque
 
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.digest import Step
 from ...stream.model.incident import Incident
 from ...stream.model.rows import Rows
 from ...stream.model.sampling import is_sampled, stretches_in
 
 HOUR_NS = 3600 * 10**9
-MARGIN_NS = 10**9
-LONGEST_NS = 15 * 10**9  # of a slowdown, which can last for hours
+_GATHERING_NS = 15 * 10**9
 _CANDIDATES = 128
 
 
 def stretch_of(incident: Incident) -> tuple[int, int] | None:
-    start_ns, end_ns = incident.start_ns, incident.end_ns
-    return {
-        "slow_step": (start_ns, end_ns),
-        "slow_span": (max(start_ns, end_ns - LONGEST_NS), end_ns),
-        "out_of_memory": (start_ns - 2 * MARGIN_NS, end_ns + MARGIN_NS),
-        "slowdown": (start_ns - MARGIN_NS, start_ns + LONGEST_NS),
-        "hang": (start_ns - 2 * MARGIN_NS, end_ns),
-        "hang_ended": (start_ns, end_ns + MARGIN_NS),
-        "straggler": (start_ns - 2 * MARGIN_NS, end_ns),
-    }.get(incident.type)
+    kept = policy_of(incident.type).kept
+    return kept(incident.start_ns, incident.end_ns) if kept else None
 
 
 class TypicalSteps:
@@ -44,17 +36,14 @@ class TypicalSteps:
     def add(self, steps: list[Step], final: bool) -> Step | None:
         """Returns the one that is nearest to the median of the hour's first steps."""
         if steps and not self.is_slowed and steps[-1].end_ns // HOUR_NS != self._hour:
-            self._steps += [one for one in steps if one.number and not one.is_slow]
+            self._steps += [step for step in steps if step.number and not step.is_slow]
         own = self._steps
-        has_waited = own and own[-1].end_ns - own[0].end_ns > LONGEST_NS and len(own) >= 3
+        has_waited = own and own[-1].end_ns - own[0].end_ns > _GATHERING_NS and len(own) >= 3
         if not own or not (final or has_waited or len(own) >= _CANDIDATES):
             return None
         self._steps, self._hour = [], own[-1].end_ns // HOUR_NS
-        median_ns = statistics.median(one.time_ns for one in own)
-        return min(
-            own,
-            key=lambda one: (not self._has_ops(one), abs(one.time_ns - median_ns)),
-        )
+        median_ns = statistics.median(step.time_ns for step in own)
+        return min(own, key=lambda step: (not self._has_ops(step), abs(step.time_ns - median_ns)))
 
     def _has_ops(self, step: Step) -> bool:
         """Under a budget, a step whose ops were observed says far more."""

@@ -9,11 +9,14 @@ LASTING = ("hang", "slowdown")  # each goes on until an incident of its type wit
 
 
 class Incident(NamedTuple):
-    type: str  # slow_step, slow_span, out_of_memory, straggler, or the start or end of a LASTING
+    type: str  # see analysis/incidents/policy.py
     start_ns: int
     end_ns: int
     text: str
     details: dict[str, Any]
+
+    def extended(self, text: str, **details: object) -> "Incident":
+        return self._replace(text=self.text + text, details=self.details | details)
 
 
 class ReportedIncident(Struct):

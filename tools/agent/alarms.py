@@ -7,25 +7,22 @@ from collections.abc import AsyncIterator
 import trio
 
 from ...sinks.chrome.flight_recorder import FlightRecorder
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.incident import ReportedIncident
 from ...stream.model.text import short_label
 from ...stream.runtime.observers import Observers
 
 # All ranks see one incident, and a job that is unwell has many. The page has every one.
 QUIET_SECONDS = 60.0
-_LINES_AT_ONCE = {"hang": 8, "hang_ended": 8}
-_SAVED = {one: one.replace("_", "-") for one in ("slow_step", "slow_span", "out_of_memory", "hang")}
 _GATHER_SECONDS = 1.0  # for the other ranks' side of it
 
 
 def _for_the_log(incident: ReportedIncident) -> str:
     """The files and hosts of earlier releases have a span's metadata in the text too."""
-    text: str = incident.text
-    details = incident.details
-    if not details.get("metadata"):
-        return text
-    name = re.escape(short_label(str(details.get("span", ""))))
-    return re.sub(rf"({name}) \(.*\)(?= took | has not ended)", r"\1", text, count=1)
+    if not incident.details.get("metadata"):
+        return incident.text
+    name = re.escape(short_label(str(incident.details.get("span", ""))))
+    return re.sub(rf"({name}) \(.*\)(?= took | has not ended)", r"\1", incident.text, count=1)
 
 
 class Alarms:
@@ -36,17 +33,17 @@ class Alarms:
         self._is_over = trio.Event()
 
     def raise_alarm(self, incident: ReportedIncident) -> None:
-        sort, now = incident.type, trio.current_time()
-        since, count = self._said.get(sort, (now, 0))
+        policy, now = policy_of(incident.type), trio.current_time()
+        since, count = self._said.get(incident.type, (now, 0))
         since, count = (now, 0) if now > since + QUIET_SECONDS else (since, count)
-        self._said[sort] = since, count + 1
-        if count < _LINES_AT_ONCE.get(sort, 1):
-            who = "" if sort == "straggler" else f"rank {incident.rank}, pid {incident.pid}: "
+        self._said[incident.type] = since, count + 1
+        if count < policy.logged_per_minute:
+            who = "" if policy.is_of_job else f"rank {incident.rank}, pid {incident.pid}: "
             # What a file holds is no news, and is saved already.
-            is_urgent = self._live and not sort.endswith("_ended")
+            is_urgent = self._live and not policy.ends
             self._observers.log(who + _for_the_log(incident), "warning" if is_urgent else "info")
-        if sort in _SAVED and not count and self._live:
-            self.save(_SAVED[sort])
+        if policy.saves_recorder and not count and self._live:
+            self.save(incident.type.replace("_", "-"))
 
     def save(self, reason: str) -> None:
         with contextlib.suppress(trio.WouldBlock):

@@ -2,23 +2,23 @@
 
 import re
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...columns.intervals import groups
-from ...model.batch import Batch
+from ...model.batch import Batch, Shipment
 from ...model.frames import line_of
 from ...model.incident import Incident
 from ...model.kinds import CALLS, GPU_WORK, SPANS, Kind
-from ...model.process import Process
 from ...model.rows import Rows
 from ...model.stacks import StackNeeds, StackProgress, ThreadState
 from ...model.text import duration_text, short_label
 from ..ranks.rank_stacks import describe_stack
-from ..stacks.recent_stacks import RecentStacks
 from ..tables.classify import Role, span_role
-from .span_times import Span, SpanTimes
+from .base import Candidate, Context, Detector, News
+from .span_times import Span
 from .stopped_steps import RecentStates, StepPace, patience
 from .stuck_spans import StuckSpans
 
@@ -40,18 +40,16 @@ class _Hang(NamedTuple):
     request: Span | None = None
 
 
-class HangDetector:
+class HangDetector(Detector):
     """Finds hangs. It adds up time from heartbeats, so setting the clock causes none."""
 
-    def __init__(
-        self, process: Process, limit_ns: int, stacks: RecentStacks, times: SpanTimes
-    ) -> None:
-        self.spans = StuckSpans(times, stacks, limit_ns)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self.current: Incident | None = None
-        self._process, self._recent_stacks = process, stacks
+        self._process, self._limit_ns = context.process, context.hang_ns
+        self._spans = StuckSpans(context)
         self._pace, self._states, self._sampling = StepPace(), RecentStates(), StackProgress()
         self._io_ns = self._stuck_tid = self._watched_ns = 0
-        self._limit_ns = limit_ns
         self._now_ns = self._progress_ns = self._work_ns = 0
         self._quiet_since: dict[int, int] = {}  # of each thread that has a span open
         self._open = Rows()
@@ -64,7 +62,11 @@ class HangDetector:
     @property
     def tid(self) -> int:
         """The thread that hangs, or else the one that does the steps."""
-        return self._stuck_tid or self._pace.tid or self._process.pid
+        return self._stuck_tid or self._step_tid
+
+    @property
+    def _step_tid(self) -> int:
+        return self._pace.tid or self._process.pid
 
     @property
     def stack_needs(self) -> StackNeeds:
@@ -74,11 +76,13 @@ class HangDetector:
         """
         third_ns, progress_ns = self._limit_ns // 3, self._on_clock(self._progress_ns)
         began = [self._progress_ns, *self._quiet_since.values()]
-        overdue = [one.start_ns - self._clock_ns + self._now_ns for one in self.spans.overdue[-8:]]
+        overdue = [
+            self._now_ns - (self._clock_ns - span.start_ns) for span in self._spans.overdue[-8:]
+        ]
         began += overdue
         if self._process.gpu_lag_ns > third_ns:
             began.append(self._work_ns)
-        due = [one + third_ns for one in began if 0 < third_ns <= self._now_ns - one]
+        due = [at_ns + third_ns for at_ns in began if 0 < third_ns <= self._now_ns - at_ns]
         if due and (limit_ns := self._pace.limit_ns(self._limit_ns)):
             if (judged_ns := max(self._progress_ns, self._io_ns) + limit_ns) <= self._now_ns:
                 due.append(judged_ns)
@@ -92,13 +96,12 @@ class HangDetector:
     def _on_clock(self, own_ns: int) -> int:
         return self._clock_ns - (self._now_ns - own_ns)
 
-    def see(
-        self, batch: Batch, elapsed_ns: int, is_complete: bool, sampling: StackProgress
-    ) -> None:
+    def see(self, batch: Batch, shipment: Shipment, elapsed_ns: int) -> None:
+        """Unlike the others, it needs every batch."""
         self._now_ns += elapsed_ns
-        self._clock_ns, self._sampling = batch.clock_ns, sampling
-        self._states.see(sampling.thread, self._now_ns - elapsed_ns, self._now_ns)
-        if sampling.thread == ThreadState.IN_IO:
+        self._clock_ns, self._sampling = batch.clock_ns, shipment.stacks
+        self._states.see(shipment.stacks.thread, self._now_ns - elapsed_ns, self._now_ns)
+        if shipment.stacks.thread == ThreadState.IN_IO:
             self._io_ns = self._now_ns
         moved = batch["tid"][:0]
         if len(batch):
@@ -111,7 +114,7 @@ class HangDetector:
                 self._work_ns = self._now_ns
         if batch.losses:  # what was dropped may have been anyone's progress
             self.start_over()
-        if is_complete:
+        if shipment.watermark_ns is not None:
             self._open, known = batch.open_spans, self._quiet_since
             tids = self._open["tid"].tolist() if len(self._open) else []
             self._quiet_since = {tid: known.get(tid, self._now_ns) for tid in tids}
@@ -126,7 +129,7 @@ class HangDetector:
         self._quiet_since = {}
         self._pace.start_over()
 
-    def note_training(self, spans: Rows) -> None:
+    def _note_training(self, spans: Rows) -> None:
         if not self._is_training and len(spans):
             names = spans["name"][spans["kind"] == Kind.USER_ANNOTATION.value].tolist()
             self._is_training = any(name.startswith("Optimizer.step#") for name in set(names))
@@ -146,43 +149,60 @@ class HangDetector:
         ):
             self._recent_rows -= len(self._recent.popleft())
 
-    def check(self, silent_ns: int = 0) -> list[Incident]:
-        """Update `current`, and return the news. `silent_ns` is the time with no heartbeat."""
+    def check(self, news: News) -> Iterator[Incident | Candidate]:
+        if news.is_final:
+            return
+        self._note_training(news.sums.spans)
         # In training, the thread that does the steps has rules of its own.
-        self.spans.see(self._open, (self._pace.tid or self._process.pid) * self._is_training)
-        before, found = self.current, self._diagnose(silent_ns) if self._limit_ns else None
-        is_news = found is not None and (before is None or self._is_another(found))
-        if found and is_news and self._awaits_stacks(found):
-            if before:
-                return []
-            found = None
-        self._stuck_tid = found.tid if found else 0
-        if is_news or not found:
-            self.spans.current = found.request if found else None
-        self.current = self._describe(found, silent_ns) if found else None
-        if self.current:
-            return [self.current] * is_news
-        if before is None:
-            return []
-        end_ns = max(self._clock_ns, before.end_ns)
-        text = f"the hang is over, after {duration_text(end_ns - before.start_ns)}"
-        return [Incident("hang_ended", before.start_ns, end_ns, text, {})]
+        self._spans.see(self._open, self._step_tid if self._is_training else 0)
+        found = self._diagnose(news.silent_ns) if self._limit_ns else None
+        if found and (not self.current or self._is_another(found)):
+            yield self._candidate(found)
+        elif found:
+            self._update(found, news)
+        elif self.current:
+            yield self._end(self.current)
 
-    def _is_another(self, found: _Hang) -> bool:
-        """One request can be stuck for ever, and must not hide the hangs after it."""
-        if not (told := self.spans.current):
-            return False
-        if found.request:
-            return self.spans.is_news(found.request)
-        return self._clock_ns - found.stuck_ns > told.start_ns + self._limit_ns
-
-    def _awaits_stacks(self, found: _Hang) -> bool:
+    def _candidate(self, found: _Hang) -> Candidate:
+        """It is not held, since the process may yet move, and the stacks may excuse it."""
         limit_ns, needed_ns = self._limit_ns, self._limit_ns // 4
         if found.cause == "steps":
             limit_ns = self._pace.limit_ns(limit_ns) or limit_ns
             needed_ns = limit_ns * 9 // 10
-        is_early = found.cause != "silent" and found.stuck_ns < limit_ns + _STACKS_WAIT_NS
-        return is_early and self._sampling.until_ns < self._clock_ns - found.stuck_ns + needed_ns
+        since_ns = self._clock_ns - found.stuck_ns
+
+        def is_ready(_: News) -> bool:
+            # Not by the news, whose stacks are held back with the GPU's work.
+            return found.cause == "silent" or self._sampling.until_ns >= since_ns + needed_ns
+
+        def begin(news: News) -> Incident:
+            self._spans.current = found.request
+            return self._update(found, news)
+
+        due_ns = since_ns + limit_ns
+        return Candidate(since_ns, due_ns, is_ready, begin, _STACKS_WAIT_NS, is_held=False)
+
+    def _update(self, found: _Hang, news: News) -> Incident:
+        self._stuck_tid = found.tid
+        hang = self.current = self._describe(found, news.silent_ns)
+        middle_ns = (hang.start_ns + hang.end_ns) // 2
+        hung = [span for span in self._spans.overdue if span.start_ns < middle_ns]
+        self.context.span_times.note_hung(hung)
+        return hang
+
+    def _end(self, hang: Incident) -> Incident:
+        self.current, self._spans.current, self._stuck_tid = None, None, 0
+        end_ns = max(self._clock_ns, hang.end_ns)
+        text = f"the hang is over, after {duration_text(end_ns - hang.start_ns)}"
+        return Incident("hang_ended", hang.start_ns, end_ns, text, {})
+
+    def _is_another(self, found: _Hang) -> bool:
+        """One request can be stuck for ever, and must not hide the hangs after it."""
+        if not (told := self._spans.current):
+            return False
+        if found.request:
+            return self._spans.is_news(found.request)
+        return self._clock_ns - found.stuck_ns > told.start_ns + self._limit_ns
 
     def _diagnose(self, silent_ns: int) -> _Hang | None:
         if silent_ns >= self._limit_ns:
@@ -191,13 +211,16 @@ class HangDetector:
         stuck_ns = min(self._process.gpu_lag_ns, self._now_ns - self._work_ns)
         if stuck_ns >= self._limit_ns:
             return _Hang("gpu", stuck_ns)
+        return self._quiet_thread() or self._stopped_steps() or self._stuck_span()
+
+    def _quiet_thread(self) -> _Hang | None:
         quiet = {
             tid: self._now_ns - since_ns
             for tid, since_ns in self._quiet_since.items()
             if self._now_ns - since_ns >= self._limit_ns
         }
         found = []
-        for tid, spans in self._stacks().items() if quiet else ():
+        for tid, spans in self._open_by_thread().items() if quiet else ():
             names = spans["name"].tolist()
             if tid not in quiet or any(map(_COMPILING.search, names)):
                 continue
@@ -211,12 +234,13 @@ class HangDetector:
                 cause, quiet_ns = "annotation", min(quiet_ns, self._now_ns - self._progress_ns)
             if cause and quiet_ns >= self._limit_ns:
                 found.append(_Hang(cause, quiet_ns, names[-1], tid))
-        worst = max(found, key=lambda one: (one.cause != "annotation", one.stuck_ns), default=None)
-        return worst or self._stopped_steps() or self._stuck_span()
+        return max(
+            found, key=lambda hang: (hang.cause != "annotation", hang.stuck_ns), default=None
+        )
 
     def _stuck_span(self) -> _Hang | None:
-        if self.spans.overdue and not any(map(_COMPILING.search, self._open["name"].tolist())):
-            if span := self.spans.find(watched_ns := self._now_ns - self._watched_ns):
+        if self._spans.overdue and not any(map(_COMPILING.search, self._open["name"].tolist())):
+            if span := self._spans.find(watched_ns := self._now_ns - self._watched_ns):
                 return _Hang("span", min(span.duration_ns, watched_ns), span.name, span.tid, span)
         return None
 
@@ -224,22 +248,21 @@ class HangDetector:
         quiet_ns = self._now_ns - max(self._progress_ns, self._io_ns)
         if (limit_ns := self._pace.limit_ns(self._limit_ns)) is None or quiet_ns < limit_ns:
             return None
-        spans, tid = self._open["name"].tolist(), self._pace.tid or self._process.pid
+        spans, tid = self._open["name"].tolist(), self._step_tid
         if any(map(_COMPILING.search, spans)):
             return None
         if self.current and self.current.details["cause"] == "steps":
             return _Hang("steps", quiet_ns, tid=tid)
-        stop_ns, times_ns = self._on_clock(self._progress_ns), self._recent_stacks.times_ns
+        stop_ns, times_ns = self._on_clock(self._progress_ns), self.context.stacks.times_ns
         seen_ns = min(self._sampling.until_ns, self._clock_ns)
         now = times_ns(tid, max(stop_ns, seen_ns - limit_ns), seen_ns)
         before = times_ns(tid, 0, self._pace.end_ns)
         states = self._states.times_ns(self._now_ns - limit_ns)
         factor = patience(now, before, spans, states, self._is_training)
-        return (
-            _Hang("steps", quiet_ns, tid=tid) if factor and quiet_ns >= factor * limit_ns else None
-        )
+        is_hang = factor and quiet_ns >= factor * limit_ns
+        return _Hang("steps", quiet_ns, tid=tid) if is_hang else None
 
-    def _stacks(self) -> dict[int, Rows]:
+    def _open_by_thread(self) -> dict[int, Rows]:
         """Each thread's open spans, outermost first."""
         spans = self._open.only("kind", "name", "start_ns", "tid")
         spans = spans.take(spans["start_ns"].argsort(kind="stable"))
@@ -257,14 +280,14 @@ class HangDetector:
                     for span, start_ns in zip(spans["name"], spans["start_ns"], strict=True)
                 ][-MAX_DEPTH:],
             }
-            for tid, spans in list(self._stacks().items())[:MAX_THREADS]
+            for tid, spans in list(self._open_by_thread().items())[:MAX_THREADS]
         ]
         what = {
             "silent": "the process has sent no heartbeat, so it is stopped or frozen",
             "gpu": "GPU work has not finished",
             "steps": "the steps have stopped",
         }.get(cause, f"{short_label(name)} has not ended")
-        what, own = self.spans.describe(request) if request else (what, {})
+        what, own = self._spans.describe(request) if request else (what, {})
         text = f"hung for {duration_text(stuck_ns)}: {what}"
         suspects = (self._suspects if cause == "gpu" else None) or {"launch": None, "ops": []}
         if launch := suspects["launch"]:
@@ -273,13 +296,14 @@ class HangDetector:
             text += f"; its launch is hidden, among {', '.join(suspects['ops'])}"
         details: dict[str, Any] = {"cause": cause, "threads": threads, **suspects, **own}
         if "line" not in own and (
-            stacks := self._recent_stacks.latest(self.tid, now_ns - stuck_ns)
+            stacks := self.context.stacks.latest(self.tid, now_ns - stuck_ns)
         ):
             line = line_of(stacks[0].stack)
             text += f"; {stacks[0].name} is at {line.in_words}"
             details |= {"line": line.as_data(), "stacks": list(map(describe_stack, stacks))}
         for thread in () if request else threads[:4]:
-            text += f"; {thread['name']} is in {' > '.join(one['name'] for one in thread['spans'])}"
+            path = " > ".join(span["name"] for span in thread["spans"])
+            text += f"; {thread['name']} is in {path}"
         return Incident("hang", now_ns - stuck_ns, now_ns, text, details)
 
 

@@ -1,6 +1,8 @@
 """Makes incidents of slow annotations: one for each stall, with where its time went."""
 
 from collections import deque
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,20 +15,19 @@ from ...model.incident import Incident
 from ...model.kinds import Kind
 from ...model.latencies import family_of
 from ...model.losses import Loss
-from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.sampling import is_sampled, stretches_in
 from ...model.text import duration_text
-from ..stacks.recent_stacks import RecentStacks
-from ..tables.sums import Sums, with_roles
+from ..tables.sums import with_roles
 from ..time.idle import Explanation, in_words
+from .base import Candidate, Context, Detector, News
 from .span_places import Place, describe_span, place_of
-from .span_times import Span, SpanTimes
+from .span_times import Span
+from .stack_wait import with_line
 
 MAX_ROWS = 1 << 18
-MAX_HELD, _MOST_HUNG = 64, 4096
-LONGEST_WAIT_NS = 30 * 10**9
+MAX_UNDECIDED = 64
 _QUIET_NS, _MOST_AT_ONCE = 60 * 10**9, 8  # incidents in that time
-_LEAST_SHARE = 0.2  # of a span's excess, for a line to be named
 _MOST_WORKERS = 256
 
 
@@ -38,104 +39,92 @@ class _Recent(NamedTuple):
     backward_ops: Rows
 
 
-class SlowSpans:
-    def __init__(self, times: SpanTimes, stacks: RecentStacks) -> None:
-        self._times, self._stacks = times, stacks
-        self._held: list[Span] = []
-        self._told: deque[Span] = deque(maxlen=MAX_HELD)
-        self._hung: dict[int, None] = {}  # their ids
-        self._told_ns: deque[int] = deque(maxlen=_MOST_AT_ONCE)
-        self._slow_steps: deque[Step] = deque(maxlen=MAX_HELD)
+class SlowSpanDetector(Detector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._times, self._stacks = context.span_times, context.stacks
+        self._undecided: list[Span] = []  # the longest first
+        self._overdue: list[Span] = []  # still open
+        self._told: deque[Span] = deque(maxlen=MAX_UNDECIDED)
+        self._slow_steps: deque[Step] = deque(maxlen=MAX_UNDECIDED)
         self._step: Step | None = None  # the latest
         self._recent: deque[_Recent] = deque()
         # One op of each of autograd's threads, for each that it has served: few ops are observed.
         self._served = NO_ROWS
         self._forgotten_ns = NO_TIME
 
-    @property
-    def needed_ns(self) -> int:
-        """The time up to which a span waits for stacks, or 0."""
-        return max((one.end_ns for one in self._held), default=0)
-
-    def note_hang(self, overdue: list[Span], hang: Incident) -> None:
-        """What has been part of a hang is not told again when it ends."""
-        since_ns = (hang.start_ns + hang.end_ns) // 2
-        self._hung |= {one.id: None for one in overdue if one.start_ns < since_ns}
-        for key in list(self._hung)[:-_MOST_HUNG]:
-            del self._hung[key]
-
-    def add(self, found: Sums, parts: list[Rows], steps: list[Step], end_ns: int) -> None:
-        self._slow_steps += [one for one in steps if one.is_slow]
+    def check(self, news: News) -> Iterator[Candidate]:
+        steps = news.digest.steps
+        self._slow_steps += [step for step in steps if step.is_slow]
         self._step = steps[-1] if steps else self._step
-        slow = [one for one in self._times.add(found.annotations) if one.id not in self._hung]
-        self._held = sorted(self._held + slow, key=lambda one: -one.duration_ns)[:MAX_HELD]
-        if len(found.spans) or len(found.work):
-            stretches = Rows.concat(stretches_in(part) for part in parts if is_sampled(part))
-            unobserved = stretches.where(stretches["probability"] == 0)
-            backward_ops = Rows.concat(map(backward_ops_in, parts))
-            self._recent.append(_Recent(end_ns, found.spans, found.work, unobserved, backward_ops))
-            if len(backward_ops):
-                ops = Rows.concat([backward_ops, self._served])
-                firsts = np.unique(ops["tid"] << 32 | ops["origin_tid"], return_index=True)[1]
-                self._served = ops.take(np.sort(firsts)[:_MOST_WORKERS])
+        slow = self._times.add(news.sums.annotations)
+        longest = sorted(self._undecided + slow, key=lambda span: -span.duration_ns)
+        self._undecided = longest[:MAX_UNDECIDED]
+        overdue = self._times.overdue(news.open_spans) if self._undecided else []
+        self._overdue = [span for span in overdue if span.id not in self._times.hung]
+        self._remember(news)
+        self._forget(news)
+        for span in slow:
+            is_ready, conclude = partial(self._is_ready, span), partial(self._conclude, span)
+            yield Candidate(span.start_ns, span.end_ns, is_ready, conclude)
 
-    def take(self, open_spans: Rows, known_ns: int, clock_ns: int) -> list[Incident]:
-        """`known_ns` is how far GPU work and stacks have come, or FOREVER if no more will."""
-        incidents, overdue = [], self._times.overdue(open_spans) if self._held else []
-        overdue = [one for one in overdue if one.id not in self._hung]
-        held, self._held = self._held, []
-        for span in held:
-            if any(map(span.shares_a_cause_with, self._told)) or self._is_in_a_slow_step(span):
-                continue
-            is_early = span.end_ns > known_ns or self._may_be_in_more(span, [*overdue, *self._held])
-            if is_early and known_ns != FOREVER and 0 <= clock_ns - span.end_ns < LONGEST_WAIT_NS:
-                self._held.append(span)
-            elif incident := self._describe(span, open_spans):
-                incidents.append(incident)
-        self._forget(open_spans, clock_ns)
-        return sorted(incidents, key=lambda one: one.end_ns)
+    def _is_ready(self, span: Span, news: News) -> bool:
+        if span not in self._undecided or self._is_accounted_for(span):
+            return True
+        return span.end_ns <= news.stacks_until_ns and not self._may_be_in_more(span)
 
-    def _is_in_a_slow_step(self, span: Span) -> bool:
-        return any(
-            2 * (min(one.end_ns, span.end_ns) - max(one.start_ns, span.start_ns)) > span.duration_ns
-            for one in self._slow_steps
+    def _is_accounted_for(self, span: Span) -> bool:
+        """By a span that has been told, or by a slow step."""
+        is_in_a_slow_step = any(
+            2 * span.overlap_ns(step) > span.duration_ns for step in self._slow_steps
         )
+        return is_in_a_slow_step or any(map(span.shares_a_cause_with, self._told))
 
-    def _may_be_in_more(self, span: Span, others: list[Span]) -> bool:
+    def _may_be_in_more(self, span: Span) -> bool:
         """The span or the step around it says more, and may turn out to be slow too."""
         step = self._step
         if step and step.end_ns < span.end_ns and span.start_ns - step.end_ns < 2 * step.time_ns:
             return True
-        family = family_of[span.name]
-        around = (one for one in others if one.tid == span.tid and family_of[one.name] != family)
-        return any(one.start_ns <= span.start_ns and one.end_ns >= span.end_ns for one in around)
+        longer = self._undecided[: self._undecided.index(span)]
+        return any(
+            other.start_ns <= span.start_ns and other.end_ns >= span.end_ns
+            for other in self._overdue + longer
+            if other.tid == span.tid and family_of[other.name] != family_of[span.name]
+        )
 
-    def _describe(self, span: Span, open_spans: Rows) -> Incident | None:
-        told = self._told_ns
-        is_too_many = len(told) == _MOST_AT_ONCE and 0 <= span.end_ns - told[0] < _QUIET_NS
-        if is_too_many or self._times.is_lull(span, place_of(span, self._stacks).stack):
+    def _conclude(self, span: Span, news: News) -> Incident | None:
+        if span not in self._undecided:  # longer ones have taken its place
             return None
-        backward_ops = Rows.concat([self._served, *(one.backward_ops for one in self._recent)])
-        place = self._place(span, backward_ops)
+        self._undecided.remove(span)
+        if self._is_accounted_for(span) or self._is_one_too_many(span):
+            return None
+        if self._times.is_lull(span, place_of(span, self._stacks).stack):
+            return None
         self._told.append(span)
-        told.append(span.end_ns)
+        return self._describe(span, news.open_spans)
+
+    def _is_one_too_many(self, span: Span) -> bool:
+        if len(self._told) < _MOST_AT_ONCE:
+            return False
+        return 0 <= span.end_ns - self._told[-_MOST_AT_ONCE].end_ns < _QUIET_NS
+
+    def _describe(self, span: Span, open_spans: Rows) -> Incident:
+        backward_ops = Rows.concat([self._served, *(past.backward_ops for past in self._recent)])
+        place = self._place(span, backward_ops)
         name, details = describe_span(span)
         text = f"{name} took {duration_text(span.duration_ns)}, not {duration_text(span.usual_ns)}"
+        incident = Incident("slow_span", span.start_ns, span.end_ns, text, details)
         if place.awaits:
-            text += f"; its task was waiting at {line_of(place.stack).in_words}"
-            details |= {"cause": "await", "name": "", "line": line_of(place.stack).as_data()}
-            return Incident("slow_span", span.start_ns, span.end_ns, text, details)
-        key, time_ns, causes = self._explain(span, open_spans, backward_ops)
-        words = "ops" if key == "op:" else in_words(key)
-        text += f"; {duration_text(time_ns)} went to {words}"
-        details |= dict(zip(("cause", "name"), key[:1024].split(":", 1), strict=True))
-        details |= {"causes_ns": causes, "gpu_ns": (gpu_ns := self._gpu_ns(span, backward_ops))}
-        text += f"; its GPU work took {duration_text(gpu_ns)}" * bool(gpu_ns)
-        if place.time_ns >= _LEAST_SHARE * (span.duration_ns - span.usual_ns):
             line = line_of(place.stack)
-            text += f"; {duration_text(place.time_ns)} in {line.in_words}"
-            details |= {"line": line.as_data(), "line_ns": place.time_ns}
-        return Incident("slow_span", span.start_ns, span.end_ns, text, details)
+            text = f"; its task was waiting at {line.in_words}"
+            return incident.extended(text, cause="await", name="", line=line.as_data())
+        key, time_ns, causes = self._explain(span, open_spans, backward_ops)
+        text = f"; {duration_text(time_ns)} went to {'ops' if key == 'op:' else in_words(key)}"
+        if gpu_ns := self._gpu_ns(span, backward_ops):
+            text += f"; its GPU work took {duration_text(gpu_ns)}"
+        cause, _, name = key[:1024].partition(":")
+        incident = incident.extended(text, cause=cause, name=name, causes_ns=causes, gpu_ns=gpu_ns)
+        return with_line(incident, place.stack, place.time_ns, span.duration_ns - span.usual_ns)
 
     def _place(self, span: Span, backward_ops: Rows) -> Place:
         """While it waits in `backward()`, the line that matters is that of autograd's thread."""
@@ -151,7 +140,7 @@ class SlowSpans:
         self, span: Span, open_spans: Rows, backward_ops: Rows
     ) -> tuple[str, int, dict[str, int]]:
         """Its thread's time: the largest cause with its time, and the time by cause."""
-        spans = Rows.concat([*(one.spans for one in self._recent), with_roles(open_spans)[0]])
+        spans = Rows.concat([*(past.spans for past in self._recent), with_roles(open_spans)[0]])
         is_around = (spans["start_ns"] <= span.start_ns) & (spans["end_ns"] >= span.end_ns)
         is_own = done_for(span.tid, spans["tid"], spans["start_ns"], backward_ops)
         is_own |= spans["kind"] == Kind.PYTHON_GC.value
@@ -160,17 +149,16 @@ class SlowSpans:
         whole = Rows.of(
             start_ns=span.start_ns, end_ns=span.end_ns, launch_ns=span.end_ns, tid=span.tid
         )
-        lost = [Loss("", "", 0, span.start_ns, self._forgotten_ns)] * (
-            self._forgotten_ns > span.start_ns
-        )
+        forgotten = Loss("", "", 0, span.start_ns, self._forgotten_ns)
+        lost = [forgotten] if self._forgotten_ns > span.start_ns else []
         explanation = Explanation(whole, spans, span.tid, lost)
-        if len(unobserved := Rows.concat(one.unobserved for one in self._recent)):
+        if len(unobserved := Rows.concat(past.unobserved for past in self._recent)):
             explanation.mark_unobserved(*union(unobserved["start_ns"], unobserved["end_ns"]))
         alike = family_of[f"annotation:{span.name}"]  # other requests on an event loop
         times = explanation.between(span.start_ns, span.end_ns)
         times = times.renamed(lambda key: "python:" if family_of[key] == alike else key)
         causes = times.renamed(lambda key: key.partition(":")[0]).column()
-        cause = max(causes, key=lambda one: (one != "unknown", causes[one]))
+        cause = max(causes, key=lambda cause: (cause != "unknown", causes[cause]))
         named = {key: ns for key, ns in times.column().items() if key.startswith(f"{cause}:")}
         key = max(named, key=named.__getitem__)
         if cause != "op" or 2 * named[key] > causes[cause]:
@@ -178,20 +166,33 @@ class SlowSpans:
         return "op:", causes[cause], causes
 
     def _gpu_ns(self, span: Span, backward_ops: Rows) -> int:
-        work = Rows.concat(one.work for one in self._recent)
+        work = Rows.concat(past.work for past in self._recent)
         is_inside = (work["launch_ns"] >= span.start_ns) & (work["launch_ns"] < span.end_ns)
         is_own = done_for(span.tid, work["launch_tid"], work["launch_ns"], backward_ops)
         work = work.where(is_inside & is_own)
         starts, ends = union(work["start_ns"], work["end_ns"])
         return int(np.sum(ends - starts))
 
-    def _forget(self, open_spans: Rows, clock_ns: int) -> None:
+    def _remember(self, news: News) -> None:
+        rows = sum(len(past.spans) + len(past.work) for past in self._recent)
+        while rows > MAX_ROWS or len(self._recent) > 1024:
+            self._forgotten_ns, spans, work, *_ = self._recent.popleft()
+            rows -= len(spans) + len(work)
+        spans, work = news.sums.spans, news.sums.work
+        if not (len(spans) or len(work)):
+            return
+        stretches = Rows.concat(stretches_in(part) for part in news.parts if is_sampled(part))
+        unobserved = stretches.where(stretches["probability"] == 0)
+        backward_ops = Rows.concat(map(backward_ops_in, news.parts))
+        self._recent.append(_Recent(news.digest.end_ns, spans, work, unobserved, backward_ops))
+        if len(backward_ops):
+            ops = Rows.concat([backward_ops, self._served])
+            firsts = np.unique(ops["tid"] << 32 | ops["origin_tid"], return_index=True)[1]
+            self._served = ops.take(np.sort(firsts)[:_MOST_WORKERS])
+
+    def _forget(self, news: News) -> None:
         """Only a process that is in a span which may turn out to be slow keeps anything."""
-        starts = self._times.may_be_slow(open_spans)["start_ns"]
-        since_ns = min(
-            [clock_ns, *(one.start_ns for one in self._held), int(starts.min(initial=FOREVER))]
-        )
-        rows, recent = sum(len(one.spans) + len(one.work) for one in self._recent), self._recent
-        while recent and (recent[0].until_ns <= since_ns or rows > MAX_ROWS or len(recent) > 1024):
-            until_ns, spans, work, *_ = recent.popleft()
-            rows, self._forgotten_ns = rows - len(spans) - len(work), until_ns
+        starts = self._times.may_be_slow(news.open_spans)["start_ns"].tolist()
+        since_ns = min([news.digest.end_ns, *starts, *(span.start_ns for span in self._undecided)])
+        while self._recent and self._recent[0].until_ns <= since_ns:
+            self._forgotten_ns = self._recent.popleft().until_ns

@@ -2,7 +2,9 @@
 
 import re
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...model.digest import CPU, STEPS, Digest, Step
 from ...model.frames import parsed_frame
@@ -12,6 +14,7 @@ from ...model.text import duration_text
 from ..tables.classify import COMMUNICATION
 from ..tables.view import as_shown
 from ..time.idle import UNOBSERVED, in_words
+from .base import DigestDetector
 from .step_levels import Level, StepLevels
 
 # Steps are judged in blocks, so that one checkpoint or evaluation can spoil only one.
@@ -39,14 +42,12 @@ class _Uses:
         self.steps = self.line_steps = self.ops = self.backward_ops = 0.0
 
     def add(self, digest: Digest, kept: float = 1.0) -> None:
-        times = {key: round(ns * kept) for key, ns in self.times_ns.most_common(_NAMES_KEPT)}
-        self.times_ns = Counter(times)
-        for (table, _), one in as_shown(digest.tables).items():
+        self.times_ns = _faded(self.times_ns, kept)
+        for (table, _), tally in as_shown(digest.tables).items():
             if table in ("idle", "classes"):
-                self.times_ns.update(one.column())
+                self.times_ns.update(tally.column())
         self.steps = self.steps * kept + len(digest.steps)
-        lines = {key: round(ns * kept) for key, ns in self.lines_ns.most_common(_NAMES_KEPT)}
-        self.lines_ns, self.line_steps = Counter(lines), self.line_steps * kept
+        self.lines_ns, self.line_steps = _faded(self.lines_ns, kept), self.line_steps * kept
         if new := digest.tables.get(("step_lines", CPU)):
             self.lines_ns.update(new.column())
             self.line_steps += new.column(COUNT).get(STEPS, 0)
@@ -56,151 +57,161 @@ class _Uses:
             self.backward_ops = self.backward_ops * kept + is_training
 
 
-class SlowdownDetector:
-    """Of one process. It needs only digests, so a hub finds what the host has found."""
+@dataclass
+class _SlowPhase:
+    """Slow blocks in a row, which may turn out to be a slowdown."""
 
+    first: Step
+    end_ns: int = 0
+    blocks: int = 0
+    steps: int = 0
+    total_ns: int = 0
+    uses: _Uses = field(default_factory=_Uses)
+    is_regular: bool | None = None
+    is_told: bool = False
+
+
+class SlowdownDetector(DigestDetector):
     def __init__(self) -> None:
-        self.current: Incident | None = None
+        self._has_steps = False
         self._steps: list[Step] = []  # of the block that is filling
         self._levels = StepLevels()
         self._level = Level()  # of the last block, or of the first in a slow phase
-        self._usual_uses, self._slow_uses = _Uses(), _Uses()
+        self._usual_uses = _Uses()
         self._before: list[Step] = []  # the last normal block, in which a slowdown may have begun
         self._normal: list[_Block] = []  # since the last slow one
-        self._slow_blocks = self._slow_steps = self._slow_ns = 0
-        self._first: Step | None = None
-        self._last_ns = 0
+        self._phase: _SlowPhase | None = None
         self._earlier = 0, 0  # the first and the last step of the slow phase before
         self._gaps: tuple[int, ...] = ()
-        self._is_regular: bool | None = None  # of the slow phase that is going on
 
-    def add(self, digest: Digest, final: bool = False) -> list[Incident]:
-        news, was_slow = [], bool(self._first)
+    def check(self, digest: Digest, is_final: bool) -> Iterator[Incident]:
+        self._has_steps |= bool(digest.steps)
+        is_usual = self._has_steps and not self._phase
         for step in digest.steps:
             if step.number and step.op_coverage is not None:  # step 0 holds the job's start-up
                 self._levels.see(step)
                 self._steps.append(step)
                 is_long = step.end_ns - self._steps[0].start_ns >= BLOCK_NS
                 if len(self._steps) >= (BLOCK_STEPS if is_long else _MOST_BLOCK_STEPS):
-                    news += self._end_block(digest)
-        if self._first or was_slow:
-            self._slow_uses.add(digest)
-        elif digest.tables and not self._is_slow(self._steps):
+                    yield from self._end_block(digest)
+        if self._phase:
+            yield from self._judge(self._phase, digest)
+        elif is_usual and digest.tables and not self._is_slow(self._steps):
             kept = 0.5 ** (max(digest.end_ns - digest.start_ns, 0) / _HALF_LIFE_NS)
             self._usual_uses.add(digest, kept)
-        if self._first and not self.current:
-            news += self._judge()
-        return news + (self._end() if final else [])
+        if self._phase and is_final:
+            yield from self._end(self._phase)
 
     @property
-    def ratio(self) -> float:
-        """Of the slow steps to the usual ones, during a slowdown."""
-        return self._slow_ns / max(self._slow_steps * self._level.usual_ns, 1)
+    def ratio(self) -> float | None:
+        """Of the slow steps to the usual ones. None unless a slowdown is going on."""
+        if not (self._phase and self._phase.is_told):
+            return None
+        return self._phase.total_ns / max(self._phase.steps * self._level.usual_ns, 1)
 
     def _is_slow(self, steps: list[Step]) -> bool:
         return bool(self._level.bar_ns and steps) and _like_mean_ns(steps) > self._level.bar_ns
 
-    def _end_block(self, digest: Digest) -> list[Incident]:
-        steps, self._steps = self._steps, []
+    def _end_block(self, digest: Digest) -> Iterator[Incident]:
+        steps, self._steps, phase = self._steps, [], self._phase
         is_full, mean_ns = all(step.is_full for step in steps), _like_mean_ns(steps)
-        level = self._levels.level(is_full, is_slowed=bool(self.current))
-        if not self._first:
+        is_slowed = bool(phase and phase.is_told)
+        level = self._levels.level(is_full, is_slowed)
+        if not phase:
             self._level = level
         scale = self._level.usual_ns / level.usual_ns if level.usual_ns else 1
         block = _Block(_as_alike(steps, mean_ns, scale), mean_ns, is_full)
         # Once it has begun, it lasts until the steps are nearer to the usual than to the bar.
-        bar_ns = (level.bar_ns + level.usual_ns) / 2 if self.current else level.bar_ns
+        bar_ns = (level.bar_ns + level.usual_ns) / 2 if is_slowed else level.bar_ns
         if level.bar_ns and mean_ns > bar_ns:
-            self._add_slow(block)
-            if self._first and self._last_ns - self._first.start_ns > LONGEST_NS:
-                news, self._levels = self._end(", and is now taken as the usual"), StepLevels()
-                return news
-            return []
+            phase = self._add_slow(block)
+            if phase.end_ns - phase.first.start_ns > LONGEST_NS:
+                yield from self._end(phase, ", and is now taken as the usual")
+                self._levels = StepLevels()
+            return
         self._normal.append(block)
-        if self._slow_blocks >= SLOW_BLOCKS and len(self._normal) < NORMAL_BLOCKS:
-            return []
-        news = []
-        if self._slow_blocks >= SLOW_BLOCKS and not self.current:
-            self._slow_uses.add(digest)  # all of it was in one digest
-            news = self._judge()
-        is_clear = is_full or self._levels.knows_sampled
-        news += self._end("" if is_clear else ", and may go on now that ops are sampled")
+        if phase and phase.blocks >= SLOW_BLOCKS:
+            if len(self._normal) < NORMAL_BLOCKS:
+                return
+            if not phase.is_told:  # all of it may have been in this digest
+                yield from self._judge(phase, digest)
+            is_clear = is_full or self._levels.knows_sampled
+            remark = "" if is_clear else ", and may go on now that ops are sampled"
+            yield from self._end(phase, remark)
         for normal in self._normal:
             self._levels.add(normal.mean_ns, normal.is_full)
-        self._before, self._normal = block.steps, []
-        return news
+        self._phase, self._before, self._normal = None, block.steps, []
 
-    def _add_slow(self, block: _Block) -> None:
-        middle_ns = (self._level.usual_ns + _total_ns(block.steps) / len(block.steps)) / 2
-        steps = [*(step for one in self._normal for step in one.steps), *block.steps]
-        if not self._first:
+    def _add_slow(self, block: _Block) -> _SlowPhase:
+        steps = [*(step for normal in self._normal for step in normal.steps), *block.steps]
+        if not self._phase:
+            middle_ns = (self._level.usual_ns + _total_ns(block.steps) / len(block.steps)) / 2
             steps = self._before + steps
             del steps[: _change_in(steps, middle_ns)]
-            self._first, self._slow_uses = steps[0], _Uses()
-            self._slow_steps = self._slow_ns = 0
-        self._slow_blocks += 1
-        self._slow_steps += len(steps)
-        self._slow_ns += _total_ns(steps)
-        self._before, self._normal, self._last_ns = block.steps, [], steps[-1].end_ns
+            self._phase = _SlowPhase(steps[0])
+        self._phase.blocks += 1
+        self._phase.steps += len(steps)
+        self._phase.total_ns += _total_ns(steps)
+        self._before, self._normal, self._phase.end_ns = block.steps, [], steps[-1].end_ns
+        return self._phase
 
-    def _judge(self) -> list[Incident]:
-        assert self._first
-        if self._slow_blocks < SLOW_BLOCKS:
-            return []
-        number, (first, last) = self._first.number, self._earlier
-        if self._is_regular is None:
+    def _judge(self, phase: _SlowPhase, digest: Digest) -> Iterator[Incident]:
+        """Adds the digest to the phase, and tells it once it is long enough and has no excuse."""
+        phase.uses.add(digest)
+        if phase.blocks < SLOW_BLOCKS or phase.is_told:
+            return
+        number, (first, last) = phase.first.number, self._earlier
+        if phase.is_regular is None:
             # It comes back after as many steps as the last time, from that one's start or its end.
             before, self._gaps = self._gaps, (number - first, number - last)
             pairs = zip(before, self._gaps, strict=False)
-            self._is_regular = any(abs(new - old) <= BLOCK_STEPS for old, new in pairs)
-        is_regular = self._is_regular and self._slow_steps <= 2 * (last - first + 1)
-        usual, slow = self._usual_uses, self._slow_uses
+            phase.is_regular = any(abs(new - old) <= BLOCK_STEPS for old, new in pairs)
+        is_regular = phase.is_regular and phase.steps <= 2 * (last - first + 1)
+        usual, slow = self._usual_uses, phase.uses
         stops_training = usual.backward_ops > usual.ops / 2 and slow.backward_ops < slow.ops / 2
-        grew = self._what_grew()[0]
-        is_named = grew.startswith("annotation:") and bool(_EVALUATION.search(grew))
-        if not (is_regular or stops_training or is_named):
-            self.current = self._describe("slowdown", f"since step {number}, steps take")
-        return [self.current] if self.current else []
+        grew = self._what_grew(phase)[0]
+        is_evaluation = grew.startswith("annotation:") and bool(_EVALUATION.search(grew))
+        if not (is_regular or stops_training or is_evaluation):
+            phase.is_told = True
+            yield self._describe(phase, "slowdown", f"since step {number}, steps take")
 
-    def _end(self, remark: str = "") -> list[Incident]:
-        news = []
-        if self._first and self._slow_blocks >= SLOW_BLOCKS:
-            self._trim_end()
-            self._earlier = self._first.number, self._first.number + self._slow_steps - 1
-        if self.current and self._first:
-            lasted = duration_text(self._last_ns - self._first.start_ns)
-            opening = f"a slowdown lasted {lasted} from step {self._first.number}{remark}"
-            news = [self._describe("slowdown_ended", f"{opening}: steps took")]
-        self.current, self._first, self._slow_blocks, self._is_regular = None, None, 0, None
-        return news
+    def _end(self, phase: _SlowPhase, remark: str = "") -> Iterator[Incident]:
+        self._phase = None
+        if phase.blocks >= SLOW_BLOCKS:
+            self._trim_end(phase)
+            self._earlier = phase.first.number, phase.first.number + phase.steps - 1
+        if phase.is_told:
+            lasted = duration_text(phase.end_ns - phase.first.start_ns)
+            opening = f"a slowdown lasted {lasted} from step {phase.first.number}{remark}"
+            yield self._describe(phase, "slowdown_ended", f"{opening}: steps took")
 
-    def _trim_end(self) -> None:
+    def _trim_end(self, phase: _SlowPhase) -> None:
         """To the last slow step, which is in the last slow block or the one after it."""
         counted, after = self._before, self._normal[0].steps if self._normal else []
-        middle_ns = (self._level.usual_ns + self._slow_ns / self._slow_steps) / 2
+        middle_ns = (self._level.usual_ns + phase.total_ns / phase.steps) / 2
         steps = counted + after
         steps = steps[: len(steps) - _change_in(steps[::-1], middle_ns)]
-        self._slow_steps += len(steps) - len(counted)
-        self._slow_ns += _total_ns(steps) - _total_ns(counted)
-        self._last_ns = steps[-1].end_ns
+        phase.steps += len(steps) - len(counted)
+        phase.total_ns += _total_ns(steps) - _total_ns(counted)
+        phase.end_ns = steps[-1].end_ns
 
-    def _what_grew(self) -> tuple[str, float]:
+    def _what_grew(self, phase: _SlowPhase) -> tuple[str, float]:
         """A key of the uses, and by how much in each step."""
-        usual, slow = self._usual_uses, self._slow_uses
+        usual, slow = self._usual_uses, phase.uses
         excess = {
             key: time_ns - usual.times_ns[key] / usual.steps * slow.steps
-            for key, time_ns in (slow.times_ns.items() if usual.steps else ())
-            if key != f"{UNOBSERVED}:"
+            for key, time_ns in slow.times_ns.items()
+            if usual.steps and key != f"{UNOBSERVED}:"
         }
         key = max(excess, key=excess.__getitem__, default="")
         # As a share, since the digests do not begin and end with the slow steps.
         whole_ns = slow.times_ns.total() - usual.times_ns.total() / (usual.steps or 1) * slow.steps
         share = min(excess.get(key, 0) / max(whole_ns, 1), 1)
-        growth_ns = self._slow_ns / self._slow_steps - self._level.usual_ns
+        growth_ns = phase.total_ns / phase.steps - self._level.usual_ns
         return (key, share * growth_ns) if share > 1 / 5 else ("", 0)
 
-    def _line_that_grew(self, growth_ns: float) -> str:
-        usual, slow = self._usual_uses, self._slow_uses
+    def _line_that_grew(self, phase: _SlowPhase, growth_ns: float) -> str:
+        usual, slow = self._usual_uses, phase.uses
         excess = {
             line: time_ns / slow.line_steps - usual.lines_ns[line] / usual.line_steps
             for line, time_ns in slow.lines_ns.items()
@@ -209,9 +220,8 @@ class SlowdownDetector:
         line = max(excess, key=excess.__getitem__, default="")
         return line if excess.get(line, 0) > growth_ns / 5 else ""
 
-    def _describe(self, sort: str, opening: str) -> Incident:
-        assert self._first
-        mean_ns, (key, grew_ns) = self._slow_ns // self._slow_steps, self._what_grew()
+    def _describe(self, phase: _SlowPhase, incident_type: str, opening: str) -> Incident:
+        mean_ns, (key, grew_ns) = phase.total_ns // phase.steps, self._what_grew(phase)
         text = f"{opening} {duration_text(mean_ns)}, not {duration_text(self._level.usual_ns)}"
         cause, _, name = key.partition(":")
         if ":" not in key:
@@ -219,19 +229,23 @@ class SlowdownDetector:
         if key:
             words = in_words(key) if ":" in key else f"{key} kernels"
             text += f"; {duration_text(grew_ns)} more of each in {words}"
-        details: dict[str, Any] = {
-            "step": self._first.number,
-            "steps": self._slow_steps,
+        details = {
+            "step": phase.first.number,
+            "steps": phase.steps,
             "usual_ns": round(self._level.usual_ns),
             "mean_ns": mean_ns,
             "cause": cause if key else "unknown",
             "name": name[:1024],
             "grew_ns": round(grew_ns),
         }
-        if line := self._line_that_grew(mean_ns - self._level.usual_ns):
+        if line := self._line_that_grew(phase, mean_ns - self._level.usual_ns):
             text += f", at {parsed_frame[line].in_words}"
             details["line"] = parsed_frame[line].as_data()
-        return Incident(sort, self._first.start_ns, self._last_ns, text, details)
+        return Incident(incident_type, phase.first.start_ns, phase.end_ns, text, details)
+
+
+def _faded(times_ns: Counter[str], kept: float) -> Counter[str]:
+    return Counter({key: round(ns * kept) for key, ns in times_ns.most_common(_NAMES_KEPT)})
 
 
 def _total_ns(steps: list[Step]) -> int:

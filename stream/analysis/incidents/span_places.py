@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 from ...model.catalog import FRAMES_FIELD
-from ...model.frames import line_of, stack_of
+from ...model.frames import stack_of
 from ...model.metadata import decode_metadata, encode_metadata
 from ...model.text import printable, short_label
 from ..stacks.recent_stacks import RecentStacks
 from .span_times import Span
-from .stopped_steps import is_in_event_loop
 
 _METADATA_BYTES = 4096
 
@@ -21,21 +20,15 @@ class Place(NamedTuple):
 
 def stack_in(metadata: dict[str, Any]) -> str:
     frames = metadata.get(FRAMES_FIELD)
-    return stack_of([printable(str(one)[:1100]) for one in frames]) if type(frames) is list else ""
+    texts = [printable(str(frame)[:1100]) for frame in frames] if type(frames) is list else []
+    return stack_of(texts)
 
 
 def place_of(span: Span, stacks: RecentStacks, *, only_sampled: bool = False) -> Place:
     """A sample from just before the span may excuse it as a lull, but is too little to blame."""
     period = span.start_ns, span.end_ns
     from_ns = stacks.sampled_from_ns(span.tid, *period) if only_sampled else span.start_ns
-    times = stacks.times_ns(span.tid, from_ns, span.end_ns)
-    by_line: dict[object, int] = {}
-    for stack, time_ns in times.items():
-        if not is_in_event_loop(stack):
-            by_line[line_of(stack)] = by_line.get(line_of(stack), 0) + time_ns
-    busy = (one for one in times if not is_in_event_loop(one))
-    stack = max(busy, key=lambda one: (by_line[line_of(one)], times[one]), default="")
-    time_ns = by_line[line_of(stack)] if stack else 0
+    stack, time_ns = stacks.busiest(span.tid, from_ns, span.end_ns)
     awaited = stack_in(decode_metadata(span.metadata))
     # A thread that stood on one line for most of the time has held up its event loop.
     if awaited and 2 * time_ns < span.duration_ns - span.usual_ns:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...columns.intervals import groups
 from ...columns.memo import Memo, factorize
+from ...model.digest import Step
 from ...model.frames import frames_of
 from ...model.kinds import Kind
 from ...model.latencies import family_of
@@ -16,7 +17,7 @@ from ..tables.classify import Role, span_role
 from .step_times import FEWEST_NEIGHBOURS, LEAST_EXCESS_NS, median_and_spread
 
 NEIGHBOURS = 128
-MAX_FAMILIES = 512
+MAX_FAMILIES, _MOST_HUNG = 512, 4096
 _USUAL_FACTOR = 3.0  # for a hang, if slow spans are not wanted
 _BEYOND_THE_LONGEST = 1.5  # latencies have long tails, which are no news
 # PyTorch's own are parts of steps, and a wait for work lasts as long as a lull in traffic.
@@ -50,11 +51,13 @@ class Span(NamedTuple):
     def duration_ns(self) -> int:
         return self.end_ns - self.start_ns
 
+    def overlap_ns(self, other: "Span | Step") -> int:
+        return min(self.end_ns, other.end_ns) - max(self.start_ns, other.start_ns)
+
     def shares_a_cause_with(self, other: "Span") -> bool:
         """One stall holds up all that is open on its thread, and often the others of its name."""
         is_related = self.tid == other.tid or family_of[self.name] == family_of[other.name]
-        shared_ns = min(self.end_ns, other.end_ns) - max(self.start_ns, other.start_ns)
-        return is_related and 2 * shared_ns > min(self.duration_ns, other.duration_ns)
+        return is_related and 2 * self.overlap_ns(other) > min(self.duration_ns, other.duration_ns)
 
 
 def _listed(rows: Rows) -> list[Span]:
@@ -83,17 +86,15 @@ class _Family:
         is_warm = spans["start_ns"] >= self._first.end_ns
         is_warm |= spans["end_ns"] > self._first.end_ns + self._first.duration_ns
         is_long = is_warm & (durations > max(self.bar_ns, LEAST_EXCESS_NS))
-        slow, is_ordinary = _listed(spans.where(is_long).between(0, NEIGHBOURS)), is_warm
+        long_spans = _listed(spans.where(is_long).between(0, NEIGHBOURS))
         if self.bar_ns:
-            slow, is_ordinary = (
-                [one._replace(usual_ns=self.usual_ns) for one in slow],
-                is_warm & ~is_long,
-            )
+            slow = [span._replace(usual_ns=self.usual_ns) for span in long_spans]
+            is_ordinary = is_warm & ~is_long
         else:
-            self._early, slow = self._early + slow, []
-        self._recent += zip(
-            *(one[-NEIGHBOURS:].tolist() for one in (durations, is_ordinary)), strict=True
-        )
+            self._early += long_spans
+            slow, is_ordinary = [], is_warm
+        last = slice(-NEIGHBOURS, None)
+        self._recent += zip(durations[last].tolist(), is_ordinary[last].tolist(), strict=True)
         if len(self._recent) > FEWEST_NEIGHBOURS:
             slow += self._judge_early()
         if len(self._recent) >= FEWEST_NEIGHBOURS + bool(self._early):
@@ -102,14 +103,18 @@ class _Family:
 
     def _judge_early(self) -> list[Span]:
         slow = []
-        for span in sorted(self._early, key=lambda one: -one.duration_ns):
-            like = [one for one in self._recent if one[0] * 2 > span.duration_ns and one[1]]
-            others = [one for one in self._recent if one not in like]
+        for span in sorted(self._early, key=lambda span: -span.duration_ns):
+            like = [
+                (ns, True)
+                for ns, ordinary in self._recent
+                if ordinary and 2 * ns > span.duration_ns
+            ]
+            others = [entry for entry in self._recent if entry not in like]
             if len(others) >= max(FEWEST_NEIGHBOURS, 4 * len(like)):
                 usual_ns, bar_ns = self._bar(others)
                 if span.duration_ns > bar_ns:
                     slow.append(span._replace(usual_ns=usual_ns))
-        lengths, self._early = {one.duration_ns for one in slow}, []
+        lengths, self._early = {span.duration_ns for span in slow}, []
         if slow:
             marked = [(ns, is_ordinary and ns not in lengths) for ns, is_ordinary in self._recent]
             self._recent = deque(marked, NEIGHBOURS)
@@ -120,6 +125,7 @@ class SpanTimes:
     def __init__(self, factor: float) -> None:
         self._factor = factor
         self._families: dict[str, _Family] = {}  # the most recently seen comes last
+        self.hung: dict[int, None] = {}  # the ids of spans that have been part of a hang
 
     def add(self, ended: Rows) -> list[Span]:
         """Takes annotations, and returns those that are slow."""
@@ -133,7 +139,13 @@ class SpanTimes:
             family.begun += own["start_ns"][-32:].tolist()
         for name in list(self._families)[:-MAX_FAMILIES]:
             del self._families[name]
-        return slow if self._factor else []
+        return [span for span in slow if span.id not in self.hung] if self._factor else []
+
+    def note_hung(self, spans: list[Span]) -> None:
+        """These are not told again as slow when they end."""
+        self.hung |= {span.id: None for span in spans}
+        for key in list(self.hung)[:-_MOST_HUNG]:
+            del self.hung[key]
 
     def _by_family(self, spans: Rows) -> list[tuple[str, Rows]]:
         if not len(spans):
@@ -141,7 +153,8 @@ class SpanTimes:
         names, index = factorize(spans["name"])
         slots: dict[str, int] = {}
         numbers = [
-            slots.setdefault(family_of[one], len(slots)) if _is_judged[one] else -1 for one in names
+            slots.setdefault(family_of[name], len(slots)) if _is_judged[name] else -1
+            for name in names
         ]
         listed = list(slots)
         found = groups(np.array(numbers).take(index))
@@ -153,8 +166,8 @@ class SpanTimes:
         for name, own in self._by_family(self._annotations(open_spans, LEAST_EXCESS_NS)):
             if (family := self._families.get(name)) and family.bar_ns:
                 own = own.where(own["end_ns"] - own["start_ns"] > factor * family.bar_ns)
-                found += [one._replace(usual_ns=family.usual_ns) for one in _listed(own)]
-        return sorted(found, key=lambda one: one.start_ns)
+                found += [span._replace(usual_ns=family.usual_ns) for span in _listed(own)]
+        return sorted(found, key=lambda span: span.start_ns)
 
     def may_be_slow(self, open_spans: Rows) -> Rows:
         """Those that have others of their name to be compared with."""
@@ -170,9 +183,9 @@ class SpanTimes:
     def is_lull(self, span: Span, stack: str) -> bool:
         """Whether it waits for work while there is none: no other of its name begins."""
         takes_work = any(
-            _TAKES_WORK.search(f"{one.file} {one.function.rpartition('.')[2]}")
-            for one in frames_of(stack)
+            _TAKES_WORK.search(f"{frame.file} {frame.function.rpartition('.')[2]}")
+            for frame in frames_of(stack)
         )
         middle = span.start_ns + span.duration_ns // 4, span.end_ns - span.duration_ns // 4
         begun = family.begun if (family := self._families.get(family_of[span.name])) else ()
-        return takes_work and not any(middle[0] < one < middle[1] for one in begun)
+        return takes_work and not any(middle[0] < start_ns < middle[1] for start_ns in begun)

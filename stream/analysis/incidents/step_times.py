@@ -1,16 +1,11 @@
 """Tells a step that is far slower than the ones before it."""
 
-import re
 import statistics
 from collections import deque
 from collections.abc import Collection, Iterable
 
 from ...model.digest import Step
-from ...model.incident import Incident
-from ...model.tally import Tally
-from ...model.text import duration_text
 from ..budget.step_coverage import MOST_COST
-from ..time.idle import UNOBSERVED, in_words
 
 NEIGHBOURS = 32
 FEWEST_NEIGHBOURS = 5
@@ -63,22 +58,3 @@ class StepTimes:
     def start_over(self) -> None:
         self._recent.clear()
         self._full.clear()
-
-
-def slow_step(step: Step, usual_ns: int, idle: Tally) -> Incident:
-    """The incident for a slow step. `idle` is that step's idle time by cause."""
-    # A slow step is observed only once it is overdue, so one annotation can be there in two ways.
-    idle = idle.renamed(lambda key: re.sub(f"^{UNOBSERVED}:(?=.)", "annotation:", key))
-    times = {key: (in_words(key), time_ns) for key, time_ns in idle.column().items()}
-    if step.split:
-        exposed_ns = step.split["exposed_communication"]
-        times["communication:"] = "communication", exposed_ns
-        times["gpu_work:"] = "GPU work", step.split["busy"] - exposed_ns
-    text = f"step {step.number} took {duration_text(step.time_ns)}, not {duration_text(usual_ns)}"
-    key = max(times, key=lambda key: times[key][1], default=None)
-    if key:
-        text += f"; {duration_text(times[key][1])} went to {times[key][0]}"
-    cause, _, name = (key or "unknown").partition(":")
-    details = {"step": step.number, "usual_ns": usual_ns, "cause": cause, "name": name[:1024]}
-    details["time_ns"] = step.time_ns
-    return Incident("slow_step", step.start_ns, step.end_ns, text, details)

@@ -8,6 +8,7 @@ from ...model.frames import frames_of, line_of
 from ...model.kinds import Kind
 from ...model.rows import Rows
 from ...model.stacks import ThreadState
+from ..stacks.recent_stacks import is_in_event_loop
 from .step_times import NEIGHBOURS, median_and_spread
 
 FEWEST_STEPS = 10
@@ -20,7 +21,6 @@ _TAKES_LONG = re.compile(
     r"(?<![a-z])(save|checkpoint|ckpt|snapshot|eval(?!uate_function)|valid(?!ate_)|predict)",
     re.IGNORECASE,
 )
-_EVENT_LOOP = re.compile(r"(^|/)(selectors\.py|asyncio/\w+\.py)$")
 _AWAITS_WORK = re.compile(
     r"(^|/)(selectors|socket|threading|queue|asyncio/\w+|concurrent/futures/\w+"
     r"|multiprocessing/\w+)\.py$"
@@ -35,11 +35,10 @@ class StepPace:
         self._durations: deque[int] = deque(maxlen=NEIGHBOURS)
         self._overdue_ns = 0
 
-    def see(self, rows: Rows) -> bool:
-        """Returns whether a step has ended."""
+    def see(self, rows: Rows) -> None:
         numbers, steps = steps_in(rows)
         if not len(steps):
-            return False
+            return
         self._durations += (steps["end_ns"] - steps["start_ns"])[numbers > 0].tolist()
         before_ns = steps["end_ns"][-2] if len(steps) > 1 else self.end_ns
         # A server's steps are the calls alone, and may stop for as long as there is no traffic.
@@ -56,7 +55,6 @@ class StepPace:
         elif len(self._durations) > 2:
             usual_ns, spread_ns = median_and_spread(self._durations)
             self._overdue_ns = max(2 * usual_ns, usual_ns + _LEAST_EXCESS_NS, spread_ns)
-        return True
 
     def start_over(self) -> None:
         self._overdue_ns = 0
@@ -73,7 +71,7 @@ class StepPace:
 
 def _are_calls(rows: Rows) -> bool:
     marks = rows.pick(rows["kind"] == Kind.INSTANT.value, "metadata")
-    return any(b'"call_ns"' in one for one in marks["metadata"][-8:].tolist())
+    return any(b'"call_ns"' in metadata for metadata in marks["metadata"][-8:].tolist())
 
 
 class RecentStates:
@@ -122,17 +120,14 @@ def patience(
         return None
     if not trains:  # it may be a server, which waits for work as it did between its steps
         state = max(states, key=states.__getitem__, default=ThreadState.UNKNOWN)
-        usual_ns = sum(ns for one, ns in before.items() if line_of(one) == line)
+        usual_ns = sum(ns for known, ns in before.items() if line_of(known) == line)
         is_polling = usual_ns > _POLLING_SHARE * before.total() and state != ThreadState.RUNNING
         if state == ThreadState.AWAITS_INPUT or is_polling or _AWAITS_WORK.search(frames[-1].file):
             return None
     # A function that held the steps too, as `train_and_save` does, says nothing of this stop.
-    usual = {one.function for known in before if known != stack for one in frames_of(known)}
-    return _patience_for([*spans, *(one.function for one in frames if one.function not in usual)])
-
-
-def is_in_event_loop(stack: str) -> bool:
-    return bool(_EVENT_LOOP.search(frames_of(stack)[-1].file))
+    usual = {frame.function for known in before if known != stack for frame in frames_of(known)}
+    unusual = [frame.function for frame in frames if frame.function not in usual]
+    return _patience_for(spans + unusual)
 
 
 def _patience_for(names: list[str]) -> int:

@@ -14,14 +14,14 @@ MAX_GROUPS, _FRAMES_SHOWN, _RANKS_LISTED = 8, 48, 256
 _WAITING = ("collective", "gpu")  # causes of a hang that another rank can be to blame for
 
 
-def describe_stack(one: ThreadStack) -> dict[str, Any]:
+def describe_stack(thread: ThreadStack) -> dict[str, Any]:
     """The frames are the innermost, with the outermost of them first."""
     return {
-        "thread": one.name,
-        "line": line_of(one.stack).as_data(),
-        "frames": [frame.as_data() for frame in frames_of(one.stack)[-_FRAMES_SHOWN:]],
-        "since_ns": one.since_ns,
-        "seen_ns": one.seen_ns,
+        "thread": thread.name,
+        "line": line_of(thread.stack).as_data(),
+        "frames": [frame.as_data() for frame in frames_of(thread.stack)[-_FRAMES_SHOWN:]],
+        "since_ns": thread.since_ns,
+        "seen_ns": thread.seen_ns,
     }
 
 
@@ -45,24 +45,31 @@ class RankStacks:
 
     def _alike(self, ranks: Iterable[Process]) -> list[list[Process]]:
         alike: dict[str, list[Process]] = {}
-        for process in sorted(ranks, key=lambda one: (one.rank, one.key)):
+        for process in sorted(ranks, key=lambda process: (process.rank, process.key)):
             if process in self.stacks:
                 alike.setdefault(self.stacks[process][0].stack, []).append(process)
         return sorted(alike.values(), key=len)
 
     def stuck(self, ranks: Collection[Process], absent: Collection[int]) -> list[Process]:
         """Those that the others wait for. `absent` have not entered a collective."""
-        if not (hung := [one for one in ranks if one in self.hangs]):
+        if not (hung := [process for process in ranks if process in self.hangs]):
             return []
         if absent:
-            return sorted((one for one in ranks if one.rank in absent), key=lambda one: one.rank)
+            return sorted(
+                (process for process in ranks if process.rank in absent),
+                key=lambda process: process.rank,
+            )
         alike = self._alike(ranks)
-        waiting = {one for one in hung if self.hangs[one].details.get("cause") in _WAITING}
+        waiting = {
+            process for process in hung if self.hangs[process].details.get("cause") in _WAITING
+        }
         if not waiting:
-            return sorted(hung, key=lambda one: one.rank)
-        others = [one for group in alike if waiting.isdisjoint(group) for one in group]
+            return sorted(hung, key=lambda process: process.rank)
+        others = [process for group in alike if waiting.isdisjoint(group) for process in group]
         is_odd = len(alike) > 1 and len(alike[0]) < len(alike[1])
-        return [one for one in others if one in self.hangs] or (alike[0] if is_odd else [])
+        return [process for process in others if process in self.hangs] or (
+            alike[0] if is_odd else []
+        )
 
     def line(self, process: Process) -> Frame | None:
         hang = self.hangs.get(process)
@@ -78,7 +85,7 @@ class RankStacks:
         alike = sorted(self._alike(ranks), key=lambda group: group[0] not in stuck)
         return [
             {
-                "ranks": [one.rank for one in group[:_RANKS_LISTED]],
+                "ranks": [process.rank for process in group[:_RANKS_LISTED]],
                 "count": len(group),
                 "stuck": group[0] in stuck,
                 "host": group[0].host,

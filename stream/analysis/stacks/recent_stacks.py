@@ -1,8 +1,10 @@
 """What each thread of a process has been doing lately."""
 
+import re
 from collections import Counter, deque
 from typing import NamedTuple
 
+from ...model.frames import Frame, frames_of, line_of
 from ...model.process import Process
 from ...model.rows import NO_TIME, Rows
 from ...model.stacks import THREAD_LANES, WORKER_LANES, ThreadStack, samples_in
@@ -12,6 +14,7 @@ from .stack_times import SURE_PERIODS
 MAX_THREADS = 8
 _MAX_LANES, _SAMPLES_KEPT = 64, 256
 _STALE_NS = 2 * 10**9  # behind the newest: that thread has ended, or is no longer sampled
+_EVENT_LOOP = re.compile(r"(^|/)(selectors\.py|asyncio/\w+\.py)$")
 
 
 class _Seen(NamedTuple):
@@ -46,13 +49,13 @@ class RecentStacks:
         """Of the threads that were seen since then. `first_tid` leads, or else the main thread."""
         last = {lane: own[-1] for lane, own in self._lanes.items()}
         # Not by the workers, whose samples can come seconds before the process's own.
-        own = (one.seen_ns for lane, one in last.items() if lane < WORKER_LANES)
+        own = (seen.seen_ns for lane, seen in last.items() if lane < WORKER_LANES)
         if (newest_ns := max(own, default=None)) is None:
             return []
         since_ns = max(since_ns, newest_ns - _STALE_NS)
         leading = THREAD_LANES + first_tid, THREAD_LANES + self._process.pid
         lanes = sorted(
-            (lane for lane, one in last.items() if one.seen_ns > since_ns),
+            (lane for lane, seen in last.items() if seen.seen_ns > since_ns),
             key=lambda lane: (lane != leading[0], lane != leading[1], lane < WORKER_LANES, lane),
         )
         named = (ThreadStack(thread_name(self._process, lane), *last[lane][:3]) for lane in lanes)
@@ -60,15 +63,29 @@ class RecentStacks:
 
     def sampled_from_ns(self, tid: int, from_ns: int, to_ns: int) -> int:
         """Where this period's stacks begin, without one that may have been seen only before it."""
-        for one in self._lanes.get(THREAD_LANES + tid, ()):
-            until_ns = min(one.seen_ns, to_ns)
-            if one.since_ns < from_ns < until_ns < from_ns + SURE_PERIODS * one.period_ns:
+        for seen in self._lanes.get(THREAD_LANES + tid, ()):
+            until_ns = min(seen.seen_ns, to_ns)
+            if seen.since_ns < from_ns < until_ns < from_ns + SURE_PERIODS * seen.period_ns:
                 return until_ns
         return from_ns
 
     def times_ns(self, tid: int, from_ns: int, to_ns: int) -> Counter[str]:
         """For how long a thread was in each stack."""
         times = Counter[str]()
-        for one in self._lanes.get(THREAD_LANES + tid, ()):
-            times[one.stack] += max(min(one.seen_ns, to_ns) - max(one.since_ns, from_ns), 0)
+        for seen in self._lanes.get(THREAD_LANES + tid, ()):
+            times[seen.stack] += max(min(seen.seen_ns, to_ns) - max(seen.since_ns, from_ns), 0)
         return +times
+
+    def busiest(self, tid: int, from_ns: int, to_ns: int) -> tuple[str, int]:
+        """A stack of the line on which a thread spent longest, if any, and that line's time."""
+        times = self.times_ns(tid, from_ns, to_ns)
+        busy = [stack for stack in times if not is_in_event_loop(stack)]
+        by_line = Counter[Frame]()
+        for stack in busy:
+            by_line[line_of(stack)] += times[stack]
+        stack = max(busy, key=lambda stack: (by_line[line_of(stack)], times[stack]), default="")
+        return stack, by_line[line_of(stack)] if stack else 0
+
+
+def is_in_event_loop(stack: str) -> bool:
+    return bool(_EVENT_LOOP.search(frames_of(stack)[-1].file))

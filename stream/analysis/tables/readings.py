@@ -1,4 +1,4 @@
-"""What counters and marks say: the latest values, and that the GPU's memory has run out."""
+"""What counters say: their latest values, and why the GPU's clock was held down."""
 
 import math
 from collections.abc import Iterator
@@ -8,22 +8,18 @@ import numpy as np
 from ...columns.intervals import groups
 from ...columns.memo import factorize
 from ...model.digest import CPU, Tables
-from ...model.frames import line_of
-from ...model.incident import Incident
 from ...model.kinds import Kind
-from ...model.metadata import decode_metadata, whole
-from ...model.rows import NO_TIME, Rows
+from ...model.metadata import decode_metadata
+from ...model.rows import Rows
 from ...model.tally import Tally, merge
 from ...model.text import short_label
-from ..incidents.span_places import stack_in
 from .sums import gather
 
-ALLOCATOR, OUT_OF_MEMORY = "GPU allocator", "CUDA out of memory"
+ALLOCATOR = "GPU allocator"
 CLOCK, THROTTLING, UNTHROTTLED = "GPU clock", "GPU throttling", ""
 COUNTER = "counter/"  # before the name of one of the job's own
 MAX_COUNTERS = 64
 _LATEST = 8  # samples of one counter, each of which may have other series
-_QUIET_NS = 10 * 10**9
 
 
 def _numbers(members: bytes) -> Iterator[tuple[str, float]]:
@@ -77,33 +73,3 @@ def throttling_in(parts: list[Rows]) -> Tables:
             values = np.array([[1, round(lost * 1e9)]])
             rows.setdefault(device, []).append(Tally(reasons[-1:] or [UNTHROTTLED], values))
     return {("throttling", device): merge(own) for device, own in rows.items()}
-
-
-class MemoryWatch:
-    """A job that searches for its batch size runs out many times in a row, which is told once."""
-
-    def __init__(self) -> None:
-        self._told_ns = NO_TIME
-
-    def check(self, parts: list[Rows]) -> Iterator[Incident]:
-        marks = gather(parts, frozenset({Kind.INSTANT}), "name", "start_ns", "metadata")
-        marks = marks.where(marks["name"] == OUT_OF_MEMORY)
-        for at_ns, members in sorted(
-            zip(marks["start_ns"].tolist(), marks["metadata"], strict=True)
-        ):
-            if abs(at_ns - self._told_ns) > _QUIET_NS:
-                self._told_ns = at_ns
-                yield _out_of_memory(at_ns, members)
-
-
-def _out_of_memory(at_ns: int, members: bytes) -> Incident:
-    values = decode_metadata(members)
-    device, wanted, free = (whole(values, key) for key in ("device", "bytes", "free bytes"))
-    text = (
-        f"GPU {device} ran out of memory: {wanted / 1e6:,.0f} MB wanted, {free / 1e6:,.0f} MB free"
-    )
-    details: dict[str, object] = {"device": device, "bytes": wanted, "free_bytes": free}
-    if stack := stack_in(values):
-        text += f"; at {line_of(stack).in_words}"
-        details["line"] = line_of(stack).as_data()
-    return Incident("out_of_memory", at_ns, at_ns, text, details)

@@ -1,0 +1,70 @@
+"""What a detector is given, and what it yields. See policy.py for how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ...model.digest import Digest
+from ...model.incident import Incident
+from ...model.process import Process
+from ...model.rows import Rows
+from ..stacks.lines import StretchLines
+from ..stacks.recent_stacks import RecentStacks
+from ..tables.sums import Sums
+from ..time.steps import SlowStep
+from .span_times import SpanTimes
+
+
+class News(NamedTuple):
+    """What is new with one digest."""
+
+    digest: Digest
+    parts: list[Rows]
+    sums: Sums
+    open_spans: Rows
+    slow_steps: list[SlowStep]
+    step_lines: dict[int, StretchLines]  # of slow steps whose stacks have come, by `done_ns`
+    stacks_until_ns: int  # every stack before this time has come
+    silent_ns: int  # for how long nothing has been heard of the process
+    is_final: bool
+
+
+class Context(NamedTuple):
+    """What the detectors of one process share."""
+
+    process: Process
+    hang_ns: int
+    stacks: RecentStacks
+    span_times: SpanTimes
+
+
+class Candidate(NamedTuple):
+    """What may become an incident once its stacks have come. Most come from `awaiting_line`."""
+
+    start_ns: int
+    end_ns: int  # it needs the stacks up to this time
+    is_ready: Callable[[News], bool]
+    conclude: Callable[[News], Incident | None]
+    patience_ns: int = 30 * 10**9  # this long after its end, it is concluded with what there is
+    is_held: bool = True  # if not, its detector yields it with each digest for as long as it stands
+
+
+class Detector(ABC):
+    """Watches the activities of one process, on its host."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @abstractmethod
+    def check(self, news: News) -> Iterable[Incident | Candidate]:
+        """Called with each digest. An incident is told at once."""
+
+    def start_over(self) -> None:  # noqa: B027
+        """Called during a pause, and after a change of the clock."""
+
+
+class DigestDetector(ABC):
+    """Watches only the digests of one process, so a hub runs it too and finds the same."""
+
+    @abstractmethod
+    def check(self, digest: Digest, is_final: bool) -> Iterable[Incident]: ...

@@ -1,0 +1,115 @@
+"""Every type of incident: which detector finds it, and what is done about it.
+
+To add one, write a `Detector` (see out_of_memory.py) and give it a row in `POLICIES`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...model.incident import Incident
+from .base import Detector, DigestDetector
+from .hangs import HangDetector
+from .out_of_memory import OutOfMemoryDetector
+from .slow_spans import SlowSpanDetector
+from .slow_steps import SlowStepDetector
+from .slowdowns import SlowdownDetector
+
+_SECOND = 10**9
+
+
+def _last_seconds(start_ns: int, end_ns: int) -> tuple[int, int]:
+    return max(start_ns, end_ns - 15 * _SECOND), end_ns
+
+
+class Policy(NamedTuple):
+    detector: type[Detector] | type[DigestDetector] | None = None
+    # Its counter and that one's help. With a detector and none, it is `<type>_incidents_total`.
+    metric: tuple[str, str] | None = None
+    option: str = ""  # a replay that sets this option judges anew, and does not retell the recorded
+    logged_per_minute: int = 1
+    saves_recorder: bool = False
+    # From its start and end in nanoseconds, the stretch whose exact activities the store keeps.
+    kept: Callable[[int, int], tuple[int, int]] | None = _last_seconds
+    is_shared: bool = False  # by the job's ranks, so that stretch is kept of each
+    # It comes with the batch of any rank, and names its own in its text and in `details["rank"]`.
+    is_of_job: bool = False
+    is_lasting: bool = False  # it goes on until an incident that `ends` it
+    ends: str = ""
+    replaces_start: bool = False  # it says all that the incident which it ends did
+    slows_steps: bool = False  # so none is kept as typical while it lasts
+    is_grave: bool = False  # in a list that is too long, all others give way first
+    is_listed_by_rank: bool = False  # though several ranks say it at one time
+    is_in_first_field: bool = False  # of a digest for a hub, which takes no other types there
+
+
+POLICIES = {
+    "slow_step": Policy(
+        SlowStepDetector,
+        ("slow_steps_total", "Steps far slower than their neighbours."),
+        option="slow_step_factor",
+        saves_recorder=True,
+        kept=lambda start, end: (start, end),
+        is_in_first_field=True,
+    ),
+    "slow_span": Policy(
+        SlowSpanDetector,
+        ("slow_spans_total", "Annotations far slower than others of their name."),
+        option="slow_step_factor",
+        saves_recorder=True,
+    ),
+    "out_of_memory": Policy(
+        OutOfMemoryDetector,
+        ("out_of_memory_total", "Times that it ran out of GPU memory."),
+        saves_recorder=True,
+        kept=lambda start, end: (start - 2 * _SECOND, end + _SECOND),
+        is_grave=True,
+    ),
+    "hang": Policy(
+        HangDetector,
+        ("hangs_total", "Hangs."),
+        option="hang_seconds",
+        logged_per_minute=8,
+        saves_recorder=True,
+        kept=lambda start, end: (start - 2 * _SECOND, end),
+        is_shared=True,
+        is_lasting=True,
+        is_grave=True,
+        is_listed_by_rank=True,
+        is_in_first_field=True,
+    ),
+    "hang_ended": Policy(
+        ends="hang",
+        option="hang_seconds",
+        logged_per_minute=8,
+        kept=lambda start, end: (start, end + _SECOND),
+        is_grave=True,
+        is_listed_by_rank=True,
+        is_in_first_field=True,
+    ),
+    "slowdown": Policy(
+        SlowdownDetector,
+        ("slowdowns_total", "Stretches of steps that stayed slower than usual."),
+        kept=lambda start, _: (start - _SECOND, start + 15 * _SECOND),  # it can last for hours
+        is_lasting=True,
+        slows_steps=True,
+        is_grave=True,
+    ),
+    "slowdown_ended": Policy(ends="slowdown", replaces_start=True, kept=None, is_grave=True),
+    # The tracker finds these, since it has all ranks.
+    "straggler": Policy(
+        kept=lambda start, end: (start - 2 * _SECOND, end),
+        is_shared=True,
+        is_of_job=True,
+        is_grave=True,
+    ),
+}
+
+
+def policy_of(incident_type: str) -> Policy:
+    """A file or a store of another release can hold any type."""
+    return POLICIES.get(incident_type, Policy())
+
+
+def subject_of(incident: Incident) -> str:
+    """Its type, or the one that it ends."""
+    return policy_of(incident.type).ends or incident.type
