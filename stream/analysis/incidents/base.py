@@ -19,8 +19,8 @@ class News(NamedTuple):
     """What is new with one digest."""
 
     digest: Digest
-    parts: list[Rows]
-    sums: Sums
+    parts: list[Rows]  # its activities, from which `gather` picks those of some kinds
+    sums: Sums  # the same taken apart, with only a few columns
     open_spans: Rows
     slow_steps: list[SlowStep]
     step_lines: dict[int, StretchLines]  # of slow steps whose stacks have come, by `done_ns`

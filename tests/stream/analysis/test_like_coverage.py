@@ -48,7 +48,7 @@ def slowdowns(*phases, **how):
     for at in range(0, len(steps), 10):
         own = steps[at : at + 10]
         digest = Digest(own[0].start_ns, own[-1].end_ns, steps=own)
-        found += detector.add(unpack_digest(pack_digest(digest)))
+        found += detector.check(unpack_digest(pack_digest(digest)), is_final=False)
     return found
 
 
@@ -103,7 +103,8 @@ def test_slowdown_lasts_through_a_capture_and_does_not_seem_cured_by_the_end_of_
     assert ended.end_ns - ended.start_ns == pytest.approx(60 * SECOND, rel=0.05)
     assert ended.details["mean_ns"] == pytest.approx(30 * MS, rel=0.1)
     _, ended = slowdowns((30, EVERY_OP), (30, EVERY_OP, 1.4), (60, SLICES, 1.4), step_ms=500)
-    assert "may go on now that ops are sampled" in ended.text
+    assert (ended.start_ns, ended.end_ns) == pytest.approx((30 * SECOND, 60 * SECOND), rel=0.05)
+    assert "may go on" in ended.text  # no value holds this doubt
 
 
 def slow_steps(*phases):

@@ -28,9 +28,9 @@ def incidents(*phases, noise=0.05, seed=0, digest_ns=SECOND // 2):
             if now > digest.start_ns + digest_ns:
                 digest.tables = {("idle", 0): tally_of(uses), ("cpu_ops", CPU): tally_of({op: 1})}
                 digest.end_ns = now
-                found += detector.add(digest)
+                found += detector.check(digest, is_final=False)
                 digest, uses = Digest(now, now), {}
-    return found + detector.add(digest, final=True)
+    return [*found, *detector.check(digest, is_final=True)]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -42,7 +42,7 @@ def test_eight_slow_seconds_have_a_start_an_end_and_a_cause(seed, digest_ns):
     told = ended.details
     assert (told["step"], told["steps"], told["cause"]) == (151, 55, "data_loading")
     assert ended.end_ns - ended.start_ns == pytest.approx(55 * 145 * MS, rel=0.03)
-    assert told["grew_ns"] == pytest.approx(91 * MS, rel=0.1) and "in data loading" in ended.text
+    assert told["grew_ns"] == pytest.approx(91 * MS, rel=0.1)
 
 
 def test_one_that_lasts_to_the_end_of_the_run_ends_with_it_and_long_steps_count_too():

@@ -107,9 +107,10 @@ def test_a_stall_is_told_once_for_the_outermost_span_with_where_its_time_went_al
 
     digest = serve([20] * 10 + [2000], inner)
     (slow,) = digest.incidents
-    assert slow.text == (
-        "request took 2.0 s, not 20.0 ms; 2.0 s went to a sync; its GPU work took 2.0 s"
-    )
+    told = slow.details
+    assert (told["span"], told["usual_ns"], told["cause"]) == ("request", 20 * MS, "sync")
+    assert slow.end_ns - slow.start_ns == 2 * SECOND
+    assert told["causes_ns"]["sync"] == told["gpu_ns"] == 2 * SECOND - 2 * MS
     assert slow.details["metadata"] == {"number": 10}
     relayed = unpack_digest(pack_digest(digest))
     assert relayed.incidents == [slow]
