@@ -8,6 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ..stream.analysis.incidents.policy import policy_of
 from ..stream.analysis.ranks.stragglers import FEWEST_COLLECTIVES
 from ..stream.analysis.time.idle import CAUSES
 from ..stream.config.times import instant_text
@@ -313,5 +314,5 @@ def job_lines(jobs: list[dict[str, Any]]) -> Iterator[Text]:
 
 
 def incident_line(incident: dict[str, Any]) -> Text:
-    prefix = "" if incident["type"] == "straggler" else f"{who(incident)}: "
+    prefix = "" if policy_of(incident["type"]).is_of_job else f"{who(incident)}: "
     return line(prefix + incident["text"], "yellow")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import trio
 
+from ...stream.analysis.incidents.policy import policy_of, subject_of
 from ...stream.config.capture_request import Request
 from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
-from ...stream.model.incident import LASTING
 from ...stream.model.losses import Ledger
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
@@ -36,12 +36,8 @@ def last_seconds(
     It empties the list as it goes, since the history fills anew while a save is written.
     """
     since_ns = max((batch.clock_ns for batch in batches), default=0) - round(seconds * 1e9)
-    latest = {
-        (batch.process, one.type.removesuffix("_ended")): one
-        for batch in batches
-        for one in batch.incidents
-    }
-    going_on = [one for one in latest.values() if one.type in LASTING]
+    latest = {(batch.process, subject_of(one)): one for batch in batches for one in batch.incidents}
+    going_on = [one for one in latest.values() if policy_of(one.type).is_lasting]
     if reaches_hangs:
         hung_ns = [one.start_ns for one in going_on if one.type == "hang"]
         since_ns = min([since_ns, *(at_ns - round(seconds * 1e9) for at_ns in hung_ns)])

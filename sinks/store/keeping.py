@@ -1,22 +1,15 @@
-"""Chooses the stretches whose exact activities are kept when the others go. No I/O."""
+"""Chooses the typical steps whose exact activities are kept, like those of incidents. No I/O."""
 
 import statistics
 from collections import deque
 
-from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.digest import Step
-from ...stream.model.incident import Incident
 from ...stream.model.rows import Rows
 from ...stream.model.sampling import is_sampled, stretches_in
 
 HOUR_NS = 3600 * 10**9
 _GATHERING_NS = 15 * 10**9
 _CANDIDATES = 128
-
-
-def stretch_of(incident: Incident) -> tuple[int, int] | None:
-    kept = policy_of(incident.type).kept
-    return kept(incident.start_ns, incident.end_ns) if kept else None
 
 
 class TypicalSteps:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from ...stream.analysis.incidents.policy import policy_of, subject_of
 from ...stream.analysis.time.time_accounting import OPEN_GAP_NS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
@@ -25,7 +26,7 @@ from ..files.free_space import reason_of
 from .activity_files import ActivityFiles
 from .drafts import Drafts
 from .growing import FILE_ROWS, GrowingTable
-from .keeping import TypicalSteps, stretch_of
+from .keeping import TypicalSteps
 from .minutes import Minute, RankState
 from .retention import Retention
 
@@ -131,22 +132,19 @@ class StoreWriter:
             self._put_lists(member)
 
     def _add_incident(self, member: _Member, incident: Incident) -> None:
-        job = member.stored.process.job
-        if incident.type == "straggler":  # it is told with the batch of any rank
+        job, policy = member.stored.process.job, policy_of(incident.type)
+        if policy.is_of_job:
             ranks = {
                 at.rank: one for at, one in self._members.items() if at.job == job and not at.helper
             }
             member = ranks.get(incident.details["rank"], member)
         details = f"{{{encode_metadata(incident.details).decode()}}}"
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
-        if incident.type.startswith("slowdown"):
-            member.typical.is_slowed = incident.type == "slowdown"
-        if stretch := stretch_of(incident):
-            # A slow step or a slowdown that other ranks share is an incident of each.
-            is_shared = incident.type in ("hang", "straggler")
-            for process, one in self._members.items():
-                if one is member or (is_shared and process.job == job):
-                    self._keep(one, *stretch, incident.type)
+        if policy_of(subject_of(incident)).slows_steps:
+            member.typical.is_slowed = not policy.ends
+        for process, one in self._members.items():
+            if policy.kept and (one is member or (policy.is_shared and process.job == job)):
+                self._keep(one, *policy.kept(incident.start_ns, incident.end_ns), incident.type)
 
     def _keep(self, member: _Member, start_ns: int, end_ns: int, reason: str) -> None:
         if not member.stored.process.origin.is_summarised:

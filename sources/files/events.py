@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import UNSET
 
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.rows import NO_TIME
 from ...stream.wire.nats.schema import Time
@@ -130,8 +131,8 @@ class EventReader:
         except (KeyError, TypeError, ValueError, msgspec.DecodeError):
             self.contents.skipped[MALFORMED] += 1
             return
-        # A straggler belongs to a whole job, and is found again from its collectives.
-        if said.type != "straggler" and len(self.contents.incidents) < _MAX_INCIDENTS:
+        # What belongs to a whole job is found again from its collectives.
+        if not policy_of(said.type).is_of_job and len(self.contents.incidents) < _MAX_INCIDENTS:
             self.contents.incidents.append(Incident(*msgspec.structs.astuple(said)))
 
     def _pair(self, event: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import trio
 
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.config.settings import Config
 from ...stream.model.batch import Shipment
 from ...stream.model.incident import Incident
@@ -67,11 +68,8 @@ class Player:
 
     def _is_retold(self, incident: Incident) -> bool:
         """Whoever sets a threshold asks for a new judgement."""
-        config = self._config
-        if incident.type.startswith("hang") and config.hang_seconds != Config.hang_seconds:
-            return False
-        is_anew = config.slow_step_factor != Config.slow_step_factor
-        is_anew &= incident.type in ("slow_step", "slow_span")
+        option = policy_of(incident.type).option
+        is_anew = option and getattr(self._config, option) != getattr(Config, option)
         return not is_anew and not self._loop
 
     def _slices(self, longest_ns: int) -> Iterator[tuple[int, int]]:

@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ...stream.analysis.incidents.policy import POLICIES, policy_of, subject_of
 from ...stream.analysis.incidents.tracker import IncidentTracker, describe_incident
 from ...stream.analysis.ranks.stragglers import JobSummary, Straggler
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest, Tables
-from ...stream.model.incident import LASTING, Incident, ReportedIncident
+from ...stream.model.incident import Incident, ReportedIncident
 from ...stream.model.losses import NO_END, Dropped, Ledger, Loss
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
@@ -46,22 +47,22 @@ def incidents_of(store: Store, choice: ResolvedSelection) -> list[ReportedIncide
     stored = {one.id: one for one in choice.periods}
     found: deque[tuple[Process, Incident]] = deque(maxlen=MAX_INCIDENTS)
     going_on: dict[tuple[str, str], Incident] = {}
-    lasting, is_whole = [*LASTING, *(f"{one}_ended" for one in LASTING)], choice.is_whole
+    lasting = [name for name, policy in POLICIES.items() if policy.is_lasting or policy.ends]
     for rows in store.scan(Incidents, min(one.start_ns for one in stored.values())):
         for key, own in split_by_process(rows, stored):
             from_ns, to_ns = choice.periods[stored[key]]
             starts, ends = own["start_ns"], own["end_ns"]
             is_inside = (ends > from_ns) & (starts < to_ns) | (starts >= from_ns) & (ends <= to_ns)
-            is_inside |= is_whole
+            is_inside |= choice.is_whole
             for at in (is_inside | np.isin(own["type"], lasting)).nonzero()[0].tolist():
                 sort, details = own["type"][at], _decoded(own["details"][at], dict)
                 one = Incident(sort, int(starts[at]), int(ends[at]), own["text"][at], details)
                 if is_inside[at]:
                     found.append((stored[key].process, one))
-                elif one.end_ns <= from_ns and sort in LASTING:
+                elif one.end_ns <= from_ns and policy_of(sort).is_lasting:
                     going_on[key, sort] = one
                 elif one.end_ns <= from_ns:
-                    going_on.pop((key, sort.removesuffix("_ended")), None)
+                    going_on.pop((key, subject_of(one)), None)
     found.extend((stored[key].process, one) for (key, _), one in going_on.items())
     ordered = sorted(found, key=lambda one: (one[1].start_ns, one[1].end_ns, one[0].rank))
     return [describe_incident(*one, number) for number, one in enumerate(ordered, 1)]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 INCIDENT_EVENT = "kinestream_incident"  # the metadata event that records one in a trace file
-LASTING = ("hang", "slowdown")  # each goes on until an incident of its type with "_ended"
 
 
 class Incident(NamedTuple):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..analysis.incidents.policy import policy_of
 from ..analysis.time.idle import UNOBSERVED, in_words
 from ..model.batch import Batch
 from ..model.digest import CPU
@@ -26,7 +27,7 @@ class Headlines:
         return Headlines(**{name: getattr(self, name) + getattr(other, name) for name in names})
 
     def add(self, batch: Batch) -> None:
-        self.incidents.update(one.type for one in batch.incidents if "_ended" not in one.type)
+        self.incidents.update(one.type for one in batch.incidents if not policy_of(one.type).ends)
         main_thread = self._of_helpers.pop(batch.process.key, None) or Counter()
         if not batch.process.helper:
             self.main_thread.update(main_thread)

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.config.times import period_text, time_text
-from ...stream.model.incident import LASTING
 from ...stream.model.text import duration_text, short_label
 from ...stream.recording.runs import unfinished_text
 from .. import terminal
@@ -80,13 +80,15 @@ def trend_lines(run: dict[str, Any]) -> Iterator[RenderableType]:
 
 def incident_lines(incidents: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
     """Ranks that say the same at one time share a line. If they are many, slow steps give way."""
-    ended = {
-        (one["process"], one["start_ns"]) for one in incidents if one["type"] == "slowdown_ended"
+    replaced = {
+        (policy.ends, one["process"], one["start_ns"])
+        for one in incidents
+        if (policy := policy_of(one["type"])).replaces_start
     }
     alike: list[list[dict[str, Any]]] = []
     latest: dict[str, list[dict[str, Any]]] = {}
     for one in sorted(incidents, key=lambda one: (one["start_ns"], one["end_ns"])):
-        if one["type"] == "slowdown" and (one["process"], one["start_ns"]) in ended:
+        if (one["type"], one["process"], one["start_ns"]) in replaced:
             continue
         group = latest.get(key := f"{one['type']} {one['details'].get('cause')}")
         is_new_rank = group and all(one["process"] != other["process"] for other in group[-8:])
@@ -94,7 +96,7 @@ def incident_lines(incidents: list[dict[str, Any]], most: int) -> Iterator[Rende
             group
             and is_new_rank
             and one["start_ns"] < group[0]["end_ns"]
-            and "hang" not in one["type"]
+            and not policy_of(one["type"]).is_listed_by_rank
         ):
             group.append(one)
         else:
@@ -103,7 +105,7 @@ def incident_lines(incidents: list[dict[str, Any]], most: int) -> Iterator[Rende
     by_weight = sorted(
         alike,
         key=lambda group: (
-            not group[0]["type"].startswith((*LASTING, "out_of_memory")),
+            not policy_of(group[0]["type"]).is_grave,
             group[0]["start_ns"] - group[0]["end_ns"],
         ),
     )

@@ -20,6 +20,7 @@ from ...sources.store.exact import Exact
 from ...sources.store.selection import ResolvedSelection, runs_in
 from ...sources.store.store import Store
 from ...sources.store.sums import sums_of
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.analysis.ranks.stragglers import JobSummary
 from ...stream.model.batch import Batch
 from ...stream.model.process import Process
@@ -209,9 +210,10 @@ def _describe_run(run: Run) -> dict[str, Any]:
 
 
 def _most_telling(incidents: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """If they are too many, the shortest slow steps give way."""
+    """If they are too many, the shortest that are not grave give way."""
     by_weight = sorted(
-        incidents, key=lambda one: (one["type"] == "slow_step", one["start_ns"] - one["end_ns"])
+        incidents,
+        key=lambda one: (not policy_of(one["type"]).is_grave, one["start_ns"] - one["end_ns"]),
     )
     kept = sorted(by_weight[:_INCIDENTS_LISTED], key=lambda one: one["id"])
     return [{name: value for name, value in one.items() if name != "details"} for one in kept]

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 import orjson
 
+from ...analysis.incidents.policy import POLICIES, policy_of
 from ...analysis.tables.declarations import STORED, RowKey
 from ...analysis.tables.view import coverage_of
 from ...analysis.time.idle import CAUSES
@@ -20,8 +21,6 @@ from ...model.tally import OTHER, Tally
 from ...model.text import valid_unicode
 from .schema import MalformedError, PackedDigest, PackedIncident
 
-_LATER_TYPES = ("slow_span", "out_of_memory")
-
 
 def _pack_incident(one: Incident) -> PackedIncident:
     details = b"{%b}" % encode_metadata(one.details)
@@ -32,6 +31,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
     tables = {key: one for key, one in digest.tables.items() if key[0] in STORED}
     paces = [one.gpu_pace_ns for one in digest.steps]
     is_full = ("coverage", CPU) not in tables and all(step.is_full for step in digest.steps)
+    incidents = list(map(_pack_incident, digest.incidents))
     return PackedDigest(
         digest.start_ns,
         digest.end_ns,
@@ -44,7 +44,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
             (*one[:3], [one.split[part] for part in PARTS if one.split], one.is_slow)
             for one in digest.steps
         ],
-        [_pack_incident(one) for one in digest.incidents if one.type not in _LATER_TYPES],
+        [one for one in incidents if policy_of(one[0]).is_in_first_field],
         _pack_incident(digest.hang) if digest.hang else None,
         list(digest.collectives),
         list(digest.entered.values()),
@@ -55,7 +55,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
             if one.longest is not None
         ],
         paces if any(paces) else [],
-        [_pack_incident(one) for one in digest.incidents if one.type in _LATER_TYPES],
+        [one for one in incidents if not policy_of(one[0]).is_in_first_field],
         [] if is_full else [step.op_coverage for step in digest.steps],
     )
 
@@ -105,7 +105,8 @@ def _known_cause(key: str) -> str:
 
 def unpack_digest(packed: PackedDigest) -> Digest:
     paces = itertools.chain(packed.gpu_paces, itertools.repeat(0))
-    later = (one for one in packed.more_incidents if one[0] in _LATER_TYPES)
+    known = {name for name, policy in POLICIES.items() if not policy.is_of_job}
+    later = (one for one in packed.more_incidents if one[0] in known)
     tables = _unpack_tables(packed)
     overall = coverage_of([tables])  # which is all that an older host says
     coverages = packed.op_coverages or itertools.repeat(1.0 if overall is None else overall)
