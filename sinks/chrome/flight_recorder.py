@@ -6,11 +6,11 @@ from pathlib import Path
 
 import trio
 
+from ...stream.analysis.incidents.policy import policy_of, subject_of
 from ...stream.config.capture_request import Request
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
-from ...stream.model.incident import LASTING
 from ...stream.model.losses import Ledger
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.rows import Rows
@@ -35,11 +35,11 @@ def last_seconds(
     """
     since_ns = max((batch.clock_ns for batch in batches), default=0) - round(seconds * 1e9)
     latest = {
-        (batch.process, incident.type.removesuffix("_ended")): incident
+        (batch.process, subject_of(incident)): incident
         for batch in batches
         for incident in batch.incidents
     }
-    going_on = [incident for incident in latest.values() if incident.type in LASTING]
+    going_on = [incident for incident in latest.values() if policy_of(incident.type).is_lasting]
     if reaches_hangs:
         hung_ns = [incident.start_ns for incident in going_on if incident.type == "hang"]
         since_ns = min([since_ns, *(at_ns - round(seconds * 1e9) for at_ns in hung_ns)])

@@ -7,6 +7,7 @@ from dataclasses import asdict
 import numpy as np
 from msgspec import structs
 
+from ...stream.analysis.incidents.policy import owner_of, policy_of, subject_of
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CollectiveCall, Digest, Standing, Step
 from ...stream.model.errors import describe
@@ -29,7 +30,7 @@ from ..files.free_space import reason_of
 from .activity_files import ActivityFiles
 from .drafts import Drafts
 from .growing import FILE_ROWS, GrowingTable
-from .keeping import TypicalSteps, stretch_of
+from .keeping import TypicalSteps
 from .minutes import StoredMinute
 from .retention import Retention
 
@@ -107,7 +108,7 @@ class StoreWriter:
             self._activities.add(member.stored, snapshot.rank, batch.rows)
             member.typical.see(batch.rows)
         for incident in batch.incidents:
-            self._add_incident(self._members.get(batch.owner_of(incident), member), incident)
+            self._add_incident(self._members.get(owner_of(incident, batch), member), incident)
         if batch.digest:
             self._add_digest(member, batch.digest)
         for rank, standing in batch.standings.items():
@@ -139,17 +140,14 @@ class StoreWriter:
         return member.minute
 
     def _add_incident(self, member: _Member, incident: Incident) -> None:
-        job = member.snapshot.job
+        job, policy = member.snapshot.job, policy_of(incident.type)
         details = f"{{{encode_metadata(incident.details).decode()}}}"
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
-        if incident.type.startswith("slowdown"):
-            member.typical.is_slowed = incident.type == "slowdown"
-        if stretch := stretch_of(incident):
-            # A slow step or a slowdown that other ranks share is an incident of each.
-            is_shared = incident.type in ("hang", "straggler")
-            for one in self._members.values():
-                if one is member or (is_shared and one.snapshot.job == job):
-                    self._keep(one, *stretch, incident.type)
+        if policy_of(subject_of(incident)).slows_steps:
+            member.typical.is_slowed = not policy.ends
+        for one in self._members.values():
+            if policy.kept and (one is member or (policy.is_shared and one.snapshot.job == job)):
+                self._keep(one, *policy.kept(incident.start_ns, incident.end_ns), incident.type)
 
     def _keep(self, member: _Member, start_ns: int, end_ns: int, reason: str) -> None:
         if not member.snapshot.origin.is_summarised:

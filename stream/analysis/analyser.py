@@ -10,7 +10,8 @@ from ..model.losses import GPU_STOPPED, PAUSED, UNCOUNTED, Loss, hides_activitie
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from .budget.cost import CostMeter
-from .incidents.detectors import News, ProcessDetectors
+from .incidents.base import News
+from .incidents.detectors import ProcessDetectors
 from .ranks.collective_numbers import CollectiveNumbers
 from .tables.readings import readings_in
 from .tables.sums import with_roles

@@ -99,13 +99,6 @@ class Batch:
         for column in (*self.rows.columns.values(), *self.open_spans.columns.values()):
             column.flags.writeable = False
 
-    def owner_of(self, incident: Incident) -> Process:
-        """A straggler is told with the batch of any rank."""
-        rank = incident.details.get("rank") if incident.type == "straggler" else None
-        return next(
-            (peer for peer, own in self.standings.items() if own.rank == rank), self.process
-        )
-
     def __len__(self) -> int:
         return len(self.rows)
 

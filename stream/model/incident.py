@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 INCIDENT_EVENT = "kinestream_incident"  # the metadata event that records one in a trace file
-LASTING = ("hang", "slowdown")  # each goes on until an incident of its type with "_ended"
 
 
 class Incident(NamedTuple):
-    type: str  # slow_step, slow_span, out_of_memory, straggler, or the start or end of a LASTING
+    type: str  # see analysis/incidents/policy.py
     start_ns: int
     end_ns: int
     text: str
     details: dict[str, Any]
+
+    def extended(self, text: str, **details: object) -> "Incident":
+        return self._replace(text=self.text + text, details=self.details | details)
 
 
 class ReportedIncident(Struct):

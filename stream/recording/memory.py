@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from ..analysis.incidents.policy import owner_of
 from ..model.batch import Batch
 from ..model.digest import CollectiveCall, Digest, Standing, Step
 from ..model.incident import Incident
@@ -124,7 +125,7 @@ class MemoryRecording:
             most = _MOST_LOSSES if is_bounded else 1 << 16
             held.losses = compact_losses((*held.losses, *batch.losses), most)
         for incident in batch.incidents:
-            owner = self._held.get(batch.owner_of(incident), held)
+            owner = self._held.get(owner_of(incident, batch), held)
             owner.incidents.append(incident)
             if is_bounded and len(owner.incidents) > _MOST_INCIDENTS:
                 owner.incidents.popleft()

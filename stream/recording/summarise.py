@@ -3,12 +3,13 @@
 from collections import deque
 from typing import NamedTuple
 
+from ..analysis.incidents.policy import policy_of
 from ..analysis.incidents.tracker import describe_incident
 from ..analysis.tables.declarations import STORED
 from ..analysis.tables.view import as_shown
 from ..model.digest import Cut, Tables
 from ..model.extent import CPU, Extent
-from ..model.incident import LASTING, Incident, ReportedIncident
+from ..model.incident import Incident, ReportedIncident
 from ..model.losses import Dropped, Ledger
 from ..model.recorded import RecordedProcess
 from ..model.rows import Period
@@ -60,7 +61,7 @@ def summarise(
     for run in selection.runs:
         if compared := compare_ranks(recording, selection, run, tables_of_ranks, most_rows):
             jobs.append((run, compared.job))
-            if not any(told.type == "straggler" for told in incidents):
+            if not any(policy_of(told.type).is_of_job for told in incidents):
                 for process, incident in compared.untold:
                     incidents.append(describe_incident(process, incident, len(incidents) + 1))
     kinds = (own.tables.get(("activities", CPU)) for own in processes.values())
@@ -205,10 +206,10 @@ def incidents_of(recording: Recording, selection: ResolvedSelection) -> list[Rep
             or from_ns <= start_ns <= end_ns <= to_ns
         ):
             found.append((recorded, incident))
-        elif end_ns <= from_ns and incident.type in LASTING:
+        elif end_ns <= from_ns and policy_of(incident.type).is_lasting:
             going_on[recorded, incident.type] = incident
         elif end_ns <= from_ns:
-            going_on.pop((recorded, incident.type.removesuffix("_ended")), None)
+            going_on.pop((recorded, subject_of(incident)), None)
     found.extend((recorded, incident) for (recorded, _), incident in going_on.items())
     ordered = sorted(found, key=lambda own: (own[1].start_ns, own[1].end_ns, own[0].process.rank))
     return [

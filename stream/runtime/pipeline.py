@@ -7,6 +7,7 @@ from dataclasses import replace
 import trio
 from msgspec import structs
 
+from ..analysis.incidents.policy import policy_of
 from ..config.settings import Config
 from ..config.trace_ids import TraceIds
 from ..model.batch import Batch, Relayed, Shipment
@@ -193,7 +194,7 @@ class Pipeline:
                 batch = replace(batch, standings=standings)
         if not news:
             return batch
-        status.totals.incidents.update(told.type for told in news if "_ended" not in told.type)
+        status.totals.incidents.update(told.type for told in news if not policy_of(told.type).ends)
         for incident in () if batch.is_repeat else news:
             self._observers.tell("incident", **structs.asdict(incident))
             self._on_incident(incident)

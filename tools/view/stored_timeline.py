@@ -12,6 +12,7 @@ from ...sinks.websocket.timeline.selections import summary_of
 from ...sinks.websocket.view_requests import Stretch
 from ...sources.store.recording import StoreRecording
 from ...sources.store.store import Store
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.process import Process
 from ...stream.model.recorded import RecordedProcess
 from ...stream.model.rows import Period
@@ -154,9 +155,10 @@ def _describe_run(run: Run) -> dict[str, Any]:
 
 
 def _most_telling(incidents: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """If they are too many, the shortest slow steps give way."""
+    """If they are too many, the shortest that are not grave give way."""
     by_weight = sorted(
-        incidents, key=lambda one: (one["type"] == "slow_step", one["start_ns"] - one["end_ns"])
+        incidents,
+        key=lambda one: (not policy_of(one["type"]).is_grave, one["start_ns"] - one["end_ns"]),
     )
     kept = sorted(by_weight[:_INCIDENTS_LISTED], key=lambda one: one["id"])
     return [{name: value for name, value in one.items() if name != "details"} for one in kept]
