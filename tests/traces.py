@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import msgspec
 from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
 from kinestream.tools.inputs import study
@@ -34,4 +35,4 @@ class Trace:
 
 def diff(before, after, fail_over=5, top=10):
     sides = (study(Config(), [path], Selection(), by_step=True) for path in (before, after))
-    return diff_of(*sides, fail_over, top)
+    return msgspec.to_builtins(diff_of(*sides, fail_over, top))

@@ -1,22 +1,25 @@
 """Makes the messages of /view, each once for all the viewers that need it."""
 
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import msgspec
-import orjson
 import trio
 
+from ...stream.analysis.ranks.stragglers import FEWEST_COLLECTIVES
+from ...stream.analysis.tables.declarations import ESTIMATES, LISTED
+from ...stream.analysis.time.idle import CAUSES
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.rows import FOREVER, NO_TIME
-from ...stream.model.text import valid_unicode
+from ...stream.results.encoding import encode
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
 from .limits import CpuShare
+from .messages import HelloMessage, ListedTable, SelectionMessage
 from .past import Loaded, PastReader
 from .timeline import lookup, overview, selections
+from .timeline.matches import SEARCHABLE, Match
 from .timeline.timeline import Timeline
 from .timeline.track import Track
 from .timeline.view_frames import Cursor, Cut, frame
@@ -26,29 +29,6 @@ VERSION = 1
 FRAME_SECONDS = 0.08
 OVERVIEW_SECONDS = 1.0
 _MOST_CACHED_BYTES = 8 << 20
-
-
-def _for_javascript(value: Any) -> Any:
-    """A double holds no time since 1970 to the nanosecond."""
-    match value:
-        case str():
-            return valid_unicode(value)
-        case int():
-            return value if abs(value) < 1 << 53 else str(value)
-        case float():
-            return value if math.isfinite(value) else str(value)
-        case msgspec.Struct():
-            return _for_javascript(msgspec.to_builtins(value))
-        case dict():
-            return {valid_unicode(key): _for_javascript(item) for key, item in value.items()}
-        case list() | tuple():
-            return list(map(_for_javascript, value))
-    return value
-
-
-def encode(message_type: str, fields: dict[str, Any]) -> bytes:
-    message = {"type": message_type, **_for_javascript(fields)}
-    return orjson.dumps(message, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 class ViewMessages:
@@ -87,32 +67,44 @@ class ViewMessages:
             self._overviews, self._overviews_until = {}, trio.current_time() + OVERVIEW_SECONDS
 
     def greeting(self) -> bytes:
-        fields = {"version": VERSION, "live": self._status.live, **self._ids.ids()}
-        fields |= {"has_store": bool(self.past), "only_store": self._is_only_past}
-        fields["has_traces"] = self._writes_traces
-        return encode("hello", fields | {"kinds": [kind.label for kind in Kind]})
+        tables = [
+            ListedTable(
+                name, own.heading, own.tab or own.heading, name in ESTIMATES, name in SEARCHABLE
+            )
+            for name, own in LISTED.items()
+        ]
+        hello = HelloMessage(
+            VERSION,
+            live=self._status.live,
+            trace_id=self._ids.trace_id,
+            group_trace_id=self._ids.group_trace_id,
+            has_store=bool(self.past),
+            only_store=self._is_only_past,
+            has_traces=self._writes_traces,
+            kinds=[kind.label for kind in Kind],
+            causes={name: cause.words for name, cause in CAUSES.items()},
+            tables=tables,
+            fewest_collectives=FEWEST_COLLECTIVES,
+        )
+        return encode(hello)
 
-    def _shared(self, name: str, key: Hashable, make: Callable[[], dict[str, Any]]) -> bytes:
+    def _shared(self, name: str, key: Hashable, make: Callable[[], msgspec.Struct]) -> bytes:
         if (name, key) not in self._overviews:
             if len(self._overviews) > 256:
                 self._overviews.clear()
-            self._overviews[name, key] = encode(name, make())
+            self._overviews[name, key] = encode(make())
         return self._overviews[name, key]
 
     def overviews(self, asked: Stretch | None, loaded: Loaded) -> dict[str, bytes]:
         status, timeline = self._status, self.timeline
-        state = {"ended": self.has_ended, "paused": self._control.paused}
+        state = status, timeline, self._cost, self.has_ended, self._control.paused
         found = {
             "processes": self._shared("processes", None, lambda: overview.processes(timeline)),
-            "status": self._shared(
-                "status",
-                None,
-                lambda: state | overview.describe_status(status, timeline, self._cost),
-            ),
+            "status": self._shared("status", None, lambda: overview.describe_status(*state)),
             "incidents": self._shared("incidents", None, lambda: overview.incidents(status)),
         }
         if loaded.listed:
-            found["processes"] = encode("processes", overview.processes(timeline, loaded.listed))
+            found["processes"] = encode(overview.processes(timeline, loaded.listed))
         if asked and (tracks := self.tracks(asked, loaded)):
             found["steps"] = self._shared("steps", tracks[0], lambda: overview.steps(tracks[0]))
         return found
@@ -148,12 +140,12 @@ class ViewMessages:
         if level != cursor.level:
             cursor.level, cursor.version = level, None
             return self.frame(view, track, cursor, bounds)
-        return b'{"view":%b,%b' % (orjson.dumps(view.id), message[1:])
+        return b'{"view":%b,%b' % (msgspec.json.encode(view.id), message[1:])
 
     def _frame(self, track: Track, cut: Cut) -> tuple[bytes, int]:
         if (known := self._frames.get(key := (track, track.version, cut))) is None:
-            fields, level = frame(track, cut)
-            known = encode("frame", fields), level
+            message, level = frame(track, cut)
+            known = encode(message), level
             if self._frame_bytes < _MOST_CACHED_BYTES:
                 self._frames[key] = known
                 self._frame_bytes += len(known[0])
@@ -161,19 +153,15 @@ class ViewMessages:
 
     def answer(self, request: Select | Search, loaded: Loaded) -> bytes:
         if isinstance(request, Select):
-            return encode("selection", self._select(request.place, loaded))
+            place = request.place
+            track = loaded.tracks.get(place.process) or self.timeline.tracks.get(place.process)
+            return encode(
+                lookup.select(track, place) if track else SelectionMessage(place.shown, None)
+            )
         shown = {track.process.key: track for track in self.timeline.shown()} | loaded.tracks
         tracks, bounds = [*shown.values()], (NO_TIME, FOREVER)
         if request.stretch:
             tracks, bounds = self.tracks(request.stretch, loaded), self.bounds(request.stretch)
-        found = lookup.search(
-            tracks, request.match, request.after, request.backwards, bounds, request.lane
-        )
-        place = found.pop("place")
-        described = place and place._asdict() | {"lane": str(place.lane)}
-        return encode("found", found | request.match._asdict() | {"place": described})
-
-    def _select(self, place: lookup.Place, loaded: Loaded) -> dict[str, Any]:
-        track = loaded.tracks.get(place.process) or self.timeline.tracks.get(place.process)
-        asked = place._asdict() | {"lane": str(place.lane)}
-        return {"place": asked} | (lookup.select(track, place) if track else {"activity": None})
+        after = request.after.place if request.after else lookup.Place(NO_TIME, 0, 0, NO_TIME)
+        match = Match(request.text, request.table)
+        return encode(lookup.search(tracks, match, after, request.backwards, bounds, request.lane))

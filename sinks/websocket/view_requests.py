@@ -1,20 +1,27 @@
 """What a client of /view can ask for. Text in, requests out. See docs/protocol.md."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated
 
-import orjson
+import msgspec
+from msgspec import Meta, Struct
 
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import LATEST_NS
 from ...stream.results.flame import WEIGHTS
 from .timeline.lookup import ANY_LANE, Place
-from .timeline.matches import TABLES, Match
+from .timeline.matches import SEARCHABLE, Match
 
 MAX_PIXELS = 16_384
 MAX_PROCESSES = 32
 MAX_TEXT = 256
+
+_Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+_Time = Annotated[int, Meta(ge=-LATEST_NS, le=LATEST_NS)]
+_Span = Annotated[int, Meta(ge=1, le=LATEST_NS // 2)]
+_Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+_INVALID = re.compile(r"Expected (?P<expected>.*?)(, got .*)? - at `\$\.(?P<field>.*)`")
 
 
 class RequestError(KinestreamError):
@@ -31,116 +38,90 @@ class Stretch:
     flame: str = ""  # in a summary: the weight of the flame graph that is wanted with it
 
 
-@dataclass(frozen=True)
-class View:
-    id: str
-    stretch: Stretch
-    pixels: int
-    match: Match
+class _OfStretch(Struct, kw_only=True):
+    start_ns: Annotated[int, Meta(ge=-LATEST_NS // 2, le=LATEST_NS)] | None = None
+    processes: Annotated[tuple[_Id, ...], Meta(max_length=MAX_PROCESSES)] | None = None
 
 
-@dataclass(frozen=True)
-class Summary:
-    stretch: Stretch
+class View(_OfStretch, tag="view"):
+    span_ns: _Span
+    pixels: Annotated[int, Meta(ge=1, le=MAX_PIXELS)]
+    id: _Text = "main"
+    text: _Text = msgspec.field(default="", name="match")
+    table: str = ""
+
+    @property
+    def stretch(self) -> Stretch:
+        return Stretch(self.start_ns, self.span_ns, self.processes)
+
+    @property
+    def match(self) -> Match:
+        return Match(self.text, self.table)
 
 
-@dataclass(frozen=True)
-class Select:
-    place: Place
+class Summary(_OfStretch, tag="summary"):
+    span_ns: _Span
+    flame: str = ""
+
+    @property
+    def stretch(self) -> Stretch:
+        return Stretch(self.start_ns, self.span_ns, self.processes, self.flame)
 
 
-@dataclass(frozen=True)
-class Search:
-    match: Match
-    after: Place
-    backwards: bool
-    stretch: Stretch | None = None  # in which to look; otherwise all that is held
-    lane: int = ANY_LANE
+class _Place(Struct):
+    start_ns: _Time
+    process: _Id = 0
+    lane: _Id = ANY_LANE
+    end_ns: _Time | None = None
+
+    @property
+    def place(self) -> Place:
+        end_ns = self.start_ns if self.end_ns is None else self.end_ns
+        return Place(self.start_ns, self.process, self.lane, end_ns)
 
 
-@dataclass(frozen=True)
-class History:
+class Select(_Place, tag="select"):
+    pass
+
+
+class Search(_OfStretch, tag="search"):
+    span_ns: _Span | None = None  # with none, it looks in all that is held
+    text: _Text = ""
+    table: str = ""
+    after: _Place | None = None
+    backwards: bool = False
+    lane: _Id = ANY_LANE
+
+    @property
+    def stretch(self) -> Stretch | None:
+        return Stretch(self.start_ns, self.span_ns, self.processes) if self.span_ns else None
+
+
+class History(Struct, tag="history"):
     """From now on, show what the store has too."""
 
 
 Request = View | Summary | Select | Search | History
+_decoder = msgspec.json.Decoder(Request, strict=False)  # a time may be a string
 
 
-def whole_number(value: object, name: str, least: int = -LATEST_NS, most: int = LATEST_NS) -> int:
-    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,19}", value):
-        value = int(value)
-    if type(value) is not int or not least <= value <= most:
-        raise RequestError(f"{name} must be a whole number from {least} to {most}")
-    return value
-
-
-def _text(fields: dict[str, Any], name: str, otherwise: str = "") -> str:
-    if not isinstance(text := fields.get(name, otherwise), str) or len(text) > MAX_TEXT:
-        raise RequestError(f"{name} must be text of at most {MAX_TEXT} characters")
-    return text
-
-
-def _stretch(fields: dict[str, Any]) -> Stretch:
-    start_ns, keys = fields.get("start_ns"), fields.get("processes")
-    if keys is not None and (not isinstance(keys, list) or len(keys) > MAX_PROCESSES):
-        raise RequestError(f"processes must be a list of at most {MAX_PROCESSES} keys")
-    return Stretch(
-        None if start_ns is None else whole_number(start_ns, "start_ns", -LATEST_NS // 2),
-        whole_number(fields.get("span_ns"), "span_ns", 1, LATEST_NS // 2),
-        None if keys is None else tuple(whole_number(key, "a process's key", 0) for key in keys),
-    )
-
-
-def _match(fields: dict[str, Any], name: str) -> Match:
-    if (table := _text(fields, "table")) not in ("", *TABLES):
-        raise RequestError(f"table must be one of {', '.join(TABLES)}")
-    return Match(_text(fields, name), table)
-
-
-def _lane(fields: dict[str, Any]) -> int:
-    return whole_number(fields.get("lane", 0), "lane", 0, (1 << 63) - 1)
-
-
-def _place(fields: object) -> Place:
-    if not isinstance(fields, dict):
-        raise RequestError("a place must be an object")
-    return Place(
-        whole_number(fields.get("start_ns"), "start_ns"),
-        whole_number(fields.get("process", 0), "process", 0),
-        _lane(fields),
-        whole_number(fields.get("end_ns", fields.get("start_ns")), "end_ns"),
-    )
+def whole_number(text: str, name: str) -> int:
+    try:
+        return int(msgspec.convert(text, _Time, strict=False))
+    except msgspec.ValidationError:
+        raise RequestError(f"{name} must be a whole number of at most {LATEST_NS}") from None
 
 
 def parse_request(data: str | bytes) -> Request:
     try:
-        fields = orjson.loads(data)
-    except orjson.JSONDecodeError:
-        fields = None
-    if not isinstance(fields, dict):
-        raise RequestError("a request must be a JSON object")
-    match fields.get("type"):
-        case "view":
-            pixels = whole_number(fields.get("pixels"), "pixels", 1, MAX_PIXELS)
-            view_id = _text(fields, "id", "main")
-            return View(view_id, _stretch(fields), pixels, _match(fields, "match"))
-        case "summary":
-            if (flame := _text(fields, "flame")) not in ("", *WEIGHTS):
-                raise RequestError(f"flame must be {' or '.join(WEIGHTS)}")
-            return Summary(replace(_stretch(fields), flame=flame))
-        case "select":
-            return Select(
-                _place(fields) if "lane" in fields else _place(fields)._replace(lane=ANY_LANE)
-            )
-        case "search":
-            after = _place(fields.get("after", {"start_ns": -LATEST_NS}))
-            return Search(
-                _match(fields, "text"),
-                after,
-                fields.get("backwards") is True,
-                _stretch(fields) if "span_ns" in fields else None,
-                _lane(fields) if "lane" in fields else ANY_LANE,
-            )
-        case "history":
-            return History()
-    raise RequestError("type must be view, summary, select, search or history")
+        request: Request = _decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        if invalid := _INVALID.fullmatch(str(error)):
+            raise RequestError(f"{invalid['field']} must be {invalid['expected']}") from None
+        types = "view, summary, select, search or history"
+        raise RequestError(f"a request must be a JSON object of type {types}: {error}") from None
+    if isinstance(request, Summary) and request.flame not in ("", *WEIGHTS):
+        raise RequestError(f"flame must be {' or '.join(WEIGHTS)}")
+    if isinstance(request, View | Search) and request.table not in ("", *SEARCHABLE):
+        raise RequestError(f"table must be one of {', '.join(SEARCHABLE)}")
+    return request

@@ -8,6 +8,8 @@ import re
 import sys
 from typing import Any, NamedTuple
 
+from msgspec import Struct, structs
+
 from ..columns.memo import Memo
 from .text import printable
 
@@ -28,6 +30,16 @@ _PACKAGES = sys.stdlib_module_names | {
     *("numpy", "scipy", "pandas", "PIL", "einops", "tqdm", "wandb", "ray", "hydra", "zmq"),
     *("typing_extensions", "IPython", "ipykernel", "kinestream"),
 }
+
+
+class PythonFrame(Struct):
+    """A frame as results have it."""
+
+    function: str
+    file: str
+    line: int
+    label: str
+    user: bool
 
 
 class Frame(NamedTuple):
@@ -62,8 +74,13 @@ class Frame(NamedTuple):
         package = self.file.partition("/")[0].removesuffix(".py")
         return bool(package) and package[0] != "<" and package not in _PACKAGES
 
+    @property
+    def described(self) -> PythonFrame:
+        return PythonFrame(self.function, self.file, self.line, self.label, self.is_users)
+
     def as_data(self) -> dict[str, Any]:
-        return self._asdict() | {"label": self.label, "user": self.is_users}
+        """For the details of an incident."""
+        return structs.asdict(self.described)
 
 
 def _parse(text: str) -> Frame:

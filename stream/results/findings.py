@@ -2,33 +2,43 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import UNSET, Struct, UnsetType, field
 
 from ..analysis.ranks.stragglers import JobSummary, Straggler
 from ..analysis.stacks.lines import heaviest_line
 from ..analysis.time.symptoms import TINY_KERNEL_NS, WHOLE
 from ..model.digest import CPU, Tables, merge_tables
-from ..model.frames import Frame, parsed_frame
+from ..model.frames import PythonFrame, parsed_frame
 from ..model.process import Process
-from ..model.tally import COUNT, NS, OTHER, Tally, tally_of
+from ..model.tally import COUNT, NS, OTHER, Tally
 from ..model.text import duration_text, short_label
+from .describe import NO_NAMES
 
 MOST_FINDINGS = 5
 _LEAST_SHARE = 0.05
 _LEAST_USUAL_SHARE = 0.1  # of what every job has some of
 _LEAST_POWER_CAP_SHARE = 1 / 3  # a GPU under full load runs somewhat below its highest clock
 _LEAST_LINE_SHARE = 0.2  # of a symptom, for a line to be its place
-_NO_ROWS = tally_of({})
 
 
-class Finding(NamedTuple):
+class Finding(Struct):
     rule: str
     title: str
     saving_ns: int  # at most
     evidence: str
     remedy: str
     within: str = ""  # an op, an annotation or a collective
-    line: Frame | None = None
+    line: PythonFrame | None = None
+    # A rule leaves the rest to `findings_of`.
+    share: float = 0
+    place: str = ""
+    process: int | None = None  # its key; None for a straggler that is not among the processes
+    rank: int = 0
+    ranks: list[int] = field(default_factory=list)  # all that it was found on
+    device: int | None = None
+    run: int | UnsetType = UNSET
 
 
 @dataclass
@@ -39,7 +49,7 @@ class Evidence:
     device: int
 
     def table(self, name: str, device: int | None = None) -> Tally:
-        return self.tables.get((name, self.device if device is None else device), _NO_ROWS)
+        return self.tables.get((name, self.device if device is None else device), NO_NAMES)
 
     @property
     def whole_ns(self) -> int:
@@ -58,14 +68,14 @@ class Evidence:
         line, line_ns = heaviest_line(lines)
         line = line if line_ns >= _LEAST_LINE_SHARE * lines.values[:, NS].sum() else ""
         place = short_label(places.heaviest(1).names[0])
-        return Lost(time_ns, count, place, parsed_frame[line] if line else None)
+        return Lost(time_ns, count, place, parsed_frame[line].described if line else None)
 
 
 class Lost(NamedTuple):
     time_ns: int
     times: int
     within: str
-    line: Frame | None
+    line: PythonFrame | None
 
     def __str__(self) -> str:
         return duration_text(self.time_ns)
@@ -160,9 +170,12 @@ def throttling(own: Evidence) -> Finding | None:
     return Finding("throttling", "A throttled GPU", saving_ns, evidence, remedy)
 
 
-def straggler(found: Straggler, whole_ns: int) -> Finding:
+def straggler(late: Straggler, ranks: Iterable[Process], whole_ns: int) -> Finding:
     remedy = "Give that rank the same work as the others, or move it to another host."
-    return Finding("straggler", "A straggler", round(found.share * whole_ns), found.text, remedy)
+    finding = Finding("straggler", "A straggler", round(late.share * whole_ns), late.text, remedy)
+    finding.process = next((process.key for process in ranks if process.rank == late.rank), None)
+    finding.rank, finding.share = late.rank, _share(finding, whole_ns)
+    return finding
 
 
 RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
@@ -177,14 +190,6 @@ RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
 )
 
 
-class _Placed(NamedTuple):
-    finding: Finding
-    process: Process | None  # None for a straggler that is not among the processes
-    rank: int
-    device: int
-    whole_ns: int
-
-
 def _devices(processes: Mapping[Process, Tables]) -> Iterator[tuple[Process, Evidence]]:
     """A process that was profiled in several cycles is judged once."""
     cycles: dict[tuple[str, str, int, int], list[Process]] = {}
@@ -193,7 +198,7 @@ def _devices(processes: Mapping[Process, Tables]) -> Iterator[tuple[Process, Evi
             process
         )
     for first, *later in cycles.values():
-        tables = merge_tables(processes[one] for one in (first, *later))
+        tables = merge_tables(processes[cycle] for cycle in (first, *later))
         devices = sorted(device for table, device in tables if table == "symptoms")
         gpus = [device for device in devices if device != CPU]
         for device in gpus or ([] if first.helper else devices):
@@ -202,47 +207,42 @@ def _devices(processes: Mapping[Process, Tables]) -> Iterator[tuple[Process, Evi
 
 def findings_of(
     processes: Mapping[Process, Tables], jobs: Iterable[JobSummary] = ()
-) -> list[dict[str, Any]]:
+) -> list[Finding]:
     """Each rule's worst case, the largest saving first."""
-    devices = [*_devices(processes)]
-    found = [
-        _Placed(finding, process, process.rank, own.device, own.whole_ns)
-        for process, own in devices
-        for rule in RULES
-        if (finding := rule(own))
-    ]
+    devices, found = [*_devices(processes)], []
+    for process, own in devices:
+        for finding in filter(None, (rule(own) for rule in RULES)):
+            finding.process, finding.rank = process.key, process.rank
+            finding.device = None if own.device == CPU else own.device
+            finding.share = _share(finding, own.whole_ns)
+            found.append(finding)
     for job in jobs:
         members = {process: own for process, own in devices if process.job == job.job}
         whole_ns = max((own.whole_ns for own in members.values()), default=0)
-        for late in job.stragglers if whole_ns else ():
-            process = next((one for one in members if one.rank == late.rank), None)
+        if whole_ns and job.stragglers:
             # The others' collectives are exposed because they wait for it.
-            found = [
-                one
-                for one in found
-                if one.finding.rule != "exposed_communication" or one.process not in members
-            ]
-            found.append(_Placed(straggler(late, whole_ns), process, late.rank, CPU, whole_ns))
-    by_rule: dict[str, list[_Placed]] = {}
-    for one in sorted(found, key=lambda one: -one.finding.saving_ns):
-        by_rule.setdefault(one.finding.rule, []).append(one)
-    return [_described(own, len(devices) > 1) for own in by_rule.values()][:MOST_FINDINGS]
+            explained = {("exposed_communication", process.key) for process in members}
+            found = [case for case in found if (case.rule, case.process) not in explained]
+            found += (straggler(late, members, whole_ns) for late in job.stragglers)
+    by_rule: dict[str, list[Finding]] = {}
+    for finding in sorted(found, key=lambda finding: -finding.saving_ns):
+        by_rule.setdefault(finding.rule, []).append(finding)
+    return [_worst(cases, len(devices) > 1) for cases in by_rule.values()][:MOST_FINDINGS]
 
 
-def _described(cases: list[_Placed], names_rank: bool) -> dict[str, Any]:
-    finding, process, rank, device, whole_ns = cases[0]
-    ranks = sorted({one.rank for one in cases})
-    places = [finding.line.label] if finding.line else []
-    places += [f"in {finding.within}"] * bool(finding.within)
-    if names_rank or not places or finding.rule == "straggler":
-        others = f" (the worst of {len(ranks):,} ranks)" * (len(ranks) > 1)
-        places.append(f"rank {rank}{f', GPU {device}' * (device != CPU)}{others}")
-    return finding._asdict() | {
-        "line": finding.line.as_data() if finding.line else None,
-        "share": round(min(finding.saving_ns / max(whole_ns, 1), 1), 4),
-        "place": ", ".join(places),
-        "process": process.key if process else None,
-        "rank": rank,
-        "ranks": ranks,
-        "device": None if device == CPU else device,
-    }
+def _share(finding: Finding, whole_ns: int) -> float:
+    return round(min(finding.saving_ns / max(whole_ns, 1), 1), 4)
+
+
+def _worst(cases: list[Finding], names_rank: bool) -> Finding:
+    worst = cases[0]
+    worst.ranks = sorted({case.rank for case in cases})
+    places = [worst.line.label] if worst.line else []
+    if worst.within:
+        places.append(f"in {worst.within}")
+    if names_rank or not places:
+        gpu = "" if worst.device is None else f", GPU {worst.device}"
+        others = f" (the worst of {len(worst.ranks):,} ranks)" if len(worst.ranks) > 1 else ""
+        places.append(f"rank {worst.rank}{gpu}{others}")
+    worst.place = ", ".join(places)
+    return worst

@@ -1,14 +1,27 @@
 """A flame graph of one process, from its tables."""
 
 from collections import Counter
-from typing import Any
 
 from ..model.digest import Tables
-from ..model.frames import parsed_frame
+from ..model.frames import PythonFrame, parsed_frame
 from ..model.tally import Tally, merge
+from .records import Record
 
 WEIGHTS = ("wall", "idle")
 _LEAST_SHARE = 0.002  # a narrower frame cannot be seen
+
+
+class FlameFrame(PythonFrame):
+    depth: int
+    offset_ns: int
+    total_ns: int
+
+
+class Flame(Record):
+    weight: str
+    whole: bool  # False if only lines are left of the stacks
+    total_ns: int
+    frames: list[FlameFrame]
 
 
 def weighted_stacks(tables: Tables, weight: str) -> tuple[Tally | None, bool]:
@@ -22,11 +35,11 @@ def weighted_stacks(tables: Tables, weight: str) -> tuple[Tally | None, bool]:
     return None, True
 
 
-def describe_flame(tables: Tables, weight: str) -> dict[str, Any]:
+def describe_flame(tables: Tables, weight: str) -> Flame:
     """Each frame comes after its caller, and the heavier of two siblings first."""
     stacks, is_whole = weighted_stacks(tables, weight)
     times = [(name.split("\n"), ns) for name, ns in stacks.column().items()] if stacks else []
-    total_ns, frames = sum(ns for _, ns in times), list[dict[str, Any]]()
+    total_ns, frames = sum(ns for _, ns in times), list[FlameFrame]()
 
     def add_callees(own: list[tuple[list[str], int]], depth: int, start_ns: int) -> None:
         callees: dict[str, list[tuple[list[str], int]]] = {}
@@ -37,11 +50,12 @@ def describe_flame(tables: Tables, weight: str) -> dict[str, Any]:
                 weights[stack[depth]] += time_ns
         for text, time_ns in weights.most_common():
             if time_ns > _LEAST_SHARE * total_ns:
-                place = {"depth": depth, "offset_ns": start_ns, "total_ns": time_ns}
-                frames.append(parsed_frame[text].as_data() | place)
+                frame = parsed_frame[text].as_data()
+                frames.append(
+                    FlameFrame(**frame, depth=depth, offset_ns=start_ns, total_ns=time_ns)
+                )
                 add_callees(callees[text], depth + 1, start_ns)
                 start_ns += time_ns
 
     add_callees(times, 0, 0)
-    shown = weight if is_whole else "idle"
-    return {"weight": shown, "whole": is_whole, "total_ns": total_ns, "frames": frames}
+    return Flame(weight if is_whole else "idle", is_whole, total_ns, frames)

@@ -1,11 +1,19 @@
 """Step time and GPU use over time, from periods that are single steps or whole minutes."""
 
-from typing import Any
-
 import numpy as np
 
 from ..columns.table import Table
 from ..model.tally import sum_by
+from .records import Record, StepFigures
+
+
+class TrendCell(Record):
+    start_ns: int
+    end_ns: int
+    steps: int
+    mean_step_ns: int | None
+    max_step_ns: int | None
+    busy: float | None
 
 
 def _median_ns(periods: Table, column: str) -> int:
@@ -15,26 +23,25 @@ def _median_ns(periods: Table, column: str) -> int:
     return int(periods[column].take(order.take(middles)).sum()) // 2
 
 
-def step_figures(periods: Table) -> dict[str, int]:
+def step_figures(periods: Table) -> StepFigures:
     """From minutes, the median is that of their medians."""
     periods = periods.where(periods["steps"] > 0)
     if not len(periods):
-        return {}
+        return StepFigures()
     median_ns = _median_ns(periods, "step_median_ns")
-    return {
-        "count": int(periods["steps"].sum()),
-        "median_ns": median_ns,
-        "host_median_ns": _median_ns(periods, "host_median_ns"),
-        **({"gpu_pace_median_ns": median_ns} if periods["busy_ns"].any() else {}),
-        "max_ns": int(periods["step_max_ns"].max()),
-        **{
-            name: int(periods[name].sum())
-            for name in ("busy_ns", "idle_ns", "exposed_communication_ns")
-        },
-    }
+    return StepFigures(
+        count=int(periods["steps"].sum()),
+        median_ns=median_ns,
+        host_median_ns=_median_ns(periods, "host_median_ns"),
+        gpu_pace_median_ns=median_ns if periods["busy_ns"].any() else None,
+        max_ns=int(periods["step_max_ns"].max()),
+        busy_ns=int(periods["busy_ns"].sum()),
+        idle_ns=int(periods["idle_ns"].sum()),
+        exposed_communication_ns=int(periods["exposed_communication_ns"].sum()),
+    )
 
 
-def trend(periods: Table, from_ns: int, to_ns: int, cells: int) -> list[dict[str, Any]]:
+def trend(periods: Table, from_ns: int, to_ns: int, cells: int) -> list[TrendCell]:
     """Up to that many equal stretches. One in which no period has its middle is left out."""
     if not len(periods):
         return []
@@ -46,13 +53,13 @@ def trend(periods: Table, from_ns: int, to_ns: int, cells: int) -> list[dict[str
     longest = np.zeros(cells, np.int64)
     np.maximum.at(longest, index, periods["step_max_ns"])
     return [
-        {
-            "start_ns": from_ns + at * cell_ns,
-            "end_ns": min(from_ns + (at + 1) * cell_ns, to_ns),
-            "steps": steps[at],
-            "mean_step_ns": totals[at] // steps[at] if steps[at] else None,
-            "max_step_ns": int(longest[at]) or None,
-            "busy": round(busy[at] / (busy[at] + idle[at]), 4) if busy[at] + idle[at] else None,
-        }
+        TrendCell(
+            start_ns=from_ns + at * cell_ns,
+            end_ns=min(from_ns + (at + 1) * cell_ns, to_ns),
+            steps=steps[at],
+            mean_step_ns=totals[at] // steps[at] if steps[at] else None,
+            max_step_ns=int(longest[at]) or None,
+            busy=round(busy[at] / (busy[at] + idle[at]), 4) if busy[at] + idle[at] else None,
+        )
         for at in np.unique(index).tolist()
     ]

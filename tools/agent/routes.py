@@ -1,10 +1,10 @@
 """The plain HTTP routes, which join the port to the other sinks."""
 
-import json
 import time
 from collections.abc import Callable
 from http import HTTPStatus
 
+import msgspec
 import trio
 
 from ...sinks.prometheus.sink import CONTENT_TYPE, OPENMETRICS, Metrics
@@ -12,6 +12,8 @@ from ...sinks.websocket.access import RefusedError
 from ...sinks.websocket.server import Query, Reply, Route
 from ...stream.analysis.stacks.recent_stacks import MAX_THREADS
 from ...stream.model.process import Process
+from ...stream.results.encoding import json_text
+from ...stream.results.stacks import JobStacks, RankGroup, Stacks
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
 
@@ -47,17 +49,11 @@ def stacks_route(status: Status, control: Control) -> Route:
         for process in status.lags_ns:
             if not process.helper or is_fresh(process, asked_ns):  # a rank may have had no op yet
                 by_job.setdefault(process.job, []).append(process)
-        stuck = set(status.answers.stuck())
-        jobs = [
-            {
-                "job": job,
-                "groups": known.groups(ranks, stuck, _MOST_GROUPS, MAX_THREADS),
-                "ranks_without_stacks": sorted(
-                    one.rank for one in ranks if one not in known.stacks
-                ),
-            }
-            for job, ranks in by_job.items()
-        ]
-        return Reply("application/json", json.dumps({"time_ns": asked_ns, "jobs": jobs}).encode())
+        stuck, jobs = set(status.answers.stuck()), []
+        for job, ranks in by_job.items():
+            groups = known.groups(ranks, stuck, _MOST_GROUPS, MAX_THREADS)
+            missing = sorted(process.rank for process in ranks if process not in known.stacks)
+            jobs.append(JobStacks(job, msgspec.convert(groups, list[RankGroup]), missing))
+        return Reply("application/json", json_text(Stacks(asked_ns, jobs)).encode())
 
     return stacks

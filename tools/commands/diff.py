@@ -8,12 +8,13 @@ from ...stream.config.key_values import ConfigError
 from ...stream.config.selection import Selection
 from ...stream.config.settings import Config
 from ...stream.config.values import parse_number
+from ...stream.results.encoding import json_text
 from ..flags import PATH, json_option, options_named, parsed, selection_options, top_option
 from ..inputs import study
 from ..report.comparison import diff_of
 from ..report.diff_lines import diff_parts, verdict_lines
 from ..report.markdown import markdown_of
-from ..report.printing import print_json, print_parts
+from ..report.printing import print_parts
 
 
 @click.command()
@@ -59,10 +60,10 @@ def diff(
     document = diff_of(studies[0], studies[1], fail_over, top)
     verdict = [Group(*lines)] if (lines := verdict_lines(document)) else []
     if as_json:
-        print_json(document)
+        print(json_text(document))
     elif markdown:
-        simulated = ["The GPU activity is simulated."] * document["simulated"]
+        simulated = ["The GPU activity is simulated."] * document.simulated
         print(markdown_of([*verdict, *simulated, *diff_parts(document)]))
     else:
-        print_parts(document, [*diff_parts(document), *verdict])
-    return int(fail_over is not None and document["verdict"] != "pass")
+        print_parts([*diff_parts(document), *verdict], document.simulated)
+    return int(fail_over is not None and document.verdict != "pass")

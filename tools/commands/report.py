@@ -36,5 +36,5 @@ def report(
     if as_json:
         print_json(document)
     else:
-        print_parts(document, report_parts(document, top))
+        print_parts(report_parts(document, top), document.simulated)
     return 0

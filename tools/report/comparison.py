@@ -1,7 +1,7 @@
-"""The contents of a diff, as `--json` prints them. See docs/answers.md."""
+"""Compares two runs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...stream.analysis.time.idle import CAUSES
@@ -9,18 +9,19 @@ from ...stream.model.latencies import family_of
 from ...stream.model.tally import COUNT, OTHER
 from ...stream.model.text import duration_text, kernel_label, short_label
 from ...stream.recording.summary import Summary
+from ...stream.results.describe import label_of
+from .changes import COMPARED, Change, Diff, Obstacle, SpanChange, Verdict
 from .comparability import not_comparable, unlike_coverage
 from .documents import VERSION, source_of
 from .side import Side, has_steps, one_run
 from .step_sample import FEWEST_STEPS, UNLIKE_COVERAGE, like_steps
 
-COMPARED = ("kernels", "ops", "cpu_ops")
 _LEAST_ROW_SHARE = 0.0005  # of a step, for a change to have a row in the breakdown
 _LEAST_PAUSE_SHARE = 0.05
 Times = Mapping[str, float]
 
 
-def diff_of(before: Summary, after: Summary, fail_over: float | None, top: int) -> dict[str, Any]:
+def diff_of(before: Summary, after: Summary, fail_over: float | None, top: int) -> Diff:
     runs = one_run(before, "before"), one_run(after, "after")
     by_step = all(map(has_steps, runs))
     sides = Side(before, runs[0], by_step), Side(after, runs[1], by_step)
@@ -30,47 +31,47 @@ def diff_of(before: Summary, after: Summary, fail_over: float | None, top: int) 
     exceeded = [
         name
         for name, total in totals.items()
-        if fail_over is not None and total["change_ns"] * 100 > fail_over * total["before_ns"]
+        if fail_over is not None and total.change_ns * 100 > fail_over * total.before_ns
     ]
     reasons, coverages = not_comparable(*sides, totals), [side.coverage for side in sides]
     if not (by_step and compared.is_fair):
         reasons += unlike_coverage(*sides, None if fail_over is None else exceeded)
-    return {
-        "version": VERSION,
-        "simulated": before.simulated or after.simulated,
-        "verdict": _verdict(reasons, exceeded, fail_over),
-        "not_comparable": reasons,
-        "sides": [source_of(before), source_of(after)],
-        "per_step": by_step,
-        "steps": [side.steps for side in sides],
-        "totals": totals,
-        **(_of_steps(*sides) if by_step else {}),
-        "breakdown": _breakdown(*sides, top),
-        **{table: _ranked(table, *sides)[:top] for table in COMPARED},
-        "lines": _changed(*_lines(*sides))[:top],
-        "spans": _changed_spans(*sides)[:top],
-        **({} if coverages == [None, None] else {"op_coverage": coverages}),
-        "fail_over": fail_over,
-        "exceeded": exceeded,
-    }
+    tables: dict[str, Any] = {table: _ranked(table, *sides)[:top] for table in COMPARED}
+    diff = Diff(
+        version=VERSION,
+        simulated=before.simulated or after.simulated,
+        verdict=_verdict(reasons, exceeded, fail_over),
+        not_comparable=reasons,
+        fail_over=fail_over,
+        exceeded=exceeded,
+        sides=[source_of(before), source_of(after)],
+        per_step=by_step,
+        steps=[side.steps for side in sides],
+        totals=totals,
+        breakdown=_breakdown(*sides, top),
+        lines=_changed(*lines)[:top] if all(lines := [side.lines for side in sides]) else [],
+        spans=_changed_spans(*sides)[:top],
+        op_coverage=None if coverages == [None, None] else coverages,
+        **tables,
+    )
+    if by_step:
+        diff.tail = _tail(*sides)
+        _add_confidence(diff, *sides)
+    return diff
 
 
-def _verdict(reasons: list[dict[str, str]], exceeded: list[str], fail_over: float | None) -> str:
+def _verdict(reasons: list[Obstacle], exceeded: list[str], fail_over: float | None) -> Verdict:
     if reasons:
         return "not_comparable"
     return "regression" if exceeded else "not_judged" if fail_over is None else "pass"
 
 
-def _change(before: float, after: float) -> dict[str, Any]:
-    return {
-        "before_ns": round(before),
-        "after_ns": round(after),
-        "change_ns": round(after - before),
-        "percent": (after / before - 1) * 100 if before else None,
-    }
+def _change(before: float, after: float, label: str | None = None) -> Change:
+    percent = (after / before - 1) * 100 if before else None
+    return Change(round(before), round(after), round(after - before), percent, label)
 
 
-def _totals(before: Side, after: Side, by_step: bool) -> dict[str, dict[str, Any]]:
+def _totals(before: Side, after: Side, by_step: bool) -> dict[str, Change]:
     totals = {}
     if by_step:
         totals["step"] = _change(before.compared.median_ns, after.compared.median_ns)
@@ -78,7 +79,7 @@ def _totals(before: Side, after: Side, by_step: bool) -> dict[str, dict[str, Any
     else:
         totals["period"] = _change(before.mean_ns, after.mean_ns)
     if any(gpu_ns := [side.per_step("ops").total() for side in (before, after)]):
-        totals["gpu"] = _change(*gpu_ns)
+        totals["gpu"] = _change(gpu_ns[0], gpu_ns[1])
     elif not by_step:
         old, new = before.outermost_ops_ns, after.outermost_ops_ns
         if old is None or new is None:
@@ -87,14 +88,14 @@ def _totals(before: Side, after: Side, by_step: bool) -> dict[str, dict[str, Any
     return totals
 
 
-def _of_steps(before: Side, after: Side) -> dict[str, Any]:
+def _tail(before: Side, after: Side) -> dict[str, Change]:
     tail = {"max": _change(before.compared.max_ns, after.compared.max_ns)}
     if (old := before.compared.p99_ns) is not None and (new := after.compared.p99_ns) is not None:
         tail = {"p99": _change(old, new)} | tail
-    return {"tail": tail, **_confidence(before, after)}
+    return tail
 
 
-def _breakdown(before: Side, after: Side, top: int) -> dict[str, list[dict[str, Any]]]:
+def _breakdown(before: Side, after: Side, top: int) -> dict[str, list[Change]]:
     whole = _change(before.mean_ns, after.mean_ns)
     return {
         view: _adding_up(*times, whole, top)
@@ -104,10 +105,10 @@ def _breakdown(before: Side, after: Side, top: int) -> dict[str, list[dict[str, 
     }
 
 
-def _confidence(before: Side, after: Side) -> dict[str, Any]:
+def _add_confidence(diff: Diff, before: Side, after: Side) -> None:
     """The margin is about the 95% interval of the change of the mean."""
     errors, notes = [side.compared.error_ns(side.ranks) for side in (before, after)], []
-    margin_ns = None if None in errors else round(2 * math.hypot(*(one or 0 for one in errors)))
+    margin_ns = None if None in errors else round(2 * math.hypot(*filter(None, errors)))
     is_within = None if margin_ns is None else abs(after.mean_ns - before.mean_ns) <= margin_ns
     fewest = min(side.steps // side.ranks for side in (before, after))
     if fewest < FEWEST_STEPS:
@@ -121,12 +122,8 @@ def _confidence(before: Side, after: Side) -> dict[str, Any]:
     notes += _coverage_notes(before, after)
     if before.is_being_recorded or after.is_being_recorded:
         notes.append("A run is unfinished: it is still being recorded.")
-    return {
-        "margin_ns": margin_ns,
-        "within_spread": is_within,
-        "too_few_steps": fewest < FEWEST_STEPS,
-        "notes": notes,
-    }
+    diff.margin_ns, diff.within_spread = margin_ns, is_within
+    diff.too_few_steps, diff.notes = fewest < FEWEST_STEPS, notes
 
 
 def _coverage_notes(before: Side, after: Side) -> list[str]:
@@ -152,10 +149,6 @@ def _by_cause(side: Side) -> Times:
     exposed_ns = side.split["exposed_communication"]
     busy = {"GPU work": side.split["busy"] - exposed_ns, "exposed communication": exposed_ns}
     return times | (busy if side.has_gpu else {})
-
-
-def _lines(before: Side, after: Side) -> tuple[Times, Times]:
-    return (before.lines, after.lines) if before.lines and after.lines else ({}, {})
 
 
 def _by_line(side: Side) -> Times:
@@ -189,46 +182,44 @@ _VIEWS = {
 }
 
 
-def _adding_up(
-    before: Times, after: Times, whole: dict[str, Any], top: int
-) -> list[dict[str, Any]]:
+def _adding_up(before: Times, after: Times, whole: Change, top: int) -> list[Change]:
     """The largest changes, and last whatever else it takes to give the whole."""
-    least_ns = _LEAST_ROW_SHARE * whole["before_ns"]
-    rows = [row for row in _changed(before, after) if abs(row["change_ns"]) > least_ns][:top]
-    old, new, change = (
-        whole[key] - sum(row[key] for row in rows) for key in ("before_ns", "after_ns", "change_ns")
-    )
-    return [*rows, {"label": "all else", "rest": True} | _change(old, new) | {"change_ns": change}]
+    least_ns = _LEAST_ROW_SHARE * whole.before_ns
+    rows = [row for row in _changed(before, after) if abs(row.change_ns) > least_ns][:top]
+    old_ns = whole.before_ns - sum(row.before_ns for row in rows)
+    rest = _change(old_ns, whole.after_ns - sum(row.after_ns for row in rows), "all else")
+    rest.change_ns, rest.rest = whole.change_ns - sum(row.change_ns for row in rows), True
+    return [*rows, rest]
 
 
-def _changed(
-    old: Times, new: Times, describe: Callable[[str], dict[str, Any]] = lambda name: {"label": name}
-) -> list[dict[str, Any]]:
-    rows = [
-        describe(name) | _change(old.get(name, 0), new.get(name, 0))
-        for name in sorted(old.keys() | new.keys())
-    ]
-    return sorted((row for row in rows if row["change_ns"]), key=lambda row: -abs(row["change_ns"]))
+def _changed(old: Times, new: Times) -> list[Change]:
+    rows = (_change(old.get(name, 0), new.get(name, 0), name) for name in sorted({*old, *new}))
+    return sorted((row for row in rows if row.change_ns), key=lambda row: -abs(row.change_ns))
 
 
-def _ranked(table: str, before: Side, after: Side) -> list[dict[str, Any]]:
-    old, new = (side.per_step(table, COUNT) for side in (before, after))
-    label = kernel_label if table == "kernels" else short_label
+def _ranked(table: str, before: Side, after: Side) -> list[Change]:
+    old_counts, new_counts = (side.per_step(table, COUNT) for side in (before, after))
+    rows = _changed(before.per_step(table), after.per_step(table))
+    for row in rows:
+        row.name = name = row.label or ""
+        row.label = label_of(table, name) or "none"
+        row.before_count, row.after_count = old_counts[name], new_counts[name]
+    return rows
 
-    def describe(name: str) -> dict[str, Any]:
-        counts = {"before_count": old[name], "after_count": new[name]}
-        return {"name": name, "label": label(name) or "none"} | counts
 
-    return _changed(before.per_step(table), after.per_step(table), describe)
-
-
-def _changed_spans(before: Side, after: Side) -> list[dict[str, Any]]:
+def _changed_spans(before: Side, after: Side) -> list[SpanChange]:
     """Those that both have. Latencies are per call, and not per step."""
     rows = [
-        {key: new[key] if new[key] == old[key] else name for key in ("name", "label")}
-        | {"before_count": old["count"], "after_count": new["count"]}
-        | {key: _change(old[f"{key}_ns"], new[f"{key}_ns"]) for key in ("p50", "p99", "max")}
-        for name, new in after.spans.items()
-        if (old := before.spans.get(name))
+        SpanChange(
+            new.name if new.name == old.name else family,
+            new.label if new.label == old.label else family,
+            old.count,
+            new.count,
+            p50=_change(old.p50_ns, new.p50_ns),
+            p99=_change(old.p99_ns, new.p99_ns),
+            max=_change(old.max_ns, new.max_ns),
+        )
+        for family, new in after.spans.items()
+        if (old := before.spans.get(family))
     ]
-    return sorted(rows, key=lambda row: -max(abs(row[key]["change_ns"]) for key in ("p50", "p99")))
+    return sorted(rows, key=lambda row: -max(abs(row.p50.change_ns), abs(row.p99.change_ns)))

@@ -1,15 +1,19 @@
 """The contents of a report, as `--json` prints them. See docs/answers.md."""
 
-from typing import Any
+from typing import Literal
 
-import msgspec
+from msgspec.structs import asdict, replace
 
+from ...stream.analysis.ranks.stragglers import JobSummary
 from ...stream.config.times import zone_text
+from ...stream.model.incident import ReportedIncident
+from ...stream.model.losses import Dropped
 from ...stream.recording.runs import Run
 from ...stream.recording.summary import Summary, ranks_among
-from ...stream.results.describe import describe_names, describe_process, describe_time
-from ...stream.results.findings import MOST_FINDINGS, findings_of
-from ...stream.results.trend import step_figures, trend
+from ...stream.results.describe import describe_names, describe_time
+from ...stream.results.findings import MOST_FINDINGS, Finding, findings_of
+from ...stream.results.records import NameTables, ProcessTimes, Record, StepFigures
+from ...stream.results.trend import TrendCell, step_figures, trend
 from ...stream.wire.store.summaries import steps_from
 from ...stream.wire.store.tables import Minutes, Steps
 
@@ -17,81 +21,136 @@ VERSION = 1
 TREND_CELLS = 48
 
 
-def report_of(study: Summary, top: int) -> dict[str, Any]:
-    """Each process's `steps` is still a table, for `listed_steps`."""
-    numbers = {process: run.number for run in study.runs for process in run.processes}
+class Source(Record):
+    start_ns: int
+    end_ns: int
+    zone: str
+    detail: Literal["exact", "summaries"]
+
+
+class ReportedStep(Record):
+    number: int
+    start_ns: int
+    duration_ns: int
+    gpu_pace_ns: int | None
+    split_ns: dict[str, int]
+    slow: bool
+
+
+class ReportedProcess(ProcessTimes, kw_only=True):
+    run: int
+    steps: Steps  # they can be very many, and go through `listed_steps` only when written
+
+
+class ReportedJob(JobSummary, kw_only=True):
+    run: int | None
+
+
+class ReportedRun(NameTables):
+    run: int
+    start_ns: int
+    end_ns: int
+    unfinished: bool
+    being_recorded: bool
+    command: str
+    job: str
+    hosts: list[str]
+    ranks: int
+    trace_id: str | None
+    group_trace_id: str | None
+    step_times: StepFigures
+    trend: list[TrendCell]
+
+
+class ReportDocument(NameTables):
+    version: int
+    simulated: bool
+    start_ns: int
+    end_ns: int
+    zone: str
+    detail: Literal["exact", "summaries"]
+    findings: list[Finding]
+    runs: list[ReportedRun]
+    activities: int
+    dropped: list[Dropped]
+    processes: list[ReportedProcess]
+    incidents: list[ReportedIncident]
+    jobs: list[ReportedJob]
+
+
+def report_of(summary: Summary, top: int) -> ReportDocument:
+    numbers = {process: run.number for run in summary.runs for process in run.processes}
     processes = [
-        describe_process(process)
-        | describe_time(found.tables, top)
-        | {"run": numbers[process], "step_times": step_figures(found.periods), "steps": found.steps}
-        for process, found in study.processes.items()
+        ReportedProcess(
+            **asdict(describe_time(process, own, top)), run=numbers[process], steps=own.steps
+        )
+        for process, own in summary.processes.items()
     ]
-    return {
-        "version": VERSION,
-        "simulated": study.simulated,
-        **source_of(study),
-        "findings": _findings(study),
-        "runs": [_describe_run(study, run, top) for run in study.runs],
-        "activities": study.activities,
-        "dropped": msgspec.to_builtins(study.dropped),
-        "processes": processes,
-        **describe_names([found.tables for found in study.processes.values()], top),
-        "incidents": msgspec.to_builtins(study.incidents),
-        "jobs": [msgspec.to_builtins(job) | {"run": run and run.number} for run, job in study.jobs],
-    }
+    return ReportDocument(
+        version=VERSION,
+        simulated=summary.simulated,
+        findings=_findings(summary),
+        runs=[_describe_run(summary, run, top) for run in summary.runs],
+        activities=summary.activities,
+        dropped=summary.dropped,
+        processes=processes,
+        incidents=summary.incidents,
+        jobs=[
+            ReportedJob(**asdict(job), run=run.number if run else None) for run, job in summary.jobs
+        ],
+        **asdict(source_of(summary)),
+        **asdict(describe_names([own.tables for own in summary.processes.values()], top)),
+    )
 
 
-def _findings(study: Summary) -> list[dict[str, Any]]:
+def _findings(summary: Summary) -> list[Finding]:
     found = [
-        finding | {"run": run.number}
-        for run in study.runs
+        replace(finding, run=run.number)
+        for run in summary.runs
         for finding in findings_of(
-            {process: own.tables for process, own in study.of(run).items()},
-            [job for own, job in study.jobs if own in (run, None)],
+            {process: own.tables for process, own in summary.of(run).items()},
+            [job for owner, job in summary.jobs if owner in (run, None)],
         )
     ]
-    return sorted(found, key=lambda one: -one["saving_ns"])[:MOST_FINDINGS]
+    return sorted(found, key=lambda finding: -finding.saving_ns)[:MOST_FINDINGS]
 
 
-def listed_steps(steps: Steps) -> list[dict[str, Any]]:
+def listed_steps(steps: Steps) -> list[ReportedStep]:
     return [
-        {
-            "number": step.number,
-            "start_ns": step.start_ns,
-            "duration_ns": step.end_ns - step.start_ns,
-            "gpu_pace_ns": step.time_ns if step.split else None,
-            "split_ns": step.split,
-            "slow": step.is_slow,
-        }
+        ReportedStep(
+            step.number,
+            step.start_ns,
+            step.end_ns - step.start_ns,
+            step.time_ns if step.split else None,
+            step.split,
+            step.is_slow,
+        )
         for step in steps_from(steps)
     ]
 
 
-def source_of(study: Summary) -> dict[str, Any]:
-    return {
-        "start_ns": study.period[0],
-        "end_ns": study.period[1],
-        "zone": zone_text(study.period[1]),
-        "detail": "exact" if study.is_exact else "summaries",
-    }
+def source_of(summary: Summary) -> Source:
+    start_ns, end_ns = summary.period
+    return Source(start_ns, end_ns, zone_text(end_ns), "exact" if summary.is_exact else "summaries")
 
 
-def _describe_run(study: Summary, run: Run, top: int) -> dict[str, Any]:
-    own, first = study.of(run), run.first
-    periods = Minutes.concat(found.periods for found in ranks_among(own))
+def _describe_run(summary: Summary, run: Run, top: int) -> ReportedRun:
+    members, first = summary.of(run), run.first
+    periods = Minutes.concat(rank.periods for rank in ranks_among(members))
     shown = int(periods["start_ns"].min(initial=run.end_ns)), int(periods["end_ns"].max(initial=0))
-    return {
-        "run": run.number,
-        "start_ns": run.start_ns,
-        "end_ns": run.end_ns,
-        "unfinished": run.is_unfinished,
-        "being_recorded": run.is_being_recorded,
-        "command": first.command or first.name,
-        "job": first.job,
-        "hosts": sorted({one.host for one in run.processes}),
-        "ranks": len({one.rank for one in run.processes}),
-        **{name: first.trace_ids.get(name) for name in ("trace_id", "group_trace_id")},
-        "step_times": step_figures(periods),
-        "trend": trend(periods, *shown, TREND_CELLS),
-        **describe_names([found.tables for found in own.values()], top),
-    }
+    return ReportedRun(
+        run=run.number,
+        start_ns=run.start_ns,
+        end_ns=run.end_ns,
+        unfinished=run.is_unfinished,
+        being_recorded=run.is_being_recorded,
+        command=first.command or first.name,
+        job=first.job,
+        hosts=sorted({process.host for process in run.processes}),
+        ranks=len({process.rank for process in run.processes}),
+        trace_id=first.trace_ids.get("trace_id"),
+        group_trace_id=first.trace_ids.get("group_trace_id"),
+        step_times=step_figures(periods),
+        trend=trend(periods, *shown, TREND_CELLS),
+        **asdict(describe_names([own.tables for own in members.values()], top)),
+    )

@@ -1,132 +1,133 @@
 """How a report begins: the runs, the trend of step time, and the incidents by time of day."""
 
 import contextlib
+import math
 from collections.abc import Iterator
-from typing import Any
 
+import msgspec
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from ...stream.config.times import period_text, time_text
-from ...stream.model.incident import LASTING
+from ...stream.model.incident import ReportedIncident
 from ...stream.model.text import duration_text, short_label
 from ...stream.recording.runs import unfinished_text
+from ...stream.results.stacks import RankGroup
+from ...stream.results.trend import TrendCell
 from .. import terminal
+from .documents import ReportDocument, ReportedRun
 
 _RUNS_LISTED = 20
 _TREND_ROWS, _BAR_CELLS = 12, 30
 _FRAMES_SHOWN = 6
+_RECURRING = "slow_step", "slow_span", "straggler"
 
 
-def runs_table(runs: list[dict[str, Any]]) -> RenderableType:
+def runs_table(runs: list[ReportedRun]) -> Iterator[RenderableType]:
     rows = [
         [
-            str(run["run"]),
-            period_text(run["start_ns"], run["end_ns"]),
-            short_label(run["command"]),
-            short_label(run["job"]),
-            run["hosts"][0] + f" and {len(run['hosts']) - 1} more" * (len(run["hosts"]) > 1),
-            str(run["ranks"]),
-            duration_text(run["step_times"]["median_ns"]) if run["step_times"] else "-",
+            str(run.run),
+            period_text(run.start_ns, run.end_ns),
+            short_label(run.command),
+            short_label(run.job),
+            run.hosts[0] + (f" and {len(run.hosts) - 1} more" if len(run.hosts) > 1 else ""),
+            str(run.ranks),
+            duration_text(run.step_times.median_ns) if run.step_times else "-",
         ]
         for run in runs[-_RUNS_LISTED:]
     ]
-    earlier = [["…", f"{len(runs) - len(rows):,} earlier runs"]] * (len(runs) > len(rows))
+    if len(runs) > len(rows):
+        rows.insert(0, ["…", f"{len(runs) - len(rows):,} earlier runs"])
     headings = ["Run", "Time", "Command", "Job", "Host", "Ranks", "Median step"]
-    return terminal.table(headings, earlier + rows, names=5)
+    return terminal.table(headings, rows, names=5)
 
 
-def unfinished_lines(runs: list[dict[str, Any]]) -> Iterator[Text]:
-    for run in runs[-_RUNS_LISTED:]:
-        if run["unfinished"]:
-            yield terminal.line(unfinished_text(run["run"], run["being_recorded"]), "bold")
-
-
-def source_lines(document: dict[str, Any]) -> Iterator[Text]:
-    period = period_text(document["start_ns"], document["end_ns"])
-    yield terminal.line(f"This is about {period}. Times are in {document['zone']}.")
-    if document["detail"] != "exact":
+def source_lines(report: ReportDocument) -> Iterator[Text]:
+    for run in report.runs[-_RUNS_LISTED:]:
+        if run.unfinished:
+            yield terminal.line(unfinished_text(run.run, run.being_recorded), "bold")
+    period = period_text(report.start_ns, report.end_ns)
+    yield terminal.line(f"This is about {period}. Times are in {report.zone}.")
+    if report.detail != "exact":
         text = "It comes from summaries alone, whose tables are of whole minutes."
         yield terminal.line(text, "bold")
 
 
-def trend_lines(run: dict[str, Any]) -> Iterator[RenderableType]:
-    cells = [one for one in run["trend"] if one["steps"]]
-    size = -(-len(cells) // _TREND_ROWS)
-    rows = [cells[at : at + size] for at in range(0, len(cells), size or 1)]
-    if len(rows) < 2:
+def trend_table(trend: list[TrendCell]) -> Iterator[RenderableType]:
+    cells = [cell for cell in trend if cell.steps]
+    if len(cells) < 2:
         return
-    counts = [sum(one["steps"] for one in row) for row in rows]
+    size = math.ceil(len(cells) / _TREND_ROWS)
+    rows = [cells[at : at + size] for at in range(0, len(cells), size)]
+    counts = [sum(cell.steps for cell in row) for row in rows]
     means = [
-        sum(one["steps"] * one["mean_step_ns"] for one in row) / count
+        sum(cell.steps * (cell.mean_step_ns or 0) for cell in row) / count
         for row, count in zip(rows, counts, strict=True)
     ]
     listed = []
     for at, (row, count, mean_ns) in enumerate(zip(rows, counts, means, strict=True)):
-        busy = [one["busy"] for one in row if one["busy"] is not None]
+        busy = [cell.busy for cell in row if cell.busy is not None]
         listed.append(
             [
-                time_text(row[0]["start_ns"], rows[at - 1][0]["start_ns"] if at else None),
+                time_text(row[0].start_ns, rows[at - 1][0].start_ns if at else None),
                 "█" * max(round(_BAR_CELLS * mean_ns / (max(means) or 1)), 1),
                 duration_text(mean_ns),
-                duration_text(max(one["max_step_ns"] or 0 for one in row)),
+                duration_text(max(cell.max_step_ns or 0 for cell in row)),
                 f"{count:,}",
                 terminal.share(sum(busy), len(busy)),
             ]
         )
     headings = ["Step time from", "", "Mean", "Slowest", "Count", "GPU busy"]
-    yield terminal.table(headings, listed, names=2)
+    yield from terminal.table(headings, listed, names=2)
 
 
-def incident_lines(incidents: list[dict[str, Any]], most: int) -> Iterator[RenderableType]:
-    """Ranks that say the same at one time share a line. If they are many, slow steps give way."""
-    ended = {
-        (one["process"], one["start_ns"]) for one in incidents if one["type"] == "slowdown_ended"
-    }
-    alike: list[list[dict[str, Any]]] = []
-    latest: dict[str, list[dict[str, Any]]] = {}
-    for one in sorted(incidents, key=lambda one: (one["start_ns"], one["end_ns"])):
-        if one["type"] == "slowdown" and (one["process"], one["start_ns"]) in ended:
+def _alike(incidents: list[ReportedIncident]) -> list[list[ReportedIncident]]:
+    """In order of time. Ranks that say the same at one time are one group, unless they hang."""
+    ended = {(own.process, own.start_ns) for own in incidents if own.type == "slowdown_ended"}
+    groups: list[list[ReportedIncident]] = []
+    latest: dict[str, list[ReportedIncident]] = {}
+    for incident in sorted(incidents, key=lambda own: (own.start_ns, own.end_ns)):
+        if incident.type == "slowdown" and (incident.process, incident.start_ns) in ended:
             continue
-        group = latest.get(key := f"{one['type']} {one['details'].get('cause')}")
-        is_new_rank = group and all(one["process"] != other["process"] for other in group[-8:])
+        group = latest.get(key := f"{incident.type} {incident.details.get('cause')}")
         if (
             group
-            and is_new_rank
-            and one["start_ns"] < group[0]["end_ns"]
-            and "hang" not in one["type"]
+            and all(incident.process != other.process for other in group[-8:])
+            and incident.start_ns < group[0].end_ns
+            and incident.type not in ("hang", "hang_ended")
         ):
-            group.append(one)
+            group.append(incident)
         else:
-            alike.append([one])
-            latest[key] = alike[-1]
-    by_weight = sorted(
-        alike,
-        key=lambda group: (
-            not group[0]["type"].startswith((*LASTING, "out_of_memory")),
-            group[0]["start_ns"] - group[0]["end_ns"],
-        ),
-    )
-    shown = sorted(by_weight[:most], key=lambda group: (group[0]["start_ns"], group[0]["end_ns"]))
-    lines = []
-    for first, *others in shown:
+            groups.append([incident])
+            latest[key] = groups[-1]
+    return groups
+
+
+def incident_lines(incidents: list[ReportedIncident], most: int) -> Iterator[RenderableType]:
+    groups, lines = _alike(incidents), []
+    shown = sorted(groups, key=lambda group: _least_telling_last(group[0]))[:most]
+    for first, *others in sorted(shown, key=lambda group: (group[0].start_ns, group[0].end_ns)):
         line = terminal.incident_line(first)
         if others:
-            line.append(f" (and on {len(others)} more rank{'s' * (len(others) > 1)})")
-        lines.append(Text.assemble(time_text(first["start_ns"]), "  ", line))
-    if len(alike) > most:
-        lines.append(
-            terminal.line(f"and {len(alike) - most:,} shorter incidents; see --top or --json")
-        )
+            line.append(f" (and on {len(others)} more rank{'s' if len(others) > 1 else ''})")
+        lines.append(Text.assemble(time_text(first.start_ns), "  ", line))
+    if (left_out := len(groups) - most) > 0:
+        lines.append(terminal.line(f"and {left_out:,} shorter incidents; see --top or --json"))
     if lines:
         yield Group(*lines)
 
 
-def hang_stacks(incidents: list[dict[str, Any]]) -> Iterator[RenderableType]:
+def _least_telling_last(incident: ReportedIncident) -> tuple[bool, int]:
+    """If incidents are too many, the shortest of those that recur give way."""
+    return incident.type in _RECURRING, incident.start_ns - incident.end_ns
+
+
+def hang_stacks(incidents: list[ReportedIncident]) -> Iterator[RenderableType]:
     """Where every rank was in the last hang."""
-    hangs = [one for one in incidents if one["type"] == "hang" and one["details"].get("ranks")]
-    if hang := max(hangs, key=lambda one: one["end_ns"], default=None):
+    hangs = [own for own in incidents if own.type == "hang" and own.details.get("ranks")]
+    if hang := max(hangs, key=lambda hang: hang.end_ns, default=None):
         # Details are whatever a file has recorded.
-        with contextlib.suppress(KeyError, TypeError, IndexError):
-            lines = [*terminal.stack_lines(hang["details"]["ranks"], _FRAMES_SHOWN)]
-            yield Group(terminal.line(f"In the hang at {time_text(hang['start_ns'])}:"), *lines)
+        with contextlib.suppress(msgspec.ValidationError):
+            groups = msgspec.convert(hang.details["ranks"], list[RankGroup])
+            heading = terminal.line(f"In the hang at {time_text(hang.start_ns)}:")
+            yield Group(heading, *terminal.stack_lines(groups, _FRAMES_SHOWN))

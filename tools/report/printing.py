@@ -1,6 +1,5 @@
 """Prints a report or a diff."""
 
-import json
 import secrets
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,66 +9,44 @@ import msgspec
 from rich import filesize
 from rich.console import Console, Group, RenderableType
 
-from ...stream.analysis.time.split import PARTS
 from ...stream.config.times import instant_text
-from ...stream.model.losses import Dropped, dropped_text
+from ...stream.model.losses import dropped_text
 from ...stream.model.text import duration_text
+from ...stream.results.encoding import json_text
+from ...stream.results.records import NameRow, ShapeRow
 from ...stream.wire.store.tables import Steps
 from .. import terminal
-from .history_lines import (
-    hang_stacks,
-    incident_lines,
-    runs_table,
-    source_lines,
-    trend_lines,
-    unfinished_lines,
-)
+from . import history_lines
+from .documents import ReportDocument, ReportedRun, listed_steps
 
-_DEVICE_TABLES = {"classes": "Kernel class", "copies": "Copies", "collectives": "Collectives"}
 _RUNS_SHOWN = 4
 _STEPS_AT_ONCE = 1 << 12
 
 
-def print_json(document: dict[str, Any]) -> None:
+def print_json(report: ReportDocument) -> None:
     """An hour has hundreds of thousands of steps, which are written a few at a time."""
-    tables: list[Steps] = []
+    mark, encoder = secrets.token_hex(), msgspec.json.Encoder()
 
-    def placeholder(steps: Steps) -> str:
-        tables.append(steps)
-        return mark
+    def without_steps(value: Any) -> Any:
+        return mark if isinstance(value, Steps) else value
 
-    mark = secrets.token_hex()
-    pieces = json.dumps(document, indent=2, default=placeholder).split(f'"{mark}"')
-    for piece, steps in zip(pieces, tables, strict=False):
+    *pieces, last = json_text(report, without_steps).split(f'"{mark}"')
+    for piece, process in zip(pieces, report.processes, strict=True):
         sys.stdout.write(piece + "[")
-        for first in range(0, len(steps), _STEPS_AT_ONCE):
-            lines = _step_lines(steps.between(first, first + _STEPS_AT_ONCE))
-            sys.stdout.write("," * bool(first) + ",".join(lines))
-        sys.stdout.write("\n      ]" if len(steps) else "]")
-    print(pieces[-1])
-
-
-def _step_lines(steps: Steps) -> Iterator[str]:
-    """As `listed_steps` has them, at a quarter of the cost."""
-    parts = ", ".join(f'"{part}": %d' for part in PARTS)
-    columns = "number", "start_ns", "duration_ns", "slow", *(f"{part}_ns" for part in PARTS)
-    for pace_ns, number, start_ns, duration_ns, is_slow, *split in zip(
-        steps.times.tolist(), *(steps[name].tolist() for name in columns), strict=True
-    ):
-        yield (
-            f'\n        {{"number": {number}, "start_ns": {start_ns}, '
-            f'"duration_ns": {duration_ns}, '
-            f'"gpu_pace_ns": {pace_ns if split[0] >= 0 else "null"}, '
-            f'"split_ns": {{{parts % tuple(split) if split[0] >= 0 else ""}}}, '
-            f'"slow": {"true" if is_slow else "false"}}}'
-        )
+        for first in range(0, len(process.steps), _STEPS_AT_ONCE):
+            steps = listed_steps(process.steps.between(first, first + _STEPS_AT_ONCE))
+            lines = "\n" + encoder.encode_lines(steps).decode().rstrip()
+            lines = lines.replace("\n", ",\n        ")
+            sys.stdout.write(lines if first else lines.removeprefix(","))
+        sys.stdout.write("\n      ]" if len(process.steps) else "]")
+    print(last)
 
 
 def print_parts(
-    document: dict[str, Any], parts: Iterable[RenderableType], console: Console | None = None
+    parts: Iterable[RenderableType], is_simulated: bool, console: Console | None = None
 ) -> None:
     console = console or terminal.open_console()
-    if document["simulated"]:
+    if is_simulated:
         console.print(terminal.line("The GPU activity is simulated.", "bold"))
     for at, part in enumerate(parts):
         if at:
@@ -77,110 +54,93 @@ def print_parts(
         console.print(part)
 
 
-def report_parts(document: dict[str, Any], top: int) -> Iterator[RenderableType]:
-    yield from terminal.finding_lines(document["findings"], len(document["runs"]) > 1)
-    yield runs_table(document["runs"])
-    dropped = dropped_text(msgspec.convert(document["dropped"], list[Dropped]))
-    totals = f"{document['activities']:,} activities; {dropped}"
-    yield Group(*unfinished_lines(document["runs"]), *source_lines(document), terminal.line(totals))
-    ranks = [one for one in document["processes"] if one["devices"] or not one["helper"]]
-    runs = [run for run in document["runs"] if any(one["run"] == run["run"] for one in ranks)]
-    runs = runs or document["runs"]
+def report_parts(report: ReportDocument, top: int) -> Iterator[RenderableType]:
+    yield from terminal.finding_lines(report.findings, len(report.runs) > 1)
+    yield from history_lines.runs_table(report.runs)
+    totals = terminal.line(f"{report.activities:,} activities; {dropped_text(report.dropped)}")
+    yield Group(*history_lines.source_lines(report), totals)
+    with_ranks = {own.run for own in report.processes if own.devices or not own.helper}
+    runs = [run for run in report.runs if run.run in with_ranks] or report.runs
     if len(runs) > _RUNS_SHOWN:
         yield terminal.line(f"The last {_RUNS_SHOWN} runs follow; choose another with --run.")
     for run in runs[-_RUNS_SHOWN:]:
-        keys = {one["key"] for one in document["processes"] if one["run"] == run["run"]}
-        if len(document["runs"]) > 1:
-            job = f", job {run['job']}" * bool(run["job"])
-            yield terminal.line(f"Run {run['run']}{job}", "bold underline")
-        yield from trend_lines(run)
-        incidents = [one for one in document["incidents"] if one["process"] in keys]
-        yield from incident_lines(incidents, top)
-        yield from hang_stacks(incidents)
-        jobs = [job for job in document["jobs"] if job["run"] in (run["run"], None)]
-        yield from _run_parts(run, [one for one in ranks if one["key"] in keys], jobs, top)
+        if len(report.runs) > 1:
+            job = f", job {run.job}" if run.job else ""
+            yield terminal.line(f"Run {run.run}{job}", "bold underline")
+        yield from _run_parts(report, run, top)
 
 
-def _run_parts(
-    run: dict[str, Any], processes: list[dict[str, Any]], jobs: list[dict[str, Any]], top: int
-) -> Iterator[RenderableType]:
-    yield from terminal.estimate_lines(run.get("op_coverage"))
+def _run_parts(report: ReportDocument, run: ReportedRun, top: int) -> Iterator[RenderableType]:
+    members = {process.key: process for process in report.processes if process.run == run.run}
+    ranks = terminal.named([own for own in members.values() if own.devices or not own.helper])
+    incidents = [incident for incident in report.incidents if incident.process in members]
+    jobs = [job for job in report.jobs if job.run in (run.run, None)]
+    yield from history_lines.trend_table(run.trend)
+    yield from history_lines.incident_lines(incidents, top)
+    yield from history_lines.hang_stacks(incidents)
+    yield from terminal.estimate_lines(run.op_coverage)
     yield from terminal.job_lines(jobs)
-    yield from terminal.device_tables(processes)
-    yield from terminal.thread_tables(processes, top)
-    yield from terminal.line_tables(processes, top)
-    yield from terminal.startup_lines(processes)
-    yield from terminal.step_tables(processes)
-    yield from terminal.span_tables(run["spans"])
+    yield from terminal.time_tables(ranks, top, top)
+    yield from terminal.startup_lines(ranks)
+    yield from terminal.step_table(ranks)
+    yield from terminal.span_table(run.spans)
     for job in jobs:
-        if job["matched"]:
-            waits = ([f"rank {rank}", duration_text(ns)] for rank, ns in job["waited_ns"])
-            yield terminal.table(["Waiting in collectives", "Time"], waits)
-    for table, heading in _DEVICE_TABLES.items():
-        if rows := _summed(table, processes):
-            yield (
-                _with_bytes(heading, rows)
-                if "bytes" in rows[0]
-                else terminal.name_table(heading, rows)
-            )
-    for table in terminal.NAME_TABLES:
-        if run[table] and (table != "cpu_ops" or not run["kernels"]):
-            heading = terminal.heading_of(table, "op_coverage" in run)
-            yield terminal.name_table(heading, run[table], now_ns=run["end_ns"])
-    if run["shapes"]:
-        yield _shapes_table(run["shapes"], bool(run["kernels"]), "op_coverage" in run)
-    yield from _memory_tables(processes, run["end_ns"])
-
-
-def _shapes_table(shapes: list[dict[str, Any]], has_gpu: bool, is_sampled: bool) -> RenderableType:
-    heading = f"{'GPU' if has_gpu else 'CPU'} time by op and shape{', where observed' * is_sampled}"
-    rows = (
-        [
-            one["label"],
-            one["shape_label"],
-            f"{one['count']:,}",
-            duration_text(one["total_ns"]),
-            ""
-            if (rate := one["tflops"]) is None
-            else f"{'up to ' * one['at_most']}{rate:,.{1 if rate >= 1 else 3}f}",
-        ]
-        for one in shapes
+        if job.matched:
+            waits = ([f"rank {rank}", duration_text(ns)] for rank, ns in job.waited_ns)
+            yield from terminal.table(["Waiting in collectives", "Time"], waits)
+    devices = [device for rank in ranks.values() for device in rank.devices]
+    yield from terminal.name_table("Kernel class", _summed(gpu.classes for gpu in devices))
+    yield from _transfers("Copies", "Bandwidth", _summed(gpu.copies for gpu in devices))
+    yield from _transfers(
+        "Collectives", "Bus bandwidth", _summed(gpu.collectives for gpu in devices)
     )
-    return terminal.table([heading, "", "Calls", "Time", "TFLOP/s"], rows, names=2)
+    yield from terminal.name_tables(run, ranks, run.end_ns)
+    heading = f"{'GPU' if terminal.has_kernels(ranks) else 'CPU'} time by op and shape"
+    heading += "" if run.op_coverage is None else ", where observed"
+    headings = [heading, "", "Calls", "Time", "TFLOP/s"]
+    yield from terminal.table(headings, map(_shape_cells, run.shapes), names=2)
+    yield from _memory_table(ranks, run.end_ns)
 
 
-def _memory_tables(processes: list[dict[str, Any]], now_ns: int) -> Iterator[RenderableType]:
-    peaks = [(place, peak) for place, one in terminal.named(processes) for peak in one["memory"]]
+def _shape_cells(shape: ShapeRow) -> list[str]:
+    rate = ""
+    if shape.tflops is not None:
+        digits = 1 if shape.tflops >= 1 else 3
+        rate = f"{'up to ' if shape.at_most else ''}{shape.tflops:,.{digits}f}"
+    return [shape.label, shape.shape_label, f"{shape.count:,}", duration_text(shape.total_ns), rate]
+
+
+def _memory_table(processes: terminal.Processes, now_ns: int) -> Iterator[RenderableType]:
     rows = []
-    for place, peak in peaks:
-        device = "CPU" if peak["device"] is None else f"GPU {peak['device']}"
-        when = f"{'highest reading' if peak['sampled'] else 'peak'} at "
-        when += instant_text(peak["at_ns"], now_ns)
-        rows.append([f"{place}, {device}", when, filesize.decimal(peak["bytes"])])
-        held = [one for one in peak["ops"] if one["bytes"] > peak["bytes"] / 1000]
-        rows += (
-            ["", one["label"], filesize.decimal(one["bytes"])]
-            for one in held[: None if len(processes) == 1 else 1]
-        )
-    if rows:
-        yield terminal.table(["Allocated memory", "", "Size"], rows, names=2)
+    for name, process in processes.items():
+        for peak in process.memory:
+            device = "CPU" if peak.device is None else f"GPU {peak.device}"
+            what = "highest reading" if peak.sampled else "peak"
+            when = f"{what} at {instant_text(peak.at_ns, now_ns)}"
+            rows.append([f"{name}, {device}", when, filesize.decimal(peak.bytes)])
+            ops = [op for op in peak.ops if op.bytes > peak.bytes / 1000]
+            shown = ops if len(processes) == 1 else ops[:1]
+            rows += (["", op.label, filesize.decimal(op.bytes)] for op in shown)
+    return terminal.table(["Allocated memory", "", "Size"], rows, names=2)
 
 
-def _summed(table: str, processes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    sums: dict[str, dict[str, Any]] = {}
-    for row in (row for one in processes for device in one["devices"] for row in device[table]):
-        known = sums.setdefault(row["name"], {"label": row["label"]})
-        for key in row.keys() & {"count", "total_ns", "bytes", "bus_bytes", "bus_ns"}:
-            known[key] = known.get(key, 0) + row[key]
-    return sorted(sums.values(), key=lambda row: -row["total_ns"])
+def _summed(tables: Iterable[list[NameRow]]) -> list[NameRow]:
+    sums: dict[str, NameRow] = {}
+    for row in (row for table in tables for row in table):
+        total = sums.setdefault(row.name, NameRow(row.name, row.label, 0, 0))
+        for column in ("count", "total_ns", "bytes", "bus_bytes", "bus_ns"):
+            if (value := getattr(row, column)) is not None:
+                setattr(total, column, (getattr(total, column) or 0) + value)
+    return sorted(sums.values(), key=lambda row: -row.total_ns)
 
 
-def _with_bytes(heading: str, rows: list[dict[str, Any]]) -> RenderableType:
-    def cells(row: dict[str, Any]) -> list[str]:
-        size, time_ns = row.get("bus_bytes", row["bytes"]), row.get("bus_ns", row["total_ns"])
+def _transfers(heading: str, rate_heading: str, rows: list[NameRow]) -> Iterator[RenderableType]:
+    def cells(row: NameRow) -> list[str]:
+        size, time_ns = row.bytes, row.total_ns
+        if row.bus_ns is not None:
+            size, time_ns = row.bus_bytes, row.bus_ns
         rate = f"{size / time_ns:,.1f} GB/s" if size and time_ns else "-"
-        moved = f"{row['bytes']:,}" if row["bytes"] else "-"
-        return [row["label"], f"{row['count']:,}", duration_text(row["total_ns"]), moved, rate]
+        moved = f"{row.bytes:,}" if row.bytes else "-"
+        return [row.label, f"{row.count:,}", duration_text(row.total_ns), moved, rate]
 
-    rate = "Bus bandwidth" if "bus_ns" in rows[0] else "Bandwidth"
-    return terminal.table([heading, "Calls", "Time", "Bytes", rate], map(cells, rows))
+    return terminal.table([heading, "Calls", "Time", "Bytes", rate_heading], map(cells, rows))

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from rich.console import Console
 
 from ...sources.store.batches import batches_of
@@ -16,7 +17,7 @@ from ...stream.config.selection import selection_of
 from ...stream.config.settings import Config
 from ...stream.model.batch import Batch
 from ..inputs import open_store, study
-from .documents import listed_steps, report_of
+from .documents import ReportDocument, listed_steps, report_of
 from .notebook import html_of
 from .printing import print_parts, report_parts
 
@@ -24,18 +25,18 @@ from .printing import print_parts, report_parts
 class Report(dict[str, Any]):
     """What `kinestream report --json` prints. In a notebook it shows as tables."""
 
-    def __init__(self, document: dict[str, Any], top: int) -> None:
-        listed = [one | {"steps": listed_steps(one["steps"])} for one in document["processes"]]
-        super().__init__(document, processes=listed)
-        self._top = top
+    def __init__(self, document: ReportDocument, top: int) -> None:
+        super().__init__(msgspec.to_builtins(document, enc_hook=listed_steps))
+        self._document, self._top = document, top
 
     def __str__(self) -> str:
         text = io.StringIO()
-        print_parts(self, report_parts(self, self._top), Console(file=text, width=160))
+        parts = report_parts(self._document, self._top)
+        print_parts(parts, self._document.simulated, Console(file=text, width=160))
         return text.getvalue()
 
     def _repr_html_(self) -> str:
-        return html_of(report_parts(self, self._top), self["simulated"])
+        return html_of(report_parts(self._document, self._top), self._document.simulated)
 
     def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
         printer.text(str(self))

@@ -16,7 +16,7 @@ from ...stream.model.latencies import family_of
 from ...stream.model.losses import UNFINISHED_FILE, UNFINISHED_RUN
 from ...stream.model.process import Process
 from ...stream.model.stacks import STAGE as STACKS
-from ...stream.model.tally import COUNT, NS, OTHER, tally_of
+from ...stream.model.tally import COUNT, NS, OTHER
 from ...stream.recording.summary import ProcessSummary, Summary, ranks_among
 from ...stream.results.describe import across, describe_spans
 from ...stream.wire.store.tables import Minutes
@@ -25,10 +25,12 @@ from .step_sample import StepSample
 _RUNS_NAMED, _MOST_SPANS = 8, 256
 
 
-def one_run(study: Summary, side: str) -> dict[Process, ProcessSummary]:
+def one_run(summary: Summary, side: str) -> dict[Process, ProcessSummary]:
     """A launcher or a preparing script that has no steps is no reason to refuse."""
-    runs = [run for run in study.runs if not run.first.helper] or study.runs
-    runs = [run for run in runs if any(one.counted_steps for one in study.of(run).values())] or runs
+    runs = [run for run in summary.runs if not run.first.helper] or summary.runs
+    runs = [
+        run for run in runs if any(one.counted_steps for one in summary.of(run).values())
+    ] or runs
     if len(runs) > 1:
         named = (
             f"{one.number} ({period_text(one.start_ns, one.end_ns)})" for one in runs[-_RUNS_NAMED:]
@@ -37,7 +39,7 @@ def one_run(study: Summary, side: str) -> dict[Process, ProcessSummary]:
             f"{side.upper()} holds {len(runs):,} runs, among them {', '.join(named)}; "
             f"choose one with --{side}-run"
         )
-    return study.of(runs[0])
+    return summary.of(runs[0])
 
 
 def has_steps(processes: dict[Process, ProcessSummary]) -> bool:
@@ -55,15 +57,15 @@ def _lines_of(own: ProcessSummary, by_step: bool) -> dict[str, float]:
     if by_step and (in_steps := own.tables.get(("step_lines", CPU))):
         lines, shares = in_steps, max(in_steps.column(COUNT).get(STEPS, 0), 1)
     shares *= len(_devices(own.tables))
-    times = by_line(lines).renamed(lambda line: parsed_frame[line].label).column() if lines else {}
+    times = by_line(lines).renamed(lambda line: parsed_frame[line].label).column()
     return {line: time_ns / shares for line, time_ns in times.items() if line not in (OTHER, STEPS)}
 
 
 def _idle_of(own: ProcessSummary, table: str) -> dict[str, float]:
     """For each step and device."""
     causes, found = across([own.tables], "step_causes"), across([own.tables], table)
-    steps = causes.column(COUNT).get(STEPS, 0) if causes else 0
-    times = found.without(STEPS).column() if found and steps else {}
+    steps = causes.column(COUNT).get(STEPS, 0)
+    times = found.without(STEPS).column() if steps else {}
     return {name: time_ns / steps for name, time_ns in times.items()}
 
 
@@ -71,7 +73,7 @@ def _whole_idle(own: ProcessSummary) -> dict[str, float]:
     """By cause and for each device, without start-up."""
     shown, devices = own.tables, _devices(own.tables)
     idle = across([{key: one for key, one in shown.items() if key[1] in devices}], "idle")
-    causes = idle.renamed(lambda key: key.partition(":")[0] + ":") if idle else tally_of({})
+    causes = idle.renamed(lambda key: key.partition(":")[0] + ":")
     return {key: ns / len(devices) for key, ns in causes.without(f"{STARTUP}:").column().items()}
 
 
@@ -79,7 +81,7 @@ def _split_of(own: ProcessSummary, by_step: bool) -> dict[str, float]:
     """For each device, and for each step if there are steps."""
     parts, shares = ("busy", "exposed_communication"), len(_devices(own.tables))
     if not by_step:
-        split = (across([own.tables], "split") or tally_of({})).column()
+        split = across([own.tables], "split").column()
         return {part: split.get(part, 0) / shares for part in parts}
     shares *= max(int(own.periods["steps"].sum()), 1)
     periods = own.periods.where(own.periods["steps"] > 0)
@@ -114,7 +116,7 @@ class Side:
     """With no steps, each rank's whole time is one."""
 
     def __init__(
-        self, study: Summary, processes: dict[Process, ProcessSummary], by_step: bool
+        self, summary: Summary, processes: dict[Process, ProcessSummary], by_step: bool
     ) -> None:
         everyone = ranks_among(processes)
         ranks = [own for own in everyone if own.counted_steps or not by_step]
@@ -129,10 +131,10 @@ class Side:
         )
         self.has_gpu, self._by_step = self.gpus > 0, by_step
         self.is_cut_short = any(
-            one.reason in (UNFINISHED_FILE, UNFINISHED_RUN) for one in study.dropped
+            one.reason in (UNFINISHED_FILE, UNFINISHED_RUN) for one in summary.dropped
         )
-        self.is_being_recorded = any(run.is_being_recorded for run in study.runs)
-        self.dropped_share = _dropped_share(study)
+        self.is_being_recorded = any(run.is_being_recorded for run in summary.runs)
+        self.dropped_share = _dropped_share(summary)
         self._periods = Minutes.concat(_with_coverage(own) for own in ranks if own.counted_steps)
         are_listed = all(len(own.steps) for own in ranks if own.counted_steps)
         self.all_steps = StepSample(self._periods, are_listed)
@@ -149,17 +151,15 @@ class Side:
         self.causes, self.idle_annotations = _mean(causes, weights), _mean(annotated, weights)
         self.split = _mean([_split_of(own, by_step) for own in ranks], weights)
         self.pause_ns = float(np.mean([*map(_pause_ns, ranks)]))
-        kinds = across([own.tables for own in ranks], "activities") or tally_of({})
-        self._kinds = Counter(kinds.column(COUNT))
+        self._kinds = Counter(across([own.tables for own in ranks], "activities").column(COUNT))
         spans = describe_spans([own.tables for own in processes.values()], _MOST_SPANS)
-        self.spans = {family_of[one["name"]]: one for one in spans}
+        self.spans = {family_of[span.name]: span for span in spans}
         self.coverage = coverage_of(own.tables for own in ranks)
-        bill = Counter((across([own.tables for own in ranks], "cost") or tally_of({})).column())
+        bill = Counter(across([own.tables for own in ranks], "cost").column())
         self.overhead = bill["overhead"] / bill["own"] if bill["own"] else None
 
     def per_step(self, table: str, column: int = NS) -> Counter[str]:
-        found = across(self._tables, table)
-        values = found.column(column) if found else {}
+        values = across(self._tables, table).column(column)
         return Counter({name: value / self._shares for name, value in values.items()})
 
     @property
@@ -207,11 +207,11 @@ class Side:
         return int(steps[self._periods["busy_ns"] == 0].sum()) / max(int(steps.sum()), 1)
 
 
-def _dropped_share(study: Summary) -> float:
+def _dropped_share(summary: Summary) -> float:
     """Of the activities that the answers should rest on."""
     dropped = sum(
         one.count
-        for one in study.dropped
+        for one in summary.dropped
         if not one.stage.startswith(("sink:", "store", STACKS)) and one.reason != "flow_event"
     )
-    return float(dropped / max(dropped + study.activities, 1))
+    return float(dropped / max(dropped + summary.activities, 1))

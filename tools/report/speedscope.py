@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import orjson
+import msgspec
 
 from ...sources.files.loader import find_files
 from ...stream.model.digest import CPU
@@ -31,8 +31,8 @@ def check_not_an_input(path: Path, inputs: Sequence[Path]) -> None:
         raise KinestreamError(f"--flame {path} would overwrite an input; choose another file")
 
 
-def _profiles(study: Summary) -> Iterator[tuple[str, Tally]]:
-    for process, found in study.processes.items():
+def _profiles(summary: Summary) -> Iterator[tuple[str, Tally]]:
+    for process, found in summary.processes.items():
         who = f"rank {process.rank}, pid {process.pid}"
         has_gpu = any(device != CPU for _, device in found.tables)
         simulated = " (simulated)" * process.simulated
@@ -47,10 +47,10 @@ def _profiles(study: Summary) -> Iterator[tuple[str, Tally]]:
                 yield f"{who}: {idle}", stacks
 
 
-def write_speedscope(study: Summary, path: Path) -> None:
+def write_speedscope(summary: Summary, path: Path) -> None:
     numbers: dict[str, int] = {}
     profiles: list[dict[str, Any]] = []
-    for name, stacks in _profiles(study):
+    for name, stacks in _profiles(summary):
         times = stacks.column()
         samples = [
             [numbers.setdefault(text, len(numbers)) for text in stack.split("\n")]
@@ -70,6 +70,6 @@ def write_speedscope(study: Summary, path: Path) -> None:
     ]
     document = {"$schema": _SCHEMA, "exporter": "kinestream", "shared": {"frames": frames}}
     try:
-        path.write_bytes(orjson.dumps(document | {"profiles": profiles}))
+        path.write_bytes(msgspec.json.encode(document | {"profiles": profiles}))
     except OSError as error:
         raise KinestreamError(f"cannot write {path}: {describe(error)}") from None

@@ -53,7 +53,7 @@ class StepSample:
     @property
     def median_ns(self) -> int:
         steps = np.ceil(self._steps * _WHOLE_WEIGHT).astype(np.int64)
-        return step_figures(self._periods.replace(steps=steps)).get("median_ns", 0)
+        return step_figures(self._periods.replace(steps=steps)).median_ns if self.count else 0
 
     @property
     def max_ns(self) -> int:

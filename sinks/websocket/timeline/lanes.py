@@ -1,7 +1,7 @@
 """Which line of the timeline an activity is drawn on."""
 
 from enum import IntEnum
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ....stream.model.process import Process
 from ....stream.model.rows import Rows
 from ....stream.model.stacks import THREAD_LANES, WORKER_LANES
 from ....stream.model.text import short_label
+from ..messages import LaneInfo, LaneSort
 
 
 class Sort(IntEnum):
@@ -63,8 +64,9 @@ class Lanes:
         slot = self._slot(short_label(name))
         return slot << _SLOT_SHIFT | (device + 1) << _DEVICE_SHIFT | Sort.COUNTER if slot else None
 
-    def describe(self, lane: int) -> dict[str, Any]:
-        process, sort, device = self._process, Sort(lane & 7), device_of(lane)
+    def describe(self, lane: int) -> LaneInfo:
+        process, device = self._process, device_of(lane)
+        sort = cast(LaneSort, Sort(lane & 7).name.lower())
         owner, tid = self._owners[lane >> _SLOT_SHIFT], lane >> _TID_SHIFT & _TID_SPAN - 1
         tid -= _TID_SPAN * (2 * tid >= _TID_SPAN)
         pid = owner if isinstance(owner, int) else process.pid
@@ -76,7 +78,5 @@ class Lanes:
             name = process.thread_names.get((pid, tid)) or f"thread {tid}"
             if pid != process.pid:
                 name = f"{process.pid_names.get(pid) or pid}: {name}"
-        place = {"device": device, "pid": pid, "tid": tid}
-        if THREAD_LANES <= tid < WORKER_LANES:
-            place["stack_of"] = tid - THREAD_LANES
-        return {"lane": str(lane), "sort": sort.name.lower(), "name": short_label(name), **place}
+        stack_of = tid - THREAD_LANES if THREAD_LANES <= tid < WORKER_LANES else None
+        return LaneInfo(str(lane), sort, short_label(name), device, pid, tid, stack_of)

@@ -1,9 +1,10 @@
 """Finds single activities: the one that was clicked, those linked to it, and those by name."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 
 from ....stream.columns.table import Array
 from ....stream.link.autograd import done_for, works_for_another
@@ -15,6 +16,8 @@ from ....stream.model.metadata import mark_unfinished
 from ....stream.model.rows import CAPTURED, FOREVER, NO_ROWS, NO_TIME, Rows
 from ....stream.model.stacks import samples_in
 from ....stream.model.text import kernel_label, short_label
+from ....stream.results.records import SpanBucket
+from ..messages import FoundMessage, Placed, SelectionMessage, ShownActivity, ShownPlace
 from .matches import Match
 from .track import Track
 
@@ -32,6 +35,10 @@ class Place(NamedTuple):
     lane: int
     end_ns: int
 
+    @property
+    def shown(self) -> ShownPlace:
+        return ShownPlace(self.start_ns, self.process, str(self.lane), self.end_ns)
+
 
 def search(
     tracks: list[Track],
@@ -40,7 +47,7 @@ def search(
     backwards: bool,
     bounds: tuple[int, int] = (NO_TIME, FOREVER),
     lane: int = ANY_LANE,
-) -> dict[str, Any]:
+) -> FoundMessage:
     """The next match, going round at the ends. For a table's row, the durations of all too."""
     found = []
     for track in tracks:
@@ -51,7 +58,7 @@ def search(
             keys = np.full(len(items), track.process.key)
             found.append(np.stack([items["start_ns"], keys, items["lane"], items["end_ns"]]))
     if not found:
-        return {"count": 0, "index": None, "place": None}
+        return FoundMessage(*match, count=0, index=None, place=None)
     places = np.concatenate(found, axis=1)
     # Sorting a million matches to take one would stall the stream.
     beyond, is_equal = np.zeros(places.shape[1], np.bool_), np.ones(places.shape[1], np.bool_)
@@ -63,18 +70,17 @@ def search(
     for at in range(len(after)):
         left = left[:, left[at] == (left[at].max() if backwards else left[at].min())]
     index = remaining - 1 if backwards else count - remaining
-    answer = {"count": count, "index": index, "place": Place(*left[:, 0].tolist())}
-    return answer | ({"buckets": _buckets(*places[[0, 1, 3]])} if match.table else {})
+    buckets = _buckets(*places[[0, 1, 3]]) if match.table else None
+    return FoundMessage(*match, count, index, Place(*left[:, 0].tolist()).shown, buckets)
 
 
-def _buckets(starts: Array, processes: Array, ends: Array) -> list[list[int]]:
-    """In the form that a summary's spans have."""
+def _buckets(starts: Array, processes: Array, ends: Array) -> list[SpanBucket]:
     ((_, buckets),) = distributions(
         latencies(np.full(len(starts), "", object), starts, ends - starts)
     )
     return [
-        [one.upper_ns, one.spans, *one[3:], int(processes[(starts == one.max_start_ns).argmax()])]
-        for one in buckets
+        SpanBucket(upper_ns, count, max_ns, start_ns, int(processes[(starts == start_ns).argmax()]))
+        for upper_ns, count, _, max_ns, start_ns in buckets
     ]
 
 
@@ -86,7 +92,7 @@ def _find(track: Track, from_ns: int, to_ns: int, test: Callable[[Rows], Array])
     return Rows.concat(found)
 
 
-def select(track: Track, place: Place) -> dict[str, Any]:
+def select(track: Track, place: Place) -> SelectionMessage:
     """An activity and its links, or none if it is no longer held. `end_ns` picks among equals."""
     start_ns = place.start_ns
     rows = _find(track, start_ns, start_ns, lambda rows: rows["start_ns"] == start_ns)
@@ -96,7 +102,7 @@ def select(track: Track, place: Place) -> dict[str, Any]:
     elif len(rows):
         rows = rows.where(track.lanes.of(rows) == place.lane)
     if not len(rows):
-        return {"activity": None}
+        return SelectionMessage(place.shown, None)
     row = rows.take(np.abs(rows["end_ns"] - place.end_ns).argsort(kind="stable")[:1])
     (own,) = activities(row)
     call = op = work = NO_ROWS
@@ -121,23 +127,29 @@ def select(track: Track, place: Place) -> dict[str, Any]:
             *reach,
             lambda rows: rows.is_kind(GPU_WORK) & _launched_by(row, rows, backward_ops),
         )
-    listed = work.take(work["start_ns"].argsort()[:MAX_LINKS])
-    details = {
-        name: getattr(own, name)
-        for name in ("op", "annotation", "launch_delay_ns", "external_id", "correlation", "tid")
-    }
-    details |= {"name": own.name[:_LONGEST_NAME], "metadata": own.metadata}
+    activity = ShownActivity(
+        **asdict(_placed(track, row)[0]),
+        name=own.name[:_LONGEST_NAME],
+        op=own.op,
+        op_observed=own.kind not in LINKED or bool(row["probability"][0]),
+        annotation=own.annotation,
+        launch_delay_ns=own.launch_delay_ns,
+        external_id=own.external_id,
+        correlation=own.correlation,
+        tid=own.tid,
+        metadata=own.metadata,
+    )
     if len(sample := samples_in(row)):
-        details["frames"] = [frame.as_data() for frame in frames_of(sample["name"][0])]
-    details["op_observed"] = own.kind not in LINKED or bool(row["probability"][0])
-    return {
-        "activity": _placed(track, row)[0] | details,
-        "launch": next(iter(_placed(track, call)), None),
-        "op": next(iter(_placed(track, op)), None),
-        "work": _placed(track, listed),
-        "work_count": len(work),
-        "work_ns": int((work["end_ns"] - work["start_ns"]).sum()),
-    }
+        activity.frames = [frame.described for frame in frames_of(sample["name"][0])]
+    return SelectionMessage(
+        place.shown,
+        activity,
+        launch=next(iter(_placed(track, call)), None),
+        op=next(iter(_placed(track, op)), None),
+        work=_placed(track, work.take(work["start_ns"].argsort()[:MAX_LINKS])),
+        work_count=len(work),
+        work_ns=int((work["end_ns"] - work["start_ns"]).sum()),
+    )
 
 
 def _launched_by(span: Rows, rows: Rows, backward_ops: Rows) -> Array:
@@ -153,20 +165,20 @@ def _launched_by(span: Rows, rows: Rows, backward_ops: Rows) -> Array:
     return np.asarray(inside | (by_id & (own_id != 0)))
 
 
-def _placed(track: Track, rows: Rows) -> list[dict[str, Any]]:
+def _placed(track: Track, rows: Rows) -> list[Placed]:
     if not len(rows):
         return []
     names = "kind", "category", "name", "start_ns", "end_ns", "launch_ns"
     columns = [track.lanes.of(rows).tolist(), *(rows[name].tolist() for name in names)]
     return [
-        {
-            "process": track.process.key,
-            "lane": str(lane),
-            "kind": category or Kind(kind).label,
-            "label": (kernel_label if kind == Kind.KERNEL else short_label)(name),
-            "start_ns": start_ns,
-            "end_ns": end_ns,
-            "launch_ns": None if launch_ns == NO_TIME else launch_ns,
-        }
+        Placed(
+            start_ns,
+            track.process.key,
+            str(lane),
+            end_ns,
+            kind=category or Kind(kind).label,
+            label=(kernel_label if kind == Kind.KERNEL else short_label)(name),
+            launch_ns=None if launch_ns == NO_TIME else launch_ns,
+        )
         for lane, kind, category, name, start_ns, end_ns, launch_ns in zip(*columns, strict=True)
     ]

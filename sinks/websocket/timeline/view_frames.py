@@ -1,9 +1,10 @@
 """What a viewport shows of one process, and later only what has changed in it."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 
 from ....stream.columns.intervals import groups
 from ....stream.columns.memo import Memo, factorize
@@ -11,6 +12,7 @@ from ....stream.columns.table import Array
 from ....stream.model.kinds import Kind
 from ....stream.model.rows import FOREVER, NO_ROWS, Rows
 from ....stream.model.text import kernel_label, short_label
+from ..messages import FrameMessage, LaneItems
 from .items import items_of, merged
 from .matches import Match
 from .track import Track
@@ -59,7 +61,7 @@ class Cursor:
         return Cut(from_ns >> self.level << self.level, to_ns, self.level, match, bool(change))
 
 
-def frame(track: Track, cut: Cut) -> tuple[dict[str, Any], int]:
+def frame(track: Track, cut: Cut) -> tuple[FrameMessage, int]:
     """The frame and its level. If that is not the cut's, a patch is of no use."""
     from_ns, to_ns, level, match, is_patch = cut
     items = matches = NO_ROWS
@@ -73,19 +75,20 @@ def frame(track: Track, cut: Cut) -> tuple[dict[str, Any], int]:
             items = Rows.concat([items, track.readings_before(from_ns)])
     open_spans = track.open_spans.where(track.open_spans["start_ns"] <= to_ns)
     open_spans = open_spans.replace(end_ns=open_spans["start_ns"]) if len(open_spans) else NO_ROWS
-    origin_ns = min(to_ns, track.clock_ns)
-    described = {
-        "process": track.process.key,
-        "origin_ns": origin_ns,
-        "cell_ns": 1 << level,
-        "patch": is_patch,
-        "from_ns": None if from_ns == FOREVER else from_ns,
-        "gaps": [asdict(gap) for gap in track.gaps if gap.start_ns <= to_ns],
-    }
-    labels: dict[str, int] = {"": 0}
-    parts = {"lanes": items, "matches": matches, "open": items_of([open_spans], track.lanes, 0)}
-    lanes = {key: _lanes(track, part, origin_ns, labels) for key, part in parts.items()}
-    return described | lanes | {"labels": list(labels)}, level
+    origin_ns, labels = min(to_ns, track.clock_ns), {"": 0}
+    message = FrameMessage(
+        process=track.process.key,
+        origin_ns=origin_ns,
+        cell_ns=1 << level,
+        patch=is_patch,
+        from_ns=None if from_ns == FOREVER else from_ns,
+        gaps=[gap for gap in track.gaps if gap.start_ns <= to_ns],
+        lanes=_lanes(track, items, origin_ns, labels),
+        matches=_lanes(track, matches, origin_ns, labels),
+        open=_lanes(track, items_of([open_spans], track.lanes, 0), origin_ns, labels),
+        labels=list(labels),  # which those three have filled
+    )
+    return message, level
 
 
 def _numbered(names: Array, spell: Memo[str, str], labels: dict[str, int]) -> Array:
@@ -94,9 +97,7 @@ def _numbered(names: Array, spell: Memo[str, str], labels: dict[str, int]) -> Ar
     return np.array(numbers, np.int32).take(index)
 
 
-def _lanes(
-    track: Track, items: Rows, origin_ns: int, labels: dict[str, int]
-) -> list[dict[str, Any]]:
+def _lanes(track: Track, items: Rows, origin_ns: int, labels: dict[str, int]) -> list[LaneItems]:
     if not len(items):
         return []
     items = items.take(items["end_ns"].argsort(kind="stable"))
@@ -119,8 +120,8 @@ def _lanes(
     found = []
     for lane, at in list(groups(items["lane"]))[:MAX_LANES]:
         described = track.lanes.describe(lane)
-        is_counter = described["sort"] == "counter"
+        is_counter = described.sort == "counter"
         values = items["value"].take(at) if is_counter else shares.take(at).clip(0, 100).astype(int)
         own_columns = {name: column.take(at) for name, column in columns.items()}
-        found.append(described | own_columns | {"value": values})
+        found.append(LaneItems(**asdict(described), **own_columns, value=values))
     return found

@@ -16,6 +16,7 @@ from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import FOREVER, Rows
 from kinestream.stream.runtime.history import History
+from msgspec.structs import astuple
 
 from tests.activities import MS, SECOND, span
 
@@ -31,9 +32,9 @@ def batch_of(process, spans):
 def listed(fields):
     """Each item's end, start, lane and count."""
     return [
-        (fields["origin_ns"] + start + length, fields["origin_ns"] + start, lane["lane"], count)
-        for lane in fields["lanes"]
-        for start, length, count in zip(lane["start"], lane["duration"], lane["count"], strict=True)
+        (fields.origin_ns + start + length, fields.origin_ns + start, lane.lane, count)
+        for lane in fields.lanes
+        for start, length, count in zip(lane.start, lane.duration, lane.count, strict=True)
     ]
 
 
@@ -49,7 +50,7 @@ def test_patches_add_up_to_the_whole_frame_which_counts_everything_once(batches,
         timeline.flush()
         track = timeline.tracks[process.key]
         fields, _ = frame(track, cursor.advance(track, 0, FOREVER, Match()))
-        held = [one for one in held if fields["patch"] and one[0] < fields["from_ns"]]
+        held = [one for one in held if fields.patch and one[0] < fields.from_ns]
         held += listed(fields)
         assert sorted(held) == sorted(whole(track, level))
     assert sum(count for *_, count in held) == sum(map(len, batches))
@@ -101,7 +102,8 @@ def test_search_visits_every_match_once_in_order(batches, backwards):
     place, seen = lookup.Place(SECOND if backwards else -1, 0, 0, 0), []
     for _ in spans:
         found = lookup.search(timeline.shown(), Match("OP"), place, backwards)
-        seen.append((found["index"], (place := found["place"]).start_ns))
+        seen.append((found.index, found.place.start_ns))
+        place = lookup.Place(*astuple(found.place))._replace(lane=int(found.place.lane))
     assert seen[:: -1 if backwards else 1] == [(at, one[0]) for at, one in enumerate(spans)]
 
 
@@ -136,3 +138,26 @@ def test_a_request_is_read_or_refused_with_a_reason(sort, fields, noise):
     for data in (json.dumps(usual | fields), noise):
         with contextlib.suppress(RequestError):
             assert type(parse_request(data)).__name__.lower() == sort
+
+
+def test_a_time_in_a_request_may_be_a_string_and_keeps_every_nanosecond():
+    time_ns = 1_800_000_000_000_000_001
+    for given_ns in (time_ns, str(time_ns)):
+        request = {"type": "select", "start_ns": given_ns, "lane": str((1 << 63) - 1)}
+        assert parse_request(json.dumps(request)).place == (time_ns, 0, (1 << 63) - 1, time_ns)
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"type": "nonsense"}, "view, summary, select, search or history"),
+        ({"type": "view"}, "pixels"),
+        ({"type": "summary", "processes": list(range(33))}, "processes must be"),
+        ({"type": "summary", "flame": "up"}, "wall or idle"),
+        ({"type": "search", "table": "idle"}, "kernels, ops"),
+        ({"type": "search", "after": {"start_ns": 1 << 63}}, "after.start_ns must be"),
+    ],
+)
+def test_a_refusal_names_what_is_wrong(fields, named):
+    with pytest.raises(RequestError, match=named):
+        parse_request(json.dumps({"span_ns": 5} | fields))
