@@ -45,6 +45,7 @@ wheel: $(VENV)/wheel
 
 lint: $(VENV)/dev $(VENV)/page
 	$(PAGE_BIN)/prettier --print-width 100 --check sinks/websocket/page
+	mkdir -p build && $(BIN)/python -m tests.page_types > build/messages.d.ts
 	$(PAGE_BIN)/tsc
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -9,7 +9,7 @@ import { download } from "./download.js";
 const LEAST_SEEN_PX = 24;
 
 export class Actions {
-  /** A place to scroll to, once its lane has come. @type {Place | null} */
+  /** A place to scroll to, once its lane has come. @type {ShownPlace | null} */
   #sought = null;
   /** A span whose lane is not known yet, and may have to be loaded. @type {object | null} */
   #wanted = null;
@@ -62,7 +62,7 @@ export class Actions {
     if (run) this.show(this.#model.epoch.stretch(run), 0.01);
   }
 
-  /** @param {Incident} incident */
+  /** @param {ShownIncident} incident */
   showIncident(incident) {
     const { start, end } = this.#model.epoch.stretch(incident);
     this.showProcess(incident.process);
@@ -87,7 +87,7 @@ export class Actions {
       this.goToSpan(process, start_ns, `${BigInt(start_ns) + BigInt(duration_ns)}`);
   }
 
-  /** @param {Chosen} chosen */
+  /** @param {SelectionMessage} chosen */
   takeSelection({ activity }) {
     if (!this.#wanted || !activity || this.#model.selection?.activity !== activity) return;
     this.#wanted = null;
@@ -131,7 +131,7 @@ export class Actions {
     this.show({ start, end: Math.max(...all.map((one) => one.end)) }, withLinks ? 0.1 : 0.5);
   }
 
-  /** @param {Place | null} place */
+  /** @param {ShownPlace | null} place */
   select(place) {
     const model = this.#model;
     this.#wanted = null;
@@ -155,7 +155,7 @@ export class Actions {
     this.select({ process: process.key, lane: lanes[0].info.lane, start_ns, end_ns });
   }
 
-  /** Selects, and moves only as far as it takes to see it. @param {Place} place */
+  /** Selects, and moves only as far as it takes to see it. @param {ShownPlace} place */
   goTo(place) {
     const { camera, epoch } = this.#model;
     const { start, end } = epoch.stretch(place);

@@ -2,7 +2,7 @@
 
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
-import { element, facts, fill, link, make } from "./dom.js";
+import { element, facts, fill, link, make, note } from "./dom.js";
 import { count, duration, valueText } from "./format.js";
 
 const WORK_SHOWN = 12;
@@ -25,7 +25,7 @@ export function showDetails({ selection, epoch, elsewhere }, actions) {
   if (!activity) {
     const isAnswered = "type" in selection;
     const text = isAnswered ? `This activity is no longer held. ${elsewhere}` : "Looking it up…";
-    return fill("details", [make("p", { className: "note" }, text)]);
+    return fill("details", [note(text)]);
   }
   const to = (/** @type {Placed} */ one) => link(one.label, () => actions.goTo(one));
   const { start, end } = epoch.stretch(activity);

@@ -24,6 +24,9 @@ export function show(id, text) {
   if (own.textContent !== text) own.textContent = text;
 }
 
+/** @param {string} text */
+export const note = (text) => make("p", { className: "note" }, text);
+
 /** @param {Node | string} text @param {() => void} onclick */
 export const link = (text, onclick) => make("button", { className: "link", onclick }, text);
 

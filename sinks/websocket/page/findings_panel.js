@@ -2,7 +2,7 @@
 
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
-import { element, fill, link, make, show } from "./dom.js";
+import { element, fill, link, make, note, show } from "./dom.js";
 import { duration, percent } from "./format.js";
 
 export class FindingsPanel {
@@ -42,7 +42,7 @@ export class FindingsPanel {
       rule === "straggler"
         ? link(evidence, () => this.#actions.showRank(rank))
         : `${place}: ${evidence}.`;
-    const details = [make("p", {}, seen), make("p", { className: "note" }, remedy)];
+    const details = [make("p", {}, seen), note(remedy)];
     return make("li", {}, make("div", {}, choose, saving), ...(isOpen ? details : []));
   }
 }

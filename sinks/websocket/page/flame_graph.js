@@ -7,8 +7,6 @@ import { ROW_PX } from "./layout.js";
 import { fitText, LABEL_INK, NARROWEST_LABEL_PX } from "./paint_lanes.js";
 import { palette } from "./theme.js";
 
-/** @typedef {Flame["frames"][number]} FlameFrame */
-
 export class FlameGraph {
   /** Where each frame is drawn. @type {{frame: FlameFrame, path: string, x: number, width: number}[]} */
   boxes = [];
@@ -53,7 +51,9 @@ export class FlameGraph {
   /** @param {FlameFrame | undefined} frame */
   #describe(frame) {
     if (!frame) return "";
-    const share = percent(frame.total_ns / (this.#model.summary?.flame?.total_ns || 1));
+    const share = percent(
+      Number(frame.total_ns) / Number(this.#model.summary?.flame?.total_ns || 1),
+    );
     return `${frame.label}\n${frame.file}\nabout ${duration(frame.total_ns)}, ${share}`;
   }
 

@@ -8,14 +8,14 @@ const BARS = 24;
 
 /**
  * Both axes are logarithmic, so that a single slow call can be seen and hit.
- * @param {string} label @param {Bucket[]} buckets @param {Actions} actions
+ * @param {string} label @param {SpanBucket[]} buckets @param {Actions} actions
  */
 export function histogram(label, buckets, actions) {
   // Old history has wider buckets, which overlap the fine ones.
   buckets = buckets.toSorted((a, b) => Number(a[2]) - Number(b[2]));
   const places = buckets.map((one) => Math.log(Number(one[2]) + 1));
   const [lowest, width] = [places[0], places[places.length - 1] - places[0] || 1];
-  /** @type {Bucket[][]} */
+  /** @type {SpanBucket[][]} */
   const bars = Array.from({ length: BARS }, () => []);
   for (const [at, one] of buckets.entries())
     bars[Math.round(((places[at] - lowest) / width) * (BARS - 1))].push(one);

@@ -62,7 +62,7 @@ export class HistoryStrip {
   /** The longest one there. @param {number} x */
   #incidentAt(x) {
     const { allIncidents, epoch, run } = this.#model;
-    const length = (/** @type {Incident} */ one) => Number(one.end_ns) - Number(one.start_ns);
+    const length = (/** @type {ShownIncident} */ one) => Number(one.end_ns) - Number(one.start_ns);
     const near = allIncidents.filter((one) => {
       const { start, end } = epoch.stretch(one);
       const isInRun = run && end >= run.start && start <= run.end;
@@ -102,7 +102,10 @@ export class HistoryStrip {
       context.rect(this.x(start), height, this.x(end) - this.x(start), -tall * (busy ?? 0));
     context.fill();
 
-    const times = cells.flatMap((one) => one.mean_step_ns ?? []).sort((a, b) => a - b);
+    const times = cells
+      .flatMap((one) => one.mean_step_ns ?? [])
+      .map(Number)
+      .sort((a, b) => a - b);
     const median = times[times.length >> 1] ?? 0;
     // The usual step is at half the height or lower, and one enormous step flattens nothing.
     const top = clamp(times.at(-1) ?? 1, 2 * median, 4 * median);
@@ -110,7 +113,7 @@ export class HistoryStrip {
     context.beginPath();
     for (const { start, end, mean_step_ns } of cells) {
       if (mean_step_ns === null) continue;
-      const y = height - tall * Math.min(mean_step_ns / top, 1);
+      const y = height - tall * Math.min(Number(mean_step_ns) / top, 1);
       context.lineTo(this.x(start), y);
       context.lineTo(this.x(end), y);
     }

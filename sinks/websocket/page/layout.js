@@ -113,7 +113,7 @@ export class Layout {
     return this.bands.filter((band) => band.top + band.height > top && band.top <= bottom);
   }
 
-  /** A lane's band, or the closed group that hides it. @param {Place} place */
+  /** A lane's band, or the closed group that hides it. @param {ShownPlace} place */
   find({ process, lane }) {
     const own = this.bands.filter((band) => band.process.key === process);
     return own.find((band) => band.lanes.some((one) => one.info.lane === lane));

@@ -87,6 +87,7 @@ const PANELS = [
   [["incidents", "history", "summary"], () => showEvents(model, actions)],
   [["history"], () => showRuns(model)],
   [["summary"], () => (showSummary(model), spans.show())],
+  [["hello"], () => table.makeTabs()],
   [["summary", "match"], () => table.show()],
   [["summary", "incidents", "status"], () => findings.show()],
   [["summary", "flame"], () => flameGraph.draw()],

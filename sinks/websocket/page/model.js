@@ -9,23 +9,23 @@ const CLOCK_STEP_NS = 5e9;
 export class Model {
   epoch = new Epoch();
   camera = new Camera();
-  /** @type {Messages["hello"] | null} */
+  /** @type {HelloMessage | null} */
   hello = null;
-  /** @type {Status | null} */
+  /** @type {StatusMessage | null} */
   status = null;
   /** @type {ShownProcess[]} */
   processes = [];
-  /** @type {Incident[]} */
+  /** @type {ShownIncident[]} */
   incidents = [];
   /** @type {Step[]} */
   steps = [];
-  /** @type {Summary | null} */
+  /** @type {SummaryMessage | null} */
   summary = null;
   /** Of the timeline, by process. @type {Map<number, Scene>} */
   scenes = new Map();
   /** Of the minimap. */
   outline = new Scene();
-  /** @type {Chosen | null} */
+  /** @type {SelectionMessage | null} */
   selection = null;
   /** @type {Stretch | null} */
   measured = null;
@@ -37,7 +37,7 @@ export class Model {
   chosenKey = null;
   /** What went wrong with the user's last wish. */
   problem = "";
-  /** @type {RunHistory | null} */
+  /** @type {HistoryMessage | null} */
   history = null;
   /** Of the processes that are shown from the store. @type {Detail[]} */
   details = [];
@@ -56,9 +56,9 @@ export class Model {
 
   /** The agent's, and those of the run in the store that it has not told. */
   get allIncidents() {
-    const key = (/** @type {Incident} */ one) => `${one.type} ${one.rank} ${one.start_ns}`;
+    const key = (/** @type {ShownIncident} */ one) => `${one.type} ${one.rank} ${one.start_ns}`;
     const all = [...(this.history?.incidents ?? []), ...this.incidents];
-    const start = (/** @type {Incident} */ one) => this.epoch.local(one.start_ns);
+    const start = (/** @type {ShownIncident} */ one) => this.epoch.local(one.start_ns);
     const byKey = new Map(all.map((one) => [key(one), one]));
     // Its end says all that its beginning did.
     for (const one of all)
@@ -66,7 +66,7 @@ export class Model {
     return [...byKey.values()].sort((a, b) => start(a) - start(b));
   }
 
-  /** @param {RunHistory} history */
+  /** @param {HistoryMessage} history */
   setHistory(history) {
     const { camera, epoch } = this;
     if (!camera.reach) epoch.keepNear(history.to_ns);
@@ -95,7 +95,7 @@ export class Model {
     return processes.find((one) => one.key === chosenKey) ?? processes.at(0);
   }
 
-  /** @param {Messages["hello"]} hello */
+  /** @param {HelloMessage} hello */
   greet(hello) {
     if (hello.trace_id !== this.hello?.trace_id) {
       Object.assign(this, { status: null, processes: [], incidents: [], summary: null });
@@ -120,7 +120,7 @@ export class Model {
     for (const key of this.scenes.keys()) if (!keys.has(key)) this.scenes.delete(key);
   }
 
-  /** @param {Status} status */
+  /** @param {StatusMessage} status */
   setStatus(status) {
     const { camera, epoch } = this;
     const hadEnded = this.status?.ended;
@@ -139,7 +139,7 @@ export class Model {
     }
   }
 
-  /** @param {Frame} frame */
+  /** @param {FrameMessage} frame */
   addFrame(frame) {
     const { camera, epoch } = this;
     if (!camera.reach) return;
@@ -155,11 +155,18 @@ export class Model {
       camera.held.end = Math.max(camera.held.end, scene.reached);
   }
 
-  /** @param {Messages["steps"]} message */
+  /** @param {StepsMessage} message */
   setSteps({ steps }) {
     this.steps = steps.map(([number, start_ns, length, busy, isSlow, time]) => {
       const start = this.epoch.local(start_ns);
-      return { number, start, end: start + length, busy, isSlow, time };
+      return {
+        number,
+        start,
+        end: start + Number(length),
+        busy: busy === null ? null : Number(busy),
+        isSlow,
+        time: Number(time),
+      };
     });
   }
 }

@@ -9,14 +9,14 @@ const EMPTY_LANES_KEPT = 12;
 export class Scene {
   /** @type {Map<string, Lane>} */
   lanes = new Map();
-  /** @type {(Drop & Stretch)[]} */
+  /** @type {(Loss & Stretch)[]} */
   gaps = [];
   cell = 1;
   /** How far the process had got, or the end of the view. */
   reached = 0;
   #frames = 0;
 
-  /** @param {Frame} frame @param {Epoch} epoch @param {number} keepFrom */
+  /** @param {FrameMessage} frame @param {Epoch} epoch @param {number} keepFrom */
   apply(frame, epoch, keepFrom) {
     const from = frame.from_ns === null ? Infinity : epoch.local(frame.from_ns);
     const isZoomed = !frame.patch && this.cell !== Number(frame.cell_ns);
@@ -43,7 +43,7 @@ export class Scene {
       this.lanes.delete(lane.info.lane);
   }
 
-  /** @param {LaneInfo & Columns} columns @param {string[]} labels @param {"items" | "matches" | "open"} part */
+  /** @param {LaneItems} columns @param {string[]} labels @param {"items" | "matches" | "open"} part */
   #add(columns, labels, part) {
     const lane = this.lanes.get(columns.lane) ?? new Lane(columns);
     this.lanes.set(columns.lane, lane);

@@ -45,7 +45,7 @@ export class Search {
     this.#highlight({ text: "", table: "" });
   }
 
-  /** A second time, it clears. @param {TableName} table @param {Counted} row */
+  /** A second time, it clears. @param {string} table @param {NameRow} row */
   pickRow(table, { name, label }) {
     const { match, summary, focus } = this.#model;
     const text = name && label;
@@ -89,7 +89,7 @@ export class Search {
     if (isSearching) this.#ask({ after, backwards });
   }
 
-  /** @param {Messages["found"]} found */
+  /** @param {FoundMessage} found */
   take({ text, table, index, place, count: all, buckets }) {
     const { match } = this.#model;
     if (text !== match.text || table !== match.table) return;

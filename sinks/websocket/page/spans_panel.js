@@ -28,11 +28,11 @@ export class SpansPanel {
       "spans",
       spans.map((one) => this.#row(one, one === open, spans)),
     );
-    fill("latencies", open ? histogram(open.label, open.buckets, this.#actions) : []);
+    fill("latencies", open ? histogram(open.label, open.buckets ?? [], this.#actions) : []);
   }
 
-  /** @param {SpanTimes} span @param {boolean} isOpen @param {Total[]} others */
-  #row({ name, label, count: calls, p50_ns, p99_ns, max_ns, buckets }, isOpen, others) {
+  /** @param {SpanRow} span @param {boolean} isOpen @param {SpanRow[]} others */
+  #row({ name, label, count: calls, p50_ns, p99_ns, max_ns, buckets = [] }, isOpen, others) {
     const choose = link(elided(label, others), () => ((this.#name = name), this.show()));
     choose.ariaPressed = `${isOpen}`;
     const [, , time, start, process] = buckets[buckets.length - 1];

@@ -122,9 +122,9 @@ export function showHealth({ status, focus }) {
 
 /** A slow step is slow on all ranks. Each first, with how many more had it. @param {Model} model */
 function withoutRepeats({ allIncidents, epoch }) {
-  /** @type {Map<Incident, number>} */
+  /** @type {Map<ShownIncident, number>} */
   const repeats = new Map();
-  /** @type {Incident | null} */
+  /** @type {ShownIncident | null} */
   let first = null;
   for (const one of allIncidents) {
     const isSame =
@@ -138,7 +138,7 @@ function withoutRepeats({ allIncidents, epoch }) {
   return repeats;
 }
 
-/** Of a slow or stuck span. Its text has none, since that goes to logs. @param {Incident} incident */
+/** Of a slow or stuck span. Its text has none, since that goes to logs. @param {ShownIncident} incident */
 function metadataOf({ details }) {
   const fields = Object.entries(details?.metadata ?? {})
     .map(([key, value]) => `${key}=${JSON.stringify(value)}`)

@@ -116,7 +116,7 @@ export class StepStrip {
   }
 
   draw() {
-    const { steps, camera } = this.#model;
+    const { steps, camera, summary } = this.#model;
     this.surface.canvas.hidden = !steps.length;
     if (!steps.length) return;
     const [context, { height }, pitch] = [
@@ -125,9 +125,8 @@ export class StepStrip {
       this.#pitch,
     ];
     const lengths = steps.map((step) => step.time).sort((a, b) => a - b);
-    const median = lengths[lengths.length >> 1];
     // One enormous step must not flatten the others.
-    const tallest = Math.min(lengths[lengths.length - 1], 4 * median) || 1;
+    const tallest = Math.min(lengths[lengths.length - 1], 4 * lengths[lengths.length >> 1]) || 1;
     steps.forEach((step, at) => {
       const [x, width] = [GUTTER_PX + at * pitch, pitch > 3 ? pitch - 1 : pitch];
       const tall = Math.max(Math.min(step.time / tallest, 1) * (height - 6), 2);
@@ -138,6 +137,8 @@ export class StepStrip {
       context.globalAlpha = 1;
       context.fillRect(x, height, width, -tall * this.#busyShare(step));
     });
-    paintTitle(context, height, "Steps", `median ${duration(median)}`);
+    // Of older steps only the slower are drawn, so their median is not that of the job.
+    const median = summary?.processes.at(0)?.step_times.median_ns;
+    paintTitle(context, height, "Steps", median ? `median ${duration(median)} in view` : "");
   }
 }

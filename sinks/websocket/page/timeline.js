@@ -135,7 +135,7 @@ export class Timeline {
       const latest = onGpu.map(({ lanes: [{ info, items }] }) =>
         info.sort === "work" ? (items.at(-1)?.end ?? -Infinity) : -Infinity,
       );
-      const pending = { start: Math.max(end - status.gpu_lag_ns, ...latest), end };
+      const pending = { start: Math.max(end - Number(status.gpu_lag_ns), ...latest), end };
       const look = { ...this.#extent(onGpu), colour: palette.faint, text: "not delivered yet" };
       if (pending.start < end) paintHatch(context, camera, pending, look);
     }
@@ -158,7 +158,7 @@ export class Timeline {
     return { top: first.top - this.#scrolled, height: last.top + last.height - first.top };
   }
 
-  /** The top of an activity's row, from the top of all lanes. @param {Place} place */
+  /** The top of an activity's row, from the top of all lanes. @param {ShownPlace} place */
   topOf(place) {
     const band = this.layout.find(place);
     if (!band || band.group) return band ? band.top + 2 : null;
@@ -183,7 +183,7 @@ export class Timeline {
     const { selection, camera, epoch } = this.#model;
     if (!selection) return;
     const { activity, place, launch, op, work = [] } = selection;
-    /** @type {Map<Place, number>} */
+    /** @type {Map<ShownPlace, number>} */
     const tops = new Map();
     for (const one of [...work, launch, op, activity ?? place]) {
       const top = one ? this.topOf(one) : null;
@@ -221,7 +221,7 @@ export class Timeline {
     return { band, lane, gap, item: isClose ? item : null };
   }
 
-  /** Opens what hides a place, and scrolls to it. Returns whether its lane is known. @param {Place} place */
+  /** Opens what hides a place, and scrolls to it. Returns whether its lane is known. @param {ShownPlace} place */
   reveal(place) {
     const lane = this.#model.scenes.get(place.process)?.lanes.get(place.lane);
     this.layout.choices.set(`${place.process}`, true);

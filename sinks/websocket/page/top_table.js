@@ -1,4 +1,4 @@
-// The heaviest kernels and ops of the stretch in view.
+// The heaviest names of the stretch in view, in each table that the agent lists.
 
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
@@ -7,25 +7,18 @@ import { element, elided, fill, link, make, show } from "./dom.js";
 import { colourOf, count, duration, estimateNote } from "./format.js";
 
 const REST = "other";
-/** @type {[TableName, string][]} */
-const TABS = [
-  ["kernels", "Kernels"],
-  ["ops", "GPU by op"],
-  ["annotations", "By span"],
-  ["cpu_ops", "CPU ops"],
-];
-/** @type {Record<string, (a: Counted, b: Counted) => number>} */
+/** @type {Record<string, (a: NameRow, b: NameRow) => number>} */
 const ORDERS = {
   Name: (a, b) => a.label.localeCompare(b.label),
   Calls: (a, b) => b.count - a.count,
-  Mean: (a, b) => b.total_ns / b.count - a.total_ns / a.count,
-  Longest: (a, b) => (b.max_ns ?? 0) - (a.max_ns ?? 0),
-  Total: (a, b) => b.total_ns - a.total_ns,
+  Mean: (a, b) => Number(b.total_ns) / b.count - Number(a.total_ns) / a.count,
+  Longest: (a, b) => Number(b.max_ns ?? 0) - Number(a.max_ns ?? 0),
+  Total: (a, b) => Number(b.total_ns) - Number(a.total_ns),
 };
 
 export class TopTable {
-  /** @type {TableName | null} */
-  #tab = null;
+  /** The name of the table that the user has chosen. */
+  #tab = "";
   #column = "Total";
   #isReversed = false;
   #model;
@@ -37,10 +30,6 @@ export class TopTable {
     this.#model = model;
     this.#actions = actions;
     this.#search = search;
-    for (const [name, title] of TABS) {
-      const onclick = () => ((this.#tab = name), this.show());
-      element("tabs").append(make("button", { onclick, name }, title));
-    }
     for (const column of Object.keys(ORDERS))
       element("columns").append(
         make(
@@ -51,6 +40,19 @@ export class TopTable {
       );
   }
 
+  makeTabs() {
+    const tabs = (this.#model.hello?.tables ?? []).map(({ name, tab, heading }) => {
+      const onclick = () => ((this.#tab = name), this.show());
+      return make("button", { onclick, name, title: heading }, tab);
+    });
+    fill("tabs", tabs);
+  }
+
+  /** @param {ListedTable} table @returns {NameRow[]} */
+  #rowsOf({ name }) {
+    return Reflect.get(this.#model.summary ?? {}, name) ?? [];
+  }
+
   /** @param {string} column */
   #sortBy(column) {
     this.#isReversed = column === this.#column && !this.#isReversed;
@@ -59,29 +61,33 @@ export class TopTable {
   }
 
   show() {
-    const { summary } = this.#model;
-    const tab = this.#tab ?? (summary?.kernels.length ? "kernels" : "cpu_ops");
+    const { summary, hello } = this.#model;
+    const table =
+      hello?.tables.find(({ name }) => name === this.#tab) ??
+      hello?.tables.find((table) => this.#rowsOf(table).length) ??
+      hello?.tables.at(0);
+    if (!table) return;
     for (const button of element("tabs").querySelectorAll("button"))
-      button.ariaPressed = `${button.name === tab}`;
+      button.ariaPressed = `${button.name === table.name}`;
     const direction = this.#isReversed === (this.#column === "Name") ? "descending" : "ascending";
     for (const cell of element("columns").children)
       cell.ariaSort = cell.textContent === this.#column ? direction : null;
-    show("estimate", tab.endsWith("ops") ? estimateNote(summary?.op_coverage) : "");
-    const totals = [...(summary?.[tab] ?? [])].sort(ORDERS[this.#column]);
+    show("estimate", table.has_estimates ? estimateNote(summary?.op_coverage) : "");
+    const totals = this.#rowsOf(table).toSorted(ORDERS[this.#column]);
     if (this.#isReversed) totals.reverse();
     totals.sort((a, b) => Number(a.name === REST) - Number(b.name === REST));
     fill(
       "top",
-      totals.map((one) => this.#row(tab, one, totals)),
+      totals.map((total) => this.#row(table, total, totals)),
     );
   }
 
-  /** @param {TableName} table @param {Counted} total @param {Counted[]} others */
+  /** @param {ListedTable} table @param {NameRow} total @param {NameRow[]} others */
   #row(table, total, others) {
     const { name, label, total_ns, count: calls, max_ns, max_start_ns } = total;
     const { match, summary } = this.#model;
-    const choose = link(elided(label, others), () => this.#search.pickRow(table, total));
-    choose.ariaPressed = `${match.table === table && match.text === (name && label)}`;
+    const choose = link(elided(label, others), () => this.#search.pickRow(table.name, total));
+    choose.ariaPressed = `${match.table === table.name && match.text === (name && label)}`;
     const process = summary?.processes[0].key ?? null;
     const longest = link(duration(max_ns ?? 0, 4), () =>
       this.#actions.goToCall(process, max_start_ns ?? 0, max_ns ?? 0),
@@ -89,9 +95,9 @@ export class TopTable {
     longest.disabled = !max_start_ns;
     longest.title = "Go to the longest";
     const cells = [
-      name === REST ? "all others" : choose,
+      name === REST ? "all others" : table.is_searchable ? choose : elided(label, others),
       count(calls),
-      duration(total_ns / Math.max(calls, 1)),
+      duration(Number(total_ns) / Math.max(calls, 1)),
       max_ns === undefined ? "" : longest,
       duration(total_ns),
     ];

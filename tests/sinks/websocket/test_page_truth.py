@@ -167,3 +167,24 @@ def test_the_verdict_on_ranks_does_not_depend_on_the_speed_of_a_replay(kinestrea
         kinestream("replay", folder, "--loop", "--no-trace", "--speed", one) for one in (0.2, 0.8)
     ]
     assert [*map(verdict, agents)] == [[7], [7]]
+
+
+def test_the_strips_median_is_of_all_steps_and_not_of_the_slower_that_it_keeps(replayed, page):
+    page.add_init_script("""{
+        const context = CanvasRenderingContext2D.prototype, draw = context.fillText;
+        context.fillText = function (text, ...place) {
+            if (text.startsWith("median")) window.median = text;
+            draw.call(this, text, ...place);
+        };
+    }""")
+    trace, start = Trace(), 1000
+    for number in range(1, 2001):
+        length = 40_000 if number % 3 == 0 else 10_000
+        trace.add("user_annotation", f"ProfilerStep#{number}", start, length)
+        start += length
+    tab = replayed(trace.events)
+    tab.press("0")
+    tab.until("window.median === 'median 10 ms in view'")
+    assert (
+        tab.read("model.steps.filter(step => step.time > 20e6).length / model.steps.length") > 0.5
+    )
