@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import trio
 
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.process import Process
+from .messages import Detail, HistoryMessage, ShownProcess, SummaryMessage
 from .timeline.excerpts import Excerpt
 from .timeline.timeline import Timeline
 from .timeline.track import Track
@@ -24,17 +25,17 @@ _HISTORY_SHARE = 0.02  # of the time, at most, however long the run is
 class Loaded:
     """One stretch of the store, in the finest detail that is left and can be shown."""
 
-    listed: list[dict[str, Any]] = field(default_factory=list)  # every process of that time
+    listed: list[ShownProcess] = field(default_factory=list)  # every process of that time
     tracks: dict[int, Track] = field(default_factory=dict)  # of those that were asked for
-    details: dict[int, dict[str, Any]] = field(default_factory=dict)
+    details: dict[int, Detail] = field(default_factory=dict)
 
 
 class Past(Protocol):
     """Its methods block, and are called one at a time. `living` have their keys already."""
 
-    def history(self, at_ns: int | None, living: list[Process]) -> dict[str, Any]: ...
+    def history(self, at_ns: int | None, living: list[Process]) -> HistoryMessage | None: ...
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded: ...
-    def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]: ...
+    def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> SummaryMessage | None: ...
     def excerpts(
         self, from_ns: int, to_ns: int, until: dict[int, int | None], living: list[Process]
     ) -> list[Excerpt]: ...
@@ -52,7 +53,7 @@ class PastReader:
             lambda: ask(self._past()), abandon_on_cancel=True, limiter=self._thread
         )
 
-    async def history(self, at_ns: int | None) -> dict[str, Any]:
+    async def history(self, at_ns: int | None) -> HistoryMessage | None:
         living = [track.process for track in self._timeline.tracks.values()]
         return await self._call(lambda past: past.history(at_ns, living))
 
@@ -66,7 +67,7 @@ class PastReader:
             instead_of[track.process.key] = None if is_whole else track.first_ns
         return await self._call(lambda past: past.load(asked, instead_of))
 
-    async def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]:
+    async def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> SummaryMessage | None:
         return await self._call(lambda past: past.summary(asked, is_wanted))
 
     async def excerpts(
@@ -81,8 +82,8 @@ class ViewerPast:
 
     def __init__(self, reader: PastReader, on_news: Callable[[], None]) -> None:
         self.loaded, self.problem = Loaded(), ""
-        self.history: dict[str, Any] | None = None
-        self.summary: tuple[Stretch, dict[str, Any]] | None = None
+        self.history: HistoryMessage | None = None
+        self.summary: tuple[Stretch, SummaryMessage] | None = None
         self._reader, self._on_news = reader, on_news
         self._view: Stretch | None = None
         self._summarised: Stretch | None = None
@@ -128,7 +129,7 @@ class ViewerPast:
     async def _catch_up(self) -> None:
         view, shown = self._view, self.history
         middle_ns = (view.start_ns or 0) + view.span_ns // 2 if view else None
-        has_left = shown and middle_ns and not shown["from_ns"] <= middle_ns <= shown["to_ns"]
+        has_left = shown and middle_ns and not shown.from_ns <= middle_ns <= shown.to_ns
         if (has_left and self.is_loading) or trio.current_time() >= self._history_due:
             began = trio.current_time()
             self.history = await self._reader.history(middle_ns)

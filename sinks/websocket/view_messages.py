@@ -1,7 +1,6 @@
 """Makes the messages of /view, each once for all the viewers that need it."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import msgspec
 import trio
@@ -110,7 +109,7 @@ class ViewMessages:
         return found
 
     def summary(self, asked: Stretch) -> bytes:
-        def make() -> dict[str, Any]:
+        def make() -> msgspec.Struct:
             from_ns, to_ns = self.bounds(asked)
             to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
             tracks = self.tracks(asked, Loaded())

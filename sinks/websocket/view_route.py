@@ -13,12 +13,14 @@ from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ...stream.model.batch import Batch
+from ...stream.results.encoding import encode
 from . import limits
 from .limits import Allowance
+from .messages import DetailMessage, RefusedMessage
 from .past import Loaded, ViewerPast
 from .timeline.track import Track
 from .timeline.view_frames import Cursor, level_for
-from .view_messages import FRAME_SECONDS, OVERVIEW_SECONDS, ViewMessages, encode
+from .view_messages import FRAME_SECONDS, OVERVIEW_SECONDS, ViewMessages
 from .view_requests import (
     History,
     Request,
@@ -130,7 +132,7 @@ class _Viewer:
         while self._questions:
             question = self._questions.pop(next(iter(self._questions)))
             if isinstance(question, RequestError):
-                yield encode("refused", {"reason": str(question)})
+                yield encode(RefusedMessage(str(question)))
             else:
                 yield source.answer(question, loaded)
         for viewport in list(self._viewports.values()):
@@ -140,20 +142,18 @@ class _Viewer:
         if (asked := self._summary) and past and past.has_summary_of(asked):
             self._is_summarised = False
             if past.summary and past.summary[0] == asked:
-                yield from self._if_new("summary", encode("summary", past.summary[1]))
+                yield from self._if_new("summary", encode(past.summary[1]))
         elif asked and not self._is_summarised:
             self._is_summarised = source.timeline.now_ns - _SETTLED_NS > source.bounds(asked)[1]
             yield from self._if_new("summary", source.summary(asked))
 
     def _of_past(self, past: ViewerPast) -> Iterator[bytes]:
         if past.problem:
-            yield from self._if_new("refused", encode("refused", {"reason": past.problem}))
+            yield from self._if_new("refused", encode(RefusedMessage(past.problem)))
         if past.history and past.history is not self._history:
             self._history = past.history
-            yield from self._if_new("history", encode("history", past.history))
-        yield from self._if_new(
-            "detail", encode("detail", {"processes": [*past.loaded.details.values()]})
-        )
+            yield from self._if_new("history", encode(past.history))
+        yield from self._if_new("detail", encode(DetailMessage([*past.loaded.details.values()])))
 
     def _if_new(self, name: str, message: bytes) -> Iterator[bytes]:
         if self._sent.get(name) != message:

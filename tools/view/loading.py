@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...sinks.websocket.messages import Detail, DetailLevel
 from ...sinks.websocket.past import Loaded
 from ...sources.store.events import losses_of
 from ...sources.store.exact import Exact, Period
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
     def is_whole(self) -> bool:
         return self.reads_exact and self.covered == [self.period]
 
-    def detail(self, has_steps: bool) -> str:
+    def detail(self, has_steps: bool) -> DetailLevel:
         if self.reads_exact:
             return "exact" if self.is_whole else "partly_exact"
         return "steps" if has_steps else "minutes"
@@ -81,7 +82,7 @@ def fill(
         key, lost = one.process.key, [loss for owner, loss in losses if owner == one.id]
         loaded.tracks[key], batch = tracks.make_track(one, parts, near, lost, plan.period[1])
         detail = plan.detail(has_steps=bool(len(inside)))
-        loaded.details[key] = {"process": key, "detail": detail, "exact": plan.covered}
+        loaded.details[key] = Detail(key, detail, plan.covered)
         batches.append(batch)
     return batches
 

@@ -4,10 +4,10 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-import msgspec
+from msgspec.structs import asdict, replace
 
+from ...sinks.websocket import messages
 from ...sinks.websocket.past import Loaded
 from ...sinks.websocket.timeline.digest_history import Period as Summed
 from ...sinks.websocket.timeline.excerpts import Excerpt
@@ -22,6 +22,7 @@ from ...sources.store.store import Store
 from ...sources.store.sums import sums_of
 from ...stream.analysis.ranks.stragglers import JobSummary
 from ...stream.model.batch import Batch
+from ...stream.model.incident import ReportedIncident
 from ...stream.model.process import Process
 from ...stream.model.text import short_label
 from ...stream.recording.runs import Run, unfinished_text
@@ -82,12 +83,12 @@ class StoredTimeline:
         if not self._living.items() <= self._keys.items():
             self._keys, self._fresh_until = self._keys | self._living, 0
 
-    def history(self, at_ns: int | None, living: list[Process]) -> dict[str, Any]:
+    def history(self, at_ns: int | None, living: list[Process]) -> messages.HistoryMessage | None:
         """The run at that time, or the latest."""
         self._meet(living)
         self._refresh()
         if not (runs := [run for run in self._runs if not run.first.helper] or self._runs):
-            return {}
+            return None
         run = runs[-1]
         if at_ns is not None:
             run = min(runs[::-1], key=lambda one: max(one.start_ns - at_ns, at_ns - one.end_ns, 0))
@@ -101,25 +102,23 @@ class StoredTimeline:
         members = {one: minutes[one.id] for one in ranks if (one.process.world_size or 0) > 1}
         # The page of a running agent says by itself that its run goes on.
         is_news = run.is_unfinished and not (self._agent and run.is_being_recorded)
-        return {
-            "first_ns": min(one.start_ns for one in runs),
-            "last_ns": max(one.end_ns for one in runs),
-            "runs": [
+        return messages.HistoryMessage(
+            first_ns=min(one.start_ns for one in runs),
+            last_ns=max(one.end_ns for one in runs),
+            runs=[
                 _describe_run(one)
                 for one in sorted({*runs[-_RUNS_LISTED:], run}, key=lambda one: one.number)
             ],
-            "run": run.number,
-            "notice": unfinished_text(run.number, run.is_being_recorded) if is_news else "",
-            "from_ns": run.start_ns,
-            "to_ns": run.end_ns,
-            "simulated": any(one.simulated for one in run.processes),
-            "trend": trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
-            "incidents": _most_telling(
-                msgspec.to_builtins(events.incidents_of(self._store, choice))
-            ),
-            "dropped": events.dropped_in(self._store, choice),
-            "jobs": [events.job_of(members)] if members else [],
-        }
+            run=run.number,
+            notice=unfinished_text(run.number, run.is_being_recorded) if is_news else "",
+            from_ns=run.start_ns,
+            to_ns=run.end_ns,
+            simulated=any(one.simulated for one in run.processes),
+            trend=trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
+            incidents=_most_telling(events.incidents_of(self._store, choice)),
+            dropped=events.dropped_in(self._store, choice),
+            jobs=[events.job_of(members)] if members else [],
+        )
 
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded:
         """`instead_of` has the start of what memory holds of a process; None if it holds it all."""
@@ -134,8 +133,10 @@ class StoredTimeline:
             self._held.append(fill(loaded, self._store, self._exact, plans))
         return loaded
 
-    def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]:
-        """As `report` gives it. Empty if the viewer has moved on, since a week takes seconds."""
+    def summary(
+        self, asked: Stretch, is_wanted: Callable[[], bool]
+    ) -> messages.SummaryMessage | None:
+        """As `report` gives it. None if the viewer has moved on, since a week takes seconds."""
         assert asked.start_ns is not None
         from_ns, to_ns = asked.start_ns, asked.start_ns + asked.span_ns
         choice = self._choice(from_ns, to_ns, lambda one: one.key in (asked.processes or ()))
@@ -150,7 +151,7 @@ class StoredTimeline:
         try:
             sums = sums_of(self._store, choice, 4 * MOST_EXACT_ROWS)
         except _UnwantedError:
-            return {}
+            return None
         finally:
             self._store.between_files = None
         periods = {one.process: Summed(*sums.period, sums.tables[one.id]) for one in choice.periods}
@@ -198,20 +199,21 @@ class StoredTimeline:
         return [one for one in zip(edges[::2], edges[1::2], strict=True) if one[0] < one[1]]
 
 
-def _describe(stored: StoredProcess) -> dict[str, Any]:
-    known = {"devices": sorted(stored.devices), "ended": stored.has_ended, "gpu_status": ""}
-    return describe_process(stored.process) | known
+def _describe(stored: StoredProcess) -> messages.ShownProcess:
+    known = asdict(describe_process(stored.process))
+    devices = sorted(stored.devices)
+    return messages.ShownProcess(**known, devices=devices, ended=stored.has_ended, gpu_status="")
 
 
-def _describe_run(run: Run) -> dict[str, Any]:
+def _describe_run(run: Run) -> messages.ListedRun:
     label = short_label(run.first.command or run.first.name)
-    return {"run": run.number, "start_ns": run.start_ns, "end_ns": run.end_ns, "command": label}
+    return messages.ListedRun(run.number, run.start_ns, run.end_ns, label)
 
 
-def _most_telling(incidents: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _most_telling(incidents: list[ReportedIncident]) -> list[messages.ShownIncident]:
     """If they are too many, the shortest slow steps give way."""
     by_weight = sorted(
-        incidents, key=lambda one: (one["type"] == "slow_step", one["start_ns"] - one["end_ns"])
+        incidents, key=lambda own: (own.type == "slow_step", own.start_ns - own.end_ns)
     )
-    kept = sorted(by_weight[:_INCIDENTS_LISTED], key=lambda one: one["id"])
-    return [{name: value for name, value in one.items() if name != "details"} for one in kept]
+    kept = sorted(by_weight[:_INCIDENTS_LISTED], key=lambda own: own.id)
+    return [replace(messages.ShownIncident(**asdict(own)), details=None) for own in kept]

@@ -59,10 +59,10 @@ def trend_rows(stored: StoredProcess, periods: Minutes, from_ns: int, to_ns: int
     """Step time and the GPU's busy share, as counters."""
     device, points = min(stored.devices, default=-1), []
     for cell in trend(periods, from_ns, to_ns, _CELLS):
-        if cell["mean_step_ns"] is not None:
-            points.append(("step time (ms)", device, cell["start_ns"], cell["mean_step_ns"] / 1e6))
-        if cell["busy"] is not None:
-            points.append(("GPU busy (%)", device, cell["start_ns"], round(100 * cell["busy"], 1)))
+        if cell.mean_step_ns is not None:
+            points.append(("step time (ms)", device, cell.start_ns, cell.mean_step_ns / 1e6))
+        if cell.busy is not None:
+            points.append(("GPU busy (%)", device, cell.start_ns, round(100 * cell.busy, 1)))
     return _counters(stored, points)
 
 

@@ -40,6 +40,11 @@ class Table:
     # How it is summed from activities. Without this, account.py or a part of it makes the table.
     summing: Summing | None = None
     heading: str = ""  # with one, the page, `top` and `report` list its heaviest names
+    tab: str = ""  # a shorter heading, for the page
+    only_without_gpu: bool = False  # where there are kernels, a terminal does not show it
+    is_compared: bool = True  # if it has a heading, `diff` lists the names that changed most
+    names_kernels: bool = False  # so its rows have a kernel's short label and its class
+    summed_like: Summing | None = None  # with no `summing`, the page finds a row's calls by this
     # The names that the store keeps of each minute. With 0 it reaches neither the store nor a hub.
     stored_names: int = 256
     names: frozenset[str] | None = None  # all that it can have
@@ -58,10 +63,29 @@ def _of_lines(name: str, startup_of: str = "") -> Table:
 
 _DECLARED = (
     # Sums over activities.
-    Table("kernels", columns=Columns.HISTOGRAM, summing=summing.KERNELS, heading="Kernel"),
-    Table("ops", summing=time_by("op", GPU_WORK), heading="GPU time by op"),
-    Table("annotations", summing=summing.ANNOTATIONS, heading="GPU time by annotation"),
-    Table("cpu_ops", heading="CPU time by op, inner ops included"),
+    Table(
+        "kernels",
+        columns=Columns.HISTOGRAM,
+        summing=summing.KERNELS,
+        heading="Kernel",
+        tab="Kernels",
+        names_kernels=True,
+    ),
+    Table("ops", summing=time_by("op", GPU_WORK), heading="GPU time by op", tab="GPU by op"),
+    Table(
+        "annotations",
+        summing=summing.ANNOTATIONS,
+        heading="GPU time by annotation",
+        tab="By span",
+        is_compared=False,
+    ),
+    Table(
+        "cpu_ops",
+        heading="CPU time by op, inner ops included",
+        tab="CPU ops",
+        only_without_gpu=True,
+        summed_like=summing.CPU_OPS,
+    ),
     Table("kernel_ops", summing=summing.KERNEL_OPS, stored_names=0),
     Table("classes", RowKey.OURS, summing=summing.CLASSES),
     Table("delays", RowKey.OURS, Columns.HISTOGRAM, summing.LAUNCH_DELAYS, names=frozenset({""})),

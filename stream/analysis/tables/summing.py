@@ -27,6 +27,8 @@ class Summing(NamedTuple):
     kinds: frozenset[Kind]
     columns: tuple[str, ...]
     tally: Callable[[Rows], Tally]
+    # The row for a text of the first column, if that decides. The page can then find a row's calls.
+    row_of: Callable[[str], str] | None = None
 
 
 def time_by(
@@ -44,7 +46,7 @@ def time_by(
         )
         return found.renamed(rename) if rename else found
 
-    return Summing(kinds, (column,), by_text)
+    return Summing(kinds, (column,), by_text, rename or str)
 
 
 def without_step_number(name: str) -> str:
@@ -98,7 +100,8 @@ def _bus(kernels: Rows) -> Tally:
 _OF_COLLECTIVES = "part", "name", "annotation", "metadata"
 KERNELS = time_by("name", _KERNELS, histogram=True)
 ANNOTATIONS = time_by("annotation", GPU_WORK, without_step_number)
-CLASSES = Summing(_KERNELS, ("name",), _classes)
+CPU_OPS = time_by("name", frozenset({Kind.CPU_OP}))
+CLASSES = Summing(_KERNELS, ("name",), _classes, kernel_class.__getitem__)
 KERNEL_OPS = Summing(_KERNELS, ("name", "op"), _kernel_ops)
 LAUNCH_DELAYS = Summing(GPU_WORK, ("launch_ns",), _launch_delays)
 COPIES = Summing(frozenset({Kind.GPU_MEMCPY}), ("name", "metadata"), _copies)

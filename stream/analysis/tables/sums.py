@@ -118,7 +118,7 @@ def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
 
 def _declared_sums(parts: list[Rows], device: int) -> Tables:
     tables = {}
-    for name, (kinds, columns, tally) in _SUMMINGS.items():
+    for name, (kinds, columns, tally, _) in _SUMMINGS.items():
         if (kinds <= GPU_WORK) == (device != CPU):
             rows = gather(parts, kinds, "start_ns", "end_ns", *columns)
             if len(rows) and (found := tally(rows)).names:

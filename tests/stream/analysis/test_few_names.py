@@ -25,7 +25,7 @@ def test_light_names_are_counted_together_and_heavy_ones_and_steps_are_kept():
     )
     digest = driver.total
     assert max(len(table.names) for table in digest.tables.values()) <= 3 * MOST_NAMES
-    counts = {span["name"]: span["count"] for span in describe_spans([digest.tables], 3)}
+    counts = {span.name: span.count for span in describe_spans([digest.tables], 3)}
     assert counts == {"save": 1, "request N": COUNT, "other": COUNT}
     assert len(digest.steps) == COUNT
 

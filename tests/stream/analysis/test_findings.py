@@ -82,8 +82,8 @@ def findings(rows, stacks=None):
 )
 def test_a_finding_has_the_time_that_the_gpu_lost(rule, lost_ms, extra):
     (found,) = findings(run(extra))
-    assert found["rule"] == rule and found["share"] == pytest.approx(lost_ms / 100, abs=1e-4)
-    assert found["saving_ns"] == pytest.approx(STEPS * lost_ms * MS, abs=1)
+    assert found.rule == rule and found.share == pytest.approx(lost_ms / 100, abs=1e-4)
+    assert found.saving_ns == pytest.approx(STEPS * lost_ms * MS, abs=1)
 
 
 @pytest.mark.parametrize(
@@ -131,8 +131,8 @@ def test_a_sync_is_placed_on_its_own_line_and_not_on_that_of_the_gap_after_it():
         )
     ]
     (found,) = findings(run(lambda at: sync(at - 30 * MS, at)), sampled(truth))
-    assert found["place"] == "log_loss (train.py:7), in aten::nonzero"
-    assert f"{STEPS} times" in found["evidence"]
+    assert found.place == "log_loss (train.py:7), in aten::nonzero"
+    assert f"{STEPS} times" in found.evidence
 
 
 def test_findings_are_five_at_most_largest_first_and_each_names_its_worst_rank():
@@ -155,12 +155,12 @@ def test_findings_are_five_at_most_largest_first_and_each_names_its_worst_rank()
         Process(1, rank=rank): as_shown(trimmed(play(run(extra), Rows()).total.tables, 8))
         for rank, extra in enumerate(extras)
     }
-    found = {one["rule"]: one for one in findings_of(ranks)}
+    found = {one.rule: one for one in findings_of(ranks)}
     assert [*found] == ["throttling", "sync", "exposed_communication", "data_loading", "gc"]
-    assert found["data_loading"]["place"] == "rank 1, GPU 0 (the worst of 2 ranks)"
-    assert found["exposed_communication"]["place"] == "in allgather, rank 3, GPU 0"
+    assert found["data_loading"].place == "rank 1, GPU 0 (the worst of 2 ranks)"
+    assert found["exposed_communication"].place == "in allgather, rank 3, GPU 0"
 
     late = {"rank": 2, "share": 0.3, "instead": "", "inferred": False, "line": ""}
     found = findings_of(ranks, [JobSummary("", 6, 20, 0, False, True, [], [Straggler(**late)])])
-    assert (found[1]["rule"], found[1]["rank"], found[1]["share"]) == ("straggler", 2, 0.3)
-    assert "exposed_communication" not in [one["rule"] for one in found]
+    assert (found[1].rule, found[1].rank, found[1].share) == ("straggler", 2, 0.3)
+    assert "exposed_communication" not in [one.rule for one in found]

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,7 +27,8 @@ from kinestream.stream.model.stacks import (
     stack_rows,
 )
 from kinestream.stream.model.tally import tally_of
-from kinestream.stream.results.describe import describe_time
+from kinestream.stream.recording.summary import ProcessSummary
+from kinestream.stream.results import describe
 from kinestream.stream.results.flame import describe_flame
 
 from tests.activities import MS, SECOND, Driver, annotation, kernel, span
@@ -73,6 +75,10 @@ def play(rows, stacks, lag_ns=4 * SECOND, every_ns=500 * MS):
             final=at_ns >= end_ns,
         )
     return driver
+
+
+def describe_time(tables, most):
+    return msgspec.to_builtins(describe.describe_time(Process(1), ProcessSummary(tables), most))
 
 
 def by_function(tables, device=0):
@@ -135,7 +141,7 @@ def test_short_gaps_go_to_the_line_that_ran_in_them_and_not_to_the_one_seen_arou
     rows, truth = gpu_bound(400)
     tables = play(rows, sampled(truth, seed)).total.tables
     assert by_function(tables) == {"load": pytest.approx(399 * 5 * MS, rel=0.02)}
-    wall = {one["function"]: one["total_ns"] for one in describe_flame(tables, "wall")["frames"]}
+    wall = {one.function: one.total_ns for one in describe_flame(tables, "wall").frames}
     assert wall["read_loss"] > 4 * wall["load"]
 
 

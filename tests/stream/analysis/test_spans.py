@@ -13,7 +13,9 @@ from kinestream.stream.model.digest import CPU, merge_tables
 from kinestream.stream.model.frames import Frame, stack_of
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.latencies import family_of, latencies
+from kinestream.stream.model.process import Process
 from kinestream.stream.model.stacks import THREAD_LANES, Sample, stack_rows
+from kinestream.stream.recording.summary import ProcessSummary
 from kinestream.stream.results.describe import describe_spans, describe_time
 from kinestream.stream.wire.nats.packed_digests import pack_digest, unpack_digest
 from kinestream.stream.wire.store.summaries import stored_tables, summed_tables
@@ -36,12 +38,14 @@ def test_percentiles_hold_however_the_spans_are_split_and_stored(parts):
         describe_spans([merge_tables(found)], 10),
         sorted(np.concatenate(parts).tolist()),
     )
-    assert (row["count"], row["total_ns"]) == (len(every), sum(every))
-    assert (row["max_ns"], row["max_start_ns"]) == (every[-1], every[-1] + 7)
+    assert (row.count, row.total_ns) == (len(every), sum(every))
+    assert (row.max_ns, row.max_start_ns) == (every[-1], every[-1] + 7)
     for key, share in (("p50_ns", 0.5), ("p99_ns", 0.99)):
-        assert row[key] == pytest.approx(every[math.ceil(share * len(every)) - 1], rel=0.06)
+        assert getattr(row, key) == pytest.approx(
+            every[math.ceil(share * len(every)) - 1], rel=0.06
+        )
     (rough,) = describe_spans([trimmed(merge_tables(found), 1)], 10)
-    assert (rough["count"], rough["max_ns"]) == (len(every), every[-1])
+    assert (rough.count, rough.max_ns) == (len(every), every[-1])
 
 
 def test_the_longest_span_is_found_where_old_wide_buckets_meet_fine_ones():
@@ -51,7 +55,7 @@ def test_the_longest_span_is_found_where_old_wide_buckets_meet_fine_ones():
 
     old = trimmed(table(200, 300, 400, 500, 1010), 1)
     (row,) = describe_spans([old, table(1090)], 10)
-    assert (row["max_ns"], row["max_start_ns"]) == (1090, 1097)
+    assert (row.max_ns, row.max_start_ns) == (1090, 1097)
 
 
 @pytest.mark.parametrize(
@@ -177,13 +181,16 @@ def test_start_up_is_shown_apart_and_only_where_all_of_it_is_in_the_sum():
     driver.ship(10 * SECOND, span("aten::empty", 9 * SECOND, 9 * SECOND + MS))
     driver.ship(21 * SECOND, annotation("ProfilerStep#0", 0, 20 * SECOND, tid=STEPS))
     driver.ship(23 * SECOND, final=True)
-    shown = describe_time(as_shown(driver.total.tables), 5)
-    assert shown["startup"]["total_ns"] == 20 * SECOND - MS
-    assert [(one["cause"], one["total_ns"]) for one in shown["main_thread"]] == [
+    shown = describe_time(Process(1), ProcessSummary(as_shown(driver.total.tables)), 5)
+    assert shown.startup.total_ns == 20 * SECOND - MS
+    assert [(one.cause, one.total_ns) for one in shown.main_thread] == [
         ("python", 3 * SECOND),
         ("op", MS),
     ]
-    assert describe_time(as_shown(driver.digests[2].tables), 5)["startup"] is None
+    assert (
+        describe_time(Process(1), ProcessSummary(as_shown(driver.digests[2].tables)), 5).startup
+        is None
+    )
 
 
 def test_a_steps_time_is_its_pace_on_the_gpu_and_a_sync_every_tenth_is_not_slow():

@@ -32,14 +32,12 @@ def test_each_planted_fault_is_a_finding_and_a_healthy_job_has_none(kinestream, 
         found = {
             process.pid: findings_of({process: one.tables}) for process, one in processes.items()
         }
-        rules = {
-            fault: {one["rule"]: one for one in found[int(pid)]} for fault, pid in pids.items()
-        }
+        rules = {fault: {one.rule: one for one in found[int(pid)]} for fault, pid in pids.items()}
         assert rules["none"] == {}
         planted = {fault: rules[fault][fault] for fault in FAULTS}
-        assert planted["sync"]["within"] == "aten::item"
-        assert planted["exposed_communication"]["within"] == "allreduce"
-        assert "thermal" in planted["throttling"]["evidence"]
+        assert planted["sync"].within == "aten::item"
+        assert planted["exposed_communication"].within == "allreduce"
+        assert "thermal" in planted["throttling"].evidence
 
 
 def test_the_page_top_and_report_show_the_same_findings(kinestream, page):

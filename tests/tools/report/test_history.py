@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 import kinestream as api
+import msgspec
 import pytest
 from kinestream.sinks.store.minutes import RankState
 from kinestream.stream.config.selection import Selection, selection_of
@@ -115,7 +116,7 @@ def test_diff_of_a_stretch_inside_one_step_or_of_summaries_says_what_it_compared
 ):
     def compared(folder, **selection):
         found = study(Config(), [folder], selection_of(selection | {"run": 1}), by_step=True)
-        return diff_of(found, found, None, 10)
+        return msgspec.to_builtins(diff_of(found, found, None, 10))
 
     assert not compared(two_runs, start="03:00:01.06Z", end="03:00:01.08Z")["per_step"]
     shutil.copytree(two_runs, tmp_path / "old", ignore=shutil.ignore_patterns("activities"))
