@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from ..analysis.incidents.policy import policy_of
+from ..analysis.incidents.policy import policy_of, subject_of
 from ..analysis.incidents.tracker import describe_incident
 from ..analysis.tables.declarations import STORED
 from ..analysis.tables.view import as_shown

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...sinks.websocket.messages import Detail, DetailLevel
 from ...sinks.websocket.past import Loaded
 from ...sinks.websocket.timeline.track import Track
 from ...sinks.websocket.view_requests import MAX_PROCESSES
@@ -43,7 +44,7 @@ class _Held(NamedTuple):
     track: Track
     batch: Batch
     exact: Period | None  # in which it has all that the store has
-    detail: str
+    detail: DetailLevel
 
 
 class TrackLoader:
@@ -84,7 +85,7 @@ class TrackLoader:
             ):
                 own = _load(recording, recorded, plan, room)
             held[key], loaded.tracks[key] = own, own.track
-            loaded.details[key] = {"process": key, "detail": own.detail, "exact": plan.covered}
+            loaded.details[key] = Detail(key, own.detail, plan.covered)
         self._loads.append(held)
 
 

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
-import msgspec
+from msgspec.structs import asdict, replace
 
+from ...sinks.websocket import messages
 from ...sinks.websocket.past import Loaded
 from ...sinks.websocket.timeline.overview import describe_summary
 from ...sinks.websocket.timeline.selections import summary_of
 from ...sinks.websocket.view_requests import Stretch
 from ...sources.store.recording import StoreRecording
 from ...sources.store.store import Store
-from ...stream.analysis.incidents.policy import policy_of
+from ...stream.analysis.incidents.policy import least_telling_last
+from ...stream.model.incident import ReportedIncident
 from ...stream.model.process import Process
 from ...stream.model.recorded import RecordedProcess
 from ...stream.model.rows import Period
@@ -62,13 +63,13 @@ class StoredTimeline:
         if not self._living.items() <= self._keys.items():
             self._keys, self._fresh_until = self._keys | self._living, 0
 
-    def history(self, at_ns: int | None, living: list[Process]) -> dict[str, Any]:
+    def history(self, at_ns: int | None, living: list[Process]) -> messages.HistoryMessage | None:
         """The run at that time, or the latest."""
         self._meet(living)
         recording = self._recording()
         runs = runs_in(recording.processes())
         if not (runs := [run for run in runs if not run.first.helper] or runs):
-            return {}
+            return None
         run = runs[-1]
         if at_ns is not None:
             run = min(runs[::-1], key=lambda one: max(one.start_ns - at_ns, at_ns - one.end_ns, 0))
@@ -87,23 +88,23 @@ class StoredTimeline:
         members = {own: rows for own, rows in minutes.items() if (own.process.world_size or 0) > 1}
         # The page of a running agent says by itself that its run goes on.
         is_news = run.is_unfinished and not (self._agent and run.is_being_recorded)
-        return {
-            "first_ns": min(one.start_ns for one in runs),
-            "last_ns": max(one.end_ns for one in runs),
-            "runs": [
+        return messages.HistoryMessage(
+            first_ns=min(one.start_ns for one in runs),
+            last_ns=max(one.end_ns for one in runs),
+            runs=[
                 _describe_run(one)
                 for one in sorted({*runs[-_RUNS_LISTED:], run}, key=lambda one: one.number)
             ],
-            "run": run.number,
-            "notice": unfinished_text(run.number, run.is_being_recorded) if is_news else "",
-            "from_ns": run.start_ns,
-            "to_ns": run.end_ns,
-            "simulated": any(one.simulated for one in run.processes),
-            "trend": trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
-            "incidents": _most_telling(msgspec.to_builtins(incidents_of(recording, selection))),
-            "dropped": dropped_in(recording, selection),
-            "jobs": [as_told(members)] if members else [],
-        }
+            run=run.number,
+            notice=unfinished_text(run.number, run.is_being_recorded) if is_news else "",
+            from_ns=run.start_ns,
+            to_ns=run.end_ns,
+            simulated=any(one.simulated for one in run.processes),
+            trend=trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
+            incidents=_most_telling(incidents_of(recording, selection)),
+            dropped=dropped_in(recording, selection),
+            jobs=[as_told(members)] if members else [],
+        )
 
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded:
         """`instead_of` has the start of what memory holds of a process; None if it holds it all."""
@@ -113,8 +114,10 @@ class StoredTimeline:
         self._loader.fill(loaded, recording, periods, keys, instead_of)
         return loaded
 
-    def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> dict[str, Any]:
-        """Empty if the viewer has moved on, since a week takes seconds."""
+    def summary(
+        self, asked: Stretch, is_wanted: Callable[[], bool]
+    ) -> messages.SummaryMessage | None:
+        """None if the viewer has moved on, since a week takes seconds."""
 
         def give_way() -> None:
             if not is_wanted():
@@ -125,7 +128,7 @@ class StoredTimeline:
         try:
             summary = summary_of(recording, period, keys, 4 * MOST_EXACT_ROWS, bool(asked.flame))
         except _UnwantedError:
-            return {}
+            return None
         finally:
             self._store.between_files = None
         return describe_summary(summary, period, asked.flame)
@@ -144,21 +147,18 @@ def _period_of(asked: Stretch) -> Period:
     return asked.start_ns, asked.start_ns + asked.span_ns
 
 
-def _describe(recorded: RecordedProcess) -> dict[str, Any]:
-    known = {"devices": recorded.extent.gpus, "ended": recorded.has_ended, "gpu_status": ""}
-    return describe_process(recorded.process) | known
+def _describe(recorded: RecordedProcess) -> messages.ShownProcess:
+    known = asdict(describe_process(recorded.process))
+    devices = recorded.extent.gpus
+    return messages.ShownProcess(**known, devices=devices, ended=recorded.has_ended, gpu_status="")
 
 
-def _describe_run(run: Run) -> dict[str, Any]:
+def _describe_run(run: Run) -> messages.ListedRun:
     label = short_label(run.first.command or run.first.name)
-    return {"run": run.number, "start_ns": run.start_ns, "end_ns": run.end_ns, "command": label}
+    return messages.ListedRun(run.number, run.start_ns, run.end_ns, label)
 
 
-def _most_telling(incidents: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """If they are too many, the shortest that are not grave give way."""
-    by_weight = sorted(
-        incidents,
-        key=lambda one: (not policy_of(one["type"]).is_grave, one["start_ns"] - one["end_ns"]),
-    )
-    kept = sorted(by_weight[:_INCIDENTS_LISTED], key=lambda one: one["id"])
-    return [{name: value for name, value in one.items() if name != "details"} for one in kept]
+def _most_telling(incidents: list[ReportedIncident]) -> list[messages.ShownIncident]:
+    by_weight = sorted(incidents, key=least_telling_last)
+    kept = sorted(by_weight[:_INCIDENTS_LISTED], key=lambda own: own.id)
+    return [replace(messages.ShownIncident(**asdict(own)), details=None) for own in kept]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...model.batch import Batch
-from ...model.incident import Incident
+from ...model.incident import Incident, ReportedIncident
 from ...model.process import Process
 from .base import Detector, DigestDetector
 from .hangs import HangDetector
@@ -121,3 +121,8 @@ def owner_of(incident: Incident, batch: Batch) -> Process:
     rank = incident.details.get("rank") if policy_of(incident.type).is_of_job else None
     ranks = (peer for peer, standing in batch.standings.items() if standing.rank == rank)
     return next(ranks, batch.process)
+
+
+def least_telling_last(incident: ReportedIncident) -> tuple[bool, int]:
+    """The order in which a list that is too long is cut."""
+    return not policy_of(incident.type).is_grave, incident.start_ns - incident.end_ns
