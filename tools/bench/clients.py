@@ -1,15 +1,18 @@
-"""What people have open while a job runs, each on a thread that ends with the agent."""
+"""What people have open while a job runs, and clients that read nothing."""
 
 import contextlib
-import json
+import socket
 import threading
 import time
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
+import msgspec
 from websockets import ConnectionClosed
-from websockets.sync.client import ClientConnection, connect
+from websockets.sync.client import connect
 
-from .harness import Served
+from ...stream.model.errors import KinestreamError
+from .agents import Agent
 
 SCRAPE_SECONDS = 5
 # What the page asks for at a width of 1,400 pixels.
@@ -18,27 +21,30 @@ FOLLOWING = (
     {"type": "view", "id": "map", "span_ns": 1 << 36, "pixels": 1000},
     {"type": "summary", "span_ns": 2 * 10**9},
 )
-
-
-def open_route(agent: Served, route: str) -> ClientConnection:
-    return connect(f"ws{agent.url[4:]}{route}", proxy=None, max_size=None, close_timeout=0)
+_UPGRADE = (
+    "GET /{} HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
+)
 
 
 def in_background(work: Callable[[], None]) -> None:
+    """On a thread that ends with the agent."""
+
     def run() -> None:
-        with contextlib.suppress(ConnectionClosed, OSError):
+        with contextlib.suppress(ConnectionClosed, OSError, KinestreamError):
             work()
 
     threading.Thread(target=run, daemon=True).start()
 
 
-def watch(agent: Served) -> None:
+def watch(agent: Agent) -> None:
     """A following viewer, and Prometheus."""
 
     def follow() -> None:
-        with open_route(agent, "view") as connection:
+        url = f"ws{agent.url[4:]}view"
+        with connect(url, proxy=None, max_size=None, close_timeout=0) as connection:
             for request in FOLLOWING:
-                connection.send(json.dumps(request))
+                connection.send(msgspec.json.encode(request), text=True)
             for _ in connection:
                 pass
 
@@ -49,3 +55,25 @@ def watch(agent: Served) -> None:
 
     in_background(follow)
     in_background(scrape)
+
+
+def _ask(agent: Agent, request: str) -> socket.socket:
+    raw = socket.socket()
+    raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    raw.connect(("127.0.0.1", urlsplit(agent.url).port))
+    raw.sendall(request.encode())
+    return raw
+
+
+def stalled_viewer(agent: Agent, route: str) -> socket.socket:
+    """It asks for a view, and never reads."""
+    raw, request = _ask(agent, _UPGRADE.format(route)), msgspec.json.encode(FOLLOWING[0])
+    raw.recv(12)
+    raw.sendall(bytes([0x81, 0x80 | len(request), 0, 0, 0, 0]) + request)
+    return raw
+
+
+def stalled_request(agent: Agent, path: str) -> tuple[int, socket.socket]:
+    """It reads the status of the response, and no more."""
+    raw = _ask(agent, f"GET /{path} HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    return int(raw.recv(12, socket.MSG_WAITALL)[9:]), raw

@@ -3,11 +3,12 @@
 import contextlib
 import glob
 import gzip
-import json
 import os
 from pathlib import Path
 
-from ...sinks.chrome.ownership import SUFFIX
+import msgspec
+
+FINISHED = "job-*/**/*.json.gz"
 
 
 class FileCount:
@@ -19,7 +20,7 @@ class FileCount:
 
     def update(self) -> None:
         # Path.glob raises if retention removes a folder that it is about to list.
-        for name in glob.glob(f"job-*/**/*{SUFFIX}", root_dir=self._folder, recursive=True):
+        for name in glob.glob(FINISHED, root_dir=self._folder, recursive=True):
             path = self._folder / name
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 status = os.fstat(file.fileno())
@@ -28,5 +29,5 @@ class FileCount:
                     file.seek(max(status.st_size - 8192, 0))
                     tail = file.read()
                     footer = gzip.decompress(tail[tail.rindex(b"\x1f\x8b\x08\0\0\0\0\0") :])
-                    counts = json.loads(b"{" + footer[3:]).get("kinestream_counts", {})
+                    counts = msgspec.json.decode(b"{" + footer[3:]).get("kinestream_counts", {})
                     self.activities += counts.get("activities", 0)  # a repaired file has none

@@ -1,12 +1,13 @@
 """A real hub and a real nats-server, fed the summaries of 256 simulated ranks."""
 
 import asyncio
+import contextlib
 import itertools
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import nats
@@ -22,19 +23,20 @@ from ...stream.model.digest import Digest
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.model.tally import NS
-from .agent_cost import REAL_RATE
+from .agents import served
 from .clients import watch
-from .harness import Bench, Result, served
-from .recording import record
+from .figures import show
+from .load import REAL_RATE
+from .stage_cost import decoded, record
 
 RANKS, RANKS_PER_HOST, SECONDS = 256, 8, 30
 _COLLECTIVES_PER_STEP = 5
 
 
-def _one_rank(bench: Bench) -> list[Batch]:
-    load = {"rate": REAL_RATE, "seconds": SECONDS, "fresh_names": _COLLECTIVES_PER_STEP - 1}
+def _one_rank() -> list[Batch]:
+    chunks, _ = record(rate=REAL_RATE, seconds=SECONDS, fresh_names=_COLLECTIVES_PER_STEP - 1)
     correlator, analyser, batches = Correlator(), None, []
-    for shipment in record(bench.standin, **load).shipments():
+    for shipment in decoded(chunks):
         shipment.process.world_size = RANKS
         analyser = analyser or Analyser(
             shipment.process, Config.hang_seconds, Config.slow_step_factor
@@ -49,12 +51,12 @@ def _one_rank(bench: Bench) -> list[Batch]:
 def _varied(digest: Digest, noise: np.random.Generator) -> Digest:
     """Equal ranks would compress far better than real ones."""
     tables = {}
-    for key, one in digest.tables.items():
-        tables[key] = one._replace(values=(values := one.values.copy()))
+    for key, tally in digest.tables.items():
+        tables[key] = tally._replace(values=(values := tally.values.copy()))
         values[:, NS] += noise.integers(0, 1 + values[:, NS] // 20)
     early = iter(noise.integers(0, 50_000, len(digest.collectives) + len(digest.steps)).tolist())
-    calls = [one._replace(start_ns=one.start_ns - next(early)) for one in digest.collectives]
-    steps = [one._replace(start_ns=one.start_ns - next(early)) for one in digest.steps]
+    calls = [call._replace(start_ns=call.start_ns - next(early)) for call in digest.collectives]
+    steps = [step._replace(start_ns=step.start_ns - next(early)) for step in digest.steps]
     return replace(digest, tables=tables, collectives=calls, steps=steps)
 
 
@@ -65,17 +67,16 @@ def _rounds(batches: list[Batch]) -> Iterator[list[Message]]:
         for rank in range(RANKS)
     ]
     packer, first_ns = Packer(is_summary=True), batches[0].clock_ns
+    period_ns = SUMMARY_SECONDS * 1e9
     for _, group in itertools.groupby(
-        batches, lambda one: (one.clock_ns - first_ns) // (SUMMARY_SECONDS * 1e9)
+        batches, lambda batch: (batch.clock_ns - first_ns) // period_ns
     ):
-        own = [one for one in group if one.digest]
-        every = [
-            replace(one, process=rank, rows=NO_ROWS, digest=_varied(one.digest, noise))
-            for rank in ranks
-            for one in own
-            if one.digest
+        summaries = [
+            replace(batch, process=rank, rows=NO_ROWS, digest=_varied(batch.digest, noise))
+            for rank, batch in itertools.product(ranks, group)
+            if batch.digest
         ]
-        yield list(packer.pack(every))
+        yield list(packer.pack(summaries))
 
 
 async def _publish(url: str, rounds: list[list[Message]]) -> None:
@@ -87,35 +88,36 @@ async def _publish(url: str, rounds: list[list[Message]]) -> None:
                 await client.jetstream().publish(message.subject, message.data)
 
 
-def hub_cost(bench: Bench) -> Iterator[Result]:
-    batches = _one_rank(bench)
-    rounds = list(_rounds(batches))
-    whole = (
-        Packer(is_summary=False).pack(batches[at : at + 3]) for at in range(0, len(batches), 3)
-    )
-    whole_bytes = sum(len(message.data) for messages in whole for message in messages)
+@contextlib.contextmanager
+def _broker() -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     with tempfile.TemporaryDirectory() as store:
         command = ["nats-server", "-a", "127.0.0.1", "-p", port, "-js", "-sd", store]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as broker:
             try:
-                with served(
-                    "--subscribe", url := f"nats://127.0.0.1:{port}", "--max-series", 160 * RANKS
-                ) as hub:
-                    hub.settle()
-                    watch(hub)
-                    before_s, before_mb = hub.cpu_seconds(), hub.megabytes()
-                    asyncio.run(_publish(url, rounds))
-                    hub.settle()
-                    share, megabytes = (hub.cpu_seconds() - before_s) / SECONDS, hub.megabytes()
-                    matched = hub.metric("matched_collectives_total").total()
-                    note = f"{matched:,} collectives matched; dropped: {dict(hub.dropped())}"
+                yield f"nats://127.0.0.1:{port}"
             finally:
                 broker.terminate()
-    rate_kb = sum(len(one.data) for own in rounds for one in own) / SECONDS / RANKS / 1e3
-    yield Result(
-        "summaries of one rank", rate_kb, "kB/s", "its whole stream", whole_bytes / SECONDS / 1e3
-    )
-    yield Result(f"a hub's share of a core for {RANKS} ranks", 100 * share, "%", note=note)
-    yield Result("  its peak memory", megabytes, "MB", "with no rank", before_mb)
+
+
+def _kb_per_second(rounds: Iterable[Iterable[Message]]) -> float:
+    return sum(len(message.data) for messages in rounds for message in messages) / SECONDS / 1e3
+
+
+def hub_cost() -> None:
+    batches = _one_rank()
+    rounds = list(_rounds(batches))
+    threes = (batches[at : at + 3] for at in range(0, len(batches), 3))
+    whole = "its whole stream", _kb_per_second(Packer(is_summary=False).pack(own) for own in threes)
+    show("summaries of one rank", _kb_per_second(rounds) / RANKS, "kB/s", whole)
+    with _broker() as url, served("--subscribe", url, "--max-series", 160 * RANKS) as hub:
+        hub.settle()
+        watch(hub)
+        before_s, before_mb = hub.cpu_seconds(), hub.megabytes()
+        asyncio.run(_publish(url, rounds))
+        hub.settle()
+        percent, megabytes = 100 * (hub.cpu_seconds() - before_s) / SECONDS, hub.megabytes()
+        note = f"{hub.total('matched_collectives_total'):,} matched; dropped: {dict(hub.dropped())}"
+    show(f"a hub's share of a core for {RANKS} ranks", percent, "%", note=note)
+    show("  its peak memory", megabytes, "MB", ("with no rank", before_mb))

@@ -1,106 +1,101 @@
 """What being profiled costs a real PyTorch job."""
 
-import contextlib
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from statistics import median
 
 from ...stream.model.kinds import Kind
 from ..client.remote import command, set_paused
+from .agents import served
 from .clients import watch
-from .harness import JOBS, KINESTREAM, Bench, Result, alone, served, started
+from .figures import check, medians, show
+from .jobs import PeerPerOp, PeerTransformer
+from .programs import KINESTREAM, TORCH_JOB, Job, alone, alone_once, started
 
 _WITHOUT_OPS = ",".join(kind.label for kind in Kind if kind != Kind.CPU_OP)
 
 
-def _per_op(bench: Bench) -> Iterator[Result]:
+def _per_op() -> None:
     ours, peers = [], []
-    with served(one_core=True) as agent, agent.attach(*JOBS, "add_observed") as job:
-        for turn in range(3):
-            peers.append((alone if turn else bench.peer)("add_peer")["added_ns"])
-            ours += [job.ask(), job.ask()]
+    with served(one_core=True) as agent, agent.attach(TORCH_JOB) as job:
+        for _ in range(3):
+            peers.append(PeerPerOp(*alone("add_peer")).added_ns)
+            ours += [job.ask("add_observed"), job.ask("add_observed")]
             agent.settle()
         set_paused(agent.url, None, True)
-        paused_ns = job.ask()
-    added_ns, peer_ns = statistics.median(ours), statistics.median(peers)
-    yield Result(
-        *("CPU time added per op, shipping included", added_ns, "ns", "torch.profiler", peer_ns),
-        target=("at most 1/3", added_ns <= peer_ns / 3),
-    )
-    yield Result("  of which PyTorch's, for an empty callback", alone("add_floor"), "ns")
-    yield Result("  while paused", paused_ns, "ns")
+        paused_ns = job.ask("add_observed")
+    peer = "torch.profiler", median(peers)
+    show("CPU time added per op, shipping included", median(ours), "ns", peer, at_most=peer[1] / 3)
+    show("  of which PyTorch's, for an empty callback", alone("add_floor"), "ns")
+    show("  while paused", paused_ns, "ns")
 
 
-def _transformer(bench: Bench) -> Iterator[Result]:
+def _step_ns(job: Job) -> float:
+    job.ask("mean_step_ns", seconds=0.1)  # for the agent to get to work, or to finish it
+    return float(job.ask("mean_step_ns", seconds=0.3))
+
+
+def _transformer() -> None:
     rounds = []
-    with served(one_core=True) as agent, agent.attach(*JOBS, "transformer_ns") as job:
+    with served(one_core=True) as agent, agent.attach(TORCH_JOB) as job:
         watch(agent)
-        job.ask()
+        _step_ns(job)
         for _ in range(30):
             set_paused(agent.url, None, True)
-            plain_ns = job.ask()
+            plain_ns = _step_ns(job)
             set_paused(agent.url, None, False)
             with command(agent.url, None, type="request", kinds=_WITHOUT_OPS):
-                light_ns = job.ask()
-            rounds.append((job.ask() / plain_ns, light_ns / plain_ns))
+                light_ns = _step_ns(job)
+            rounds.append((_step_ns(job) / plain_ns, light_ns / plain_ns))
         dropped = agent.dropped().total()
-    full, light = map(statistics.median, zip(*rounds, strict=True))
-    floor, peer = alone("transformer_floor"), bench.peer("transformer_peer")
-    yield Result(
-        *("slowdown of a small transformer", full, "x", "torch.profiler", peer["slowdown"]),
-        f"{dropped} dropped; the peer is blind {peer['blind']:.0%} of the time",
-        ("at most 0.05 above the floor, never blind", full <= floor + 0.05 and not dropped),
-    )
-    yield Result("  the floor: an empty callback", floor, "x")
-    yield Result("  with ops turned off", light, "x", target=("at most 1.01", light <= 1.01))
+    full, light = medians(rounds)
+    floor, peer = alone("transformer_floor"), PeerTransformer(*alone_once("transformer_peer"))
+    measure = "slowdown of a small transformer"
+    show(measure, full, "x", ("torch.profiler", peer.slowdown), at_most=floor + 0.05)
+    show("  the floor: an empty callback", floor, "x")
+    show("  with ops turned off", light, "x", at_most=1.01)
+    check(f"{dropped} dropped; the peer is blind {peer.blind_share:.0%} of the time", not dropped)
 
 
-def _pauses(bench: Bench) -> Iterator[Result]:
-    runs = []
-    with served(one_core=True) as agent, agent.attach(*JOBS, "longest_pause_ms") as job:
+def _pauses() -> None:
+    ours, plain = [], []
+    with served(one_core=True) as agent, agent.attach(TORCH_JOB) as job:
         watch(agent)
-        job.ask()
-        with started(*JOBS, "longest_pause_ms", KINESTREAM_COLLECTOR="") as control:
-            control.ask()
-            for _ in range(7):
+        with started(TORCH_JOB) as control:
+            for _ in range(8):
                 agent.settle()
-                runs.append((control.ask(), job.ask()))
-    plain, ours = zip(*runs, strict=True)
-    longest_ms, peer_ms = statistics.median(ours), bench.peer("transformer_peer")["pause_ms"]
-    yield Result(
-        *("longest pause in 600,000 ops", longest_ms, "ms", "torch.profiler", peer_ms),
-        f"worst {max(ours):.1f}; alone {statistics.median(plain):.1f}, worst {max(plain):.1f}",
-        ("under 5", longest_ms < 5),
-    )
+                plain.append(control.ask("longest_pause_ms"))
+                ours.append(job.ask("longest_pause_ms"))
+    del ours[0], plain[0]  # which warmed up
+    peer = "torch.profiler", PeerTransformer(*alone_once("transformer_peer")).pause_ms
+    note = f"worst {max(ours):.1f}; alone {median(plain):.1f}, worst {max(plain):.1f}"
+    show("longest pause in 600,000 ops", median(ours), "ms", peer, at_most=5, note=note)
 
 
-def _start_up() -> Iterator[Result]:
+def _start_up() -> None:
     def seconds(*prefix: str) -> float:
         began = time.monotonic()
-        with started("sh", "-c", 'exec "$@" 2>/dev/null', "-", *prefix, *JOBS, "first_op") as job:
-            with contextlib.suppress(BrokenPipeError):
-                job.tell()
-            job.answer()
+        with started([*prefix, *TORCH_JOB], is_quiet=True) as job:
+            job.ask("first_op")
             return time.monotonic() - began
 
     with tempfile.TemporaryDirectory() as folder:
         run = *KINESTREAM, "run", "--listen", "127.0.0.1:0", "--trace-dir", folder, "--"
-        added = statistics.median(seconds(*run) - seconds() for _ in range(5))
-    yield Result("start-up added, to the first op", added, "s", target=("under 0.5", added < 0.5))
+        added_s = median(seconds(*run) - seconds() for _ in range(5))
+    show("start-up added, to the first op", added_s, "s", at_most=0.5)
 
 
-def _spans() -> Iterator[Result]:
-    with served(one_core=True) as agent, agent.attach(*JOBS, "span_ns") as job:
-        profiled = job.ask()
-    for measure, found, key in (
+def _spans() -> None:
+    with served(one_core=True) as agent, agent.attach(TORCH_JOB) as job:
+        profiled = job.ask("span_ns")
+    for measure, times_ns, key in (
         ("span(), profiled", profiled, "span"),
         ("span() with two metadata fields, profiled", profiled, "with_metadata"),
         ("span(), not profiled", alone("span_ns"), "span"),
     ):
-        yield Result(measure, found[key], "ns", "nullcontext", found["nullcontext"])
+        show(measure, times_ns[key], "ns", ("nullcontext", times_ns["nullcontext"]))
 
 
-def job_cost(bench: Bench) -> Iterator[Result]:
-    for results in (_per_op(bench), _transformer(bench), _pauses(bench), _start_up(), _spans()):
-        yield from results
+def job_cost() -> None:
+    for measure in (_per_op, _transformer, _pauses, _start_up, _spans):
+        measure()

@@ -1,8 +1,9 @@
 """A simulated training job, at any rate. Run under an agent, with the stand-in libcupti.
 
-Each line of input has the arguments of `run` or `run_model`, and gets one line back.
+Each line of input names a method of `Load` and its arguments, and gets one line back.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -14,14 +15,21 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import POINTER, c_char_p, c_int64, c_void_p
+from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 from ...sources.collector.job.library import Span
 
+REAL_RATE = 41_000  # activities a second, of one A100 rank in a real trace
+PEAK_RATE = 500_000
 STEP_NS = 100_000_000
-_TEMPLATE = b"at::native::Tile<float, 128>, " * 9
+GRAPHS, NODES = 60, 1000
+_NODE_NAMES = [b"kernel %d" % (at % 40) for at in range(NODES)]
+_LAUNCH_RATE = 50_000
+KERNEL_NAME = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
 # Each op's kernels and their lengths. Several ops share a kernel, and one runs every tenth step.
 _MODEL: dict[bytes, list[tuple[bytes, float]]] = {
     b"linear": [(b"gemm", 8), (b"bias", 1)],
@@ -39,19 +47,17 @@ _MODEL: dict[bytes, list[tuple[bytes, float]]] = {
 }
 
 
-class _Parts(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("begin", "end", "call", "launch")),
-        *((name, POINTER(c_char_p)) for name in ("kernels", "ops")),
-        *((name, c_int64) for name in ("kernel_count", "op_count", "launch_ns", "sequence")),
-    )
+class Made(NamedTuple):
+    activities: int
+    per_second: float = 0
+    collector_ns: int = 0
 
 
-def _compiled() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_suffix(".c"), f"{folder}/load.so"
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
-        return ctypes.CDLL(library)
+def compile_c(name: str, folder: str | Path) -> str:
+    """Returns the library, made of the C file of that name beside this one."""
+    source, library = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    return library
 
 
 @functools.cache
@@ -61,29 +67,38 @@ def _names(form: bytes, count: int) -> "ctypes.Array[c_char_p]":
 
 class Load:
     def __init__(self) -> None:
-        self._gpu = gpu = ctypes.CDLL(os.environ["KINESTREAM_LIBCUPTI"])
-        self._collector = collector = ctypes.CDLL(os.environ["KINESTREAM_COLLECTOR"])
-        functions = collector.ks_begin, collector.ks_end, gpu.standin_call, gpu.standin_launch
-        self._parts = _Parts(*(ctypes.cast(one, c_void_p) for one in functions))
-        self._library = _compiled()
+        # Global, so that load.c finds their functions.
+        self._gpu = ctypes.CDLL(os.environ["KINESTREAM_LIBCUPTI"], ctypes.RTLD_GLOBAL)
+        self._collector = ctypes.CDLL(os.environ["KINESTREAM_COLLECTOR"], ctypes.RTLD_GLOBAL)
+        with tempfile.TemporaryDirectory() as folder:
+            self._library = ctypes.CDLL(compile_c("load", folder))
         self._autograd = ThreadPoolExecutor(1)
         self._serials, self._steps = itertools.count(), itertools.count()
-        self._cpu_ns = 0  # of the second thread
-        gpu.standin_init()
+        self._autograd_cpu_ns = 0
+        self._graphs: list[c_void_p] = []
+        self._gpu.standin_end_capture.restype = c_void_p
+        self._gpu.standin_init()
 
-    def _phase(self, name: bytes, launches: int, from_ns: int, origin: int) -> None:
+    def _phase(self, name: bytes, names: int, launches: int, from_ns: int, origin: int) -> None:
         began_ns = time.thread_time_ns()
         self._collector.ks_annotate(name, None)
-        self._library.run_phase(
-            ctypes.byref(self._parts), c_int64(launches), c_int64(from_ns), origin
-        )
+        kernels, ops = _names(KERNEL_NAME, names), _names(b"aten::op_%d", names // 4)
+        launch_ns = STEP_NS // (2 * launches)
+        self._library.run_phase(kernels, ops, names, launches, launch_ns, c_int64(from_ns), origin)
         self._collector.ks_end(name)
-        self._cpu_ns += (time.thread_time_ns() - began_ns) * bool(origin)
+        if origin:
+            self._autograd_cpu_ns += time.thread_time_ns() - began_ns
 
-    def _step(self, launches: int, from_ns: int, fresh_names: int) -> int:
+    @contextlib.contextmanager
+    def _op(self, name: bytes) -> Iterator[None]:
+        self._collector.ks_begin(ctypes.byref(Span(key=1, name=name, sequence=-1, kind=1)))
+        yield
+        self._collector.ks_end(c_void_p(1))
+
+    def _step(self, names: int, launches: int, from_ns: int, fresh_names: int) -> int:
         self._collector.ks_annotate(step := b"ProfilerStep#%d" % next(self._steps), None)
-        self._phase(b"forward", launches, from_ns, 0)
-        backward = b"backward", launches, from_ns + STEP_NS // 2, threading.get_native_id()
+        self._phase(b"forward", names, launches, from_ns, 0)
+        backward = b"backward", names, launches, from_ns + STEP_NS // 2, threading.get_native_id()
         self._autograd.submit(self._phase, *backward).result()
         spans = [b"request %d" % next(self._serials) for _ in range(fresh_names)]
         for name in (*spans, b"probe", b"Optimizer.step#SGD.step"):
@@ -94,32 +109,38 @@ class Load:
         self._collector.ks_end(step)
         return 12 * launches + 3 + 3 * (fresh_names + 2)
 
-    def run(
+    def train(
         self, rate: float, seconds: float, names: int = 400, fresh_names: int = 0, ids_left: int = 0
-    ) -> dict[str, int]:
+    ) -> Made:
         """With `ids_left`, CUPTI's correlation ids wrap after that many more."""
-        parts, launches = self._parts, max(round(rate * STEP_NS / 12e9), 1)
-        parts.kernels = _names(b"void kernel_%%d<%b>(float*)" % _TEMPLATE, names)
-        parts.ops = _names(b"aten::op_%d", names // 4)
-        parts.kernel_count, parts.op_count = names, names // 4
-        parts.launch_ns = STEP_NS // (2 * launches)
+        launches = max(round(rate * STEP_NS / 12e9), 1)
         if ids_left:
             self._gpu.standin_set(b"correlation", c_int64((1 << 32) - ids_left))
-        steps, began_ns, before_ns = (
-            round(seconds * 1e9 / STEP_NS),
-            time.monotonic_ns(),
-            self._theirs(),
-        )
-        made = sum(
-            self._step(launches, began_ns + at * STEP_NS, fresh_names) for at in range(steps)
-        )
+        made, began_ns, before_ns = 0, time.monotonic_ns(), self._collector_ns()
+        for at in range(round(seconds * 1e9 / STEP_NS)):
+            made += self._step(names, launches, began_ns + at * STEP_NS, fresh_names)
         self._gpu.standin_wait()
         self._collector.ks_flush()
-        return {
-            "made": made,
-            "wall_ns": time.monotonic_ns() - began_ns,
-            "collector_ns": self._theirs() - before_ns,
-        }
+        per_second = made * 1e9 / (time.monotonic_ns() - began_ns)
+        return Made(made, per_second, self._collector_ns() - before_ns)
+
+    def launch(self, seconds: int, as_graphs: bool) -> Made:
+        """Counts kernels. The eager ones have no op, which is the least that one can cost."""
+        while len(self._graphs) < GRAPHS:
+            self._gpu.standin_begin_capture(7)
+            for name in _NODE_NAMES:
+                with self._op(b"op of " + name):
+                    self._gpu.standin_launch(name, 7, 1000)
+            self._graphs.append(c_void_p(self._gpu.standin_end_capture(7)))
+        turns, began_s = seconds * _LAUNCH_RATE // NODES, time.monotonic()
+        for turn in range(turns):
+            if as_graphs:
+                self._gpu.standin_replay(self._graphs[turn % GRAPHS], 7)
+            else:
+                for name in _NODE_NAMES:
+                    self._gpu.standin_launch(name, 7, 1000)
+            time.sleep(max(began_s + (turn + 1) * NODES / _LAUNCH_RATE - time.monotonic(), 0))
+        return Made(turns * NODES)
 
     def run_model(self, steps: int, kernel_ns: int, host_ns: int) -> None:
         """Steps of `_MODEL`. The GPU is waited for at the end of each."""
@@ -128,12 +149,11 @@ class Load:
             for op, kernels in _MODEL.items():
                 if op == b"clip_gradients" and number % 10 != 9:
                     continue
-                collector.ks_begin(ctypes.byref(Span(1, op, None, -1, 0, 1)))  # a CPU op
-                for kernel, length in kernels:
-                    duration_ns = round(kernel_ns * length * durations.uniform(0.8, 1.2))
-                    self._gpu.standin_launch(kernel, 7, c_int64(duration_ns))
-                collector.ks_end(c_void_p(1))
-                self._library.run_plain_ops(ctypes.byref(self._parts), c_int64(150))
+                with self._op(op):
+                    for kernel, length in kernels:
+                        duration_ns = round(kernel_ns * length * durations.uniform(0.8, 1.2))
+                        self._gpu.standin_launch(kernel, 7, c_int64(duration_ns))
+                self._library.run_plain_ops(150)
                 until_ns = time.monotonic_ns() + host_ns
                 while time.monotonic_ns() < until_ns:
                     pass
@@ -141,13 +161,13 @@ class Load:
             self._gpu.standin_wait()
         collector.ks_flush()
 
-    def _theirs(self) -> int:
+    def _collector_ns(self) -> int:
         """The CPU time of the threads that decode CUPTI's buffers and ship."""
-        return time.process_time_ns() - time.thread_time_ns() - self._cpu_ns
+        return time.process_time_ns() - time.thread_time_ns() - self._autograd_cpu_ns
 
 
 if __name__ == "__main__":
     load = Load()
     for line in sys.stdin:
-        asked = json.loads(line)
-        print(json.dumps(getattr(load, asked.pop("do", "run"))(**asked)), flush=True)
+        method, arguments = json.loads(line)
+        print(json.dumps(getattr(load, method)(**arguments)), flush=True)

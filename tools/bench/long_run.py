@@ -64,6 +64,9 @@ class Plan:
         return is_near or time_ns % HOUR < 14 * SECOND
 
 
+WEEK = Plan(7 * 24)
+
+
 class _Rank:
     def __init__(self, plan: Plan, rank: int) -> None:
         self.now_ns, self._number, self._plan = START_NS, 1, plan
@@ -200,7 +203,7 @@ def main(folder: Path) -> None:
             shutil.copytree(folder / "week", folder / "day", copy_function=os.link)
 
     keep_freed_memory()
-    write_store(folder / "week", Plan(7 * 24), on_hour)
+    write_store(folder / "week", WEEK, on_hour)
 
 
 if __name__ == "__main__":

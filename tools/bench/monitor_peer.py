@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from .load import KERNEL_NAME
+
 _LAUNCHES = 20_000
 _KERNEL_BYTES = 224  # in CUPTI 13.1
 
@@ -35,8 +37,7 @@ def main() -> None:
     sys.path.append(str(nvidia / "common"))  # for cupti-python
     torch = importlib.import_module("torch")
     module = importlib.import_module("torch.profiler._cupti_monitor")
-    form = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
-    names = [ctypes.create_string_buffer(form % number) for number in range(400)]
+    names = [ctypes.create_string_buffer(KERNEL_NAME % number) for number in range(400)]
     data = b"".join(_launch(n, ctypes.addressof(names[n % 400])) for n in range(_LAUNCHES))
     buffer = (ctypes.c_uint64 * (len(data) // 8)).from_buffer_copy(data)
     with tempfile.TemporaryDirectory() as folder:

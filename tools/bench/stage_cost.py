@@ -1,35 +1,58 @@
 """Single stages of the agent, on what a real collector has sent."""
 
-import json
-import statistics
-import subprocess
+import os
+import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from subprocess import check_output
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from ...sinks.prometheus.sink import Metrics
+from ...sources.collector.decoder import Decoder
+from ...sources.collector.frames import FrameReader, RawShipment
+from ...sources.collector.injection import job_variables
 from ...stream.analysis.analyser import DIGEST_NS, DIGEST_ROWS
 from ...stream.analysis.tables.sums import sum_activities
-from ...stream.config.settings import Config
+from ...stream.config.settings import Collection, Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.link.correlator import Correlator
-from ...stream.model.batch import Batch
+from ...stream.model.batch import Batch, Shipment
 from ...stream.model.digest import Digest
 from ...stream.model.kinds import Kind
-from ...stream.model.process import Process
+from ...stream.model.process import COLLECTOR, Process
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.model.tally import BUCKETS_NS
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
 from ..agent.memory import keep_freed_memory
-from .agent_cost import REAL_RATE
-from .harness import Bench, Result
-from .recording import Recording, record
+from .figures import medians, show
+from .load import REAL_RATE, Made
+from .programs import LOAD, started
 
 _CUPTI_RECORDS_PER_ACTIVITY = 5 / 6  # a launch has two calls, their two ids and a kernel
+
+
+def decoded(chunks: list[bytes]) -> Iterator[Shipment]:
+    reader, decoder = FrameReader(), Decoder(Process(1, started_ns=0, origin=COLLECTOR), print)
+    for chunk in chunks:
+        for raw in reader.feed(chunk):
+            if isinstance(raw, RawShipment):
+                yield decoder.decode(raw, raw.watermark_ns)
+
+
+def record(**load: float) -> tuple[list[bytes], Made]:
+    """What the collector of a LOAD sends."""
+    with tempfile.TemporaryDirectory() as folder:
+        with socket.create_server(path := f"{folder}/socket", family=socket.AF_UNIX) as listener:
+            with started(LOAD, job_variables(os.environ, path, Collection().mask, print)) as job:
+                job.tell("train", **load)
+                job.end()
+                with listener.accept()[0] as connection:
+                    return list(iter(lambda: connection.recv(1 << 20), b"")), job.made()
 
 
 def _cpu_ns(work: Callable[[], object]) -> int:
@@ -38,26 +61,21 @@ def _cpu_ns(work: Callable[[], object]) -> int:
     return time.thread_time_ns() - began_ns
 
 
-def _linked(recording: Recording) -> Iterator[Rows]:
-    return map(Correlator().feed, recording.shipments())
+def _linked(chunks: list[bytes]) -> Iterator[Rows]:
+    return map(Correlator().feed, decoded(chunks))
 
 
-def _monitor_rate() -> float:
-    command = [sys.executable, "-m", f"{__package__}.monitor_peer"]
-    done = subprocess.run(command, check=True, stdout=subprocess.PIPE)
-    return float(json.loads(done.stdout))
-
-
-def _decoding(size: str, recording: Recording) -> Result:
-    runs = [(_cpu_ns(lambda: sum(map(len, _linked(recording)))), _monitor_rate()) for _ in range(3)]
-    agent_ns, peer_rate = map(statistics.median, zip(*runs, strict=True))
-    records = recording.made * _CUPTI_RECORDS_PER_ACTIVITY
-    rate = records * 1e9 / (agent_ns + recording.collector_ns)
-    return Result(
-        *(f"CUPTI records to linked batches, {size}", rate, "/s", "torch's monitor", peer_rate),
-        f"collector {recording.collector_ns / records:.0f} ns, agent {agent_ns / records:.0f} ns",
-        ("at least 20x", rate >= 20 * peer_rate),
+def _decoding(size: str, chunks: list[bytes], made: Made) -> None:
+    monitor = [sys.executable, "-m", f"{__package__}.monitor_peer"]
+    agent_ns, peer_rate = medians(
+        (_cpu_ns(lambda: sum(map(len, _linked(chunks)))), float(check_output(monitor)))
+        for _ in range(3)
     )
+    records = made.activities * _CUPTI_RECORDS_PER_ACTIVITY
+    rate = records * 1e9 / (agent_ns + made.collector_ns)
+    peer = "torch's monitor", peer_rate
+    show(f"CUPTI records to linked batches, {size}", rate, "/s", peer, at_least=20 * peer_rate)
+    show("  the agent's time for each", agent_ns / records, "ns")
 
 
 def _observe_ns() -> float:
@@ -74,10 +92,10 @@ def _sink() -> Metrics:
     return Metrics(Status(), Control(Config().collection), TraceIds(), Config.max_series)
 
 
-def _metrics(size: str, recording: Recording, rate: int) -> Result:
+def _metrics(size: str, chunks: list[bytes], made: Made, rate: int) -> None:
     """The sums by name, which all answers share, and then the sink."""
     stretches: list[list[Rows]] = [[]]
-    for rows in _linked(recording):
+    for rows in _linked(chunks):
         if sum(map(len, stretches[-1])) >= min(DIGEST_ROWS, rate * DIGEST_NS / 1e9):
             stretches.append([])
         stretches[-1].append(rows)
@@ -91,13 +109,11 @@ def _metrics(size: str, recording: Recording, rate: int) -> Result:
                 Batch(process, NO_ROWS, 0, digest=Digest(0, 0, sum_activities(parts).tables))
             )
 
-    runs = [(_cpu_ns(count) / recording.made, _observe_ns()) for _ in range(7)]
-    ours, peers = map(statistics.median, zip(*runs, strict=True))
-    measure = f"metrics work per activity, {size}"
-    return Result(measure, ours, "ns", "observe()", peers, target=("at most 100", ours <= 100))
+    ours_ns, peer_ns = medians((_cpu_ns(count) / made.activities, _observe_ns()) for _ in range(7))
+    show(f"metrics work per activity, {size}", ours_ns, "ns", ("observe()", peer_ns), at_most=100)
 
 
-def _scrape() -> Result:
+def _scrape() -> None:
     metrics, names = _sink(), [f"kernel_{n}<{'Tile, ' * 50}>" for n in range(10_000)]
     times = {"start_ns": np.arange(len(names)), "end_ns": 10**6}
     rows = Rows.of(kind=Kind.KERNEL, name=names, op=names, annotation=names, device=0, **times)
@@ -110,16 +126,15 @@ def _scrape() -> Result:
     for name in names[: series // (len(BUCKETS_NS) + 4)]:
         peer.labels(name[:96])
     works = (lambda: metrics.snapshot()(), lambda: generate_latest(registry))
-    runs = [[_cpu_ns(work) / 1e6 for work in works] for _ in range(7)]
-    ours, peers = map(statistics.median, zip(*runs, strict=True))
+    ours_ms, peer_ms = medians([_cpu_ns(work) / 1e6 for work in works] for _ in range(7))
     measure = f"a scrape at the cap, of {series:,} series"
-    return Result(measure, ours, "ms", "prometheus-client", peers, target=("under 100", ours < 100))
+    show(measure, ours_ms, "ms", ("prometheus-client", peer_ms), at_most=100)
 
 
-def stage_cost(bench: Bench) -> Iterator[Result]:
+def stage_cost() -> None:
     keep_freed_memory()
     for size, rate, seconds in (("large batches", 600_000, 4), ("small batches", REAL_RATE, 10)):
-        recording = record(bench.standin, rate=rate, seconds=seconds)
-        yield _decoding(size, recording)
-        yield _metrics(size, recording, rate)
-    yield _scrape()
+        chunks, made = record(rate=rate, seconds=seconds)
+        _decoding(size, chunks, made)
+        _metrics(size, chunks, made, rate)
+    _scrape()

@@ -27,6 +27,7 @@ spin:
     ret;
 }
 """
+_ONE_WARP = 1, 1, 1, 32, 1, 1  # the grid, and the block
 # Op, kernel, nanoseconds
 STEP = (("demo::short", "spin_short", 200_000), ("demo::long", "spin_long", 3_000_000))
 PTX = ".version 6.3\n.target sm_50\n.address_size 64\n" + "".join(
@@ -63,11 +64,7 @@ def main(seconds: float) -> None:
             for op, name, duration_ns in STEP * 8:
                 with _span(op, Kind.CPU_OP):
                     arguments = (duration_ns,), (ctypes.c_uint64,)
-                    checked(
-                        driver.cuLaunchKernel(
-                            functions[name], 1, 1, 1, 32, 1, 1, 0, 0, arguments, 0
-                        )
-                    )
+                    checked(driver.cuLaunchKernel(functions[name], *_ONE_WARP, 0, 0, arguments, 0))
             checked(driver.cuStreamSynchronize(0))
         if time.monotonic() > until:
             return

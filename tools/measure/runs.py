@@ -1,7 +1,6 @@
 """Runs the workloads alone, under kinestream and under torch.profiler."""
 
 import gzip
-import json
 import subprocess
 import sys
 import tempfile
@@ -9,6 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from ...stream.model.catalog import CAPTURE_FIELD
 from ...stream.model.errors import KinestreamError, describe
@@ -18,6 +19,15 @@ from ..diagnosis import run_unprofiled
 WORKLOADS = Path(__file__).with_name("workloads.py")
 _GPU_WORK = {kind.label for kind in GPU_WORK}
 Seen = Counter[tuple[str, str | None]]  # each kernel with its op; with no GPU, each op
+
+
+class Timing(msgspec.Struct):
+    """What `workloads.py time` prints."""
+
+    torch: str
+    gpu: str | None
+    step_s: dict[str, float]
+    has_dropped: bool = False
 
 
 def _run(*command: object) -> subprocess.CompletedProcess[str]:
@@ -41,13 +51,16 @@ def _profiled(folder: str, *options: str) -> list[str]:
     return [sys.executable, "-m", "kinestream", "run", *places, *options, "--"]
 
 
-def timed(python: str, names: Sequence[str], seconds: float, options: Sequence[str] | None) -> Any:
-    """What `workloads.py time` prints, and whether kinestream `dropped`. No options is alone."""
+def timed(
+    python: str, names: Sequence[str], seconds: float, options: Sequence[str] | None
+) -> Timing:
+    """With None for the options, the workloads run without kinestream."""
     with tempfile.TemporaryDirectory() as folder:
         prefix = [] if options is None else _profiled(folder, *options)
         done = _run(*prefix, python, WORKLOADS, "time", seconds, *names)
-    dropped = bool(prefix) and "dropped: nothing" not in done.stderr
-    return json.loads(done.stdout.splitlines()[-1]) | {"dropped": dropped}
+    timing = msgspec.json.decode(done.stdout.splitlines()[-1], type=Timing)
+    timing.has_dropped = bool(prefix) and "dropped: nothing" not in done.stderr
+    return timing
 
 
 def traced(python: str, names: Sequence[str]) -> tuple[list[Any], list[Any]]:
@@ -56,11 +69,9 @@ def traced(python: str, names: Sequence[str]) -> tuple[list[Any], list[Any]]:
         _run(python, WORKLOADS, "trace", peer := Path(folder, "peer.json"), *names)
         profiled = _profiled(folder, "--roll-seconds", "1e8", "--budget", "none")
         _run(*profiled, python, WORKLOADS, "trace", "-", *names)
-        files = (
-            json.loads(gzip.decompress(one.read_bytes())) for one in Path(folder).glob("*/*.gz")
-        )
-        ours = [event for trace in files for event in trace["traceEvents"]]
-        return ours, json.loads(peer.read_bytes())["traceEvents"]
+        files = (gzip.decompress(path.read_bytes()) for path in Path(folder).glob("*/*.gz"))
+        ours = [event for file in files for event in msgspec.json.decode(file)["traceEvents"]]
+        return ours, msgspec.json.decode(peer.read_bytes())["traceEvents"]
 
 
 def _op_of(arguments: dict[str, Any], ops: dict[int, str]) -> str | None:
@@ -71,9 +82,14 @@ def _op_of(arguments: dict[str, Any], ops: dict[int, str]) -> str | None:
 def seen_in(events: list[Any], name: str) -> Seen:
     """What one workload did, by what can be compared between profilers."""
     wanted = "user_annotation", f"measured {name}"
-    span = next((one for one in events if (one.get("cat"), one["name"]) == wanted), None)
-    inside = [one for one in events if span and 0 <= one.get("ts", -1) - span["ts"] < span["dur"]]
-    ops = {one["args"]["External id"]: one["name"] for one in inside if one.get("cat") == "cpu_op"}
-    if work := [one for one in inside if one.get("cat") in _GPU_WORK]:
-        return Counter((one["name"], _op_of(one["args"], ops)) for one in work)
+    span = next((event for event in events if (event.get("cat"), event["name"]) == wanted), None)
+    ops, work = {}, []
+    for event in events:
+        if span and 0 <= event.get("ts", -1) - span["ts"] < span["dur"]:
+            if event.get("cat") == "cpu_op":
+                ops[event["args"]["External id"]] = event["name"]
+            elif event.get("cat") in _GPU_WORK:
+                work.append(event)
+    if work:
+        return Counter((event["name"], _op_of(event["args"], ops)) for event in work)
     return Counter((op, None) for op in ops.values())

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...stream.model.text import duration_text, printable
 from ...stream.runtime.observers import say
-from .runs import Seen, seen_in, timed, traced
+from .runs import Seen, Timing, seen_in, timed, traced
 
 NAMES = {"eager": "eager", "launch_bound": "launch-bound", "graph": "CUDA graph"}
 MODES = {"Alone": None, "Every op": ("--budget", "none"), "--budget 1": ("--budget", "1")}
@@ -17,7 +17,7 @@ MODES = {"Alone": None, "Every op": ("--budget", "none"), "--budget 1": ("--budg
 
 def _agreement(ours: Seen, theirs: Seen, has_gpu: bool) -> list[str]:
     """How many of torch.profiler's kernels or ops we have, and how many with the same op."""
-    own, other = (Counter(name for name, _ in one.elements()) for one in (ours, theirs))
+    own, other = (Counter(name for name, _ in seen.elements()) for seen in (ours, theirs))
     extra = f", and {more:,} more" if (more := (own - other).total()) else ""
     names = f"{(own & other).total():,} of {other.total():,}{extra}"
     return [names, f"{(ours & theirs).total():,} of {other.total():,}"] if has_gpu else [names]
@@ -32,15 +32,17 @@ def _expected(events: list[Any], name: str) -> Seen:
     return Counter((kernel, ops.get(kernel)) for kernel, _ in seen.elements())
 
 
-def _rows(runs: dict[str, list[Any]], events: tuple[list[Any], list[Any]]) -> Iterator[list[str]]:
-    has_gpu = bool(runs["Alone"][0]["gpu"])
+def _rows(
+    runs: dict[str, list[Timing]], events: tuple[list[Any], list[Any]]
+) -> Iterator[list[str]]:
+    has_gpu = bool(runs["Alone"][0].gpu)
     compared = ["Same kernels", "Same links"] if has_gpu else ["Same ops"]
     yield ["Workload", "Step alone", "Noise", *list(MODES)[1:], *compared]
     for name, label in NAMES.items():
-        if name not in runs["Alone"][0]["step_s"]:
+        if name not in runs["Alone"][0].step_s:
             yield [label, "needs a GPU", *["-"] * (len(MODES) + len(compared))]
             continue
-        alone, *profiled = ([run["step_s"][name] for run in own] for own in runs.values())
+        alone, *profiled = ([run.step_s[name] for run in own] for own in runs.values())
         usual_s = statistics.mean(alone)
         yield [
             label,
@@ -55,25 +57,25 @@ def print_measurements(python: str, seconds: float = 3.5, rounds: int = 2) -> in
     """Each workload runs for `seconds` in each mode and round."""
     say("measuring; this takes one to three minutes")
     events = traced(python, list(NAMES))
-    runs: dict[str, list[Any]] = {mode: [] for mode in MODES}
+    runs: dict[str, list[Timing]] = {mode: [] for mode in MODES}
     for turn in range(rounds):
         # There and back, so that a machine which warms up favours no mode.
         for mode in list(MODES)[:: -1 if turn % 2 else 1]:
             runs[mode].append(timed(python, list(NAMES), seconds, MODES[mode]))
     first = runs["Alone"][0]
-    machine = f"{platform.system()} {platform.machine()}, {first['gpu'] or 'no GPU'}"
-    print(printable(f"kinestream {version('kinestream')}, PyTorch {first['torch']}, {machine}"))
+    machine = f"{platform.system()} {platform.machine()}, {first.gpu or 'no GPU'}"
+    print(printable(f"kinestream {version('kinestream')}, PyTorch {first.torch}, {machine}"))
     rows = list(_rows(runs, events))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     print("", *(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows), "", sep="\n")
     print("Noise is the difference between runs alone. Same means the same as in torch.profiler.")
-    if first["gpu"]:
+    if first.gpu:
         print("A graph's links are compared with those of the same ops, run eagerly.")
         print("Both slowdowns include CUPTI's own cost, which is outside the budget.")
     else:
         print("There is no GPU, so this is the CPU side only. CUPTI's own cost was not measured.")
     for mode, own in runs.items():
-        if any(run["dropped"] for run in own):
+        if any(run.has_dropped for run in own):
             print(f"{mode}: the agent did not keep up, and activities were dropped.")
     return 0

@@ -1,0 +1,124 @@
+"""A real `kinestream serve`, its jobs, and what it uses."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+import urllib.request
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from .programs import KINESTREAM, Job, started
+
+
+class Agent:
+    def __init__(
+        self, program: list[str], command: list[str], variables: dict[str, str], folder: Path
+    ) -> None:
+        self.folder, self.log, self._jobs = folder, list[str](), list[Job]()
+        self._program, self._command, self._variables = program, command, variables
+
+    def start(self) -> None:
+        self.process = process = subprocess.Popen(
+            self._command, stderr=subprocess.PIPE, text=True, env=self._variables
+        )
+        assert process.stderr
+        if not (found := re.search(r"http://\S+", first := process.stderr.readline())):
+            raise RuntimeError(f"the agent did not start: {first}{process.stderr.read()}")
+        self.url = found[0]
+        self._reader = threading.Thread(target=self.log.extend, args=(process.stderr,))
+        self._reader.start()
+        self.scrape()
+
+    def stop(self, number: int = signal.SIGTERM) -> None:
+        self.process.send_signal(number)
+        self.process.wait()
+        self._reader.join()
+
+    @contextlib.contextmanager
+    def attach(self, command: list[str], **variables: str) -> Iterator[Job]:
+        run = *self._program, "run", "--attach", f"{self.folder}/socket", "--"
+        with started([*run, *command], variables) as job:
+            self._jobs.append(job)
+            yield job
+            self._jobs.remove(job)
+
+    def cost_ns(self, function: str = "train", **arguments: float) -> float:
+        """Its CPU time for each activity, while all of its loads run this function."""
+        before_s = self.cpu_seconds()
+        for job in self._jobs:
+            job.tell(function, **arguments)
+        activities = sum(job.made().activities for job in self._jobs)
+        self.settle()
+        return (self.cpu_seconds() - before_s) * 1e9 / activities
+
+    def settle(self) -> None:
+        """Wait until it has nothing left to do."""
+        while True:
+            before_s = self.cpu_seconds()
+            time.sleep(0.3)
+            if self.cpu_seconds() - before_s < 0.05:
+                return
+
+    def cpu_seconds(self) -> float:
+        return time.clock_gettime(~self.process.pid << 3 | 2)  # as clock_getcpuclockid makes it
+
+    def status(self, key: str) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition(f"\n{key}:")[2].split()[0])
+
+    def megabytes(self, key: str = "VmHWM") -> float:
+        return self.status(key) * 1024 / 1e6
+
+    def scrape(self) -> str:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{self.url}metrics", timeout=60) as reply:
+            return str(reply.read().decode())
+
+    def values(self, metric: str, *labels: str) -> dict[str, float]:
+        """Summed by these labels. With none, the key is empty."""
+        lines = re.findall(f"^kinestream_{metric}.*", self.scrape(), re.MULTILINE)
+        sums = defaultdict[str, float](float)
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                sums[" ".join(sample.labels[label] for label in labels)] += sample.value
+        return sums
+
+    def counts(self, metric: str, *labels: str) -> Counter[str]:
+        return Counter({key: round(value) for key, value in self.values(metric, *labels).items()})
+
+    def total(self, metric: str) -> int:
+        return self.counts(metric).total()
+
+    def dropped(self) -> Counter[str]:
+        return +self.counts("dropped_total", "stage", "reason")
+
+
+@contextlib.contextmanager
+def served(
+    *options: object,
+    one_core: bool = False,
+    environment: dict[str, str] | None = None,
+    program: list[str] = KINESTREAM,
+    budget: float | str | None = "none",
+) -> Iterator[Agent]:
+    """It records every op, unless `budget` says otherwise. With None it has its default."""
+    pinning = ["taskset", "-c", max(os.sched_getaffinity(0))] if one_core else []
+    # As a variable, which a release with no such option ignores.
+    variables = os.environ | {"KINESTREAM_BUDGET": str(budget or "")} | (environment or {})
+    with tempfile.TemporaryDirectory() as folder:
+        places = "--socket", f"{folder}/socket", "--trace-dir", folder, "--listen", "127.0.0.1:0"
+        command = [*pinning, *program, "serve", *places, *options]
+        agent = Agent(program, list(map(str, command)), variables, Path(folder))
+        agent.start()
+        try:
+            yield agent
+        finally:
+            agent.stop()

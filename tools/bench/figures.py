@@ -1,0 +1,45 @@
+"""Prints each figure beside its peer and its target, as soon as it is measured."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+failed_checks: list[str] = []
+
+
+def _rounded(value: float) -> str:
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if value < 2 else f"{value:.1f}"
+
+
+def show(
+    measure: str,
+    value: float,
+    unit: str,
+    peer: tuple[str, float] | None = None,
+    *,
+    at_least: float = -math.inf,
+    at_most: float = math.inf,
+    note: str = "",
+) -> None:
+    """The target is in the same unit as the value."""
+    parts = [f"{measure:<60}{_rounded(value):>10} {unit:<5}"]
+    if peer and peer[1]:
+        parts.append(f"{value / peer[1]:.3g}x {peer[0]} ({_rounded(peer[1])})")
+    verdict = "met" if at_least <= value <= at_most else "MISSED"
+    for words, limit in (("at least", at_least), ("at most", at_most)):
+        if math.isfinite(limit):
+            parts.append(f"[{verdict}: {words} {_rounded(limit)}]")
+    print("  ".join([*parts, note]).rstrip(), flush=True)
+
+
+def check(claim: str, holds: bool) -> None:
+    print("ok    " if holds else "FAILED", claim, flush=True)
+    if not holds:
+        failed_checks.append(claim)
+
+
+def medians(rounds: Iterable[Sequence[float]]) -> list[float]:
+    """Of each column. Rivals take turns within a round, so that they meet the same noise."""
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
