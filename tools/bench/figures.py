@@ -27,10 +27,10 @@ def show(
     parts = [f"{measure:<60}{_rounded(value):>10} {unit:<5}"]
     if peer and peer[1]:
         parts.append(f"{value / peer[1]:.3g}x {peer[0]} ({_rounded(peer[1])})")
-    verdict = "met" if at_least <= value <= at_most else "MISSED"
-    for words, limit in (("at least", at_least), ("at most", at_most)):
-        if math.isfinite(limit):
-            parts.append(f"[{verdict}: {words} {_rounded(limit)}]")
+    if math.isfinite(at_least):
+        parts.append(f"[{'met' if value >= at_least else 'MISSED'}: at least {_rounded(at_least)}]")
+    if math.isfinite(at_most):
+        parts.append(f"[{'met' if value <= at_most else 'MISSED'}: at most {_rounded(at_most)}]")
     print("  ".join([*parts, note]).rstrip(), flush=True)
 
 
