@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from . import standin
 from .brokers import Broker
+from .in_process import cli, report_on  # noqa: F401
 from .processes import kinestream, start  # noqa: F401
 from .support import JOBS, require
 

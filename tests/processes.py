@@ -12,17 +12,17 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes comp
 # On shared cores PyTorch's threads spin for one another, and a step of 5 ms takes 400.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")
+# One long window, so that no result depends on where the wall clock's half minute falls.
+DEFAULTS = {"KINESTREAM_LISTEN": "127.0.0.1:0", "KINESTREAM_ROLL_SECONDS": 10**7}
 
 
 @pytest.fixture
 def start(tmp_path):
     """Start any program in the test's folder. Whatever still runs at the end is killed."""
-    # One long window, so that no result depends on where the wall clock's half minute falls.
-    defaults = {"KINESTREAM_LISTEN": "127.0.0.1:0", "KINESTREAM_ROLL_SECONDS": 10**7}
     started = []
 
     def start(*arguments, **env):
-        started.append(Command(arguments, tmp_path, defaults | env))
+        started.append(Command(arguments, tmp_path, DEFAULTS | env))
         return started[-1]
 
     yield start

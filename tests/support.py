@@ -176,11 +176,48 @@ class Viewer:
         return [message for message in self.messages if message["type"] == message_type]
 
 
-class Command:
+class Outcome:
+    """What a command has printed and written."""
+
+    def __init__(self, cwd, status, stdout, stderr):
+        self.folder = Path(cwd) / "kinestream-traces"
+        self.status, self.stdout, self.stderr = status, stdout, stderr
+
+    def finish(self):
+        return self
+
+    def succeeds(self):
+        assert self.finish().status == 0, self.stderr
+        assert "Traceback" not in self.stderr and "internal error" not in self.stderr, self.stderr
+        return self
+
+    def traces(self):
+        return Traces(self.folder)
+
+    def events(self):
+        """What `--observer jsonl` has written so far."""
+        path = self.folder / "events.jsonl"
+        return [*map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])]
+
+    def counts(self):
+        """The activities by kind, and what was dropped, as the observers were last told."""
+        return [event["data"] for event in self.events() if event["type"] == "event_counts"][-1]
+
+    def incidents(self, incident_type=None, **details):
+        told = (event["data"] for event in self.events() if event["type"] == "incident")
+        return [
+            incident
+            for incident in told
+            if incident_type in (None, incident["type"])
+            and details.items() <= incident["details"].items()
+        ]
+
+
+class Command(Outcome):
     """A running `kinestream` command, in a process group of its own."""
 
     def __init__(self, arguments, cwd, env):
-        self.folder = Path(cwd) / "kinestream-traces"
+        super().__init__(cwd, status=None, stdout=None, stderr="")
         self.process = subprocess.Popen(
             list(map(str, arguments)),
             cwd=cwd,
@@ -192,7 +229,6 @@ class Command:
             errors="replace",
             process_group=0,
         )
-        self.stderr, self.stdout, self.status = "", None, None
         self._changed = threading.Condition()
         self._reader = threading.Thread(target=self._read_stderr, daemon=True)
         self._reader.start()
@@ -274,17 +310,9 @@ class Command:
             self._reader.join(PATIENCE_S)
         return self
 
-    def succeeds(self):
-        assert self.finish().status == 0, self.stderr
-        assert "Traceback" not in self.stderr and "internal error" not in self.stderr, self.stderr
-        return self
-
     def stop(self):
         self.process.terminate()
         return self.finish()
-
-    def traces(self):
-        return Traces(self.folder)
 
     def kill(self):
         if self.process.poll() is None:

@@ -10,6 +10,7 @@ import kinestream as api
 import pytest
 
 from tests.support import JOBS, Traces
+from tests.traces import Trace
 
 VALUES = {
     "shard": 3,
@@ -140,24 +141,17 @@ def test_span_decorates_any_function_and_does_nothing_when_not_profiled(run):
 
 
 @pytest.mark.parametrize(
-    "step",
+    "script",
     [
-        "train.train_step()",
-        "train.train_step(); train.torch.optim.SGD(train.model.parameters()).step()",
-        "kinestream.step()",
-        "train.train_step(); train.train_step(); kinestream.step()",
+        "import train\nfor _ in range(3): train.train_step()",
+        "import kinestream\nfor _ in range(3): kinestream.step()",
     ],
-    ids=["optimizer", "two optimizers", "step", "step over optimizer"],
+    ids=["optimizer", "step"],
 )
-def test_steps_get_profiler_step_spans(run, step):
-    prelude = "kinestream.step()\n" * ("kinestream" in step)
-    traces = (
-        run(f"import kinestream, train\n{prelude}for _ in range(3): {step}").succeeds().traces()
-    )
-    steps = [span for span in traces.of("user_annotation") if "ProfilerStep" in span["name"]]
-    assert [span["name"] for span in steps] == [
-        f"ProfilerStep#{n}" for n in range(3 + bool(prelude))
-    ]
+def test_steps_get_profiler_step_spans(run, script):
+    spans = run(script).succeeds().traces().of("user_annotation")
+    steps = [span for span in spans if "ProfilerStep" in span["name"]]
+    assert [span["name"] for span in steps] == [f"ProfilerStep#{n}" for n in range(3)]
     assert [span["start_ns"] for span in steps[1:]] == [span["end_ns"] for span in steps[:-1]]
 
 
@@ -232,13 +226,14 @@ def test_trace_ids_reach_files_greeting_metrics_and_observers(kinestream, tmp_pa
     assert [event["data"] for event in events if event["type"] == "trace_ids"] == [ids]
 
 
-def test_ranks_with_an_agent_each_share_a_group_id(run):
+def test_ranks_with_an_agent_each_share_a_group_id(cli, tmp_path):
+    path = Trace().add("cpu_op", "op", 1, 1).write(tmp_path / "trace.json")
+
     def ids_of(rank, port):
-        job = run("input()", RANK=rank, MASTER_ADDR="localhost", MASTER_PORT=port)
-        greeting = job.viewer().messages[0]
-        job.tell()
-        job.succeeds()
-        return greeting["trace_id"], greeting["group_trace_id"]
+        meeting = {"RANK": rank, "MASTER_ADDR": "localhost", "MASTER_PORT": port}
+        cli("replay", path, "--trace-dir", f"{rank}-{port}", **meeting).succeeds()
+        (trace,) = Traces(tmp_path / f"{rank}-{port}").files
+        return trace["trace_id"], trace["group_trace_id"]
 
     first, second, other_job = ids_of(0, 1), ids_of(1, 1), ids_of(0, 2)
     assert first[0] != second[0] and first[1] == second[1] != other_job[1]

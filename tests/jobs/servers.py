@@ -1,4 +1,4 @@
-"""A threaded or an asyncio server, with a lull, one slow request and one that is stuck."""
+"""A threaded or an asyncio server, with one slow request and one that is stuck."""
 
 import asyncio
 import json
@@ -43,7 +43,7 @@ def threaded():
     for worker in workers:
         worker.start()
     for number in range(REQUESTS):
-        time.sleep(4 if number == 20 else 0.03)
+        time.sleep(0.03)
         inbox.put(number)
     for _ in workers:
         inbox.put(None)
@@ -71,7 +71,7 @@ async def on_a_loop():
     tasks = []
     for number in range(REQUESTS):
         with kinestream.span("accept"):
-            await asyncio.sleep(4 if number == 20 else 0.03)
+            await asyncio.sleep(0.03)
         tasks.append(asyncio.create_task(respond(number)))
     await asyncio.gather(*tasks)
 

@@ -19,7 +19,6 @@ from tests.support import JOBS, ROOT, python_of, require
     ("arguments", "status", "cause"),
     [
         (["run"], 2, "give the command"),
-        (["run", "--", "no-such-program"], 127, "no-such-program: command not found"),
         (["run", "--", "./plain"], 126, "not executable"),
         (
             ["run", "--trace-dir", "plain/inside", "--", "true"],
@@ -41,23 +40,27 @@ from tests.support import JOBS, ROOT, python_of, require
         (["replay", "plain", "--speed", "0"], 2, "--speed: '0' is not a positive number"),
     ],
 )
-def test_bad_input_gets_one_line(kinestream, tmp_path, arguments, status, cause):
+def test_bad_input_gets_one_line(cli, tmp_path, arguments, status, cause):
     (tmp_path / "plain").write_text("text")
-    command = kinestream(*arguments).finish()
+    command = cli(*arguments)
     (line,) = command.stderr.splitlines()
     assert command.status == status
     assert line.startswith("kinestream: error: ") and cause in line
 
 
-def test_flags_win_over_the_environment_which_is_checked_too(kinestream, tmp_path):
-    kinestream(
-        "run", "--trace-dir", "flag", "--", "true", KINESTREAM_TRACE_DIR="variable"
-    ).succeeds()
+def test_a_refusal_is_the_status_of_the_process(kinestream):
+    refused = kinestream("run", "--", "no-such-program").finish()
+    (line,) = refused.stderr.splitlines()
+    assert refused.status == 127
+    assert line.startswith("kinestream: error: ") and "no-such-program: command not found" in line
+
+
+def test_flags_win_over_the_environment_which_is_checked_too(cli, tmp_path):
+    demo = "demo", "--simulated", "--seconds", 0.01
+    cli(*demo, "--trace-dir", "flag", KINESTREAM_TRACE_DIR="variable").succeeds()
     assert os.listdir(tmp_path) == ["flag"]
-    assert (
-        "KINESTREAM_LINGER: 'soon'"
-        in kinestream("demo", "--simulated", KINESTREAM_LINGER="soon").finish().stderr
-    )
+    refused = cli(*demo, KINESTREAM_LINGER="soon")
+    assert refused.status == 2 and "KINESTREAM_LINGER: 'soon'" in refused.stderr
 
 
 def test_taken_port_is_an_error_only_if_it_was_asked_for(kinestream):

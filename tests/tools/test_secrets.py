@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import sys
 
@@ -15,7 +16,7 @@ from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import NO_ROWS
 from kinestream.stream.wire.nats.envelopes import decode_message, encode_entries, encode_message
 
-from tests.support import ROOT, Traces
+from tests.support import ROOT, Traces, eventually
 
 SECRET = "hunter2"
 ARGUMENTS = ["--hf-token", SECRET, "--db", f"postgres://u:{SECRET}@host", "--max-tokens", "512"]
@@ -52,7 +53,7 @@ def test_no_file_and_no_report_has_the_commands_secrets(kinestream, tmp_path):
         assert f"{sys.executable} {KEPT}" in [trace["kinestream"]["command"] for trace in files]
 
 
-def test_an_old_store_is_redacted_when_it_is_shown_or_exported(kinestream, tmp_path):
+def test_an_old_store_is_redacted_when_it_is_shown_or_exported(cli, tmp_path):
     store = shutil.copytree(ROOT / "tests/release/files/store", tmp_path / "old/store")
     for path in (store / "processes").iterdir():
         table = pq.read_table(path)
@@ -64,16 +65,14 @@ def test_an_old_store_is_redacted_when_it_is_shown_or_exported(kinestream, tmp_p
             own = pq.read_metadata(path).metadata[b"kinestream"]
             writer.add_key_value_metadata({"kinestream": own})
         path.with_suffix(".new").replace(path)
-    report, export = kinestream("report", "old", "--json"), kinestream("export", "old", "-o", "out")
+    report, export = cli("report", "old", "--json"), cli("export", "old", "-o", "out")
     export.succeeds()
     for shown in (report.succeeds().stdout, contents(tmp_path / "out")):
         assert KEPT in shown and SECRET not in shown
     assert SECRET in contents(store)  # an input is never written to
 
 
-def test_an_old_trace_file_is_redacted_and_its_slow_span_is_logged_without_metadata(
-    kinestream, tmp_path
-):
+def test_an_old_trace_file_is_redacted_and_its_slow_span_is_logged_without_metadata(cli, tmp_path):
     text = f"request (prompt=it (took) took {SECRET}) took 2.0 s, not 1.0 ms"
     details = {"span": "request", "metadata": {"prompt": f"it (took) took {SECRET}"}}
     incident = {"type": "slow_span", "start_ns": 1000, "end_ns": 2000, "text": text}
@@ -85,7 +84,7 @@ def test_an_old_trace_file_is_redacted_and_its_slow_span_is_logged_without_metad
     ]
     header = {"kinestream": {"pid": 1, "command": OLD_COMMAND}}
     (tmp_path / "t.json").write_text(json.dumps(header | {"traceEvents": events}))
-    replay = kinestream("replay", "t.json", "--speed", "max", "--linger", 0, "--trace-dir", "out")
+    replay = cli("replay", "t.json", "--speed", "max", "--linger", 0, "--trace-dir", "out")
     assert "pid 1: request took 2.0 s, not 1.0 ms\n" in replay.succeeds().stderr
     assert SECRET not in replay.stderr
     written = contents(tmp_path / "out")
@@ -110,8 +109,8 @@ def test_what_an_older_host_sends_is_redacted_on_the_hub():
         ["pause", f"nothing://me:{SECRET}@127.0.0.1/"],
     ],
 )
-def test_an_error_does_not_repeat_a_secret(kinestream, arguments):
-    failed = kinestream(*arguments).finish()
+def test_an_error_does_not_repeat_a_secret(cli, arguments):
+    failed = cli(*arguments)
     assert failed.status and "REDACTED" in failed.stderr and SECRET not in failed.stderr
 
 
@@ -121,14 +120,15 @@ def test_a_slow_or_stuck_spans_metadata_is_in_the_trace_and_not_in_the_log(run):
         def handle(wait, *arguments):
             with kinestream.span("request", prompt={SECRET!r}):
                 wait(*arguments)
-        for seconds in [0.01] * 40 + [1.1]:
+        for seconds in [0.005] * 40 + [1.1]:
             handle(time.sleep, seconds)
         threading.Thread(target=handle, args=[time.sleep, 1000], daemon=True).start()
         input()
     """
-    job = run(script, "--hang-seconds", 2)
-    job.says(r"request took 1\.\d s")
-    job.says("request has not ended")
+    job = run(script, "--hang-seconds", 2, "--slow-step-factor", 50, "--observer", "jsonl")
+    for incident_type in ("slow_span", "hang"):
+        (told,) = eventually(lambda sort=incident_type: job.incidents(sort, span="request"))
+        job.says(re.escape(told["text"]))
     assert SECRET.encode() not in job.get("metrics")
     job.tell()
     assert SECRET not in job.succeeds().stderr

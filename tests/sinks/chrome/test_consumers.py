@@ -24,12 +24,12 @@ def in_perfetto(paths):
 
 
 @pytest.mark.parametrize("name", REAL_TRACES or ["traces"])
-def test_real_trace_replays_rolled_and_our_output_replays_to_itself(kinestream, tmp_path, name):
+def test_real_trace_replays_rolled_and_our_output_replays_to_itself(cli, tmp_path, name):
     original, checker = shared(name), shared_tool("check_trace")
-    kinestream(
+    cli(
         "replay", original, "--speed", "max", "--roll-seconds", 0.05, "--trace-dir", "rolled"
     ).succeeds()
-    kinestream("replay", "rolled", "--speed", "max", "--trace-dir", "again").succeeds()
+    cli("replay", "rolled", "--speed", "max", "--trace-dir", "again").succeeds()
     written = []
     for folder in ("rolled", "again"):
         faults, slices = checker.check(tmp_path / folder, original)
@@ -74,13 +74,13 @@ def test_ops_a_nanosecond_apart_keep_their_order_in_the_browser(kinestream, tmp_
     assert replay.stop().traces().names("cpu_op") == ["0", "1", "2"]
 
 
-def test_hta_breakdowns_of_our_copy_equal_those_of_the_original(kinestream, tmp_path, hta):
+def test_hta_breakdowns_of_our_copy_equal_those_of_the_original(cli, tmp_path, hta):
     from pandas.testing import assert_frame_equal
 
     original = shared("traces/a100_ddp_nccl.json.gz")
     (tmp_path / "original").mkdir()
     shutil.copy(original, tmp_path / "original")
-    (window,) = kinestream("replay", original, "--speed", "max").succeeds().folder.glob("*Z")
+    (window,) = cli("replay", original, "--speed", "max").succeeds().folder.glob("*Z")
     theirs, ours = hta(tmp_path / "original"), hta(window)
     # HTA holds times as doubles, whose last digits depend on the base time.
     same = {"check_exact": False, "rtol": 1e-6}

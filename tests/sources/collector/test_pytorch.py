@@ -90,8 +90,9 @@ def test_nvtx_package_and_garbage_collections_appear_with_no_gpu(run):
 
 def test_running_out_of_registered_nvtx_strings_is_said(run):
     script = "import nvtx\nfor n in range(9000): nvtx.mark(f'{n:01000}')"
-    job = run(script, "--no-trace").succeeds()
-    assert job.stderr.count("too many NVTX strings") == 1 and "9,000 instant" in job.stderr
+    job = run(script, "--no-trace", "--observer", "jsonl").succeeds()
+    assert job.stderr.count("too many NVTX strings") == 1
+    assert job.counts()["activities"]["instant"] == 9000
 
 
 def test_ranks_that_start_at_once_compile_once_and_a_prebuilt_observer_needs_no_compiler(
@@ -158,7 +159,9 @@ def test_doctor_builds_the_observer_and_gives_a_fix_for_each_failure(kinestream)
     assert doctor.status == 1
 
 
-def test_steps_are_right_after_a_profiler_with_many_optimizers_and_with_a_compiled_one(run):
+def test_steps_are_right_after_a_profiler_with_many_optimizers_and_with_a_compiled_one(
+    run, report_on
+):
     script = """
         import torch
         model = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(4)])
@@ -176,8 +179,8 @@ def test_steps_are_right_after_a_profiler_with_many_optimizers_and_with_a_compil
         train(6, *(torch.optim.Adam([one]).step for one in model.parameters()))
         train(7, torch.compile(torch.optim.RMSprop(model.parameters()).step, backend="eager"))
     """
-    job = run(script, "--no-trace", "--slow-step-factor", 0).succeeds()
-    assert "kinestream: 21 steps, median " in job.stderr
+    job = run(script, "--files", "store", "--slow-step-factor", 0).succeeds()
+    assert len(report_on(job.folder)["processes"][0]["steps"]) == 21
 
 
 def test_cupti_is_let_go_before_the_monitor_of_torch_profiler_starts(simulate):

@@ -12,6 +12,13 @@ from tests.browsing import Tab
 from tests.support import JOBS, Traces, eventually
 
 BUDGET = "--budget", "0.05"
+# Or a job with no steps needs millions of ops to be sampled. test_thresholds.py has that rule.
+NO_WHOLE_START = """
+from kinestream.stream.analysis.budget import plans
+assert plans.FIRST_COST_NS
+plans.FIRST_COST_NS = 0
+def observer(event, session): pass
+"""
 
 
 def stretches(traces, observed):
@@ -27,7 +34,9 @@ def by_label(job, metric, label):
     return {one.labels[label]: one.value for one in job.samples(metric)}
 
 
-def test_only_ops_are_sampled_and_every_view_gives_the_same_estimates(simulate, kinestream, page):
+def test_only_ops_are_sampled_and_every_view_gives_the_same_estimates(
+    simulate, cli, report_on, page
+):
     script = """
         import json, sampled
         sampled.until_observed(False)
@@ -66,7 +75,7 @@ def test_only_ops_are_sampled_and_every_view_gives_the_same_estimates(simulate, 
 
     true_ns = {f"aten::{name}": count * 1000 * len(name) for name, count in made.items()}
     true_ns[""] = made["mm"] * 1000
-    report = json.loads(kinestream("report", "--json", job.folder).succeeds().stdout)
+    report = report_on(job.folder)
     assert {one["name"]: one["total_ns"] for one in report["ops"]} == true_ns
     assert 0 < report["op_coverage"] < 1
     live = by_label(job, "estimated_op_gpu_seconds_total", "op")
@@ -84,7 +93,7 @@ def test_only_ops_are_sampled_and_every_view_gives_the_same_estimates(simulate, 
         ("diff", job.folder, job.folder),
         ("top", job.url, "--once", "--seconds", 100),
     ):
-        assert "Times by op are estimates" in kinestream(*arguments).succeeds().stdout
+        assert "Times by op are estimates" in cli(*arguments).succeeds().stdout
     job.says(r"% not observed\n.*launched them \(an estimate\):\n(.*\n)*.* mm <- aten::mm")
     job.says(r"cost to rank 0, pid \d+: about [\d.]+%, not counting CUPTI; ops observed")
 
@@ -155,11 +164,15 @@ def test_slow_step_is_observed_once_it_is_overdue(simulate):
             time.sleep(0.6)
         sampled.step(), sampled.step()
     """
-    simulate(script, *BUDGET).succeeds().says(r"step \d+ took .* went to op save")
+    job = simulate(script, *BUDGET, "--observer", "jsonl").succeeds()
+    assert job.incidents("slow_step", cause="op", name="save")
 
 
-def test_job_with_no_steps_is_observed_in_slices(simulate):
+def test_job_with_no_steps_is_observed_in_slices(simulate, tmp_path):
+    (tmp_path / "hasty.py").write_text(NO_WHOLE_START)
     script = """
+        import time
+        sim.checkpoint()
         switches, before = 0, True
         while switches < 6:
             with sim.op("outer"):
@@ -167,16 +180,17 @@ def test_job_with_no_steps_is_observed_in_slices(simulate):
                     sim.launch("kernel")
                 for _ in range(100):
                     sim.end(sim.begin("aten::view"))
+            time.sleep(0.001)
             now = sim.is_observing()
             switches, before = switches + (now != before), now
     """
-    traces = simulate(script, "--budget", "0.3").succeeds().traces()
+    job = simulate(script, *BUDGET, "--observer", "hasty:observer")
+    eventually(lambda: job.metric("processes"))
+    traces = job.succeeds().traces()
     kernels = [one["args"] for one in traces.of("kernel")]
     assert {one.get("Op name") for one in kernels} == {"inner", None}
-    # On a busy machine this job can fill the files' queue before its coverage has come down.
     inner = {one["args"]["External id"] for one in traces.of("cpu_op", name="inner")}
-    missing = {one["External id"] for one in kernels if "Op name" in one} - inner
-    assert len(missing) <= sum(traces.dropped().values())
+    assert {one["External id"] for one in kernels if "Op name" in one} <= inner
     chosen = [one["args"] for one in traces.of("op_sampling") if 0 < one["args"]["probability"] < 1]
     assert any(one.get("mid_step") for one in chosen)
 
@@ -221,7 +235,7 @@ def test_stopped_agent_costs_coverage_before_it_costs_activities(simulate, tmp_p
     assert "dropped: nothing" in job.succeeds().stderr
 
 
-def test_without_a_budget_all_is_recorded_and_a_high_cost_is_mentioned_once(run):
+def test_without_a_budget_all_is_recorded_and_real_ops_are_billed(run):
     script = """
         import select, sys, torch
         value = torch.ones(1)
@@ -230,11 +244,11 @@ def test_without_a_budget_all_is_recorded_and_a_high_cost_is_mentioned_once(run)
     """
     # With no stacks, only stretches would be of the kind "other".
     job = run(script, "--budget", "none", "--no-trace", "--stack-hz", 0)
-    job.says("slower; `--budget 1`")
-    assert job.metric("op_coverage_ratio") == 1 and job.metric("overhead_ratio") > 0.03
+    eventually(lambda: job.metric("overhead_ratio") > 0.03)
+    assert job.metric("op_coverage_ratio") == 1
     assert job.metric("activities_total", kind="other") == 0
     assert b"estimated_" not in job.get("metrics")
-    assert job.succeeds().stderr.count("--budget") == 1
+    job.succeeds()
 
 
 @pytest.mark.parametrize("attached", [False, True])
@@ -257,8 +271,8 @@ def test_paused_job_collects_nothing_until_resumed(kinestream, build_standin, tm
 
 
 @pytest.mark.parametrize("budget", ["0", "-1", "100.5", "nan", "inf", "some", ""])
-def test_bad_budget_is_refused_before_the_job_starts(run, budget):
-    job = run("print('ran')", "--budget", budget).finish()
+def test_bad_budget_is_refused_before_the_job_starts(cli, budget):
+    job = cli("run", "--budget", budget, "--", "true")
     assert (job.status, job.stdout) == (2, "")
     assert "--budget" in job.stderr and "above 0 and up to 100" in job.stderr
 

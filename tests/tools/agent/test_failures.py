@@ -1,6 +1,5 @@
 """An agent whose stages raise, or that is killed, goes on and says what is missing."""
 
-import json
 import os
 import re
 import signal
@@ -88,7 +87,7 @@ def assert_gap_is_declared(traces, made, declared):
     )
 
 
-def test_killed_agents_gap_is_declared_in_files_metrics_and_the_runs_summary(run, kinestream):
+def test_killed_agents_gap_is_declared_in_files_metrics_and_the_runs_summary(run, report_on):
     job = run(COUNTING, *MARKS_ONLY)
     eventually(lambda: job.metric("activities_total") > 1000)
     eventually(lambda: job.metric("queued_activities", stage="sink:trace"))
@@ -106,8 +105,7 @@ def test_killed_agents_gap_is_declared_in_files_metrics_and_the_runs_summary(run
     counted = int(re.search(r"at least ([\d,]+) activities", job.stderr)[1].replace(",", ""))
     assert 900 < counted <= made
     for pattern, reasons in (("*Z", {"died", "unfinished_file"}), ("store", {"died"})):
-        report = kinestream("report", "--json", *job.folder.glob(pattern)).succeeds()
-        losses = {one["reason"]: one for one in json.loads(report.stdout)["dropped"]}
+        losses = {loss["reason"]: loss for loss in report_on(*job.folder.glob(pattern))["dropped"]}
         assert losses.keys() == reasons
         assert_gap_is_declared(traces, made, losses["died"])
     stored = {one.name for batch in read(job.folder) for one in batch}

@@ -43,7 +43,7 @@ def after_a_short_minute(start, build_standin):
     return run
 
 
-def test_short_run_is_exact_and_says_nothing_of_a_budget(simulate, kinestream):
+def test_short_run_is_exact_and_says_nothing_of_a_budget(simulate, cli):
     script = """
         import sampled
         assert all([sampled.step(lambda: sim.gpu.standin_call(1, 317)) for _ in range(500)])
@@ -52,12 +52,10 @@ def test_short_run_is_exact_and_says_nothing_of_a_budget(simulate, kinestream):
     traces = job.traces()
     assert not traces.of("op_sampling") and "budget" not in job.stderr
     assert len(traces.of("cuda_runtime")) == len(traces.of("kernel")) + 500
-    assert "op_coverage" not in kinestream("report", "--json", job.folder).succeeds().stdout
+    assert "op_coverage" not in cli("report", "--json", job.folder).succeeds().stdout
 
 
-def test_tables_are_for_the_whole_run_across_the_end_of_the_minute(
-    after_a_short_minute, kinestream
-):
+def test_tables_are_for_the_whole_run_across_the_end_of_the_minute(after_a_short_minute, report_on):
     script = """
         sampled.until_observed(False, extra=query)
         sampled.until_observed(True, times=20, extra=query)
@@ -86,9 +84,8 @@ def test_tables_are_for_the_whole_run_across_the_end_of_the_minute(
         one["end_ns"] - one["start_ns"] for one in stretches if not one["args"]["probability"]
     )
     whole_ns = stretches[-1]["end_ns"] - traces.of("cpu_op")[0]["start_ns"]
-    sources = [job.folder], traces.paths
-    for command in [kinestream("report", "--json", "--top", 30, *paths) for paths in sources]:
-        report = json.loads(command.succeeds().stdout)
+    for paths in ([job.folder], traces.paths):
+        report = report_on("--top", 30, *paths)
         ops = {one["name"]: one["total_ns"] for one in report["ops"]}
         assert ops == pytest.approx(true_ns, rel=0.02)
         counts = {one["name"]: one["count"] for one in report["cpu_ops"]}

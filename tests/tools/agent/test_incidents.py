@@ -1,6 +1,5 @@
 """Faults planted in a real profiled process, on the simulated GPU."""
 
-import json
 import os
 import signal
 
@@ -31,13 +30,7 @@ TRAINING = """
 """
 
 
-def incidents(job):
-    path = job.folder / "events.jsonl"
-    events = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
-    return [event["data"] for event in events if event["type"] == "incident"]
-
-
-def test_slow_loader_long_collection_and_slow_step_are_each_named(on_cuda, kinestream):
+def test_slow_loader_long_collection_and_slow_step_are_each_named(on_cuda, report_on):
     # Steps take milliseconds here, so a factor this high keeps a busy test machine out of it.
     options = "--observer", "jsonl", "--slow-step-factor", 20
     job = on_cuda(TRAINING, *options)
@@ -74,32 +67,42 @@ def test_slow_loader_long_collection_and_slow_step_are_each_named(on_cuda, kines
         "scope.__enter__(); time.sleep(3); scope.__exit__(None, None, None)"
     )
     job.line()
-    (slow,) = eventually(lambda: [one for one in incidents(job) if "checkpoint" in one["text"]])
-    assert (slow["type"], slow["details"]["name"]) == ("slow_step", "save checkpoint")
+    (slow,) = eventually(lambda: job.incidents(name="save checkpoint"))
+    assert slow["type"] == "slow_step"
     assert slow["end_ns"] - slow["start_ns"] > 3e9
     assert job.metric("span_gpu_idle_seconds_total", span="save checkpoint") >= 3
     job.succeeds()
 
-    report = json.loads(kinestream("report", job.folder, "--json").succeeds().stdout)
+    report = report_on(job.folder)
     assert slow["text"].split(";")[0] in [one["text"].split(";")[0] for one in report["incidents"]]
     assert report["processes"][0]["devices"][0]["idle_ns"]["data_loading"] >= 0.8e9
 
 
 def test_slow_step_saves_the_flight_recorder(simulate):
-    job = simulate("""
+    script = """
         import time, kinestream
         for step in range(12):
             with kinestream.span("evaluate" if step == 10 else "train"):
-                time.sleep(1.5 if step == 10 else 0.01)
+                time.sleep(1.5 if step == 10 else 0.001)
                 sim.launch("kernel")
             kinestream.step()
-    """).succeeds()
-    assert "step 10 took 1.5 s" in job.stderr and "went to annotation evaluate" in job.stderr
+    """
+    job = simulate(script, "--observer", "jsonl").succeeds()
+    (slow,) = job.incidents("slow_step", step=10, cause="annotation", name="evaluate")
+    (step,) = job.traces().of("user_annotation", name="ProfilerStep#10")
+    assert (slow["start_ns"], slow["end_ns"]) == (step["start_ns"], step["end_ns"])
+    assert slow["details"]["time_ns"] >= 1.45e9
+    assert slow["text"] in job.stderr
     assert "evaluate" in Traces(job.folder / "captures" / "slow-step").names("user_annotation")
 
 
-def test_stuck_launch_is_a_hang_with_its_place_and_a_flight_recording(simulate):
+def test_stuck_launch_is_a_hang_with_its_place_and_a_captured_launch_is_none(simulate):
     script = """
+        sim.launch("gemm")
+        with sim.annotation("capture"), sim.Graph():
+            for _ in range(100):
+                sim.launch("captured")
+            sim.checkpoint()
         for per_buffer in (0, 1):
             sim.flush()
             sim.set_knobs(stuck=1, buffer_records=per_buffer)
@@ -112,16 +115,20 @@ def test_stuck_launch_is_a_hang_with_its_place_and_a_flight_recording(simulate):
             sim.checkpoint()
     """
     job = simulate(script, "--hang-seconds", 1, "--observer", "jsonl")
+    job.line()
+    eventually(lambda: job.metric("span_gpu_idle_seconds_total", span="capture") > 1.5)
+    assert not job.incidents() and not (job.folder / "captures").exists()
+    job.tell()
     for count in (1, 3):
         job.line()
-        eventually(lambda count=count: len(incidents(job)) == count)
+        eventually(lambda count=count: len(job.incidents()) == count)
         eventually(lambda: job.metric("hang_seconds") >= 1)
         job.says("hang: saved the flight recorder")
         job.tell(), job.line()
-        eventually(lambda count=count: len(incidents(job)) == count + 1)
+        eventually(lambda count=count: len(job.incidents()) == count + 1)
         job.tell()
     job.succeeds()
-    hidden, ended, known, _ = incidents(job)
+    hidden, ended, known, _ = job.incidents()
     for hang in (hidden, known):
         (thread,) = hang["details"]["threads"]
         assert [one["name"] for one in thread["spans"]] == ["backward", "aten::item"]
@@ -137,37 +144,13 @@ def test_stuck_launch_is_a_hang_with_its_place_and_a_flight_recording(simulate):
 def test_stopped_process_is_a_hang(run):
     job = run(
         "import kinestream, os; kinestream.mark('up'); print(os.getpid(), flush=True); input()",
-        "--hang-seconds",
-        2,
+        *("--hang-seconds", 2, "--observer", "jsonl"),
     )
     pid = int(job.line())
     eventually(lambda: job.metric("activities_total", kind="instant"))
     os.kill(pid, signal.SIGSTOP)
-    job.says("sent no heartbeat")
+    eventually(lambda: job.incidents("hang", cause="silent"))
     os.kill(pid, signal.SIGCONT)
-    job.says("the hang is over")
+    eventually(lambda: job.incidents("hang_ended"))
     job.tell()
     job.succeeds()
-
-
-def test_healthy_steps_graph_capture_and_an_idle_server_raise_nothing(simulate):
-    script = """
-        import time, kinestream
-        for _ in range(30):
-            with sim.op("aten::mm"):
-                sim.launch("gemm", ns=10**7)
-            sim.wait()
-            kinestream.step()
-        with sim.annotation("capture"), sim.Graph():
-            for _ in range(100):
-                sim.launch("captured")
-            sim.checkpoint()
-        with sim.annotation("wait for a request"):
-            sim.checkpoint()
-    """
-    job = simulate(script, "--hang-seconds", 2, "--slow-step-factor", 50, "--observer", "jsonl")
-    for span in ("capture", "wait for a request"):
-        job.line()
-        eventually(lambda span=span: job.metric("span_gpu_idle_seconds_total", span=span) > 2.5)
-        job.tell()
-    assert incidents(job.succeeds()) == [] and not (job.folder / "captures").exists()

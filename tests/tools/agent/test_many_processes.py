@@ -30,23 +30,23 @@ def limited(start, descriptors, script, *options, **env):
     return start(*shell, KINESTREAM, "run", *options, "--", sys.executable, "-c", script, **env)
 
 
-def test_children_that_end_long_before_their_turn_all_reach_the_report(start, kinestream):
+def test_children_that_end_long_before_their_turn_all_reach_the_report(start, report_on):
     """The agent has room for 16 at once, and reads none until they and their parent have ended."""
-    job = limited(start, 96, CHILDREN, RANK=0, WORLD_SIZE=2)
+    job = limited(start, 96, CHILDREN, "--observer=jsonl", RANK=0, WORLD_SIZE=2)
     assert job.line() == "ready"
     eventually(lambda: job.metric("processes"))
     os.kill(job.agent_pid, signal.SIGSTOP)  # `run` lets it go on when the job has ended
     job.tell("150")
     said = job.succeeds().stderr
-    assert "151 user_annotation" in said and "dropped: nothing" in said
+    assert job.counts()["activities"]["user_annotation"] == 151 and "dropped: nothing" in said
     assert "warning" not in said and "stacks" not in said
-    report = json.loads(kinestream("report", job.folder, "--json").succeeds().stdout)
+    report = report_on(job.folder)
     assert {span["name"]: span["count"] for span in report["spans"]} == {"parent": 1, "child": 150}
     assert [process["helper"] for process in report["processes"]].count(False) == 1
     assert job.traces().names("user_annotation").count("child") == 150
 
 
-def test_children_that_a_full_queue_turns_away_are_declared(start, kinestream, tmp_path):
+def test_children_that_a_full_queue_turns_away_are_declared(start, report_on, tmp_path):
     (tmp_path / "short.c").write_text("""
         #include <sys/syscall.h>
         #include <unistd.h>
@@ -59,7 +59,7 @@ def test_children_that_a_full_queue_turns_away_are_declared(start, kinestream, t
     os.kill(job.agent_pid, signal.SIGSTOP)
     job.tell("40")
     assert "dropped: an unknown number (socket backlog_full" in job.succeeds().stderr
-    report = json.loads(kinestream("report", job.folder, "--json").succeeds().stdout)
+    report = report_on(job.folder)
     (loss,) = report["dropped"]
     assert (loss["stage"], loss["reason"]) == ("socket", "backlog_full")
     spans = job.traces().of("user_annotation", name="child")

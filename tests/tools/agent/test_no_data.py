@@ -4,9 +4,9 @@ import os
 import signal
 
 import kinestream
-import pytest
 
 from tests.support import eventually
+from tests.traces import Trace
 
 # Busy for all but a moment of each step, whoever holds CUPTI.
 STEADY = """
@@ -30,27 +30,32 @@ def device_in(path, **selection):
 def readings_of(job):
     """From the store's digests, from its exact activities, and from the trace files."""
     first_ns = kinestream.report(job.folder)["start_ns"]
-    (window,) = job.folder.glob("2*")
+    (window,) = job.folder.glob("*Z")
     return [device_in(job.folder), device_in(job.folder, start=first_ns + 1), device_in(window)]
 
 
-@pytest.mark.parametrize("hands_over", [True, False])
-def test_gpu_is_not_idle_once_its_data_has_ended(simulate, hands_over):
-    """Its twin keeps CUPTI, and really leaves the GPU idle."""
-    ending = 'sim.collector.ks_stand_down(b"torch.profiler"); train(60)'
-    job = simulate(
-        STEADY.replace("KERNELS", "1")
-        + f"\n    train(20); {ending if hands_over else 'time.sleep(3); train(1)'}"
-    ).succeeds()
-    assert ("an unknown number (cupti gpu_data_stopped, from " in job.stderr) == hands_over
+def test_gpu_is_not_idle_once_its_data_has_ended(simulate):
+    ending = '\n    train(20); sim.collector.ks_stand_down(b"torch.profiler"); train(60)'
+    job = simulate(STEADY.replace("KERNELS", "1") + ending).succeeds()
+    assert "an unknown number (cupti gpu_data_stopped, from " in job.stderr
     for report, process, device in readings_of(job):
         split = device["split_ns"]
-        assert (split["idle"] < split["busy"]) == hands_over
-        assert [loss["reason"] for loss in report["dropped"]] == ["gpu_data_stopped"] * hands_over
-        if hands_over:
-            assert sum(line["total_ns"] for line in device["lines"]) <= split["idle"]
-            assert [bool(step["split_ns"]) for step in process["steps"]][21:] == [False] * 59
-            assert all(step["split_ns"]["busy"] for step in process["steps"][:19])
+        assert split["idle"] < split["busy"]
+        assert [loss["reason"] for loss in report["dropped"]] == ["gpu_data_stopped"]
+        assert sum(line["total_ns"] for line in device["lines"]) <= split["idle"]
+        assert [bool(step["split_ns"]) for step in process["steps"]][21:] == [False] * 59
+        assert all(step["split_ns"]["busy"] for step in process["steps"][:19])
+
+
+def test_gpu_whose_data_goes_on_is_idle_for_as_long_as_it_has_no_work(cli, tmp_path):
+    trace = Trace()
+    for start_us in (*range(50_000, 1_050_000, 50_000), 4_050_000):
+        trace.launch("aten::mm", "gemm", start_us, 50_000)
+    replay = cli("replay", trace.write(tmp_path / "idle.json"), "--speed", "max").succeeds()
+    assert "gpu_data_stopped" not in replay.stderr
+    for report, _, device in readings_of(replay):
+        assert device["split_ns"]["busy"] == 21 * 50_000_000 and not report["dropped"]
+        assert device["split_ns"]["idle"] == 3 * 10**9
 
 
 def test_time_in_which_records_were_dropped_is_unknown_and_blames_nothing(simulate, tmp_path):

@@ -47,10 +47,8 @@ WORK = """
 @pytest.fixture(autouse=True)
 def plugins(tmp_path):
     (tmp_path / "mine.py").write_text(PLUGINS)
-
-
-def events_of(command):
-    return [json.loads(line) for line in (command.folder / "events.jsonl").read_text().splitlines()]
+    yield
+    sys.modules.pop("mine", None)
 
 
 def test_installed_example_package_adds_a_sink_and_an_observer(simulate, tmp_path):
@@ -83,9 +81,7 @@ def test_plugins_that_raise_or_hang_cost_the_other_sinks_nothing(simulate):
         assert job.stderr.count(said) == 1
     assert "did not finish in time" not in job.stderr
     assert sum(trace["kinestream_counts"]["activities"] for trace in job.traces().files) == 400_800
-    dropped = [
-        event["data"]["dropped"] for event in events_of(job) if event["type"] == "event_counts"
-    ][-1]
+    dropped = job.counts()["dropped"]
     assert {why.split()[0] for why in dropped} == {
         f"sink:mine:{name}" for name in ("raises", "exits", "blocks")
     }
@@ -113,17 +109,27 @@ def test_plugin_source_streams_beside_the_job_and_its_failure_is_its_own(run):
         ("--observer", "jsnol", "(installed: jsonl, trace)"),
     ],
 )
-def test_bad_plugin_is_refused_before_the_job_starts(run, option, name, cause):
-    job = run("print('ran')", option, name).finish()
-    assert (job.status, job.stdout, job.stderr.count("\n")) == (2, "", 1) and cause in job.stderr
+def test_bad_plugin_is_refused(cli, option, name, cause):
+    demo = cli("demo", "--simulated", "--seconds", 0.01, option, name)
+    assert (demo.status, demo.stdout, demo.stderr.count("\n")) == (
+        2,
+        "",
+        1,
+    ) and cause in demo.stderr
 
 
-def test_additional_observers_get_everything_beside_the_console(kinestream, tmp_path):
+def test_bad_plugin_is_refused_before_the_job_starts(run):
+    job = run("print('ran')", "--sink", "mine:missing").finish()
+    assert (job.status, job.stdout, job.stderr.count("\n")) == (2, "", 1)
+    assert "mine:missing" in job.stderr
+
+
+def test_additional_observers_get_everything_beside_the_console(cli, tmp_path):
     kernel = {"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "ts": 1, "dur": 1}
     trace = {"deviceProperties": [{"id": 0}], "cupti_version": 26, "traceEvents": [kernel, 7]}
     (tmp_path / "t.json").write_text(json.dumps(trace))
-    replay = kinestream("replay", "t.json", "--observer", "jsonl", "--observer", "trace").succeeds()
-    events = events_of(replay)
+    replay = cli("replay", "t.json", "--observer", "jsonl", "--observer", "trace").succeeds()
+    events = replay.events()
     data = {event["type"]: event["data"] for event in events}
     assert (events[0]["type"], events[-1]["type"]) == ("registered", "unregistered")
     assert (
@@ -137,9 +143,9 @@ def test_additional_observers_get_everything_beside_the_console(kinestream, tmp_
     assert sum(event["type"] == "message" for event in events) == replay.stderr.count("\n")
 
 
-def test_observers_are_unregistered_on_failure_too(kinestream, tmp_path):
+def test_observers_are_unregistered_on_failure_too(cli, tmp_path):
     (tmp_path / "bad.json").write_text("{}")
-    replay = kinestream("replay", "bad.json", "--observer", "jsonl").finish()
-    *_, failed, last = events_of(replay)
+    replay = cli("replay", "bad.json", "--observer", "jsonl")
+    *_, failed, last = replay.events()
     assert (replay.status, failed["data"]["name"], last["type"]) == (1, "failed", "unregistered")
     assert "traceEvents" in failed["data"]["reason"]

@@ -2,8 +2,8 @@
 
 import contextlib
 import gzip
-import json
 import os
+import random
 import re
 import shlex
 import shutil
@@ -17,6 +17,7 @@ from kinestream.stream.config.ranks import job_in, rank_in
 
 from tests.browsing import Tab
 from tests.support import JOBS, ROOT, Traces, eventually, free_port, require, shared
+from tests.traces import Trace
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": JOBS}
 ANNOTATE = """
@@ -36,11 +37,7 @@ def torchrun(ranks):
     return *launcher, *meeting, "--nproc-per-node", ranks, JOBS / "ddp.py"
 
 
-def report_on(kinestream, *paths):
-    return json.loads(kinestream("report", *paths, "--json").succeeds().stdout)
-
-
-def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, hta, page):
+def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, report_on, hta, page):
     job = kinestream("run", "--linger", 100, "--", *torchrun(4), SLOW=2, WORKER=1, **LOOPBACK)
     job.says("serving for")
     assert job.says(r"wait for rank (\d)")[1] == "2"
@@ -58,7 +55,7 @@ def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, hta, page
 
     (window,) = job.stop().folder.glob("*Z")
     assert sorted(hta(window).t.traces) == [0, 1, 2, 3]
-    (found,) = (report := report_on(kinestream, job.folder))["jobs"]
+    (found,) = (report := report_on(job.folder))["jobs"]
     assert ("straggler", 2) in [(one["rule"], one["rank"]) for one in report["findings"]]
     (straggler,) = found["stragglers"]
     assert (straggler["rank"], straggler["instead"]) == (2, "annotation augment")
@@ -66,21 +63,46 @@ def test_the_slowed_rank_of_a_real_job_is_named_everywhere(kinestream, hta, page
     assert found["matched"] == found["inferred"] >= 40
 
 
-def test_healthy_ranks_started_one_by_one_share_their_options_and_name_nobody(
-    kinestream, tmp_path, hta
+def test_ranks_started_one_by_one_share_their_options_and_are_matched(
+    kinestream, report_on, tmp_path, hta
 ):
     (tmp_path / "all.conf").write_text(f"LISTEN=127.0.0.1:{free_port()}\nTRACE_DIR=all\n")
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 4} | LOOPBACK
     command = "run", "--config", "all.conf", "--", sys.executable, JOBS / "ddp.py"
     ranks = [kinestream(*command, RANK=rank, KINESTREAM_LISTEN="", **meeting) for rank in range(4)]
     assert len({one.url for one in ranks}) == 4
-    assert not any("wait for rank" in one.succeeds().stderr for one in ranks)
+    for rank in ranks:
+        rank.succeeds()
     (window,) = (tmp_path / "all").glob("*Z")
     assert sorted(hta(window).t.traces) == [0, 1, 2, 3]
     assert len({trace["baseTimeNanoseconds"] for trace in Traces(window).files}) == 1
-    (found,) = (report := report_on(kinestream, "all"))["jobs"]
-    assert "straggler" not in [one["rule"] for one in report["findings"]]
-    assert found["matched"] >= 40 and found["ranks"] == 4 and not found["stragglers"]
+    (found,) = report_on("all")["jobs"]
+    assert found["matched"] >= 40 and found["ranks"] == 4
+
+
+@pytest.mark.parametrize("slowed", [[], [2]])
+def test_of_ranks_that_take_turns_to_be_last_only_a_slowed_one_is_named(
+    cli, report_on, tmp_path, slowed
+):
+    ranks, noise, now_us = [Trace(100 + rank) for rank in range(4)], random.Random(0), 1000
+    for step in range(40):
+        work_us = [noise.randint(40_000, 44_000) + 60_000 * (rank in slowed) for rank in range(4)]
+        step_us = max(work_us) + 2000
+        for trace, own_us in zip(ranks, work_us, strict=True):
+            trace.add("user_annotation", f"ProfilerStep#{step}", now_us, step_us)
+            trace.add("user_annotation", "augment", now_us, own_us)
+            trace.add("user_annotation", "gloo:all_reduce", now_us + own_us, step_us - own_us)
+        now_us += step_us
+    paths = [
+        trace.write(tmp_path / f"{rank}.json", distributedInfo={"rank": rank, "world_size": 4})
+        for rank, trace in enumerate(ranks)
+    ]
+    replay = cli("replay", *paths, "--speed", "max", "--observer", "jsonl").succeeds()
+    assert [incident["rank"] for incident in replay.incidents("straggler")] == slowed
+    (found,) = (report := report_on(replay.folder))["jobs"]
+    assert (found["matched"], found["ranks"]) == (40, 4)
+    assert [straggler["rank"] for straggler in found["stragglers"]] == slowed
+    assert [each["rank"] for each in report["findings"] if each["rule"] == "straggler"] == slowed
 
 
 def test_a_hang_names_the_rank_that_never_entered_and_its_line(kinestream):
@@ -199,17 +221,17 @@ def test_the_systemd_units_command_serves(start, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["spawn", "lightning"])
-def test_launchers_that_set_no_rank_have_their_straggler_named(kinestream, launcher):
+def test_launchers_that_set_no_rank_have_their_straggler_named(kinestream, report_on, launcher):
     command = sys.executable, JOBS / "launchers.py", launcher, free_port()
-    job = kinestream("run", "--", *command, MASTER_ADDR="127.0.0.1", **LOOPBACK).succeeds()
-    assert job.says(r"wait for rank (\d)")[1] == "1" and "both claim" not in job.stderr
+    job = kinestream("run", "--observer=jsonl", "--", *command, MASTER_ADDR="127.0.0.1", **LOOPBACK)
+    assert job.succeeds().incidents("straggler")[0]["rank"] == 1 and "both claim" not in job.stderr
     (window,) = job.folder.glob("*Z")
     assert sorted(re.search(r"rank\d", one.name)[0] for one in window.glob("*.gz")) == [
         "rank0",
         "rank1",
     ]
     for source in (job.folder, window):
-        report = report_on(kinestream, source)
+        report = report_on(source)
         assert [one["rank"] for one in report["processes"] if not one["helper"]] == [0, 1]
         assert [one["rank"] for one in report["jobs"][0]["stragglers"]] == [1]
         assert len(report["runs"]) == 1

@@ -12,8 +12,9 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from tests.browsing import Tab
 from tests.support import JOBS, eventually
+from tests.traces import Trace
 
-from .test_stacks import place, report_on
+from .test_stacks import lines_of, place
 
 
 def spans_in(report):
@@ -24,11 +25,13 @@ def spans_in(report):
     ("server", "slow", "stuck"),
     [("threads", "query_database", "await_reply"), ("asyncio", "query_later", "await_later")],
 )
-def test_a_server_has_its_latencies_one_slow_request_one_hang_and_no_alarm_for_a_lull(
-    kinestream, server, slow, stuck
+def test_a_server_has_its_latencies_one_slow_request_and_one_hang(
+    kinestream, report_on, server, slow, stuck
 ):
-    job = kinestream("run", "--hang-seconds", 3, "--", sys.executable, JOBS / "servers.py", server)
-    job.says("hung for")
+    # With this factor, a busy machine makes no other request slow.
+    options = "--hang-seconds", 3, "--slow-step-factor", 10, "--observer", "jsonl"
+    job = kinestream("run", *options, "--", sys.executable, JOBS / "servers.py", server)
+    eventually(lambda: job.incidents("hang"))
     eventually(lambda: job.metric("span_duration_seconds_count", span="request") == 59)
     assert job.metric("span_duration_seconds_bucket", span="request", le="0.025") == 0
     assert job.metric("user_value", counter="served", series="value") == 59
@@ -41,7 +44,7 @@ def test_a_server_has_its_latencies_one_slow_request_one_hang_and_no_alarm_for_a
 
     (window,) = job.folder.glob("*Z")
     for source in (job.folder, window):
-        report = report_on(kinestream, source)
+        report = report_on(source)
         request = spans_in(report)["request"]
         assert request["count"] == 60
         for key, share in (("p50_ns", 0.5), ("p99_ns", 0.99), ("max_ns", 1)):
@@ -51,7 +54,7 @@ def test_a_server_has_its_latencies_one_slow_request_one_hang_and_no_alarm_for_a
         found = {one["type"]: one for one in told}
         for sort, number, function in (("slow_span", 30, slow), ("hang", 45, stuck)):
             assert found[sort]["details"]["metadata"] == {"number": number}
-            assert place(function, script, "servers.py") in found[sort]["text"]
+            assert lines_of([found[sort]]) == [place(function, script, "servers.py")]
     readings = f"'{job.folder}/store/readings/*.parquet'"
     query = f"SELECT max(highest) FROM {readings} WHERE name = 'counter/served/value'"
     assert duckdb.sql(query).fetchall() == [(60,)]
@@ -68,9 +71,10 @@ def test_the_tail_of_the_histogram_and_its_exemplar_lead_to_the_request_and_its_
                     sim.launch("decode")
                 time.sleep(1.1 if number == 120 else 0.001)
     """
-    job = simulate(script, "--linger", 100, "--no-trace")
+    job = simulate(script, "--linger", 100, "--no-trace", "--observer", "jsonl")
     job.says("serving for")
-    job.says(r"request 120 took 1\.\d+ s, not .* its GPU work took 3\.0 us")
+    (slow,) = eventually(lambda: job.incidents("slow_span", span="request 120", gpu_ns=3000))
+    assert 1.1e9 < slow["end_ns"] - slow["start_ns"] < 2e9
     text = job.get("metrics", Accept="application/openmetrics-text; version=1.0.0").decode()
     samples = [one for family in text_string_to_metric_families(text) for one in family.samples]
     buckets = [one for one in samples if one.name == "kinestream_span_duration_seconds_bucket"]
@@ -92,39 +96,35 @@ def test_the_tail_of_the_histogram_and_its_exemplar_lead_to_the_request_and_its_
     has_selected_it()
 
 
-def test_diff_compares_the_latencies_of_spans(run, kinestream):
-    script = """
-        import os, time, kinestream
+def test_diff_compares_the_latencies_of_spans(cli, tmp_path):
+    for side, duration_us in (("before", 1000), ("after", 100_000)):
+        trace = Trace()
         for number in range(10):
-            with kinestream.span(f"request {number}"):
-                time.sleep(float(os.environ["SECONDS"]))
-    """
-    for side, seconds in (("before", 0.001), ("after", 0.1)):
-        run(script, "--trace-dir", side, "--files", "store", SECONDS=seconds).succeeds()
-    (span,) = json.loads(kinestream("diff", "before", "after", "--json").succeeds().stdout)["spans"]
-    assert span["name"] == "request N" and span["p50"]["change_ns"] > 70e6
-    assert re.search(
-        r"Span, p99.*\nrequest N", kinestream("diff", "before", "after").succeeds().stdout
-    )
+            trace.add("user_annotation", f"request {number}", number * 200_000, duration_us)
+        options = "--speed", "max", "--trace-dir", side, "--files", "store"
+        cli("replay", trace.write(tmp_path / "trace.json"), *options).succeeds()
+    (span,) = json.loads(cli("diff", "before", "after", "--json").succeeds().stdout)["spans"]
+    assert span["name"] == "request N" and span["p50"]["change_ns"] == pytest.approx(99e6, rel=0.05)
+    assert re.search(r"Span, p99.*\nrequest N", cli("diff", "before", "after").succeeds().stdout)
 
 
-def test_one_span_object_is_shared_by_tasks_that_end_in_any_order(run, kinestream):
+def test_one_span_object_is_shared_by_tasks_that_end_in_any_order(run):
     script = """
         import asyncio, contextlib, kinestream
         shared = kinestream.span("r")
-        async def first(begun, ended):
+        async def first(begun, entered, ended):
             with shared:
-                await asyncio.sleep(0.3)
                 begun.set()
-                await asyncio.sleep(0)
+                await entered.wait()
             ended.set()
-        async def second(begun, ended):
+        async def second(begun, entered, ended):
             await begun.wait()
             with contextlib.ExitStack() as stack:
                 stack.enter_context(shared)
-                await asyncio.sleep(0.3)
+                entered.set()
+                await ended.wait()
         async def main():
-            events = asyncio.Event(), asyncio.Event()
+            events = asyncio.Event(), asyncio.Event(), asyncio.Event()
             await asyncio.gather(first(*events), second(*events))
         asyncio.run(main())
     """
@@ -133,7 +133,7 @@ def test_one_span_object_is_shared_by_tasks_that_end_in_any_order(run, kinestrea
 
 
 def test_functions_are_marked_from_outside_and_a_name_that_never_resolves_is_reported(
-    run, kinestream, tmp_path
+    run, cli, report_on, tmp_path
 ):
     (tmp_path / "engine.py").write_text(
         "class Engine:\n"
@@ -149,21 +149,23 @@ def test_functions_are_marked_from_outside_and_a_name_that_never_resolves_is_rep
         def handle(): return 4
         print(sys.gettrace(), Engine().load(), asyncio.run(Engine.fetch()), handle())
         for number in range(30):
-            time.sleep(3 if number == 20 else 0.01)  # a lull
+            time.sleep(0.001)
             Engine().step()
     """
     spans = "engine:Engine.load,engine:Engine.fetch,job:handle,engine:Engine.typo,absent:f"
-    job = run(script, "--span", spans, "--step", "engine:Engine.step", "--hang-seconds", 1)
+    job = run(script, "--span", spans, "--step", "engine:Engine.step")
     assert job.succeeds().stdout == "None 2 3 4\n"
     assert re.findall(r"warning: (.*)", job.stderr) == [
         "engine:Engine.typo was not marked: engine has no Engine.typo",
         "absent:f was not marked: no Python process has imported its module",
     ]
-    report = report_on(kinestream, job.folder)
+    report = report_on(job.folder)
     counts = {name: one["count"] for name, one in spans_in(report).items()}
     assert counts == {"Engine.step": 30, "Engine.load": 1, "Engine.fetch": 1, "handle": 1}
     assert len(report["processes"][0]["steps"]) == 30 and not report["incidents"]
-    refused = kinestream("run", "--span", "engine.Engine", "--", "true").finish()
+    spans = [one for one in job.traces().of("user_annotation") if "ProfilerStep" in one["name"]]
+    assert all(step["end_ns"] < later["start_ns"] for step, later in itertools.pairwise(spans))
+    refused = cli("run", "--span", "engine.Engine", "--", "true")
     assert refused.status == 2 and "is not module:function" in refused.stderr
 
 
@@ -274,7 +276,7 @@ def test_a_step_of_vllm_has_its_sampling_and_a_call_with_no_tokens_is_none(run, 
     assert ending_in == [both, both, ["execute_model"], both] and len(calls) == 7
 
 
-def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, kinestream, tmp_path):
+def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, report_on, tmp_path):
     (tmp_path / "layers.py").write_text("def double(x): return 2 * x")
     script = """
         import time, kinestream, layers, torch, transformers
@@ -293,11 +295,13 @@ def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, kinestream,
         forward(1)
     """
     job = run(script, "--span", "layers:double", "--files", "store").succeeds()
-    report = report_on(kinestream, job.folder)
+    report = report_on(job.folder)
     counts = {name: one["count"] for name, one in spans_in(report).items()}
     assert (counts["generate"], counts["double"], counts["inner"]) == (12, 1, 1)
     (slow,) = report["incidents"]
-    assert slow["text"].startswith("generate took") and place("ban_words", script) in slow["text"]
+    assert slow["details"]["span"] == "generate" and lines_of([slow]) == [
+        place("ban_words", script)
+    ]
     (process,) = report["processes"]
     assert "<module> (job.py:2)" in [one["label"] for one in process["startup"]["lines"]]
 

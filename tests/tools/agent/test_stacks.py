@@ -49,14 +49,14 @@ keep_gil()
 """
 
 
-def report_on(kinestream, *arguments):
-    return json.loads(kinestream("report", *arguments, "--json").succeeds().stdout)
-
-
 def place(function, script, file="job.py"):
-    """Of the line that has the function's name as a comment."""
+    """The label of the line that has the function's name as a comment."""
     (at,) = [at for at, text in enumerate(script.split("\n"), 1) if text.endswith(f"# {function}")]
-    return f"`{function}` ({file}:{at})"
+    return f"{function} ({file}:{at})"
+
+
+def lines_of(incidents):
+    return [incident["details"].get("line", {}).get("label") for incident in incidents]
 
 
 def without_ptrace():
@@ -69,28 +69,25 @@ def without_ptrace():
 
 
 @pytest.mark.parametrize("trainer", ["hf_trainer", "lightning_trainer"])
-def test_three_stalls_in_an_unmodified_trainer_each_get_their_line(kinestream, trainer):
+def test_three_stalls_in_an_unmodified_trainer_each_get_their_line(kinestream, report_on, trainer):
     # Samples fall at random. At 20 Hz, five stalls of 0.3 s are off by a tenth on average.
     options = "--files", "store", "--slow-step-factor", 5, "--stack-hz", 100
     job = kinestream("run", *options, "--", sys.executable, JOBS / f"{trainer}.py").succeeds()
-    report, script = (
-        report_on(kinestream, job.folder, "--top", 50),
-        (JOBS / "planted.py").read_text(),
-    )
-    found = {f"`{one['label'].replace(' ', '` ')}": one for one in report["processes"][0]["lines"]}
+    report, script = report_on(job.folder, "--top", 50), (JOBS / "planted.py").read_text()
+    found = {line["label"]: line for line in report["processes"][0]["lines"]}
     planted = json.loads(job.stdout.splitlines()[-1])
     assert len(planted) == 3
     for function, spent_ns in planted.items():
         line = found[place(function, script, "planted.py")]
         assert line["total_ns"] == pytest.approx(spent_ns, rel=0.2), function
     checkpoint = place("write_checkpoint", script, "planted.py")
-    assert any(one["text"].endswith(f"s in {checkpoint}") for one in report["incidents"])
+    assert checkpoint in lines_of(report["incidents"])
 
 
 def test_a_stall_in_an_optimizers_closure_is_not_blamed_on_the_optimizer(kinestream):
     case = shared("cases/stall_in_closure.py")
-    job = kinestream("run", "--no-trace", "--", sys.executable, case).succeeds()
-    assert re.search(r"step 12 took .* in `augment` \(stall_in_closure.py:8\)", job.stderr)
+    job = kinestream("run", "--observer", "jsonl", "--", sys.executable, case).succeeds()
+    assert lines_of(job.incidents("slow_step", step=12)) == ["augment (stall_in_closure.py:8)"]
 
 
 @pytest.mark.parametrize(
@@ -98,26 +95,25 @@ def test_a_stall_in_an_optimizers_closure_is_not_blamed_on_the_optimizer(kinestr
     [*((f"3.{minor}", False) for minor in range(10, 15)), ("3.10", True), ("3.14", True)],
 )
 def test_a_slow_step_a_lock_and_a_kept_gil_each_name_their_line(
-    start, kinestream, tmp_path, version, is_denied
+    start, report_on, tmp_path, version, is_denied
 ):
     (tmp_path / "job.py").write_text(STALLS)
-    command = KINESTREAM, "run", "--hang-seconds", 2, "--", python_of(version), "job.py"
+    options = "--hang-seconds", 2, "--observer", "jsonl"
+    command = KINESTREAM, "run", *options, "--", python_of(version), "job.py"
     job = start(*(without_ptrace() if is_denied else ()), *command, DENY="1" * is_denied)
     pid, places = int(job.line()), [place(one, STALLS) for one in ("take_lock", "keep_gil")]
     eventually(lambda: b'"<module>"' in job.get("stacks"))  # a job does not wait for the agent
-    job.tell()
-    job.says(f"hung for .*: the steps have stopped; MainThread is at {re.escape(places[0])}")
-    job.tell()
-    job.says(f"hung for .*: the steps have stopped; MainThread is at {re.escape(places[1])}")
+    for line in places:
+        job.tell()
+        eventually(lambda line=line: line in lines_of(job.incidents("hang", cause="steps")))
+    assert job.incidents("hang")[-1]["details"]["stacks"][0]["thread"] == "MainThread"
     ((group,),) = [one["groups"] for one in json.loads(job.get("stacks"))["jobs"]]
     assert [one["function"] for one in group["threads"][0]["frames"]] == ["<module>", "keep_gil"]
     (stuck,) = job.samples("stuck_rank")
-    assert stuck.labels["line"] == places[1].replace("`", "")
+    assert stuck.labels["line"] == places[1]
     os.kill(pid, 10)
     assert job.succeeds().stderr.count("add the SYS_PTRACE capability") == is_denied
-    said = [one["text"] for one in report_on(kinestream, job.folder)["incidents"]]
-    for own in (place("augment", STALLS), *places):
-        assert any(own in text for text in said), (own, said)
+    assert {place("augment", STALLS), *places} <= {*lines_of(report_on(job.folder)["incidents"])}
 
 
 def test_a_process_that_denies_reading_is_asked_to_let_the_agent_alone_in(start, tmp_path):
@@ -136,7 +132,8 @@ def test_a_process_that_denies_reading_is_asked_to_let_the_agent_alone_in(start,
     script = "env", f"LD_PRELOAD={tmp_path}/yama.so", sys.executable, "-c", f"{PRELUDE}\ninput()"
     job = start(*without_ptrace(), KINESTREAM, "run", "--", *script, DENY=1)
     assert int(job.line()) == job.agent_pid
-    eventually(lambda: job.metric("activities_total", kind="other"))
+    # Asking for the stacks ends py-spy's recording early.
+    eventually(lambda: job.get("stacks") and job.metric("activities_total", kind="other"))
     job.tell()
     assert {
         one["args"]["Python stack rate"] for one in job.succeeds().traces().of("python_stack")
@@ -157,46 +154,43 @@ def test_doctor_says_whether_stacks_can_be_sampled_and_the_fix(start, tmp_path):
     assert re.search(r"note +stacks .* is denied here\n +fix: add the SYS_PTRACE capability", said)
 
 
-def test_evaluation_a_checkpoint_and_a_lull_are_no_hangs(run):
+def test_steps_that_stop_in_a_lull_are_no_hang_and_on_a_lock_they_are(run):
+    """For the agent's reading of a real thread. test_lines.py has the rules."""
     script = f"""{PRELUDE}
 import select
 
-def for_a_while(work):
-    until = time.monotonic() + 1.8
-    while time.monotonic() < until:
-        work()
+def serve():
+    select.select([0], [], [])  # serve
+    input()
 
-def score():
-    sum(range(10**4))
-    sum(range(10**4))
-    sum(range(10**4))
+def take_lock():
+    lock = threading.Lock()
+    lock.acquire()
+    threading.Thread(target=lambda: (input(), lock.release())).start()
+    lock.acquire()  # take_lock
 
-def save_checkpoint():
-    time.sleep(1.8)
-
-with open("weights", "wb", 0) as file:
-    for pause in (
-        lambda: for_a_while(score),
-        lambda: for_a_while(lambda: (file.write(b"x"), time.sleep(0.05))),
-        save_checkpoint,
-        lambda: select.select([], [], [], 1.8),
-    ):
-        steps(40)
-        pause()
+for pause in (serve, take_lock):
+    steps(40)
+    pause()
 """
-    job = run(script, "--hang-seconds", 1.2, "--no-trace").succeeds()
-    assert "hung" not in job.stderr and "step 40 took" in job.stderr
+    job = run(script, "--hang-seconds", 1, "--observer", "jsonl")
+    lull = place("serve", script)
+    eventually(lambda: job.metric("line_main_thread_seconds_total", line=lull) > 1.8)
+    job.tell()
+    eventually(lambda: job.incidents("hang"))
+    job.tell()
+    assert lines_of(job.succeeds().incidents("hang")) == [place("take_lock", script)]
 
 
-def test_with_a_rate_of_zero_nothing_is_sampled_and_the_commands_say_so(run, kinestream):
+def test_with_a_rate_of_zero_nothing_is_sampled_and_the_commands_say_so(run, cli):
     job = run(f"{PRELUDE}\nsteps(3)\nprint(flush=True)\ninput()", "--stack-hz", 0)
     job.line()
     eventually(lambda: job.metric("activities_total", kind="instant"))
-    asked = kinestream("stacks", job.url).finish()
+    asked = cli("stacks", job.url)
     assert asked.status == 1 and "--stack-hz is 0" in asked.stderr
     job.tell()
     assert not job.succeeds().traces().of("python_stack")
-    assert "no Python stacks" in kinestream("report", job.folder, "--flame", "f").finish().stderr
+    assert "no Python stacks" in cli("report", job.folder, "--flame", "f").stderr
 
 
 TRAINING = """
@@ -224,7 +218,7 @@ for inputs in torch.utils.data.DataLoader(range(10**6), collate_fn=decode, num_w
 
 
 def test_lines_workers_and_compilation_reach_every_place(
-    on_cuda, kinestream, broker, page, tmp_path
+    on_cuda, kinestream, report_on, broker, page, tmp_path
 ):
     nats = broker()
     hub = kinestream("serve", "--socket", "hub", "--subscribe", nats.url, "--no-trace")
@@ -267,8 +261,7 @@ def test_lines_workers_and_compilation_reach_every_place(
 
     (window,) = job.folder.glob("*Z")
     stored, filed = (
-        report_on(kinestream, one, "--flame", f"{at}")
-        for at, one in enumerate((job.folder, window))
+        report_on(one, "--flame", f"{at}") for at, one in enumerate((job.folder, window))
     )
     lines = [
         {one["label"]: one["total_ns"] for one in report["processes"][0]["devices"][0]["lines"]}

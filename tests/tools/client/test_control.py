@@ -16,26 +16,32 @@ from tests.support import JOBS, Traces, eventually
 
 # Works until its input ends, and says how many ids have been pushed at each line.
 LOOP = """
-    import select, sys, kinestream, torch
-    matrix = torch.ones(2, 3)
+    import select, sys, kinestream
     print("ready", flush=True)
     while True:
         with sim.op("op"):
             sim.launch("kernel")
-        matrix.neg()
+        negate()
         kinestream.step()
         if select.select([sys.stdin], [], [], 0.01)[0]:
             if not sys.stdin.readline():
                 break
             print(sim.knob("pushes"), sim.knob("pushes") - sim.knob("pops"), flush=True)
 """
+WITH_TORCH = """
+    import torch
+    negate = torch.ones(2, 3).neg
+"""
+WITHOUT_TORCH = """
+    negate = lambda: sim.end(sim.begin("aten::neg"))
+"""
 EXTERNAL_CORRELATION = 1 << 39
 
 
 @pytest.fixture
 def looping(simulate):
-    def start(*options):
-        job = simulate(LOOP, *options)
+    def start(*options, prelude=WITHOUT_TORCH):
+        job = simulate(prelude + LOOP, *options)
         assert job.line() == "ready"
         return job
 
@@ -53,7 +59,7 @@ def hold(job, token=None, **fields):
 def test_config_changes_the_job_for_some_steps_and_the_standing_settings_return(
     looping, kinestream, tmp_path
 ):
-    job = looping("--group-trace-id", "the job")
+    job = looping("--group-trace-id", "the job", prelude=WITH_TORCH)
     (tmp_path / "ask.conf").write_text(
         "ACTIVITIES_ITERATIONS=5\nPROFILE_REPORT_INPUT_SHAPES=true\nREQUEST_TRACE_ID=asked\n"
         "ACTIVITIES_DISABLE_EXTERNAL_CORRELATION=true\nPROFILE_WITH_STACK=true\n"
@@ -91,14 +97,15 @@ def test_config_changes_the_job_for_some_steps_and_the_standing_settings_return(
     job.succeeds()
 
 
-def test_capture_by_time_takes_its_window_and_only_the_asked_types(looping, kinestream, tmp_path):
+def test_capture_by_time_takes_its_window_and_only_the_asked_types(looping, cli, tmp_path):
     job = looping()
-    start_ms = time.time_ns() // 10**6 + 6000
+    eventually(lambda: job.metric("activities_total", kind="kernel"))
+    start_ms = time.time_ns() // 10**6 + 3000
     (tmp_path / "ask.conf").write_text(
         f"ACTIVITY_TYPES=kernel,cuda_runtime,mtia_runtime\nPROFILE_START_TIME={start_ms}\n"
         "ACTIVITIES_DURATION_MSECS=400\n"
     )
-    capture = kinestream("capture", job.url, "--config", "ask.conf", "-o", "out").succeeds()
+    capture = cli("capture", job.url, "--config", "ask.conf", "-o", "out").succeeds()
     saved = Traces(tmp_path / "out")
     assert "does not collect mtia_runtime" in capture.stderr
     assert {event["cat"] for event in saved.events if event["ph"] == "X"} == {
@@ -345,7 +352,7 @@ def test_interrupted_capture_saves_what_it_has_with_the_open_spans(simulate, kin
     job.succeeds()
 
 
-def test_pause_survives_a_restart_and_no_step_spans_either(simulate, kinestream):
+def test_pause_survives_a_restart_and_no_step_spans_either(simulate, cli):
     script = """
         while sim.checkpoint():
             for _ in range(2):
@@ -366,13 +373,13 @@ def test_pause_survives_a_restart_and_no_step_spans_either(simulate, kinestream)
     job.line()
     assert steps_after_two_more() == ["ProfilerStep#0", "ProfilerStep#1"]
     for verb in ("pause", "resume"):
-        kinestream(verb, job.url).succeeds()
+        cli(verb, job.url).succeeds()
     assert steps_after_two_more() == ["ProfilerStep#3"]
-    kinestream("pause", job.url).succeeds()
+    cli("pause", job.url).succeeds()
     os.kill(job.agent_pid, signal.SIGKILL)
     job.says("starting another")
     assert job.viewer("").messages[0]["paused"]
-    kinestream("resume", job.url).succeeds()
+    cli("resume", job.url).succeeds()
     assert steps_after_two_more() == ["ProfilerStep#1"]
     job.succeeds()
 
@@ -386,10 +393,11 @@ def test_pause_survives_a_restart_and_no_step_spans_either(simulate, kinestream)
     ],
 )
 def test_capture_that_cannot_be_scheduled_is_refused_before_the_job_starts(
-    run, tmp_path, line, cause
+    cli, tmp_path, line, cause
 ):
     (tmp_path / "a.conf").write_text(f"ACTIVITIES_DURATION_SECS=1\n{line}")
-    job = run("print('ran')", "--config", "a.conf").finish()
+    (tmp_path / "job.py").touch()
+    job = cli("run", "--config", "a.conf", "--", "true")
     assert job.status and job.stdout == "" and cause in job.stderr
 
 

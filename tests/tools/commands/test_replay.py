@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.support import KINESTREAM, ROOT, shared, shared_tool
+from tests.support import ROOT, shared, shared_tool
 
 
 @pytest.mark.parametrize(
@@ -19,9 +19,9 @@ from tests.support import KINESTREAM, ROOT, shared, shared_tool
         "rtx5080_cudagraph_manual.json",
     ],
 )
-def test_real_trace_replays_with_no_fault(kinestream, name):
+def test_real_trace_replays_with_no_fault(cli, name):
     path = shared(f"traces/{name}")
-    replay = kinestream("replay", path, "--speed", "max").succeeds()
+    replay = cli("replay", path, "--speed", "max").succeeds()
     assert shared_tool("check_trace").check(replay.folder, path)[0] == []
 
 
@@ -58,7 +58,7 @@ def write_trace(folder, events):
     return folder / "trace.json"
 
 
-def test_unknown_category_and_typed_arguments_are_kept(kinestream, tmp_path):
+def test_unknown_category_and_typed_arguments_are_kept(cli, tmp_path):
     args = {
         "n": -3,
         "big": 2**64 - 1,
@@ -78,20 +78,18 @@ def test_unknown_category_and_typed_arguments_are_kept(kinestream, tmp_path):
         "dur": 0.002,
         "args": args,
     }
-    replay = kinestream("replay", write_trace(tmp_path, [event])).succeeds()
+    replay = cli("replay", write_trace(tmp_path, [event])).succeeds()
     (written,) = replay.traces().of("mine")
     assert (written["start_ns"], written["end_ns"]) == (5001, 5003)
     assert json.dumps(written["args"], default=float) == json.dumps(args)
 
 
-def test_files_roll_by_time_into_window_folders(kinestream, tmp_path):
+def test_files_roll_by_time_into_window_folders(cli, tmp_path):
     events = [
         {"ph": "X", "cat": "cpu_op", "name": f"{s}", "pid": 9, "tid": 9, "ts": s * 10**6, "dur": 1}
         for s in range(6)
     ]
-    replay = kinestream(
-        "replay", write_trace(tmp_path, events), "--speed", "max", "--roll-seconds", 2
-    )
+    replay = cli("replay", write_trace(tmp_path, events), "--speed", "max", "--roll-seconds", 2)
     traces = replay.succeeds().traces()
     assert [str(path.relative_to(replay.folder)) for path in traces.paths] == [
         f"19700101T00000{second}.000001Z/replay-rank0-9.pt.trace.json.gz" for second in (0, 2, 4)
@@ -121,7 +119,7 @@ def test_demo_is_labelled_simulated_and_drains_on_a_signal(kinestream, number):
         ["../link", "--trace-dir", "kinestream-traces", "--keep-mb", 0.01],
     ],
 )
-def test_an_input_is_never_written_to_or_deleted(start, tmp_path, arguments):
+def test_an_input_is_never_written_to_or_deleted(cli, tmp_path, arguments):
     folder = tmp_path / "work"
     shutil.copytree(ROOT / "tests/release/files/window", folder / "kinestream-traces")
     (tmp_path / "link").symlink_to(min(folder.rglob("*.gz")))
@@ -131,8 +129,7 @@ def test_an_input_is_never_written_to_or_deleted(start, tmp_path, arguments):
         return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
     before = contents()
-    command = 'cd work && exec "$@"', "-", KINESTREAM, "replay", "--speed", "max"
-    replay = start("sh", "-c", *command, *arguments).succeeds()
+    replay = cli("replay", "--speed", "max", *arguments, cwd=folder).succeeds()
     assert contents() == before
     assert "writing no files, because kinestream-traces overlaps the input" in replay.stderr
     assert re.search(r"[1-9]\d* activities", replay.stderr)

@@ -195,14 +195,14 @@ def test_killed_agent_is_replaced_and_the_collector_resends_its_names(simulate):
     assert job.succeeds().stdout.endswith("result\n")
 
 
-def test_job_outlives_an_agent_that_is_gone_for_good(simulate, kinestream):
+def test_job_outlives_an_agent_that_is_gone_for_good(simulate, cli):
     job = simulate("sim.checkpoint(); sim.launch('unseen'); print('result')")
     job.line()
     job.get("healthz")
     os.kill(job.agent_pid, signal.SIGTERM)
     job.says("the job goes on unprofiled")
     assert job.succeeds().stdout == "result\n"
-    for said in (job.stderr, kinestream("report", job.folder).succeeds().stdout):
+    for said in (job.stderr, cli("report", job.folder).succeeds().stdout):
         assert "dropped: an unknown number (agent stopped, from " in said
 
 
@@ -240,7 +240,7 @@ def test_exit_during_a_stuck_flush_with_a_stalled_browser(simulate):
             time.sleep(0.01)
         raise SystemExit(9)
     """,
-        "--no-trace",
+        *("--no-trace", "--observer", "jsonl"),
     )
     job.line()
     with socket.create_connection(("127.0.0.1", int(job.url.split(":")[2][:-1]))) as browser:
@@ -250,7 +250,8 @@ def test_exit_during_a_stuck_flush_with_a_stalled_browser(simulate):
         )
         assert b"101" in browser.recv(20)
         assert job.finish().status == 9
-    assert "200,000 kernel" in job.stderr and "did not finish in time" not in job.stderr
+    assert job.counts()["activities"]["kernel"] == 200_000
+    assert "did not finish in time" not in job.stderr
 
 
 def test_agent_serves_on_when_run_itself_is_killed_and_ends_with_the_job(simulate):

@@ -80,19 +80,19 @@ def runs_in(folder):
 
 
 def test_killed_together_the_part_file_completes_the_store_and_every_reader_says_so(
-    simulate, kinestream, tmp_path
+    simulate, cli, report_on, tmp_path
 ):
-    job = simulate(TRAINING, "--stack-hz", 0)
+    job = simulate(TRAINING, "--stack-hz", 0, "--observer", "jsonl")
     eventually(lambda: has_stored(job))
     (tmp_path / "slow").touch()
-    job.says("step .* took")
+    eventually(lambda: job.incidents("slow_step"))
     (part,) = job.folder.rglob("*.part")
     size = part.stat().st_size
     eventually(lambda: part.stat().st_size > size + 1000)
     kill_together(job)
 
-    alone = json.loads(kinestream("report", part, "--json").succeeds().stdout)
-    both = json.loads(kinestream("report", job.folder, "--json").succeeds().stdout)
+    alone = report_on(part)
+    both = report_on(job.folder)
     assert both["activities"] == alone["activities"] >= stored_count(job)
     assert both["kernels"] == alone["kernels"] and both["kernels"][0]["count"] > 100
     steps = [[step["number"] for step in one["processes"][0]["steps"]] for one in (both, alone)]
@@ -101,12 +101,12 @@ def test_killed_together_the_part_file_completes_the_store_and_every_reader_says
     assert both["incidents"] and both["runs"][0]["unfinished"] and alone["runs"][0]["unfinished"]
     assert [loss["reason"] for loss in both["dropped"]] == ["unfinished_run"]
 
-    assert "Run 1 is unfinished" in kinestream("report", job.folder).succeeds().stdout
-    assert "Run 1 is unfinished" in kinestream("export", job.folder, "-o", "out").succeeds().stderr
+    assert "Run 1 is unfinished" in cli("report", job.folder).succeeds().stdout
+    assert "Run 1 is unfinished" in cli("export", job.folder, "-o", "out").succeeds().stderr
     exported = Traces(tmp_path / "out")
     assert len(exported.of("kernel")) == both["kernels"][0]["count"]
-    assert "Run 1 is unfinished" in kinestream("report", "out").succeeds().stdout
-    gate = kinestream("diff", job.folder, job.folder, "--fail-over", 5, "--json").finish()
+    assert "Run 1 is unfinished" in cli("report", "out").succeeds().stdout
+    gate = cli("diff", job.folder, job.folder, "--fail-over", 5, "--json")
     assert json.loads(gate.stdout)["not_comparable"][0]["reason"] == "cut_short"
 
 
