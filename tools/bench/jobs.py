@@ -47,7 +47,7 @@ def _torch() -> Any:
 
 def _loop_ns(work: Callable[[], object] | str) -> float:
     names = {"span": span, "nullcontext": contextlib.nullcontext, "gc": gc}
-    timer = timeit.Timer(work, "gc.enable()", time.thread_time_ns, names)
+    timer = timeit.Timer(work, "gc.enable()", time.thread_time_ns, names)  # as in a real job
     return timer.timeit(ROUND_CALLS) / ROUND_CALLS
 
 

@@ -64,6 +64,7 @@ def test_a_wait_after_steady_steps_is_a_hang_in_an_op_and_not_in_an_idle_server(
         ("inbox", DATABASE, 30, ["slow_span"]),
         ("request", DATABASE, 100, ["hang", "hang_ended"]),
     ],
+    ids=["on a queue", "named a wait", "slow", "stuck"],
 )
 def test_a_long_span_is_a_lull_if_its_stack_or_its_name_waits_for_work(
     name, stack, seconds, expected
