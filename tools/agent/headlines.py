@@ -50,7 +50,7 @@ class Headlines:
                 found.steps[process.job, process.rank] += count
                 periods.append(own.periods)
         found.kernel_ops = _shared_out(merge(pairs)).heaviest(_KERNELS_KEPT)
-        found.median_ns = step_figures(Minutes.concat(periods)).get("median_ns", 0)
+        found.median_ns = step_figures(Minutes.concat(periods)).median_ns or 0
         return found
 
     def __add__(self, later: "Headlines") -> "Headlines":

@@ -10,7 +10,7 @@ from ....stream.model.batch import Batch
 from ....stream.model.digest import Step
 from ....stream.model.incident import Incident
 from ....stream.model.kinds import Kind
-from ....stream.model.losses import Loss, compact_losses
+from ....stream.model.losses import PAUSED, Loss, compact_losses
 from ....stream.model.process import Process
 from ....stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Rows, overlapping
 from ....stream.recording.memory import Reference
@@ -65,8 +65,8 @@ class Track:
         if batch.digest:
             self.hang = batch.digest.hang
             self.add_steps(batch.digest.steps)
-        if batch.losses:
-            self.gaps = [*compact_losses((*self.gaps, *batch.losses), MAX_GAPS)]
+        if drops := [loss for loss in batch.losses if loss.reason != PAUSED]:
+            self.gaps = [*compact_losses((*self.gaps, *drops), MAX_GAPS)]
         if len(held):
             self._pending.append(held)
             self._pending_rows += len(held)
