@@ -15,7 +15,7 @@ from ...stream.columns.table import Array
 from ...stream.model.digest import Cut
 from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, Kind
-from ...stream.model.losses import Loss, compact_losses
+from ...stream.model.losses import PAUSED, Loss, compact_losses
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import PIDS_APART
 from ...stream.model.rows import NO_TIME, Rows
@@ -34,6 +34,15 @@ LONGEST_SPAN_NS = 40 * 86400 * 10**9
 
 def footer(**members: Any) -> bytes:
     return b"\n],\n%b}\n" % encode_metadata(members)
+
+
+def described_losses(losses: Iterable[Loss]) -> dict[str, list[dict[str, Any]]]:
+    described: dict[str, list[dict[str, Any]]] = {"dropped": []}
+    for loss in compact_losses(losses):
+        described.setdefault(PAUSED if loss.reason == PAUSED else "dropped", []).append(
+            asdict(loss)
+        )
+    return described
 
 
 def is_footer(text: bytes) -> bool:
@@ -122,7 +131,7 @@ class Document:
         late = {k: v for k, v in self.process.header.items() if k not in self._header_keys}
         if self._role() != self._told:
             late["kinestream_role"] = self._role()
-        counts = {"activities": self.activities, "dropped": [asdict(loss) for loss in self._losses]}
+        counts = {"activities": self.activities, **described_losses(self._losses)}
         return footer(**late, kinestream_counts=counts)
 
     def _role(self) -> dict[str, bool]:
@@ -138,6 +147,7 @@ class Document:
                 asdict(loss),
             )
             for loss in losses
+            if loss.reason != PAUSED
         )
 
     def incident(self, incident: Incident) -> bytes:

@@ -1,11 +1,9 @@
 """A stretch of the stream as one trace file in memory, for a download."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 
-from ...stream.model.losses import compact_losses
 from ...stream.recording.excerpts import Excerpt
-from .document import LONGEST_SPAN_NS, Document
+from .document import LONGEST_SPAN_NS, Document, described_losses
 from .file import member_of
 from .windows import SECOND
 
@@ -30,8 +28,7 @@ def _texts(parts: list[Excerpt], ids: Mapping[str, str]) -> Iterator[bytes | mem
     ]
     first = documents[0]
     described = [
-        document.identity()
-        | {"kinestream_counts": {"dropped": [*map(asdict, compact_losses(part.losses))]}}
+        document.identity() | {"kinestream_counts": described_losses(part.losses)}
         for document, part in zip(documents, parts, strict=True)
     ]
     yield first.header(**({"kinestream_parts": described} if len(parts) > 1 else {}))

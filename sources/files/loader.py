@@ -11,7 +11,7 @@ import msgspec
 
 from ...stream.model.digest import Cut
 from ...stream.model.errors import KinestreamError, describe
-from ...stream.model.losses import UNCOUNTED, UNFINISHED_FILE, Loss
+from ...stream.model.losses import PAUSED, UNCOUNTED, UNFINISHED_FILE, Loss
 from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
@@ -186,7 +186,8 @@ def _base_ns(header: dict[str, Any]) -> int:
 def _recorded_losses(header: dict[str, Any]) -> list[Loss]:
     """What was dropped when the file was written is missing from its replay too."""
     types = {"stage": str, "reason": str, "count": int, "start_ns": int, "end_ns": int}
-    dropped = member(member(header, "kinestream_counts", dict) or {}, "dropped", list) or []
+    counts = member(header, "kinestream_counts", dict) or {}
+    dropped = [loss for key in ("dropped", PAUSED) for loss in member(counts, key, list) or []]
     found = [
         [member(one, *typed) for typed in types.items()] for one in dropped if isinstance(one, dict)
     ]

@@ -7,8 +7,10 @@ from ....stream.recording.recording import Recording
 from ....stream.recording.selection import between
 from ....stream.recording.summarise import summarise
 from ....stream.recording.summary import Summary
+from ....stream.wire.store.summaries import as_minutes
 
 EXACT_ROWS = 150_000  # of memory, which is read on the event loop
+_LONGEST_STEP_NS = 3600 * 10**9
 
 
 def summary_of(
@@ -20,4 +22,10 @@ def summary_of(
         return Summary({}, [], period, 0, [], [], [])
     ordered = sorted(selection.periods.items(), key=lambda own: keys.index(own[0].process.key))
     selection.periods = dict(ordered)
-    return summarise(recording, selection, most_rows, with_stacks)
+    summary = summarise(recording, selection, most_rows, with_stacks)
+    for recorded, (_, to_ns) in selection.periods.items() if not most_rows else ():
+        own = summary.processes[recorded.process]
+        if not own.periods["steps"].any():  # while following a job whose steps are longer
+            steps = recording.steps({recorded: (to_ns - _LONGEST_STEP_NS, to_ns)})[recorded]
+            own.periods = as_minutes(steps.between(len(steps) - 1, len(steps)))
+    return summary

@@ -30,8 +30,10 @@ def look_around(tab, page, start_ns, end_ns):
 
     def go_to(from_ns, to_ns):
         page.evaluate(f"location.hash = 'from={from_ns}&to={to_ns}'")
-        asked = f"Math.abs(model.epoch.local(model.summary?.asked_ns?.[0] ?? 0) - model.epoch.local('{from_ns}'))"
-        tab.until(f"{asked} < 1000 && model.summary.flame")
+        asked = "model.epoch.local(model.summary?.asked_ns?.[0] ?? 0)"
+        tab.until(
+            f"Math.abs({asked} - model.epoch.local('{from_ns}')) < 1e3 && model.summary.flame"
+        )
         summary = tab.read("model.summary")
         for process in summary["processes"]:
             del process["key"]
