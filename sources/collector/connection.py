@@ -92,7 +92,7 @@ class Connection:
 
     def _send_orders(self) -> None:
         """Its plan, and how far the sinks have got, which it tells the next agent if we die."""
-        if not (peer := self.peer) or not peer.takes_orders:
+        if not (peer := self.peer):
             return
         delivered_s = max(self._status.delivered_ns.get(peer.process, 0), 0) // 10**9
         plan = self._control.plan_for(peer.process)

@@ -46,7 +46,6 @@ class Peer:
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
         self.process = Process(pid, started_ns=started_ns, helper=True, origin=COLLECTOR)
-        self.takes_orders = "orders" in facts  # an older collector knows only settings
         self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
         by_pid = {
             one.seen_pid: one for one in others if one.seen_pid and one._launch == self._launch

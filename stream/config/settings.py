@@ -20,7 +20,6 @@ EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
 SAMPLED_BIT = 1 << 18
 STACKS_BIT = 1 << 19
-LINK_METADATA_BIT = 1 << 20  # an older agent would take it for part of an op's name
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,6 @@ class Collection:
             | SHAPES_BIT * self.shapes
             | SAMPLED_BIT * (self.samples_ops and not self.has_first_minute)
             | STACKS_BIT * bool(self.stack_hz)
-            | LINK_METADATA_BIT
         )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import socket
 import time
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from .incident import Incident
@@ -35,20 +35,6 @@ OUTSIDE = Origin(has_only_stacks=True)
 HOST_STREAM, HOST_SUMMARY = Origin(is_remote=True), Origin(is_remote=True, is_summarised=True)
 
 
-class _OfOrigin:
-    """A field of `origin` that plug-ins can give, read and set on the process itself."""
-
-    def __set_name__(self, _owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, process: "Process | None", _owner: type) -> bool | None:
-        return getattr(process.origin, self._name) if process else None
-
-    def __set__(self, process: "Process", value: bool | None) -> None:
-        if value is not None:
-            process.origin = process.origin._replace(**{self._name: value})
-
-
 @dataclass(eq=False)
 class Process:
     """A profiled process, or a replayed file. Ids are unique only within one.
@@ -56,7 +42,6 @@ class Process:
     Its source fills in the fields as it learns them.
     """
 
-    origin: Origin = field(default=PLUGIN, kw_only=True)
     pid: int
     host: str = field(default_factory=socket.gethostname)
     name: str = ""
@@ -65,18 +50,14 @@ class Process:
     started_ns: int = field(default_factory=time.time_ns)
     helper: bool = False  # a launcher or a DataLoader worker, and not a rank
     simulated: bool = False
-    derives_spans: _OfOrigin = _OfOrigin()
-    derives_steps: _OfOrigin = _OfOrigin()
+    _: KW_ONLY
+    origin: Origin = PLUGIN
     gpu_status: str = ""  # "on", or why there is no GPU data; empty before CUDA starts
     gpu_lag_ns: int = 0  # the age of the oldest buffer that CUPTI has not handed back
     header: dict[str, Any] = field(default_factory=dict)  # top-level keys for its trace files
     pid_names: dict[int, str] = field(default_factory=dict)
     thread_names: dict[tuple[int, int], str] = field(default_factory=dict)
     key: int = field(default_factory=lambda: next(_keys))  # pids repeat, and this does not
-    lacks_steps: _OfOrigin = _OfOrigin()
-    has_heartbeat: _OfOrigin = _OfOrigin()
-    is_remote: _OfOrigin = _OfOrigin()
-    is_summarised: _OfOrigin = _OfOrigin()
     job: str = ""  # the same on all ranks of one job
     command: str = ""  # its command line, if that is known, without its secrets
     trace_ids: dict[str, str] = field(default_factory=dict)  # of the run that a file has recorded

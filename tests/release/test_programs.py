@@ -4,9 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import kinestream as api
-import pytest
-
 from tests.support import Traces
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -56,19 +53,3 @@ def test_plugins_and_a_subscriber_get_what_they_were_promised(kinestream, start)
     seen = {one["name"]: one for one in map(json.loads, subscriber.succeeds().stdout.splitlines())}
     assert seen["load"]["metadata"] == LOAD and seen["work"]["process"]["helper"]
     assert (seen["work"]["kind"], seen["work"]["duration_ns"]) == ("kernel", 30)
-
-
-FLAGS = {
-    "derives_spans": True,
-    **dict.fromkeys(("derives_steps", "lacks_steps", "has_heartbeat"), False),
-    **dict.fromkeys(("is_remote", "is_summarised"), False),
-}
-
-
-@pytest.mark.parametrize("flag", FLAGS)
-def test_each_flag_of_a_process_is_given_read_and_set_by_itself(flag):
-    given, changed = api.Process(1, **{flag: not FLAGS[flag]}), api.Process(1)
-    assert {name: getattr(changed, name) for name in FLAGS} == FLAGS
-    setattr(changed, flag, not FLAGS[flag])
-    for process in (given, changed):
-        assert {name: getattr(process, name) for name in FLAGS} == FLAGS | {flag: not FLAGS[flag]}

@@ -1,7 +1,7 @@
 /* The bytes on the socket between collector and agent. ../frames.py mirrors this file.
  *
- * A job outlives an upgrade of its agent, so each side sends what was added later only to one that
- * has shown that it knows it. */
+ * A job outlives an upgrade of its agent, so this only grows, and the agent sends what was added
+ * later only to a collector that has shown that it knows it. */
 #pragma once
 #include <assert.h>
 #include <stdint.h>
@@ -21,7 +21,7 @@ enum ks_frame_type {
     KS_FRAME_FACTS = 1,    /* "key=value\0" pairs; the first frame, and again on any change */
     KS_FRAME_SHIPMENT = 2, /* ks_shipment, records, text heads, text bytes */
     KS_FRAME_SETTINGS = 3, /* ks_settings, from the agent */
-    KS_FRAME_ORDERS = 4,   /* ks_orders, from the agent, if the facts have "orders" */
+    KS_FRAME_ORDERS = 4,   /* ks_orders, from the agent */
     KS_FRAME_STACK_ORDERS = 5, /* ks_stack_orders, from the agent, if the facts have "python" */
     KS_FRAME_STACKS = 6,       /* ks_stacks and faulthandler's text, only in answer to those */
 };
@@ -45,7 +45,7 @@ enum ks_kind {
     KS_THREAD_NAME = 34, /* `id` is its pthread_t, by which Python knows it */
     KS_STRETCH = 35, /* `value` is the chance with which its ops were observed; 0 if they were not */
     /* Beginning `id` ops took `value` nanoseconds. All other spans and marks have cost `start_ns`
-     * since the last of these. Only after ks_orders. */
+     * since the last of these. */
     KS_TIMING = 36,
 };
 
@@ -56,7 +56,6 @@ enum ks_kind {
 #define KS_SHAPES KS_BIT(17)
 #define KS_SAMPLED KS_BIT(18) /* ops are observed as ks_plan says */
 #define KS_STACKS KS_BIT(19)
-#define KS_LINK_METADATA KS_BIT(20) /* the agent reads it in a graph's links */
 
 #define KS_ALWAYS 1000000 /* chances are in millionths */
 

@@ -68,7 +68,6 @@ void facts_describe_process(void)
     facts_set_number("pid", getpid());
     facts_set_number("parent_pid", getppid());
     facts_set_number("started_ns", wall_ns());
-    ks_set_fact("orders", "1");
     ks_set_fact("name", program_invocation_short_name);
     describe_command();
     ks_read_environment();

@@ -35,7 +35,7 @@ static _Atomic bool expects_end; /* its parent is about to end it */
 
 /* The shipper's own. Connections are numbered, to tell which of them knows a text. */
 static uint32_t connection, applied_serial;
-static bool connected, agent_is_ending, agent_gives_orders;
+static bool connected, agent_is_ending;
 static _Atomic uint32_t delivered_s;
 static int64_t goodbye_ns;
 
@@ -56,10 +56,8 @@ static bool take_settings(void)
     agent_is_ending |= orders.is_last;
     if (orders.delivered_s)
         delivered_s = orders.delivered_s;
-    if (orders.plan.chance) {
-        agent_gives_orders = true;
+    if (orders.plan.chance)
         sampler_set_plan(&orders.plan);
-    }
     if (!is_open)
         return false;
     stacks_obey(received.stacks);
@@ -106,8 +104,7 @@ static bool collect_and_send(bool leaving)
     queue_take_shared(&from_gpu);
     head.watermark_ns = wall_ns();
     bool has_news = spans_collect(&spans, connection) || from_gpu.first;
-    if (agent_gives_orders)
-        spans_collect_timing(&spans);
+    spans_collect_timing(&spans);
     /* Stretches are cut last and sent first, so the agent has the one around each record. */
     sampler_collect(&queue, !has_news);
     has_news |= queue.first != NULL;
@@ -148,7 +145,7 @@ static bool try_to_ship(bool leaving)
         }
         ks_set_fact("reconnected", atomic_exchange(&has_missed_some, true) ? "1" : "");
         connection++;
-        agent_is_ending = agent_gives_orders = false;
+        agent_is_ending = false;
         settings_serial = applied_serial = 0; /* each agent counts for itself */
     }
     bool sent =

@@ -1,7 +1,6 @@
 #include "graphs.h"
 #include "../core/sampler.h"
 #include "../core/spans.h"
-#include "../core/state.h"
 #include "load.h"
 
 #include <stdio.h>
@@ -144,7 +143,7 @@ static char *print_metadata(char *end, const struct text *collective)
 static uint32_t lasting_link(struct enclosing spans)
 {
     char bytes[METADATA_BYTES + 2 * KS_LINK_NAME_BYTES + 8], *end = bytes;
-    if (spans.collective && collecting(KS_LINK_METADATA))
+    if (spans.collective)
         end = print_metadata(end, spans.collective);
     sprintf(end, "%.*s\x1f%.*s", KS_LINK_NAME_BYTES, spans.op ? spans.op->bytes : "",
             KS_LINK_NAME_BYTES, spans.annotation ? spans.annotation->bytes : "");
