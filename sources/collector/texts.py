@@ -1,7 +1,6 @@
 """Turns the collector's texts into names and arguments, spelled as Kineto spells them."""
 
 import contextlib
-import json
 import re
 import struct
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 import cxxfilt
 
 from ...stream.model.catalog import CATALOG, MetadataTypeError, check_user_field
-from ...stream.model.metadata import encode_metadata
+from ...stream.model.metadata import decode_json, encode_metadata, encode_shallow_metadata
 from .frames import ProtocolError
 
 Described = tuple[str, dict[str, Any]]
@@ -72,8 +71,8 @@ def describe_text(text_type: int, content: bytes, warn: Callable[[str], None]) -
 
 
 def _user_metadata(content: bytes, warn: Callable[[str], None]) -> bytes:
-    try:
-        values = json.loads(content.decode(errors="replace"))
+    with contextlib.suppress(ValueError, RecursionError):
+        values = decode_json(content)
         if isinstance(values, dict):
             for name in values.keys() & CATALOG.keys():
                 try:
@@ -81,9 +80,7 @@ def _user_metadata(content: bytes, warn: Callable[[str], None]) -> bytes:
                 except MetadataTypeError as error:
                     warn(f"{error}; it was left out")
                     del values[name]
-            return encode_metadata(values)
-    except (ValueError, RecursionError, TypeError):
-        pass
+            return encode_shallow_metadata(values)
     warn("a span's metadata is over 64 KiB or nested too deeply, and was left out")
     return encode_metadata({"metadata left out": True})
 

@@ -1,6 +1,5 @@
 """Decodes many events at once, and leaves the arguments of the usual ones as text."""
 
-import json
 from decimal import Decimal
 from operator import attrgetter
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw
 
+from ...stream.model.metadata import MAX_NESTING, decode_json
 from .unpacking import NotATraceError
 
-MAX_NESTING = 100
 # Up to this many microseconds, a float holds the nanoseconds. Kineto's base time keeps them so.
 _LATEST_EXACT_US = 1 << 43
 _NO_ARGS = Raw(b"{}")
@@ -37,7 +36,8 @@ class Event(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     bp: str | msgspec.UnsetType = UNSET
 
     def as_dict(self, args: bytes | Raw | None = None) -> dict[str, Any]:
-        event = {key: one for key, one in msgspec.structs.asdict(self).items() if one is not UNSET}
+        members = msgspec.structs.asdict(self).items()
+        event = {key: value for key, value in members if value is not UNSET}
         event["args"] = _decode_args(args or self.args)
         return event
 
@@ -53,10 +53,7 @@ _decode_late = msgspec.json.Decoder(list[_LateEvent]).decode
 
 def _decode_args(text: bytes | Raw) -> Any:
     try:
-        try:
-            return msgspec.json.decode(text)
-        except msgspec.DecodeError:  # a lone surrogate, or a number past a float's range
-            return json.loads(bytes(text))
+        return decode_json(bytes(text))
     except RecursionError:
         raise TooDeepError from None
     except ValueError:
@@ -82,7 +79,7 @@ class BatchDecoder:
     def _decode_usual(self, text: str) -> list[Any]:
         if not self._is_late:
             events = _decode_usual(text)
-            floats = [one for one in map(attrgetter("ts"), events) if type(one) is float]
+            floats = [time for time in map(attrgetter("ts"), events) if type(time) is float]
             if not floats or -_LATEST_EXACT_US < min(floats) <= max(floats) < _LATEST_EXACT_US:
                 return events
             self._is_late = True

@@ -16,8 +16,8 @@ from ...stream.model.rows import NO_TIME
 from ...stream.wire.nats.schema import Time
 from .decoding import Event
 from .index import Index, IndexBuilder
+from .interpreter import EventInterpreter, as_columns
 from .lanes import Lanes
-from .meanings import Meanings, as_columns
 from .spool import Spool
 from .values import checked_metadata, column_of_nanoseconds, nanoseconds
 
@@ -56,26 +56,25 @@ class EventReader:
     def __init__(self, spool: Spool, for_answers: bool = False) -> None:
         self.contents = Contents()
         self._spool, self._index = spool, IndexBuilder()
-        self._meanings = Meanings(self.contents.lanes, spool, for_answers)
+        self._interpreter = EventInterpreter(self.contents.lanes, spool, for_answers)
         self._begun: defaultdict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
-        self._rows: list[tuple[bytes, Any, Any]] = []  # each meaning, time and duration
+        self._rows: list[tuple[bytes, Any, Any]] = []  # each packed, with its time and duration
 
     def read(self, events: list[Any]) -> None:
         """It takes the events apart."""
         if not events or not isinstance(events[0], Event):
             self._read_each(events)
             return
-        spans = [one for one in events if one.ph == "X" and one.id is one.s is one.bp is UNSET]
-        others = [
-            one.as_dict()
-            for one in (events if len(spans) < len(events) else ())
-            if not (one.ph == "X" and one.id is one.s is one.bp is UNSET)
-            and not (one.cat in _REDRAWN_FLOWS and one.ph in _FLOWS)
-        ]
-        self._read_each([one for one in others if one["ph"] == "M"])
+        spans, others = [], []
+        for event in events:
+            if event.ph == "X" and event.id is event.s is event.bp is UNSET:
+                spans.append(event)
+            elif not (event.cat in _REDRAWN_FLOWS and event.ph in _FLOWS):
+                others.append(event.as_dict())
+        self._read_each([event for event in others if event["ph"] == "M"])
         times, durations = ([*map(attrgetter(key), spans)] for key in ("ts", "dur"))
-        self._index_rows(self._meanings.of_spans(spans), times, durations)
-        self._read_each([one for one in others if one["ph"] != "M"])
+        self._index_rows(self._interpreter.columns_of(spans), times, durations)
+        self._read_each([event for event in others if event["ph"] != "M"])
 
     def _read_each(self, events: list[Any]) -> None:
         skipped = self.contents.skipped
@@ -97,8 +96,8 @@ class EventReader:
             elif event != {}:  # XLA ends its list with one
                 skipped[MALFORMED] += 1
         if self._rows:
-            (meanings, times, durations), self._rows = zip(*self._rows, strict=True), []
-            self._index_rows(as_columns(meanings), times, durations)
+            (packed, times, durations), self._rows = zip(*self._rows, strict=True), []
+            self._index_rows(as_columns(packed), times, durations)
 
     def finish(self) -> Contents:
         unfinished = []
@@ -107,13 +106,13 @@ class EventReader:
             marked = (args if isinstance(args, dict) else {}) | {"unfinished": True}
             unfinished.append(event | {"ph": "i", "s": "t", "args": marked})
         self._read_each(unfinished)
-        self.contents.has_steps = self._meanings.has_steps
+        self.contents.has_steps = self._interpreter.has_steps
         self._spool.flush()
         self.contents.index = self._index.finish()
         return self.contents
 
     def _add(self, event: dict[str, Any], duration: Any) -> None:
-        self._rows.append((self._meanings.of(event), event.get("ts"), duration))
+        self._rows.append((self._interpreter.packed_row_of(event), event.get("ts"), duration))
 
     def _index_rows(self, rows: Index, times: Sequence[Any], durations: Sequence[Any]) -> None:
         starts, lengths = column_of_nanoseconds(times), column_of_nanoseconds(durations)

@@ -48,7 +48,7 @@ class IndexBuilder:
 
     def finish(self) -> Index:
         columns, self._columns = self._columns, {}
-        return {name: np.frombuffer(one, one.typecode) for name, one in columns.items()}
+        return {name: np.frombuffer(column, column.typecode) for name, column in columns.items()}
 
 
 def reorder(index: Index, rows: Array) -> None:
@@ -61,4 +61,6 @@ def joined(indexes: list[Index]) -> Index:
     """It empties them."""
     if len(indexes) == 1:
         return indexes[0]
-    return {name: np.concatenate([one.pop(name) for one in indexes]) for name in list(indexes[0])}
+    return {
+        name: np.concatenate([index.pop(name) for index in indexes]) for name in list(indexes[0])
+    }

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from .decoding import BatchDecoder, TooDeepError
@@ -44,13 +45,20 @@ def _items_in(text: str, start: int = 0, end: int | None = None) -> int:
 
 
 class Scanner:
-    """After `batches` is exhausted, `header` has the other top-level keys."""
+    """After `batches` is exhausted, `header` has the other top-level keys.
+
+    msgspec decodes what is sound. It cannot find the end of a value, so `json` reads the rest.
+    """
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.header: dict[str, Any] = {}
         self.is_truncated = False
         self.repaired, self.unreadable = Broken(), Broken()
-        self._chunks, self._batches = self._decode(chunks), BatchDecoder()
+        first = next(chunks, b"")
+        self._chunks = codecs.iterdecode(
+            chain([first], chunks), json.detect_encoding(first), "replace"
+        )
+        self._batches = BatchDecoder()
         self._text, self._at, self._value_at, self._lines_before = "", 0, 0, 0
         self._is_exhausted = False
         self._header_chars = self._header_items = 0
@@ -217,9 +225,8 @@ class Scanner:
         wanted = min(unread, most_chars - unread)
         for chunk in self._chunks:
             parts.append(chunk)
-            if (wanted := wanted - len(chunk)) < 0 or (
-                most_items := most_items - _items_in(chunk)
-            ) < 0:
+            wanted -= len(chunk)
+            if wanted < 0 or (most_items := most_items - _items_in(chunk)) < 0:
                 break
         else:
             self._is_exhausted = True
@@ -228,13 +235,3 @@ class Scanner:
 
     def _line(self, at: int) -> int:
         return self._lines_before + self._text.count("\n", 0, at) + 1
-
-    @staticmethod
-    def _decode(chunks: Iterator[bytes]) -> Iterator[str]:
-        first = b""
-        while len(first) < 4 and (chunk := next(chunks, None)) is not None:
-            first += chunk
-        encoding = json.detect_encoding(first)  # by its BOM, or the zeros of UTF-16
-        decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-        yield decoder.decode(first)
-        yield from map(decoder.decode, chunks)

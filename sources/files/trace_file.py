@@ -61,8 +61,7 @@ class FileReader:
             with path.open("rb") as file:
                 if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
                     raise NotATraceError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GiB")
-                unpacker = Unpacker(file)
-                for member, chunks in self._with_progress(unpacker):
+                for member, chunks in Unpacker(file, self._progress).files():
                     self._read_member(found, path, member, chunks)
         except (NotATraceError, OSError) as error:
             return TraceFile(refusal=other_format(path.name) or describe(error))
@@ -72,22 +71,10 @@ class FileReader:
             )
         return found
 
-    def _with_progress(self, unpacker: Unpacker) -> Iterator[tuple[str, Chunks]]:
-        reported = 0
-
-        def telling(chunks: Chunks) -> Chunks:
-            nonlocal reported
-            for chunk in chunks:
-                self._progress(unpacker.bytes_read - reported)
-                reported = unpacker.bytes_read
-                yield chunk
-
-        return ((member, telling(chunks)) for member, chunks in unpacker.files())
-
     def _read_member(self, found: TraceFile, path: Path, member: str, chunks: Chunks) -> None:
         """An archive is read as a folder is."""
         parts = PurePosixPath(member).parts
-        if "captures" in parts[:-1] or any(one[0] == "." and one != ".." for one in parts):
+        if "captures" in parts[:-1] or any(part[0] == "." and part != ".." for part in parts):
             return
         name = f"{path}:{valid_unicode(member)}" if member else str(path)
         try:
@@ -123,7 +110,7 @@ class FileReader:
                 contents.skipped["invalid_json"] = scanner.unreadable.count
             if "kinestream" not in header:  # ours must give what was said live
                 impossible = take_out_impossible(contents, self._spool)
-                found.warnings += (f"{name}: {one}" for one in impossible)
+                found.warnings += (f"{name}: {warning}" for warning in impossible)
             found.traces.append(Trace(name, header, contents, is_unfinished and not key))
 
 

@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from typing import IO, Any
 
@@ -78,9 +79,7 @@ def _refusing(what: str, faults: tuple[type[Exception], ...]) -> Iterator[None]:
 
 def _gunzip(packed: Chunks) -> Chunks:
     """Unlike the gzip module, this gives all that a cut file holds."""
-    pieces = (
-        one[at : at + _GZIP_BYTES] for one in packed for at in range(0, len(one), _GZIP_BYTES)
-    )
+    pieces = iter(partial(_Stream(packed).read, _GZIP_BYTES), b"")
     data = next(pieces, b"")
     while data.strip(b"\0"):
         member = zlib.decompressobj(31)
@@ -98,9 +97,9 @@ def _gunzip(packed: Chunks) -> Chunks:
 
 
 class Unpacker:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.bytes_read = self._size = self._items = 0
-        self._file = file
+    def __init__(self, file: IO[bytes], progress: Callable[[int], object] = lambda _: None) -> None:
+        self._file, self._progress = file, progress
+        self._bytes_read = self._size = self._items = 0
 
     def files(self) -> Iterator[tuple[str, Chunks]]:
         """Each with its name in the archive, or with none. Each must be read before the next."""
@@ -110,31 +109,39 @@ class Unpacker:
                 yield from self._unzip()
                 return
             if first.startswith(_GZIP):
-                # Unpacking is far quicker than parsing, so a first pass makes the refusal quick.
-                for _text in self._within_limits(_gunzip(self._read())):
-                    if self._size > _CHECKED_FIRST_BYTES:
-                        break
-                self.bytes_read = self._size = self._items = self._file.seek(0)
+                Unpacker(self._file)._check_gzip()
         yield from self._unpack("", self._read(), 0)
+
+    def _check_gzip(self) -> None:
+        """Unpacking is far quicker than parsing, so a first pass makes the refusal quick."""
+        for _text in self._within_limits(_gunzip(self._read())):
+            if self._size > _CHECKED_FIRST_BYTES:
+                break
+        self._file.seek(0)
 
     def _read(self) -> Chunks:
         while data := self._file.read(_CHUNK_BYTES):
-            self.bytes_read += len(data)
+            self._advance(len(data))
             yield data
+
+    def _advance(self, size: int) -> None:
+        self._bytes_read += size
+        self._progress(size)
 
     def _unpack(self, name: str, chunks: Chunks, layers: int) -> Iterator[tuple[str, Chunks]]:
         first = b""
         while len(first) < _TAR_AT + len(_TAR) and (chunk := next(chunks, None)) is not None:
             first += chunk
         chunks = chain([first], chunks)
-        packing = next((one for magic, one in _COMPRESSIONS.items() if first.startswith(magic)), ())
+        magic = next(filter(first.startswith, _COMPRESSIONS), None)
         if layers >= _MOST_LAYERS:
             yield name, chunks
         elif first.startswith(_GZIP):
             yield from self._unpack(name, self._within_limits(_gunzip(chunks)), layers + 1)
-        elif packing:
-            file = packing[1](io.BufferedReader(_Stream(chunks)))
-            chunks = _chunks_of(file, packing[0], (OSError, EOFError, lzma.LZMAError))
+        elif magic:
+            compression, open_file = _COMPRESSIONS[magic]
+            file = open_file(io.BufferedReader(_Stream(chunks)))
+            chunks = _chunks_of(file, compression, (OSError, EOFError, lzma.LZMAError))
             yield from self._unpack(name, self._within_limits(chunks), layers + 1)
         elif first.startswith(_TAR, _TAR_AT) and b"\0" in first[:_TAR_AT]:
             yield from self._untar(chunks, layers + 1)
@@ -153,7 +160,7 @@ class Unpacker:
         size = self._file.seek(0, io.SEEK_END)
         with _refusing("zip", _ZIP_FAULTS), zipfile.ZipFile(self._file) as archive:
             for member in archive.infolist():
-                self.bytes_read = min(self.bytes_read + member.compress_size, size)
+                self._advance(min(member.compress_size, size - self._bytes_read))
                 with archive.open(member) as file:
                     inner = self._within_limits(_chunks_of(file, "zip", _ZIP_FAULTS))
                     yield from self._unpack(member.filename, inner, 1)
@@ -162,9 +169,9 @@ class Unpacker:
         for text in texts:
             self._size += len(text)
             self._items += sum(map(text.count, b",[{"))
-            if self._size > FREE_BYTES + BYTES_PER_BYTE * self.bytes_read:
+            if self._size > FREE_BYTES + BYTES_PER_BYTE * self._bytes_read:
                 limit = f"{BYTES_PER_BYTE} times its size"
-            elif self._items > FREE_ITEMS + ITEMS_PER_BYTE * self.bytes_read:
+            elif self._items > FREE_ITEMS + ITEMS_PER_BYTE * self._bytes_read:
                 limit = f"{ITEMS_PER_BYTE} JSON items for each of its bytes"
             else:
                 yield text

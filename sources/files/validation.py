@@ -10,7 +10,7 @@ from ...stream.model.rows import FOREVER, kind_table
 from ...stream.model.text import duration_text, kernel_label
 from .events import Contents
 from .index import Index, Record, reorder
-from .meanings import ON_DEVICE
+from .interpreter import ON_DEVICE
 from .spool import Spool
 
 _APART_NS = 3600 * 10**9
@@ -38,7 +38,7 @@ def take_out_impossible(contents: Contents, spool: Spool) -> Iterator[str]:
     overlong = [
         row
         for row, later in _with_work_inside(index)
-        if row not in untimed and record(row).device in {record(one).device for one in later}
+        if row not in untimed and record(row).device in {record(inner).device for inner in later}
     ]
     for rows, reason, why in (
         (untimed, "no_valid_time", "with no valid time"),

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ...stream.columns.table import Array
-from ...stream.model.metadata import encode_metadata
+from ...stream.model.metadata import encode_shallow_metadata
 from ...stream.model.rows import LATEST_NS, NO_TIME
 from ...stream.model.text import valid_unicode
-from .decoding import MAX_NESTING, TooDeepError
+from .decoding import TooDeepError
 
 _LATEST_US = LATEST_NS // 1000
 
@@ -46,14 +46,10 @@ def whole(value: Any) -> Any:
 
 def take_id(args: dict[str, Any], key: str, least: int) -> int:
     """Move an argument to its column, if it is a number that fits there. If not, `least` - 1."""
-    value = args.get(key)
-    if type(value) is not int:
-        if value is None:
-            return least - 1
-        is_digits = isinstance(value, str) and value.isascii() and value.isdigit()
-        if type(value := int(value) if is_digits and len(value) < 19 else whole(value)) is not int:
-            return least - 1
-    if least <= value < 1 << 62:
+    value = whole(args.get(key))
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
+        value = int(value)
+    if type(value) is int and least <= value < 1 << 62:
         del args[key]
         return value
     return least - 1
@@ -73,22 +69,8 @@ def member(values: dict[str, Any], key: str, wanted: type) -> Any:
     return value if fits else None
 
 
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [one for one in level if isinstance(one, list | dict)]:
-        level = [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
-        depth += 1
-    return depth
-
-
 def checked_metadata(values: dict[str, Any]) -> bytes:
-    if not values:
-        return b""
     try:
-        members = encode_metadata(values)
-    except (TypeError, RecursionError):
+        return encode_shallow_metadata(values) if values else b""
+    except RecursionError:
         raise TooDeepError from None
-    if len(members) > 2 * MAX_NESTING and members.count(b"[") + members.count(b"{") >= MAX_NESTING:
-        if _depth(values) > MAX_NESTING:
-            raise TooDeepError
-    return members

@@ -28,13 +28,13 @@ def read_files(
 ) -> Generator[TraceFile]:
     """In the order given."""
     size = sum(
-        one.stat().st_size * (1 if one.suffix == ".json" else _USUAL_PACKING) for one in paths
+        path.stat().st_size * (1 if path.suffix == ".json" else _USUAL_PACKING) for path in paths
     )
     count = min(
         len(paths), len(os.sched_getaffinity(0)), _MOST_WORKERS, size // _BYTES_FOR_A_WORKER
     )
     # A child could not open /dev/fd/63 or /dev/stdin.
-    if count < 2 or not all(one.is_file() and not one.is_relative_to("/dev") for one in paths):
+    if count < 2 or not all(path.is_file() and not path.is_relative_to("/dev") for path in paths):
         yield from map(FileReader(spool, for_answers, progress).read, paths)
         return
     idle = queue.SimpleQueue[_Worker]()

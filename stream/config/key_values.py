@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ..model.errors import KinestreamError, describe
 
 MAX_BYTES = 1 << 20
+# Among all the encodings that there are, a short file would be misread.
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
 _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(#.*)?|“(.*?)”\s*(?:#.*)?""")
 
 
@@ -23,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(path: Path) -> list[Entry]:
-    from bs4 import UnicodeDammit  # slow to import, and most runs have no such file
+    import chardet  # slow to import, and most runs have no such file
 
     try:
         with path.open("rb") as file:
@@ -32,8 +34,11 @@ def read_entries(path: Path) -> list[Entry]:
         raise ConfigError(f"cannot read {path}: {describe(error)}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, so it is not a configuration file")
-    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup
-    return parse_entries(text or "", str(path))
+    # A Ctrl-Z, with which DOS ends a file, would make it look binary.
+    found = chardet.detect(data.rstrip(b"\x1a"), max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)
+    if (encoding := found["encoding"]) is None:
+        raise ConfigError(f"{path} is not text, so it is not a configuration file")
+    return parse_entries(data.decode(encoding, "replace"), str(path))
 
 
 def parse_entries(text: str, name: str) -> list[Entry]:

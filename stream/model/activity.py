@@ -9,7 +9,7 @@ import numpy as np
 from ..columns.table import Array
 from .catalog import check_user_field
 from .kinds import LINKED, POINTS, Kind
-from .metadata import decode_metadata, encode_metadata
+from .metadata import decode_metadata, encode_shallow_metadata
 from .rows import LATEST_NS, NO_ROWS, NO_TIME, Rows
 from .text import valid_unicode
 
@@ -92,27 +92,33 @@ _READ = (
 
 
 def rows_of(given: Iterable[Activity], pid: int) -> Rows:
-    """Raises MetadataTypeError or ValueError for an activity that cannot be stored."""
+    """Raises TypeError, ValueError or RecursionError for an activity that cannot be stored."""
     listed = list(given)
-    for one in listed:
-        if not 0 <= one.start_ns <= one.end_ns < LATEST_NS:
-            raise ValueError(f"activity {one.name!r} needs 0 <= start_ns <= end_ns")
-        for name, value in one.metadata.items():
+    for activity in listed:
+        if not 0 <= activity.start_ns <= activity.end_ns < LATEST_NS:
+            raise ValueError(f"activity {activity.name!r} needs 0 <= start_ns <= end_ns")
+        for name, value in activity.metadata.items():
             check_user_field(name, value)
     if not listed:
         return NO_ROWS
     return Rows.of(
-        kind=[Kind(one.kind) for one in listed],
-        category=[valid_unicode(one.category or Kind(one.kind).label) for one in listed],
-        name=[valid_unicode(one.name) for one in listed],
-        metadata=[encode_metadata(one.metadata) for one in listed],
-        start_ns=[one.start_ns for one in listed],
-        end_ns=[one.start_ns if one.kind in POINTS else one.end_ns for one in listed],
-        pid=[one.pid or pid for one in listed],
-        tid=[one.tid for one in listed],
-        device=[-1 if one.device is None else one.device for one in listed],
-        id=[0 if one.kind in LINKED else one.external_id or 0 for one in listed],
-        op_id=[one.external_id or 0 if one.kind in LINKED else 0 for one in listed],
-        correlation=[-1 if one.correlation is None else one.correlation for one in listed],
-        orphan=[one.correlation is None for one in listed],
+        kind=[Kind(activity.kind) for activity in listed],
+        category=[
+            valid_unicode(activity.category or Kind(activity.kind).label) for activity in listed
+        ],
+        name=[valid_unicode(activity.name) for activity in listed],
+        metadata=[encode_shallow_metadata(activity.metadata) for activity in listed],
+        start_ns=[activity.start_ns for activity in listed],
+        end_ns=[
+            activity.start_ns if activity.kind in POINTS else activity.end_ns for activity in listed
+        ],
+        pid=[activity.pid or pid for activity in listed],
+        tid=[activity.tid for activity in listed],
+        device=[-1 if activity.device is None else activity.device for activity in listed],
+        id=[0 if activity.kind in LINKED else activity.external_id or 0 for activity in listed],
+        op_id=[activity.external_id or 0 if activity.kind in LINKED else 0 for activity in listed],
+        correlation=[
+            -1 if activity.correlation is None else activity.correlation for activity in listed
+        ],
+        orphan=[activity.correlation is None for activity in listed],
     )

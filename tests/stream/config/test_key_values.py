@@ -88,3 +88,25 @@ def test_any_command_is_typed_or_refused(data):
 def test_any_query_is_a_selection_or_refused(query):
     with contextlib.suppress(ValueError):
         assert Selection.parse(query).kinds and "x" not in query
+
+
+WESTERN = ["plain", "café", "Müller", "ÉTÉ", "ü", "€5", "50°C", "µs", "it’s", "a–b"]
+WORDS = [*WESTERN, "Łódź", "данные", "训练", "실험", "🚀"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "form", ["A={}", "# a note\r\nA={}\r\n\x1a", "#" * 250_000 + "\n" + "A={}\n"], ids=len
+)
+def test_a_word_is_not_misread_however_short_or_long_its_file(tmp_path, encoding, form):
+    for word in WESTERN if encoding == "cp1252" else WORDS:
+        (tmp_path / "a.conf").write_bytes(form.format(word).encode(encoding))
+        assert [entry.value for entry in read_entries(tmp_path / "a.conf")] == [word]
+
+
+def test_an_empty_file_has_no_entries_and_a_binary_one_is_refused(tmp_path):
+    (tmp_path / "a.conf").touch()
+    assert read_entries(tmp_path / "a.conf") == []
+    (tmp_path / "a.conf").write_bytes(bytes(range(256)))
+    with pytest.raises(ConfigError, match=r"a\.conf"):
+        read_entries(tmp_path / "a.conf")

@@ -1,4 +1,4 @@
-"""What an event means, apart from its times: its kind, its lane, its ids and its record.
+"""Turns an event into its row of the index, but for its times, and its record in the spool.
 
 A trace says the same few thousand things over and over, with other ids. Each is worked out once.
 """
@@ -41,51 +41,47 @@ _pack = struct.Struct(f"{len(_COLUMNS)}q").pack
 _head_of = attrgetter("cat", "name", "pid", "tid")
 
 
-def as_columns(meanings: Sequence[bytes]) -> Index:
-    table = np.frombuffer(b"".join(meanings), np.int64).reshape(-1, len(_COLUMNS))
+def as_columns(packed_rows: Sequence[bytes]) -> Index:
+    table = np.frombuffer(b"".join(packed_rows), np.int64).reshape(-1, len(_COLUMNS))
     return dict(zip(_COLUMNS, table.T, strict=True))
 
 
-class Meanings:
+class EventInterpreter:
     def __init__(self, lanes: Lanes, spool: Spool, for_answers: bool) -> None:
         self.has_steps = False
         self._lanes, self._spool = lanes, spool
-        self._unused = _SERIALS * for_answers
+        self._unused = _SERIALS if for_answers else ()
         self._masked = _IDS + self._unused
         # Empty for an event that keeps one of those numbers among its arguments.
         self._known: dict[object, bytes] = {}
         self._known_bytes = 0
 
-    def of_spans(self, spans: list[Event]) -> Index:
+    def columns_of(self, spans: list[Event]) -> Index:
         if len(self._known) > _MOST_KNOWN or self._known_bytes > _MOST_KNOWN_BYTES:
             self._known, self._known_bytes = {}, 0
         masked, numbers = mask_numbers([*map(attrgetter("args"), spans)], self._masked)
         keys = [*zip(map(_head_of, spans), masked, strict=True)]
-        meanings: list[Any] = [*map(self._known.get, keys)]
+        packed: list[Any] = [*map(self._known.get, keys)]
         is_masked = np.ones(len(spans), np.bool_)
-        for at in () if all(meanings) else [at for at, one in enumerate(meanings) if not one]:
-            if (meaning := self._known.get(keys[at])) is None:
-                meaning = self._known[keys[at]] = self.of(spans[at].as_dict(masked[at]), True)
-            meanings[at], is_masked[at] = meaning or self.of(spans[at].as_dict()), bool(meaning)
-        rows, (span_id, old_id, correlation, sequence) = as_columns(meanings), numbers[:4]
+        for at in [at for at, row in enumerate(packed) if not row]:
+            if keys[at] not in self._known:
+                self._known[keys[at]] = self.packed_row_of(spans[at].as_dict(masked[at]), True)
+            is_masked[at] = bool(known := self._known[keys[at]])
+            packed[at] = known or self.packed_row_of(spans[at].as_dict())
+        rows, (span_id, old_id, correlation, sequence) = as_columns(packed), numbers[:4]
         span_id = np.where(span_id > 0, span_id, old_id)
         number = np.where(rows["kind"] == Kind.CPU_OP.value, sequence, correlation)
-        return rows | {
-            "id": np.where(is_masked & (rows["id"] == 1) & (span_id > 0), span_id, rows["id"]),
-            "number": np.where(
-                is_masked & (rows["number"] == 1) & (number > 0), number, rows["number"]
-            ),
-        }
+        for name, values in (("id", span_id), ("number", number)):
+            rows[name] = np.where(is_masked & (rows[name] == 1) & (values > 0), values, rows[name])
+        return rows
 
-    def of(self, event: dict[str, Any], is_masked: bool = False) -> bytes:
+    def packed_row_of(self, event: dict[str, Any], is_masked: bool = False) -> bytes:
         """Its values for the index. It takes the event's arguments apart."""
         pid, tid = self._lanes.of(event)
         name, category, args = text(event.get("name")), text(event.get("cat")), event.get("args")
         if not isinstance(args, dict):
             args = {} if args is None else {"value": args}
-        fields = {}
-        if not _USUAL_KEYS.issuperset(event):
-            fields = {key: event[key] for key in event if key not in _USUAL_KEYS}
+        fields = {key: event[key] for key in event if key not in _USUAL_KEYS}
         if not (is_span := event["ph"] in ("X", "B")):
             kind = Kind.COUNTER if event["ph"] == "C" else Kind.INSTANT
             fields = {"ph": event["ph"]} | fields
