@@ -45,8 +45,9 @@ def python_api():
         yield f"python {name}"
         value = getattr(kinestream, name)
         if name in ("Kind", "FieldType"):
-            yield from (f"python {name}.{one.name} = {one.value}" for one in value)
+            yield from (f"python {name}.{member.name}" for member in value)
         elif name == "CATALOG":
+            yield from (f"python CATALOG[{key}]" for key in value)
             yield from (f"python CATALOG[{key}] = {sort.name}" for key, sort in value.items())
         elif not name.endswith("Error") and name != "Session":
             for at, one in enumerate(inspect.signature(value).parameters.values()):
