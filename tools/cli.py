@@ -16,6 +16,7 @@ from ..stream.runtime.observers import say
 from . import commands
 from .own_arguments import hide_secrets_from_ps
 
+_MODULES = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 _START_A_JOB = ("run", "demo", "doctor")  # whose environment must stay as it is
 
 
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands={one.name.replace("_", "-"): None for one in pkgutil.iter_modules(commands.__path__)},
+    commands=dict.fromkeys(module.replace("_", "-") for module in _MODULES),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="kinestream")

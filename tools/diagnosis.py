@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import json
 import os
 import re
 import subprocess
@@ -13,10 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from ..sources.collector.injection import collector_path, without_injection
 from ..sources.collector.job.build import BuildError, find_compiler, writable_cache_folder
 from ..sources.collector.stacks.sampler import ONLY_STALLS
-from ..sources.gpu.cuda_probe import probe
+from ..sources.gpu.cuda_probe import Driver, probe
 from ..sources.gpu.nvml import Nvml
 from ..stream.config.reserve import bytes_to_spare
 from ..stream.config.settings import DEFAULT_PORT, Config
@@ -27,6 +28,7 @@ from .client.remote import fetch
 from .demo import gpu_workload
 
 _SECONDS, _STACKS_SECONDS = 360, 20
+_LIMITED_STACKS = re.compile(rf"(?m)({ONLY_STALLS}: .*?)(?:\. To sample them all the time, (.*))?$")
 _WAIT = "import _kinestream_job as j, sys; j.collector(); print(flush=True); sys.stdin.read()"
 _FIND_CUPTI = "from cuda.pathfinder import load_nvidia_dynamic_lib as f; print(f('cupti').abs_path)"
 # By path, since the job's Python need not have kinestream.
@@ -38,12 +40,21 @@ importlib.import_module(spec.name + ".check").report(sys.argv[2] == "True")
 """
 
 
-class Finding(NamedTuple):
+class Check(NamedTuple):
     # "note" is for something that kinestream runs without.
     verdict: Literal["ok", "note", "FAIL"]
     subject: str
     text: str
     fix: str = ""
+
+
+class _Torch(msgspec.Struct):
+    """What job/check.py has found."""
+
+    version: str = ""
+    cuda: str | None = None
+    observer: str | None = None
+    error: str | None = None
 
 
 def _plain_environment() -> dict[str, str]:
@@ -68,88 +79,75 @@ def run_unprofiled(*command: object) -> subprocess.CompletedProcess[str]:
     )
 
 
-def _driver(probed: dict[str, Any]) -> Finding:
-    if not probed.get("devices"):
+def _driver(driver: Driver) -> Check:
+    if not driver.devices:
         fix = "install NVIDIA's driver, or give the container a GPU; CPU ops work without"
-        return Finding("note", "driver", f"no usable GPU: {probed.get('error', 'no devices')}", fix)
-    major, minor = divmod(probed["driver_version"] // 10, 100)
-    names = ", ".join(device["name"] for device in probed["devices"].values())
-    return Finding("ok", "driver", f"CUDA {major}.{minor}; {names}")
+        return Check("note", "driver", f"no usable GPU: {driver.error or 'no devices'}", fix)
+    major, minor = divmod(driver.version // 10, 100)
+    names = ", ".join(str(device["name"]) for device in driver.devices.values())
+    return Check("ok", "driver", f"CUDA {major}.{minor}; {names}")
 
 
-def _nvml() -> Finding:
+def _nvml() -> Check:
     try:
         nvml = Nvml()
         readings = [nvml.read(uuid) for uuid in nvml.users()]
     except Exception as error:
         fix = "give a container NVIDIA_DRIVER_CAPABILITIES=compute,utility; all else works without"
-        return Finding("note", "NVML", f"no GPU readings: {describe(error)}", fix)
-    if lacking := [name for name in nvml.counters if not any(name in one for one in readings)]:
-        return Finding("note", "NVML", f"this driver or GPU gives no {', '.join(lacking)}")
-    return Finding("ok", "NVML", ", ".join(nvml.counters))
+        return Check("note", "NVML", f"no GPU readings: {describe(error)}", fix)
+    if lacking := [name for name in nvml.counters if not any(name in read for read in readings)]:
+        return Check("note", "NVML", f"this driver or GPU gives no {', '.join(lacking)}")
+    return Check("ok", "NVML", ", ".join(nvml.counters))
 
 
-def _cupti() -> Finding:
+def _cupti() -> Check:
     path = os.environ.get("KINESTREAM_LIBCUPTI")
     if path and not os.path.exists(path):
-        return Finding(
-            "FAIL",
-            "CUPTI",
-            f"KINESTREAM_LIBCUPTI names {path}, which is not there",
-            "correct or unset it",
-        )
+        text = f"KINESTREAM_LIBCUPTI names {path}, which is not there"
+        return Check("FAIL", "CUPTI", text, "correct or unset it")
     if path := path or run_unprofiled(sys.executable, "-c", _FIND_CUPTI).stdout.strip():
-        return Finding("ok", "CUPTI", path)
+        return Check("ok", "CUPTI", path)
     fix = "pip install nvidia-cuda-cupti (or -cu12); a CUDA build of PyTorch brings its own"
-    return Finding("note", "CUPTI", "no libcupti in this environment or on the system", fix)
+    return Check("note", "CUPTI", "no libcupti in this environment or on the system", fix)
 
 
-def _compiler() -> Finding:
+def _compiler() -> Check:
     if compiler := find_compiler():
-        return Finding("ok", "compiler", " ".join(compiler))
+        return Check("ok", "compiler", " ".join(compiler))
     fix = "install g++ or set CXX; or run `kinestream doctor --build` while building the image"
-    return Finding("note", "compiler", "no C++ compiler, which PyTorch ops need once", fix)
+    return Check("note", "compiler", "no C++ compiler, which PyTorch ops need once", fix)
 
 
-def _torch(python: str, build: bool) -> Iterator[Finding]:
+def _torch(python: str, build: bool) -> Iterator[Check]:
     job_package = collector_path().parents[1] / "job" / "__init__.py"
     try:
-        found = json.loads(
-            run_unprofiled(python, "-c", _CHECK_TORCH, job_package, build).stdout.splitlines()[-1]
-        )
+        printed = run_unprofiled(python, "-c", _CHECK_TORCH, job_package, build).stdout
+        torch = msgspec.json.decode(printed.splitlines()[-1], type=_Torch)
     except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
         reason = describe(error) if isinstance(error, OSError) else "it gave no answer"
-        yield Finding(
-            "FAIL", "torch", f"cannot ask {python}: {reason}", "give the job's Python with --python"
-        )
+        fix = "give the job's Python with --python"
+        yield Check("FAIL", "torch", f"cannot ask {python}: {reason}", fix)
         return
-    if "version" not in found:
+    if not torch.version:
         fix = "if the job has its own environment, name its Python with --python"
-        yield Finding("FAIL" if build else "note", "torch", found["error"], fix)
+        yield Check("FAIL" if build else "note", "torch", str(torch.error), fix)
         return
-    yield Finding(
-        "ok",
-        "torch",
-        f"{found['version']} ({'CUDA ' + found['cuda'] if found['cuda'] else 'no CUDA'})",
-    )
-    if "error" in found:
-        yield Finding("FAIL", "observer", found["error"], "install g++ 10 or later, or set CXX")
-    elif found["observer"]:
-        yield Finding("ok", "observer", found["observer"])
+    cuda = f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"
+    yield Check("ok", "torch", f"{torch.version} ({cuda})")
+    if torch.error is not None:
+        yield Check("FAIL", "observer", torch.error, "install g++ 10 or later, or set CXX")
+    elif torch.observer:
+        yield Check("ok", "observer", torch.observer)
     else:
-        yield Finding(
-            "note",
-            "observer",
-            "not built yet; the first job will build it",
-            "kinestream doctor --build",
-        )
+        text = "not built yet; the first job will build it"
+        yield Check("note", "observer", text, "kinestream doctor --build")
 
 
-def _stacks(python: str) -> Finding:
+def _stacks(python: str) -> Check:
     """Profiles a job that waits, and asks its agent where it is."""
     command = sys.executable, "-m", "kinestream", "run", "--listen", "127.0.0.1:0", "--no-trace"
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    groups: list[object] = []
+    has_stacks = False
     with subprocess.Popen(
         [*command, "--", python, "-c", _WAIT], env=_plain_environment(), errors="replace", **pipes
     ) as run:
@@ -157,33 +155,29 @@ def _stacks(python: str) -> Finding:
         url = next(filter(None, (re.search(r"http://\S+", line) for line in run.stderr)), None)
         deadline = time.monotonic() + _STACKS_SECONDS
         if url and run.stdout.readline():
-            while not groups and time.monotonic() < deadline:
+            while not has_stacks and time.monotonic() < deadline:
                 time.sleep(0.1)
-                groups = [
-                    one for job in fetch(url[0], "stacks", None)["jobs"] for one in job["groups"]
-                ]
+                has_stacks = any(job["groups"] for job in fetch(url[0], "stacks", None)["jobs"])
         said = run.communicate()[1]
-    if limited := re.search(
-        rf"({ONLY_STALLS}: .*?)(?:\. To sample them all the time, (.*))?$", said, re.M
-    ):
-        return Finding("note", "stacks", limited[1], limited[2] or "")
-    if groups:
-        return Finding("ok", "stacks", "sampled from outside the job")
-    return Finding("note", "stacks", f"none came from {python}", "use CPython 3.8 to 3.15")
+    if limited := _LIMITED_STACKS.search(said):
+        return Check("note", "stacks", limited[1], limited[2] or "")
+    if has_stacks:
+        return Check("ok", "stacks", "sampled from outside the job")
+    return Check("note", "stacks", f"none came from {python}", "use CPython 3.8 to 3.15")
 
 
-def _port(config: Config) -> Finding:
+def _port(config: Config) -> Check:
     try:
         with open_port(config.listen) as port:
             if config.listen or port.getsockname()[1] == DEFAULT_PORT:
-                return Finding("ok", "port", f"{url_of(port)} is free")
+                return Check("ok", "port", f"{url_of(port)} is free")
         text = f"{DEFAULT_PORT} is taken, so a free port will be used"
-        return Finding("note", "port", text, "choose a fixed one for Prometheus with --listen")
+        return Check("note", "port", text, "choose a fixed one for Prometheus with --listen")
     except KinestreamError as error:
-        return Finding("FAIL", "port", str(error), "choose another with --listen")
+        return Check("FAIL", "port", str(error), "choose another with --listen")
 
 
-def _folders(config: Config) -> Iterator[Finding]:
+def _folders(config: Config) -> Iterator[Check]:
     existed = config.trace_dir.exists()
     try:
         check_trace_dir(config.trace_dir)
@@ -194,43 +188,42 @@ def _folders(config: Config) -> Iterator[Finding]:
             f"for a quota of {quota_mb:,.0f}"
         )
         fix = "" if free_mb >= quota_mb else "lower --keep-mb or --store-mb"
-        yield Finding("note" if fix else "ok", "traces", text, fix)
+        yield Check("note" if fix else "ok", "traces", text, fix)
     except KinestreamError as error:
-        yield Finding("FAIL", "traces", str(error), "choose another folder with --trace-dir")
+        yield Check("FAIL", "traces", str(error), "choose another folder with --trace-dir")
     if not existed:
         with contextlib.suppress(OSError):
             config.trace_dir.rmdir()
     try:
-        yield Finding("ok", "cache", writable_cache_folder())
+        yield Check("ok", "cache", writable_cache_folder())
     except BuildError as error:
-        yield Finding("FAIL", "cache", str(error), "set KINESTREAM_CACHE_DIR")
+        yield Check("FAIL", "cache", str(error), "set KINESTREAM_CACHE_DIR")
 
 
-def _kernel() -> Finding:
+def _kernel() -> Check:
     with tempfile.TemporaryDirectory() as folder:
         options = "--listen", "127.0.0.1:0", "--trace-dir", folder
         job = sys.executable, "-m", gpu_workload.__name__, 0
         done = run_unprofiled(sys.executable, "-m", "kinestream", "run", *options, "--", *job)
-        traces = [
-            json.loads(gzip.decompress(path.read_bytes())) for path in Path(folder).rglob("*.gz")
-        ]
+        paths = Path(folder).rglob("*.gz")
+        traces = [msgspec.json.decode(gzip.decompress(path.read_bytes())) for path in paths]
     events = (event for trace in traces for event in trace["traceEvents"])
-    arrived = {(e["args"].get("Op name"), e["name"]) for e in events if e.get("cat") == "kernel"}
+    kernels = (event for event in events if event.get("cat") == "kernel")
+    arrived = {(kernel["args"].get("Op name"), kernel["name"]) for kernel in kernels}
     if arrived == {(op, kernel) for op, kernel, _ in gpu_workload.STEP}:
         simulated = any(trace["kinestream"]["simulated"] for trace in traces)
-        return Finding(
-            "ok", "kernel", "launched, and arrived linked to its op" + " (simulated)" * simulated
-        )
+        text = "launched, and arrived linked to its op"
+        return Check("ok", "kernel", f"{text} (simulated)" if simulated else text)
     reasons = [line for line in done.stderr.splitlines() if "error" in line or "no GPU" in line]
     text = "it arrived, but not linked to its op" if arrived else "it did not arrive"
     fix = "close other profilers, and check that CUPTI's major version is one the driver supports"
-    return Finding("FAIL", "kernel", "; ".join([text, *reasons[:1]]), fix)
+    return Check("FAIL", "kernel", "; ".join([text, *reasons[:1]]), fix)
 
 
-def _findings(config: Config, python: str, build: bool) -> Iterator[Finding]:
-    yield Finding("ok", "collector", str(collector_path()))
-    probed = probe(without_injection(os.environ))
-    yield _driver(probed)
+def _checks(config: Config, python: str, build: bool) -> Iterator[Check]:
+    yield Check("ok", "collector", str(collector_path()))
+    driver = probe(without_injection(os.environ))
+    yield _driver(driver)
     yield _nvml()
     yield _cupti()
     yield _compiler()
@@ -238,15 +231,15 @@ def _findings(config: Config, python: str, build: bool) -> Iterator[Finding]:
     yield _stacks(python)
     yield _port(config)
     yield from _folders(config)
-    if probed.get("devices"):
+    if driver.devices:
         yield _kernel()
 
 
 def diagnose(config: Config, python: str, build: bool) -> int:
     status = 0
-    for finding in _findings(config, python, build):
-        print(f"{finding.verdict:<5} {finding.subject:<10} {printable(finding.text)}", flush=True)
-        if finding.fix:
-            print(f"{'':<17}fix: {finding.fix}")
-        status |= finding.verdict == "FAIL"
+    for check in _checks(config, python, build):
+        print(f"{check.verdict:<5} {check.subject:<10} {printable(check.text)}", flush=True)
+        if check.fix:
+            print(f"{'':<17}fix: {check.fix}")
+        status |= check.verdict == "FAIL"
     return status

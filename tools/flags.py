@@ -17,9 +17,17 @@ from ..stream.config.options import (
     resolve,
 )
 from ..stream.config.selection import FIELDS, Selection
-from ..stream.config.settings import default_url
+from ..stream.config.settings import Config, default_url
 
 Command = Callable[..., int]
+_UNSET = (None, False, ())  # what click gives for a flag that is left out
+
+
+def _help_of(option: Option) -> str:
+    default = getattr(Config, option.name, None)
+    if type(default) in (int, float) and not option.help.endswith("]"):
+        return f"{option.help} [{default:g}]"
+    return f"{option.help} Repeatable." if option.parse in REPEATABLE else option.help
 
 
 def options_named(*names: str) -> Callable[[Command], Command]:
@@ -29,12 +37,8 @@ def options_named(*names: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_config(**arguments: Any) -> int:
-            flags = {option.name: arguments.pop(option.name) for option in options}
-            given = {
-                name: as_text(value)
-                for name, value in flags.items()
-                if value not in (None, False, ())
-            }
+            values = {option.name: arguments.pop(option.name) for option in options}
+            given = {name: as_text(values[name]) for name in values if values[name] not in _UNSET}
             return command(config=resolve(given, options), **arguments)
 
         decorated: Command = with_config
@@ -44,7 +48,7 @@ def options_named(*names: str) -> Callable[[Command], Command]:
                 metavar=option.metavar,
                 is_flag=option.metavar is None or None,  # False would make its value optional
                 multiple=option.parse in REPEATABLE,
-                help=option.help,
+                help=_help_of(option),
             )
             decorated = declare(decorated)
         return decorated
@@ -53,7 +57,7 @@ def options_named(*names: str) -> Callable[[Command], Command]:
 
 
 hub_options, run_options, agent_options = (
-    options_named(*(one.name for one in OPTIONS if one.name not in others))
+    options_named(*(option.name for option in OPTIONS if option.name not in others))
     for others in (JOB_ONLY, HUB_ONLY, HUB_ONLY + JOB_ONLY)
 )
 

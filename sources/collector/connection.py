@@ -23,10 +23,10 @@ from .crowding import Crowding
 from .decoder import Decoder
 from .devices import Devices
 from .gathering import Gatherer, Pace
+from .missing_marks import MissingMarks
 from .peers import LOST_HOOK, Peer, Peers
 from .stacks.sampler import StackSampler
 from .stacks.target import Target
-from .unmarked import Unmarked
 
 GREETING_SECONDS = 10.0
 _RECEIVE_BYTES = 1 << 20
@@ -43,14 +43,14 @@ class Connection:
         devices: Devices,
         pace: Pace,
         targets: set[Target],
-        unmarked: Unmarked,
+        missing_marks: MissingMarks,
     ) -> None:
         self._stream, self._control, self._status = stream, control, status
         self._observers, self._peers, self._devices = observers, peers, devices
         self._reader = frames.FrameReader()
         self._gatherer = Gatherer(pace)
         self._decoder: Decoder | None = None
-        self._targets, self._unmarked = targets, unmarked
+        self._targets, self._missing_marks = targets, missing_marks
         self._stacks: StackSampler | None = None
         self._orders = b""  # the last that were sent
         self._said_goodbye = self._was_blind = self._we_ended = self._hands_over = False
@@ -168,7 +168,7 @@ class Connection:
             self._control.acknowledge(self, 0)
             self._start_stacks(peer, self._decoder)
         self.peer.learn(facts, self._observers)
-        self._unmarked.learn(facts)
+        self._missing_marks.learn(facts)
 
     def _start_stacks(self, peer: Peer, decoder: Decoder) -> None:
         self._targets.add(target := Target(peer, peer.seen_pid, self._send_now))

@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import trio
 
@@ -12,7 +11,7 @@ from ...stream.model.errors import describe
 from ...stream.model.kinds import Kind
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.rows import NO_ROWS, Rows
-from ..gpu.cuda_probe import probe
+from ..gpu.cuda_probe import Driver, probe
 from ..gpu.nvml import Nvml
 from .injection import without_injection
 from .peers import Peer
@@ -26,7 +25,7 @@ class Devices:
     def __init__(self, peers: list[Peer]) -> None:
         self._peers, self._outside = peers, list[Peer]()
         self._wanted, self._has_devices = trio.Event(), trio.Event()
-        self._probed: dict[str, Any] | None = None
+        self._driver: Driver | None = None
         self._readings: dict[Peer, Rows] = {}
 
     @contextlib.contextmanager
@@ -46,16 +45,12 @@ class Devices:
             self._wanted.set()
         if peer.device_uuids:
             self._has_devices.set()
-        if peer.device_uuids and self._probed and "deviceProperties" not in peer.process.header:
-            known = self._probed["devices"]
+        if peer.device_uuids and self._driver and "deviceProperties" not in peer.process.header:
             devices = [
-                {"id": ordinal, **known.get(uuid, {}), "uuid": uuid}
+                {"id": ordinal, **self._driver.devices.get(uuid, {}), "uuid": uuid}
                 for ordinal, uuid in enumerate(peer.device_uuids)
             ]
-            described = {
-                "deviceProperties": devices,
-                "cuda_driver_version": self._probed["driver_version"],
-            }
+            described = {"deviceProperties": devices, "cuda_driver_version": self._driver.version}
             peer.process.header = peer.process.header | described
         return self._readings.pop(peer, NO_ROWS)
 
@@ -63,11 +58,11 @@ class Devices:
         await self._wanted.wait()
         environment = without_injection(os.environ)
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # each job may see other devices
-        probed = await trio.to_thread.run_sync(probe, environment, abandon_on_cancel=True)
-        if "error" not in probed:
-            self._probed = probed
+        driver = await trio.to_thread.run_sync(probe, environment, abandon_on_cancel=True)
+        if not driver.error:
+            self._driver = driver
         elif not self._outside and not any(peer.process.simulated for peer in self._peers):
-            warn(f"traces will lack device properties: {probed['error']}")
+            warn(f"traces will lack device properties: {driver.error}")
         await self._has_devices.wait()
         try:
             nvml = await trio.to_thread.run_sync(Nvml, abandon_on_cancel=True)

@@ -172,11 +172,9 @@ def _shipment(payload: bytes) -> RawShipment:
 
 
 def _stacks(payload: bytes) -> RawStacks:
-    if len(payload) < STACKS.size or not all(
-        0 <= time_ns < LATEST_NS for time_ns in STACKS.unpack_from(payload)
-    ):
+    time_ns, held_ns = STACKS.unpack_from(payload) if len(payload) >= STACKS.size else (-1, -1)
+    if not (0 <= time_ns < LATEST_NS and 0 <= held_ns < LATEST_NS):
         raise ProtocolError("its stacks have no valid time")
-    time_ns, held_ns = STACKS.unpack_from(payload)
     return RawStacks(time_ns, held_ns, payload[STACKS.size :])
 
 

@@ -42,7 +42,7 @@ class Gatherer:
             and raw.serial == self._serial  # or someone waits to hear of it
             and not any(raw.dropped)
             and all(text_id < frames.TEXT_IDS for text_id, _, _ in raw.texts)  # good for one frame
-            and all(one.watermark_ns <= raw.watermark_ns for one in self._held)
+            and all(held.watermark_ns <= raw.watermark_ns for held in self._held)
         )
         self._serial = raw.serial
         if not is_usual:
@@ -50,7 +50,7 @@ class Gatherer:
         self._held.append(raw)
         wait_s = self._pace.wait_s(id(self), now_s) if len(raw.records) > _BUSY_RECORDS else 0
         self.due_s = min(self.due_s, now_s + wait_s)
-        is_enough = sum(len(one.records) for one in self._held) >= _ENOUGH_RECORDS
+        is_enough = sum(len(raw.records) for raw in self._held) >= _ENOUGH_RECORDS
         return self.take() if is_enough or now_s >= self.due_s else []
 
     def take(self) -> list[RawShipment]:
@@ -58,9 +58,9 @@ class Gatherer:
         if len(held) < 2:
             return held
         # As bytes, which is several times faster than field by field.
-        records = np.concatenate([one.records.view(np.uint8) for one in held]).view(frames.RECORD)
+        records = np.concatenate([raw.records.view(np.uint8) for raw in held]).view(frames.RECORD)
         # Each shipment lists all spans that are open, so only the last list holds.
         earlier = records[: len(records) - len(held[-1].records)]
         earlier["kind"][earlier["flags"] & frames.OPEN != 0] = frames.NOTHING
-        texts = [text for one in held for text in one.texts]
+        texts = [text for raw in held for text in raw.texts]
         return [replace(held[-1], records=records, texts=texts)]

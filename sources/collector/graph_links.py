@@ -35,7 +35,7 @@ class GraphLinks:
     def columns(self, links: Array, texts: Array, rows: Rows) -> dict[str, Array]:
         """`links` are ids of `texts`, and 0 for a row that was not captured."""
         distinct, index = factorize(texts.take(links))
-        ops, annotations, fields = np.array([self._parts[one] for one in distinct], object).T
+        ops, annotations, fields = np.array([self._parts[link] for link in distinct], object).T
         distinct, own = factorize(rows["metadata"])
         both = np.array([*distinct, *map(self._marked.__getitem__, distinct)], object)
         metadata = both.take(own + len(distinct) * (links != 0))

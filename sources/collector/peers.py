@@ -31,8 +31,8 @@ _NO_WORK = frozenset({Kind.PYTHON_GC, Kind.OTHER})
 
 def _ancestors(pid: int) -> list[int]:
     found: list[int] = []
-    while len(found) < 16 and (fields := stat_fields(pid)):
-        found.append(pid := int(fields[1]))
+    while len(found) < 16 and (fields := stat_fields(pid)) and (pid := int(fields[1])):
+        found.append(pid)
     return found
 
 
@@ -47,9 +47,7 @@ class Peer:
             raise ProtocolError("its greeting lacks a process id or a start time")
         self.process = Process(pid, started_ns=started_ns, helper=True, origin=COLLECTOR)
         self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
-        by_pid = {
-            one.seen_pid: one for one in others if one.seen_pid and one._launch == self._launch
-        }
+        by_pid = {peer.seen_pid: peer for peer in others if peer._launch == self._launch}
         self._parent = next((by_pid[up] for up in _ancestors(seen_pid) if up in by_pid), None)
         # A short process has ended by the time that it is read, and so may its parent have.
         if not self._parent and (parent_pid := number_in(facts, "parent_pid")):
@@ -89,10 +87,8 @@ class Peer:
         process.pid_names[process.pid] = process.name
         process.simulated = "simulated" in facts
         self._learn_rank(facts)
-        if (version := number_in(facts, "cupti_version")) not in (
-            None,
-            process.header.get("cupti_version"),
-        ):
+        version = number_in(facts, "cupti_version")
+        if version not in (None, process.header.get("cupti_version")):
             process.header = process.header | {"cupti_version": version}
         self.device_uuids = re.findall("[0-9a-f]{32}", facts.get("devices", ""))
         process.gpu_status = facts.get("gpu", "")
@@ -112,42 +108,37 @@ class Peer:
                 self.losses.append(Loss("cupti", f"refused_{kind}", UNCOUNTED, now_ns, now_ns))
 
     def _learn_rank(self, facts: dict[str, str]) -> None:
-        process, parent = self.process, self._parent
+        process = self.process
         process.job = job_in(facts, process.host)
         if found := rank_in(facts):
             self._rank_from, (_, process.rank, process.world_size) = found[:2], found
         told = re.fullmatch("([0-9]{1,9}) ([0-9]{1,9})", facts.get("distributed", ""))
         if told and int(told[2]) > 1:  # a group of one says nothing of the launcher's ranks
-            self._is_distributed, process.rank, process.world_size = (
-                True,
-                int(told[1]),
-                int(told[2]),
-            )
+            self._is_distributed = True
+            process.rank, process.world_size = map(int, told.groups())
         # Under Lightning, the process that starts the others is rank 0 itself.
-        is_launched = self._is_distributed or (found and found[0] != "LOCAL_RANK")
-        if (
-            parent
-            and is_launched
-            and (self._is_distributed or parent._rank_from != self._rank_from)
-        ):
-            parent._launched_ranks = True
+        is_launched = found and found[0] != "LOCAL_RANK" and not self._has_inherited_rank
+        if self._parent and (self._is_distributed or is_launched):
+            self._parent._launched_ranks = True
+
+    @property
+    def _has_inherited_rank(self) -> bool:
+        return bool(self._parent and self._parent._rank_from == self._rank_from)
 
     @property
     def _claim(self) -> tuple[str, int] | None:
         """Its job and its rank, unless it has no rank or has only inherited one."""
-        is_own = self._rank_from != (self._parent._rank_from if self._parent else None)
-        has_one = self._is_distributed or (is_own and self._rank_from)
-        return (
-            (self.process.job, self.process.rank) if has_one and not self.process.helper else None
-        )
+        has_rank = self._is_distributed or (self._rank_from and not self._has_inherited_rank)
+        if not has_rank or self.process.helper:
+            return None
+        return self.process.job, self.process.rank
 
     def check_rank(self, peers: list["Peer"], observers: Observers) -> None:
         if (claim := self._claim) == self._checked_claim:
             return
         self._checked_claim = claim
-        if claim and (
-            twin := next((one for one in peers if one is not self and one._claim == claim), None)
-        ):
+        twins = (peer for peer in peers if peer is not self and peer._claim == claim)
+        if claim and (twin := next(twins, None)):
             text = (
                 f"pids {twin.process.pid} and {self.process.pid} both claim rank {claim[1]}"
                 f"{f' of job {claim[0]}' * bool(claim[0])}, so only one is compared with "
@@ -169,9 +160,9 @@ class Peer:
             parent = parent._parent
         is_alike = parent and parent._rank_from == self._rank_from and not self._is_distributed
         self.rank_peer = parent if is_alike else None
-        self.process.helper = not (
-            self.used_devices or (self._is_distributed and self._has_ops)
-        ) and (bool(self.rank_peer) or self._launched_ranks or not self._has_ops)
+        is_rank = self.used_devices or (self._is_distributed and self._has_ops)
+        looks_like_helper = bool(self.rank_peer) or self._launched_ranks or not self._has_ops
+        self.process.helper = looks_like_helper and not is_rank
         if parent and is_alike and parent._is_distributed:
             for name in ("rank", "world_size", "job"):
                 setattr(self.process, name, getattr(parent.process, name))
@@ -196,11 +187,8 @@ class Peer:
             if (pid, tid) not in self.process.thread_names:
                 name = f"thread {tid}"
                 with contextlib.suppress(OSError):
-                    name = (
-                        (task_folder(self.seen_pid, tid) / "comm")
-                        .read_text(errors="replace")
-                        .strip()
-                    )
+                    comm = task_folder(self.seen_pid, tid) / "comm"
+                    name = comm.read_text(errors="replace").strip()
                 self.process.name_thread(pid, tid, name)
 
 

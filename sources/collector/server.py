@@ -16,9 +16,9 @@ from .backlog import MOST_SERVED, Backlog
 from .connection import Connection
 from .devices import Devices
 from .gathering import Pace
+from .missing_marks import MissingMarks
 from .peers import Peers
 from .stacks.target import Target
-from .unmarked import Unmarked
 
 _CROWDED_SECONDS, _STUCK_SECONDS = 0.05, 10.0
 # A process that has left is read to its end quickly. With hundreds at once, each would stay for
@@ -38,7 +38,7 @@ class Collectors:
         marked: tuple[str, ...] = (),
     ) -> None:
         """`marked` are the functions that the agent's own job has been told to mark."""
-        self._unmarked = Unmarked(marked, observers)
+        self._missing_marks = MissingMarks(marked, observers)
         self._listener, self._control = listener, control
         self._status, self._observers = status, observers
         self._peers = Peers()
@@ -66,9 +66,9 @@ class Collectors:
         async with trio.open_nursery() as nursery:
             read_devices = partial(self.devices.run, self._observers.warn_once)
             nursery.start_soon(keep_running, "the GPUs' readings", read_devices, self._observers)
-            nursery.start_soon(self._unmarked.run)
+            nursery.start_soon(self._missing_marks.run)
             await self._serve_all(send)
-            self._unmarked.finish()
+            self._missing_marks.finish()
             nursery.cancel_scope.cancel()
 
     async def _serve_all(self, send: Sender) -> None:
@@ -123,7 +123,7 @@ class Collectors:
                 return
             stream = trio.SocketStream(trio.socket.from_stdlib_socket(waiting))
             shared = self._control, self._status, self._observers, self._peers, self.devices
-            connection = Connection(stream, *shared, self._pace, self._targets, self._unmarked)
+            connection = Connection(stream, *shared, self._pace, self._targets, self._missing_marks)
             self._connections.add(connection)
             if has_left:
                 self._left.add(connection)

@@ -57,7 +57,7 @@ class Syncs:
         device = self.device_of_context.get(values.get("context", 0), 0)
         values |= {"stream": int(stream), "device": device}
         if values.get("cuda_sync_kind") in _ON_AN_EVENT:
-            before = [one for one in self._events.get(event, ()) if one[0] < correlation]
+            before = [record for record in self._events.get(event, ()) if record[0] < correlation]
             recorded, on_stream = max(before) if before and certain else (-1, -1)
             values |= {
                 "wait_on_stream": on_stream,

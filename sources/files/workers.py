@@ -6,12 +6,12 @@ user's script again.
 
 import contextlib
 import os
-import pickle
 import queue
 import subprocess
 import sys
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from ...stream.model.errors import KinestreamError
@@ -56,25 +56,23 @@ def read_files(
 
 class _Worker:
     def __init__(self, spool: Spool, for_answers: bool) -> None:
-        self._settings = spool.reserve_mb, spool.fd, for_answers
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[spool.fd],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,  # Ctrl-C is for the parent, which ends it
-        )
+        self._pipe, childs_end = Pipe()
+        self._pipe.send((spool.reserve_mb, spool.fd, for_answers))
+        with childs_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=childs_end.fileno(),
+                pass_fds=[spool.fd],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the parent, which ends it
+            )
 
     def read(self, path: Path, progress: Progress) -> TraceFile:
-        requests, answers = self._process.stdin, self._process.stdout
-        assert requests is not None and answers is not None
         try:
-            pickle.dump((path, *self._settings), requests)
-            requests.flush()
-            while isinstance(answer := pickle.load(answers), int):
+            self._pipe.send(path)
+            while isinstance(answer := self._pipe.recv(), int):
                 progress(answer)
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        except (EOFError, OSError):
             status = self._process.wait()
             raise KinestreamError(f"the process that read {path} ended with {status}") from None
         if not isinstance(answer, TraceFile):
@@ -82,25 +80,19 @@ class _Worker:
         return answer
 
     def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(OSError), self._process:
-            pass
+        with self._pipe, self._process:
+            self._process.kill()
 
 
 def _serve() -> None:
-    def answer(value: object) -> None:
-        pickle.dump(value, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
-        sys.stdout.buffer.flush()
-
-    spool = None
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, ConnectionError), Connection(sys.stdin.fileno()) as pipe:
+        reserve_mb, fd, for_answers = pipe.recv()
+        reader = FileReader(Spool(reserve_mb, fd), for_answers, pipe.send)
         while True:
-            path, reserve_mb, fd, for_answers = pickle.load(sys.stdin.buffer)
-            spool = spool or Spool(reserve_mb, fd)
             try:
-                answer(FileReader(spool, for_answers, answer).read(path))
+                pipe.send(reader.read(pipe.recv()))
             except KinestreamError as error:
-                answer(error)
+                pipe.send(error)
 
 
 if __name__ == "__main__":

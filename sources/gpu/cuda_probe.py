@@ -3,11 +3,12 @@
 It runs as a process of its own, so that the agent never loads the driver. It makes no context.
 """
 
-import json
 import subprocess
 import sys
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from ...stream.model.errors import KinestreamError, describe
 
@@ -28,8 +29,13 @@ _ATTRIBUTES = {
 }
 
 
-def probe(environment: Mapping[str, str]) -> dict[str, Any]:
-    """Returns "driver_version" and "devices" by UUID, or else "error"."""
+class Driver(msgspec.Struct):
+    version: int = 0
+    devices: dict[str, dict[str, int | str]] = {}  # the properties of each, by UUID
+    error: str = ""  # why it could not be asked
+
+
+def probe(environment: Mapping[str, str]) -> Driver:
     command = [sys.executable, "-P", "-m", __name__]
     try:
         done = subprocess.run(
@@ -40,10 +46,9 @@ def probe(environment: Mapping[str, str]) -> dict[str, Any]:
             timeout=PROBE_SECONDS,
             check=True,
         )
-        answer: dict[str, Any] = json.loads(done.stdout)
+        return msgspec.json.decode(done.stdout, type=Driver)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        return {"error": describe(error)}
-    return answer
+        return Driver(error=describe(error))
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -53,7 +58,7 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-def _ask_driver() -> dict[str, Any]:
+def _ask_driver() -> Driver:
     from cuda.bindings import driver
 
     checked(driver.cuInit(0))
@@ -69,13 +74,14 @@ def _ask_driver() -> dict[str, Any]:
             number = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
             properties[key] = checked(driver.cuDeviceGetAttribute(number, device))
         devices[checked(driver.cuDeviceGetUuid(device)).bytes.hex()] = properties
-    return {"driver_version": checked(driver.cuDriverGetVersion()), "devices": devices}
+    return Driver(checked(driver.cuDriverGetVersion()), devices)
 
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(_ask_driver()))
+        answer = _ask_driver()
     except Exception as failure:
         is_absent = "NotFound" in type(failure).__name__
         reason = "libcuda.so.1 was not found" if is_absent else describe(failure).splitlines()[0]
-        print(json.dumps({"error": reason}))
+        answer = Driver(error=reason)
+    sys.stdout.buffer.write(msgspec.json.encode(answer))

@@ -57,7 +57,7 @@ class Nvml:
             with contextlib.suppress(nvml.NVMLError):
                 gpu, pids = nvml.nvmlDeviceGetHandleByIndex(index), set[int]()
                 found[nvml.nvmlDeviceGetUUID(gpu).partition("-")[2].replace("-", "")] = pids
-                pids.update(one.pid for one in nvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+                pids.update(user.pid for user in nvml.nvmlDeviceGetComputeRunningProcesses(gpu))
         return found
 
     def _either(self, newer: str, older: str, *arguments: object) -> Any:

@@ -23,12 +23,9 @@ _JOINED_ROWS = 1024
 _LITERAL, _TEXT, _WHOLE, _THOUSANDTHS, _UNCOMMA = range(5)
 
 
-def _call(name: str, *arguments: Array | int) -> int:
-    given = [
-        c_int64(one) if isinstance(one, int) else c_void_p(one.ctypes.data) for one in arguments
-    ]
-    result: int = getattr(_library, name)(*given)
-    return result
+def _call(name: str, *args: Array | int) -> int:
+    given = (c_int64(arg) if isinstance(arg, int) else c_void_p(arg.ctypes.data) for arg in args)
+    return int(getattr(_library, name)(*given))
 
 
 def _whole(values: Array) -> Array:
@@ -71,7 +68,7 @@ def mask_numbers(objects: Sequence[Any], keys: Sequence[str]) -> tuple[list[byte
 
     Texts that differ only in those become equal, at a tenth of the cost of decoding them.
     """
-    text, quoted = b"\0".join([*objects, b""]), b"".join(b'"%b"\0' % one.encode() for one in keys)
+    text, quoted = b"\0".join([*objects, b""]), b"".join(b'"%b"\0' % key.encode() for key in keys)
     numbers, masked = np.full((len(keys), len(objects)), -1), np.empty(len(text), np.uint8)
     given = np.frombuffer(text, np.uint8), len(objects), np.frombuffer(quoted, np.uint8), len(keys)
     size = _call("mask_numbers", *given, numbers, masked)

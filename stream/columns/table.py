@@ -32,7 +32,7 @@ class Table:
     @classmethod
     def of(cls, **values: Any) -> Self:
         """Build a table from lists; a single value is repeated."""
-        arrays = [np.array(one, cls.SCHEMA[name].dtype, ndmin=1) for name, one in values.items()]
+        arrays = [np.array(values[name], cls.SCHEMA[name].dtype, ndmin=1) for name in values]
         return cls(dict(zip(values, map(np.array, np.broadcast_arrays(*arrays)), strict=True)))
 
     @classmethod
@@ -84,7 +84,7 @@ class Table:
         return (type(self)(held) if held else self).where(mask).only(*names)
 
     def without(self, *names: str) -> Self:
-        return type(self)({name: one for name, one in self.columns.items() if name not in names})
+        return type(self)({name: data for name, data in self.columns.items() if name not in names})
 
     def replace(self, **columns: Array) -> Self:
         return type(self)(self.columns | columns)
@@ -96,7 +96,6 @@ def _joined(name: str, schema: Mapping[str, Column], parts: Sequence[Table]) -> 
         return np.concatenate(own)
     joined, at = np.empty(sum(map(len, parts)), np.result_type(schema[name].dtype, *own)), 0
     for part in parts:
-        joined[at : (at := at + len(part))] = (
-            part.columns[name] if name in part.columns else part.default(name)
-        )
+        values = part.columns[name] if name in part.columns else part.default(name)
+        joined[at : (at := at + len(part))] = values
     return joined

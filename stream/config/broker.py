@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
+from .values import parse_names
+
 STREAM = "KINESTREAM"
 EVERY_SUBJECT = "kinestream.>"
 # Activities that a host dropped just before this message, for a hub that has had no earlier one.
@@ -52,8 +54,8 @@ def subject_of(job: str, host: str) -> str:
 
 
 def parse_subjects(text: str) -> tuple[str, ...]:
-    subjects = tuple(dict.fromkeys(re.findall(r"[^\s,]+", text)))
+    subjects = parse_names(text)
     token = r"([A-Za-z0-9_-]+|\*)"
-    if not all(re.fullmatch(rf"kinestream\.(>|{token}\.(>|{token}))", one) for one in subjects):
+    if not all(re.fullmatch(rf"kinestream\.(>|{token}\.(>|{token}))", name) for name in subjects):
         raise ValueError("is not kinestream.JOB.HOST, where either may be *")
     return subjects

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from ..model.kinds import KIND_BY_LABEL, Kind
 from .key_values import ConfigError, Entry
-from .values import parse_id, parse_integer, parse_kinds, parse_number, parse_switch
+from .values import parse_id, parse_integer, parse_kinds, parse_names, parse_number, parse_switch
 
 DEFAULT_SECONDS = 0.5  # Kineto's
 LONGEST_SECONDS = 7 * 86400
@@ -75,30 +74,27 @@ def _log_file(text: str) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _not_negative(number: int) -> int | None:
+def _seconds(text: str, least: float = 0.001) -> float:
+    return parse_number(text, least, LONGEST_SECONDS)
+
+
+def _milliseconds(text: str) -> float:
+    return parse_integer(text, 1, LONGEST_SECONDS * 1000) / 1000
+
+
+def _start_iteration(text: str) -> int | None:
+    number = parse_integer(text, -1, 10**15)  # 0 for the next step
     return None if number < 0 else number
 
 
 _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "ACTIVITY_TYPES": ("activities", parse_kinds),
-    "ACTIVITIES_DURATION_SECS": (
-        "seconds",
-        lambda text: parse_number(text, 0.001, LONGEST_SECONDS),
-    ),
-    "ACTIVITIES_DURATION_MSECS": (
-        "seconds",
-        lambda text: parse_integer(text, 1, LONGEST_SECONDS * 1000) / 1000,
-    ),
+    "ACTIVITIES_DURATION_SECS": ("seconds", _seconds),
+    "ACTIVITIES_DURATION_MSECS": ("seconds", _milliseconds),
     "ACTIVITIES_ITERATIONS": ("iterations", lambda text: parse_integer(text, 0, 10**9) or None),
-    "ACTIVITIES_WARMUP_PERIOD_SECS": (
-        "warmup_seconds",
-        lambda text: parse_number(text, 0, LONGEST_SECONDS),
-    ),
+    "ACTIVITIES_WARMUP_PERIOD_SECS": ("warmup_seconds", lambda text: _seconds(text, least=0)),
     "PROFILE_START_TIME": ("start_ns", _start_ns),
-    "PROFILE_START_ITERATION": (
-        "start_iteration",
-        lambda text: _not_negative(parse_integer(text, -1, 10**15)),  # 0 for the next step
-    ),
+    "PROFILE_START_ITERATION": ("start_iteration", _start_iteration),
     "ACTIVITIES_LOG_FILE": ("log_file", _log_file),
     "ACTIVITIES_MAX_GPU_BUFFER_SIZE_MB": ("backlog_mb", lambda text: parse_integer(text, 1, 65536)),
     "PROFILE_REPORT_INPUT_SHAPES": ("record_shapes", parse_switch),
@@ -109,19 +105,15 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
 _TEXT_FIELDS = ("log_file", "trace_id", "group_trace_id")
 
 
+def _is_foreign(label: str) -> bool:
+    """Kineto gains types faster than we could list them. What is close to one of ours is a slip."""
+    is_ours = label == _LINKS or difflib.get_close_matches(label[:64], KIND_BY_LABEL, 1, 0.8)
+    return not is_ours or label.startswith(("mtia_", "xpu_", "hpu_", "glow_"))
+
+
 def _our_types(entry: Entry, value: str, warn: Callable[[str], None]) -> str:
-    labels = [label for label in re.split(r"[\s,]+", value.lower()) if label]
-    labels = [Kind.INSTANT.label if label == "cpu_instant_event" else label for label in labels]
-    # Kineto gains types faster than we could list them. What is close to one of ours is a slip.
-    foreign = [
-        label
-        for label in labels
-        if label != _LINKS and not difflib.get_close_matches(label[:64], KIND_BY_LABEL, 1, 0.8)
-    ]
-    foreign += [
-        one for one in labels if re.match("(mtia|xpu|hpu|glow)_", one) and one not in foreign
-    ]
-    if foreign:
+    labels = parse_names(value.lower().replace("cpu_instant_event", Kind.INSTANT.label))
+    if foreign := [*filter(_is_foreign, labels)]:
         warn(f"{entry.place}: kinestream does not collect {', '.join(foreign)[:200]}")
     return ",".join(label for label in labels if label not in foreign)
 

@@ -1,5 +1,6 @@
 """What a launcher's environment variables say about a process."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from .settings import is_loopback
@@ -32,15 +33,15 @@ def rank_in(variables: Mapping[str, str]) -> tuple[str, int, int | None] | None:
 
 def job_in(variables: Mapping[str, str], host: str) -> str:
     """A name that all ranks of one job come to, on every host. Empty if there is none."""
-    given, run_id, master, port, slurm, mpi, launch = (
-        variables.get(name, "")
-        for name in (
-            *("KINESTREAM_JOB", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"),
-            *("SLURM_JOB_ID", "PMIX_NAMESPACE", "KINESTREAM_LAUNCH"),
-        )
+    value = defaultdict(str, variables)
+    master, port, run_id = value["MASTER_ADDR"], value["MASTER_PORT"], value["TORCHELASTIC_RUN_ID"]
+    names = (
+        value["KINESTREAM_JOB"],
+        value["SLURM_JOB_ID"] and f"slurm-{value['SLURM_JOB_ID']}" + (port and f"-{port}"),
+        "" if run_id == "none" else run_id,
+        # The one thing that ranks must agree on.
+        master and port and f"{host if is_loopback(master) else master}-{port}",
+        value["PMIX_NAMESPACE"],
+        value["KINESTREAM_LAUNCH"],
     )
-    if master and port:  # the one thing that ranks must agree on
-        master = f"{host if is_loopback(master) else master}-{port}"
-    slurm = slurm and f"slurm-{slurm}{f'-{port}' * bool(port)}"
-    run_id = "" if run_id == "none" else run_id
-    return (given or slurm or run_id or (port and master) or mpi or launch)[:256]
+    return next(filter(None, names), "")[:256]

@@ -108,9 +108,8 @@ class Config:
     @property
     def capture_dir(self) -> Path:
         """Where the capture that `request` schedules goes."""
-        return (
-            self.request.log_file.parent if self.request.log_file else self.trace_dir / "captures"
-        )
+        log_file = self.request.log_file
+        return log_file.parent if log_file else self.trace_dir / "captures"
 
     @property
     def collection(self) -> Collection:

@@ -24,9 +24,8 @@ def parse_moment(text: str) -> Moment:
     ago = re.fullmatch(rf"-(?:{_AMOUNT})+|(?:{_AMOUNT})+ago|now", text.lower())
     if ago:
         amounts = re.findall(_AMOUNT, ago[0])
-        found = time.time_ns() - round(
-            sum(float(n) * _UNITS[unit] for n, unit in amounts) * _SECOND
-        )
+        seconds = sum(float(amount) * _UNITS[unit] for amount, unit in amounts)
+        found = time.time_ns() - round(seconds * _SECOND)
     elif re.fullmatch(r"[0-9]{15,19}", text):  # as our JSON has them
         found = int(text)
     elif re.fullmatch(r"[0-9]{10}", text):  # as `date +%s` has them
@@ -56,8 +55,8 @@ def dated(moment: Moment, first_ns: int, last_ns: int, after_ns: int | None = No
     day = datetime.fromtimestamp(near_ns // _SECOND, moment.tzinfo).date()
     times = [nanoseconds_of(datetime.combine(day + timedelta(at), moment)) for at in (1, 0, -1)]
     if after_ns is not None:
-        return min(one for one in times if one > after_ns)
-    return min(times, key=lambda one: max(first_ns - one, one - last_ns, 0))
+        return min(at_ns for at_ns in times if at_ns > after_ns)
+    return min(times, key=lambda at_ns: max(first_ns - at_ns, at_ns - last_ns, 0))
 
 
 def local_time(time_ns: int) -> datetime:

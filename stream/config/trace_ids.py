@@ -11,18 +11,15 @@ def new_id() -> str:
     return uuid.uuid4().hex
 
 
+def _values_of(*variables: str) -> list[str]:
+    return [os.environ[name] for name in variables if name in os.environ]
+
+
 def default_group_id() -> str:
     """The same for ranks that each start an agent, where their launcher tells them their job."""
-    job = ""
-    if "RANK" in os.environ:
-        job = "".join(
-            os.environ.get(name, "")
-            for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-        )
-    job = job or os.environ.get("PMIX_NAMESPACE", "")
-    job += ".".join(
-        os.environ[name] for name in ("SLURM_JOB_ID", "SLURM_STEP_ID") if name in os.environ
-    )
+    torchrun = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID") if "RANK" in os.environ else ()
+    job = "".join(_values_of(*torchrun)) or os.environ.get("PMIX_NAMESPACE", "")
+    job += ".".join(_values_of("SLURM_JOB_ID", "SLURM_STEP_ID"))
     return uuid.uuid5(uuid.NAMESPACE_URL, valid_unicode(job)).hex if job else new_id()
 
 

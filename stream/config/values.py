@@ -30,9 +30,13 @@ def parse_number(text: str, least: float = 0.0, most: float = 1e9) -> float:
     return number
 
 
+def parse_names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(re.findall(r"[^\s,]+", text)))
+
+
 def parse_kinds(text: str) -> frozenset[Kind]:
-    labels = [label for label in re.split(r"[\s,]+", text.lower()) if label]
-    labels = [label for label in labels if label != "external_correlation"]  # a switch, for us
+    # For us, external correlation is a switch and no kind.
+    labels = [label for label in parse_names(text.lower()) if label != "external_correlation"]
     if not labels:
         raise ValueError("names no kind of activity")
     for label in labels:

@@ -136,7 +136,7 @@ class Correlator:
         # Without its launch, work can still have an op: from its source, or a correlation record.
         alone = (slots < 0) | (work["op_id"] != 0)
         if (is_captured := work["op_id"] <= CAPTURED).any():
-            links |= {one: np.where(is_captured, work[one], links[one]) for one in ("op_id", "op")}
+            links |= {key: np.where(is_captured, work[key], links[key]) for key in ("op_id", "op")}
         alone = (alone & ~is_captured).nonzero()[0]
         if len(alone):
             rows = work.take(alone)

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -36,6 +35,9 @@ class _Sort(IntEnum):
     PROFILER = 4
 
 
+_FINAL_PATIENCE: dict[int, int] = {_Sort.PROFILER: 0, _Sort.MARK: _PATIENCE_WITH_MARKS}
+
+
 class _Source(NamedTuple):
     sort: int = _Sort.NONE
     name: str = ""  # how the names of its boundaries begin
@@ -66,7 +68,7 @@ def _sort_of(name: str) -> int:
 def _fields_in(members: bytes) -> list[int]:
     values = decode_metadata(members)
     given = (values.get(key) for key in ("step", "call_ns", OPTIMIZER_FIELD))
-    return [one if type(one) is int and 0 <= one < 1 << 60 else -1 for one in given]
+    return [value if type(value) is int and 0 <= value < 1 << 60 else -1 for value in given]
 
 
 _sorts, _numbers = Memo(_sort_of, limit=4096), Memo(_number_in, limit=4096)
@@ -75,9 +77,8 @@ _fields = Memo(_fields_in, limit=4096)
 
 def steps_in(rows: Rows) -> tuple[Array, Rows]:
     """The number and the row of each step that has ended, in order."""
-    spans = rows.only("name", "start_ns", "end_ns").where(
-        rows["kind"] == Kind.USER_ANNOTATION.value
-    )
+    is_annotation = rows["kind"] == Kind.USER_ANNOTATION.value
+    spans = rows.only("name", "start_ns", "end_ns").where(is_annotation)
     numbers = _numbers.column(spans["name"], np.int64)
     at = (numbers >= 0).nonzero()[0]
     at = at.take(spans["end_ns"].take(at).argsort())
@@ -119,24 +120,17 @@ class Steps:
             at = at.take(rows["end_ns"].take(at).argsort(kind="stable"))
             rows = self._take_markers(rows, at, open_spans)
         if final and self._passed:
-            self._take_over_if(lambda count, usual: count > max(usual, self._final_patience))
+            self._take_over(_FINAL_PATIENCE.get(self._source.sort, 1))
         return rows, self._as_rows()
-
-    @property
-    def _final_patience(self) -> int:
-        return {_Sort.PROFILER: 0, _Sort.MARK: _PATIENCE_WITH_MARKS}.get(
-            _Sort(self._source.sort), 1
-        )
 
     def _take_markers(self, rows: Rows, at: Array, open_spans: Rows) -> Rows:
         markers = rows.only("name", "start_ns", "end_ns", "metadata").take(at)
-        columns = (one.tolist() for one in markers.columns.values())
+        columns = (column.tolist() for column in markers.columns.values())
         boundaries = [self._boundary(*row) for row in zip(*columns, strict=True)]
         open_ns = int(steps_in(open_spans)[1]["start_ns"].min(initial=FOREVER))
-        own = deque(one for one in boundaries if one.source.sort == _Sort.PROFILER)
-        marked_ns = next(
-            (one.end_ns for one in boundaries if one.source.sort == _Sort.MARK), NO_TIME
-        )
+        own = deque(found for found in boundaries if found.source.sort == _Sort.PROFILER)
+        marks_ns = (found.end_ns for found in boundaries if found.source.sort == _Sort.MARK)
+        marked_ns = next(marks_ns, NO_TIME)
         for place, boundary in zip(at.tolist(), boundaries, strict=True):
             sort = boundary.source.sort
             if sort == _Sort.PROFILER:
@@ -194,14 +188,14 @@ class Steps:
             self._counts[source] += 1
             patience = _PATIENCE_WITH_MARKS if self._source.sort == _Sort.MARK else _PATIENCE
             if self._counts[source] > max(patience, 2 * self._usual[source]):
-                self._take_over_if(lambda count, usual: count > max(1, usual))
+                self._take_over(1)
 
-    def _take_over_if(self, is_enough: Callable[[int, int], bool]) -> None:
-        going_on = [
-            one for one, count in self._counts.items() if is_enough(count, self._usual[one])
-        ]
+    def _take_over(self, patience: int) -> None:
+        """By a source that has passed more often than usual, and than `patience`."""
+        counts, usual = self._counts, self._usual
+        going_on = [source for source in counts if counts[source] > max(patience, usual[source])]
         if going_on:
-            self._source = max(going_on, key=lambda one: one.sort)
+            self._source = max(going_on, key=lambda source: source.sort)
             for boundary in list(self._passed):
                 self._counts.clear()
                 if boundary.source == self._source:
@@ -232,11 +226,8 @@ class Steps:
     def _as_rows(self) -> Rows:
         if not self._found:
             return NO_ROWS
-        pid, (names, starts, ends), self._found = (
-            self._process.pid,
-            zip(*self._found, strict=True),
-            [],
-        )
+        pid, (names, starts, ends) = self._process.pid, zip(*self._found, strict=True)
+        self._found = []
         self._process.name_thread(pid, STEP_TID, "steps")
         return Rows.of(
             kind=Kind.USER_ANNOTATION,

@@ -77,7 +77,7 @@ def _is_list(value: Any, of: Callable[[Any], bool]) -> bool:
 
 
 def _is_shape(value: Any) -> bool:
-    return _is_list(value, _is_int64) or _is_list(value, lambda one: _is_list(one, _is_int64))
+    return _is_list(value, _is_int64) or _is_list(value, lambda item: _is_list(item, _is_int64))
 
 
 _FITS: dict[FieldType, Callable[[Any], bool]] = {
@@ -88,7 +88,7 @@ _FITS: dict[FieldType, Callable[[Any], bool]] = {
     FieldType.STRING: lambda value: isinstance(value, str),
     FieldType.INTEGERS: lambda value: _is_list(value, _is_int64),
     FieldType.INTEGERS_OR_TEXT: lambda value: isinstance(value, str) or _is_list(value, _is_int64),
-    FieldType.STRINGS: lambda value: _is_list(value, lambda one: isinstance(one, str)),
+    FieldType.STRINGS: lambda value: _is_list(value, lambda item: isinstance(item, str)),
     FieldType.SHAPES: lambda value: _is_list(value, _is_shape),
 }
 

@@ -14,7 +14,7 @@ REDACTED = "REDACTED"  # which needs no quotes in a shell, and leaves a URL vali
 _COMMAND_BYTES = 1023  # where the collector cuts a command
 _RELAYED_CHARS = 256  # where a host cuts it for its hub
 
-Span = tuple[int, int]
+Range = tuple[int, int]
 
 _PREFIXES = (
     r"hf_|api_org_|gh[pousr]_|github_pat_|glpat-|sk-|[sr]k_(?:live|test)_|xox[abeprs]-|xapp-|nvapi-"
@@ -138,7 +138,7 @@ def _split(command: str) -> list[str] | None:
     return None
 
 
-def _whole_values(word: str) -> Iterator[Span]:
+def _whole_values(word: str) -> Iterator[Range]:
     start = 0
     while assignment := _ASSIGNMENT.match(word, start):  # as in --env=KEY=value
         start = assignment.end()
@@ -159,7 +159,7 @@ def _without_unnamed(words: list[str]) -> list[str]:
     return clean
 
 
-def _secrets_in(text: str) -> Iterator[Span]:
+def _secrets_in(text: str) -> Iterator[Range]:
     for shape in _COMPILED_SHAPES:
         yield from (found.span(1) for found in shape.finditer(text))
     for found in _BEFORE_A_SECRET.finditer(text):
@@ -179,7 +179,7 @@ def _secrets_in(text: str) -> Iterator[Span]:
         at = spans[0][1] if spans else named.end()
 
 
-def _named_value(text: str, named: re.Match[str]) -> Iterator[Span]:
+def _named_value(text: str, named: re.Match[str]) -> Iterator[Range]:
     name, is_secret = named["name"], is_secret_name(named["name"])
     if not (is_secret and _has_a_value(text, named)):
         word = _WORD.match(text, named.end())
@@ -212,21 +212,21 @@ def _has_a_value(text: str, named: re.Match[str]) -> bool:
             return name.startswith("-")
 
 
-def _value_at(text: str, start: int) -> Span:
+def _value_at(text: str, start: int) -> Range:
     """Where the value that begins here lies, within its quotes."""
     scheme = _SCHEME.match(text, start)
     found = _VALUE.match(text, scheme.end() if scheme else start)
     return found.span(found.lastgroup or 0) if found else (start, start)
 
 
-def _value(text: str, start: int, end: int, name: str = "") -> Iterator[Span]:
+def _value(text: str, start: int, end: int, name: str = "") -> Iterator[Range]:
     if scheme := _SCHEME.match(text, start, end):
         start = scheme.end()
     if not (_NO_SECRET.fullmatch(text, start, end) or has_other_meaning(name, text[start:end])):
         yield start, end
 
 
-def _without(text: str, spans: list[Span]) -> str:
+def _without(text: str, spans: list[Range]) -> str:
     pieces, kept_from = list[str](), 0
     for start, end in sorted(span for span in spans if span[0] < span[1]):
         if start > kept_from or not pieces:

@@ -64,9 +64,8 @@ def _start_job(
         )
     except OSError as error:
         if error.errno == errno.ENOEXEC and command[0] != "/bin/sh":  # a script with no "#!"
-            return _start_job(
-                ["/bin/sh", shutil.which(command[0]) or "", *command[1:]], environment, mask
-            )
+            script = shutil.which(command[0]) or ""
+            return _start_job(["/bin/sh", script, *command[1:]], environment, mask)
         raise CommandError(command[0], describe(error), 126) from None
 
 

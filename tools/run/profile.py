@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ...sources.collector import job
@@ -48,9 +47,7 @@ class Profile(TraceIds):
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(
-        self, _type: object, error: BaseException | None, _traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._has_failed = isinstance(error, Exception)
         self.stop()
 

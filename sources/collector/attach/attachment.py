@@ -82,10 +82,10 @@ class Attachment:
                 script.unlink(missing_ok=True)
 
     def _find_new(self, nursery: trio.Nursery, send: Sender) -> None:
-        self._known = {pid: one for pid, one in self._known.items() if one.is_running}
+        self._known = {pid: known for pid, known in self._known.items() if known.is_running}
         self._answered &= self._known.keys()
-        self._settled = {pid: one for pid, one in self._settled.items() if pid in self._known}
-        self._scripts = {path: one for path, one in self._scripts.items() if path.exists()}
+        self._settled = {pid: event for pid, event in self._settled.items() if pid in self._known}
+        self._scripts = {path: owner for path, owner in self._scripts.items() if path.exists()}
         found = {self._root.pid: self._root} | pythons_under(self._root.pid)
         parents = descendants_of(self._root.pid)
         for pid, candidate in found.items():
@@ -194,6 +194,7 @@ class Attachment:
         pid, answer = struct.unpack("3i", credentials)[0], b""
         async with lifeline:
             with contextlib.suppress(trio.BrokenResourceError):
+                # msgspec would refuse a path that is not UTF-8.
                 await lifeline.send_all(json.dumps(self._variables).encode() + b"\n")
                 answer = bytes(await lifeline.receive_some())
             if answer == b"profiled\n" and pid == self._root.pid:

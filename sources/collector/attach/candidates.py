@@ -74,7 +74,7 @@ def descendants_of(pid: int) -> dict[int, int]:
             children.setdefault(int(fields[1]), []).append(int(name))
     found, parents = dict[int, int](), [pid]
     for parent in parents:
-        own = [one for one in children.get(parent, ()) if one != os.getpid()]
+        own = [child for child in children.get(parent, ()) if child != os.getpid()]
         found |= dict.fromkeys(own, parent)
         parents += own
     return found
@@ -99,9 +99,8 @@ def checked(pid: int) -> Candidate:
     try:
         candidate = Candidate.of(pid)
     except (FileNotFoundError, ProcessLookupError):
-        raise refusal(
-            "there is no such process; `pgrep -af python` lists the likely ones"
-        ) from None
+        fix = "`pgrep -af python` lists the likely ones"
+        raise refusal(f"there is no such process; {fix}") from None
     except PermissionError:
         raise refusal(f"reading it is denied; {RIGHTS_FIX}") from None
     if not candidate.minor:

@@ -55,13 +55,13 @@ def install(is_starting: bool = False) -> None:
     `is_starting` says that Python has yet to run its script.
     """
     _targets[:] = targets()
-    _WATCHED.update(["__main__"], (one.module for one in _targets))
+    _WATCHED.update(["__main__"], (target.module for target in _targets))
     for name in _WATCHED & sys.modules.keys() - ({"__main__"} if is_starting else set()):
         _attach(sys.modules[name])
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
         sys.meta_path.append(Lender())
-    if is_starting and (given := [one for one in _targets if one.is_given]):
+    if is_starting and (given := [target for target in _targets if target.is_given]):
         _part("main_script").ScriptWatch(given, _mark)
 
 

@@ -20,7 +20,7 @@ def awaited_frames(task: Any) -> tuple[str, ...]:
     frames: list[str] = []
     waiter = task.get_coro()
     while len(frames) < _MOST_FRAMES:
-        sort = next((one for one in ("cr", "gi", "ag") if hasattr(waiter, f"{one}_frame")), None)
+        sort = next((key for key in ("cr", "gi", "ag") if hasattr(waiter, f"{key}_frame")), None)
         if sort is None or (frame := getattr(waiter, f"{sort}_frame")) is None:
             break
         frames.append(f"{frame.f_code.co_filename}({frame.f_lineno}): {frame.f_code.co_name}")

@@ -70,8 +70,8 @@ def _abi(torch: ModuleType) -> int:
 
 
 def find_compiler() -> list[str] | None:
-    for command in (os.environ.get("CXX"),) if os.environ.get("CXX") else ("c++", "g++", "clang++"):
-        words = shlex.split(command or "")
+    chosen = os.environ.get("CXX")
+    for words in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if words and shutil.which(words[0]):
             return words
     return None
@@ -87,11 +87,9 @@ def cached_observer(torch: ModuleType) -> str | None:
 
 def build_observer(torch: ModuleType, retry_seconds: float = RETRY_SECONDS) -> str:
     """Return the path of the observer for this torch, compiling it if no one has."""
-    cached = cached_observer(torch)
-    if cached:
+    if cached := cached_observer(torch):
         return cached
-    compiler = find_compiler()
-    if not compiler:
+    if not (compiler := find_compiler()):
         raise BuildError("there is no C++ compiler")
     target = os.path.join(writable_cache_folder(), _file_name(torch))
     with open(target + ".lock", "w") as lock:
@@ -147,6 +145,5 @@ def _compile(torch: ModuleType, compiler: list[str], target: str, log: str) -> N
         os.replace(partial, target)
     except (OSError, subprocess.SubprocessError) as error:
         with open(log, "wb") as file:
-            file.write(
-                f"{error}\n".encode(errors="replace") + (getattr(error, "output", b"") or b"")
-            )
+            file.write(f"{error}\n".encode(errors="replace"))
+            file.write(getattr(error, "output", None) or b"")

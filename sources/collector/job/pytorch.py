@@ -20,7 +20,7 @@ _is_observed = False
 
 def _uses_cupti(_first: object = None, activities: Any = (), *_: object, **__: object) -> bool:
     """Before torch 2.13, Kineto takes CUPTI whatever activities are asked for."""
-    is_cpu_only = [one.name for one in activities] == ["CPU"]
+    is_cpu_only = [activity.name for activity in activities] == ["CPU"]
     return not is_cpu_only or release_of(sys.modules["torch"]) < (2, 13)
 
 

@@ -154,7 +154,7 @@ class span:
     def __exit__(self, *_error: object) -> None:
         if self._others:
             frame = _caller()
-            own = [one for one in self._others if one[0] == frame or not self._key]
+            own = [other for other in self._others if other[0] == frame or not self._key]
             if own:
                 self._others.remove(own[-1])
                 return own[-1][1].__exit__()

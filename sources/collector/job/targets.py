@@ -36,5 +36,5 @@ def targets() -> list[Target]:
         for text in os.environ.get(f"KINESTREAM_{sort.upper()}", "").replace(",", " ").split()
     ]
     own = [Target(sort, text, number=at) for at, (sort, text) in enumerate(given)]
-    named = {(one.module, one.path) for one in own}
-    return own + [one for one in _DEFAULTS if (one.module, one.path) not in named]
+    named = {(target.module, target.path) for target in own}
+    return own + [target for target in _DEFAULTS if (target.module, target.path) not in named]

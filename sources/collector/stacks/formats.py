@@ -23,7 +23,7 @@ class Thread(NamedTuple):
     name: str = ""
 
 
-class Seen(NamedTuple):
+class SeenStack(NamedTuple):
     thread: Thread
     start_ns: int
     end_ns: int
@@ -56,36 +56,32 @@ def logged_start_ns(output: bytes) -> int | None:
     return None
 
 
-def read_recording(trace: bytes, start_ns: int) -> list[Seen]:
+def read_recording(trace: bytes, start_ns: int) -> list[SeenStack]:
     """Of `py-spy record --format chrometrace --threads`. Raises ValueError if it is not one."""
-    by_thread: dict[Thread, list[Seen]] = {}
-    for one in _stacks_in(trace, start_ns):
-        own = by_thread.setdefault(one.thread, [])
+    by_thread: dict[Thread, list[SeenStack]] = {}
+    for seen in _stacks_in(trace, start_ns):
+        own = by_thread.setdefault(seen.thread, [])
         # A generator that yields while it is being read seems to have no caller.
-        if len(own) > 1 and _root(own[-2]) == _root(one) != _root(own[-1]):
+        if len(own) > 1 and _root(own[-2]) == _root(seen) != _root(own[-1]):
             own[-2:] = [own[-2]._replace(end_ns=own[-1].end_ns)]
-        own.append(one)
-    return [one for own in by_thread.values() for one in own]
+        own.append(seen)
+    return [seen for own in by_thread.values() for seen in own]
 
 
-def _root(seen: Seen) -> tuple[str, str]:
+def _root(seen: SeenStack) -> tuple[str, str]:
     return parsed_frame[seen.stack.partition("\n")[0]][:2]
 
 
-def _stacks_in(trace: bytes, start_ns: int) -> Iterator[Seen]:
+def _stacks_in(trace: bytes, start_ns: int) -> Iterator[SeenStack]:
     """At each sample, py-spy ends the frames that have gone and begins the new ones."""
     frames: dict[int, list[str]] = {}
     threads: dict[int, Thread] = {}
     since_us: dict[int, int] = {}
-    try:
-        events = _events.decode(trace)
-    except msgspec.DecodeError as error:
-        raise ValueError(str(error)) from None
-    for event in events:
+    for event in _events.decode(trace):
         ident, own = event.tid, frames.setdefault(event.tid, [])
         if len(own) > 1 and event.ts > since_us[ident]:
             period = start_ns + 1000 * since_us[ident], start_ns + 1000 * event.ts
-            yield Seen(threads[ident], *period, _shared[stack_of(own[1:])])
+            yield SeenStack(threads[ident], *period, _shared[stack_of(own[1:])])
         since_us[ident] = event.ts
         if event.ph == "E":
             del own[-1:]
@@ -102,9 +98,8 @@ def read_dump(text: bytes) -> Iterator[tuple[Thread, str]]:
     for part in text.decode(errors="replace").split("\n\n"):
         heading, *lines = part.split("\n")
         found = [_DUMPED_FRAME.fullmatch(line) for line in reversed(lines)]
-        frames = [
-            _texts[_unescaped(one[3]), _unescaped(one[1]), int(one[2] or 0)] for one in found if one
-        ]
+        places = (match.groups("0") for match in found if match)
+        frames = [_texts[_unescaped(name), _unescaped(file), int(at)] for file, at, name in places]
         if frames and (thread := _DUMPED_THREAD.match(heading)):
             yield Thread(int(thread[2], 16)), _shared[stack_of(frames)]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ....stream.model.stacks import StackNeeds
 from .. import frames
-from .formats import Seen, read_dump
+from .formats import SeenStack, read_dump
 
 _MILLISECOND = 10**6
 _STALLED_NS = 1000 * _MILLISECOND  # with no op, where there are no steps to be overdue
@@ -44,7 +44,7 @@ class InsideStacks:
             self._asked_ns = now_ns
             self._send(frames.stack_orders_frame(frames.TAKE_STACKS))
 
-    def read(self, raw: frames.RawStacks) -> list[Seen]:
+    def read(self, raw: frames.RawStacks) -> list[SeenStack]:
         """Each stack stands for the time since the one before, or since the stall began."""
         start_ns = raw.time_ns - _MILLISECOND
         if self._stalled_ns:
@@ -53,4 +53,5 @@ class InsideStacks:
         self._taken_ns = raw.time_ns
         if raw.held_ns:
             self._asked_ns = 0
-        return [Seen(thread, start_ns, raw.time_ns, stack) for thread, stack in read_dump(raw.text)]
+        dumped = read_dump(raw.text)
+        return [SeenStack(thread, start_ns, raw.time_ns, stack) for thread, stack in dumped]

@@ -10,7 +10,7 @@ from ....stream.model.losses import UNCOUNTED, Loss, merge_losses
 from ....stream.model.process import MAX_LANE_NAMES, Process
 from ....stream.model.rows import Rows
 from ....stream.model.stacks import STAGE, THREAD_LANES, WORKER, WORKER_LANES, Sample, stack_rows
-from .formats import Seen, Thread
+from .formats import SeenStack, Thread
 
 MAX_HELD = 1 << 14
 _LONGEST_JOIN_NS = 500_000_000  # between two recordings
@@ -35,14 +35,14 @@ class StackLanes:
                 self._working, self._last = {self._process.pid}, {}
             self._working.update(tids[np.diff(tids, prepend=-1) != 0].tolist())
 
-    def add(self, seen: Iterable[Seen], hz: int) -> None:
+    def add(self, seen: Iterable[SeenStack], hz: int) -> None:
         """Of the threads that matter. Most others are a library's, and wait all their lives."""
         for thread, start_ns, end_ns, stack in seen:
             tid, name = self._identify(thread)
             if tid in self._working or line_of(stack).is_users:
                 self._hold(Sample(THREAD_LANES + tid, start_ns, end_ns, stack, hz), f"{name} stack")
 
-    def add_worker(self, number: int, seen: Iterable[Seen], hz: int) -> bool:
+    def add_worker(self, number: int, seen: Iterable[SeenStack], hz: int) -> bool:
         """Returns whether it is a DataLoader worker at all. One that has no task is left out."""
         is_worker = False
         for _, start_ns, end_ns, stack in seen:
@@ -98,10 +98,10 @@ class StackLanes:
         """What comes after `clock_ns` stays, so that no stack arrives before the ops in it."""
         held, losses, self._held, self._losses = self._held, self._losses, [], []
         due = []
-        for one in held:
-            if clock_ns < one.end_ns < clock_ns + _CLOCK_STEP_NS:
-                self._held.append(one._replace(start_ns=max(one.start_ns, clock_ns)))
-                one = one._replace(end_ns=clock_ns)
-            if one.start_ns < one.end_ns:
-                due.append(one)
+        for sample in held:
+            if clock_ns < sample.end_ns < clock_ns + _CLOCK_STEP_NS:
+                self._held.append(sample._replace(start_ns=max(sample.start_ns, clock_ns)))
+                sample = sample._replace(end_ns=clock_ns)
+            if sample.start_ns < sample.end_ns:
+                due.append(sample)
         return stack_rows(self._process.pid, due), losses

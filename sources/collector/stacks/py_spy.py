@@ -14,7 +14,7 @@ import trio
 
 from ....stream.model.errors import describe
 from ....stream.model.rows import FOREVER
-from .formats import Seen, logged_start_ns, read_recording
+from .formats import SeenStack, logged_start_ns, read_recording
 from .target import DeniedError, SamplerError, Target
 
 LONGEST_SECONDS = 30  # it then ends by itself, also if the agent has been killed
@@ -35,10 +35,10 @@ def _program() -> str:
     return shutil.which("py-spy") or "py-spy"
 
 
-class Recording:
+class PySpyRun:
     """One run of py-spy, which never stops the process that it reads."""
 
-    def __init__(self, target: Target, hz: int, before: "Recording | None" = None) -> None:
+    def __init__(self, target: Target, hz: int, before: "PySpyRun | None" = None) -> None:
         """`before` is stopped once this one samples, so that there is no gap between them."""
         self.target, self.hz = target, hz
         self.began_ns, self.cpu_ns = time.time_ns(), 0
@@ -46,7 +46,7 @@ class Recording:
         self._before, self._output = before, bytearray()
         self._until_ns = FOREVER  # when its successor began to sample
 
-    async def run(self, seconds: float = LONGEST_SECONDS) -> list[Seen]:
+    async def run(self, seconds: float = LONGEST_SECONDS) -> list[SeenStack]:
         """Until `stop` is set or the process ends, and after `before`. Raises SamplerError."""
         try:
             await self.target.get_access()
@@ -59,7 +59,7 @@ class Recording:
             self._before = None
             self._ended.set()
 
-    def _stop_before(self) -> "Recording | None":
+    def _stop_before(self) -> "PySpyRun | None":
         if self._before:
             self._before.stop.set()
         return self._before
@@ -114,7 +114,7 @@ class Recording:
         os.kill(pid, signal.SIGINT)  # it writes after its next sample
         reading.relative_deadline = _PATIENCE_SECONDS
 
-    def _read(self) -> list[Seen]:
+    def _read(self) -> list[SeenStack]:
         lines = bytes(self._output).splitlines()
         trace = next((line for line in lines if line.startswith((b"[{", b"[]"))), None)
         if trace is None:
@@ -127,5 +127,5 @@ class Recording:
         except ValueError as error:
             raise SamplerError(f"py-spy's recording cannot be read: {error}") from None
         # Its last stack lasts until it next wakes, and would hide its successor's first ones.
-        own = (one for one in seen if one.start_ns < self._until_ns)
-        return [one._replace(end_ns=min(one.end_ns, self._until_ns)) for one in own]
+        own = (stack for stack in seen if stack.start_ns < self._until_ns)
+        return [stack._replace(end_ns=min(stack.end_ns, self._until_ns)) for stack in own]

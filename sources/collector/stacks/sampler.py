@@ -17,7 +17,7 @@ from .. import frames
 from .inside import InsideStacks
 from .lanes import StackLanes
 from .places import places
-from .py_spy import Recording
+from .py_spy import PySpyRun
 from .schedule import Schedule
 from .target import PTRACE_FIX, DeniedError, SamplerError, Target
 from .thread_state import ThreadWatch
@@ -57,7 +57,7 @@ class StackSampler:
         self._workers = Workers(target.peer, targets, self._lanes, self._schedule)
         self._thread = ThreadWatch(target.pid)
         self._inside: InsideStacks | None = None  # while py-spy is given up, or has no place
-        self._recordings: list[Recording] = []  # two while one takes over from the other
+        self._recordings: list[PySpyRun] = []  # two while one takes over from the other
         self._has_ended, self._held_ns, self._failures = False, 0, 0
         self._lapses: list[_Lapse] = []
         self._is_given_up = self._was_read = False
@@ -77,19 +77,20 @@ class StackSampler:
         """Add the stacks that have come, and say up to when there are no more."""
         self._tell_lapses(shipment)
         rows, losses = self._lanes.take(shipment.clock_ns)
-        pending_ns = [one.began_ns for one in (*self._recordings, *self._workers.recordings)]
+        pending_ns = [run.began_ns for run in (*self._recordings, *self._workers.recordings)]
         if self._is_wanted:
             self._lanes.note_work(shipment.rows)
             clock_ns = shipment.clock_ns
             pending_ns.append(self._inside.until_ns(clock_ns) if self._inside else clock_ns)
-        self._process.stack_lag_ns = max([0, *(shipment.clock_ns - one for one in pending_ns)])
+        until_ns = min(pending_ns, default=FOREVER)
+        self._process.stack_lag_ns = max(shipment.clock_ns - until_ns, 0)
         cost_ns = round(_FELT_SHARE * self._schedule.take_cpu_ns()) + self._held_ns
         thread, self._held_ns = self._thread.state(self._needs.suspect_tid), 0
         return replace(
             shipment,
             rows=Rows.concat([shipment.rows, rows]),
             losses=(*shipment.losses, *losses),
-            stacks=StackProgress(min(pending_ns, default=FOREVER), cost_ns, thread),
+            stacks=StackProgress(until_ns, cost_ns, thread),
         )
 
     def _tell_lapses(self, shipment: Shipment) -> None:
@@ -184,10 +185,10 @@ class StackSampler:
 
     def _start(self, nursery: trio.Nursery, hz: int) -> None:
         before = self._recordings[-1] if self._recordings else None
-        self._recordings.append(recording := Recording(self.target, hz, before))
+        self._recordings.append(recording := PySpyRun(self.target, hz, before))
         nursery.start_soon(self._record, recording, before is not None)
 
-    async def _record(self, recording: Recording, is_successor: bool) -> None:
+    async def _record(self, recording: PySpyRun, is_successor: bool) -> None:
         try:
             self._lanes.add(await recording.run(), recording.hz)
             self._schedule.account(recording, time.time_ns())

@@ -2,7 +2,7 @@
 
 from ....stream.config.settings import STACK_HZ
 from ....stream.model.stacks import StackNeeds
-from .py_spy import Recording
+from .py_spy import PySpyRun
 
 SECOND = 10**9
 # Starting py-spy costs as much as 60 samples, so a recording is long unless someone waits for it.
@@ -36,7 +36,7 @@ class Schedule:
     def account_extra(self, cpu_ns: int) -> None:
         self._saved_ns, self._cpu_ns = self._saved_ns - cpu_ns, self._cpu_ns + cpu_ns
 
-    def account(self, ended: Recording, now_ns: int) -> None:
+    def account(self, ended: PySpyRun, now_ns: int) -> None:
         """For a recording of the process itself. Deep stacks and many threads lower the rate."""
         period_ns, cpu_ns = max(now_ns - ended.began_ns, 0), ended.cpu_ns
         self._cpu_ns += cpu_ns
@@ -57,7 +57,7 @@ class Schedule:
         return self.usual_hz
 
     def is_over(
-        self, running: Recording, hz: int, now_ns: int, needed_ns: int, is_watched: bool
+        self, running: PySpyRun, hz: int, now_ns: int, needed_ns: int, is_watched: bool
     ) -> bool:
         """`hz` is the rate that is right now, and `needed_ns` a time that someone waits for."""
         if (age_ns := abs(now_ns - running.began_ns)) < SHORTEST_NS:

@@ -1,6 +1,5 @@
 """Samples a rank's DataLoader workers while it waits for them."""
 
-import itertools
 from collections.abc import Collection
 
 import trio
@@ -9,7 +8,7 @@ from ....stream.model.stacks import END_OF_LANES, WORKER_LANES
 from ..peers import Peer
 from .lanes import StackLanes
 from .places import places
-from .py_spy import Recording
+from .py_spy import PySpyRun
 from .schedule import Schedule
 from .target import SamplerError, Target
 
@@ -23,7 +22,7 @@ class Workers:
         self, rank: Peer, targets: Collection[Target], lanes: StackLanes, schedule: Schedule
     ) -> None:
         """`targets` are all the connected processes."""
-        self.recordings: set[Recording] = set()
+        self.recordings: set[PySpyRun] = set()
         self._rank, self._targets, self._lanes, self._schedule = rank, targets, lanes, schedule
         self._numbers: dict[Target, int] = {}  # the least recently sampled comes first
 
@@ -34,27 +33,25 @@ class Workers:
             return
         self._number_workers()
         busy = {recording.target for recording in self.recordings}
-        for target in itertools.islice([one for one in self._numbers if one not in busy], room):
+        for target in [target for target in self._numbers if target not in busy][:room]:
             if not places().workers.take(target):
                 break
             number = self._numbers[target] = self._numbers.pop(target)
-            self.recordings.add(recording := Recording(target, self._schedule.usual_hz))
+            self.recordings.add(recording := PySpyRun(target, self._schedule.usual_hz))
             nursery.start_soon(self._record, recording, number)
 
     def _number_workers(self) -> None:
         """Each epoch has new ones, which take over the lanes."""
-        own = [
-            one
-            for one in self._targets
-            if one.peer.rank_peer is self._rank and one.peer.python
-            if one.failures < _MOST_FAILURES
+        helpers = [target for target in self._targets if target.peer.rank_peer is self._rank]
+        workers = [
+            target for target in helpers if target.peer.python and target.failures < _MOST_FAILURES
         ]
-        known = {one: number for one, number in self._numbers.items() if one in own}
-        free = (one for one in range(END_OF_LANES - WORKER_LANES) if one not in known.values())
-        self._numbers = dict(zip((one for one in own if one not in known), free, strict=False))
-        self._numbers |= known
+        known = {target: number for target, number in self._numbers.items() if target in workers}
+        new = [target for target in workers if target not in known]
+        free = (lane for lane in range(END_OF_LANES - WORKER_LANES) if lane not in known.values())
+        self._numbers = dict(zip(new, free, strict=False)) | known
 
-    async def _record(self, recording: Recording, number: int) -> None:
+    async def _record(self, recording: PySpyRun, number: int) -> None:
         target = recording.target
         try:
             seen = await recording.run(_SECONDS)

@@ -55,28 +55,32 @@ typedef void complete_callback(void *context, uint32_t stream, uint8_t *buffer, 
                                size_t valid);
 typedef void api_callback(void *user, int domain, uint32_t cbid, const void *data);
 
+/* Each returns a CUptiResult. A libcupti may lack the optional ones, which are then NULL. */
+#define CUPTI_FUNCTIONS(NEEDED, OPTIONAL)                                                          \
+    NEEDED(GetVersion, uint32_t *version)                                                          \
+    NEEDED(GetTimestamp, uint64_t *now)                                                            \
+    NEEDED(GetCallbackName, int domain, uint32_t cbid, const char **name)                          \
+    NEEDED(Subscribe, void **subscriber, api_callback *callback, void *user)                       \
+    NEEDED(Unsubscribe, void *subscriber)                                                          \
+    NEEDED(EnableCallback, uint32_t enable, void *subscriber, int domain, uint32_t cbid)           \
+    NEEDED(SetThreadIdType, int type)                                                              \
+    NEEDED(ActivityRegisterCallbacks, request_callback *request, complete_callback *complete)      \
+    NEEDED(ActivityEnable, int kind)                                                               \
+    NEEDED(ActivityDisable, int kind)                                                              \
+    NEEDED(ActivityFlushAll, uint32_t flags)                                                       \
+    NEEDED(ActivityGetNextRecord, uint8_t *buffer, size_t valid, uint8_t **record)                 \
+    NEEDED(ActivityGetNumDroppedRecords, void *context, uint32_t stream, size_t *dropped)          \
+    NEEDED(ActivityPushExternalCorrelationId, int kind, uint64_t id)                               \
+    NEEDED(ActivityPopExternalCorrelationId, int kind, uint64_t *id)                               \
+    OPTIONAL(GetResultString, int result, const char **name)                                       \
+    OPTIONAL(GetGraphNodeId, void *node, uint64_t *id)                                             \
+    OPTIONAL(GetGraphId, void *graph, uint32_t *id)                                                \
+    OPTIONAL(GetGraphExecId, void *executable, uint32_t *id)          /* from 12.3 */              \
+    OPTIONAL(ActivityEnableRuntimeApi, uint32_t cbid, uint8_t enable) /* from 12.5 */              \
+    OPTIONAL(ActivityEnableDriverApi, uint32_t cbid, uint8_t enable)  /* from 12.5 */
+
+#define CUPTI_POINTER(name, ...) int (*name)(__VA_ARGS__);
 struct cupti {
     uint32_t version;
-    int (*GetVersion)(uint32_t *version);
-    int (*GetTimestamp)(uint64_t *now);
-    int (*GetCallbackName)(int domain, uint32_t cbid, const char **name);
-    int (*Subscribe)(void **subscriber, api_callback *callback, void *user);
-    int (*Unsubscribe)(void *subscriber);
-    int (*EnableCallback)(uint32_t enable, void *subscriber, int domain, uint32_t cbid);
-    int (*SetThreadIdType)(int type);
-    int (*ActivityRegisterCallbacks)(request_callback *request, complete_callback *complete);
-    int (*ActivityEnable)(int kind);
-    int (*ActivityDisable)(int kind);
-    int (*ActivityFlushAll)(uint32_t flags);
-    int (*ActivityGetNextRecord)(uint8_t *buffer, size_t valid, uint8_t **record);
-    int (*ActivityGetNumDroppedRecords)(void *context, uint32_t stream, size_t *dropped);
-    int (*ActivityPushExternalCorrelationId)(int kind, uint64_t id);
-    int (*ActivityPopExternalCorrelationId)(int kind, uint64_t *id);
-    int (*GetResultString)(int result, const char **name); /* may be NULL */
-    int (*GetGraphNodeId)(void *node, uint64_t *id);
-    int (*GetGraphId)(void *graph, uint32_t *id);
-    int (*GetGraphExecId)(void *executable, uint32_t *id); /* NULL before 12.3 */
-    /* NULL before 12.5 */
-    int (*ActivityEnableRuntimeApi)(uint32_t cbid, uint8_t enable);
-    int (*ActivityEnableDriverApi)(uint32_t cbid, uint8_t enable);
+    CUPTI_FUNCTIONS(CUPTI_POINTER, CUPTI_POINTER)
 };

@@ -1,4 +1,5 @@
 #include "load.h"
+#include "../core/facts.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -97,9 +98,7 @@ static void *open_library(void)
 
 static bool is_supported(uint32_t version)
 {
-    char number[16];
-    snprintf(number, sizeof number, "%u", version);
-    ks_set_fact("cupti_version", number);
+    facts_set_number("cupti_version", version);
     if (version < OLDEST_VERSION)
         gpu_status("CUPTI API version %u is older than CUDA 12.1", version);
     else if (version / 10000 > NEWEST_MAJOR)
@@ -115,29 +114,9 @@ bool cupti_load(void)
     const char *missing = NULL;
     if (!library)
         return false;
-#define FIND(name) (*(void **)&cupti.name = dlsym(library, "cupti" #name))
-#define NEED(name) (missing = FIND(name) ? missing : "cupti" #name)
-    NEED(GetVersion);
-    NEED(GetTimestamp);
-    NEED(GetCallbackName);
-    NEED(Subscribe);
-    NEED(Unsubscribe);
-    NEED(EnableCallback);
-    NEED(SetThreadIdType);
-    NEED(ActivityRegisterCallbacks);
-    NEED(ActivityEnable);
-    NEED(ActivityDisable);
-    NEED(ActivityFlushAll);
-    NEED(ActivityGetNextRecord);
-    NEED(ActivityGetNumDroppedRecords);
-    NEED(ActivityPushExternalCorrelationId);
-    NEED(ActivityPopExternalCorrelationId);
-    FIND(GetResultString);
-    FIND(GetGraphNodeId);
-    FIND(GetGraphId);
-    FIND(GetGraphExecId);
-    FIND(ActivityEnableRuntimeApi);
-    FIND(ActivityEnableDriverApi);
+#define FIND(name, ...) *(void **)&cupti.name = dlsym(library, "cupti" #name);
+#define NEED(name, ...) FIND(name) missing = cupti.name ? missing : "cupti" #name;
+    CUPTI_FUNCTIONS(NEED, FIND)
 
     int error = cupti.GetVersion ? cupti.GetVersion(&cupti.version) : 0;
     if (error) {

@@ -16,7 +16,7 @@ _NO_CALL = (
 )
 
 
-class Unmarked:
+class MissingMarks:
     """By launch and name. Another process may yet have a name that one lacks."""
 
     def __init__(self, given: Iterable[str], observers: Observers) -> None:
