@@ -23,7 +23,7 @@ from ..run.launcher import run_job
 @agent_options
 def demo(config: Config, seconds: float, simulated: bool) -> int:
     """Run a bundled workload; on a machine with no GPU, a simulated one."""
-    if not simulated and probe(without_injection(os.environ)).get("devices"):
+    if not simulated and probe(without_injection(os.environ)).devices:
         workload = "kinestream.tools.demo.gpu_workload"
         return run_job(config, [sys.executable, "-P", "-m", workload, str(seconds)])
     os.environ.update(ONE_BLAS_THREAD)

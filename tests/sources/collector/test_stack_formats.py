@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from kinestream.sources.collector.stacks import schedule
 from kinestream.sources.collector.stacks.formats import read_dump, read_recording
 from kinestream.sources.collector.stacks.lanes import MAX_HELD, StackLanes
-from kinestream.sources.collector.stacks.py_spy import Recording
+from kinestream.sources.collector.stacks.py_spy import PySpyRun
 from kinestream.sources.collector.stacks.target import Target
 from kinestream.stream.model.frames import Frame, frames_of
 from kinestream.stream.model.process import Process
@@ -175,9 +175,9 @@ def test_a_slow_recording_leaves_the_time_after_its_successor_began_to_that_one(
     async def hand_over():
         async with trio.open_nursery() as fast_one:
             async with trio.open_nursery() as slow_one:
-                slow_one.start_soon(run, slow := Recording(target, 50))
+                slow_one.start_soon(run, slow := PySpyRun(target, 50))
                 await slow.ready.wait()
-                fast_one.start_soon(run, fast := Recording(target, 200, slow))
+                fast_one.start_soon(run, fast := PySpyRun(target, 200, slow))
                 await fast.ready.wait()
                 began_ns = time.time_ns()
             fast.stop.set()

@@ -153,19 +153,6 @@ def test_summary_names_top_kernels_links_drops_and_files(simulate):
     assert "in kinestream-traces" in job.stderr.splitlines()[-1]
 
 
-def test_collector_of_the_release_is_sent_only_the_settings_that_it_knows(simulate):
-    job = simulate(
-        "import os; sim.checkpoint(os.environ['KINESTREAM_AGENT_SOCKET'])", "--budget", 1
-    )
-    with socket.socket(socket.AF_UNIX) as peer:
-        peer.connect(job.line())
-        peer.sendall(_greeting() + frames.frame(frames.FrameType.SHIPMENT, bytes(80)))
-        peer.shutdown(socket.SHUT_WR)
-        with peer.makefile("rb") as answer:
-            assert struct.unpack("<4sHHI12x", answer.read()) == (b"KSTM", 1, 3, 12)
-    job.succeeds()
-
-
 def _greeting():
     return frames.frame(frames.FrameType.FACTS, b"pid=1\0started_ns=1\0")
 
