@@ -20,7 +20,6 @@ EXTERNAL_CORRELATION_BIT = 1 << 16
 SHAPES_BIT = 1 << 17
 SAMPLED_BIT = 1 << 18
 STACKS_BIT = 1 << 19
-LINK_METADATA_BIT = 1 << 20  # an older agent would take it for part of an op's name
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,6 @@ class Collection:
             | SHAPES_BIT * self.shapes
             | SAMPLED_BIT * (self.samples_ops and not self.has_first_minute)
             | STACKS_BIT * bool(self.stack_hz)
-            | LINK_METADATA_BIT
         )
 
 
@@ -110,9 +108,8 @@ class Config:
     @property
     def capture_dir(self) -> Path:
         """Where the capture that `request` schedules goes."""
-        return (
-            self.request.log_file.parent if self.request.log_file else self.trace_dir / "captures"
-        )
+        log_file = self.request.log_file
+        return log_file.parent if log_file else self.trace_dir / "captures"
 
     @property
     def collection(self) -> Collection:
