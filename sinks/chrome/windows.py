@@ -60,7 +60,7 @@ class Windows:
         self._open: dict[int, _Window] = {}
         self._started_ns: dict[int, int] = {}
         self._unfinished: list[tuple[TraceFile, _Window]] = []
-        self._owed: dict[int, tuple[Loss, ...]] = {}
+        self._unreported: dict[int, tuple[Loss, ...]] = {}
         self._is_failing = False
 
     @property
@@ -99,11 +99,11 @@ class Windows:
         if batch.final:
             for window in self._open.values():
                 self._forget_if_deleted(window, key)
-        if key in self._owed and (batch.final or not self._is_failing):
+        if key in self._unreported and (batch.final or not self._is_failing):
             self._write(self._slot(clock_ns), process, NO_ROWS)
         self._write_notes()
         if batch.final:
-            self._owed.pop(key, None)
+            self._unreported.pop(key, None)
             del self._started_ns[key]
             for window in self._open.values():
                 if key in window.files:
@@ -182,7 +182,7 @@ class Windows:
             self._count(process, rows, "write_failed")
 
     def _write_owed(self, file: TraceFile, window: _Window) -> None:
-        if losses := self._owed.pop(file.document.process.key, ()):
+        if losses := self._unreported.pop(file.document.process.key, ()):
             with contextlib.suppress(OSError):  # they are in the footer too
                 file.append(file.document.note_losses(losses, window.latest_ns))
 
@@ -263,7 +263,7 @@ class Windows:
     def _owe(self, key: int, losses: Sequence[Loss]) -> None:
         """Keep these for the process's next file that can be written."""
         if losses and key in self._started_ns:
-            self._owed[key] = merge_losses((*self._owed.get(key, ()), *losses))
+            self._unreported[key] = merge_losses((*self._unreported.get(key, ()), *losses))
 
     def _report(self, error: OSError) -> None:
         if not self._is_failing:

@@ -9,7 +9,8 @@ from ...stream.analysis.incidents.policy import POLICIES
 from ...stream.analysis.tables.readings import COUNTER, MAX_COUNTERS
 from ...stream.analysis.time.split import PARTS
 from ...stream.config.trace_ids import TraceIds
-from ...stream.model.digest import CPU, Digest
+from ...stream.model.digest import Digest
+from ...stream.model.extent import CPU
 from ...stream.model.process import Process
 from ...stream.model.tally import COUNT, HISTOGRAM_WIDTH, OTHER
 from .exposition import histograms, label_text, samples

@@ -15,7 +15,8 @@ from ...stream.analysis.time.idle import UNOBSERVED
 from ...stream.columns.table import Array
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
-from ...stream.model.digest import CPU, Digest
+from ...stream.model.digest import Digest
+from ...stream.model.extent import CPU
 from ...stream.model.kinds import KIND_BY_LABEL, Kind
 from ...stream.model.process import Process
 from ...stream.model.tally import COUNT, NS, OTHER

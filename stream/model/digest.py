@@ -17,7 +17,6 @@ from .rows import Period
 from .stacks import ThreadStack
 from .tally import Tally, merge
 
-CPU = -1
 STEPS = "steps"
 Tables = dict[tuple[str, int], Tally]  # by table and device. See analysis/tables/declarations.py
 

@@ -14,7 +14,8 @@ from ..analysis.tables.declarations import LISTED, TABLES
 from ..analysis.tables.view import coverage_of
 from ..analysis.time.idle import STARTUP, in_words
 from ..analysis.time.split import PARTS
-from ..model.digest import CPU, Tables
+from ..model.digest import Tables
+from ..model.extent import CPU
 from ..model.frames import parsed_frame
 from ..model.latencies import distributions, folded, percentile_ns
 from ..model.process import Process

@@ -9,7 +9,8 @@ from msgspec import UNSET, Struct, UnsetType, field
 from ..analysis.ranks.stragglers import JobSummary, Straggler
 from ..analysis.stacks.lines import heaviest_line
 from ..analysis.time.symptoms import TINY_KERNEL_NS, WHOLE
-from ..model.digest import CPU, Tables, merge_tables
+from ..model.digest import Tables, merge_tables
+from ..model.extent import CPU
 from ..model.frames import PythonFrame, parsed_frame
 from ..model.process import Process
 from ..model.tally import COUNT, NS, OTHER, Tally

@@ -14,7 +14,7 @@ from ..model.rows import NO_ROWS
 QUEUE_ROWS = 1 << 18
 # Even an empty batch takes room, so that heartbeats cannot pile up without bound.
 _BATCH_ROWS = 16
-_MAX_OWED = 1024
+_MOST_WITH_LOSSES = 1024
 _MOST_ANSWERS = 256  # digests, on top of a full queue
 _QUIET_SECONDS = 1.0
 _MODEST_SHARE = 1 / 8  # of the queue
@@ -47,7 +47,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
         self._ledger = ledger
         self._limit_rows = limit_rows
         self._send, self._receive = trio.open_memory_channel[Batch](math.inf)
-        self._owed: dict[Process, tuple[Loss, ...]] = {}
+        self._unreported_losses: dict[Process, tuple[Loss, ...]] = {}
         self._shares: dict[Process, int] = {}  # of the queue, in rows
         self._taken = trio.Event()
         self._stalled = False
@@ -113,8 +113,12 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
 
     def _owe(self, process: Process, losses: tuple[Loss, ...]) -> None:
         """Keep them for the process's next batch."""
-        if losses and (process in self._owed or len(self._owed) < _MAX_OWED):
-            self._owed[process] = merge_losses((*self._owed.get(process, ()), *losses))
+        if losses and (
+            process in self._unreported_losses or len(self._unreported_losses) < _MOST_WITH_LOSSES
+        ):
+            self._unreported_losses[process] = merge_losses(
+                (*self._unreported_losses.get(process, ()), *losses)
+            )
 
     def _queue_end(self, batch: Batch) -> None:
         """A consumer frees what it holds for a process when it hears of its end."""
@@ -124,7 +128,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
             self._queue(end)
 
     def _queue(self, batch: Batch) -> None:
-        if owed := self._owed.pop(batch.process, ()):
+        if owed := self._unreported_losses.pop(batch.process, ()):
             batch = replace(batch, losses=merge_losses((*owed, *batch.losses)))
         self._waiting += len(batch)
         self.queued_batches += 1
@@ -138,7 +142,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
 
     def untold_losses(self) -> tuple[Loss, ...]:
         """What was dropped with no later batch to carry the news."""
-        return merge_losses(loss for losses in self._owed.values() for loss in losses)
+        return merge_losses(loss for losses in self._unreported_losses.values() for loss in losses)
 
     def finish(self) -> None:
         """No more batches will come; the consumer still gets those that are queued."""

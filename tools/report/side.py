@@ -8,8 +8,9 @@ from ...stream.analysis.stacks.lines import by_line
 from ...stream.analysis.tables.view import coverage_of
 from ...stream.analysis.time.idle import STARTUP
 from ...stream.config.times import period_text
-from ...stream.model.digest import CPU, STEPS, Tables
+from ...stream.model.digest import STEPS, Tables
 from ...stream.model.errors import KinestreamError
+from ...stream.model.extent import CPU
 from ...stream.model.frames import parsed_frame
 from ...stream.model.kinds import CALLS, GPU_WORK
 from ...stream.model.latencies import family_of

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from ...sources.files.loader import find_files
-from ...stream.model.digest import CPU
 from ...stream.model.errors import KinestreamError, describe
+from ...stream.model.extent import CPU
 from ...stream.model.frames import parsed_frame
 from ...stream.model.tally import Tally
 from ...stream.recording.summary import Summary

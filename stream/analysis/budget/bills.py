@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...model.batch import Batch
-from ...model.digest import CPU
+from ...model.extent import CPU
 from ...model.process import Process
 from .cost import COVERAGE, OVERHEAD
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...model.digest import CPU, Digest
+from ...model.digest import Digest
+from ...model.extent import CPU
 from ...model.kinds import Kind
 from ...model.rows import Rows
 from ...model.sampling import is_sampled, stretches_in

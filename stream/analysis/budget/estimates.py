@@ -6,7 +6,8 @@ import numpy as np
 
 from ...columns.intervals import groups, intersect
 from ...columns.memo import factorize
-from ...model.digest import CPU, Tables
+from ...model.digest import Tables
+from ...model.extent import CPU
 from ...model.kinds import GPU_WORK, Kind
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.sampling import is_sampled, stretches_in

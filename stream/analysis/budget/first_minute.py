@@ -1,6 +1,7 @@
 """Tells when a process has had the minute after its start-up, in which every op is recorded."""
 
-from ...model.digest import CPU, Digest
+from ...model.digest import Digest
+from ...model.extent import CPU
 from ...model.kinds import Kind
 from ...model.tally import COUNT
 from .cost import OVERHEAD

@@ -34,22 +34,22 @@ class Amounts:
     """Counts and times by name. Fractions are carried over, so that no rounding adds up."""
 
     def __init__(self) -> None:
-        self._owed: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._remainders: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._changed: set[str] = set()
 
     def add(self, name: str, count: float, time_ns: float) -> None:
-        owed = self._owed[name]
-        owed[0] += count
-        owed[1] += time_ns
+        remainder = self._remainders[name]
+        remainder[0] += count
+        remainder[1] += time_ns
         self._changed.add(name)
 
     def take(self) -> Tally:
         names, self._changed = sorted(self._changed), set()
-        owed = np.array([self._owed[name] for name in names]).reshape(-1, 2)
-        whole = np.maximum(owed.round(), 0)
-        self._owed.update(zip(names, (owed - whole).tolist(), strict=True))
-        if len(self._owed) > MAX_CONTEXTS:
-            self._owed.clear()
+        remainder = np.array([self._remainders[name] for name in names]).reshape(-1, 2)
+        whole = np.maximum(remainder.round(), 0)
+        self._remainders.update(zip(names, (remainder - whole).tolist(), strict=True))
+        if len(self._remainders) > MAX_CONTEXTS:
+            self._remainders.clear()
         return Tally(names, whole.astype(np.int64))
 
 

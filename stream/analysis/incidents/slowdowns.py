@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...model.digest import CPU, STEPS, Digest, Step
+from ...model.digest import STEPS, Digest, Step
+from ...model.extent import CPU
 from ...model.frames import parsed_frame
 from ...model.incident import Incident
 from ...model.tally import COUNT, OTHER

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...columns.intervals import flatten_outermost, groups, innermost
 from ...columns.table import Array
-from ...model.digest import CPU, Tables
+from ...model.digest import Tables
+from ...model.extent import CPU
 from ...model.kinds import POINTS, Kind
 from ...model.rows import NO_ROWS, Rows
 from ...model.tally import Tally, merge

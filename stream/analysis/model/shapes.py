@@ -9,7 +9,8 @@ import numpy as np
 from ...columns.intervals import groups
 from ...columns.memo import Memo, factorize
 from ...columns.rings import IdTable
-from ...model.digest import CPU, Tables
+from ...model.digest import Tables
+from ...model.extent import CPU
 from ...model.kinds import GPU_WORK, SPANS, Kind
 from ...model.metadata import decode_metadata
 from ...model.rows import NO_ROWS, Rows

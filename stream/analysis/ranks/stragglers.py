@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import Struct, structs
 
 from ...columns.table import Array
-from ...model.digest import CPU, STEPS, CollectiveCall, Digest, Order, Standing
+from ...model.digest import STEPS, CollectiveCall, Digest, Order, Standing
+from ...model.extent import CPU
 from ...model.frames import parsed_frame
 from ...model.process import REPLAY_HOST, Process
 from ...model.tally import COUNT, OTHER

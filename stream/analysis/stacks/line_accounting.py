@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...model.digest import CPU, STEPS, Step, Tables, merge_tables
+from ...model.digest import STEPS, Step, Tables, merge_tables
+from ...model.extent import CPU
 from ...model.process import Process
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ...model.stacks import traced_calls_in

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...columns.intervals import complement, groups, intersect, union
 from ...columns.table import Array
-from ...model.digest import CPU, Tables
+from ...model.digest import Tables
+from ...model.extent import CPU
 from ...model.frames import line_key, parsed_frame
 from ...model.process import Process
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows

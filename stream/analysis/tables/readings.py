@@ -7,7 +7,8 @@ import numpy as np
 
 from ...columns.intervals import groups
 from ...columns.memo import factorize
-from ...model.digest import CPU, Tables
+from ...model.digest import Tables
+from ...model.extent import CPU
 from ...model.kinds import Kind
 from ...model.metadata import decode_metadata
 from ...model.rows import Rows

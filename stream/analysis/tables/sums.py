@@ -8,7 +8,8 @@ import numpy as np
 from ...columns.intervals import groups
 from ...columns.memo import factorize
 from ...columns.table import Array
-from ...model.digest import CPU, Tables
+from ...model.digest import Tables
+from ...model.extent import CPU
 from ...model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, SPANS, Kind
 from ...model.latencies import latencies
 from ...model.metadata import UNFINISHED

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ...model.digest import CPU, STEPS, Tables, merge_tables
+from ...model.digest import STEPS, Tables, merge_tables
+from ...model.extent import CPU
 from ...model.sampling import NOT_OBSERVED
 from ...model.tally import COUNT, NS, Tally, merge, tally_of
 from ..time.idle import STARTUP, UNOBSERVED, by_cause

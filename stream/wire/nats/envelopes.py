@@ -11,7 +11,8 @@ from isal import isal_zlib
 from ...analysis.tables.declarations import STORED, RowKey
 from ...analysis.tables.trimming import trimmed
 from ...model.batch import Batch
-from ...model.digest import CPU, Digest
+from ...model.digest import Digest
+from ...model.extent import CPU
 from ...model.losses import Loss
 from ...model.metadata import encode_metadata
 from ...model.process import HOST_STREAM, HOST_SUMMARY, Process

@@ -3,8 +3,8 @@
 import itertools
 from typing import Any, cast
 
+import msgspec
 import numpy as np
-import orjson
 
 from ...analysis.incidents.policy import POLICIES, policy_of
 from ...analysis.tables.declarations import STORED, RowKey
@@ -12,8 +12,8 @@ from ...analysis.tables.view import coverage_of
 from ...analysis.time.idle import CAUSES
 from ...analysis.time.split import PARTS
 from ...columns.table import Array
-from ...model.digest import CPU, CollectiveCall, Digest, Step, Tables
-from ...model.extent import DevicePeriod, Extent
+from ...model.digest import CollectiveCall, Digest, Step, Tables
+from ...model.extent import CPU, DevicePeriod, Extent
 from ...model.incident import Incident
 from ...model.metadata import encode_metadata
 from ...model.rows import LATEST_NS
@@ -64,8 +64,8 @@ def pack_digest(digest: Digest) -> PackedDigest:
 
 def _unpack_incident(packed: tuple[str, int, int, str, bytes]) -> Incident:
     try:
-        details = orjson.loads(packed[4])
-    except orjson.JSONDecodeError:
+        details = msgspec.json.decode(packed[4])
+    except (ValueError, RecursionError):
         details = None
     if not isinstance(details, dict):
         raise MalformedError("an incident's details are not a JSON object")

@@ -2,8 +2,8 @@
 
 import re
 
+import msgspec
 import numpy as np
-import orjson
 
 from ...columns.memo import Memo, factorize
 from ...columns.table import Array
@@ -24,7 +24,8 @@ _EVENT_INDEX = re.compile(rb'(?:^|,)"Ev Idx":(0|[1-9][0-9]{0,17})$')
 
 def _checked(text: str) -> bytes:
     """They go into trace files unparsed."""
-    if not (text.startswith("{") and text.endswith("}") and orjson.loads(text) is not None):
+    msgspec.json.decode(text, type=msgspec.Raw)
+    if not (text.startswith("{") and text.endswith("}")):
         raise ValueError("its arguments are not a JSON object")
     return text[1:-1].encode()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from kinestream.sources.collector.crowding import stretch_of
 from kinestream.stream.analysis.budget.cost import OVERHEAD
-from kinestream.stream.model.digest import CPU
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.kinds import Kind
 
 from tests.activities import Driver, span

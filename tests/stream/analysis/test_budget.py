@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from kinestream.stream.analysis.budget.cost import COVERAGE, OVERHEAD, Cost, StepExperiment
 from kinestream.stream.analysis.budget.plans import LEAST_PROBABILITY, Budget
-from kinestream.stream.model.digest import CPU, Digest, Step
+from kinestream.stream.model.digest import Digest, Step
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.rows import Rows
 from kinestream.stream.model.sampling import stretch_rows, stretches_in
 

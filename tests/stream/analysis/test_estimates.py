@@ -11,7 +11,8 @@ from kinestream.stream.analysis.tables.trimming import trimmed
 from kinestream.stream.analysis.tables.view import as_shown, coverage_of
 from kinestream.stream.link.linker import Linker
 from kinestream.stream.model.batch import Shipment
-from kinestream.stream.model.digest import CPU, merge_digests
+from kinestream.stream.model.digest import merge_digests
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows

@@ -9,7 +9,8 @@ from kinestream.stream.analysis.incidents.slowdowns import SlowdownDetector
 from kinestream.stream.analysis.incidents.step_times import StepTimes
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.batch import Batch
-from kinestream.stream.model.digest import CPU, CollectiveCall, Digest, Order, Step
+from kinestream.stream.model.digest import CollectiveCall, Digest, Order, Step
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import NO_ROWS, Rows
 from kinestream.stream.model.sampling import stretch_rows, stretches_in

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.analysis.ranks.rank_stacks import RankStacks
 from kinestream.stream.analysis.tables.trimming import trimmed
-from kinestream.stream.model.digest import CPU, Digest
+from kinestream.stream.model.digest import Digest
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.frames import MAX_FRAMES, Frame, line_of, stack_of
 from kinestream.stream.model.incident import Incident
 from kinestream.stream.model.kinds import Kind

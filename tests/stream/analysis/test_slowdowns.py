@@ -4,7 +4,8 @@ import random
 
 import pytest
 from kinestream.stream.analysis.incidents.slowdowns import SlowdownDetector
-from kinestream.stream.model.digest import CPU, Digest, Step
+from kinestream.stream.model.digest import Digest, Step
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.tally import tally_of
 
 from tests.activities import MS, SECOND

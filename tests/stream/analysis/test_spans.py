@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.stream.analysis.tables.trimming import trimmed
 from kinestream.stream.analysis.tables.view import as_shown
-from kinestream.stream.model.digest import CPU, merge_tables
+from kinestream.stream.model.digest import merge_tables
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.frames import Frame, stack_of
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.latencies import family_of, latencies

@@ -44,7 +44,7 @@ def look_around(tab, page, start_ns, end_ns):
     tab.until("model.scenes.size")
     page.click("#flame-toggle")
     seen["whole"] = go_to(start_ns - 10**6, end_ns + 10**6)
-    seen["part"] = go_to(start_ns + 10**9, start_ns + 11 * 10**8)
+    seen["part"] = go_to(start_ns + 3 * 10**8, start_ns + 4 * 10**8)
     page.fill("#search", "rare")
     for index in range(1, 4):
         page.press("#search", "Enter")
