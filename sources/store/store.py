@@ -163,7 +163,7 @@ def _judge_ending(stored: StoredProcess, writer: Writer | None, is_recovered: bo
     if stored.has_ended or stored.is_being_recorded:
         stored.whole_until_ns = FOREVER
     elif not is_recovered or stored.whole_until_ns == FOREVER:
-        _, until_ns = stored.extent.gpu_period or stored.period
+        until_ns = max((period.end_ns for period in stored.extent.periods), default=0)
         stored.whole_until_ns = max(until_ns - _SETTLING_NS, stored.start_ns)
 
 

@@ -30,6 +30,7 @@ from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.losses import Ledger
 from kinestream.stream.model.process import MAX_LANE_NAMES, Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.recording.excerpts import Excerpt
 from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.history import History
 from kinestream.stream.runtime.observers import Event, Observers
@@ -95,7 +96,7 @@ def by_flight_recorder(batch, folder, observers):
 
 
 def by_download(batch, folder, observers):
-    return in_trace(json.loads(gzip.decompress(excerpt([batch], {}, {}))))
+    return in_trace(json.loads(gzip.decompress(excerpt([Excerpt(batch, None, [])], {}))))
 
 
 def by_store(batch, folder, observers):

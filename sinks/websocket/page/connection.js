@@ -62,15 +62,20 @@ export class Connection {
     this.#onChange("status");
   }
 
+  /** A socket is closing for a while before it says so. */
+  get #isOpen() {
+    return this.state === "open" && this.#socket?.readyState === WebSocket.OPEN;
+  }
+
   /** @param {object} request */
   send(request) {
-    if (this.state === "open") this.#socket?.send(JSON.stringify(request));
+    if (this.#isOpen) this.#socket?.send(JSON.stringify(request));
   }
 
   /** Sends a request that stays in force, unless it is so already. @param {string} key @param {object} request */
   keep(key, request) {
     const text = JSON.stringify(request);
-    if (this.state !== "open" || this.#standing.get(key) === text) return;
+    if (!this.#isOpen || this.#standing.get(key) === text) return;
     this.#standing.set(key, text);
     this.#socket?.send(text);
   }

@@ -28,4 +28,11 @@ def summary_of(
         if not own.periods["steps"].any():  # while following a job whose steps are longer
             steps = recording.steps({recorded: (to_ns - _LONGEST_STEP_NS, to_ns)})[recorded]
             own.periods = as_minutes(steps.between(len(steps) - 1, len(steps)))
+    counted = [own.extent.gpu_period or own.period for own in selection.periods]
+    if summary.is_exact:  # the page says which part of the stretch the time split is for
+        start_ns = max(summary.period[0], min(start for start, _ in counted))
+        summary.period = (
+            start_ns,
+            max(min(summary.period[1], max(end for _, end in counted)), start_ns),
+        )
     return summary

@@ -39,7 +39,7 @@ class Policy(NamedTuple):
     ends: str = ""
     replaces_start: bool = False  # it says all that the incident which it ends did
     slows_steps: bool = False  # so none is kept as typical while it lasts
-    is_grave: bool = False  # in a list that is too long, all others give way first
+    recurs: bool = False  # so in a list that is too long, it gives way first
     is_listed_by_rank: bool = False  # though several ranks say it at one time
     is_in_first_field: bool = False  # of a digest for a hub, which takes no other types there
 
@@ -49,6 +49,7 @@ POLICIES = {
         SlowStepDetector,
         ("slow_steps_total", "Steps far slower than their neighbours."),
         option="slow_step_factor",
+        recurs=True,
         saves_recorder=True,
         kept=lambda start, end: (start, end),
         is_in_first_field=True,
@@ -57,6 +58,7 @@ POLICIES = {
         SlowSpanDetector,
         ("slow_spans_total", "Annotations far slower than others of their name."),
         option="slow_step_factor",
+        recurs=True,
         saves_recorder=True,
     ),
     "out_of_memory": Policy(
@@ -64,7 +66,6 @@ POLICIES = {
         ("out_of_memory_total", "Times that it ran out of GPU memory."),
         saves_recorder=True,
         kept=lambda start, end: (start - 2 * _SECOND, end + _SECOND),
-        is_grave=True,
     ),
     "hang": Policy(
         HangDetector,
@@ -75,7 +76,6 @@ POLICIES = {
         kept=lambda start, end: (start - 2 * _SECOND, end),
         is_shared=True,
         is_lasting=True,
-        is_grave=True,
         is_listed_by_rank=True,
         is_in_first_field=True,
     ),
@@ -84,7 +84,6 @@ POLICIES = {
         option="hang_seconds",
         logged_per_minute=8,
         kept=lambda start, end: (start, end + _SECOND),
-        is_grave=True,
         is_listed_by_rank=True,
         is_in_first_field=True,
     ),
@@ -94,15 +93,13 @@ POLICIES = {
         kept=lambda start, _: (start - _SECOND, start + 15 * _SECOND),  # it can last for hours
         is_lasting=True,
         slows_steps=True,
-        is_grave=True,
     ),
-    "slowdown_ended": Policy(ends="slowdown", replaces_start=True, kept=None, is_grave=True),
+    "slowdown_ended": Policy(ends="slowdown", replaces_start=True, kept=None),
     # The tracker finds these, since it has all ranks.
     "straggler": Policy(
         kept=lambda start, end: (start - 2 * _SECOND, end),
         is_shared=True,
         is_of_job=True,
-        is_grave=True,
     ),
 }
 
@@ -125,4 +122,4 @@ def owner_of(incident: Incident, batch: Batch) -> Process:
 
 def least_telling_last(incident: ReportedIncident) -> tuple[bool, int]:
     """The order in which a list that is too long is cut."""
-    return not policy_of(incident.type).is_grave, incident.start_ns - incident.end_ns
+    return policy_of(incident.type).recurs, incident.start_ns - incident.end_ns

@@ -98,8 +98,7 @@ class Accountant:
         self._last_work_ns = int(work["end_ns"].max(initial=self._last_work_ns))
         self._main_thread.see(work, spans)
         self._startup.see(spans, self._open_spans)
-        begun = Rows.concat(own.only("start_ns", "tid") for own in (spans, self._open_spans))
-        self.done_ns = self._periods.see(work, begun, self.done_ns)
+        self.done_ns = self._periods.see(work, spans, self._open_spans, self.done_ns)
         if not self._cut:
             self._count_late(work.where(work["start_ns"] < self.done_ns))
 

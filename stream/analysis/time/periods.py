@@ -4,6 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from ...columns.intervals import groups
 from ...columns.table import Array
 from ...link.steps import STEP_TID
@@ -55,12 +57,12 @@ class Periods:
     def open_gpus(self) -> list[int]:
         return [device for device in self._open if device != CPU]
 
-    def see(self, work: Rows, spans: Rows, done_ns: int) -> int:
+    def see(self, work: Rows, spans: Rows, open_spans: Rows, done_ns: int) -> int:
         """Returns `done_ns`, or an earlier time if the first GPU work of all has come late."""
         if self._is_known:
             return done_ns
         firsts = {device: work["start_ns"].take(at) for device, at in groups(work["device"])}
-        if not self._has_ended and len(starts := spans["start_ns"][spans["tid"] != STEP_TID]):
+        if not self._has_ended and len(starts := self._host_starts(spans, open_spans)):
             firsts[CPU] = starts
         starts_ns = {
             device: self._cut.period[0] if self._cut else int(own.min())
@@ -73,9 +75,19 @@ class Periods:
             self._open[device] = min(self._open.get(device, FOREVER), max(start_ns, done_ns))
         return done_ns
 
+    def _host_starts(self, spans: Rows, open_spans: Rows) -> Array:
+        """A step of ours is known only at its end, so it counts only if nothing began in it."""
+        starts = np.concatenate(
+            [own["start_ns"][own["tid"] != STEP_TID] for own in (spans, open_spans)]
+        )
+        first_ns = starts.min(initial=self._open.get(CPU, FOREVER))
+        return np.append(starts, spans["start_ns"][spans["end_ns"] < first_ns])
+
     def close(self, at_ns: int, with_host: bool) -> None:
         for device in [*self._open] if with_host else self.open_gpus:
             self._closed.append(DevicePeriod(device, self._open.pop(device), at_ns))
+        if not with_host:
+            self._open.setdefault(CPU, at_ns)
         self._has_ended |= with_host
 
     def until(self, until_ns: int) -> tuple[DevicePeriod, ...]:

@@ -26,8 +26,12 @@ def test_from_the_whole_run_to_a_kernel_of_a_slowdown_and_a_link_to_it(kinestrea
         tmp_path / "run", Plan(2.1, ranks=1, slow_from_ns=slow_ns, launches=100, store_mb=3.1)
     )
     times = "--from", "2026-12-21T00:10Z", "--to", "2026-12-21T00:15Z"
-    report, viewer = kinestream("report", "run", *times), kinestream("view", "run")
-    assert "a slowdown lasted 8." in report.succeeds().stdout and "in data loading" in report.stdout
+    report, viewer = kinestream("report", "run", *times, "--json"), kinestream("view", "run")
+    report = json.loads(report.succeeds().stdout)
+    slow = [step for step in report["processes"][0]["steps"] if step["duration_ns"] > 0.15 * SECOND]
+    (ended,) = (told for told in report["incidents"] if told["type"] == "slowdown_ended")
+    assert ended["start_ns"] == slow[0]["start_ns"] and ended["details"]["cause"] == "data_loading"
+    assert ended["end_ns"] == slow[-1]["start_ns"] + slow[-1]["duration_ns"]
 
     tab = Tab(page, viewer.url)
     tab.shows("#detail", "one value a minute")
