@@ -131,7 +131,7 @@ class Accountant:
 
     def settle(self, until_ns: int, is_final: bool) -> tuple[Tables, Extent]:
         """Accounts for the time up to then. Returns the tables that are new."""
-        if self._cut:
+        if self._cut and self._cut.whole_steps_only:
             until_ns = self._cut.period[1] if is_final else min(until_ns, self._cut.period[1])
         periods = self._periods.until(until_ns := max(until_ns, self.done_ns))
         first_ns = min((period.start_ns for period in periods), default=until_ns)

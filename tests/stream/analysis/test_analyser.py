@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kinestream.stream.analysis.tables.classify import kernel_class
+from kinestream.stream.model.digest import Cut
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.losses import Loss
 from kinestream.stream.model.metadata import encode_metadata
@@ -298,3 +299,11 @@ def test_gpu_is_not_idle_while_a_capture_has_switched_its_kinds_off():
         work = [kernel("k", (at - 1) * SECOND, at * SECOND)] * is_on
         driver.ship(at * SECOND, *work, final=at == 10)
     assert driver.table("split") == {"busy": 4 * SECOND, "compute": 4 * SECOND}
+
+
+def test_a_stream_that_is_continued_keeps_the_steps_after_its_last_gpu_work():
+    driver = Driver(Process(1, cut=Cut((0, 150), whole_steps_only=False)))
+    steps = [annotation(f"ProfilerStep#{n}", 100 * n - 150, 100 * n - 50) for n in (1, 2, 3)]
+    driver.ship(250, kernel("k", 100, 150), *steps, final=True)
+    assert [step.number for step in driver.total.steps] == [1, 2, 3]
+    assert driver.table("split")["idle"] == 100
