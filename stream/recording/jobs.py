@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ..analysis.ranks.stragglers import LEAST_SHARE, Job, JobSummary, Straggler
+from ..analysis.ranks.stragglers import FEWEST_COLLECTIVES, LEAST_SHARE, Job, JobSummary, Straggler
 from ..model.digest import Digest, Standing, Tables
 from ..model.incident import Incident
 from ..model.process import Process
@@ -19,10 +19,8 @@ from .runs import Run
 from .selection import ResolvedSelection, overlaps, steps_within
 
 MOST_CALLS = 100_000  # that are matched anew
-_FEW_CALLS, _ROWS_FOR_A_CALL = (
-    2000,
-    64,
-)  # a caller that has little time for activities has for these
+_FEW_CALLS = 2000  # for a caller that has no time for activities
+_ROWS_FOR_A_CALL = 64  # matching one costs about as much as summing so many
 _STEPS_SAMPLED = 256
 
 
@@ -55,15 +53,13 @@ def compare_ranks(
         for recorded, own in recording.minutes(ranks).items()
     }
     told, most = as_told(minutes), min(max(most_rows // _ROWS_FOR_A_CALL, _FEW_CALLS), MOST_CALLS)
-    inner = {
-        recorded: own.where((own["start_ns"] >= around[0]) & (own["end_ns"] <= around[1]))
-        for recorded, own in minutes.items()
-    }
-    if (least := as_told(inner).matched) * len(ranks) > most:
+    inner = {recorded: _inside(own, *around) for recorded, own in minutes.items()}
+    least = as_told(inner).matched
+    if told.matched and max(least, FEWEST_COLLECTIVES) * len(ranks) > most:
         return Compared(told, [])
     calls = recording.collectives(ranks, most)
     counts = [len(own) for own in calls.values()]
-    # Calls are given up when activities are, and none is left of a quiet time either.
+    # Calls are given up when activities are. A stretch that has those may simply have had no calls.
     are_kept = min(counts) >= least // 2 and (any(counts) or holds_all(recording, ranks))
     if told.matched and (not are_kept or sum(counts) > most):
         return Compared(told, [])
@@ -76,6 +72,10 @@ def compare_ranks(
         for late in job.stragglers
     ]
     return Compared(job, [] if told.matched else untold)
+
+
+def _inside(minutes: Minutes, from_ns: int, to_ns: int) -> Minutes:
+    return minutes.where((minutes["start_ns"] >= from_ns) & (minutes["end_ns"] <= to_ns))
 
 
 def _matched_anew(

@@ -6,7 +6,7 @@ A table has a row of integers for each name, for each device or for the host. Ta
 from dataclasses import dataclass
 from enum import Enum
 
-from ...model.kinds import GPU_WORK, KIND_BY_LABEL
+from ...model.kinds import GPU_WORK, KIND_BY_LABEL, Kind
 from ...model.tally import HISTOGRAM_WIDTH
 from ..time.idle import UNOBSERVED
 from ..time.split import PARTS
@@ -66,7 +66,7 @@ _DECLARED = (
     Table(
         "kernels",
         columns=Columns.HISTOGRAM,
-        summing=summing.KERNELS,
+        summing=time_by("name", frozenset({Kind.KERNEL}), histogram=True),
         heading="Kernel",
         tab="Kernels",
         names_kernels=True,

@@ -1,7 +1,7 @@
 """The ways in which a table is summed from activities."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,19 +34,19 @@ class Summing(NamedTuple):
 def time_by(
     column: str,
     kinds: frozenset[Kind],
-    rename: Callable[[str], str] | None = None,
+    rename: Callable[[Any], str] = str,
     histogram: bool = False,
 ) -> Summing:
-    """The calls, their time and the longest, for each text of a column."""
+    """The calls, their time and the longest, for each value of a column."""
 
     def by_text(rows: Rows) -> Tally:
         starts, durations = rows["start_ns"], rows["end_ns"] - rows["start_ns"]
         found = tally_indexed(
             *factorize(rows[column]), durations, histogram=histogram, starts=starts
         )
-        return found.renamed(rename) if rename else found
+        return found.renamed(rename)
 
-    return Summing(kinds, (column,), by_text, rename or str)
+    return Summing(kinds, (column,), by_text, rename)
 
 
 def without_step_number(name: str) -> str:
@@ -98,7 +98,6 @@ def _bus(kernels: Rows) -> Tally:
 
 
 _OF_COLLECTIVES = "part", "name", "annotation", "metadata"
-KERNELS = time_by("name", _KERNELS, histogram=True)
 ANNOTATIONS = time_by("annotation", GPU_WORK, without_step_number)
 CPU_OPS = time_by("name", frozenset({Kind.CPU_OP}))
 CLASSES = Summing(_KERNELS, ("name",), _classes, kernel_class.__getitem__)
