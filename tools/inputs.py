@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,7 +17,6 @@ from ..stream.config.settings import Config
 from ..stream.recording.selection import choose
 from ..stream.recording.summarise import summarise
 from ..stream.recording.summary import Summary
-from ..stream.runtime.history import History
 from ..stream.runtime.observers import Observers
 from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
@@ -60,9 +58,7 @@ def study(
 def summarise_files(config: Config, files: dict[Path, bool]) -> Summary:
     """All of them, which needs only their digests, and so no temporary store."""
     with open_recordings(files, warn, config.reserve_mb, for_answers=True) as traces:
-        # A file that was cut out is summarised from its activities, as its stretch was.
-        history = History(sys.maxsize) if any(trace.process.cut for trace in traces) else None
-        recording = play(config, traces, history=history)
+        recording = play(config, traces)
     unfinished = {trace.process for trace in traces if trace.is_unfinished}
     for recorded in recording.processes():
         recorded.has_ended = recorded.process not in unfinished

@@ -12,7 +12,6 @@ from ..stream.model.batch import Relayed, Shipment
 from ..stream.model.errors import KinestreamError
 from ..stream.recording.memory import MemoryRecording
 from ..stream.runtime.control import Control
-from ..stream.runtime.history import History
 from ..stream.runtime.observers import Observers, say
 from ..stream.runtime.pipeline import Pipeline
 from ..stream.runtime.status import Status
@@ -28,9 +27,7 @@ def play(
     traces: list[LoadedTrace],
     make_sink: Callable[[Status, Observers], Sink] | None = None,
     prepare: Callable[[Shipment], Shipment] = lambda shipment: shipment,
-    history: History | None = None,
 ) -> MemoryRecording:
-    """The recording has the activities only while a `history` keeps them."""
     with contextlib.closing(Observers()) as observers:
         status, control = Status(live=False), Control(config.collection)
         status.recording = MemoryRecording(keeps_all_names=not make_sink)
@@ -38,7 +35,7 @@ def play(
 
         async def run() -> None:
             send, receive = trio.open_memory_channel[Shipment | Relayed](1)
-            pipeline = Pipeline(config, control, status, observers, sinks, history=history)
+            pipeline = Pipeline(config, control, status, observers, sinks)
             async with trio.open_nursery() as nursery, send:
                 nursery.start_soon(pipeline.run, receive)
                 await Player(traces, config).run(send, prepare)

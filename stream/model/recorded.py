@@ -16,10 +16,15 @@ class RecordedProcess:
     has_ended: bool = False
     extent: Extent = field(default_factory=Extent)
     is_being_recorded: bool = False
+    step_count: int = 0  # of those that it has followed
 
     @property
     def period(self) -> Period:
         return self.start_ns, self.end_ns
+
+    def within(self, period: Period) -> Period:
+        start_ns = max(self.start_ns, period[0])
+        return start_ns, max(min(self.end_ns, period[1]), start_ns)
 
     def follow(self, batch: Batch) -> None:
         # A replay's clock is that of all its files, and starts with the earliest.
@@ -29,4 +34,5 @@ class RecordedProcess:
         self.end_ns = int(batch["end_ns"].max(initial=max(self.end_ns, batch.clock_ns, start_ns)))
         self.has_ended = batch.final
         if batch.digest:
+            self.step_count += len(batch.digest.steps)
             self.extent = batch.digest.extent.after(self.extent)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..model.batch import Batch
+from ..model.batch import Batch, coalesced
 from ..model.digest import Cut
 from ..model.errors import KinestreamError
 from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
 from ..model.losses import UNCOUNTED, Loss
+from ..model.process import Process
 from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, Period, Rows
 from ..model.sampling import is_stretch
-from ..model.snapshot import snapshot_of
 from .exact import LAUNCH_REACH_NS, launch_times
 from .recording import Recording
 from .selection import ResolvedSelection
@@ -52,13 +52,13 @@ class Excerpt(NamedTuple):
 
 def batches_of(recording: Recording, selection: ResolvedSelection) -> Iterator[Batch]:
     """Oldest first, with the GPU work that was launched in the selection and ran after it, and
-    the earlier launches of the work that ran in it.
+    the earlier launches and ops of the work that ran in it.
 
     Each process ends with an empty batch, which has its losses and incidents.
     """
     for recorded, period in selection.periods.items():
-        if len(calls := _launches_before(recording, recorded, period)):
-            yield Batch(recorded.process, calls, int(calls["end_ns"].max()))
+        if len(earlier := _context_before(recording, recorded, period)):
+            yield Batch(recorded.process, earlier, int(earlier["end_ns"].max()))
     for recorded, rows in _launched_in(recording, selection):
         yield Batch(recorded.process, rows, int(rows["end_ns"].max()))
     yield from _endings(recording, selection).values()
@@ -93,68 +93,66 @@ def _endings(recording: Recording, selection: ResolvedSelection) -> dict[Recorde
     }
 
 
-def _launches_before(recording: Recording, recorded: RecordedProcess, period: Period) -> Rows:
+def _context_before(recording: Recording, recorded: RecordedProcess, period: Period) -> Rows:
+    """What links up the period's first work again, and tells whether its ops were observed."""
     from_ns, to_ns = period
-    waited: list[Rows] = []
-    for _, rows in recording.activities(
-        {recorded: (from_ns, min(to_ns, from_ns + LAUNCH_REACH_NS))}
-    ):
-        work = rows.pick(rows.is_kind(GPU_WORK), "kind", "correlation", "start_ns", "launch_ns")
-        waited.append(late := work.where(launch_times(work) < from_ns))
-        if len(work) and not len(late):  # the queue of that time has run out
-            break
-    rows = _context_of(recording, recorded, Rows.concat(waited), from_ns)
-    return rows.where(rows.is_kind(CALLS) & (rows["end_ns"] < from_ns))
-
-
-def _context_of(recording: Recording, recorded: RecordedProcess, rows: Rows, until_ns: int) -> Rows:
-    """What links these up again: their launches and ops, and whether ops were observed then."""
-    times = launch_times(rows)
-    if not len(times := times[times <= until_ns]):
+    columns = "start_ns", "launch_ns", "correlation", "op_id", "annotation_id"
+    begun = Rows.concat(
+        rows.pick(rows.is_kind(GPU_WORK | {Kind.CPU_OP}) & (launch_times(rows) < from_ns), *columns)
+        for _, rows in recording.activities(
+            {recorded: (from_ns, min(to_ns, from_ns + LAUNCH_REACH_NS))}
+        )
+    )
+    if not len(begun):
         return NO_ROWS
-    work, found = rows.where(rows.is_kind(GPU_WORK)), []
-    launched, ids = work["correlation"], np.append(work["op_id"], work["annotation_id"])
-    for _, near in recording.activities({recorded: (int(times.min()), until_ns)}):
+    launched, ids, found = (
+        begun["correlation"],
+        np.append(begun["op_id"], begun["annotation_id"]),
+        [],
+    )
+    for _, near in recording.activities({recorded: (int(launch_times(begun).min()), from_ns)}):
         is_launch = near.is_kind(CALLS) & np.isin(near["correlation"], launched[launched >= 0])
         is_op = near.is_kind(SPANS) & np.isin(near["id"], ids[ids != 0])
-        found.append(near.where(is_launch | is_op | is_stretch(near)))
+        found.append(
+            near.where((is_launch | is_op | is_stretch(near)) & (near["end_ns"] < from_ns))
+        )
     return Rows.concat(found)
+
+
+def cuts_for_files(recording: Recording, selection: ResolvedSelection) -> dict[Process, Cut]:
+    """A whole process needs none."""
+    is_whole = selection.is_whole
+    return {
+        recorded.process: cut
+        for recorded, cut in cuts_of(recording, selection).items()
+        if not (recorded.process.origin.is_summarised or (is_whole and recorded.has_ended))
+    }
 
 
 def excerpts_of(
     recording: Recording, selection: ResolvedSelection, most_rows: float = MOST_ROWS_IN_ONE_FILE
 ) -> list[Excerpt]:
     """Raises KinestreamError if the activities are too many for one file."""
-    parts: dict[RecordedProcess, list[Rows]] = {recorded: [] for recorded in selection.periods}
-    count = 0
-    for recorded, rows in _launched_in(recording, selection):
-        if (count := count + len(rows)) > most_rows:
+    batches, count = [], 0
+    for batch in batches_of(recording, selection):
+        if (count := count + len(batch)) > most_rows:
             raise KinestreamError(
                 f"one file holds at most {most_rows:,} activities; "
                 "choose less, or export to a folder"
             )
-        parts[recorded].append(rows)
-    cuts, endings = cuts_of(recording, selection), _endings(recording, selection)
-    is_whole, found = selection.is_whole, []
-    for recorded, period in selection.periods.items():
-        process, rows = (
-            recorded.process,
-            _with_context(recording, recorded, period, parts[recorded]),
+        batches.append(batch)
+    joined, cuts = (
+        {own.process: own for own in coalesced(batches)},
+        cuts_for_files(recording, selection),
+    )
+    return [
+        Excerpt(
+            joined[own.process],
+            cuts.get(own.process),
+            _missing(recording.covered(own, period), period),
         )
-        batch = replace(endings[recorded], rows=rows, snapshot=snapshot_of(process, rows))
-        is_cut = not (process.origin.is_summarised or (is_whole and recorded.has_ended))
-        missing = _missing(recording.covered(recorded, period), period)
-        found.append(Excerpt(batch, cuts[recorded] if is_cut else None, missing))
-    return found
-
-
-def _with_context(
-    recording: Recording, recorded: RecordedProcess, period: Period, parts: list[Rows]
-) -> Rows:
-    rows = Rows.concat(parts)
-    linked = rows.where(rows.is_kind(GPU_WORK | {Kind.CPU_OP}))
-    earlier = _context_of(recording, recorded, linked, period[0])
-    return Rows.concat([earlier.where(earlier["end_ns"] < period[0]), rows])
+        for own, period in selection.periods.items()
+    ]
 
 
 def _missing(covered: list[Period], period: Period) -> list[Period]:

@@ -36,7 +36,7 @@ def compare_ranks(
     tables_of: Callable[[Periods], dict[RecordedProcess, Tables]],
     most_rows: int,
 ) -> Compared | None:
-    """All the run's ranks take part, also those that were not selected."""
+    """All the run's ranks take part, and for the same time, though each has its own for a step."""
     members = {rank for rank in run.processes if not rank.helper and (rank.world_size or 0) > 1}
     chosen = [period for own, period in selection.periods.items() if own.process in members]
     if not chosen:
@@ -44,7 +44,7 @@ def compare_ranks(
     around = min(start for start, _ in chosen), max(end for _, end in chosen)
     is_whole = selection.is_whole
     ranks = {
-        recorded: selection.periods.get(recorded) or (recorded.period if is_whole else around)
+        recorded: recorded.period if is_whole else recorded.within(around)
         for recorded in sorted(recording.processes(), key=lambda own: own.process.rank)
         if recorded.process in members
     }

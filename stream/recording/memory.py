@@ -15,7 +15,7 @@ from ..model.losses import Loss, compact_losses
 from ..model.metadata import mark_unfinished
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
-from ..model.rows import NO_ROWS, Period, Rows, overlapping
+from ..model.rows import NO_ROWS, NO_TIME, Period, Rows, overlapping
 from ..wire.store.summaries import stored_calls, stored_steps
 from ..wire.store.tables import Collectives, Minutes, Steps, StoreTable
 from .digest_history import DigestHistory
@@ -31,6 +31,7 @@ _ROWS, _FEWEST_ROWS = 1 << 17, 512
 _PERIODS, _FEWEST_PERIODS, _MOST_PERIODS = 1024, 8, 192
 _MOST_LOSSES, _MOST_INCIDENTS = 128, 256
 _JOINED_AT_ONCE = 256
+_CUT_ROWS = 2_000_000
 _NAMES, _ALL_NAMES = 1 << 11, 1 << 16
 
 
@@ -61,27 +62,35 @@ def without_gone(references: Iterable[Reference]) -> list[Reference]:
 
 
 class _Latest(Generic[T, Item]):
-    """The latest rows of one table."""
+    """The latest rows of one table, in parts that each know their period."""
 
-    def __init__(self, as_rows: Callable[[Sequence[Item]], T], empty: T) -> None:
-        self._as_rows, self._parts = as_rows, [empty]
+    def __init__(self, table: type[T], as_rows: Callable[[Sequence[Item]], T]) -> None:
+        self.forgotten_ns = NO_TIME  # the end of the latest that it has let go
+        self._table, self._as_rows = table, as_rows
+        self._parts: deque[tuple[int, int, T]] = deque()
         self._new: list[Item] = []
 
     def add(self, items: Sequence[Item], most: float) -> None:
         self._new += items
         if len(self._new) >= _JOINED_AT_ONCE:
             self._join()
-            while sum(map(len, self._parts[1:])) >= most:
-                del self._parts[0]
+        while (len(self._parts) - 2) * _JOINED_AT_ONCE > most:
+            _, self.forgotten_ns, _ = self._parts.popleft()
 
     def _join(self) -> None:
-        if self._new:
-            self._parts.append(self._as_rows(self._new))
-            self._new = []
+        if not self._new:
+            return
+        rows, self._new = self._as_rows(self._new), []
+        if self._parts and len(self._parts[-1][2]) < _JOINED_AT_ONCE:
+            rows = self._table.concat([self._parts.pop()[2], rows])
+        for first in range(0, len(rows), _JOINED_AT_ONCE):
+            part = rows.between(first, first + _JOINED_AT_ONCE)
+            self._parts.append((int(part["start_ns"].min()), int(part.ends.max()), part))
 
     def touching(self, period: Period) -> T:
-        parts = [*self._parts, *([self._as_rows(self._new)] if self._new else [])]
-        return type(parts[0]).concat(part.touching(period) for part in parts).by_start()
+        self._join()
+        near = (part for start, end, part in self._parts if end >= period[0] and start <= period[1])
+        return self._table.concat(near).touching(period).by_start()
 
 
 class _Held:
@@ -89,9 +98,9 @@ class _Held:
         self.recorded, self.digests = RecordedProcess(process), DigestHistory(most_names)
         self.references: list[Reference] = []
         self.open_spans = NO_ROWS
-        self.steps = _Latest[Steps, Step](stored_steps, Steps())
-        self.calls = _Latest[Collectives, CollectiveCall](stored_calls, Collectives())
-        self.minutes = _Latest[Minutes, Minutes](Minutes.concat, Minutes())
+        self.steps = _Latest[Steps, Step](Steps, stored_steps)
+        self.calls = _Latest[Collectives, CollectiveCall](Collectives, stored_calls)
+        self.minutes = _Latest[Minutes, Minutes](Minutes, Minutes.concat)
         self.minute: Minute | None = None
         self.incidents: deque[Incident] = deque()
         self.losses: tuple[Loss, ...] = ()
@@ -104,7 +113,10 @@ class MemoryRecording:
         self.damaged: dict[str, Loss] = {}
         self.keeps_all_names = keeps_all_names
         self._held: dict[Process, _Held] = {}
+        self.before_forgetting: Callable[[RecordedProcess], None] = lambda _: None
         self._most_living = 0
+        self._of_cut_files: list[Batch] = []
+        self._cut_rows = 0
 
     def add(self, batch: Batch, kept: Batch | None) -> None:
         """`kept` has its activities, for as long as something else keeps it alive."""
@@ -116,6 +128,10 @@ class MemoryRecording:
         held.recorded.is_being_recorded = not batch.final
         if process.cut and process.cut.extent:
             held.recorded.start_ns, held.recorded.end_ns = process.cut.period
+            self._cut_rows += len(batch)
+            # It is summarised from its activities, as its stretch was.
+            if not is_bounded and self._cut_rows <= _CUT_ROWS:
+                self._of_cut_files.append(batch)
         held.open_spans = NO_ROWS if batch.final else batch.open_spans
         if len(batch):
             held.references.append(Reference.to(batch if kept is None else kept))
@@ -156,6 +172,7 @@ class MemoryRecording:
         self._most_living = max(self._most_living, len(self._held) - len(ended) + 1)
         ended.sort(key=lambda recorded: (not recorded.process.helper, recorded.end_ns))
         for recorded in ended[: -max(ENDED_KEPT, self._most_living)]:
+            self.before_forgetting(recorded)
             del self._held[recorded.process]
 
     def processes(self) -> list[RecordedProcess]:
@@ -205,7 +222,12 @@ class MemoryRecording:
         return found
 
     def steps(self, periods: Periods) -> dict[RecordedProcess, Steps]:
-        return {own: self._held[own.process].steps.touching(periods[own]) for own in periods}
+        """None of a period of which it has only some."""
+        held = {own: self._held[own.process].steps for own in periods}
+        return {
+            own: steps.touching(periods[own]) if steps.forgotten_ns < periods[own][0] else Steps()
+            for own, steps in held.items()
+        }
 
     def collectives(self, periods: Periods, most: int) -> dict[RecordedProcess, Collectives]:
         return {own: self._held[own.process].calls.touching(periods[own]) for own in periods}

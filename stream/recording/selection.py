@@ -90,7 +90,7 @@ def _clipped(
     chosen: list[RecordedProcess], from_ns: int, to_ns: int
 ) -> dict[RecordedProcess, Period]:
     return {
-        own: (max(own.start_ns, from_ns), min(own.end_ns, to_ns))
+        own: own.within((from_ns, to_ns))
         for own in chosen
         if own.end_ns >= from_ns and (own.start_ns < to_ns or own.end_ns == to_ns)
     }

@@ -17,8 +17,9 @@ from ..model.tally import COUNT
 from ..wire.store.summaries import as_minutes, steps_from
 from ..wire.store.tables import MINUTE_NS
 from .exact import launched_by_steps, neighbours, read_in_order, tables_of
-from .jobs import compare_ranks
+from .jobs import Compared, compare_ranks
 from .recording import DIGESTS_MISSING, STORE_STAGES, Periods, Recording, holds_all
+from .runs import Run
 from .selection import ResolvedSelection, overlaps, steps_within
 from .summary import ProcessSummary, Summary
 
@@ -52,18 +53,13 @@ def summarise(
     if by_step:
         _count_steps(recording, selection, processes)
 
-    def tables_of_ranks(ranks: Periods) -> dict[RecordedProcess, Tables]:
-        if ranks.keys() <= sums.tables.keys():
-            return sums.tables
-        return _sums(recording, ResolvedSelection(dict(ranks), []), most_rows).tables
-
-    incidents, jobs = incidents_of(recording, selection), []
-    for run in selection.runs:
-        if compared := compare_ranks(recording, selection, run, tables_of_ranks, most_rows):
-            jobs.append((run, compared.job))
-            if not any(policy_of(told.type).is_of_job for told in incidents):
-                for process, incident in compared.untold:
-                    incidents.append(describe_incident(process, incident, len(incidents) + 1))
+    incidents, compared = (
+        incidents_of(recording, selection),
+        jobs_of(recording, selection, most_rows, sums.tables),
+    )
+    if not any(policy_of(told.type).is_of_job for told in incidents):
+        for process, incident in (untold for own in compared.values() for untold in own.untold):
+            incidents.append(describe_incident(process, incident, len(incidents) + 1))
     kinds = (own.tables.get(("activities", CPU)) for own in processes.values())
     return Summary(
         {recorded.process: own for recorded, own in processes.items()},
@@ -72,9 +68,29 @@ def summarise(
         sum(int(tally.values[:, COUNT].sum()) for tally in kinds if tally),
         dropped_in(recording, selection),
         incidents,
-        [*jobs],
+        [(run, own.job) for run, own in compared.items()],
         sums.is_exact,
     )
+
+
+def jobs_of(
+    recording: Recording,
+    selection: ResolvedSelection,
+    most_rows: int,
+    known: dict[RecordedProcess, Tables],
+) -> dict[Run, Compared]:
+    """`known` are the tables of the selection, as far as they have been read."""
+
+    def tables_of_ranks(ranks: Periods) -> dict[RecordedProcess, Tables]:
+        if all(rank in known and selection.periods[rank] == ranks[rank] for rank in ranks):
+            return known
+        return _sums(recording, ResolvedSelection(dict(ranks), []), most_rows).tables
+
+    found = (
+        (run, compare_ranks(recording, selection, run, tables_of_ranks, most_rows))
+        for run in selection.runs
+    )
+    return {run: compared for run, compared in found if compared}
 
 
 def _shown(tables: Tables) -> Tables:
@@ -100,9 +116,7 @@ def _sums(
             sums.tables[recorded] |= {
                 key: own for key, own in tables.items() if key[0] not in STORED
             }
-    is_exact = recording.keeps_all_names or (
-        most_rows > 0 and holds_all(recording, selection.periods)
-    )
+    is_exact = sums.is_exact or (most_rows > 0 and holds_all(recording, selection.periods))
     return sums._replace(is_exact=is_exact)
 
 
@@ -132,7 +146,7 @@ def _from_digests(recording: Recording, selection: ResolvedSelection) -> _Sums:
     return _Sums(
         {recorded: dict(own.digests.tables) for recorded, own in found.items()},
         (start_ns, end_ns) if start_ns <= end_ns else selection.period,
-        False,
+        recording.keeps_all_names,
         {recorded: own.lines_period for recorded, own in found.items()},
     )
 
@@ -143,7 +157,7 @@ def cuts_of(recording: Recording, selection: ResolvedSelection) -> dict[Recorded
         extent, first = recorded.extent, steps.where(steps["number"] == 0)
         if extent.startup_ns is None and recorded.process.command and len(first):
             extent = Extent(extent.periods, extent.main_tid, int(first.ends[0]))
-        listed = steps_from(steps) if len(steps) <= _MOST_STEPS_IN_A_CUT else None
+        listed = steps_from(steps) if 0 < len(steps) <= _MOST_STEPS_IN_A_CUT else None
         period = selection.periods[recorded]
         cuts[recorded] = Cut(period, extent, listed, neighbours(recording, recorded, period))
     return cuts
@@ -156,13 +170,18 @@ def _with_steps(
         recorded: ProcessSummary(periods=own.where(overlaps(own, selection.periods[recorded])))
         for recorded, own in recording.minutes(selection.periods).items()
     }
-    counts = (int(own.periods["steps"].sum()) for own in found.values())
-    if recording.keeps_all_names or sum(counts) <= MOST_STEPS:
+    count, is_whole = (
+        sum(int(own.periods["steps"].sum()) for own in found.values()),
+        selection.is_whole,
+    )
+    if recording.keeps_all_names or count <= MOST_STEPS:
         for recorded, steps in steps_within(recording, selection).items():
             own, (from_ns, to_ns) = found[recorded], selection.periods[recorded]
-            inner = (own.periods["start_ns"] >= from_ns) & (own.periods["end_ns"] <= to_ns)
-            # Single steps are given up before the minutes are.
-            if 2 * len(steps) >= own.periods["steps"][inner].sum():
+            counts = own.periods["steps"]
+            is_inner = (own.periods["start_ns"] >= from_ns) & (own.periods["end_ns"] <= to_ns)
+            # Single steps are given up first. A minute can count steps from just before it.
+            least = counts.sum() if is_whole else counts[is_inner][1:].sum()
+            if len(steps) >= least:
                 own.steps, own.periods = steps, as_minutes(steps)
     return found
 

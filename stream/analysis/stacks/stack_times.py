@@ -17,10 +17,13 @@ from ...columns.table import Array
 from ...model.frames import stack_of
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.stacks import THREAD_LANES
+from ...model.tally import sum_by
 from ...model.text import printable
 
 # A wait this many sampling periods long has held a sample, but for one time in twenty.
 SURE_PERIODS = 3
+# So have short waits during one stack that add up to this many, but for one in three hundred.
+_SURE_PERIODS_IN_ALL = 8
 _BUILT_IN = re.compile(r"<built-in (?:function|method) (\S+?)(?: of .*)?>")
 
 
@@ -98,6 +101,8 @@ def during(
     is_seen = from_ns == stacks["start_ns"].take(at)
     lasted_ns = to_ns - np.where(from_ns == cut_ns, stacks["start_ns"].take(at), from_ns)
     is_seen |= lasted_ns >= SURE_PERIODS * stacks["period_ns"].take(at)
+    all_waits_ns = sum_by(at, to_ns - from_ns, len(stacks))
+    is_seen |= (all_waits_ns >= _SURE_PERIODS_IN_ALL * stacks["period_ns"]).take(at)
     if not len(at) or not (is_seen.any() or before):
         return NO_ROWS
     places = np.arange(len(at))

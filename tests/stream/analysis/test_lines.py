@@ -328,3 +328,12 @@ def test_the_odd_rank_out_comes_first(places, causes, stuck):
     assert [one.rank for one in named] == stuck
     groups = found.groups(ranks, named, 8, 1)
     assert len(groups) == len(set(places)) and (not stuck or groups[0]["ranks"] == stuck)
+
+
+def test_a_stack_that_began_in_start_up_and_never_changes_explains_the_short_waits_after_it():
+    ends = range(30 * MS, 3 * SECOND, 30 * MS)
+    rows = [span("aten::mm", end - 2 * MS, end) for end in ends]
+    rows += [annotation(f"ProfilerStep#{n}", end - 30 * MS, end) for n, end in enumerate(ends)]
+    stacks = stack_rows(1, [Sample(THREAD_LANES + 1, 10 * MS, ends[-1], "/app/a.py(1): load", 20)])
+    tables = play(Rows.concat(rows), stacks).total.tables
+    assert sum(tables["lines", CPU].column().values()) > 0.9 * ends[-1]

@@ -7,11 +7,20 @@ import pytest
 from kinestream.sinks.websocket.timeline.selections import EXACT_ROWS, summary_of
 from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
+from kinestream.stream.model.batch import Batch
+from kinestream.stream.model.digest import Digest, Step
+from kinestream.stream.model.process import Process
+from kinestream.stream.model.rows import NO_ROWS
+from kinestream.stream.recording.memory import MemoryRecording
+from kinestream.stream.recording.selection import choose
+from kinestream.stream.recording.summarise import summarise
+from kinestream.stream.results.trend import step_figures
 from kinestream.tools.exporting import export
 
 from tests.activities import MS, SECOND
 from tests.random_jobs import START, Plan, record, shipments_of
 from tests.support import shared
+from tests.traces import Trace
 
 
 def at(seconds):
@@ -127,3 +136,35 @@ def test_a_download_has_what_crosses_its_ends_and_no_short_steps(straggling, tmp
     assert (saved["devices"], saved["steps"]) == (chosen["devices"], steps[21:26])
     split = saved["devices"][0]["split_ns"]
     assert split["busy"] + split["idle"] == end_ns - start_ns
+
+
+def test_ranks_are_compared_for_the_same_time_when_each_has_its_own_for_a_step(tmp_path):
+    """Rank 0's host is far ahead of its GPU."""
+    for rank in (0, 1):
+        trace = Trace(pid=100 + rank)
+        for step in range(1, 41):
+            said = {"Collective name": "allreduce", "Group size": 2, "Seq": step}
+            said |= {"Process Group Name": "0", "device": 0, "stream": 7}
+            began_us, waited_us = step * 100_000, 10_000 if rank else 70_000
+            on_host = (began_us, 100_000) if rank else (step * 1000, 1000)
+            trace.add("user_annotation", f"ProfilerStep#{step}", *on_host)
+            trace.add(
+                "kernel", "ncclKernel", began_us + 90_000 - waited_us, waited_us, 0, 7, **said
+            )
+        trace.write(tmp_path / f"{rank}.json", distributedInfo={"rank": rank, "world_size": 2})
+    (job,) = kinestream.report(tmp_path, steps="20-24")["jobs"]
+    assert [late["rank"] for late in job["stragglers"]] == [1]
+
+
+def test_memory_counts_all_steps_after_it_has_forgotten_single_ones(monkeypatch):
+    monkeypatch.setattr("kinestream.stream.recording.memory._ROWS", 0)
+    memory, process, now = MemoryRecording(), Process(1, started_ns=START), START
+    for first in range(1, 2000, 10):
+        length = 20 * MS if first < 1200 else 10 * MS
+        steps = [
+            Step(first + n, now + n * length, now + (n + 1) * length, {}, False) for n in range(10)
+        ]
+        digest = Digest(now, now := now + 10 * length, steps=steps)
+        memory.add(Batch(process, NO_ROWS, now, digest=digest), None)
+    own = summarise(memory, choose(memory, Selection())).processes[process]
+    assert (len(own.steps), step_figures(own.periods).count) == (0, 2000)
