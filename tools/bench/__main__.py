@@ -9,7 +9,6 @@ from .budget_cost import budget_cost
 from .hub_cost import hub_cost
 from .job_cost import job_cost
 from .stack_cost import stack_cost
-from .stage_cost import stage_cost
 from .viewer_cost import viewer_cost
 from .week import week_cost
 
@@ -18,7 +17,6 @@ USUAL = {
     "budget": budget_cost,
     "stacks": stack_cost,
     "graphs": graph_cost,
-    "stages": stage_cost,
     "agent": agent_cost,
     "node": node_cost,
     "flat": flatness,
