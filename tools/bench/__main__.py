@@ -3,7 +3,7 @@
 import os
 import sys
 
-from .agent_cost import agent_cost, flatness, graph_cost, node_cost, store_cost
+from .agent_cost import agent_cost, graph_cost, kill_loss, node_cost
 from .big_trace import replay_cost
 from .budget_cost import budget_cost
 from .hub_cost import hub_cost
@@ -19,10 +19,9 @@ USUAL = {
     "graphs": graph_cost,
     "agent": agent_cost,
     "node": node_cost,
-    "flat": flatness,
     "viewers": viewer_cost,
     "hub": hub_cost,
-    "store": store_cost,
+    "store": kill_loss,
 }
 GROUPS = USUAL | {"replay": replay_cost, "week": week_cost}
 

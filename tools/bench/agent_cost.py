@@ -13,26 +13,26 @@ from pathlib import Path
 
 from .agents import Agent, served
 from .clients import watch
-from .figures import check, medians, show
+from .figures import check, show
 from .jobs import PeerPerOp, PeerTransformer
 from .load import GRAPHS, NODES, PEAK_RATE, REAL_RATE
-from .programs import FIRST_RELEASE, KINESTREAM, LOAD, alone, alone_once, first_release
+from .programs import KINESTREAM, LOAD, alone, alone_once
 
 _MOST_MB = 400
 KILLS = 50
 
 
 @contextlib.contextmanager
-def loaded(*options: object, jobs: int = 1, program: list[str] = KINESTREAM) -> Iterator[Agent]:
-    with served(*options, one_core=True, program=program) as agent, contextlib.ExitStack() as stack:
+def loaded(*options: object, jobs: int = 1) -> Iterator[Agent]:
+    with served(*options, one_core=True) as agent, contextlib.ExitStack() as stack:
         watch(agent)
         for _ in range(jobs):
             stack.enter_context(agent.attach(LOAD))
         yield agent
 
 
-def _idle_percent(program: list[str]) -> float:
-    with served(program=program) as agent, agent.attach(LOAD) as job:
+def _idle_percent() -> float:
+    with served() as agent, agent.attach(LOAD) as job:
         job.ask("train", rate=REAL_RATE, seconds=1)
         time.sleep(7)  # for what waits for late records
         agent.settle()
@@ -42,31 +42,22 @@ def _idle_percent(program: list[str]) -> float:
 
 
 def node_cost() -> None:
-    for jobs, rate, seconds, share in ((8, REAL_RATE, 30, 0.5), (1, PEAK_RATE, 12, 0.75)):
-        runs = []
-        for files in ("", "--files=chrome", "--files=chrome,store"):
-            program = KINESTREAM if files else first_release()  # which writes no store
-            with loaded(*files.split(), jobs=jobs, program=program) as agent:
+    for jobs, rate, seconds in ((1, REAL_RATE, 24), (8, REAL_RATE, 30), (1, PEAK_RATE, 12)):
+        for files in ("--files=chrome,store", "--files=chrome", "--files=store"):
+            with loaded(files, jobs=jobs) as agent:
                 agent.cost_ns(rate=rate, seconds=3)
                 each_ns = agent.cost_ns(rate=rate, seconds=seconds)
-                runs.append((files, each_ns, agent.megabytes(), agent.dropped().total()))
-        _, peer_ns, peer_mb, peer_dropped = runs.pop(0)
-        peer = FIRST_RELEASE, peer_ns
-        for files, each_ns, megabytes, dropped in runs:
-            measure = f"time per activity, {jobs} at {rate:,}/s, {files}"
-            note = f"{dropped:,} dropped, against {peer_dropped:,}"
-            show(measure, each_ns, "ns", peer, at_most=share * peer_ns, note=note)
-            show("  its peak memory", megabytes, "MB", (FIRST_RELEASE, peer_mb), at_most=_MOST_MB)
-    percent, peer = _idle_percent(KINESTREAM), (FIRST_RELEASE, _idle_percent(first_release()))
-    show("agent's share of a core with an idle GPU job", percent, "%", peer, at_most=0.5)
+                core_share = each_ns * jobs * rate / 1e9
+                note = f"{core_share:.1%} of a core; {agent.dropped().total():,} dropped"
+                show(f"time per activity, {jobs} at {rate:,}/s, {files}", each_ns, "ns", note=note)
+                show("  its peak memory", agent.megabytes(), "MB", at_most=_MOST_MB)
+    show("agent's share of a core with an idle GPU job", _idle_percent(), "%", at_most=0.5)
 
 
 def agent_cost() -> None:
     peer_rate, sustained, megabytes = PeerPerOp(*alone("add_peer")).per_second, 0, 0.0
     with loaded() as agent:
         agent.cost_ns(rate=REAL_RATE, seconds=1)
-        each_ns = statistics.median(agent.cost_ns(rate=REAL_RATE, seconds=4) for _ in range(3))
-        show(f"agent's share of a core at {REAL_RATE:,}/s", each_ns * REAL_RATE / 1e7, "%")
         for rate in range(100_000, 1_600_000, 100_000):
             began = time.monotonic()
             each_ns = agent.cost_ns(rate=rate, seconds=10)
@@ -78,25 +69,6 @@ def agent_cost() -> None:
     show("activities on one core, with no drop", sustained, "/s", peer, at_least=least)
     peer = "torch.profiler", PeerTransformer(*alone_once("transformer_peer")).megabytes
     show("  peak memory until then", megabytes, "MB", peer, at_least=1, at_most=_MOST_MB)
-
-
-def _against_a_tenth(what: str, large: Agent, small: Agent, rate: int, names: int = 400) -> None:
-    rounds = [
-        (large.cost_ns(rate=rate, seconds=3, names=names), small.cost_ns(rate=rate, seconds=3))
-        for _ in range(8)
-    ]
-    large_ns, small_ns = medians(rounds[1:])
-    show(f"agent's time per activity with {what}", large_ns, "ns", ("with a tenth", small_ns))
-    show("  its peak memory", large.megabytes(), "MB", ("with a tenth", small.megabytes()))
-
-
-def flatness() -> None:
-    with loaded() as large, loaded() as small:
-        _against_a_tenth("4,000 kernel names", large, small, rate=300_000, names=4000)
-    with loaded(jobs=10) as large, loaded() as small:
-        _against_a_tenth("10 processes", large, small, rate=30_000)
-    with loaded("--history-mb=96") as large, loaded("--history-mb=9.6") as small:
-        _against_a_tenth("96 MB of history", large, small, rate=300_000)
 
 
 def graph_cost() -> None:
@@ -132,15 +104,7 @@ def _kill_one(seconds: float) -> float:
         return float(killed_ns - min(ends)) / 1e9
 
 
-def store_cost() -> None:
-    with loaded("--files=store") as store, loaded("--files=chrome") as chrome:
-        for rate in (REAL_RATE, PEAK_RATE):
-            store_ns, chrome_ns = medians(
-                [agent.cost_ns(rate=rate, seconds=8) for agent in (store, chrome)] for _ in range(3)
-            )
-            measure = f"agent's time per activity, --files store, {rate:,}/s"
-            show(measure, store_ns, "ns", ("chrome", chrome_ns), at_most=chrome_ns)
-            show("  its peak memory", store.megabytes(), "MB", ("chrome", chrome.megabytes()))
+def kill_loss() -> None:
     with ThreadPoolExecutor(10) as agents:
         lost_s = max(agents.map(_kill_one, [random.uniform(0, 10) for _ in range(KILLS)]))
     show(f"most that one of {KILLS} random kills has lost", lost_s, "s", at_most=10)

@@ -19,11 +19,9 @@ from .programs import KINESTREAM, Job, started
 
 
 class Agent:
-    def __init__(
-        self, program: list[str], command: list[str], variables: dict[str, str], folder: Path
-    ) -> None:
+    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
         self.folder, self.log, self._jobs = folder, list[str](), list[Job]()
-        self._program, self._command, self._variables = program, command, variables
+        self._command, self._variables = command, variables
 
     def start(self) -> None:
         self.process = process = subprocess.Popen(
@@ -44,7 +42,7 @@ class Agent:
 
     @contextlib.contextmanager
     def attach(self, command: list[str], **variables: str) -> Iterator[Job]:
-        run = *self._program, "run", "--attach", f"{self.folder}/socket", "--"
+        run = *KINESTREAM, "run", "--attach", f"{self.folder}/socket", "--"
         with started([*run, *command], variables) as job:
             self._jobs.append(job)
             yield job
@@ -106,17 +104,15 @@ def served(
     *options: object,
     one_core: bool = False,
     environment: dict[str, str] | None = None,
-    program: list[str] = KINESTREAM,
     budget: float | str | None = "none",
 ) -> Iterator[Agent]:
     """It records every op, unless `budget` says otherwise. With None it has its default."""
     pinning = ["taskset", "-c", max(os.sched_getaffinity(0))] if one_core else []
-    # As a variable, which a release with no such option ignores.
-    variables = os.environ | {"KINESTREAM_BUDGET": str(budget or "")} | (environment or {})
+    options += (f"--budget={budget}",) if budget else ()
     with tempfile.TemporaryDirectory() as folder:
         places = "--socket", f"{folder}/socket", "--trace-dir", folder, "--listen", "127.0.0.1:0"
-        command = [*pinning, *program, "serve", *places, *options]
-        agent = Agent(program, list(map(str, command)), variables, Path(folder))
+        command = [*pinning, *KINESTREAM, "serve", *places, *options]
+        agent = Agent(list(map(str, command)), os.environ | (environment or {}), Path(folder))
         agent.start()
         try:
             yield agent

@@ -5,7 +5,6 @@ Each line of input names a method of `Load` and its arguments, and gets one line
 
 import contextlib
 import ctypes
-import functools
 import itertools
 import json
 import os
@@ -29,7 +28,10 @@ STEP_NS = 100_000_000
 GRAPHS, NODES = 60, 1000
 _NODE_NAMES = [b"kernel %d" % (at % 40) for at in range(NODES)]
 _LAUNCH_RATE = 50_000
-KERNEL_NAME = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
+_KERNEL_NAME = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
+_NAMES = 400
+_KERNELS = (c_char_p * _NAMES)(*(_KERNEL_NAME % number for number in range(_NAMES)))
+_OPS = (c_char_p * _NAMES)(*(b"aten::op_%d" % number for number in range(_NAMES // 4)))
 # Each op's kernels and their lengths. Several ops share a kernel, and one runs every tenth step.
 _MODEL: dict[bytes, list[tuple[bytes, float]]] = {
     b"linear": [(b"gemm", 8), (b"bias", 1)],
@@ -59,11 +61,6 @@ def compile_c(name: str, folder: str | Path) -> str:
     return library
 
 
-@functools.cache
-def _names(form: bytes, count: int) -> "ctypes.Array[c_char_p]":
-    return (c_char_p * count)(*(form % number for number in range(count)))
-
-
 class Load:
     def __init__(self) -> None:
         # Global, so that load.c finds their functions.
@@ -77,11 +74,12 @@ class Load:
         self._gpu.standin_end_capture.restype = c_void_p
         self._gpu.standin_init()
 
-    def _phase(self, name: bytes, names: int, launches: int, from_ns: int, origin: int) -> None:
+    def _phase(self, name: bytes, launches: int, from_ns: int, origin: int) -> None:
         self._collector.ks_annotate(name, None)
-        kernels, ops = _names(KERNEL_NAME, names), _names(b"aten::op_%d", names // 4)
         launch_ns = STEP_NS // (2 * launches)
-        self._library.run_phase(kernels, ops, names, launches, launch_ns, c_int64(from_ns), origin)
+        self._library.run_phase(
+            _KERNELS, _OPS, _NAMES, launches, launch_ns, c_int64(from_ns), origin
+        )
         self._collector.ks_end(name)
 
     @contextlib.contextmanager
@@ -90,10 +88,10 @@ class Load:
         yield
         self._collector.ks_end(c_void_p(1))
 
-    def _step(self, names: int, launches: int, from_ns: int, fresh_names: int) -> int:
+    def _step(self, launches: int, from_ns: int, fresh_names: int) -> int:
         self._collector.ks_annotate(step := b"ProfilerStep#%d" % next(self._steps), None)
-        self._phase(b"forward", names, launches, from_ns, 0)
-        backward = b"backward", names, launches, from_ns + STEP_NS // 2, threading.get_native_id()
+        self._phase(b"forward", launches, from_ns, 0)
+        backward = b"backward", launches, from_ns + STEP_NS // 2, threading.get_native_id()
         self._autograd.submit(self._phase, *backward).result()
         spans = [b"request %d" % next(self._serials) for _ in range(fresh_names)]
         for name in (*spans, b"probe", b"Optimizer.step#SGD.step"):
@@ -104,16 +102,14 @@ class Load:
         self._collector.ks_end(step)
         return 12 * launches + 3 + 3 * (fresh_names + 2)
 
-    def train(
-        self, rate: float, seconds: float, names: int = 400, fresh_names: int = 0, ids_left: int = 0
-    ) -> Made:
+    def train(self, rate: float, seconds: float, fresh_names: int = 0, ids_left: int = 0) -> Made:
         """With `ids_left`, CUPTI's correlation ids wrap after that many more."""
         launches = max(round(rate * STEP_NS / 12e9), 1)
         if ids_left:
             self._gpu.standin_set(b"correlation", c_int64((1 << 32) - ids_left))
         made, began_ns = 0, time.monotonic_ns()
         for at in range(round(seconds * 1e9 / STEP_NS)):
-            made += self._step(names, launches, began_ns + at * STEP_NS, fresh_names)
+            made += self._step(launches, began_ns + at * STEP_NS, fresh_names)
         self._gpu.standin_wait()
         self._collector.ks_flush()
         return Made(made, made * 1e9 / (time.monotonic_ns() - began_ns))

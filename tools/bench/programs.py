@@ -9,8 +9,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen, check_call
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,7 +19,6 @@ from .load import Made
 KINESTREAM = [sys.executable, "-m", "kinestream"]
 TORCH_JOB = [sys.executable, "-m", f"{__package__}.jobs"]
 LOAD = [sys.executable, "-m", f"{__package__}.load"]
-FIRST_RELEASE = "9208900"  # the commit that the agent's own cost is compared with
 
 
 class Job:
@@ -87,16 +85,6 @@ def usage_of(*command: object) -> Usage:
     if process.returncode:
         raise RuntimeError(f"{process.args!r} failed")
     return Usage(used.ru_utime + used.ru_stime, time.monotonic() - began, used.ru_maxrss / 1000)
-
-
-def first_release() -> list[str]:
-    """Its `kinestream` command, built from this repository."""
-    root = Path(__file__).parents[2]
-    if not (folder := root / "build" / FIRST_RELEASE).exists():
-        pip = sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder
-        check_call([*pip, f"git+file://{root}@{FIRST_RELEASE}"])
-    boot = f"import sys; sys.path.insert(0, {str(folder)!r}); import kinestream.__main__"
-    return [sys.executable, "-c", boot]
 
 
 @contextlib.contextmanager
