@@ -9,7 +9,8 @@ from typing import NamedTuple
 from .agents import Agent, served
 from .clients import watch
 from .figures import check, show
-from .programs import LOAD, TORCH_JOB, Job
+from .jobs import PeerTransformer
+from .programs import LOAD, TORCH_JOB, Job, alone_once
 
 SECONDS = 40
 STEPS = 2000
@@ -89,6 +90,9 @@ def _estimates() -> None:
 def budget_cost() -> None:
     true, shown = _transformer("none")
     show("  error of kinestream_overhead_ratio", 100 * abs(shown / true - 1), "%", at_most=100 / 3)
+    peer = PeerTransformer(*alone_once("transformer_peer"))
+    note = f"blind {peer.blind_share:.0%} of the time"
+    show("transformer under torch.profiler", peer.slowdown, "x", note=note)
     _transformer(None, most=1.02)
     _transformer(1, most=1.02)
     _transformer(5, least=1.03, most=1.07)

@@ -4,15 +4,12 @@ import tempfile
 import time
 from statistics import median
 
-from ...stream.model.kinds import Kind
-from ..client.remote import command, set_paused
+from ..client.remote import set_paused
 from .agents import served
 from .clients import watch
-from .figures import check, medians, show
+from .figures import show
 from .jobs import PeerPerOp, PeerTransformer
-from .programs import KINESTREAM, TORCH_JOB, Job, alone, alone_once, started
-
-_WITHOUT_OPS = ",".join(kind.label for kind in Kind if kind != Kind.CPU_OP)
+from .programs import KINESTREAM, TORCH_JOB, alone, alone_once, started
 
 
 def _per_op() -> None:
@@ -26,35 +23,7 @@ def _per_op() -> None:
         paused_ns = job.ask("add_observed")
     peer = "torch.profiler", median(peers)
     show("CPU time added per op, shipping included", median(ours), "ns", peer, at_most=peer[1] / 3)
-    show("  of which PyTorch's, for an empty callback", alone("add_floor"), "ns")
     show("  while paused", paused_ns, "ns")
-
-
-def _step_ns(job: Job) -> float:
-    job.ask("mean_step_ns", seconds=0.1)  # for the agent to get to work, or to finish it
-    return float(job.ask("mean_step_ns", seconds=0.3))
-
-
-def _transformer() -> None:
-    rounds = []
-    with served(one_core=True) as agent, agent.attach(TORCH_JOB) as job:
-        watch(agent)
-        _step_ns(job)
-        for _ in range(30):
-            set_paused(agent.url, None, True)
-            plain_ns = _step_ns(job)
-            set_paused(agent.url, None, False)
-            with command(agent.url, None, type="request", kinds=_WITHOUT_OPS):
-                light_ns = _step_ns(job)
-            rounds.append((_step_ns(job) / plain_ns, light_ns / plain_ns))
-        dropped = agent.dropped().total()
-    full, light = medians(rounds)
-    floor, peer = alone("transformer_floor"), PeerTransformer(*alone_once("transformer_peer"))
-    measure = "slowdown of a small transformer"
-    show(measure, full, "x", ("torch.profiler", peer.slowdown), at_most=floor + 0.05)
-    show("  the floor: an empty callback", floor, "x")
-    show("  with ops turned off", light, "x", at_most=1.01)
-    check(f"{dropped} dropped; the peer is blind {peer.blind_share:.0%} of the time", not dropped)
 
 
 def _pauses() -> None:
@@ -97,5 +66,5 @@ def _spans() -> None:
 
 
 def job_cost() -> None:
-    for measure in (_per_op, _transformer, _pauses, _start_up, _spans):
+    for measure in (_per_op, _pauses, _start_up, _spans):
         measure()

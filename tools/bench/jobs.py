@@ -10,7 +10,6 @@ import json
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +17,6 @@ import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...sources.collector.job.build import compile_arguments
 from ...sources.collector.job.spans import span
 from .figures import medians
 
@@ -84,18 +82,6 @@ def span_ns() -> dict[str, float]:
     }
     rounds = [{name: _loop_ns(code) for name, code in statements.items()} for _round in range(100)]
     return {name: statistics.median(ns[name] - ns["empty"] for ns in rounds) for name in statements}
-
-
-def _observe_nothing() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = os.path.join(os.path.dirname(__file__), "floor.cpp"), f"{folder}/floor.so"
-        subprocess.run(["c++", *compile_arguments(_torch(), source, library)], check=True)
-        ctypes.CDLL(library).observe_nothing()
-
-
-def add_floor() -> float:
-    _observe_nothing()
-    return _added_per_op_ns(ROUNDS)
 
 
 def add_peer() -> PeerPerOp:
@@ -167,18 +153,6 @@ def transformer_slowdown(seconds: float) -> tuple[float, float]:
     plain_ns = statistics.mean(plain)
     error_ns = statistics.stdev(added) / len(added) ** 0.5 if len(added) > 1 else plain_ns
     return 1 + statistics.mean(added) / plain_ns, error_ns / plain_ns
-
-
-def transformer_floor() -> float:
-    _observe_nothing()
-    ratios = []
-    for _round in range(60):
-        times = []
-        for is_on in (False, True):
-            _torch().autograd._enable_record_function(is_on)
-            times.append(mean_step_ns(0.1))
-        ratios.append(times[1] / times[0])
-    return statistics.median(ratios)
 
 
 def transformer_peer() -> PeerTransformer:
