@@ -9,6 +9,7 @@ import statistics
 import time
 from pathlib import Path
 
+from ...sources.collector.procfs import stat_fields
 from .agents import Agent, served
 from .figures import show
 from .programs import TORCH_JOB, Job
@@ -25,8 +26,8 @@ def _train(job: Job, seconds: float) -> float:
 
 
 def _cpu_with_samplers_s(agent: Agent) -> float:
-    fields = Path(f"/proc/{agent.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return agent.cpu_seconds() + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+    ticks = sum(map(int, stat_fields(agent.process.pid)[13:15]))  # of its children that have ended
+    return agent.cpu_seconds() + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _signal_samplers(agent: Agent, number: int) -> None:
