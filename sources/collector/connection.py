@@ -26,7 +26,6 @@ from .gathering import Gatherer, Pace
 from .missing_marks import MissingMarks
 from .peers import LOST_HOOK, Peer, Peers
 from .stacks.sampler import StackSampler
-from .stacks.target import Target
 
 GREETING_SECONDS = 10.0
 _RECEIVE_BYTES = 1 << 20
@@ -42,7 +41,6 @@ class Connection:
         peers: Peers,
         devices: Devices,
         pace: Pace,
-        targets: set[Target],
         missing_marks: MissingMarks,
     ) -> None:
         self._stream, self._control, self._status = stream, control, status
@@ -50,7 +48,7 @@ class Connection:
         self._reader = frames.FrameReader()
         self._gatherer = Gatherer(pace)
         self._decoder: Decoder | None = None
-        self._targets, self._missing_marks = targets, missing_marks
+        self._missing_marks = missing_marks
         self._stacks: StackSampler | None = None
         self._orders = b""  # the last that were sent
         self._said_goodbye = self._was_blind = self._we_ended = self._hands_over = False
@@ -69,7 +67,6 @@ class Connection:
             except Exception as error:  # the collector connects again, and declares the gap
                 self._observers.log_bug("a collector's connection", error)
             if self._stacks:
-                self._targets.remove(self._stacks.target)
                 await self._stacks.finish()
             nursery.cancel_scope.cancel()
         self._control.acknowledge(self, None)
@@ -97,13 +94,13 @@ class Connection:
         delivered_s = max(self._status.delivered_ns.get(peer.process, 0), 0) // 10**9
         plan = self._control.plan_for(peer.process)
         if (orders := frames.orders_frame(delivered_s, self._we_ended, plan)) != self._orders:
-            with contextlib.suppress(OSError):  # a frame this small is written whole or not at all
-                os.write(self._stream.socket.fileno(), orders)
-                self._orders = orders
+            self._orders = orders if self._send_now(orders) else self._orders
 
-    def _send_now(self, frame: bytes) -> None:
+    def _send_now(self, frame: bytes) -> bool:
+        """A frame this small is written whole or not at all."""
         with contextlib.suppress(OSError):
-            os.write(self._stream.socket.fileno(), frame)
+            return bool(os.write(self._stream.socket.fileno(), frame))
+        return False
 
     async def _keep_sending_settings(self) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
@@ -166,15 +163,11 @@ class Connection:
             self._crowding = Crowding(peer.seen_pid)
             self._peers.append(peer)
             self._control.acknowledge(self, 0)
-            self._start_stacks(peer, self._decoder)
+            peer.send, tids = self._send_now, self._decoder.tids
+            self._stacks = StackSampler(peer, self._peers, tids, self._control, self._observers)
+            self._nursery.start_soon(self._stacks.run)
         self.peer.learn(facts, self._observers)
         self._missing_marks.learn(facts)
-
-    def _start_stacks(self, peer: Peer, decoder: Decoder) -> None:
-        self._targets.add(target := Target(peer, peer.seen_pid, self._send_now))
-        shared = decoder.tids, self._control, self._observers
-        self._stacks = StackSampler(target, self._targets, *shared)
-        self._nursery.start_soon(self._stacks.run)
 
     def _shipment(self, peer: Peer, raw: frames.RawShipment) -> Shipment:
         assert self._decoder is not None

@@ -4,6 +4,7 @@ import contextlib
 import re
 import shlex
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,6 +43,7 @@ class Peer:
     def __init__(self, facts: dict[str, str], others: "Peers", seen_pid: int) -> None:
         """`seen_pid` is as the agent sees it, or 0 for a process in a namespace that it cannot."""
         self.seen_pid = seen_pid
+        self.send: Callable[[bytes], object] = lambda _frame: None  # to its collector, if any
         pid, started_ns = number_in(facts, "pid"), number_in(facts, "started_ns")
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
@@ -62,6 +64,7 @@ class Peer:
         self.python = 0  # its version, as 311, if the collector was started from Python
         self.is_exiting = False  # its Python has begun to take itself apart
         self.rank_peer: Peer | None = None  # the rank that this one works for
+        self.missed_workers = 0  # recordings of it in a row that found no DataLoader worker
         self.losses: list[Loss] = []  # for its next shipment
         self._refused_kinds: set[str] = set()
         since_s, until_s = (number_in(facts, key) for key in ("delivered_s", "agent_lost_s"))

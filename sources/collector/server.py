@@ -18,7 +18,6 @@ from .devices import Devices
 from .gathering import Pace
 from .missing_marks import MissingMarks
 from .peers import Peers
-from .stacks.target import Target
 
 _CROWDED_SECONDS, _STUCK_SECONDS = 0.05, 10.0
 # A process that has left is read to its end quickly. With hundreds at once, each would stay for
@@ -43,7 +42,7 @@ class Collectors:
         self._status, self._observers = status, observers
         self._peers = Peers()
         self.devices = Devices(self._peers)
-        self._pace, self._targets = Pace(), set[Target]()
+        self._pace = Pace()
         self._connections: set[Connection] = set()
         self._left: set[Connection] = set()  # those whose process had gone before its turn
         self._accepting, self._is_closed = trio.CancelScope(), False
@@ -123,7 +122,7 @@ class Collectors:
                 return
             stream = trio.SocketStream(trio.socket.from_stdlib_socket(waiting))
             shared = self._control, self._status, self._observers, self._peers, self.devices
-            connection = Connection(stream, *shared, self._pace, self._targets, self._missing_marks)
+            connection = Connection(stream, *shared, self._pace, self._missing_marks)
             self._connections.add(connection)
             if has_left:
                 self._left.add(connection)

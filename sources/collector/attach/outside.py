@@ -16,7 +16,6 @@ from ....stream.runtime.pipeline import Sender
 from ..devices import Devices
 from ..peers import Peer, Peers
 from ..stacks.sampler import StackSampler
-from ..stacks.target import Target
 from .candidates import Candidate
 
 _SHIPMENT_SECONDS = 0.25
@@ -44,7 +43,7 @@ async def watch_from_outside(
     send: Sender,
 ) -> None:
     peer = _peer_of(candidate, observers)
-    stacks = StackSampler(Target(peer, candidate.pid, lambda _: None), (), {}, control, observers)
+    stacks = StackSampler(peer, (), {}, control, observers)
 
     def shipment(final: bool = False) -> Shipment:
         now_ns, readings = time.time_ns(), devices.attend(peer)

@@ -14,8 +14,9 @@ import trio
 
 from ....stream.model.errors import describe
 from ....stream.model.rows import FOREVER
+from ..peers import Peer
+from .access import DeniedError, SamplerError, get_access
 from .formats import SeenStack, logged_start_ns, read_recording
-from .target import DeniedError, SamplerError, Target
 
 LONGEST_SECONDS = 30  # it then ends by itself, also if the agent has been killed
 _MOST_BYTES = 64 << 20
@@ -38,9 +39,9 @@ def _program() -> str:
 class PySpyRun:
     """One run of py-spy, which never stops the process that it reads."""
 
-    def __init__(self, target: Target, hz: int, before: "PySpyRun | None" = None) -> None:
+    def __init__(self, peer: Peer, hz: int, before: "PySpyRun | None" = None) -> None:
         """`before` is stopped once this one samples, so that there is no gap between them."""
-        self.target, self.hz = target, hz
+        self.peer, self.hz = peer, hz
         self.began_ns, self.cpu_ns = time.time_ns(), 0
         self.ready, self.stop, self._ended = trio.Event(), trio.Event(), trio.Event()
         self._before, self._output = before, bytearray()
@@ -49,7 +50,7 @@ class PySpyRun:
     async def run(self, seconds: float = LONGEST_SECONDS) -> list[SeenStack]:
         """Until `stop` is set or the process ends, and after `before`. Raises SamplerError."""
         try:
-            await self.target.get_access()
+            await get_access(self.peer)
             await self._record(seconds)
             if before := self._stop_before():
                 await before._ended.wait()
@@ -66,7 +67,7 @@ class PySpyRun:
 
     async def _record(self, seconds: float) -> None:
         command = [
-            *(_program(), "record", "--pid", self.target.pid, "--rate", self.hz),
+            *(_program(), "record", "--pid", self.peer.seen_pid, "--rate", self.hz),
             *("--duration", LONGEST_SECONDS, "--format", "chrometrace", "--output", "/dev/stdout"),
             *("--nonblocking", "--idle", "--threads", "--full-filenames"),
         ]

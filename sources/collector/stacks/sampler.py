@@ -14,12 +14,13 @@ from ....stream.model.stacks import StackNeeds, StackProgress
 from ....stream.runtime.control import Control
 from ....stream.runtime.observers import Observers
 from .. import frames
+from ..peers import Peer
+from .access import PTRACE_FIX, DeniedError, SamplerError, has_ended
 from .inside import InsideStacks
 from .lanes import StackLanes
 from .places import places
 from .py_spy import PySpyRun
 from .schedule import Schedule
-from .target import PTRACE_FIX, DeniedError, SamplerError, Target
 from .thread_state import ThreadWatch
 from .workers import Workers
 
@@ -44,18 +45,18 @@ class _Lapse(NamedTuple):
 class StackSampler:
     def __init__(
         self,
-        target: Target,
-        targets: Collection[Target],
+        peer: Peer,
+        peers: Collection[Peer],
         tids: Mapping[int, int],
         control: Control,
         observers: Observers,
     ) -> None:
-        self.target, self._process = target, target.peer.process
+        self._peer, self._process = peer, peer.process
         self._control, self._observers = control, observers
         self._schedule = Schedule(control.standing.stack_hz)
         self._lanes = StackLanes(self._process, tids)
-        self._workers = Workers(target.peer, targets, self._lanes, self._schedule)
-        self._thread = ThreadWatch(target.pid)
+        self._workers = Workers(peer, peers, self._lanes, self._schedule)
+        self._thread = ThreadWatch(peer.seen_pid)
         self._inside: InsideStacks | None = None  # while py-spy is given up, or has no place
         self._recordings: list[PySpyRun] = []  # two while one takes over from the other
         self._has_ended, self._held_ns, self._failures = False, 0, 0
@@ -70,7 +71,7 @@ class StackSampler:
     @property
     def _is_wanted(self) -> bool:
         is_collected = self._schedule.usual_hz and Kind.OTHER in self._control.current.kinds
-        peer = self.target.peer
+        peer = self._peer
         return bool(is_collected and peer.python and peer.may_be_rank and not self._has_ended)
 
     def attend(self, shipment: Shipment) -> Shipment:
@@ -95,7 +96,7 @@ class StackSampler:
 
     def _tell_lapses(self, shipment: Shipment) -> None:
         """Those that the process has outlived."""
-        if not self._lapses or shipment.final or self.target.peer.is_exiting:
+        if not self._lapses or shipment.final or self._peer.is_exiting:
             return
         # With no collector in it, nothing says that its exit has begun.
         may_be_exiting = self._was_read and not self._process.origin.has_heartbeat
@@ -105,7 +106,7 @@ class StackSampler:
             if lapse.gap_start_ns:
                 self._lanes.declare_gap(lapse.gap_start_ns, lapse.at_ns)
             if lapse.text:
-                self.target.peer.log(self._observers, lapse.text)
+                self._peer.log(self._observers, lapse.text)
 
     def _note(self, lapse: _Lapse) -> None:
         self._lapses = [*self._lapses[-15:], lapse]
@@ -147,7 +148,8 @@ class StackSampler:
     def _steer(self, nursery: trio.Nursery, now_ns: int) -> None:
         needs, wanted_ns = self._needs, self._control.stacks_wanted_ns
         if self._is_wanted and not (self._recordings or self._inside):
-            if 0 <= now_ns - self._process.started_ns < _YOUNGEST_NS or self.target.has_ended:
+            is_too_young = 0 <= now_ns - self._process.started_ns < _YOUNGEST_NS
+            if is_too_young or has_ended(self._peer.seen_pid):
                 return
         self._choose_means(now_ns)
         if not self._is_wanted or self._inside:
@@ -179,13 +181,13 @@ class StackSampler:
         elif processes.take(self):
             self._inside = None
         elif not self._inside:
-            self._inside = InsideStacks(self.target.send)
+            self._inside = InsideStacks(self._peer.send)
             text = f"{processes.count} processes are sampled already. For the rest, {ONLY_STALLS}"
             self._note(_Lapse(now_ns, text=text))
 
     def _start(self, nursery: trio.Nursery, hz: int) -> None:
         before = self._recordings[-1] if self._recordings else None
-        self._recordings.append(recording := PySpyRun(self.target, hz, before))
+        self._recordings.append(recording := PySpyRun(self._peer, hz, before))
         nursery.start_soon(self._record, recording, before is not None)
 
     async def _record(self, recording: PySpyRun, is_successor: bool) -> None:
@@ -203,7 +205,7 @@ class StackSampler:
     def _fail(self, error: SamplerError, gap_start_ns: int) -> None:
         self._failures, text = self._failures + 1, ""
         if self._failures >= _MOST_FAILURES or isinstance(error, DeniedError):
-            self._inside, self._is_given_up = InsideStacks(self.target.send), True
+            self._inside, self._is_given_up = InsideStacks(self._peer.send), True
             fix = f". To sample them all the time, {PTRACE_FIX}" * isinstance(error, DeniedError)
             text = f"{ONLY_STALLS}: {error}{fix}"
         self._note(_Lapse(time.time_ns(), gap_start_ns, text))

@@ -16,7 +16,6 @@ from kinestream.sources.collector.stacks import schedule
 from kinestream.sources.collector.stacks.formats import read_dump, read_recording
 from kinestream.sources.collector.stacks.lanes import MAX_HELD, StackLanes
 from kinestream.sources.collector.stacks.py_spy import PySpyRun
-from kinestream.sources.collector.stacks.target import Target
 from kinestream.stream.model.frames import Frame, frames_of
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import FOREVER
@@ -167,7 +166,7 @@ def test_sampling_stays_under_two_percent_of_a_core_whatever_is_asked_of_it(samp
 def test_a_slow_recording_leaves_the_time_after_its_successor_began_to_that_one(start):
     job = start(sys.executable, "-c", "print(flush=True); input()")
     job.line()
-    target, seen = Target(None, job.process.pid, None), {}
+    target, seen = SimpleNamespace(seen_pid=job.process.pid), {}
 
     async def run(recording):
         seen[recording.hz] = await recording.run()
