@@ -1,7 +1,5 @@
 #include "clock.h"
 
-#include <fcntl.h>
-
 _Atomic uint64_t cycle_scale;
 
 /* The kernel uses the cycle counter only if it runs evenly and agrees on all cores. */

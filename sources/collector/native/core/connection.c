@@ -1,17 +1,14 @@
 #include "connection.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/un.h>
 
 static pthread_mutex_t address_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
-static _Atomic int fd = -1;
-static _Atomic ino_t inode;
+static struct descriptor agent = {.fd = -1};
 static _Atomic int64_t progress_ns;
 
 static struct {
@@ -28,30 +25,12 @@ void connection_set_path(const char *path)
     progress_ns = steady_ns();
 }
 
-/* A job may close every descriptor and then open its own under the same number. */
-bool connection_is_ours(void)
-{
-    struct stat status;
-    return fd >= 0 && !fstat(fd, &status) && S_ISSOCK(status.st_mode) && status.st_ino == inode;
-}
+bool connection_is_ours(void) { return is_ours(&agent); }
 
 void connection_close(void)
 {
-    if (connection_is_ours())
-        close(fd);
-    fd = -1;
+    close_descriptor(&agent);
     inbox_used = 0;
-}
-
-static int open_socket(void)
-{
-    int opened = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (opened < 0 || opened > STDERR_FILENO)
-        return opened;
-    /* With stdout closed, the job's prints would otherwise land in our socket. */
-    int moved = fcntl(opened, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    close(opened);
-    return moved;
 }
 
 bool connection_open(void)
@@ -60,18 +39,14 @@ bool connection_open(void)
     struct sockaddr_un target = address;
     pthread_mutex_unlock(&address_lock);
 
-    struct stat status;
-    int opened = open_socket(), room = 4 << 20;
-    if (opened < 0 || connect(opened, (struct sockaddr *)&target, sizeof target) ||
-        fstat(opened, &status)) {
-        if (opened >= 0)
-            close(opened);
+    int type = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, room = 4 << 20;
+    if (keep_descriptor(&agent, socket(AF_UNIX, type, 0)) < 0 ||
+        connect(agent.fd, (struct sockaddr *)&target, sizeof target)) {
+        close_descriptor(&agent);
         progress_ns = 0;
         return false;
     }
-    setsockopt(opened, SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
-    inode = status.st_ino;
-    fd = opened;
+    setsockopt(agent.fd, SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
     progress_ns = steady_ns();
     return true;
 }
@@ -82,13 +57,13 @@ bool connection_send(const void *bytes, size_t size)
     while (size) {
         if (!connection_is_ours())
             return false;
-        ssize_t sent = send(fd, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT);
+        ssize_t sent = send(agent.fd, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT);
         if (sent > 0) {
             bytes = (const char *)bytes + sent;
             size -= (size_t)sent;
             progress_ns = steady_ns();
         } else if (errno == EAGAIN || errno == EINTR) {
-            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 100);
+            poll(&(struct pollfd){.fd = agent.fd, .events = POLLOUT}, 1, 100);
         } else {
             return false;
         }
@@ -98,7 +73,7 @@ bool connection_send(const void *bytes, size_t size)
 
 bool connection_has_room(void)
 {
-    struct pollfd socket = {.fd = fd, .events = POLLOUT};
+    struct pollfd socket = {.fd = agent.fd, .events = POLLOUT};
     return connection_is_ours() && poll(&socket, 1, 0) == 1 && socket.revents == POLLOUT;
 }
 
@@ -137,7 +112,7 @@ bool connection_receive(struct received *into)
             inbox_used = 0;
             continue;
         }
-        ssize_t got = recv(fd, (char *)&inbox + inbox_used, missing, MSG_DONTWAIT);
+        ssize_t got = recv(agent.fd, (char *)&inbox + inbox_used, missing, MSG_DONTWAIT);
         if (got <= 0)
             return got < 0 && (errno == EAGAIN || errno == EINTR);
         inbox_used += (size_t)got;

@@ -2,7 +2,7 @@
 #include "connection.h"
 
 #include <errno.h>
-#include <fcntl.h>
+#include <stdarg.h>
 #include <stdio.h>
 
 struct fact {
@@ -27,12 +27,17 @@ void ks_set_fact(const char *key, const char *value)
     pthread_mutex_unlock(&lock);
 }
 
-void facts_set_number(const char *key, long long number)
+void facts_print(const char *key, const char *format, ...)
 {
-    char value[24];
-    snprintf(value, sizeof value, "%lld", number);
+    char value[sizeof facts->value];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(value, sizeof value, format, arguments);
+    va_end(arguments);
     ks_set_fact(key, value);
 }
+
+void facts_set_number(const char *key, long long number) { facts_print(key, "%lld", number); }
 
 /* Its arguments, each ended by a unit separator, since a fact cannot hold a zero byte. */
 static void describe_command(void)

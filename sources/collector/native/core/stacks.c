@@ -5,18 +5,15 @@
 #include "facts.h"
 #include "state.h"
 
-#include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 
 #define IDLE_NS (3600 * SECOND)
 
 static struct ks_python python;
 static void (*_Atomic dump_all_threads)(int signal);
-static _Atomic int fd = -1;
-static ino_t inode;
+static struct descriptor file = {.fd = -1};
 
 static struct worker taker = WORKER_INIT;
 static _Atomic bool is_wanted;
@@ -30,28 +27,9 @@ static struct {
     char text[KS_STACKS_BYTES];
 } dumped;
 
-/* A job may close every descriptor and then open its own under the same number. */
-static bool file_is_ours(void)
-{
-    struct stat status;
-    return fd >= 0 && !fstat(fd, &status) && !status.st_nlink && status.st_ino == inode;
-}
+static int new_file(void) { return memfd_create("kinestream-stacks", MFD_CLOEXEC); }
 
-/* As descriptor `number`, or as any if that is -1. */
-static int open_file(int number)
-{
-    struct stat status;
-    int opened = memfd_create("kinestream-stacks", MFD_CLOEXEC);
-    if (opened < 0)
-        return fd = -1;
-    inode = fstat(opened, &status) ? 0 : status.st_ino;
-    fd = number < 0 ? fcntl(opened, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)
-                    : dup3(opened, number, O_CLOEXEC);
-    close(opened);
-    return fd;
-}
-
-int ks_open_stack_file(void) { return open_file(-1); }
+int ks_open_stack_file(void) { return keep_descriptor(&file, new_file()); }
 
 void ks_watch_python(const struct ks_python *given)
 {
@@ -80,10 +58,10 @@ void stacks_describe(void)
 static void dump_locked(void)
 {
     void (*dump)(int) = dump_all_threads;
-    if (!dump || !file_is_ours() || ftruncate(fd, 0) || lseek(fd, 0, SEEK_SET))
+    if (!dump || !is_ours(&file) || ftruncate(file.fd, 0) || lseek(file.fd, 0, SEEK_SET))
         return;
     dump(python.signal);
-    ssize_t size = pread(fd, dumped.text, sizeof dumped.text, 0);
+    ssize_t size = pread(file.fd, dumped.text, sizeof dumped.text, 0);
     dumped.head = (struct ks_stacks){.time_ns = wall_ns()};
     dumped_size = (uint32_t)sizeof dumped.head + (uint32_t)(size > 0 ? size : 0);
 }
@@ -147,6 +125,9 @@ void stacks_forget_after_fork(void)
     python_lock = dump_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     is_wanted = awaits_gil = false;
     dumped_size = 0;
-    if (file_is_ours()) /* or the parent and the child would write into each other's */
-        open_file(fd);
+    if (is_ours(&file)) { /* or the parent and the child would write into each other's */
+        int own = new_file();
+        keep_descriptor(&file, dup3(own, file.fd, O_CLOEXEC));
+        close(own);
+    }
 }

@@ -1,25 +1,13 @@
 #include "load.h"
-#include "../core/facts.h"
 
 #include <dlfcn.h>
 #include <link.h>
-#include <stdarg.h>
 #include <stdio.h>
 
 #define OLDEST_VERSION 18 /* 12.1; from 13.0 on, versions read MMmmpp */
 #define NEWEST_MAJOR 13
 
 struct cupti cupti;
-
-void gpu_status(const char *format, ...)
-{
-    char status[512];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(status, sizeof status, format, arguments);
-    va_end(arguments);
-    ks_set_fact("gpu", status);
-}
 
 struct search {
     const char *prefix;

@@ -1,5 +1,6 @@
 /* Finds libcupti and the driver, without linking either. */
 #pragma once
+#include "../core/facts.h"
 #include "api.h"
 
 extern struct cupti cupti;
@@ -9,4 +10,4 @@ bool cupti_load(void);
 bool cuda_runs(void);
 void cuda_check_for_driver(void);
 void cuda_describe_devices(void);
-void gpu_status(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define gpu_status(...) facts_print("gpu", __VA_ARGS__)

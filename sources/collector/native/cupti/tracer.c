@@ -85,20 +85,14 @@ static bool is_intrusive(size_t at)
     return kinds[at].kind == KIND_CUDA_EVENT && cupti.version >= 26 && cupti.version <= 28;
 }
 
-static const char *error_name(int error)
+static void report_refusal(const char *kind, int error)
 {
+    char key[32];
     const char *name = NULL;
     if (cupti.GetResultString)
         cupti.GetResultString(error, &name);
-    return name ? name : "no name";
-}
-
-static void report_refusal(const char *kind, int error)
-{
-    char key[32], reason[128];
     snprintf(key, sizeof key, "refused.%s", kind);
-    snprintf(reason, sizeof reason, "error %d (%s)", error, error_name(error));
-    ks_set_fact(key, reason);
+    facts_print(key, "error %d (%s)", error, name ? name : "no name");
 }
 
 /* Returns CUPTI's error if kernels are wanted and cannot be had. */
