@@ -67,8 +67,8 @@ class LoadedTrace:
         self.process.cut = self.process.cut if len(parts) == 1 else None
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
-        said = {one[:4]: one for part in parts for one in part.contents.incidents}  # once each
-        self.process.recorded = sorted(said.values(), key=lambda one: one.end_ns)
+        once_each = {said[:4]: said for part in parts for said in part.contents.incidents}
+        self.process.recorded = sorted(once_each.values(), key=lambda incident: incident.end_ns)
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
         self._records = Memo[tuple[int, int], tuple[object, ...]](
             lambda place: tuple(map(self._shared.__getitem__, spool.get(place))), limit=1 << 14
@@ -101,6 +101,10 @@ class LoadedTrace:
             has_startup=parts[0].written_by_us and not self.process.cut,
         )
         self.rewind()
+
+    @property
+    def unshipped_ends(self) -> Array:
+        return self.ends[self.shipped :]
 
     @property
     def next_launch_ns(self) -> int:
@@ -185,9 +189,8 @@ class LoadedTrace:
         pids, devices, ids = columns["pid"], columns["device"], columns["id"]
         for pid, device in self._device_of_pid.items():
             # Kineto gives pid 0, which is also the first GPU's, to Python threads that ran no op.
-            is_traced = (is_there := (pids == pid) & (devices < 0)) & (
-                flags & Flag.TRACED.value > 0
-            )
+            is_there = (pids == pid) & (devices < 0)
+            is_traced = is_there & (flags & Flag.TRACED.value > 0)
             pids[is_traced], devices[is_there & ~is_traced] = self.process.pid, device
         linked, numbers = kind_table(LINKED)[kinds], numbers.astype(np.int64)
         # An annotation needs some id, for the GPU work inside it to be grouped by.

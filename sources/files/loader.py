@@ -1,7 +1,6 @@
 """Finds trace files and reads them into recordings."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import msgspec
 from ...stream.model.digest import Cut
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.losses import PAUSED, UNCOUNTED, UNFINISHED_FILE, Loss
+from ...stream.model.metadata import decode_json
 from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
@@ -73,7 +73,7 @@ class Loader:
                         raise KinestreamError(f"cannot replay {path}: {describe(error)}") from None
                     if may_be_a_trace(path.name):
                         self._warn(f"skipped {path}: {describe(error)}")
-        filled = [own for own in by_process.values() if any(len(one.contents) for one in own)]
+        filled = [parts for parts in by_process.values() if any(part.contents for part in parts)]
         if not filled:
             raise NothingToReplayError
         return [LoadedTrace(parts, self.spool) for parts in filled]
@@ -136,7 +136,7 @@ class Loader:
         kept: dict[str, Any] = {}
         for key in [key for key in header if key not in _REWRITTEN_KEYS]:
             if len(members := checked_metadata({key: header[key]})) <= _MAX_HEADER_BYTES:
-                kept |= json.loads(b"{%b}" % members)
+                kept |= decode_json(b"{%b}" % members)
             else:
                 self._warn(f"{path}: left out the top-level key {key!r}, which is over 1 MiB")
         distributed = kept["distributedInfo"] = member(kept, "distributedInfo", dict) or {}
@@ -168,9 +168,8 @@ def _cut_in(ours: dict[str, Any]) -> Cut | None:
     except msgspec.ValidationError:
         return None
     times = [*cut.period, *(ns for step in cut.steps or () for ns in (step.start_ns, step.end_ns))]
-    return (
-        cut if cut.period[0] <= cut.period[1] and all(0 <= ns < LATEST_NS for ns in times) else None
-    )
+    is_valid = cut.period[0] <= cut.period[1] and all(0 <= ns < LATEST_NS for ns in times)
+    return cut if is_valid else None
 
 
 def _base_ns(header: dict[str, Any]) -> int:
@@ -183,19 +182,15 @@ def _base_ns(header: dict[str, Any]) -> int:
     raise NotATraceError("its baseTimeNanoseconds is not a time")
 
 
-def _recorded_losses(header: dict[str, Any]) -> list[Loss]:
+def _recorded_losses(header: dict[str, Any]) -> Iterator[Loss]:
     """What was dropped when the file was written is missing from its replay too."""
     types = {"stage": str, "reason": str, "count": int, "start_ns": int, "end_ns": int}
     counts = member(header, "kinestream_counts", dict) or {}
     dropped = [loss for key in ("dropped", PAUSED) for loss in member(counts, key, list) or []]
-    found = [
-        [member(one, *typed) for typed in types.items()] for one in dropped if isinstance(one, dict)
-    ]
-    return [
-        Loss("recorded", valid_unicode(reason)[:64], count, start_ns, end_ns)
-        for _, reason, count, start_ns, end_ns in (one for one in found[:64] if None not in one)
-        if count >= 0
-    ]
+    for loss in [loss for loss in dropped if isinstance(loss, dict)][:64]:
+        _, reason, count, *period = fields = [member(loss, *typed) for typed in types.items()]
+        if None not in fields and count >= 0:
+            yield Loss("recorded", valid_unicode(reason)[:64], count, *period)
 
 
 def find_files(paths: Iterable[Path]) -> dict[Path, bool]:
@@ -214,7 +209,7 @@ def find_files(paths: Iterable[Path]) -> dict[Path, bool]:
 
 def _files_under(top: Path) -> Iterator[Path]:
     for folder, inner, names in os.walk(top):
-        is_top = folder == str(top)
-        inner[:] = [one for one in inner if one[0] != "." and not (is_top and one == "captures")]
-        own = (Path(folder, one) for one in names if one[0] != "." and not one.endswith(".parquet"))
-        yield from filter(Path.is_file, own)
+        left_out = "captures" if folder == str(top) else None
+        inner[:] = [name for name in inner if name[0] != "." and name != left_out]
+        wanted = (name for name in names if name[0] != "." and not name.endswith(".parquet"))
+        yield from filter(Path.is_file, (Path(folder, name) for name in wanted))

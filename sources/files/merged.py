@@ -17,7 +17,7 @@ Key = int | str  # a place in the header's `kinestream_parts`, or a tag; 0 for t
 def by_process(events: list[Any], header: dict[str, Any]) -> dict[Key, list[Any]]:
     """Each event's pid is made its process's own again."""
     parts = member(header, "kinestream_parts", list)  # a download from the page has them
-    if not parts and not any(_tag_in(_pid_of(one)) for one in events[:_LOOKED_AT]):
+    if not parts and not any(_tag_in(_pid_of(event)) for event in events[:_LOOKED_AT]):
         return {0: events}
     found: dict[Key, list[Any]] = {}
     for event in events:

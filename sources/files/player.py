@@ -36,7 +36,7 @@ class Player:
         self._recordings = recordings
         self._config, self._speed, self._loop = config, speed, loop
         self._first_ns = min(recording.first_ns for recording in recordings)
-        self._period_ns = max(one.last_ns for one in recordings) - self._first_ns + 1000
+        self._period_ns = max(trace.last_ns for trace in recordings) - self._first_ns + 1000
 
     async def run(
         self, send: Sender, prepare: Callable[[Shipment], Shipment] = lambda shipment: shipment
@@ -74,39 +74,27 @@ class Player:
 
     def _slices(self, longest_ns: int) -> Iterator[tuple[int, int]]:
         """Stretches of time that are short, hold a modest number of rows, and skip the gaps."""
-        while left := [one for one in self._recordings if one.shipped < len(one.ends)]:
-            from_ns = min(int(one.ends[one.shipped]) for one in left)
-            filled = [
-                int(one.ends[at])
-                for one in left
-                if (at := one.shipped + SHIPMENT_ROWS - 1) < len(one.ends)
-            ]
-            last_ns = max(int(one.ends[-1]) for one in left)
+        while left := [ends for trace in self._recordings if len(ends := trace.unshipped_ends)]:
+            from_ns = min(int(ends[0]) for ends in left)
+            filled = [int(ends[SHIPMENT_ROWS - 1]) for ends in left if len(ends) >= SHIPMENT_ROWS]
+            last_ns = max(int(ends[-1]) for ends in left)
             yield from_ns, min(from_ns + longest_ns, last_ns, *filled)
 
     def _shipments(
         self, recording: LoadedTrace, from_ns: int, until_ns: int, shift_ns: int, lap: int
     ) -> Iterator[Shipment]:
-        def has_more() -> bool:
-            return (
-                recording.shipped < len(recording.ends)
-                and recording.ends[recording.shipped] <= until_ns
-            )
-
         def moved(rows: Rows) -> Rows:
-            return (
-                _shift(rows, shift_ns, lap * recording.id_span)
-                if self._loop and len(rows)
-                else rows
-            )
+            is_moved = self._loop and len(rows)
+            return _shift(rows, shift_ns, lap * recording.id_span) if is_moved else rows
 
         # A job that we watched has idle time after its last GPU work, as it had live.
         may_idle = self._loop or bool(recording.process.command)
-        is_due = recording.first_ns <= until_ns and recording.shipped < len(recording.ends)
+        is_due = recording.first_ns <= until_ns and len(recording.unshipped_ends) > 0
         while is_due:
             is_first = recording.shipped == lap == 0
             rows = recording.next_rows(until_ns, SHIPMENT_ROWS)
-            is_due = has_more()
+            is_last = not len(recording.unshipped_ends)
+            is_due = not is_last and recording.unshipped_ends[0] <= until_ns
             yield Shipment(
                 recording.process,
                 moved(rows),
@@ -117,7 +105,7 @@ class Player:
                 steady_ns=from_ns + shift_ns,
                 may_launch=recording.may_launch,
                 losses=recording.losses if is_first and len(rows) else (),
-                final=recording.shipped == len(recording.ends) and not self._loop,
+                final=is_last and not self._loop,
                 settled_ns=min(recording.next_launch_ns, until_ns, recording.last_ns) + shift_ns,
                 has_more_work=may_idle or recording.next_launch_ns != FOREVER,
             )

@@ -142,12 +142,12 @@ class _Rank:
             )
         ]
         tables = {}
-        for key, one in self._usual.tables.items():
-            values = one.values * count // len(self._usual.steps)
+        for key, tally in self._usual.tables.items():
+            values = tally.values * count // len(self._usual.steps)
             values[:, 1] = values[:, 1] * self._random.normal(1, 0.01, len(values))
-            tables[key] = one._replace(values=values)
-            if one.longest is not None:
-                lengths = one.longest[:, 0] * self._random.uniform(1, 1.2, len(values))
+            tables[key] = tally._replace(values=values)
+            if tally.longest is not None:
+                lengths = tally.longest[:, 0] * self._random.uniform(1, 1.2, len(values))
                 starts = self._random.integers(start_ns, ends[-1], len(values))
                 longest = np.column_stack([lengths.astype(np.int64), starts])
                 tables[key] = tables[key]._replace(longest=longest)
