@@ -6,7 +6,7 @@ import functools
 import gc
 import importlib
 import itertools
-import json
+import json  # this runs as the job
 import os
 import random
 import statistics

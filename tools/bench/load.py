@@ -6,7 +6,7 @@ Each line of input names a method of `Load` and its arguments, and gets one line
 import contextlib
 import ctypes
 import itertools
-import json
+import json  # this runs as the job
 import os
 import random
 import subprocess

@@ -14,7 +14,7 @@ _REACH_NS = 1500 * _MILLISECOND  # how far back the first stack of a stall is ta
 
 
 class InsideStacks:
-    def __init__(self, send: Callable[[bytes], None]) -> None:
+    def __init__(self, send: Callable[[bytes], object]) -> None:
         self._send = send
         self._stalled_ns = self._asked_ns = self._taken_ns = self._forced_ns = 0  # since, or 0
         self._progress_ns = 0
