@@ -3,13 +3,12 @@
 import os
 import sys
 
-from .agent_cost import agent_cost, flatness, graph_cost, node_cost, store_cost
+from .agent_cost import agent_cost, graph_cost, kill_loss, node_cost
 from .big_trace import replay_cost
 from .budget_cost import budget_cost
 from .hub_cost import hub_cost
 from .job_cost import job_cost
 from .stack_cost import stack_cost
-from .stage_cost import stage_cost
 from .viewer_cost import viewer_cost
 from .week import week_cost
 
@@ -18,13 +17,11 @@ USUAL = {
     "budget": budget_cost,
     "stacks": stack_cost,
     "graphs": graph_cost,
-    "stages": stage_cost,
     "agent": agent_cost,
     "node": node_cost,
-    "flat": flatness,
     "viewers": viewer_cost,
     "hub": hub_cost,
-    "store": store_cost,
+    "store": kill_loss,
 }
 GROUPS = USUAL | {"replay": replay_cost, "week": week_cost}
 

@@ -5,9 +5,8 @@ Each line of input names a method of `Load` and its arguments, and gets one line
 
 import contextlib
 import ctypes
-import functools
 import itertools
-import json
+import json  # this runs as the job
 import os
 import random
 import subprocess
@@ -29,7 +28,10 @@ STEP_NS = 100_000_000
 GRAPHS, NODES = 60, 1000
 _NODE_NAMES = [b"kernel %d" % (at % 40) for at in range(NODES)]
 _LAUNCH_RATE = 50_000
-KERNEL_NAME = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
+_KERNEL_NAME = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
+_NAMES = 400
+_KERNELS = (c_char_p * _NAMES)(*(_KERNEL_NAME % number for number in range(_NAMES)))
+_OPS = (c_char_p * _NAMES)(*(b"aten::op_%d" % number for number in range(_NAMES // 4)))
 # Each op's kernels and their lengths. Several ops share a kernel, and one runs every tenth step.
 _MODEL: dict[bytes, list[tuple[bytes, float]]] = {
     b"linear": [(b"gemm", 8), (b"bias", 1)],
@@ -50,7 +52,6 @@ _MODEL: dict[bytes, list[tuple[bytes, float]]] = {
 class Made(NamedTuple):
     activities: int
     per_second: float = 0
-    collector_ns: int = 0
 
 
 def compile_c(name: str, folder: str | Path) -> str:
@@ -58,11 +59,6 @@ def compile_c(name: str, folder: str | Path) -> str:
     source, library = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
     return library
-
-
-@functools.cache
-def _names(form: bytes, count: int) -> "ctypes.Array[c_char_p]":
-    return (c_char_p * count)(*(form % number for number in range(count)))
 
 
 class Load:
@@ -74,20 +70,17 @@ class Load:
             self._library = ctypes.CDLL(compile_c("load", folder))
         self._autograd = ThreadPoolExecutor(1)
         self._serials, self._steps = itertools.count(), itertools.count()
-        self._autograd_cpu_ns = 0
         self._graphs: list[c_void_p] = []
         self._gpu.standin_end_capture.restype = c_void_p
         self._gpu.standin_init()
 
-    def _phase(self, name: bytes, names: int, launches: int, from_ns: int, origin: int) -> None:
-        began_ns = time.thread_time_ns()
+    def _phase(self, name: bytes, launches: int, from_ns: int, origin: int) -> None:
         self._collector.ks_annotate(name, None)
-        kernels, ops = _names(KERNEL_NAME, names), _names(b"aten::op_%d", names // 4)
         launch_ns = STEP_NS // (2 * launches)
-        self._library.run_phase(kernels, ops, names, launches, launch_ns, c_int64(from_ns), origin)
+        self._library.run_phase(
+            _KERNELS, _OPS, _NAMES, launches, launch_ns, c_int64(from_ns), origin
+        )
         self._collector.ks_end(name)
-        if origin:
-            self._autograd_cpu_ns += time.thread_time_ns() - began_ns
 
     @contextlib.contextmanager
     def _op(self, name: bytes) -> Iterator[None]:
@@ -95,10 +88,10 @@ class Load:
         yield
         self._collector.ks_end(c_void_p(1))
 
-    def _step(self, names: int, launches: int, from_ns: int, fresh_names: int) -> int:
+    def _step(self, launches: int, from_ns: int, fresh_names: int) -> int:
         self._collector.ks_annotate(step := b"ProfilerStep#%d" % next(self._steps), None)
-        self._phase(b"forward", names, launches, from_ns, 0)
-        backward = b"backward", names, launches, from_ns + STEP_NS // 2, threading.get_native_id()
+        self._phase(b"forward", launches, from_ns, 0)
+        backward = b"backward", launches, from_ns + STEP_NS // 2, threading.get_native_id()
         self._autograd.submit(self._phase, *backward).result()
         spans = [b"request %d" % next(self._serials) for _ in range(fresh_names)]
         for name in (*spans, b"probe", b"Optimizer.step#SGD.step"):
@@ -109,20 +102,17 @@ class Load:
         self._collector.ks_end(step)
         return 12 * launches + 3 + 3 * (fresh_names + 2)
 
-    def train(
-        self, rate: float, seconds: float, names: int = 400, fresh_names: int = 0, ids_left: int = 0
-    ) -> Made:
+    def train(self, rate: float, seconds: float, fresh_names: int = 0, ids_left: int = 0) -> Made:
         """With `ids_left`, CUPTI's correlation ids wrap after that many more."""
         launches = max(round(rate * STEP_NS / 12e9), 1)
         if ids_left:
             self._gpu.standin_set(b"correlation", c_int64((1 << 32) - ids_left))
-        made, began_ns, before_ns = 0, time.monotonic_ns(), self._collector_ns()
+        made, began_ns = 0, time.monotonic_ns()
         for at in range(round(seconds * 1e9 / STEP_NS)):
-            made += self._step(names, launches, began_ns + at * STEP_NS, fresh_names)
+            made += self._step(launches, began_ns + at * STEP_NS, fresh_names)
         self._gpu.standin_wait()
         self._collector.ks_flush()
-        per_second = made * 1e9 / (time.monotonic_ns() - began_ns)
-        return Made(made, per_second, self._collector_ns() - before_ns)
+        return Made(made, made * 1e9 / (time.monotonic_ns() - began_ns))
 
     def launch(self, seconds: int, as_graphs: bool) -> Made:
         """Counts kernels. The eager ones have no op, which is the least that one can cost."""
@@ -160,10 +150,6 @@ class Load:
             collector.ks_step(b'{"step":%d}' % number)
             self._gpu.standin_wait()
         collector.ks_flush()
-
-    def _collector_ns(self) -> int:
-        """The CPU time of the threads that decode CUPTI's buffers and ship."""
-        return time.process_time_ns() - time.thread_time_ns() - self._autograd_cpu_ns
 
 
 if __name__ == "__main__":
