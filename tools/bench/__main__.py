@@ -9,6 +9,7 @@ from .budget_cost import budget_cost
 from .hub_cost import hub_cost
 from .job_cost import job_cost
 from .stack_cost import stack_cost
+from .stage_cost import stage_cost
 from .viewer_cost import viewer_cost
 from .week import week_cost
 
@@ -17,6 +18,7 @@ USUAL = {
     "budget": budget_cost,
     "stacks": stack_cost,
     "graphs": graph_cost,
+    "stages": stage_cost,
     "agent": agent_cost,
     "node": node_cost,
     "viewers": viewer_cost,

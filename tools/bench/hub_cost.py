@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import socket
 import subprocess
 import tempfile
@@ -16,51 +15,37 @@ import numpy as np
 
 from ...sinks.nats.packer import Message, Packer
 from ...sinks.nats.publisher import SUMMARY_SECONDS
-from ...sources.collector.decoder import Decoder
-from ...sources.collector.frames import FrameReader, RawShipment
-from ...sources.collector.injection import job_variables
 from ...stream.analysis.analyser import Analyser
-from ...stream.config.settings import Collection, Config
+from ...stream.config.settings import Config
 from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
-from ...stream.model.process import COLLECTOR, Process
+from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.model.tally import NS
 from .agents import served
 from .clients import watch
 from .figures import show
 from .load import REAL_RATE
-from .programs import LOAD, started
+from .stage_cost import decoded, record
 
 RANKS, RANKS_PER_HOST, SECONDS = 256, 8, 30
 _COLLECTIVES_PER_STEP = 5
 
 
-def _recorded() -> bytes:
-    """What the collector of one rank sends."""
-    load = {"rate": REAL_RATE, "seconds": SECONDS, "fresh_names": _COLLECTIVES_PER_STEP - 1}
-    with tempfile.TemporaryDirectory() as folder:
-        with socket.create_server(path := f"{folder}/socket", family=socket.AF_UNIX) as listener:
-            with started(LOAD, job_variables(os.environ, path, Collection().mask, print)) as job:
-                job.tell("train", **load)
-                job.end()
-                with listener.accept()[0] as connection, connection.makefile("rb") as stream:
-                    sent = stream.read()
-                job.answer()
-    return sent
-
-
-def _one_rank() -> Iterator[Batch]:
-    process = Process(1, world_size=RANKS, started_ns=0, origin=COLLECTOR)
-    decoder, correlator = Decoder(process, print), Correlator()
-    analyser = Analyser(process, Config.hang_seconds, Config.slow_step_factor)
-    for raw in FrameReader().feed(_recorded()):
-        if isinstance(raw, RawShipment):
-            shipment = decoder.decode(raw, raw.watermark_ns)
-            rows = correlator.feed(shipment)
-            batch = Batch(process, rows, shipment.clock_ns, shipment.open_spans)
-            yield replace(batch, digest=analyser.feed(batch, shipment))
+def _one_rank() -> list[Batch]:
+    chunks, _ = record(rate=REAL_RATE, seconds=SECONDS, fresh_names=_COLLECTIVES_PER_STEP - 1)
+    correlator, analyser, batches = Correlator(), None, []
+    for shipment in decoded(chunks):
+        shipment.process.world_size = RANKS
+        analyser = analyser or Analyser(
+            shipment.process, Config.hang_seconds, Config.slow_step_factor
+        )
+        batch = Batch(
+            shipment.process, correlator.feed(shipment), shipment.clock_ns, shipment.open_spans
+        )
+        batches.append(replace(batch, digest=analyser.feed(batch, shipment)))
+    return batches
 
 
 def _varied(digest: Digest, noise: np.random.Generator) -> Digest:
@@ -121,7 +106,7 @@ def _kb_per_second(rounds: Iterable[Iterable[Message]]) -> float:
 
 
 def hub_cost() -> None:
-    batches = list(_one_rank())
+    batches = _one_rank()
     rounds = list(_rounds(batches))
     threes = (batches[at : at + 3] for at in range(0, len(batches), 3))
     whole = "its whole stream", _kb_per_second(Packer(is_summary=False).pack(own) for own in threes)

@@ -52,6 +52,7 @@ _MODEL: dict[bytes, list[tuple[bytes, float]]] = {
 class Made(NamedTuple):
     activities: int
     per_second: float = 0
+    collector_ns: int = 0
 
 
 def compile_c(name: str, folder: str | Path) -> str:
@@ -70,17 +71,21 @@ class Load:
             self._library = ctypes.CDLL(compile_c("load", folder))
         self._autograd = ThreadPoolExecutor(1)
         self._serials, self._steps = itertools.count(), itertools.count()
+        self._autograd_cpu_ns = 0
         self._graphs: list[c_void_p] = []
         self._gpu.standin_end_capture.restype = c_void_p
         self._gpu.standin_init()
 
     def _phase(self, name: bytes, launches: int, from_ns: int, origin: int) -> None:
+        began_ns = time.thread_time_ns()
         self._collector.ks_annotate(name, None)
         launch_ns = STEP_NS // (2 * launches)
         self._library.run_phase(
             _KERNELS, _OPS, _NAMES, launches, launch_ns, c_int64(from_ns), origin
         )
         self._collector.ks_end(name)
+        if origin:
+            self._autograd_cpu_ns += time.thread_time_ns() - began_ns
 
     @contextlib.contextmanager
     def _op(self, name: bytes) -> Iterator[None]:
@@ -107,12 +112,13 @@ class Load:
         launches = max(round(rate * STEP_NS / 12e9), 1)
         if ids_left:
             self._gpu.standin_set(b"correlation", c_int64((1 << 32) - ids_left))
-        made, began_ns = 0, time.monotonic_ns()
+        made, began_ns, before_ns = 0, time.monotonic_ns(), self._collector_ns()
         for at in range(round(seconds * 1e9 / STEP_NS)):
             made += self._step(launches, began_ns + at * STEP_NS, fresh_names)
         self._gpu.standin_wait()
         self._collector.ks_flush()
-        return Made(made, made * 1e9 / (time.monotonic_ns() - began_ns))
+        per_second = made * 1e9 / (time.monotonic_ns() - began_ns)
+        return Made(made, per_second, self._collector_ns() - before_ns)
 
     def launch(self, seconds: int, as_graphs: bool) -> Made:
         """Counts kernels. The eager ones have no op, which is the least that one can cost."""
@@ -150,6 +156,10 @@ class Load:
             collector.ks_step(b'{"step":%d}' % number)
             self._gpu.standin_wait()
         collector.ks_flush()
+
+    def _collector_ns(self) -> int:
+        """The CPU time of the threads that decode CUPTI's buffers and ship."""
+        return time.process_time_ns() - time.thread_time_ns() - self._autograd_cpu_ns
 
 
 if __name__ == "__main__":
