@@ -7,47 +7,43 @@ from typing import Any
 
 import click
 
-from ..stream.config.options import (
-    HUB_ONLY,
-    JOB_ONLY,
-    OPTIONS,
-    REPEATABLE,
-    Option,
-    as_text,
-    resolve,
-)
+from ..stream.config.declaring import Option
+from ..stream.config.options import HUB_ONLY, JOB_ONLY, OPTIONS, as_text, resolve
 from ..stream.config.selection import FIELDS, Selection
-from ..stream.config.settings import Config, default_url
+from ..stream.config.settings import default_url
 
 Command = Callable[..., int]
+Decorator = Callable[[Command], Command]
 _UNSET = (None, False, ())  # what click gives for a flag that is left out
+_SELECTION_FLAGS = {"start": "from", "end": "to"}
 
 
 def _help_of(option: Option) -> str:
-    default = getattr(Config, option.name, None)
-    if type(default) in (int, float) and not option.help.endswith("]"):
-        return f"{option.help} [{default:g}]"
-    return f"{option.help} Repeatable." if option.parse in REPEATABLE else option.help
+    if type(option.default) in (int, float) and not option.help.endswith("]"):
+        return f"{option.help} [{option.default:g}]"
+    return f"{option.help} Repeatable." if option.is_repeatable else option.help
 
 
-def options_named(*names: str) -> Callable[[Command], Command]:
-    """Give a command these options, resolved into its `config` argument."""
-    options = [option for option in OPTIONS if option.name in names]
+def _gathered(
+    argument: str, options: list[Option], read: Callable[[dict[str, str]], object]
+) -> Decorator:
+    """Give a command these flags as one argument, which `read` makes of the texts, by name."""
+    keys = {option.name: option.flag[2:].replace("-", "_") for option in options}  # click's
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_config(**arguments: Any) -> int:
-            values = {option.name: arguments.pop(option.name) for option in options}
-            given = {name: as_text(values[name]) for name in values if values[name] not in _UNSET}
-            return command(config=resolve(given, options), **arguments)
+        def with_argument(**arguments: Any) -> int:
+            values = {name: arguments.pop(key) for name, key in keys.items()}
+            given = {name: as_text(value) for name, value in values.items() if value not in _UNSET}
+            return command(**{argument: read(given)}, **arguments)
 
-        decorated: Command = with_config
+        decorated: Command = with_argument
         for option in reversed(options):
             declare = click.option(
                 option.flag,
                 metavar=option.metavar,
                 is_flag=option.metavar is None or None,  # False would make its value optional
-                multiple=option.parse in REPEATABLE,
+                multiple=option.is_repeatable,
                 help=_help_of(option),
             )
             decorated = declare(decorated)
@@ -56,16 +52,46 @@ def options_named(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
+def options_named(*names: str) -> Decorator:
+    """Give a command these options, resolved into its `config` argument."""
+    options = [option for option in OPTIONS if option.name in names]
+    return _gathered("config", options, lambda given: resolve(given, options))
+
+
+def selection_options(side: str = "") -> Decorator:
+    """Give a command the flags that select, as its argument `selection`, or `<side>_selection`."""
+    options = {}
+    for name, option in FIELDS.items():
+        word = _SELECTION_FLAGS.get(name, name)
+        help_text = f"As --{word}, for that side alone." if side else option.help
+        options[name] = option._replace(
+            flag=f"--{side}-{word}" if side else f"--{word}", help=help_text
+        )
+
+    def read(given: dict[str, str]) -> Selection:
+        return Selection(
+            **{name: options[name].read(given[name], options[name].flag) for name in given}
+        )
+
+    return _gathered(f"{side}_selection".lstrip("_"), list(options.values()), read)
+
+
+def parsed_option(
+    flag: str, metavar: str, parse: Callable[[str], Any], help: str, default: int | None = None
+) -> Decorator:
+    """A flag of one command, whose value one of our parsers reads."""
+    option = Option("", flag, metavar, parse, help, default)
+
+    def read(_context: click.Context, _flag: click.Parameter, text: str | None) -> Any:
+        return default if text is None else option.read(text, flag)
+
+    return click.option(flag, callback=read, metavar=metavar, help=_help_of(option))
+
+
 hub_options, run_options, agent_options = (
     options_named(*(option.name for option in OPTIONS if option.name not in others))
     for others in (JOB_ONLY, HUB_ONLY, HUB_ONLY + JOB_ONLY)
 )
-
-
-def parsed(parse: Callable[..., Any], *limits: float) -> Callable[..., Any]:
-    """A click callback that reads a flag's value with one of our parsers."""
-    option = Option("", "", lambda text: parse(text, *limits), "")
-    return lambda _, flag, text: text if text is None else option.read(text, flag.opts[0])
 
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -75,27 +101,3 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 top_option = click.option(
     "--top", default=10, type=click.IntRange(1), metavar="N", help="Rows in each table. [10]"
 )
-
-
-def selection_options(side: str = "") -> Callable[[Command], Command]:
-    """Give a command the flags that select, as its argument `selection`, or `<side>_selection`."""
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def with_selection(**arguments: Any) -> int:
-            given = {name: arguments.pop(f"{side}_{name}_flag") for name in FIELDS}
-            return command(**{f"{side}_selection".lstrip("_"): Selection(**given)}, **arguments)
-
-        decorated: Command = with_selection
-        for name, (flag, metavar, parse, help_text) in reversed(FIELDS.items()):
-            declare = click.option(
-                f"--{side}-{flag}" if side else f"--{flag}",
-                f"{side}_{name}_flag",
-                metavar=metavar,
-                callback=parsed(parse),
-                help=f"As --{flag}, for that side alone." if side else help_text,
-            )
-            decorated = declare(decorated)
-        return decorated
-
-    return decorate

@@ -74,7 +74,7 @@ def _log_file(text: str) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _seconds(text: str, least: float = 0.001) -> float:
+def parse_seconds(text: str, least: float = 0.001) -> float:
     return parse_number(text, least, LONGEST_SECONDS)
 
 
@@ -89,10 +89,10 @@ def _start_iteration(text: str) -> int | None:
 
 _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "ACTIVITY_TYPES": ("activities", parse_kinds),
-    "ACTIVITIES_DURATION_SECS": ("seconds", _seconds),
+    "ACTIVITIES_DURATION_SECS": ("seconds", parse_seconds),
     "ACTIVITIES_DURATION_MSECS": ("seconds", _milliseconds),
     "ACTIVITIES_ITERATIONS": ("iterations", lambda text: parse_integer(text, 0, 10**9) or None),
-    "ACTIVITIES_WARMUP_PERIOD_SECS": ("warmup_seconds", lambda text: _seconds(text, least=0)),
+    "ACTIVITIES_WARMUP_PERIOD_SECS": ("warmup_seconds", lambda text: parse_seconds(text, least=0)),
     "PROFILE_START_TIME": ("start_ns", _start_ns),
     "PROFILE_START_ITERATION": ("start_iteration", _start_iteration),
     "ACTIVITIES_LOG_FILE": ("log_file", _log_file),

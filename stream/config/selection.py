@@ -1,20 +1,25 @@
 """Which part of a folder a user has asked for."""
+# ruff: noqa: RUF009 (`option` returns a field)
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from functools import partial
 from numbers import Real
 from typing import Any
 
+from .declaring import option, options_of
 from .key_values import ConfigError
 from .times import Moment, nanoseconds_of, parse_moment
 from .values import parse_id
 
 _LAST = (1 << 62) - 1
+Range = tuple[int, int]
+_option = partial(option, None)
 
 
-def parse_range(text: str) -> tuple[int, int]:
+def parse_range(text: str) -> Range:
     """Both ends belong to it."""
     found = re.fullmatch(r"([0-9]{0,18})(?: ?(-|:|\.\.) ?([0-9]{0,18}))?", text.strip())
     if not found or not (found[1] or found[3]):
@@ -26,18 +31,22 @@ def parse_range(text: str) -> tuple[int, int]:
     return first, last
 
 
-def _ranges(text: str) -> tuple[tuple[int, int], ...]:
+def _ranges(text: str) -> tuple[Range, ...]:
     return tuple(map(parse_range, text.split(",")))
 
 
 @dataclass(frozen=True)
 class Selection:
-    start: Moment | None = None
-    end: Moment | None = None
-    steps: tuple[int, int] | None = None
-    job: str | None = None
-    rank: tuple[tuple[int, int], ...] | None = None
-    run: str | None = None  # a number, "last", or the beginning of a trace ID
+    start: Moment | None = _option(
+        "TIME", parse_moment, "As 03:12, 2026-12-25 03:12, ISO 8601 or -2h."
+    )
+    end: Moment | None = _option("TIME", parse_moment, "Likewise.")
+    steps: Range | None = _option("FIRST-LAST", parse_range, "Only these steps.")
+    job: str | None = _option("NAME", parse_id, "Only this job.")
+    rank: tuple[Range, ...] | None = _option("LIST", _ranges, "Only these ranks, as 0,2-3.")
+    run: str | None = _option(
+        "N|last|ID", parse_id, "Only this run, by its number or its trace ID."
+    )
 
     def __bool__(self) -> bool:
         return self != Selection()
@@ -46,15 +55,7 @@ class Selection:
         return self.rank is None or any(first <= rank <= last for first, last in self.rank)
 
 
-# For each field: its flag, what stands for the value, its parser and its help.
-FIELDS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
-    "start": ("from", "TIME", parse_moment, "As 03:12, 2026-12-25 03:12, ISO 8601 or -2h."),
-    "end": ("to", "TIME", parse_moment, "Likewise."),
-    "steps": ("steps", "FIRST-LAST", parse_range, "Only these steps."),
-    "job": ("job", "NAME", parse_id, "Only this job."),
-    "rank": ("rank", "LIST", _ranges, "Only these ranks, as 0,2-3."),
-    "run": ("run", "N|last|ID", parse_id, "Only this run, by its number or its trace ID."),
-}
+FIELDS = {own.name: own for own in options_of(Selection)}
 
 
 def selection_of(keywords: dict[str, Any]) -> Selection:
@@ -84,4 +85,4 @@ def _field(name: str, value: Any) -> Any:
         value = f"{value.start}-{value.stop - 1}"
     elif isinstance(value, Iterable) and not isinstance(value, str):
         value = ("-" if name == "steps" else ",").join(map(str, value))
-    return FIELDS[name][2](str(value))
+    return FIELDS[name].parse(str(value))

@@ -2,7 +2,9 @@
 
 import difflib
 import math
+import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from ..model.kinds import KIND_BY_LABEL, Kind
@@ -65,3 +67,9 @@ def parse_id(text: str) -> str:
     if not 0 < len(text) <= 256 or not isinstance(text, str):
         raise ValueError("must have from 1 to 256 characters")
     return text
+
+
+def parse_path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise ValueError("is not a path")
+    return Path(os.path.expanduser(text))

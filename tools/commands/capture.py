@@ -3,25 +3,17 @@ from pathlib import Path
 
 import click
 
-from ...stream.config.capture_request import LONGEST_SECONDS, Request, parse_request
+from ...stream.config.capture_request import Request, parse_request, parse_seconds
 from ...stream.config.key_values import ConfigError, read_entries
-from ...stream.config.values import parse_number
 from ...stream.runtime.observers import say
 from ..client.capturing import save_capture
-from ..flags import parsed, token_option, url_argument
-
-_SECONDS = parsed(parse_number, 0.001, LONGEST_SECONDS)
+from ..flags import parsed_option, token_option, url_argument
 
 
 @click.command()
 @url_argument
-@click.option(
-    "--last",
-    callback=_SECONDS,
-    metavar="S",
-    help="Save the last S seconds, from the flight recorder.",
-)
-@click.option("--next", "coming", callback=_SECONDS, metavar="S", help="Save the next S seconds.")
+@parsed_option("--last", "S", parse_seconds, "Save the last S seconds, from the flight recorder.")
+@parsed_option("--next", "S", parse_seconds, "Save the next S seconds.")
 @click.option(
     "--config", type=Path, metavar="FILE", help="Save what Kineto's KEY=VALUE keys ask for."
 )
@@ -30,15 +22,15 @@ _SECONDS = parsed(parse_number, 0.001, LONGEST_SECONDS)
 def capture(
     url: str,
     last: float | None,
-    coming: float | None,
+    next: float | None,
     config: Path | None,
     output: Path | None,
     token: str | None,
 ) -> int:
     """Save a window from a running agent, and print the paths of its files."""
-    if [last, coming, config].count(None) != 2:
+    if [last, next, config].count(None) != 2:
         raise ConfigError("give one of --last, --next and --config")
-    request = Request(seconds=coming)
+    request = Request(seconds=next)
     if config:
         request = parse_request(read_entries(config), lambda text: say(f"warning: {text}"))
         if request == Request():

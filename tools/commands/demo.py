@@ -7,18 +7,12 @@ from ...sources.collector.injection import without_injection
 from ...sources.gpu.cuda_probe import probe
 from ...stream.config.settings import ONE_BLAS_THREAD, Config
 from ...stream.config.values import parse_number
-from ..flags import agent_options, parsed
+from ..flags import agent_options, parsed_option
 from ..run.launcher import run_job
 
 
 @click.command()
-@click.option(
-    "--seconds",
-    default="60",
-    callback=parsed(parse_number),
-    metavar="S",
-    help="How long to run. [60]",
-)
+@parsed_option("--seconds", "S", parse_number, "How long to run.", default=60)
 @click.option("--simulated", is_flag=True, help="Simulate the GPU even if there is one.")
 @agent_options
 def demo(config: Config, seconds: float, simulated: bool) -> int:

@@ -9,7 +9,7 @@ from ...stream.config.selection import Selection
 from ...stream.config.settings import Config
 from ...stream.config.values import parse_number
 from ...stream.results.encoding import json_text
-from ..flags import PATH, json_option, options_named, parsed, selection_options, top_option
+from ..flags import PATH, json_option, options_named, parsed_option, selection_options, top_option
 from ..inputs import study
 from ..report.comparison import diff_of
 from ..report.diff_lines import diff_parts, verdict_lines
@@ -20,11 +20,11 @@ from ..report.printing import print_parts
 @click.command()
 @click.argument("before", type=PATH)
 @click.argument("after", type=PATH, required=False)
-@click.option(
+@parsed_option(
     "--fail-over",
-    callback=parsed(lambda text: parse_number(text.removesuffix("%"))),
-    metavar="PERCENT",
-    help="Exit with 1 if step or GPU time grew by more than this, or cannot be compared.",
+    "PERCENT",
+    lambda text: parse_number(text.removesuffix("%")),
+    "Exit with 1 if step or GPU time grew by more than this, or cannot be compared.",
 )
 @selection_options()
 @selection_options("before")

@@ -11,7 +11,7 @@ from ...stream.config.values import parse_number
 from ..agent.endpoints import announcement, prepare, with_usable_folders
 from ..agent.inputs import sparing_inputs
 from ..agent.wiring import Agent, open_session
-from ..flags import PATH, agent_options, parsed
+from ..flags import PATH, agent_options, parsed_option
 from ..reading import open_recordings
 
 
@@ -24,13 +24,7 @@ def _parse_speed(text: str) -> float:
 
 @click.command()
 @click.argument("paths", metavar="FILES...", nargs=-1, required=True, type=PATH)
-@click.option(
-    "--speed",
-    default="1",
-    callback=parsed(_parse_speed),
-    metavar="N|max",
-    help="Trace seconds per second. [1]",
-)
+@parsed_option("--speed", "N|max", _parse_speed, "Trace seconds per second.", default=1)
 @click.option("--loop", is_flag=True, help="Repeat until stopped, with times moved to the present.")
 @agent_options
 def replay(config: Config, paths: tuple[Path, ...], speed: float, loop: bool) -> int:
