@@ -7,6 +7,7 @@ import numpy as np
 
 from ..columns.memo import factorize
 from ..columns.table import Array
+from .extent import CPU
 
 COUNT, NS, BYTES = 0, 1, 2  # columns; in a histogram, the buckets follow NS
 OTHER = "other"
@@ -50,6 +51,11 @@ class Tally(NamedTuple):
         names = [self.names[at] for at in order[:most].tolist()]
         longest = None if self.longest is None else self.longest[order]
         return _distinct(names + [OTHER] * (len(order) - len(names)), self.values[order], longest)
+
+
+def column_of(tables: Mapping[tuple[str, int], Tally], table: str, at: int = NS) -> dict[str, int]:
+    """Of a table that belongs to no device. Empty if there is no such table."""
+    return tables[table, CPU].column(at) if (table, CPU) in tables else {}
 
 
 def _distinct(names: list[str], values: Array, longest: Array | None = None) -> Tally:

@@ -1,26 +1,31 @@
 """From shipments to sinks: correlate, count, fan out, and drain at the end."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 import trio
 from msgspec import structs
 
+from ..analysis.budget.cost import COVERAGE, OVERHEAD
 from ..analysis.incidents.policy import policy_of
 from ..config.settings import Config
 from ..config.trace_ids import TraceIds
 from ..model.batch import Batch, Relayed, Shipment
+from ..model.digest import Digest
+from ..model.extent import CPU
 from ..model.incident import ReportedIncident
 from ..model.losses import ANALYSIS_FAILED, UNCOUNTED, Loss
 from ..model.process import Process
 from ..model.rows import Rows
+from ..model.tally import column_of
 from .control import Control
 from .fanout import Outlet
 from .history import History
 from .observers import Observers
 from .stages import Stages
-from .status import Status
+from .status import Bill, Status
 from .supervisor import NamedSink, Supervisor
 
 TICK_SECONDS = 1.0
@@ -183,9 +188,8 @@ class Pipeline:
             status.totals.add(batch.rows)
         elif batch.digest:
             status.totals.add_tables(batch.digest.tables)
-        status.bills.add(batch)
-        if batch.digest and self._config.budget is None:
-            self._mention_cost(batch.process)
+        if batch.digest:
+            self._note_cost(batch.process, batch.digest)
         news = status.answers.add(batch)
         if job := status.answers.jobs.get(batch.process.job):
             if job.lacks_sequence:
@@ -200,11 +204,16 @@ class Pipeline:
             self._on_incident(incident)
         return replace(batch, incidents=tuple(told.incident for told in news))
 
-    def _mention_cost(self, process: Process) -> None:
-        bill = self._status.bills.get(process)
-        if not bill or process.helper or process.origin.is_remote:
+    def _note_cost(self, process: Process, digest: Digest) -> None:
+        if not (cost := Counter(column_of(digest.tables, "cost"))):
             return
-        if bill.overhead > NOTICEABLE_OVERHEAD and bill.period_ns > _NOTICED_AFTER_NS:
+        bills, readings = self._status.bills, digest.readings
+        billed_ns = bills.get(process, Bill()).billed_ns + cost["overhead"] + cost["own"]
+        overhead, coverage = readings.get((OVERHEAD, CPU), 0), readings.get((COVERAGE, CPU), 1)
+        bill = bills[process] = Bill(overhead, coverage, billed_ns)
+        if self._config.budget is not None or process.helper or process.origin.is_remote:
+            return
+        if bill.overhead > NOTICEABLE_OVERHEAD and bill.billed_ns > _NOTICED_AFTER_NS:
             text = (
                 f"recording every op makes pid {process.pid} about {bill.overhead:.0%} slower; "
                 "`--budget 1` holds that to 1% by sampling ops"

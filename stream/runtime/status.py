@@ -1,8 +1,9 @@
 """What the pipeline has seen so far, for the parts that report on it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from ..analysis.budget.bills import Bills
 from ..analysis.incidents.tracker import IncidentTracker
 from ..model.losses import Ledger
 from ..model.process import Process
@@ -19,11 +20,20 @@ class UploadCounts:
     lost_files: int = 0  # that the quota took first
 
 
+class Bill(NamedTuple):
+    """What profiling has cost a process lately."""
+
+    overhead: float = 0.0  # 0.01 is 1%
+    coverage: float = 1.0
+    billed_ns: int = 0  # for how long it has had one
+
+
 class Status:
     def __init__(self, live: bool = True) -> None:
         self.live = live  # False for a replay, which has its own time and can wait for slow sinks
         self.ledger, self.totals, self.answers = Ledger(), Totals(), IncidentTracker()
-        self.bills, self.recording = Bills(), MemoryRecording()
+        self.recording = MemoryRecording()
+        self.bills = WeakKeyDictionary[Process, Bill]()  # for as long as the recording has them
         self.uploads: UploadCounts | None = None
         self.budget: float | None = None  # 0.01 is 1%
         self.outlets: list[Outlet] = []

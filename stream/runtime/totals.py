@@ -1,36 +1,37 @@
 """How many activities a session has had so far. Digests have them too, but half a second later."""
 
+import operator
 from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..analysis.time.idle import UNOBSERVED
 from ..model.digest import Tables
-from ..model.extent import CPU
 from ..model.kinds import GPU_WORK, KIND_BY_LABEL, Kind
 from ..model.rows import Rows
 from ..model.sampling import is_sampled
-from ..model.tally import COUNT
+from ..model.tally import COUNT, column_of
 
 
+@dataclass
 class Totals:
-    def __init__(self) -> None:
-        self._by_kind = np.zeros(len(Kind), np.int64)
-        self.gpu_work = 0
-        self.linked = 0  # GPU work with an op
-        self.unobserved = 0  # GPU work whose op was not observed
-        self.incidents = Counter[str]()
+    kinds: Counter[str] = field(default_factory=Counter)  # by label
+    gpu_work: int = 0
+    linked: int = 0  # GPU work with an op
+    unobserved: int = 0  # GPU work whose op was not observed
+    incidents: Counter[str] = field(default_factory=Counter)
 
-    @property
-    def by_kind(self) -> dict[Kind, int]:
-        return dict(zip(Kind, self._by_kind.tolist(), strict=True))
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*map(operator.add, vars(self).values(), vars(other).values()))
 
     @property
     def activities(self) -> int:
-        return int(self._by_kind.sum())
+        return self.kinds.total()
 
     def add(self, rows: Rows) -> None:
-        self._by_kind += np.bincount(rows["kind"], minlength=len(Kind))
+        counts = np.bincount(rows["kind"], minlength=len(Kind)).tolist()
+        self.kinds.update(dict(zip(KIND_BY_LABEL, counts, strict=True)))
         is_work = rows.is_kind(GPU_WORK)
         self.gpu_work += int(np.count_nonzero(is_work))
         self.linked += int(np.count_nonzero(rows["op_id"][is_work]))
@@ -39,12 +40,9 @@ class Totals:
 
     def add_tables(self, tables: Tables) -> None:
         """Count a process of which a hub gets only digests."""
-        if kinds := tables.get(("activities", CPU)):
-            for label, count in kinds.column(COUNT).items():
-                self._by_kind[KIND_BY_LABEL[label]] += count
-        if links := tables.get(("links", CPU)):
-            self.gpu_work += sum(links.column(COUNT).values())
-            self.linked += links.column(COUNT).get("linked", 0)
-        if coverage := tables.get(("coverage", CPU)):
-            self.gpu_work += (unobserved := coverage.column(COUNT).get(UNOBSERVED, 0))
-            self.unobserved += unobserved
+        links = column_of(tables, "links", COUNT)
+        unobserved = column_of(tables, "coverage", COUNT).get(UNOBSERVED, 0)
+        self.kinds.update(column_of(tables, "activities", COUNT))
+        self.gpu_work += sum(links.values()) + unobserved
+        self.linked += links.get("linked", 0)
+        self.unobserved += unobserved

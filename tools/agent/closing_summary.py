@@ -3,20 +3,19 @@
 import contextlib
 import pickle
 import shlex
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
 
-from ...stream.analysis.budget.bills import Bills
+from ...stream.config.settings import Config
 from ...stream.model.losses import Ledger, Loss, dropped_text
 from ...stream.runtime.status import Status
+from ...stream.runtime.totals import Totals
 from .headlines import Headlines
 
 TOP_KERNELS = 5
-_COSTS_SHOWN = 8
 _BUSY_SECONDS, _IDLE_SECONDS = 0.2, 1.0  # between checkpoints
 _HEADLINES_SECONDS = 2.0  # they cost more than the counts, and are made less often
 
@@ -26,9 +25,8 @@ class Figures:
     """What the agents of one run have seen. An agent that replaces a dead one starts from them."""
 
     delivered_ns: int = 0
-    kinds: Counter[str] = field(default_factory=Counter)
-    sums: Counter[str] = field(default_factory=Counter)  # of `Totals`, and the files
-    incidents: Counter[str] = field(default_factory=Counter)
+    totals: Totals = field(default_factory=Totals)
+    files: int = 0
     losses: list[Loss] = field(default_factory=list)
     simulated: bool = False
     headlines: Headlines = field(default_factory=Headlines)
@@ -62,73 +60,48 @@ class ClosingSummary:
             await trio.sleep(_IDLE_SECONDS if before == saved else _BUSY_SECONDS)
 
     def _figures(self, headlines: Headlines) -> Figures:
-        status, totals, earlier = self._status, self._status.totals, self._earlier
-        kinds = Counter({kind.label: count for kind, count in totals.by_kind.items()})
-        sums = Counter(gpu_work=totals.gpu_work, linked=totals.linked)
-        sums["unobserved"], sums["files"] = totals.unobserved, self._finished_files()
-        ledger = _ledger_of([*earlier.losses, *_losses_in(status.ledger)])
+        status, earlier = self._status, self._earlier
+        losses = [
+            Loss(lost.stage, lost.reason, lost.count, lost.start_ns or 0, lost.end_ns or 0)
+            for lost in status.ledger.listed()
+        ]
         return Figures(
             max(earlier.delivered_ns, status.all_delivered_ns),
-            earlier.kinds + kinds,
-            earlier.sums + sums,
-            earlier.incidents + totals.incidents,
-            _losses_in(ledger),
+            earlier.totals + status.totals,
+            earlier.files + self._finished_files(),
+            earlier.losses + losses,
             earlier.simulated or status.simulated,
             earlier.headlines + headlines,
         )
 
-    def lines(self, trace_dir: Path, has_traces: bool, has_store: bool) -> Iterator[str]:
-        figures = self._figures(Headlines.of(self._status.recording))
-        sums, at_least = figures.sums, "at least " * self._follows_another
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in figures.kinds.most_common(4))
-        yield f"{at_least}{figures.kinds.total():,} activities" + (f" ({kinds})" if kinds else "")
-        if gpu_work := sums["gpu_work"]:
-            share = 1000 * sums["linked"] // gpu_work / 10  # down, so that 100% means all
-            what = "simulated GPU activities" if figures.simulated else "GPU activities"
-            unobserved = f", and {sums['unobserved'] / gpu_work:.1%} not observed"
-            linked = f"{share:g}% of {gpu_work:,} {what} linked to an op"
-            yield linked + unobserved * bool(sums["unobserved"])
-        yield from figures.headlines.kernel_lines(TOP_KERNELS, bool(sums["unobserved"]))
-        if figures.kinds.total():
-            told = (
-                f"{count:,} {sort.replace('_', ' ')}"
-                for sort, count in figures.incidents.most_common()
-            )
-            yield from figures.headlines.step_lines()
-            yield f"incidents: {', '.join(told) or 'none'}"
-            yield from figures.headlines.idle_lines()
-        yield from _costs(self._status.bills, has_gpu=bool(gpu_work))
-        yield dropped_text(_ledger_of(figures.losses).listed())
-        if has_store and figures.kinds.total():
-            yield f"to look back, run: kinestream view {shlex.quote(str(trace_dir))}"
-        if has_traces:
-            yield f"wrote {sums['files']:,} trace file{'s' * (sums['files'] != 1)} in {trace_dir}"
-
-
-def _costs(bills: Bills, has_gpu: bool) -> Iterator[str]:
-    """For each of the processes that paid most. Helpers are left out, unless all are."""
-    own = [one for one in bills.items() if not one[0].helper] or list(bills.items())
-    own.sort(key=lambda one: -one[1].cost_ns / max(one[1].own_ns, 1))
-    for process, bill in own[:_COSTS_SHOWN]:
-        coverage = bill.observed_ns / max(bill.period_ns, 1)
-        yield (
-            f"cost to rank {process.rank}, pid {process.pid}: "
-            f"about {bill.cost_ns / max(bill.own_ns, 1):.1%}{', not counting CUPTI' * has_gpu}; "
-            f"ops observed {coverage:.1%} of the time"
+    def lines(self, config: Config) -> Iterator[str]:
+        figures, ledger = self._figures(Headlines.of(self._status.recording)), Ledger()
+        totals, headlines, at_least = (
+            figures.totals,
+            figures.headlines,
+            "at least " * self._follows_another,
         )
-    if len(own) > _COSTS_SHOWN:
-        yield f"and less to {len(own) - _COSTS_SHOWN:,} more processes"
-
-
-def _losses_in(ledger: Ledger) -> list[Loss]:
-    return [
-        Loss(one.stage, one.reason, one.count, one.start_ns or 0, one.end_ns or 0)
-        for one in ledger.listed()
-    ]
-
-
-def _ledger_of(losses: list[Loss]) -> Ledger:
-    ledger = Ledger()
-    for loss in losses:
-        ledger.record(loss)
-    return ledger
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in totals.kinds.most_common(4))
+        yield f"{at_least}{totals.activities:,} activities" + (f" ({kinds})" if kinds else "")
+        if totals.gpu_work:
+            share = 1000 * totals.linked // totals.gpu_work / 10  # down, so that 100% means all
+            what = "simulated GPU activities" if figures.simulated else "GPU activities"
+            unobserved = f", and {totals.unobserved / totals.gpu_work:.1%} not observed"
+            linked = f"{share:g}% of {totals.gpu_work:,} {what} linked to an op"
+            yield linked + unobserved * bool(totals.unobserved)
+        yield from headlines.kernel_lines(TOP_KERNELS, bool(totals.unobserved))
+        if totals.activities:
+            counts = totals.incidents.most_common()
+            told = ", ".join(f"{count:,} {sort.replace('_', ' ')}" for sort, count in counts)
+            yield from headlines.step_lines()
+            yield f"incidents: {told or 'none'}"
+            yield from headlines.idle_lines()
+        yield from headlines.cost_lines(has_gpu=bool(totals.gpu_work))
+        for loss in figures.losses:
+            ledger.record(loss)
+        yield dropped_text(ledger.listed())
+        if config.writes("store") and totals.activities:
+            yield f"to look back, run: kinestream view {shlex.quote(str(config.trace_dir))}"
+        if config.writes("chrome"):
+            files = f"{figures.files:,} trace file{'s' * (figures.files != 1)}"
+            yield f"wrote {files} in {config.trace_dir}"

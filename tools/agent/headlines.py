@@ -1,8 +1,9 @@
-"""What a session comes to in a few lines: its kernels, its steps and its idle time."""
+"""What a session comes to in a few lines: its kernels, its steps, its idle time and its cost."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ...stream.analysis.time.idle import STARTUP, UNOBSERVED, by_cause, in_words
 from ...stream.model.extent import CPU
 from ...stream.model.rows import FOREVER, NO_TIME
 from ...stream.model.sampling import NOT_OBSERVED
-from ...stream.model.tally import OTHER, Tally, merge, tally_of
+from ...stream.model.tally import OTHER, Tally, column_of, merge, tally_of
 from ...stream.model.text import duration_text, kernel_label, short_label
 from ...stream.recording.recording import Recording
 from ...stream.recording.selection import between
@@ -19,7 +20,13 @@ from ...stream.recording.summarise import summarise
 from ...stream.results.trend import step_figures
 from ...stream.wire.store.tables import Minutes
 
-_KERNELS_KEPT = 256
+_KERNELS_KEPT, _COSTS_SHOWN = 256, 8
+
+
+class _Cost(NamedTuple):
+    overhead: float
+    coverage: float
+    is_helper: bool
 
 
 @dataclass
@@ -31,6 +38,7 @@ class Headlines:
     median_ns: int = 0
     gpu_idle: Counter[str] = field(default_factory=Counter)
     main_thread: Counter[str] = field(default_factory=Counter)
+    costs: dict[tuple[str, int, int], _Cost] = field(default_factory=dict)  # by host, rank and pid
 
     @staticmethod
     def of(recording: Recording) -> "Headlines":
@@ -45,6 +53,11 @@ class Headlines:
                 elif table == "idle" and (device != CPU or not process.helper):
                     causes = found.main_thread if device == CPU else found.gpu_idle
                     causes.update(by_cause(tally).column())
+            if bill := Counter(column_of(own.tables, "cost")):
+                overhead = bill["overhead"] / max(bill["own"], 1)
+                coverage = bill["observed"] / max(bill["overhead"] + bill["own"], 1)
+                cost = _Cost(overhead, coverage, process.helper)
+                found.costs[process.host, process.rank, process.pid] = cost
             count = len(own.steps) or int(own.periods["steps"].sum())
             if count and not process.helper:
                 found.steps[process.job, process.rank] += count
@@ -60,6 +73,7 @@ class Headlines:
             later.median_ns or self.median_ns,
             self.gpu_idle + later.gpu_idle,
             self.main_thread + later.main_thread,
+            self.costs | later.costs,
         )
 
     def kernel_lines(self, most: int, is_estimate: bool) -> Iterator[str]:
@@ -85,6 +99,17 @@ class Headlines:
             what = "GPU idle time" if self.gpu_idle else "the main thread's time"
             words = in_words(key).removeprefix("other ")
             yield f"largest cause of {what}: {words}, {time_ns / causes.total():.0%} of it"
+
+    def cost_lines(self, has_gpu: bool) -> Iterator[str]:
+        """For each of the processes that paid most. Helpers are left out, unless all are."""
+        costs = {who: cost for who, cost in self.costs.items() if not cost.is_helper} or self.costs
+        highest = sorted(costs.items(), key=lambda item: -item[1].overhead)[:_COSTS_SHOWN]
+        for (_, rank, pid), cost in highest:
+            share = f"about {cost.overhead:.1%}{', not counting CUPTI' * has_gpu}"
+            observed = f"ops observed {cost.coverage:.1%} of the time"
+            yield f"cost to rank {rank}, pid {pid}: {share}; {observed}"
+        if len(costs) > _COSTS_SHOWN:
+            yield f"and less to {len(costs) - _COSTS_SHOWN:,} more processes"
 
 
 def _shared_out(pairs: Tally) -> Tally:

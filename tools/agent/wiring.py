@@ -27,6 +27,7 @@ from ...sources.collector.server import Collectors
 from ...stream.config.settings import Config
 from ...stream.model.batch import Relayed, Shipment
 from ...stream.model.errors import KinestreamError, describe, innermost_error
+from ...stream.model.kinds import KIND_BY_LABEL
 from ...stream.model.losses import UNCOUNTED, Loss
 from ...stream.runtime.control import Control
 from ...stream.runtime.history import History
@@ -254,7 +255,9 @@ class Agent:
                             alarms.save(self.save_at_end)
                         saving.relative_deadline = 0 if pipeline.has_hung_on_files else DISK_SECONDS
                 self.has_drained = True
-                self._sum_up()
+                self._tell_counts()
+                for line in self.summary.lines(config):
+                    observers.log(line)
                 if uploads and not pipeline.has_hung_on_files:
                     await uploads.finish()
                 with self._lingering:
@@ -282,7 +285,7 @@ class Agent:
             self._observers.tell("stage", name="draining")
 
     def _tell_counts(self) -> None:
-        activities = {kind.label: count for kind, count in self.status.totals.by_kind.items()}
+        activities = {label: self.status.totals.kinds[label] for label in KIND_BY_LABEL}
         dropped = {" ".join(why): count for why, count in self.status.ledger.counts().items()}
         self._observers.tell("event_counts", activities=activities, dropped=dropped)
 
@@ -290,13 +293,6 @@ class Agent:
         while True:
             await trio.sleep(COUNTS_SECONDS)
             self._tell_counts()
-
-    def _sum_up(self) -> None:
-        self._tell_counts()
-        config = self._config
-        written = config.trace_dir, config.writes("chrome"), config.writes("store")
-        for line in self.summary.lines(*written):
-            self._observers.log(line)
 
     async def _handle_signals(
         self, signals: AsyncIterator[int], stop: Callable[[], None], everything: trio.CancelScope
