@@ -244,7 +244,7 @@ class Document:
         forward = ends.where(numbered & (origins == 0))
         backward = ends.where(numbered & (origins != 0))
         # Ops share a number until one of them makes an autograd node, so the latest is the one.
-        self._forward_ops.add(forward.take(forward["start_ns"].argsort(kind="stable")))
+        self._forward_ops.add(forward.sorted_by("start_ns"))
         slots = self._forward_ops.find(backward["sequence"])
         return self._flows(b"fwdbwd", self._forward_ops, slots, backward)
 

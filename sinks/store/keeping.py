@@ -23,8 +23,7 @@ class TypicalSteps:
 
     def see(self, rows: Rows) -> None:
         if is_sampled(rows) and len(found := stretches_in(rows)):
-            found = found.where(found["probability"] > 0)
-            self._observed += zip(found["start_ns"].tolist(), found["end_ns"].tolist(), strict=True)
+            self._observed += found.where(found["probability"] > 0).tuples("start_ns", "end_ns")
 
     def add(self, steps: list[Step], final: bool) -> Step | None:
         """Returns the one that is nearest to the median of the hour's first steps."""

@@ -1,6 +1,6 @@
 """A table that is held as one NumPy array for each column."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -69,6 +69,13 @@ class Table:
         if index[-1] - index[0] + 1 == len(index):
             return self.between(index[0], index[-1] + 1)
         return self.take(index)
+
+    def sorted_by(self, name: str) -> Self:
+        return self.take(self[name].argsort(kind="stable"))
+
+    def tuples(self, *names: str) -> Iterator[tuple[Any, ...]]:
+        """Each row's values in these columns, as Python's own types."""
+        return zip(*(self[name].tolist() for name in names), strict=True) if len(self) else iter(())
 
     def between(self, first: int, last: int) -> Self:
         return type(self)({name: column[first:last] for name, column in self.columns.items()})

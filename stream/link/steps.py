@@ -125,8 +125,7 @@ class Steps:
 
     def _take_markers(self, rows: Rows, at: Array, open_spans: Rows) -> Rows:
         markers = rows.only("name", "start_ns", "end_ns", "metadata").take(at)
-        columns = (column.tolist() for column in markers.columns.values())
-        boundaries = [self._boundary(*row) for row in zip(*columns, strict=True)]
+        boundaries = [self._boundary(*row) for row in markers.tuples(*markers.columns)]
         open_ns = int(steps_in(open_spans)[1]["start_ns"].min(initial=FOREVER))
         own = deque(found for found in boundaries if found.source.sort == _Sort.PROFILER)
         marks_ns = (found.end_ns for found in boundaries if found.source.sort == _Sort.MARK)

@@ -55,11 +55,8 @@ def graph_fields(node: int) -> dict[str, int]:
 
 
 def activities(rows: Rows) -> Iterator[Activity]:
-    if not len(rows):
-        return
-    columns = {name: rows[name].tolist() for name in _READ}
-    for at, external_id in enumerate(external_ids(rows).tolist()):
-        row = {name: column[at] for name, column in columns.items()}
+    for values, external_id in zip(rows.tuples(*_READ), external_ids(rows).tolist(), strict=True):
+        row = dict(zip(_READ, values, strict=True))
         metadata = decode_metadata(row["metadata"])
         if row["sequence"] >= 0:
             metadata["Sequence number"] = row["sequence"]

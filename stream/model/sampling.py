@@ -71,8 +71,7 @@ def stretches_in(rows: Rows) -> Rows:
     """In order, with their `probability`, and `mid_step` if an op may have been running already."""
     if not len(rows) or not (found := is_stretch(rows)).any():
         return NO_ROWS
-    rows = rows.only("start_ns", "end_ns", "metadata").where(found)
-    rows = rows.take(rows["start_ns"].argsort(kind="stable"))
+    rows = rows.only("start_ns", "end_ns", "metadata").where(found).sorted_by("start_ns")
     chances, mid_step = zip(*map(_parsed.__getitem__, rows["metadata"]), strict=True)
     return rows.without("metadata").replace(
         probability=np.array(chances, np.float32), mid_step=np.array(mid_step)

@@ -7,7 +7,7 @@ would cross that thread's ops.
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,13 +77,19 @@ def _describe(sample: tuple[str, float]) -> bytes:
     return encode_metadata({FRAMES_FIELD: sample[0].split("\n"), RATE_FIELD: sample[1]})
 
 
+def stack_in(metadata: dict[str, Any]) -> str:
+    """Empty if it has none. A replayed file can hold anything."""
+    frames = metadata.get(FRAMES_FIELD)
+    texts = [printable(str(frame)[:1100]) for frame in frames] if type(frames) is list else []
+    return stack_of(texts)
+
+
 def _read(members: bytes) -> tuple[str, int]:
-    """The stack, and the mean time between samples. A replayed file can hold anything."""
+    """The stack, and the mean time between samples."""
     values = decode_metadata(members)
-    frames, hz = values.get(FRAMES_FIELD), values.get(RATE_FIELD, 0)
-    texts = [printable(str(one)[:1100]) for one in frames] if isinstance(frames, list) else []
+    hz = values.get(RATE_FIELD, 0)
     is_sampled = type(hz) in (int, float) and 0.001 <= hz <= 1e6
-    return stack_of(texts), round(1e9 / hz) if is_sampled else 0
+    return stack_in(values), round(1e9 / hz) if is_sampled else 0
 
 
 _described, _parsed = Memo(_describe, limit=1 << 11), Memo(_read, limit=1 << 11)

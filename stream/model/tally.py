@@ -58,6 +58,11 @@ def column_of(tables: Mapping[tuple[str, int], Tally], table: str, at: int = NS)
     return tables[table, CPU].column(at) if (table, CPU) in tables else {}
 
 
+def most_on_a_device(tables: Mapping[tuple[str, int], Tally], table: str, name: str) -> int:
+    own = (tally for key, tally in tables.items() if key[0] == table)
+    return max((tally.column().get(name, 0) for tally in own), default=0)
+
+
 def _distinct(names: list[str], values: Array, longest: Array | None = None) -> Tally:
     slots = dict.fromkeys(names, 0)
     if len(slots) == len(names):

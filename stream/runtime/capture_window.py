@@ -138,10 +138,8 @@ class CaptureWindow:
 
     def _follow_steps(self, batch: Batch) -> None:
         numbers, steps = steps_in(batch.rows)
-        ended = zip(
-            numbers.tolist(), steps["start_ns"].tolist(), steps["end_ns"].tolist(), strict=True
-        )
-        for number, start_ns, end_ns in ended:
+        steps = steps.replace(number=numbers)
+        for number, start_ns, end_ns in steps.tuples("number", "start_ns", "end_ns"):
             is_first = not self._own
             period = self._own.setdefault(batch.process, self._shared if is_first else _Period())
             if period.start_ns == FOREVER:

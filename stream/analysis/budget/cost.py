@@ -11,7 +11,7 @@ from ...model.extent import CPU
 from ...model.kinds import Kind
 from ...model.rows import Rows
 from ...model.sampling import is_sampled, stretches_in
-from ...model.tally import COUNT, tally_of
+from ...model.tally import COUNT, column_of, tally_of
 from ..tables.sums import gather
 from ..time.idle import UNOBSERVED
 
@@ -50,8 +50,7 @@ class StepExperiment:
         self._pairs: deque[tuple[int, float]] = deque(maxlen=_MOST_PAIRS)
 
     def add(self, stretches: Rows, digest: Digest) -> None:
-        columns = (stretches[name].tolist() for name in ("start_ns", "end_ns", "probability"))
-        self._stretches += zip(*columns, strict=True)
+        self._stretches += stretches.tuples("start_ns", "end_ns", "probability")
         known = self._stretches
         for step in digest.steps:
             duration_ns = max(step.end_ns - step.start_ns, 1)
@@ -115,7 +114,7 @@ class CostMeter:
     ) -> None:
         """Add the cost to a digest. `has_ops` is false while no op is collected."""
         tables, self.latest = digest.tables, None
-        counts = tables["activities", CPU].column(COUNT) if ("activities", CPU) in tables else {}
+        counts = column_of(tables, "activities", COUNT)
         period_ns = digest.end_ns - digest.start_ns
         stacks_ns, self._stacks_ns = self._stacks_ns * bool(self._window), 0
         spans_ns, self._spans_ns = max(self._spans_ns, 0), 0
@@ -145,10 +144,8 @@ class CostMeter:
 
     def _exposure(self, digest: Digest, launches_on_idle: int, kept: float) -> float:
         """How much of a delay on the host the job feels: none while its GPU has work queued."""
-        on_idle, self._launches_on_idle = (
-            launches_on_idle - self._launches_on_idle,
-            launches_on_idle,
-        )
+        on_idle = launches_on_idle - self._launches_on_idle
+        self._launches_on_idle = launches_on_idle
         self._device *= kept**8
         for (table, _), tally in digest.tables.items():
             if table == "split":
@@ -169,7 +166,7 @@ class CostMeter:
         digest.tables["cost", CPU] = tally_of(bill)
         window = self._window
         window.append((cost.period_ns, cost_ns, observed_ns))
-        while sum(one[0] for one in window) - window[0][0] >= WINDOW_NS:
+        while sum(period_ns for period_ns, *_ in window) - window[0][0] >= WINDOW_NS:
             window.popleft()
         whole_ns, cost_ns, observed_ns = map(sum, zip(*window, strict=True))
         digest.readings[OVERHEAD, CPU] = float(cost_ns / (whole_ns - cost_ns))

@@ -3,7 +3,7 @@
 from ...model.digest import Digest
 from ...model.extent import CPU
 from ...model.kinds import Kind
-from ...model.tally import COUNT
+from ...model.tally import COUNT, column_of, most_on_a_device
 from .cost import OVERHEAD
 
 MINUTE_NS = 60 * 10**9
@@ -57,7 +57,8 @@ class FirstMinute:
 
     def add(self, digest: Digest, now_ns: int, shared: SharedMinute, is_helper: bool) -> None:
         from_ns = now_ns if self._latest_ns is None else self._latest_ns
-        self._latest_ns, compiling_ns = now_ns, _compiling_ns(digest)
+        self._latest_ns = now_ns
+        compiling_ns = most_on_a_device(digest.tables, "idle", "compilation:")
         has_worked = _has_work(digest) and 2 * compiling_ns <= now_ns - from_ns
         self._has_worked |= has_worked
         if self._passed_ns is not None:
@@ -75,17 +76,10 @@ class FirstMinute:
 
 
 def _has_work(digest: Digest) -> bool:
-    kinds = digest.tables.get(("activities", CPU))
-    counts = kinds.column(COUNT) if kinds else {}
+    counts = column_of(digest.tables, "activities", COUNT)
     return any(counts.get(kind.label) for kind in (Kind.CPU_OP, Kind.KERNEL))
 
 
-def _compiling_ns(digest: Digest) -> int:
-    idle = (tally for (table, _), tally in digest.tables.items() if table == "idle")
-    return max((tally.column().get("compilation:", 0) for tally in idle), default=0)
-
-
 def _ends_startup(digest: Digest) -> bool:
-    spans = digest.tables.get(("spans", CPU))
-    names = (name.partition("\n")[0] for name in spans.names) if spans else ()
+    names = (name.partition("\n")[0] for name in column_of(digest.tables, "spans"))
     return bool(digest.steps) or _FIRST_CALL in names

@@ -7,12 +7,12 @@ too few of them. Its kernels are known exactly in all steps, and only whose they
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from ...columns.loops import group_rows
 from ...columns.memo import factorize
+from ...columns.recent import Recent
 from ...columns.table import Array
 from ...model.rows import Rows
 from ...model.tally import Tally
@@ -56,8 +56,8 @@ class Amounts:
 class Imputer:
     def __init__(self) -> None:
         self._lessons: defaultdict[int, list[tuple[Context, str, float]]] = defaultdict(list)
-        self._weights: dict[Context, tuple[int, Weights]] = {}  # as of that epoch
-        self._waiting: dict[Context, tuple[int, float]] = {}  # for its context to be observed
+        self._weights = Recent[Context, tuple[int, Weights]](MAX_CONTEXTS)  # as of that epoch
+        self._waiting = Recent[Context, tuple[int, float]](MAX_CONTEXTS)  # until it is observed
         self._amounts = Amounts()
 
     def add(self, rows: Rows) -> None:
@@ -88,23 +88,22 @@ class Imputer:
         return self._amounts.take()
 
     def _learn(self, until_epoch: int) -> None:
-        for epoch in sorted(one for one in self._lessons if one <= until_epoch):
+        for epoch in sorted(epoch for epoch in self._lessons if epoch <= until_epoch):
             lessons = self._lessons.pop(epoch)
             for context, name, weight in lessons:
                 self._weights_at(context, epoch)[name] += weight
                 self._weights_at((context[0], _ANY_SIZE), epoch)[name] += weight
             learned = {context[0] for context, _, _ in lessons}
-            for context in [one for one in self._waiting if one[0] in learned]:
+            for context in [context for context in self._waiting if context[0] in learned]:
                 self._share_out(context, *self._waiting.pop(context))
 
     def _weights_at(self, context: Context, epoch: int) -> Weights:
-        since, weights = self._weights.pop(context, (epoch, defaultdict(float)))
+        since, weights = self._weights.get(context, (epoch, defaultdict(float)))
         if since != epoch:
             kept = 0.5 ** min(abs(epoch - since) / _HALF_LIFE_EPOCHS, 30)
             heaviest = heapq.nlargest(MAX_NAMES, weights, weights.__getitem__)
             weights = defaultdict(float, {name: weights[name] * kept for name in heaviest})
         self._weights[context] = epoch, weights
-        _bound(self._weights)
         return weights
 
     def _share_out(self, context: Context, count: int, time_ns: float) -> None:
@@ -115,26 +114,19 @@ class Imputer:
         else:
             waiting = self._waiting.get(context, (0, 0.0))
             self._waiting[context] = waiting[0] + count, waiting[1] + time_ns
-            _bound(self._waiting)
-
-
-def _bound(table: dict[Context, Any]) -> None:
-    if len(table) > MAX_CONTEXTS:
-        del table[next(iter(table))]
 
 
 def _sums(rows: Rows, amounts: Array | None) -> Iterator[tuple[int, Context, str, int, float]]:
     """For each epoch, context and name: the count, and the sum of the amounts or durations."""
     if not len(rows):
-        return iter(())
+        return
     keys = rows["epoch"] * 64 + rows["size"]
     for column in ("context", "name"):
         texts, index = factorize(rows[column])
         keys = keys * len(texts) + index
     firsts, index = group_rows(keys)
-    epochs, contexts, sizes, names = (
-        rows[column].take(firsts).tolist() for column in ("epoch", "context", "size", "name")
-    )
     counts = np.bincount(index).tolist()
     sums = np.bincount(index, rows["duration"] if amounts is None else amounts).tolist()
-    return zip(epochs, zip(contexts, sizes, strict=True), names, counts, sums, strict=True)
+    distinct = rows.take(firsts).tuples("epoch", "context", "size", "name")
+    for (epoch, context, size, name), count, total in zip(distinct, counts, sums, strict=True):
+        yield epoch, (context, size), name, count, total

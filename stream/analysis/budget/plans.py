@@ -4,7 +4,7 @@ from collections import deque
 
 from ...model.digest import Step
 from ...model.sampling import Plan
-from ..incidents.step_times import FEWEST_NEIGHBOURS, NEIGHBOURS, median_and_spread
+from ..incidents.step_times import FEWEST_NEIGHBOURS, NEIGHBOURS, usual_and_bar
 from .cost import WINDOW_NS, Cost
 
 FIRST_STEPS = 5
@@ -34,9 +34,8 @@ class Budget:
         self._step_ns += (step.end_ns - step.start_ns for step in steps if step.number)
         probability = self._affordable(cost)
         self._spent_ns += cost.ops_ns
-        if len(self._step_ns) >= FIRST_STEPS or self._spent_ns > FIRST_COST_NS * (
-            1 + bool(step_end)
-        ):
+        allowed_ns = 2 * FIRST_COST_NS if step_end else FIRST_COST_NS
+        if len(self._step_ns) >= FIRST_STEPS or self._spent_ns > allowed_ns:
             self._is_starting = False
         # Once is no sign: an agent that has just started has a backlog.
         if is_behind and self._was_behind:
@@ -66,13 +65,7 @@ class Budget:
         probability = float(f"{probability:.2g}")  # few values, so that stretches share their text
         if len(self._step_ns) < FEWEST_NEIGHBOURS or not step_end:
             return Plan(probability)
-        usual_ns, spread_ns = median_and_spread(self._step_ns)
-        return Plan(
-            probability,
-            by_step=usual_ns / probability <= LONGEST_WAIT_NS,
-            step_end=step_end,
-            overdue_ns=max(
-                round(_OVERDUE_FACTOR * usual_ns), usual_ns + _LEAST_EXCESS_NS, spread_ns
-            ),
-            observes_slow=self._debt_ns < SLOW_DEBT_NS and self._ceiling == 1,
-        )
+        usual_ns, overdue_ns = usual_and_bar(self._step_ns, _OVERDUE_FACTOR, _LEAST_EXCESS_NS)
+        by_step = usual_ns / probability <= LONGEST_WAIT_NS
+        observes_slow = self._debt_ns < SLOW_DEBT_NS and self._ceiling == 1
+        return Plan(probability, by_step, step_end, overdue_ns, observes_slow)

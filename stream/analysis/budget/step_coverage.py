@@ -21,8 +21,7 @@ class StepCoverage:
         # Any that lie ahead are from before the clock was set back.
         while len(stretches) and known and known[-1][0] > stretches["start_ns"][0]:
             known.pop()
-        columns = (stretches[name].tolist() for name in ("start_ns", "end_ns", "probability"))
-        known += zip(*columns, strict=True)
+        known += stretches.tuples("start_ns", "end_ns", "probability")
 
     def note_settings(self, at_ns: int, has_ops: bool, costs_more: bool) -> None:
         """`costs_more` while a capture records more of each op than the job's settings do."""

@@ -1,10 +1,10 @@
 """Runs the detectors of one process, and tells its source which stacks they need."""
 
 from ...model.batch import Batch, Shipment
-from ...model.digest import Digest
 from ...model.process import Process
 from ...model.rows import NO_ROWS
 from ...model.stacks import StackNeeds
+from ...model.tally import most_on_a_device
 from ..stacks.recent_stacks import RecentStacks
 from ..tables.classify import Role, span_role
 from .base import Context, Detector
@@ -64,10 +64,6 @@ class ProcessDetectors:
             digest.hang = self._hangs.current
         if self._stacks.has_news:
             digest.stacks, self._stacks.has_news = self._stacks.latest(self._hangs.tid), False
-        self._follow_loading(digest)
-
-    def _follow_loading(self, digest: Digest) -> None:
         if period_ns := digest.end_ns - digest.start_ns:
-            idle = (tally for (table, _), tally in digest.tables.items() if table == "idle")
-            loading_ns = max((tally.column().get("data_loading:", 0) for tally in idle), default=0)
+            loading_ns = most_on_a_device(digest.tables, "idle", "data_loading:")
             self._loading_share += (min(loading_ns / period_ns, 1) - self._loading_share) / 2

@@ -186,8 +186,8 @@ class HangDetector(Detector):
         self._stuck_tid = found.tid
         hang = self.current = self._describe(found, news.silent_ns)
         middle_ns = (hang.start_ns + hang.end_ns) // 2
-        hung = [span for span in self._spans.overdue if span.start_ns < middle_ns]
-        self.context.span_times.note_hung(hung)
+        hung = {span.id: None for span in self._spans.overdue if span.start_ns < middle_ns}
+        self.context.span_times.hung.update(hung)
         return hang
 
     def _end(self, hang: Incident) -> Incident:
@@ -264,8 +264,7 @@ class HangDetector(Detector):
 
     def _open_by_thread(self) -> dict[int, Rows]:
         """Each thread's open spans, outermost first."""
-        spans = self._open.only("kind", "name", "start_ns", "tid")
-        spans = spans.take(spans["start_ns"].argsort(kind="stable"))
+        spans = self._open.only("kind", "name", "start_ns", "tid").sorted_by("start_ns")
         return {tid: spans.take(at) for tid, at in groups(spans["tid"])}
 
     def _describe(self, found: _Hang, silent_ns: int) -> Incident:
@@ -276,8 +275,8 @@ class HangDetector(Detector):
                 "tid": tid,
                 "name": process.thread_names.get((process.pid, tid), f"thread {tid}"),
                 "spans": [
-                    {"name": short_label(span), "open_ns": now_ns - int(start_ns)}
-                    for span, start_ns in zip(spans["name"], spans["start_ns"], strict=True)
+                    {"name": short_label(span), "open_ns": now_ns - start_ns}
+                    for span, start_ns in spans.tuples("name", "start_ns")
                 ][-MAX_DEPTH:],
             }
             for tid, spans in list(self._open_by_thread().items())[:MAX_THREADS]
@@ -311,8 +310,7 @@ def _suspects(batches: list[Batch], since_ns: int) -> dict[str, Any]:
     """The first launch since then whose work has not come, and the ops that ran."""
     columns = "kind", "name", "start_ns", "end_ns", "correlation", "op", "annotation"
     rows = Rows.concat(batch.rows.only(*columns) for batch in batches)
-    rows = rows.where(rows["end_ns"] >= since_ns)
-    rows = rows.take(rows["start_ns"].argsort(kind="stable"))
+    rows = rows.where(rows["end_ns"] >= since_ns).sorted_by("start_ns")
     finished = rows["correlation"][rows.is_kind(GPU_WORK)]
     calls = rows.where(rows.is_kind(CALLS) & ~np.isin(rows["correlation"], finished))
     at = next((at for at, name in enumerate(calls["name"]) if "Launch" in name), None)

@@ -7,9 +7,9 @@ from ...model.incident import Incident
 from ...model.kinds import Kind
 from ...model.metadata import decode_metadata, whole
 from ...model.rows import NO_TIME
+from ...model.stacks import stack_in
 from ..tables.sums import gather
 from .base import Detector, News
-from .span_places import stack_in
 
 _MARK = "CUDA out of memory"
 _QUIET_NS = 10 * 10**9  # a job that searches for its batch size runs out many times in a row
@@ -21,8 +21,7 @@ class OutOfMemoryDetector(Detector):
     def check(self, news: News) -> Iterator[Incident]:
         marks = gather(news.parts, frozenset({Kind.INSTANT}), "name", "start_ns", "metadata")
         marks = marks.where(marks["name"] == _MARK)
-        timed = zip(marks["start_ns"].tolist(), marks["metadata"], strict=True)
-        for at_ns, metadata in sorted(timed):
+        for at_ns, metadata in sorted(marks.tuples("start_ns", "metadata")):
             if abs(at_ns - self._told_ns) > _QUIET_NS:
                 self._told_ns = at_ns
                 yield _describe(at_ns, metadata)

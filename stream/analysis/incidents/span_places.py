@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from ...model.catalog import FRAMES_FIELD
-from ...model.frames import stack_of
 from ...model.metadata import decode_metadata, encode_metadata
-from ...model.text import printable, short_label
+from ...model.stacks import stack_in
+from ...model.text import short_label
 from ..stacks.recent_stacks import RecentStacks
 from .span_times import Span
 
@@ -16,12 +16,6 @@ class Place(NamedTuple):
     stack: str = ""  # empty if it is not known
     time_ns: int = 0  # on that stack's line; 0 if that is not known
     awaits: bool = False  # its task waited there, while its thread went on with others
-
-
-def stack_in(metadata: dict[str, Any]) -> str:
-    frames = metadata.get(FRAMES_FIELD)
-    texts = [printable(str(frame)[:1100]) for frame in frames] if type(frames) is list else []
-    return stack_of(texts)
 
 
 def place_of(span: Span, stacks: RecentStacks, *, only_sampled: bool = False) -> Place:

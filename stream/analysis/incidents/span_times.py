@@ -8,13 +8,14 @@ import numpy as np
 
 from ...columns.intervals import groups
 from ...columns.memo import Memo, factorize
+from ...columns.recent import Recent
 from ...model.digest import Step
 from ...model.frames import frames_of
 from ...model.kinds import Kind
 from ...model.latencies import family_of
 from ...model.rows import NO_TIME, Rows
 from ..tables.classify import Role, span_role
-from .step_times import FEWEST_NEIGHBOURS, LEAST_EXCESS_NS, median_and_spread
+from .step_times import FEWEST_NEIGHBOURS, LEAST_EXCESS_NS, usual_and_bar
 
 NEIGHBOURS = 128
 MAX_FAMILIES, _MOST_HUNG = 512, 4096
@@ -61,7 +62,7 @@ class Span(NamedTuple):
 
 
 def _listed(rows: Rows) -> list[Span]:
-    return [Span(*row) for row in zip(*(rows[name].tolist() for name in COLUMNS), strict=True)]
+    return [Span(*row) for row in rows.tuples(*COLUMNS)]
 
 
 class _Family:
@@ -74,10 +75,9 @@ class _Family:
         self.begun: deque[int] = deque(maxlen=NEIGHBOURS)
 
     def _bar(self, others: list[tuple[int, bool]]) -> tuple[int, int]:
-        usual_ns, spread_ns = median_and_spread(ns for ns, _ in others)
+        usual_ns, bar_ns = usual_and_bar((ns for ns, _ in others), self._factor)
         longest_ns = max((ns for ns, is_ordinary in others if is_ordinary), default=0)
-        bars = self._factor * usual_ns, usual_ns + LEAST_EXCESS_NS, spread_ns
-        return usual_ns, round(max(*bars, _BEYOND_THE_LONGEST * longest_ns))
+        return usual_ns, max(bar_ns, round(_BEYOND_THE_LONGEST * longest_ns))
 
     def add(self, spans: Rows) -> list[Span]:
         """Returns those that are slow. The first few are judged once there are enough."""
@@ -124,28 +124,21 @@ class _Family:
 class SpanTimes:
     def __init__(self, factor: float) -> None:
         self._factor = factor
-        self._families: dict[str, _Family] = {}  # the most recently seen comes last
-        self.hung: dict[int, None] = {}  # the ids of spans that have been part of a hang
+        self._families = Recent[str, _Family](MAX_FAMILIES)
+        # The ids of spans that have been part of a hang, and are not told again when they end.
+        self.hung = Recent[int, None](_MOST_HUNG)
 
     def add(self, ended: Rows) -> list[Span]:
         """Takes annotations, and returns those that are slow."""
         slow = []
         for name, own in self._by_family(ended):
-            own = own.take(own["end_ns"].argsort(kind="stable"))
-            family = self._families.pop(name, None)
+            own = own.sorted_by("end_ns")
+            family = self._families.get(name)
             family = family or _Family(_listed(own.between(0, 1))[0], self._factor or _USUAL_FACTOR)
             self._families[name] = family
             slow += family.add(own)
             family.begun += own["start_ns"][-32:].tolist()
-        for name in list(self._families)[:-MAX_FAMILIES]:
-            del self._families[name]
         return [span for span in slow if span.id not in self.hung] if self._factor else []
-
-    def note_hung(self, spans: list[Span]) -> None:
-        """These are not told again as slow when they end."""
-        self.hung |= {span.id: None for span in spans}
-        for key in list(self.hung)[:-_MOST_HUNG]:
-            del self.hung[key]
 
     def _by_family(self, spans: Rows) -> list[tuple[str, Rows]]:
         if not len(spans):

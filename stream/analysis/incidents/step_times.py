@@ -13,11 +13,17 @@ FEWEST_NEIGHBOURS = 5
 LEAST_EXCESS_NS = 200_000_000
 
 
-def median_and_spread(durations: Iterable[int]) -> tuple[int, int]:
-    """Steps that vary a lot, as with batches of any length, must pass the second to stand out."""
+def usual_and_bar(
+    durations: Iterable[int], factor: float, least_excess_ns: int = LEAST_EXCESS_NS
+) -> tuple[int, int]:
+    """The median, and the time over which one stands out.
+
+    The bar is higher for those that vary a lot, as steps do with batches of any length.
+    """
     ordered = sorted(durations)
-    median_ns = statistics.median_low(ordered)
-    return median_ns, 2 * ordered[(len(ordered) - 1) * 9 // 10] - median_ns
+    usual_ns = statistics.median_low(ordered)
+    spread_ns = 2 * ordered[(len(ordered) - 1) * 9 // 10] - usual_ns
+    return usual_ns, max(round(factor * usual_ns), usual_ns + least_excess_ns, spread_ns)
 
 
 class StepTimes:
@@ -51,9 +57,8 @@ class StepTimes:
     def _usual_if_over(self, neighbours: Collection[Step], time_ns: float) -> int | None:
         if len(neighbours) < FEWEST_NEIGHBOURS:
             return None
-        median_ns, spread_ns = median_and_spread(step.time_ns for step in neighbours)
-        bar_ns = max(self._factor * median_ns, median_ns + LEAST_EXCESS_NS, spread_ns)
-        return median_ns if time_ns > bar_ns else None
+        usual_ns, bar_ns = usual_and_bar((step.time_ns for step in neighbours), self._factor)
+        return usual_ns if time_ns > bar_ns else None
 
     def start_over(self) -> None:
         self._recent.clear()

@@ -9,7 +9,7 @@ from ...model.kinds import Kind
 from ...model.rows import Rows
 from ...model.stacks import ThreadState
 from ..stacks.recent_stacks import is_in_event_loop
-from .step_times import NEIGHBOURS, median_and_spread
+from .step_times import NEIGHBOURS, usual_and_bar
 
 FEWEST_STEPS = 10
 PATIENT_FACTOR = 10  # times the limit, for code that is named as taking long
@@ -47,14 +47,13 @@ class StepPace:
         ending = rows.pick(
             (rows["end_ns"] == self.end_ns) & (rows["tid"] != STEP_TID), "tid", "name"
         )
-        for tid, name in zip(ending["tid"].tolist(), ending["name"].tolist(), strict=True):
+        for tid, name in ending.tuples("tid", "name"):
             if name.startswith(("Optimizer.step#", "ProfilerStep#", STEP_MARK)):
                 self.tid = tid
         if are_apart:
             self._overdue_ns = 0
         elif len(self._durations) > 2:
-            usual_ns, spread_ns = median_and_spread(self._durations)
-            self._overdue_ns = max(2 * usual_ns, usual_ns + _LEAST_EXCESS_NS, spread_ns)
+            _, self._overdue_ns = usual_and_bar(self._durations, 2, _LEAST_EXCESS_NS)
 
     def start_over(self) -> None:
         self._overdue_ns = 0

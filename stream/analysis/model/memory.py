@@ -86,9 +86,8 @@ class MemoryPeaks:
 
     def add(self, parts: list[Rows], spans: Rows, open_spans: Rows = NO_ROWS) -> Tables:
         """The peaks among these activities. The spans have a `role`."""
-        if not len(
-            points := gather(parts, POINTS, "name", "start_ns", "tid", "device", "metadata")
-        ):
+        points = gather(parts, POINTS, "name", "start_ns", "tid", "device", "metadata")
+        if not len(points):
             return {}
         peaks = _sampled(points.where(points["name"] == ALLOCATOR))
         if len(events := points.where(points["name"] == _EVENT)):
@@ -97,9 +96,9 @@ class MemoryPeaks:
         return {("peak_memory", CPU): merge(peaks)} if peaks else {}
 
     def _follow(self, events: Rows, spans: Rows) -> None:
-        events = events.take(events["start_ns"].argsort(kind="stable"))
-        columns = events["metadata"], _outermost_ops(events, spans), events["start_ns"]
-        for members, op, at_ns in zip(*(one.tolist() for one in columns), strict=True):
+        events = events.sorted_by("start_ns")
+        events = events.replace(op=_outermost_ops(events, spans))
+        for members, op, at_ns in events.tuples("metadata", "op", "start_ns"):
             try:
                 change = _change(b"{%b}" % members)
             except msgspec.DecodeError:
@@ -113,8 +112,7 @@ class MemoryPeaks:
 
 def _sampled(readings: Rows) -> list[Tally]:
     peaks = []
-    columns = (readings[name].tolist() for name in ("device", "metadata", "start_ns"))
-    for device, members, at_ns in zip(*columns, strict=True):
+    for device, members, at_ns in readings.tuples("device", "metadata", "start_ns"):
         try:
             size = _reading(b"{%b}" % members).total
         except msgspec.DecodeError:
@@ -141,12 +139,10 @@ def _outermost_ops(events: Rows, spans: Rows) -> Array:
 
 def peaks_in(table: Tally | None) -> list[tuple[Peak, int, int]]:
     """Each device's highest, with its bytes and its time."""
+    if not table or table.longest is None:
+        return []
     found: dict[int, tuple[Peak, int, int]] = {}
-    rows = (
-        zip(table.names, table.longest.tolist(), strict=True)
-        if table and table.longest is not None
-        else ()
-    )
+    rows = zip(table.names, table.longest.tolist(), strict=True)
     for name, (size, at_ns) in sorted(rows, key=lambda row: row[1][0]):
         try:
             peak = msgspec.json.decode(name, type=Peak)

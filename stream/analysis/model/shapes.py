@@ -58,10 +58,9 @@ def _key(op: tuple[str, bytes]) -> str:
     types = types if isinstance(types, list) else []
     dtype = next((str(one).removeprefix("c10::") for one in types if one not in _NO_TYPES), "")
     shape = Shape(name[:200], dims, dtype[:40], causal_in(name, values.get("Concrete Inputs")))
-    key = msgspec.json.encode(shape)
-    return (
-        key if len(key) < _LONGEST_KEY else msgspec.json.encode(shape._replace(dims=None))
-    ).decode()
+    if len(msgspec.json.encode(shape)) >= _LONGEST_KEY:
+        shape = shape._replace(dims=None)
+    return msgspec.json.encode(shape).decode()
 
 
 _shared = Memo[str, str](lambda key: key, limit=1 << 12)
@@ -77,8 +76,7 @@ def _shaped(parts: list[Rows]) -> Rows:
     """The ops, and NCCL's annotations, that have shapes. Each is named for its shape."""
     columns = "id", "name", "metadata", "start_ns", "end_ns"
     spans = gather([*filter(_has_shapes, parts)], SPANS, *columns)
-    pairs = zip(spans["name"].tolist(), spans["metadata"].tolist(), strict=True)
-    keys = np.fromiter(map(_keys.__getitem__, pairs), object, len(spans))
+    keys = np.array([_keys[op] for op in spans.tuples("name", "metadata")], object)
     return spans.replace(name=keys).where(keys != "")
 
 

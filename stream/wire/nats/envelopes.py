@@ -12,13 +12,12 @@ from ...analysis.tables.declarations import STORED, RowKey
 from ...analysis.tables.trimming import trimmed
 from ...model.batch import Batch
 from ...model.digest import Digest
-from ...model.extent import CPU
 from ...model.losses import Loss
 from ...model.metadata import encode_metadata
 from ...model.process import HOST_STREAM, HOST_SUMMARY, Process
 from ...model.rows import NO_ROWS
 from ...model.snapshot import Snapshot, lanes_in
-from ...model.tally import COUNT
+from ...model.tally import COUNT, column_of
 from ...model.text import short_label, valid_unicode
 from .packed_digests import pack_digest, unpack_digest
 from .packed_rows import pack_rows, unpack_rows
@@ -44,14 +43,10 @@ class EncodedEntry(NamedTuple):
     activities: int
 
 
-def counted(digest: Digest | None) -> int:
-    own = digest.tables.get(("activities", CPU)) if digest else None
-    return int(own.values[:, COUNT].sum()) if own else 0
-
-
 def encode_entries(batch: Batch, is_summary: bool, most_bytes: int) -> Iterator[EncodedEntry]:
     """Encode a batch. A summary counts as the activities that its digest has summed."""
-    activities = counted(batch.digest) if is_summary else len(batch)
+    summed = column_of(batch.digest.tables, "activities", COUNT) if batch.digest else {}
+    activities = sum(summed.values()) if is_summary else len(batch)
     if len(batch) <= _ENTRY_ROWS and len(data := _encode(_entry(batch, is_summary))) <= most_bytes:
         yield EncodedEntry(data, activities)
         return

@@ -107,11 +107,8 @@ def _as_members(objects: Array) -> Array:
 
 
 def _arguments(stored: Activities) -> Array:
-    members, ids, numbers = (
-        _as_members(stored["args"]),
-        stored["record_function_id"],
-        stored["event_index"],
-    )
+    members = _as_members(stored["args"])
+    ids, numbers = stored["record_function_id"], stored["event_index"]
     for at in ((ids != NULL) | (numbers != NULL)).nonzero()[0].tolist():
         first = b"" if ids[at] == NULL else b'"Record function id":%d' % ids[at]
         last = b"" if numbers[at] == NULL else b'"Ev Idx":%d' % numbers[at]

@@ -112,7 +112,7 @@ class StoredProcess(RecordedProcess):
 def processes_from(stored: Processes) -> list[StoredProcess]:
     """Raises ValueError if they cannot be processes."""
     found = []
-    for values in zip(*(one.tolist() for one in stored.columns.values()), strict=True):
+    for values in stored.tuples(*stored.columns):
         row = dict(zip(stored.columns, values, strict=True))
         try:
             details = msgspec.json.decode(row["details"], type=_Details)

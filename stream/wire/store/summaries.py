@@ -1,6 +1,7 @@
 """The parts of digests as the store holds them, and back."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -62,19 +63,13 @@ def stored_steps(steps: Sequence[Step]) -> Steps:
 
 
 def steps_from(stored: Steps) -> list[Step]:
-    splits = zip(*(stored[f"{part}_ns"].tolist() for part in PARTS), strict=True)
-    columns = stored["number"], stored["start_ns"], stored.ends, stored["slow"]
-    paces = np.maximum(stored["gpu_pace_ns"], 0)
-    coverages = stored["op_coverage"].astype(object)
-    coverages[np.isnan(stored["op_coverage"])] = None
-    return [
-        Step(
-            number, start, end, dict(zip(PARTS, split, strict=True)) if split[0] >= 0 else {}, *rest
-        )
-        for number, start, end, *rest, split in zip(
-            *map(np.ndarray.tolist, (*columns, paces, coverages)), splits, strict=True
-        )
-    ]
+    own = "number", "start_ns", "duration_ns", "slow", "gpu_pace_ns", "op_coverage"
+    rows, steps = stored.tuples(*own, *(f"{part}_ns" for part in PARTS)), []
+    for number, start_ns, duration_ns, is_slow, pace_ns, coverage, *parts in rows:
+        split = dict(zip(PARTS, parts, strict=True)) if parts[0] >= 0 else {}
+        end_ns, coverage = start_ns + duration_ns, None if math.isnan(coverage) else coverage
+        steps.append(Step(number, start_ns, end_ns, split, is_slow, max(pace_ns, 0), coverage))
+    return steps
 
 
 def as_minutes(steps: Steps) -> Minutes:
@@ -102,6 +97,5 @@ def stored_calls(calls: Sequence[CollectiveCall]) -> Collectives:
 
 
 def calls_from(stored: Collectives) -> list[CollectiveCall]:
-    names = "group_name", "group_size", "number", "name", "start_ns"
-    columns = *(stored[name] for name in names), stored.ends, stored["numbering"]
-    return list(map(CollectiveCall._make, zip(*(one.tolist() for one in columns), strict=True)))
+    names = "group_name", "group_size", "number", "name", "start_ns", "end_ns", "numbering"
+    return [CollectiveCall(*row) for row in stored.replace(end_ns=stored.ends).tuples(*names)]

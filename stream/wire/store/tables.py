@@ -48,7 +48,7 @@ class StoreTable(Table):
         return self.where((self.ends >= period[0]) & (self["start_ns"] <= period[1]))
 
     def by_start(self) -> Self:
-        return self.take(self["start_ns"].argsort(kind="stable"))
+        return self.sorted_by("start_ns")
 
 
 class Activities(StoreTable):
