@@ -2,11 +2,9 @@
 
 import os
 import uuid
-from typing import Any
 
 from ..model.text import valid_unicode
-
-NAMES = ("trace_id", "group_trace_id")
+from .values import parse_id
 
 
 def new_id() -> str:
@@ -33,14 +31,32 @@ class TraceIds:
 
     def __init__(self, trace_id: str | None = None, group_trace_id: str | None = None) -> None:
         self._configured = {"trace_id": trace_id, "group_trace_id": group_trace_id}
-        self.trace_id, self.group_trace_id = new_id(), default_group_id()
+        self._local = {"trace_id": new_id(), "group_trace_id": default_group_id()}
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in NAMES:
-            if not isinstance(value, str) or not 0 < len(value) <= 256:
-                raise ValueError(f"{name} must be a string of 1 to 256 characters")
-            value = valid_unicode(self._configured[name] or value)
-        super().__setattr__(name, value)
+    @property
+    def trace_id(self) -> str:
+        return self._get("trace_id")
+
+    @trace_id.setter
+    def trace_id(self, value: str) -> None:
+        self._set("trace_id", value)
+
+    @property
+    def group_trace_id(self) -> str:
+        return self._get("group_trace_id")
+
+    @group_trace_id.setter
+    def group_trace_id(self, value: str) -> None:
+        self._set("group_trace_id", value)
 
     def ids(self) -> dict[str, str]:
-        return {name: getattr(self, name) for name in NAMES}
+        return {name: self._get(name) for name in self._local}
+
+    def _get(self, name: str) -> str:
+        return valid_unicode(self._configured[name] or self._local[name])
+
+    def _set(self, name: str, value: str) -> None:
+        try:
+            self._local[name] = parse_id(value)
+        except (TypeError, ValueError):
+            raise ValueError(f"{name} must be a string of 1 to 256 characters") from None

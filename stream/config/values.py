@@ -64,7 +64,7 @@ def parse_integer(text: str, least: int, most: int) -> int:
 
 
 def parse_id(text: str) -> str:
-    if not 0 < len(text) <= 256:
+    if not 0 < len(text) <= 256 or not isinstance(text, str):
         raise ValueError("must have from 1 to 256 characters")
     return text
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...config import trace_ids
 from ...model.extent import CPU, DevicePeriod, Extent
 from ...model.metadata import encode_metadata
 from ...model.process import HOST_SUMMARY, Process
@@ -17,6 +16,7 @@ from ...model.snapshot import Lane, Snapshot
 from .tables import NULL, Processes
 
 _OWN = ("pid", "host", "name", "rank", "command", "job", "helper", "simulated")
+_IDS = ("trace_id", "group_trace_id")
 _MOST_THREADS = 1024
 _MOST_FILES = 256
 
@@ -95,7 +95,7 @@ class StoredProcess(RecordedProcess):
         gpu_start_ns, gpu_end_ns = self.extent.gpu_period or (NULL, NULL)
         return Processes.of(
             **{name: getattr(process, name) for name in _OWN},
-            **{name: process.trace_ids.get(name, "") for name in trace_ids.NAMES},
+            **{name: process.trace_ids.get(name, "") for name in _IDS},
             process=self.id,
             agent=self.agent,
             start_ns=self.start_ns,
@@ -123,7 +123,7 @@ def processes_from(stored: Processes) -> list[StoredProcess]:
         process.header = details.header
         process.pid_names = {pid: redact(name) for pid, name in details.pids}
         process.thread_names = {(pid, tid): name for pid, tid, name in details.threads}
-        process.trace_ids = {name: row[name] for name in trace_ids.NAMES if row[name]}
+        process.trace_ids = {name: row[name] for name in _IDS if row[name]}
         if row["summarised"]:
             process.origin = HOST_SUMMARY
         found.append(
