@@ -1,11 +1,8 @@
 """Chooses the typical steps whose exact activities are kept, like those of incidents. No I/O."""
 
 import statistics
-from collections import deque
 
 from ...stream.model.digest import Step
-from ...stream.model.rows import Rows
-from ...stream.model.sampling import is_sampled, stretches_in
 
 HOUR_NS = 3600 * 10**9
 _GATHERING_NS = 15 * 10**9
@@ -19,11 +16,6 @@ class TypicalSteps:
         self.is_slowed = False
         self._hour: int | None = None  # the last that has had one
         self._steps: list[Step] = []
-        self._observed: deque[tuple[int, int]] = deque(maxlen=256)
-
-    def see(self, rows: Rows) -> None:
-        if is_sampled(rows) and len(found := stretches_in(rows)):
-            self._observed += found.where(found["probability"] > 0).tuples("start_ns", "end_ns")
 
     def add(self, steps: list[Step], final: bool) -> Step | None:
         """Returns the one that is nearest to the median of the hour's first steps."""
@@ -35,9 +27,5 @@ class TypicalSteps:
             return None
         self._steps, self._hour = [], own[-1].end_ns // HOUR_NS
         median_ns = statistics.median(step.time_ns for step in own)
-        return min(own, key=lambda step: (not self._has_ops(step), abs(step.time_ns - median_ns)))
-
-    def _has_ops(self, step: Step) -> bool:
-        """Under a budget, a step whose ops were observed says far more."""
-        middle_ns = (step.start_ns + step.end_ns) // 2
-        return any(start_ns <= middle_ns < end_ns for start_ns, end_ns in self._observed)
+        # Under a budget, a step whose ops were observed says far more.
+        return min(own, key=lambda step: (not step.is_full, abs(step.time_ns - median_ns)))

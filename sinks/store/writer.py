@@ -106,7 +106,6 @@ class StoreWriter:
         member.stored.follow(batch)
         if not snapshot.origin.is_summarised:
             self._activities.add(member.stored, snapshot.rank, batch.rows)
-            member.typical.see(batch.rows)
         for incident in batch.incidents:
             self._add_incident(self._members.get(owner_of(incident, batch), member), incident)
         if batch.digest:
