@@ -192,10 +192,10 @@ class Agent:
         if config.writes("store"):
             yield NamedSink("store", self._store.sink, patience_s, is_costly=True, restarts=True)
         if config.publish:
-            from ...sinks.nats.publisher import publish
+            from ...sinks.nats.publisher import Publisher
 
-            send = partial(publish, config, ledger, observers, self.status.live)
-            yield NamedSink("nats", send, restarts=True)
+            publisher = partial(Publisher, config, ledger, observers, self.status.live)
+            yield NamedSink("nats", lambda batches: publisher().sink(batches), restarts=True)
         if config.request.has_window:
             asked = Destination(config.capture_dir, self._space), config.request
             capture = partial(
