@@ -35,7 +35,7 @@ class Capture:
         observers: Observers,
     ) -> None:
         self.ids = TraceIds(request.trace_id, request.group_trace_id or group_trace_id).ids()
-        self._log_file, self._observers = request.log_file, observers
+        self.request, self.observers = request, observers
         self._paths: list[tuple[Path, int]] = []  # each with its pid
         self._windows = Windows(
             destination._replace(ids=self.ids),
@@ -56,12 +56,10 @@ class Capture:
 
     def finish(self) -> list[Path]:
         self._windows.close()
-        paths = [
-            _move_to_log_file(path, pid, self._log_file) if self._log_file else path
-            for path, pid in self._paths
-        ]
-        for path in paths:
-            self._observers.tell("destination", kind="capture_file", target=str(path))
+        paths, log_file = [], self.request.log_file
+        for path, pid in self._paths:
+            paths.append(_move_to_log_file(path, pid, log_file) if log_file else path)
+            self.observers.tell("destination", kind="capture_file", target=str(paths[-1]))
         return paths
 
 
@@ -82,43 +80,32 @@ def _move_to_log_file(path: Path, pid: int, log_file: Path) -> Path:
     return target
 
 
-async def scheduled_capture(
-    destination: Destination,
-    request: Request,
-    control: Control,
-    ids: TraceIds,
-    ledger: Ledger,
-    observers: Observers,
-    batches: Outlet,
-) -> None:
+async def scheduled_capture(capture: Capture, control: Control, batches: Outlet) -> None:
     """The sink for a window that the agent's own configuration file describes."""
-    capture = Capture(destination, request, ids.group_trace_id, ledger, observers)
     why_empty = "there was no activity in its window"
     try:
-        await _fill(capture, batches, request, control, observers)
+        await _fill(capture, control, batches)
     except KinestreamError as error:
         why_empty = str(error)
     paths = await trio.to_thread.run_sync(capture.finish, abandon_on_cancel=True)
     if paths:
-        observers.log(f"saved the configured capture in {paths[0].parent}")
+        capture.observers.log(f"saved the configured capture in {paths[0].parent}")
     else:
-        observers.log(f"the configured capture holds nothing: {why_empty}", "warning")
+        capture.observers.log(f"the configured capture holds nothing: {why_empty}", "warning")
     async for _ in batches:  # leaving would count the rest of the run as dropped
         pass
 
 
-async def _fill(
-    capture: Capture, batches: Outlet, request: Request, control: Control, observers: Observers
-) -> None:
+async def _fill(capture: Capture, control: Control, batches: Outlet) -> None:
     window = None
     with contextlib.ExitStack() as asking:
         async for batch in batches:
             started_ns = min(batch.process.started_ns, time.time_ns())
-            window = window or CaptureWindow(request, started_ns)
+            window = window or CaptureWindow(capture.request, started_ns)
             await trio.to_thread.run_sync(capture.write, window.feed(batch), abandon_on_cancel=True)
             if window.is_done():
                 for warning in window.warnings():
-                    observers.log(warning, "warning")
+                    capture.observers.log(warning, "warning")
                 break
             behind_ns = max(time.time_ns() - batch.clock_ns, 0)
             if not window.begins_within(_LEAD_NS + behind_ns):

@@ -42,28 +42,27 @@ class StoreSink:
     async def sink(self, batches: Outlet) -> None:
         """Write until the channel closes. Cancelling loses the last few seconds, and no file."""
         batches.passed_on = lambda: self._safe_batches
-        busy = limits = _GATHER_SECONDS, _GATHER_ROWS * self._status.live
+        busy = limits = _GATHER_SECONDS, _GATHER_ROWS * self._status.live  # a replay gathers none
+        idle = _IDLE_GATHER_SECONDS, int(self._status.live)  # until the first activity
         committed_at = trio.current_time()
         while (gathered := await gather(batches, *limits)) is not None:
-            limits = busy if any(map(len, gathered)) else (_IDLE_GATHER_SECONDS, busy[1] and 1)
+            limits = busy if any(map(len, gathered)) else idle
             await self._take(self._digested.add(gathered, batches.finished_batches))
             if writer := self._writer:
                 period_s = COMMIT_SECONDS if writer.has_news else _IDLE_COMMIT_SECONDS
                 if trio.current_time() >= committed_at + period_s:
                     committed_at = trio.current_time()
-                    await self._commit(writer, is_last=False)
+                    await trio.to_thread.run_sync(writer.commit, abandon_on_cancel=True)
             if not writer or not writer.has_news:
                 self._safe_batches = self._digested.passed_on
         await self._take(self._digested.rest())
         if self._writer:
-            await self._commit(self._writer, is_last=True)
+            is_last = True
+            await trio.to_thread.run_sync(self._writer.commit, is_last, abandon_on_cancel=True)
 
     async def _take(self, batches: list[Batch]) -> None:
         if batches:
             await trio.to_thread.run_sync(self._add, batches, abandon_on_cancel=True)
-
-    async def _commit(self, writer: "StoreWriter", is_last: bool) -> None:
-        await trio.to_thread.run_sync(writer.commit, is_last, abandon_on_cancel=True)
 
     def _add(self, batches: list[Batch]) -> None:
         if self._writer is None:

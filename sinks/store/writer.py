@@ -12,12 +12,7 @@ from ...stream.model.batch import Batch
 from ...stream.model.digest import CollectiveCall, Digest, Standing, Step
 from ...stream.model.errors import describe
 from ...stream.model.incident import Incident
-from ...stream.model.losses import (
-    UNCOUNTED,
-    Ledger,
-    Loss,
-    compact_losses,
-)
+from ...stream.model.losses import UNCOUNTED, Ledger, Loss, compact_losses
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import Process
 from ...stream.model.snapshot import Snapshot
@@ -144,9 +139,9 @@ class StoreWriter:
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
         if policy_of(subject_of(incident)).slows_steps:
             member.typical.is_slowed = not policy.ends
-        for one in self._members.values():
-            if policy.kept and (one is member or (policy.is_shared and one.snapshot.job == job)):
-                self._keep(one, *policy.kept(incident.start_ns, incident.end_ns), incident.type)
+        for peer in self._members.values() if policy.is_shared else [member]:
+            if policy.kept and peer.snapshot.job == job:
+                self._keep(peer, *policy.kept(incident.start_ns, incident.end_ns), incident.type)
 
     def _keep(self, member: _Member, start_ns: int, end_ns: int, reason: str) -> None:
         if not member.snapshot.origin.is_summarised:

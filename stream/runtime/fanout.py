@@ -113,12 +113,9 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
 
     def _owe(self, process: Process, losses: tuple[Loss, ...]) -> None:
         """Keep them for the process's next batch."""
-        if losses and (
-            process in self._unreported_losses or len(self._unreported_losses) < _MOST_WITH_LOSSES
-        ):
-            self._unreported_losses[process] = merge_losses(
-                (*self._unreported_losses.get(process, ()), *losses)
-            )
+        unreported = self._unreported_losses
+        if losses and (process in unreported or len(unreported) < _MOST_WITH_LOSSES):
+            unreported[process] = merge_losses((*unreported.get(process, ()), *losses))
 
     def _queue_end(self, batch: Batch) -> None:
         """A consumer frees what it holds for a process when it hears of its end."""

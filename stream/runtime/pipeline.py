@@ -58,20 +58,11 @@ class Pipeline:
         self._began_ns = time.time_ns()
         self._config, self._control = config, control
         self._status, self._observers = status, observers
-        outlets = [
-            Outlet(
-                f"sink:{sink.name}",
-                status.ledger,
-                confirms=sink.restarts,
-                keeps_answers=sink.is_costly,
-            )
-            for sink in sinks
-        ]
-        self._sinks = [Supervisor(*one, observers) for one in zip(sinks, outlets, strict=True)]
+        self._sinks = [Supervisor(sink, status.ledger, observers) for sink in sinks]
         self._stages: dict[Process, Stages] = {}
         self._shed_left: dict[Process, int] = {}
         self._headers: dict[Process, object] = {}  # of every process, as the observers know it
-        status.outlets += outlets
+        status.outlets += [sink.outlet for sink in self._sinks]
 
     async def run(self, shipments: trio.MemoryReceiveChannel[Shipment | Relayed]) -> None:
         """Run until the senders close, then deliver what is held and let the sinks finish."""
@@ -92,9 +83,8 @@ class Pipeline:
         for sink in self._sinks:
             if sink.has_hung and sink.outlet.confirms:  # it may have held more than its queue
                 period = max(self._status.all_delivered_ns, self._began_ns), time.time_ns()
-                self._status.ledger.record(
-                    Loss(sink.outlet.stage, "left_behind", UNCOUNTED, *period)
-                )
+                loss = Loss(sink.outlet.stage, "left_behind", UNCOUNTED, *period)
+                self._status.ledger.record(loss)
 
     @property
     def has_hung_on_files(self) -> bool:
@@ -137,8 +127,8 @@ class Pipeline:
             for held in (status.lags_ns, self._stages, self._headers, *orders):
                 held.pop(process, None)
         if not status.live or process.origin.is_remote:  # the broker holds what has to wait
-            for one in self._sinks:
-                await one.outlet.wait_for_room(one.sink.patience_s)
+            for supervisor in self._sinks:
+                await supervisor.outlet.wait_for_room(supervisor.sink.patience_s)
         if isinstance(shipment, Shipment) and shipment.is_crowded:
             self._shed_left[process] = _SHED_SHIPMENTS
         if (left := self._shed_left.pop(process, 0)) > 1 and not batch.final:
@@ -159,7 +149,7 @@ class Pipeline:
         return self._stages[process].feed(shipment, is_behind)
 
     def _publish(self, batch: Batch, sheds: bool = False) -> None:
-        ledger = self._status.ledger
+        ledger, history = self._status.ledger, self._history
         if self._ids:
             snapshot = structs.replace(batch.snapshot, trace_ids=self._ids.ids())
             batch = replace(batch, snapshot=snapshot)
@@ -171,15 +161,13 @@ class Pipeline:
             self._observers.log_bug("the totals and incidents", error)
             ledger.record(Loss(*ANALYSIS_FAILED, UNCOUNTED, batch.clock_ns, batch.clock_ns))
         try:
-            batch = self._history.add(batch) if self._history else batch
-            self._status.recording.add(
-                batch, self._history.copy_of(batch) if self._history else None
-            )
+            batch = history.add(batch) if history else batch
+            self._status.recording.add(batch, history.copy_of(batch) if history else None)
         except Exception as error:
             self._observers.log_bug("the history", error)
             ledger.add("history", "failed", len(batch))
-        for one in self._sinks:
-            one.outlet.offer(batch, sheds and one.sink.is_costly)
+        for supervisor in self._sinks:
+            supervisor.outlet.offer(batch, sheds and supervisor.sink.is_costly)
 
     def _add_to_answers(self, batch: Batch) -> Batch:
         """Returns it with its `incidents` and `standings`."""

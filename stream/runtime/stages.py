@@ -51,8 +51,10 @@ class Stages:
             self._analyser.collects_gpu_work = is_paused or not collected.isdisjoint(GPU_WORK)
             if self._planner:
                 self._planner.see(shipment, is_paused)
-            if (digest := self._analyser.feed(batch, shipment, is_paused)) and not is_paused:
-                self._plan(digest, is_behind)
+            digest = self._analyser.feed(batch, shipment, is_paused)
+            if self._planner and digest and not is_paused:
+                cost, step_end = self._analyser.meter.latest, self._linker.steps.end_name
+                self._planner.update(digest, shipment.steady_ns, cost, step_end, is_behind)
             if self._process.origin.has_heartbeat:
                 costs_more = self._control.current.shapes and not self._control.standing.shapes
                 self._analyser.accountant.estimator.step_coverage.note_settings(
@@ -64,11 +66,6 @@ class Stages:
             return self._with_digest(batch, digest)
         except Exception as error:
             return self._without_analysis(batch, error)
-
-    def _plan(self, digest: Digest, is_behind: bool) -> None:
-        if self._planner:
-            cost, step_end = self._analyser.meter.latest, self._linker.steps.end_name
-            self._planner.update(digest, self.latest.steady_ns, cost, step_end, is_behind)
 
     def tick(self, elapsed_ns: int) -> Batch | None:
         """Returns a batch if the passing of time has brought news."""

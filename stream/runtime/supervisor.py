@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import trio
 
 from ..model.errors import KinestreamError, describe, innermost_error, place_of
+from ..model.losses import Ledger
 from .fanout import Outlet
 from .observers import Observers
 
@@ -47,8 +48,9 @@ async def keep_running(name: str, task: Task, observers: Observers) -> None:
 class Supervisor:
     """Runs one sink until its outlet has been finished and emptied."""
 
-    def __init__(self, sink: NamedSink, outlet: Outlet, observers: Observers) -> None:
-        self.sink, self.outlet, self._observers = sink, outlet, observers
+    def __init__(self, sink: NamedSink, ledger: Ledger, observers: Observers) -> None:
+        self.sink, self._observers, stage = sink, observers, f"sink:{sink.name}"
+        self.outlet = Outlet(stage, ledger, confirms=sink.restarts, keeps_answers=sink.is_costly)
         self._ending, self.has_hung = trio.Event(), False
 
     def finish(self) -> None:

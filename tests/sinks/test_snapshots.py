@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 import trio
-from kinestream.sinks.chrome.capture import scheduled_capture
+from kinestream.sinks.chrome.capture import Capture, scheduled_capture
 from kinestream.sinks.chrome.excerpt import excerpt
 from kinestream.sinks.chrome.file import Destination
 from kinestream.sinks.chrome.flight_recorder import FlightRecorder
@@ -196,7 +196,7 @@ def test_no_writer_thread_touches_a_process_the_ids_or_the_notes(tmp_path, obser
     files = RollingFiles(config, traces, ledger, observers, live=False, notes=notes)
     store = StoreSink(tmp_path / "store", 1e9, FreeSpace(tmp_path, 0), status, observers)
     asked = Destination(tmp_path / "captures/asked"), Request(seconds=1)
-    capture = partial(scheduled_capture, *asked, control, ids, ledger, observers)
+    capture = partial(scheduled_capture, Capture(*asked, "group", ledger, observers), control)
 
     async def nats(batches):
         async for batch in batches:

@@ -5,6 +5,7 @@ import errno
 import importlib.util
 import os
 import shlex
+import shutil
 import socket
 import sys
 import tempfile
@@ -201,7 +202,4 @@ class PrivateSockets:
     def close(self) -> None:
         self.collectors.close()
         self.control.close()
-        with contextlib.suppress(OSError):
-            for path in self._folder.iterdir():
-                path.unlink()
-            self._folder.rmdir()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -8,7 +8,7 @@ from functools import partial
 
 import trio
 
-from ...sinks.chrome.capture import scheduled_capture
+from ...sinks.chrome.capture import Capture, scheduled_capture
 from ...sinks.chrome.file import Destination
 from ...sinks.chrome.flight_recorder import FlightRecorder
 from ...sinks.chrome.rolling import RollingFiles
@@ -197,20 +197,15 @@ class Agent:
             publisher = partial(Publisher, config, ledger, observers, self.status.live)
             yield NamedSink("nats", lambda batches: publisher().sink(batches), restarts=True)
         if config.request.has_window:
-            asked = Destination(config.capture_dir, self._space), config.request
-            capture = partial(
-                scheduled_capture, *asked, self.control, self._session, ledger, observers
+            place, group = (
+                Destination(config.capture_dir, self._space),
+                self._session.group_trace_id,
             )
-            yield NamedSink("capture", capture)
+            capture = Capture(place, config.request, group, ledger, observers)
+            yield NamedSink("capture", partial(scheduled_capture, capture, self.control))
         for name in config.sink:
             sink = isolated_sink(plugins.load("sink", name), self._session)
             yield NamedSink(name, sink, PLUGIN_SECONDS)
-
-    def _uploads(self) -> Uploads | None:
-        if not (place := self._config.upload):
-            return None
-        self.status.uploads = counts = UploadCounts()
-        return Uploads(self._config.trace_dir, place, self._store.agent, counts, self._observers)
 
     async def _run(self, source: Source, stop: Callable[[], None], tasks: Iterable[Task]) -> None:
         config, status, observers = self._config, self.status, self._observers
@@ -232,7 +227,11 @@ class Agent:
             self._history,
             self._session,
         )
-        uploads, url = self._uploads(), url_of(self._listeners[0])
+        uploads, url = None, url_of(self._listeners[0])
+        if config.upload:
+            status.uploads = counts = UploadCounts()
+            uploads = Uploads(config.trace_dir, config.upload, self._store.agent, counts, observers)
+            tasks = (*tasks, uploads.run)
         with (
             trio.open_signal_receiver(*_ending_signals()) as signals,
             listed_in(config.targets_dir, url, observers),
@@ -241,11 +240,7 @@ class Agent:
                 nursery.start_soon(self._handle_signals, signals, stop, nursery.cancel_scope)
                 nursery.start_soon(return_freed_memory, self._history.limit_bytes)
                 nursery.start_soon(server.run, self._listeners)
-                for task in (
-                    self._keep_telling_counts,
-                    *tasks,
-                    *([uploads.run] if uploads else []),
-                ):
+                for task in (self._keep_telling_counts, *tasks):
                     nursery.start_soon(keep_running, "the agent's upkeep", task, observers)
                 observers.tell("destination", kind="url", target=url)
                 with trio.CancelScope() as saving:
