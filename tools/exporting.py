@@ -67,8 +67,8 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
 def _left(recording: Recording, chosen: ResolvedSelection, period: Period | None = None) -> str:
     first = next(iter(chosen.periods))
     periods = recording.covered(first, period or first.period)
-    nearest = sorted(periods, key=lambda one: abs(one[0] - chosen.period[0]))[:_PERIODS_NAMED]
-    named = ", ".join(period_text(*one) for one in sorted(nearest))
+    nearest = sorted(periods, key=lambda held: abs(held[0] - chosen.period[0]))[:_PERIODS_NAMED]
+    named = ", ".join(period_text(*held) for held in sorted(nearest))
     left = f"the store has them for {named}" if named else "the store has only summaries"
     return f"{left}. The rolling traces may have more"
 
@@ -87,7 +87,9 @@ def _write_run(
 ) -> int:
     """Windows end only by size."""
     periods = {
-        one: period for one, period in chosen.periods.items() if one.process in run.processes
+        recorded: period
+        for recorded, period in chosen.periods.items()
+        if recorded.process in run.processes
     }
     own, ledger = ResolvedSelection(periods, [run]), Ledger()
     ids, space = TraceIds(**run.first.trace_ids), FreeSpace(folder, config.reserve_mb)

@@ -127,7 +127,7 @@ def coalesced(batches: Iterable[Batch], with_digests: bool = True) -> list[Batch
         losses = compact_losses(loss for batch in own for loss in batch.losses)
         digests = [batch.digest for batch in own if batch.digest and with_digests]
         digest = merge_digests(digests) if digests else None
-        said = tuple(one for batch in own for one in batch.incidents)
+        said = tuple(incident for batch in own for incident in batch.incidents)
         standings = {rank: now for batch in own for rank, now in batch.standings.items()}
         snapshot = own[-1].snapshot.with_names_of(*(batch.snapshot for batch in own))
         whole = replace(own[-1], rows=rows, losses=losses, digest=digest, snapshot=snapshot)

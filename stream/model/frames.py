@@ -94,13 +94,13 @@ _is_users = Memo[str, bool](lambda text: parsed_frame[text].is_users, limit=1 <<
 
 def stack_of(frames: list[str]) -> str:
     """Without importlib's frames, and without its parent's if it is a forked child's."""
-    frames = [one for one in frames if not one.startswith("<frozen importlib.")] or frames
+    frames = [frame for frame in frames if not frame.startswith("<frozen importlib.")] or frames
     for at in reversed(range(len(frames))):
         if frames[at].endswith("): _bootstrap") and "multiprocessing/process.py(" in frames[at]:
             frames = frames[at:]
             break
     if len(frames) > MAX_FRAMES:  # of the outer ones, only the user's stay
-        outer = [one for one in frames[:-_INNER_FRAMES] if _is_users[one]]
+        outer = [frame for frame in frames[:-_INNER_FRAMES] if _is_users[frame]]
         frames = outer[_INNER_FRAMES - MAX_FRAMES :] + frames[-_INNER_FRAMES:]
     return "\n".join(frames)
 

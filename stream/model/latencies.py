@@ -100,9 +100,8 @@ def distributions(table: Tally) -> Iterator[tuple[str, list[Bucket]]]:
     counts, totals = table.values[:, COUNT], table.values[:, NS]
     means = np.column_stack([totals // np.maximum(counts, 1), np.zeros_like(totals)])
     longest = means if table.longest is None else table.longest
-    for key, *own in zip(
-        table.names, *(one.tolist() for one in (counts, totals, *longest.T)), strict=True
-    ):
+    rows = np.column_stack([counts, totals, longest]).tolist()
+    for key, own in zip(table.names, rows, strict=True):
         name, upper_ns = split_key(key)
         if own[0] > 0:
             found.setdefault(name, []).append(Bucket(upper_ns, *own))
@@ -111,12 +110,12 @@ def distributions(table: Tally) -> Iterator[tuple[str, list[Bucket]]]:
 
 def percentile_ns(buckets: list[Bucket], share: float) -> int:
     """By nearest rank. Within a bucket, durations are taken to lie evenly around its mean."""
-    rank = max(math.ceil(share * sum(one.spans for one in buckets) - 1e-9), 1)
-    for one in buckets:
-        if rank == one.spans:
-            return one.max_ns
-        if rank < one.spans:
-            lowest_ns = 2 * one.total_ns // one.spans - one.max_ns
-            return lowest_ns + (one.max_ns - lowest_ns) * (rank - 1) // (one.spans - 1)
-        rank -= one.spans
+    rank = max(math.ceil(share * sum(bucket.spans for bucket in buckets) - 1e-9), 1)
+    for bucket in buckets:
+        if rank == bucket.spans:
+            return bucket.max_ns
+        if rank < bucket.spans:
+            lowest_ns = 2 * bucket.total_ns // bucket.spans - bucket.max_ns
+            return lowest_ns + (bucket.max_ns - lowest_ns) * (rank - 1) // (bucket.spans - 1)
+        rank -= bucket.spans
     return 0

@@ -52,7 +52,7 @@ def stretch_rows(pid: int, starts: Array, ends: Array, chances: Array, mid_step:
         kind=Kind.OTHER,
         category=[CATEGORY],
         name=[LANE_NAMES[tid] for tid in tids.tolist()],
-        metadata=[_described[one] for one in zip(chances.tolist(), mid_step.tolist(), strict=True)],
+        metadata=[_described[key] for key in zip(chances.tolist(), mid_step.tolist(), strict=True)],
         start_ns=starts,
         end_ns=ends,
         pid=pid,

@@ -103,8 +103,8 @@ def stack_rows(pid: int, samples: Sequence[Sample]) -> Rows:
     return Rows.of(
         kind=Kind.OTHER,
         category=[CATEGORY],
-        name=[_labels[one] for one in stacks],
-        metadata=[_described[one] for one in zip(stacks, rates, strict=True)],
+        name=[_labels[stack] for stack in stacks],
+        metadata=[_described[sample] for sample in zip(stacks, rates, strict=True)],
         start_ns=starts,
         end_ns=ends,
         pid=pid,

@@ -33,7 +33,7 @@ class Tally(NamedTuple):
         return Tally(self.names, self.values[:, :width].copy(), self.longest)
 
     def without(self, name: str) -> "Tally":
-        return self.take([at for at, one in enumerate(self.names) if one != name])
+        return self.take([at for at, other in enumerate(self.names) if other != name])
 
     def take(self, rows: list[int]) -> "Tally":
         longest = None if self.longest is None else self.longest[rows]

@@ -43,7 +43,7 @@ def stacks_route(status: Status, control: Control) -> Route:
         control.stacks_wanted_ns = asked_ns = time.time_ns()
         # A hub and a replay cannot ask, and answer with the latest that they have.
         with trio.move_on_after(_STACKS_SECONDS):
-            while any(one.stack_lag_ns and not is_fresh(one, asked_ns) for one in status.lags_ns):
+            while any(own.stack_lag_ns and not is_fresh(own, asked_ns) for own in status.lags_ns):
                 await trio.sleep(0.05)
         by_job: dict[str, list[Process]] = {}
         for process in status.lags_ns:

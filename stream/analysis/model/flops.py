@@ -42,17 +42,19 @@ def causal_in(op: str, concrete_inputs: object) -> bool | None:
     known = _ATTENTION.get(op.removeprefix("aten::"))
     if not known or not isinstance(concrete_inputs, list):
         return None
-    return next((_IS_CAUSAL.get(str(one)) for one in concrete_inputs[known.causal_at :][:1]), None)
+    return next(
+        (_IS_CAUSAL.get(str(value)) for value in concrete_inputs[known.causal_at :][:1]), None
+    )
 
 
 def tensors(dims: list[Any], first: int, count: int, ranks: Container[int]) -> list[list[int]]:
     """Empty unless there are that many, each with one of these numbers of dimensions."""
     own = dims[first : first + count]
     fits = len(own) == count and all(
-        isinstance(one, list)
-        and len(one) in ranks
-        and all(type(size) is int and 0 <= size < 1 << 40 for size in one)
-        for one in own
+        isinstance(shape, list)
+        and len(shape) in ranks
+        and all(type(size) is int and 0 <= size < 1 << 40 for size in shape)
+        for shape in own
     )
     return own if fits else []
 

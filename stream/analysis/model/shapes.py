@@ -56,7 +56,7 @@ def _key(op: tuple[str, bytes]) -> str:
     while not dims[-1]:
         dims.pop()
     types = types if isinstance(types, list) else []
-    dtype = next((str(one).removeprefix("c10::") for one in types if one not in _NO_TYPES), "")
+    dtype = next((str(sort).removeprefix("c10::") for sort in types if sort not in _NO_TYPES), "")
     shape = Shape(name[:200], dims, dtype[:40], causal_in(name, values.get("Concrete Inputs")))
     if len(msgspec.json.encode(shape)) >= _LONGEST_KEY:
         shape = shape._replace(dims=None)

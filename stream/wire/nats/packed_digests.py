@@ -23,53 +23,49 @@ from ...model.text import valid_unicode
 from .schema import MalformedError, PackedDigest, PackedIncident
 
 
-def _pack_incident(one: Incident) -> PackedIncident:
-    details = b"{%b}" % encode_metadata(one.details)
-    return cast(Any, one.type), one.start_ns, one.end_ns, valid_unicode(one.text), details
+def _pack_incident(incident: Incident) -> PackedIncident:
+    text, details = valid_unicode(incident.text), b"{%b}" % encode_metadata(incident.details)
+    return cast(Any, incident.type), incident.start_ns, incident.end_ns, text, details
 
 
 def pack_digest(digest: Digest) -> PackedDigest:
-    tables = {key: one for key, one in digest.tables.items() if key[0] in STORED}
-    paces = [one.gpu_pace_ns for one in digest.steps]
-    is_full = ("coverage", CPU) not in tables and all(step.is_full for step in digest.steps)
-    incidents = list(map(_pack_incident, digest.incidents))
+    tables, longest = list[tuple[str, int, list[str], bytes]](), []
+    for key, tally in digest.tables.items():
+        if key[0] in STORED:
+            if tally.longest is not None:
+                longest.append((len(tables), tally.longest.astype("<i8").tobytes()))
+            names = list(map(valid_unicode, tally.names))
+            tables.append((*key, names, tally.values.astype("<i8").tobytes()))
+    steps, incidents = digest.steps, list(map(_pack_incident, digest.incidents))
+    paces = [step.gpu_pace_ns for step in steps]
+    is_full = ("coverage", CPU) not in digest.tables and all(step.is_full for step in steps)
     return PackedDigest(
         digest.start_ns,
         digest.end_ns,
-        [
-            (*key, list(map(valid_unicode, one.names)), one.values.astype("<i8").tobytes())
-            for key, one in tables.items()
-        ],
+        tables,
         [(*key, value) for key, value in digest.readings.items()][:1024],
         [
-            (*one[:3], [one.split[part] for part in PARTS if one.split], one.is_slow)
-            for one in digest.steps
+            (*step[:3], [step.split[part] for part in PARTS if step.split], step.is_slow)
+            for step in steps
         ],
-        [one for one in incidents if policy_of(one[0]).is_in_first_field],
+        [packed for packed in incidents if policy_of(packed[0]).is_in_first_field],
         _pack_incident(digest.hang) if digest.hang else None,
         list(digest.collectives),
         list(digest.entered.values()),
-        [(valid_unicode(one.name)[:1024], *one[1:]) for one in digest.stacks],
-        [
-            (at, one.longest.astype("<i8").tobytes())
-            for at, one in enumerate(tables.values())
-            if one.longest is not None
-        ],
+        [(valid_unicode(thread.name)[:1024], *thread[1:]) for thread in digest.stacks],
+        longest,
         paces if any(paces) else [],
-        [one for one in incidents if not policy_of(one[0]).is_in_first_field],
-        [] if is_full else [step.op_coverage for step in digest.steps],
+        [packed for packed in incidents if not policy_of(packed[0]).is_in_first_field],
+        [] if is_full else [step.op_coverage for step in steps],
         digest.extent,
     )
 
 
 def _unpack_incident(packed: tuple[str, int, int, str, bytes]) -> Incident:
     try:
-        details = msgspec.json.decode(packed[4])
+        return Incident(*packed[:4], msgspec.json.decode(packed[4], type=dict[str, Any]))
     except (ValueError, RecursionError):
-        details = None
-    if not isinstance(details, dict):
-        raise MalformedError("an incident's details are not a JSON object")
-    return Incident(*packed[:4], details)
+        raise MalformedError("an incident's details are not a JSON object") from None
 
 
 def _unpack_tables(packed: PackedDigest) -> Tables:
@@ -108,7 +104,7 @@ def _known_cause(key: str) -> str:
 def unpack_digest(packed: PackedDigest) -> Digest:
     paces = itertools.chain(packed.gpu_paces, itertools.repeat(0))
     known = {name for name, policy in POLICIES.items() if not policy.is_of_job}
-    later = (one for one in packed.more_incidents if one[0] in known)
+    later = (incident for incident in packed.more_incidents if incident[0] in known)
     tables = _unpack_tables(packed)
     overall = coverage_of([tables])  # which is all that an older host says
     coverages = packed.op_coverages or itertools.repeat(1.0 if overall is None else overall)
@@ -122,7 +118,7 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         raise MalformedError("its steps and their coverages do not fit")
     calls = list(map(CollectiveCall._make, packed.collectives))
     periods: list[Step | CollectiveCall | PackedDigest] = [packed, *steps, *calls]
-    if not all(0 <= one.end_ns - one.start_ns < LATEST_NS >> 2 for one in periods):
+    if not all(0 <= period.end_ns - period.start_ns < LATEST_NS >> 2 for period in periods):
         raise MalformedError("a period of its digest ends before it starts")
     return Digest(
         packed.start_ns,
@@ -133,8 +129,8 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         list(map(_unpack_incident, [*packed.incidents, *later])),
         _unpack_incident(packed.hang) if packed.hang else None,
         calls,
-        {one[0]: CollectiveCall(*one) for one in packed.entered},
-        [ThreadStack(*one) for one in packed.stacks if one[1]],
+        {call[0]: CollectiveCall(*call) for call in packed.entered},
+        [ThreadStack(*thread) for thread in packed.stacks if thread[1]],
         packed.extent or _extent_of(tables, packed.start_ns, packed.end_ns),
     )
 

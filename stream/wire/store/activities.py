@@ -59,7 +59,7 @@ def to_stored(rows: Rows, process: str, rank: int) -> Activities:
     arguments, function_ids, numbers = zip(*map(_splits.__getitem__, distinct), strict=True)
     index, fields = index.take(order), _repeated("{}", size)
     if "event_fields" in rows.columns:
-        fields = _objects.column(np.array([one[1:] for one in rows["event_fields"]], object))
+        fields = _objects.column(np.array([text[1:] for text in rows["event_fields"]], object))
         fields = fields.take(order)
     return Activities(columns).replace(
         process=_repeated(process, size),
@@ -85,7 +85,7 @@ def from_stored(stored: Activities) -> Rows:
     labels, index = factorize(stored["kind"])
     delays = stored["launch_delay_ns"]
     rows = Rows({name: stored[name].astype(COLUMNS[name].dtype) for name in _AS_THEY_ARE}).replace(
-        kind=np.array([KIND_BY_LABEL.get(one, 0) for one in labels], np.uint8).take(index),
+        kind=np.array([KIND_BY_LABEL.get(label, 0) for label in labels], np.uint8).take(index),
         category=stored["category"],
         end_ns=stored.ends,
         sequence=np.maximum(stored["sequence"], -1),
@@ -93,7 +93,7 @@ def from_stored(stored: Activities) -> Rows:
         metadata=_arguments(stored),
     )
     if (stored["event_fields"] != "{}").any():
-        fields = [one and b"," + one for one in _as_members(stored["event_fields"])]
+        fields = [members and b"," + members for members in _as_members(stored["event_fields"])]
         rows = rows.replace(event_fields=np.array(fields, object))
     if not rows["graph_node"].any():
         rows = rows.without("graph_node")
@@ -103,7 +103,7 @@ def from_stored(stored: Activities) -> Rows:
 
 def _as_members(objects: Array) -> Array:
     distinct, index = factorize(objects)
-    return np.array([_members[one] for one in distinct], object).take(index)
+    return np.array([_members[text] for text in distinct], object).take(index)
 
 
 def _arguments(stored: Activities) -> Array:

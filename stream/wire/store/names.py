@@ -42,7 +42,7 @@ def files_in(folder: Path) -> list[StoreFile]:
     """The plain files of one table that are named as ours are, oldest first."""
     try:
         with os.scandir(folder) as entries:
-            names = [one.name for one in entries if one.is_file(follow_symlinks=False)]
+            names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(filter(None, (file_named(name, folder) for name in names)))

@@ -72,7 +72,7 @@ def _to_arrow(values: Array, field: Any) -> Any:
     if values.dtype == object:
         texts, index = factorize(values) if values.strides[0] else ([values[0]], None)
         distinct: dict[bytes, int] = {}
-        numbers = [distinct.setdefault(_encoded[one], len(distinct)) for one in texts]
+        numbers = [distinct.setdefault(_encoded[text], len(distinct)) for text in texts]
         indices = (
             np.zeros(size, np.int32) if index is None else np.array(numbers, np.int32).take(index)
         )
@@ -102,7 +102,7 @@ def _from_arrow(chunk: Any, column: Column) -> Array:
     dtype = np.dtype(np.int32 if is_text else column.dtype)
     values = np.frombuffer(data, dtype, len(chunk), chunk.offset * dtype.itemsize)
     if is_text:
-        texts = [_shared[one] for one in chunk.dictionary.to_pylist()]
+        texts = [_shared[text] for text in chunk.dictionary.to_pylist()]
         return np.array(texts, object).take(values)
     return np.where(unpacked(validity), values, NULL) if chunk.null_count else values
 
@@ -112,10 +112,10 @@ class Encoder:
 
     def __init__(self, table: type[StoreTable]) -> None:
         self._table, self._output = table, io.BytesIO()
-        self._schema = pa.schema(_field(*one) for one in table.SCHEMA.items())
         columns = table.SCHEMA.items()
-        texts = [name for name, one in columns if one.dtype is object]
-        rising = [name for name, one in columns if one.dtype is np.int64]
+        self._schema = pa.schema(_field(name, column) for name, column in columns)
+        texts = [name for name, column in columns if column.dtype is object]
+        rising = [name for name, column in columns if column.dtype is np.int64]
         # BYTE_STREAM_SPLIT would save a little more, but DuckDB 1 cannot read it for integers.
         self._writer = pq.ParquetWriter(
             self._output,
@@ -134,8 +134,8 @@ class Encoder:
 
     def add(self, rows: StoreTable) -> bytes:
         columns = [
-            _to_arrow(rows[one.name].astype(column.dtype, copy=False), one)
-            for one, column in zip(self._schema, rows.SCHEMA.values(), strict=True)
+            _to_arrow(rows[field.name].astype(column.dtype, copy=False), field)
+            for field, column in zip(self._schema, rows.SCHEMA.values(), strict=True)
         ]
         self._writer.write_table(pa.Table.from_arrays(columns, schema=self._schema), len(rows))
         return self._take()
@@ -160,7 +160,7 @@ class Decoder:
         # Opened once, so that a file which is replaced meanwhile is still read whole.
         self._file, self._source = file, source or file.path.open("rb")
         try:
-            texts = [name for name, one in table.SCHEMA.items() if one.dtype is object]
+            texts = [name for name, column in table.SCHEMA.items() if column.dtype is object]
             metadata = pq.read_metadata(self._source)
             told = (metadata.metadata or {})[_KEY.encode()]
             if (version := msgspec.json.decode(told, type=_Format).format) > FORMAT:
@@ -202,7 +202,7 @@ class Decoder:
             if not found.num_rows:
                 return table()
             parts = {
-                name: [_from_arrow(one, table.SCHEMA[name]) for one in found[name].chunks]
+                name: [_from_arrow(chunk, table.SCHEMA[name]) for chunk in found[name].chunks]
                 for name in names
             }
         except _UNREADABLE as error:

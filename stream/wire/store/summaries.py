@@ -18,21 +18,21 @@ _SUMS = ("count", "total_ns", "bytes")
 
 
 def stored_tables(tables: Tables) -> Digests:
-    own = [(key, one) for key, one in tables.items() if one.names]
-    sizes = [len(one.names) for _, one in own]
+    own = [(key, tally) for key, tally in tables.items() if tally.names]
+    sizes = [len(tally.names) for _, tally in own]
     values = np.zeros((sum(sizes), len(_SUMS)), np.int64)
     longest = np.full((len(values), 2), NULL)
-    for ((answer, _), one), last in zip(own, itertools.accumulate(sizes), strict=True):
+    for ((answer, _), tally), last in zip(own, itertools.accumulate(sizes), strict=True):
         width = STORED[answer].kept_width
-        values[last - len(one.names) : last, :width] = one.values[:, :width]
-        if one.longest is not None:
-            longest[last - len(one.names) : last] = one.longest
+        values[last - len(tally.names) : last, :width] = tally.values[:, :width]
+        if tally.longest is not None:
+            longest[last - len(tally.names) : last] = tally.longest
     return Digests(dict(zip(_SUMS, values.T, strict=True))).replace(
         max_ns=longest[:, 0],
         max_start_ns=np.where(longest[:, 1] == 0, NULL, longest[:, 1]),
         answer=np.array([answer for (answer, _), _ in own], object).repeat(sizes),
         device=np.array([device for (_, device), _ in own], np.int64).repeat(sizes),
-        name=np.array([name for _, one in own for name in one.names], object),
+        name=np.array([name for _, tally in own for name in tally.names], object),
     )
 
 
@@ -56,8 +56,8 @@ def stored_steps(steps: Sequence[Step]) -> Steps:
     if not steps:
         return Steps()
     numbers, starts, ends, splits, are_slow, paces, coverages = zip(*steps, strict=True)
-    parts = {f"{part}_ns": [one.get(part, NULL) for one in splits] for part in PARTS}
-    parts["gpu_pace_ns"], durations = [one or NULL for one in paces], np.subtract(ends, starts)
+    parts = {f"{part}_ns": [split.get(part, NULL) for split in splits] for part in PARTS}
+    parts["gpu_pace_ns"], durations = [pace or NULL for pace in paces], np.subtract(ends, starts)
     parts["op_coverage"] = [np.nan if share is None else share for share in coverages]
     return Steps.of(number=numbers, start_ns=starts, duration_ns=durations, slow=are_slow, **parts)
 

@@ -75,7 +75,7 @@ class Collectives(StoreTable):
 
 class Steps(StoreTable):
     FOLDER, FILE_NS = "steps", 10 * MINUTE_NS
-    SCHEMA = _SPAN | {"number": _WHOLE, "slow": _FLAG} | {f"{one}_ns": _OPTIONAL for one in PARTS}
+    SCHEMA = _SPAN | {"number": _WHOLE, "slow": _FLAG} | {f"{part}_ns": _OPTIONAL for part in PARTS}
     SCHEMA |= {"gpu_pace_ns": _OPTIONAL, "op_coverage": _REAL}
     LATER = ("op_coverage",)
 
