@@ -17,7 +17,8 @@ from ...stream.wire.nats.connection import TIMEOUT_SECONDS, Connection, ensure_s
 from .outbox import Outbox
 from .packer import Message, Packer
 
-_FOR_THE_STREAM, _FOR_SUMMARIES = (0.25, 1 << 14), (5.0, 1 << 18)  # seconds and rows to gather
+SUMMARY_SECONDS = 5.0
+_FOR_THE_STREAM, _FOR_SUMMARIES = (0.25, 1 << 14), (SUMMARY_SECONDS, 1 << 18)  # to gather: s, rows
 LAST_CHANCE_SECONDS = 10.0  # at the end, for a broker that takes nothing
 _POLL_SECONDS = 0.05
 _HEADER_BYTES = 256  # the broker counts them against its limit

@@ -33,9 +33,7 @@ class RemoteProcesses:
         self.expected = Recent[str, tuple[int, int]](_MAX_PUBLISHERS)  # sequence and activities
         # Not by publisher, so that a process stays itself when its agent is replaced.
         self._known: dict[_Key, Heard] = {}  # the least recently heard comes first
-        self._silent = Recent[_Key, int](
-            MAX_PROCESSES
-        )  # those that we have ended, and their clocks
+        self._silent = Recent[_Key, int](MAX_PROCESSES)  # the clocks of those that we have ended
         self._seats = Recent[tuple[str, int], _Key](MAX_PROCESSES)  # by job and rank
 
     def declare(self, loss: Loss) -> None:
@@ -77,13 +75,12 @@ class RemoteProcesses:
 
     def _missed_before(self, envelope: Envelope, dropped: int) -> int | None:
         """How many activities were lost before this message. None if it is a duplicate."""
-        own = envelope.sequence, envelope.sent_before
-        sequence, activities = self.expected.get(
-            envelope.publisher, (own[0], max(own[1] - dropped, 0))
-        )
+        if_first = envelope.sequence, max(envelope.sent_before - dropped, 0)
+        sequence, activities = self.expected.get(envelope.publisher, if_first)
         if envelope.sequence < sequence:
             return None
-        self.expected[envelope.publisher] = own[0] + 1, own[1] + envelope.activities
+        sent = envelope.sent_before + envelope.activities
+        self.expected[envelope.publisher] = envelope.sequence + 1, sent
         return max(envelope.sent_before - activities, 0)
 
     def _adopt(self, batch: Batch) -> Batch | None:

@@ -90,32 +90,29 @@ _READ = (
 
 def rows_of(given: Iterable[Activity], pid: int) -> Rows:
     """Raises TypeError, ValueError or RecursionError for an activity that cannot be stored."""
-    listed = list(given)
-    for activity in listed:
-        if not 0 <= activity.start_ns <= activity.end_ns < LATEST_NS:
-            raise ValueError(f"activity {activity.name!r} needs 0 <= start_ns <= end_ns")
-        for name, value in activity.metadata.items():
-            check_user_field(name, value)
-    if not listed:
+    if not (rows := [_row_of(activity, pid) for activity in given]):
         return NO_ROWS
-    return Rows.of(
-        kind=[Kind(activity.kind) for activity in listed],
-        category=[
-            valid_unicode(activity.category or Kind(activity.kind).label) for activity in listed
-        ],
-        name=[valid_unicode(activity.name) for activity in listed],
-        metadata=[encode_shallow_metadata(activity.metadata) for activity in listed],
-        start_ns=[activity.start_ns for activity in listed],
-        end_ns=[
-            activity.start_ns if activity.kind in POINTS else activity.end_ns for activity in listed
-        ],
-        pid=[activity.pid or pid for activity in listed],
-        tid=[activity.tid for activity in listed],
-        device=[-1 if activity.device is None else activity.device for activity in listed],
-        id=[0 if activity.kind in LINKED else activity.external_id or 0 for activity in listed],
-        op_id=[activity.external_id or 0 if activity.kind in LINKED else 0 for activity in listed],
-        correlation=[
-            -1 if activity.correlation is None else activity.correlation for activity in listed
-        ],
-        orphan=[activity.correlation is None for activity in listed],
-    )
+    return Rows.of(**{name: [row[name] for row in rows] for name in rows[0]})
+
+
+def _row_of(activity: Activity, pid: int) -> dict[str, object]:
+    if not 0 <= activity.start_ns <= activity.end_ns < LATEST_NS:
+        raise ValueError(f"activity {activity.name!r} needs 0 <= start_ns <= end_ns")
+    for name, value in activity.metadata.items():
+        check_user_field(name, value)
+    kind, external_id = Kind(activity.kind), activity.external_id or 0
+    return {
+        "kind": kind,
+        "category": valid_unicode(activity.category or kind.label),
+        "name": valid_unicode(activity.name),
+        "metadata": encode_shallow_metadata(activity.metadata),
+        "start_ns": activity.start_ns,
+        "end_ns": activity.start_ns if kind in POINTS else activity.end_ns,
+        "pid": activity.pid or pid,
+        "tid": activity.tid,
+        "device": -1 if activity.device is None else activity.device,
+        "id": 0 if kind in LINKED else external_id,
+        "op_id": external_id if kind in LINKED else 0,
+        "correlation": -1 if activity.correlation is None else activity.correlation,
+        "orphan": activity.correlation is None,
+    }

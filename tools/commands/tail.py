@@ -25,9 +25,8 @@ def _line(values: dict[str, Any]) -> str:
 
 def _fields(activity: Activity) -> dict[str, Any]:
     values = {name: getattr(activity, name) for name in Activity.__slots__}
-    return {name: value for name, value in values.items() if value is not None} | {
-        "kind": activity.kind.label
-    }
+    values["kind"] = activity.kind.label
+    return {name: value for name, value in values.items() if value is not None}
 
 
 @click.command()

@@ -2,13 +2,12 @@
 
 import os
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 STORE_FOLDER = "store"  # in the trace folder
 _SECOND = 10**9
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NAME = re.compile(r"(\d{8}T\d{6}Z)-(\d{8}T\d{6}Z)-([0-9a-f]{12}-\d+)(\.kept)?\.parquet", re.ASCII)
 
 
@@ -35,7 +34,7 @@ class StoreFile(NamedTuple):
 
 
 def _stamp(seconds: int) -> str:
-    return f"{_EPOCH + timedelta(seconds=seconds):%Y%m%dT%H%M%SZ}"
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%SZ}"
 
 
 def files_in(folder: Path) -> list[StoreFile]:
