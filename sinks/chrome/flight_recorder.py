@@ -21,7 +21,6 @@ from .file import Destination
 from .retention import Retention
 
 SAVED_SECONDS = 30.0
-QUIET_SECONDS = 60.0
 QUOTA_SHARE = 0.25  # of --keep-mb, and on top of it
 
 
@@ -74,13 +73,9 @@ class FlightRecorder:
         self._history, self._ids, self._ledger, self._observers = history, ids, ledger, observers
         self._root, self._space = traces.folder, traces.space
         self.retention = Retention(self._root, keep_mb * 1e6 * QUOTA_SHARE, of_captures=True)
-        self._quiet_until: dict[str, float] = {}  # by reason, so a slow step cannot hide a hang
 
-    async def save(self, reason: str) -> bool:
-        """Returns False if it saved too recently. `reason` is a word that names the folder."""
-        if trio.current_time() < self._quiet_until.get(reason, -1):
-            return False
-        self._quiet_until[reason] = trio.current_time() + QUIET_SECONDS
+    async def save(self, reason: str) -> None:
+        """`reason` is a word that names the folder."""
         destination = Destination(self._root / "captures" / reason, self._space, self._root)
         group, observers = self._ids.group_trace_id, self._observers
         capture = Capture(destination, Request(), group, self._ledger, observers)
@@ -90,11 +85,10 @@ class FlightRecorder:
             )
         except OSError as error:
             observers.log(f"cannot save the flight recorder: {describe(error)}", "error")
-            return False
+            return
         if paths:
             folder = min(path.parent for path in paths)
             observers.log(f"{reason}: saved the flight recorder in {folder}")
-        return True
 
     def _write(self, capture: Capture, batches: list[Batch]) -> list[Path]:
         for batch in last_seconds(batches, SAVED_SECONDS, reaches_hangs=True):

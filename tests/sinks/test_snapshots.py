@@ -210,7 +210,8 @@ def test_no_writer_thread_touches_a_process_the_ids_or_the_notes(tmp_path, obser
         with send:
             send.send_nowait(Shipment(process, ops(), clock_ns=EPOCH_NS + 100, final=True))
         await pipeline.run(receive)
-        assert await FlightRecorder(traces, 100, history, ids, ledger, observers).save("hang")
+        await FlightRecorder(traces, 100, history, ids, ledger, observers).save("hang")
+        assert list(tmp_path.glob("captures/hang/*/*.gz"))
 
     ids.trace_id = "ours"
     notes.append(Event("message", {"level": "warning", "text": "look"}))

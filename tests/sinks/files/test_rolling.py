@@ -322,25 +322,23 @@ def test_crash_saves_the_flight_recorder(simulate, ending):
     assert trace_paths(job.folder) == []
 
 
-def test_flight_recorder_is_rate_limited_and_has_a_quota_of_its_own(tmp_path):
+def test_flight_recorder_has_a_quota_of_its_own(tmp_path):
     disk = Disk(tmp_path, keep_mb=0.1)
-    history, saved = History(), []
+    history = History()
     recorder = FlightRecorder(
         disk.destination, 0.1, history, TraceIds(), disk.ledger, disk.observers
     )
 
     async def main():
-        for second in range(0, 600, 40):
+        for second in range(0, 600, 80):
             ends = EPOCH_NS + second * SECOND + np.arange(1500)
             rows = Rows.of(
                 kind=Kind.CPU_OP, name="op", id=range(1, 1501), start_ns=ends, end_ns=ends
             )
             history.add(Batch(disk.processes[0], rows, int(ends[-1])))
-            saved.append(await recorder.save("hang"))
-            clock.jump(40)
+            await recorder.save("hang")
 
-    trio.run(main, clock=(clock := trio.testing.MockClock()))
-    assert saved == [True, False] * 7 + [True]
+    trio.run(main)
     kept = trace_paths(tmp_path / "captures")
     assert 0 < len(kept) < 8 and sum(path.stat().st_size for path in kept) <= 25_000
     assert read_trace(kept[-1])["traceEvents"][-1]["start_ns"] > EPOCH_NS + 560 * SECOND
