@@ -8,7 +8,7 @@ from functools import partial
 
 import trio
 
-from ...sinks.chrome.capture import scheduled_capture
+from ...sinks.chrome.capture import Capture, scheduled_capture
 from ...sinks.chrome.file import Destination
 from ...sinks.chrome.flight_recorder import FlightRecorder
 from ...sinks.chrome.rolling import RollingFiles
@@ -27,6 +27,7 @@ from ...sources.collector.server import Collectors
 from ...stream.config.settings import Config
 from ...stream.model.batch import Relayed, Shipment
 from ...stream.model.errors import KinestreamError, describe, innermost_error
+from ...stream.model.kinds import KIND_BY_LABEL
 from ...stream.model.losses import UNCOUNTED, Loss
 from ...stream.runtime.control import Control
 from ...stream.runtime.history import History
@@ -191,25 +192,20 @@ class Agent:
         if config.writes("store"):
             yield NamedSink("store", self._store.sink, patience_s, is_costly=True, restarts=True)
         if config.publish:
-            from ...sinks.nats.publisher import publish
+            from ...sinks.nats.publisher import Publisher
 
-            send = partial(publish, config, ledger, observers, self.status.live)
-            yield NamedSink("nats", send, restarts=True)
+            publisher = partial(Publisher, config, ledger, observers, self.status.live)
+            yield NamedSink("nats", lambda batches: publisher().sink(batches), restarts=True)
         if config.request.has_window:
-            asked = Destination(config.capture_dir, self._space), config.request
-            capture = partial(
-                scheduled_capture, *asked, self.control, self._session, ledger, observers
+            place, group = (
+                Destination(config.capture_dir, self._space),
+                self._session.group_trace_id,
             )
-            yield NamedSink("capture", capture)
+            capture = Capture(place, config.request, group, ledger, observers)
+            yield NamedSink("capture", partial(scheduled_capture, capture, self.control))
         for name in config.sink:
             sink = isolated_sink(plugins.load("sink", name), self._session)
             yield NamedSink(name, sink, PLUGIN_SECONDS)
-
-    def _uploads(self) -> Uploads | None:
-        if not (place := self._config.upload):
-            return None
-        self.status.uploads = counts = UploadCounts()
-        return Uploads(self._config.trace_dir, place, self._store.agent, counts, self._observers)
 
     async def _run(self, source: Source, stop: Callable[[], None], tasks: Iterable[Task]) -> None:
         config, status, observers = self._config, self.status, self._observers
@@ -231,7 +227,11 @@ class Agent:
             self._history,
             self._session,
         )
-        uploads, url = self._uploads(), url_of(self._listeners[0])
+        uploads, url = None, url_of(self._listeners[0])
+        if config.upload:
+            status.uploads = counts = UploadCounts()
+            uploads = Uploads(config.trace_dir, config.upload, self._store.agent, counts, observers)
+            tasks = (*tasks, uploads.run)
         with (
             trio.open_signal_receiver(*_ending_signals()) as signals,
             listed_in(config.targets_dir, url, observers),
@@ -240,11 +240,7 @@ class Agent:
                 nursery.start_soon(self._handle_signals, signals, stop, nursery.cancel_scope)
                 nursery.start_soon(return_freed_memory, self._history.limit_bytes)
                 nursery.start_soon(server.run, self._listeners)
-                for task in (
-                    self._keep_telling_counts,
-                    *tasks,
-                    *([uploads.run] if uploads else []),
-                ):
+                for task in (self._keep_telling_counts, *tasks):
                     nursery.start_soon(keep_running, "the agent's upkeep", task, observers)
                 observers.tell("destination", kind="url", target=url)
                 with trio.CancelScope() as saving:
@@ -254,7 +250,9 @@ class Agent:
                             alarms.save(self.save_at_end)
                         saving.relative_deadline = 0 if pipeline.has_hung_on_files else DISK_SECONDS
                 self.has_drained = True
-                self._sum_up()
+                self._tell_counts()
+                for line in self.summary.lines(config):
+                    observers.log(line)
                 if uploads and not pipeline.has_hung_on_files:
                     await uploads.finish()
                 with self._lingering:
@@ -282,7 +280,7 @@ class Agent:
             self._observers.tell("stage", name="draining")
 
     def _tell_counts(self) -> None:
-        activities = {kind.label: count for kind, count in self.status.totals.by_kind.items()}
+        activities = {label: self.status.totals.kinds[label] for label in KIND_BY_LABEL}
         dropped = {" ".join(why): count for why, count in self.status.ledger.counts().items()}
         self._observers.tell("event_counts", activities=activities, dropped=dropped)
 
@@ -290,13 +288,6 @@ class Agent:
         while True:
             await trio.sleep(COUNTS_SECONDS)
             self._tell_counts()
-
-    def _sum_up(self) -> None:
-        self._tell_counts()
-        config = self._config
-        written = config.trace_dir, config.writes("chrome"), config.writes("store")
-        for line in self.summary.lines(*written):
-            self._observers.log(line)
 
     async def _handle_signals(
         self, signals: AsyncIterator[int], stop: Callable[[], None], everything: trio.CancelScope

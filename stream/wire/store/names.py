@@ -2,13 +2,12 @@
 
 import os
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 STORE_FOLDER = "store"  # in the trace folder
 _SECOND = 10**9
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NAME = re.compile(r"(\d{8}T\d{6}Z)-(\d{8}T\d{6}Z)-([0-9a-f]{12}-\d+)(\.kept)?\.parquet", re.ASCII)
 
 
@@ -35,14 +34,14 @@ class StoreFile(NamedTuple):
 
 
 def _stamp(seconds: int) -> str:
-    return f"{_EPOCH + timedelta(seconds=seconds):%Y%m%dT%H%M%SZ}"
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%SZ}"
 
 
 def files_in(folder: Path) -> list[StoreFile]:
     """The plain files of one table that are named as ours are, oldest first."""
     try:
         with os.scandir(folder) as entries:
-            names = [one.name for one in entries if one.is_file(follow_symlinks=False)]
+            names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(filter(None, (file_named(name, folder) for name in names)))

@@ -1,6 +1,7 @@
 """The parts of digests as the store holds them, and back."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,21 +18,21 @@ _SUMS = ("count", "total_ns", "bytes")
 
 
 def stored_tables(tables: Tables) -> Digests:
-    own = [(key, one) for key, one in tables.items() if one.names]
-    sizes = [len(one.names) for _, one in own]
+    own = [(key, tally) for key, tally in tables.items() if tally.names]
+    sizes = [len(tally.names) for _, tally in own]
     values = np.zeros((sum(sizes), len(_SUMS)), np.int64)
     longest = np.full((len(values), 2), NULL)
-    for ((answer, _), one), last in zip(own, itertools.accumulate(sizes), strict=True):
+    for ((answer, _), tally), last in zip(own, itertools.accumulate(sizes), strict=True):
         width = STORED[answer].kept_width
-        values[last - len(one.names) : last, :width] = one.values[:, :width]
-        if one.longest is not None:
-            longest[last - len(one.names) : last] = one.longest
+        values[last - len(tally.names) : last, :width] = tally.values[:, :width]
+        if tally.longest is not None:
+            longest[last - len(tally.names) : last] = tally.longest
     return Digests(dict(zip(_SUMS, values.T, strict=True))).replace(
         max_ns=longest[:, 0],
         max_start_ns=np.where(longest[:, 1] == 0, NULL, longest[:, 1]),
         answer=np.array([answer for (answer, _), _ in own], object).repeat(sizes),
         device=np.array([device for (_, device), _ in own], np.int64).repeat(sizes),
-        name=np.array([name for _, one in own for name in one.names], object),
+        name=np.array([name for _, tally in own for name in tally.names], object),
     )
 
 
@@ -55,26 +56,20 @@ def stored_steps(steps: Sequence[Step]) -> Steps:
     if not steps:
         return Steps()
     numbers, starts, ends, splits, are_slow, paces, coverages = zip(*steps, strict=True)
-    parts = {f"{part}_ns": [one.get(part, NULL) for one in splits] for part in PARTS}
-    parts["gpu_pace_ns"], durations = [one or NULL for one in paces], np.subtract(ends, starts)
+    parts = {f"{part}_ns": [split.get(part, NULL) for split in splits] for part in PARTS}
+    parts["gpu_pace_ns"], durations = [pace or NULL for pace in paces], np.subtract(ends, starts)
     parts["op_coverage"] = [np.nan if share is None else share for share in coverages]
     return Steps.of(number=numbers, start_ns=starts, duration_ns=durations, slow=are_slow, **parts)
 
 
 def steps_from(stored: Steps) -> list[Step]:
-    splits = zip(*(stored[f"{part}_ns"].tolist() for part in PARTS), strict=True)
-    columns = stored["number"], stored["start_ns"], stored.ends, stored["slow"]
-    paces = np.maximum(stored["gpu_pace_ns"], 0)
-    coverages = stored["op_coverage"].astype(object)
-    coverages[np.isnan(stored["op_coverage"])] = None
-    return [
-        Step(
-            number, start, end, dict(zip(PARTS, split, strict=True)) if split[0] >= 0 else {}, *rest
-        )
-        for number, start, end, *rest, split in zip(
-            *map(np.ndarray.tolist, (*columns, paces, coverages)), splits, strict=True
-        )
-    ]
+    own = "number", "start_ns", "duration_ns", "slow", "gpu_pace_ns", "op_coverage"
+    rows, steps = stored.tuples(*own, *(f"{part}_ns" for part in PARTS)), []
+    for number, start_ns, duration_ns, is_slow, pace_ns, coverage, *parts in rows:
+        split = dict(zip(PARTS, parts, strict=True)) if parts[0] >= 0 else {}
+        end_ns, coverage = start_ns + duration_ns, None if math.isnan(coverage) else coverage
+        steps.append(Step(number, start_ns, end_ns, split, is_slow, max(pace_ns, 0), coverage))
+    return steps
 
 
 def as_minutes(steps: Steps) -> Minutes:
@@ -102,6 +97,5 @@ def stored_calls(calls: Sequence[CollectiveCall]) -> Collectives:
 
 
 def calls_from(stored: Collectives) -> list[CollectiveCall]:
-    names = "group_name", "group_size", "number", "name", "start_ns"
-    columns = *(stored[name] for name in names), stored.ends, stored["numbering"]
-    return list(map(CollectiveCall._make, zip(*(one.tolist() for one in columns), strict=True)))
+    names = "group_name", "group_size", "number", "name", "start_ns", "end_ns", "numbering"
+    return [CollectiveCall(*row) for row in stored.replace(end_ns=stored.ends).tuples(*names)]
