@@ -28,9 +28,9 @@ STEP_NS = 100_000_000
 GRAPHS, NODES = 60, 1000
 _NODE_NAMES = [b"kernel %d" % (at % 40) for at in range(NODES)]
 _LAUNCH_RATE = 50_000
-_KERNEL_NAME = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
+KERNEL_NAME = b"void kernel_%%d<%b>(float*)" % (b"at::native::Tile<float, 128>, " * 9)
 _NAMES = 400
-_KERNELS = (c_char_p * _NAMES)(*(_KERNEL_NAME % number for number in range(_NAMES)))
+_KERNELS = (c_char_p * _NAMES)(*(KERNEL_NAME % number for number in range(_NAMES)))
 _OPS = (c_char_p * _NAMES)(*(b"aten::op_%d" % number for number in range(_NAMES // 4)))
 # Each op's kernels and their lengths. Several ops share a kernel, and one runs every tenth step.
 _MODEL: dict[bytes, list[tuple[bytes, float]]] = {

@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from .load import KERNEL_NAME
+
 _LAUNCHES = 20_000
 _KERNEL_BYTES = 224  # in CUPTI 13.1
 
