@@ -1,6 +1,7 @@
 """Rolling, retention, crashes and full disks."""
 
 import errno
+import gc
 import gzip
 import os
 import random
@@ -105,12 +106,13 @@ def test_a_thousand_rolls_leave_memory_and_open_files_flat(tmp_path):
         for second in range(1000):
             disk.write(second, count=5)
             if second in (199, 999):
+                gc.collect()  # also empties Python's free lists, which are no leak
                 sizes.append((tracemalloc.get_traced_memory()[0], len(os.listdir("/proc/self/fd"))))
     finally:
         tracemalloc.stop()
     disk.close()
     assert disk.writer.finished_files == 1000
-    assert sizes[1][0] - sizes[0][0] < 200_000 and sizes[1][1] <= sizes[0][1]
+    assert sizes[1][0] - sizes[0][0] < 100_000 and sizes[1][1] <= sizes[0][1]
 
 
 def test_full_disk_is_reported_and_counted_and_writing_resumes(tmp_path, monkeypatch):
