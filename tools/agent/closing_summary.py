@@ -11,13 +11,15 @@ import trio
 
 from ...stream.config.settings import Config
 from ...stream.model.losses import Ledger, Loss, dropped_text
+from ...stream.model.recorded import RecordedProcess
 from ...stream.runtime.status import Status
 from ...stream.runtime.totals import Totals
 from .headlines import Headlines
 
 TOP_KERNELS = 5
 _BUSY_SECONDS, _IDLE_SECONDS = 0.2, 1.0  # between checkpoints
-_HEADLINES_SECONDS = 2.0  # they cost more than the counts, and are made less often
+# They cost more than the counts, so they are made less often, and in at most this share of time.
+_HEADLINES_SECONDS, _HEADLINES_SHARE = 2.0, 0.002
 
 
 @dataclass
@@ -36,6 +38,16 @@ class ClosingSummary:
     def __init__(self, status: Status, finished_files: Callable[[], int]) -> None:
         self._status, self._finished_files = status, finished_files
         self._earlier, self._follows_another = Figures(), False
+        self._of_forgotten = Headlines()
+        status.recording.before_forgetting = self._keep_headlines
+
+    def _keep_headlines(self, recorded: RecordedProcess) -> None:
+        if not recorded.process.helper or recorded.extent.gpus:
+            self._of_forgotten += Headlines.of(self._status.recording, [recorded])
+
+    def _headlines(self) -> Headlines:
+        recording = self._status.recording
+        return self._of_forgotten + Headlines.of(recording, recording.processes())
 
     def take_over(self, checkpoint: Path) -> int:
         """Go on from an agent that has died. Returns the time up to which it had delivered."""
@@ -49,9 +61,11 @@ class ClosingSummary:
         headlines, due = Headlines(), 0.0
         while True:
             before, saved = saved, self._status.totals.activities
-            if trio.current_time() >= due:
-                headlines = Headlines.of(self._status.recording)
-                due = trio.current_time() + _HEADLINES_SECONDS
+            if before != saved and (began := trio.current_time()) >= due:
+                headlines = self._headlines()
+                due = began + max(
+                    _HEADLINES_SECONDS, (trio.current_time() - began) / _HEADLINES_SHARE
+                )
             with contextlib.suppress(OSError):
                 draft.write_bytes(pickle.dumps(self._figures(headlines)))
                 draft.replace(checkpoint)
@@ -75,7 +89,7 @@ class ClosingSummary:
         )
 
     def lines(self, config: Config) -> Iterator[str]:
-        figures, ledger = self._figures(Headlines.of(self._status.recording)), Ledger()
+        figures, ledger = self._figures(self._headlines()), Ledger()
         totals, headlines, at_least = (
             figures.totals,
             figures.headlines,

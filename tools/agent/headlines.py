@@ -10,17 +10,17 @@ import numpy as np
 from ...stream.analysis.tables.summing import PAIR_SEPARATOR
 from ...stream.analysis.time.idle import STARTUP, UNOBSERVED, by_cause, in_words
 from ...stream.model.extent import CPU
-from ...stream.model.rows import FOREVER, NO_TIME
+from ...stream.model.recorded import RecordedProcess
 from ...stream.model.sampling import NOT_OBSERVED
-from ...stream.model.tally import OTHER, Tally, column_of, merge, tally_of
+from ...stream.model.tally import OTHER, Tally, column_of, merge, sum_by, tally_of
 from ...stream.model.text import duration_text, kernel_label, short_label
 from ...stream.recording.recording import Recording
-from ...stream.recording.selection import between
+from ...stream.recording.selection import ResolvedSelection
 from ...stream.recording.summarise import summarise
 from ...stream.results.trend import step_figures
 from ...stream.wire.store.tables import Minutes
 
-_KERNELS_KEPT, _COSTS_SHOWN = 256, 8
+_KERNELS_KEPT, _COSTS_KEPT, _COSTS_SHOWN = 256, 1024, 8
 
 
 class _Cost(NamedTuple):
@@ -31,22 +31,23 @@ class _Cost(NamedTuple):
 
 @dataclass
 class Headlines:
-    """They add up, for an agent that follows a dead one."""
+    """They add up, over the agents of a run and the processes that memory has forgotten."""
 
     kernel_ops: Tally = field(default_factory=lambda: tally_of({}))
     steps: Counter[tuple[str, int]] = field(default_factory=Counter)  # by job and rank
-    median_ns: int = 0
+    step_times: Counter[int] = field(default_factory=Counter)  # to four digits
     gpu_idle: Counter[str] = field(default_factory=Counter)
     main_thread: Counter[str] = field(default_factory=Counter)
     costs: dict[tuple[str, int, int], _Cost] = field(default_factory=dict)  # by host, rank and pid
 
     @staticmethod
-    def of(recording: Recording) -> "Headlines":
-        found, periods, pairs = Headlines(), [], [tally_of({})]
-        selection = between(recording.processes(), (NO_TIME, FOREVER), lambda _: True)
-        selection.runs = []  # so that no ranks are compared
-        processes = summarise(recording, selection, 0).processes if selection.periods else {}
-        for process, own in processes.items():
+    def of(recording: Recording, processes: list[RecordedProcess]) -> "Headlines":
+        found, pairs = Headlines(), [tally_of({})]
+        # With no runs, no ranks are compared.
+        selection = ResolvedSelection({recorded: recorded.period for recorded in processes}, [])
+        summary = summarise(recording, selection, 0).processes if processes else {}
+        for recorded in processes:
+            process, own = recorded.process, summary[recorded.process]
             for (table, device), tally in own.tables.items():
                 if table == "kernel_ops":
                     pairs.append(tally)
@@ -58,22 +59,20 @@ class Headlines:
                 coverage = bill["observed"] / max(bill["overhead"] + bill["own"], 1)
                 cost = _Cost(overhead, coverage, process.helper)
                 found.costs[process.host, process.rank, process.pid] = cost
-            count = len(own.steps) or int(own.periods["steps"].sum())
-            if count and not process.helper:
-                found.steps[process.job, process.rank] += count
-                periods.append(own.periods)
+            if recorded.step_count and not process.helper:
+                found.steps[process.job, process.rank] += recorded.step_count
+                found.step_times += _step_times(own.periods)
         found.kernel_ops = _shared_out(merge(pairs)).heaviest(_KERNELS_KEPT)
-        found.median_ns = step_figures(Minutes.concat(periods)).median_ns or 0
         return found
 
     def __add__(self, later: "Headlines") -> "Headlines":
         return Headlines(
             merge([self.kernel_ops, later.kernel_ops]).heaviest(_KERNELS_KEPT),
             self.steps + later.steps,
-            later.median_ns or self.median_ns,
+            self.step_times + later.step_times,
             self.gpu_idle + later.gpu_idle,
             self.main_thread + later.main_thread,
-            self.costs | later.costs,
+            dict(sorted((self.costs | later.costs).items(), key=_dearest_first)[:_COSTS_KEPT]),
         )
 
     def kernel_lines(self, most: int, is_estimate: bool) -> Iterator[str]:
@@ -89,7 +88,9 @@ class Headlines:
         if self.steps:
             count, ranks = max(self.steps.values()), len(self.steps)
             each = f" on each of {ranks:,} ranks" * (ranks > 1 and len({*self.steps.values()}) == 1)
-            median = f", median {duration_text(self.median_ns)}" if self.median_ns else ""
+            times = Minutes.of(steps=[*self.step_times.values()], step_median_ns=[*self.step_times])
+            median_ns = step_figures(times).median_ns
+            median = f", median {duration_text(median_ns)}" if median_ns else ""
             yield f"{count:,} step{'s' * (count > 1)}{each}{median}"
 
     def idle_lines(self) -> Iterator[str]:
@@ -110,6 +111,18 @@ class Headlines:
             yield f"cost to rank {rank}, pid {pid}: {share}; {observed}"
         if len(costs) > _COSTS_SHOWN:
             yield f"and less to {len(costs) - _COSTS_SHOWN:,} more processes"
+
+
+def _step_times(periods: Minutes) -> Counter[int]:
+    medians = periods["step_median_ns"]
+    unit_ns = 10 ** (np.log10(np.maximum(medians, 1000)).astype(np.int64) - 3)
+    times, at = np.unique(medians // unit_ns * unit_ns, return_inverse=True)
+    counts = sum_by(at, periods["steps"], len(times))
+    return Counter(dict(zip(times.tolist(), counts.tolist(), strict=True)))
+
+
+def _dearest_first(cost: tuple[object, _Cost]) -> tuple[bool, float]:
+    return cost[1].is_helper, -cost[1].overhead
 
 
 def _shared_out(pairs: Tally) -> Tally:
