@@ -116,6 +116,8 @@ class _Rank:
                 gpu=layer,
             )
         self.annotation("forward", start)
+        # It crosses the end of "forward", and so gets a lane of its own in a trace file.
+        self.annotation("prefetch", self.python("train.py(28): log", MS) - MS)
         if dice.random() < 0.2:
             self.add(Kind.PYTHON_GC, "Python GC", self.python("train.py(30): tidy", 15 * MS))
         for layer in range(4):
@@ -140,7 +142,7 @@ class _Rank:
 
 
 def shipments_of(plan, seed):
-    """Each with whether collection is paused. A rank's last ends with its last activity."""
+    """Each with whether collection is paused."""
     dice = random.Random(seed)
     ranks = [_Rank(plan, rank, dice) for rank in range(plan.ranks)]
     for rank in ranks:
@@ -180,7 +182,7 @@ def _shipped(plan, rank, dice):
     # Stretches and stacks come before what happened in them, and GPU work some time after.
     is_early = is_stretch(rows) | is_stack_lane(rows["tid"])
     due = np.where(is_early, rows["start_ns"], rows["end_ns"] + 150 * MS * rows.is_kind(GPU_WORK))
-    last, before, was_paused = int(rows["end_ns"].max()), START, False
+    last, before, was_paused = int(rows["end_ns"].max()) + rank.about(SECOND), START, False
     launches = dict(
         zip(rows["correlation"][::-1].tolist(), rows["start_ns"][::-1].tolist(), strict=True)
     )

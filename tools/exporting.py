@@ -19,7 +19,7 @@ from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError
 from ..stream.model.losses import Ledger, dropped_text
 from ..stream.model.rows import Period
-from ..stream.recording.excerpts import batches_of, excerpts_of
+from ..stream.recording.excerpts import batches_of, cuts_for_files, excerpts_of
 from ..stream.recording.recording import Recording, holds_all
 from ..stream.recording.runs import Run, unfinished_text
 from ..stream.recording.selection import ResolvedSelection, choose
@@ -93,9 +93,10 @@ def _write_run(
     }
     own, ledger = ResolvedSelection(periods, [run]), Ledger()
     ids, space = TraceIds(**run.first.trace_ids), FreeSpace(folder, config.reserve_mb)
+    cuts = {process.key: cut for process, cut in cuts_for_files(recording, own).items()}
     with contextlib.closing(Observers()) as observers:
         windows = Windows(
-            *(Destination(folder, space, ids=ids.ids()), ledger, observers),
+            *(Destination(folder, space, ids=ids.ids(), cuts=cuts), ledger, observers),
             lambda path, _: print(path),
             roll=(1e9, config.roll_mb),
         )

@@ -17,7 +17,7 @@ from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, Kind
 from ...stream.model.losses import PAUSED, Loss, compact_losses
 from ...stream.model.metadata import encode_metadata
-from ...stream.model.process import PIDS_APART
+from ...stream.model.process import FIRST_EXTRA_TID, PIDS_APART
 from ...stream.model.rows import NO_TIME, Rows
 from ...stream.model.snapshot import Snapshot
 from .event_text import lane_piece, one_event, render, render_flows
@@ -25,7 +25,6 @@ from .overlaps import LaneSet
 
 FORMAT_VERSION = 1
 SIGNATURE = b'{"schemaVersion": 1, "kinestream": {'
-_FIRST_EXTRA_TID = 1_000_000_000
 _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
 _CALLS_KEPT, _FORWARD_OPS_KEPT = 1 << 15, 1 << 16  # as the starts of arrows
 # Readers hold `ts` in a double, which keeps nanoseconds for 46 days.
@@ -34,15 +33,6 @@ LONGEST_SPAN_NS = 40 * 86400 * 10**9
 
 def footer(**members: Any) -> bytes:
     return b"\n],\n%b}\n" % encode_metadata(members)
-
-
-def described_losses(losses: Iterable[Loss]) -> dict[str, list[dict[str, Any]]]:
-    described: dict[str, list[dict[str, Any]]] = {"dropped": []}
-    for loss in compact_losses(losses):
-        described.setdefault(PAUSED if loss.reason == PAUSED else "dropped", []).append(
-            asdict(loss)
-        )
-    return described
 
 
 def is_footer(text: bytes) -> bool:
@@ -69,13 +59,14 @@ class Document:
         self.process = process  # as of the latest batch
         self.base_ns = base_ns
         self.activities = 0
+        self.ended_ns = 0  # set for the last file of a process
         self._ids = dict(ids)
         self._path = path
         self._losses: tuple[Loss, ...] = ()
         self._lane_sets: dict[tuple[int, int], LaneSet] = {}
         self._tids: dict[tuple[int, int, int], int] = {}  # in the file, by pid, tid and level
         self._taken: set[tuple[int, int]] = set()  # each of those with its pid
-        self._extra_tids = itertools.count(_FIRST_EXTRA_TID)
+        self._extra_tids = itertools.count(FIRST_EXTRA_TID)
         self._lanes: dict[bytes, int] = {}  # each `lane_piece`, and its number
         self._flow_count = 0
         self.forget_unwritten()
@@ -131,8 +122,16 @@ class Document:
         late = {k: v for k, v in self.process.header.items() if k not in self._header_keys}
         if self._role() != self._told:
             late["kinestream_role"] = self._role()
-        counts = {"activities": self.activities, **described_losses(self._losses)}
-        return footer(**late, kinestream_counts=counts)
+        return footer(**late, kinestream_counts=self.counts(self._losses))
+
+    def counts(self, losses: Iterable[Loss]) -> dict[str, Any]:
+        counts: dict[str, Any] = {"activities": self.activities, "dropped": []}
+        for loss in compact_losses(losses):
+            counts.setdefault(PAUSED if loss.reason == PAUSED else "dropped", []).append(
+                asdict(loss)
+            )
+        has_ended = self.ended_ns and self.process.command and not self.process.outlives_agent
+        return counts | ({"ended_ns": self.ended_ns} if has_ended and not self._cut else {})
 
     def _role(self) -> dict[str, bool]:
         """These show only in what a process does, which can be after the header was written."""

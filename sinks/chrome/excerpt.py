@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ...stream.recording.excerpts import Excerpt
-from .document import LONGEST_SPAN_NS, Document, described_losses
+from .document import LONGEST_SPAN_NS, Document
 from .file import member_of
 from .windows import SECOND
 
@@ -27,10 +27,10 @@ def _texts(parts: list[Excerpt], ids: Mapping[str, str]) -> Iterator[bytes | mem
         for at, part in enumerate(parts)
     ]
     first = documents[0]
-    described = [
-        document.identity() | {"kinestream_counts": described_losses(part.losses)}
-        for document, part in zip(documents, parts, strict=True)
-    ]
+    described = []
+    for document, part in zip(documents, parts, strict=True):
+        document.ended_ns, document.activities = part.batch.clock_ns, len(part.batch)
+        described.append(document.identity() | {"kinestream_counts": document.counts(part.losses)})
     yield first.header(**({"kinestream_parts": described} if len(parts) > 1 else {}))
     for document, part in zip(documents, parts, strict=True):
         for at in range(0, len(part.batch), _ROWS_AT_ONCE):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from isal import isal_zlib
 
+from ...stream.model.digest import Cut
 from ...stream.model.rows import Rows
 from ...stream.model.snapshot import Snapshot
 from ..files.appending import append_whole
@@ -32,6 +33,7 @@ class Destination(NamedTuple):
     store_agent: str = ""  # our name in the store there, if that gets the same activities
     by_job: bool = False  # each job gets a folder of its own
     ids: Mapping[str, str] | None = None  # in place of the trace IDs that batches carry
+    cuts: Mapping[int, Cut] | None = None  # by the key of each process that is only a part
 
 
 def member_of(texts: Iterable[bytes | memoryview]) -> tuple[bytes, int]:
@@ -58,7 +60,7 @@ class TraceFile:
     def __init__(
         self, destination: Destination, window_ns: int, process: Snapshot, base_ns: int
     ) -> None:
-        folder, self._space, root, store_agent, by_job, ids = destination
+        folder, self._space, root, store_agent, by_job, ids, cuts = destination
         if by_job:
             folder /= job_folder_name(process.job)
         self._window_folder = folder / folder_name(window_ns)
@@ -67,7 +69,8 @@ class TraceFile:
         self._has_footer = False
         self._path, self._fd = self._create(process)
         place, ids = place_in(root, self._path) if root else None, ids or process.trace_ids
-        self.document = Document(process, base_ns, ids, place, store_agent=store_agent)
+        cut = cuts.get(process.key) if cuts else None
+        self.document = Document(process, base_ns, ids, place, store_agent=store_agent, cut=cut)
         try:
             # Tells an agent that starts in the same folder that this file's writer is alive.
             with contextlib.suppress(OSError):

@@ -107,6 +107,7 @@ class Windows:
             del self._started_ns[key]
             for window in self._open.values():
                 if key in window.files:
+                    window.files[key].document.ended_ns = batch.clock_ns
                     self._finish(window.files.pop(key), window)
 
     def advance(self, clock_ns: int) -> None:

@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 from msgspec import UNSET
 
-from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.rows import NO_TIME
 from ...stream.wire.nats.schema import Time
@@ -130,8 +129,7 @@ class EventReader:
         except (KeyError, TypeError, ValueError, msgspec.DecodeError):
             self.contents.skipped[MALFORMED] += 1
             return
-        # What belongs to a whole job is found again from its collectives.
-        if not policy_of(said.type).is_of_job and len(self.contents.incidents) < _MAX_INCIDENTS:
+        if len(self.contents.incidents) < _MAX_INCIDENTS:
             self.contents.incidents.append(Incident(*msgspec.structs.astuple(said)))
 
     def _pair(self, event: dict[str, Any]) -> None:

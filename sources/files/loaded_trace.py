@@ -1,17 +1,19 @@
 """One process's activities from trace files, ready to be shipped in order of time."""
 
 import bisect
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.columns.intervals import innermost_on_lane
 from ...stream.columns.loops import group_rows
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ...stream.model.losses import UNFINISHED_FILE, UNFINISHED_RUN, Loss
-from ...stream.model.process import Origin, Process
+from ...stream.model.process import FIRST_EXTRA_TID, Origin, Process
 from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES
 from ...stream.model.stacks import is_stack_lane
@@ -30,6 +32,7 @@ class Part:
     contents: Contents  # with absolute times
     losses: tuple[Loss, ...]
     written_by_us: bool
+    ended_ns: int = 0  # if it is the last of a job that was watched to its end
 
 
 class _Intervals:
@@ -64,11 +67,19 @@ class LoadedTrace:
         for name in ("helper", "rank", "world_size", "job"):
             setattr(self.process, name, getattr(latest, name))
         self.process.header["distributedInfo"] = latest.header["distributedInfo"]
-        self.process.cut = self.process.cut if len(parts) == 1 else None
+        self.process.cut = (
+            latest.cut if all(part.process.cut == latest.cut for part in parts) else None
+        )
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
         once_each = {said[:4]: said for part in parts for said in part.contents.incidents}
-        self.process.recorded = sorted(once_each.values(), key=lambda incident: incident.end_ns)
+        # What belongs to a whole job is found again from its collectives, if all of those are here.
+        kept = (
+            said
+            for said in once_each.values()
+            if self.process.cut or not policy_of(said.type).is_of_job
+        )
+        self.process.recorded = sorted(kept, key=lambda incident: incident.end_ns)
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
         self._records = Memo[tuple[int, int], tuple[object, ...]](
             lambda place: tuple(map(self._shared.__getitem__, spool.get(place))), limit=1 << 14
@@ -81,6 +92,8 @@ class LoadedTrace:
         self._device_of_pid.pop(self.process.pid, None)
 
         index = self._index = joined([part.contents.index for part in parts])
+        if parts[0].written_by_us:
+            _join_extra_lanes(index, self.process.thread_names)
         self.ends = _sort_for_shipping(index)
         self._forward_tid = _forward_thread(index)
         kinds = index["kind"]
@@ -92,6 +105,7 @@ class LoadedTrace:
         self._calls = _Intervals(index, is_traced | kind_table(CALLS | {Kind.PYTHON_GC})[kinds])
         self.first_ns = self.process.started_ns = int(index["start_ns"].min())
         self.last_ns = int(index["end_ns"].max())
+        self.ended_ns = max(part.ended_ns for part in parts)
         self.last_work_ns = int(index["end_ns"][self._work].max(initial=0))
         self.id_span = int(max(index["id"].max(), index["number"].max())) + 1
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
@@ -206,6 +220,16 @@ class LoadedTrace:
             orphan=self._orphans[at],
             pid=np.where(devices < 0, pids, self.process.pid),
         )
+
+
+def _join_extra_lanes(index: Index, names: dict[tuple[int, int], str]) -> None:
+    """We draw what overlaps on a thread on a lane "NAME +1". It is still that thread's."""
+    for (pid, extra), name in list(names.items()):
+        if extra >= FIRST_EXTRA_TID and (found := re.fullmatch(r"(.*) \+[0-9]+", name, re.S)):
+            own = [tid for (at, tid), other in names.items() if (at, other) == (pid, found[1])]
+            if len(own) == 1:
+                index["tid"][index["tid"] == extra] = own[0]
+                del names[pid, extra]
 
 
 def _sort_for_shipping(index: Index) -> Array:

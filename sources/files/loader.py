@@ -121,11 +121,15 @@ class Loader:
         ]
         if trace.is_unfinished and len(contents):
             losses.append(Loss("recorded", UNFINISHED_FILE, UNCOUNTED, last_ns, last_ns))
+        ended_ns = member(member(header, "kinestream_counts", dict) or {}, "ended_ns", int) or 0
+        ended_ns = ended_ns if last_ns <= ended_ns < LATEST_NS else last_ns * bool(ended_ns)
         run = str(ours.get("started_ns")), str(header.get("trace_id"))
         # Not by rank, which a process can learn late, unless its file names no host.
         rank = process.rank if process.host == REPLAY_HOST else None
         key = (process.host, process.pid, rank, *run) if ours else None
-        return key, Part(process, contents, (*losses, *_recorded_losses(header)), bool(ours))
+        return key, Part(
+            process, contents, (*losses, *_recorded_losses(header)), bool(ours), ended_ns
+        )
 
     def _process(
         self, lanes: Lanes, header: dict[str, Any], ours: dict[str, Any], path: str

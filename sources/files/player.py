@@ -9,10 +9,9 @@ from dataclasses import replace
 import numpy as np
 import trio
 
-from ...stream.analysis.incidents.policy import policy_of
+from ...stream.analysis.incidents.policy import POLICIES, policy_of
 from ...stream.config.settings import Config
 from ...stream.model.batch import Shipment
-from ...stream.model.incident import Incident
 from ...stream.model.rows import FOREVER, Rows
 from ...stream.runtime.pipeline import Sender
 from .loaded_trace import LoadedTrace
@@ -45,8 +44,13 @@ class Player:
         shift_ns = time.time_ns() - self._first_ns if self._loop else 0
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
-            recording.process.cut = None if self._loop else recording.process.cut
-            recording.process.recorded = list(filter(self._is_retold, recording.process.recorded))
+            process = recording.process
+            process.cut = None if self._loop else process.cut
+            process.recorded = [said for said in process.recorded if self._is_retold(said.type)]
+            is_cut = bool(process.cut and process.cut.extent)
+            if is_cut or recording.ended_ns:
+                types = (name for name, policy in POLICIES.items() if is_cut or policy.option)
+                process.retold_types = frozenset(filter(self._is_retold, types))
         # No longer than a window, or the trace writer would have many of them open at once.
         slice_s = min(
             _TICK_SECONDS * self._speed, _LONGEST_SLICE_SECONDS, self._config.roll_seconds
@@ -66,9 +70,9 @@ class Player:
             for recording in self._recordings:
                 recording.rewind()
 
-    def _is_retold(self, incident: Incident) -> bool:
+    def _is_retold(self, incident_type: str) -> bool:
         """Whoever sets a threshold asks for a new judgement."""
-        option = policy_of(incident.type).option
+        option = policy_of(incident_type).option
         is_anew = option and getattr(self._config, option) != getattr(Config, option)
         return not is_anew and not self._loop
 
@@ -95,17 +99,18 @@ class Player:
             rows = recording.next_rows(until_ns, SHIPMENT_ROWS)
             is_last = not len(recording.unshipped_ends)
             is_due = not is_last and recording.unshipped_ends[0] <= until_ns
+            is_final = is_last and not self._loop
             yield Shipment(
                 recording.process,
                 moved(rows),
                 watermark_ns=None if is_due else until_ns + shift_ns + 1,
                 open_spans=Rows() if is_due else moved(recording.open_spans(until_ns)),
                 open_calls=Rows() if is_due else moved(recording.open_calls(until_ns)),
-                clock_ns=from_ns + shift_ns,
+                clock_ns=max(from_ns + shift_ns, recording.ended_ns if is_final else 0),
                 steady_ns=from_ns + shift_ns,
                 may_launch=recording.may_launch,
                 losses=recording.losses if is_first and len(rows) else (),
-                final=is_last and not self._loop,
+                final=is_final,
                 settled_ns=min(recording.next_launch_ns, until_ns, recording.last_ns) + shift_ns,
                 has_more_work=may_idle or recording.next_launch_ns != FOREVER,
             )

@@ -191,7 +191,7 @@ class Analyser:
         elif not shipment.has_more_work and self._gpu_stop_ns == FOREVER:
             self.accountant.end_gpus(with_host=True)
         elif ends_time:
-            self.accountant.end_gpus(self._last_activity_ns - OPEN_GAP_NS, with_host=True)
+            self.accountant.end_gpus(settled_ns - OPEN_GAP_NS, with_host=True)
 
     def _ended_steps(self, until_ns: int) -> list[Step]:
         """A file that was cut out has its steps as they were told, though it may cut them."""

@@ -13,6 +13,7 @@ from .redaction import redact, redact_command
 MAX_LANE_NAMES = 8192
 REPLAY_HOST = "replay"  # for a file that names none
 SUMMARY_KEY = "kinestream_summary"  # in the header of a file that has only steps and collectives
+FIRST_EXTRA_TID = 1_000_000_000  # in a file, of the lanes for what overlaps on its own
 PIDS_APART = 1 << 24  # in a file that several processes share
 _keys = itertools.count(1)
 
@@ -63,6 +64,7 @@ class Process:
     command: str = ""  # its command line, if that is known, without its secrets
     trace_ids: dict[str, str] = field(default_factory=dict)  # of the run that a file has recorded
     recorded: list[Incident] = field(default_factory=list)  # what was said in that run
+    retold_types: frozenset[str] = frozenset()  # of which `recorded` has all, so none is found anew
     stack_lag_ns: int = 0  # how far its sampled stacks are behind its other activities
     cut: Cut | None = None  # if it is read from a file that was cut out of its stream
     outlives_agent: bool = False  # its stream has ended only because its agent was stopped

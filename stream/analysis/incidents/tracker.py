@@ -61,6 +61,7 @@ class IncidentTracker:
             for detector in followed.detectors:
                 found += detector.check(digest, batch.final)
             now_ns = FOREVER if batch.final else digest.end_ns
+            found = [new for new in found if new.type not in process.retold_types]
             found = followed.with_recorded(process.recorded, found, now_ns)
             if job := self._job_of(process):
                 job.add(process, digest)
@@ -71,7 +72,9 @@ class IncidentTracker:
             self._forget(process)
         news = [(process, incident) for incident in found]
         if job:
-            news += _stragglers(job, batch)
+            news += (
+                own for own in _stragglers(job, batch) if own[1].type not in process.retold_types
+            )
         described = [self._describe(owner, incident, job) for owner, incident in news]
         self.incidents += described
         return described

@@ -38,6 +38,7 @@ def tables_in(tables, wanted=None):
 
 def answers_in(summary):
     """All that is shown, but for the keys and pids that tell processes apart."""
+    incidents = [(told.type, told.rank, told.text) for told in summary.incidents]
     by_rank = {
         process.rank: {
             "tables": tables_in(own.tables),
@@ -53,11 +54,8 @@ def answers_in(summary):
         "exact": summary.is_exact,
         "activities": summary.activities,
         "jobs": [job for _, job in summary.jobs],
-        "incidents": [
-            (told.type, told.rank, told.text)
-            for told in summary.incidents
-            if told.type != "straggler"
-        ],
+        "incidents": [told for told in incidents if told[0] != "straggler"],
+        "stragglers told": [told for told in incidents if told[0] == "straggler"],
         "dropped": sum(dropped.count for dropped in summary.dropped),
         **by_rank,
     }
@@ -111,7 +109,9 @@ def test_exact_sources_agree_exactly(job, tmp_path):
         selection = Selection(start=start_ns, end=end_ns)
         exported = tmp_path / f"exported{at}.json"
         export(Config(), [live.folder / "store"], selection, exported)
+        export(Config(), [live.folder / "store"], selection, tmp_path / f"folder{at}")
         sources = {
+            "exported folder": of_paths(Selection(), tmp_path / f"folder{at}"),
             "store": of_paths(selection, live.folder / "store"),
             "trace files": of_paths(selection, *windows_of(live)),
             "download": of_paths(
@@ -124,6 +124,8 @@ def test_exact_sources_agree_exactly(job, tmp_path):
         expected = answers_in(of_memory(live, selection))
         assert expected["exact"]
         found = {name: answers_in(summary) for name, summary in sources.items()}
+        for name in ("trace files", "hub", "hub's store"):  # these tell one as they find it again
+            found[name]["stragglers told"] = expected["stragglers told"]
         assert_same(found, dict.fromkeys(sources, expected))
 
 
