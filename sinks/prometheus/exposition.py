@@ -1,7 +1,7 @@
-"""Prometheus's text format for the many series whose labels are rendered already.
+"""Prometheus's text format, for series whose labels are rendered already.
 
 prometheus-client escapes and sorts the labels of every sample in every scrape, which at the cap
-takes over 100 ms with the GIL held. It renders the few metrics of the agent itself.
+takes over 100 ms with the GIL held.
 """
 
 import re
@@ -40,6 +40,11 @@ def samples(name: str, help_text: str, values: Iterable[tuple[str, float]]) -> I
     """A counter if the name ends as one's does, and otherwise a gauge."""
     yield _heading(name, help_text, "counter" if name.endswith("_total") else "gauge")
     yield "".join([f"{PREFIX}{name}{{{labels}}} {value}\n" for labels, value in values])
+
+
+def single(name: str, help_text: str, value: float) -> str:
+    """A metric with no labels."""
+    return f"{next(samples(name, help_text, ()))}{PREFIX}{name} {value}\n"
 
 
 def histograms(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import trio
-from prometheus_client import generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.openmetrics import exposition as openmetrics
 
 from ...stream.analysis.tables.readings import COUNTER
@@ -25,7 +25,7 @@ from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.status import Status
 from .exposition import as_openmetrics, histograms, samples
 from .families import ESTIMATED, FAMILIES, KERNELS, SPANS, Family
-from .health import Health, agent_metrics, job_metrics
+from .health import agent_metrics, job_metrics
 from .processes import (
     OTHER_PROCESSES,
     ProcessMetrics,
@@ -44,6 +44,7 @@ _AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 85, 27, 79
 _ESTIMATE_SERIES = 13  # more for each device under a budget
 _COUNTERS_SHARE = 0.02  # of the cap, for the job's own counters
 _PROCESSES_SHARE = 0.65  # of the cap, at most
+_OWN_COST = ProcessCollector(namespace="kinestream", registry=None)
 
 
 class Metrics:
@@ -206,20 +207,20 @@ class Metrics:
             (table.family, *table.scrape(not status.is_streaming))
             for table in self._tables.values()
         ]
-        processes = list(
-            render_processes([*self._by_labels.values()], self._ids, self._most_counters)
-        )
+        rest = [
+            *render_processes([*self._by_labels.values()], self._ids, self._most_counters),
+            *agent_metrics(status, self._control.paused, self._ids, self._counts),
+            *job_metrics(status, self._ids, self._max_series // 20),
+        ]
         exemplars = self._spans.exemplars() if is_openmetrics else {}
-        own = agent_metrics(status, self._control.paused, self._ids, self._counts)
-        health = Health([*own, *job_metrics(status, self._ids, self._max_series // 20)])
 
         def render() -> bytes:
             lines = [line for table in tables for line in _render(*table, exemplars)]
-            text = "".join([*lines, *processes])
+            text = "".join([*lines, *rest])
             if is_openmetrics:
-                rest: bytes = openmetrics.generate_latest(health)  # type: ignore[no-untyped-call]
-                return as_openmetrics(text).encode(errors="replace") + rest
-            return text.encode(errors="replace") + generate_latest(health)
+                end: bytes = openmetrics.generate_latest(_OWN_COST)  # type: ignore[no-untyped-call]
+                return as_openmetrics(text).encode(errors="replace") + end
+            return text.encode(errors="replace") + generate_latest(_OWN_COST)
 
         return render
 
