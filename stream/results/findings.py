@@ -56,103 +56,44 @@ class Evidence:
     def whole_ns(self) -> int:
         return self.table("symptoms").column().get(WHOLE, 0)
 
-    @property
-    def idler(self) -> str:
-        return "the main thread" if self.device == CPU else "the GPU"
 
-    def lost(self, symptom: str, least_share: float = _LEAST_SHARE) -> "Lost | None":
-        places = _under(self.table("symptoms"), f"{symptom}:")
+class SymptomRule(NamedTuple):
+    """Finds a symptom that takes much of the time. Its `evidence` is a template."""
+
+    symptom: str
+    title: str
+    evidence: str
+    remedy: str
+    least_share: float = _LEAST_SHARE
+    rule: str = ""  # if it is not named after its symptom
+
+    def __call__(self, own: Evidence) -> Finding | None:
+        places = _under(own.table("symptoms"), f"{self.symptom}:")
         count, time_ns = places.values.sum(axis=0).tolist()
-        if not time_ns or time_ns < least_share * self.whole_ns:
+        if not time_ns or time_ns < self.least_share * own.whole_ns:
             return None
-        lines = _under(self.table("symptom_lines", CPU), f"{symptom}\n")
+        in_workers = heaviest_line(own.table("worker_lines", CPU))[0]
+        workers = f", while the workers were mostly in {parsed_frame[in_workers].in_words}"
+        evidence = self.evidence.format(
+            idler="the main thread" if own.device == CPU else "the GPU",
+            time=duration_text(time_ns),
+            count=count,
+            workers=workers if in_workers else "",
+        )
+        finding = Finding(self.rule or self.symptom, self.title, time_ns, evidence, self.remedy)
+        if self.symptom == "exposed_communication":
+            places = own.table("collectives").without(OTHER)
+        finding.within = short_label(places.heaviest(1).names[0]) if places.names else ""
+        lines = _under(own.table("symptom_lines", CPU), f"{self.symptom}\n")
         line, line_ns = heaviest_line(lines)
-        line = line if line_ns >= _LEAST_LINE_SHARE * lines.values[:, NS].sum() else ""
-        place = short_label(places.heaviest(1).names[0])
-        return Lost(time_ns, count, place, parsed_frame[line].described if line else None)
-
-
-class Lost(NamedTuple):
-    time_ns: int
-    times: int
-    within: str
-    line: PythonFrame | None
-
-    def __str__(self) -> str:
-        return duration_text(self.time_ns)
-
-    def finding(self, rule: str, title: str, evidence: str, remedy: str) -> Finding:
-        return Finding(rule, title, self.time_ns, evidence, remedy, self.within, self.line)
+        if line and line_ns >= _LEAST_LINE_SHARE * lines.values[:, NS].sum():
+            finding.line = parsed_frame[line].described
+        return finding
 
 
 def _under(table: Tally, prefix: str) -> Tally:
     rows = [at for at, name in enumerate(table.names) if name.startswith(prefix)]
     return table.take(rows).renamed(lambda name: name.removeprefix(prefix))
-
-
-def waiting_for_data(own: Evidence) -> Finding | None:
-    if not (lost := own.lost("data_loading")):
-        return None
-    evidence = f"{own.idler} waited {lost} for the next batch"
-    if in_workers := heaviest_line(own.table("worker_lines", CPU))[0]:
-        evidence += f", while the workers were mostly in {parsed_frame[in_workers].in_words}"
-    remedy = "Give the DataLoader more workers, or prepare each sample ahead of time."
-    return lost.finding("data_loading", "Waiting for data", evidence, remedy)
-
-
-def syncs(own: Evidence) -> Finding | None:
-    if not (lost := own.lost("sync")):
-        return None
-    evidence = f"the host waited for the GPU {lost.times:,} times, which then idled for {lost}"
-    remedy = "Keep values on the GPU. Call .item(), .cpu() or print() on them only every few steps."
-    return lost.finding("sync", "Syncs with the GPU", evidence, remedy)
-
-
-def launch_bound(own: Evidence) -> Finding | None:
-    if not (lost := own.lost("launch_bound", _LEAST_USUAL_SHARE)):
-        return None
-    evidence = (
-        f"the GPU waited {lost} for the next launch, after {lost.times:,} pieces of work "
-        f"of under {TINY_KERNEL_NS // 1000} us"
-    )
-    remedy = "Use torch.compile, CUDA graphs, a fused optimizer or a larger batch."
-    return lost.finding("launch_bound", "Tiny kernels, bound by their launches", evidence, remedy)
-
-
-def pageable_copies(own: Evidence) -> Finding | None:
-    if not (lost := own.lost("pageable_copies")):
-        return None
-    evidence = f"copies to or from pageable memory took {lost} in which no kernel ran"
-    remedy = "Pin the memory, as with pin_memory=True, and copy with non_blocking=True."
-    return lost.finding("pageable_copies", "Copies from pageable memory", evidence, remedy)
-
-
-def exposed_communication(own: Evidence) -> Finding | None:
-    if not (lost := own.lost("exposed_communication", _LEAST_USUAL_SHARE)):
-        return None
-    names = own.table("collectives").without(OTHER).heaviest(1).names
-    lost = lost._replace(within=names[0] if names else "")
-    evidence = f"collectives ran for {lost} with no compute beside them"
-    remedy = (
-        "Overlap them with compute, send less (bf16, gradient accumulation), or check the links."
-    )
-    return lost.finding("exposed_communication", "Exposed communication", evidence, remedy)
-
-
-def garbage_collection(own: Evidence) -> Finding | None:
-    if not (lost := own.lost("gc")):
-        return None
-    evidence = f"{own.idler} waited {lost} for Python's garbage collector"
-    remedy = "Call gc.freeze() after set-up, or gc.disable() and collect every few hundred steps."
-    return lost.finding("gc", "Garbage collection", evidence, remedy)
-
-
-def recompilation(own: Evidence) -> Finding | None:
-    if not (lost := own.lost("compilation")):
-        return None
-    evidence = f"{own.idler} waited {lost} for torch.compile after start-up"
-    remedy = "See why with TORCH_LOGS=recompiles, then pad the shapes or mark them as dynamic."
-    return lost.finding("recompilation", "Recompilation", evidence, remedy)
 
 
 def throttling(own: Evidence) -> Finding | None:
@@ -180,13 +121,52 @@ def straggler(late: Straggler, ranks: Iterable[Process], whole_ns: int) -> Findi
 
 
 RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
-    waiting_for_data,
-    syncs,
-    launch_bound,
-    pageable_copies,
-    exposed_communication,
-    garbage_collection,
-    recompilation,
+    SymptomRule(
+        "data_loading",
+        "Waiting for data",
+        "{idler} waited {time} for the next batch{workers}",
+        "Give the DataLoader more workers, or prepare each sample ahead of time.",
+    ),
+    SymptomRule(
+        "sync",
+        "Syncs with the GPU",
+        "the host waited for the GPU {count:,} times, which then idled for {time}",
+        "Keep values on the GPU. Call .item(), .cpu() or print() on them only every few steps.",
+    ),
+    SymptomRule(
+        "launch_bound",
+        "Tiny kernels, bound by their launches",
+        "the GPU waited {time} for the next launch, after {count:,} pieces of work "
+        f"of under {TINY_KERNEL_NS // 1000} us",
+        "Use torch.compile, CUDA graphs, a fused optimizer or a larger batch.",
+        _LEAST_USUAL_SHARE,
+    ),
+    SymptomRule(
+        "pageable_copies",
+        "Copies from pageable memory",
+        "copies to or from pageable memory took {time} in which no kernel ran",
+        "Pin the memory, as with pin_memory=True, and copy with non_blocking=True.",
+    ),
+    SymptomRule(
+        "exposed_communication",
+        "Exposed communication",
+        "collectives ran for {time} with no compute beside them",
+        "Overlap them with compute, send less (bf16, gradient accumulation), or check the links.",
+        _LEAST_USUAL_SHARE,
+    ),
+    SymptomRule(
+        "gc",
+        "Garbage collection",
+        "{idler} waited {time} for Python's garbage collector",
+        "Call gc.freeze() after set-up, or gc.disable() and collect every few hundred steps.",
+    ),
+    SymptomRule(
+        "compilation",
+        "Recompilation",
+        "{idler} waited {time} for torch.compile after start-up",
+        "See why with TORCH_LOGS=recompiles, then pad the shapes or mark them as dynamic.",
+        rule="recompilation",
+    ),
     throttling,
 )
 
@@ -195,9 +175,8 @@ def _devices(processes: Mapping[Process, Tables]) -> Iterator[tuple[Process, Evi
     """A process that was profiled in several cycles is judged once."""
     cycles: dict[tuple[str, str, int, int], list[Process]] = {}
     for process in processes:
-        cycles.setdefault((process.host, process.job, process.rank, process.pid), []).append(
-            process
-        )
+        key = process.host, process.job, process.rank, process.pid
+        cycles.setdefault(key, []).append(process)
     for first, *later in cycles.values():
         tables = merge_tables(processes[cycle] for cycle in (first, *later))
         devices = sorted(device for table, device in tables if table == "symptoms")
