@@ -1,17 +1,23 @@
-"""Bounds the connections to a port, and the responses that wait for their clients to read them.
+"""The connections to a port, and the responses that wait for their clients to read them.
 
-Past a bound the oldest connection is closed, so clients that sit idle lock nobody out.
+Both are bounded. Past a bound the oldest connection is closed, so idle clients lock nobody out.
 """
 
 import contextlib
 import socket
 import struct
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import trio
+from websockets import ConnectionClosed
+from websockets.trio.server import ServerConnection
 
+from . import limits
 from .limits import MAX_CONNECTIONS, MAX_UNREAD_BYTES
 
+T = TypeVar("T")
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # so that the kernel frees what it has not sent
 
 
@@ -84,3 +90,52 @@ class CountingListener(trio.abc.Listener[trio.SocketStream]):
 
     async def aclose(self) -> None:
         await self._listener.aclose()
+
+
+class Clients(dict[T, trio.CancelScope]):
+    """Those that are on one WebSocket route, each with the scope that it is served in."""
+
+    def __init__(self) -> None:
+        self._all_left = trio.Event()
+
+    async def serve(
+        self,
+        client: T,
+        connection: ServerConnection,
+        talk: Callable[[], Awaitable[None]],
+        hear: Callable[[str | bytes, trio.Nursery], None] = lambda _data, _nursery: None,
+    ) -> None:
+        async def listen() -> None:
+            """Unread messages would hold up pongs, and a healthy client would be dropped."""
+            allowance = limits.Allowance(limits.MESSAGES_PER_SECOND, limits.MESSAGE_BURST)
+            with contextlib.suppress(ConnectionClosed):
+                async for data in connection:
+                    hear(data, nursery)
+                    await trio.sleep(allowance.spend(1))
+            nursery.cancel_scope.cancel()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                self[client] = nursery.cancel_scope
+                nursery.start_soon(listen)
+                with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
+                    await talk()
+                    with trio.fail_after(limits.SEND_SECONDS):
+                        await connection.aclose()
+                nursery.cancel_scope.cancel()
+        finally:
+            del self[client]
+            if not self:
+                self._all_left.set()
+            # A cancelled send has corrupted the stream, and a polite close would hang on it.
+            await trio.aclose_forcefully(connection.stream)
+
+    async def wait_until_gone(self) -> None:
+        """For a moment at most."""
+        self._all_left = trio.Event()
+        with trio.move_on_after(limits.GOODBYE_SECONDS if self else 0):
+            await self._all_left.wait()
+
+    def cut_off(self) -> None:
+        for scope in self.values():
+            scope.cancel()

@@ -17,6 +17,7 @@ from ...stream.model.errors import KinestreamError
 from ...stream.runtime.control import Control
 from ...stream.runtime.observers import Observers
 from ...stream.wire.websocket import Applied, Command, pack
+from .messages import RefusedMessage
 
 APPLY_SECONDS = 3.0
 _COMMAND_SECONDS = 10.0
@@ -81,4 +82,4 @@ async def serve_control(
         try:
             await obey(parse_command(data))
         except KinestreamError as error:
-            await connection.send(pack({"type": "refused", "reason": str(error)}))
+            await connection.send(pack(RefusedMessage(str(error))))

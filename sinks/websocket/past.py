@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import trio
@@ -12,10 +12,11 @@ from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.process import Process
 from ...stream.model.rows import Period
 from ...stream.recording.excerpts import Excerpt
-from .messages import Detail, HistoryMessage, ShownProcess, SummaryMessage
+from ...stream.results.encoding import encode
+from .messages import Detail, HistoryMessage, RefusedMessage, ShownProcess, SummaryMessage
 from .timeline.timeline import Timeline
 from .timeline.track import Track
-from .view_requests import Stretch
+from .view_requests import Stretch, Summary
 
 T = TypeVar("T")
 HISTORY_SECONDS = 5.0  # between two looks at a store that is being written
@@ -32,73 +33,63 @@ class Loaded:
 
 
 class Past(Protocol):
-    """Its methods block, and are called one at a time. `living` have their keys already."""
+    """Its methods block, and are called one at a time."""
 
-    def history(self, at_ns: int | None, living: list[Process]) -> HistoryMessage | None: ...
+    def meet(self, living: list[Process]) -> None: ...
+    def history(self, at_ns: int | None) -> HistoryMessage | None: ...
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded: ...
-    def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> SummaryMessage | None: ...
-    def excerpts(self, period: Period, whole: set[int], living: list[Process]) -> list[Excerpt]: ...
+    def summary(self, asked: Summary, is_wanted: Callable[[], bool]) -> SummaryMessage | None: ...
+    def excerpts(self, period: Period, whole: set[int]) -> list[Excerpt]: ...
 
 
 class PastReader:
     """Shared by all viewers, so that they take one thread between them."""
 
     def __init__(self, open_past: Callable[[], Past], timeline: Timeline) -> None:
-        self._past, self._timeline = functools.cache(open_past), timeline
+        self._past, self.timeline = functools.cache(open_past), timeline
         self._thread = trio.CapacityLimiter(1)
 
-    async def _call(self, ask: Callable[[Past], T]) -> T:
-        return await trio.to_thread.run_sync(
-            lambda: ask(self._past()), abandon_on_cancel=True, limiter=self._thread
-        )
+    async def ask(self, question: Callable[[Past], T]) -> T:
+        living = [track.process for track in self.timeline.tracks.values()]
 
-    async def history(self, at_ns: int | None) -> HistoryMessage | None:
-        living = [track.process for track in self._timeline.tracks.values()]
-        return await self._call(lambda past: past.history(at_ns, living))
+        def answer() -> T:
+            self._past().meet(living)
+            return question(self._past())
 
-    async def load(self, asked: Stretch) -> Loaded:
-        """A process that memory has in full is left to memory."""
-        assert asked.start_ns is not None
-        from_ns, to_ns = asked.start_ns, asked.start_ns + asked.span_ns
-        instead_of: dict[int, int | None] = {}
-        for track in self._timeline.shown():
-            is_whole = track.first_ns <= from_ns and None not in track.batches(from_ns, to_ns)
-            instead_of[track.process.key] = None if is_whole else track.first_ns
-        return await self._call(lambda past: past.load(asked, instead_of))
-
-    async def summary(self, asked: Stretch, is_wanted: Callable[[], bool]) -> SummaryMessage | None:
-        return await self._call(lambda past: past.summary(asked, is_wanted))
+        return await trio.to_thread.run_sync(answer, abandon_on_cancel=True, limiter=self._thread)
 
     async def excerpts(self, period: Period, whole: set[int]) -> list[Excerpt]:
-        living = [track.process for track in self._timeline.tracks.values()]
-        return await self._call(lambda past: past.excerpts(period, whole, living))
+        return await self.ask(lambda past: past.excerpts(period, whole))
 
 
 class ViewerPast:
     """Keeps up with what one viewer looks at, and calls `on_news` when there is more to send."""
 
     def __init__(self, reader: PastReader, on_news: Callable[[], None]) -> None:
-        self.loaded, self.problem = Loaded(), ""
-        self.history: HistoryMessage | None = None
-        self.summary: tuple[Stretch, SummaryMessage] | None = None
+        self.loaded = Loaded()
+        self.messages: dict[str, bytes] = {}  # the history, and why the store cannot be read
+        self.summary: dict[Summary, bytes] = {}  # only the latest
         self._reader, self._on_news = reader, on_news
         self._view: Stretch | None = None
-        self._summarised: Stretch | None = None
         self._done_view: Stretch | None = None
+        self._summarised: Summary | None = None
+        self._run: Period | None = None  # that the history is about
         self._changed, self._history_due = trio.Event(), -math.inf
 
     @property
     def is_loading(self) -> bool:
         return self._view != self._done_view
 
-    def look_at(self, view: Stretch | None, summarised: Stretch | None) -> None:
-        self._view = view if view and view.start_ns is not None else None
+    def look_at(self, view: Stretch | None, summarised: Summary | None) -> None:
+        """At nothing, to end a long read that was begun for this viewer."""
         self._summarised = summarised if summarised and summarised.start_ns is not None else None
-        if self._view and self._summarised:  # the panel's process comes first, on the screen or not
-            keys = *(self._summarised.processes or ()), *(self._view.processes or ())
-            self._view = replace(self._view, processes=tuple(dict.fromkeys(keys)))
-        if self._view is None:
-            self.loaded, self._done_view = Loaded(), None
+        if view and view.start_ns is not None:
+            # The panel's process comes first, on the screen or not.
+            first = self._summarised.processes if self._summarised else None
+            keys = tuple(dict.fromkeys((*(first or ()), *(view.processes or ()))))
+            self._view = Stretch(view.span_ns, start_ns=view.start_ns, processes=keys)
+        else:
+            self.loaded, self._view, self._done_view = Loaded(), None, None
         self._changed.set()
 
     def has_summary_of(self, asked: Stretch) -> bool:
@@ -113,38 +104,37 @@ class ViewerPast:
             try:
                 await self._catch_up()
             except (KinestreamError, OSError) as error:
-                self.problem, self._done_view = describe(error), self._view
+                self.messages["refused"] = encode(RefusedMessage(describe(error)))
+                self._done_view = self._view
                 self._history_due = trio.current_time() + HISTORY_SECONDS
                 self._on_news()
             with trio.move_on_at(self._history_due):
                 await self._changed.wait()
 
-    def close(self) -> None:
-        """Ends a long read that was begun for this viewer."""
-        self.look_at(None, None)
-
     async def _catch_up(self) -> None:
-        view, shown = self._view, self.history
-        middle_ns = (view.start_ns or 0) + view.span_ns // 2 if view else None
-        has_left = shown and middle_ns and not shown.from_ns <= middle_ns <= shown.to_ns
+        view, ask = self._view, self._reader.ask
+        middle_ns = sum(view.period()) // 2 if view else None
+        has_left = self._run and middle_ns and not self._run[0] <= middle_ns <= self._run[1]
         if (has_left and self.is_loading) or trio.current_time() >= self._history_due:
             began = trio.current_time()
-            self.history = await self._reader.history(middle_ns)
+            if history := await ask(lambda past: past.history(middle_ns)):
+                self._run = history.from_ns, history.to_ns
+                self.messages["history"] = encode(history)
             took_s = trio.current_time() - began
             self._history_due = began + max(HISTORY_SECONDS, took_s / _HISTORY_SHARE)
             self._on_news()
         if view and view != self._done_view:
-            loaded = await self._reader.load(view)
+            instead_of = self._reader.timeline.partly_held(*view.period())
+            loaded = await ask(lambda past: past.load(view, instead_of))
             if self._view:
                 self.loaded, self._done_view = loaded, view
             self._on_news()
         asked = self._summarised
-        if asked and not self.is_loading and self.has_summary_of(asked):
-            if self.summary is None or self.summary[0] != asked:
 
-                def is_wanted() -> bool:
-                    return asked == self._summarised and not self.is_loading
+        def is_wanted() -> bool:
+            return asked == self._summarised and not self.is_loading
 
-                if found := await self._reader.summary(asked, is_wanted):
-                    self.summary = asked, found
-                    self._on_news()
+        if asked and is_wanted() and self.has_summary_of(asked) and asked not in self.summary:
+            if found := await ask(lambda past: past.summary(asked, is_wanted)):
+                self.summary = {asked: encode(found)}
+                self._on_news()

@@ -1,6 +1,5 @@
 """The exact stream, for the clients of /ws. A slow one delays only itself."""
 
-import contextlib
 import fnmatch
 import re
 import time
@@ -11,7 +10,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import trio
-from websockets import ConnectionClosed
 from websockets.trio.server import ServerConnection
 
 from ...stream.columns.memo import Memo
@@ -27,14 +25,8 @@ from ...stream.runtime.fanout import Outlet
 from ...stream.runtime.history import History
 from ...stream.runtime.status import Status
 from ...stream.wire.websocket import VERSION, Counts, Hello, activity_messages, gap_message, pack
-from .limits import (
-    GOODBYE_SECONDS,
-    MAX_OLD_HISTORIES,
-    MESSAGE_BURST,
-    MESSAGES_PER_SECOND,
-    SEND_SECONDS,
-    Allowance,
-)
+from .connections import Clients
+from .limits import MAX_OLD_HISTORIES, SEND_SECONDS
 
 VIEWER_ROWS = 1 << 17
 _STATUS_SECONDS = 1.0
@@ -73,10 +65,9 @@ class Selection:
 class _Viewer:
     def __init__(self, selection: Selection, ledger: Ledger) -> None:
         self.outlet = Outlet("viewer", ledger, VIEWER_ROWS)
-        self.leaving = trio.CancelScope()
         self.earlier: deque[Batch] = deque()  # of the history, and not yet sent
         self.history_end = 0  # the number of the last of them
-        self._selection = selection
+        self.selection = selection
         self._headers: WeakKeyDictionary[Process, object] = WeakKeyDictionary()
         self._matches = Memo[str, bool](
             lambda name: fnmatch.fnmatchcase(name, selection.name or ""), 4096
@@ -96,7 +87,7 @@ class _Viewer:
                 self.outlet.offer(selected, sheds=True)
 
     def select(self, batch: Batch) -> Batch | None:
-        selection = self._selection
+        selection = self.selection
         if selection.pids and batch.process.pid not in selection.pids:
             return None
         if selection.kinds == ALL_KINDS and selection.name is None:
@@ -106,8 +97,8 @@ class _Viewer:
         )
 
     def _filter(self, rows: Rows) -> Rows:
-        rows = rows.where(rows.is_kind(self._selection.kinds))
-        if self._selection.name is not None:
+        rows = rows.where(rows.is_kind(self.selection.kinds))
+        if self.selection.name is not None:
             rows = rows.where(self._matches.column(rows["name"], np.bool_))
         return rows
 
@@ -115,9 +106,8 @@ class _Viewer:
 class StreamRoute:
     def __init__(self, history: History, status: Status, control: Control, ids: TraceIds) -> None:
         self._history, self._status, self._control, self._ids = history, status, control, ids
-        self._viewers: set[_Viewer] = set()
+        self._viewers = Clients[_Viewer]()
         self._has_ended = False
-        self._all_left = trio.Event()
         # Viewers without a filter share one batch object, and so one encoding.
         self._encoded: WeakKeyDictionary[Batch, list[bytes]] = WeakKeyDictionary()
 
@@ -147,39 +137,21 @@ class StreamRoute:
         delivered = None
         for _ in range(10):
             before, delivered = delivered, [viewer.outlet.delivered for viewer in self._viewers]
-            if not self._viewers or before == delivered:
+            if before == delivered:
                 break
-            self._all_left = trio.Event()
-            with trio.move_on_after(GOODBYE_SECONDS):
-                await self._all_left.wait()
-        for viewer in self._viewers:
-            viewer.leaving.cancel()
+            await self._viewers.wait_until_gone()
+        self._viewers.cut_off()
 
     async def serve(self, connection: ServerConnection, selection: Selection) -> None:
         viewer = _Viewer(selection, self._status.ledger)
         if selection.history:
             viewer.earlier.extend(self._history.batches())
             viewer.history_end = self._history.latest
-        self._viewers.add(viewer)
         if self._has_ended:
             viewer.outlet.finish()
-        try:
-            with viewer.leaving:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(_drain, connection, viewer.leaving)
-                    with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
-                        await self._stream(connection, viewer, selection.history)
-                    nursery.cancel_scope.cancel()
-        finally:
-            self._viewers.remove(viewer)
-            if not self._viewers:
-                self._all_left.set()
-            # A cancelled send has corrupted the stream, and a polite close would hang on it.
-            await trio.aclose_forcefully(connection.stream)
+        await self._viewers.serve(viewer, connection, lambda: self._stream(connection, viewer))
 
-    async def _stream(
-        self, connection: ServerConnection, viewer: _Viewer, with_history: bool
-    ) -> None:
+    async def _stream(self, connection: ServerConnection, viewer: _Viewer) -> None:
         async def send(messages: Iterable[bytes]) -> None:
             for message in messages:
                 with trio.fail_after(SEND_SECONDS):
@@ -187,7 +159,7 @@ class StreamRoute:
 
         forgotten_ns = self._history.forgotten_ns
         await send([self._greeting(), self._counts("status")])
-        if with_history:
+        if viewer.selection.history:
             while viewer.earlier:
                 if (selected := viewer.select(viewer.earlier.popleft())) is not None:
                     await send(viewer.introduce(selected.process))
@@ -205,8 +177,6 @@ class StreamRoute:
                 await send([self._counts("status")])
                 status_due = trio.current_time() + _STATUS_SECONDS
         await send([*map(gap_message, viewer.outlet.untold_losses()), self._counts("end")])
-        with trio.fail_after(SEND_SECONDS):
-            await connection.aclose()
 
     def _messages(self, batch: Batch) -> list[bytes]:
         messages = self._encoded.get(batch)
@@ -235,12 +205,3 @@ class StreamRoute:
         counts = totals.activities, totals.gpu_work, totals.linked, totals.unobserved
         paused, dropped = self._control.paused, status.ledger.listed()
         return pack(Counts(message_type, *counts, status.simulated, paused, dropped))
-
-
-async def _drain(connection: ServerConnection, leaving: trio.CancelScope) -> None:
-    """Unread messages would keep pongs from being read, and a healthy client would be dropped."""
-    allowance = Allowance(MESSAGES_PER_SECOND, MESSAGE_BURST)
-    with contextlib.suppress(ConnectionClosed):
-        async for _ in connection:
-            await trio.sleep(allowance.spend(1))
-    leaving.cancel()

@@ -23,7 +23,7 @@ from .timeline.selections import EXACT_ROWS, summary_of
 from .timeline.timeline import Timeline
 from .timeline.track import Track
 from .timeline.view_frames import Cursor, Cut, frame
-from .view_requests import MAX_PROCESSES, Search, Select, Stretch, View
+from .view_requests import MAX_PROCESSES, Search, Select, Stretch, Summary, View
 
 VERSION = 1
 FRAME_SECONDS = 0.08
@@ -105,40 +105,32 @@ class ViewMessages:
         }
         if loaded.listed:
             found["processes"] = encode(overview.processes(timeline, loaded.listed))
-        if asked and (tracks := self.tracks(asked, loaded)):
+        if asked and (tracks := self.tracks(asked.processes, loaded)):
             found["steps"] = self._shared("steps", tracks[0], lambda: overview.steps(tracks[0]))
         return found
 
-    def summary(self, asked: Stretch) -> bytes:
+    def summary(self, asked: Summary) -> bytes:
         def make() -> msgspec.Struct:
-            from_ns, to_ns = self.bounds(asked)
-            to_ns = self.timeline.now_ns if to_ns == FOREVER else to_ns
-            tracks = self.tracks(asked, Loaded())
+            now_ns, tracks = self.timeline.now_ns, self.tracks(asked.processes, Loaded())
+            period = (now_ns - asked.span_ns, now_ns) if asked.start_ns is None else asked.period()
             # Near the present it sums digests, since kernels come late.
             is_near = asked.start_ns is None and not all(track.has_ended for track in tracks)
             keys, most_rows = [track.process.key for track in tracks], 0 if is_near else EXACT_ROWS
-            found = summary_of(
-                self._status.recording, (from_ns, to_ns), keys, most_rows, bool(asked.flame)
-            )
-            return overview.describe_summary(found, (from_ns, to_ns), asked.flame)
+            found = summary_of(self._status.recording, period, keys, most_rows, bool(asked.flame))
+            return overview.describe_summary(found, period, asked.flame)
 
         return self._shared("summary", asked, make)
 
-    def tracks(self, asked: Stretch, loaded: Loaded) -> list[Track]:
-        if asked.processes is None:
+    def tracks(self, keys: tuple[int, ...] | None, loaded: Loaded) -> list[Track]:
+        if keys is None:
             shown = self.timeline.shown()
-            return ([one for one in shown if not one.process.helper] or shown)[:MAX_PROCESSES]
-        tracks = map((self.timeline.tracks | loaded.tracks).get, asked.processes)
+            return ([track for track in shown if not track.process.helper] or shown)[:MAX_PROCESSES]
+        tracks = map((self.timeline.tracks | loaded.tracks).get, keys)
         return [track for track in tracks if track and track.version]
-
-    def bounds(self, asked: Stretch) -> tuple[int, int]:
-        if asked.start_ns is None:
-            return self.timeline.now_ns - asked.span_ns, FOREVER
-        return asked.start_ns, asked.start_ns + asked.span_ns
 
     def frame(self, view: View, track: Track, cursor: Cursor, bounds: tuple[int, int]) -> bytes:
         """Empty if there is no news."""
-        if (cut := cursor.advance(track, *bounds, view.match)) is None:
+        if (cut := cursor.advance(track, *bounds, Match(view.match, view.table))) is None:
             return b""
         message, level = self._frame(track, cut)
         if level != cursor.level:
@@ -159,13 +151,14 @@ class ViewMessages:
         if isinstance(request, Select):
             place = request.place
             track = loaded.tracks.get(place.process) or self.timeline.tracks.get(place.process)
-            return encode(
-                lookup.select(track, place) if track else SelectionMessage(place.shown, None)
-            )
+            found = lookup.select(track, place) if track else SelectionMessage(place.shown, None)
+            return encode(found)
         shown = {track.process.key: track for track in self.timeline.shown()} | loaded.tracks
         tracks, bounds = [*shown.values()], (NO_TIME, FOREVER)
-        if request.stretch:
-            tracks, bounds = self.tracks(request.stretch, loaded), self.bounds(request.stretch)
+        if request.span_ns:
+            asked = Stretch(request.span_ns, start_ns=request.start_ns)
+            tracks = self.tracks(request.processes, loaded)
+            bounds = asked.period(self.timeline.now_ns)
         after = request.after.place if request.after else lookup.Place(NO_TIME, 0, 0, NO_TIME)
         match = Match(request.text, request.table)
         return encode(lookup.search(tracks, match, after, request.backwards, bounds, request.lane))

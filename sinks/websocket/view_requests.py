@@ -1,17 +1,16 @@
 """What a client of /view can ask for. Text in, requests out. See docs/protocol.md."""
 
 import re
-from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ...stream.model.errors import KinestreamError
-from ...stream.model.rows import LATEST_NS
+from ...stream.model.rows import FOREVER, LATEST_NS, Period
 from ...stream.results.flame import WEIGHTS
 from .timeline.lookup import ANY_LANE, Place
-from .timeline.matches import SEARCHABLE, Match
+from .timeline.matches import SEARCHABLE
 
 MAX_PIXELS = 16_384
 MAX_PROCESSES = 32
@@ -28,44 +27,31 @@ class RequestError(KinestreamError):
     pass
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """With no `start_ns`, the latest `span_ns`, wherever that is."""
-
-    start_ns: int | None
-    span_ns: int
-    processes: tuple[int, ...] | None
-    flame: str = ""  # in a summary: the weight of the flame graph that is wanted with it
-
-
-class _OfStretch(Struct, kw_only=True):
+class _OfStretch(Struct, frozen=True, kw_only=True):
     start_ns: Annotated[int, Meta(ge=-LATEST_NS // 2, le=LATEST_NS)] | None = None
     processes: Annotated[tuple[_Id, ...], Meta(max_length=MAX_PROCESSES)] | None = None
 
 
-class View(_OfStretch, tag="view"):
+class Stretch(_OfStretch, frozen=True):
+    """With no `start_ns`, the latest `span_ns`, wherever that is."""
+
     span_ns: _Span
+
+    def period(self, now_ns: int = 0) -> Period:
+        if self.start_ns is None:
+            return now_ns - self.span_ns, FOREVER
+        return self.start_ns, self.start_ns + self.span_ns
+
+
+class View(Stretch, frozen=True, tag="view"):
     pixels: Annotated[int, Meta(ge=1, le=MAX_PIXELS)]
     id: _Text = "main"
-    text: _Text = msgspec.field(default="", name="match")
+    match: _Text = ""
     table: str = ""
 
-    @property
-    def stretch(self) -> Stretch:
-        return Stretch(self.start_ns, self.span_ns, self.processes)
 
-    @property
-    def match(self) -> Match:
-        return Match(self.text, self.table)
-
-
-class Summary(_OfStretch, tag="summary"):
-    span_ns: _Span
-    flame: str = ""
-
-    @property
-    def stretch(self) -> Stretch:
-        return Stretch(self.start_ns, self.span_ns, self.processes, self.flame)
+class Summary(Stretch, frozen=True, tag="summary"):
+    flame: str = ""  # the weight of the flame graph that is wanted with it
 
 
 class _Place(Struct):
@@ -84,17 +70,13 @@ class Select(_Place, tag="select"):
     pass
 
 
-class Search(_OfStretch, tag="search"):
+class Search(_OfStretch, frozen=True, tag="search"):
     span_ns: _Span | None = None  # with none, it looks in all that is held
     text: _Text = ""
     table: str = ""
     after: _Place | None = None
     backwards: bool = False
     lane: _Id = ANY_LANE
-
-    @property
-    def stretch(self) -> Stretch | None:
-        return Stretch(self.start_ns, self.span_ns, self.processes) if self.span_ns else None
 
 
 class History(Struct, tag="history"):

@@ -9,12 +9,13 @@ import math
 from collections.abc import Iterator
 
 import trio
-from websockets import ConnectionClosed
+from msgspec.structs import replace
 from websockets.trio.server import ServerConnection
 
 from ...stream.model.batch import Batch
 from ...stream.results.encoding import encode
 from . import limits
+from .connections import Clients
 from .limits import Allowance
 from .messages import DetailMessage, RefusedMessage
 from .past import Loaded, ViewerPast
@@ -27,7 +28,6 @@ from .view_requests import (
     RequestError,
     Search,
     Select,
-    Stretch,
     Summary,
     View,
     parse_request,
@@ -40,7 +40,7 @@ _SETTLED_NS = 60 * 10**9  # the answers for a stretch no longer change this long
 class _Viewport:
     def __init__(self, view: View) -> None:
         self.view = view
-        self.level = level_for(view.stretch.span_ns, view.pixels)
+        self.level = level_for(view.span_ns, view.pixels)
         self.cursors: dict[Track, Cursor] = {}
         self.latest: dict[Track, int] = {}  # the hash of each one's last frame
         self.due = -math.inf
@@ -50,32 +50,25 @@ class _Viewer:
     def __init__(self, source: ViewMessages, connection: ServerConnection) -> None:
         self.wake = trio.Event()
         self.is_done = False
-        self.leaving = trio.CancelScope()
         self._source = source
         self._connection = connection
         self._viewports: dict[str, _Viewport] = {}
-        self._summary: Stretch | None = None
+        self._summary: Summary | None = None
         self._is_summarised = False
         self._questions: dict[type, Select | Search | RequestError] = {}  # the latest of each sort
         self._sent: dict[str, bytes] = {}
         self._past: ViewerPast | None = None
-        self._history: object = None  # the latest that was sent
         self._bytes = Allowance(limits.VIEW_BYTES_PER_SECOND, limits.VIEW_BYTES_BURST)
 
-    async def listen(self, nursery: trio.Nursery) -> None:
-        allowance = Allowance(limits.MESSAGES_PER_SECOND, limits.MESSAGE_BURST)
-        with contextlib.suppress(ConnectionClosed):
-            async for data in self._connection:
-                try:
-                    self._take(parse_request(data), nursery)
-                except RequestError as error:
-                    self._questions[RequestError] = error.with_traceback(None)
-                if self._past:
-                    main = next(iter(self._viewports.values()), None)
-                    self._past.look_at(main.view.stretch if main else None, self._summary)
-                self.wake.set()
-                await trio.sleep(allowance.spend(1))
-        self.leaving.cancel()
+    def hear(self, data: str | bytes, nursery: trio.Nursery) -> None:
+        try:
+            self._take(parse_request(data), nursery)
+        except RequestError as error:
+            self._questions[RequestError] = error.with_traceback(None)
+        if self._past:
+            main = next(iter(self._viewports.values()), None)
+            self._past.look_at(main.view if main else None, self._summary)
+        self.wake.set()
 
     def _take(self, request: Request, nursery: trio.Nursery) -> None:
         if isinstance(request, History):
@@ -83,7 +76,7 @@ class _Viewer:
                 self._past = ViewerPast(self._source.past, lambda: self.wake.set())
                 nursery.start_soon(self._past.run)
         elif isinstance(request, Summary):
-            self._summary, self._is_summarised = request.stretch, False
+            self._summary, self._is_summarised = request, False
             self._sent.pop("summary", None)
         elif not isinstance(request, View):
             self._questions[type(request)] = request
@@ -92,12 +85,13 @@ class _Viewer:
         else:
             before = self._viewports.get(request.id)
             viewport = self._viewports[request.id] = _Viewport(request)
-            if before and _same_but_for_processes(before.view, request):
+            if before and replace(before.view, processes=request.processes) == request:
                 viewport.cursors = before.cursors
 
     def close(self) -> None:
         if self._past:
-            self._past.close()
+            self._past.look_at(None, None)
+        self._source.timeline.unpin(self)
 
     async def talk(self) -> None:
         await self._send(self._source.greeting())
@@ -124,7 +118,9 @@ class _Viewer:
         source, past = self._source, self._past
         loaded = past.loaded if past else Loaded()
         if past:
-            yield from self._of_past(past)
+            details = encode(DetailMessage([*loaded.details.values()]))
+            for name, message in (past.messages | {"detail": details}).items():
+                yield from self._if_new(name, message)
         for key in loaded.tracks.keys() & source.timeline.tracks.keys():
             loaded.tracks[key].take_open_spans(source.timeline.tracks[key])
         for name, message in source.overviews(self._summary, loaded).items():
@@ -141,19 +137,11 @@ class _Viewer:
                 yield from self._frames(viewport, loaded if is_main else Loaded())
         if (asked := self._summary) and past and past.has_summary_of(asked):
             self._is_summarised = False
-            if past.summary and past.summary[0] == asked:
-                yield from self._if_new("summary", encode(past.summary[1]))
+            if asked in past.summary:
+                yield from self._if_new("summary", past.summary[asked])
         elif asked and not self._is_summarised:
-            self._is_summarised = source.timeline.now_ns - _SETTLED_NS > source.bounds(asked)[1]
+            self._is_summarised = source.timeline.now_ns - _SETTLED_NS > asked.period()[1]
             yield from self._if_new("summary", source.summary(asked))
-
-    def _of_past(self, past: ViewerPast) -> Iterator[bytes]:
-        if past.problem:
-            yield from self._if_new("refused", encode(RefusedMessage(past.problem)))
-        if past.history and past.history is not self._history:
-            self._history = past.history
-            yield from self._if_new("history", encode(past.history))
-        yield from self._if_new("detail", encode(DetailMessage([*past.loaded.details.values()])))
 
     def _if_new(self, name: str, message: bytes) -> Iterator[bytes]:
         if self._sent.get(name) != message:
@@ -165,9 +153,9 @@ class _Viewer:
         # Until a cell has gone by, a new frame would look the same.
         wait_s = min(2**viewport.level / 1e9, OVERVIEW_SECONDS) - FRAME_SECONDS
         viewport.due = trio.current_time() + wait_s
-        bounds, tracks = source.bounds(view.stretch), source.tracks(view.stretch, loaded)
+        bounds, tracks = view.period(source.timeline.now_ns), source.tracks(view.processes, loaded)
         if view.id == next(iter(self._viewports)):
-            if view.stretch.start_ns is None:
+            if view.start_ns is None:
                 source.timeline.unpin(self)
             elif not viewport.cursors:
                 source.timeline.pin(self, *bounds)
@@ -185,20 +173,11 @@ class _Viewer:
                 yield message
 
 
-def _same_but_for_processes(one: View, other: View) -> bool:
-    own, others = (
-        (view.stretch.start_ns, view.stretch.span_ns, view.pixels, view.match)
-        for view in (one, other)
-    )
-    return own == others
-
-
 class ViewRoute:
     def __init__(self, source: ViewMessages) -> None:
         self._source = source
-        self._viewers: set[_Viewer] = set()
+        self._viewers = Clients[_Viewer]()
         self._news = trio.Event()
-        self._all_left = trio.Event()
 
     def __len__(self) -> int:
         return len(self._viewers)
@@ -232,29 +211,11 @@ class ViewRoute:
         for viewer in self._viewers:
             viewer.is_done = True
         self._refresh(at_once=True)
-        self._all_left = trio.Event()
-        with trio.move_on_after(limits.GOODBYE_SECONDS if self._viewers else 0):
-            await self._all_left.wait()
-        for viewer in self._viewers:
-            viewer.leaving.cancel()
+        await self._viewers.wait_until_gone()
+        self._viewers.cut_off()
 
     async def serve(self, connection: ServerConnection) -> None:
-        viewer = _Viewer(self._source, connection)
         self._source.refresh(at_once=not self._viewers)
-        self._viewers.add(viewer)
         self._news.set()
-        try:
-            with viewer.leaving:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(viewer.listen, nursery)
-                    with contextlib.suppress(ConnectionClosed, trio.TooSlowError):
-                        await viewer.talk()
-                        await connection.aclose()
-                    nursery.cancel_scope.cancel()
-        finally:
-            viewer.close()
-            self._viewers.remove(viewer)
-            self._source.timeline.unpin(viewer)
-            if not self._viewers:
-                self._all_left.set()
-            await trio.aclose_forcefully(connection.stream)
+        with contextlib.closing(_Viewer(self._source, connection)) as viewer:
+            await self._viewers.serve(viewer, connection, viewer.talk, viewer.hear)

@@ -9,7 +9,7 @@ from ...sinks.websocket import messages
 from ...sinks.websocket.past import Loaded
 from ...sinks.websocket.timeline.overview import describe_summary
 from ...sinks.websocket.timeline.selections import summary_of
-from ...sinks.websocket.view_requests import Stretch
+from ...sinks.websocket.view_requests import Stretch, Summary
 from ...sources.store.recording import StoreRecording
 from ...sources.store.store import Store
 from ...stream.analysis.incidents.policy import least_telling_last
@@ -58,28 +58,25 @@ class StoredTimeline:
             self._fresh_until = time.monotonic() + _FRESH_SECONDS
         return self._latest
 
-    def _meet(self, living: list[Process]) -> None:
+    def meet(self, living: list[Process]) -> None:
+        """These have their keys already."""
         self._living = {process_id(process, self._agent): process.key for process in living}
         if not self._living.items() <= self._keys.items():
             self._keys, self._fresh_until = self._keys | self._living, 0
 
-    def history(self, at_ns: int | None, living: list[Process]) -> messages.HistoryMessage | None:
+    def history(self, at_ns: int | None) -> messages.HistoryMessage | None:
         """The run at that time, or the latest."""
-        self._meet(living)
         recording = self._recording()
         runs = runs_in(recording.processes())
         if not (runs := [run for run in runs if not run.first.helper] or runs):
             return None
         run = runs[-1]
         if at_ns is not None:
-            run = min(runs[::-1], key=lambda one: max(one.start_ns - at_ns, at_ns - one.end_ns, 0))
+            run = min(runs[::-1], key=lambda run: max(run.start_ns - at_ns, at_ns - run.end_ns, 0))
         is_member = set(run.processes).__contains__
         selection = between(recording.processes(), (run.start_ns, run.end_ns), is_member)
-        ranks = {
-            own: at
-            for own, at in selection.periods.items()
-            if own.process.helper == run.first.helper
-        }
+        ranks = {own: at for own, at in selection.periods.items() if not own.process.helper}
+        ranks = ranks or selection.periods
         minutes, first = recording.minutes(ranks), next(iter(ranks))
         periods = Minutes.concat(minutes.values())
         if run.end_ns - run.start_ns <= LONGEST_OF_STEPS_NS:
@@ -88,18 +85,16 @@ class StoredTimeline:
         members = {own: rows for own, rows in minutes.items() if (own.process.world_size or 0) > 1}
         # The page of a running agent says by itself that its run goes on.
         is_news = run.is_unfinished and not (self._agent and run.is_being_recorded)
+        listed = sorted({*runs[-_RUNS_LISTED:], run}, key=lambda run: run.number)
         return messages.HistoryMessage(
-            first_ns=min(one.start_ns for one in runs),
-            last_ns=max(one.end_ns for one in runs),
-            runs=[
-                _describe_run(one)
-                for one in sorted({*runs[-_RUNS_LISTED:], run}, key=lambda one: one.number)
-            ],
+            first_ns=min(run.start_ns for run in runs),
+            last_ns=max(run.end_ns for run in runs),
+            runs=[*map(_describe_run, listed)],
             run=run.number,
             notice=unfinished_text(run.number, run.is_being_recorded) if is_news else "",
             from_ns=run.start_ns,
             to_ns=run.end_ns,
-            simulated=any(one.simulated for one in run.processes),
+            simulated=any(process.simulated for process in run.processes),
             trend=trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
             incidents=_most_telling(incidents_of(recording, selection)),
             dropped=dropped_in(recording, selection),
@@ -109,13 +104,13 @@ class StoredTimeline:
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded:
         """`instead_of` has the start of what memory holds of a process; None if it holds it all."""
         recording, keys = self._recording(), asked.processes or ()
-        periods = between(recording.processes(), _period_of(asked), lambda _: True).periods
+        periods = between(recording.processes(), asked.period(), lambda _: True).periods
         loaded = Loaded([_describe(recorded) for recorded in periods][:_PROCESSES_LISTED])
         self._loader.fill(loaded, recording, periods, keys, instead_of)
         return loaded
 
     def summary(
-        self, asked: Stretch, is_wanted: Callable[[], bool]
+        self, asked: Summary, is_wanted: Callable[[], bool]
     ) -> messages.SummaryMessage | None:
         """None if the viewer has moved on, since a week takes seconds."""
 
@@ -123,7 +118,7 @@ class StoredTimeline:
             if not is_wanted():
                 raise _UnwantedError
 
-        recording, period, keys = self._recording(), _period_of(asked), asked.processes or ()
+        recording, period, keys = self._recording(), asked.period(), asked.processes or ()
         self._store.between_files = give_way
         try:
             summary = summary_of(recording, period, keys, 4 * MOST_EXACT_ROWS, bool(asked.flame))
@@ -133,18 +128,12 @@ class StoredTimeline:
             self._store.between_files = None
         return describe_summary(summary, period, asked.flame)
 
-    def excerpts(self, period: Period, whole: set[int], living: list[Process]) -> list[Excerpt]:
+    def excerpts(self, period: Period, whole: set[int]) -> list[Excerpt]:
         """Not of the processes with the keys `whole`. Raises KinestreamError if it is too much."""
-        self._meet(living)
         self._fresh_until = 0
         recording = self._recording()
         selection = between(recording.processes(), period, lambda process: process.key not in whole)
         return excerpts_of(recording, selection) if selection.periods else []
-
-
-def _period_of(asked: Stretch) -> Period:
-    assert asked.start_ns is not None
-    return asked.start_ns, asked.start_ns + asked.span_ns
 
 
 def _describe(recorded: RecordedProcess) -> messages.ShownProcess:

@@ -46,14 +46,12 @@ class Timeline:
     def _make_room(self) -> None:
         tracks = self.tracks.values()
         for tier, share in enumerate(TIER_SHARES):
-            while (
-                sum(track.tier_bytes[tier] for track in tracks) > share * self.history.limit_bytes
-            ):
+            room = share * self.history.limit_bytes
+            while sum(track.tier_bytes[tier] for track in tracks) > room:
                 # The largest gives way, so that a flood costs the others nothing. What has ended
                 # counts for more, or it would keep its share for ever.
-                max(tracks, key=lambda one: one.tier_bytes[tier] * (1 + 7 * one.has_ended)).age(
-                    tier
-                )
+                sizes = {own: own.tier_bytes[tier] * (8 if own.has_ended else 1) for own in tracks}
+                max(sizes, key=sizes.__getitem__).age(tier)
 
     def _forget_ended(self) -> None:
         ended = [track for track in self.tracks.values() if track.has_ended]
@@ -65,9 +63,9 @@ class Timeline:
 
     def shown(self) -> list[Track]:
         """The tracks that have something to show, in the order of the page."""
-        tracks = [one for one in self.tracks.values() if one.version]
-        is_going_on = {one.process.job for one in tracks if not one.has_ended}
-        ranks = {_rank_of(one.process) for one in tracks if not one.process.helper}
+        tracks = [track for track in self.tracks.values() if track.version]
+        is_going_on = {track.process.job for track in tracks if not track.has_ended}
+        ranks = {_rank_of(track.process) for track in tracks if not track.process.helper}
 
         def order(track: Track) -> tuple[object, ...]:
             """Workers follow their rank, and launchers come last."""
@@ -79,16 +77,24 @@ class Timeline:
 
     @property
     def now_ns(self) -> int:
-        tracks = [one for one in self.tracks.values() if one.version]
-        living = [one for one in tracks if not one.has_ended]
-        return max((one.clock_ns for one in living or tracks), default=0)
+        tracks = [track for track in self.tracks.values() if track.version]
+        living = [track for track in tracks if not track.has_ended]
+        return max((track.clock_ns for track in living or tracks), default=0)
+
+    def partly_held(self, from_ns: int, to_ns: int) -> dict[int, int | None]:
+        """Where what it holds of each process begins, or None if it has all of this period."""
+        held: dict[int, int | None] = {}
+        for track in self.shown():
+            is_whole = track.first_ns <= from_ns and None not in track.batches(from_ns, to_ns)
+            held[track.process.key] = None if is_whole else track.first_ns
+        return held
 
     def pin(self, viewer: Hashable, from_ns: int, to_ns: int) -> None:
         """Keep the activities around a paused view, so that it can still be zoomed into later."""
         middle_ns, limit = (from_ns + to_ns) // 2, self.history.limit_bytes
         if (known := self._pins.get(viewer)) and known[0] <= middle_ns <= known[1]:
             return
-        held = [one for track in self.tracks.values() for one in track.held(from_ns, to_ns)]
+        held = [batch for track in self.tracks.values() for batch in track.held(from_ns, to_ns)]
         held.sort(key=lambda batch: abs(batch.clock_ns - middle_ns))
         kept, size, reach_ns = [], 0, (to_ns - from_ns) // 2
         for batch in held:
