@@ -1,7 +1,7 @@
 """The answers as tables for a terminal. Names stay text: no markup, and no control characters."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
@@ -15,7 +15,15 @@ from ..stream.config.times import instant_text
 from ..stream.model.incident import ReportedIncident
 from ..stream.model.text import duration_text, printable, short_label
 from ..stream.results.findings import Finding
-from ..stream.results.records import DeviceTimes, NameRow, NameTables, ProcessTimes, SpanRow
+from ..stream.results.records import (
+    DeviceTimes,
+    IdleCause,
+    Line,
+    NameRow,
+    NameTables,
+    ProcessTimes,
+    SpanRow,
+)
 from ..stream.results.stacks import RankGroup
 
 Processes = dict[str, ProcessTimes]  # by the names that `named` gives them
@@ -55,11 +63,16 @@ def table(
         yield made
 
 
-def _by_owner(rows: dict[str, list[list[str]]], most_of_several: int) -> Iterator[list[str]]:
-    """Each owner's rows, with its name before the first. Several owners get only a few each."""
-    for owner, own in rows.items():
-        for at, row in enumerate(own if len(rows) == 1 else own[:most_of_several]):
-            yield ["" if at else owner, *row]
+def _owners_table(
+    headings: list[str], times: Mapping[str, Sequence[IdleCause | Line]], most_of_several: int
+) -> Iterator[Table]:
+    """Each owner's times, with its name before the first. Several owners get only a few each."""
+    rows = []
+    for owner, shown in times.items():
+        for at, row in enumerate(shown if len(times) == 1 else shown[:most_of_several]):
+            inner = [row.innermost.label if row.innermost else ""] if isinstance(row, Line) else []
+            rows.append(["" if at else owner, row.label, *inner, duration_text(row.total_ns)])
+    return table(headings, rows, names=len(headings) - 1)
 
 
 def share(part: float, whole: float) -> str:
@@ -139,19 +152,20 @@ def time_tables(processes: Processes, most_causes: int, most_lines: int) -> Iter
             for name, gpu in devices.items()
         )
         yield from table([f"Why idle{estimate}", *(CAUSES[key].heading for key in causes)], shares)
-    spans = {
-        name: [[cause.label, duration_text(cause.total_ns)] for cause in gpu.idle if cause.name]
-        for name, gpu in devices.items()
-    }
-    yield from table([f"Idle during{estimate}", "", "Time"], _by_owner(spans, 1), names=2)
+    spans = {name: [cause for cause in gpu.idle if cause.name] for name, gpu in devices.items()}
+    yield from _owners_table([f"Idle during{estimate}", "", "Time"], spans, 1)
     threads = {
-        name: [[cause.label, duration_text(cause.total_ns)] for cause in shown]
-        for name, process in processes.items()
-        for shown in [[] if process.devices else process.main_thread[:most_causes]]
+        name: [] if own.devices else own.main_thread[:most_causes]
+        for name, own in processes.items()
     }
-    heading = f"Main thread, with no GPU{estimate}"
-    yield from table([heading, "", "Time"], _by_owner(threads, 3), names=2)
-    yield from _line_tables(processes, most_lines)
+    yield from _owners_table([f"Main thread, with no GPU{estimate}", "", "Time"], threads, 3)
+    for heading, owners in {
+        "Idle by line of code": {name: gpu.lines for name, gpu in devices.items()},
+        "Main thread by line of code": {name: own.lines for name, own in processes.items()},
+        "Waiting for data, in workers": {name: own.worker_lines for name, own in processes.items()},
+    }.items():
+        shown = {name: lines[:most_lines] for name, lines in owners.items() if lines}
+        yield from _owners_table([heading, "", "Innermost frame", "Time (estimate)"], shown, 3)
 
 
 def _split_table(devices: dict[str, DeviceTimes]) -> Iterator[Table]:
@@ -165,28 +179,6 @@ def _split_table(devices: dict[str, DeviceTimes]) -> Iterator[Table]:
         rows.append([name, duration_text(whole_ns), *parts, delay])
     headings = [*_PARTS.values(), *["Unknown (no data)"] * has_unknown]
     return table(["Time split", "Period", *headings, "Launch delay"], rows)
-
-
-def _line_tables(processes: Processes, most: int) -> Iterator[Table]:
-    for heading, owners in {
-        "Idle by line of code": {name: gpu.lines for name, gpu in _devices(processes).items()},
-        "Main thread by line of code": {name: own.lines for name, own in processes.items()},
-        "Waiting for data, in workers": {name: own.worker_lines for name, own in processes.items()},
-    }.items():
-        rows = {
-            name: [
-                [
-                    own.label,
-                    own.innermost.label if own.innermost else "",
-                    duration_text(own.total_ns),
-                ]
-                for own in lines[:most]
-            ]
-            for name, lines in owners.items()
-            if lines
-        }
-        headings = [heading, "", "Innermost frame", "Time (estimate)"]
-        yield from table(headings, _by_owner(rows, 3), names=3)
 
 
 def startup_lines(processes: Processes) -> Iterator[Text]:
@@ -205,18 +197,12 @@ def step_table(processes: Processes) -> Iterator[Table]:
         abs(steps.host_median_ns / (steps.median_ns or 1) - 1) > 0.05 for steps in stepping.values()
     )
     medians = ["Median, as the GPU's pace", "On the host"] if has_both else ["Median"]
-    rows = (
-        [
-            name,
-            f"{steps.count:,}",
-            duration_text(steps.median_ns),
-            *[duration_text(steps.host_median_ns)] * has_both,
-            duration_text(steps.max_ns),
-            share(steps.busy_ns, steps.busy_ns + steps.idle_ns),
-            share(steps.exposed_communication_ns, steps.busy_ns + steps.idle_ns),
-        ]
-        for name, steps in stepping.items()
-    )
+    rows = []
+    for name, steps in stepping.items():
+        times = steps.median_ns, *[steps.host_median_ns] * has_both, steps.max_ns
+        parts = steps.busy_ns, steps.exposed_communication_ns
+        shares = (share(part_ns, steps.busy_ns + steps.idle_ns) for part_ns in parts)
+        rows.append([name, f"{steps.count:,}", *map(duration_text, times), *shares])
     return table(["Steps", "Count", *medians, "Slowest", "Busy", "Exposed comm"], rows)
 
 

@@ -6,10 +6,12 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import trio
+from msgspec import Struct
 from websockets.trio.server import ServerConnection
 
 from ...stream.columns.memo import Memo
@@ -62,6 +64,15 @@ class Selection:
         )
 
 
+class _Header(Struct, tag="process"):
+    key: int
+    header: dict[str, Any]
+
+
+class _HistoryEnd(Struct, tag="history_end"):
+    forgotten_ns: int | None
+
+
 class _Viewer:
     def __init__(self, selection: Selection, ledger: Ledger) -> None:
         self.outlet = Outlet("viewer", ledger, VIEWER_ROWS)
@@ -78,7 +89,7 @@ class _Viewer:
         if self._headers.get(process) is process.header:
             return []
         self._headers[process] = process.header
-        return [pack({"type": "process", "key": process.key, "header": process.header})]
+        return [pack(_Header(process.key, process.header))]
 
     def skip_forgotten(self, history: History) -> None:
         """Free the batches that only this viewer still holds. It gets a gap for them."""
@@ -164,7 +175,7 @@ class StreamRoute:
                 if (selected := viewer.select(viewer.earlier.popleft())) is not None:
                     await send(viewer.introduce(selected.process))
                     await send([*map(gap_message, selected.losses), *activity_messages(selected)])
-            await send([pack({"type": "history_end", "forgotten_ns": forgotten_ns})])
+            await send([pack(_HistoryEnd(forgotten_ns))])
         status_due = trio.current_time() + _STATUS_SECONDS
         while True:
             batch = None

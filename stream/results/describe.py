@@ -45,9 +45,7 @@ def name_rows(table: str, tally: Tally, most: int) -> list[NameRow]:
     """The heaviest names, and then the rest as `other`."""
     top, rows = tally.narrowed(TABLES[table].kept_width).heaviest(most), []
     for at, (name, values) in enumerate(zip(top.names, top.values.tolist(), strict=True)):
-        rows.append(
-            row := NameRow(name, label_of(table, name) or "none", values[NS], values[COUNT])
-        )
+        row = NameRow(name, label_of(table, name) or "none", values[NS], values[COUNT])
         if len(values) > BYTES:
             row.bytes = values[BYTES]
         if TABLES[table].names_kernels:
@@ -55,6 +53,7 @@ def name_rows(table: str, tally: Tally, most: int) -> list[NameRow]:
         if top.longest is not None and top.longest[at].any():
             row.max_ns, start_ns = top.longest[at].tolist()
             row.max_start_ns = start_ns or None
+        rows.append(row)
     return rows
 
 

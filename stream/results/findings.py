@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType, field
 
@@ -57,7 +56,8 @@ class Evidence:
         return self.table("symptoms").column().get(WHOLE, 0)
 
 
-class SymptomRule(NamedTuple):
+@dataclass
+class SymptomRule:
     """Finds a symptom that takes much of the time. Its `evidence` is a template."""
 
     symptom: str

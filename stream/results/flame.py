@@ -30,7 +30,7 @@ def weighted_stacks(tables: Tables, weight: str) -> tuple[Tally | None, bool]:
     Summaries in the store and on a hub have only the idle time by line.
     """
     for table in ("stacks" if weight == "wall" else "idle_stacks", "lines"):
-        if found := [one for (name, _), one in tables.items() if name == table]:
+        if found := [tally for (name, _), tally in tables.items() if name == table]:
             return merge(found), table != "lines"
     return None, True
 

@@ -21,7 +21,6 @@ from .documents import ReportDocument, ReportedRun
 _RUNS_LISTED = 20
 _TREND_ROWS, _BAR_CELLS = 12, 30
 _FRAMES_SHOWN = 6
-_RECURRING = "slow_step", "slow_span", "straggler"
 
 
 def runs_table(runs: list[ReportedRun]) -> Iterator[RenderableType]:
@@ -68,16 +67,10 @@ def trend_table(trend: list[TrendCell]) -> Iterator[RenderableType]:
     listed = []
     for at, (row, count, mean_ns) in enumerate(zip(rows, counts, means, strict=True)):
         busy = [cell.busy for cell in row if cell.busy is not None]
-        listed.append(
-            [
-                time_text(row[0].start_ns, rows[at - 1][0].start_ns if at else None),
-                "█" * max(round(_BAR_CELLS * mean_ns / (max(means) or 1)), 1),
-                duration_text(mean_ns),
-                duration_text(max(cell.max_step_ns or 0 for cell in row)),
-                f"{count:,}",
-                terminal.share(sum(busy), len(busy)),
-            ]
-        )
+        start = time_text(row[0].start_ns, rows[at - 1][0].start_ns if at else None)
+        bar = "█" * max(round(_BAR_CELLS * mean_ns / (max(means) or 1)), 1)
+        times = map(duration_text, (mean_ns, max(cell.max_step_ns or 0 for cell in row)))
+        listed.append([start, bar, *times, f"{count:,}", terminal.share(sum(busy), len(busy))])
     headings = ["Step time from", "", "Mean", "Slowest", "Count", "GPU busy"]
     yield from terminal.table(headings, listed, names=2)
 

@@ -27,5 +27,5 @@ def _html(part: RenderableType) -> str:
         return f"<tr>{''.join(own)}</tr>"
 
     head = row("th", (column.header for column in part.columns))
-    body = (row("td", cells) for cells in zip(*(one.cells for one in part.columns), strict=True))
+    body = (row("td", cells) for cells in zip(*(own.cells for own in part.columns), strict=True))
     return f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"

@@ -29,13 +29,10 @@ _RUNS_NAMED, _MOST_SPANS = 8, 256
 def one_run(summary: Summary, side: str) -> dict[Process, ProcessSummary]:
     """A launcher or a preparing script that has no steps is no reason to refuse."""
     runs = [run for run in summary.runs if not run.first.helper] or summary.runs
-    runs = [
-        run for run in runs if any(one.counted_steps for one in summary.of(run).values())
-    ] or runs
-    if len(runs) > 1:
-        named = (
-            f"{one.number} ({period_text(one.start_ns, one.end_ns)})" for one in runs[-_RUNS_NAMED:]
-        )
+    stepping = [run for run in runs if any(own.counted_steps for own in summary.of(run).values())]
+    if len(runs := stepping or runs) > 1:
+        latest = runs[-_RUNS_NAMED:]
+        named = (f"{run.number} ({period_text(run.start_ns, run.end_ns)})" for run in latest)
         raise KinestreamError(
             f"{side.upper()} holds {len(runs):,} runs, among them {', '.join(named)}; "
             f"choose one with --{side}-run"
@@ -44,7 +41,7 @@ def one_run(summary: Summary, side: str) -> dict[Process, ProcessSummary]:
 
 
 def has_steps(processes: dict[Process, ProcessSummary]) -> bool:
-    return any(one.counted_steps and not process.helper for process, one in processes.items())
+    return any(own.counted_steps and not process.helper for process, own in processes.items())
 
 
 def _devices(tables: Tables) -> list[int]:
@@ -73,7 +70,7 @@ def _idle_of(own: ProcessSummary, table: str) -> dict[str, float]:
 def _whole_idle(own: ProcessSummary) -> dict[str, float]:
     """By cause and for each device, without start-up."""
     shown, devices = own.tables, _devices(own.tables)
-    idle = across([{key: one for key, one in shown.items() if key[1] in devices}], "idle")
+    idle = across([{key: tally for key, tally in shown.items() if key[1] in devices}], "idle")
     causes = idle.renamed(lambda key: key.partition(":")[0] + ":")
     return {key: ns / len(devices) for key, ns in causes.without(f"{STARTUP}:").column().items()}
 
@@ -100,9 +97,8 @@ def _with_coverage(own: ProcessSummary) -> Minutes:
     if not np.isnan(own.periods["op_coverage"]).all():
         return own.periods
     coverage = coverage_of([own.tables])
-    return own.periods.replace(
-        op_coverage=np.full(len(own.periods), 1.0 if coverage is None else coverage)
-    )
+    coverages = np.full(len(own.periods), 1.0 if coverage is None else coverage)
+    return own.periods.replace(op_coverage=coverages)
 
 
 def _mean(all_times: list[dict[str, float]], weights: list[int]) -> defaultdict[str, float]:
@@ -122,18 +118,12 @@ class Side:
         everyone = ranks_among(processes)
         ranks = [own for own in everyone if own.counted_steps or not by_step]
         self.has_steps = has_steps(processes)
-        self.gpus = len(
-            {
-                (one.rank, device)
-                for one, own in processes.items()
-                for device in _devices(own.tables)
-                if device != CPU and own in everyone
-            }
-        )
+        rank_of = {own: process.rank for process, own in processes.items()}
+        devices = {(rank_of[own], device) for own in everyone for device in _devices(own.tables)}
+        self.gpus = sum(device != CPU for _, device in devices)
         self.has_gpu, self._by_step = self.gpus > 0, by_step
-        self.is_cut_short = any(
-            one.reason in (UNFINISHED_FILE, UNFINISHED_RUN) for one in summary.dropped
-        )
+        reasons = {dropped.reason for dropped in summary.dropped}
+        self.is_cut_short = UNFINISHED_FILE in reasons or UNFINISHED_RUN in reasons
         self.is_being_recorded = any(run.is_being_recorded for run in summary.runs)
         self.dropped_share = _dropped_share(summary)
         self._periods = Minutes.concat(_with_coverage(own) for own in ranks if own.counted_steps)
@@ -141,7 +131,7 @@ class Side:
         self.all_steps = StepSample(self._periods, are_listed)
         self.compared = self.all_steps  # until the other side is known
         # The cycles of one profiler are processes of their own, and still one rank.
-        self.ranks = len({one.rank for one, own in processes.items() if own in ranks})
+        self.ranks = len({rank_of[own] for own in ranks})
         weights = [own.counted_steps if by_step else 1 for own in ranks]
         self._shares = sum(weights)
         self._tables = [own.in_steps if by_step else own.tables for own in ranks]
@@ -188,11 +178,8 @@ class Side:
         """Of the main thread. None if other threads ran more."""
         own_ns = sum(self.causes[f"{cause}:"] for cause in ("op", "sync"))
         hidden_ns = sum(self.causes[f"{cause}:"] for cause in ("data_loading", "compilation", "gc"))
-        return (
-            own_ns
-            if max(self.per_step("cpu_ops").values(), default=0) <= 1.05 * (own_ns + hidden_ns)
-            else None
-        )
+        heaviest_ns = max(self.per_step("cpu_ops").values(), default=0)
+        return own_ns if heaviest_ns <= 1.05 * (own_ns + hidden_ns) else None
 
     @property
     def mean_ns(self) -> float:
@@ -211,8 +198,8 @@ class Side:
 def _dropped_share(summary: Summary) -> float:
     """Of the activities that the answers should rest on."""
     dropped = sum(
-        one.count
-        for one in summary.dropped
-        if not one.stage.startswith(("sink:", "store", STACKS)) and one.reason != "flow_event"
+        loss.count
+        for loss in summary.dropped
+        if not loss.stage.startswith(("sink:", "store", STACKS)) and loss.reason != "flow_event"
     )
     return float(dropped / max(dropped + summary.activities, 1))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -19,13 +18,22 @@ from ..playing import warn
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
+class _Profile(msgspec.Struct, rename="camel", tag="sampled"):
+    name: str
+    unit: str
+    start_value: int
+    end_value: int
+    samples: list[list[int]]
+    weights: list[int]
+
+
 def check_not_an_input(path: Path, inputs: Sequence[Path]) -> None:
     """An earlier flame graph in an input folder may be replaced, and nothing else there."""
     if not path.is_file():
         return
     with path.open("rb") as file:
         is_flame_graph = _SCHEMA.encode() in file.read(128)
-    local = [one for one in inputs if not bucket_in(one)]
+    local = [given for given in inputs if not bucket_in(given)]
     is_input = path.suffix == ".parquet" or any(map(path.samefile, find_files(local)))
     if is_input and not is_flame_graph:
         raise KinestreamError(f"--flame {path} would overwrite an input; choose another file")
@@ -49,24 +57,23 @@ def _profiles(summary: Summary) -> Iterator[tuple[str, Tally]]:
 
 def write_speedscope(summary: Summary, path: Path) -> None:
     numbers: dict[str, int] = {}
-    profiles: list[dict[str, Any]] = []
+    profiles = []
     for name, stacks in _profiles(summary):
         times = stacks.column()
         samples = [
             [numbers.setdefault(text, len(numbers)) for text in stack.split("\n")]
             for stack in times
         ]
-        period = {"unit": "nanoseconds", "startValue": 0, "endValue": sum(times.values())}
-        weighted = {"samples": samples, "weights": list(times.values())}
-        profiles.append({"type": "sampled", "name": name} | period | weighted)
+        weights = list(times.values())
+        profiles.append(_Profile(name, "nanoseconds", 0, sum(weights), samples, weights))
     if not profiles:
         raise KinestreamError(
             "there are no Python stacks for --flame. A run has them unless --stack-hz is 0, "
             "and a trace of torch.profiler if it was made with with_stack=True"
         )
     frames = [
-        {"name": one.label} | ({"file": one.file, "line": one.line} if one.file else {})
-        for one in map(parsed_frame.__getitem__, numbers)
+        {"name": frame.label} | ({"file": frame.file, "line": frame.line} if frame.file else {})
+        for frame in map(parsed_frame.__getitem__, numbers)
     ]
     document = {"$schema": _SCHEMA, "exporter": "kinestream", "shared": {"frames": frames}}
     try:

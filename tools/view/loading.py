@@ -43,8 +43,14 @@ class _Held(NamedTuple):
 
     track: Track
     batch: Batch
-    exact: Period | None  # in which it has all that the store has
+    period: Period
     detail: DetailLevel
+
+    def has_around(self, recorded: RecordedProcess, period: Period) -> bool:
+        """Whether it is exact, and the period is well inside it or at an end of its process."""
+        start_ns, end_ns = self.period
+        from_ns, to_ns = _widened(recorded, period, (end_ns - start_ns) // 8)
+        return self.detail == "exact" and start_ns <= from_ns and to_ns <= end_ns
 
 
 class TrackLoader:
@@ -61,28 +67,16 @@ class TrackLoader:
     ) -> None:
         """Loads the processes with these keys, and the others of that time if there is room."""
         by_key = {recorded.process.key: recorded for recorded in periods}
-        plans = _plan(
-            recording,
-            {by_key[key]: periods[by_key[key]] for key in keys if key in by_key},
-            instead_of,
-        )
-        others = {
-            own: period
-            for own, period in periods.items()
-            if own.process.key not in (*keys, *instead_of)
-        }
+        wanted = [by_key.pop(key) for key in keys if key in by_key]
+        plans = _plan(recording, {own: periods[own] for own in wanted}, instead_of)
+        others = {own: periods[own] for key, own in by_key.items() if key not in instead_of}
         if _are_few(recording, [*plans, *others]):
             plans |= _plan(recording, others, instead_of)
         room, held = MOST_EXACT_ROWS // max(len(plans), 1), {}
         for recorded, plan in plans.items():
             key = recorded.process.key
             own = self._loads[-1].get(key)
-            if not (
-                plan.is_whole
-                and own
-                and own.exact
-                and _has_around(own.exact, recorded, plan.period)
-            ):
+            if not (plan.is_whole and own and own.has_around(recorded, plan.period)):
                 own = _load(recording, recorded, plan, room)
             held[key], loaded.tracks[key] = own, own.track
             loaded.details[key] = Detail(key, own.detail, plan.covered)
@@ -118,12 +112,6 @@ def _widened(recorded: RecordedProcess, period: Period, by_ns: int) -> Period:
     return max(period[0] - by_ns, recorded.start_ns), min(period[1] + by_ns, recorded.end_ns)
 
 
-def _has_around(held: Period, recorded: RecordedProcess, period: Period) -> bool:
-    """Whether the period is well inside, or at an end of its process."""
-    from_ns, to_ns = _widened(recorded, period, (held[1] - held[0]) // 8)
-    return held[0] <= from_ns and to_ns <= held[1]
-
-
 def _load(recording: StoreRecording, recorded: RecordedProcess, plan: _Plan, room: int) -> _Held:
     period, parts = plan.period, list[Rows]()
     if plan.is_whole:
@@ -148,11 +136,6 @@ def _load(recording: StoreRecording, recorded: RecordedProcess, plan: _Plan, roo
         parts.append(tracks.reading_rows(recorded, recording.readings(asked)[recorded]))
     losses = [loss for owner, loss in recording.losses(asked) if owner is recorded]
     track, batch = tracks.make_track(recorded, parts, steps, losses, period[1])
-    if plan.is_whole:
-        return _Held(track, batch, period, "exact")
-    return _Held(
-        track,
-        batch,
-        None,
-        "partly_exact" if plan.reads_exact else "steps" if len(inside) else "minutes",
-    )
+    if plan.reads_exact:
+        return _Held(track, batch, period, "exact" if plan.is_whole else "partly_exact")
+    return _Held(track, batch, period, "steps" if len(inside) else "minutes")

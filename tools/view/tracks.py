@@ -40,12 +40,11 @@ def step_rows(recorded: RecordedProcess, steps: Steps) -> Rows:
     if not len(steps):
         return NO_ROWS
     listed = steps_from(steps)
+    splits = ({f"{part}_ns": ns for part, ns in step.split.items()} for step in listed)
     return Rows.of(
         kind=Kind.USER_ANNOTATION,
-        name=[f"ProfilerStep#{one.number}" for one in listed],
-        metadata=[
-            encode_metadata({f"{part}_ns": ns for part, ns in one.split.items()}) for one in listed
-        ],
+        name=[f"ProfilerStep#{step.number}" for step in listed],
+        metadata=[*map(encode_metadata, splits)],
         start_ns=steps["start_ns"],
         end_ns=steps.ends,
         pid=recorded.process.pid,
@@ -67,9 +66,8 @@ def trend_rows(recorded: RecordedProcess, periods: Minutes, from_ns: int, to_ns:
 def reading_rows(recorded: RecordedProcess, readings: Readings) -> Rows:
     readings = readings.where(readings["device"] >= 0)
     columns = (readings[name].tolist() for name in ("name", "device", "start_ns", "mean"))
-    return _counters(
-        recorded, [(name.replace("/", ": "), *rest) for name, *rest in zip(*columns, strict=True)]
-    )
+    points = [(name.replace("/", ": "), *rest) for name, *rest in zip(*columns, strict=True)]
+    return _counters(recorded, points)
 
 
 def _counters(recorded: RecordedProcess, points: list[Any]) -> Rows:
@@ -79,7 +77,7 @@ def _counters(recorded: RecordedProcess, points: list[Any]) -> Rows:
     return Rows.of(
         kind=Kind.COUNTER,
         name=names,
-        metadata=[encode_metadata({"value": one}) for one in values],
+        metadata=[encode_metadata({"value": value}) for value in values],
         start_ns=times,
         end_ns=times,
         pid=recorded.process.pid,

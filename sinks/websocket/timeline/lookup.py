@@ -13,7 +13,7 @@ from ....stream.model.frames import frames_of
 from ....stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ....stream.model.latencies import distributions, latencies
 from ....stream.model.metadata import mark_unfinished
-from ....stream.model.rows import CAPTURED, FOREVER, NO_ROWS, NO_TIME, Rows
+from ....stream.model.rows import CAPTURED, FOREVER, NO_ROWS, NO_TIME, Period, Rows
 from ....stream.model.stacks import samples_in
 from ....stream.model.text import kernel_label, short_label
 from ....stream.results.records import SpanBucket
@@ -75,18 +75,16 @@ def search(
 
 
 def _buckets(starts: Array, processes: Array, ends: Array) -> list[SpanBucket]:
-    ((_, buckets),) = distributions(
-        latencies(np.full(len(starts), "", object), starts, ends - starts)
-    )
+    table = latencies(np.full(len(starts), "", object), starts, ends - starts)
+    ((_, buckets),) = distributions(table)
     return [
         SpanBucket(upper_ns, count, max_ns, start_ns, int(processes[(starts == start_ns).argmax()]))
         for upper_ns, count, _, max_ns, start_ns in buckets
     ]
 
 
-def _find(track: Track, from_ns: int, to_ns: int, test: Callable[[Rows], Array]) -> Rows:
-    parts = [batch.rows for batch in track.held(from_ns, to_ns)]
-    found = [part.where(test(part)) for part in parts]
+def _find(track: Track, period: Period, test: Callable[[Rows], Array]) -> Rows:
+    found = [batch.rows.where(test(batch.rows)) for batch in track.held(*period)]
     if len(track.open_spans):
         found.append(mark_unfinished(track.open_spans.where(test(track.open_spans))))
     return Rows.concat(found)
@@ -95,7 +93,7 @@ def _find(track: Track, from_ns: int, to_ns: int, test: Callable[[Rows], Array])
 def select(track: Track, place: Place) -> SelectionMessage:
     """An activity and its links, or none if it is no longer held. `end_ns` picks among equals."""
     start_ns = place.start_ns
-    rows = _find(track, start_ns, start_ns, lambda rows: rows["start_ns"] == start_ns)
+    rows = _find(track, (start_ns, start_ns), lambda rows: rows["start_ns"] == start_ns)
     if len(rows) and place.lane == ANY_LANE:
         rows = rows.where(rows.is_kind(SPANS | GPU_WORK))
         rows = rows.take((rows["kind"] != Kind.USER_ANNOTATION.value).argsort(kind="stable"))
@@ -106,27 +104,20 @@ def select(track: Track, place: Place) -> SelectionMessage:
     row = rows.take(np.abs(rows["end_ns"] - place.end_ns).argsort(kind="stable")[:1])
     (own,) = activities(row)
     call = op = work = NO_ROWS
-    if own.kind in LINKED:
-        at_ns = own.start_ns if own.launch_ns is None else own.launch_ns
-        if (op_id := int(row["op_id"][0])) and op_id > CAPTURED:
-            op = _find(
-                track, at_ns, at_ns, lambda rows: rows.is_kind(SPANS) & (rows["id"] == op_id)
-            )
-        if own.kind not in CALLS and own.launch_ns is not None:
-            call = _find(
-                track,
-                at_ns,
-                at_ns,
-                lambda rows: rows.is_kind(CALLS) & (rows["correlation"] == own.correlation),
-            )
+    launch_ns = own.start_ns if own.launch_ns is None else own.launch_ns
+
+    def at_launch(kinds: frozenset[Kind], column: str, value: int | None) -> Rows:
+        instant = launch_ns, launch_ns
+        return _find(track, instant, lambda rows: rows.is_kind(kinds) & (rows[column] == value))
+
+    if own.kind in LINKED and (op_id := int(row["op_id"][0])) and op_id > CAPTURED:
+        op = at_launch(SPANS, "id", op_id)
+    if own.kind in LINKED - CALLS and own.launch_ns is not None:
+        call = at_launch(CALLS, "correlation", own.correlation)
     if own.kind in SPANS | CALLS:
         reach = own.start_ns - _LAUNCH_REACH_NS // 1000, own.end_ns + _LAUNCH_REACH_NS
-        backward_ops = _find(track, own.start_ns, own.end_ns, works_for_another)
-        work = _find(
-            track,
-            *reach,
-            lambda rows: rows.is_kind(GPU_WORK) & _launched_by(row, rows, backward_ops),
-        )
+        backward_ops = _find(track, (own.start_ns, own.end_ns), works_for_another)
+        work = _find(track, reach, lambda rows: _launched_by(row, rows, backward_ops))
     activity = ShownActivity(
         **asdict(_placed(track, row)[0]),
         name=own.name[:_LONGEST_NAME],
@@ -155,14 +146,15 @@ def select(track: Track, place: Place) -> SelectionMessage:
 def _launched_by(span: Rows, rows: Rows, backward_ops: Rows) -> Array:
     """The GPU work that this span, or anything inside it, has launched."""
     kind, own_id, correlation = (int(span[name][0]) for name in ("kind", "id", "correlation"))
+    is_work = rows.is_kind(GPU_WORK)
     if kind in CALLS:
-        return np.asarray((rows["correlation"] == correlation) & (correlation >= 0))
+        return np.asarray(is_work & (rows["correlation"] == correlation) & (correlation >= 0))
     launched = rows["launch_ns"]
     inside = (launched >= span["start_ns"][0]) & (launched < span["end_ns"][0])
     if not span["name"][0].startswith("ProfilerStep#"):  # which is of the whole process
         inside &= done_for(int(span["tid"][0]), rows["launch_tid"], launched, backward_ops)
     by_id = rows["op_id" if kind == Kind.CPU_OP else "annotation_id"] == own_id
-    return np.asarray(inside | (by_id & (own_id != 0)))
+    return np.asarray(is_work & (inside | (by_id & (own_id != 0))))
 
 
 def _placed(track: Track, rows: Rows) -> list[Placed]:

@@ -29,18 +29,15 @@ class Segment:
     text_bytes: int  # of the names that it was the first to hold
 
     def __post_init__(self) -> None:
-        self.first_ns = min(one.first_ns for one in self.references)
-        self.last_ns = max(one.last_ns for one in self.references)
+        self.first_ns = min(reference.first_ns for reference in self.references)
+        self.last_ns = max(reference.last_ns for reference in self.references)
         self.bytes = _SEGMENT_BYTES + _REFERENCE_BYTES * len(self.references) + self.text_bytes
         self.bytes += sum(column.nbytes for column in self.outline.columns.values())
 
     def batches(self, from_ns: int, to_ns: int) -> list[Batch | None]:
         """The segment's batches, with None for each that is no longer in memory."""
-        return [
-            one.batch()
-            for one in self.references
-            if one.last_ns >= from_ns and one.first_ns <= to_ns
-        ]
+        touching = (own for own in self.references if own.last_ns >= from_ns)
+        return [reference.batch() for reference in touching if reference.first_ns <= to_ns]
 
 
 def joined(segments: list[Segment], level: int) -> Segment:
@@ -50,6 +47,5 @@ def joined(segments: list[Segment], level: int) -> Segment:
     if level > segments[0].level and texts:
         texts = min(texts, text_bytes(names_in(outline)))
     low_end_ns = min(segment.low_end_ns for segment in segments)
-    return Segment(
-        level, outline, references, low_end_ns, sum(segment.rows for segment in segments), texts
-    )
+    rows = sum(segment.rows for segment in segments)
+    return Segment(level, outline, references, low_end_ns, rows, texts)

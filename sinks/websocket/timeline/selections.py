@@ -31,8 +31,6 @@ def summary_of(
     counted = [own.extent.gpu_period or own.period for own in selection.periods]
     if summary.is_exact:  # the page says which part of the stretch the time split is for
         start_ns = max(summary.period[0], min(start for start, _ in counted))
-        summary.period = (
-            start_ns,
-            max(min(summary.period[1], max(end for _, end in counted)), start_ns),
-        )
+        end_ns = min(summary.period[1], max(end for _, end in counted))
+        summary.period = start_ns, max(end_ns, start_ns)
     return summary

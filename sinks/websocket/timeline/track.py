@@ -55,13 +55,13 @@ class Track:
         self._pending_rows = 0
         self._has_news = False
         self._names: set[str] = set()
+        self._has_clock = process.origin.has_heartbeat or process.origin.is_remote
 
     def add(self, batch: Batch, held: Batch) -> bool:
         """`held` is the history's copy. Returns whether `flush` is due even with no viewer."""
         self._has_news, self.has_ended = True, batch.final
         self.open_spans = NO_ROWS if batch.final else batch.open_spans
-        is_its_own = self.process.origin.has_heartbeat or self.process.origin.is_remote
-        self.clock_ns = batch.clock_ns if is_its_own else max(self.clock_ns, batch.clock_ns)
+        self.clock_ns = batch.clock_ns if self._has_clock else max(self.clock_ns, batch.clock_ns)
         if batch.digest:
             self.hang = batch.digest.hang
             self.add_steps(batch.digest.steps)
@@ -70,9 +70,8 @@ class Track:
         if len(held):
             self._pending.append(held)
             self._pending_rows += len(held)
-        return (
-            self._pending_rows >= SEGMENT_ROWS or len(self._pending) >= _MOST_PENDING or batch.final
-        )
+        is_full = self._pending_rows >= SEGMENT_ROWS or len(self._pending) >= _MOST_PENDING
+        return is_full or batch.final
 
     def add_steps(self, new: list[Step]) -> None:
         self.steps += new
@@ -90,9 +89,7 @@ class Track:
         if self._pending:
             segment, newest = self._segment(), self.tiers[0]
             change = Change(segment.first_ns, segment.low_end_ns)
-            if self.has_ended or not (
-                self.process.origin.has_heartbeat or self.process.origin.is_remote
-            ):
+            if self.has_ended or not self._has_clock:
                 self.clock_ns = max(self.clock_ns, segment.last_ns)
             if newest and newest[-1].rows + segment.rows < SEGMENT_ROWS:
                 if abs(segment.last_ns - newest[-1].low_end_ns) < SEGMENT_NS:
@@ -138,9 +135,8 @@ class Track:
         if (oldest := next(self.segments(), None)) is None:
             return int(self.open_spans["start_ns"].min(initial=self.clock_ns))
         reach_ns = 0 if self.tiers[-1] else max(oldest.last_ns - oldest.low_end_ns, 60 * SEGMENT_NS)
-        return max(
-            min(segment.first_ns for segment in self.segments()), oldest.low_end_ns - reach_ns
-        )
+        earliest_ns = min(segment.first_ns for segment in self.segments())
+        return max(earliest_ns, oldest.low_end_ns - reach_ns)
 
     def change_since(self, version: int) -> Change | None:
         """What has changed since that version, or None if it is too old to tell."""
@@ -151,17 +147,14 @@ class Track:
 
     def segments(self, from_ns: int = NO_TIME, to_ns: int = FOREVER) -> Iterator[Segment]:
         for tier in reversed(self.tiers):
-            yield from (one for one in tier if one.last_ns >= from_ns and one.first_ns <= to_ns)
+            yield from (own for own in tier if own.last_ns >= from_ns and own.first_ns <= to_ns)
 
     def batches(self, from_ns: int, to_ns: int) -> list[Batch | None]:
-        return [
-            one
-            for segment in self.segments(from_ns, to_ns)
-            for one in segment.batches(from_ns, to_ns)
-        ]
+        segments = self.segments(from_ns, to_ns)
+        return [batch for segment in segments for batch in segment.batches(from_ns, to_ns)]
 
     def held(self, from_ns: int, to_ns: int) -> list[Batch]:
-        return [one for one in self.batches(from_ns, to_ns) if one is not None]
+        return [batch for batch in self.batches(from_ns, to_ns) if batch is not None]
 
     def items(self, from_ns: int, to_ns: int, level: int, keep: Filter | None = None) -> Rows:
         """`keep` chooses by name, so it looks at exact activities wherever they are held."""
@@ -172,7 +165,7 @@ class Track:
                 outlines.append(segment.outline)
             else:
                 columns = *SOURCE_COLUMNS, "metadata", *(MATCHED_COLUMNS if keep else ())
-                exact += [one.rows.only(*columns) for one in batches if one]
+                exact += [batch.rows.only(*columns) for batch in batches if batch]
         rows, outline = (overlapping(Rows.concat(own), from_ns, to_ns) for own in (exact, outlines))
         if keep:
             rows, outline = keep(rows), keep(outline)
@@ -180,10 +173,9 @@ class Track:
 
     def readings_before(self, time_ns: int) -> Rows:
         """Each counter's last value before this time."""
-        outlines = (
-            segment.outline for segment in self.segments(time_ns - _COUNTER_REACH_NS, time_ns)
-        )
-        found = Rows.concat(one.where(one["kind"] == Kind.COUNTER.value) for one in outlines)
+        segments = self.segments(time_ns - _COUNTER_REACH_NS, time_ns)
+        outlines = (segment.outline for segment in segments)
+        found = Rows.concat(items.where(items["kind"] == Kind.COUNTER.value) for items in outlines)
         if not len(found := found.where(found["end_ns"] < time_ns)):
             return NO_ROWS
         found = found.take(found["end_ns"].argsort()[::-1])

@@ -104,10 +104,8 @@ def _lanes(track: Track, items: Rows, origin_ns: int, labels: dict[str, int]) ->
     names, is_kernel = np.zeros(len(items), np.int32), items["kind"] == Kind.KERNEL.value
     for own, spell in ((is_kernel, _kernel_labels), (~is_kernel, _labels)):
         names[own] = _numbered(items["name"][own], spell, labels)
-    starts, ends = (
-        (items[name] - origin_ns).clip(-_FURTHEST_NS, _FURTHEST_NS)
-        for name in ("start_ns", "end_ns")
-    )
+    starts = (items["start_ns"] - origin_ns).clip(-_FURTHEST_NS, _FURTHEST_NS)
+    ends = (items["end_ns"] - origin_ns).clip(-_FURTHEST_NS, _FURTHEST_NS)
     shares = np.ceil(100 * np.nan_to_num(items["value"]) / np.maximum(ends - starts, 1))
     columns = {
         "start": starts,
