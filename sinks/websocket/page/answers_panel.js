@@ -2,7 +2,7 @@
 
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
-import { element, elided, fill, link, make, note, show } from "./dom.js";
+import { element, elided, fill, link, make, note, offer, show } from "./dom.js";
 import { count, duration, estimateNote, linesStretch, percent, processTitle } from "./format.js";
 
 const RANKS_SHOWN = 8;
@@ -141,13 +141,10 @@ export function showSummary({ summary, epoch, measured, hello }) {
 
 /** @param {Model} model */
 export function showChoice({ processes, focus }) {
-  const choice = /** @type {HTMLSelectElement} */ (element("focus"));
-  choice.hidden = processes.length < 2;
   const options = processes.map(
     (one) => new Option(`${processTitle(one, processes)} · pid ${one.pid}`, `${one.key}`),
   );
-  choice.replaceChildren(...options);
-  choice.value = `${focus?.key}`;
+  offer("focus", options, focus?.key);
 }
 
 /** @param {Model} model @param {Actions} actions */

@@ -65,6 +65,19 @@ export function fill(id, children) {
   /** @type {HTMLElement | undefined} */ (buttons()[at])?.focus({ preventScroll: true });
 }
 
+/**
+ * A choice among numbered things, hidden unless there are several.
+ * @param {string} id @param {HTMLOptionElement[]} options @param {number | undefined} chosen
+ */
+export function offer(id, options, chosen) {
+  const select = /** @type {HTMLSelectElement} */ (element(id));
+  // Replacing them would disturb a list that is open.
+  const isSame = options.every((option, at) => option.isEqualNode(select[at] ?? null));
+  if (!isSame || options.length !== select.length) select.replaceChildren(...options);
+  select.hidden = options.length < 2;
+  select.value = `${chosen}`;
+}
+
 /** A canvas that is drawn in CSS pixels. */
 export class Surface {
   width = 1;

@@ -3,7 +3,7 @@
 /** @import { Actions } from "./actions.js" */
 /** @import { Connection } from "./connection.js" */
 /** @import { Model } from "./model.js" */
-import { element, facts, fill, link, make, show } from "./dom.js";
+import { element, facts, fill, link, make, offer, show } from "./dom.js";
 import { count, duration, lost, percent } from "./format.js";
 
 const METADATA_CHARS = 120;
@@ -180,7 +180,6 @@ export function showEvents(model, actions) {
 
 /** @param {Model} model */
 export function showRuns({ history, epoch }) {
-  const choice = /** @type {HTMLSelectElement} */ (element("runs"));
   const options = (history?.runs ?? []).map(({ run, start_ns, command }) => {
     const start = epoch.local(start_ns);
     return new Option(
@@ -188,7 +187,5 @@ export function showRuns({ history, epoch }) {
       `${run}`,
     );
   });
-  choice.hidden = options.length < 2;
-  if (options.length !== choice.length) choice.replaceChildren(...options);
-  choice.value = `${history?.run}`;
+  offer("runs", options, history?.run);
 }

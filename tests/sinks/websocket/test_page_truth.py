@@ -188,3 +188,16 @@ def test_the_strips_median_is_of_all_steps_and_not_of_the_slower_that_it_keeps(r
     assert (
         tab.read("model.steps.filter(step => step.time > 20e6).length / model.steps.length") > 0.5
     )
+
+
+def test_the_list_of_runs_follows_the_store_when_their_number_stays_the_same(replayed, page):
+    tab = replayed(
+        [{"ph": "X", "cat": "cpu_op", "name": "op", "pid": 1, "tid": 1, "ts": 1, "dur": 9}]
+    )
+    for numbers in ([1, 2], [2, 3]):  # the oldest is deleted as a new one begins
+        runs = [{"run": run, "start_ns": 0, "end_ns": 1, "command": "train"} for run in numbers]
+        listed = tab.read(f"""import('./state_panel.js').then(({{ showRuns }}) => {{
+            showRuns({{ history: {{ runs: {runs}, run: 2 }}, epoch: model.epoch }});
+            return [...document.querySelector('#runs').options].map(option => +option.value);
+        }})""")
+        assert listed == numbers
