@@ -52,9 +52,9 @@ def compare_ranks(
         recorded: own.where(overlaps(own, ranks[recorded]))
         for recorded, own in recording.minutes(ranks).items()
     }
-    told, most = as_told(minutes), min(max(most_rows // _ROWS_FOR_A_CALL, _FEW_CALLS), MOST_CALLS)
+    told, most = _as_told(minutes), min(max(most_rows // _ROWS_FOR_A_CALL, _FEW_CALLS), MOST_CALLS)
     inner = {recorded: _inside(own, *around) for recorded, own in minutes.items()}
-    least = as_told(inner).matched
+    least = _as_told(inner).matched
     if told.matched and max(least, FEWEST_COLLECTIVES) * len(ranks) > most:
         return Compared(told, [])
     calls = recording.collectives(ranks, most)
@@ -96,7 +96,7 @@ def _matched_anew(
     return job.summary(next(iter(ranks)).process.job)
 
 
-def as_told(ranks: dict[RecordedProcess, Minutes]) -> JobSummary:
+def _as_told(ranks: dict[RecordedProcess, Minutes]) -> JobSummary:
     """From what the agent made of each minute."""
     standings = {
         recorded.process.rank: [_standing(text) for text in minutes["job"] if text != "{}"]

@@ -19,10 +19,9 @@ from ...stream.model.recorded import RecordedProcess
 from ...stream.model.rows import Period
 from ...stream.model.text import short_label
 from ...stream.recording.excerpts import Excerpt, excerpts_of
-from ...stream.recording.jobs import as_told
 from ...stream.recording.runs import Run, unfinished_text
 from ...stream.recording.selection import between, runs_in
-from ...stream.recording.summarise import dropped_in, incidents_of
+from ...stream.recording.summarise import dropped_in, incidents_of, jobs_of
 from ...stream.results.describe import describe_process
 from ...stream.results.trend import trend
 from ...stream.wire.store.processes import process_id
@@ -31,6 +30,7 @@ from ...stream.wire.store.tables import Minutes
 from .loading import LONGEST_OF_STEPS_NS, MOST_EXACT_ROWS, TrackLoader
 
 _FRESH_SECONDS = 2.0
+_MOST_ROWS_SUMMED = 4 * MOST_EXACT_ROWS
 _STRIP_CELLS, _RUNS_LISTED, _INCIDENTS_LISTED, _PROCESSES_LISTED = 600, 200, 500, 1024
 
 
@@ -82,7 +82,7 @@ class StoredTimeline:
         if run.end_ns - run.start_ns <= LONGEST_OF_STEPS_NS:
             steps = recording.steps({first: ranks[first]})[first]
             periods = as_minutes(steps) if len(steps) > 1 else periods
-        members = {own: rows for own, rows in minutes.items() if (own.process.world_size or 0) > 1}
+        jobs = jobs_of(recording, selection, _MOST_ROWS_SUMMED, {})
         # The page of a running agent says by itself that its run goes on.
         is_news = run.is_unfinished and not (self._agent and run.is_being_recorded)
         listed = sorted({*runs[-_RUNS_LISTED:], run}, key=lambda run: run.number)
@@ -98,7 +98,7 @@ class StoredTimeline:
             trend=trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
             incidents=_most_telling(incidents_of(recording, selection)),
             dropped=dropped_in(recording, selection),
-            jobs=[as_told(members)] if members else [],
+            jobs=[compared.job for compared in jobs.values()],
         )
 
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded:
@@ -121,7 +121,7 @@ class StoredTimeline:
         recording, period, keys = self._recording(), asked.period(), asked.processes or ()
         self._store.between_files = give_way
         try:
-            summary = summary_of(recording, period, keys, 4 * MOST_EXACT_ROWS, bool(asked.flame))
+            summary = summary_of(recording, period, keys, _MOST_ROWS_SUMMED, bool(asked.flame))
         except _UnwantedError:
             return None
         finally:

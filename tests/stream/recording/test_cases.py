@@ -5,6 +5,7 @@ import shutil
 import kinestream
 import pytest
 from kinestream.sinks.websocket.timeline.selections import EXACT_ROWS, summary_of
+from kinestream.sources.store.store import Store
 from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
 from kinestream.stream.model.batch import Batch
@@ -16,6 +17,7 @@ from kinestream.stream.recording.selection import choose
 from kinestream.stream.recording.summarise import summarise
 from kinestream.stream.results.trend import step_figures
 from kinestream.tools.exporting import export
+from kinestream.tools.view.stored_timeline import StoredTimeline
 
 from tests.activities import MS, SECOND
 from tests.random_jobs import START, Plan, record, shipments_of
@@ -168,3 +170,13 @@ def test_memory_counts_all_steps_after_it_has_forgotten_single_ones(monkeypatch)
         memory.add(Batch(process, NO_ROWS, now, digest=digest), None)
     own = summarise(memory, choose(memory, Selection())).processes[process]
     assert (len(own.steps), step_figures(own.periods).count) == (0, 2000)
+
+
+def test_the_page_compares_ranks_that_each_had_an_agent_as_a_report_does(tmp_path):
+    shipments = shipments_of(Plan(slow_rank=1), seed=1)
+    for rank in (0, 1):
+        record(tmp_path, [own for own in shipments if own[0].process.rank == rank])
+    (shown,) = StoredTimeline(Store([tmp_path / "store"], pytest.fail)).history(None).jobs
+    (reported,) = kinestream.report(tmp_path)["jobs"]
+    assert [late.rank for late in shown.stragglers] == [1]
+    assert shown.waited_ns == [tuple(own) for own in reported["waited_ns"]]

@@ -34,6 +34,7 @@ def look_around(tab, page, start_ns, end_ns):
         tab.until(
             f"Math.abs({asked} - model.epoch.local('{from_ns}')) < 1e3 && model.summary.flame"
         )
+        tab.settle()  # the panels are filled in the next frame
         summary = tab.read("model.summary")
         for process in summary["processes"]:
             del process["key"]
