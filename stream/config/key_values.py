@@ -1,5 +1,6 @@
 """Reads Kineto's KEY=VALUE files."""
 
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -7,8 +8,7 @@ from typing import NamedTuple
 from ..model.errors import KinestreamError, describe
 
 MAX_BYTES = 1 << 20
-# Among all the encodings that there are, a short file would be misread.
-_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _QUOTED = re.compile(r"""(["'])(.*?)\1\s*(#.*)?|“(.*?)”\s*(?:#.*)?""")
 
 
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(path: Path) -> list[Entry]:
-    import chardet  # slow to import, and most runs have no such file
+    from charset_normalizer import from_bytes  # slow to import, and most runs have no such file
 
     try:
         with path.open("rb") as file:
@@ -34,11 +34,11 @@ def read_entries(path: Path) -> list[Entry]:
         raise ConfigError(f"cannot read {path}: {describe(error)}") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, so it is not a configuration file")
-    # A Ctrl-Z, with which DOS ends a file, would make it look binary.
-    found = chardet.detect(data.rstrip(b"\x1a"), max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)
-    if (encoding := found["encoding"]) is None:
+    # Judging how natural the text looks would misread a short file, so any that decodes will do.
+    found = from_bytes(data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS)
+    if (text := found.best()) is None:
         raise ConfigError(f"{path} is not text, so it is not a configuration file")
-    return parse_entries(data.decode(encoding, "replace"), str(path))
+    return parse_entries(str(text), str(path))
 
 
 def parse_entries(text: str, name: str) -> list[Entry]:

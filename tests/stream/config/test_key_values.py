@@ -105,6 +105,15 @@ def test_a_word_is_not_misread_however_short_or_long_its_file(tmp_path, encoding
         assert [entry.value for entry in read_entries(tmp_path / "a.conf")] == [word]
 
 
+@given(
+    value=st.text(st.characters(categories=["L", "N", "S"], exclude_characters="="), min_size=1),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_any_value_in_unicode_is_read_as_it_was_written(tmp_path, value, encoding):
+    (tmp_path / "a.conf").write_bytes(f"A={value}".encode(encoding))
+    assert [entry.value for entry in read_entries(tmp_path / "a.conf")] == [value]
+
+
 def test_an_empty_file_has_no_entries_and_a_binary_one_is_refused(tmp_path):
     (tmp_path / "a.conf").touch()
     assert read_entries(tmp_path / "a.conf") == []
