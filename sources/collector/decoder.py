@@ -11,7 +11,7 @@ from ...stream.link.correlator import Unwrapper
 from ...stream.model.batch import Shipment
 from ...stream.model.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
 from ...stream.model.losses import GPU_STOPPED, NO_END, UNCOUNTED, Loss
-from ...stream.model.metadata import decode_metadata, mark_unfinished
+from ...stream.model.metadata import ASYNC_RANGE, decode_metadata, join_metadata, mark_unfinished
 from ...stream.model.process import MAX_LANE_NAMES, Process
 from ...stream.model.rows import COLUMNS, FOREVER, LATEST_NS, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES, stretch_rows
@@ -255,9 +255,12 @@ class Decoder:
         if (is_op := kinds == Kind.CPU_OP.value).any():
             columns["sequence"] = np.where(is_op, values, -1)
             columns["origin_tid"] = np.where(is_op, origins, 0)
-        for name, flag in (("detached", frames.DETACHED), ("collective", frames.COLLECTIVE)):
-            if (flagged := records["flags"] & flag != 0).any():
-                columns[name] = flagged
+        if (is_collective := records["flags"] & frames.COLLECTIVE != 0).any():
+            columns["collective"] = is_collective
+        # In the metadata, so that it still holds when a trace file is linked again.
+        is_async = (records["flags"] & frames.DETACHED != 0) & (kinds == Kind.USER_ANNOTATION.value)
+        for at in is_async.nonzero()[0].tolist():
+            columns["metadata"][at] = join_metadata(columns["metadata"][at], ASYNC_RANGE)
         if linked.any():
             columns["id"] = np.where(linked, 0, ids)
             columns["correlation"] = np.where(linked, ids, -1)

@@ -6,6 +6,7 @@ from ..columns.intervals import groups, innermost_on_lane
 from ..columns.rings import Ring
 from ..columns.table import Array
 from ..model.kinds import Kind
+from ..model.metadata import ASYNC_RANGE
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.sampling import is_sampled
 from .autograd import works_for_another
@@ -110,4 +111,6 @@ class Annotations:
 
 
 def _encloses(rows: Rows) -> Array:
-    return np.asarray((rows["kind"] == Kind.USER_ANNOTATION.value) & ~rows["detached"])
+    encloses = np.asarray(rows["kind"] == Kind.USER_ANNOTATION.value)
+    encloses[encloses] = [ASYNC_RANGE not in members for members in rows["metadata"][encloses]]
+    return encloses

@@ -57,7 +57,7 @@ _OP_FIELDS = {
     **_fields(FieldType.STRING, "Op name", "Annotation"),
     **_fields(FieldType.SHAPES, "Input Dims", "Input Strides"),
     "Input type": FieldType.STRINGS,
-    "unfinished": FieldType.BOOL,
+    **_fields(FieldType.BOOL, "unfinished", "Async range"),
 }
 FRAMES_FIELD, RATE_FIELD = "Python stack", "Python stack rate"
 _STACK_FIELDS = {FRAMES_FIELD: FieldType.STRINGS, RATE_FIELD: FieldType.FLOAT}

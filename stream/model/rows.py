@@ -48,7 +48,6 @@ COLUMNS = {
     "event_fields": Column(object, b""),
     # What a source tells the correlator.
     "origin_tid": Column(np.int64, 0),  # of a backward op: the thread that it works for
-    "detached": Column(np.bool_, False),  # a range that encloses nothing on its thread
     "collective": Column(np.bool_, False),  # an op whose metadata its kernels get too
     "buffer": Column(np.int64, -1),  # the number of the CUPTI buffer that held a call
     "orphan": Column(np.bool_, False),  # GPU work whose launch is known never to come

@@ -3,8 +3,10 @@
 import gzip
 import json
 import re
+import shutil
 from collections import Counter
 
+import kinestream
 import pytest
 
 from tests.support import GPU_WORK, eventually, shared
@@ -165,6 +167,21 @@ def test_kernel_is_linked_while_its_op_and_annotation_are_still_open(simulate):
     assert (kernel.op, kernel.annotation) == ("long op", "epoch")
     viewer.wait_for(lambda: set(viewer.batches[-1].open_spans["name"]) == {"epoch", "long op"})
     job.succeeds()
+
+
+def test_an_async_range_is_no_annotation_in_the_store_or_in_the_trace_files(simulate, tmp_path):
+    job = simulate("""
+        started = sim.begin("async", kind=2, flags=2)
+        sim.launch("bare")
+        inner = sim.begin("inner", kind=2)
+        sim.launch("inside")
+        sim.end(inner), sim.end(started)
+    """).succeeds()
+    shutil.copytree(job.folder, files := tmp_path / "files", ignore=shutil.ignore_patterns("store"))
+    for path in (job.folder / "store", files):
+        rows = (row for batch in kinestream.read(path) for row in batch)
+        found = {row.name: row.annotation for row in rows if row.kind == kinestream.Kind.KERNEL}
+        assert found == {"bare": None, "inside": "inner"}
 
 
 def test_ops_that_end_out_of_order_or_elsewhere_leave_the_id_stack_right(simulate):
