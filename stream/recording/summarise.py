@@ -53,10 +53,8 @@ def summarise(
     if by_step:
         _count_steps(recording, selection, processes)
 
-    incidents, compared = (
-        incidents_of(recording, selection),
-        jobs_of(recording, selection, most_rows, sums.tables),
-    )
+    incidents = incidents_of(recording, selection)
+    compared = jobs_of(recording, selection, most_rows, sums.tables)
     if not any(policy_of(told.type).is_of_job for told in incidents):
         for process, incident in (untold for own in compared.values() for untold in own.untold):
             incidents.append(describe_incident(process, incident, len(incidents) + 1))
@@ -170,14 +168,12 @@ def _with_steps(
         recorded: ProcessSummary(periods=own.where(overlaps(own, selection.periods[recorded])))
         for recorded, own in recording.minutes(selection.periods).items()
     }
-    count, is_whole = (
-        sum(int(own.periods["steps"].sum()) for own in found.values()),
-        selection.is_whole,
-    )
+    count = sum(int(own.periods["steps"].sum()) for own in found.values())
+    is_whole = selection.is_whole
     if recording.keeps_all_names or count <= MOST_STEPS:
         for recorded, steps in steps_within(recording, selection).items():
             own, (from_ns, to_ns) = found[recorded], selection.periods[recorded]
-            counts = own.periods["steps"]
+            own.steps_left, counts = steps, own.periods["steps"]
             is_inner = (own.periods["start_ns"] >= from_ns) & (own.periods["end_ns"] <= to_ns)
             # Single steps are given up first. A minute can count steps from just before it.
             least = counts.sum() if is_whole else counts[is_inner][1:].sum()
@@ -205,10 +201,8 @@ def _count_steps(
                 minutes = minutes.where(is_later) if is_later.any() else minutes
                 period = int(minutes["start_ns"].min()), int(minutes["end_ns"].max())
                 digests = recording.digests({recorded: period})[recorded].digests
-                own.in_steps, own.counted_steps = (
-                    as_shown(digests.tables),
-                    int(minutes["steps"].sum()),
-                )
+                own.in_steps = as_shown(digests.tables)
+                own.counted_steps = int(minutes["steps"].sum())
 
 
 def incidents_of(recording: Recording, selection: ResolvedSelection) -> list[ReportedIncident]:

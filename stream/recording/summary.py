@@ -16,7 +16,8 @@ class ProcessSummary:
     """Of one process."""
 
     tables: Tables = field(default_factory=dict)  # as they are shown
-    steps: Steps = field(default_factory=Steps)  # none if they are too many to list
+    steps: Steps = field(default_factory=Steps)  # all of them, or none
+    steps_left: Steps = field(default_factory=Steps)  # to list, also if some are gone
     periods: Minutes = field(default_factory=Minutes)  # its steps, or else its minutes
     in_steps: Tables = field(default_factory=dict)  # what `counted_steps` whole steps launched
     counted_steps: int = 0

@@ -82,7 +82,7 @@ def report_of(summary: Summary, top: int) -> ReportDocument:
     numbers = {process: run.number for run in summary.runs for process in run.processes}
     processes = [
         ReportedProcess(
-            **asdict(describe_time(process, own, top)), run=numbers[process], steps=own.steps
+            **asdict(describe_time(process, own, top)), run=numbers[process], steps=own.steps_left
         )
         for process, own in summary.processes.items()
     ]

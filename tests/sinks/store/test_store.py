@@ -173,6 +173,7 @@ def test_damaged_file_is_skipped_by_name_and_period_and_a_newer_one_refused(tmp_
     report = json.loads(said.stdout)
     assert report["activities"] == job.made and report["dropped"][0]["reason"] == "damaged_file"
     assert report["processes"][0]["steps"][0]["start_ns"] > START + 600 * SECOND
+    assert report["processes"][0]["step_times"]["count"] > len(report["processes"][0]["steps"])
 
     newer = max((tmp_path / "store/minutes").iterdir())
     table = pq.read_table(newer)
