@@ -56,10 +56,8 @@ class _Seam:
         lately: Periods = {stored: (since_ns, FOREVER)}
         minutes = recording.minutes(lately)[stored]
         self.end_ns = int(minutes["end_ns"].max(initial=stored.end_ns))
-        rows, asked = (
-            read(recording, stored, lately[stored]),
-            (max(since_ns, stored.start_ns), self.end_ns),
-        )
+        rows = read(recording, stored, lately[stored])
+        asked = (max(since_ns, stored.start_ns), self.end_ns)
         has_all = recording.covered(stored, asked) == [asked]
         self._stored_until_ns = since_ns if has_all else self.end_ns
         self._fingerprints = _fingerprints(rows)

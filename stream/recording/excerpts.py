@@ -105,11 +105,9 @@ def _context_before(recording: Recording, recorded: RecordedProcess, period: Per
     )
     if not len(begun):
         return NO_ROWS
-    launched, ids, found = (
-        begun["correlation"],
-        np.append(begun["op_id"], begun["annotation_id"]),
-        [],
-    )
+    launched = begun["correlation"]
+    ids = np.append(begun["op_id"], begun["annotation_id"])
+    found = []
     for _, near in recording.activities({recorded: (int(launch_times(begun).min()), from_ns)}):
         is_launch = near.is_kind(CALLS) & np.isin(near["correlation"], launched[launched >= 0])
         is_op = near.is_kind(SPANS) & np.isin(near["id"], ids[ids != 0])
@@ -141,10 +139,8 @@ def excerpts_of(
                 "choose less, or export to a folder"
             )
         batches.append(batch)
-    joined, cuts = (
-        {own.process: own for own in coalesced(batches)},
-        cuts_for_files(recording, selection),
-    )
+    joined = {own.process: own for own in coalesced(batches)}
+    cuts = cuts_for_files(recording, selection)
     return [
         Excerpt(
             joined[own.process],

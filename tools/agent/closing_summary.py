@@ -90,11 +90,9 @@ class ClosingSummary:
 
     def lines(self, config: Config) -> Iterator[str]:
         figures, ledger = self._figures(self._headlines()), Ledger()
-        totals, headlines, at_least = (
-            figures.totals,
-            figures.headlines,
-            "at least " * self._follows_another,
-        )
+        totals = figures.totals
+        headlines = figures.headlines
+        at_least = "at least " * self._follows_another
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in totals.kinds.most_common(4))
         yield f"{at_least}{totals.activities:,} activities" + (f" ({kinds})" if kinds else "")
         if totals.gpu_work:

@@ -197,10 +197,8 @@ class Agent:
             publisher = partial(Publisher, config, ledger, observers, self.status.live)
             yield NamedSink("nats", lambda batches: publisher().sink(batches), restarts=True)
         if config.request.has_window:
-            place, group = (
-                Destination(config.capture_dir, self._space),
-                self._session.group_trace_id,
-            )
+            place = Destination(config.capture_dir, self._space)
+            group = self._session.group_trace_id
             capture = Capture(place, config.request, group, ledger, observers)
             yield NamedSink("capture", partial(scheduled_capture, capture, self.control))
         for name in config.sink:

@@ -174,10 +174,8 @@ class Soak:
         self._wait_for_files()
         agent, made, (arrived, lost) = self._agent, self._made, self._arrived_and_lost()
         check(f"made {made:,} = counted {arrived:,} + dropped {lost:,}", made == arrived + lost)
-        activities, dropped = (
-            agent.total("activities_total"),
-            agent.counts("dropped_total", "stage"),
-        )
+        activities = agent.total("activities_total")
+        dropped = agent.counts("dropped_total", "stage")
         delivered = agent.counts("delivered_activities_total", "stage")
         for stage, produced in agent.counts("produced_activities_total", "stage").items():
             claim = f"{stage}: {produced:,} = {delivered[stage]:,} delivered + {dropped[stage]:,}"

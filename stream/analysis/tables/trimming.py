@@ -30,10 +30,8 @@ class DigestSum:
 
     def compact(self) -> None:
         if not self._is_compact:
-            self._parts, self._is_compact = (
-                [trimmed(merge_tables(self._parts), self._most_names)],
-                True,
-            )
+            self._parts = [trimmed(merge_tables(self._parts), self._most_names)]
+            self._is_compact = True
 
     @property
     def tables(self) -> Tables:
