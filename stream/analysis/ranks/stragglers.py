@@ -18,7 +18,7 @@ from ..budget.step_coverage import MOST_COST
 from ..stacks.lines import by_line
 from ..tables.classify import COMMUNICATION, SYNCHRONISING
 from ..tables.view import as_shown, coverage_of
-from ..time.idle import UNOBSERVED, in_words
+from ..time.idle import STARTUP, UNOBSERVED, in_words
 from .collective_numbers import IN_GRAPH, MAX_GROUPS
 from .matching import ByOrder, BySequence, Match
 
@@ -34,6 +34,7 @@ _GROWTH = 1.1
 _USES_KEPT = 24
 _BILL_ERROR = 2  # what we cost a rank is under this many times its estimate
 _LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the ranks' stacks
+_NO_REASONS = COMMUNICATION, "collective:", f"{UNOBSERVED}:", f"{STARTUP}:"
 
 
 class Straggler(Struct):
@@ -340,7 +341,7 @@ class Job:
             key: time_ns / own.lately_ns
             - statistics.median(one.uses[key] / one.lately_ns for one in others)
             for key, time_ns in own.uses.most_common(_USES_KEPT)
-            if key not in (COMMUNICATION, "collective:", f"{UNOBSERVED}:")
+            if key not in _NO_REASONS
         }
         key = max(excess, key=excess.__getitem__, default="")
         if not key or excess[key] < LEAST_SHARE / 4:

@@ -76,7 +76,7 @@ def train(parallelise, steps):
 torch.cuda.set_device(RANK)
 dist.init_process_group("nccl", device_id=torch.device("cuda", RANK))
 # The GPU sets the pace, as in a healthy job, so a busy host makes no straggler.
-sim.set_kernel_time("gemm", 4_000_000)
+sim.set_kernel_time("gemm", 4_000_000 if "STRAGGLER" in os.environ else 12_000_000)
 folder = os.environ.get("KINETO")
 with torch.profiler.profile() if folder else contextlib.nullcontext() as profiler:
     train(globals()[sys.argv[1]], int(sys.argv[2]))

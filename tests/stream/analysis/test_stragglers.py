@@ -7,9 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
+from kinestream.stream.model.digest import Digest
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.losses import Loss
 from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.process import Process
+from kinestream.stream.model.tally import tally_of
 
 from tests.activities import MS, SECOND, Driver, annotation, kernel
 from tests.late_stacks import ITS_LINE, SLOW, LateStacks
@@ -68,6 +71,17 @@ def test_the_verdict_does_not_depend_on_the_clocks(offsets, numbered, slow, seed
     for one in skewed.job.stragglers:
         assert (one.inferred, one.instead) == (not numbered, "annotation prepare")
         assert one.share == pytest.approx(60 / 165, abs=0.08)
+
+
+def test_a_longer_start_up_is_not_what_a_straggler_does_instead():
+    cluster = Cluster()
+    cluster.run(40, slow=1)
+    started = tally_of({"python:": 30 * SECOND})
+    tables = {("startup", CPU): tally_of({"begun": 1}), ("idle", 0): started}
+    tables["startup_idle", 0] = started
+    cluster.job.add(cluster.drivers[1].process, Digest(cluster.now, cluster.now, tables))
+    assert cluster.run(20, slow=1) == [1]
+    assert cluster.job.stragglers[0].instead == "annotation prepare"
 
 
 def test_after_a_drop_there_is_no_verdict_until_the_ranks_are_in_step_again():
