@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...stream.analysis.incidents.policy import policy_of
 from ...stream.columns.intervals import innermost_on_lane
 from ...stream.columns.loops import group_rows
 from ...stream.columns.memo import Memo
@@ -73,13 +72,7 @@ class LoadedTrace:
         self.process.simulated = any(part.process.simulated for part in parts)
         self.losses = tuple(loss for part in parts for loss in part.losses)
         once_each = {said[:4]: said for part in parts for said in part.contents.incidents}
-        # What belongs to a whole job is found again from its collectives, if all of those are here.
-        kept = (
-            said
-            for said in once_each.values()
-            if self.process.cut or not policy_of(said.type).is_of_job
-        )
-        self.process.recorded = sorted(kept, key=lambda incident: incident.end_ns)
+        self.process.recorded = sorted(once_each.values(), key=lambda incident: incident.end_ns)
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
         self._records = Memo[tuple[int, int], tuple[object, ...]](
             lambda place: tuple(map(self._shared.__getitem__, spool.get(place))), limit=1 << 14

@@ -1,5 +1,6 @@
 """Finds trace files and reads them into recordings."""
 
+import bisect
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.digest import Cut
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.losses import PAUSED, UNCOUNTED, UNFINISHED_FILE, Loss
@@ -76,7 +78,9 @@ class Loader:
         filled = [parts for parts in by_process.values() if any(part.contents for part in parts)]
         if not filled:
             raise NothingToReplayError
-        return [LoadedTrace(parts, self.spool) for parts in filled]
+        traces = [LoadedTrace(parts, self.spool) for parts in filled]
+        _give_to_named_ranks(traces)
+        return traces
 
     def record(self, events: Iterable[Any], header: dict[str, Any]) -> LoadedTrace:
         """A recording of events that are in no file."""
@@ -217,3 +221,20 @@ def _files_under(top: Path) -> Iterator[Path]:
         inner[:] = [name for name in inner if name[0] != "." and name != left_out]
         wanted = (name for name in names if name[0] != "." and not name.endswith(".parquet"))
         yield from filter(Path.is_file, (Path(folder, name) for name in wanted))
+
+
+def _give_to_named_ranks(traces: list[LoadedTrace]) -> None:
+    """An incident of a whole job is in the file of whichever rank's batch brought it."""
+    ranks = [trace for trace in traces if not trace.process.helper]
+    for teller in (trace.process for trace in ranks):
+        for said in [said for said in teller.recorded if policy_of(said.type).is_of_job]:
+            named = [
+                trace
+                for trace in ranks
+                if (trace.process.job, trace.process.rank) == (teller.job, said.details.get("rank"))
+                and trace.first_ns <= said.end_ns
+            ]
+            if named:  # several, if that rank was restarted
+                teller.recorded.remove(said)
+                owner = max(named, key=lambda trace: trace.first_ns).process
+                bisect.insort(owner.recorded, said, key=lambda incident: incident.end_ns)

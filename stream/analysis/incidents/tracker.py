@@ -71,10 +71,8 @@ class IncidentTracker:
         if batch.final:
             self._forget(process)
         news = [(process, incident) for incident in found]
-        if job:
-            news += (
-                own for own in _stragglers(job, batch) if own[1].type not in process.retold_types
-            )
+        if job and digest:
+            news += _stragglers(job, digest.end_ns, batch.final)
         described = [self._describe(owner, incident, job) for owner, incident in news]
         self.incidents += described
         return described
@@ -140,11 +138,12 @@ class IncidentTracker:
                     yield process, detector.ratio
 
 
-def _stragglers(job: Job, batch: Batch) -> Iterator[tuple[Process, Incident]]:
-    at_ns = batch.clock_ns
-    for found in job.judge(at_once=batch.final):
-        named = next((peer for peer in job.living if peer.rank == found.rank), batch.process)
-        yield named, Incident("straggler", at_ns, at_ns, found.text, found.details)
+def _stragglers(job: Job, at_ns: int, at_once: bool) -> Iterator[tuple[Process, Incident]]:
+    """Those that are new, but for any whose files have what was said of it live."""
+    for late in job.judge(at_once):
+        named = job.ranks[late.rank].process
+        if "straggler" not in named.retold_types | {said.type for said in named.recorded}:
+            yield named, Incident("straggler", at_ns, at_ns, late.text, late.details)
 
 
 def _with_absentees(hang: Incident, process: Process, job: Job) -> Incident:

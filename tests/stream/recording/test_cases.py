@@ -104,6 +104,19 @@ def test_a_straggler_is_found_where_its_collectives_are_however_long_ago(straggl
     assert "exposed_communication" not in rules["early"] | rules["stall"]
 
 
+def test_trace_files_tell_a_straggler_as_it_was_told_live(straggling, tmp_path):
+    shutil.copytree(straggling.folder, tmp_path / "files", ignore=shutil.ignore_patterns("store"))
+    told = [
+        [
+            (incident["start_ns"], incident["pid"], incident["text"])
+            for incident in kinestream.report(folder)["incidents"]
+            if incident["type"] == "straggler"
+        ]
+        for folder in (straggling.folder, tmp_path / "files")
+    ]
+    assert told[0] == told[1] and [pid for _, pid, _ in told[0]] == [101]
+
+
 def test_the_store_has_the_waits_of_ranks_that_end_one_after_another(straggling, monkeypatch):
     (live,) = straggling.agent.status.answers.jobs.values()
     anew = kinestream.report(straggling.folder)["jobs"][0]

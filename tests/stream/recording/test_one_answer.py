@@ -124,7 +124,7 @@ def test_exact_sources_agree_exactly(job, tmp_path):
         expected = answers_in(of_memory(live, selection))
         assert expected["exact"]
         found = {name: answers_in(summary) for name, summary in sources.items()}
-        for name in ("trace files", "hub", "hub's store"):  # these tell one as they find it again
+        for name in ("hub", "hub's store"):  # it compares the ranks itself, as their batches come
             found[name]["stragglers told"] = expected["stragglers told"]
         assert_same(found, dict.fromkeys(sources, expected))
 
