@@ -133,6 +133,7 @@ class Analyser:
 
     def _start_over(self, last: Shipment, clock_ns: int) -> Digest:
         """Ends the time on the old clock."""
+        self.detectors.step_times.start_over()
         self.detectors.start_over()
         digest = self._digest(last, ends_time=True)
         self.accountant = self._new_accountant(has_startup=False)

@@ -55,11 +55,12 @@ class Stages:
             if self._planner and digest and not is_paused:
                 cost, step_end = self._analyser.meter.latest, self._linker.steps.end_name
                 self._planner.update(digest, shipment.steady_ns, cost, step_end, is_behind)
-            if self._process.origin.has_heartbeat:
+            if self._process.origin.has_heartbeat and not is_paused:
                 costs_more = self._control.current.shapes and not self._control.standing.shapes
                 self._analyser.accountant.estimator.step_coverage.note_settings(
                     shipment.clock_ns, self._analyser.collects_ops, costs_more
                 )
+            if self._process.origin.has_heartbeat:
                 self._control.stack_needs[self._process] = self._analyser.detectors.stack_needs
             if pauses := self._analyser.pauses:
                 batch = replace(batch, losses=(*batch.losses, *pauses))

@@ -51,7 +51,6 @@ class ProcessDetectors:
 
     def start_over(self) -> None:
         """During a pause, or after a change of the clock."""
-        self.step_times.start_over()
         for detector in self._detectors:
             detector.start_over()
 

@@ -10,7 +10,7 @@ from ...columns.intervals import covered_before, intersect
 from ...columns.table import Array
 from ...model.digest import STEPS, Cut, Step, Tables, merge_tables
 from ...model.extent import CPU
-from ...model.losses import periods_of
+from ...model.losses import PAUSED, periods_of
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ...model.tally import Tally, tally, tally_of
 from ..budget.step_coverage import StepCoverage
@@ -126,6 +126,7 @@ class StepAccounting:
         splits: dict[int, Array],
     ) -> None:
         lost, has_gpu = periods_of(window.losses), self._devices != [CPU]
+        pauses = periods_of([loss for loss in window.losses if loss.reason == PAUSED])
         totals = sum(splits.values(), np.zeros((len(edges) - 1, len(PARTS)), np.int64)).tolist()
         for at, (number, start_ns, end_ns) in enumerate(steps):
             done_ns, host_ns = edges[at + 1], end_ns - start_ns
@@ -135,12 +136,13 @@ class StepAccounting:
                 continue
             lost_ns = _time_in(lost, start_ns, done_ns)
             is_paced = has_gpu and 100 * abs(pace_ns - host_ns) > host_ns
+            was_paused = _time_in(pauses, start_ns, end_ns) > 0
             step = Step(
                 *(number, start_ns, end_ns),
                 split=dict(zip(PARTS, totals[at], strict=True)) if has_gpu and not lost_ns else {},
                 is_slow=False,
                 gpu_pace_ns=max(pace_ns, 0) if is_paced else 0,
-                op_coverage=self._coverage.of(start_ns, end_ns),
+                op_coverage=0.0 if was_paused else self._coverage.of(start_ns, end_ns),
             )
             usual_ns = self._usual_if_slow(step) if number else None
             if usual_ns is not None and 2 * lost_ns > step.time_ns:  # several, whose ends were lost

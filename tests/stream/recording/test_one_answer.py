@@ -21,7 +21,8 @@ from kinestream.tools.inputs import study
 
 from tests.random_jobs import START, Plan, record, relayed, shipments_of
 
-SEEDS = range(int(os.environ.get("ENGINE_SEEDS", 6)))
+# The last three have a step at the edge of a pause.
+SEEDS = sorted({*range(int(os.environ.get("ENGINE_SEEDS", 6))), 16, 43, 67})
 EXACT = {"activities", "links", "kernels", "classes", "annotations", "delays", "copies"}
 EXACT |= {"collectives", "bus", "spans", "split", "no_data"}
 
