@@ -11,6 +11,7 @@ from kinestream.sinks.nats.packer import Packer
 from kinestream.sources.nats.remote_processes import RemoteProcesses
 from kinestream.stream.config.settings import Config
 from kinestream.stream.config.values import Address
+from kinestream.stream.link.steps import MODEL_STEP_MARK
 from kinestream.stream.model.batch import Relayed, Shipment
 from kinestream.stream.model.kinds import GPU_WORK, SPANS, Kind
 from kinestream.stream.model.losses import Ledger, Loss
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
     drops: tuple = ()  # each from and to, in seconds
     pauses: tuple = ()
     budget_step: int | None = None  # from which one step in three is observed
+    serves: bool = False  # each step is a call of `generate`, after a lull
 
     @staticmethod
     def random(dice):
@@ -47,14 +49,16 @@ class Plan(NamedTuple):
                 for _ in range(dice.randrange(2))
             )
 
-        ranks = dice.choice([1, 2, 3])
+        ranks, steps = dice.choice([1, 2, 3]), dice.randrange(40, 70)
         return Plan(
-            *(ranks, dice.randrange(40, 70), dice.choice([0, 1, 1, 2])),
+            *(ranks, steps, dice.choice([0, 1, 1, 2])),
             slow_rank=dice.choice([None, ranks - 1]),
             stall_step=dice.choice([None, 9, 30]),
             drops=periods(3),
-            pauses=periods(8),
+            # The agent hears of a pause late, and a shorter one would be a loss that nobody told.
+            pauses=tuple((start, end) for start, end in periods(8) if end - start > 0.7),
             budget_step=dice.choice([None, 12]),
+            serves=steps % 3 == 0,
         )
 
 
@@ -102,6 +106,9 @@ class _Rank:
 
     def compute(self, number):
         plan, dice = self._plan, self._dice
+        if plan.serves:
+            self.python("server.py(9): wait_for_request", dice.choice([MS, 300 * MS]))
+        self._called, self.now = self.now, self.now + 3 * US * plan.serves
         loading = 4 * SECOND if number == plan.stall_step else 20 * MS
         start = self.python("data.py(21): read_shard", loading)
         if self.process.rank == plan.slow_rank:
@@ -135,7 +142,14 @@ class _Rank:
         if plan.gpus:
             self.add(Kind.CUDA_RUNTIME, "cudaDeviceSynchronize", start, correlation=next(self._ids))
         self.now = max(self.now, done)
-        self.annotation("Optimizer.step#SGD.step", self.python("train.py(40): update", 60 * MS))
+        start = self.python("train.py(40): update", 60 * MS)
+        if plan.serves:
+            self.annotation("generate", self._called + 2 * US)
+            self.now += US
+            said = encode_metadata({"step": number, "call_ns": self.now - self._called})
+            self.add(Kind.INSTANT, MODEL_STEP_MARK, self.now, metadata=said)
+        else:
+            self.annotation("Optimizer.step#SGD.step", start)
 
     def stream(self):
         return Rows.concat([*self.rows, stack_rows(self.pid, self.samples)])

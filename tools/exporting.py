@@ -19,7 +19,13 @@ from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError
 from ..stream.model.losses import Ledger, dropped_text
 from ..stream.model.rows import Period
-from ..stream.recording.excerpts import batches_of, cuts_for_files, excerpts_of
+from ..stream.recording.excerpts import (
+    batches_of,
+    cuts_for_files,
+    excerpts_of,
+    for_one_file,
+    noted_if_silent,
+)
 from ..stream.recording.recording import Recording, holds_all
 from ..stream.recording.runs import Run, unfinished_text
 from ..stream.recording.selection import ResolvedSelection, choose
@@ -43,11 +49,14 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
         recording = StoreRecording(store)
         chosen = choose(recording, selection)
         say(f"exporting {period_text(*chosen.period)}; times are in {zone_text(chosen.period[1])}")
+        is_whole = holds_all(recording, chosen.periods)
         if not any(recording.activities(chosen.periods)):
+            if is_whole:
+                raise KinestreamError("no activity was recorded at that time")
             raise KinestreamError(
                 f"no exact activities of that time are left; {_left(recording, chosen)}"
             )
-        if not holds_all(recording, chosen.periods):
+        if not is_whole:
             left = _left(recording, chosen, chosen.period)
             say(f"warning: some exact activities of that time are gone; {left}")
         for run in chosen.runs:
@@ -74,7 +83,7 @@ def _left(recording: Recording, chosen: ResolvedSelection, period: Period | None
 
 
 def _one_file(recording: Recording, chosen: ResolvedSelection) -> bytes:
-    parts = [part for part in excerpts_of(recording, chosen) if len(part.batch)]
+    parts = for_one_file(excerpts_of(recording, chosen))
     if len(parts) > MAX_PROCESSES:
         raise KinestreamError(
             f"one file holds at most {MAX_PROCESSES} processes; export to a folder"
@@ -104,6 +113,8 @@ def _write_run(
             windows.advance(own.period[0])
             written = set()
             for batch in batches_of(recording, own):
+                if batch.process not in written:
+                    batch = noted_if_silent(batch, cuts.get(batch.process.key))
                 if len(batch) or batch.process in written:
                     written.add(batch.process)
                     windows.write(batch)

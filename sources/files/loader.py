@@ -68,7 +68,7 @@ class Loader:
                 check_events(events := events + found.events)
                 try:
                     for key, part in self._parts(found):
-                        if len(part.contents) or part.contents.incidents:
+                        if len(part.contents) or part.contents.incidents or part.losses:
                             by_process.setdefault(key or object(), []).append(part)
                 except NotATraceError as error:
                     if is_named:

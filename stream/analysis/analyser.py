@@ -113,7 +113,9 @@ class Analyser:
         self.pauses, since_ns = (), self._paused_ns
         if since_ns != FOREVER and not is_paused and self._last_activity_ns != NO_TIME:
             until_ns = int(rows["start_ns"][rows["start_ns"] > since_ns].min(initial=now_ns))
-            self.pauses = (Loss("collection", PAUSED, UNCOUNTED, since_ns, until_ns),)
+            self.pauses = (
+                Loss("collection", PAUSED, UNCOUNTED, since_ns, max(until_ns, since_ns)),
+            )
             self._losses += self.pauses
         self._last_activity_ns = int(rows["end_ns"].max(initial=self._last_activity_ns))
         self._paused_ns = FOREVER

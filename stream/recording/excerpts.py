@@ -10,7 +10,7 @@ import numpy as np
 from ..model.batch import Batch, coalesced
 from ..model.digest import Cut
 from ..model.errors import KinestreamError
-from ..model.kinds import CALLS, GPU_WORK, SPANS, Kind
+from ..model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, SPANS, Kind
 from ..model.losses import UNCOUNTED, Loss
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
@@ -149,6 +149,30 @@ def excerpts_of(
         )
         for own, period in selection.periods.items()
     ]
+
+
+def for_one_file(parts: list[Excerpt]) -> list[Excerpt]:
+    """None if there is no activity at all."""
+    if not any(len(part.batch) for part in parts):
+        return []
+    noted = (part._replace(batch=noted_if_silent(part.batch, part.cut)) for part in parts)
+    return [part for part in noted if len(part.batch)]
+
+
+def noted_if_silent(batch: Batch, cut: Cut | None) -> Batch:
+    """A rank that did nothing in the stretch still belongs in its file, which needs an event."""
+    if len(batch) or not cut or batch.process.helper:
+        return batch
+    note = Rows.of(
+        kind=Kind.INSTANT,
+        category=[NOTE_CATEGORY],
+        name=["no activity in this stretch"],
+        start_ns=cut.period[1],
+        end_ns=cut.period[1],
+        pid=batch.process.pid,
+        tid=batch.process.pid,
+    )
+    return replace(batch, rows=note)
 
 
 def _missing(covered: list[Period], period: Period) -> list[Period]:

@@ -13,7 +13,7 @@ from ...sinks.websocket.view_requests import RequestError, whole_number
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import FOREVER, Period
-from ...stream.recording.excerpts import Excerpt, excerpts_of
+from ...stream.recording.excerpts import Excerpt, excerpts_of, for_one_file
 from ...stream.recording.recording import Recording
 from ...stream.recording.selection import between
 
@@ -35,7 +35,7 @@ def download_route(memory: Recording, past: PastReader | None, ids: TraceIds) ->
         async with downloading:
             parts = await _gather(memory, past, (from_ns, to_ns))
             missing_ns = max((part.missing_ns for part in parts), default=0)
-            parts = [part for part in parts if len(part.batch)]
+            parts = for_one_file(parts)
             if len(parts) > MAX_PROCESSES:
                 reason = (
                     f"one file holds at most {MAX_PROCESSES} processes; use `kinestream export`"

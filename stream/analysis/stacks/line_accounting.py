@@ -13,16 +13,16 @@ from ...model.stacks import traced_calls_in
 from ...model.tally import Tally, merge, tally_of
 from ..time.account import DeviceAccount
 from ..time.startup import Startup
+from ..time.step_queue import LULL
 from .lines import Attributed, Lines, StretchLines, by_line
 
 LONGEST_WAIT_NS = 30 * 10**9
 _MAX_STEPS, _MOST_LINES = 1 << 16, 512
-_NO_STEP = -1
 _NO_LINES = StretchLines(tally_of({}), tally_of({}), tally_of({}))
 
 
 class _EndedStep(NamedTuple):
-    number: int  # _NO_STEP for the time between two steps
+    number: int  # LULL for the time between two steps
     done_ns: int  # when the GPU had finished its work
     is_slow: bool
 
@@ -53,7 +53,7 @@ class LineAccounting:
             self._lines.add_gaps(account)
 
     def end_step(self, step: Step | None, done_ns: int) -> None:
-        number, is_slow = (step.number, step.is_slow) if step else (_NO_STEP, False)
+        number, is_slow = (step.number, step.is_slow) if step else (LULL, False)
         self._steps.append(_EndedStep(number, done_ns, is_slow))
 
     def settle(self, until_ns: int, main_tid: int, is_final: bool) -> Tables:

@@ -89,7 +89,7 @@ class Accountant:
         ]
         self.estimator.add(parts)
         self.lines.add(parts, open_spans, stacks_until_ns)
-        self.steps.add(*steps_among(sums.spans, sums.unfinished))
+        self.steps.add(*steps_among(sums.spans, sums.unfinished), self._losses)
         self._add_work(sums.work, sums.spans)
         return sums
 
@@ -127,7 +127,10 @@ class Accountant:
             # The end of a gap waits for the launch that ends it, which says whose fault it was.
             ends = work["end_ns"][has_begun & (work["device"] == device)]
             until_ns = min(until_ns, int(ends.max(initial=settled_ns - OPEN_GAP_NS)))
-        return until_ns
+        earliest_ns = until_ns if len(work) > MAX_ROWS else until_ns - LONGEST_WAIT_NS
+        return min(
+            until_ns, self.steps.waiting.hold_back(self._open_spans, self._losses, earliest_ns)
+        )
 
     def settle(self, until_ns: int, is_final: bool) -> tuple[Tables, Extent]:
         """Accounts for the time up to then. Returns the tables that are new."""
@@ -174,7 +177,7 @@ class Accountant:
             self.launches_on_idle += int(is_on_idle.sum())
 
     def _forget(self, until_ns: int) -> None:
-        self.done_ns = until_ns
+        self.done_ns = self.steps.waiting.accounted_ns = until_ns
         self._periods.forget(until_ns)
         self.estimator.forget(until_ns)
         is_over = self._work["end_ns"] <= until_ns

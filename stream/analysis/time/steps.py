@@ -1,7 +1,6 @@
 """Gives each step its time, once the GPU has done the work that the step launched."""
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from ...columns.intervals import covered_before, intersect
 from ...columns.table import Array
 from ...model.digest import STEPS, Cut, Step, Tables, merge_tables
 from ...model.extent import CPU
-from ...model.losses import PAUSED, periods_of
+from ...model.losses import PAUSED, Loss, periods_of
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ...model.tally import Tally, tally, tally_of
 from ..budget.step_coverage import StepCoverage
@@ -19,10 +18,8 @@ from ..tables.classify import Role
 from ..tables.trimming import DigestSum
 from .account import Account, Window
 from .split import PARTS
+from .step_queue import LULL, Queued, StepQueue
 
-MAX_STEPS = 1 << 18  # more than one digest can bring
-# The time between two steps that are this far apart, as a server's are, belongs to neither.
-_APART_NS, _NO_STEP = 5_000_000, -1
 _MOST_NAMES = 256
 
 
@@ -53,27 +50,17 @@ class StepAccounting:
         self.slow: list[SlowStep] = []
         self.done_ns = 0  # when the last one was finished
         self._usual_if_slow, self._coverage, self._lines = usual_if_slow, coverage, lines
-        self._waiting: deque[tuple[int, int, int]] = deque(maxlen=MAX_STEPS)
-        self._stepped_ns = cut.period[0] if cut else NO_TIME
-        self._whole_within = cut.period if cut and cut.whole_steps_only else (NO_TIME, FOREVER)
+        self.waiting = StepQueue(cut)
         self._are_given = bool(cut and cut.steps is not None)
         self._open, self._devices = _OpenStep(), [CPU]
         self._tables: list[Tables] = []
         for step in cut.steps or () if cut else ():
-            self._wait_for(step.number, step.start_ns, step.end_ns)
+            self.waiting.add(step.number, step.start_ns, step.end_ns)
 
-    def add(self, numbers: Array, steps: Rows) -> None:
+    def add(self, numbers: Array, steps: Rows, losses: Sequence[Loss] = ()) -> None:
         columns = numbers.tolist(), steps["start_ns"].tolist(), steps["end_ns"].tolist()
         for step in () if self._are_given else zip(*columns, strict=True):
-            self._wait_for(*step)
-
-    def _wait_for(self, number: int, start_ns: int, end_ns: int) -> None:
-        if start_ns < self._whole_within[0] or end_ns > self._whole_within[1]:
-            return
-        if NO_TIME < self._stepped_ns < start_ns - _APART_NS:
-            self._waiting.append((_NO_STEP, self._stepped_ns, start_ns))
-        self._waiting.append((number, start_ns, end_ns))
-        self._stepped_ns = end_ns
+            self.waiting.add(*step, losses)
 
     def take(self) -> Tables:
         tables, self._tables = merge_tables(self._tables), []
@@ -83,7 +70,7 @@ class StepAccounting:
         self._devices = list(window.devices) or self._devices
         done = self._done_times(window)
         edges = np.array([NO_TIME, *done, FOREVER])  # the last stretch is of the open step
-        steps = [self._waiting.popleft() for _ in done]
+        steps = [self.waiting.popleft() for _ in done]
         splits = {
             own.device: own.split.between(edges) for own in found.devices if own.device != CPU
         }
@@ -91,7 +78,7 @@ class StepAccounting:
             splits.setdefault(device, np.zeros((len(done) + 1, len(PARTS)), np.int64))[0] += earlier
         self._end_steps(window, found, steps, edges.tolist(), splits)
         # Step 0 holds the job's start-up.
-        if len(whole := np.flatnonzero([number > 0 for number, _, _ in steps])):
+        if len(whole := np.flatnonzero([step.number > 0 for step in steps])):
             counted = Tally([STEPS], np.array([[len(whole), 0]]))
             self._tables += [
                 {("step_causes", device): counted for device in self._devices},
@@ -106,9 +93,9 @@ class StepAccounting:
 
     def _done_times(self, window: Window) -> list[int]:
         """For each step that is over by the window's end, when the GPU completed its work."""
-        if not self._waiting:
+        if not self.waiting:
             return []
-        ends = np.array([end_ns for _, _, end_ns in self._waiting])
+        ends = np.array([step.end_ns for step in self.waiting])
         if len(work := window.work):
             order = work["launch_ns"].argsort(kind="stable")
             reach = np.append(NO_TIME, np.maximum.accumulate(work["end_ns"].take(order)))
@@ -121,25 +108,26 @@ class StepAccounting:
         self,
         window: Window,
         found: Account,
-        steps: list[tuple[int, int, int]],
+        steps: list[Queued],
         edges: list[int],
         splits: dict[int, Array],
     ) -> None:
         lost, has_gpu = periods_of(window.losses), self._devices != [CPU]
         pauses = periods_of([loss for loss in window.losses if loss.reason == PAUSED])
         totals = sum(splits.values(), np.zeros((len(edges) - 1, len(PARTS)), np.int64)).tolist()
-        for at, (number, start_ns, end_ns) in enumerate(steps):
+        for at, (number, start_ns, end_ns, is_whole) in enumerate(steps):
             done_ns, host_ns = edges[at + 1], end_ns - start_ns
             pace_ns, self.done_ns = done_ns - max(self.done_ns, start_ns), done_ns
-            if number == _NO_STEP:
+            if number == LULL:
                 self._lines.end_step(None, done_ns)
                 continue
             lost_ns = _time_in(lost, start_ns, done_ns)
             is_paced = has_gpu and 100 * abs(pace_ns - host_ns) > host_ns
+            is_split = has_gpu and is_whole and not lost_ns
             was_paused = _time_in(pauses, start_ns, end_ns) > 0
             step = Step(
                 *(number, start_ns, end_ns),
-                split=dict(zip(PARTS, totals[at], strict=True)) if has_gpu and not lost_ns else {},
+                split=dict(zip(PARTS, totals[at], strict=True)) if is_split else {},
                 is_slow=False,
                 gpu_pace_ns=max(pace_ns, 0) if is_paced else 0,
                 op_coverage=0.0 if was_paused else self._coverage.of(start_ns, end_ns),

@@ -143,6 +143,31 @@ def test_step_owns_the_work_that_it_launched_even_if_the_gpu_runs_behind():
     assert (second["busy"], second["idle"], second["exposed_communication"]) == (130, 20, 130)
 
 
+def serve(seconds, has_span=True):
+    """The last of four calls, each after a lull. Its GPU is busy for a tenth of the time."""
+    driver, at = Driver(), 0
+    for number in range(4):
+        start = at = at + SECOND
+        for _ in range(seconds * 4):
+            work = kernel("k", at + 10 * MS, at + 35 * MS)
+            at += 250 * MS
+            driver.ship(at, work, open_spans=[annotation("generate", start, at)] * has_span)
+        step = annotation(f"ProfilerStep#{number}", start, at), annotation("generate", start, at)
+        driver.ship(at + 1, *step)
+    driver.ship(at + 2 * SECOND, final=True)
+    return driver.total.steps[-1]
+
+
+@pytest.mark.parametrize("seconds", [1, 4, 25])
+def test_a_step_after_a_lull_has_all_its_time_however_long_it_is(seconds):
+    split = serve(seconds).split
+    assert (split["busy"], split["idle"]) == (seconds * 100 * MS, seconds * 900 * MS)
+
+
+def test_a_step_whose_start_was_taken_for_the_lull_has_no_split():
+    assert serve(4, has_span=False).split == {}
+
+
 def run_steps(durations_ms, **options):
     driver, at = Driver(**options), 0
     for number, duration in enumerate(durations_ms):

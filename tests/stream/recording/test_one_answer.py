@@ -12,6 +12,7 @@ from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.digest import merge_tables
+from kinestream.stream.model.errors import KinestreamError
 from kinestream.stream.recording.exact import read_in_order, tables_of
 from kinestream.stream.recording.selection import choose
 from kinestream.stream.recording.summarise import cuts_of, summarise
@@ -21,8 +22,8 @@ from kinestream.tools.inputs import study
 
 from tests.random_jobs import START, Plan, record, relayed, shipments_of
 
-# The last three have a step at the edge of a pause.
-SEEDS = sorted({*range(int(os.environ.get("ENGINE_SEEDS", 6))), 16, 43, 67})
+# The later ones have a silent rank, a job that ends while paused, or a step at a pause's edge.
+SEEDS = sorted({*range(int(os.environ.get("ENGINE_SEEDS", 6))), 33, 43, 110, 115})
 EXACT = {"activities", "links", "kernels", "classes", "annotations", "delays", "copies"}
 EXACT |= {"collectives", "bus", "spans", "split", "no_data"}
 
@@ -109,6 +110,10 @@ def test_exact_sources_agree_exactly(job, tmp_path):
     for at, (start_ns, end_ns) in enumerate(itertools.pairwise(edges)):
         selection = Selection(start=start_ns, end=end_ns)
         exported = tmp_path / f"exported{at}.json"
+        if not any(live.memory.activities(choose(live.memory, selection).periods)):
+            with pytest.raises(KinestreamError, match="no activity was recorded"):
+                export(Config(), [live.folder / "store"], selection, exported)
+            continue
         export(Config(), [live.folder / "store"], selection, exported)
         export(Config(), [live.folder / "store"], selection, tmp_path / f"folder{at}")
         sources = {
