@@ -1,6 +1,7 @@
 """The main job: an installed wheel profiles torchrun, on the CUDA build and the simulated GPU."""
 
 import json
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -131,7 +132,7 @@ def test_a_healthy_job_reaches_every_sink_whole_with_kinetos_links(
 
 
 def test_communication_stands_under_the_users_spans_and_a_straggler_is_named(
-    kinestream, cuda_build
+    kinestream, cuda_build, tmp_path
 ):
     env = {"LD_LIBRARY_PATH": cuda_build.driver, "STRAGGLER": 1, "PYTHONPATH": IMPORTABLE}
     job = kinestream("run", "--", *torchrun(cuda_build, "fsdp", 16), **env).succeeds()
@@ -143,3 +144,10 @@ def test_communication_stands_under_the_users_spans_and_a_straggler_is_named(
     for table in ("spans", "annotations"):
         names = [one["name"] for one in report[table]]
         assert "fwd" in names and set(names).isdisjoint(traces.names("library_range"))
+
+    shutil.copytree(job.folder, files := tmp_path / "files", ignore=shutil.ignore_patterns("store"))
+    stored, read = (api.report(path, steps="3-14", top=1000) for path in (job.folder, files))
+    assert stored["detail"] == read["detail"] == "exact"
+    for key in ("jobs", "kernels", "ops", "annotations", "activities"):
+        assert stored[key] == read[key], key
+    assert [late["rank"] for late in stored["jobs"][0]["stragglers"]] == [1]
