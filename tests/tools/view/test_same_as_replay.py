@@ -50,7 +50,7 @@ def look_around(tab, page, start_ns, end_ns):
     for index in range(1, 4):
         page.press("#search", "Enter")
         tab.shows("#found", f"{index} of 7")
-    tab.until("model.selection?.activity?.label === 'rare'")
+        tab.shows("#details", f"ProfilerStep#{100 * index - 50}")
     seen["op"] = tab.read("model.selection.op?.label")
     seen["details"] = page.inner_text("#details")
     return seen
