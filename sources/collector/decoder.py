@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...stream.columns.memo import Memo
+from ...stream.columns.memo import Memo, of_distinct
 from ...stream.columns.table import Array
 from ...stream.link.correlator import Unwrapper
 from ...stream.model.batch import Shipment
@@ -259,8 +259,10 @@ class Decoder:
             columns["collective"] = is_collective
         # In the metadata, so that it still holds when a trace file is linked again.
         is_async = (records["flags"] & frames.DETACHED != 0) & (kinds == Kind.USER_ANNOTATION.value)
-        for at in is_async.nonzero()[0].tolist():
-            columns["metadata"][at] = join_metadata(columns["metadata"][at], ASYNC_RANGE)
+        if is_async.any():
+            columns["metadata"][is_async] = of_distinct(
+                columns["metadata"][is_async], lambda own: join_metadata(own, ASYNC_RANGE), object
+            )
         if linked.any():
             columns["id"] = np.where(linked, 0, ids)
             columns["correlation"] = np.where(linked, ids, -1)

@@ -32,6 +32,14 @@ class Memo(dict[K, V]):
         return np.fromiter(map(self.__getitem__, keys.tolist()), dtype, len(keys))
 
 
+def of_distinct(
+    values: NDArray[Any], compute: Callable[[Any], Any], dtype: DTypeLike
+) -> NDArray[Any]:
+    """A result for each row, computed once for each object."""
+    distinct, index = factorize(values)
+    return np.fromiter(map(compute, distinct), dtype, len(distinct)).take(index)
+
+
 def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.uint32]]:
     """The objects of a column, and for each row the index of its own. Two may be equal."""
     # Equal texts are nearly always one object, so their addresses can stand for them.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..columns.intervals import groups, innermost_on_lane
+from ..columns.memo import of_distinct
 from ..columns.rings import Ring
 from ..columns.table import Array
 from ..model.kinds import Kind
@@ -112,5 +113,9 @@ class Annotations:
 
 def _encloses(rows: Rows) -> Array:
     encloses = np.asarray(rows["kind"] == Kind.USER_ANNOTATION.value)
-    encloses[encloses] = [ASYNC_RANGE not in members for members in rows["metadata"][encloses]]
+    if encloses.any():
+        metadata = rows["metadata"][encloses]
+        encloses[encloses] = of_distinct(
+            metadata, lambda members: ASYNC_RANGE not in members, np.bool_
+        )
     return encloses

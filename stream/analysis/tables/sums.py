@@ -1,12 +1,11 @@
 """The tables that are plain sums over activities, in whatever order those arrive."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...columns.intervals import groups
-from ...columns.memo import factorize
+from ...columns.memo import factorize, of_distinct
 from ...columns.table import Array
 from ...model.digest import Tables
 from ...model.extent import CPU
@@ -55,17 +54,12 @@ def sum_activities(parts: list[Rows]) -> Sums:
     found = _sum_work(parts)
     if not len(spans := gather(parts, _ANNOTATIONS, *_TIMES, "id", "metadata")):
         return found
-    is_unfinished = _of_distinct(spans["metadata"], lambda one: UNFINISHED in one)
-    is_step = _of_distinct(spans["name"], lambda one: span_role[one] == Role.STEP.value)
+    is_unfinished = of_distinct(spans["metadata"], lambda members: UNFINISHED in members, np.bool_)
+    is_step = of_distinct(spans["name"], lambda name: span_role[name] == Role.STEP.value, np.bool_)
     if len(ended := spans.where(~is_unfinished & ~is_step)):
         durations = ended["end_ns"] - ended["start_ns"]
         found.tables["spans", CPU] = latencies(ended["name"], ended["start_ns"], durations)
     return found._replace(annotations=ended, unfinished=spans.where(is_unfinished))
-
-
-def _of_distinct(column: Array, test: Callable[[Any], bool]) -> Array:
-    distinct, index = factorize(column)
-    return np.fromiter(map(test, distinct), np.bool_, len(distinct)).take(index)
 
 
 def _sum_work(parts: list[Rows]) -> Sums:
