@@ -1,5 +1,6 @@
 """The command line: it finds the command, and turns each failure into a line and a status."""
 
+import atexit
 import io
 import os
 import pkgutil
@@ -12,6 +13,7 @@ import click
 from ..stream.config.settings import ONE_BLAS_THREAD
 from ..stream.model.errors import KinestreamError, describe
 from ..stream.model.redaction import redact
+from ..stream.runtime.arrow_threads import skip_teardown_if_at_work
 from ..stream.runtime.observers import say
 from . import commands
 from .own_arguments import hide_secrets_from_ps
@@ -53,8 +55,10 @@ def main() -> None:
     os.close(spare)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks is still shown
         sys.stdout.reconfigure(errors="backslashreplace")
+    status = 1
+    atexit.register(lambda: skip_teardown_if_at_work(status))  # first, so that it runs last
     try:
-        status = kinestream.main(prog_name="kinestream", standalone_mode=False)
+        status = kinestream.main(prog_name="kinestream", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         status = 2

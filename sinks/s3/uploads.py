@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import trio
 
 from ...stream.model.errors import describe
+from ...stream.runtime.arrow_threads import on_arrow_thread
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.status import UploadCounts
 from ...stream.wire.store.bucket import open_s3, s3_reason
@@ -75,9 +76,7 @@ class Uploads:
     async def _round(self, is_last: bool) -> bool:
         """Returns False in an outage."""
         try:
-            await trio.to_thread.run_sync(
-                self._send_all, is_last, abandon_on_cancel=True, limiter=self._thread
-            )
+            await on_arrow_thread(self._send_all, is_last, limiter=self._thread)
         except (OSError, ValueError) as error:
             self._counts.failures += 1
             self._s3 = None  # the look-up of its region may have failed too

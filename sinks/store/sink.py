@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from ...stream.model.batch import Batch
+from ...stream.runtime.arrow_threads import on_arrow_thread
 from ...stream.runtime.fanout import Outlet, gather
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.status import Status
@@ -52,17 +53,17 @@ class StoreSink:
                 period_s = COMMIT_SECONDS if writer.has_news else _IDLE_COMMIT_SECONDS
                 if trio.current_time() >= committed_at + period_s:
                     committed_at = trio.current_time()
-                    await trio.to_thread.run_sync(writer.commit, abandon_on_cancel=True)
+                    await on_arrow_thread(writer.commit)
             if not writer or not writer.has_news:
                 self._safe_batches = self._digested.passed_on
         await self._take(self._digested.rest())
         if self._writer:
             is_last = True
-            await trio.to_thread.run_sync(self._writer.commit, is_last, abandon_on_cancel=True)
+            await on_arrow_thread(self._writer.commit, is_last)
 
     async def _take(self, batches: list[Batch]) -> None:
         if batches:
-            await trio.to_thread.run_sync(self._add, batches, abandon_on_cancel=True)
+            await on_arrow_thread(self._add, batches)
 
     def _add(self, batches: list[Batch]) -> None:
         if self._writer is None:

@@ -13,6 +13,7 @@ from ...stream.model.process import Process
 from ...stream.model.rows import Period
 from ...stream.recording.excerpts import Excerpt
 from ...stream.results.encoding import encode
+from ...stream.runtime.arrow_threads import on_arrow_thread
 from .messages import Detail, HistoryMessage, RefusedMessage, ShownProcess, SummaryMessage
 from .timeline.timeline import Timeline
 from .timeline.track import Track
@@ -56,7 +57,7 @@ class PastReader:
             self._past().meet(living)
             return question(self._past())
 
-        return await trio.to_thread.run_sync(answer, abandon_on_cancel=True, limiter=self._thread)
+        return await on_arrow_thread(answer, limiter=self._thread)
 
     async def excerpts(self, period: Period, whole: set[int]) -> list[Excerpt]:
         return await self.ask(lambda past: past.excerpts(period, whole))
