@@ -12,8 +12,9 @@ from ..model.digest import Digest, Standing, Tables
 from ..model.incident import Incident
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
+from ..model.rows import Period
 from ..wire.store.summaries import calls_from, steps_from
-from ..wire.store.tables import Collectives, Minutes
+from ..wire.store.tables import Collectives, Minutes, Steps
 from .recording import Periods, Recording, holds_all
 from .runs import Run
 from .selection import ResolvedSelection, overlaps, steps_within
@@ -63,9 +64,11 @@ def compare_ranks(
     are_kept = min(counts) >= least // 2 and (any(counts) or holds_all(recording, ranks))
     if told.matched and (not are_kept or sum(counts) > most):
         return Compared(told, [])
-    job = _matched_anew(recording, ranks, calls, {})
+    latest = {own: _latest(minutes[own], ranks[own], MOST_CALLS // len(ranks)) for own in ranks}
+    steps = steps_within(recording, ResolvedSelection(latest, []))
+    job = _matched_anew(ranks, steps, calls, {})
     if job.stragglers:  # only now are the tables worth reading, for what it does instead
-        job = _matched_anew(recording, ranks, calls, tables_of(ranks))
+        job = _matched_anew(ranks, steps, calls, tables_of(ranks))
     by_rank, at_ns = {own.process.rank: own.process for own in ranks}, around[1]
     untold = [
         (by_rank[late.rank], Incident("straggler", at_ns, at_ns, late.text, late.details))
@@ -78,13 +81,19 @@ def _inside(minutes: Minutes, from_ns: int, to_ns: int) -> Minutes:
     return minutes.where((minutes["start_ns"] >= from_ns) & (minutes["end_ns"] <= to_ns))
 
 
+def _latest(minutes: Minutes, period: Period, most_steps: int) -> Period:
+    """The end of the period, in whole minutes. A week has too many steps to read."""
+    steps_after = minutes["steps"].sum() - minutes["steps"].cumsum()
+    return int(minutes["end_ns"][steps_after >= most_steps].max(initial=period[0])), period[1]
+
+
 def _matched_anew(
-    recording: Recording,
     ranks: Periods,
+    steps: dict[RecordedProcess, Steps],
     calls: dict[RecordedProcess, Collectives],
     tables: dict[RecordedProcess, Tables],
 ) -> JobSummary:
-    job, steps = Job(MOST_CALLS), steps_within(recording, ResolvedSelection(dict(ranks), []))
+    job = Job(MOST_CALLS)
     for recorded, period in ranks.items():
         own = steps[recorded]
         sample = own.take(np.arange(0, len(own), len(own) // _STEPS_SAMPLED + 1))

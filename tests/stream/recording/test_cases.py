@@ -5,6 +5,7 @@ import shutil
 import kinestream
 import pytest
 from kinestream.sinks.websocket.timeline.selections import EXACT_ROWS, summary_of
+from kinestream.sources.store.recording import StoreRecording
 from kinestream.sources.store.store import Store
 from kinestream.stream.config.selection import Selection
 from kinestream.stream.config.settings import Config
@@ -12,15 +13,17 @@ from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import Digest, Step
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import NO_ROWS
+from kinestream.stream.recording import jobs
 from kinestream.stream.recording.memory import MemoryRecording
 from kinestream.stream.recording.selection import choose
-from kinestream.stream.recording.summarise import summarise
+from kinestream.stream.recording.summarise import jobs_of, summarise
 from kinestream.stream.results.trend import step_figures
 from kinestream.tools.exporting import export
 from kinestream.tools.view.stored_timeline import StoredTimeline
 
 from tests.activities import MS, SECOND
 from tests.random_jobs import START, Plan, record, shipments_of
+from tests.stores import Job
 from tests.support import shared
 from tests.traces import Trace
 
@@ -193,3 +196,18 @@ def test_the_page_compares_ranks_that_each_had_an_agent_as_a_report_does(tmp_pat
     (reported,) = kinestream.report(tmp_path)["jobs"]
     assert [late.rank for late in shown.stragglers] == [1]
     assert shown.waited_ns == [tuple(own) for own in reported["waited_ns"]]
+
+
+def test_comparing_the_ranks_of_a_long_run_reads_only_its_latest_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "MOST_CALLS", 2 * 100)
+    for rank in range(2):
+        job = Job(tmp_path, pid=rank + 1, rank=rank, world_size=2, job="j")
+        for part in range(10):
+            job.steps(30, load_ms=910, kernels=1, final=part == 9)
+    recording, read = StoreRecording(Store([tmp_path / "store"], print)), []
+    steps = recording.steps
+    recording.steps = lambda periods: read.append(steps(periods)) or read[-1]
+    (compared,) = jobs_of(recording, choose(recording, Selection()), 0, {}).values()
+    assert compared.job.ranks == 2
+    for own in read[0].values():
+        assert own["number"][-1] == 300 and 100 <= len(own) <= 100 + 61  # in whole minutes
