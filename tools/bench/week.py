@@ -53,9 +53,10 @@ def _first_paint_s(page: Any, folder: Path) -> float:
 
 def _check_what_is_kept(week: Path) -> None:
     slow_ns = WEEK.slow_from_ns
-    incidents = report(week, start=slow_ns - HOUR // 2, end=slow_ns + HOUR // 2)["incidents"]
-    causes = [found["details"]["cause"] for found in incidents if found["type"] == "slowdown_ended"]
-    check(f"the slowdown is named in its hour: {causes}", causes == ["data_loading"])
+    hour = f"--from={slow_ns - HOUR // 2}", f"--to={slow_ns + HOUR // 2}"
+    text = subprocess.check_output([*KINESTREAM, "report", week, *hour], text=True)
+    named = re.findall("a slowdown lasted .* in data loading", text)
+    check(f"the slowdown is named once in its hour: {named}", len(named) == 1)
     check("its exact activities are kept", any(read(week, start=slow_ns, end=slow_ns + SECOND)))
     steps = report(week, start=START_NS, end=START_NS + HOUR)["processes"][0]["steps"]
     check("the first step is kept", steps[0]["number"] == 1)
