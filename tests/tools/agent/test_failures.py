@@ -7,6 +7,7 @@ import sys
 import time
 
 from kinestream import read
+from kinestream.tools.agent.frozen import has_exited
 
 from tests.support import JOBS, Traces, children_of, eventually
 
@@ -117,9 +118,11 @@ def test_agent_that_dies_as_the_job_ends_is_replaced_to_sum_up(run):
     job = run(MARKING)
     eventually(lambda: job.metric("activities_total"))
     os.kill(agent_pid := job.agent_pid, signal.SIGSTOP)
+    job.process.send_signal(signal.SIGSTOP)  # or `run` wakes the agent, which may end in time
     job.process.stdin.close()
-    eventually(lambda: len(children_of(job.process.pid)) < 3)
+    eventually(lambda: any(map(has_exited, children_of(job.process.pid))))
     os.kill(agent_pid, signal.SIGKILL)
+    job.process.send_signal(signal.SIGCONT)
     assert "an unknown number (agent died" in job.succeeds().stderr
     assert not list(job.folder.rglob("*.part")) and "died" in job.traces().dropped()
 
