@@ -67,7 +67,13 @@ def week_cost() -> None:
         printed = subprocess.check_output([sys.executable, "-m", f"{__package__}.long_run", folder])
         hourly_mb = list(map(float, printed.split()))
         last_mb, peer = max(hourly_mb[-24:]), ("on the second", max(hourly_mb[24:48]))
-        show("the writer's memory on the last day", last_mb, "MB", peer, at_most=1.1 * peer[1])
+        show(
+            "pipeline and writer: memory on the last day",
+            last_mb,
+            "MB",
+            peer,
+            at_most=1.1 * peer[1],
+        )
         week, day = Path(folder, "week"), Path(folder, "day")
         _size(week)
         _reports(week)
