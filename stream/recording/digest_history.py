@@ -18,6 +18,9 @@ class _Series(list[DigestSum]):
             self.append(newest := DigestSum(_NAMES_OF_NEW))
             newest.add(tables, start_ns, end_ns)
             newest.compact()
+        self.shrink(most)
+
+    def shrink(self, most: int) -> None:
         while len(self) > most:
             at = min(range(len(self) - _JOINED_AT_ONCE + 1), key=self._length_for_age)
             self[at : at + _JOINED_AT_ONCE] = [_sum(self[at : at + _JOINED_AT_ONCE], _NAMES_OF_OLD)]
@@ -52,6 +55,11 @@ class DigestHistory:
         self._total.add(digest.tables, digest.start_ns, digest.end_ns)
         self._times.add(times, digest.start_ns, digest.end_ns, most_periods)
         self._lines.add(lines, since_ns, digest.end_ns, most_periods)
+
+    def shrink(self, most_periods: int) -> None:
+        self._total.compact()
+        self._times.shrink(most_periods)
+        self._lines.shrink(most_periods)
 
     def between(self, period: Period | None) -> Summed:
         """With no period, all."""

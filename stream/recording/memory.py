@@ -122,6 +122,8 @@ class MemoryRecording:
         """`kept` has its activities, for as long as something else keeps it alive."""
         process, is_bounded = batch.process, not self.keeps_all_names
         if process not in self._held:
+            if is_bounded:
+                self._shrink_ended()
             self._held[process] = _Held(process, _NAMES if is_bounded else _ALL_NAMES)
         held = self._held[process]
         held.recorded.follow(batch)
@@ -165,6 +167,14 @@ class MemoryRecording:
             start_ns = max(digest.start_ns, held.recorded.start_ns)
             held.minute = before = Minute(start_ns, before.standing if before else Standing())
         before.add(digest)
+
+    def _shrink_ended(self) -> None:
+        """Together they get the room of one process, or each new one would add to the memory."""
+        ended = [held for held in self._held.values() if held.recorded.has_ended]
+        for held in ended:
+            held.digests.shrink(max(_MOST_PERIODS // len(ended), _FEWEST_PERIODS))
+            for latest in (held.steps, held.calls):
+                latest.add([], max(_ROWS // len(ended), _FEWEST_ROWS))
 
     def _forget_ended(self) -> None:
         """Helpers come and go, and are forgotten first."""

@@ -1,6 +1,8 @@
 """Stretches on which two ways of asking once disagreed."""
 
+import gc
 import shutil
+import tracemalloc
 
 import kinestream
 import pytest
@@ -21,7 +23,7 @@ from kinestream.stream.results.trend import step_figures
 from kinestream.tools.exporting import export
 from kinestream.tools.view.stored_timeline import StoredTimeline
 
-from tests.activities import MS, SECOND
+from tests.activities import MS, SECOND, Driver, kernel
 from tests.random_jobs import START, Plan, record, shipments_of
 from tests.stores import Job
 from tests.support import shared
@@ -211,3 +213,25 @@ def test_comparing_the_ranks_of_a_long_run_reads_only_its_latest_steps(tmp_path,
     assert compared.job.ranks == 2
     for own in read[0].values():
         assert own["number"][-1] == 300 and 100 <= len(own) <= 100 + 61  # in whole minutes
+
+
+def test_jobs_that_come_and_go_keep_their_totals_and_little_memory():
+    def run_job(number):
+        driver = Driver(Process(number, started_ns=at(100 * number)))
+        for second in range(100 * number, 100 * number + 60):
+            starts = [at(second) + n * MS for n in range(100)]
+            work = kernel([f"k{n}" for n in range(100)], starts, [start + 9 for start in starts])
+            memory.add(driver.ship(at(second + 1), work, final=second % 100 == 59), None)
+
+    memory, sizes = MemoryRecording(), []
+    tracemalloc.start()
+    try:
+        for number in range(8):
+            run_job(number)
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert sizes[7] - sizes[3] < sizes[2] - sizes[1]  # four more take less than one did
+    summary = summarise(memory, choose(memory, Selection(run="1")))
+    assert summary.activities == 6000
