@@ -24,6 +24,7 @@ class Agent:
         self._command, self._variables = command, variables
 
     def start(self) -> None:
+        self._cpu_s: dict[int, float] = {}
         self.process = process = subprocess.Popen(
             self._command, stderr=subprocess.PIPE, text=True, env=self._variables
         )
@@ -66,11 +67,34 @@ class Agent:
                 return
 
     def cpu_seconds(self) -> float:
-        return time.clock_gettime(~self.process.pid << 3 | 2)  # as clock_getcpuclockid makes it
+        """With its workers', also after they have ended."""
+        for pid in self._pids():
+            with contextlib.suppress(OSError):
+                self._cpu_s[pid] = time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid does
+        return sum(self._cpu_s.values())
 
-    def status(self, key: str) -> int:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition(f"\n{key}:")[2].split()[0])
+    def _pids(self) -> list[int]:
+        """Its own and its workers'."""
+        pids = [self.process.pid]
+        for children in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
+            with contextlib.suppress(OSError):
+                for pid in children.read_text().split():
+                    if b"worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                        pids.append(int(pid))
+        return pids
+
+    @property
+    def workers(self) -> int:
+        return len(self._pids()) - 1
+
+    def status(self, key: str, file: str = "status") -> int:
+        """Summed with its workers'."""
+        total = 0
+        for pid in self._pids():
+            with contextlib.suppress(OSError, IndexError):  # it has just ended
+                text = Path(f"/proc/{pid}/{file}").read_text()
+                total += int(text.partition(f"\n{key}:")[2].split()[0])
+        return total
 
     def megabytes(self, key: str = "VmHWM") -> float:
         return self.status(key) * 1024 / 1e6
@@ -105,14 +129,15 @@ def served(
     one_core: bool = False,
     environment: dict[str, str] | None = None,
     budget: float | str | None = "none",
+    command: list[str] = KINESTREAM,
 ) -> Iterator[Agent]:
     """It records every op, unless `budget` says otherwise. With None it has its default."""
     pinning = ["taskset", "-c", max(os.sched_getaffinity(0))] if one_core else []
     options += (f"--budget={budget}",) if budget else ()
     with tempfile.TemporaryDirectory() as folder:
         places = "--socket", f"{folder}/socket", "--trace-dir", folder, "--listen", "127.0.0.1:0"
-        command = [*pinning, *KINESTREAM, "serve", *places, *options]
-        agent = Agent(list(map(str, command)), os.environ | (environment or {}), Path(folder))
+        words = [*pinning, *command, "serve", *places, *options]
+        agent = Agent(list(map(str, words)), os.environ | (environment or {}), Path(folder))
         agent.start()
         try:
             yield agent

@@ -120,7 +120,7 @@ class Load:
         per_second = made * 1e9 / (time.monotonic_ns() - began_ns)
         return Made(made, per_second, self._collector_ns() - before_ns)
 
-    def launch(self, seconds: int, as_graphs: bool) -> Made:
+    def launch(self, seconds: int, as_graphs: bool, rate: int = _LAUNCH_RATE) -> Made:
         """Counts kernels. The eager ones have no op, which is the least that one can cost."""
         while len(self._graphs) < GRAPHS:
             self._gpu.standin_begin_capture(7)
@@ -128,14 +128,16 @@ class Load:
                 with self._op(b"op of " + name):
                     self._gpu.standin_launch(name, 7, 1000)
             self._graphs.append(c_void_p(self._gpu.standin_end_capture(7)))
-        turns, began_s = seconds * _LAUNCH_RATE // NODES, time.monotonic()
+        turns, began_s = seconds * rate // NODES, time.monotonic()
         for turn in range(turns):
             if as_graphs:
                 self._gpu.standin_replay(self._graphs[turn % GRAPHS], 7)
             else:
                 for name in _NODE_NAMES:
                     self._gpu.standin_launch(name, 7, 1000)
-            time.sleep(max(began_s + (turn + 1) * NODES / _LAUNCH_RATE - time.monotonic(), 0))
+            time.sleep(max(began_s + (turn + 1) * NODES / rate - time.monotonic(), 0))
+        self._gpu.standin_wait()
+        self._collector.ks_flush()
         return Made(turns * NODES)
 
     def run_model(self, steps: int, kernel_ns: int, host_ns: int) -> None:

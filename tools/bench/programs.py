@@ -9,7 +9,8 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from subprocess import DEVNULL, PIPE, Popen
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, check_call
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,6 +20,7 @@ from .load import Made
 KINESTREAM = [sys.executable, "-m", "kinestream"]
 TORCH_JOB = [sys.executable, "-m", f"{__package__}.jobs"]
 LOAD = [sys.executable, "-m", f"{__package__}.load"]
+RELEASE = "89d9484"  # the commit that the agent's own cost is compared with
 
 
 class Job:
@@ -85,6 +87,15 @@ def usage_of(*command: object) -> Usage:
     if process.returncode:
         raise RuntimeError(f"{process.args!r} failed")
     return Usage(used.ru_utime + used.ru_stime, time.monotonic() - began, used.ru_maxrss / 1000)
+
+
+def release() -> list[str]:
+    """The `kinestream` command of RELEASE, built from this repository, with its own libraries."""
+    root = Path(__file__).parents[2]
+    if not (command := root / "build" / RELEASE / "bin/kinestream").exists():
+        check_call([sys.executable, "-m", "venv", command.parents[1]])
+        check_call([command.with_name("pip"), "install", "-q", f"git+file://{root}@{RELEASE}"])
+    return [str(command)]
 
 
 @contextlib.contextmanager
