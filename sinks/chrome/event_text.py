@@ -8,7 +8,7 @@ from msgspec.json import Encoder
 
 from ...stream.columns.loops import Closing, Numbers, Piece, Texts, join_pieces
 from ...stream.columns.memo import Memo, factorize
-from ...stream.columns.table import Array
+from ...stream.columns.table import Array, Held
 from ...stream.model.activity import external_ids
 from ...stream.model.kinds import GPU_WORK, POINTS, Kind
 from ...stream.model.metadata import encode_metadata
@@ -39,7 +39,7 @@ def one_event(**members: Any) -> bytes:
     return b",\n{%b}" % encode_metadata(members)
 
 
-def _texts(column: Array, spell: Mapping[str, bytes] | None, at: Array | None = None) -> Texts:
+def _texts(column: Held, spell: Mapping[str, bytes] | None, at: Array | None = None) -> Texts:
     """With `at`, only those rows have any."""
     choices, index = factorize(column if at is None else column.take(at))
     choices = choices if spell is None else list(map(spell.__getitem__, choices))
@@ -53,9 +53,9 @@ def _texts(column: Array, spell: Mapping[str, bytes] | None, at: Array | None = 
 def render(rows: Rows, lanes: Texts, base_ns: int) -> Iterator[memoryview]:
     """`lanes` has each row's `lane_piece`."""
     kinds, starts, is_point = rows["kind"], rows["start_ns"], rows.is_kind(POINTS)
-    pieces: list[Piece] = [_texts(rows["name"], _names), lanes, Texts(_OPENINGS, kinds)]
+    pieces: list[Piece] = [_texts(rows.held("name"), _names), lanes, Texts(_OPENINGS, kinds)]
     if len(generic := rows.is_kind(_GENERIC).nonzero()[0]):
-        pieces.append(_texts(rows["category"], _categories, generic))
+        pieces.append(_texts(rows.held("category"), _categories, generic))
     if "event_fields" in rows.columns or is_point.any():
         fields = rows["event_fields"].copy()
         for kind, phase in _PHASES.items():
@@ -85,8 +85,11 @@ def render(rows: Rows, lanes: Texts, base_ns: int) -> Iterator[memoryview]:
     if len(work := rows.is_kind(GPU_WORK).nonzero()[0]):
         # By name too, since the op itself may be in the previous file.
         work = work[np.any([piece.values.take(work) >= 0 for piece in numbers], axis=0)]
-        pieces += [_texts(rows["op"], _ops, work), _texts(rows["annotation"], _annotations, work)]
-    return join_pieces(len(rows), [*pieces, _texts(rows["metadata"], None), Closing(b"}}")])
+        pieces += [
+            _texts(rows.held("op"), _ops, work),
+            _texts(rows.held("annotation"), _annotations, work),
+        ]
+    return join_pieces(len(rows), [*pieces, _texts(rows.held("metadata"), None), Closing(b"}}")])
 
 
 def render_flows(

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from ...stream.columns.coded import Coded
 from ...stream.columns.memo import Memo, of_distinct
 from ...stream.columns.table import Array
 from ...stream.link.correlator import Unwrapper
@@ -241,10 +243,10 @@ class Decoder:
 
     def _rows(self, records: Array, ids: Array) -> Rows:
         kinds, values = records["kind"].copy(), records["value"]
-        columns = {
+        columns: dict[str, Any] = {
             "kind": kinds,
-            "name": self._names.take(records["name"]),
-            "metadata": self._details.take(records["detail"]),
+            "name": Coded.of_ids(records["name"], self._names),
+            "metadata": Coded.of_ids(records["detail"], self._details),
             "start_ns": records["start_ns"].copy(),
             "end_ns": np.maximum(records["start_ns"], records["end_ns"]),
             "pid": np.full(len(records), self._process.pid),
@@ -260,8 +262,9 @@ class Decoder:
         # In the metadata, so that it still holds when a trace file is linked again.
         is_async = (records["flags"] & frames.DETACHED != 0) & (kinds == Kind.USER_ANNOTATION.value)
         if is_async.any():
-            columns["metadata"][is_async] = of_distinct(
-                columns["metadata"][is_async], lambda own: join_metadata(own, ASYNC_RANGE), object
+            metadata = columns["metadata"] = self._details.take(records["detail"])
+            metadata[is_async] = of_distinct(
+                metadata[is_async], lambda own: join_metadata(own, ASYNC_RANGE), object
             )
         if linked.any():
             columns["id"] = np.where(linked, 0, ids)

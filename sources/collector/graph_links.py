@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...stream.columns.memo import Memo, factorize
-from ...stream.columns.table import Array
+from ...stream.columns.coded import Coded
+from ...stream.columns.memo import Memo
+from ...stream.columns.table import Array, Held
 from ...stream.link.collectives import collective_fields
 from ...stream.model.catalog import CAPTURE_FIELD
 from ...stream.model.kinds import Kind
@@ -32,19 +33,24 @@ class GraphLinks:
         members = describe_text(TextType.JSON, json.encode(), self._warn)[1] if json else b""
         return self._shared[op], self._shared[annotation], members and collective_fields(members)
 
-    def columns(self, links: Array, texts: Array, rows: Rows) -> dict[str, Array]:
+    def columns(self, links: Array, texts: Array, rows: Rows) -> dict[str, Held]:
         """`links` are ids of `texts`, and 0 for a row that was not captured."""
-        distinct, index = factorize(texts.take(links))
-        ops, annotations, fields = np.array([self._parts[link] for link in distinct], object).T
-        distinct, own = factorize(rows["metadata"])
-        both = np.array([*distinct, *map(self._marked.__getitem__, distinct)], object)
-        metadata = both.take(own + len(distinct) * (links != 0))
+        distinct, own = Coded.of_ids(links, texts), Coded.of(rows.held("metadata"))
+        parts, index = (
+            np.array([self._parts[link] for link in distinct.texts], object),
+            distinct.codes,
+        )
+        ops, annotations, fields = parts.T
+        both = np.array([*own.texts, *map(self._marked.__getitem__, own.texts)], object)
+        metadata: Held = Coded(own.codes + len(own.texts) * (links != 0), both)
         is_collective = (fields != b"").take(index) & (rows["kind"] == Kind.KERNEL.value)
-        for at in is_collective.nonzero()[0].tolist():
-            metadata[at] = self._joined[metadata[at], fields[index[at]]]
+        if is_collective.any():
+            metadata = rows.replace(metadata=metadata)["metadata"].copy()
+            for at in is_collective.nonzero()[0].tolist():
+                metadata[at] = self._joined[metadata[at], fields[index[at]]]
         return {
-            "op": ops.take(index),
+            "op": Coded.of(ops).take(index),
             "op_id": np.where(ops == "", 0, CAPTURED).take(index),
-            "annotation": annotations.take(index),
+            "annotation": Coded.of(annotations).take(index),
             "metadata": metadata,
         }

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .table import Array
-
-# They take microseconds, and winning back the GIL from a busy thread takes milliseconds.
-_library = ctypes.PyDLL(str(Path(__file__).with_name("libloops.abi3.so")))
-_library.group_rows.restype = _library.join_pieces.restype = _library.mask_numbers.restype = c_int64
+Array = NDArray[Any]
+_PATH = str(Path(__file__).with_name("libloops.abi3.so"))
+_WITH_GIL, _WITHOUT_GIL = ctypes.PyDLL(_PATH), ctypes.CDLL(_PATH)
+# A loop over fewer takes microseconds, and winning back the GIL can take milliseconds.
+_FEW_BYTES = 1 << 16
 _SLACK = bytes(32)
 _LONGEST_NUMBER = 22
 _JOINED_ROWS = 1024
@@ -24,8 +24,11 @@ _LITERAL, _TEXT, _WHOLE, _THOUSANDTHS, _UNCOMMA = range(5)
 
 
 def _call(name: str, *args: Array | int) -> int:
+    is_short = all(isinstance(arg, int) or arg.nbytes <= _FEW_BYTES for arg in args)
+    function = getattr(_WITH_GIL if is_short else _WITHOUT_GIL, name)
+    function.restype = c_int64
     given = (c_int64(arg) if isinstance(arg, int) else c_void_p(arg.ctypes.data) for arg in args)
-    return int(getattr(_library, name)(*given))
+    return int(function(*given))
 
 
 def _whole(values: Array) -> Array:
@@ -41,6 +44,11 @@ def group_rows(keys: Array) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
     if (count := _call("group_rows", _whole(keys), len(keys), firsts, index)) < 0:
         raise MemoryError
     return firsts[:count], index
+
+
+def group_objects(objects: Array) -> tuple[NDArray[np.intp], NDArray[np.uint32]]:
+    """Equal texts are nearly always one object, so their addresses can stand for them."""
+    return group_rows(np.frombuffer(objects.tobytes(), np.int64))
 
 
 def innermost_of_ordered(starts: Array, ends: Array, times: Array) -> Array:

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .loops import group_rows
+from .coded import Coded
+from .loops import group_objects, group_rows
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -33,15 +34,17 @@ class Memo(dict[K, V]):
 
 
 def of_distinct(
-    values: NDArray[Any], compute: Callable[[Any], Any], dtype: DTypeLike
+    values: NDArray[Any] | Coded, compute: Callable[[Any], Any], dtype: DTypeLike
 ) -> NDArray[Any]:
     """A result for each row, computed once for each object."""
     distinct, index = factorize(values)
     return np.fromiter(map(compute, distinct), dtype, len(distinct)).take(index)
 
 
-def factorize(values: NDArray[Any]) -> tuple[list[Any], NDArray[np.uint32]]:
+def factorize(values: NDArray[Any] | Coded) -> tuple[list[Any], NDArray[np.uint32]]:
     """The objects of a column, and for each row the index of its own. Two may be equal."""
-    # Equal texts are nearly always one object, so their addresses can stand for them.
-    firsts, index = group_rows(np.frombuffer(values.tobytes(), np.int64))
+    if isinstance(values, Coded):  # some of its texts may be in no row
+        firsts, index = group_rows(values.codes)
+        return values.texts.take(values.codes.take(firsts)).tolist(), index
+    firsts, index = group_objects(values)
     return values.take(firsts).tolist(), index

@@ -1,7 +1,7 @@
 """A bounded dictionary."""
 
 from collections import OrderedDict
-from typing import TypeVar
+from typing import Any, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -12,6 +12,9 @@ class Recent(OrderedDict[K, V]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._limit,), None, None, iter(self.items())
 
     def __setitem__(self, key: K, value: V) -> None:
         super().__setitem__(key, value)

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-Array = NDArray[Any]
+from .coded import Coded
+from .loops import Array as Array
+
+Held = Array | Coded
 
 
 class Column(NamedTuple):
@@ -20,12 +23,15 @@ class Column(NamedTuple):
 
 
 class Table:
-    """Columns of equal length. One that was never set reads as its default and costs nothing."""
+    """Columns of equal length. One that was never set reads as its default and costs nothing.
+
+    A column of texts may be held as codes. Indexing gives its objects, and `held` the codes.
+    """
 
     __slots__ = ("_size", "columns")
     SCHEMA: ClassVar[Mapping[str, Column]]  # set by each subclass
 
-    def __init__(self, columns: Mapping[str, Array] | None = None) -> None:
+    def __init__(self, columns: Mapping[str, Held] | None = None) -> None:
         self.columns = dict(columns or {})
         self._size = len(next(iter(self.columns.values()), ()))
 
@@ -47,6 +53,11 @@ class Table:
         return self._size
 
     def __getitem__(self, name: str) -> Array:
+        column = self.held(name)
+        return column.expanded() if isinstance(column, Coded) else column
+
+    def held(self, name: str) -> Held:
+        """For copying or for `factorize`, which need no object for each row."""
         if (column := self.columns.get(name)) is None:
             column = np.empty(self._size, self.SCHEMA[name].dtype)
             column[:] = self.default(name)
@@ -81,7 +92,7 @@ class Table:
         return type(self)({name: column[first:last] for name, column in self.columns.items()})
 
     def only(self, *names: str) -> Self:
-        return type(self)({name: self[name] for name in names})
+        return type(self)({name: self.held(name) for name in names})
 
     def pick(self, mask: Array, *names: str) -> Self:
         """As `only` and `where`, but fills in a missing column for the chosen rows alone."""
@@ -93,12 +104,31 @@ class Table:
     def without(self, *names: str) -> Self:
         return type(self)({name: data for name, data in self.columns.items() if name not in names})
 
-    def replace(self, **columns: Array) -> Self:
+    def replace(self, **columns: Held) -> Self:
         return type(self)(self.columns | columns)
 
+    def coded(self) -> Self:
+        texts = (name for name, column in self.columns.items() if _is_text(column))
+        return self.replace(**{name: Coded.of(self.columns[name]) for name in texts})
 
-def _joined(name: str, schema: Mapping[str, Column], parts: Sequence[Table]) -> Array:
-    own = [column for part in parts if (column := part.columns.get(name)) is not None]
+    def expanded(self) -> Self:
+        return type(self)({name: self[name] for name in self.columns})
+
+
+def _is_text(column: Held) -> bool:
+    return isinstance(column, Coded) or column.dtype == object
+
+
+def _coded(part: Table, name: str) -> Coded:
+    if name in part.columns or isinstance(part.default(name), np.ndarray):
+        return Coded.of(part.held(name))
+    return Coded.repeating(part.default(name), len(part))
+
+
+def _joined(name: str, schema: Mapping[str, Column], parts: Sequence[Table]) -> Held:
+    held = [column for part in parts if (column := part.columns.get(name)) is not None]
+    if len(own := [column for column in held if isinstance(column, np.ndarray)]) < len(held):
+        return Coded.concat([_coded(part, name) for part in parts])
     if len(own) == len(parts):
         return np.concatenate(own)
     joined, at = np.empty(sum(map(len, parts)), np.result_type(schema[name].dtype, *own)), 0

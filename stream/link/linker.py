@@ -32,7 +32,8 @@ class Linker:
         if process.origin.derives_steps:
             blind, final = shipment.after_blindness, shipment.final
             others, steps = self.steps.feed(others, blind, open_spans, final)
-        rows = Rows.concat([others, steps, calls, work.without("launch_annotation"), gpu_spans])
+        linked = [calls.coded(), work.without("launch_annotation").coded()]
+        rows = Rows.concat([others, steps, *linked, gpu_spans])
         # Filter last, since unwanted calls and ops still carry the links of wanted kernels.
         if kinds != ALL_KINDS:
             rows = rows.where(rows.is_kind(kinds) | is_stretch(rows))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..columns.table import Array
 from .activity import Activity, activities, rows_of
 from .digest import Digest, Standing, merge_digests
@@ -52,6 +54,10 @@ class Shipment:
     stacks: StackProgress = field(default_factory=StackProgress)
     open_calls: Rows = NO_ROWS  # the calls of a file that have yet to end, with their true ends
 
+    def emptied(self) -> "Shipment":
+        """Only what it says of the state of its process."""
+        return replace(self, rows=NO_ROWS, externals=NO_ROWS, losses=())
+
     @staticmethod
     def declaring(*losses: Loss) -> "Shipment":
         """Under a process of the agent's own, since those that they concern are not known."""
@@ -97,7 +103,8 @@ class Batch:
             object.__setattr__(self, "snapshot", taken)
         # Every sink gets the same arrays.
         for column in (*self.rows.columns.values(), *self.open_spans.columns.values()):
-            column.flags.writeable = False
+            if isinstance(column, np.ndarray):
+                column.flags.writeable = False
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -17,8 +17,8 @@ LATEST_NS = 1 << 62
 CAPTURED = -(1 << 61)
 
 
-# Text columns hold references to shared strings: one object per distinct name and none per row,
-# freed when the last row that uses it is gone.
+# Text columns hold codes for shared strings, or references to them: there is one object for each
+# distinct name, and none for a row.
 COLUMNS = {
     "kind": Column(np.uint8, Kind.OTHER),
     "category": Column(object, ""),
@@ -73,7 +73,7 @@ class Rows(Table):
     def default(self, name: str) -> Array | object:
         """Few sources have categories of their own, and each column of text is costly to copy."""
         if name == "category" and "kind" in self.columns:
-            return _CATEGORIES.take(self.columns["kind"])
+            return _CATEGORIES.take(self["kind"])
         return super().default(name)
 
     def is_kind(self, kinds: frozenset[Kind]) -> NDArray[np.bool_]:

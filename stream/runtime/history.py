@@ -19,8 +19,9 @@ def weight_of(batch: Batch) -> int:
     if len(batch):
         # Most text is shared with other batches and free. Text that is not repeats in no sample.
         sample = np.arange(0, len(batch), max(len(batch) // _SAMPLED_ROWS, 1))
-        for column in ("name", "metadata"):
-            lengths = sorted(map(len, set(batch[column].take(sample).tolist())))
+        texts = batch.rows.only("name", "metadata").take(sample)
+        for column in texts.columns:
+            lengths = sorted(map(len, set(texts[column].tolist())))
             if 2 * len(lengths) > len(sample):
                 size += len(batch) * lengths[len(lengths) // 2]
     return size

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import trio
@@ -36,7 +37,8 @@ class _Batches(trio.abc.ReceiveChannel[Batch]):
     async def receive(self) -> Batch:
         while (batch := await _on_loop(self._token, self._poll)) is None:
             pass
-        return batch
+        # A plug-in may index a column once for each row.
+        return replace(batch, rows=batch.rows.expanded(), open_spans=batch.open_spans.expanded())
 
     async def aclose(self) -> None:
         await trio.lowlevel.checkpoint()

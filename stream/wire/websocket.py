@@ -159,12 +159,12 @@ def _pack_rows(rows: Rows) -> _Rows:
     columns, tables = {name: rows[name].tobytes() for name in NUMBERS}, {}
     for name in TABLES:
         if name in rows.columns or name == "category":
-            tables[name], index = factorize(rows[name])
+            tables[name], index = factorize(rows.held(name))
         else:
             tables[name], index = [COLUMNS[name].default], np.zeros(len(rows), np.uint32)
         columns[name] = index.tobytes()
     tables["metadata"] = [_decoded[members] for members in tables["metadata"]]
-    if len(at := rows.columns.get("graph_node", np.zeros(0)).nonzero()[0]):
+    if "graph_node" in rows.columns and len(at := rows["graph_node"].nonzero()[0]):
         listed, index = tables["metadata"], np.frombuffer(columns["metadata"], np.uint32).copy()
         nodes = zip(index[at].tolist(), rows["graph_node"][at].tolist(), strict=True)
         index[at] = len(listed) + np.arange(len(at))

@@ -40,7 +40,7 @@ def pack_rows(rows: Rows) -> PackedRows | None:
     packed = PackedRows(len(rows), {}, {}, {})
     for name, column in rows.replace(category=rows["category"]).columns.items():
         if name in _NUMBERS:
-            packed.columns[name] = _planes(column.astype(COLUMNS[name].dtype, copy=False))
+            packed.columns[name] = _planes(rows[name].astype(COLUMNS[name].dtype, copy=False))
         elif name in _TEXTS or name in _MEMBERS:
             table, index = factorize(column)
             packed.columns[name] = _planes(index)

@@ -1,12 +1,14 @@
 """Activities as the store holds them, and back."""
 
 import re
+from typing import Any
 
 import msgspec
 import numpy as np
 
+from ...columns.coded import Coded
 from ...columns.memo import Memo, factorize
-from ...columns.table import Array
+from ...columns.table import Array, Held
 from ...model.kinds import KIND_BY_LABEL, Kind
 from ...model.metadata import join_metadata
 from ...model.rows import COLUMNS, NO_ROWS, NO_TIME, Rows
@@ -43,35 +45,39 @@ _objects = Memo[bytes, str](lambda members: f"{{{members.decode(errors='replace'
 _members, _splits = Memo(_checked, 1 << 12), Memo(_split, 1 << 12)
 
 
-def _repeated(value: object, size: int) -> Array:
-    return np.broadcast_to(np.array(value, object if isinstance(value, str) else None), size)
+def _repeated(value: Any, size: int) -> Held:
+    return Coded.repeating(value, size) if isinstance(value, str) else np.broadcast_to(value, size)
 
 
 def to_stored(rows: Rows, process: str, rank: int) -> Activities:
     """In order of kind, lane and time, in which most columns barely change from row to row."""
     lanes = rows["tid"] << 20 | (rows["device"].astype(np.int64) + 1 << 4) | rows["kind"]
-    order, size = np.lexsort((rows["start_ns"], lanes)), len(rows)
-    held = {name: rows[name].take(order) for name in _AS_THEY_ARE if name in rows.columns}
-    columns = {name: _repeated(COLUMNS[name].default, size) for name in _AS_THEY_ARE} | held
-    starts, kinds = columns["start_ns"], _LABELS.take(rows["kind"].take(order))
-    launches, sequence = (rows[name].take(order) for name in ("launch_ns", "sequence"))
-    distinct, index = factorize(rows["metadata"])
-    arguments, function_ids, numbers = zip(*map(_splits.__getitem__, distinct), strict=True)
-    index, fields = index.take(order), _repeated("{}", size)
+    rows, size = rows.take(np.lexsort((rows["start_ns"], lanes))), len(rows)
+    columns = {
+        name: rows.held(name) if name in rows.columns else _repeated(COLUMNS[name].default, size)
+        for name in _AS_THEY_ARE
+    }
+    starts, launches, sequence = rows["start_ns"], rows["launch_ns"], rows["sequence"]
+    kinds, fields = Coded(rows["kind"], _LABELS), _repeated("{}", size)
+    distinct, index = factorize(rows.held("metadata"))
+    arguments, *numbers = zip(*map(_splits.__getitem__, distinct), strict=True)
+    function_ids, event_indices = (
+        _repeated(NULL, size) if set(own) == {NULL} else np.array(own, np.int64).take(index)
+        for own in numbers
+    )
     if "event_fields" in rows.columns:
         fields = _objects.column(np.array([text[1:] for text in rows["event_fields"]], object))
-        fields = fields.take(order)
     return Activities(columns).replace(
         process=_repeated(process, size),
         rank=_repeated(rank, size),
         kind=kinds,
-        category=rows["category"].take(order) if "category" in rows.columns else kinds,
-        duration_ns=rows["end_ns"].take(order) - starts,
+        category=rows.held("category") if "category" in rows.columns else kinds,
+        duration_ns=rows["end_ns"] - starts,
         launch_delay_ns=np.where(launches == NO_TIME, NULL, starts - launches),
         sequence=np.where(sequence < 0, NULL, sequence),
-        args=np.array(arguments, object).take(index),
-        record_function_id=np.array(function_ids, np.int64).take(index),
-        event_index=np.array(numbers, np.int64).take(index),
+        args=Coded(index, np.array(arguments, object)),
+        record_function_id=function_ids,
+        event_index=event_indices,
         event_fields=fields,
     )
 

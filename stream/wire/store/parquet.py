@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ...columns.coded import Coded
 from ...columns.memo import Memo, factorize
-from ...columns.table import Array, Column
+from ...columns.table import Array, Column, Held
 from ...model.errors import KinestreamError
 from ...model.rows import LATEST_NS
 from ...model.text import valid_unicode
@@ -67,20 +68,24 @@ def _bits(flags: Array) -> Any:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def _to_arrow(values: Array, field: Any) -> Any:
+def _texts_to_arrow(column: Held, field: Any) -> Any:
+    if isinstance(column, Coded) and len(column.texts) == 1:
+        texts, index = column.texts.tolist(), column.codes.astype(np.uint32)
+    else:
+        texts, index = factorize(column)
+    distinct: dict[bytes, int] = {}
+    numbers = [distinct.setdefault(_encoded[text], len(distinct)) for text in texts]
+    if len(distinct) < len(texts):
+        index = np.array(numbers, np.uint32).take(index)
+    offsets = np.cumsum([0, *map(len, distinct)])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(distinct))]
+    dictionary = pa.Array.from_buffers(pa.large_string(), len(distinct), buffers)
+    buffers = [None, pa.py_buffer(index)]
+    return pa.DictionaryArray.from_buffers(field.type, len(index), buffers, dictionary)
+
+
+def _numbers_to_arrow(values: Array, field: Any) -> Any:
     size = len(values)
-    if values.dtype == object:
-        texts, index = factorize(values) if values.strides[0] else ([values[0]], None)
-        distinct: dict[bytes, int] = {}
-        numbers = [distinct.setdefault(_encoded[text], len(distinct)) for text in texts]
-        indices = (
-            np.zeros(size, np.int32) if index is None else np.array(numbers, np.int32).take(index)
-        )
-        offsets = np.cumsum([0, *map(len, distinct)])
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(distinct))]
-        dictionary = pa.Array.from_buffers(pa.large_string(), len(distinct), buffers)
-        buffers = [None, pa.py_buffer(indices)]
-        return pa.DictionaryArray.from_buffers(field.type, size, buffers, dictionary)
     data = _bits(values) if values.dtype == np.bool_ else pa.py_buffer(np.ascontiguousarray(values))
     return pa.Array.from_buffers(
         field.type, size, [_bits(values != NULL) if field.nullable else None, data]
@@ -134,7 +139,9 @@ class Encoder:
 
     def add(self, rows: StoreTable) -> bytes:
         columns = [
-            _to_arrow(rows[field.name].astype(column.dtype, copy=False), field)
+            _texts_to_arrow(rows.held(field.name), field)
+            if column.dtype is object
+            else _numbers_to_arrow(rows[field.name].astype(column.dtype, copy=False), field)
             for field, column in zip(self._schema, rows.SCHEMA.values(), strict=True)
         ]
         self._writer.write_table(pa.Table.from_arrays(columns, schema=self._schema), len(rows))
