@@ -72,6 +72,7 @@ class Connection:
         self._control.acknowledge(self, None)
         if self.peer and self._stacks:
             self._peers.remove(self.peer)
+            self._control.gathering.discard(self.peer.process)
             await send.send(self._stacks.attend(self._last_shipment(self.peer)))
 
     def end(self, hands_over: bool) -> None:
@@ -147,11 +148,16 @@ class Connection:
         return None
 
     async def _pass_on(self, shipments: list[frames.RawShipment], send: Sender) -> None:
+        if not (peer := self.peer) or not self._stacks:
+            return
+        self._control.gathering.add(peer.process)
         for raw in shipments:
-            assert self.peer is not None and self._stacks is not None
-            await send.send(self._stacks.attend(self._shipment(self.peer, raw)))
+            await self._control.wait_for_room(peer.process)
+            await send.send(self._stacks.attend(self._shipment(peer, raw)))
             self._send_orders()
             self._stacks.wake()
+        if not self._gatherer:
+            self._control.gathering.discard(peer.process)
 
     def _learn(self, facts: dict[str, str]) -> None:
         if self.peer is None:

@@ -1,6 +1,7 @@
 """Joins a busy collector's shipments, since much of the agent's work is per shipment. No I/O."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from . import frames
 from .frames import RawShipment
 
-# A process that is alone is never held back. Each further busy one adds to everyone's delay.
+BLOCK_SECONDS = 1.0
+# For someone who watches, a process that is alone is never held back. Each further busy one adds
+# to everyone's delay.
 SECONDS_PER_PROCESS, LONGEST_SECONDS = 0.06, 0.4
-_BUSY_RECORDS, _ENOUGH_RECORDS = 256, 24_000
+_BUSY_RECORDS, _ENOUGH_RECORDS = 256, 1 << 16
 _BUSY_SECONDS = 1.0
 _USUAL_FLAGS = frames.COMPLETE | frames.GPU_ON
 
@@ -18,7 +21,8 @@ _USUAL_FLAGS = frames.COMPLETE | frames.GPU_ON
 class Pace:
     """For how long a shipment may wait for the next, by how many collectors are busy."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_watched: Callable[[], bool]) -> None:
+        self._is_watched = is_watched
         self._busy_at: dict[object, float] = {}  # the least recent comes first
 
     def wait_s(self, collector: object, now_s: float) -> float:
@@ -26,6 +30,8 @@ class Pace:
         self._busy_at[collector] = now_s
         while self._busy_at[oldest := next(iter(self._busy_at))] < now_s - _BUSY_SECONDS:
             del self._busy_at[oldest]
+        if not self._is_watched():
+            return BLOCK_SECONDS
         return min((len(self._busy_at) - 1) * SECONDS_PER_PROCESS, LONGEST_SECONDS)
 
 
@@ -34,6 +40,9 @@ class Gatherer:
         self.due_s = math.inf  # when `take` must be called
         self._pace, self._serial = pace, 0
         self._held: list[RawShipment] = []
+
+    def __len__(self) -> int:
+        return len(self._held)
 
     def add(self, raw: RawShipment, now_s: float) -> list[RawShipment]:
         """Returns those that are ready."""

@@ -42,7 +42,7 @@ class Collectors:
         self._status, self._observers = status, observers
         self._peers = Peers()
         self.devices = Devices(self._peers)
-        self._pace = Pace()
+        self._pace = Pace(lambda: control.is_capturing or control.is_watched())
         self._connections: set[Connection] = set()
         self._left: set[Connection] = set()  # those whose process had gone before its turn
         self._accepting, self._is_closed = trio.CancelScope(), False

@@ -27,12 +27,18 @@ _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
 
 
 class Analyser:
-    def __init__(self, process: Process, hang_seconds: float, slow_step_factor: float) -> None:
+    def __init__(
+        self,
+        process: Process,
+        hang_seconds: float,
+        slow_step_factor: float,
+        is_restart: bool = False,
+    ) -> None:
         self.meter, self.collects_ops, self.collects_gpu_work = CostMeter(), True, True
         self.detectors = ProcessDetectors(process, hang_seconds, slow_step_factor)
         self.pauses: tuple[Loss, ...] = ()  # one that ended with the latest batch
         self._process, self._collectives = process, CollectiveNumbers(process)
-        self.accountant = self._new_accountant(process.origin.has_startup)
+        self.accountant = self._new_accountant(process.origin.has_startup and not is_restart)
         self._inferred_steps = Steps(process) if process.origin.lacks_steps else None
         self._told_steps = deque(process.cut.steps or () if process.cut else ())
         self._parts: list[Rows] = []

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Level = Literal["info", "warning", "error"]
 Log = Callable[[str, Level], None]
@@ -12,6 +12,18 @@ class KinestreamError(Exception):
     """An expected failure. Its message is one line that names the cause."""
 
     status = 1  # of the command that it ends
+
+
+class Bug(NamedTuple):
+    """An unexpected exception that has been contained, in words."""
+
+    part: str
+    description: str
+    place: str
+
+    @staticmethod
+    def of(part: str, error: BaseException) -> "Bug":
+        return Bug(part, describe(error), place_of(error))
 
 
 def describe(error: BaseException) -> str:

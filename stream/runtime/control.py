@@ -33,6 +33,8 @@ class Control:
         self.stack_needs: dict[Process, StackNeeds] = {}
         self.stacks_wanted_ns = 0  # someone waits for every rank's stack of this time
         self.is_watched: Callable[[], bool] = lambda: False  # by a viewer or a subscriber
+        self.gathering: set[Process] = set()  # whose shipments their source is holding back
+        self._busy: dict[Process, trio.Event] = {}
         self._request: tuple[str, Collection] | None = None
         self.serial = 1  # of the settings in force
         self._applied: dict[object, int] = {}
@@ -70,6 +72,17 @@ class Control:
     def shown_kinds(self) -> frozenset[Kind]:
         """Wider than `current`, since what was collected before a change still arrives after it."""
         return self.standing.kinds | self.current.kinds
+
+    def set_busy(self, process: Process, is_busy: bool) -> None:
+        """While a worker is behind with a process, only that one's source waits."""
+        if is_busy:
+            self._busy.setdefault(process, trio.Event())
+        elif process in self._busy:
+            self._busy.pop(process).set()
+
+    async def wait_for_room(self, process: Process) -> None:
+        if process in self._busy:
+            await self._busy[process].wait()
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused

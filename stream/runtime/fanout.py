@@ -11,12 +11,15 @@ from ..model.losses import UNCOUNTED, Ledger, Loss, loss_of, merge_losses
 from ..model.process import Process
 from ..model.rows import NO_ROWS
 
-QUEUE_ROWS = 1 << 18
+# Eight ranks can each send a block at once. The history holds the same batches, and about as many.
+QUEUE_ROWS = 1 << 20
 # Even an empty batch takes room, so that heartbeats cannot pile up without bound.
 _BATCH_ROWS = 16
 _MOST_WITH_LOSSES = 1024
 _MOST_ANSWERS = 256  # digests, on top of a full queue
+_CATCH_UP_ROWS = 1 << 18
 _QUIET_SECONDS = 1.0
+_WAITING_SHARE = 1 / 4  # of the queue, for a source that can wait
 _MODEST_SHARE = 1 / 8  # of the queue
 
 
@@ -76,7 +79,7 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
 
     async def wait_for_room(self, patience_s: float) -> None:
         """Hold back a source that can wait, unless the consumer has stopped taking batches."""
-        while not (self._has_room() or self._stalled or self._refusal):
+        while not (self._has_room(_WAITING_SHARE) or self._stalled or self._refusal):
             self._taken = trio.Event()
             with trio.move_on_after(patience_s) as waiting:
                 await self._taken.wait()
@@ -179,7 +182,17 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
 
     async def receive_more(self) -> Batch:
         """Take a batch without having finished with the last."""
-        batch = await self._receive.receive()
+        return self._took(await self._receive.receive())
+
+    def receive_queued(self, most_rows: int) -> list[Batch]:
+        """As `receive_more`, for those that need no waiting."""
+        batches: list[Batch] = []
+        while self._send.statistics().current_buffer_used and most_rows > 0:
+            batches.append(self._took(self._receive.receive_nowait()))
+            most_rows -= len(batches[-1])
+        return batches
+
+    def _took(self, batch: Batch) -> Batch:
         self._stalled = False
         self._taken.set()
         if not self._refusal:
@@ -210,4 +223,5 @@ async def gather(batches: Outlet, seconds: float, most_rows: int) -> list[Batch]
                 rows += len(gathered[-1])
         except trio.EndOfChannel:
             return gathered or None
-    return gathered
+    # A busy loop gives a consumer few turns, so it must be able to catch up in one.
+    return gathered + batches.receive_queued(_CATCH_UP_ROWS if gathered and most_rows else 0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..columns.recent import Recent
-from ..model.errors import Level, describe, place_of
+from ..model.errors import Bug, Level, describe
 from ..model.text import printable
 
 EventType = Literal[
@@ -120,10 +120,12 @@ class Observers:
         self.log_once(text, "warning")
 
     def log_bug(self, part: str, error: BaseException) -> None:
-        """Report an unexpected exception that has been contained, once for each place."""
-        place = place_of(error)
-        text = f"internal error in {part}; the rest goes on: {describe(error)} ({place})"
-        self.log_once(text, "error", key=(part, place))
+        self.tell_bug(Bug.of(part, error))
+
+    def tell_bug(self, bug: Bug) -> None:
+        """Once for each place."""
+        text = f"internal error in {bug.part}; the rest goes on: {bug.description} ({bug.place})"
+        self.log_once(text, "error", key=(bug.part, bug.place))
 
     def close(self, patience_s: float = 1.0) -> None:
         """Unregister them all, the primary last so that it hears of any that hang."""

@@ -24,9 +24,10 @@ from .control import Control
 from .fanout import Outlet
 from .history import History
 from .observers import Observers
-from .stages import Stages
+from .process_stream import ProcessStream
 from .status import Bill, Status
 from .supervisor import NamedSink, Supervisor
+from .workers.pool import Pool
 
 TICK_SECONDS = 1.0
 _TICK_NS = round(TICK_SECONDS * 1e9)
@@ -53,13 +54,15 @@ class Pipeline:
         on_incident: Callable[[ReportedIncident], object] = lambda _: None,
         history: History | None = None,
         ids: TraceIds | None = None,  # without them, a process keeps those of its file
+        pool: Pool | None = None,
     ) -> None:
         self._on_incident, self._history, self._ids = on_incident, history, ids
         self._began_ns = time.time_ns()
         self._config, self._control = config, control
         self._status, self._observers = status, observers
         self._sinks = [Supervisor(sink, status.ledger, observers) for sink in sinks]
-        self._stages: dict[Process, Stages] = {}
+        self._streams: dict[Process, ProcessStream] = {}
+        self._pool = pool
         self._shed_left: dict[Process, int] = {}
         self._headers: dict[Process, object] = {}  # of every process, as the observers know it
         status.outlets += [sink.outlet for sink in self._sinks]
@@ -69,14 +72,12 @@ class Pipeline:
         async with trio.open_nursery() as nursery:
             for sink in self._sinks:
                 nursery.start_soon(sink.run)
-            async with trio.open_nursery() as ticking:
-                if self._status.live:
-                    ticking.start_soon(self._keep_time)
-                async for shipment in shipments:
-                    await self._take(shipment)
-                ticking.cancel_scope.cancel()
-            for stages in list(self._stages.values()):
-                await self._take(replace(stages.latest, open_spans=Rows(), final=True))
+            async with trio.open_nursery() as upkeep:
+                if self._pool is not None:
+                    upkeep.start_soon(self._pool.run, self._movable)
+                async with trio.open_nursery() as self._on_workers:
+                    await self._take_all(shipments)
+                upkeep.cancel_scope.cancel()
             self._status.is_streaming = False
             for sink in self._sinks:
                 sink.finish()
@@ -85,6 +86,20 @@ class Pipeline:
                 period = max(self._status.all_delivered_ns, self._began_ns), time.time_ns()
                 loss = Loss(sink.outlet.stage, "left_behind", UNCOUNTED, *period)
                 self._status.ledger.record(loss)
+
+    async def _take_all(self, shipments: trio.MemoryReceiveChannel[Shipment | Relayed]) -> None:
+        async with trio.open_nursery() as ticking:
+            if self._status.live:
+                ticking.start_soon(self._keep_time)
+            async for shipment in shipments:
+                await self._take(shipment)
+            ticking.cancel_scope.cancel()
+        for stream in [stream for stream in self._streams.values() if not stream.latest.final]:
+            await self._take(replace(stream.latest, open_spans=Rows(), final=True))
+
+    def _movable(self) -> list[ProcessStream]:
+        """Only a collector's connection waits for room in a worker."""
+        return [own for process, own in self._streams.items() if process.origin.has_heartbeat]
 
     @property
     def has_hung_on_files(self) -> bool:
@@ -95,7 +110,7 @@ class Pipeline:
         outlets = [outlet for outlet in status.outlets if outlet.confirms]
         while True:
             # Once the sinks are past what is queued now, these times have been delivered.
-            settled = {process: stages.settled_ns for process, stages in self._stages.items()}
+            settled = {process: own.progress.settled_ns for process, own in self._streams.items()}
             of_all_ns = min([time.time_ns() - _TICK_NS, *settled.values()])
             queued = [outlet.queued_batches for outlet in outlets]
             await self._tick()
@@ -106,9 +121,8 @@ class Pipeline:
     async def _tick(self) -> None:
         """Counts ticks and not the clock, so that an agent that was stopped blames no job."""
         await trio.sleep(TICK_SECONDS)
-        for stages in self._stages.values():
-            if (batch := stages.tick(_TICK_NS)) is not None:
-                self._publish(batch)
+        for stream in self._streams.values():
+            stream.tick(_TICK_NS)
 
     async def _take(self, shipment: Shipment | Relayed) -> None:
         status = self._status
@@ -118,27 +132,20 @@ class Pipeline:
         if self._headers.get(process) is not process.header:
             self._headers[process] = process.header
             self._introduce(process)
-        if isinstance(shipment, Relayed):
-            batch, status.lags_ns[process] = shipment.batch, shipment.lag_ns
-        else:
-            batch = self._link(shipment)
-        if batch.final:
-            orders = self._control.plans, self._control.stack_needs
-            for held in (status.lags_ns, self._stages, self._headers, *orders):
-                held.pop(process, None)
         if not status.live or process.origin.is_remote:  # the broker holds what has to wait
             for supervisor in self._sinks:
                 await supervisor.outlet.wait_for_room(supervisor.sink.patience_s)
-        if isinstance(shipment, Shipment) and shipment.is_crowded:
-            self._shed_left[process] = _SHED_SHIPMENTS
-        if (left := self._shed_left.pop(process, 0)) > 1 and not batch.final:
-            self._shed_left[process] = left - 1
-        self._publish(batch, sheds=bool(left) and not batch.final)
+        if isinstance(shipment, Relayed):
+            status.lags_ns[process] = shipment.lag_ns
+            self._deliver(shipment.batch, is_crowded=False)
+        else:
+            self._feed(shipment)
 
-    def _link(self, shipment: Shipment) -> Batch:
+    def _feed(self, shipment: Shipment) -> None:
         status, process = self._status, shipment.process
-        if process not in self._stages:
-            self._stages[process] = Stages(shipment, self._config, self._control, self._observers)
+        if process not in self._streams:
+            shared = self._config, self._control, self._observers, self._deliver, self._on_workers
+            self._streams[process] = ProcessStream(shipment, *shared)
         if process.origin.has_heartbeat:
             status.lags_ns[process] = max(time.time_ns() - shipment.clock_ns, 0)
         is_behind = self._config.budget is not None and (
@@ -146,9 +153,21 @@ class Pipeline:
             or status.lags_ns[process] > _BEHIND_NS
             or any(outlet.is_filling for outlet in status.outlets if outlet.confirms)
         )
-        return self._stages[process].feed(shipment, is_behind)
+        self._streams[process].feed(shipment, is_behind)
 
-    def _publish(self, batch: Batch, sheds: bool = False) -> None:
+    def _deliver(self, batch: Batch, is_crowded: bool) -> None:
+        process = batch.process
+        if batch.final:
+            orders = self._control.plans, self._control.stack_needs
+            for held in (self._status.lags_ns, self._streams, self._headers, *orders):
+                held.pop(process, None)
+        if is_crowded:
+            self._shed_left[process] = _SHED_SHIPMENTS
+        if (left := self._shed_left.pop(process, 0)) > 1 and not batch.final:
+            self._shed_left[process] = left - 1
+        self._publish(batch, sheds=bool(left) and not batch.final)
+
+    def _publish(self, batch: Batch, sheds: bool) -> None:
         ledger, history = self._status.ledger, self._history
         if self._ids:
             snapshot = structs.replace(batch.snapshot, trace_ids=self._ids.ids())

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 
@@ -37,6 +38,7 @@ from ...stream.runtime.pipeline import Pipeline, Source
 from ...stream.runtime.session import Session
 from ...stream.runtime.status import Status, UploadCounts
 from ...stream.runtime.supervisor import NamedSink, Task, keep_running
+from ...stream.runtime.workers.pool import Pool
 from ...stream.wire.store.names import STORE_FOLDER
 from . import plugins
 from .alarms import Alarms
@@ -52,6 +54,7 @@ PLUGIN_SECONDS = 3.0
 # The same for the files of a job that has ended, as on a frozen file system.
 DISK_SECONDS = 15.0
 COUNTS_SECONDS = 10.0
+WORKER_COMMAND = sys.executable, "-P", "-m", f"{__package__}.worker"
 
 
 @contextlib.contextmanager
@@ -215,6 +218,7 @@ class Agent:
             *self._optional_sinks(),
         ]
         alarms = Alarms(self._recorder, observers, status.live)
+        status.workers = pool = Pool(WORKER_COMMAND, observers)
         pipeline = Pipeline(
             config,
             self.control,
@@ -224,6 +228,7 @@ class Agent:
             alarms.raise_alarm,
             self._history,
             self._session,
+            pool,
         )
         uploads, url = None, url_of(self._listeners[0])
         if config.upload:

@@ -79,7 +79,7 @@ class Agent:
         for children in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
             with contextlib.suppress(OSError):
                 for pid in children.read_text().split():
-                    if b"worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    if b"agent.worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
                         pids.append(int(pid))
         return pids
 

@@ -48,8 +48,12 @@ def record(function: str = "train", **arguments: float) -> Recorded:
                 began_ns, made = time.time_ns(), Made(*job.ask(function, **arguments))
     facts = [frame for frame in sent.result() if isinstance(frame, dict)][-1]
     shipments = [frame for frame in sent.result() if isinstance(frame, RawShipment)]
-    busy = [at for at, raw in enumerate(shipments) if _activities(raw) and raw.watermark_ns > began_ns]
-    last = next(at for at in range(busy[-1], len(shipments)) if shipments[at].flags & frames.COMPLETE)
+    busy = [
+        at for at, raw in enumerate(shipments) if _activities(raw) and raw.watermark_ns > began_ns
+    ]
+    last = next(
+        at for at in range(busy[-1], len(shipments)) if shipments[at].flags & frames.COMPLETE
+    )
     texts = [text for raw in shipments[: busy[0] + 1] for text in raw.texts]
     first = replace(shipments[busy[0]], texts=texts)
     return Recorded(facts, [first, *shipments[busy[0] + 1 : last + 1]], made)
@@ -115,6 +119,7 @@ class _Rank:
     def __init__(self, path: str, facts: dict[str, str]) -> None:
         self.behind_s = 0.0  # when it sent its latest shipment
         self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # as a collector does
         self._socket.connect(path)
         greeting = "".join(f"{key}={value}\0" for key, value in facts.items()).encode()
         self._socket.sendall(frames.frame(FrameType.FACTS, greeting))

@@ -25,9 +25,9 @@ class Queued(NamedTuple):
     is_whole: bool = True  # or else some of its time was taken for a lull's, or the reverse
 
 
-class StepQueue(deque[Queued]):
+class StepQueue:
     def __init__(self, cut: Cut | None) -> None:
-        super().__init__(maxlen=MAX_STEPS)
+        self.queued = deque[Queued](maxlen=MAX_STEPS)
         self.accounted_ns = NO_TIME
         self._end_ns = cut.period[0] if cut else NO_TIME  # of the last that was added
         self._whole_within = cut.period if cut and cut.whole_steps_only else (NO_TIME, FOREVER)
@@ -38,11 +38,11 @@ class StepQueue(deque[Queued]):
             return
         is_whole = not self._has_begun or abs(start_ns - self._end_ns) <= _SHORTEST_LULL_NS
         if NO_TIME < self._end_ns < start_ns - _SHORTEST_LULL_NS:
-            self.append(Queued(LULL, self._end_ns, start_ns))
+            self.queued.append(Queued(LULL, self._end_ns, start_ns))
             is_whole = start_ns >= self.accounted_ns
             hidden = (loss for loss in losses if loss.start_ns < start_ns)
             self._has_lulls |= not any(loss.end_ns > self._end_ns for loss in hidden)
-        self.append(Queued(number, start_ns, end_ns, is_whole))
+        self.queued.append(Queued(number, start_ns, end_ns, is_whole))
         self._end_ns, self._is_second, self._has_begun = end_ns, number == 0, False
 
     def hold_back(self, open_spans: Rows, losses: Iterable[Loss], earliest_ns: int) -> int:
@@ -53,7 +53,7 @@ class StepQueue(deque[Queued]):
         starts = open_spans["start_ns"][open_spans["kind"] == Kind.USER_ANNOTATION.value]
         called_ns = int(starts[starts > self._end_ns].min(initial=FOREVER))
         if self._has_lulls and self.accounted_ns <= called_ns < earliest_ns + _SHORTEST_LULL_NS:
-            self.append(Queued(LULL, self._end_ns, called_ns))
+            self.queued.append(Queued(LULL, self._end_ns, called_ns))
             self._end_ns, self._has_begun = called_ns, True
             return FOREVER
         possible = [loss.end_ns for loss in losses if loss.end_ns > self._end_ns]

@@ -70,7 +70,7 @@ class StepAccounting:
         self._devices = list(window.devices) or self._devices
         done = self._done_times(window)
         edges = np.array([NO_TIME, *done, FOREVER])  # the last stretch is of the open step
-        steps = [self.waiting.popleft() for _ in done]
+        steps = [self.waiting.queued.popleft() for _ in done]
         splits = {
             own.device: own.split.between(edges) for own in found.devices if own.device != CPU
         }
@@ -93,9 +93,9 @@ class StepAccounting:
 
     def _done_times(self, window: Window) -> list[int]:
         """For each step that is over by the window's end, when the GPU completed its work."""
-        if not self.waiting:
+        if not self.waiting.queued:
             return []
-        ends = np.array([step.end_ns for step in self.waiting])
+        ends = np.array([step.end_ns for step in self.waiting.queued])
         if len(work := window.work):
             order = work["launch_ns"].argsort(kind="stable")
             reach = np.append(NO_TIME, np.maximum.accumulate(work["end_ns"].take(order)))

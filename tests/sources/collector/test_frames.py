@@ -146,8 +146,8 @@ def busy_shipment(number, **changes):
     return dataclasses.replace(raw, **changes)
 
 
-def test_shipments_are_joined_only_while_several_collectors_are_busy():
-    own, other = Gatherer(pace := Pace()), Gatherer(pace)
+def test_watched_shipments_are_joined_only_while_several_collectors_are_busy():
+    own, other = Gatherer(pace := Pace(lambda: True)), Gatherer(pace)
     assert len(other.add(busy_shipment(1), 0.0)) == 1
     assert own.add(busy_shipment(1), 0.0) == own.add(busy_shipment(2), 0.03) == []
     (joined,) = own.add(busy_shipment(3), own.due_s)
@@ -155,6 +155,19 @@ def test_shipments_are_joined_only_while_several_collectors_are_busy():
     assert len(shipment.rows) == 900 and shipment.watermark_ns == 103
     assert shipment.open_spans["id"].tolist() == [3000]
     assert len(own.add(busy_shipment(4), 5.0)) == 1
+
+
+def test_a_busy_process_comes_in_blocks_until_someone_watches_or_it_goes_quiet():
+    watchers = []
+    own = Gatherer(Pace(lambda: bool(watchers)))
+    assert not any(own.add(busy_shipment(at), at / 10) for at in range(10))
+    (block,) = own.add(busy_shipment(10), 1.0)
+    assert len(Decoder(Process(1), print).decode(block, 0).rows) == 3300
+    quiet = busy_shipment(12, records=np.zeros(0, frames.RECORD))
+    assert not own.add(busy_shipment(11), 1.1) and own.add(quiet, 1.2)
+    assert not own.add(busy_shipment(13), 1.3)
+    watchers.append("a page")
+    assert own.add(busy_shipment(14), 1.4) and own.add(busy_shipment(15), 1.5)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +182,7 @@ def test_shipments_are_joined_only_while_several_collectors_are_busy():
     ],
 )
 def test_unusual_shipment_is_neither_held_nor_joined(change):
-    own, other = Gatherer(pace := Pace()), Gatherer(pace)
+    own, other = Gatherer(pace := Pace(lambda: True)), Gatherer(pace)
     other.add(busy_shipment(1), 0.0)
     first, second = busy_shipment(1), busy_shipment(2, **change)
     assert own.add(first, 0.0) == []

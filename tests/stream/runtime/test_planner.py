@@ -12,7 +12,7 @@ from kinestream.stream.model.rows import Rows
 from kinestream.stream.model.sampling import stretch_rows
 from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.observers import Observers
-from kinestream.stream.runtime.stages import Stages
+from kinestream.stream.runtime.process_stream import ProcessStream
 
 from tests.activities import MS, SECOND, annotation, span
 
@@ -40,7 +40,8 @@ class Collector:
     """It `does` one of: steps, ops, few ops, compiles, generates, nothing."""
 
     def __init__(self, agent, does, was_sampled=False, **process):
-        self.agent, self.does, self.was_sampled, self.stages = agent, does, was_sampled, None
+        self.agent, self.does, self.was_sampled, self.stream = agent, does, was_sampled, None
+        self.sent = []
         self.process = Process(1, started_ns=agent.now, origin=COLLECTOR, **process)
 
     @property
@@ -52,7 +53,7 @@ class Collector:
         return self.agent.control.plan_for(self.process).probability
 
     def ship(self):
-        agent, rows = self.agent, []
+        agent, rows, sent = self.agent, [], self.sent
         start, end = agent.now - SECOND, agent.now
         observed_ns = round(self.chance * SECOND)
         if self.is_sampled or self.was_sampled:
@@ -74,8 +75,10 @@ class Collector:
         # An op is made to cost so much that 4,000 of them are about a fifth of a second.
         times = {"clock_ns": end, "steady_ns": end, "timed_ops": (1000, 8 * MS)}
         shipment = Shipment(self.process, Rows.concat(rows), **times)
-        self.stages = self.stages or Stages(shipment, agent.config, agent.control, agent.observers)
-        return self.stages.feed(shipment, is_behind=False)
+        shared = agent.config, agent.control, agent.observers, lambda batch, _: sent.append(batch)
+        self.stream = self.stream or ProcessStream(shipment, *shared, nursery=None)
+        self.stream.feed(shipment, is_behind=False)
+        return sent.pop()
 
 
 def test_ranks_are_exact_for_a_minute_and_then_hold_to_1_percent_with_one_notice():

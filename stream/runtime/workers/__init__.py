@@ -1,0 +1,1 @@
+"""Child processes that link and analyse for an agent that has too much to do."""

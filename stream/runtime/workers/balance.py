@@ -1,0 +1,59 @@
+"""Decides where each process is linked and analysed. No I/O.
+
+A load is a share of one core. A place is a worker's number, or HOME for the agent itself.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+HOME = 0
+BUSY, COMFORTABLE = 0.7, 0.5
+# With less to give away, a place is busy with something that passes, such as a capture.
+LEAST_SHARED = 0.25
+_LEAST_MOVED = 0.01
+_CALM = 0.35  # all together; well under BUSY, or workers would come and go
+CALM_PERIODS = 60
+
+
+class Balance(Generic[K]):
+    def __init__(self) -> None:
+        self._calm_periods = 0
+
+    def moves(
+        self,
+        agents_load: float,
+        processes: Mapping[K, tuple[int, float]],
+        most_workers: int,
+    ) -> dict[K, int]:
+        """Takes each process's place and load. A place that none of them has is a new worker."""
+        shared = Counter[int]({HOME: 0})
+        for place, load in processes.values():
+            shared.update({place: load})
+        loads = dict(shared) | {HOME: agents_load}
+        self._calm_periods = self._calm_periods + 1 if sum(loads.values()) < _CALM else 0
+        if self._calm_periods >= CALM_PERIODS:
+            return {key: HOME for key, (place, _) in processes.items() if place != HOME}
+        busy = {place for place in loads if loads[place] > BUSY and shared[place] > LEAST_SHARED}
+        moves = {}
+        for key, (place, load) in sorted(processes.items(), key=lambda item: -item[1][1]):
+            if place in busy and loads[place] > COMFORTABLE and load > _LEAST_MOVED:
+                target = _target(loads, place, load, most_workers)
+                if loads.get(target, 0) + load < loads[place]:
+                    loads[place] -= load
+                    loads[target] = loads.get(target, 0) + load
+                    moves[key] = target
+        return moves
+
+
+def _target(loads: dict[int, float], source: int, load: float, most_workers: int) -> int:
+    """A worker with room, or else a new one, or else whichever place has least to do."""
+    others = sorted(loads.keys() - {source}, key=loads.__getitem__)
+    for place in others:
+        if place != HOME and loads[place] + load <= COMFORTABLE:
+            return place
+    if len(loads) - 1 < most_workers:
+        return max(loads) + 1
+    return others[0] if others else source

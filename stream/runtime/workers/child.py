@@ -1,0 +1,82 @@
+"""What a worker does: it holds the stages of some processes, and runs them when it is asked.
+
+A request and then its reply lie in a slot, which is a file in memory. A socket carries only the
+slot's number, so neither side waits for the other to read megabytes.
+"""
+
+import contextlib
+import io
+import pickle
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+from ...model.batch import Shipment
+from ...model.process import Process
+from ..stages import Collecting, Outcome, Stages
+
+READY = b"\xff"
+
+
+class Guests(dict[int, Stages]):
+    """By the key of their process. Each has a copy of that process."""
+
+    def adopt(self, process: Process, packed: bytes) -> None:
+        self[process.key] = unpack(packed, process)
+
+    def give_up(self, key: int) -> bytes:
+        return pack(self.pop(key))
+
+    def feed(self, key: int, shipment: Shipment, collecting: Collecting) -> Outcome:
+        stages = self.pop(key) if shipment.final else self[key]
+        vars(stages.process).update(vars(shipment.process))
+        return stages.feed(replace(shipment, process=stages.process), collecting)
+
+    def tick(self, key: int, elapsed_ns: int) -> Outcome:
+        return self[key].tick(elapsed_ns)
+
+
+def pack(stages: Stages) -> bytes:
+    """All but their process. `pickle` would refuse the closures of incidents that await stacks."""
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> str | None:
+            return "process" if value is stages.process else None
+
+    Pickler(packed := io.BytesIO()).dump(stages)
+    return packed.getvalue()
+
+
+def unpack(packed: bytes, process: Process) -> Stages:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, _: object) -> Process:
+            return process
+
+    stages: Stages = Unpickler(io.BytesIO(packed)).load()
+    return stages
+
+
+def write(slot: BinaryIO, message: object) -> None:
+    slot.seek(0)
+    pickle.dump(message, slot, protocol=5)  # in which arrays are copied only once
+
+
+def read(slot: BinaryIO) -> Any:
+    slot.seek(0)
+    return pickle.load(slot)
+
+
+def serve(agent: socket.socket, slots: Sequence[BinaryIO]) -> None:
+    """Until the agent has gone."""
+    guests = Guests()
+    with contextlib.suppress(ConnectionError):
+        agent.sendall(READY)
+        while number := agent.recv(1):
+            began_ns = time.thread_time_ns()
+            method, *arguments = read(slots[number[0]])
+            write(slots[number[0]], (method(guests, *arguments), time.thread_time_ns() - began_ns))
+            agent.sendall(number)
