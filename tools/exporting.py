@@ -17,7 +17,7 @@ from ..stream.config.settings import Config
 from ..stream.config.times import period_text, zone_text
 from ..stream.config.trace_ids import TraceIds
 from ..stream.model.errors import KinestreamError
-from ..stream.model.losses import Ledger, dropped_text
+from ..stream.model.losses import Ledger, dropped_text, left_out_text
 from ..stream.model.rows import Period
 from ..stream.recording.excerpts import (
     batches_of,
@@ -29,7 +29,7 @@ from ..stream.recording.excerpts import (
 from ..stream.recording.recording import Recording, holds_all
 from ..stream.recording.runs import Run, unfinished_text
 from ..stream.recording.selection import ResolvedSelection, choose
-from ..stream.recording.summarise import dropped_in
+from ..stream.recording.summarise import dropped_in, left_out_of
 from ..stream.runtime.observers import Observers, say
 from .agent.endpoints import check_trace_dir
 from .inputs import open_store
@@ -50,15 +50,19 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
         chosen = choose(recording, selection)
         say(f"exporting {period_text(*chosen.period)}; times are in {zone_text(chosen.period[1])}")
         is_whole = holds_all(recording, chosen.periods)
+        left_out = left_out_of(recording, chosen)
+        if left_out:
+            say(f"warning: {left_out_text(left_out)}")
         if not any(recording.activities(chosen.periods)):
-            if is_whole:
+            if is_whole and not left_out:
                 raise KinestreamError("no activity was recorded at that time")
             raise KinestreamError(
                 f"no exact activities of that time are left; {_left(recording, chosen)}"
             )
         if not is_whole:
             left = _left(recording, chosen, chosen.period)
-            say(f"warning: some exact activities of that time are gone; {left}")
+            fate = "were not stored" if left_out else "are gone"
+            say(f"warning: some exact activities of that time {fate}; {left}")
         for run in chosen.runs:
             if run.is_unfinished:
                 say(unfinished_text(run.number, run.is_being_recorded))

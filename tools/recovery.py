@@ -30,7 +30,7 @@ from ..stream.model.batch import Batch, Shipment
 from ..stream.model.digest import Cut, Step
 from ..stream.model.incident import Incident
 from ..stream.model.kinds import NOTE_CATEGORY
-from ..stream.model.losses import UNFINISHED_FILE
+from ..stream.model.losses import LEFT_OUT, UNFINISHED_FILE, Loss
 from ..stream.model.process import Process
 from ..stream.model.rows import FOREVER, Rows
 from ..stream.recording.exact import read
@@ -79,7 +79,12 @@ class _Seam:
 
     def continued(self, batch: Batch) -> Batch:
         """Without what the store has, and with the steps that it lacks."""
-        losses = (loss for loss in batch.losses if loss.start_ns >= self.end_ns)
+        losses = [loss for loss in batch.losses if loss.start_ns >= self.end_ns]
+        losses += (
+            Loss(gap.stage, LEFT_OUT, 0, self.end_ns, gap.end_ns)  # the store has most of its count
+            for gap in batch.losses
+            if gap.reason == LEFT_OUT and gap.start_ns < self.end_ns < gap.end_ns
+        )
         batch = replace(batch, losses=tuple(losses))
         if not (digest := batch.digest):
             return batch

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import msgspec
@@ -15,10 +15,10 @@ from ...stream.columns.table import Array
 from ...stream.model.digest import Cut
 from ...stream.model.incident import INCIDENT_EVENT, Incident
 from ...stream.model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, Kind
-from ...stream.model.losses import PAUSED, Loss, compact_losses
+from ...stream.model.losses import LEFT_OUT, PAUSED, Loss, compact_losses
 from ...stream.model.metadata import encode_metadata
 from ...stream.model.process import FIRST_EXTRA_TID, PIDS_APART
-from ...stream.model.rows import NO_TIME, Rows
+from ...stream.model.rows import LATEST_NS, NO_TIME, Period, Rows
 from ...stream.model.snapshot import Snapshot
 from .event_text import lane_piece, one_event, render, render_flows
 from .overlaps import LaneSet
@@ -29,6 +29,18 @@ _CLASHING_DEVICE_PID = 1 << 23  # above any real pid
 _CALLS_KEPT, _FORWARD_OPS_KEPT = 1 << 15, 1 << 16  # as the starts of arrows
 # Readers hold `ts` in a double, which keeps nanoseconds for 46 days.
 LONGEST_SPAN_NS = 40 * 86400 * 10**9
+
+
+@dataclass
+class Thinned:
+    """What a file says of itself once activities of its process have been left out."""
+
+    since_ns: int
+    whole_ns: list[Period] = field(default_factory=list)  # the times that its window has whole
+    recalled: int = 0  # of its activities, those that a file counts as left out
+
+    def listed(self) -> list[list[int]]:
+        return [[start_ns, min(end_ns, LATEST_NS)] for start_ns, end_ns in self.whole_ns]
 
 
 def footer(**members: Any) -> bytes:
@@ -49,6 +61,7 @@ class Document:
         among: int | None = None,
         store_agent: str = "",
         cut: Cut | None = None,
+        thinned: Thinned | None = None,
     ) -> None:
         """`path` is its place in the trace folder, for a file that retention may delete.
 
@@ -56,6 +69,7 @@ class Document:
         `cut` is for a file that was cut out of the stream.
         """
         self._among, self._store_agent, self._cut = among, store_agent, cut
+        self._thinned = thinned
         self.process = process  # as of the latest batch
         self.base_ns = base_ns
         self.activities = 0
@@ -94,11 +108,17 @@ class Document:
                 **({"path": self._path} if self._path else {}),
                 **({"stored": True, "agent": self._store_agent} if self._store_agent else {}),
                 **(msgspec.to_builtins(self._cut) if self._cut else {}),
+                **(self._thinning() if self._thinned else {}),
                 **({"command": process.command} if process.command else {}),
             },
             "distributedInfo": distributed | {"rank": process.rank},
             "host_name": process.host,
         }
+
+    def _thinning(self) -> dict[str, Any]:
+        """In the header too, since a file that is cut short has no footer."""
+        assert self._thinned
+        return {"thinned_ns": self._thinned.since_ns, "whole_ns": self._thinned.listed()}
 
     def header(self, **more: Any) -> bytes:
         process = self.process
@@ -127,9 +147,10 @@ class Document:
     def counts(self, losses: Iterable[Loss]) -> dict[str, Any]:
         counts: dict[str, Any] = {"activities": self.activities, "dropped": []}
         for loss in compact_losses(losses):
-            counts.setdefault(PAUSED if loss.reason == PAUSED else "dropped", []).append(
-                asdict(loss)
-            )
+            key = loss.reason if loss.reason in (PAUSED, LEFT_OUT) else "dropped"
+            counts.setdefault(key, []).append(asdict(loss))
+        if thinned := self._thinned:
+            counts |= {"whole_ns": thinned.listed(), "recalled": thinned.recalled}
         has_ended = self.ended_ns and self.process.command and not self.process.outlives_agent
         return counts | ({"ended_ns": self.ended_ns} if has_ended and not self._cut else {})
 
@@ -146,7 +167,7 @@ class Document:
                 asdict(loss),
             )
             for loss in losses
-            if loss.reason != PAUSED
+            if loss.reason not in (PAUSED, LEFT_OUT)
         )
 
     def incident(self, incident: Incident) -> bytes:

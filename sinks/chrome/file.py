@@ -18,8 +18,9 @@ from ...stream.model.digest import Cut
 from ...stream.model.rows import Rows
 from ...stream.model.snapshot import Snapshot
 from ..files.appending import append_whole
+from ..files.budget import Meter
 from ..files.free_space import FreeSpace
-from .document import Document
+from .document import Document, Thinned
 from .layout import HELPERS, PART, folder_name, job_folder_name, plain_name
 from .ownership import SUFFIX, place_in
 
@@ -34,6 +35,8 @@ class Destination(NamedTuple):
     by_job: bool = False  # each job gets a folder of its own
     ids: Mapping[str, str] | None = None  # in place of the trace IDs that batches carry
     cuts: Mapping[int, Cut] | None = None  # by the key of each process that is only a part
+    thinned: Mapping[int, Thinned] | None = None  # the same, in a window that a budget has left
+    meter: Meter | None = None  # for files that have a budget
 
 
 def member_of(texts: Iterable[bytes | memoryview]) -> tuple[bytes, int]:
@@ -60,7 +63,9 @@ class TraceFile:
     def __init__(
         self, destination: Destination, window_ns: int, process: Snapshot, base_ns: int
     ) -> None:
-        folder, self._space, root, store_agent, by_job, ids, cuts = destination
+        folder, self._space, root, store_agent, by_job, ids, cuts, thinned, self._meter = (
+            destination
+        )
         if by_job:
             folder /= job_folder_name(process.job)
         self._window_folder = folder / folder_name(window_ns)
@@ -70,7 +75,10 @@ class TraceFile:
         self._path, self._fd = self._create(process)
         place, ids = place_in(root, self._path) if root else None, ids or process.trace_ids
         cut = cuts.get(process.key) if cuts else None
-        self.document = Document(process, base_ns, ids, place, store_agent=store_agent, cut=cut)
+        self._thinned = thinned.get(process.key) if thinned else None
+        self.document = Document(
+            process, base_ns, ids, place, store_agent=store_agent, cut=cut, thinned=self._thinned
+        )
         try:
             # Tells an agent that starts in the same folder that this file's writer is alive.
             with contextlib.suppress(OSError):
@@ -129,6 +137,8 @@ class TraceFile:
             space.make_room(self._fd, len(member))
         self.disk_bytes = append_whole(self._fd, self.disk_bytes, member)
         self.data_bytes += size
+        if self._meter:
+            self._meter.size += len(member)
 
     def write(self, rows: Rows) -> None:
         self._follow_role()
@@ -145,6 +155,8 @@ class TraceFile:
         if not self._has_footer:
             self.append(self.document.footer())
             self._has_footer = True
+            if self._thinned:  # a large window goes on in another file
+                self._thinned.recalled = 0
         finished = finish_part(self._fd, self._path)
         os.close(self._fd)
         return finished

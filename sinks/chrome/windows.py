@@ -9,7 +9,15 @@ from pathlib import Path
 from ...stream.columns.intervals import groups
 from ...stream.model.batch import Batch
 from ...stream.model.errors import describe
-from ...stream.model.losses import ANALYSIS_FAILED, Ledger, Loss, loss_of, merge_losses
+from ...stream.model.losses import (
+    ANALYSIS_FAILED,
+    LEFT_OUT,
+    Ledger,
+    Loss,
+    compact_losses,
+    loss_of,
+    merge_losses,
+)
 from ...stream.model.rows import NO_ROWS, Rows
 from ...stream.model.snapshot import Snapshot
 from ...stream.runtime.observers import Event, Observers
@@ -46,9 +54,10 @@ class Windows:
         roll: tuple[float, float] = (1e9, 1e9),  # seconds and megabytes; never, by default
         aligned: bool = False,
         is_single: bool = False,  # one window, whose base is early enough for whatever may come
+        begins_ns: int = 0,  # no window starts before this
     ) -> None:
         self.notes = deque[Event](maxlen=256)  # warnings, for the files of the newest window
-        self._destination, self._is_single = destination, is_single
+        self._destination, self._is_single, self._begins_ns = destination, is_single, begins_ns
         self._ledger, self._observers, self._on_finished = ledger, observers, on_finished
         self._roll_ns, self._roll_bytes = round(roll[0] * SECOND), roll[1] * 1e6
         self._grace_ns = min(GRACE_NS, 2 * self._roll_ns)
@@ -86,7 +95,8 @@ class Windows:
         self._owe(key, missing)
         if len(rows):
             slots = (rows["end_ns"] - self._origin_ns) // self._roll_ns
-            first = max(self._slot(clock_ns - self._grace_ns), 0)  # none is before the origin
+            # None is before the origin.
+            first = max(self._slot(clock_ns - self._grace_ns), self._first_slot)
             slots[slots < first] = self._slot(clock_ns)
             for slot, at in groups(slots):
                 self._write(slot, process, rows if len(at) == len(rows) else rows.take(at))
@@ -103,18 +113,28 @@ class Windows:
             self._write(self._slot(clock_ns), process, NO_ROWS)
         self._write_notes()
         if batch.final:
-            self._unreported.pop(key, None)
-            del self._started_ns[key]
-            for window in self._open.values():
-                if key in window.files:
-                    window.files[key].document.ended_ns = batch.clock_ns
-                    self._finish(window.files.pop(key), window)
+            self.release(key, batch.clock_ns)
+
+    def release(self, key: int, ended_ns: int = 0) -> None:
+        """Finish the files of the process with this key."""
+        for window in self._open.values():
+            self._forget_if_deleted(window, key)
+            if key in window.files:
+                self._write_owed(window.files[key], window)
+                window.files[key].document.ended_ns = ended_ns
+                self._finish(window.files.pop(key), window)
+        self._unreported.pop(key, None)
+        self._started_ns.pop(key, None)
+
+    def take_unfinished(self, other: "Windows") -> None:
+        """From one that is done with, the files that a full disk has left unfinished."""
+        self._unfinished += other._unfinished
 
     def advance(self, clock_ns: int) -> None:
         """Move to this time, and finish the windows whose grace is over."""
         if self._clock_ns is None and not self._aligned:
             self._origin_ns = clock_ns
-        self._clock_ns = clock_ns
+        self._clock_ns = clock_ns = max(clock_ns, self._begins_ns) if self._begins_ns else clock_ns
         first, last = self._slot(clock_ns - self._grace_ns), self._slot(clock_ns + _FAR_AHEAD_NS)
         for slot in [slot for slot in self._open if not first <= slot <= last]:
             self._close(self._open.pop(slot))
@@ -147,6 +167,10 @@ class Windows:
         self.retry()
         for file, _ in self._unfinished:
             file.abandon()
+
+    @property
+    def _first_slot(self) -> int:
+        return self._slot(self._begins_ns) if self._begins_ns else 0
 
     def _slot(self, time_ns: int) -> int:
         return (time_ns - self._origin_ns) // self._roll_ns
@@ -199,6 +223,7 @@ class Windows:
 
     def _file(self, slot: int, process: Snapshot, rows: Rows) -> TraceFile:
         key, start_ns = process.key, self._origin_ns + slot * self._roll_ns
+        start_ns = max(start_ns, self._begins_ns) if self._begins_ns else start_ns
         window = self._open.setdefault(slot, _Window(start_ns, latest_ns=start_ns))
         oldest_ns = int(rows["start_ns"].min(initial=window.start_ns))
         too_old_ns = window.start_ns - LONGEST_SPAN_NS
@@ -264,7 +289,11 @@ class Windows:
     def _owe(self, key: int, losses: Sequence[Loss]) -> None:
         """Keep these for the process's next file that can be written."""
         if losses and key in self._started_ns:
-            self._unreported[key] = merge_losses((*self._unreported.get(key, ()), *losses))
+            owed = *self._unreported.get(key, ()), *losses
+            # Between two gaps lies a window that is whole, so they stay apart.
+            gaps = compact_losses(loss for loss in owed if loss.reason == LEFT_OUT)
+            others = merge_losses(loss for loss in owed if loss.reason != LEFT_OUT)
+            self._unreported[key] = *others, *gaps
 
     def _report(self, error: OSError) -> None:
         if not self._is_failing:

@@ -29,6 +29,14 @@ def agent_metrics(
     dropped |= {("collector", "backlog_full"): 0, ("cupti", "no_buffer_space"): 0}
     dropped |= status.ledger.counts()
     yield from samples("dropped_total", "Activities not delivered.", _by_reason(dropped))
+    for name, help_text, by_stage in zip(
+        ("left_out_activities_total", "recalled_activities_total"),
+        ("Activities that files left out, by plan.", "Those of them that were written after all."),
+        status.ledger.thinning(),
+        strict=True,
+    ):
+        stages = dict.fromkeys(("trace_file", "store", *by_stage))
+        yield from samples(name, help_text, ((label_text(stage=at), by_stage[at]) for at in stages))
     losses = status.ledger.uncounted().items()
     times = {("agent", "died"): 0} | {why: loss.times for why, loss in losses}
     yield from samples("uncounted_losses_total", "Losses of unknown size.", _by_reason(times))

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ...stream.model.rows import FOREVER, NO_TIME, Rows
+from ...stream.model.periods import shared, without
+from ...stream.model.rows import FOREVER, NO_TIME, Period, Rows
 from ...stream.wire.store.activities import to_stored
 from ...stream.wire.store.names import StoreFile
 from ...stream.wire.store.parquet import RowGroup
 from ...stream.wire.store.processes import StoredProcess
 from ...stream.wire.store.tables import Activities
 from .drafts import Draft, Drafts
+from .thinning import Held
 
 GROUP_ROWS = 1 << 15
 _MOST_HELD_ROWS = 1 << 17
@@ -30,6 +32,18 @@ class _Share:
     held_rows: int = 0
     new_rows: int = 0  # that no published file has
     new_from_ns: int = FOREVER
+    whole: list[Period] | None = None  # the times of which it gets all; None unless it is thinned
+    recalled: list[Period] = field(default_factory=list)
+
+    def covers(self, start_ns: int) -> list[Period]:
+        """`start_ns` is the process's start, as it is known now."""
+        covers = [(self.from_ns, self.to_ns)]
+        if start_ns < self.first_ns:  # a late record is the first of all
+            covers.insert(0, (start_ns, self.first_ns))
+        if self.whole is None:
+            return covers
+        recalled = without(self.recalled, [(self.to_ns, FOREVER)])
+        return shared([*covers, *recalled], self.whole)
 
 
 class ActivityFiles:
@@ -52,9 +66,12 @@ class ActivityFiles:
     def has_news(self) -> bool:
         return any(share.new_rows for share in self._shares.values())
 
-    def add(self, owner: StoredProcess, rank: int, rows: Rows) -> None:
+    def add(self, owner: StoredProcess, rank: int, rows: Rows, held: Held | None = None) -> None:
         share = self._shares.setdefault(owner, _Share(owner.start_ns, owner.start_ns))
         share.rank = rank
+        if held:
+            share.whole = held.periods
+            share.recalled += held.recalled
         if not len(rows):
             return
         share.held.append(rows)
@@ -113,12 +130,14 @@ class ActivityFiles:
             share.to_ns = owner.end_ns
             self._write(owner)
         assert self._draft
-        covers = {owner.id: [(share.from_ns, share.to_ns)] for owner, share in shares.items()}
-        for owner, share in shares.items():
-            if owner.start_ns < share.first_ns:  # a late record is the first of all
-                covers[owner.id].insert(0, (owner.start_ns, share.first_ns))
+        covers = {owner.id: share.covers(owner.start_ns) for owner, share in shares.items()}
+        covers = {key: own for key, own in covers.items() if own}
         start_ns = min(
-            [*(own[0][0] for own in covers.values()), *(group.start_ns for group in self._groups)]
+            [
+                *(share.from_ns for share in shares.values()),
+                *(own[0][0] for own in covers.values()),
+                *(group.start_ns for group in self._groups),
+            ]
         )
         end_ns = max(share.to_ns for share in shares.values())
         if (file := self._small) is None:
@@ -144,8 +163,8 @@ class ActivityFiles:
     def _start_over(self) -> None:
         self._small = None
         self._shares = {
-            owner: _Share(owner.start_ns, owner.end_ns)
-            for owner in self._shares
+            owner: _Share(owner.start_ns, owner.end_ns, whole=share.whole)
+            for owner, share in self._shares.items()
             if not owner.has_ended
         }
 

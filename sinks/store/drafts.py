@@ -12,9 +12,10 @@ from typing import Any, BinaryIO
 
 from ...stream.wire.store.names import StoreFile
 from ...stream.wire.store.parquet import Encoder
-from ...stream.wire.store.tables import StoreTable
+from ...stream.wire.store.tables import Activities, StoreTable
 from ...stream.wire.store.writers import WRITERS_FOLDER, writers_in
 from ..files.appending import append_whole
+from ..files.budget import Meter
 from ..files.free_space import FreeSpace
 
 _DRAFTS = ".drafts"
@@ -29,6 +30,7 @@ class Drafts:
     def __init__(self, folder: Path, space: FreeSpace | None, agent: str = "") -> None:
         self.folder, self.space, self.agent = folder, space, agent or secrets.token_hex(6)
         self.published: list[tuple[StoreFile, int]] = []  # with their sizes, for retention to take
+        self.activity_meter, self.other_meter = Meter(), Meter()
         self._numbers = itertools.count(1)
         self._mark: BinaryIO | None = None
 
@@ -78,6 +80,7 @@ class Draft:
     def __init__(self, drafts: Drafts, table: type[StoreTable], uses_reserve: bool = False) -> None:
         self.size, self._space = 0, None if uses_reserve else drafts.space
         self._drafts, self._encoder = drafts, Encoder(table)
+        self._meter = drafts.activity_meter if table is Activities else drafts.other_meter
         self._path = drafts.folder / _DRAFTS / f"{drafts.new_id()}.draft"
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("xb")
@@ -91,6 +94,7 @@ class Draft:
         if space := self._space:
             space.make_room(self._file.fileno(), len(data))
         self.size = append_whole(self._file.fileno(), self.size, data)
+        self._meter.size += len(data)
 
     def publish(self, file: StoreFile, earlier: StoreFile | None = None, **footer: Any) -> None:
         """Replace `earlier`, so that a crash at any moment leaves exactly one of the two."""

@@ -49,6 +49,9 @@ class Retention:
         self._recently_kept: deque[Kept] = deque(maxlen=_RECENTLY_KEPT)
         self._spared: list[tuple[StoreFile, int]] = []  # until the end of this turn
 
+    def take_written_bytes(self) -> int:
+        return self._drafts.activity_meter.take()
+
     def keep(self, stretch: Kept) -> None:
         """On a full disk, this agent's latest stretches are in no file."""
         self._recently_kept.append(stretch)

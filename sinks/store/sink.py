@@ -13,6 +13,7 @@ from ...stream.runtime.observers import Observers
 from ...stream.runtime.status import Status
 from ..files.free_space import FreeSpace
 from .digested import Digested
+from .thinning import Held, StoreThinning
 
 if TYPE_CHECKING:
     from .writer import StoreWriter
@@ -30,7 +31,9 @@ class StoreSink:
         space: FreeSpace,
         status: Status,
         observers: Observers,
+        thinning: StoreThinning | None = None,
     ) -> None:
+        self.has_ended, self._thinning = trio.Event(), thinning
         self.agent = secrets.token_hex(6)  # in the names of its files
         self._folder, self._quota_bytes, self._space = folder, quota_bytes, space
         self._status, self._observers = status, observers
@@ -60,12 +63,19 @@ class StoreSink:
         if self._writer:
             is_last = True
             await on_arrow_thread(self._writer.commit, is_last)
+        self.has_ended.set()
 
     async def _take(self, batches: list[Batch]) -> None:
-        if batches:
-            await on_arrow_thread(self._add, batches)
+        if not batches:
+            return
+        parts: list[tuple[Batch, Held | None]] = [(batch, None) for batch in batches]
+        if thinning := self._thinning:
+            if self._writer:
+                thinning.pay(*self._writer.take_written_bytes())
+            parts = list(thinning.thin(batches, trio.current_time()))
+        await on_arrow_thread(self._add, parts)
 
-    def _add(self, batches: list[Batch]) -> None:
+    def _add(self, parts: list[tuple[Batch, Held | None]]) -> None:
         if self._writer is None:
             # Importing pyarrow takes a tenth of a second, for which the stream should not wait.
             from .drafts import Drafts
@@ -73,5 +83,5 @@ class StoreSink:
 
             drafts, ledger = Drafts(self._folder, self._space, self.agent), self._status.ledger
             self._writer = StoreWriter(drafts, self._quota_bytes, ledger, self._observers)
-        for batch in batches:
-            self._writer.add(batch)
+        for batch, held in parts:
+            self._writer.add(batch, held)

@@ -28,8 +28,8 @@ from .growing import FILE_ROWS, GrowingTable
 from .keeping import TypicalSteps
 from .minutes import StoredMinute
 from .retention import Retention
+from .thinning import STAGE, Held
 
-STAGE = "store"
 _FILE_SHARE = 1 / 64  # of the quota, for one file of activities
 _MOST_HELD = 1 << 13  # steps and collectives of one process
 _WIDE = (tables.Processes, tables.Incidents)
@@ -85,7 +85,12 @@ class StoreWriter:
         self._latest: _Member | None = None  # carries the losses that are nobody's
         self._is_failing = False
 
-    def add(self, batch: Batch) -> None:
+    def take_written_bytes(self) -> tuple[int, int]:
+        """Since the last call: for new activities, and for all else."""
+        drafts, rewritten = self._drafts, self.retention.take_written_bytes()
+        return drafts.activity_meter.take(), drafts.other_meter.take() + rewritten
+
+    def add(self, batch: Batch, held: Held | None = None) -> None:
         process, snapshot = batch.process, batch.snapshot
         if process not in self._members:
             self._drafts.mark_as_writing()
@@ -100,7 +105,7 @@ class StoreWriter:
         self.has_news |= bool(len(batch) or batch.losses or batch.incidents or batch.final)
         member.stored.follow(batch)
         if not snapshot.origin.is_summarised:
-            self._activities.add(member.stored, snapshot.rank, batch.rows)
+            self._activities.add(member.stored, snapshot.rank, batch.rows, held)
         for incident in batch.incidents:
             self._add_incident(self._members.get(owner_of(incident, batch), member), incident)
         if batch.digest:
@@ -113,7 +118,10 @@ class StoreWriter:
             self._put_minute(member, is_over=True)
         if member.minute is None or len(member.steps) + len(member.calls) > _MOST_HELD:
             self._put_lists(member)
-        if step := member.typical.add(batch.digest.steps if batch.digest else [], batch.final):
+        steps = batch.digest.steps if batch.digest else []
+        if held:  # the typical step must be one whose activities are there
+            steps = [step for step in steps if held.has(step.start_ns, step.end_ns)]
+        if step := member.typical.add(steps, batch.final):
             self._keep(member, step.start_ns, step.end_ns, "typical_step")
         is_large = self._activities.open_bytes > _FILE_SHARE * self._quota_bytes
         if is_large or any(table.is_due for table in self._tables.values()):

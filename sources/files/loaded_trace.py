@@ -11,13 +11,14 @@ from ...stream.columns.loops import group_rows
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
-from ...stream.model.losses import UNFINISHED_FILE, UNFINISHED_RUN, Loss
+from ...stream.model.losses import LEFT_OUT, UNFINISHED_FILE, UNFINISHED_RUN, Loss
 from ...stream.model.process import FIRST_EXTRA_TID, Origin, Process
 from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES
 from ...stream.model.stacks import is_stack_lane
 from .events import Contents
 from .index import Flag, Index, Record, joined, reorder
+from .left_out import Thinning, gaps_between
 from .spool import Spool
 
 _LONGEST_LEAD_NS = 30 * 10**9
@@ -32,6 +33,7 @@ class Part:
     losses: tuple[Loss, ...]
     written_by_us: bool
     ended_ns: int = 0  # if it is the last of a job that was watched to its end
+    thinning: Thinning | None = None  # if it is a window that a budget has left
 
 
 class _Intervals:
@@ -70,7 +72,8 @@ class LoadedTrace:
             latest.cut if all(part.process.cut == latest.cut for part in parts) else None
         )
         self.process.simulated = any(part.process.simulated for part in parts)
-        self.losses = tuple(loss for part in parts for loss in part.losses)
+        losses = [loss for part in parts for loss in part.losses]
+        self.losses = tuple(loss for loss in losses if loss.reason != LEFT_OUT)
         once_each = {said[:4]: said for part in parts for said in part.contents.incidents}
         self.process.recorded = sorted(once_each.values(), key=lambda incident: incident.end_ns)
         self._shared = Memo[object, object](lambda text: text, limit=1 << 14)
@@ -99,6 +102,11 @@ class LoadedTrace:
         self.first_ns = self.process.started_ns = int(index["start_ns"].min())
         self.last_ns = int(index["end_ns"].max())
         self.ended_ns = max(part.ended_ns for part in parts)
+        self.gaps = gaps_between(
+            [part.thinning for part in parts if part.thinning],
+            [loss for loss in losses if loss.reason == LEFT_OUT],
+            max(self.last_ns, self.ended_ns),
+        )
         self.last_work_ns = int(index["end_ns"][self._work].max(initial=0))
         self.id_span = int(max(index["id"].max(), index["number"].max())) + 1
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
@@ -161,7 +169,7 @@ class LoadedTrace:
             ids[calls] = ids[around]
 
     def rewind(self) -> None:
-        self.shipped = 0
+        self.shipped = self._told_gaps = 0
         self._spans.rewind()
         self._calls.rewind()
 
@@ -170,6 +178,12 @@ class LoadedTrace:
         last = min(int(self.ends.searchsorted(until_ns, "right")), self.shipped + most)
         at, self.shipped = np.arange(self.shipped, last), last
         return self._rows(at)
+
+    def next_gaps(self, until_ns: int) -> list[Loss]:
+        """Those that begin by this time. All at once, they would be merged over the windows."""
+        first = self._told_gaps
+        self._told_gaps = bisect.bisect(self.gaps, until_ns, first, key=lambda gap: gap.start_ns)
+        return self.gaps[first : self._told_gaps]
 
     def open_spans(self, at_ns: int) -> Rows:
         """The ops and annotations that are open at this time, which must not go back."""

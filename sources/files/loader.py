@@ -12,13 +12,14 @@ import msgspec
 from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.digest import Cut
 from ...stream.model.errors import KinestreamError, describe
-from ...stream.model.losses import PAUSED, UNCOUNTED, UNFINISHED_FILE, Loss
+from ...stream.model.losses import LEFT_OUT, PAUSED, UNCOUNTED, UNFINISHED_FILE, Loss
 from ...stream.model.metadata import decode_json
 from ...stream.model.process import REPLAY_HOST, SUMMARY_KEY, Process
 from ...stream.model.rows import LATEST_NS
 from ...stream.model.text import valid_unicode
 from .events import EventReader
 from .lanes import Lanes
+from .left_out import thinning_in
 from .loaded_trace import LoadedTrace, Part
 from .spool import Spool
 from .trace_file import Progress, Trace, TraceFile, check_events, may_be_a_trace
@@ -131,9 +132,9 @@ class Loader:
         # Not by rank, which a process can learn late, unless its file names no host.
         rank = process.rank if process.host == REPLAY_HOST else None
         key = (process.host, process.pid, rank, *run) if ours else None
-        return key, Part(
-            process, contents, (*losses, *_recorded_losses(header)), bool(ours), ended_ns
-        )
+        losses += _recorded_losses(header)
+        thinning = thinning_in(ours, header, last_ns)
+        return key, Part(process, contents, tuple(losses), bool(ours), ended_ns, thinning)
 
     def _process(
         self, lanes: Lanes, header: dict[str, Any], ours: dict[str, Any], path: str
@@ -194,7 +195,8 @@ def _recorded_losses(header: dict[str, Any]) -> Iterator[Loss]:
     """What was dropped when the file was written is missing from its replay too."""
     types = {"stage": str, "reason": str, "count": int, "start_ns": int, "end_ns": int}
     counts = member(header, "kinestream_counts", dict) or {}
-    dropped = [loss for key in ("dropped", PAUSED) for loss in member(counts, key, list) or []]
+    keys = "dropped", PAUSED, LEFT_OUT
+    dropped = [loss for key in keys for loss in member(counts, key, list) or []]
     for loss in [loss for loss in dropped if isinstance(loss, dict)][:64]:
         _, reason, count, *period = fields = [member(loss, *typed) for typed in types.items()]
         if None not in fields and count >= 0:

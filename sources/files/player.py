@@ -12,6 +12,7 @@ import trio
 from ...stream.analysis.incidents.policy import POLICIES, policy_of
 from ...stream.config.settings import Config
 from ...stream.model.batch import Shipment
+from ...stream.model.losses import Loss
 from ...stream.model.rows import FOREVER, Rows
 from ...stream.runtime.pipeline import Sender
 from .loaded_trace import LoadedTrace
@@ -47,7 +48,8 @@ class Player:
             process = recording.process
             process.cut = None if self._loop else process.cut
             process.recorded = [said for said in process.recorded if self._is_retold(said.type)]
-            is_cut = bool(process.cut and process.cut.extent)
+            # Some steps of a job cannot tell what all of them did.
+            is_cut = bool(process.cut and process.cut.extent) or bool(recording.gaps)
             if is_cut or recording.ended_ns:
                 types = (name for name, policy in POLICIES.items() if is_cut or policy.option)
                 process.retold_types = frozenset(filter(self._is_retold, types))
@@ -100,6 +102,8 @@ class Player:
             is_last = not len(recording.unshipped_ends)
             is_due = not is_last and recording.unshipped_ends[0] <= until_ns
             is_final = is_last and not self._loop
+            gaps = recording.next_gaps(FOREVER if is_last else until_ns)
+            losses = recording.losses if is_first and len(rows) else ()
             yield Shipment(
                 recording.process,
                 moved(rows),
@@ -109,11 +113,15 @@ class Player:
                 clock_ns=max(from_ns + shift_ns, recording.ended_ns if is_final else 0),
                 steady_ns=from_ns + shift_ns,
                 may_launch=recording.may_launch,
-                losses=recording.losses if is_first and len(rows) else (),
+                losses=(*losses, *(_shift_loss(gap, shift_ns) for gap in gaps)),
                 final=is_final,
                 settled_ns=min(recording.next_launch_ns, until_ns, recording.last_ns) + shift_ns,
                 has_more_work=may_idle or recording.next_launch_ns != FOREVER,
             )
+
+
+def _shift_loss(loss: Loss, by_ns: int) -> Loss:
+    return replace(loss, start_ns=loss.start_ns + by_ns, end_ns=loss.end_ns + by_ns)
 
 
 def _shift(rows: Rows, by_ns: int, by_ids: int) -> Rows:

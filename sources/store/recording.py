@@ -10,7 +10,7 @@ import numpy as np
 from ...stream.analysis.tables.trimming import DigestSum
 from ...stream.columns.intervals import complement, intersect, union
 from ...stream.model.incident import Incident
-from ...stream.model.losses import NO_END, PAUSED, Loss
+from ...stream.model.losses import LEFT_OUT, NO_END, PAUSED, Loss
 from ...stream.model.recorded import RecordedProcess
 from ...stream.model.rows import FOREVER, Period, Rows
 from ...stream.recording.exact import MOST_NAMES
@@ -137,7 +137,7 @@ class StoreRecording:
             for key, *values in zip(*(rows[name].tolist() for name in names), strict=True):
                 loss = Loss(*values)
                 is_general = not loss.count and loss.stage != "job" and loss.end_ns != NO_END
-                is_general &= loss.reason != PAUSED
+                is_general &= loss.reason not in (PAUSED, LEFT_OUT)
                 if key in owners or (
                     is_general and loss.end_ns >= from_ns and loss.start_ns <= to_ns
                 ):

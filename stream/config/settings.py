@@ -123,6 +123,14 @@ def _budget(text: str) -> float | None:
     raise ValueError("is neither none nor a number above 0 and up to 100")
 
 
+def _write_rate(text: str) -> float | None:
+    if text.strip().lower() == "none":
+        return None
+    with contextlib.suppress(ValueError):
+        return parse_number(text, least=0.001, most=1e6)
+    raise ValueError("is neither none nor a number from 0.001 to 1,000,000")
+
+
 _positive = partial(parse_number, least=0.01)
 _history_mb = partial(parse_number, least=1, most=1 << 20)
 _hertz = partial(parse_integer, least=0, most=1000)
@@ -154,6 +162,9 @@ class Config:
     no_trace: bool = _switch("Write no rolling trace files and no store.")
     files: Names = option(
         FILE_FORMS, "LIST", _forms, "What to write there: chrome, store or both. [chrome,store]"
+    )
+    write_mb_per_s: float | None = option(
+        2.0, "MB|none", _write_rate, "Beyond this rate, write only some steps and incidents. [2]"
     )
     store_mb: float = option(2048.0, "MB", _positive, "Keep the store within this size.")
     upload: str | None = option(

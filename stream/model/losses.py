@@ -13,13 +13,16 @@ from msgspec import Struct
 
 from ..columns.intervals import union
 from ..columns.table import Array
-from .rows import LATEST_NS, Rows
+from .rows import LATEST_NS, Period, Rows
 from .stacks import STAGE as STACKS_STAGE
 
 UNCOUNTED = 0
 NO_END = LATEST_NS - 1  # of a loss that goes on for as long as its process did
 GPU_STOPPED = "gpu_data_stopped"
 PAUSED = "paused"  # the user asked for it, so it is no drop, and its time is in no table
+# By plan, to keep the files within their budget. It is no drop, and its time is unknown to a reader
+# of that file's activities.
+LEFT_OUT = "left_out"
 UNFINISHED_FILE, UNFINISHED_RUN = "unfinished_file", "unfinished_run"
 _LEAVE_THE_REST_WHOLE = "sampler_failed", GPU_STOPPED, UNFINISHED_RUN
 _MOST_APART = 48  # a trace file and a message to a hub hold 64
@@ -47,6 +50,16 @@ def loss_of(rows: Rows, stage: str, reason: str) -> tuple[Loss, ...]:
         return ()
     period = int(rows["start_ns"].min()), int(rows["end_ns"].max())
     return (Loss(stage, reason, len(rows), *period),)
+
+
+def left_out_in(gaps: list[Period], stage: str, count: int) -> list[Loss]:
+    """A loss for each gap. They share the count by their lengths."""
+    lengths = list(itertools.accumulate(end_ns - start_ns + 1 for start_ns, end_ns in gaps))
+    counts = itertools.pairwise([0, *(count * length // lengths[-1] for length in lengths)])
+    return [
+        Loss(stage, LEFT_OUT, after - before, *gap)
+        for gap, (before, after) in zip(gaps, counts, strict=True)
+    ]
 
 
 def hides_activities(loss: Loss) -> bool:
@@ -105,6 +118,13 @@ class Dropped(Struct, omit_defaults=True):
     end_ns: int | None = None
 
 
+class LeftOut(Struct):
+    """How many activities one stage has left out by plan."""
+
+    stage: str
+    count: int
+
+
 class Uncounted(NamedTuple):
     """The uncounted losses of one stage and reason. Those whose periods overlap are one."""
 
@@ -120,14 +140,36 @@ class Ledger:
         self._lock = threading.Lock()
         self._counts: Counter[tuple[str, str]] = Counter()
         self._uncounted: dict[tuple[str, str], Uncounted] = {}
+        self._left_out, self._recalled = Counter[str](), Counter[str]()
 
     def add(self, stage: str, reason: str, count: int) -> None:
         if count:
             with self._lock:
                 self._counts[stage, reason] += count
 
+    def leave_out(self, stage: str, count: int) -> None:
+        with self._lock:
+            self._left_out[stage] += count
+
+    def recall(self, stage: str, count: int) -> None:
+        """These had been left out, and are written after all."""
+        with self._lock:
+            self._recalled[stage] += count
+
+    def thinning(self) -> tuple[Counter[str], Counter[str]]:
+        """By stage, all that was left out, and what of that was recalled. Neither ever falls."""
+        with self._lock:
+            return self._left_out.copy(), self._recalled.copy()
+
+    def left_out(self) -> list[LeftOut]:
+        left_out, recalled = self.thinning()
+        return [LeftOut(stage, max(left_out[stage] - recalled[stage], 0)) for stage in left_out]
+
     def record(self, loss: Loss) -> None:
         if loss.reason == PAUSED:
+            return
+        if loss.reason == LEFT_OUT:
+            self.leave_out(loss.stage, loss.count)
             return
         if loss.count != UNCOUNTED:
             self.add(loss.stage, loss.reason, loss.count)
@@ -168,6 +210,15 @@ def loss_text(dropped: Dropped) -> str:
     start, end = _time_text(dropped.start_ns), _time_text(dropped.end_ns)
     until = " on" if dropped.end_ns == NO_END else f" to {end}" * (end != start)
     return f"an unknown number ({why}, from {start}{until})"
+
+
+def left_out_text(left_out: list[LeftOut]) -> str:
+    places = {"trace_file": "the Chrome traces", "store": "the store's exact activities"}
+    counts = (
+        f"{f'{own.count:,}' if own.count else 'some'} from {places.get(own.stage, 'these files')}"
+        for own in left_out
+    )
+    return f"left out by plan (--write-mb-per-s): {', '.join(counts)}"
 
 
 def dropped_text(dropped: list[Dropped]) -> str:

@@ -11,7 +11,8 @@ from ..model.batch import Batch, coalesced
 from ..model.digest import Cut
 from ..model.errors import KinestreamError
 from ..model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, SPANS, Kind
-from ..model.losses import UNCOUNTED, Loss
+from ..model.losses import LEFT_OUT, UNCOUNTED, Loss
+from ..model.periods import without
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, Period, Rows
@@ -41,12 +42,20 @@ class Excerpt(NamedTuple):
         rows = other.rows.where(other["end_ns"] < edge_ns), own.rows.where(own["end_ns"] >= edge_ns)
         missing = [(start, min(end, edge_ns)) for start, end in earlier.missing if start < edge_ns]
         named = own.snapshot.with_names_of(other.snapshot)
-        return Excerpt(replace(own, rows=Rows.concat(rows), snapshot=named), self.cut, missing)
+        gaps = (
+            replace(loss, end_ns=min(loss.end_ns, edge_ns))
+            for loss in other.losses
+            if loss.reason == LEFT_OUT and loss.start_ns < edge_ns
+        )
+        batch = replace(own, rows=Rows.concat(rows), snapshot=named, losses=(*own.losses, *gaps))
+        return Excerpt(batch, self.cut, missing)
 
     @property
     def losses(self) -> tuple[Loss, ...]:
         """So that a report on the file does not take what is missing for idle time."""
-        gone = (Loss("download", "no_longer_held", UNCOUNTED, *period) for period in self.missing)
+        gaps = ((own.start_ns, own.end_ns) for own in self.batch.losses if own.reason == LEFT_OUT)
+        periods = without(self.missing, gaps)
+        gone = (Loss("download", "no_longer_held", UNCOUNTED, *period) for period in periods)
         return (*self.batch.losses, *gone)
 
 

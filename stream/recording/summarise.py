@@ -10,7 +10,7 @@ from ..analysis.tables.view import as_shown
 from ..model.digest import Cut, Tables
 from ..model.extent import CPU, Extent
 from ..model.incident import Incident, ReportedIncident
-from ..model.losses import Dropped, Ledger
+from ..model.losses import LEFT_OUT, Dropped, Ledger, LeftOut
 from ..model.recorded import RecordedProcess
 from ..model.rows import Period
 from ..model.tally import COUNT
@@ -68,6 +68,7 @@ def summarise(
         incidents,
         [(run, own.job) for run, own in compared.items()],
         sums.is_exact,
+        left_out_of(recording, selection),
     )
 
 
@@ -237,3 +238,19 @@ def dropped_in(recording: Recording, selection: ResolvedSelection) -> list[Dropp
     for loss in (*recording.damaged.values(), *losses):
         ledger.record(loss)
     return ledger.listed()
+
+
+def left_out_of(recording: Recording, selection: ResolvedSelection) -> list[LeftOut]:
+    """Of a gap that reaches out of the selection, the share that is in it."""
+    ledger, is_whole = Ledger(), selection.is_whole
+    for recorded, loss in recording.losses(selection.periods):
+        if recorded and loss.reason == LEFT_OUT:
+            from_ns, to_ns = selection.periods[recorded]
+            inside_ns = min(loss.end_ns, to_ns) - max(loss.start_ns, from_ns)
+            if is_whole:
+                ledger.record(loss)
+            elif inside_ns > 0:
+                ledger.leave_out(
+                    loss.stage, loss.count * inside_ns // (loss.end_ns - loss.start_ns)
+                )
+    return ledger.left_out()

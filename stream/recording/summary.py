@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ..analysis.ranks.stragglers import JobSummary
 from ..model.digest import Tables
 from ..model.incident import ReportedIncident
-from ..model.losses import Dropped
+from ..model.losses import Dropped, LeftOut
 from ..model.process import Process
 from ..wire.store.tables import Minutes, Steps
 from .runs import Run
@@ -40,6 +40,7 @@ class Summary:
     incidents: list[ReportedIncident]
     jobs: list[tuple[Run | None, JobSummary]]
     is_exact: bool = True  # False if it rests on summaries alone
+    left_out: list[LeftOut] = field(default_factory=list)
 
     @property
     def simulated(self) -> bool:

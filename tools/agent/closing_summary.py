@@ -10,7 +10,7 @@ from pathlib import Path
 import trio
 
 from ...stream.config.settings import Config
-from ...stream.model.losses import Ledger, Loss, dropped_text
+from ...stream.model.losses import LEFT_OUT, Ledger, Loss, dropped_text, left_out_text
 from ...stream.model.recorded import RecordedProcess
 from ...stream.runtime.status import Status
 from ...stream.runtime.totals import Totals
@@ -79,6 +79,7 @@ class ClosingSummary:
             Loss(lost.stage, lost.reason, lost.count, lost.start_ns or 0, lost.end_ns or 0)
             for lost in status.ledger.listed()
         ]
+        losses += [Loss(own.stage, LEFT_OUT, own.count, 0, 0) for own in status.ledger.left_out()]
         return Figures(
             max(earlier.delivered_ns, status.all_delivered_ns),
             earlier.totals + status.totals,
@@ -112,6 +113,8 @@ class ClosingSummary:
         for loss in figures.losses:
             ledger.record(loss)
         yield dropped_text(ledger.listed())
+        if left_out := ledger.left_out():
+            yield left_out_text(left_out)
         if config.writes("store") and totals.activities:
             yield f"to look back, run: kinestream view {shlex.quote(str(config.trace_dir))}"
         if config.writes("chrome"):

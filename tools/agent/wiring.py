@@ -12,10 +12,13 @@ from ...sinks.chrome.capture import Capture, scheduled_capture
 from ...sinks.chrome.file import Destination
 from ...sinks.chrome.flight_recorder import FlightRecorder
 from ...sinks.chrome.rolling import RollingFiles
+from ...sinks.chrome.short_windows import Thinning
+from ...sinks.files.budget import WriteBudget
 from ...sinks.files.free_space import FreeSpace
 from ...sinks.prometheus.sink import Metrics
 from ...sinks.s3.uploads import Uploads
 from ...sinks.store.sink import StoreSink
+from ...sinks.store.thinning import StoreThinning
 from ...sinks.websocket.control_route import serve_control
 from ...sinks.websocket.past import Past, PastReader
 from ...sinks.websocket.server import Server
@@ -45,6 +48,7 @@ from .downloads import download_route
 from .endpoints import url_of
 from .memory import keep_freed_memory, return_freed_memory
 from .routes import metrics_route, stacks_route
+from .stored_activities import read_stored
 from .targets import listed_in
 
 # How long a plug-in sink may take no batch before it is left behind.
@@ -100,11 +104,19 @@ class Agent:
         self._history = History(round(config.history_mb * (1 << 20)))
         self._space = space = FreeSpace(config.trace_dir, config.reserve_mb)
         store = config.trace_dir / STORE_FOLDER, config.store_mb * 1e6
-        self._store = StoreSink(*store, space, self.status, observers)
+        budget = WriteBudget(config.write_mb_per_s) if live and config.write_mb_per_s else None
+        copy_of = self._history.copy_of
+        thinning = StoreThinning(budget, copy_of, ledger, observers) if budget else None
+        self._store = StoreSink(*store, space, self.status, observers, thinning)
         store_agent = self._store.agent if config.writes("store") else ""
         traces = Destination(config.trace_dir, space, config.trace_dir, store_agent, by_job)
+        stored = partial(read_stored, store[0], store_agent, observers) if store_agent else None
         self._files: RollingFiles = RollingFiles(
-            config, traces, ledger, observers, live=live, notes=session.trace_notes
+            *(config, traces, ledger, observers),
+            live=live,
+            notes=session.trace_notes,
+            thinning=Thinning(budget, copy_of, stored) if budget else None,
+            store_ended=self._store.has_ended.wait,
         )
         self._recorder = FlightRecorder(
             traces, config.keep_mb, self._history, session, ledger, observers

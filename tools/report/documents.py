@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 from ...stream.analysis.ranks.stragglers import JobSummary
 from ...stream.config.times import zone_text
 from ...stream.model.incident import ReportedIncident
-from ...stream.model.losses import Dropped
+from ...stream.model.losses import Dropped, LeftOut
 from ...stream.recording.runs import Run
 from ...stream.recording.summary import Summary, ranks_among
 from ...stream.results.describe import describe_names, describe_time
@@ -73,6 +73,7 @@ class ReportDocument(NameTables):
     runs: list[ReportedRun]
     activities: int
     dropped: list[Dropped]
+    left_out: list[LeftOut]
     processes: list[ReportedProcess]
     incidents: list[ReportedIncident]
     jobs: list[ReportedJob]
@@ -93,6 +94,7 @@ def report_of(summary: Summary, top: int) -> ReportDocument:
         runs=[_describe_run(summary, run, top) for run in summary.runs],
         activities=summary.activities,
         dropped=summary.dropped,
+        left_out=summary.left_out,
         processes=processes,
         incidents=summary.incidents,
         jobs=[

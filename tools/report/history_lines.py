@@ -11,7 +11,9 @@ from rich.text import Text
 from ...stream.analysis.incidents.policy import least_telling_last, policy_of
 from ...stream.config.times import period_text, time_text
 from ...stream.model.incident import ReportedIncident
+from ...stream.model.losses import left_out_text
 from ...stream.model.text import duration_text, short_label
+from ...stream.recording.recording import STORE_STAGES
 from ...stream.recording.runs import unfinished_text
 from ...stream.results.stacks import RankGroup
 from ...stream.results.trend import TrendCell
@@ -50,6 +52,14 @@ def source_lines(report: ReportDocument) -> Iterator[Text]:
     yield terminal.line(f"This is about {period}. Times are in {report.zone}.")
     if report.detail != "exact":
         text = "It comes from summaries alone, whose tables are of whole minutes."
+        yield terminal.line(text, "bold")
+
+
+def left_out_lines(report: ReportDocument) -> Iterator[Text]:
+    if report.left_out:
+        yield terminal.line(left_out_text(report.left_out))
+    if any(own.stage not in STORE_STAGES for own in report.left_out):
+        text = "The tables lack what was left out. The time between two windows is unknown."
         yield terminal.line(text, "bold")
 
 

@@ -58,7 +58,7 @@ def report_parts(report: ReportDocument, top: int) -> Iterator[RenderableType]:
     yield from terminal.finding_lines(report.findings, len(report.runs) > 1)
     yield from history_lines.runs_table(report.runs)
     totals = terminal.line(f"{report.activities:,} activities; {dropped_text(report.dropped)}")
-    yield Group(*history_lines.source_lines(report), totals)
+    yield Group(*history_lines.source_lines(report), totals, *history_lines.left_out_lines(report))
     with_ranks = {own.run for own in report.processes if own.devices or not own.helper}
     runs = [run for run in report.runs if run.run in with_ranks] or report.runs
     if len(runs) > _RUNS_SHOWN:

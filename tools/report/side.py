@@ -125,7 +125,7 @@ class Side:
         reasons = {dropped.reason for dropped in summary.dropped}
         self.is_cut_short = UNFINISHED_FILE in reasons or UNFINISHED_RUN in reasons
         self.is_being_recorded = any(run.is_being_recorded for run in summary.runs)
-        self.dropped_share = _dropped_share(summary)
+        self.dropped_share = _dropped_share(summary, by_step)
         self._periods = Minutes.concat(_with_coverage(own) for own in ranks if own.counted_steps)
         are_listed = all(len(own.steps) for own in ranks if own.counted_steps)
         self.all_steps = StepSample(self._periods, are_listed)
@@ -195,11 +195,13 @@ class Side:
         return int(steps[self._periods["busy_ns"] == 0].sum()) / max(int(steps.sum()), 1)
 
 
-def _dropped_share(summary: Summary) -> float:
+def _dropped_share(summary: Summary, by_step: bool) -> float:
     """Of the activities that the answers should rest on."""
     dropped = sum(
         loss.count
         for loss in summary.dropped
         if not loss.stage.startswith(("sink:", "store", STACKS)) and loss.reason != "flow_event"
     )
+    if not by_step:  # a window of whole steps lacks nothing for each step
+        dropped += sum(own.count for own in summary.left_out if own.stage != "store")
     return float(dropped / max(dropped + summary.activities, 1))

@@ -79,3 +79,6 @@ export function linesStretch(stretch, epoch) {
   const [start, end] = [epoch.local(stretch[0]), epoch.local(stretch[1])];
   return `, in the ${duration(end - start, 2)} up to ${epoch.clock(end)}`;
 }
+
+/** By plan, to keep the files within their budget, which is no drop. @param {Loss} gap */
+export const isLeftOut = (gap) => gap.reason === "left_out";

@@ -4,7 +4,7 @@
 /** @import { Model } from "./model.js" */
 import { GUTTER_PX } from "./camera.js";
 import { Surface } from "./dom.js";
-import { clamp, duration, percent } from "./format.js";
+import { clamp, duration, percent, isLeftOut } from "./format.js";
 import { busyShares, fitText, paintShares } from "./paint_lanes.js";
 import { palette } from "./theme.js";
 import { showTooltip } from "./tooltip.js";
@@ -65,7 +65,8 @@ export class Minimap {
     context.globalAlpha = 1;
     mark(camera, height - 2, 2);
     context.fillStyle = palette.alarm;
-    for (const one of [...outline.gaps, ...incidents.map((one) => epoch.stretch(one))])
+    const drops = outline.gaps.filter((gap) => !isLeftOut(gap));
+    for (const one of [...drops, ...incidents.map((one) => epoch.stretch(one))])
       if (one.end >= held.start) mark(one, 0, 4);
     paintTitle(
       context,

@@ -4,7 +4,7 @@
 /** @import { Model } from "./model.js" */
 import { GUTTER_PX } from "./camera.js";
 import { Surface, element } from "./dom.js";
-import { lost } from "./format.js";
+import { isLeftOut, lost } from "./format.js";
 import { Headers } from "./headers.js";
 import { firstEndingFrom } from "./lane.js";
 import { Layout, ROW_PX, RULER_PX } from "./layout.js";
@@ -122,10 +122,15 @@ export class Timeline {
       const onGpu = own.filter(({ lanes: [lane], group }) => !group && lane.info.device >= 0);
       const scene = own[0].scene;
       for (const gap of scene?.gaps ?? []) {
-        const text = `${lost(gap)} dropped (${gap.reason})`;
-        paintHatch(context, camera, gap, { ...this.#extent(own), colour: palette.alarm, text });
+        const look = isLeftOut(gap)
+          ? { colour: palette.faint, text: "left out by plan" }
+          : { colour: palette.alarm, text: `${lost(gap)} dropped (${gap.reason})` };
+        paintHatch(context, camera, gap, { ...this.#extent(own), ...look });
       }
       for (const stretch of this.#withoutActivities(process)) {
+        const middle = (stretch.start + stretch.end) / 2;
+        if (scene?.gaps.some((gap) => isLeftOut(gap) && gap.start < middle && middle < gap.end))
+          continue;
         const lanes = this.#extent(own.slice(Number(own.length > 1)));
         const look = { ...lanes, colour: palette.faint, text: "only steps are left" };
         paintHatch(context, camera, stretch, look);

@@ -3,7 +3,7 @@
 /** @import { Model } from "./model.js" */
 /** @import { Timeline } from "./timeline.js" */
 import { element, show } from "./dom.js";
-import { clamp, count, duration, lost } from "./format.js";
+import { clamp, count, duration, isLeftOut, lost } from "./format.js";
 
 /** @param {string[]} lines @param {MouseEvent} event */
 export function showTooltip(lines, { clientX, clientY }) {
@@ -14,11 +14,17 @@ export function showTooltip(lines, { clientX, clientY }) {
   style.top = `${clamp(clientY + 14, 0, innerHeight - offsetHeight - 8)}px`;
 }
 
+/** @param {Loss} gap */
+const gapText = (gap) =>
+  isLeftOut(gap)
+    ? "activities here were left out by plan: see --write-mb-per-s"
+    : `${lost(gap)} dropped around here: ${gap.stage}, ${gap.reason}`;
+
 /** @param {Model} model @param {ReturnType<Timeline["at"]>} hit */
 export function describe({ hello, status, epoch, camera, elsewhere }, hit) {
   if (!hit) return [];
   const { item, lane, gap, band } = hit;
-  const lines = gap ? [`${lost(gap)} dropped around here: ${gap.stage}, ${gap.reason}`] : [];
+  const lines = gap ? [gapText(gap)] : [];
   if (!item) return lines;
   if (lane.info.sort === "counter") return [lane.info.name, count(item.value), ...lines];
   const length = duration(
