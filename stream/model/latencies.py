@@ -18,7 +18,7 @@ _MS = 10**6
 # Those of the metric. They are bounds of the finer buckets too, so its counts are exact.
 COARSE_NS = np.array([1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000])
 COARSE_NS *= _MS
-_LONGEST_NAME = 1024
+_LONG_NAME, _LONGEST_NAME = 100, 1024
 
 
 def _bounds(per_decade: int) -> Array:
@@ -29,15 +29,37 @@ def _bounds(per_decade: int) -> Array:
 
 
 _FINE_NS, _WIDE_NS = _bounds(48), _bounds(12)  # 5% and 21% apart
+# It begins with one set of characters, and so skips quickly over all others.
 _NUMBER = re.compile(
-    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![0-9a-z])(?=[a-f]*[0-9])[0-9a-f]{8,}(?![0-9a-z])"
-    r"|(?<=[a-z])(?P<in_a_word>[0-9]{1,2})(?=[a-z])(?!x[0-9])|[0-9]+(\.[0-9]+)?",
-    re.IGNORECASE,
+    r"""[0-9a-fA-F](?i:
+        [0-9a-f]{7}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}  # a UUID
+      | (?<![0-9a-z].)(?=[0-9a-f]{7})(?:(?<=[0-9])|(?=[a-f]*[0-9]))[0-9a-f]+(?![0-9a-z])  # a hash
+      | (?<=[0-9])(?!(?:(?<=[a-z].)[0-9]?|(?<=[a-z][0-9].))(?!x[0-9])[a-z])  # not as in GPT2Model
+        [0-9]*(?:\.[0-9]+)?
+    )""",
+    re.VERBOSE | re.ASCII,
 )
-# What names have in common that differ only by a number or an id. `GPT2Model` stays as it is.
-family_of = Memo[str, str](
-    lambda name: _NUMBER.sub(lambda found: found["in_a_word"] or "N", name[:_LONGEST_NAME]), 1 << 14
-)
+_ZEROS = str.maketrans("123456789", "0" * 9)
+
+
+def _family(name: str) -> str:
+    return _NUMBER.sub("N", name[:_LONGEST_NAME])
+
+
+# What names have in common that differ only by a number or an id.
+family_of = Memo(_family, 1 << 12)
+
+
+def families_of(names: list[str]) -> list[str]:
+    """For names that may never come again, and so are not worth caching."""
+    searched = Memo(_family)
+
+    def of_long(name: str) -> str:
+        """Those that differ only in their digits are searched once."""
+        family = searched[name[:_LONGEST_NAME].translate(_ZEROS)]
+        return _family(name) if "0" in family else family
+
+    return [_NUMBER.sub("N", name) if len(name) < _LONG_NAME else of_long(name) for name in names]
 
 
 class Bucket(NamedTuple):
@@ -74,16 +96,15 @@ def _shown(names: list[str]) -> dict[str, str]:
 def split_key(key: str) -> tuple[str, int]:
     """A hub or a store can hold anything."""
     name, _, upper = key.rpartition("\n")
-    return (
-        (name, min(int(upper), 1 << 62)) if re.fullmatch("[0-9]{1,19}", upper) else (key, 1 << 62)
-    )
+    is_bound = len(upper) < 20 and upper.isascii() and upper.isdigit()
+    return (name, min(int(upper), 1 << 62)) if is_bound else (key, 1 << 62)
 
 
 def folded(table: Tally, most: int, is_rough: bool = True) -> Tally:
     """With one name for each family, and `most` of them. If it may be rough, in fewer rows too."""
     parts = list(map(split_key, table.names))
-    shown = _shown([name for name, _ in parts])
-    by_name = Tally(table.names, table.values).renamed(lambda key: shown[split_key(key)[0]])
+    shown = _shown(names := [name for name, _ in parts])
+    by_name = Tally(names, table.values).renamed(shown.__getitem__)
     kept = set(by_name.heaviest(most).names)
     shown = {name: own if own in kept else OTHER for name, own in shown.items()}
     uppers = np.array([upper for _, upper in parts], np.int64)

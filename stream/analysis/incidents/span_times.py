@@ -23,7 +23,8 @@ _USUAL_FACTOR = 3.0  # for a hang, if slow spans are not wanted
 _BEYOND_THE_LONGEST = 1.5  # latencies have long tails, which are no news
 # PyTorch's own are parts of steps, and a wait for work lasts as long as a lull in traffic.
 _NOT_JUDGED = re.compile(
-    r"^(Optimizer\.|nccl:|DistributedDataParallel\.|FSDP|FullyShardedDataParallel\.)|^## Call"
+    r"^(Optimizer\.|nccl:|DistributedDataParallel\.|FSDP|FullyShardedDataParallel\.|## Call)"
+    r"|^other\Z"  # which stands for unrelated names
     r"|(?<![a-z])(a?wait(ing)?|idle|poll(ing)?|recv|sleep|dequeue"
     r"|(accept|listen|receive)(?![ _.-][a-z])"
     r"|(accept|receive|get|next)[ _.-]?(request|connection|work|task|job|message)s?)(?![a-z])",
@@ -34,7 +35,7 @@ _TAKES_WORK = re.compile(
 )
 _is_judged = Memo[str, bool](
     lambda name: span_role[name] == Role.PLAIN.value and not _NOT_JUDGED.search(name[:1024]),
-    1 << 14,
+    1 << 12,
 )
 COLUMNS = ("name", "start_ns", "end_ns", "tid", "id", "metadata")
 

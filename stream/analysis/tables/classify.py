@@ -69,7 +69,7 @@ def _class_of(name: str) -> str:
     return _INDUCTOR_CLASSES.get(generated[1], "other")
 
 
-def _role_of(name: str) -> int:
+def role_of(name: str) -> int:
     found = _ROLE.match(name)
     return Role[found.lastgroup or "PLAIN"].value if found else 0
 
@@ -90,6 +90,6 @@ def _direction_of(name: str) -> str:
 
 
 kernel_class = Memo(_class_of, limit=1 << 14)
-span_role = Memo(_role_of, limit=1 << 14)
+span_role = Memo(role_of, limit=1 << 14)
 collective_name = Memo(_collective_of, limit=1024)
 copy_direction = Memo(_direction_of, limit=256)
