@@ -46,8 +46,9 @@ class Family(NamedTuple):
         return 1 if self.bounds_ns is None else len(self.bounds_ns) + 3
 
 
-def _span_label(name: str) -> str:
-    return short_label(label_value(name)) if name else "none"
+_span_label = Memo[str, str](
+    lambda name: short_label(label_value(name)) if name else "none", limit=1 << 12
+).__getitem__
 
 
 def _line_label(key: str) -> str:

@@ -2,11 +2,12 @@
 
 import hashlib
 import heapq
+import itertools
 
 import numpy as np
 
 from ...stream.columns.table import Array
-from ...stream.model.tally import BYTES, NS, OTHER, Tally
+from ...stream.model.tally import BYTES, NS, OTHER, Tally, add_rows
 from .exposition import escape
 from .families import Family
 
@@ -64,14 +65,11 @@ class SeriesTable:
             for name in self._source.at_zero:
                 self._open(device, name)
         slots = self._slots[device]
-        if not slots.keys() >= set(labels):
-            self._admit(device, labels, added[:, NS].tolist())
-        at = [slots[label] if label in slots else slots[OTHER] for label in labels]
-        values = self._values[:, : added.shape[1]]
-        if len(set(at)) == len(at):
-            values[at] += added
-        else:
-            np.add.at(values, at, added)
+        if new := [row for row, label in enumerate(labels) if label not in slots]:
+            times_ns = added[:, NS].tolist()
+            self._admit(device, {labels[row]: times_ns[row] for row in new})
+        at = map(slots.get, labels, itertools.repeat(slots.get(OTHER)))
+        add_rows(self._values, np.fromiter(at, np.intp, len(labels)), added)
 
     def continue_from(self, other: "SeriesTable", device: str) -> None:
         """Begin with what another table of the same columns has counted for this device."""
@@ -88,9 +86,9 @@ class SeriesTable:
     def all_labels(self) -> list[str]:
         return list(self._texts.values())
 
-    def _admit(self, device: str, labels: list[str], times_ns: list[int]) -> None:
+    def _admit(self, device: str, new: dict[str, int]) -> None:
+        """`new` has the time of each label that has no series."""
         slots, candidates = self._slots[device], self._candidates
-        new = {label: ns for label, ns in zip(labels, times_ns, strict=True) if label not in slots}
         room = max(self._cap - self._named, 0) if self._source.share else 16 - len(slots)
         fitting = list(new) if len(new) <= room else heapq.nlargest(room, new, new.__getitem__)
         for label in fitting:
@@ -103,19 +101,22 @@ class SeriesTable:
         new.pop(OTHER, None)
         if not self._source.share or not self._named:
             return
-        for label in new:
-            new[label] = candidates[device, label] = candidates.get((device, label), 0) + new[label]
-        for label in heapq.nlargest(_PROMOTIONS, new, new.__getitem__):
+        for label, time_ns in new.items():
+            key = device, label
+            new[label] = candidates[key] = candidates.get(key, 0) + time_ns
+        promoted = []
+        for label in sorted(new, key=new.__getitem__, reverse=True)[:_PROMOTIONS]:
             if new[label] <= 2 * self._values[lightest := self._lightest(), NS]:
                 break
             self._evict(lightest)
             # Or the next newcomer would replace it before it has been given its time.
             self._is_named[slot := self._open(device, label)] = False
-            self._promoted.add(slot)
+            promoted.append(slot)
             del candidates[device, label]
             if not self._is_named.any():
                 break
-        self._is_named[[slots[label] for label in new if label in slots]] = True
+        self._promoted.update(promoted)
+        self._is_named[promoted] = True
         if len(candidates) > MAX_CANDIDATES:
             heaviest = heapq.nlargest(MAX_CANDIDATES // 4, candidates, candidates.__getitem__)
             self._candidates = {key: candidates[key] for key in heaviest}

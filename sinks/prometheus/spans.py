@@ -1,5 +1,7 @@
 """The histogram of annotations, whose exemplars lead to the page."""
 
+from bisect import bisect_left
+
 import numpy as np
 
 from ...stream.model.latencies import COARSE_NS, distributions, family_of
@@ -8,6 +10,7 @@ from ...stream.model.tally import COUNT, NS, Tally
 from .series import SeriesTable
 
 _RECENT_NS = 60 * 10**9  # for so long, an exemplar gives way only to a longer span
+_BOUNDS_NS, _WIDTH = COARSE_NS.tolist(), NS + len(COARSE_NS) + 2
 
 
 class SpanHistograms:
@@ -18,13 +21,14 @@ class SpanHistograms:
 
     def add(self, labels: str, process: Process, spans: Tally) -> None:
         found = [(family_of[name], buckets) for name, buckets in distributions(spans)]
-        values = np.zeros((len(found), NS + len(COARSE_NS) + 2), np.int64)
-        places = [
-            COARSE_NS.searchsorted([bucket.upper_ns for bucket in own]).tolist() for _, own in found
-        ]
-        for row, (_, buckets), own in zip(values, found, places, strict=True):
+        places = [[bisect_left(_BOUNDS_NS, bucket.upper_ns) for bucket in own] for _, own in found]
+        rows = [[0] * _WIDTH for _ in found]
+        for row, (_, buckets), own in zip(rows, found, places, strict=True):
             for bucket, at in zip(buckets, own, strict=True):
-                row[[COUNT, NS, NS + 1 + at]] += bucket.spans, bucket.total_ns, bucket.spans
+                row[COUNT] += bucket.spans
+                row[NS] += bucket.total_ns
+                row[NS + 1 + at] += bucket.spans
+        values = np.array(rows, np.int64).reshape(-1, _WIDTH)
         self._table.add(labels, Tally([name for name, _ in found], values))
         for (name, buckets), own in zip(found, places, strict=True):
             longest = self._longest.setdefault(self._table.labels_for(labels, name), {})

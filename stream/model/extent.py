@@ -2,10 +2,8 @@
 
 from typing import Annotated, NamedTuple
 
-import numpy as np
 from msgspec import Meta, Struct
 
-from ..columns.intervals import groups, union
 from .rows import LATEST_NS, Period
 
 CPU = -1  # in place of a device
@@ -48,12 +46,13 @@ class Extent(Struct, frozen=True):
 
     def after(self, earlier: "Extent") -> "Extent":
         """With the periods of an earlier digest, or of an earlier agent."""
-        periods = np.array([*earlier.periods, *self.periods], np.int64).reshape(-1, 3)
-        joined = [
-            DevicePeriod(device, int(start_ns), int(end_ns))
-            for device, at in groups(periods[:, 0])
-            for start_ns, end_ns in zip(*union(periods[at, 1], periods[at, 2]), strict=True)
-        ]
+        joined: list[DevicePeriod] = []
+        for period in sorted((*earlier.periods, *self.periods)):
+            last = joined[-1] if joined else None
+            if last and last.device == period.device and period.start_ns <= last.end_ns:
+                joined[-1] = last._replace(end_ns=max(last.end_ns, period.end_ns))
+            else:
+                joined.append(period)
         latest = sorted(joined, key=lambda period: period.end_ns)[-_MOST_PERIODS:]
         return Extent(
             tuple(latest), self.main_tid or earlier.main_tid, self.startup_ns or earlier.startup_ns

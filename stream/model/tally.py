@@ -1,5 +1,6 @@
 """Sums by name: the one shape of every table of answers."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -49,8 +50,9 @@ class Tally(NamedTuple):
         """In falling order of time, with all but `most` names added up under `other`."""
         order = (-self.values[:, NS]).argsort(kind="stable")
         names = [self.names[at] for at in order[:most].tolist()]
-        longest = None if self.longest is None else self.longest[order]
-        return _distinct(names + [OTHER] * (len(order) - len(names)), self.values[order], longest)
+        longest = None if self.longest is None else self.longest.take(order, axis=0)
+        values = self.values.take(order, axis=0)
+        return _distinct(names + [OTHER] * (len(order) - len(names)), values, longest)
 
 
 def column_of(tables: Mapping[tuple[str, int], Tally], table: str, at: int = NS) -> dict[str, int]:
@@ -64,14 +66,22 @@ def most_on_a_device(tables: Mapping[tuple[str, int], Tally], table: str, name: 
 
 
 def _distinct(names: list[str], values: Array, longest: Array | None = None) -> Tally:
-    slots = dict.fromkeys(names, 0)
-    if len(slots) == len(names):
+    # The first row with each one's name, for one look-up of each.
+    first_rows: dict[str, int] = {}
+    firsts = np.fromiter(map(first_rows.setdefault, names, itertools.count()), np.intp, len(names))
+    if len(first_rows) == len(names):
         return Tally(names, values, longest)
-    slots = {name: at for at, name in enumerate(slots)}
-    index = np.fromiter(map(slots.__getitem__, names), np.intp, len(names))
-    sums = [sum_by(index, column, len(slots)) for column in values.T]
-    summed = Tally(list(slots), np.column_stack(sums))
-    return summed if longest is None else with_longest(summed, index, *longest.T)
+    index = ((firsts == np.arange(len(names))).cumsum() - 1).take(firsts)
+    sums = np.zeros((len(first_rows), values.shape[1]), np.int64)
+    add_rows(sums, index, values)
+    longest = None if longest is None else _longest(len(sums), index, *longest.T)
+    return Tally(list(first_rows), sums, longest)
+
+
+def add_rows(sums: Array, index: Array, rows: Array) -> None:
+    """Adds each to the first columns of that row of `sums`, which must be contiguous."""
+    cells = index[:, np.newaxis] * sums.shape[1] + np.arange(rows.shape[1])
+    np.add.at(sums.reshape(-1), cells.ravel(), rows.ravel())  # it is quick in one dimension only
 
 
 def with_longest(sums: Tally, index: Array, durations: Array, starts: Array) -> Tally:
@@ -81,11 +91,12 @@ def with_longest(sums: Tally, index: Array, durations: Array, starts: Array) -> 
 
 def _longest(size: int, index: Array, durations: Array, starts: Array) -> Array:
     """Of equally long ones the latest, so that the order of adding does not matter."""
-    most, start = np.zeros((2, size), np.int64)
+    longest = np.zeros((size, 2), np.int64)
+    most, start = longest[:, 0], longest[:, 1]
     np.maximum.at(most, index, durations)
     at = (durations == most.take(index)).nonzero()[0]
     np.maximum.at(start, index.take(at), starts.take(at))
-    return np.column_stack([most, start])
+    return longest
 
 
 def sum_by(index: Array, values: Array, size: int) -> Array:
@@ -135,8 +146,8 @@ def merge(tallies: Iterable[Tally]) -> Tally:
     if len(parts) == 1:
         return parts[0]
     width = min(part.values.shape[1] for part in parts)
-    names = [name for part in parts for name in part.names]
     values = np.concatenate([part.values[:, :width] for part in parts])
+    names = list(itertools.chain.from_iterable(part.names for part in parts))
     if all(part.longest is None for part in parts):
         return _distinct(names, values)
     longest = [

@@ -2,14 +2,17 @@
 
 from ..analysis.stacks.line_accounting import LONGEST_WAIT_NS
 from ..analysis.tables.declarations import TABLES
-from ..analysis.tables.trimming import DigestSum
+from ..analysis.tables.trimming import DigestSum, narrowed
+from ..columns.memo import Memo
 from ..model.digest import Digest, Tables
 from ..model.rows import Period
+from ..model.tally import Tally
 from .recording import Summed
 
 _NAMES_OF_NEW, _NAMES_OF_OLD, _NAMES_OF_A_SUM = 384, 48, 1 << 11
 _JOINED_AT_ONCE = 4
 _LINES_STAND_NS = 10 * 10**9  # the latest lines are shown while the next are on their way
+_shared = Memo[str, str](str, 1 << 14)
 
 
 class _Series(list[DigestSum]):
@@ -42,6 +45,14 @@ def _sum(parts: list[DigestSum], most_names: int) -> DigestSum:
     return total
 
 
+def _with_shared_names(tables: Tables) -> Tables:
+    """A digest can have its own copy of each name, which is most of its size and slow to match."""
+    return {
+        key: Tally(list(map(_shared.__getitem__, names)), values, longest)
+        for key, (names, values, longest) in tables.items()
+    }
+
+
 class DigestHistory:
     def __init__(self, most_names: int) -> None:
         self._total, self._times, self._lines = DigestSum(most_names), _Series(), _Series()
@@ -50,9 +61,10 @@ class DigestHistory:
         """Stacks come late, so a digest's lines are for all the time since the last with any."""
         since_ns = self._lines[-1].end_ns if self._lines else self._total.start_ns
         since_ns = min(max(since_ns, digest.end_ns - LONGEST_WAIT_NS), digest.start_ns)
-        lines = {key: own for key, own in digest.tables.items() if TABLES[key[0]].needs_stacks}
-        times = {key: own for key, own in digest.tables.items() if key not in lines}
-        self._total.add(digest.tables, digest.start_ns, digest.end_ns)
+        tables = _with_shared_names(narrowed(digest.tables))
+        lines = {key: own for key, own in tables.items() if TABLES[key[0]].needs_stacks}
+        times = {key: own for key, own in tables.items() if key not in lines}
+        self._total.add(tables, digest.start_ns, digest.end_ns)
         self._times.add(times, digest.start_ns, digest.end_ns, most_periods)
         self._lines.add(lines, since_ns, digest.end_ns, most_periods)
 

@@ -10,6 +10,7 @@ from ...model.tally import NS, OTHER, Tally
 from .declarations import TABLES, RowKey
 
 _MERGED_AT_ONCE = 16
+_WIDTHS = {name: table.kept_width for name, table in TABLES.items()}
 
 
 class DigestSum:
@@ -23,7 +24,7 @@ class DigestSum:
 
     def add(self, tables: Tables, start_ns: int = FOREVER, end_ns: int = NO_TIME) -> None:
         self.start_ns, self.end_ns = min(self.start_ns, start_ns), max(self.end_ns, end_ns)
-        self._parts.append({key: _narrowed(key[0], tally) for key, tally in tables.items()})
+        self._parts.append(narrowed(tables))
         self._is_compact = False
         if len(self._parts) >= _MERGED_AT_ONCE:
             self.compact()
@@ -39,9 +40,10 @@ class DigestSum:
         return self._parts[0]
 
 
-def _narrowed(table: str, tally: Tally) -> Tally:
-    width = TABLES[table].kept_width
-    return tally.narrowed(width) if tally.values.shape[1] > width else tally
+def narrowed(tables: Tables) -> Tables:
+    """Without the buckets, which only the metrics keep."""
+    wide = [key for key, tally in tables.items() if tally.values.shape[1] > _WIDTHS[key[0]]]
+    return tables | {key: tables[key].narrowed(_WIDTHS[key[0]]) for key in wide}
 
 
 def trimmed(tables: Tables, most: int) -> Tables:
