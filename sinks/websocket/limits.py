@@ -2,10 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 import trio
 
+T = TypeVar("T")
 MAX_CONNECTIONS = 512
 MAX_VIEWERS = 128
 MAX_REQUEST_BYTES = 1 << 16
@@ -40,17 +42,41 @@ class Allowance:
 
 
 class CpuShare:
-    """Lets work run on the loop in turn, and for no more than its share of the time."""
+    """Lets work run in turn, and for no more than its share of the time."""
 
     def __init__(self) -> None:
         self._allowance = Allowance(VIEW_CPU_SHARE, VIEW_CPU_BURST_S)
-        self._turns = trio.StrictFIFOLock()
+        self._turns, self._long_turns = trio.StrictFIFOLock(), trio.StrictFIFOLock()
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
+        """For short work, on the loop."""
         async with self._turns:
             if debt_s := self._allowance.spend(0):
                 await trio.sleep(debt_s)
             began_s = time.thread_time()
             yield
             self._allowance.spend(time.thread_time() - began_s)
+
+    async def on_thread(self, prepare: Callable[[], Callable[[], T]]) -> T:
+        """For long work. `prepare` runs on the loop, and returns what the thread is to call.
+
+        A cancellation waits for the thread, so that leaving gets a client no more than its share.
+        """
+        spent_s = 0.0
+
+        def timed() -> T:
+            nonlocal spent_s
+            began_s = time.thread_time()
+            try:
+                return work()
+            finally:
+                spent_s = time.thread_time() - began_s
+
+        async with self._long_turns:
+            async with self.turn():
+                work = prepare()
+            try:
+                return await trio.to_thread.run_sync(timed)
+            finally:
+                self._allowance.spend(spent_s)

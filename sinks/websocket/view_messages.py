@@ -1,6 +1,10 @@
-"""Makes the messages of /view, each once for all the viewers that need it."""
+"""Makes the messages of /view, each once for all the viewers that need it.
+
+Summaries, searches and selections take long, so a thread makes them from a snapshot.
+"""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 
 import msgspec
 import trio
@@ -23,12 +27,13 @@ from .timeline.selections import EXACT_ROWS, summary_of
 from .timeline.timeline import Timeline
 from .timeline.track import Track
 from .timeline.view_frames import Cursor, Cut, frame
+from .track_snapshot import TrackSnapshot
 from .view_requests import MAX_PROCESSES, Search, Select, Stretch, Summary, View
 
 VERSION = 1
 FRAME_SECONDS = 0.08
 OVERVIEW_SECONDS = 1.0
-_MOST_CACHED_BYTES = 8 << 20
+_MOST_CACHED_BYTES, _MOST_SHARED = 8 << 20, 256
 
 
 class ViewMessages:
@@ -54,6 +59,7 @@ class ViewMessages:
         self._frames: dict[Hashable, tuple[bytes, int]] = {}
         self._frame_bytes = self._shown = 0
         self._overviews: dict[Hashable, bytes] = {}
+        self._summaries: dict[Summary, bytes] = {}
         self._overviews_until = 0.0
 
     def refresh(self, at_once: bool = False) -> None:
@@ -65,6 +71,7 @@ class ViewMessages:
         self._frames, self._frame_bytes = {}, 0
         if at_once or trio.current_time() >= self._overviews_until:
             self._overviews, self._overviews_until = {}, trio.current_time() + OVERVIEW_SECONDS
+            self._summaries = {}
 
     def greeting(self) -> bytes:
         tables = [
@@ -90,7 +97,7 @@ class ViewMessages:
 
     def _shared(self, name: str, key: Hashable, make: Callable[[], msgspec.Struct]) -> bytes:
         if (name, key) not in self._overviews:
-            if len(self._overviews) > 256:
+            if len(self._overviews) > _MOST_SHARED:
                 self._overviews.clear()
             self._overviews[name, key] = encode(make())
         return self._overviews[name, key]
@@ -109,17 +116,31 @@ class ViewMessages:
             found["steps"] = self._shared("steps", tracks[0], lambda: overview.steps(tracks[0]))
         return found
 
-    def summary(self, asked: Summary) -> bytes:
-        def make() -> msgspec.Struct:
-            now_ns, tracks = self.timeline.now_ns, self.tracks(asked.processes, Loaded())
-            period = (now_ns - asked.span_ns, now_ns) if asked.start_ns is None else asked.period()
-            # Near the present it sums digests, since kernels come late.
-            is_near = asked.start_ns is None and not all(track.has_ended for track in tracks)
-            keys, most_rows = [track.process.key for track in tracks], 0 if is_near else EXACT_ROWS
-            found = summary_of(self._status.recording, period, keys, most_rows, bool(asked.flame))
-            return overview.describe_summary(found, period, asked.flame)
+    async def summary(self, asked: Summary) -> bytes:
+        if known := self._summaries.get(asked):
+            return known
+        return await self.cpu.on_thread(partial(self._prepare_summary, asked))
 
-        return self._shared("summary", asked, make)
+    def _prepare_summary(self, asked: Summary) -> Callable[[], bytes]:
+        # After a refresh this is no longer the cache, so a summary from before is not shared.
+        summaries = self._summaries
+        if known := summaries.get(asked):  # it was made for another viewer, while this one waited
+            return lambda: known
+        now_ns, tracks = self.timeline.now_ns, self.tracks(asked.processes, Loaded())
+        period = (now_ns - asked.span_ns, now_ns) if asked.start_ns is None else asked.period()
+        # Near the present it sums digests, since kernels come late.
+        is_near = asked.start_ns is None and not all(track.has_ended for track in tracks)
+        keys, most_rows = [track.process.key for track in tracks], 0 if is_near else EXACT_ROWS
+        recording = self._status.recording.snapshot()
+
+        def make() -> bytes:
+            found = summary_of(recording, period, keys, most_rows, bool(asked.flame))
+            message = encode(overview.describe_summary(found, period, asked.flame))
+            if len(summaries) < _MOST_SHARED:
+                summaries[asked] = message
+            return message
+
+        return make
 
     def tracks(self, keys: tuple[int, ...] | None, loaded: Loaded) -> list[Track]:
         if keys is None:
@@ -136,23 +157,46 @@ class ViewMessages:
         if level != cursor.level:
             cursor.level, cursor.version = level, None
             return self.frame(view, track, cursor, bounds)
-        return b'{"view":%b,%b' % (msgspec.json.encode(view.id), message[1:])
+        return _for_view(view, message)
+
+    async def first_frame_of_search(
+        self, view: View, track: Track, cursor: Cursor, bounds: tuple[int, int]
+    ) -> bytes:
+        """As `frame`. It looks at every activity in view, and later ones only at what is new."""
+
+        def prepare() -> Callable[[], tuple[bytes, int]]:
+            cut = cursor.advance(track, *bounds, Match(view.match, view.table))
+            assert cut, "a cursor with no version always has news"
+            return partial(_encoded_frame, TrackSnapshot(track), cut)
+
+        while True:
+            message, level = await self.cpu.on_thread(prepare)
+            if level == cursor.level:
+                return _for_view(view, message)
+            cursor.level, cursor.version = level, None
 
     def _frame(self, track: Track, cut: Cut) -> tuple[bytes, int]:
         if (known := self._frames.get(key := (track, track.version, cut))) is None:
-            message, level = frame(track, cut)
-            known = encode(message), level
+            known = _encoded_frame(track, cut)
             if self._frame_bytes < _MOST_CACHED_BYTES:
                 self._frames[key] = known
                 self._frame_bytes += len(known[0])
         return known
 
-    def answer(self, request: Select | Search, loaded: Loaded) -> bytes:
+    async def answer(self, request: Select | Search, loaded: Loaded) -> bytes:
         if isinstance(request, Select):
-            place = request.place
-            track = loaded.tracks.get(place.process) or self.timeline.tracks.get(place.process)
-            found = lookup.select(track, place) if track else SelectionMessage(place.shown, None)
-            return encode(found)
+            return await self.cpu.on_thread(partial(self._prepare_selection, request, loaded))
+        return await self.cpu.on_thread(partial(self._prepare_search, request, loaded))
+
+    def _prepare_selection(self, request: Select, loaded: Loaded) -> Callable[[], bytes]:
+        place = request.place
+        track = loaded.tracks.get(place.process) or self.timeline.tracks.get(place.process)
+        if not track:
+            return lambda: encode(SelectionMessage(place.shown, None))
+        taken = TrackSnapshot(track)
+        return lambda: encode(lookup.select(taken, place))
+
+    def _prepare_search(self, request: Search, loaded: Loaded) -> Callable[[], bytes]:
         shown = {track.process.key: track for track in self.timeline.shown()} | loaded.tracks
         tracks, bounds = [*shown.values()], (NO_TIME, FOREVER)
         if request.span_ns:
@@ -160,5 +204,16 @@ class ViewMessages:
             tracks = self.tracks(request.processes, loaded)
             bounds = asked.period(self.timeline.now_ns)
         after = request.after.place if request.after else lookup.Place(NO_TIME, 0, 0, NO_TIME)
-        match = Match(request.text, request.table)
-        return encode(lookup.search(tracks, match, after, request.backwards, bounds, request.lane))
+        taken, match = [*map(TrackSnapshot, tracks)], Match(request.text, request.table)
+        return lambda: encode(
+            lookup.search(taken, match, after, request.backwards, bounds, request.lane)
+        )
+
+
+def _encoded_frame(track: Track, cut: Cut) -> tuple[bytes, int]:
+    message, level = frame(track, cut)
+    return encode(message), level
+
+
+def _for_view(view: View, frame_message: bytes) -> bytes:
+    return b'{"view":%b,%b' % (msgspec.json.encode(view.id), frame_message[1:])

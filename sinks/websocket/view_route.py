@@ -6,7 +6,8 @@ stalls holds no memory, and misses nothing that the agent still has.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 
 import trio
 from msgspec.structs import replace
@@ -35,6 +36,8 @@ from .view_requests import (
 
 MAX_VIEWS = 4  # on one connection
 _SETTLED_NS = 60 * 10**9  # the answers for a stretch no longer change this long after it
+# A message, or what makes one on a thread. That returns nothing if there is nothing to send.
+_Message = bytes | Callable[[], Awaitable[bytes]]
 
 
 class _Viewport:
@@ -103,7 +106,8 @@ class _Viewer:
                     message = next(messages, None)
                 if message is None:
                     break
-                await self._send(message)
+                if made := message if isinstance(message, bytes) else await message():
+                    await self._send(made)
             if self.is_done and is_last and not self.wake.is_set():
                 return
             await self.wake.wait()
@@ -114,7 +118,7 @@ class _Viewer:
         if debt_s := self._bytes.spend(len(message)):
             await trio.sleep(debt_s)
 
-    def _messages(self, is_last: bool) -> Iterator[bytes]:
+    def _messages(self, is_last: bool) -> Iterator[_Message]:
         source, past = self._source, self._past
         loaded = past.loaded if past else Loaded()
         if past:
@@ -130,7 +134,7 @@ class _Viewer:
             if isinstance(question, RequestError):
                 yield encode(RefusedMessage(str(question)))
             else:
-                yield source.answer(question, loaded)
+                yield partial(source.answer, question, loaded)
         for viewport in list(self._viewports.values()):
             is_main = viewport.view.id == next(iter(self._viewports))
             if is_last or trio.current_time() >= viewport.due or (is_main and loaded.tracks):
@@ -141,14 +145,19 @@ class _Viewer:
                 yield from self._if_new("summary", past.summary[asked])
         elif asked and not self._is_summarised:
             self._is_summarised = source.timeline.now_ns - _SETTLED_NS > asked.period()[1]
-            yield from self._if_new("summary", source.summary(asked))
+            yield partial(self._new_summary, asked)
+
+    async def _new_summary(self, asked: Summary) -> bytes:
+        message = await self._source.summary(asked)
+        # The user may have moved on meanwhile.
+        return next(self._if_new("summary", message), b"") if asked == self._summary else b""
 
     def _if_new(self, name: str, message: bytes) -> Iterator[bytes]:
         if self._sent.get(name) != message:
             self._sent[name] = message
             yield message
 
-    def _frames(self, viewport: _Viewport, loaded: Loaded) -> Iterator[bytes]:
+    def _frames(self, viewport: _Viewport, loaded: Loaded) -> Iterator[_Message]:
         source, view = self._source, viewport.view
         # Until a cell has gone by, a new frame would look the same.
         wait_s = min(2**viewport.level / 1e9, OVERVIEW_SECONDS) - FRAME_SECONDS
@@ -167,6 +176,9 @@ class _Viewer:
                 return
             if track.process.key in loaded.tracks and self._past and self._past.is_loading:
                 continue  # it is of the stretch before
+            if (view.match or view.table) and cursor.version is None:
+                yield partial(source.first_frame_of_search, view, track, cursor, bounds)
+                continue
             message = source.frame(view, track, cursor, bounds)
             if message and hash(message) != viewport.latest[track]:
                 viewport.latest[track] = hash(message)

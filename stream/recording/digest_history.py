@@ -1,5 +1,7 @@
 """One process's digests, in less detail as they age."""
 
+import copy
+
 from ..analysis.stacks.line_accounting import LONGEST_WAIT_NS
 from ..analysis.tables.declarations import TABLES
 from ..analysis.tables.trimming import DigestSum, narrowed
@@ -72,6 +74,13 @@ class DigestHistory:
         self._total.compact()
         self._times.shrink(most_periods)
         self._lines.shrink(most_periods)
+
+    def snapshot(self) -> "DigestHistory":
+        """The sums in a series are compact, and never change."""
+        taken = copy.copy(self)
+        taken._total = self._total.snapshot()
+        taken._times, taken._lines = _Series(self._times), _Series(self._lines)
+        return taken
 
     def between(self, period: Period | None) -> Summed:
         """With no period, all."""

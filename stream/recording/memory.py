@@ -1,11 +1,13 @@
 """An agent's memory as a Recording. It keeps less detail of older time."""
 
+import copy
 import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from ..analysis.incidents.policy import owner_of
 from ..model.batch import Batch
@@ -87,6 +89,11 @@ class _Latest(Generic[T, Item]):
             part = rows.between(first, first + _JOINED_AT_ONCE)
             self._parts.append((int(part["start_ns"].min()), int(part.ends.max()), part))
 
+    def snapshot(self) -> Self:
+        taken = copy.copy(self)
+        taken._parts, taken._new = self._parts.copy(), self._new.copy()
+        return taken
+
     def touching(self, period: Period) -> T:
         self._join()
         near = (part for start, end, part in self._parts if end >= period[0] and start <= period[1])
@@ -105,6 +112,17 @@ class _Held:
         self.incidents: deque[Incident] = deque()
         self.losses: tuple[Loss, ...] = ()
 
+    def snapshot(self) -> "_Held":
+        taken, process = copy.copy(self), copy.copy(self.recorded.process)
+        for name in ("header", "trace_ids", "pid_names", "thread_names"):
+            setattr(process, name, dict(getattr(process, name)))
+        taken.recorded = replace(self.recorded, process=process)
+        taken.references, taken.incidents = self.references.copy(), self.incidents.copy()
+        taken.digests, taken.steps = self.digests.snapshot(), self.steps.snapshot()
+        taken.calls, taken.minutes = self.calls.snapshot(), self.minutes.snapshot()
+        taken.minute = self.minute.snapshot() if self.minute else None
+        return taken
+
 
 class MemoryRecording:
     """With `keeps_all_names` it is for files, which end, and it forgets nothing but activities."""
@@ -115,7 +133,7 @@ class MemoryRecording:
         self._held: dict[Process, _Held] = {}
         self.before_forgetting: Callable[[RecordedProcess], None] = lambda _: None
         self._most_living = 0
-        self._of_cut_files: list[Batch] = []
+        self._kept_alive: list[Batch] = []
         self._cut_rows = 0
 
     def add(self, batch: Batch, kept: Batch | None) -> None:
@@ -133,7 +151,7 @@ class MemoryRecording:
             self._cut_rows += len(batch)
             # It is summarised from its activities, as its stretch was.
             if not is_bounded and self._cut_rows <= _CUT_ROWS:
-                self._of_cut_files.append(batch)
+                self._kept_alive.append(batch)
         held.open_spans = NO_ROWS if batch.final else batch.open_spans
         if len(batch):
             held.references.append(Reference.to(batch if kept is None else kept))
@@ -184,6 +202,19 @@ class MemoryRecording:
         for recorded in ended[: -max(ENDED_KEPT, self._most_living)]:
             self.before_forgetting(recorded)
             del self._held[recorded.process]
+
+    def snapshot(self) -> "MemoryRecording":
+        """What it holds now, for one other thread to read. It shares all arrays.
+
+        It keeps the activities alive. Its processes are copies, with the same keys.
+        """
+        taken = MemoryRecording(self.keeps_all_names)
+        taken.damaged = dict(self.damaged)
+        for held in map(_Held.snapshot, self._held.values()):
+            taken._held[held.recorded.process] = held
+            batches = (reference.batch() for reference in held.references)
+            taken._kept_alive += [batch for batch in batches if batch is not None]
+        return taken
 
     def processes(self) -> list[RecordedProcess]:
         return [held.recorded for held in self._held.values()]

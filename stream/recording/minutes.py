@@ -1,5 +1,6 @@
 """The figures of one process for each minute, as memory and the store keep them. No I/O."""
 
+import copy
 import statistics
 from collections import Counter
 
@@ -43,6 +44,12 @@ class Minute:
         for step in (step for step in digest.steps if step.number):
             coverage = np.nan if step.op_coverage is None else step.op_coverage
             self._steps.append((step.time_ns, step.end_ns - step.start_ns, coverage))
+
+    def snapshot(self) -> "Minute":
+        taken = copy.copy(self)
+        taken._sums, taken._numbers = self._sums.copy(), self._numbers.copy()
+        taken._steps = self._steps.copy()
+        return taken
 
     def row(self) -> Minutes:
         """So far, and without the columns that say whose it is."""

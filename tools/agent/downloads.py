@@ -14,13 +14,13 @@ from ...stream.config.trace_ids import TraceIds
 from ...stream.model.errors import KinestreamError
 from ...stream.model.rows import FOREVER, Period
 from ...stream.recording.excerpts import Excerpt, excerpts_of, for_one_file
-from ...stream.recording.recording import Recording
+from ...stream.recording.memory import MemoryRecording
 from ...stream.recording.selection import between
 
 MISSING = "Kinestream-Missing-Ns"  # the header: how much of the stretch the file lacks
 
 
-def download_route(memory: Recording, past: PastReader | None, ids: TraceIds) -> Route:
+def download_route(memory: MemoryRecording, past: PastReader | None, ids: TraceIds) -> Route:
     downloading = trio.Lock()
 
     async def download(query: Query, _accepted: str) -> Reply:
@@ -50,9 +50,15 @@ def download_route(memory: Recording, past: PastReader | None, ids: TraceIds) ->
     return download
 
 
-async def _gather(memory: Recording, past: PastReader | None, period: Period) -> list[Excerpt]:
+def _held(memory: MemoryRecording, period: Period) -> list[Excerpt]:
     selection = between(memory.processes(), period, lambda _: True)
-    parts = excerpts_of(memory, selection, math.inf) if selection.periods else []
+    return excerpts_of(memory, selection, math.inf) if selection.periods else []
+
+
+async def _gather(
+    memory: MemoryRecording, past: PastReader | None, period: Period
+) -> list[Excerpt]:
+    parts = await trio.to_thread.run_sync(_held, memory.snapshot(), period)
     held = {part.batch.process.key: part for part in parts}
     whole = {key for key, part in held.items() if not part.missing}
     began_ns = min((recorded.start_ns for recorded in memory.processes()), default=FOREVER)

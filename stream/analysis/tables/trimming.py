@@ -1,5 +1,6 @@
 """Adds tables up in bounded memory. Trimming loses light names, and never any of a total."""
 
+import copy
 from collections.abc import Callable
 
 from ...model.digest import STEPS, Tables, merge_tables
@@ -33,6 +34,11 @@ class DigestSum:
         if not self._is_compact:
             self._parts = [trimmed(merge_tables(self._parts), self._most_names)]
             self._is_compact = True
+
+    def snapshot(self) -> "DigestSum":
+        taken = copy.copy(self)
+        taken._parts = self._parts.copy()
+        return taken
 
     @property
     def tables(self) -> Tables:
