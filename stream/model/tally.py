@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..columns.memo import factorize
-from ..columns.table import Array
+from ..columns.table import Array, Held
 from .extent import CPU
 
 COUNT, NS, BYTES = 0, 1, 2  # columns; in a histogram, the buckets follow NS
@@ -106,7 +106,7 @@ def sum_by(index: Array, values: Array, size: int) -> Array:
     return sums
 
 
-def tally(names: Array, durations: Array, *more: Array, histogram: bool = False) -> Tally:
+def tally(names: Held, durations: Array, *more: Array, histogram: bool = False) -> Tally:
     return tally_indexed(*factorize(names), durations, *more, histogram=histogram)
 
 

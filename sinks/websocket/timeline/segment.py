@@ -12,7 +12,7 @@ _SEGMENT_BYTES, _REFERENCE_BYTES, _TEXT_BYTES = 2048, 200, 64
 
 
 def names_in(items: Rows) -> set[str]:
-    return {name for column in ("name", "op") for name in factorize(items[column])[0]}
+    return {name for column in ("name", "op") for name in factorize(items.held(column))[0]}
 
 
 def text_bytes(names: set[str]) -> int:

@@ -67,7 +67,7 @@ class Estimator:
     def _add_ops(self, ops: Rows) -> None:
         """An op that was observed with probability p stands for 1/p of its kind."""
         if len(ops := ops.where((ops["probability"] > 0) & (ops["probability"] < 1))):
-            names, index = factorize(ops["name"])
+            names, index = factorize(ops.held("name"))
             more = 1 / ops["probability"].astype(float) - 1
             counts = np.bincount(index, more).tolist()
             times = np.bincount(index, more * (ops["end_ns"] - ops["start_ns"])).tolist()

@@ -68,7 +68,7 @@ _keys = Memo[tuple[str, bytes], str](lambda op: _shared[_key(op)], limit=1 << 12
 
 
 def _has_shapes(rows: Rows) -> bool:
-    distinct = factorize(rows["metadata"])[0] if "metadata" in rows.columns else []
+    distinct = factorize(rows.held("metadata"))[0] if "metadata" in rows.columns else []
     return _DIMS in b"".join(distinct)
 
 
@@ -102,7 +102,7 @@ class Shapes:
         self._has_gpu |= bool(len(found.work))
         ended, tables = _shaped(parts), {}
         if not self._has_gpu and len(ops := ended.where(ended["kind"] == Kind.CPU_OP.value)):
-            tables["shapes", CPU] = tally(ops["name"], ops["end_ns"] - ops["start_ns"])
+            tables["shapes", CPU] = tally(ops.held("name"), ops["end_ns"] - ops["start_ns"])
         new = Rows.concat([ended, _shaped([open_spans])])
         if not len(new) and not self._spans.added:
             return tables
@@ -129,7 +129,7 @@ class Shapes:
 
     def _collective_sizes(self, kernels: Rows) -> Tables:
         """For those that do not say their size, and whose input is all that they move."""
-        is_open = transferred(kernels["metadata"], "size") == 0
+        is_open = transferred(kernels.held("metadata"), "size") == 0
         kernels = kernels.where(is_open & np.isin(kernels["name"], _MOVE_THEIR_INPUT))
         slots = self._spans.find(kernels["annotation_id"])
         is_nccl = np.array([name.startswith("nccl:") for name in kernels["annotation"]], np.bool_)
@@ -140,7 +140,7 @@ class Shapes:
         sizes = _sizes.column(self._spans["name"].take(distinct[distinct >= 0]), np.int64)
         tables = {}
         for device, at in groups(kernels["device"]):
-            found = tally(kernels["name"].take(at), np.zeros(len(at), np.int64), sizes.take(at))
+            found = tally(kernels.held("name").take(at), np.zeros(len(at), np.int64), sizes.take(at))
             found.values[:, COUNT] = 0
             tables["collectives", device] = found
         return tables

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...columns.memo import Memo, factorize
-from ...columns.table import Array
+from ...columns.table import Array, Held
 from ...model.metadata import decode_metadata, whole
 from ...model.rows import Rows
 from ...model.tally import OTHER
@@ -42,7 +42,7 @@ def _transfer(members: bytes) -> Transfer:
 _transfers = Memo(_transfer, limit=4096)
 
 
-def transferred(metadata: Array, field: str) -> Array:
+def transferred(metadata: Held, field: str) -> Array:
     distinct, index = factorize(metadata)
     values = [getattr(_transfers[one], field) for one in distinct]
     return np.array(values, object if field == "collective" else np.int64).take(index)
@@ -57,7 +57,7 @@ _annotated = Memo(_in_annotation, limit=1024)
 
 def collectives_of(work: Rows) -> Array:
     """One NCCL kernel serves several collectives, so PyTorch's word comes before its name."""
-    names = transferred(work["metadata"], "collective")
+    names = transferred(work.held("metadata"), "collective")
     for column, memo in (("annotation", _annotated), ("name", collective_name)):
         at = (names == OTHER).nonzero()[0]
         names[at] = memo.column(work[column].take(at))
@@ -66,7 +66,7 @@ def collectives_of(work: Rows) -> Array:
 
 def with_collectives_as_ops(work: Rows) -> Rows:
     """PyTorch launches every NCCL kernel in one op, whose name says nothing."""
-    distinct, index = factorize(work["op"])
+    distinct, index = factorize(work.held("op"))
     is_record = [span_role[op] == Role.RECORD.value for op in distinct]
     if not any(is_record):
         return work

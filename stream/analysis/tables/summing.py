@@ -42,7 +42,7 @@ def time_by(
     def by_text(rows: Rows) -> Tally:
         starts, durations = rows["start_ns"], rows["end_ns"] - rows["start_ns"]
         found = tally_indexed(
-            *factorize(rows[column]), durations, histogram=histogram, starts=starts
+            *factorize(rows.held(column)), durations, histogram=histogram, starts=starts
         )
         return found.renamed(rename)
 
@@ -54,14 +54,15 @@ def without_step_number(name: str) -> str:
 
 
 def _classes(kernels: Rows) -> Tally:
-    by_name = tally(kernels["name"], kernels["end_ns"] - kernels["start_ns"])
+    by_name = tally(kernels.held("name"), kernels["end_ns"] - kernels["start_ns"])
     return by_name.renamed(kernel_class.__getitem__)
 
 
 def _kernel_ops(kernels: Rows) -> Tally:
-    (_, name_at), (ops, op_at) = factorize(kernels["name"]), factorize(kernels["op"])
+    names, name_at = factorize(kernels.held("name"))
+    ops, op_at = factorize(kernels.held("op"))
     firsts, index = group_rows(name_at.astype(np.int64) * len(ops) + op_at)
-    pairs = zip(kernels["name"].take(firsts), kernels["op"].take(firsts), strict=True)
+    pairs = ((names[name_at[first]], ops[op_at[first]]) for first in firsts.tolist())
     durations = kernels["end_ns"] - kernels["start_ns"]
     return tally_indexed(list(map(PAIR_SEPARATOR.join, pairs)), index, durations)
 
@@ -73,8 +74,8 @@ def _launch_delays(work: Rows) -> Tally:
 
 
 def _with_bytes(rows: Rows, size: str = "size") -> Tally:
-    moved = transferred(rows["metadata"], size)
-    return tally(rows["name"], rows["end_ns"] - rows["start_ns"], moved)
+    moved = transferred(rows.held("metadata"), size)
+    return tally(rows.held("name"), rows["end_ns"] - rows["start_ns"], moved)
 
 
 def _copies(copies: Rows) -> Tally:
@@ -94,7 +95,7 @@ def _collectives(kernels: Rows) -> Tally:
 def _bus(kernels: Rows) -> Tally:
     """Those whose size and group are known, with the bytes that crossed a link."""
     kernels = communication_in(kernels)
-    return _with_bytes(kernels.where(transferred(kernels["metadata"], "bus_size") > 0), "bus_size")
+    return _with_bytes(kernels.where(transferred(kernels.held("metadata"), "bus_size") > 0), "bus_size")
 
 
 _OF_COLLECTIVES = "part", "name", "annotation", "metadata"

@@ -54,8 +54,8 @@ def sum_activities(parts: list[Rows]) -> Sums:
     found = _sum_work(parts)
     if not len(spans := gather(parts, _ANNOTATIONS, *_TIMES, "id", "metadata")):
         return found
-    is_unfinished = of_distinct(spans["metadata"], lambda members: UNFINISHED in members, np.bool_)
-    is_step = of_distinct(spans["name"], lambda name: span_role[name] == Role.STEP.value, np.bool_)
+    is_unfinished = of_distinct(spans.held("metadata"), lambda members: UNFINISHED in members, np.bool_)
+    is_step = of_distinct(spans.held("name"), lambda name: span_role[name] == Role.STEP.value, np.bool_)
     if len(ended := spans.where(~is_unfinished & ~is_step)):
         durations = ended["end_ns"] - ended["start_ns"]
         found.tables["spans", CPU] = latencies(ended["name"], ended["start_ns"], durations)
@@ -100,7 +100,7 @@ def with_roles(spans: Rows) -> tuple[Rows, Tally | None]:
     """The spans that can explain idle time, each with a `role`, and the CPU time by op."""
     if not len(spans):
         return NO_ROWS, None
-    names, index = factorize(spans["name"])
+    names, index = factorize(spans.held("name"))
     roles = np.fromiter(map(span_role.__getitem__, names), np.uint8, len(names)).take(index)
     durations = spans["end_ns"] - spans["start_ns"]
     is_op = (spans["kind"] == Kind.CPU_OP.value) & (roles != Role.STEP.value)
@@ -124,7 +124,7 @@ def _declared_sums(parts: list[Rows], device: int) -> Tables:
 
 
 def _parts_of(work: Rows) -> Array:
-    names, index = factorize(work["name"])
+    names, index = factorize(work.held("name"))
     talks = np.array([kernel_class[name] == COMMUNICATION for name in names]).take(index)
     is_pageable = np.array(["Pageable" in name for name in names]).take(index)
     is_kernel, is_copy = work["kind"] == Kind.KERNEL.value, work["kind"] == Kind.GPU_MEMCPY.value
