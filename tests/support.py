@@ -92,6 +92,16 @@ def children_of(pid):
     return [int(one) for one in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
+def workers_of(agent_pid):
+    found = []
+    for children in Path(f"/proc/{agent_pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):  # a thread or a child has just ended
+            for pid in children.read_text().split():
+                if b"agent.worker" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    found.append(int(pid))
+    return found
+
+
 def trace_paths(folder):
     paths = Path(folder).rglob("*.json.gz")
     return sorted(path for path in paths if path.relative_to(folder).parts[0] != "captures")

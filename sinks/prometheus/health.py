@@ -52,6 +52,10 @@ def agent_metrics(
     lag_s = status.lag_s
     yield single("lag_seconds", "How far the agent is behind its most delayed process.", lag_s)
     yield single("processes", "Processes that are connected.", len(status.lags_ns))
+    workers = status.workers
+    yield single("workers", "Child processes that link and analyse for the agent.", workers.count)
+    yield single("worker_cpu_seconds_total", "Their CPU time.", workers.cpu_s)
+    yield single("worker_resident_memory_bytes", "Their memory.", workers.resident_bytes)
     yield single("paused", "1 while collection is paused.", int(is_paused))
     for name, help_text, field in (
         ("queued_activities", "Activities that wait for a sink.", "queued"),

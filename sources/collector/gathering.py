@@ -1,5 +1,6 @@
 """Joins a busy collector's shipments, since much of the agent's work is per shipment. No I/O."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,8 @@ BLOCK_SECONDS = 1.0
 SECONDS_PER_PROCESS, LONGEST_SECONDS = 0.06, 0.4
 _BUSY_RECORDS, _ENOUGH_RECORDS = 256, 1 << 16
 _BUSY_SECONDS = 1.0
+# Its multiples spread evenly, so that the ranks take turns and few blocks are held at once.
+_GOLDEN_RATIO = 0.618
 _USUAL_FLAGS = frames.COMPLETE | frames.GPU_ON
 
 
@@ -23,22 +26,23 @@ class Pace:
 
     def __init__(self, is_watched: Callable[[], bool]) -> None:
         self._is_watched = is_watched
-        self._busy_at: dict[object, float] = {}  # the least recent comes first
+        self.numbers = itertools.count()  # of the collectors
+        self._busy_at: dict[int, float] = {}  # the least recent comes first
 
-    def wait_s(self, collector: object, now_s: float) -> float:
+    def wait_s(self, collector: int, now_s: float) -> float:
         self._busy_at.pop(collector, None)
         self._busy_at[collector] = now_s
         while self._busy_at[oldest := next(iter(self._busy_at))] < now_s - _BUSY_SECONDS:
             del self._busy_at[oldest]
         if not self._is_watched():
-            return BLOCK_SECONDS
+            return BLOCK_SECONDS * (1 - (now_s / BLOCK_SECONDS - collector * _GOLDEN_RATIO) % 1)
         return min((len(self._busy_at) - 1) * SECONDS_PER_PROCESS, LONGEST_SECONDS)
 
 
 class Gatherer:
     def __init__(self, pace: Pace) -> None:
         self.due_s = math.inf  # when `take` must be called
-        self._pace, self._serial = pace, 0
+        self._pace, self._number, self._serial = pace, next(pace.numbers), 0
         self._held: list[RawShipment] = []
 
     def __len__(self) -> int:
@@ -57,7 +61,7 @@ class Gatherer:
         if not is_usual:
             return [*self.take(), raw]
         self._held.append(raw)
-        wait_s = self._pace.wait_s(id(self), now_s) if len(raw.records) > _BUSY_RECORDS else 0
+        wait_s = self._pace.wait_s(self._number, now_s) if len(raw.records) > _BUSY_RECORDS else 0
         self.due_s = min(self.due_s, now_s + wait_s)
         is_enough = sum(len(raw.records) for raw in self._held) >= _ENOUGH_RECORDS
         return self.take() if is_enough or now_s >= self.due_s else []

@@ -57,7 +57,7 @@ class Analyser:
 
     def feed(self, batch: Batch, shipment: Shipment, is_paused: bool = False) -> Digest | None:
         """`is_paused` says that collection is paused, so that silence means nothing."""
-        before, self._latest, self._silent_ns = self._latest or shipment, shipment, 0
+        before, self._latest, self._silent_ns = self._latest or shipment, shipment.emptied(), 0
         if self._digested_ns == NO_TIME:
             self._digested_ns = int(batch["start_ns"].min(initial=batch.clock_ns))
         is_complete = shipment.watermark_ns is not None

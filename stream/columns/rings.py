@@ -1,5 +1,6 @@
 """Ring buffers of table rows, searchable by id."""
 
+import math
 from collections import deque
 
 import numpy as np
@@ -8,11 +9,11 @@ from .table import Array, Table
 
 
 class Ring:
-    """The latest `capacity` rows, a power of two. Takes no memory until the first is added."""
+    """The latest `capacity` rows. It takes memory as it fills."""
 
     def __init__(self, capacity: int, *names: str) -> None:
         self.capacity = capacity
-        self.added = 0
+        self.added = self._room = 0
         self._names = names
         self._columns: dict[str, Array] = {}
 
@@ -20,18 +21,27 @@ class Ring:
         return self._columns[name][: self.added]
 
     def next_slots(self, count: int) -> Array:
-        return np.arange(self.added, self.added + min(count, self.capacity)) & (self.capacity - 1)
+        first = self.added % self.capacity
+        slots = np.arange(first, first + min(count, self.capacity))
+        slots[self.capacity - first :] -= self.capacity
+        return slots
 
     def add(self, rows: Table) -> None:
-        if not self._columns:
-            self._columns = {n: np.empty(self.capacity, rows.SCHEMA[n].dtype) for n in self._names}
         count, at = min(len(rows), self.capacity), self.added % self.capacity
+        if not self._columns or min(self.added + count, self.capacity) > self._room:
+            self._make_room(rows, min(4 * (self.added + count), self.capacity))
         before_wrap = min(count, self.capacity - at)
         for name, column in self._columns.items():
             values = rows[name][len(rows) - count :]
             column[at : at + before_wrap] = values[:before_wrap]
             column[: count - before_wrap] = values[before_wrap:]
         self.added += count
+
+    def _make_room(self, rows: Table, room: int) -> None:
+        columns = {name: np.empty(room, rows.SCHEMA[name].dtype) for name in self._names}
+        for name in self._columns:
+            columns[name][: self.added] = self[name]
+        self._columns, self._room = columns, room
 
     def take(self, slots: Array) -> dict[str, Array]:
         return {name: column.take(slots) for name, column in self._columns.items()}
@@ -56,7 +66,7 @@ class IdTable(Ring):
             return
         if not len(self._index):
             slot_type = np.uint16 if self.capacity <= 1 << 16 else np.int32
-            self._index = np.zeros(self._spread * self.capacity, slot_type)
+            self._index = np.zeros(1 << round(math.log2(self._spread * self.capacity)), slot_type)
         self._index[self._places(rows[self._key][-self.capacity :])] = self.next_slots(len(rows))
         super().add(rows)
 
@@ -82,7 +92,7 @@ class IdTable(Ring):
 
 
 class GrowingIdTable(IdTable):
-    """Starts at a quarter of `limit`, and doubles so as to keep what was added in `period_ns`."""
+    """Starts at a quarter of `limit`, and grows so as to keep what was added in `period_ns`."""
 
     def __init__(self, limit: int, period_ns: int, key: str, *names: str, spread: int = 8) -> None:
         super().__init__(limit // 4, key, *names, spread=spread)
@@ -99,7 +109,7 @@ class GrowingIdTable(IdTable):
             if self._recent_rows > self.capacity:
                 slots = np.arange(max(self.added - self.capacity, 0), self.added) % self.capacity
                 held = type(rows)(self.take(slots))
-                self.capacity = min(1 << (self._recent_rows - 1).bit_length(), self._limit)
+                self.capacity = min(self._recent_rows * 9 // 8, self._limit)
                 self.added, self._columns, self._index = 0, {}, self._index[:0]
                 self.add(held)
         self.add(rows)

@@ -109,7 +109,7 @@ class Correlator:
         ready = knows_op & (is_vouched or calls["start_ns"] < self._watermark_ns)
         ready = self._or_out_of_time(ready, calls, shipment)
         calls = calls.replace(op_id=op_ids)
-        self._waiting_calls, calls = calls.where(~ready), calls.where(ready)
+        self._waiting_calls, calls = _copy_of(calls, ~ready), calls.where(ready)
         if not len(calls):
             return calls
         calls = self._annotations.annotate(self._name_ops(calls))
@@ -128,7 +128,7 @@ class Correlator:
             return work
         slots = self._find_launches(work)
         ready = self._or_out_of_time((slots >= 0) | work["orphan"], work, shipment)
-        self._waiting_work = work.where(~ready)
+        self._waiting_work = _copy_of(work, ~ready)
         work, slots = work.where(ready), slots[ready]
         if not len(work):
             return work
@@ -181,6 +181,11 @@ class Correlator:
         ready = ready | (rows["deadline_ns"] <= shipment.steady_ns) | shipment.final
         ready[(~ready).nonzero()[0][: -self._capacity]] = True
         return ready
+
+
+def _copy_of(rows: Rows, mask: Array) -> Rows:
+    """A slice would keep the whole shipment alive."""
+    return rows.take(mask.nonzero()[0]) if mask.any() else NO_ROWS
 
 
 class Unwrapper:

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 import trio
 from msgspec import structs
@@ -26,7 +27,7 @@ from .history import History
 from .observers import Observers
 from .process_stream import ProcessStream
 from .status import Bill, Status
-from .supervisor import NamedSink, Supervisor
+from .supervisor import NamedSink, Supervisor, keep_running
 from .workers.pool import Pool
 
 TICK_SECONDS = 1.0
@@ -73,8 +74,9 @@ class Pipeline:
             for sink in self._sinks:
                 nursery.start_soon(sink.run)
             async with trio.open_nursery() as upkeep:
-                if self._pool is not None:
-                    upkeep.start_soon(self._pool.run, self._movable)
+                if self._pool:
+                    balance = partial(self._pool.run, self._movable)
+                    upkeep.start_soon(keep_running, "the workers", balance, self._observers)
                 async with trio.open_nursery() as self._on_workers:
                     await self._take_all(shipments)
                 upkeep.cancel_scope.cancel()

@@ -65,7 +65,7 @@ class ProcessStream:
             self._planner = Planner(first.process, config.budget, control, observers)
         self._done: _Feed  # the last that had an outcome, without its activities
         self._queue: trio.MemorySendChannel[_Feed | _Tick | _Move] | None = None
-        self._queued = self._cpu_ns = 0
+        self._queued = self._busy_ns = 0
 
     def feed(self, shipment: Shipment, is_behind: bool) -> None:
         """`is_behind` says that the agent is not keeping up with this process."""
@@ -90,9 +90,9 @@ class ProcessStream:
         self.is_moving = True
         self._take(_Move(worker))
 
-    def take_cpu_ns(self) -> int:
-        cpu_ns, self._cpu_ns = self._cpu_ns, 0
-        return cpu_ns
+    def take_busy_ns(self) -> int:
+        busy_ns, self._busy_ns = self._busy_ns, 0
+        return busy_ns
 
     def _take(self, request: _Feed | _Tick | _Move) -> None:
         if self._queue:
@@ -120,21 +120,21 @@ class ProcessStream:
 
     def _run_here(self, request: _Feed | _Tick) -> Outcome:
         assert self._stages
-        began_ns = time.thread_time_ns()
+        began_ns = time.perf_counter_ns()
         if isinstance(request, _Tick):
             return self._stages.tick(request.elapsed_ns)
         outcome = self._stages.feed(request.shipment, request.collecting)
-        self._cpu_ns += time.thread_time_ns() - began_ns
+        self._busy_ns += time.perf_counter_ns() - began_ns
         return outcome
 
     async def _run_on(self, worker: Worker, request: _Feed | _Tick) -> Outcome:
         key = self._process.key
         if isinstance(request, _Tick):
-            outcome, cpu_ns = await worker.call(Guests.tick, key, request.elapsed_ns)
+            outcome, busy_ns = await worker.call(Guests.tick, key, request.elapsed_ns)
         else:
             shipment = replace(request.shipment, rows=request.shipment.rows.coded())
-            outcome, cpu_ns = await worker.call(Guests.feed, key, shipment, request.collecting)
-        self._cpu_ns += cpu_ns
+            outcome, busy_ns = await worker.call(Guests.feed, key, shipment, request.collecting)
+        self._busy_ns += busy_ns
         if outcome.batch is None:
             return outcome
         return outcome._replace(batch=self._brought_home(outcome.batch))

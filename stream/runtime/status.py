@@ -1,6 +1,5 @@
 """What the pipeline has seen so far, for the parts that report on it."""
 
-from collections.abc import Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,6 +10,7 @@ from ..model.process import Process
 from ..recording.memory import MemoryRecording
 from .fanout import Outlet
 from .totals import Totals
+from .usage import WorkerUsage
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Status:
         self.bills = WeakKeyDictionary[Process, Bill]()  # for as long as the recording has them
         self.uploads: UploadCounts | None = None
         self.budget: float | None = None  # 0.01 is 1%
-        self.workers: Sized = ()
+        self.workers = WorkerUsage()
         self.outlets: list[Outlet] = []
         self.lags_ns: dict[Process, int] = {}  # how far we are behind each living process
         # The built-in sinks have had all that ended before these times.

@@ -230,7 +230,6 @@ class Agent:
             *self._optional_sinks(),
         ]
         alarms = Alarms(self._recorder, observers, status.live)
-        status.workers = pool = Pool(WORKER_COMMAND, observers)
         pipeline = Pipeline(
             config,
             self.control,
@@ -240,7 +239,7 @@ class Agent:
             alarms.raise_alarm,
             self._history,
             self._session,
-            pool,
+            Pool(WORKER_COMMAND, status.workers, observers) if status.live else None,
         )
         uploads, url = None, url_of(self._listeners[0])
         if config.upload:

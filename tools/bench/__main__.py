@@ -3,11 +3,13 @@
 import os
 import sys
 
-from .agent_cost import agent_cost, graph_cost, kill_loss, node_cost
+from .agent_cost import agent_cost, graph_cost, kill_loss
 from .big_trace import replay_cost
 from .budget_cost import budget_cost
 from .hub_cost import hub_cost
 from .job_cost import job_cost
+from .name_cost import name_cost
+from .node_cost import graphs_cost, rank_cost, scaling, training_cost
 from .stack_cost import stack_cost
 from .stage_cost import stage_cost
 from .viewer_cost import viewer_cost
@@ -20,7 +22,11 @@ USUAL = {
     "graphs": graph_cost,
     "stages": stage_cost,
     "agent": agent_cost,
-    "node": node_cost,
+    "names": name_cost,
+    "rank": rank_cost,
+    "node": training_cost,
+    "node-graphs": graphs_cost,
+    "cores": scaling,
     "viewers": viewer_cost,
     "hub": hub_cost,
     "store": kill_loss,

@@ -1,62 +1,29 @@
 """What a whole agent can take on one core, and what it uses."""
 
-import contextlib
 import importlib
 import random
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .agents import Agent, served
+from .agents import served
 from .clients import watch
 from .figures import check, show
 from .jobs import PeerPerOp, PeerTransformer
-from .load import GRAPHS, NODES, PEAK_RATE, REAL_RATE
+from .load import GRAPHS, NODES, REAL_RATE
 from .programs import KINESTREAM, LOAD, alone, alone_once
 
 _MOST_MB = 400
 KILLS = 50
 
 
-@contextlib.contextmanager
-def loaded(*options: object, jobs: int = 1) -> Iterator[Agent]:
-    with served(*options, one_core=True) as agent, contextlib.ExitStack() as stack:
-        watch(agent)
-        for _ in range(jobs):
-            stack.enter_context(agent.attach(LOAD))
-        yield agent
-
-
-def _idle_percent() -> float:
-    with served() as agent, agent.attach(LOAD) as job:
-        job.ask("train", rate=REAL_RATE, seconds=1)
-        time.sleep(7)  # for what waits for late records
-        agent.settle()
-        before_s = agent.cpu_seconds()
-        time.sleep(20)
-        return 100 * (agent.cpu_seconds() - before_s) / 20
-
-
-def node_cost() -> None:
-    for jobs, rate, seconds in ((1, REAL_RATE, 24), (8, REAL_RATE, 30), (1, PEAK_RATE, 12)):
-        for files in ("--files=chrome,store", "--files=chrome", "--files=store"):
-            with loaded(files, jobs=jobs) as agent:
-                agent.cost_ns(rate=rate, seconds=3)
-                each_ns = agent.cost_ns(rate=rate, seconds=seconds)
-                core_share = each_ns * jobs * rate / 1e9
-                note = f"{core_share:.1%} of a core; {agent.dropped().total():,} dropped"
-                show(f"time per activity, {jobs} at {rate:,}/s, {files}", each_ns, "ns", note=note)
-                show("  its peak memory", agent.megabytes(), "MB", at_most=_MOST_MB)
-    show("agent's share of a core with an idle GPU job", _idle_percent(), "%", at_most=0.5)
-
-
 def agent_cost() -> None:
     peer_rate, sustained, megabytes = PeerPerOp(*alone("add_peer")).per_second, 0, 0.0
-    with loaded() as agent:
+    with served(one_core=True) as agent, agent.attach(LOAD):
+        watch(agent)
         agent.cost_ns(rate=REAL_RATE, seconds=1)
         for rate in range(100_000, 1_600_000, 100_000):
             began = time.monotonic()

@@ -99,6 +99,14 @@ class Agent:
     def megabytes(self, key: str = "VmHWM") -> float:
         return self.status(key) * 1024 / 1e6
 
+    def slot_megabytes(self) -> float:
+        """The files in memory that it shares with its workers, which no process counts."""
+        size = 0
+        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                size += path.stat().st_size * os.readlink(path).startswith("/memfd:")
+        return size / 1e6
+
     def scrape(self) -> str:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"{self.url}metrics", timeout=60) as reply:
@@ -129,14 +137,14 @@ def served(
     one_core: bool = False,
     environment: dict[str, str] | None = None,
     budget: float | str | None = "none",
-    command: list[str] = KINESTREAM,
+    command: list[str] | None = None,
 ) -> Iterator[Agent]:
     """It records every op, unless `budget` says otherwise. With None it has its default."""
     pinning = ["taskset", "-c", max(os.sched_getaffinity(0))] if one_core else []
     options += (f"--budget={budget}",) if budget else ()
     with tempfile.TemporaryDirectory() as folder:
         places = "--socket", f"{folder}/socket", "--trace-dir", folder, "--listen", "127.0.0.1:0"
-        words = [*pinning, *command, "serve", *places, *options]
+        words = [*pinning, *(command or KINESTREAM), "serve", *places, *options]
         agent = Agent(list(map(str, words)), os.environ | (environment or {}), Path(folder))
         agent.start()
         try:

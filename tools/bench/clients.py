@@ -11,6 +11,7 @@ import msgspec
 from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
+from ... import subscribe
 from ...stream.model.errors import KinestreamError
 from .agents import Agent
 
@@ -38,9 +39,14 @@ def in_background(work: Callable[[], None]) -> None:
 
 
 def watch(agent: Agent) -> None:
-    """A following viewer, and Prometheus."""
+    follow(agent)
+    scrape(agent)
 
-    def follow() -> None:
+
+def follow(agent: Agent) -> None:
+    """As the page does."""
+
+    def keep_following() -> None:
         url = f"ws{agent.url[4:]}view"
         with connect(url, proxy=None, max_size=None, close_timeout=0) as connection:
             for request in FOLLOWING:
@@ -48,13 +54,31 @@ def watch(agent: Agent) -> None:
             for _ in connection:
                 pass
 
-    def scrape() -> None:
+    in_background(keep_following)
+
+
+def scrape(agent: Agent) -> None:
+    """As Prometheus does."""
+
+    def keep_scraping() -> None:
         while agent.process.poll() is None:
             agent.scrape()
             time.sleep(SCRAPE_SECONDS)
 
-    in_background(follow)
-    in_background(scrape)
+    in_background(keep_scraping)
+
+
+def delays_ms(agent: Agent, *kinds: str) -> dict[str, list[float]]:
+    """Fills with the time from the end of each step's probe until a subscriber has it."""
+    delays: dict[str, list[float]] = {kind: [] for kind in kinds}
+
+    def listen() -> None:
+        with subscribe(agent.url, kinds=kinds, name="probe") as batches:
+            for activity in (activity for batch in batches for activity in batch):
+                delays[activity.category].append((time.time_ns() - activity.end_ns) / 1e6)
+
+    in_background(listen)
+    return delays
 
 
 def _ask(agent: Agent, request: str) -> socket.socket:

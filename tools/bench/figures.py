@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 failed_checks: list[str] = []
 
 
@@ -32,6 +34,18 @@ def show(
     if math.isfinite(at_most):
         parts.append(f"[{'met' if value <= at_most else 'MISSED'}: at most {_rounded(at_most)}]")
     print("  ".join([*parts, note]).rstrip(), flush=True)
+
+
+def show_tail(
+    measure: str,
+    times_ms: list[float],
+    most_ms: float,
+    peer: tuple[str, list[float]] | None = None,
+) -> None:
+    median_ms, p99_ms, worst_ms = np.percentile(times_ms, [50, 99, 100])
+    note = f"median {median_ms:.1f}, worst {worst_ms:.1f}, of {len(times_ms):,}"
+    peers_p99 = (peer[0], float(np.percentile(peer[1], 99))) if peer else None
+    show(f"{measure}, p99", p99_ms, "ms", peers_p99, at_most=most_ms, note=note)
 
 
 def check(claim: str, holds: bool) -> None:

@@ -1,8 +1,9 @@
-"""Counts what the soak's agent has written."""
+"""Counts what an agent has written."""
 
 import contextlib
 import glob
 import gzip
+import importlib
 import os
 from pathlib import Path
 
@@ -31,3 +32,9 @@ class FileCount:
                     footer = gzip.decompress(tail[tail.rindex(b"\x1f\x8b\x08\0\0\0\0\0") :])
                     counts = msgspec.json.decode(b"{" + footer[3:]).get("kinestream_counts", {})
                     self.activities += counts.get("activities", 0)  # a repaired file has none
+
+    def stored(self) -> int:
+        """The exact activities in the store, by a reader that is not ours."""
+        with importlib.import_module("duckdb").connect() as database:
+            table = database.read_parquet(f"{self._folder}/store/activities/*.parquet")
+            return int(table.count("*").fetchone()[0])

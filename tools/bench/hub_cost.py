@@ -25,18 +25,19 @@ from ...stream.model.rows import NO_ROWS
 from ...stream.model.tally import NS
 from .agents import served
 from .clients import watch
+from .feed import record
 from .figures import show
 from .load import REAL_RATE
-from .stage_cost import decoded, record
+from .stage_cost import decoded
 
 RANKS, RANKS_PER_HOST, SECONDS = 256, 8, 30
 _COLLECTIVES_PER_STEP = 5
 
 
 def _one_rank() -> list[Batch]:
-    chunks, _ = record(rate=REAL_RATE, seconds=SECONDS, fresh_names=_COLLECTIVES_PER_STEP - 1)
+    _, shipments, _ = record(rate=REAL_RATE, seconds=SECONDS, fresh_names=_COLLECTIVES_PER_STEP - 1)
     correlator, analyser, batches = Correlator(), None, []
-    for shipment in decoded(chunks):
+    for shipment in decoded(shipments):
         shipment.process.world_size = RANKS
         analyser = analyser or Analyser(
             shipment.process, Config.hang_seconds, Config.slow_step_factor

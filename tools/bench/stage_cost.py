@@ -1,9 +1,6 @@
 """Single stages of the agent, on what a real collector has sent."""
 
-import os
-import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from subprocess import check_output
@@ -13,11 +10,10 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from ...sinks.prometheus.sink import Metrics
 from ...sources.collector.decoder import Decoder
-from ...sources.collector.frames import FrameReader, RawShipment
-from ...sources.collector.injection import job_variables
+from ...sources.collector.frames import RawShipment
 from ...stream.analysis.analyser import DIGEST_NS, DIGEST_ROWS
 from ...stream.analysis.tables.sums import sum_activities
-from ...stream.config.settings import Collection, Config
+from ...stream.config.settings import Config
 from ...stream.config.trace_ids import TraceIds
 from ...stream.link.correlator import Correlator
 from ...stream.model.batch import Batch, Shipment
@@ -29,30 +25,16 @@ from ...stream.model.tally import BUCKETS_NS
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
 from ..agent.memory import keep_freed_memory
+from .feed import record
 from .figures import medians, show
 from .load import REAL_RATE, Made
-from .programs import LOAD, started
 
 _CUPTI_RECORDS_PER_ACTIVITY = 5 / 6  # a launch has two calls, their two ids and a kernel
 
 
-def decoded(chunks: list[bytes]) -> Iterator[Shipment]:
-    reader, decoder = FrameReader(), Decoder(Process(1, started_ns=0, origin=COLLECTOR), print)
-    for chunk in chunks:
-        for raw in reader.feed(chunk):
-            if isinstance(raw, RawShipment):
-                yield decoder.decode(raw, raw.watermark_ns)
-
-
-def record(**load: float) -> tuple[list[bytes], Made]:
-    """What the collector of a LOAD sends."""
-    with tempfile.TemporaryDirectory() as folder:
-        with socket.create_server(path := f"{folder}/socket", family=socket.AF_UNIX) as listener:
-            with started(LOAD, job_variables(os.environ, path, Collection().mask, print)) as job:
-                job.tell("train", **load)
-                job.end()
-                with listener.accept()[0] as connection:
-                    return list(iter(lambda: connection.recv(1 << 20), b"")), job.made()
+def decoded(shipments: list[RawShipment]) -> Iterator[Shipment]:
+    decoder = Decoder(Process(1, started_ns=0, origin=COLLECTOR), print)
+    return (decoder.decode(raw, raw.watermark_ns) for raw in shipments)
 
 
 def _cpu_ns(work: Callable[[], object]) -> int:
@@ -61,14 +43,14 @@ def _cpu_ns(work: Callable[[], object]) -> int:
     return time.thread_time_ns() - began_ns
 
 
-def _linked(chunks: list[bytes]) -> Iterator[Rows]:
-    return map(Correlator().feed, decoded(chunks))
+def _linked(shipments: list[RawShipment]) -> Iterator[Rows]:
+    return map(Correlator().feed, decoded(shipments))
 
 
-def _decoding(size: str, chunks: list[bytes], made: Made) -> None:
+def _decoding(size: str, shipments: list[RawShipment], made: Made) -> None:
     monitor = [sys.executable, "-m", f"{__package__}.monitor_peer"]
     agent_ns, peer_rate = medians(
-        (_cpu_ns(lambda: sum(map(len, _linked(chunks)))), float(check_output(monitor)))
+        (_cpu_ns(lambda: sum(map(len, _linked(shipments)))), float(check_output(monitor)))
         for _ in range(3)
     )
     records = made.activities * _CUPTI_RECORDS_PER_ACTIVITY
@@ -92,10 +74,10 @@ def _sink() -> Metrics:
     return Metrics(Status(), Control(Config().collection), TraceIds(), Config.max_series)
 
 
-def _metrics(size: str, chunks: list[bytes], made: Made, rate: int) -> None:
+def _metrics(size: str, shipments: list[RawShipment], made: Made, rate: int) -> None:
     """The sums by name, which all answers share, and then the sink."""
     stretches: list[list[Rows]] = [[]]
-    for rows in _linked(chunks):
+    for rows in _linked(shipments):
         if sum(map(len, stretches[-1])) >= min(DIGEST_ROWS, rate * DIGEST_NS / 1e9):
             stretches.append([])
         stretches[-1].append(rows)
@@ -134,7 +116,7 @@ def _scrape() -> None:
 def stage_cost() -> None:
     keep_freed_memory()
     for size, rate, seconds in (("large batches", 600_000, 4), ("small batches", REAL_RATE, 10)):
-        chunks, made = record(rate=rate, seconds=seconds)
-        _decoding(size, chunks, made)
-        _metrics(size, chunks, made, rate)
+        _, shipments, made = record(rate=rate, seconds=seconds)
+        _decoding(size, shipments, made)
+        _metrics(size, shipments, made, rate)
     _scrape()

@@ -3,12 +3,9 @@
 import time
 from typing import Any
 
-import numpy as np
-
-from ... import subscribe
 from .agents import Agent, served
-from .clients import in_background, watch
-from .figures import show
+from .clients import delays_ms, watch
+from .figures import show, show_tail
 from .load import PEAK_RATE
 from .programs import LOAD, Job, chromium_tab
 
@@ -51,31 +48,17 @@ def _page(agent: Agent, job: Job) -> None:
         note = f"{job.made().per_second:,.0f}/s made; dropped: {dict(agent.dropped())}"
     rate_mb = (after["bytes"] - before["bytes"]) / _PAGE_SECONDS / 1e6
     show("bytes to a following page", rate_mb, "MB/s", at_most=1, note=note)
-    _show_tail("script per frame", after["frames"], most_ms=16)
+    show_tail("script per frame", after["frames"], most_ms=16)
     show("the tab's heap", after_mb, "MB", ("at first", before_mb), at_most=before_mb + 1)
 
 
-def _show_tail(measure: str, times_ms: list[float], most_ms: float) -> None:
-    median_ms, p99_ms, worst_ms = np.percentile(times_ms, [50, 99, 100])
-    note = f"median {median_ms:.1f}, worst {worst_ms:.1f}, of {len(times_ms):,}"
-    show(f"{measure}, p99", p99_ms, "ms", at_most=most_ms, note=note)
-
-
 def _latency(agent: Agent, job: Job) -> None:
-    # A buffer completes after its kernels end, so theirs is more than the delay since then.
-    delays_ms: dict[str, list[float]] = {"user_annotation": [], "kernel": []}
-
-    def listen() -> None:
-        with subscribe(agent.url, kinds=list(delays_ms), name="probe") as batches:
-            for activity in (activity for batch in batches for activity in batch):
-                delays_ms[activity.category].append((time.time_ns() - activity.end_ns) / 1e6)
-
     watch(agent)
-    in_background(listen)
+    delays = delays_ms(agent, "user_annotation", "kernel")
     job.ask("train", rate=PEAK_RATE, seconds=40)
     agent.settle()
-    for kind, times_ms in delays_ms.items():
-        _show_tail(f"from the end of a {kind} to a subscriber", times_ms, most_ms=250)
+    for kind, times_ms in delays.items():
+        show_tail(f"from the end of a {kind} to a subscriber", times_ms, most_ms=250)
 
 
 def viewer_cost() -> None:

@@ -26,8 +26,8 @@ class OwnCost:
         self._at = time.monotonic(), time.process_time()
         self._share: float | None = None
 
-    def cpu_share(self) -> float | None:
-        now, (wall_s, cpu_s) = (time.monotonic(), time.process_time()), self._at
+    def cpu_share(self, workers_cpu_s: float) -> float | None:
+        now, (wall_s, cpu_s) = (time.monotonic(), time.process_time() + workers_cpu_s), self._at
         if now[0] - wall_s >= 2:
             self._at, self._share = now, round((now[1] - cpu_s) / (now[0] - wall_s), 4)
         return self._share
@@ -68,8 +68,8 @@ def describe_status(
             for process, line in stuck.items()
         ],
         jobs=[job.summary(key) for key, job in status.answers.jobs.items()],
-        cpu_share=cost.cpu_share(),
-        memory_bytes=resident_bytes(),
+        cpu_share=cost.cpu_share(status.workers.cpu_s),
+        memory_bytes=resident_bytes() + status.workers.resident_bytes,
     )
 
 

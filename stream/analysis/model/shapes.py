@@ -140,7 +140,9 @@ class Shapes:
         sizes = _sizes.column(self._spans["name"].take(distinct[distinct >= 0]), np.int64)
         tables = {}
         for device, at in groups(kernels["device"]):
-            found = tally(kernels.held("name").take(at), np.zeros(len(at), np.int64), sizes.take(at))
+            found = tally(
+                kernels.held("name").take(at), np.zeros(len(at), np.int64), sizes.take(at)
+            )
             found.values[:, COUNT] = 0
             tables["collectives", device] = found
         return tables

@@ -95,7 +95,9 @@ def _collectives(kernels: Rows) -> Tally:
 def _bus(kernels: Rows) -> Tally:
     """Those whose size and group are known, with the bytes that crossed a link."""
     kernels = communication_in(kernels)
-    return _with_bytes(kernels.where(transferred(kernels.held("metadata"), "bus_size") > 0), "bus_size")
+    return _with_bytes(
+        kernels.where(transferred(kernels.held("metadata"), "bus_size") > 0), "bus_size"
+    )
 
 
 _OF_COLLECTIVES = "part", "name", "annotation", "metadata"

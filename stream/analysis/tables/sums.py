@@ -54,8 +54,12 @@ def sum_activities(parts: list[Rows]) -> Sums:
     found = _sum_work(parts)
     if not len(spans := gather(parts, _ANNOTATIONS, *_TIMES, "id", "metadata")):
         return found
-    is_unfinished = of_distinct(spans.held("metadata"), lambda members: UNFINISHED in members, np.bool_)
-    is_step = of_distinct(spans.held("name"), lambda name: span_role[name] == Role.STEP.value, np.bool_)
+    is_unfinished = of_distinct(
+        spans.held("metadata"), lambda members: UNFINISHED in members, np.bool_
+    )
+    is_step = of_distinct(
+        spans.held("name"), lambda name: span_role[name] == Role.STEP.value, np.bool_
+    )
     if len(ended := spans.where(~is_unfinished & ~is_step)):
         durations = ended["end_ns"] - ended["start_ns"]
         found.tables["spans", CPU] = latencies(ended["name"], ended["start_ns"], durations)

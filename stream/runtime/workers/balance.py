@@ -1,6 +1,7 @@
 """Decides where each process is linked and analysed. No I/O.
 
-A load is a share of one core. A place is a worker's number, or HOME for the agent itself.
+A load is the share of the time for which something is at work.
+A place is a worker's number, or HOME for the agent itself.
 """
 
 from collections import Counter
@@ -10,7 +11,7 @@ from typing import Generic, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 HOME = 0
-BUSY, COMFORTABLE = 0.7, 0.5
+BUSY, COMFORTABLE = 0.8, 0.5
 # With less to give away, a place is busy with something that passes, such as a capture.
 LEAST_SHARED = 0.25
 _LEAST_MOVED = 0.01

@@ -76,7 +76,9 @@ def serve(agent: socket.socket, slots: Sequence[BinaryIO]) -> None:
     with contextlib.suppress(ConnectionError):
         agent.sendall(READY)
         while number := agent.recv(1):
-            began_ns = time.thread_time_ns()
+            began_ns = time.perf_counter_ns()
             method, *arguments = read(slots[number[0]])
-            write(slots[number[0]], (method(guests, *arguments), time.thread_time_ns() - began_ns))
+            result = method(guests, *arguments)
+            busy_ns = time.perf_counter_ns() - began_ns
+            write(slots[number[0]], (result, busy_ns, time.process_time()))
             agent.sendall(number)

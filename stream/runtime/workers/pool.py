@@ -8,6 +8,7 @@ from typing import Protocol
 import trio
 
 from ..observers import Observers
+from ..usage import WorkerUsage, resident_bytes
 from .balance import HOME, Balance
 from .worker import Worker
 
@@ -22,34 +23,53 @@ class Movable(Hashable, Protocol):
     @property
     def is_moving(self) -> bool: ...
 
-    def take_cpu_ns(self) -> int: ...
+    def take_busy_ns(self) -> int: ...
 
     def move_to(self, worker: Worker | None) -> None: ...
 
 
+class _LoopWaits(trio.abc.Instrument):
+    """For how long the loop has had nothing to do. CPU time would miss its waits for the GIL."""
+
+    def __init__(self) -> None:
+        self.seconds = self._began_s = 0.0
+
+    def before_io_wait(self, timeout: float) -> None:
+        self._began_s = time.perf_counter()
+
+    def after_io_wait(self, timeout: float) -> None:
+        if timeout:
+            self.seconds += time.perf_counter() - self._began_s
+
+
 class Pool:
-    def __init__(self, command: Sequence[str], observers: Observers) -> None:
-        self._command, self._observers = command, observers
+    def __init__(self, command: Sequence[str], usage: WorkerUsage, observers: Observers) -> None:
+        self._command, self._usage, self._observers = command, usage, observers
         self._workers: dict[int, Worker] = {}
-        self._balance = Balance[Movable]()
+        self._balance, self._waits = Balance[Movable](), _LoopWaits()
         self._pause_s = self._paused_until = 0.0
         self._installed_ns = _installed_ns()
 
-    def __len__(self) -> int:
-        return len(self._workers)
-
     async def run(self, processes: Callable[[], Collection[Movable]]) -> None:
         """Cancelling kills the workers."""
+        trio.lowlevel.add_instrument(waits := self._waits)
         async with trio.open_nursery() as nursery:
             while True:
-                began_s, cpu_s = trio.current_time(), time.process_time()
+                began_s, waits.seconds = time.perf_counter(), 0
                 for process in processes():
-                    process.take_cpu_ns()
+                    process.take_busy_ns()
                 await trio.sleep(PERIOD_SECONDS)
+                self._note_usage()
                 if not any(process.is_moving for process in processes()):
-                    period_s = trio.current_time() - began_s
-                    load = (time.process_time() - cpu_s) / period_s
+                    period_s = time.perf_counter() - began_s
+                    load = 1 - waits.seconds / period_s
                     await self._rebalance(nursery, processes(), load, period_s)
+
+    def _note_usage(self) -> None:
+        usage, workers = self._usage, self._workers.values()
+        usage.count = len(workers)
+        usage.cpu_s += sum(worker.take_cpu_s() for worker in workers)
+        usage.resident_bytes = sum(resident_bytes(worker.pid) for worker in workers)
 
     async def _rebalance(
         self, nursery: trio.Nursery, processes: Collection[Movable], load: float, period_s: float
@@ -59,7 +79,7 @@ class Pool:
             self._workers.pop(place).stop("was no longer needed")
         places: dict[Worker | None, int] = {own: place for place, own in self._workers.items()}
         loads = {
-            process: (places.get(process.worker, HOME), process.take_cpu_ns() / 1e9 / period_s)
+            process: (places.get(process.worker, HOME), process.take_busy_ns() / 1e9 / period_s)
             for process in processes
         }
         moves = self._balance.moves(load, loads, self._most_workers())

@@ -29,6 +29,8 @@ class WorkerDiedError(Exception):
 class Worker:
     def __init__(self) -> None:
         self.end = ""  # how it ended, once it has
+        self.pid = 0
+        self._cpu_s = self._taken_cpu_s = 0.0
         self.started = trio.Event()  # it is ready, or has ended
         self._slots = [io.FileIO(os.memfd_create("kinestream"), "r+") for _ in range(_SLOTS)]
         self._free, self._turn = list(range(_SLOTS)), trio.Semaphore(_SLOTS)
@@ -54,6 +56,7 @@ class Worker:
                     env=os.environ | variables,
                     start_new_session=True,  # Ctrl-C is for the agent, which needs it to drain
                 )
+            self.pid = process.pid
             with self._life:
                 await self._listen()
                 self.end = _ending(await process.wait())
@@ -76,6 +79,10 @@ class Worker:
                 (self.started if number == child.READY else self._replies[number[0]]).set()
                 await trio.lowlevel.wait_readable(self._socket)
 
+    def take_cpu_s(self) -> float:
+        taken_s, self._taken_cpu_s = self._taken_cpu_s, max(self._cpu_s, self._taken_cpu_s)
+        return self._taken_cpu_s - taken_s
+
     def stop(self, why: str) -> None:
         self.end = self.end or why
         self._life.cancel()
@@ -85,15 +92,15 @@ class Worker:
     async def call(
         self, method: Callable[Concatenate[child.Guests, P], T], *arguments: P.args, **_: P.kwargs
     ) -> tuple[T, int]:
-        """Returns the result and its CPU time. Raises WorkerDiedError."""
+        """Returns the result and how long it took. Raises WorkerDiedError."""
         async with self._turn:
             number = self._free.pop()
             try:
                 if not self.end:
                     await self._ask(number, (method, *arguments))
                 if not self.end:
-                    result, cpu_ns = child.read(self._slots[number])
-                    return result, cpu_ns
+                    result, busy_ns, self._cpu_s = child.read(self._slots[number])
+                    return result, busy_ns
             except ConnectionError:
                 await self._wait_for(self._replies[number])  # to learn how it ended
             except Exception as error:

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 from collections import Counter, defaultdict
-from pathlib import Path
 
 import pytest
 import trio
@@ -23,12 +22,7 @@ from kinestream.stream.runtime.workers.worker import Worker
 from kinestream.tools.agent.wiring import WORKER_COMMAND
 
 from tests.random_jobs import Plan, shipments_of
-
-
-def worker_pids():
-    children = Path("/proc/self/task").glob("*/children")
-    pids = [int(pid) for path in children for pid in path.read_text().split()]
-    return [pid for pid in pids if b"agent.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+from tests.support import workers_of
 
 
 @contextlib.asynccontextmanager
@@ -105,7 +99,7 @@ def test_a_process_that_moves_at_random_gives_the_same_batches(seed):
         for own, other in zip(found[rank], batches, strict=True):
             assert as_text(own) == as_text(other)
         assert found[rank][-1].process.thread_names == batches[-1].process.thread_names
-    assert not worker_pids()
+    assert not workers_of(os.getpid())
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -120,7 +114,7 @@ def test_a_worker_that_dies_or_hangs_costs_only_its_process_a_counted_gap(number
                     stream.move_to(worker)
                 if at == 61:
                     monkeypatch.setattr(worker_module, "STALL_SECONDS", 1)
-                    os.kill(*worker_pids(), number)
+                    os.kill(*workers_of(os.getpid()), number)
 
             return await batches_of(plan, 1), await batches_of(plan, 1, trouble), worker.end
 
