@@ -38,6 +38,7 @@ class Thinned:
     since_ns: int
     whole_ns: list[Period] = field(default_factory=list)  # the times that its window has whole
     recalled: int = 0  # of its activities, those that a file counts as left out
+    is_aside: bool = False  # it has no activities, so it lies where HTA does not look
 
     def listed(self) -> list[list[int]]:
         return [[start_ns, min(end_ns, LATEST_NS)] for start_ns, end_ns in self.whole_ns]

@@ -70,12 +70,13 @@ class TraceFile:
             folder /= job_folder_name(process.job)
         self._window_folder = folder / folder_name(window_ns)
         self.activities = self.data_bytes = self.disk_bytes = 0
-        self._is_helper, self._identity = process.helper, _identity_of(process)
+        self._thinned = thinned.get(process.key) if thinned else None
+        self._is_aside = bool(self._thinned and self._thinned.is_aside)
+        self._is_helper, self._identity = process.helper or self._is_aside, _identity_of(process)
         self._has_footer = False
         self._path, self._fd = self._create(process)
         place, ids = place_in(root, self._path) if root else None, ids or process.trace_ids
         cut = cuts.get(process.key) if cuts else None
-        self._thinned = thinned.get(process.key) if thinned else None
         self.document = Document(
             process, base_ns, ids, place, store_agent=store_agent, cut=cut, thinned=self._thinned
         )
@@ -109,7 +110,9 @@ class TraceFile:
     def _follow_role(self) -> None:
         """Whether a process is a helper shows only in what it does, so it can change."""
         # One with an outdated rank goes there too, since HTA takes one file for each rank.
-        if self._is_helper != (self.document.process.helper or self.is_outdated()):
+        if self._is_helper != (
+            self.document.process.helper or self._is_aside or self.is_outdated()
+        ):
             (folder := self._folder(not self._is_helper)).mkdir(exist_ok=True)
             left, self._path = self._path.parent, self._path.rename(folder / self._path.name)
             self._is_helper = not self._is_helper

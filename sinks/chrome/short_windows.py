@@ -11,7 +11,7 @@ from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.batch import Batch
 from ...stream.model.incident import Incident
 from ...stream.model.kinds import Kind
-from ...stream.model.losses import LEFT_OUT, Ledger, Loss, merge_losses
+from ...stream.model.losses import LEFT_OUT, Ledger, Loss, compact_losses
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.periods import without
 from ...stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Period, Rows
@@ -31,7 +31,7 @@ _LATE_NS = 12 * SECOND
 _LAST_NS = 30 * SECOND  # the newest stays longer, to take the news of its process's end
 _COMMIT_SECONDS = 8.0  # after a process's end, by which the store has all of it
 _LONGEST_NS = 3 * SECOND  # of an incident that is more than one step or span
-_MOST_UNTOLD = 256
+_MOST_UNTOLD, _MANY_ROWS = 256, 1000
 
 # Gives a process's activities that overlap a period, and the times of which it has all.
 ReadStored = Callable[[Snapshot, Period], tuple[Iterable[Rows], list[Period]]]
@@ -63,6 +63,7 @@ class _Member:
     incidents: list[Incident] = field(default_factory=list)
     open: list[Stretch] = field(default_factory=list)  # those with a file
     deferred: list[Stretch] = field(default_factory=list)
+    last_window: Edge | None = None
     ended_s: float | None = None
 
 
@@ -130,14 +131,15 @@ class ShortWindows:
         return whole
 
     def write(self, clock_ns: int) -> Iterator[None]:
-        """Yields after each part, for the quota to be kept."""
+        """Yields after each large part, for the quota to be kept."""
         self._clock_ns = clock_ns
         while self._sorted:
             found = self._sorted.popleft()
             member = self._member_for(found)
             for piece in found.pieces:
                 self._write(member, piece)
-                yield
+                if len(piece.rows) >= _MANY_ROWS:
+                    yield
             self._tell(member)
         for member in list(self._members.values()):
             self._finish_what_is_due(member)
@@ -148,7 +150,7 @@ class ShortWindows:
             member = self._members[own] = _Member(own, own.thinned_ns)
             member.open += [first for first in own.stretches[:1] if not first.window.start]
         member.left_out += found.left_out
-        member.losses = merge_losses((*member.losses, *batch.losses))
+        member.losses = compact_losses((*member.losses, *batch.losses))
         member.incidents = [*member.incidents, *batch.incidents][-_MOST_UNTOLD:]
         member.ended_s = self._now_s if batch.final else None
         if found.left_out:
@@ -180,7 +182,9 @@ class ShortWindows:
     ) -> None:
         own, files = member.own, self._files_of(stretch)
         if folder := self._folders.get(stretch.window):
-            thinned = folder.thinned.setdefault(own.latest.snapshot.key, Thinned(own.thinned_ns))
+            new = Thinned(own.thinned_ns, is_aside=stretch.from_ns == stretch.to_ns)
+            thinned = folder.thinned.setdefault(own.latest.snapshot.key, new)
+            member.last_window = stretch.window.start
             thinned.whole_ns = stretch.whole
             thinned.recalled += recalled
         if stretch not in member.open:
@@ -195,6 +199,10 @@ class ShortWindows:
             losses: tuple[Loss, ...] = ()
             if stretch not in member.open and not stretch.window.is_for_incident:
                 losses = self._gap_until(member, stretch.from_ns)
+            last_ns = int(piece.rows["end_ns"].max())
+            if not stretch.window.start and last_ns > stretch.to_ns:
+                # Its file was begun with no word of gaps, and now reaches into the first.
+                losses = (Loss(STAGE, LEFT_OUT, 0, stretch.to_ns, last_ns),)
             self._put(member, stretch, piece.rows, len(piece.rows) * piece.is_recalled, losses)
         if stretch in member.open:
             self._put_copies(member, stretch, piece.around)
@@ -251,8 +259,8 @@ class ShortWindows:
         own, end_ns = member.own, member.own.pace.clock_ns
         losses = self._gap_until(member, end_ns)
         if not member.open and (losses or member.losses or member.incidents):
-            # All ranks that end together should share a folder.
-            window = Window(Edge(end_ns - end_ns % _LATE_NS), Edge(end_ns))
+            # Its last word goes beside its last window, since a folder of it alone would be empty.
+            window = Window(member.last_window or Edge(end_ns), Edge(end_ns))
             self._put(member, Stretch(window, end_ns, end_ns, [], end_ns))
         member.losses += losses
         self._tell(member)
@@ -293,16 +301,14 @@ class ShortWindows:
             end_ns = min(stretch.to_ns, own.pace.clock_ns)
             period = stretch.from_ns, end_ns + 2 * own.lead_ns + SECOND // 10
             parts, covered = self._read_stored(own.latest.snapshot, period)
-            pieces = list(own.recalled(stretch, parts))
             lacking = without([(stretch.from_ns, end_ns)], covered)
             stretch.whole_from_ns = max(
                 stretch.whole_from_ns, lacking[-1][1] if lacking else NO_TIME
             )
-            rows = Rows.concat(piece.rows for piece in pieces)
-            self._ledger.recall(STAGE, len(rows))
-            self._rows += len(rows)
-            around = Rows.concat(piece.around for piece in pieces)
-            self._write(member, Piece(stretch, rows, around, is_recalled=True))
+            for piece in own.recalled(stretch, parts):
+                self._ledger.recall(STAGE, len(piece.rows))
+                self._rows += len(piece.rows)
+                self._write(member, piece)
             self._tell(member)
 
     def close(self) -> None:

@@ -72,6 +72,7 @@ class Schedule:
     def __init__(self, account: Account) -> None:
         self.jobs: dict[str, Job] = {}
         self._account, self._turn_at_s = account, 0.0
+        self._busy_jobs = 1
 
     def join(self, name: str, pace: Pace) -> Job:
         if name not in self.jobs:
@@ -87,9 +88,9 @@ class Schedule:
     def plan(self, now_s: float) -> None:
         """Takes a turn when the gapless jobs run short, and at intervals while any is thinned."""
         jobs, account = self.jobs.values(), self._account
-        gapless = [job for job in jobs if job.gapless]
-        is_due = now_s >= self._turn_at_s and len(gapless) < len(jobs)
-        busy = [job for job in gapless if not self._is_quiet(job)]
+        is_due = now_s >= self._turn_at_s and not all(job.gapless for job in jobs)
+        busy = [job for job in jobs if not self._is_quiet(job)]
+        self._busy_jobs, busy = max(len(busy), 1), [job for job in busy if job.gapless]
         need = sum(self._cost(job, _REACTION_S) for job in busy)
         if is_due or (busy and self._unclaimed(jobs) < need):
             self._turn_at_s = now_s + account.turn_s
@@ -108,9 +109,11 @@ class Schedule:
     def _step_s(self, job: Job) -> float:
         """0 if it has no steps, or if one costs more than can ever be saved up."""
         step_s = leader.step_ns / SECOND if (leader := job.leader) else 0
-        sharing = max(sum(not self._is_quiet(other) for other in self.jobs.values()), 1)
-        most = _STEP_SHARE * self._account.capacity / sharing
-        return step_s if step_s * self._bytes_per_s(job) <= most else 0
+        return step_s if step_s * self._bytes_per_s(job) <= self._most_saved else 0
+
+    @property
+    def _most_saved(self) -> float:
+        return _STEP_SHARE * self._account.capacity / self._busy_jobs
 
     def _is_quiet(self, job: Job) -> bool:
         """Such a job need not pay for what another has overspent."""
@@ -145,7 +148,7 @@ class Schedule:
     def _plan_window(self, job: Job) -> None:
         step_s, bytes_per_s = self._step_s(job), self._bytes_per_s(job)
         seconds = job.saved / bytes_per_s if bytes_per_s else 0
-        most_s = _STEP_SHARE * self._account.capacity / len(self.jobs) / max(bytes_per_s, 1)
+        most_s = self._most_saved / max(bytes_per_s, 1)
         if not seconds or seconds < (step_s or min(_SHORTEST_S, most_s)):
             return
         start = job.next_edge(by_step=bool(step_s))

@@ -70,6 +70,10 @@ class Stretches:
         self._by_launch = by_launch
         self._sorted_ns = NO_TIME  # no edge can be put before this
 
+    @property
+    def is_gapless(self) -> bool:
+        return any(not stretch.window.end for stretch in self.stretches)
+
     def begin(self, window: Window | None) -> None:
         """In the gapless stretch that its job is in, if there is one."""
         if window and not window.start:
@@ -110,7 +114,9 @@ class Stretches:
                 is_past = stretch.window.is_for_incident and stretch in begun
                 earliest_ns = max(stretch.from_ns + 1, NO_TIME if is_past else self._sorted_ns)
                 if (to_ns := self.pace.time_of(end, earliest_ns)) is not None:
-                    stretch.to_ns, self.thinned_ns = to_ns, min(self.thinned_ns, to_ns)
+                    stretch.to_ns = to_ns
+                    if not stretch.window.is_for_incident:
+                        self.thinned_ns = min(self.thinned_ns, to_ns)
         return [stretch for stretch in begun if stretch.window.is_for_incident]
 
     def sort(self, batch: Batch) -> tuple[list[Piece], int]:
@@ -204,7 +210,11 @@ class Stretches:
     def forget_stretches(self) -> None:
         """The oldest become one, which holds the long spans that began in any of them."""
         stretches, old_ns = self.stretches, self.pace.clock_ns - 2 * RECALL_NS
-        while len(stretches) > 2 and max(stretches[0].to_ns, stretches[1].to_ns) < old_ns:
+        old = [own for own in stretches if own.to_ns < old_ns and not own.is_deferred]
+        for stretch in old:
+            if stretch.earlier and not stretch.whole:  # an incident in a gapless stretch
+                stretches.remove(stretch)
+        while len(stretches) > 2 and stretches[0] in old and stretches[1] in old:
             oldest, merged = stretches.pop(0), stretches[0]
             merged.from_ns = min(oldest.from_ns, merged.from_ns)
             merged.to_ns = merged.whole_from_ns = max(oldest.to_ns, merged.to_ns)

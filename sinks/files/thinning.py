@@ -14,7 +14,7 @@ from .pace import SECOND
 from .schedule import Schedule
 from .stretches import CopyOf, Piece, Stretches
 
-_PLAN_SECONDS, _PLAN_ROWS = 0.2, 1 << 12
+_PLAN_SECONDS = 0.2
 
 
 class Form(NamedTuple):
@@ -39,14 +39,13 @@ class Thinner:
         self._form, self._account, self._copy_of, self._ledger = form, account, copy_of, ledger
         self._schedule = Schedule(account)
         self._processes: dict[Process, Stretches] = {}
-        self._plan_at_s, self._unplanned_rows = 0.0, 0
+        self._plan_at_s = 0.0
 
     def sort(self, batch: Batch, now_s: float) -> Iterator[Sorted]:
         """It can bring an incident, and so activities of the job's other processes."""
-        if now_s >= self._plan_at_s or self._unplanned_rows > _PLAN_ROWS:
-            self._plan_at_s, self._unplanned_rows = now_s + _PLAN_SECONDS, 0
+        if now_s >= self._plan_at_s:
+            self._plan_at_s = now_s + _PLAN_SECONDS
             self._schedule.plan(now_s)
-        self._unplanned_rows += len(batch)
         own = self._follow(batch)
         self._hand_out()
         own.pace.see(batch)
@@ -94,13 +93,15 @@ class Thinner:
 
     def _plan_incidents(self, own: Stretches, batch: Batch) -> None:
         job = self._schedule.jobs[own.job]
-        if (job.gapless and not job.gapless.start) or not self._account.affords_incident:
+        if not self._account.affords_incident:
             return
         # A slow step is known seconds before it is told, and by then the history has less of it.
         steps = batch.digest.steps if batch.digest else ()
         periods = [(step.start_ns, step.end_ns) for step in steps if step.is_slow]
         for period in (*periods, *filter(None, map(self._form.period_of, batch.incidents))):
-            job.add_incident(*own.pace.edges_around(*period))
+            # A job that was never thinned has the past already. An incident can reach ahead too.
+            if not job.gapless or job.gapless.start or period[1] > batch.clock_ns:
+                job.add_incident(*own.pace.edges_around(*period))
 
     def _recall(self, own: Stretches) -> list[Piece]:
         pieces: list[Piece] = []

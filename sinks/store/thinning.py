@@ -25,6 +25,7 @@ class Held(NamedTuple):
 
     periods: list[Period]
     recalled: list[Period]  # those of them whose activities come late, with this batch
+    lacks_some: bool  # of this batch's activities
 
     def has(self, start_ns: int, end_ns: int) -> bool:
         return any(from_ns <= start_ns and end_ns <= to_ns for from_ns, to_ns in self.periods)
@@ -77,7 +78,8 @@ class StoreThinning:
             )
         periods = without((period for stretch in own.stretches for period in stretch.whole), ())
         recalled = {piece.stretch for piece in found.pieces if piece.is_recalled}
-        held = Held(periods, [period for stretch in recalled for period in stretch.whole])
+        late = [period for stretch in recalled for period in stretch.whole]
+        held = Held(periods, late, bool(found.left_out))
         losses = *batch.losses, *self._losses(found, periods)
         return replace(batch, rows=rows, losses=losses), held
 
@@ -86,7 +88,8 @@ class StoreThinning:
         own, is_final = found.own, found.batch.final
         untold = self._untold.setdefault(own, _Untold(own.thinned_ns))
         untold.count += found.given_up
-        until_ns = max(own.gone_ns, own.pace.clock_ns if is_final else NO_TIME)
+        is_settled = is_final or (own.is_gapless and not own.passed)
+        until_ns = max(own.gone_ns, own.pace.clock_ns if is_settled else NO_TIME)
         if is_final:
             del self._untold[own]
         if not untold.count:

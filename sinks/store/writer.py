@@ -103,6 +103,7 @@ class StoreWriter:
         member.stored.note_names(snapshot)
         member.add_losses(*batch.losses)
         self.has_news |= bool(len(batch) or batch.losses or batch.incidents or batch.final)
+        self.has_news |= bool(held and held.lacks_some)
         member.stored.follow(batch)
         if not snapshot.origin.is_summarised:
             self._activities.add(member.stored, snapshot.rank, batch.rows, held)

@@ -27,7 +27,7 @@ class Thinning(NamedTuple):
 
 
 def thinning_in(ours: dict[str, Any], header: dict[str, Any], last_ns: int) -> Thinning | None:
-    """`last_ns` is the end of its last activity."""
+    """`last_ns` is the end of its last activity, or of its process."""
     counts = member(header, "kinestream_counts", dict) or {}
     try:
         told = msgspec.convert(ours | counts, _Told)
@@ -41,14 +41,15 @@ def thinning_in(ours: dict[str, Any], header: dict[str, Any], last_ns: int) -> T
     return Thinning(told.thinned_ns, whole, told.recalled)
 
 
-def gaps_between(windows: list[Thinning], declared: list[Loss], end_ns: int) -> list[Loss]:
+def gaps_between(windows: list[Thinning], declared: list[Loss], period: Period) -> list[Loss]:
     """In order. An incident's window can lie in a gap that an earlier file has declared."""
-    if not windows and not declared:
-        return []
+    first_ns, end_ns = period
     periods = [(max(loss.start_ns, 0), min(loss.end_ns, LATEST_NS)) for loss in declared]
     periods += [(window.since_ns, end_ns) for window in windows]
     gaps = without(periods, (period for window in windows for period in window.whole))
     count = sum(loss.count for loss in declared) - sum(window.recalled for window in windows)
+    if count <= 0 and all(gap[1] <= first_ns for gap in gaps):
+        return []
     if not gaps:
-        return [Loss("recorded", LEFT_OUT, max(count, 0), end_ns, end_ns)]
+        return [Loss("recorded", LEFT_OUT, count, end_ns, end_ns)]
     return left_out_in(gaps, "recorded", max(count, 0))

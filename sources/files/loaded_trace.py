@@ -105,7 +105,7 @@ class LoadedTrace:
         self.gaps = gaps_between(
             [part.thinning for part in parts if part.thinning],
             [loss for loss in losses if loss.reason == LEFT_OUT],
-            max(self.last_ns, self.ended_ns),
+            (self.first_ns, max(self.last_ns, self.ended_ns)),
         )
         self.last_work_ns = int(index["end_ns"][self._work].max(initial=0))
         self.id_span = int(max(index["id"].max(), index["number"].max())) + 1

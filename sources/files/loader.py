@@ -133,7 +133,7 @@ class Loader:
         rank = process.rank if process.host == REPLAY_HOST else None
         key = (process.host, process.pid, rank, *run) if ours else None
         losses += _recorded_losses(header)
-        thinning = thinning_in(ours, header, last_ns)
+        thinning = thinning_in(ours, header, max(last_ns, ended_ns))
         return key, Part(process, contents, tuple(losses), bool(ours), ended_ns, thinning)
 
     def _process(
