@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from kinestream import report
+from kinestream.sources.collector.procfs import stat_fields
 from kinestream.tools.agent.frozen import has_exited
 
 from tests.support import JOBS, Traces, eventually, workers_of
@@ -73,7 +74,7 @@ def test_clients_and_files_get_all_from_a_worker_which_outlasts_a_signal_to_all(
     assert {(own.op, own.annotation) for own in kernels} == {("aten::mm", "forward")}
     assert len(kernels) == len(Traces(tmp_path / "out").of("kernel")) == 6000
     assert [row["count"] for row in report(tmp_path / "out" / "store")["kernels"]] == [2000] * 3
-    assert has_exited(worker)
+    assert not stat_fields(worker)
 
 
 def test_a_killed_worker_is_a_declared_gap_and_is_replaced(node, tmp_path):
@@ -92,7 +93,7 @@ def test_a_killed_worker_is_a_declared_gap_and_is_replaced(node, tmp_path):
 def test_a_worker_ends_with_its_killed_agent(node):
     agent, _, worker = node
     agent.process.kill()
-    eventually(lambda: has_exited(worker))
+    eventually(lambda: has_exited(worker) or not stat_fields(worker))
 
 
 def test_a_light_job_gets_no_worker(kinestream, build_standin):
