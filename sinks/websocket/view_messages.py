@@ -204,7 +204,7 @@ class ViewMessages:
             tracks = self.tracks(request.processes, loaded)
             bounds = asked.period(self.timeline.now_ns)
         after = request.after.place if request.after else lookup.Place(NO_TIME, 0, 0, NO_TIME)
-        taken, match = [*map(TrackSnapshot, tracks)], Match(request.text, request.table)
+        taken, match = list[Track](map(TrackSnapshot, tracks)), Match(request.text, request.table)
         return lambda: encode(
             lookup.search(taken, match, after, request.backwards, bounds, request.lane)
         )

@@ -56,7 +56,7 @@ class _Limit:
         if not len(rows):
             return parts
         self._refill(int(rows["end_ns"].max()))
-        texts, text_at = factorize(rows[column])
+        texts, text_at = factorize(rows.held(column))
         names, name_at = _numbered(texts)
         index = name_at.take(text_at)
         shown = self._shown(names, sum_by(index, rows["end_ns"] - rows["start_ns"], len(names)))
@@ -64,7 +64,7 @@ class _Limit:
             return parts
         renamed, first = [], 0
         for part, mask in zip(parts, masks, strict=True):
-            if count := np.count_nonzero(mask):
+            if count := int(np.count_nonzero(mask)):
                 values = part[column].copy()
                 values[mask], first = shown.take(index[first : first + count]), first + count
                 part = part.replace(**{column: values})

@@ -40,11 +40,11 @@ def batches(tmp_path_factory):
 
 
 class Memory:
-    """It has the first third of a job, and room for no more."""
+    """It has the first third of a job, whose activities it lets go when the rest comes."""
 
     def __init__(self, batches):
         first, self._rest = batches[: len(batches) // 3], batches[len(batches) // 3 :]
-        self.status, self._history = Status(), History(sum(map(weight_of, first)))
+        self.status, self._history = Status(), History()
         shared = self.status, Control(Config().collection), TraceIds()
         self.stream = StreamRoute(self._history, *shared)
         self.route = ViewRoute(view_messages.ViewMessages(Timeline(self._history), *shared))
@@ -56,6 +56,7 @@ class Memory:
             self.route.add(batch)
 
     def add_the_rest(self):
+        self._history.limit_bytes = sum(map(weight_of, self._rest))
         self._add(self._rest)
         assert self._history.forgotten_ns
 
