@@ -4,14 +4,17 @@ import ctypes
 import gc
 import math
 import os
+import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 import trio
 
 from ...stream.runtime.usage import resident_bytes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
-_BUSY_CHECK_SECONDS, _IDLE_CHECK_SECONDS, _TRIM_SECONDS = 0.05, 2.0, 15.0
+_BUSY_CHECK_SECONDS, _IDLE_CHECK_SECONDS, _TRIM_SECONDS = 0.02, 2.0, 15.0
 _BUSY_SHARE = 0.1  # of a core
 # Well over what a backlog takes and frees again, since faulting that in is slow.
 _MOST_GROWTH_BYTES = 96 << 20
@@ -33,23 +36,38 @@ def keep_freed_memory() -> None:
 
 
 async def return_freed_memory(history_bytes: int) -> None:
-    """Passing arrays leave holes among those that stay, which would come to half of our size."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    """Passing arrays leave holes among those that stay, which would come to half of our size.
+
+    It watches from a thread, since memory grows fastest while a backlog keeps the loop busy.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        is_over = threading.Event()
+        watch = partial(_keep_trimming, trim, history_bytes, is_over.wait)
+        try:
+            await trio.to_thread.run_sync(
+                watch, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+            )
+        finally:
+            is_over.set()
+
+
+def _keep_trimming(
+    trim: Callable[[int], object], history_bytes: int, ends_within: Callable[[float], bool]
+) -> None:
     least_bytes, most_bytes, due = 0, 0, -math.inf
-    cpu_s, measured_at, wait_s = time.process_time(), trio.current_time(), _BUSY_CHECK_SECONDS
-    while trim:
+    cpu_s, measured_at, wait_s = time.process_time(), time.monotonic(), _BUSY_CHECK_SECONDS
+    while not ends_within(wait_s):
         size_bytes = resident_bytes()
-        if is_due := trio.current_time() > due and abs(size_bytes - least_bytes) > _SAME_BYTES:
+        if is_due := time.monotonic() > due and abs(size_bytes - least_bytes) > _SAME_BYTES:
             gc.collect()  # a viewer or a process that has left can be part of a cycle
-            due = trio.current_time() + _TRIM_SECONDS
+            due = time.monotonic() + _TRIM_SECONDS
         if is_due or size_bytes > most_bytes:
             trim(0)
             least_bytes = resident_bytes()
             room_bytes = history_bytes + _TIGHT_BYTES - least_bytes
             most_bytes = least_bytes + min(max(room_bytes, _TIGHT_GROWTH_BYTES), _MOST_GROWTH_BYTES)
         # A busy agent can keep its size for a moment, and then grow by 100 MB in a second.
-        if (period_s := trio.current_time() - measured_at) >= _IDLE_CHECK_SECONDS:
+        if (period_s := time.monotonic() - measured_at) >= _IDLE_CHECK_SECONDS:
             is_busy = time.process_time() - cpu_s > _BUSY_SHARE * period_s
             wait_s = _BUSY_CHECK_SECONDS if is_busy else _IDLE_CHECK_SECONDS
-            cpu_s, measured_at = time.process_time(), trio.current_time()
-        await trio.sleep(wait_s)
+            cpu_s, measured_at = time.process_time(), time.monotonic()
