@@ -37,13 +37,17 @@ def _ancestors(pid: int) -> list[int]:
     return found
 
 
+def _send_nothing(_frame: bytes) -> None:
+    pass
+
+
 class Peer:
     """A connected process and its place among the others."""
 
     def __init__(self, facts: dict[str, str], others: "Peers", seen_pid: int) -> None:
         """`seen_pid` is as the agent sees it, or 0 for a process in a namespace that it cannot."""
         self.seen_pid = seen_pid
-        self.send: Callable[[bytes], object] = lambda _frame: None  # to its collector, if any
+        self.send: Callable[[bytes], object] = _send_nothing  # to its collector, if any
         pid, started_ns = number_in(facts, "pid"), number_in(facts, "started_ns")
         if pid is None or started_ns is None or pid >= 1 << 31 or started_ns >= LATEST_NS:
             raise ProtocolError("its greeting lacks a process id or a start time")
@@ -204,6 +208,7 @@ class Peers(list[Peer]):
 
     def remove(self, peer: Peer, /) -> None:
         super().remove(peer)
+        peer.send = _send_nothing  # or it would keep its connection, with the decoder and its names
         self._departed[peer._launch, peer.process.pid] = peer, time.time_ns()
         if len(self._departed) > _MOST_DEPARTED:
             del self._departed[next(iter(self._departed))]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..columns.memo import Memo
+from ..columns.memo import Memo, of_distinct
 from ..columns.table import Array
 from ..model.catalog import OPTIMIZER_FIELD
 from ..model.kinds import Kind
@@ -20,6 +20,7 @@ STEP_MARK, MODEL_STEP_MARK = "kinestream.step", "kinestream.model_step"
 STEP_TID = 999_999_999
 _MARKERS = frozenset({Kind.USER_ANNOTATION, Kind.INSTANT})
 _STEP_NAME = re.compile(r"ProfilerStep#([0-9]{1,18})")
+_BEGINNINGS = "ProfilerStep#", "Optimizer.step#", STEP_MARK, MODEL_STEP_MARK
 _MOST_PASSED = 1 << 13
 # How often another source must have passed, at the least, before the usual one has stopped.
 _PATIENCE, _PATIENCE_WITH_MARKS = 2, 32
@@ -59,6 +60,8 @@ def _number_in(name: str) -> int:
 
 
 def _sort_of(name: str) -> int:
+    if not name.startswith(_BEGINNINGS):  # cheaper than a cache, if names are always new
+        return 0
     if name.startswith("Optimizer.step#"):
         return _Sort.OPTIMIZER
     marks = {STEP_MARK: _Sort.MARK, MODEL_STEP_MARK: _Sort.MODEL}
@@ -71,7 +74,6 @@ def _fields_in(members: bytes) -> list[int]:
     return [value if type(value) is int and 0 <= value < 1 << 60 else -1 for value in given]
 
 
-_sorts, _numbers = Memo(_sort_of, limit=4096), Memo(_number_in, limit=4096)
 _fields = Memo(_fields_in, limit=4096)
 
 
@@ -79,7 +81,7 @@ def steps_in(rows: Rows) -> tuple[Array, Rows]:
     """The number and the row of each step that has ended, in order."""
     is_annotation = rows["kind"] == Kind.USER_ANNOTATION.value
     spans = rows.only("name", "start_ns", "end_ns").where(is_annotation)
-    numbers = _numbers.column(spans["name"], np.int64)
+    numbers = of_distinct(spans.held("name"), _number_in, np.int64)
     at = (numbers >= 0).nonzero()[0]
     at = at.take(spans["end_ns"].take(at).argsort())
     return numbers.take(at), spans.take(at)
@@ -115,7 +117,7 @@ class Steps:
         self._may_have_missed_one |= after_blindness
         at = rows.is_kind(_MARKERS).nonzero()[0]
         if len(at):
-            at = at[_sorts.column(rows["name"].take(at), np.uint8) != _Sort.NONE]
+            at = at[of_distinct(rows.held("name").take(at), _sort_of, np.uint8) != _Sort.NONE]
         if len(at):
             at = at.take(rows["end_ns"].take(at).argsort(kind="stable"))
             rows = self._take_markers(rows, at, open_spans)
@@ -149,10 +151,10 @@ class Steps:
         return rows
 
     def _boundary(self, name: str, start_ns: int, end_ns: int, metadata: bytes) -> _Boundary:
-        sort, follows_gap = _sorts[name], False
+        sort, follows_gap = _sort_of(name), False
         number, call_ns, optimizer = _fields[metadata] if metadata else (-1, -1, -1)
         if sort == _Sort.PROFILER:
-            name, number = "ProfilerStep#", _numbers[name]
+            name, number = "ProfilerStep#", _number_in(name)
         elif sort == _Sort.OPTIMIZER:
             number, self._trains = -1, True
         else:  # a mark says by its number whether one was missed

@@ -9,7 +9,7 @@ from ....stream.recording.summarise import summarise
 from ....stream.recording.summary import Summary
 from ....stream.wire.store.summaries import as_minutes
 
-EXACT_ROWS = 150_000  # of memory, which is read on the event loop
+EXACT_ROWS = 150_000  # of memory, which is read within the viewers' share of the CPU
 _LONGEST_STEP_NS = 3600 * 10**9
 
 

@@ -125,7 +125,3 @@ def _is_exempt(name: str) -> bool:
 
 def _other(name: str) -> str:
     return name if name.startswith("nccl:") else _OTHERS.get(role_of(name), name)
-
-
-def with_few_names(parts: list[Rows]) -> list[Rows]:
-    return FewNames().apply(parts)

@@ -23,7 +23,7 @@ from ..model.memory import MemoryPeaks
 from ..model.shapes import Shapes
 from ..stacks.line_accounting import LineAccounting
 from ..tables.classify import Role
-from ..tables.few_names import with_few_names
+from ..tables.few_names import FewNames
 from ..tables.readings import throttling_in
 from ..tables.sums import Sums, sum_activities, with_roles
 from .account import Account, Window, account
@@ -57,7 +57,7 @@ class Accountant:
         self.estimator = Estimator()
         self.lines = LineAccounting(process, self._startup, self.done_ns)
         self.steps = StepAccounting(usual_if_slow, self.estimator.step_coverage, self.lines, cut)
-        self._shapes, self._peaks = Shapes(), MemoryPeaks()
+        self._shapes, self._peaks, self._few_names = Shapes(), MemoryPeaks(), FewNames()
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._spans = self._open_spans = NO_ROWS
         self._work = _as_work(cut.neighbours) if cut and cut.neighbours else NO_ROWS
@@ -77,7 +77,7 @@ class Accountant:
         self._losses += filter(hides_activities, losses)
         if len(self._losses) > _MOST_LOSSES:
             self._losses = [*compact_losses(self._losses, _MOST_LOSSES // 2)]
-        parts = with_few_names([part for part in parts if len(part)])
+        parts = self._few_names.apply([part for part in parts if len(part)])
         if self._cut and self._cut.extent:
             parts = [_touching(part, *self._cut.period) for part in parts]
         sums, self._open_spans = sum_activities(parts), with_roles(open_spans)[0]
