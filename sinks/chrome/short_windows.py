@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from ...stream.analysis.incidents.policy import policy_of
 from ...stream.model.batch import Batch
 from ...stream.model.incident import Incident
@@ -29,7 +27,7 @@ STAGE = "trace_file"
 # A file stays open for its late GPU work and stacks. By then the store has committed them too.
 _LATE_NS = 12 * SECOND
 _LAST_NS = 30 * SECOND  # the newest stays longer, to take the news of its process's end
-_COMMIT_SECONDS = 8.0  # after a process's end, by which the store has all of it
+_COMMIT_SECONDS = 8.0  # after a process has ended or frozen, by which the store has all of it
 _LONGEST_NS = 3 * SECOND  # of an incident that is more than one step or span
 _MOST_UNTOLD, _MANY_ROWS = 256, 1000
 
@@ -64,7 +62,9 @@ class _Member:
     open: list[Stretch] = field(default_factory=list)  # those with a file
     deferred: list[Stretch] = field(default_factory=list)
     last_window: Edge | None = None
-    ended_s: float | None = None
+    has_ended: bool = False
+    clock_ns: int = 0
+    moved_s: float = 0  # when its clock last did
 
 
 def _period_of(incident: Incident) -> Period | None:
@@ -76,13 +76,11 @@ def _period_of(incident: Incident) -> Period | None:
 
 
 def _cut_to(stretch: Stretch, spans: Rows) -> Rows:
-    if not len(spans):
-        return spans
-    starts = np.maximum(spans["start_ns"], stretch.from_ns)
-    ends = np.minimum(spans["end_ns"], stretch.to_ns)
-    is_annotation = spans["kind"] == Kind.USER_ANNOTATION.value
-    cut = spans.replace(start_ns=starts, end_ns=ends).where(is_annotation & (starts < ends))
-    return mark_unfinished(cut)
+    spans, parts = spans.where(spans["kind"] == Kind.USER_ANNOTATION.value), []
+    for period in stretch.periods if len(spans) else ():
+        starts, ends = spans["start_ns"].clip(*period), spans["end_ns"].clip(*period)
+        parts.append(spans.replace(start_ns=starts, end_ns=ends).where(starts < ends))
+    return mark_unfinished(Rows.concat(parts))
 
 
 class ShortWindows:
@@ -152,7 +150,9 @@ class ShortWindows:
         member.left_out += found.left_out
         member.losses = compact_losses((*member.losses, *batch.losses))
         member.incidents = [*member.incidents, *batch.incidents][-_MOST_UNTOLD:]
-        member.ended_s = self._now_s if batch.final else None
+        member.has_ended = batch.final
+        if batch.clock_ns != member.clock_ns:
+            member.clock_ns, member.moved_s = batch.clock_ns, self._now_s
         if found.left_out:
             self._observers.log_once(
                 "Chrome traces are now short windows of whole steps and of incidents, to write at "
@@ -241,10 +241,11 @@ class ShortWindows:
 
     def _is_late(self, member: _Member, stretch: Stretch, by_ns: int = _LATE_NS) -> bool:
         own = member.own
-        return own.pace.clock_ns - by_ns - own.lead_ns > stretch.to_ns
+        lag_ns = own.lead_ns + min(own.latest.snapshot.gpu_lag_ns, _LAST_NS)
+        return own.pace.clock_ns - by_ns - lag_ns > stretch.to_ns
 
     def _finish_what_is_due(self, member: _Member) -> None:
-        if member.ended_s is not None and not member.deferred:
+        if member.has_ended and not member.deferred:
             self._end(member)
             return
         for stretch in list(member.open):
@@ -290,7 +291,7 @@ class ShortWindows:
             for stretch in member.deferred
             if is_closing
             or self._is_late(member, stretch)
-            or (member.ended_s is not None and self._now_s > member.ended_s + _COMMIT_SECONDS)
+            or self._now_s > member.moved_s + _COMMIT_SECONDS
         ]
 
     def read_awaited(self, is_closing: bool = False) -> None:

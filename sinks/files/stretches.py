@@ -34,9 +34,14 @@ class Stretch:
     is_finished: bool = False  # it takes no more
 
     @property
-    def whole(self) -> list[Period]:
+    def periods(self) -> list[Period]:
+        """The time that is its own."""
         taken = [(other.from_ns, other.to_ns) for other in self.earlier]
-        return without([(self.whole_from_ns, self.to_ns)], taken)
+        return without([(self.from_ns, self.to_ns)], taken)
+
+    @property
+    def whole(self) -> list[Period]:
+        return without(self.periods, [(NO_TIME, self.whole_from_ns)])
 
 
 class Piece(NamedTuple):

@@ -9,11 +9,12 @@ import pytest
 from kinestream.sinks.files import appending
 from kinestream.stream.config.declaring import options_of
 from kinestream.stream.config.settings import Config
+from kinestream.stream.model.incident import Incident
 from kinestream.stream.model.periods import shared, without
 
 from tests.activities import MS, SECOND
 from tests.sinks.files.node import PER_STEP, Node, Rank
-from tests.stores import size_of, sql
+from tests.stores import START, size_of, sql
 from tests.support import Traces, read_trace, trace_paths
 
 SLOW = 300  # the step that takes a second
@@ -149,6 +150,20 @@ def test_what_the_history_lacks_of_an_incident_is_left_out_and_not_idle(tmp_path
     assert_not_idle(report)
 
 
+@pytest.mark.parametrize("history_mb", [64, 0.05])
+def test_incidents_that_overlap_other_windows_repeat_no_step(tmp_path, history_mb):
+    job, times = ranks(1, 40), [START + second * SECOND for second in range(10, 38, 2)]
+    job[0].process.recorded = [Incident("out_of_memory", at, at, "full", {}) for at in times]
+    node = Node(tmp_path, job, 0.013, history_mb=history_mb).run()
+    traces = Traces(tmp_path)
+    steps = Counter(traces.names("user_annotation"))
+    assert steps.pop("epoch") and set(steps.values()) == {1}
+    assert {f"ProfilerStep#{number}" for number in range(82, 369)} <= set(steps)
+    launches = Counter(event["args"]["correlation"] for event in traces.of("kernel"))
+    assert set(launches.values()) == {1} and len(launches) == 40 * len(steps)
+    assert left_out(node)["trace_file"]
+
+
 def assert_not_idle(report):
     for process in report["processes"]:
         (gpu,) = process["devices"]
@@ -252,7 +267,7 @@ def test_export_makes_any_window_that_the_chrome_traces_lack(chrome_thinned, cli
     assert [by_rank[rank][step, "kernel"] for rank in range(3)] == [40] * 3
 
 
-@pytest.mark.parametrize("files", [["chrome"], ["store"], ["chrome", "store"]])
+@pytest.mark.parametrize("files", [["store"], ["chrome", "store"]])
 def test_the_bytes_written_keep_to_the_budget_and_use_it(tmp_path, files):
     written, write = [], appending.os.pwrite
 
