@@ -8,7 +8,7 @@ from ...stream.analysis.ranks.stragglers import JobSummary
 from ...stream.columns.table import Array
 from ...stream.model.frames import PythonFrame
 from ...stream.model.incident import ReportedIncident
-from ...stream.model.losses import Dropped, Loss
+from ...stream.model.losses import Dropped, LeftOut, Loss
 from ...stream.results.findings import Finding
 from ...stream.results.flame import Flame
 from ...stream.results.records import (
@@ -86,6 +86,7 @@ class StatusMessage(Record, tag="status"):
     unobserved: int
     costs: list[ProcessCost]
     dropped: list[Dropped]
+    left_out: list[LeftOut]
     lag_ns: int
     gpu_lag_ns: int
     hangs: list[ShownIncident]
@@ -238,6 +239,7 @@ class HistoryMessage(Record, tag="history"):
     trend: list[TrendCell]
     incidents: list[ShownIncident]
     dropped: list[Dropped]
+    left_out: list[LeftOut]
     jobs: list[JobSummary]
 
 

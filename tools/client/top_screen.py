@@ -13,7 +13,7 @@ from ...sinks.websocket import messages
 from ...sinks.websocket.view_requests import Summary
 from ...sources.subscription import open_route
 from ...stream.model.errors import KinestreamError
-from ...stream.model.losses import dropped_text
+from ...stream.model.losses import dropped_text, left_out_text
 from ...stream.model.text import duration_text
 from .. import terminal
 
@@ -54,6 +54,8 @@ def _heading(status: messages.StatusMessage, seconds: float) -> Iterator[Rendera
         f"agent {cpu} of a core and {status.memory_bytes / 1e6:,.0f} MB, "
         f"{dropped_text(status.dropped)}"
     )
+    if status.left_out:
+        yield terminal.line(left_out_text(status.left_out))
     if cost := max(status.costs, key=lambda cost: cost.overhead, default=None):
         yield terminal.line(
             f"cost to the job: {'up to ' if len(status.costs) > 1 else ''}{cost.overhead:.1%}, "

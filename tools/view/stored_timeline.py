@@ -21,7 +21,7 @@ from ...stream.model.text import short_label
 from ...stream.recording.excerpts import Excerpt, excerpts_of
 from ...stream.recording.runs import Run, unfinished_text
 from ...stream.recording.selection import between, runs_in
-from ...stream.recording.summarise import dropped_in, incidents_of, jobs_of
+from ...stream.recording.summarise import dropped_in, incidents_of, jobs_of, left_out_of
 from ...stream.results.describe import describe_process
 from ...stream.results.trend import trend
 from ...stream.wire.store.processes import process_id
@@ -98,6 +98,7 @@ class StoredTimeline:
             trend=trend(periods, run.start_ns, run.end_ns, _STRIP_CELLS),
             incidents=_most_telling(incidents_of(recording, selection)),
             dropped=dropped_in(recording, selection),
+            left_out=left_out_of(recording, selection),
             jobs=[compared.job for compared in jobs.values()],
         )
 

@@ -78,6 +78,8 @@ export function showState(model, connection) {
   const hasUncounted = drops?.some((drop) => !drop.count);
   const counted = dropped ? `${hasUncounted ? "over " : ""}${count(dropped)} dropped` : "";
   show("dropped", counted || (hasUncounted ? "some dropped" : ""));
+  const isThinned = hello?.only_store && history?.left_out.length;
+  show("left-out", isThinned ? "some activities left out by plan" : "");
   const { hang } = model;
   const stuck = status?.stuck.find((one) => one.process !== hang?.process);
   const culprit = stuck
@@ -116,6 +118,10 @@ export function showHealth({ status, focus }) {
   });
   const cpu = status.cpu_share === null ? "" : `${percent(status.cpu_share)} of a core, `;
   pairs.push(["Dropped", drops.join("\n") || "nothing"]);
+  const leftOut = status.left_out.map(
+    (one) => `${count(one.count)} from ${one.stage === "store" ? "the store" : "Chrome traces"}`,
+  );
+  if (leftOut.length) pairs.push(["Left out by plan", leftOut.join("\n")]);
   pairs.push(["Agent's cost", `${cpu}${count(Math.round(status.memory_bytes / 1e6))} MB`]);
   fill("health", [facts(pairs)]);
 }

@@ -56,6 +56,7 @@ def describe_status(
             if (bill := status.bills.get(track.process))
         ],
         dropped=status.ledger.listed(),
+        left_out=status.ledger.left_out(),
         lag_ns=round(status.lag_s * 1e9),
         gpu_lag_ns=max((track.process.gpu_lag_ns for track in living), default=0),
         hangs=[

@@ -9,7 +9,7 @@ from ...columns.intervals import covered_before, intersect
 from ...columns.table import Array
 from ...model.digest import STEPS, Cut, Step, Tables, merge_tables
 from ...model.extent import CPU
-from ...model.losses import PAUSED, Loss, periods_of
+from ...model.losses import LEFT_OUT, PAUSED, Loss, periods_of
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ...model.tally import Tally, tally, tally_of
 from ..budget.step_coverage import StepCoverage
@@ -114,6 +114,7 @@ class StepAccounting:
     ) -> None:
         lost, has_gpu = periods_of(window.losses), self._devices != [CPU]
         pauses = periods_of([loss for loss in window.losses if loss.reason == PAUSED])
+        gaps = periods_of([loss for loss in window.losses if loss.reason == LEFT_OUT])
         totals = sum(splits.values(), np.zeros((len(edges) - 1, len(PARTS)), np.int64)).tolist()
         for at, (number, start_ns, end_ns, is_whole) in enumerate(steps):
             done_ns, host_ns = edges[at + 1], end_ns - start_ns
@@ -123,6 +124,9 @@ class StepAccounting:
                 continue
             lost_ns = _time_in(lost, start_ns, done_ns)
             is_paced = has_gpu and 100 * abs(pace_ns - host_ns) > host_ns
+            # Beside what was left out, a step's span is true, but the GPU's pace is not known.
+            left_out_ns = _time_in(gaps, start_ns, done_ns)
+            is_paced &= not left_out_ns
             is_split = has_gpu and is_whole and not lost_ns
             was_paused = _time_in(pauses, start_ns, end_ns) > 0
             step = Step(
@@ -133,7 +137,8 @@ class StepAccounting:
                 op_coverage=0.0 if was_paused else self._coverage.of(start_ns, end_ns),
             )
             usual_ns = self._usual_if_slow(step) if number else None
-            if usual_ns is not None and 2 * lost_ns > step.time_ns:  # several, whose ends were lost
+            is_several = 2 * (lost_ns - left_out_ns) > step.time_ns  # whose ends were lost
+            if usual_ns is not None and is_several:
                 self._lines.end_step(None, done_ns)
                 continue
             self.ended.append(step := step._replace(is_slow=usual_ns is not None))
