@@ -26,7 +26,8 @@ from .windows import Windows
 
 # Live batches are small. Writing a few at once costs far less, and a crash loses no more than this.
 GATHER_SECONDS = 0.25
-_GATHER_ROWS = 1 << 14
+_GATHER_ROWS = 1 << 15
+_BUSY_SECONDS, _BUSY_ROWS = 1.0, 4096  # the same after a write of so many
 _IDLE_SECONDS = 3.0  # the same for heartbeats, which only move the clock
 _STORE_SECONDS = 10.0  # at the end, for the store to get an incident's activities
 # Open files cannot be deleted, so a window ends early when they take this much of the quota.
@@ -93,10 +94,12 @@ class RollingFiles:
             self._observers.log(f"repaired {path}, which an agent left unfinished")
 
     async def _keep_writing(self, batches: Outlet) -> None:
-        busy = limits = GATHER_SECONDS, _GATHER_ROWS * self._live
+        usual = limits = GATHER_SECONDS, _GATHER_ROWS * self._live
+        busy = min(_BUSY_SECONDS, self._roll_seconds / 2), _GATHER_ROWS * self._live
         idle = min(_IDLE_SECONDS, self._roll_seconds), int(self._live)
         while (gathered := await gather(batches, *limits)) is not None:
-            limits = busy if any(map(len, gathered)) else idle
+            rows = sum(map(len, gathered))
+            limits = busy if rows >= _BUSY_ROWS else usual if rows else idle
             gathered = [batch for batch in gathered if not batch.is_repeat]
             notes = [self._notes.popleft() for _ in range(len(self._notes))] if self._notes else []
             if short := self._short:

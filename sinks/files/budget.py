@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 # The store comes first, but it leaves this share, so that there is a Chrome window now and then.
 _CHROME_SHARE = 0.05
-# A form can save up this much of the whole budget. Both add a sixth to five minutes.
-_CHROME_BURST_S, _STORE_BURST_S = 30, 20
+# In seconds of the whole budget: what a form can save up for one long step, and for nothing.
+_CHROME_MOST_S, _STORE_MOST_S = 30, 20
+_CHROME_BURST_S, _STORE_BURST_S = 10, 20
 # A window of the store costs rows in its table of losses, so those are fewer and longer.
 _CHROME_TURN_S, _STORE_TURN_S = 5.0, 15.0
 _ROWS_REMEMBERED = 1 << 20
@@ -26,9 +27,12 @@ class Meter:
 class Account:
     """One form's token bucket. A write is paid for afterwards, so its level can be below 0."""
 
-    def __init__(self, rate: float, capacity: float, turn_s: float, row_bytes: float) -> None:
+    def __init__(
+        self, rate: float, capacity: float, burst: float, turn_s: float, row_bytes: float
+    ) -> None:
         self.rate = rate  # the bytes a second that it gets at the least
-        self.capacity = self.level = capacity
+        self.capacity, self.level, self._burst = capacity, burst, burst
+        self.claimed = 0.0  # of its level, for windows that are to come
         self.turn_s = turn_s  # between two windows
         self._rows = _ROWS_REMEMBERED / 16
         self._bytes = self._rows * row_bytes
@@ -36,6 +40,10 @@ class Account:
     @property
     def row_bytes(self) -> float:
         return self._bytes / self._rows
+
+    @property
+    def most(self) -> float:
+        return min(self._burst + self.claimed, self.capacity)
 
     @property
     def is_overdrawn(self) -> bool:
@@ -62,8 +70,10 @@ class WriteBudget:
 
     def __init__(self, mb_per_s: float) -> None:
         self.mb_per_s, rate = mb_per_s, mb_per_s * 1e6
-        self.chrome = Account(rate * _CHROME_SHARE, rate * _CHROME_BURST_S, _CHROME_TURN_S, 25)
-        self.store = Account(rate * (1 - _CHROME_SHARE), rate * _STORE_BURST_S, _STORE_TURN_S, 6)
+        chrome = rate * _CHROME_SHARE, rate * _CHROME_MOST_S, rate * _CHROME_BURST_S
+        store = rate * (1 - _CHROME_SHARE), rate * _STORE_MOST_S, rate * _STORE_BURST_S
+        self.chrome = Account(*chrome, _CHROME_TURN_S, row_bytes=25)
+        self.store = Account(*store, _STORE_TURN_S, row_bytes=6)
         self._now_s: float | None = None
 
     def advance(self, now_s: float) -> None:
@@ -71,6 +81,6 @@ class WriteBudget:
         self._now_s, spare = now_s, 0.0
         for account in (self.store, self.chrome):
             account.level += account.rate * elapsed_s
-            spare += max(account.level - account.capacity, 0)
+            spare += max(account.level - account.most, 0)
         for account in (self.store, self.chrome):
-            account.level = min(account.level + spare, account.capacity)
+            account.level = min(account.level + spare, account.most)

@@ -95,6 +95,7 @@ class Schedule:
         if is_due or (busy and self._unclaimed(jobs) < need):
             self._turn_at_s = now_s + account.turn_s
             self._take_turn()
+        account.claimed = account.level - self._unclaimed(jobs)
 
     def _unclaimed(self, jobs: Iterable[Job]) -> float:
         return self._account.level - sum(job.saved + job.promised for job in jobs)

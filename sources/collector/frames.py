@@ -131,9 +131,8 @@ class FrameReader:
                 raise ProtocolError(f"its frame has the unknown type {frame_type}")
             if len(self._buffer) < FRAME.size + size:
                 return
-            payload = bytes(memoryview(self._buffer)[FRAME.size : FRAME.size + size])
-            del self._buffer[: FRAME.size + size]
-            yield _READERS[frame_type](payload)
+            whole, self._buffer = memoryview(self._buffer), self._buffer[FRAME.size + size :]
+            yield _READERS[frame_type](whole[FRAME.size : FRAME.size + size])
 
     def unfinished_records(self) -> int:
         """How many records the frame that was cut short said it held."""
@@ -145,12 +144,12 @@ class FrameReader:
         return min(claimed, MAX_FRAME_BYTES // RECORD.itemsize)
 
 
-def _facts(payload: bytes) -> dict[str, str]:
-    pairs = (pair.partition("=") for pair in payload.decode(errors="replace").split("\0")[:64])
+def _facts(payload: memoryview) -> dict[str, str]:
+    pairs = (pair.partition("=") for pair in str(payload, errors="replace").split("\0")[:64])
     return {key: value[:1024] for key, _, value in pairs if key}
 
 
-def _shipment(payload: bytes) -> RawShipment:
+def _shipment(payload: memoryview) -> RawShipment:
     if len(payload) < SHIPMENT.size:
         raise ProtocolError("its shipment is shorter than a shipment's header")
     watermark_ns, oldest_ns, *rest = SHIPMENT.unpack_from(payload)
@@ -163,22 +162,24 @@ def _shipment(payload: bytes) -> RawShipment:
     for text_id, size, text_type in TEXT_HEAD.iter_unpack(payload[heads_at:at]):
         if not 0 < text_id < TEXT_IDS + MAX_TEXTS or at + size > len(payload):
             raise ProtocolError("its shipment holds a text that is out of range")
-        texts.append((text_id, text_type, payload[at : at + size]))
+        texts.append((text_id, text_type, bytes(payload[at : at + size])))
         at += size
-    records = np.frombuffer(payload, RECORD, record_count, SHIPMENT.size)
+    # A copy by NumPy, which keeps large arrays off the heap, since they may be held for a second.
+    data = np.frombuffer(payload, np.uint8, heads_at - SHIPMENT.size, SHIPMENT.size).copy()
+    records = data.view(RECORD)
     return RawShipment(
         watermark_ns, oldest_ns, tuple(dropped), buffers_done, serial, flags, records, texts
     )
 
 
-def _stacks(payload: bytes) -> RawStacks:
+def _stacks(payload: memoryview) -> RawStacks:
     time_ns, held_ns = STACKS.unpack_from(payload) if len(payload) >= STACKS.size else (-1, -1)
     if not (0 <= time_ns < LATEST_NS and 0 <= held_ns < LATEST_NS):
         raise ProtocolError("its stacks have no valid time")
-    return RawStacks(time_ns, held_ns, payload[STACKS.size :])
+    return RawStacks(time_ns, held_ns, bytes(payload[STACKS.size :]))
 
 
-_READERS: dict[int, Callable[[bytes], dict[str, str] | RawShipment | RawStacks]] = {
+_READERS: dict[int, Callable[[memoryview], dict[str, str] | RawShipment | RawStacks]] = {
     FrameType.FACTS: _facts,
     FrameType.SHIPMENT: _shipment,
     FrameType.STACKS: _stacks,

@@ -14,7 +14,8 @@ BLOCK_SECONDS = 1.0
 # For someone who watches, a process that is alone is never held back. Each further busy one adds
 # to everyone's delay.
 SECONDS_PER_PROCESS, LONGEST_SECONDS = 0.06, 0.4
-_BUSY_RECORDS, _ENOUGH_RECORDS = 256, 1 << 16
+_BUSY_RECORDS = 256
+_MOST_RECORDS = 60_000  # the correlator's tables must hold a block, and a little of the one before
 _BUSY_SECONDS = 1.0
 # Its multiples spread evenly, so that the ranks take turns and few blocks are held at once.
 _GOLDEN_RATIO = 0.618
@@ -60,11 +61,12 @@ class Gatherer:
         self._serial = raw.serial
         if not is_usual:
             return [*self.take(), raw]
+        is_full = sum(len(held.records) for held in (*self._held, raw)) > _MOST_RECORDS
+        earlier = self.take() if is_full else []
         self._held.append(raw)
         wait_s = self._pace.wait_s(self._number, now_s) if len(raw.records) > _BUSY_RECORDS else 0
         self.due_s = min(self.due_s, now_s + wait_s)
-        is_enough = sum(len(raw.records) for raw in self._held) >= _ENOUGH_RECORDS
-        return self.take() if is_enough or now_s >= self.due_s else []
+        return [*earlier, *self.take()] if now_s >= self.due_s else earlier
 
     def take(self) -> list[RawShipment]:
         held, self._held, self.due_s = self._held, [], math.inf

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-_PATH = str(Path(__file__).with_name("libloops.abi3.so"))
-_WITH_GIL, _WITHOUT_GIL = ctypes.PyDLL(_PATH), ctypes.CDLL(_PATH)
+LIBRARY_PATH = str(Path(__file__).with_name("libloops.abi3.so"))
+_WITH_GIL, _WITHOUT_GIL = ctypes.PyDLL(LIBRARY_PATH), ctypes.CDLL(LIBRARY_PATH)
 # A loop over fewer takes microseconds, and winning back the GIL can take milliseconds.
 _FEW_BYTES = 1 << 16
 _SLACK = bytes(32)

@@ -10,6 +10,7 @@ from .coded import Coded
 from .loops import Array as Array
 
 Held = Array | Coded
+_FEW_ROWS = 1024
 
 
 class Column(NamedTuple):
@@ -111,12 +112,32 @@ class Table:
         texts = (name for name, column in self.columns.items() if _is_text(column))
         return self.replace(**{name: Coded.of(self.columns[name]) for name in texts})
 
+    def compact(self) -> Self:
+        """A long column of one number then takes no memory."""
+        columns = self.columns.items() if len(self) > _FEW_ROWS else ()
+        same = (name for name, column in columns if _is_constant(column))
+        return self.replace(**{name: np.broadcast_to(self[name][0], len(self)) for name in same})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns.values() if not _is_repeated(column))
+
     def expanded(self) -> Self:
         return type(self)({name: self[name] for name in self.columns})
 
 
 def _is_text(column: Held) -> bool:
     return isinstance(column, Coded) or column.dtype == object
+
+
+def _is_constant(column: Held) -> bool:
+    if isinstance(column, Coded) or column.dtype != np.int64 or column[0] != column[-1]:
+        return False
+    return bool(column.min() == column.max())
+
+
+def _is_repeated(column: Held) -> bool:
+    return isinstance(column, np.ndarray) and column.strides == (0,)
 
 
 def _coded(part: Table, name: str) -> Coded:

@@ -177,7 +177,7 @@ class Config:
         None, "MB", parse_number, "Leave this much disk free. [5%, at most 10 GiB]"
     )
     history_mb: float = option(
-        96.0, "MB", _history_mb, "Keep this much of the exact stream in memory."
+        64.0, "MB", _history_mb, "Keep this much of the exact stream in memory."
     )
     linger: float = option(0.0, "S", parse_number, "Keep serving this long after the source ends.")
     trace_id: str | None = option(None, "ID", parse_id, "The session's trace ID. [generated]")

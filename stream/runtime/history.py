@@ -15,7 +15,7 @@ _SAMPLED_ROWS = 32
 
 def weight_of(batch: Batch) -> int:
     """About how many bytes holding this batch keeps alive."""
-    size = _BATCH_OVERHEAD_BYTES + sum(column.nbytes for column in batch.rows.columns.values())
+    size = _BATCH_OVERHEAD_BYTES + batch.rows.nbytes
     if len(batch):
         # Most text is shared with other batches and free. Text that is not repeats in no sample.
         sample = np.arange(0, len(batch), max(len(batch) // _SAMPLED_ROWS, 1))
@@ -46,7 +46,8 @@ class History:
         if not (len(batch) or batch.losses or batch.incidents):
             return batch
         self.latest += 1
-        batch, weight = replace(batch, number=self.latest), weight_of(batch)
+        batch = replace(batch, rows=batch.rows.compact(), number=self.latest)
+        weight = weight_of(batch)
         self._batches.append(
             (replace(batch, open_spans=NO_ROWS, digest=None, standings={}), weight)
         )

@@ -252,7 +252,7 @@ class Agent:
         ):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handle_signals, signals, stop, nursery.cancel_scope)
-                nursery.start_soon(return_freed_memory, self._history.limit_bytes)
+                nursery.start_soon(return_freed_memory)
                 nursery.start_soon(server.run, self._listeners)
                 for task in (self._keep_telling_counts, *tasks):
                     nursery.start_soon(keep_running, "the agent's upkeep", task, observers)

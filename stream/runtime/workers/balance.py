@@ -11,17 +11,20 @@ from typing import Generic, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 HOME = 0
-BUSY, COMFORTABLE = 0.8, 0.5
+# A worker takes 100 MB, so a place gets help at once only if it has no time to spare at all.
+FULL, BUSY, COMFORTABLE = 0.95, 0.8, 0.5
+BUSY_PERIODS = 5
 # With less to give away, a place is busy with something that passes, such as a capture.
 LEAST_SHARED = 0.25
 _LEAST_MOVED = 0.01
-_CALM = 0.35  # all together; well under BUSY, or workers would come and go
-CALM_PERIODS = 60
+_CALM = 0.6  # all together; well under BUSY, or workers would come and go
+CALM_PERIODS = 30
 
 
 class Balance(Generic[K]):
     def __init__(self) -> None:
         self._calm_periods = 0
+        self._busy_periods: dict[int, int] = {}  # by place, in a row
 
     def moves(
         self,
@@ -37,7 +40,12 @@ class Balance(Generic[K]):
         self._calm_periods = self._calm_periods + 1 if sum(loads.values()) < _CALM else 0
         if self._calm_periods >= CALM_PERIODS:
             return {key: HOME for key, (place, _) in processes.items() if place != HOME}
-        busy = {place for place in loads if loads[place] > BUSY and shared[place] > LEAST_SHARED}
+        self._busy_periods = periods = {
+            place: self._busy_periods.get(place, 0) + 1
+            for place in loads
+            if loads[place] > BUSY and shared[place] > LEAST_SHARED
+        }
+        busy = {place for place in periods if periods[place] >= BUSY_PERIODS or loads[place] > FULL}
         moves = {}
         for key, (place, load) in sorted(processes.items(), key=lambda item: -item[1][1]):
             if place in busy and loads[place] > COMFORTABLE and load > _LEAST_MOVED:

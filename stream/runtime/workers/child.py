@@ -11,15 +11,17 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from ...model.batch import Shipment
 from ...model.process import Process
 from ..stages import Collecting, Outcome, Stages
 
 READY = b"\xff"
+_SMALL_BYTES = 1 << 14
 
 
 class Guests(dict[int, Stages]):
@@ -60,17 +62,31 @@ def unpack(packed: bytes, process: Process) -> Stages:
     return stages
 
 
-def write(slot: BinaryIO, message: object) -> None:
+def write(slot: io.FileIO, message: object) -> None:
+    """Large arrays follow the rest, so that they are copied only once."""
+    arrays: list[memoryview] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if (data := buffer.raw()).nbytes > _SMALL_BYTES:
+            arrays.append(data)
+        return data.nbytes <= _SMALL_BYTES
+
+    rest = pickle.dumps(message, protocol=5, buffer_callback=is_small)
     slot.seek(0)
-    pickle.dump(message, slot, protocol=5)  # in which arrays are copied only once
+    pickle.dump((rest, list(map(len, arrays))), slot)
+    slot.writelines(arrays)
 
 
-def read(slot: BinaryIO) -> Any:
+def read(slot: io.FileIO) -> Any:
     slot.seek(0)
-    return pickle.load(slot)
+    rest, sizes = pickle.load(slot)
+    arrays = [np.empty(size, np.uint8) for size in sizes]
+    for array in arrays:
+        slot.readinto(array.data)
+    return pickle.loads(rest, buffers=arrays)
 
 
-def serve(agent: socket.socket, slots: Sequence[BinaryIO]) -> None:
+def serve(agent: socket.socket, slots: Sequence[io.FileIO]) -> None:
     """Until the agent has gone."""
     guests = Guests()
     with contextlib.suppress(ConnectionError):

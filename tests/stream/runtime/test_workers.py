@@ -17,7 +17,7 @@ from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.observers import Observers
 from kinestream.stream.runtime.process_stream import WORKER_DIED, ProcessStream
 from kinestream.stream.runtime.workers import worker as worker_module
-from kinestream.stream.runtime.workers.balance import CALM_PERIODS, HOME, Balance
+from kinestream.stream.runtime.workers.balance import BUSY_PERIODS, CALM_PERIODS, HOME, Balance
 from kinestream.stream.runtime.workers.worker import Worker
 from kinestream.tools.agent.wiring import WORKER_COMMAND
 
@@ -163,6 +163,14 @@ def test_a_busy_agent_starts_as_many_workers_as_it_needs_and_may():
     assert Balance().moves(1.0, ranks(1, 0.6), 1) == {(HOME, 0): 1}
 
 
+def test_an_agent_with_time_to_spare_gets_help_only_if_it_stays_busy():
+    balance, node = Balance(), ranks(8, 0.05)
+    for _ in range(2):
+        assert not any(balance.moves(0.9, node, 9) for _ in range(BUSY_PERIODS - 1))
+        assert not balance.moves(0.7, node, 9)
+    assert [bool(balance.moves(0.9, node, 9)) for _ in range(BUSY_PERIODS)][-2:] == [False, True]
+
+
 def test_a_busy_worker_gives_work_to_a_new_one_or_else_back():
     assert Counter(Balance().moves(0.3, ranks(4, 0.25, 1), 99).values()) == {2: 2}
     assert Counter(Balance().moves(0.3, ranks(4, 0.25, 1), 1).values()) == {HOME: 1}
@@ -174,6 +182,6 @@ def test_work_comes_home_only_after_a_long_calm():
     balance, light = Balance(), ranks(2, 0.05, 1)
     for _ in range(2):
         assert not any(balance.moves(0.1, light, 9) for _ in range(CALM_PERIODS - 1))
-        assert not balance.moves(0.4, light, 9)
+        assert not balance.moves(0.6, light, 9)
     assert not any(balance.moves(0.1, light, 9) for _ in range(CALM_PERIODS - 1))
     assert balance.moves(0.1, light, 9) == dict.fromkeys(light, HOME)
