@@ -90,7 +90,7 @@ class Document:
         """After a failed write, refer to nothing that may not be in the file."""
         self._named: dict[tuple[int, int | None], str] = {}
         # In these two, `tid` holds the number of a lane.
-        self._calls = IdTable(_CALLS_KEPT, "correlation", "start_ns", "tid")
+        self._calls = IdTable(_CALLS_KEPT, "correlation", "start_ns", "tid", spread=4)
         self._forward_ops = IdTable(_FORWARD_OPS_KEPT, "sequence", "start_ns", "tid", spread=2)
 
     def identity(self) -> dict[str, Any]:

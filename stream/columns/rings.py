@@ -29,7 +29,7 @@ class Ring:
     def add(self, rows: Table) -> None:
         count, at = min(len(rows), self.capacity), self.added % self.capacity
         if not self._columns or min(self.added + count, self.capacity) > self._room:
-            self._make_room(rows, min(4 * (self.added + count), self.capacity))
+            self._make_room(rows, min(2 * (self.added + count), self.capacity))
         before_wrap = min(count, self.capacity - at)
         for name, column in self._columns.items():
             values = rows[name][len(rows) - count :]

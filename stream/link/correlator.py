@@ -16,7 +16,8 @@ STALE_NS = 3600 * 10**9
 
 # A correlation record is needed only until its call has come, which is in the same buffer or next.
 _MOST_EXTERNALS = 1 << 15
-_KEPT_NS = 2 * 10**9  # a process that is too busy for small tables to hold this gets larger ones
+# A process that is too busy for small tables to hold this gets larger ones. It is over a block.
+_KEPT_NS = 1_500_000_000
 
 _LAUNCHED = GPU_WORK | {Kind.CUDA_SYNC}
 _LINKS = ("op_id", "op", "annotation_id", "annotation")

@@ -1,37 +1,29 @@
-"""An agent gives freed memory back, also while its loop is busy."""
+"""An agent becomes small again after a busy time."""
 
-import itertools
-import threading
-from types import SimpleNamespace
+import contextvars
 
+import numpy as np
 import trio
-from kinestream.tools.agent import memory
+import trio.testing
+from kinestream.stream.columns.region import use_region
+from kinestream.stream.runtime.usage import resident_bytes
+from kinestream.tools.agent.memory import return_freed_memory
 
-from tests.support import PATIENCE_S
+MB = 1 << 20
 
 
-def test_growth_is_trimmed_while_the_loop_is_held_up_and_not_after_it_has_ended(monkeypatch):
-    trims, trimmers, sizes = threading.Semaphore(0), set(), itertools.count(1 << 30, 1 << 30)
-
-    def trim(_):
-        trimmers.add(threading.current_thread())
-        trims.release()
-
-    def keep_trimming(*arguments, original=memory._keep_trimming):
-        original(*arguments)
-        has_ended.set()
-
+def test_freed_arrays_are_kept_for_the_next_ones_and_given_back_in_time():
     async def main():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(memory.return_freed_memory, 0)
-            assert await trio.to_thread.run_sync(trims.acquire, True, PATIENCE_S)
-            assert all(trims.acquire(timeout=PATIENCE_S) for _ in range(3))
-            nursery.cancel_scope.cancel()
+        arrays = [np.ones(MB, np.uint8) for _ in range(200)]
+        last, full_bytes = arrays[-1], resident_bytes()
+        del arrays
+        assert resident_bytes() > full_bytes - 20 * MB
+        with trio.move_on_after(60):
+            await return_freed_memory()
+        assert resident_bytes() < full_bytes - 150 * MB and last.all()
 
-    has_ended, libc = threading.Event(), SimpleNamespace(malloc_trim=trim)
-    monkeypatch.setattr(memory, "ctypes", SimpleNamespace(CDLL=lambda _: libc))
-    monkeypatch.setattr(memory, "resident_bytes", lambda: next(sizes))
-    monkeypatch.setattr(memory, "_keep_trimming", keep_trimming)
-    trio.run(main)
-    assert threading.current_thread() not in trimmers
-    assert has_ended.wait(PATIENCE_S)
+    def run():
+        use_region()
+        trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+
+    contextvars.copy_context().run(run)
