@@ -12,7 +12,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define UNIT ((size_t)8 << 10)
-#define UNITS ((size_t)1 << 17)
+#define UNITS ((size_t)1 << 16)
 #define SMALLEST (4 * UNIT)
 #define LARGEST ((size_t)32 << 20)
 

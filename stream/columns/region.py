@@ -5,6 +5,7 @@ half of the agent's size. Giving the holes back and faulting them in again doubl
 """
 
 import ctypes
+import resource
 from ctypes import POINTER, PYFUNCTYPE, c_char_p, c_void_p, py_object
 from typing import Any
 
@@ -24,6 +25,8 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 
 def use_region() -> None:
     """For this context, and so for the trio tasks and their threads that are started from it."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return  # its 512 MiB of addresses would count against `ulimit -v`
     pointer_in = _python_function("PyCapsule_GetPointer", POINTER(c_void_p), py_object, c_char_p)
     capsule_of = _python_function("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
     numpy_api = pointer_in(_multiarray_umath._ARRAY_API, None)

@@ -11,7 +11,7 @@ from ..model.losses import UNCOUNTED, Ledger, Loss, loss_of, merge_losses
 from ..model.process import Process
 from ..model.rows import NO_ROWS
 
-# Eight ranks can each send a block at once. The history holds the same batches, and about as many.
+# Eight ranks can each send a block at once. The history holds the newest of the same batches.
 QUEUE_ROWS = 1 << 20
 # Even an empty batch takes room, so that heartbeats cannot pile up without bound.
 _BATCH_ROWS = 16

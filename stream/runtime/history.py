@@ -28,7 +28,7 @@ def weight_of(batch: Batch) -> int:
 
 
 class History:
-    def __init__(self, limit_bytes: int = 128 << 20) -> None:
+    def __init__(self, limit_bytes: int = 64 << 20) -> None:
         self.forgotten_ns: int | None = None  # the clock of the latest batch that it let go
         self.limit_bytes = limit_bytes
         self.latest = 0  # the number of the latest batch

@@ -1,4 +1,4 @@
-"""How many activities a session has had so far. Digests have them too, but half a second later."""
+"""How many activities a session has had so far. Digests have them too, but later."""
 
 import operator
 from collections import Counter

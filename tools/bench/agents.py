@@ -23,10 +23,10 @@ class Agent:
         self.folder, self.log, self._jobs = folder, list[str](), list[Job]()
         self._command, self._variables = command, variables
 
-    def start(self) -> None:
+    def start(self, *options: str) -> None:
         self._cpu_s: dict[int, float] = {}
         self.process = process = subprocess.Popen(
-            self._command, stderr=subprocess.PIPE, text=True, env=self._variables
+            [*self._command, *options], stderr=subprocess.PIPE, text=True, env=self._variables
         )
         assert process.stderr
         if not (found := re.search(r"http://\S+", first := process.stderr.readline())):

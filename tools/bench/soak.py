@@ -42,21 +42,24 @@ class Soak:
         self._made, self._files = 0, FileCount(agent.folder)
         self._samples = defaultdict[str, list[float]](list)
         self._statuses = Counter[str]()  # of the stalled requests
+        self._stored_before = 0
         self.failures = 0  # rounds in which every stage has raised
 
     def job(self) -> contextlib.AbstractContextManager[Job]:
         return self._agent.attach(LOAD, **self._machine.environment)
 
     def kill(self) -> None:
-        """Replace the agent under a job. The accounts then go on from the new agent's counters."""
-        agent, rate = self._agent, self._rate // 2
+        """Replace an agent under a job, with gapless traces to count. Then start the real one."""
+        agent, rate, gapless = self._agent, self._rate // 2, "--write-mb-per-s=none"
+        agent.stop()
+        agent.start(gapless)
         with self.job() as job:
             job.tell("train", rate=rate, seconds=16)
             time.sleep(8)
             agent.process.send_signal(signal.SIGSTOP)  # so that it is sure to hold something
             time.sleep(1)
             agent.stop(signal.SIGKILL)
-            agent.start()
+            agent.start(gapless)
             made = job.made().activities
         self._wait_for_files()
         written = 0
@@ -67,8 +70,13 @@ class Soak:
         start_s = agent.counts("uncounted_loss_start_timestamp_seconds", "reason")["died"]
         gap_s = agent.counts("uncounted_loss_end_timestamp_seconds", "reason")["died"] - start_s
         check(f"a killed agent loses {lost_s:.1f} s, of {gap_s} s declared", 0 < lost_s <= gap_s)
-        self._made = sum(self._arrived_and_lost())
-        self._files.activities = agent.counts("delivered_activities_total", "stage")["sink:trace"]
+        agent.stop()
+        self._files.update()
+        self._files.activities, self._stored_before = (
+            0,
+            report(agent.folder / "store")["activities"],
+        )
+        agent.start()
 
     def _stall_clients(self, stack: contextlib.ExitStack) -> None:
         for route in ("view", "view", "ws"):
@@ -111,7 +119,6 @@ class Soak:
 
     def steady(self, job: Job, minutes: int, least_activities: float) -> None:
         agent, quarter = self._agent, max(minutes // 4, 1)
-        cut_short = agent.dropped()  # by the kill, which has its own check
         for number in range(minutes):
             self._minute(job, number)
         check(f"{self._made:,} activities", self._made >= least_activities)
@@ -120,7 +127,7 @@ class Soak:
             claim = f"{what}: {early:.0f} in the second quarter, {late:.0f} in the last"
             check(claim, late <= early + _MOST_GROWTH[what])
         check(f"peak memory {agent.megabytes():.0f} MB", agent.megabytes() < 400)
-        dropped = agent.dropped() - cut_short
+        dropped = agent.dropped()
         is_exact = all(why.startswith(_MAY_DROP) for why in dropped)
         check(f"metrics miss only what a stage raised on: {dict(dropped)}", is_exact)
         is_answered = (
@@ -164,6 +171,14 @@ class Soak:
         time.sleep(3)
         self._files.update()
 
+    def _left_out(self) -> int:
+        """Of the trace files, by their budget."""
+        left_out, recalled = (
+            self._agent.counts(f"{what}_activities_total", "stage")["trace_file"]
+            for what in ("left_out", "recalled")
+        )
+        return left_out - recalled
+
     def _arrived_and_lost(self) -> tuple[int, int]:
         kinds, dropped = self._agent.counts("activities_total", "kind"), self._agent.dropped()
         before_the_sinks = "collector", "cupti", "agent decode_failed", "agent link_failed"
@@ -181,14 +196,15 @@ class Soak:
             claim = f"{stage}: {produced:,} = {delivered[stage]:,} delivered + {dropped[stage]:,}"
             check(claim, produced == delivered[stage] + dropped[stage] == activities)
         written, refused = self._files.activities, dropped["trace_file"]
-        claim = f"in files {written:,} + refused by the disk {refused:,}"
-        check(claim, written + refused == delivered["sink:trace"])
+        left_out = self._left_out()
+        claim = f"in files {written:,} + refused by the disk {refused:,} + left out {left_out:,}"
+        check(claim, written + refused + left_out == delivered["sink:trace"])
         stored = report(agent.folder / "store")
         megabytes = sum(path.stat().st_size for path in agent.folder.glob("store/*/*")) / 1e6
         check(f"the store has {megabytes:,.0f} MB", megabytes <= Config.store_mb)
-        # A killed agent's share is in it too, and not what the analysis raised on.
-        missing = activities - agent.dropped()["agent analysis_failed"] - stored["activities"]
-        check(f"it has digests of {stored['activities']:,}", missing <= dropped["sink:store"])
+        digested = stored["activities"] - self._stored_before
+        missing = activities - agent.dropped()["agent analysis_failed"] - digested
+        check(f"it has digests of {digested:,}", missing <= dropped["sink:store"])
         reasons = {loss["reason"] for loss in stored["dropped"]}
         check("none of its files is damaged", "damaged_file" not in reasons)
         peak_mb, now_mb = agent.megabytes(), agent.megabytes("VmRSS")

@@ -8,7 +8,7 @@ from typing import Protocol
 import trio
 
 from ..observers import Observers
-from ..usage import WorkerUsage, resident_bytes
+from ..usage import WorkerUsage, resident_bytes, usable_cores
 from .balance import HOME, Balance
 from .worker import Worker
 
@@ -48,7 +48,7 @@ class Pool:
         self._workers: dict[int, Worker] = {}
         self._balance, self._waits = Balance[Movable](), _LoopWaits()
         self._pause_s = self._paused_until = 0.0
-        self._installed_ns = _installed_ns()
+        self._installed_ns, self._cores = _installed_ns(), usable_cores()
 
     async def run(self, processes: Callable[[], Collection[Movable]]) -> None:
         """Cancelling kills the workers."""
@@ -99,7 +99,7 @@ class Pool:
         # After an upgrade, a new worker would run other code on the stages that it is given.
         if trio.current_time() < self._paused_until or _installed_ns() != self._installed_ns:
             return 0
-        return min(len(os.sched_getaffinity(0)) - 1, MOST_WORKERS)
+        return min(self._cores - 1, MOST_WORKERS)
 
     async def _watch(self, place: int) -> None:
         worker, began_s = self._workers[place], trio.current_time()

@@ -52,5 +52,5 @@ def test_more_texts_than_two_bytes_can_number():
 
 
 def test_a_few_rows_do_not_keep_all_texts_alive():
-    rows = Rows.of(name=[f"n{at % 100}" for at in range(1000)]).coded()
+    rows = Rows.of(name=[f"n{at}" for at in range(100)] * 10).coded()
     assert rows.nbytes == 2 * 1000 + 8 * 100 and rows.between(0, 3).nbytes == 8 * 3

@@ -39,10 +39,10 @@ def test_threads_do_not_overwrite_each_others_arrays():
 
 def test_room_is_used_again_and_a_full_region_falls_back_on_the_heap():
     def addresses():
-        arrays = [np.empty(30 << 20, np.uint8) for _ in range(40)]  # which is more than it holds
+        arrays = [np.empty(30 << 20, np.uint8) for _ in range(20)]  # which is more than it holds
         for mark, array in enumerate(arrays):
             array[0] = array[-1] = mark
         assert all(array[0] == array[-1] == mark for mark, array in enumerate(arrays))
-        return [array.ctypes.data for array in arrays[:20]]
+        return [array.ctypes.data for array in arrays[:8]]
 
     assert in_region(addresses) == in_region(addresses)

@@ -16,6 +16,7 @@ from kinestream.stream.model.tally import COUNT, column_of
 from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.observers import Observers
 from kinestream.stream.runtime.process_stream import WORKER_DIED, ProcessStream
+from kinestream.stream.runtime.usage import usable_cores
 from kinestream.stream.runtime.workers import worker as worker_module
 from kinestream.stream.runtime.workers.balance import BUSY_PERIODS, CALM_PERIODS, HOME, Balance
 from kinestream.stream.runtime.workers.worker import Worker
@@ -185,3 +186,22 @@ def test_work_comes_home_only_after_a_long_calm():
         assert not balance.moves(0.6, light, 9)
     assert not any(balance.moves(0.1, light, 9) for _ in range(CALM_PERIODS - 1))
     assert balance.moves(0.1, light, 9) == dict.fromkeys(light, HOME)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 96),
+        ({"cpu.max": "150000 100000\n"}, 2),
+        ({"a/b/cpu.max": "max 100000\n", "a/cpu.max": "400000 100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 96),
+    ],
+)
+def test_a_cpu_limit_counts_as_fewer_cores(files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": "1:cpu:/a\n0::/a/b\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == cores

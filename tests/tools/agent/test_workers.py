@@ -7,11 +7,12 @@ import sys
 import pytest
 from kinestream import report
 from kinestream.sources.collector.procfs import stat_fields
+from kinestream.stream.runtime.usage import usable_cores
 from kinestream.tools.agent.frozen import has_exited
 
 from tests.support import JOBS, Traces, eventually, workers_of
 
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
 
 # For each line, steps of 100 kernels that have that name.
 JOB = """
