@@ -5,11 +5,10 @@ half of the agent's size. Giving the holes back and faulting them in again doubl
 """
 
 import ctypes
+import importlib
 import resource
 from ctypes import POINTER, PYFUNCTYPE, c_char_p, c_void_p, py_object
 from typing import Any
-
-from numpy._core import _multiarray_umath
 
 from .loops import LIBRARY_PATH
 
@@ -29,7 +28,10 @@ def use_region() -> None:
         return  # its 512 MiB of addresses would count against `ulimit -v`
     pointer_in = _python_function("PyCapsule_GetPointer", POINTER(c_void_p), py_object, c_char_p)
     capsule_of = _python_function("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
-    numpy_api = pointer_in(_multiarray_umath._ARRAY_API, None)
+    # As NumPy's own header finds it for every C extension.
+    numpy_api = pointer_in(
+        importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None
+    )
     set_handler = PYFUNCTYPE(py_object, py_object)(numpy_api[_SET_HANDLER])
     set_handler(capsule_of(_library.region_handler(), _CAPSULE_NAME, None))
 
