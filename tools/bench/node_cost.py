@@ -17,10 +17,10 @@ from .load import REAL_RATE
 from .programs import LOAD, RELEASE, release
 
 RANKS, GRAPH_RATE = 8, 125_000
-LONG_SECONDS, GRAPH_SECONDS, TRY_SECONDS, RANK_SECONDS = 300, 60, 21, 30
+LONG_SECONDS, GRAPH_SECONDS, TRY_SECONDS, RANK_SECONDS = 300, 60, 12, 30
 _LAP_SECONDS = 10
 _ALL_KEPT = "--write-mb-per-s=none", "--keep-mb=8000"
-_LATEST_S = 0.5  # an agent that ends further behind would drop in a longer run
+_LATEST_S = 0.1  # an agent that ends further behind would drop in a longer run
 
 
 class Run(NamedTuple):
@@ -113,20 +113,28 @@ def graphs_cost() -> None:
 
 
 def _keeps_up(rate: int, is_release: bool, one_core: bool) -> bool:
-    recorded = record(rate=rate / RANKS, seconds=3)
+    recorded = record(rate=rate / RANKS, seconds=2)
     with _served(is_release=is_release, one_core=one_core) as agent:
-        run = _run(agent, recorded, TRY_SECONDS // 3)
+        run = _run(agent, recorded, TRY_SECONDS // 2)
     was_as_fast = run.fed.activities / run.fed.seconds > 0.95 * rate
+    print(
+        f"  tried {run.fed.activities / run.fed.seconds:,.0f}/s: {run.each_ns:,.0f} ns each,",
+        f"{run.workers} workers, {run.fed.behind_s:.1f} s behind, dropped {dict(run.dropped)}",
+        flush=True,
+    )
     return was_as_fast and not run.dropped and run.fed.behind_s < _LATEST_S
 
 
-def _highest_rate(is_release: bool, one_core: bool) -> int:
-    """To within 8%, by bisection."""
-    low, high = (100_000, 900_000) if is_release else (400_000, 3_200_000)
-    while high > 1.08 * low:
-        rate = round(math.sqrt(low * high))
-        low, high = (rate, high) if _keeps_up(rate, is_release, one_core) else (low, rate)
-    return low
+def _highest_rate(is_release: bool, one_core: bool) -> float:
+    """By bisection, to within 7%. Not a number if it kept up with none that was tried."""
+    low, high = (200_000, 580_000) if is_release else (600_000, 1_750_000)
+    highest = math.nan
+    while high > 1.07 * low:
+        if _keeps_up(rate := round(math.sqrt(low * high)), is_release, one_core):
+            highest = low = rate
+        else:
+            high = rate
+    return highest
 
 
 def scaling() -> None:
