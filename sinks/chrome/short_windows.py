@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...stream.analysis.incidents.policy import policy_of
+from ...stream.columns.recent import Recent
 from ...stream.model.batch import Batch
 from ...stream.model.incident import Incident
 from ...stream.model.kinds import Kind
@@ -29,7 +30,7 @@ _LATE_NS = 12 * SECOND
 _LAST_NS = 30 * SECOND  # the newest stays longer, to take the news of its process's end
 _COMMIT_SECONDS = 8.0  # after a process has ended or frozen, by which the store has all of it
 _LONGEST_NS = 3 * SECOND  # of an incident that is more than one step or span
-_MOST_UNTOLD, _MANY_ROWS = 256, 1000
+_MOST_UNTOLD, _MANY_ROWS, _MOST_JOBS = 256, 1000, 256
 
 # Gives a process's activities that overlap a period, and the times of which it has all.
 ReadStored = Callable[[Snapshot, Period], tuple[Iterable[Rows], list[Period]]]
@@ -104,6 +105,7 @@ class ShortWindows:
         self._ledger, self._observers = ledger, observers
         self._folders: dict[Window, _Folder] = {}
         self._members: dict[Stretches, _Member] = {}
+        self._last_windows = Recent[str, Edge](_MOST_JOBS)
         self._sorted = deque[Sorted]()
         self._rows, self._now_s, self._clock_ns = 0, 0.0, 0
 
@@ -185,6 +187,8 @@ class ShortWindows:
             new = Thinned(own.thinned_ns, is_aside=stretch.from_ns == stretch.to_ns)
             thinned = folder.thinned.setdefault(own.latest.snapshot.key, new)
             member.last_window = stretch.window.start
+            if stretch.window.start and not new.is_aside:
+                self._last_windows[own.job] = stretch.window.start
             thinned.whole_ns = stretch.whole
             thinned.recalled += recalled
         if stretch not in member.open:
@@ -260,8 +264,9 @@ class ShortWindows:
         own, end_ns = member.own, member.own.pace.clock_ns
         losses = self._gap_until(member, end_ns)
         if not member.open and (losses or member.losses or member.incidents):
-            # Its last word goes beside its last window, since a folder of it alone would be empty.
-            window = Window(member.last_window or Edge(end_ns), Edge(end_ns))
+            # Its last word goes into a window that there is, since a new one would be empty.
+            start = member.last_window or self._last_windows.get(own.job, Edge(end_ns))
+            window = Window(start, Edge(end_ns))
             self._put(member, Stretch(window, end_ns, end_ns, [], end_ns))
         member.losses += losses
         self._tell(member)

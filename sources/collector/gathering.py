@@ -15,7 +15,7 @@ BLOCK_SECONDS = 1.0
 # to everyone's delay.
 SECONDS_PER_PROCESS, LONGEST_SECONDS = 0.06, 0.4
 _BUSY_RECORDS = 256
-_MOST_RECORDS = 60_000  # the correlator's tables must hold a block, and a little of the one before
+_MOST_RECORDS = 60_000  # larger blocks save little, and each takes more memory
 _BUSY_SECONDS = 1.0
 # Its multiples spread evenly, so that the ranks take turns and few blocks are held at once.
 _GOLDEN_RATIO = 0.618

@@ -1,6 +1,6 @@
 """Completes synchronisation records, for which CUPTI names a context and an event but no device."""
 
-from collections import deque
+import bisect
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ...stream.model.rows import NO_ROWS, Rows
 
 MAX_EVENTS = 4096
 MAX_WAITING = 4096
+_RECORDS_KEPT = 32  # of one event, from earlier shipments
 _ALL_STREAMS = 0xFFFFFFFF
 _ON_AN_EVENT = ("Event Sync", "Stream Wait Event")
 
@@ -18,15 +19,19 @@ _ON_AN_EVENT = ("Event Sync", "Stream Wait Event")
 class Syncs:
     def __init__(self) -> None:
         self.device_of_context: dict[int, int] = {}
-        self._events: dict[int, deque[tuple[int, int]]] = {}  # its (correlation, stream) records
+        self._events: dict[int, list[tuple[int, int]]] = {}  # its (correlation, stream) records
+        self._latest: set[int] = set()  # the events that keep all records of the last shipment
         self._waiting = NO_ROWS  # here `id` is the event's
         self._decoded = Memo(decode_metadata)
 
     def note_events(self, events: Array, correlations: Array, streams: Array) -> None:
-        for event, *recorded in np.column_stack((events, correlations, streams)).tolist():
-            # Events are reused, and the record that a wait refers to need not be the latest.
-            known = self._events.pop(event, None) or deque(maxlen=32)
-            known.append((recorded[0], recorded[1]))
+        # Events are reused, and the record that a wait refers to need not be the latest.
+        for event in self._latest & self._events.keys():
+            del self._events[event][:-_RECORDS_KEPT]
+        self._latest = set(events.tolist())
+        for event, correlation, stream in np.column_stack((events, correlations, streams)).tolist():
+            known = self._events.pop(event, [])
+            bisect.insort(known, (correlation, stream))
             self._events[event] = known
             if len(self._events) > MAX_EVENTS:
                 del self._events[next(iter(self._events))]
@@ -57,8 +62,9 @@ class Syncs:
         device = self.device_of_context.get(values.get("context", 0), 0)
         values |= {"stream": int(stream), "device": device}
         if values.get("cuda_sync_kind") in _ON_AN_EVENT:
-            before = [record for record in self._events.get(event, ()) if record[0] < correlation]
-            recorded, on_stream = max(before) if before and certain else (-1, -1)
+            known = self._events.get(event, [])
+            before = bisect.bisect_left(known, (correlation,))
+            recorded, on_stream = known[before - 1] if before and certain else (-1, -1)
             values |= {
                 "wait_on_stream": on_stream,
                 "wait_on_cuda_event_record_corr_id": recorded,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..columns.rings import GrowingIdTable, IdTable
+from ..columns.rings import GrowingIdTable
 from ..columns.table import Array
 from ..model.batch import Shipment
 from ..model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
@@ -15,7 +15,7 @@ WAIT_NS = 5 * 10**9
 STALE_NS = 3600 * 10**9
 
 # A correlation record is needed only until its call has come, which is in the same buffer or next.
-_MOST_EXTERNALS = 1 << 15
+_MOST_EXTERNALS, _EXTERNALS_KEPT_NS = 1 << 17, 200_000_000
 # A process that is too busy for small tables to hold this gets larger ones. It is over a block.
 _KEPT_NS = 1_500_000_000
 
@@ -39,8 +39,9 @@ class Correlator:
         self._open_ops = NO_ROWS
         self._annotations = Annotations(capacity // 4)
         self._collectives = Collectives()
-        self._externals = IdTable(
-            min(capacity, _MOST_EXTERNALS), "correlation", "op_id", "deadline_ns"
+        most = min(4 * capacity, _MOST_EXTERNALS)
+        self._externals = GrowingIdTable(
+            most, _EXTERNALS_KEPT_NS, "correlation", "op_id", "deadline_ns"
         )
         self._launches = GrowingIdTable(
             capacity, _KEPT_NS, "correlation", "start_ns", "tid", *_LINKS
@@ -91,7 +92,7 @@ class Correlator:
         self._collectives.remember(rows)
         self._collectives.remember(shipment.open_spans)
         expiry = np.full(len(shipment.externals), shipment.steady_ns + STALE_NS)
-        self._externals.add(shipment.externals.replace(deadline_ns=expiry))
+        self._externals.add_at(shipment.externals.replace(deadline_ns=expiry), shipment.steady_ns)
         if shipment.watermark_ns is not None:
             self._watermark_ns = shipment.watermark_ns
             self._buffers_done = shipment.buffers_done

@@ -71,6 +71,7 @@ class StackNeeds(NamedTuple):
     is_overdue: bool = False  # its step
     awaits_data: bool = False
     suspect_tid: int = 0  # a thread that may be hanging
+    clock_ns: int = 0  # how far the analysis had got, which can be a block or two behind
 
 
 def _describe(sample: tuple[str, float]) -> bytes:

@@ -67,7 +67,7 @@ def _kill_one(seconds: float) -> float:
                 database.read_parquet(f"{table}/*.parquet").fetchall()
             query = "select max(start_ns + duration_ns) from read_parquet(?)"
             patterns = (f"{folder}/store/{table}/*.parquet" for table in ("activities", "steps"))
-            ends = [database.execute(query, [pattern]).fetchone()[0] for pattern in patterns]
+            ends = [database.execute(query, [pattern]).fetchall()[0][0] for pattern in patterns]
         return float(killed_ns - min(ends)) / 1e9
 
 

@@ -37,4 +37,4 @@ class FileCount:
         """The exact activities in the store, by a reader that is not ours."""
         with importlib.import_module("duckdb").connect() as database:
             table = database.read_parquet(f"{self._folder}/store/activities/*.parquet")
-            return int(table.count("*").fetchone()[0])
+            return int(table.count("*").fetchall()[0][0])

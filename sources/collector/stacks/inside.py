@@ -27,7 +27,7 @@ class InsideStacks:
 
     def ask(self, needs: StackNeeds, wanted_ns: int, now_ns: int) -> None:
         """`wanted_ns` is a time for which a user waits."""
-        is_stalled = needs.is_overdue or 0 < needs.progress_ns < now_ns - _STALLED_NS
+        is_stalled = needs.is_overdue or 0 < needs.progress_ns < needs.clock_ns - _STALLED_NS
         if is_stalled and not self._stalled_ns:
             self._stalled_ns, self._progress_ns = now_ns, needs.progress_ns
         elif not is_stalled and not self._asked_ns:

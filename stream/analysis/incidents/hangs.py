@@ -91,6 +91,7 @@ class HangDetector(Detector):
             progress_ns,
             self._pace.is_overdue(self._clock_ns) or bool(overdue),
             suspect_tid=self.tid if due else 0,
+            clock_ns=self._clock_ns,
         )
 
     def _on_clock(self, own_ns: int) -> int:

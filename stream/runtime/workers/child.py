@@ -73,8 +73,9 @@ def write(slot: io.FileIO, message: object) -> None:
 
     rest = pickle.dumps(message, protocol=5, buffer_callback=is_small)
     slot.seek(0)
-    pickle.dump((rest, list(map(len, arrays))), slot)
-    slot.writelines(arrays)
+    with open(slot.fileno(), "wb", closefd=False) as file:  # which writes all, or raises
+        pickle.dump((rest, list(map(len, arrays))), file)
+        file.writelines(arrays)
 
 
 def read(slot: io.FileIO) -> Any:

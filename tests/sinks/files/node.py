@@ -148,9 +148,10 @@ class Node:
             while living:
                 now_ns += SECOND
                 for rank in list(living):  # each is heard at a time of its own
-                    await send.send(shipment := rank.shipment(now_ns - lag.randrange(600 * MS)))
-                    if shipment.final:
-                        living.remove(rank)
+                    if shipment := rank.shipment(now_ns - lag.randrange(600 * MS)):
+                        await send.send(shipment)
+                        if shipment.final:
+                            living.remove(rank)
                 await self._settle()
                 self._clock.jump(1)
                 self.after_tick((now_ns - START) // SECOND)

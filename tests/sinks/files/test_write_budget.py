@@ -385,3 +385,17 @@ def test_periods_agree_with_sets_of_moments():
         )
         assert moments(without(some, others)) == moments(some) - moments(others)
         assert moments(shared(some, others)) == moments(some) & moments(others)
+
+
+def test_a_process_that_ends_with_no_window_of_its_own_makes_no_folder(tmp_path):
+    class Passing(Rank):
+        """It is first heard of as it ends, long after its work."""
+
+        def shipment(self, now_ns):
+            return super().shipment(now_ns) if now_ns > START + 30 * SECOND else None
+
+    passing = Passing(0, 1, job="a", helper=True)
+    Node(tmp_path, [*ranks(2, 40), passing], 0.03, files=("chrome",)).run()
+    (own,) = (path for path in trace_paths(tmp_path) if read_trace(path)["kinestream"]["helper"])
+    assert read_trace(own)["kinestream_counts"]["left_out"]
+    assert own.parent.parent in windows_in(tmp_path)
