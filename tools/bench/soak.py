@@ -42,7 +42,7 @@ class Soak:
         self._made, self._files = 0, FileCount(agent.folder)
         self._samples = defaultdict[str, list[float]](list)
         self._statuses = Counter[str]()  # of the stalled requests
-        self._stored_before = 0
+        self._stored_before, self._peak_mb = 0, 0.0
         self.failures = 0  # rounds in which every stage has raised
 
     def job(self) -> contextlib.AbstractContextManager[Job]:
@@ -108,14 +108,20 @@ class Soak:
                 self.failures += 1
             time.sleep(15)
             self._made += passing.made().activities
+            self._note_peak()
         self._files.update()
         self._made += job.made().activities
+        self._note_peak()
         usage = {"MB": round(agent.megabytes("VmRSS")), "threads": agent.status("Threads")}
         usage["open files"] = len(os.listdir(f"/proc/{agent.process.pid}/fd"))
         for what, value in usage.items():
             self._samples[what].append(value)
         self._files.update()
         print(f"minute {number + 1}: {self._made:,} made", usage, dict(agent.dropped()), flush=True)
+
+    def _note_peak(self) -> None:
+        """A worker takes its own peak with it when it ends."""
+        self._peak_mb = max(self._peak_mb, self._agent.megabytes())
 
     def steady(self, job: Job, minutes: int, least_activities: float) -> None:
         agent, quarter = self._agent, max(minutes // 4, 1)
@@ -126,7 +132,7 @@ class Soak:
             early, late = map(statistics.median, (values[quarter : 2 * quarter], values[-quarter:]))
             claim = f"{what}: {early:.0f} in the second quarter, {late:.0f} in the last"
             check(claim, late <= early + _MOST_GROWTH[what])
-        check(f"peak memory {agent.megabytes():.0f} MB", agent.megabytes() < 400)
+        check(f"peak memory {self._peak_mb:.0f} MB", self._peak_mb < 400)
         dropped = agent.dropped()
         is_exact = all(why.startswith(_MAY_DROP) for why in dropped)
         check(f"metrics miss only what a stage raised on: {dict(dropped)}", is_exact)
