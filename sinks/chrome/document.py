@@ -89,6 +89,15 @@ class Document:
     def forget_unwritten(self) -> None:
         """After a failed write, refer to nothing that may not be in the file."""
         self._named: dict[tuple[int, int | None], str] = {}
+        self._forget_flows()
+
+    def shrink(self) -> None:
+        """Once only stragglers can come. They get no arrow, and can get a lane of their own."""
+        self._forget_flows()
+        for lane_set in self._lane_sets.values():
+            lane_set.forget_detail()
+
+    def _forget_flows(self) -> None:
         # In these two, `tid` holds the number of a lane.
         self._calls = IdTable(_CALLS_KEPT, "correlation", "start_ns", "tid", spread=4)
         self._forward_ops = IdTable(_FORWARD_OPS_KEPT, "sequence", "start_ns", "tid", spread=2)

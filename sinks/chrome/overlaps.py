@@ -7,7 +7,7 @@ import numpy as np
 from ...stream.columns.intervals import flatten_outermost, outer_first
 from ...stream.columns.loops import first_fit, innermost_of_ordered
 from ...stream.columns.table import Array
-from ...stream.model.rows import NO_TIME
+from ...stream.model.rows import FOREVER, NO_TIME
 
 # Past this many lanes for one thread, each slice gets its own, which needs no search.
 MAX_LEVELS = 64
@@ -42,10 +42,14 @@ class _Level:
         if fits.any():
             latest_ns = max(int(ends[fits].max()), chunks[-1].latest_ns if chunks else NO_TIME)
             chunks.append(_Chunk(starts[fits], ends[fits], 0, latest_ns))
-            while chunks[self._old].latest_ns < latest_ns - DETAIL_NS:
-                chunks[self._old] = chunks[self._old].outermost()
-                self._old += 1
+            self.forget_detail(latest_ns - DETAIL_NS)
         return fits
+
+    def forget_detail(self, before_ns: int) -> None:
+        chunks = self._chunks
+        while self._old < len(chunks) and chunks[self._old].latest_ns < before_ns:
+            chunks[self._old] = chunks[self._old].outermost()
+            self._old += 1
 
     def _cross_earlier(self, starts: Array, ends: Array) -> Array:
         crosses = np.zeros(len(starts), np.bool_)
@@ -74,6 +78,10 @@ class LaneSet:
     def __init__(self) -> None:
         self._levels: list[_Level] = []
         self._overflowed = 0
+
+    def forget_detail(self) -> None:
+        for level in self._levels:
+            level.forget_detail(FOREVER)
 
     def place(self, starts: Array, ends: Array) -> Array:
         """The level of each slice: 0 for the track's own lane, and more for an extra one."""

@@ -105,7 +105,13 @@ class RollingFiles:
             if short := self._short:
                 short.pay(self._meter.take())
                 gathered = short.sort(gathered, trio.current_time())
-            await trio.to_thread.run_sync(self.write, gathered, notes, abandon_on_cancel=True)
+            try:
+                await trio.to_thread.run_sync(self.write, gathered, notes, abandon_on_cancel=True)
+            except Exception:
+                if short:
+                    short.drop_unwritten()
+                    batches.confirm_all_but(gathered)
+                raise
             if short and short.awaited():
                 await on_arrow_thread(short.read_awaited)
         if self._short and self._short.awaited(is_closing := True):

@@ -10,7 +10,7 @@ from ...stream.columns.recent import Recent
 from ...stream.model.batch import Batch
 from ...stream.model.incident import Incident
 from ...stream.model.kinds import Kind
-from ...stream.model.losses import LEFT_OUT, Ledger, Loss, compact_losses
+from ...stream.model.losses import LEFT_OUT, Ledger, Loss, compact_losses, loss_of
 from ...stream.model.metadata import mark_unfinished
 from ...stream.model.periods import without
 from ...stream.model.rows import FOREVER, NO_ROWS, NO_TIME, Period, Rows
@@ -22,7 +22,7 @@ from ..files.schedule import Window
 from ..files.stretches import CopyOf, Piece, Stretch, Stretches
 from ..files.thinning import Form, Sorted, Thinner
 from .document import Thinned
-from .windows import Windows
+from .windows import GRACE_NS, Windows
 
 STAGE = "trace_file"
 # A file stays open for its late GPU work and stacks. By then the store has committed them too.
@@ -135,14 +135,31 @@ class ShortWindows:
         self._clock_ns = clock_ns
         while self._sorted:
             found = self._sorted.popleft()
-            member = self._member_for(found)
-            for piece in found.pieces:
-                self._write(member, piece)
-                if len(piece.rows) >= _MANY_ROWS:
-                    yield
+            member, pieces = self._member_for(found), deque(found.pieces)
+            try:
+                while pieces:
+                    self._write(member, piece := pieces.popleft())
+                    if len(piece.rows) >= _MANY_ROWS:
+                        yield
+            finally:
+                self._lose(member, pieces)
             self._tell(member)
         for member in list(self._members.values()):
             self._finish_what_is_due(member)
+
+    def drop_unwritten(self) -> None:
+        """After a failure. Of what was sorted, only what a file was to get is lost."""
+        while self._sorted:
+            found = self._sorted.popleft()
+            self._lose(self._member_for(found), found.pieces)
+
+    def _lose(self, member: _Member, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            if piece.stretch.is_deferred:
+                member.deferred.append(piece.stretch)
+            elif len(piece.rows):
+                self._ledger.add(STAGE, "write_failed", len(piece.rows))
+                member.losses += loss_of(piece.rows, STAGE, "write_failed")
 
     def _member_for(self, found: Sorted) -> _Member:
         own, batch = found.own, found.batch
@@ -207,15 +224,19 @@ class ShortWindows:
             if not stretch.window.start and last_ns > stretch.to_ns:
                 # Its file was begun with no word of gaps, and now reaches into the first.
                 losses = (Loss(STAGE, LEFT_OUT, 0, stretch.to_ns, last_ns),)
-            self._put(member, stretch, piece.rows, len(piece.rows) * piece.is_recalled, losses)
+            try:
+                self._put(member, stretch, piece.rows, len(piece.rows) * piece.is_recalled, losses)
+            except Exception:
+                self._lose(member, [piece])
+                raise
         if stretch in member.open:
             self._put_copies(member, stretch, piece.around)
 
     def _put_copies(self, member: _Member, stretch: Stretch, spans: Rows) -> None:
         """An annotation is whole in one file at most. The other windows in it get their part."""
         if stretch.window.start and len(copies := _cut_to(stretch, spans)):
-            self._ledger.recall(STAGE, len(copies))
             self._put(member, stretch, copies, len(copies))
+            self._ledger.recall(STAGE, len(copies))
 
     def _gap_until(self, member: _Member, end_ns: int) -> tuple[Loss, ...]:
         count, member.left_out = member.left_out, 0
@@ -256,6 +277,8 @@ class ShortWindows:
             is_last = stretch is _newest(member)
             if self._is_late(member, stretch, _LAST_NS if is_last else _LATE_NS):
                 self._finish(member, stretch)
+            elif stretch.window in self._folders and self._is_late(member, stretch, GRACE_NS):
+                self._files_of(stretch).shrink(member.own.latest.snapshot.key)
         for stretch in member.own.stretches:
             if not (stretch.is_deferred or stretch in member.open):
                 stretch.is_finished |= self._is_late(member, stretch)

@@ -126,6 +126,11 @@ class Windows:
         self._unreported.pop(key, None)
         self._started_ns.pop(key, None)
 
+    def shrink(self, key: int) -> None:
+        for window in self._open.values():
+            if key in window.files:
+                window.files[key].document.shrink()
+
     def take_unfinished(self, other: "Windows") -> None:
         """From one that is done with, the files that a full disk has left unfinished."""
         self._unfinished += other._unfinished

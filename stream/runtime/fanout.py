@@ -171,10 +171,14 @@ class Outlet(trio.abc.ReceiveChannel[Batch]):
                 self._queue_end(batch)
         return bool(in_hand)
 
+    def confirm_all_but(self, unfinished: list[Batch]) -> None:
+        """For a consumer that has failed, and has itself accounted for the others in hand."""
+        self.delivered += sum(map(len, self._in_hand)) - sum(map(len, unfinished))
+        self.finished_batches += len(self._in_hand) - len(unfinished)
+        self._in_hand = unfinished
+
     def _confirm(self) -> None:
-        self.delivered += sum(map(len, self._in_hand))
-        self.finished_batches += len(self._in_hand)
-        self._in_hand = []
+        self.confirm_all_but([])
 
     async def receive(self) -> Batch:
         self._confirm()

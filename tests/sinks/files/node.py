@@ -111,11 +111,11 @@ class Node:
         self._clock = trio.testing.MockClock()
         self.after_tick = lambda elapsed_s: None
 
-    def run(self):
+    def run(self, may_drop=False):
         tell = Observers(lambda event: self.said.append(event.data.get("text") or ""))
         with contextlib.closing(tell) as observers:
             trio.run(self._run, observers, clock=self._clock)
-        assert not self.status.ledger.listed(), self.said
+        assert may_drop or not self.status.ledger.listed(), self.said
         return self
 
     def _sinks(self, observers):
@@ -132,7 +132,7 @@ class Node:
             store_ended=store.has_ended.wait,
         )
         sinks = {"chrome": chrome.sink, "store": store.sink}
-        return [NamedSink(form, sinks[form]) for form in config.files]
+        return [NamedSink(form, sinks[form], restarts=True) for form in config.files]
 
     async def _run(self, observers):
         pipeline = Pipeline(

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from unittest import mock
 
 import pytest
+from kinestream.sinks.chrome.windows import Windows
 from kinestream.sinks.files import appending
 from kinestream.stream.config.declaring import options_of
 from kinestream.stream.config.settings import Config
@@ -98,6 +99,30 @@ def test_windows_have_the_same_whole_steps_on_all_ranks(chrome_thinned):
 def test_each_short_window_has_the_annotation_around_it(chrome_thinned):
     for folder in list(windows_in(chrome_thinned.folder))[1:]:
         assert Traces(folder).names("user_annotation").count("epoch") == 3
+
+
+def test_short_windows_join_each_kernel_to_its_launch_though_the_gpu_is_behind(chrome_thinned):
+    for folder in list(windows_in(chrome_thinned.folder))[1:]:
+        traces = Traces(folder)
+        ends = Counter(event["ph"] for event in traces.events if event.get("cat") == "ac2g")
+        assert ends["s"] == ends["f"] == len(traces.of("kernel")) > 0
+
+
+def test_a_write_that_raises_counts_nothing_as_both_dropped_and_left_out(tmp_path):
+    node, write, failures = Node(tmp_path, ranks(2, 60), 0.02, ["chrome"]), Windows.write, []
+    node.after_tick = lambda second: second in range(10, 50, 7) and failures.append(second)
+
+    def failing(*arguments):
+        if failures:
+            raise RuntimeError(failures.pop())
+        write(*arguments)
+
+    with mock.patch.object(Windows, "write", failing):
+        node.run(may_drop=True)
+    traces, dropped = Traces(tmp_path), sum(own.count for own in node.status.ledger.listed())
+    written = sum(event["ph"] == "X" for event in traces.events)
+    assert written + dropped + left_out(node)["trace_file"] == node.status.totals.activities
+    assert traces.dropped() == {"write_failed": dropped} and dropped
 
 
 def test_the_store_keeps_all_while_chrome_traces_give_way(chrome_thinned, report_on):
