@@ -2,8 +2,8 @@
 #include "records.h"
 
 /* One unfinished kernel holds back its whole buffer, so small buffers keep the lag short. */
-#define BUFFER_BYTES (256u << 10)
-#define MAX_SPARE 32
+#define BUFFER_BYTES (128u << 10)
+#define MAX_SPARE 64
 
 struct buffer {
     struct buffer *next;
