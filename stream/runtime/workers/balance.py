@@ -11,20 +11,24 @@ from typing import Generic, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 HOME = 0
-# A worker takes 100 MB, so a place gets help at once only if it has no time to spare at all.
 FULL, BUSY, COMFORTABLE = 0.95, 0.8, 0.5
-BUSY_PERIODS = 5
+# A worker takes 100 MB, so a burst gets none. One stall fills two periods, with the catching up.
+FULL_PERIODS, BUSY_PERIODS = 3, 15
 # With less to give away, a place is busy with something that passes, such as a capture.
 LEAST_SHARED = 0.25
 _LEAST_MOVED = 0.01
-_CALM = 0.6  # all together; well under BUSY, or workers would come and go
+# All together, with the fifth or more that workers add. Near BUSY, they would come and go.
+_CALM = 0.7
 CALM_PERIODS = 30
 
 
 class Balance(Generic[K]):
     def __init__(self) -> None:
         self._calm_periods = 0
-        self._busy_periods: dict[int, int] = {}  # by place, in a row
+        self._busy_periods, self._full_periods = (
+            Counter[int](),
+            Counter[int](),
+        )  # by place, in a row
 
     def moves(
         self,
@@ -40,12 +44,7 @@ class Balance(Generic[K]):
         self._calm_periods = self._calm_periods + 1 if sum(loads.values()) < _CALM else 0
         if self._calm_periods >= CALM_PERIODS:
             return {key: HOME for key, (place, _) in processes.items() if place != HOME}
-        self._busy_periods = periods = {
-            place: self._busy_periods.get(place, 0) + 1
-            for place in loads
-            if loads[place] > BUSY and shared[place] > LEAST_SHARED
-        }
-        busy = {place for place in periods if periods[place] >= BUSY_PERIODS or loads[place] > FULL}
+        busy = self._in_need({at: load for at, load in loads.items() if shared[at] > LEAST_SHARED})
         moves = {}
         for key, (place, load) in sorted(processes.items(), key=lambda item: -item[1][1]):
             if place in busy and loads[place] > COMFORTABLE and load > _LEAST_MOVED:
@@ -55,6 +54,12 @@ class Balance(Generic[K]):
                     loads[target] = loads.get(target, 0) + load
                     moves[key] = target
         return moves
+
+    def _in_need(self, loads: Mapping[int, float]) -> set[int]:
+        busy = {at: self._busy_periods[at] + 1 for at, load in loads.items() if load > BUSY}
+        full = {at: self._full_periods[at] + 1 for at, load in loads.items() if load > FULL}
+        self._busy_periods, self._full_periods = Counter(busy), Counter(full)
+        return {at for at in busy if busy[at] >= BUSY_PERIODS or full.get(at, 0) >= FULL_PERIODS}
 
 
 def _target(loads: dict[int, float], source: int, load: float, most_workers: int) -> int:

@@ -18,7 +18,13 @@ from kinestream.stream.runtime.observers import Observers
 from kinestream.stream.runtime.process_stream import WORKER_DIED, ProcessStream
 from kinestream.stream.runtime.usage import usable_cores
 from kinestream.stream.runtime.workers import worker as worker_module
-from kinestream.stream.runtime.workers.balance import BUSY_PERIODS, CALM_PERIODS, HOME, Balance
+from kinestream.stream.runtime.workers.balance import (
+    BUSY_PERIODS,
+    CALM_PERIODS,
+    FULL_PERIODS,
+    HOME,
+    Balance,
+)
 from kinestream.stream.runtime.workers.worker import Worker
 from kinestream.tools.agent.wiring import WORKER_COMMAND
 
@@ -144,6 +150,12 @@ def ranks(count, load, place=HOME):
     return {(place, rank): (place, load) for rank in range(count)}
 
 
+def lasting(*loads):
+    """The first moves that these loads bring about."""
+    balance = Balance()
+    return next(filter(None, (balance.moves(*loads) for _ in range(BUSY_PERIODS))), {})
+
+
 @pytest.mark.parametrize(
     ("agents_load", "processes", "most"),
     [
@@ -155,35 +167,36 @@ def ranks(count, load, place=HOME):
     ],
 )
 def test_no_worker_is_started_that_would_not_help(agents_load, processes, most):
-    assert not Balance().moves(agents_load, processes, most)
+    assert not lasting(agents_load, processes, most)
 
 
 def test_a_busy_agent_starts_as_many_workers_as_it_needs_and_may():
-    assert Counter(Balance().moves(1.0, ranks(8, 0.08), 99).values()) == {1: 6, 2: 1}
-    assert Counter(Balance().moves(1.0, ranks(8, 0.08), 1).values()) == {1: 6}
-    assert Balance().moves(1.0, ranks(1, 0.6), 1) == {(HOME, 0): 1}
+    assert Counter(lasting(1.0, ranks(8, 0.08), 99).values()) == {1: 6, 2: 1}
+    assert Counter(lasting(1.0, ranks(8, 0.08), 1).values()) == {1: 6}
+    assert lasting(1.0, ranks(1, 0.6), 1) == {(HOME, 0): 1}
 
 
-def test_an_agent_with_time_to_spare_gets_help_only_if_it_stays_busy():
+@pytest.mark.parametrize(("load", "periods"), [(0.9, BUSY_PERIODS), (1.0, FULL_PERIODS)])
+def test_an_agent_gets_help_only_if_it_stays_busy(load, periods):
     balance, node = Balance(), ranks(8, 0.05)
     for _ in range(2):
-        assert not any(balance.moves(0.9, node, 9) for _ in range(BUSY_PERIODS - 1))
+        assert not any(balance.moves(load, node, 9) for _ in range(periods - 1))
         assert not balance.moves(0.7, node, 9)
-    assert [bool(balance.moves(0.9, node, 9)) for _ in range(BUSY_PERIODS)][-2:] == [False, True]
+    assert [bool(balance.moves(load, node, 9)) for _ in range(periods)][-2:] == [False, True]
 
 
 def test_a_busy_worker_gives_work_to_a_new_one_or_else_back():
-    assert Counter(Balance().moves(0.3, ranks(4, 0.25, 1), 99).values()) == {2: 2}
-    assert Counter(Balance().moves(0.3, ranks(4, 0.25, 1), 1).values()) == {HOME: 1}
-    assert not Balance().moves(0.9, ranks(4, 0.25, 1), 1)
-    assert not Balance().moves(0.1, ranks(1, 1.0, 1), 99)
+    assert Counter(lasting(0.3, ranks(4, 0.25, 1), 99).values()) == {2: 2}
+    assert Counter(lasting(0.3, ranks(4, 0.25, 1), 1).values()) == {HOME: 1}
+    assert not lasting(0.9, ranks(4, 0.25, 1), 1)
+    assert not lasting(0.1, ranks(1, 1.0, 1), 99)
 
 
 def test_work_comes_home_only_after_a_long_calm():
     balance, light = Balance(), ranks(2, 0.05, 1)
     for _ in range(2):
         assert not any(balance.moves(0.1, light, 9) for _ in range(CALM_PERIODS - 1))
-        assert not balance.moves(0.6, light, 9)
+        assert not balance.moves(0.7, light, 9)
     assert not any(balance.moves(0.1, light, 9) for _ in range(CALM_PERIODS - 1))
     assert balance.moves(0.1, light, 9) == dict.fromkeys(light, HOME)
 
