@@ -56,7 +56,7 @@ class ProcessStream:
         self.latest = first.emptied()
         self.progress = Progress(first.process.started_ns, first.clock_ns)
         self.worker: Worker | None = None
-        self.is_moving = False
+        self.is_moving = self.was_crowded = False
         self._process, self._control, self._observers = first.process, control, observers
         self._limits = config.hang_seconds, config.slow_step_factor
         self._stages: Stages | None = Stages(first, *self._limits)  # None while a worker has them
@@ -74,6 +74,7 @@ class ProcessStream:
         costs_more = current.shapes and not control.standing.shapes
         collecting = Collecting(control.shown_kinds, current.kinds, is_paused, costs_more)
         self.latest = shipment.emptied()
+        self.was_crowded |= shipment.is_crowded
         self._take(_Feed(shipment, collecting, is_behind))
 
     def tick(self, elapsed_ns: int) -> None:

@@ -7,7 +7,7 @@ def observer(*_):
     """Being imported is all that it needs."""
 
 
-def to_the_first_worker(_self, _load, processes, most_workers):
+def to_the_first_worker(_self, _load, processes, most_workers, _is_crowded):
     at_home = [key for key, (place, _) in processes.items() if place == balance.HOME]
     return dict.fromkeys(at_home, 1) if most_workers else {}
 

@@ -35,8 +35,12 @@ class Balance(Generic[K]):
         agents_load: float,
         processes: Mapping[K, tuple[int, float]],
         most_workers: int,
+        is_crowded: bool = False,
     ) -> dict[K, int]:
-        """Takes each process's place and load. A place that none of them has is a new worker."""
+        """Takes each process's place and load. A place that none of them has is a new worker.
+
+        `is_crowded` says that a collector will soon have to drop, so there is no time to wait.
+        """
         shared = Counter[int]({HOME: 0})
         for place, load in processes.values():
             shared.update({place: load})
@@ -44,7 +48,8 @@ class Balance(Generic[K]):
         self._calm_periods = self._calm_periods + 1 if sum(loads.values()) < _CALM else 0
         if self._calm_periods >= CALM_PERIODS:
             return {key: HOME for key, (place, _) in processes.items() if place != HOME}
-        busy = self._in_need({at: load for at, load in loads.items() if shared[at] > LEAST_SHARED})
+        sharing = {place: load for place, load in loads.items() if shared[place] > LEAST_SHARED}
+        busy = self._in_need(sharing, 1 if is_crowded else FULL_PERIODS)
         moves = {}
         for key, (place, load) in sorted(processes.items(), key=lambda item: -item[1][1]):
             if place in busy and loads[place] > COMFORTABLE and load > _LEAST_MOVED:
@@ -55,11 +60,11 @@ class Balance(Generic[K]):
                     moves[key] = target
         return moves
 
-    def _in_need(self, loads: Mapping[int, float]) -> set[int]:
+    def _in_need(self, loads: Mapping[int, float], full_periods: int) -> set[int]:
         busy = {at: self._busy_periods[at] + 1 for at, load in loads.items() if load > BUSY}
         full = {at: self._full_periods[at] + 1 for at, load in loads.items() if load > FULL}
         self._busy_periods, self._full_periods = Counter(busy), Counter(full)
-        return {at for at in busy if busy[at] >= BUSY_PERIODS or full.get(at, 0) >= FULL_PERIODS}
+        return {at for at in busy if busy[at] >= BUSY_PERIODS or full.get(at, 0) >= full_periods}
 
 
 def _target(loads: dict[int, float], source: int, load: float, most_workers: int) -> int:

@@ -19,6 +19,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 600.0  # after a worker has 
 
 class Movable(Hashable, Protocol):
     worker: Worker | None
+    was_crowded: bool
 
     @property
     def is_moving(self) -> bool: ...
@@ -58,6 +59,7 @@ class Pool:
                 began_s, waits.seconds = time.perf_counter(), 0
                 for process in processes():
                     process.take_busy_ns()
+                    process.was_crowded = False
                 await trio.sleep(PERIOD_SECONDS)
                 self._note_usage()
                 if not any(process.is_moving for process in processes()):
@@ -82,7 +84,8 @@ class Pool:
             process: (places.get(process.worker, HOME), process.take_busy_ns() / 1e9 / period_s)
             for process in processes
         }
-        moves = self._balance.moves(load, loads, self._most_workers())
+        is_crowded = any(process.was_crowded for process in processes)
+        moves = self._balance.moves(load, loads, self._most_workers(), is_crowded)
         for place in set(moves.values()) - {HOME, *self._workers}:
             try:
                 self._workers[place] = Worker()

@@ -185,6 +185,11 @@ def test_an_agent_gets_help_only_if_it_stays_busy(load, periods):
     assert [bool(balance.moves(load, node, 9)) for _ in range(periods)][-2:] == [False, True]
 
 
+def test_a_full_agent_gets_help_at_once_if_a_collector_is_about_to_drop():
+    assert Balance().moves(1.0, ranks(1, 0.5), 9, is_crowded=True) == {(HOME, 0): 1}
+    assert not Balance().moves(0.5, ranks(1, 0.3), 9, is_crowded=True)
+
+
 def test_a_busy_worker_gives_work_to_a_new_one_or_else_back():
     assert Counter(lasting(0.3, ranks(4, 0.25, 1), 99).values()) == {2: 2}
     assert Counter(lasting(0.3, ranks(4, 0.25, 1), 1).values()) == {HOME: 1}
