@@ -39,6 +39,13 @@ class _Recent(NamedTuple):
     backward_ops: Rows
 
 
+def _is_ahead_of_its_gpu(span: Span, work: Rows) -> bool:
+    """Its work sat in the GPU's queue through the delay and past its end, so that cost nothing."""
+    if not len(work) or work["start_ns"].min() < span.end_ns:
+        return False
+    return 2 * (span.end_ns - int(work["launch_ns"].min())) > span.duration_ns - span.usual_ns
+
+
 class SlowSpanDetector(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -100,16 +107,19 @@ class SlowSpanDetector(Detector):
             return None
         if self._times.is_lull(span, place_of(span, self._stacks).stack):
             return None
+        backward_ops = Rows.concat([self._served, *(past.backward_ops for past in self._recent)])
+        work = self._work_of(span, backward_ops)
+        if _is_ahead_of_its_gpu(span, work):
+            return None
         self._told.append(span)
-        return self._describe(span, news.open_spans)
+        return self._describe(span, news.open_spans, backward_ops, work)
 
     def _is_one_too_many(self, span: Span) -> bool:
         if len(self._told) < _MOST_AT_ONCE:
             return False
         return 0 <= span.end_ns - self._told[-_MOST_AT_ONCE].end_ns < _QUIET_NS
 
-    def _describe(self, span: Span, open_spans: Rows) -> Incident:
-        backward_ops = Rows.concat([self._served, *(past.backward_ops for past in self._recent)])
+    def _describe(self, span: Span, open_spans: Rows, backward_ops: Rows, work: Rows) -> Incident:
         place = self._place(span, backward_ops)
         name, details = describe_span(span)
         text = f"{name} took {duration_text(span.duration_ns)}, not {duration_text(span.usual_ns)}"
@@ -120,7 +130,8 @@ class SlowSpanDetector(Detector):
             return incident.extended(text, cause="await", name="", line=line.as_data())
         key, time_ns, causes = self._explain(span, open_spans, backward_ops)
         text = f"; {duration_text(time_ns)} went to {'ops' if key == 'op:' else in_words(key)}"
-        if gpu_ns := self._gpu_ns(span, backward_ops):
+        starts, ends = union(work["start_ns"], work["end_ns"])
+        if gpu_ns := int(np.sum(ends - starts)):
             text += f"; its GPU work took {duration_text(gpu_ns)}"
         cause, _, name = key[:1024].partition(":")
         incident = incident.extended(text, cause=cause, name=name, causes_ns=causes, gpu_ns=gpu_ns)
@@ -167,13 +178,11 @@ class SlowSpanDetector(Detector):
             return key, named[key], causes
         return "op:", causes[cause], causes
 
-    def _gpu_ns(self, span: Span, backward_ops: Rows) -> int:
+    def _work_of(self, span: Span, backward_ops: Rows) -> Rows:
         work = Rows.concat(past.work for past in self._recent)
         is_inside = (work["launch_ns"] >= span.start_ns) & (work["launch_ns"] < span.end_ns)
         is_own = done_for(span.tid, work["launch_tid"], work["launch_ns"], backward_ops)
-        work = work.where(is_inside & is_own)
-        starts, ends = union(work["start_ns"], work["end_ns"])
-        return int(np.sum(ends - starts))
+        return work.where(is_inside & is_own)
 
     def _remember(self, news: News) -> None:
         rows = sum(len(past.spans) + len(past.work) for past in self._recent)

@@ -154,6 +154,20 @@ def test_a_slow_span_has_what_autograds_thread_did_for_its_thread_and_for_no_oth
     assert incident.details["causes_ns"]["op"] == pytest.approx(SECOND / (1 + is_shared), abs=MS)
 
 
+@pytest.mark.parametrize(
+    ("launched_ms", "began_ms", "is_slow"),
+    [(1, 1000.1, False), (1, 2, True), (999, 1000.1, True)],
+    ids=["queued all along", "the GPU ran dry", "launched after the stall"],
+)
+def test_a_span_that_is_ahead_of_its_gpu_is_not_slow(launched_ms, began_ms, is_slow):
+    def work(start, end):
+        if end - start == SECOND:
+            began = start + round(began_ms * MS)
+            yield kernel("gemm", began, began + MS // 2, start + launched_ms * MS)
+
+    assert len(serve([20] * 10 + [1000] + [20] * 5, work).incidents) == is_slow
+
+
 def test_a_span_in_a_slow_step_is_left_to_that_step():
     numbers = iter(range(100))
 
