@@ -25,10 +25,8 @@ CALM_PERIODS = 30
 class Balance(Generic[K]):
     def __init__(self) -> None:
         self._calm_periods = 0
-        self._busy_periods, self._full_periods = (
-            Counter[int](),
-            Counter[int](),
-        )  # by place, in a row
+        self._busy_periods = Counter[int]()  # by place, in a row
+        self._full_periods = Counter[int]()
 
     def moves(
         self,
