@@ -61,8 +61,10 @@ _OP_FIELDS = {
 }
 FRAMES_FIELD, RATE_FIELD = "Python stack", "Python stack rate"
 _STACK_FIELDS = {FRAMES_FIELD: FieldType.STRINGS, RATE_FIELD: FieldType.FLOAT}
+QUEUED_FIELD = "Queued ns"  # of a request: for how long its work waited for an executor's thread
+_REQUEST_FIELDS = {QUEUED_FIELD: FieldType.INT64}
 CATALOG: Mapping[str, FieldType] = MappingProxyType(
-    _CUDA_FIELDS | _OP_FIELDS | COLLECTIVE_FIELDS | _STACK_FIELDS
+    _CUDA_FIELDS | _OP_FIELDS | COLLECTIVE_FIELDS | _STACK_FIELDS | _REQUEST_FIELDS
 )
 
 _SET_BY_US = ("External id", "correlation", "Op name", "Annotation")

@@ -27,7 +27,8 @@ from ..tables.few_names import FewNames
 from ..tables.readings import throttling_in
 from ..tables.sums import Sums, sum_activities, with_roles
 from .account import Account, Window, account
-from .periods import MainThread, Periods
+from .main_thread import MainThread
+from .periods import Periods
 from .split import OPEN_GAP_NS, PARTS, last_begun
 from .startup import Startup
 from .steps import StepAccounting, steps_among
