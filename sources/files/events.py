@@ -43,6 +43,7 @@ class Contents:
     index: Index = field(default_factory=dict)
     lanes: Lanes = field(default_factory=Lanes)
     has_steps: bool = False
+    has_optimizer: bool = False
     incidents: list[Incident] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
 
@@ -107,6 +108,7 @@ class EventReader:
             unfinished.append(event | {"ph": "i", "s": "t", "args": marked})
         self._read_each(unfinished)
         self.contents.has_steps = self._interpreter.has_steps
+        self.contents.has_optimizer = self._interpreter.has_optimizer
         self._spool.flush()
         self.contents.index = self._index.finish()
         return self.contents

@@ -48,7 +48,7 @@ def as_columns(packed_rows: Sequence[bytes]) -> Index:
 
 class EventInterpreter:
     def __init__(self, lanes: Lanes, spool: Spool, for_answers: bool) -> None:
-        self.has_steps = False
+        self.has_steps = self.has_optimizer = False
         self._lanes, self._spool = lanes, spool
         self._unused = _SERIALS if for_answers else ()
         self._masked = _IDS + self._unused
@@ -88,6 +88,7 @@ class EventInterpreter:
         elif kind := _KINDS.get(category) or self._lanes.xla_kind(pid, tid, name):
             category = kind.label
         self.has_steps = self.has_steps or name.startswith("ProfilerStep#")
+        self.has_optimizer = self.has_optimizer or name.startswith("Optimizer.step#")
         for key in self._unused:
             args.pop(key, None)
 

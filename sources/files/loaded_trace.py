@@ -114,6 +114,7 @@ class LoadedTrace:
             derives_spans=not (kinds == Kind.GPU_USER_ANNOTATION).any(),
             lacks_steps=not any(part.contents.has_steps for part in parts),
             has_startup=parts[0].written_by_us and not self.process.cut,
+            has_optimizer=any(part.contents.has_optimizer for part in parts),
         )
         self.rewind()
 

@@ -29,6 +29,7 @@ class Origin(NamedTuple):
     is_summarised: bool = False  # only its digests come
     has_startup: bool = False  # its activities may begin with the process's own start
     has_only_stacks: bool = False  # and readings, since it is read from outside
+    has_optimizer: bool = True  # or else its backward passes end its steps
 
 
 PLUGIN, SIMULATOR = Origin(), Origin(derives_steps=True)
