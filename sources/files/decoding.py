@@ -1,5 +1,6 @@
 """Decodes many events at once, and leaves the arguments of the usual ones as text."""
 
+import contextlib
 from decimal import Decimal
 from operator import attrgetter
 from typing import Any
@@ -53,6 +54,8 @@ _decode_late = msgspec.json.Decoder(list[_LateEvent]).decode
 
 def _decode_args(text: bytes | Raw) -> Any:
     try:
+        with contextlib.suppress(msgspec.DecodeError, ArithmeticError):
+            return _decode_any(text)  # which keeps every digit of an id that is written as 12.0
         return decode_json(bytes(text))
     except RecursionError:
         raise TooDeepError from None

@@ -20,6 +20,7 @@ from .interpreter import EventInterpreter, as_columns
 from .lanes import Lanes
 from .spool import Spool
 from .values import checked_metadata, column_of_nanoseconds, nanoseconds
+from .whole_numbers import all_whole
 
 MALFORMED = "malformed_event"
 _FLOWS = "f", "s", "t"
@@ -126,7 +127,8 @@ class EventReader:
 
     def _incident(self, event: dict[str, Any]) -> None:
         try:
-            members = checked_metadata(dict(event["args"]))
+            args = dict(event["args"])
+            members = checked_metadata(args if type(args["start_ns"]) is int else all_whole(args))
             said = msgspec.json.decode(b"{%b}" % members, type=_RecordedIncident)
         except (KeyError, TypeError, ValueError, msgspec.DecodeError):
             self.contents.skipped[MALFORMED] += 1

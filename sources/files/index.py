@@ -18,7 +18,7 @@ Index = dict[str, Array]
 class Flag(IntFlag):
     TRACED = 1  # a traced Python call
     BACKWARD = 2
-    BACKWARD_WRAPPER = 4
+    STEP = 4  # one that the job itself has marked
 
 
 class Record(NamedTuple):

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...stream.columns.loops import mask_numbers
+from ...stream.link.steps import STEP_TID
 from ...stream.model.catalog import CAPTURE_FIELD
-from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, Kind
+from ...stream.model.kinds import CALLS, GPU_WORK, KIND_BY_LABEL, LINKED, POINTS, SPANS, Kind
 from ...stream.model.rows import CAPTURED
 from ...stream.model.stacks import TRACED_CATEGORY
 from .decoding import Event
@@ -20,6 +21,8 @@ from .index import Flag, Index, Record
 from .lanes import Lanes
 from .spool import Spool
 from .values import checked_metadata, take_id, take_text, text
+from .vendors import seems_on_device, vendor_kind
+from .whole_numbers import mend_arguments
 
 _KINDS = {label: kind for label, kind in KIND_BY_LABEL.items() if kind not in POINTS} | {
     # Kineto before 2022
@@ -81,12 +84,17 @@ class EventInterpreter:
         name, category, args = text(event.get("name")), text(event.get("cat")), event.get("args")
         if not isinstance(args, dict):
             args = {} if args is None else {"value": args}
+        mend_arguments(args, event["ph"] == "C")
         fields = {key: event[key] for key in event if key not in _USUAL_KEYS}
         if not (is_span := event["ph"] in ("X", "B")):
             kind = Kind.COUNTER if event["ph"] == "C" else Kind.INSTANT
             fields = {"ph": event["ph"]} | fields
-        elif kind := _KINDS.get(category) or self._lanes.xla_kind(pid, tid, name):
+        elif kind := _KINDS.get(category) or vendor_kind(
+            self._lanes, (pid, tid), category, name, args
+        ):
             category = kind.label
+        else:
+            self._lanes.note_other(pid, category, seems_on_device(category, args))
         self.has_steps = self.has_steps or name.startswith("ProfilerStep#")
         self.has_optimizer = self.has_optimizer or name.startswith("Optimizer.step#")
         for key in self._unused:
@@ -106,10 +114,14 @@ class EventInterpreter:
             flags, number = self._autograd(name, args)
         elif kind == Kind.OTHER and category == TRACED_CATEGORY:
             flags = Flag.TRACED
+        if kind in SPANS and name.startswith("ProfilerStep#") and tid != STEP_TID:
+            flags = Flag.STEP
         if is_masked and any(args.get(key) == 1 for key in _IDS):
             return b""
         if kind in ON_DEVICE:
             device, tid = self._lanes.device_and_stream(pid, tid, args)
+            if kind in GPU_WORK:
+                self._lanes.working_pids.add(pid)
         elif is_span or not self._lanes.cpu_pids:
             self._lanes.note_cpu(pid, kind == Kind.CPU_OP, kind in CALLS)
 
@@ -127,4 +139,4 @@ class EventInterpreter:
         # It repeats the number of the node inside it, which gets the arrow.
         if self._unused:
             args.pop("Sequence number", None)
-        return Flag.BACKWARD | Flag.BACKWARD_WRAPPER, -1
+        return Flag.BACKWARD, -1

@@ -6,20 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...stream.columns.intervals import innermost_on_lane
 from ...stream.columns.loops import group_rows
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
 from ...stream.model.losses import LEFT_OUT, UNFINISHED_FILE, UNFINISHED_RUN, Loss
 from ...stream.model.process import FIRST_EXTRA_TID, Origin, Process
-from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, Rows, kind_table
+from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, NO_TIME, Rows, kind_table
 from ...stream.model.sampling import LANE_NAMES
 from ...stream.model.stacks import is_stack_lane
 from .events import Contents
 from .index import Flag, Index, Record, joined, reorder
 from .left_out import Thinning, gaps_between
+from .op_links import forward_thread, mend_op_ids
 from .spool import Spool
+from .whole_steps import gpu_end, gpu_starts
 
 _LONGEST_LEAD_NS = 30 * 10**9
 
@@ -91,7 +92,7 @@ class LoadedTrace:
         if parts[0].written_by_us:
             _join_extra_lanes(index, self.process.thread_names)
         self.ends = _sort_for_shipping(index)
-        self._forward_tid = _forward_thread(index)
+        self._forward_tid = forward_thread(index)
         kinds = index["kind"]
         self._work, launched_ns = self._link_calls(parts[0].written_by_us)
         # For each GPU activity, the earliest launch of the work from there on.
@@ -108,6 +109,13 @@ class LoadedTrace:
             (self.first_ns, max(self.last_ns, self.ended_ns)),
         )
         self.last_work_ns = int(index["end_ns"][self._work].max(initial=0))
+        # A job that we watched, or a part of one, counts as it did live.
+        is_watched = self.process.command or self.process.cut or self.gaps
+        # A later window of a replay lacks the work that its first step had in the one before.
+        is_watched = is_watched or (parts[0].written_by_us and self.first_ns > self.started_ns)
+        if len(self._work) and not is_watched and (index["flags"] & Flag.STEP.value).any():
+            known_ns = np.where(self._orphans[self._work], NO_TIME, launched_ns)
+            self._count_whole_steps(known_ns, int(launched_ns.max()))
         self.id_span = int(max(index["id"].max(), index["number"].max())) + 1
         self.may_launch = bool(kind_table(LINKED)[kinds].any())
         self.process.origin = Origin(
@@ -137,10 +145,7 @@ class LoadedTrace:
         calls = kind_table(CALLS)[kinds].nonzero()[0]
         launched = kind_table(GPU_WORK | {Kind.CUDA_SYNC})[kinds].nonzero()[0]
         if not trust_ids:
-            # Kineto wrote a call's own correlation id here: in 2022 and 2023 always, and for a
-            # while longer when it had no op. Following that id would lead to an unrelated op.
-            self._link_by_time(calls[ids[calls] == correlations[calls]])
-            ids[launched[ids[launched] == correlations[launched]]] = 0
+            mend_op_ids(self._index, calls, launched)
         calls = calls[correlations[calls] >= 0]
         calls = calls[correlations[calls].argsort()]
         self._orphans = np.zeros(len(kinds), np.bool_)
@@ -155,19 +160,14 @@ class LoadedTrace:
         is_work = kind_table(GPU_WORK)[kinds[launched]]
         return launched[is_work], launched_ns[is_work]
 
-    def _link_by_time(self, calls: Array) -> None:
-        ids, tids, starts, ends = (
-            self._index[name] for name in ("id", "tid", "start_ns", "end_ns")
-        )
-        ids[calls] = 0
-        if len(calls) and len(ops := np.flatnonzero(self._index["kind"] == Kind.CPU_OP.value)):
-            found = innermost_on_lane(
-                (tids[ops], starts[ops], ends[ops]), tids[calls], starts[calls]
-            )
-            calls, around = calls[found >= 0], ops[found[found >= 0]]
-            unnumbered = np.unique(around[ids[around] == 0])
-            ids[unnumbered] = ids.max() + 1 + np.arange(len(unnumbered))
-            ids[calls] = ids[around]
+    def _count_whole_steps(self, launched_ns: Array, last_launch_ns: int) -> None:
+        def device_of(row: int) -> int:
+            place = int(self._index["offset"][row]), int(self._index["size"][row])
+            return Record._make(self._records[place]).device
+
+        self.process.gpu_starts_ns = gpu_starts(self._index, self._work, launched_ns, device_of)
+        if not self.is_unfinished:  # or else its last work may be missing
+            self.process.gpu_end_ns = gpu_end(self._index, last_launch_ns)
 
     def rewind(self) -> None:
         self.shipped = self._told_gaps = 0
@@ -254,14 +254,3 @@ def _sort_for_shipping(index: Index) -> Array:
     del due_ns
     reorder(index, order)
     return index["end_ns"] if sorted_ns is None else sorted_ns
-
-
-def _forward_thread(index: Index) -> int | None:
-    """The thread that autograd's threads work for. A file names it only by torch's own number."""
-    tids, flags = index["tid"], index["flags"]
-    forward = tids[(index["kind"] == Kind.CPU_OP.value) & (index["number"] >= 0) & (flags == 0)]
-    forward = forward[~np.isin(forward, np.unique(tids[flags & Flag.BACKWARD_WRAPPER.value > 0]))]
-    threads, counts = np.unique(forward, return_counts=True)
-    # With several threads that train, none is better than the wrong one.
-    is_clear = len(counts) and counts.max() >= 0.9 * counts.sum()
-    return int(threads[counts.argmax()]) if is_clear else None

@@ -6,6 +6,7 @@ from typing import Any
 from ...stream.model.process import PIDS_APART
 from .decoding import Event
 from .values import member
+from .whole_numbers import whole
 
 MAX_PROCESSES = 4096
 _LOOKED_AT = 64  # events of each batch, since a merger tags every one
@@ -25,7 +26,7 @@ def by_process(events: list[Any], header: dict[str, Any]) -> dict[Key, list[Any]
         pid = _pid_of(event)
         if tagged := None if parts else _tag_in(pid):
             key, pid = tagged.groups()
-        elif parts and type(pid) is int:
+        elif parts and type(pid := whole(pid)) is int:
             if 0 < (number := (pid + PIDS_APART // 4) // PIDS_APART) < min(len(parts), 128):
                 key, pid = number, pid - number * PIDS_APART
         if key and isinstance(event, Event):

@@ -46,7 +46,8 @@ class Player:
         for recording in self._recordings:
             recording.process.started_ns += shift_ns
             process = recording.process
-            process.cut = None if self._loop else process.cut
+            if self._loop:
+                process.cut, process.gpu_starts_ns, process.gpu_end_ns = None, {}, 0
             process.recorded = [said for said in process.recorded if self._is_retold(said.type)]
             # Some steps of a job cannot tell what all of them did.
             is_cut = bool(process.cut and process.cut.extent) or bool(recording.gaps)

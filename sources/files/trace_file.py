@@ -15,6 +15,8 @@ from .scanner import Scanner
 from .spool import Spool
 from .unpacking import ArchiveError, Chunks, NotATraceError, Unpacker
 from .validation import take_out_impossible
+from .vendors import not_understood
+from .whole_numbers import mended_header
 
 MAX_FILE_BYTES = 16 << 30
 MAX_EVENTS = 100_000_000
@@ -102,15 +104,18 @@ class FileReader:
         found.events += seen
         found.warnings += _faults(name, scanner, seen)
         is_unfinished = scanner.is_truncated or scanner.header.get("kinestream_repaired") is True
-        for key, header in headers_of([*readers], scanner.header).items():
+        for key, header in headers_of([*readers], mended_header(scanner.header)).items():
             contents = readers.pop(key).finish()
             for reason, count in contents.skipped.items():
                 found.warnings.append(f"{name}: left out {count:,} × {reason.replace('_', ' ')}")
             if not key and scanner.unreadable.count:
                 contents.skipped["invalid_json"] = scanner.unreadable.count
             if "kinestream" not in header:  # ours must give what was said live
-                impossible = take_out_impossible(contents, self._spool)
-                found.warnings += (f"{name}: {warning}" for warning in impossible)
+                doubts = (
+                    *take_out_impossible(contents, self._spool),
+                    *not_understood(contents.lanes),
+                )
+                found.warnings += (f"{name}: {warning}" for warning in doubts)
             found.traces.append(Trace(name, header, contents, is_unfinished and not key))
 
 

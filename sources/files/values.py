@@ -14,6 +14,7 @@ from ...stream.model.text import valid_unicode
 from .decoding import TooDeepError
 
 _LATEST_US = LATEST_NS // 1000
+_FOLDED_IDS = 1 << 61
 
 
 def nanoseconds(microseconds: Any) -> int:
@@ -38,21 +39,14 @@ def column_of_nanoseconds(microseconds: Sequence[Any]) -> Array:
     return np.fromiter(map(nanoseconds, microseconds), np.int64, len(microseconds))
 
 
-def whole(value: Any) -> Any:
-    """An id that has been through a spreadsheet or pandas comes back as 7.0."""
-    is_number = type(value) in (Decimal, float) and -LATEST_NS < value < LATEST_NS
-    return int(value) if is_number and value == int(value) else value
-
-
 def take_id(args: dict[str, Any], key: str, least: int) -> int:
-    """Move an argument to its column, if it is a number that fits there. If not, `least` - 1."""
-    value = whole(args.get(key))
-    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
-        value = int(value)
-    if type(value) is int and least <= value < 1 << 62:
-        del args[key]
-        return value
-    return least - 1
+    """Move an argument to its column, if it is an id. If not, `least` - 1."""
+    value = args.get(key)
+    if type(value) is not int or not -(1 << 63) <= value < 1 << 64 or -1 <= value < least:
+        return least - 1
+    del args[key]
+    # One that was hashed, or has overflowed, is folded into the column's range.
+    return value if 0 <= value < _FOLDED_IDS * 2 else _FOLDED_IDS + value % (_FOLDED_IDS - 1)
 
 
 def take_text(args: dict[str, Any], key: str) -> str:

@@ -52,7 +52,7 @@ class IdTable(Ring):
 
     An index of `id & mask` points into the ring, and the full id is checked, so a row that was
     overwritten is a miss and never another row. The index is larger than the ring because ids
-    can be sparse.
+    can be sparse. The few rows that lose their place in it to another id are listed apart.
     """
 
     def __init__(self, capacity: int, key: str, *names: str, spread: int = 8) -> None:
@@ -60,6 +60,7 @@ class IdTable(Ring):
         self._key = key
         self._spread = spread
         self._index = np.zeros(0, np.int32)
+        self._displaced_ids = self._displaced_slots = np.zeros(0, np.int64)  # in order of id
 
     def add(self, rows: Table) -> None:
         if not len(rows):
@@ -67,8 +68,24 @@ class IdTable(Ring):
         if not len(self._index):
             slot_type = np.uint16 if self.capacity <= 1 << 16 else np.int32
             self._index = np.zeros(1 << round(math.log2(self._spread * self.capacity)), slot_type)
-        self._index[self._places(rows[self._key][-self.capacity :])] = self.next_slots(len(rows))
+            self._displaced_ids = self._displaced_slots = np.zeros(0, np.int64)
+        ids, slots = rows[self._key][-self.capacity :], self.next_slots(len(rows))
+        places = self._places(ids)
+        before = self._index.take(places)
+        self._index[places] = slots
         super().add(rows)
+        # A place that was never used, or whose row is gone, points at the row of another place.
+        earlier = before[self._places(self[self._key].take(before)) == places]
+        losers = np.append(earlier, slots[self._index.take(places) != slots])
+        if len(losers):
+            self._list_apart(losers[self._find_in_index(self[self._key].take(losers)) < 0])
+
+    def _list_apart(self, slots: Array) -> None:
+        if len(slots):
+            keys, listed = self[self._key], self._displaced_slots
+            slots = np.append(listed[keys.take(listed) == self._displaced_ids], slots)[::-1]
+            self._displaced_ids, latest = np.unique(keys.take(slots), return_index=True)
+            self._displaced_slots = slots.take(latest)
 
     def _places(self, ids: Array) -> Array:
         # Neighbours never collide, and ids that differ only in their high bits land far apart.
@@ -79,6 +96,14 @@ class IdTable(Ring):
         """The slot of each id, or -1."""
         if not self.added:
             return np.full(len(ids), -1)
+        slots = self._find_in_index(ids)
+        if len(self._displaced_ids) and len(missed := (slots < 0).nonzero()[0]):
+            wanted = ids.take(missed)
+            apart = self._displaced_slots.take(self._displaced_ids[:-1].searchsorted(wanted))
+            slots[missed] = np.where(self[self._key].take(apart) == wanted, apart, -1)
+        return slots
+
+    def _find_in_index(self, ids: Array) -> Array:
         slots = self._index.take(self._places(ids)).astype(np.intp)
         return np.where(self[self._key].take(slots) == ids, slots, -1)
 

@@ -68,6 +68,9 @@ class Process:
     retold_types: frozenset[str] = frozenset()  # of which `recorded` has all, so none is found anew
     stack_lag_ns: int = 0  # how far its sampled stacks are behind its other activities
     cut: Cut | None = None  # if it is read from a file that was cut out of its stream
+    # A file knows ahead the step in which each GPU's work begins, and the one in which all ends.
+    gpu_starts_ns: dict[int, int] = field(default_factory=dict)
+    gpu_end_ns: int = 0
     outlives_agent: bool = False  # its stream has ended only because its agent was stopped
 
     def __setattr__(self, field_name: str, value: Any) -> None:

@@ -6,6 +6,8 @@ import re
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BRACKETS = re.compile(r"[<>()]")
+# What a demangler adds. On ROCm a kernel's symbol is that of its descriptor, which ends in .kd.
+_COMPILER_NOTE = re.compile(r" ?\[(?:clone |abi:)[^\]]{0,64}\]|(?<=[)>]) ?\.kd\Z")
 _FUNCTOR = re.compile(
     r"\b(?!gpu_kernel|[AB]?(?:Un|Bin)aryFunctor)"
     r"(?:cutlass_\w+|launch_\w+|\w{0,60}(?:Functor|_functor|_kernel|Ops)\w*)"
@@ -34,7 +36,7 @@ def short_label(name: str, stem: str | None = None) -> str:
 
 def kernel_label(name: str) -> str:
     """A kernel's name without its template and function arguments, the same in every run."""
-    bare = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    bare = _COMPILER_NOTE.sub("", name).removeprefix("void ").replace("(anonymous namespace)::", "")
     outside, depth, position = [], 0, 0
     for bracket in _BRACKETS.finditer(bare):
         if depth == 0:

@@ -11,16 +11,17 @@ from ...link.steps import STEP_TID
 from ...model.digest import Cut
 from ...model.extent import CPU, DevicePeriod
 from ...model.process import Process
-from ...model.rows import FOREVER, Rows
+from ...model.rows import FOREVER, NO_TIME, Rows
 
 
 class Periods:
-    """A GPU counts from its first work, and the host from its first span."""
+    """A GPU counts from its first work, or that work's step, and the host from its first span."""
 
     def __init__(self, process: Process, cut: Cut | None) -> None:
         self._cut, self._is_known = cut, bool(cut and cut.extent)
         self._closed = list(cut.extent.periods) if cut and cut.extent else []
-        self._open: dict[int, int] = {}  # since when, by device
+        self._open = {} if cut else dict(process.gpu_starts_ns)  # since when, by device
+        self._earliest_end_ns = process.gpu_end_ns or NO_TIME
         self._has_had_gpu = self._has_ended = False
         if process.origin.has_only_stacks:  # no span will say where its time begins
             self._open[CPU] = process.started_ns
@@ -56,6 +57,8 @@ class Periods:
         return np.append(starts, spans["start_ns"][spans["end_ns"] < first_ns])
 
     def close(self, at_ns: int, with_host: bool) -> None:
+        if with_host:
+            at_ns = max(at_ns, self._earliest_end_ns)
         for device in [*self._open] if with_host else self.open_gpus:
             self._closed.append(DevicePeriod(device, self._open.pop(device), at_ns))
         if not with_host:
