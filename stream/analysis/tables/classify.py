@@ -6,21 +6,22 @@ from enum import IntEnum
 from ...columns.memo import Memo
 
 COMMUNICATION = "communication"
+_WORD = r"(?:(?<![a-z])|(?-i:(?=[A-Z][a-z])))"  # where one begins, also in CamelCase
 # The first that matches wins: attention and convolution kernels often have "gemm" in their names.
 _CLASSES = {
-    COMMUNICATION: r"[nr]ccl|nvshmem|deep_ep|(?<!sm)all_?reduce|all_?gather|reduce_?scatter"
-    r"|all_?to_?all|cross_device_reduce|dpsk::ep::|multimem|symm_?mem|symmetric_?memory"
-    r"|(one|two)_?shot_",
+    COMMUNICATION: r"[nr]ccl|nvshmem|deep_ep|reduce_?scatter|cross_device_reduce|dpsk::ep::"
+    rf"|({_WORD}all_|(?<!sm)(?<!rec)(?<!over)all)(reduce|gather|to_?all)|{_WORD}(one|two)_?shot_"
+    r"|(multi|symm_?)mem(?!cpy|set)|symmetric_?memory",
     "elementwise": r"elementwise_kernel|multi_tensor_apply",
     "attention": r"attention|attn|fmha|flash_?(fwd|bwd)|flash::|sdpa"
     r"|flashinfer::\w*(decode|prefill)",
-    "convolution": r"conv(?!ert|ersion)|[wd]grad|fprop|scudnn|winograd|implicit_?gemm|\bigemm_"
-    r"|fft2d_|im2col|col2im",
+    "convolution": rf"conv(?!er|ex|ey|eni|enti)|{_WORD}((?-i:[WwDd]grad|[WD]GRAD)|fprop)|scudnn"
+    r"|winograd|implicit_?gemm|\bigemm_|fft2d_|im2col|col2im",
     "matmul": r"gemm|gemv|matmul|nvjet|cijk_|(?<![a-z])(add|b)?mm(?![a-z])|splitkreduce|marlin",
 }
 CLASSES = (*_CLASSES, "other")
-_PATTERNS = [(name, re.compile(pattern)) for name, pattern in _CLASSES.items()]
-_PATTERNS.append(("elementwise", re.compile("elementwise|pointwise")))
+_PATTERNS = [(name, re.compile(pattern, re.IGNORECASE)) for name, pattern in _CLASSES.items()]
+_PATTERNS.append(("elementwise", re.compile("elementwise|pointwise", re.IGNORECASE)))
 # Inductor names a kernel after the ops that it came from, also those that it only prepares for.
 _INDUCTOR = re.compile(r"triton_([a-z]{3})_(?:fused|\d)")
 _INDUCTOR_CLASSES = {"poi": "elementwise", "for": "elementwise"}
@@ -52,17 +53,18 @@ _ROLES = {
     Role.GLOO: r"gloo:",
     Role.ISSUE: r"c10d::",
     Role.RECORD: r"record_param_comms\Z",
-    Role.SYNC: r"(cuda|cu|hip)\w*Synchronize|(cuda|hip)Memcpy(WithStream)?\Z"
-    r"|aten::(item|_local_scalar_dense)\Z",
-    Role.LOADING: r"(?i:.{0,40}(data[ _-]?load|(load|next|get|fetch)[ _-]?(batch|data)\b))",
+    Role.SYNC: r"(cuda|cu|hip|musa|ze)(?=[A-Z])\w*Synchronize|ur(EventWait|QueueFinish)\Z"
+    r"|(cuda|hip|musa)Memcpy(WithStream)?\Z|aten::(item|_local_scalar_dense)\Z",
+    Role.LOADING: rf"(?i:.{{0,40}}{_WORD}(?<!meta)(?<!meta[ _-])"
+    r"(data[ _-]?load(er|ing|(?![ _-]?[a-z]))|(pre)?(load|next|get|fetch)[ _-]?(batch|data)\b))",
 }
 _ROLE = re.compile("|".join(f"(?P<{role.name}>{pattern})" for role, pattern in _ROLES.items()))
 
 
 def _class_of(name: str) -> str:
-    lower = name[:1024].lower()
-    matches = (found for found, pattern in _PATTERNS if pattern.search(lower))
-    if not (generated := _INDUCTOR.match(lower)):
+    name = name[:1024]
+    matches = (found for found, pattern in _PATTERNS if pattern.search(name))
+    if not (generated := _INDUCTOR.match(name.lower())):
         return next(matches, "other")
     if generated[1] == "tem":  # a template, for a product, a convolution or attention
         return next((found for found in matches if found != COMMUNICATION), "other")

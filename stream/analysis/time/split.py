@@ -101,9 +101,7 @@ class Split:
         )
         closing_ns = np.maximum(gaps["gap_end_ns"] - OPEN_GAP_NS, gaps["gap_start_ns"])
         closing = self._clipped(gaps, closing_ns, gaps["gap_end_ns"])
-        earlier = gaps.replace(
-            tid=tids.take(np.append(first, len(work))), launch_ns=gaps["gap_end_ns"]
-        )
+        earlier = gaps.replace(tid=tids.take(np.append(first, len(work))))
         gaps = Rows.concat([self._clipped(earlier, gaps["gap_start_ns"], closing_ns), closing])
         if len(gaps) > len(closing):
             gaps = gaps.take(gaps["start_ns"].argsort(kind="stable"))

@@ -23,6 +23,7 @@ _IDLE_CAUSES = {
 SYMPTOMS = (*_IDLE_CAUSES.values(), "sync", "launch_bound", "pageable_copies")
 WHOLE = "whole:"  # the row with all the time that was looked at
 TINY_KERNEL_NS = 100_000
+_USUAL_LAUNCH_NS = 50_000  # from a launch to its work, which a host that is ahead hides
 _NEVER = np.zeros(0, np.int64), np.zeros(0, np.int64)  # the host is elsewhere by then
 _SHORT_GAP_NS = 1_000_000  # a longer one has more to it than the next launch
 
@@ -66,9 +67,12 @@ class Symptoms:
         if len(syncs) and len(syncs := syncs.where(np.isin(syncs["tid"], _tids(gaps, main_tid)))):
             blocked = union(syncs["start_ns"], syncs["end_ns"])
             # Had the host not been blocked, it could have been this far ahead with its launches.
-            until = np.minimum(ended, began + OPEN_GAP_NS)
+            # Once it has launched the next work, the GPU no longer waits for it.
+            launched = gaps["launch_ns"]
+            until = np.minimum(launched, began + OPEN_GAP_NS)
             lead_ns = covered_before(*blocked, until) - covered_before(*blocked, since)
-            rest = np.where(awaits_launch, (began + lead_ns).clip(starts, ends), starts)
+            lost_until = np.minimum(began + lead_ns, launched + _USUAL_LAUNCH_NS)
+            rest = np.where(awaits_launch, lost_until.clip(starts, ends), starts)
             at = (rest > starts).nonzero()[0]
             latest = blocked[0].searchsorted(until.take(at)) - 1
             blamed = blocked[0].take(latest), blocked[1].take(latest)
