@@ -11,7 +11,7 @@ from kinestream.sinks.nats.packer import Packer
 from kinestream.sources.nats.remote_processes import RemoteProcesses
 from kinestream.stream.config.settings import Config
 from kinestream.stream.config.values import Address
-from kinestream.stream.link.steps import MODEL_STEP_MARK
+from kinestream.stream.link.boundaries import MODEL_STEP_MARK
 from kinestream.stream.model.batch import Relayed, Shipment
 from kinestream.stream.model.kinds import GPU_WORK, SPANS, Kind
 from kinestream.stream.model.losses import Ledger, Loss

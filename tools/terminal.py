@@ -12,6 +12,7 @@ from ..stream.analysis.ranks.stragglers import FEWEST_COLLECTIVES, JobSummary
 from ..stream.analysis.tables.declarations import ESTIMATES, LISTED
 from ..stream.analysis.time.idle import CAUSES
 from ..stream.config.times import instant_text
+from ..stream.model.digest import NO_STEPS, PHASES
 from ..stream.model.incident import ReportedIncident
 from ..stream.model.text import duration_text, printable, short_label
 from ..stream.results.findings import Finding
@@ -190,6 +191,11 @@ def startup_lines(processes: Processes) -> Iterator[Text]:
         yield line(f"Start-up, which these tables leave out: {time}{most}")
 
 
+def no_step_lines(processes: Processes) -> Iterator[Text]:
+    if processes and not any(own.step_times for own in processes.values()):
+        yield line(f"{NO_STEPS[0].upper()}{NO_STEPS[1:]}.")
+
+
 def step_table(processes: Processes) -> Iterator[Table]:
     stepping = {name: own.step_times for name, own in processes.items() if own.step_times}
     # They differ where the host runs ahead of its GPU.
@@ -203,7 +209,23 @@ def step_table(processes: Processes) -> Iterator[Table]:
         parts = steps.busy_ns, steps.exposed_communication_ns
         shares = (share(part_ns, steps.busy_ns + steps.idle_ns) for part_ns in parts)
         rows.append([name, f"{steps.count:,}", *map(duration_text, times), *shares])
-    return table(["Steps", "Count", *medians, "Slowest", "Busy", "Exposed comm"], rows)
+    yield from table(["Steps", "Count", *medians, "Slowest", "Busy", "Exposed comm"], rows)
+    by_phase = (
+        [name, *(share(time_ns, sum(phases.values())) for time_ns in phases.values())]
+        for name, steps in stepping.items()
+        if (phases := steps.phases_ns)
+    )
+    yield from table(["Step time by phase", *map(str.capitalize, PHASES)], by_phase)
+    regular = (
+        ["" if at else name, row.label, f"{row.count:,}", *_mean_and_total(row)]
+        for name, own in processes.items()
+        for at, row in enumerate(own.regular_phases)
+    )
+    yield from table(["Regular phases", "", "Count", "Mean", "Time"], regular, names=2)
+
+
+def _mean_and_total(row: NameRow) -> list[str]:
+    return [duration_text(row.total_ns / max(row.count, 1)), duration_text(row.total_ns)]
 
 
 def span_table(spans: list[SpanRow]) -> Iterator[Table]:

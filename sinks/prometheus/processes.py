@@ -12,11 +12,13 @@ from ...stream.config.trace_ids import TraceIds
 from ...stream.model.digest import Digest
 from ...stream.model.extent import CPU
 from ...stream.model.process import Process
-from ...stream.model.tally import COUNT, HISTOGRAM_WIDTH, OTHER
+from ...stream.model.tally import COUNT, HISTOGRAM_WIDTH, OTHER, column_of
+from ...stream.model.text import short_label
 from .exposition import histograms, label_text, samples
 from .families import COSTS, READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
 
 OTHER_PROCESSES = label_text(rank=OTHER, process=OTHER)
+REGULAR_PHASES = 4  # that have a series of their own, in one process
 
 
 def labels_of(process: Process, suffix: str = "") -> str:
@@ -43,6 +45,7 @@ class ProcessMetrics:
         self.series = 0  # that are set aside for it
         self.steps = np.zeros(HISTOGRAM_WIDTH, np.int64)
         self.step_parts: Counter[str] = Counter()
+        self.phases, self.regular_phases = Counter[str](), Counter[str]()
         self.last_step_s = 0.0
         self.incidents: Counter[str] = Counter()
 
@@ -69,6 +72,10 @@ class ProcessMetrics:
             self.last_step_s = int(durations[-1]) / 1e9
             for step in steps:
                 self.step_parts.update(step.split)
+                self.phases.update(step.phases)
+        for name, time_ns in column_of(digest.tables, "regular_phases").items():
+            has_room = name in self.regular_phases or len(self.regular_phases) < REGULAR_PHASES
+            self.regular_phases[short_label(name) if has_room else OTHER] += time_ns
         if self.labels != OTHER_PROCESSES:  # readings do not add up
             for (name, device), value in digest.readings.items():
                 if device == CPU and name in COSTS:
@@ -116,6 +123,16 @@ def render_processes(
     yield from samples("gpu_lag_seconds", "Age of the oldest buffer that CUPTI holds.", lags)
     yield from _devices(processes)
     yield from _steps([own for own in processes if own.steps[COUNT]])
+    regular = (
+        (f"{label_text(phase=name)},{own.labels}", time_ns / 1e9)
+        for own in processes
+        for name, time_ns in own.regular_phases.items()
+    )
+    yield from samples(
+        "regular_phase_seconds_total",
+        "Time in what returns regularly, as evaluation does.",
+        regular,
+    )
     yield from _counters([own for own in processes if own.counters], most_counters)
 
 
@@ -162,6 +179,12 @@ def _steps(processes: list[ProcessMetrics]) -> Iterator[str]:
             if own.step_parts
         ),
     )
+    phases = (
+        (f'phase="{phase}",{own.labels}', time_ns / 1e9)
+        for own in processes
+        for phase, time_ns in own.phases.items()
+    )
+    yield from samples("step_phase_seconds_total", "The time of training steps by phase.", phases)
 
 
 def _counters(processes: list[ProcessMetrics], most: int) -> Iterator[str]:

@@ -148,7 +148,8 @@ class StoreWriter:
         self._put(member, tables.Incidents.of(**incident._asdict() | {"details": details}))
         if policy_of(subject_of(incident)).slows_steps:
             member.typical.is_slowed = not policy.ends
-        for peer in self._members.values() if policy.is_shared else [member]:
+        is_shared = policy.is_shared or "seen_by" in incident.details
+        for peer in self._members.values() if is_shared else [member]:
             if policy.kept and peer.snapshot.job == job:
                 self._keep(peer, *policy.kept(incident.start_ns, incident.end_ns), incident.type)
 

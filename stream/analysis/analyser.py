@@ -9,6 +9,7 @@ from ..model.digest import Digest, Step, merge_digests
 from ..model.losses import GPU_STOPPED, PAUSED, UNCOUNTED, Loss, hides_activities
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.sampling import is_sampled
 from .budget.cost import CostMeter
 from .incidents.base import News
 from .incidents.detectors import ProcessDetectors
@@ -17,13 +18,14 @@ from .tables.readings import readings_in
 from .tables.sums import with_roles
 from .time.accountant import Accountant
 from .time.split import OPEN_GAP_NS
-from .time.steps import steps_among
+from .time.steps import notes_in, steps_among
 
 # Live batches are small, and most of the cost is per digest and not per activity.
 DIGEST_NS = 500_000_000
 DIGEST_ROWS = 1 << 16
 _IDLE_AFTER_NS, _IDLE_DELAY_NS = 6 * 10**9, 10**9  # an idle process has fewer
 _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
+_FOR_STEPS = "kind", "name", "start_ns", "end_ns", "tid", "metadata", "sequence", "origin_tid"
 
 
 class Analyser:
@@ -52,8 +54,8 @@ class Analyser:
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
 
     def _new_accountant(self, has_startup: bool) -> Accountant:
-        usual_if_slow = self.detectors.step_times.usual_if_slow
-        return Accountant(self._process, self._process.cut, usual_if_slow, has_startup)
+        judge = self.detectors.step_times.judge
+        return Accountant(self._process, self._process.cut, judge, has_startup)
 
     def feed(self, batch: Batch, shipment: Shipment, is_paused: bool = False) -> Digest | None:
         """`is_paused` says that collection is paused, so that silence means nothing."""
@@ -157,11 +159,11 @@ class Analyser:
         settled_ns = end_ns if ends_time else self._settled_ns
         still_open = Rows.concat([self._open, self._open_calls])
         sums = accountant.add(parts, self._losses, still_open, shipment.stacks.until_ns)
-        self._infer_steps(final)
+        undecided_ns = min(shipment.steps_undecided_ns, self._infer_steps(final))
+        self.detectors.workload.add(sums, is_observed=not any(map(is_sampled, parts)))
         self._end_gpus(shipment, settled_ns, ends_time)
-        until_ns = min(
-            settled_ns if ends_time else accountant.settled_until(settled_ns), self._paused_ns
-        )
+        until_ns = settled_ns if ends_time else accountant.settled_until(settled_ns, undecided_ns)
+        until_ns = min(until_ns, self._paused_ns)
         tables, extent = accountant.settle(until_ns, ends_time)
         digest = Digest(min(self._digested_ns, end_ns), end_ns, tables, readings_in(parts))
         digest.extent, digest.steps = extent, self._ended_steps(FOREVER if final else end_ns)
@@ -176,6 +178,7 @@ class Analyser:
                 *(digest, parts, sums, self._open),
                 slow_steps=accountant.steps.slow,
                 step_lines=accountant.lines.step_lines,
+                settled_ns=settled_ns,
                 stacks_until_ns=min(settled_ns, shipment.stacks.until_ns),
                 silent_ns=self._silent_ns if self._process.origin.has_heartbeat else 0,
                 is_final=final,
@@ -186,11 +189,14 @@ class Analyser:
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
         return digest
 
-    def _infer_steps(self, final: bool) -> None:
-        if self._inferred_steps:
-            for part in [*self._parts, NO_ROWS]:
-                _, steps = self._inferred_steps.feed(part, False, final=final and part is NO_ROWS)
-                self.accountant.steps.add(*steps_among(with_roles(steps)[0]))
+    def _infer_steps(self, final: bool) -> int:
+        """Returns the time from which a step may yet turn out to have ended."""
+        if not self._inferred_steps:
+            return FOREVER
+        rows = Rows.concat(part.only(*_FOR_STEPS) for part in self._parts)
+        _, steps = self._inferred_steps.feed(rows, False, self._open, final)
+        self.accountant.steps.add(*steps_among(with_roles(steps)[0]), (), notes_in([steps]))
+        return self._inferred_steps.undecided_ns
 
     def _end_gpus(self, shipment: Shipment, settled_ns: int, ends_time: bool) -> None:
         # A file tells its losses at its start, and a collector as they happen.

@@ -1,9 +1,6 @@
 """Finds a job's steps, and gives each a `ProfilerStep#N` span."""
 
-import re
 from collections import Counter, deque
-from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,67 +8,39 @@ from ..columns.memo import Memo, of_distinct
 from ..columns.table import Array
 from ..model.catalog import OPTIMIZER_FIELD
 from ..model.kinds import Kind
-from ..model.metadata import decode_metadata, mark_unfinished
+from ..model.metadata import decode_metadata, encode_metadata, join_metadata, mark_unfinished
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from .backward import BackwardPasses
+from .boundaries import Boundary, Sort, Source, number_in, sort_of
+from .iterations import Iterations
 
-STEP_MARK, MODEL_STEP_MARK = "kinestream.step", "kinestream.model_step"
 # A lane of their own: a step that ends with the optimizer's would cross the job's annotations.
 STEP_TID = 999_999_999
 _MARKERS = frozenset({Kind.USER_ANNOTATION, Kind.INSTANT})
-_STEP_NAME = re.compile(r"ProfilerStep#([0-9]{1,18})")
-_BEGINNINGS = "ProfilerStep#", "Optimizer.step#", STEP_MARK, MODEL_STEP_MARK
+# In a step's metadata: it is a server's call, or the first step of a notebook's cell.
+CALL, RESUMED = b'"Server call":true', b'"First of its cell":true'
 _MOST_PASSED = 1 << 13
 # How often another source must have passed, at the least, before the usual one has stopped.
 _PATIENCE, _PATIENCE_WITH_MARKS = 2, 32
 
 
-class _Sort(IntEnum):
-    """In rising order of authority."""
-
-    NONE = 0
-    MODEL = 1
-    OPTIMIZER = 2
-    MARK = 3
-    PROFILER = 4
-
-
-_FINAL_PATIENCE: dict[int, int] = {_Sort.PROFILER: 0, _Sort.MARK: _PATIENCE_WITH_MARKS}
-
-
-class _Source(NamedTuple):
-    sort: int = _Sort.NONE
-    name: str = ""  # how the names of its boundaries begin
-    optimizer: int = 0
-
-
-class _Boundary(NamedTuple):
-    source: _Source
-    start_ns: int
-    end_ns: int
-    number: int  # -1 if it has none
-    call_ns: int  # of a marked function, or 0
-    follows_gap: bool  # the one before it may have gone unseen
-
-
-def _number_in(name: str) -> int:
-    found = _STEP_NAME.fullmatch(name)
-    return int(found[1]) if found else -1
-
-
-def _sort_of(name: str) -> int:
-    if not name.startswith(_BEGINNINGS):  # cheaper than a cache, if names are always new
-        return 0
-    if name.startswith("Optimizer.step#"):
-        return _Sort.OPTIMIZER
-    marks = {STEP_MARK: _Sort.MARK, MODEL_STEP_MARK: _Sort.MODEL}
-    return marks.get(name, _Sort.PROFILER if _number_in(name) >= 0 else _Sort.NONE)
+_FINAL_PATIENCE: dict[int, int] = {Sort.PROFILER: 0, Sort.MARK: _PATIENCE_WITH_MARKS}
+_WITHOUT_OPTIMIZER = b'"Without optimizer":true'
 
 
 def _fields_in(members: bytes) -> list[int]:
     values = decode_metadata(members)
     given = (values.get(key) for key in ("step", "call_ns", OPTIMIZER_FIELD))
     return [value if type(value) is int and 0 <= value < 1 << 60 else -1 for value in given]
+
+
+def _sizes_in(members: bytes) -> bytes:
+    """What a mark says of its step, beside its number and its time."""
+    if members.count(b":") <= 2:
+        return b""
+    values = decode_metadata(members)
+    return encode_metadata({key: values[key] for key in values if key not in ("step", "call_ns")})
 
 
 _fields = Memo(_fields_in, limit=4096)
@@ -81,7 +50,7 @@ def steps_in(rows: Rows) -> tuple[Array, Rows]:
     """The number and the row of each step that has ended, in order."""
     is_annotation = rows["kind"] == Kind.USER_ANNOTATION.value
     spans = rows.only("name", "start_ns", "end_ns").where(is_annotation)
-    numbers = of_distinct(spans.held("name"), _number_in, np.int64)
+    numbers = of_distinct(spans.held("name"), number_in, np.int64)
     at = (numbers >= 0).nonzero()[0]
     at = at.take(spans["end_ns"].take(at).argsort())
     return numbers.take(at), spans.take(at)
@@ -90,20 +59,27 @@ def steps_in(rows: Rows) -> tuple[Array, Rows]:
 class Steps:
     """Step 0 runs from the process's start to the first boundary.
 
-    One source ends the steps: the job's own step annotations, its marks or one of its optimizers.
-    If that stops while another goes on, the other takes over from where it stopped.
+    One source ends the steps: the job's own step annotations, its marks, one of its optimizers
+    or its backward passes. If that stops while another goes on, the other takes over from there.
     """
 
     def __init__(self, process: Process) -> None:
         self._process = process
-        self._source = _Source()
+        self._source = Source()
         self._number, self._start_ns = 0, NO_TIME  # of the step that is going on
-        self._passed: deque[_Boundary] = deque(maxlen=_MOST_PASSED)  # in it, of other sources
-        self._counts, self._usual = Counter[_Source](), Counter[_Source]()  # in it, and in any
+        self._passed: deque[Boundary] = deque(maxlen=_MOST_PASSED)  # in it, of other sources
+        self._counts, self._usual = Counter[Source](), Counter[Source]()  # in it, and in any
         self._next_marks: dict[int, int] = {}
         self._may_have_missed_one = self._trains = False
         self._inner_ns, self._own_steps_hold_one = NO_TIME, True
-        self._found: list[tuple[str, int, int]] = []
+        self._found: list[tuple[str, int, int, bytes]] = []
+        self._passes, self._iterations = BackwardPasses(), Iterations()
+        self._is_resumed = False
+
+    @property
+    def undecided_ns(self) -> int:
+        """From when on a step may yet turn out to have ended."""
+        return self._iterations.undecided_ns if self._source.sort < Sort.MARK else FOREVER
 
     @property
     def end_name(self) -> str:
@@ -115,26 +91,33 @@ class Steps:
     ) -> tuple[Rows, Rows]:
         """Returns the rows, among which a step may now be unfinished, and the new steps."""
         self._may_have_missed_one |= after_blindness
+        if after_blindness:
+            self._iterations.start_over()
         at = rows.is_kind(_MARKERS).nonzero()[0]
         if len(at):
-            at = at[of_distinct(rows.held("name").take(at), _sort_of, np.uint8) != _Sort.NONE]
-        if len(at):
-            at = at.take(rows["end_ns"].take(at).argsort(kind="stable"))
-            rows = self._take_markers(rows, at, open_spans)
+            at = at[of_distinct(rows.held("name").take(at), sort_of, np.uint8) != Sort.NONE]
+        passes = self._passes.feed(rows, open_spans, final)
+        if len(at) or len(passes):
+            rows = self._take_markers(rows, at, passes, open_spans)
+        for boundary in self._iterations.finish() if final else ():
+            self._take(boundary)
         if final and self._passed:
             self._take_over(_FINAL_PATIENCE.get(self._source.sort, 1))
         return rows, self._as_rows()
 
-    def _take_markers(self, rows: Rows, at: Array, open_spans: Rows) -> Rows:
-        markers = rows.only("name", "start_ns", "end_ns", "metadata").take(at)
-        boundaries = [self._boundary(*row) for row in markers.tuples(*markers.columns)]
+    def _take_markers(self, rows: Rows, at: Array, passes: Rows, open_spans: Rows) -> Rows:
+        columns = "name", "start_ns", "end_ns", "metadata"
+        markers = Rows.concat([passes.only(*columns), rows.only(*columns).take(at)])
+        order = markers["end_ns"].argsort(kind="stable")
+        at = np.append(np.full(len(passes), -1), at).take(order)
+        boundaries = [self._boundary(*row) for row in markers.take(order).tuples(*columns)]
         open_ns = int(steps_in(open_spans)[1]["start_ns"].min(initial=FOREVER))
-        own = deque(found for found in boundaries if found.source.sort == _Sort.PROFILER)
-        marks_ns = (found.end_ns for found in boundaries if found.source.sort == _Sort.MARK)
+        own = deque(found for found in boundaries if found.source.sort == Sort.PROFILER)
+        marks_ns = (found.end_ns for found in boundaries if found.source.sort == Sort.MARK)
         marked_ns = next(marks_ns, NO_TIME)
         for place, boundary in zip(at.tolist(), boundaries, strict=True):
             sort = boundary.source.sort
-            if sort == _Sort.PROFILER:
+            if sort == Sort.PROFILER:
                 own.popleft()
                 if self._is_cut_short(boundary, is_last=not own and open_ns == FOREVER):
                     metadata = rows["metadata"].copy()
@@ -143,51 +126,69 @@ class Steps:
                     continue
             elif boundary.end_ns >= min(own[0].start_ns if own else FOREVER, open_ns):
                 self._inner_ns = boundary.end_ns
+                self._iterations.start_over()
                 continue
-            elif boundary.end_ns <= marked_ns and max(sort, self._source.sort) < _Sort.MARK:
-                self._counts[boundary.source] += 1
-                continue
-            self._take(boundary)
+            for found in self._iterations_ended_by(boundary):
+                if found.end_ns <= marked_ns and max(sort, self._source.sort) < Sort.MARK:
+                    self._counts[found.source] += 1
+                else:
+                    self._take(found)
         return rows
 
-    def _boundary(self, name: str, start_ns: int, end_ns: int, metadata: bytes) -> _Boundary:
-        sort, follows_gap = _sort_of(name), False
+    def _iterations_ended_by(self, boundary: Boundary) -> list[Boundary]:
+        match boundary.source.sort:
+            case Sort.OPTIMIZER:
+                return self._iterations.after_call(boundary)
+            case Sort.BACKWARD:
+                origin = self._process.origin
+                has_none = _WITHOUT_OPTIMIZER in boundary.metadata or not origin.has_optimizer
+                return self._iterations.after_pass(boundary, has_optimizer=not has_none)
+            case Sort.CELL:
+                if self._start_ns != NO_TIME:
+                    self._start_ns, self._is_resumed = boundary.end_ns, True
+                return []
+        return [boundary]
+
+    def _boundary(self, name: str, start_ns: int, end_ns: int, metadata: bytes) -> Boundary:
+        sort, follows_gap = sort_of(name), False
         number, call_ns, optimizer = _fields[metadata] if metadata else (-1, -1, -1)
-        if sort == _Sort.PROFILER:
-            name, number = "ProfilerStep#", _number_in(name)
-        elif sort == _Sort.OPTIMIZER:
+        if sort == Sort.PROFILER:
+            name, number = "ProfilerStep#", number_in(name)
+        elif sort in (Sort.OPTIMIZER, Sort.BACKWARD):
             number, self._trains = -1, True
         else:  # a mark says by its number whether one was missed
             follows_gap = number < 0 or number != self._next_marks.get(sort, 0)
             self._next_marks[sort] = number + 1
-        source = _Source(sort, name, max(optimizer, 0))
-        return _Boundary(source, start_ns, end_ns, number, max(call_ns, 0), follows_gap)
+        source = Source(sort, name, max(optimizer, 0))
+        return Boundary(source, start_ns, end_ns, number, max(call_ns, 0), follows_gap, metadata)
 
-    def _is_cut_short(self, step: _Boundary, is_last: bool) -> bool:
+    def _is_cut_short(self, step: Boundary, is_last: bool) -> bool:
         """torch.profiler opens one more step before it stops, and closes it with nothing in it."""
         holds_one = self._inner_ns >= step.start_ns
-        is_usual = self._own_steps_hold_one and self._source.sort == _Sort.PROFILER
+        is_usual = self._own_steps_hold_one and self._source.sort == Sort.PROFILER
         if is_last and is_usual and not holds_one:
             return True
         self._own_steps_hold_one &= holds_one
         return False
 
-    def _take(self, boundary: _Boundary) -> None:
+    def _take(self, boundary: Boundary) -> None:
         source = boundary.source
         if source.sort > self._source.sort:
-            if source.sort == _Sort.MARK:
+            if source.sort == Sort.MARK:
                 self._counts[self._source] += self._number
-            elif source.sort == _Sort.OPTIMIZER:
+            elif self._source.sort == Sort.MODEL:
                 self._number = 0
             self._source = source
-        if source.sort == _Sort.OPTIMIZER and boundary.start_ns < self._start_ns:
+        if source.sort == Sort.OPTIMIZER and boundary.start_ns < self._start_ns:
             return  # the wrapper around an optimizer that has just ended
+        if source.sort == Sort.BACKWARD and boundary.end_ns <= self._start_ns:
+            return  # of a step that a mark has ended
         if source == self._source:
             self._end_step(boundary)
-        elif source.sort != _Sort.MODEL and len(self._counts) < _MOST_PASSED:
+        elif source.sort != Sort.MODEL and len(self._counts) < _MOST_PASSED:
             self._passed.append(boundary)
             self._counts[source] += 1
-            patience = _PATIENCE_WITH_MARKS if self._source.sort == _Sort.MARK else _PATIENCE
+            patience = _PATIENCE_WITH_MARKS if self._source.sort == Sort.MARK else _PATIENCE
             if self._counts[source] > max(patience, 2 * self._usual[source]):
                 self._take_over(1)
 
@@ -202,20 +203,21 @@ class Steps:
                 if boundary.source == self._source:
                     self._end_step(boundary)
 
-    def _end_step(self, boundary: _Boundary) -> None:
+    def _end_step(self, boundary: Boundary) -> None:
         sort, end_ns = boundary.source.sort, boundary.end_ns
         number = self._number if boundary.number < 0 else boundary.number
         began_ns = self._process.started_ns if self._start_ns == NO_TIME else self._start_ns
-        is_whole = not (
-            self._may_have_missed_one if sort == _Sort.OPTIMIZER else boundary.follows_gap
-        )
+        is_counted_here = sort in (Sort.OPTIMIZER, Sort.BACKWARD)
+        is_whole = not (self._may_have_missed_one if is_counted_here else boundary.follows_gap)
+        notes, self._is_resumed = RESUMED * self._is_resumed, False
         if boundary.call_ns and number and not self._trains:
             # A server's time between two calls is a lull in traffic, and part of no step.
             began_ns, is_whole = max(began_ns, end_ns - boundary.call_ns), True
-        if is_whole and sort != _Sort.PROFILER:
-            self._found.append((f"ProfilerStep#{number}", min(began_ns, end_ns), end_ns))
+            notes = join_metadata(CALL, _sizes_in(boundary.metadata))
+        if is_whole and sort != Sort.PROFILER:
+            self._found.append((f"ProfilerStep#{number}", min(began_ns, end_ns), end_ns, notes))
         # torch.profiler counts from its own start.
-        self._number = max(number, self._number * (sort == _Sort.PROFILER)) + 1
+        self._number = max(number, self._number * (sort == Sort.PROFILER)) + 1
         self._start_ns, self._may_have_missed_one = end_ns, False
         if self._counts:
             if len(self._usual) > _MOST_PASSED:
@@ -227,7 +229,7 @@ class Steps:
     def _as_rows(self) -> Rows:
         if not self._found:
             return NO_ROWS
-        pid, (names, starts, ends) = self._process.pid, zip(*self._found, strict=True)
+        pid, (names, starts, ends, notes) = self._process.pid, zip(*self._found, strict=True)
         self._found = []
         self._process.name_thread(pid, STEP_TID, "steps")
         return Rows.of(
@@ -235,6 +237,7 @@ class Steps:
             name=names,
             start_ns=starts,
             end_ns=ends,
+            metadata=notes,
             pid=pid,
             tid=STEP_TID,
         )

@@ -47,6 +47,7 @@ class Shipment:
     final: bool = False
     # All GPU work that was launched before this time has been shipped. None for `clock_ns`.
     settled_ns: int | None = None
+    steps_undecided_ns: int = FOREVER  # from when on a step may yet turn out to have ended
     has_more_work: bool = True  # False after the last GPU work of a file
     is_crowded: bool = False  # its source will soon drop, unless the agent takes more
     timed_ops: tuple[int, int] = (0, 0)  # a count, and the nanoseconds that beginning them took

@@ -18,6 +18,8 @@ from .stacks import ThreadStack
 from .tally import Tally, merge
 
 STEPS = "steps"
+PHASES = ("data", "forward", "backward", "optimizer", "other")
+NO_STEPS = "no steps were found, so none was judged; name the function that does one with --step"
 Tables = dict[tuple[str, int], Tally]  # by table and device. See analysis/tables/declarations.py
 
 
@@ -33,6 +35,9 @@ class Step(NamedTuple):
     # 1 if all its ops were observed, or else the share of it that was chosen for that by chance.
     # None if that is not known, or if a capture made its ops cost more than usual.
     op_coverage: float | None = 1.0
+    phases: dict[str, int] = {}  # noqa: RUF012 (never changed). Empty with no backward pass
+    # Of a server's step: how many times as long as a typical one its size takes. 0 if not known.
+    load: float = 1.0
 
     @property
     def is_full(self) -> bool:
@@ -101,6 +106,9 @@ class Digest:
     entered: dict[str, CollectiveCall] = field(default_factory=dict)  # the latest begun, by group
     stacks: list[ThreadStack] = field(default_factory=list)  # the latest, if any are new
     extent: Extent = field(default_factory=Extent)
+    is_moving: bool = (
+        False  # it has lately been seen to work, so ranks that wait for it do not hang
+    )
 
 
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
@@ -125,4 +133,5 @@ def merge_digests(digests: list[Digest]) -> Digest:
         digests[-1].entered,
         next((one.stacks for one in reversed(digests) if one.stacks), []),
         functools.reduce(lambda earlier, later: later.extent.after(earlier), digests, Extent()),
+        digests[-1].is_moving,
     )

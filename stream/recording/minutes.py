@@ -22,7 +22,7 @@ class Minute:
     def __init__(self, start_ns: int, before: Standing) -> None:
         self.start_ns = self.end_ns = start_ns
         self.before = self.standing = before
-        self._sums = Counter[str]()
+        self._sums, self._phases = Counter[str](), Counter[str]()
         self._numbers: list[int] = []
         self._steps: list[tuple[int, int, float]] = []  # the time, that on the host, the coverage
 
@@ -44,11 +44,12 @@ class Minute:
         for step in (step for step in digest.steps if step.number):
             coverage = np.nan if step.op_coverage is None else step.op_coverage
             self._steps.append((step.time_ns, step.end_ns - step.start_ns, coverage))
+            self._phases.update(step.phases)
 
     def snapshot(self) -> "Minute":
         taken = copy.copy(self)
         taken._sums, taken._numbers = self._sums.copy(), self._numbers.copy()
-        taken._steps = self._steps.copy()
+        taken._steps, taken._phases = self._steps.copy(), self._phases.copy()
         return taken
 
     def row(self) -> Minutes:
@@ -65,6 +66,7 @@ class Minute:
             end_ns=self.end_ns,
             activities=self._sums["activities"],
             **{f"{part}_ns": self._sums[part] for part in _PARTS},
+            **{f"{phase}_ns": time_ns for phase, time_ns in self._phases.items()},
             steps=len(self._steps),
             first_step=min(self._numbers, default=-1),
             last_step=max(self._numbers, default=-1),

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
+from ..analysis.analyser import DIGEST_NS
 from ..analysis.incidents.policy import policy_of, subject_of
 from ..analysis.incidents.tracker import describe_incident
 from ..analysis.tables.declarations import STORED
@@ -105,6 +106,7 @@ def _sums(
     if not selection.is_whole or any(loss.reason == DIGESTS_MISSING for _, loss in losses):
         is_short = to_ns - from_ns < LONGEST_EXACT_NS
         if is_short and (exact := _from_activities(recording, selection, most_rows)):
+            _add_regular_phases(recording, selection, exact)
             return exact
         return _from_digests(recording, selection)
     sums = _from_digests(recording, selection)._replace(period=selection.period)
@@ -117,6 +119,21 @@ def _sums(
             }
     is_exact = sums.is_exact or (most_rows > 0 and holds_all(recording, selection.periods))
     return sums._replace(is_exact=is_exact)
+
+
+def _add_regular_phases(recording: Recording, selection: ResolvedSelection, exact: _Sums) -> None:
+    """Only the whole stream shows what is regular, so these come from the digests of that time."""
+    key = "regular_phases", CPU
+    for recorded, own in recording.digests(selection.periods).items():
+        if (found := own.digests.tables.get(key)) and found.longest is not None:
+            (from_ns, to_ns), (times, starts) = selection.periods[recorded], found.longest.T
+            # Of digests that reach far beyond the selection, only a single turn can be placed.
+            is_inside = own.digests.end_ns - own.digests.start_ns <= to_ns - from_ns + 2 * DIGEST_NS
+            is_single = (
+                (found.values[:, COUNT] == 1) & (starts >= from_ns) & (starts + times <= to_ns)
+            )
+            if rows := (is_inside | is_single).nonzero()[0].tolist():
+                exact.tables[recorded][key] = found.take(rows)
 
 
 def _can_read(recording: Recording, selection: ResolvedSelection, most_rows: int) -> bool:

@@ -140,6 +140,7 @@ def describe_time(process: Process, summary: ProcessSummary, most: int) -> recor
         lines=_lines(tables.get(("lines", CPU), NO_NAMES), most),
         startup=startup,
         worker_lines=_worker_lines(tables, most),
+        regular_phases=name_rows("regular_phases", across([tables], "regular_phases"), most),
         memory=_memory_peaks(tables),
         step_times=step_figures(summary.periods),
         op_coverage=coverage_of([tables]),

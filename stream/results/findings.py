@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from msgspec import UNSET, Struct, UnsetType, field
 
-from ..analysis.ranks.stragglers import JobSummary, Straggler
-from ..analysis.stacks.lines import heaviest_line
+from ..analysis.ranks.stragglers import LEAST_RATIO, JobSummary, Straggler
+from ..analysis.stacks.lines import by_line, heaviest_line
 from ..analysis.time.symptoms import TINY_KERNEL_NS, WHOLE
 from ..model.digest import Tables, merge_tables
 from ..model.extent import CPU
@@ -120,6 +120,33 @@ def straggler(late: Straggler, ranks: Iterable[Process], whole_ns: int) -> Findi
     return finding
 
 
+def _for_whom(finding: Finding, job: JobSummary, members: dict[Process, Evidence]) -> Finding:
+    """Time in collectives that was spent waiting for one rank is no fault of the links."""
+    waited = dict(job.waited_ns)
+    owner = next((process for process in members if process.key == finding.process), None)
+    if finding.rule != "exposed_communication" or not owner or owner.rank not in waited:
+        return finding
+    late, waited_ns = min(waited, key=waited.__getitem__), waited[owner.rank]
+    if 2 * waited_ns < finding.saving_ns or LEAST_RATIO * waited[late] > waited_ns:
+        return finding
+    saving_ns = min(waited_ns, finding.saving_ns)
+    evidence = f"the other ranks waited up to {duration_text(saving_ns)} for rank {late}"
+    remedy = "Share that work out among the ranks, or move it to the background."
+    found = Finding("waiting_for_a_rank", "Waiting for one rank", saving_ns, evidence, remedy)
+    found.rank, found.share = late, _share(found, members[owner].whole_ns)
+    if awaited := next((process for process in members if process.rank == late), None):
+        own, other = (_line_times(members[process]) for process in (awaited, owner))
+        line = max(own, key=lambda line: own[line] - other.get(line, 0), default="")
+        if own.get(line, 0) - other.get(line, 0) >= _LEAST_LINE_SHARE * saving_ns:
+            found.line = parsed_frame[line].described
+        found.process = awaited.key
+    return found
+
+
+def _line_times(own: Evidence) -> dict[str, int]:
+    return by_line(own.table("lines")).without(OTHER).column()
+
+
 RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
     SymptomRule(
         "data_loading",
@@ -204,6 +231,8 @@ def findings_of(
             explained = {("exposed_communication", process.key) for process in members}
             found = [case for case in found if (case.rule, case.process) not in explained]
             found += (straggler(late, members, whole_ns) for late in job.stragglers)
+        elif whole_ns:
+            found = [_for_whom(case, job, members) for case in found]
     by_rule: dict[str, list[Finding]] = {}
     for finding in sorted(found, key=lambda finding: -finding.saving_ns):
         by_rule.setdefault(finding.rule, []).append(finding)

@@ -136,6 +136,7 @@ class StepFigures(Record):
     busy_ns: int = -1
     idle_ns: int = -1
     exposed_communication_ns: int = -1
+    phases_ns: dict[str, int] | None = None  # of the steps that have a backward pass
 
     def __bool__(self) -> bool:
         return self.count > 0
@@ -159,6 +160,7 @@ class ProcessTimes(ProcessInfo):
     lines: list[Line]
     startup: Startup | None
     worker_lines: list[Line]
+    regular_phases: list[NameRow]
     memory: list[MemoryPeak]
     step_times: StepFigures
     op_coverage: float | None = None

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..columns.table import Table
+from ..model.digest import PHASES
 from ..model.tally import sum_by
 from .records import Record, StepFigures
 
@@ -29,6 +30,7 @@ def step_figures(periods: Table) -> StepFigures:
     if not len(periods):
         return StepFigures()
     median_ns = _median_ns(periods, "step_median_ns")
+    phases = {phase: int(np.maximum(periods[f"{phase}_ns"], 0).sum()) for phase in PHASES}
     return StepFigures(
         count=int(periods["steps"].sum()),
         median_ns=median_ns,
@@ -38,6 +40,7 @@ def step_figures(periods: Table) -> StepFigures:
         busy_ns=int(periods["busy_ns"].sum()),
         idle_ns=int(periods["idle_ns"].sum()),
         exposed_communication_ns=int(periods["exposed_communication_ns"].sum()),
+        phases_ns=phases if any(phases.values()) else None,
     )
 
 

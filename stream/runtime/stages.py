@@ -74,6 +74,7 @@ class Stages:
             waiting_ns = self._linker.correlator.earliest_waiting_ns
             self._settled_ns = min(shipment.settled_ns, waiting_ns)
             shipment = replace(shipment, settled_ns=self._settled_ns)
+        shipment = replace(shipment, steps_undecided_ns=self._linker.steps.undecided_ns)
         self._undigested += len(batch)
         try:
             return self._outcome(self._analyse(batch, shipment, collecting))

@@ -107,7 +107,8 @@ class ClosingSummary:
             counts = totals.incidents.most_common()
             told = ", ".join(f"{count:,} {sort.replace('_', ' ')}" for sort, count in counts)
             yield from headlines.step_lines()
-            yield f"incidents: {told or 'none'}"
+            none = "none" if headlines.steps else "none found, but there were no steps to judge"
+            yield f"incidents: {told or none}"
             yield from headlines.idle_lines()
         yield from headlines.cost_lines(has_gpu=bool(totals.gpu_work))
         for loss in figures.losses:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...stream.analysis.tables.summing import PAIR_SEPARATOR
 from ...stream.analysis.time.idle import STARTUP, UNOBSERVED, by_cause, in_words
+from ...stream.model.digest import NO_STEPS, PHASES
 from ...stream.model.extent import CPU
 from ...stream.model.recorded import RecordedProcess
 from ...stream.model.sampling import NOT_OBSERVED
@@ -21,6 +22,7 @@ from ...stream.results.trend import step_figures
 from ...stream.wire.store.tables import Minutes
 
 _KERNELS_KEPT, _COSTS_KEPT, _COSTS_SHOWN = 256, 1024, 8
+_PHASES_SHOWN = 4
 
 
 class _Cost(NamedTuple):
@@ -39,6 +41,8 @@ class Headlines:
     gpu_idle: Counter[str] = field(default_factory=Counter)
     main_thread: Counter[str] = field(default_factory=Counter)
     costs: dict[tuple[str, int, int], _Cost] = field(default_factory=dict)  # by host, rank and pid
+    phases: Counter[str] = field(default_factory=Counter)
+    regular_phases: Tally = field(default_factory=lambda: tally_of({}))  # of rank 0
 
     @staticmethod
     def of(recording: Recording, processes: list[RecordedProcess]) -> "Headlines":
@@ -62,6 +66,9 @@ class Headlines:
             if recorded.step_count and not process.helper:
                 found.steps[process.job, process.rank] += recorded.step_count
                 found.step_times += _step_times(own.periods)
+                found.phases.update(step_figures(own.periods).phases_ns)
+            if not process.rank and (regular := own.tables.get(("regular_phases", CPU))):
+                found.regular_phases = merge([found.regular_phases, regular])
         found.kernel_ops = _shared_out(merge(pairs)).heaviest(_KERNELS_KEPT)
         return found
 
@@ -73,6 +80,8 @@ class Headlines:
             self.gpu_idle + later.gpu_idle,
             self.main_thread + later.main_thread,
             dict(sorted((self.costs | later.costs).items(), key=_dearest_first)[:_COSTS_KEPT]),
+            self.phases + later.phases,
+            merge([self.regular_phases, later.regular_phases]).heaviest(_PHASES_SHOWN),
         )
 
     def kernel_lines(self, most: int, is_estimate: bool) -> Iterator[str]:
@@ -92,6 +101,15 @@ class Headlines:
             median_ns = step_figures(times).median_ns
             median = f", median {duration_text(median_ns)}" if median_ns else ""
             yield f"{count:,} step{'s' * (count > 1)}{each}{median}"
+        else:
+            yield NO_STEPS
+        if whole_ns := self.phases.total():
+            shares = (f"{phase} {self.phases[phase] / whole_ns:.0%}" for phase in PHASES)
+            yield f"step time by phase: {', '.join(shares)}"
+        turns = zip(self.regular_phases.names, self.regular_phases.values.tolist(), strict=True)
+        for name, (count, time_ns) in turns:
+            mean = duration_text(time_ns / max(count, 1))
+            yield f"regular phase {short_label(name)}: {count:,} times, {mean} each"
 
     def idle_lines(self) -> Iterator[str]:
         causes = +(self.gpu_idle or self.main_thread)

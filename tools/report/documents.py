@@ -35,6 +35,7 @@ class ReportedStep(Record):
     gpu_pace_ns: int | None
     split_ns: dict[str, int]
     slow: bool
+    phases_ns: dict[str, int] | None = None
 
 
 class ReportedProcess(ProcessTimes, kw_only=True):
@@ -126,6 +127,7 @@ def listed_steps(steps: Steps) -> list[ReportedStep]:
             step.time_ns if step.split else None,
             step.split,
             step.is_slow,
+            step.phases or None,
         )
         for step in steps_from(steps)
     ]

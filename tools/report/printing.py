@@ -77,6 +77,8 @@ def _run_parts(report: ReportDocument, run: ReportedRun, top: int) -> Iterator[R
     jobs = [job for job in report.jobs if job.run in (run.run, None)]
     yield from history_lines.trend_table(run.trend)
     yield from history_lines.incident_lines(incidents, top)
+    if report.start_ns <= run.start_ns and run.end_ns <= report.end_ns:
+        yield from terminal.no_step_lines(ranks)
     yield from history_lines.hang_stacks(incidents)
     yield from terminal.estimate_lines(run.op_coverage)
     yield from terminal.job_lines(jobs)

@@ -32,7 +32,7 @@ function timeBar(label, time, whole, others) {
   return bar(label, share, `${duration(time)} · ${percent(share)}`, others);
 }
 
-/** @param {string} title @param {(IdleCause | NameRow)[]} totals */
+/** @param {string} title @param {{label: string, total_ns: Time}[]} totals */
 function bars(title, totals) {
   const whole = sumOf(totals);
   const rows = totals
@@ -40,6 +40,10 @@ function bars(title, totals) {
     .map(({ label, total_ns }) => timeBar(label, total_ns, whole, totals));
   return whole ? [make("h3", {}, title), ...rows] : [];
 }
+
+/** @param {StepFigures} steps */
+const phasesOf = ({ phases_ns }) =>
+  Object.entries(phases_ns ?? {}).map(([label, total_ns]) => ({ label, total_ns }));
 
 /** Each cause, and under it the ops or annotations that it consists of. @param {DeviceTimes} device @param {Record<string, string>} words */
 function whyIdle({ idle_ns, idle }, words) {
@@ -125,6 +129,8 @@ export function showSummary({ summary, epoch, measured, hello }) {
   const parts = [
     ...notes.filter(Boolean).map(note),
     ...own.devices.flatMap((device) => describeDevice(device, ofLines, hello?.causes ?? {})),
+    ...bars("Step time by phase", phasesOf(own.step_times)),
+    ...bars("Regular phases", own.regular_phases),
     ...bars("The main thread's time", own.main_thread),
     ...lineBars(`By line of code${ofLines}`, own.lines, sumOf(own.main_thread)),
     ...lineBars(

@@ -9,7 +9,7 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from . import billing
+from . import backward, billing
 from .graph_steps import repeat_at_replays
 from .hooks import call_first, encode
 from .wrapping import hidden
@@ -45,16 +45,19 @@ def watch(library: ctypes.PyDLL, torch: Any) -> None:
 
     def note(optimizer: Any) -> None:
         started = billing.start()
+        backward.expect_optimizer(library)  # it may have been made before we came
         with contextlib.suppress(Exception):
             # By its first parameter, since some jobs make a new optimizer for each step.
             key = type(optimizer), id(optimizer.param_groups[0]["params"][0])
             if len(numbers) >= _MOST_OPTIMIZERS:
                 numbers.clear()
             number = numbers.setdefault(key, len(numbers))
-            json = b'{"Optimizer number":%d}' % number if number else None
+            members = [b'"Optimizer number":%d' % number] if number else []
+            json = b"{%b}" % members[0] if members else None
             if not library.ks_describe_innermost(b"Optimizer.step#", json):
                 mark_step(key[0], json)
-            repeat_at_replays(key, lambda: mark_step(key[0], json))
+            members.append(b'"Graph replay":true')  # whose backward pass is not seen
+            repeat_at_replays(key, lambda: mark_step(key[0], b"{%b}" % b",".join(members)))
         billing.stop(started)
 
     note_outside_the_graph = torch._disable_dynamo(note)
@@ -91,6 +94,7 @@ def watch(library: ctypes.PyDLL, torch: Any) -> None:
     @functools.wraps(prepare)
     def note_class(self: Any) -> None:
         prepare(self)
+        backward.expect_optimizer(library)
         classes.update(type(self).__mro__)
         callbacks = sys.modules.get("torch._dynamo.callback")
         handler = getattr(callbacks, "callback_handler", None)

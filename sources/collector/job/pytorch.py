@@ -10,7 +10,15 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from . import coalescing, graph_steps, optimizers, out_of_memory, record_function
+from . import (
+    backward,
+    coalescing,
+    graph_steps,
+    notebook,
+    optimizers,
+    out_of_memory,
+    record_function,
+)
 from .build import build_observer, release_of
 from .hooks import encode, follow_rank, stand_down_before
 from .library import start
@@ -44,6 +52,9 @@ def observe(torch: ModuleType) -> None:
         optimizers.watch(keeping_the_gil, torch)
         out_of_memory.watch(keeping_the_gil, torch)
         graph_steps.watch(torch)
+        backward.watch(keeping_the_gil, torch)
+    with contextlib.suppress(AttributeError):
+        notebook.watch(keeping_the_gil)
     try:
         observer = ctypes.CDLL(build_observer(torch))
         observer.ks_observe_torch(

@@ -1,18 +1,22 @@
 """What a detector is given, and what it yields. See policy.py for how to add one."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ...model.digest import Digest
 from ...model.incident import Incident
 from ...model.process import Process
-from ...model.rows import Rows
+from ...model.rows import Period, Rows
 from ..stacks.lines import StretchLines
 from ..stacks.recent_stacks import RecentStacks
 from ..tables.sums import Sums
 from ..time.steps import SlowStep
+from .regular_phases import RegularPhases
 from .span_times import SpanTimes
+from .step_times import StepTimes
+from .workload import Workload
 
 
 class News(NamedTuple):
@@ -24,6 +28,7 @@ class News(NamedTuple):
     open_spans: Rows
     slow_steps: list[SlowStep]
     step_lines: dict[int, StretchLines]  # of slow steps whose stacks have come, by `done_ns`
+    settled_ns: int  # all GPU work that was launched before this time has come
     stacks_until_ns: int  # every stack before this time has come
     silent_ns: int  # for how long nothing has been heard of the process
     is_final: bool
@@ -36,6 +41,10 @@ class Context(NamedTuple):
     hang_ns: int
     stacks: RecentStacks
     span_times: SpanTimes
+    step_times: StepTimes
+    workload: Workload
+    phases: RegularPhases  # of the steps
+    hangs: deque[Period]  # the latest
 
 
 class Candidate(NamedTuple):
@@ -47,6 +56,7 @@ class Candidate(NamedTuple):
     conclude: Callable[[News], Incident | None]
     patience_ns: int = 30 * 10**9  # this long after its end, it is concluded with what there is
     is_held: bool = True  # if not, its detector yields it with each digest for as long as it stands
+    in_order: bool = False  # of time. Otherwise the longest is first, as it may account for others
 
 
 class Detector(ABC):

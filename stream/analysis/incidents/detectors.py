@@ -1,5 +1,7 @@
 """Runs the detectors of one process, and tells its source which stacks they need."""
 
+from collections import deque
+
 from ...model.batch import Batch, Shipment
 from ...model.process import Process
 from ...model.rows import NO_ROWS
@@ -11,18 +13,29 @@ from .base import Context, Detector
 from .base import News as News
 from .hangs import HangDetector
 from .policy import POLICIES
+from .regular_phases import RegularPhases
 from .span_times import SpanTimes
 from .stack_wait import StackWait
 from .step_times import StepTimes
+from .workload import Workload
 
 _LOADING_SHARE, _LOADING_NS = 0.02, 100_000_000  # of the time, or at once, to look at the workers
 
 
 class ProcessDetectors:
     def __init__(self, process: Process, hang_seconds: float, slow_step_factor: float) -> None:
-        self.step_times, self._stacks = StepTimes(slow_step_factor), RecentStacks(process)
-        hang_ns = round(hang_seconds * 1e9)
-        context = Context(process, hang_ns, self._stacks, SpanTimes(slow_step_factor))
+        self.workload, self._stacks = Workload(), RecentStacks(process)
+        self.step_times = StepTimes(slow_step_factor, self.workload)
+        context = Context(
+            process,
+            round(hang_seconds * 1e9),
+            self._stacks,
+            SpanTimes(slow_step_factor),
+            self.step_times,
+            self.workload,
+            RegularPhases(),
+            hangs=deque(maxlen=8),
+        )
         self._detectors = [
             policy.detector(context)
             for policy in POLICIES.values()
@@ -60,7 +73,7 @@ class ProcessDetectors:
         found = [item for detector in self._detectors for item in detector.check(news)]
         digest.incidents += self._wait.release(found, news)
         if not news.is_final:
-            digest.hang = self._hangs.current
+            digest.hang, digest.is_moving = self._hangs.current, self._hangs.is_moving
         if self._stacks.has_news:
             digest.stacks, self._stacks.has_news = self._stacks.latest(self._hangs.tid), False
         if period_ns := digest.end_ns - digest.start_ns:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...columns.intervals import groups
+from ...link.boundaries import OPTIMIZER_STEP
 from ...model.batch import Batch, Shipment
 from ...model.frames import line_of
 from ...model.incident import Incident
 from ...model.kinds import CALLS, GPU_WORK, SPANS, Kind
-from ...model.rows import Rows
+from ...model.latencies import family_of
+from ...model.rows import NO_TIME, Rows
 from ...model.stacks import StackNeeds, StackProgress, ThreadState
 from ...model.text import duration_text, short_label
 from ..ranks.rank_stacks import describe_stack
@@ -58,6 +60,15 @@ class HangDetector(Detector):
         self._recent: deque[Batch] = deque()
         self._recent_rows = 0
         self._suspects: dict[str, Any] | None = None
+        self._worked_ns, self._is_in_a_phase = NO_TIME, False
+
+    @property
+    def is_moving(self) -> bool:
+        """Not by its other threads, which may log or poll through any hang."""
+        is_recent = self._now_ns - self._limit_ns // 2 <= max(
+            self._worked_ns, self._io_ns or NO_TIME
+        )
+        return not self.current and (is_recent or self._is_in_a_phase)
 
     @property
     def tid(self) -> int:
@@ -112,11 +123,15 @@ class HangDetector(Detector):
                 if self._process.origin.has_heartbeat:
                     self._pace.see(batch.rows)
             if batch.rows.is_kind(GPU_WORK).any():
-                self._work_ns = self._now_ns
+                self._work_ns = self._worked_ns = self._now_ns
+            elif (moved == self._step_tid).any():
+                self._worked_ns = self._now_ns
         if batch.losses:  # what was dropped may have been anyone's progress
             self.start_over()
         if shipment.watermark_ns is not None:
-            self._open, known = batch.open_spans, self._quiet_since
+            # A library's range and a backward pass wait for other threads, whose spans say more.
+            self._open = batch.open_spans.where(batch.open_spans["kind"] != Kind.OTHER.value)
+            known = self._quiet_since
             tids = self._open["tid"].tolist() if len(self._open) else []
             self._quiet_since = {tid: known.get(tid, self._now_ns) for tid in tids}
         if len(moved):
@@ -130,10 +145,11 @@ class HangDetector(Detector):
         self._quiet_since = {}
         self._pace.start_over()
 
-    def _note_training(self, spans: Rows) -> None:
-        if not self._is_training and len(spans):
+    def _note_training(self, news: News) -> None:
+        if not self._is_training and len(spans := news.sums.spans):
             names = spans["name"][spans["kind"] == Kind.USER_ANNOTATION.value].tolist()
-            self._is_training = any(name.startswith("Optimizer.step#") for name in set(names))
+            self._is_training = any(name.startswith(OPTIMIZER_STEP) for name in set(names))
+        self._is_training |= any(step.phases for step in news.digest.steps[-1:])
 
     def _remember(self, batch: Batch) -> None:
         """Keep what happened since CUPTI's oldest buffer was begun, until that looks overdue."""
@@ -153,16 +169,34 @@ class HangDetector(Detector):
     def check(self, news: News) -> Iterator[Incident | Candidate]:
         if news.is_final:
             return
-        self._note_training(news.sums.spans)
+        self._note_training(news)
         # In training, the thread that does the steps has rules of its own.
         self._spans.see(self._open, self._step_tid if self._is_training else 0)
         found = self._diagnose(news.silent_ns) if self._limit_ns else None
+        self._is_in_a_phase = not (self.current or news.silent_ns) and self._is_in_known_phase()
+        if self._is_in_a_phase and found and not found.request:
+            return
         if found and (not self.current or self._is_another(found)):
             yield self._candidate(found)
         elif found:
             self._update(found, news)
         elif self.current:
             yield self._end(self.current)
+
+    def _is_in_known_phase(self) -> bool:
+        """Only asked of a step that is overdue, and of one that has not outlasted that phase."""
+        if not self._pace.is_overdue(self._clock_ns):
+            return False
+        latest = self.context.stacks.latest(self._step_tid, self._pace.end_ns)[:1]
+        spans = self._open["name"][self._open["start_ns"] >= self._pace.end_ns].tolist()
+        codes = [
+            *(thread.stack for thread in latest),
+            *(family_of[name] or "span" for name in spans),
+        ]
+        patience_ns = (
+            self.context.phases.patience_ns(code, self._pace.number + 1) for code in codes
+        )
+        return self._clock_ns - self._pace.end_ns < max(patience_ns, default=0)
 
     def _candidate(self, found: _Hang) -> Candidate:
         """It is not held, since the process may yet move, and the stacks may excuse it."""
@@ -186,6 +220,10 @@ class HangDetector(Detector):
     def _update(self, found: _Hang, news: News) -> Incident:
         self._stuck_tid = found.tid
         hang = self.current = self._describe(found, news.silent_ns)
+        periods = self.context.hangs
+        if periods and periods[-1][1] >= hang.start_ns:
+            periods.pop()
+        periods.append((hang.start_ns, hang.end_ns))
         middle_ns = (hang.start_ns + hang.end_ns) // 2
         hung = {span.id: None for span in self._spans.overdue if span.start_ns < middle_ns}
         self.context.span_times.hung.update(hung)

@@ -41,6 +41,7 @@ class Policy(NamedTuple):
     slows_steps: bool = False  # so none is kept as typical while it lasts
     recurs: bool = False  # so in a list that is too long, it gives way first
     is_listed_by_rank: bool = False  # though several ranks say it at one time
+    shared_as: str = ""  # of those that ranks see at one time under this name, one is told
     is_in_first_field: bool = False  # of a digest for a hub, which takes no other types there
 
 
@@ -52,6 +53,7 @@ POLICIES = {
         recurs=True,
         saves_recorder=True,
         kept=lambda start, end: (start, end),
+        shared_as="stall",
         is_in_first_field=True,
     ),
     "slow_span": Policy(
@@ -60,6 +62,7 @@ POLICIES = {
         option="slow_step_factor",
         recurs=True,
         saves_recorder=True,
+        shared_as="stall",
     ),
     "out_of_memory": Policy(
         OutOfMemoryDetector,
@@ -76,6 +79,7 @@ POLICIES = {
         kept=lambda start, end: (start - 2 * _SECOND, end),
         is_shared=True,
         is_lasting=True,
+        shared_as="hang",
         is_listed_by_rank=True,
         is_in_first_field=True,
     ),
@@ -93,6 +97,7 @@ POLICIES = {
         kept=lambda start, _: (start - _SECOND, start + 15 * _SECOND),  # it can last for hours
         is_lasting=True,
         slows_steps=True,
+        shared_as="slowdown",
     ),
     "slowdown_ended": Policy(ends="slowdown", replaces_start=True, kept=None),
     # The tracker finds these, since it has all ranks.

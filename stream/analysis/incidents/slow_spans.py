@@ -1,14 +1,19 @@
 """Makes incidents of slow annotations: one for each stall, with where its time went."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 
 from ...model.digest import Step
+from ...model.frames import Frame
 from ...model.incident import Incident
 from ...model.latencies import family_of
-from ...model.rows import Rows
+from ...model.rows import FOREVER, Rows
+from ..time.accountant import LONGEST_WAIT_NS
+from ..time.idle import in_words
 from .base import Candidate, Context, Detector, News
+from .noise import MOST_EXCESS_NS, SHORT_NS
+from .regular_phases import WAITS, Delay, count_phases, with_slow_phase
 from .span_causes import SpanCauses
 from .span_places import place_of
 from .span_times import Span
@@ -21,7 +26,20 @@ def _is_ahead_of_its_gpu(span: Span, work: Rows) -> bool:
     """Its work sat in the GPU's queue through the delay and past its end, so that cost nothing."""
     if not len(work) or work["start_ns"].min() < span.end_ns:
         return False
-    return 2 * (span.end_ns - int(work["launch_ns"].min())) > span.duration_ns - span.usual_ns
+    return 2 * (span.end_ns - int(work["launch_ns"].min())) > span.excess_ns
+
+
+def _as_delay(span: Span, incident: Incident, first_ns: int) -> Delay:
+    """A request is short, and has too few samples for more than its line."""
+    details = incident.details
+    line = Frame(*map(details["line"].get, Frame._fields)) if "line" in details else None
+    code = line.text if line else in_words(f"{details['cause']}:{details['name']}")
+    return Delay(
+        *(span.number, span.start_ns - first_ns, span.start_ns, span.usual_ns, span.excess_ns),
+        stacks=Counter({code: span.excess_ns}),
+        sample_ns=0,
+        is_wait=not line or details["cause"] in WAITS,
+    )
 
 
 class SlowSpanDetector(Detector):
@@ -30,25 +48,48 @@ class SlowSpanDetector(Detector):
         self._times, self._stacks = context.span_times, context.stacks
         self._undecided: list[Span] = []  # the longest first
         self._overdue: list[Span] = []  # still open
-        self._told: deque[Span] = deque(maxlen=MAX_UNDECIDED)
+        self._explained: deque[Span] = deque(maxlen=MAX_UNDECIDED)  # told, or found regular
+        self._told: deque[int] = deque(maxlen=_MOST_AT_ONCE)  # their ends
         self._slow_steps: deque[Step] = deque(maxlen=MAX_UNDECIDED)
         self._step: Step | None = None  # the latest
+        self._step_ns = 0  # of the latest that was not slow
         self._causes = SpanCauses(context.stacks)
 
     def check(self, news: News) -> Iterator[Candidate]:
         steps = news.digest.steps
         self._slow_steps += [step for step in steps if step.is_slow]
         self._step = steps[-1] if steps else self._step
-        slow = self._times.add(news.sums.annotations)
+        ordinary = (step.time_ns for step in reversed(steps) if step.number and not step.is_slow)
+        self._step_ns = next(ordinary, self._step_ns)
+        self._times.add(news.sums.annotations, news.open_spans)
+        settled_ns = max(news.settled_ns, news.digest.end_ns - LONGEST_WAIT_NS)
+        self._causes.remember(news)
+        slow = self._times.judge(FOREVER if news.is_final else settled_ns, self._amounts_of)
+        slow = [span for span in slow if not self._is_lost_in_more(span, news)]
         longest = sorted(self._undecided + slow, key=lambda span: -span.duration_ns)
         self._undecided = longest[:MAX_UNDECIDED]
         overdue = self._times.overdue(news.open_spans) if self._undecided else []
         self._overdue = [span for span in overdue if span.id not in self._times.hung]
-        self._causes.remember(news)
         self._forget(news)
         for span in slow:
             is_ready, conclude = partial(self._is_ready, span), partial(self._conclude, span)
             yield Candidate(span.start_ns, span.end_ns, is_ready, conclude)
+
+    def _amounts_of(self, spans: Rows) -> list[dict[str, float]]:
+        return self.context.workload.in_periods(self._causes.periods_of(spans), len(spans))
+
+    def _is_lost_in_more(self, span: Span, news: News) -> bool:
+        """A short delay counts only if it shows in the step or the request around it."""
+        step, are_calls = self._step, self.context.step_times.are_calls
+        if step and abs(span.end_ns - step.end_ns) < LONGEST_WAIT_NS + 2 * step.time_ns:
+            if not are_calls:
+                return span.excess_ns < max(MOST_EXCESS_NS, self._step_ns / 2)
+        if span.excess_ns >= SHORT_NS:
+            return False
+        spans = Rows.concat([news.sums.annotations, news.open_spans])
+        is_around = (spans["start_ns"] <= span.start_ns) & (spans["end_ns"] >= span.end_ns)
+        names = self._times.may_be_slow(spans.where(is_around & (spans["tid"] == span.tid)))["name"]
+        return any(family_of[name] != family_of[span.name] for name in names)
 
     def _is_ready(self, span: Span, news: News) -> bool:
         if span not in self._undecided or self._is_accounted_for(span):
@@ -60,7 +101,7 @@ class SlowSpanDetector(Detector):
         is_in_a_slow_step = any(
             2 * span.overlap_ns(step) > span.duration_ns for step in self._slow_steps
         )
-        return is_in_a_slow_step or any(map(span.shares_a_cause_with, self._told))
+        return is_in_a_slow_step or any(map(span.shares_a_cause_with, self._explained))
 
     def _may_be_in_more(self, span: Span) -> bool:
         """The span or the step around it says more, and may turn out to be slow too."""
@@ -78,22 +119,37 @@ class SlowSpanDetector(Detector):
         if span not in self._undecided:  # longer ones have taken its place
             return None
         self._undecided.remove(span)
-        if self._is_accounted_for(span) or self._is_one_too_many(span):
+        if self._is_accounted_for(span):
             return None
         if self._times.is_lull(span, place_of(span, self._stacks).stack):
             return None
         if _is_ahead_of_its_gpu(span, self._causes.work_of(span)):
             return None
-        self._told.append(span)
-        return self._causes.describe(span, news.open_spans)
+        self._explained.append(span)
+        incident = self._causes.describe(span, news.open_spans)
+        if family := self._times.family(span):
+            delay = _as_delay(span, incident, family.first.start_ns)
+            is_regular, slow = family.phases.judge(delay)
+            count_phases(family.phases, news.digest)
+            if is_regular:
+                return None
+            incident = with_slow_phase(incident, slow)
+        if self._is_one_too_many(span):
+            return None
+        self._told.append(span.end_ns)
+        return incident
 
     def _is_one_too_many(self, span: Span) -> bool:
         if len(self._told) < _MOST_AT_ONCE:
             return False
-        return 0 <= span.end_ns - self._told[-_MOST_AT_ONCE].end_ns < _QUIET_NS
+        return 0 <= span.end_ns - self._told[0] < _QUIET_NS
 
     def _forget(self, news: News) -> None:
         """Only a process that is in a span which may turn out to be slow keeps anything."""
         starts = self._times.may_be_slow(news.open_spans)["start_ns"].tolist()
         since_ns = min([news.digest.end_ns, *starts, *(span.start_ns for span in self._undecided)])
+        since_ns = min(since_ns, self._times.waiting_ns)
         self._causes.forget(since_ns)
+        if self._step and self.context.step_times.are_calls:  # the next ones have yet to be judged
+            since_ns = min(since_ns, self._step.end_ns)
+        self.context.workload.forget(since_ns)

@@ -1,42 +1,135 @@
-"""Makes incidents of the steps that step_times.py has found slow, with where their time went."""
+"""Makes incidents of the slow steps that are no regular phase, with where their time went."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
+from ...columns.recent import Recent
+from ...model.digest import Step
 from ...model.frames import line_of
 from ...model.incident import Incident
-from ...model.text import duration_text
+from ...model.latencies import family_of
+from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ...model.text import duration_text, printable
 from ..stacks.lines import heaviest_line
+from ..tables.classify import Role, span_role
 from ..time.idle import UNOBSERVED, in_words
 from ..time.steps import SlowStep
-from .base import Candidate, Detector, News
+from .base import Candidate, Context, Detector, News
+from .noise import SHORT_NS
+from .phase_code import is_apart
+from .regular_phases import WAITS, Delay, count_phases, with_slow_phase
+from .span_times import COLUMNS, Span
 from .stack_wait import with_line
 
 _PATIENCE_NS = 60 * 10**9  # longer than its lines wait for their stacks
+_MOST_LONG_SPANS, _MOST_ORDINARY = 1024, 256
+_RARE = 3  # an annotation is rare if there are this many steps for each
 
 
 class SlowStepDetector(Detector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._first: Step | None = None  # after start-up
+        self._long_spans = NO_ROWS
+        self._calm_ns = FOREVER  # since when no step has been slow
+        self._ordinary = Recent[str, None](_MOST_ORDINARY)  # stacks of such times
+
     def check(self, news: News) -> Iterator[Candidate]:
-        return map(_candidate, news.slow_steps)
+        if not self._first and (
+            step := next((own for own in news.digest.steps if own.number), None)
+        ):
+            self._first, self._calm_ns = step, step.start_ns
+        spans = news.sums.annotations
+        spans = spans.pick(spans["end_ns"] - spans["start_ns"] > SHORT_NS, *COLUMNS)
+        spans = Rows.concat([self._long_spans, spans])
+        self._long_spans = spans.between(max(len(spans) - _MOST_LONG_SPANS, 0), len(spans))
+        for slow in news.slow_steps:
+            is_ready = partial(_has_lines, slow)
+            conclude = partial(self._conclude, slow, self._rare_spans_in(slow))
+            start_ns = slow.step.start_ns
+            yield Candidate(start_ns, slow.done_ns, is_ready, conclude, _PATIENCE_NS, in_order=True)
+
+    def _rare_spans_in(self, slow: SlowStep) -> Counter[str]:
+        """The time of the outermost annotations that ordinary steps do not have, or not as long."""
+        step, spans = slow.step, self._long_spans
+        is_inside = (spans["start_ns"] >= step.start_ns) & (spans["end_ns"] <= slow.done_ns)
+        rare = []
+        for span in itertools.starmap(Span, spans.where(is_inside).tuples(*COLUMNS)):
+            family = self.context.span_times.family(span)
+            is_rare = not family or _RARE * family.count <= step.number - self._first_number + _RARE
+            if is_rare and span_role[span.name] == Role.PLAIN.value:
+                rare.append(span)
+        times, until_ns = Counter[str](), NO_TIME
+        for span in sorted(rare, key=lambda span: (span.start_ns, -span.end_ns)):
+            if span.start_ns >= until_ns:
+                times[printable(family_of[span.name]) or "span"] += span.duration_ns
+                until_ns = span.end_ns
+        return times
+
+    @property
+    def _first_number(self) -> int:
+        return self._first.number if self._first else 1
+
+    def _conclude(self, slow: SlowStep, spans: Counter[str], news: News) -> Incident | None:
+        incident, step = _with_lines(_describe(slow), slow, news), slow.step
+        tid = news.digest.extent.main_tid or self.context.process.pid
+        calm = self.context.stacks.long_times_ns(tid, self._calm_ns, step.start_ns, only_new=True)
+        self._ordinary.update(dict.fromkeys(calm))
+        self._calm_ns = step.end_ns
+        delay = self._as_delay(slow, incident, spans, tid)
+        is_regular, slow_phase = self.context.phases.judge(delay, self._ordinary)
+        count_phases(self.context.phases, news.digest)
+        hung_ns = sum(
+            max(min(end_ns, slow.done_ns) - max(start_ns, step.start_ns), 0)
+            for start_ns, end_ns in self.context.hangs
+        )
+        if is_regular or 2 * hung_ns > delay.excess_ns:
+            return None
+        return with_slow_phase(incident, slow_phase)
+
+    def _as_delay(self, slow: SlowStep, incident: Incident, spans: Counter[str], tid: int) -> Delay:
+        """Its code is its own annotations, or else its stacks, or else only its cause."""
+        step, details = slow.step, incident.details
+        excess_ns, stacks = step.time_ns - slow.usual_ns, self.context.stacks
+        sampled = stacks.long_times_ns(tid, step.start_ns, step.end_ns)
+        is_sampled = 2 * sampled.total() > excess_ns
+        # Only an evaluation waits for data or the GPU in code that ordinary steps do not run.
+        is_wait = details["cause"] in WAITS
+        if 2 * spans.total() > excess_ns:
+            code, is_wait = spans + Counter({"other": step.time_ns - spans.total()}), False
+        elif is_sampled:
+            scale = step.time_ns / sampled.total()
+            code = Counter({stack: round(ns * scale) for stack, ns in sampled.items()})
+            if details["cause"] == "gpu_work":
+                is_wait = not is_apart(code, self._ordinary)
+        else:
+            words = in_words(f"{details['cause']}:{details['name']}")
+            code, is_wait = Counter({printable(words): step.time_ns}), True
+        if details["cause"] == "gc":  # it can strike on any line
+            code = Counter({in_words("gc:"): step.time_ns})
+        first_ns = self._first.start_ns if self._first else step.start_ns
+        return Delay(
+            *(step.number, step.start_ns - first_ns, step.start_ns, slow.usual_ns, excess_ns),
+            *(code, stacks.period_ns(tid), is_wait),
+        )
 
 
-def _candidate(slow: SlowStep) -> Candidate:
-    def is_ready(news: News) -> bool:
-        return slow.done_ns in news.step_lines
+def _has_lines(slow: SlowStep, news: News) -> bool:
+    return slow.done_ns in news.step_lines
 
-    def conclude(news: News) -> Incident:
-        incident = _describe(slow)
-        if not (lines := news.step_lines.get(slow.done_ns)):
-            return incident
-        excess_ns = slow.step.time_ns - slow.usual_ns
-        incident = with_line(incident, *heaviest_line(lines.once), excess_ns)
-        awaits_workers = "line" in incident.details and incident.details["cause"] == "data_loading"
-        if awaits_workers and (stack := heaviest_line(lines.workers)[0]):
-            text = f", while its workers were in {line_of(stack).in_words}"
-            return incident.extended(text, worker_line=line_of(stack).as_data())
+
+def _with_lines(incident: Incident, slow: SlowStep, news: News) -> Incident:
+    if not (lines := news.step_lines.get(slow.done_ns)):
         return incident
-
-    return Candidate(slow.step.start_ns, slow.done_ns, is_ready, conclude, _PATIENCE_NS)
+    incident = with_line(incident, *heaviest_line(lines.once), slow.step.time_ns - slow.usual_ns)
+    awaits_workers = "line" in incident.details and incident.details["cause"] == "data_loading"
+    if awaits_workers and (stack := heaviest_line(lines.workers)[0]):
+        text = f", while its workers were in {line_of(stack).in_words}"
+        return incident.extended(text, worker_line=line_of(stack).as_data())
+    return incident
 
 
 def _describe(slow: SlowStep) -> Incident:

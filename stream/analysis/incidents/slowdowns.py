@@ -89,7 +89,10 @@ class SlowdownDetector(DigestDetector):
         self._has_steps |= bool(digest.steps)
         is_usual = self._has_steps and not self._phase
         for step in digest.steps:
-            if step.number and step.op_coverage is not None:  # step 0 holds the job's start-up
+            # Step 0 holds the job's start-up.
+            if step.number and step.op_coverage is not None and step.load:
+                if step.load != 1:  # as it would have been at a typical size
+                    step = step._replace(gpu_pace_ns=round(step.time_ns / step.load))
                 self._levels.see(step)
                 self._steps.append(step)
                 is_long = step.end_ns - self._steps[0].start_ns >= BLOCK_NS

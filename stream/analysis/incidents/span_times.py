@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,16 @@ from ...model.digest import Step
 from ...model.frames import frames_of
 from ...model.kinds import Kind
 from ...model.latencies import family_of
-from ...model.rows import NO_TIME, Rows
+from ...model.rows import FOREVER, NO_ROWS, Rows
 from ..tables.classify import Role, span_role
-from .step_times import FEWEST_NEIGHBOURS, LEAST_EXCESS_NS, usual_and_bar
+from .noise import LEAST_EXCESS_NS
+from .norms import AHEAD, NEIGHBOURS, Norms, Sample, stated_in
+from .regular_phases import RegularPhases
+from .step_times import FEWEST_NEIGHBOURS, USUAL_FACTOR, usual_and_bar
 
-NEIGHBOURS = 128
 MAX_FAMILIES, _MOST_HUNG = 512, 4096
-_USUAL_FACTOR = 3.0  # for a hang, if slow spans are not wanted
+_MOST_JUDGED, _FEW_JUDGED = 128, 16  # of one name in one digest: if any is long, and if none is
+_MOST_ENDED, _MOST_WAITING = 1024, 1 << 14
 _BEYOND_THE_LONGEST = 1.5  # latencies have long tails, which are no news
 # PyTorch's own are parts of steps, and a wait for work lasts as long as a lull in traffic.
 _NOT_JUDGED = re.compile(
@@ -47,18 +51,24 @@ class Span(NamedTuple):
     tid: int
     id: int
     metadata: bytes
-    usual_ns: int = 0
+    usual_ns: int = 0  # for its size, and with its time in a queue
+    number: int = 0  # among those of its name
 
     @property
     def duration_ns(self) -> int:
         return self.end_ns - self.start_ns
 
+    @property
+    def excess_ns(self) -> int:
+        return self.duration_ns - self.usual_ns
+
     def overlap_ns(self, other: "Span | Step") -> int:
         return min(self.end_ns, other.end_ns) - max(self.start_ns, other.start_ns)
 
     def shares_a_cause_with(self, other: "Span") -> bool:
-        """One stall holds up all that is open on its thread, and often the others of its name."""
+        """One stall holds up all that is open on its thread, and others by about as much."""
         is_related = self.tid == other.tid or family_of[self.name] == family_of[other.name]
+        is_related |= other.excess_ns / 2 < self.excess_ns < 2 * other.excess_ns
         return is_related and 2 * self.overlap_ns(other) > min(self.duration_ns, other.duration_ns)
 
 
@@ -68,78 +78,101 @@ def _listed(rows: Rows) -> list[Span]:
 
 class _Family:
     def __init__(self, first: Span, factor: float) -> None:
-        self.usual_ns = self.bar_ns = 0  # 0 until there have been enough
-        self._factor = factor
-        self._first = first
-        self._recent: deque[tuple[int, bool]] = deque(maxlen=NEIGHBOURS)  # and if it is ordinary
-        self._early: list[Span] = []
+        self.first, self.count = first, 0
+        self.norms, self.phases = Norms[Span](factor), RegularPhases()
         self.begun: deque[int] = deque(maxlen=NEIGHBOURS)
+        self._factor = factor
+        self._durations: deque[int] = deque(maxlen=NEIGHBOURS)
+        self._longest_ns = 0  # that was not slow
+        self._ended = NO_ROWS  # lately
 
-    def _bar(self, others: list[tuple[int, bool]]) -> tuple[int, int]:
-        usual_ns, bar_ns = usual_and_bar((ns for ns, _ in others), self._factor)
-        longest_ns = max((ns for ns, is_ordinary in others if is_ordinary), default=0)
-        return usual_ns, max(bar_ns, round(_BEYOND_THE_LONGEST * longest_ns))
+    def usual_and_bar(self) -> tuple[int, int]:
+        """For a span that is still open, and whose size is not known. 0 until there are enough."""
+        if len(self._durations) < FEWEST_NEIGHBOURS:
+            return 0, 0
+        least_ns = round(self.norms.noise.excess_ns)
+        usual_ns, bar_ns = usual_and_bar(self._durations, self._factor, least_ns)
+        return usual_ns, max(bar_ns, round(_BEYOND_THE_LONGEST * self._longest_ns))
 
-    def add(self, spans: Rows) -> list[Span]:
-        """Returns those that are slow. The first few are judged once there are enough."""
-        durations = spans["end_ns"] - spans["start_ns"]
+    def choose(self, spans: Rows, still_open: Rows) -> Iterator[Sample[Span]]:
+        """Takes ended spans, in order. Of very many, the longest and the latest are judged."""
+        starts, ends = spans["start_ns"], spans["end_ns"]
+        durations, first = ends - starts, self.first
         # The first is warming up, and so are those that run beside it for about as long.
-        is_warm = spans["start_ns"] >= self._first.end_ns
-        is_warm |= spans["end_ns"] > self._first.end_ns + self._first.duration_ns
-        is_long = is_warm & (durations > max(self.bar_ns, LEAST_EXCESS_NS))
-        long_spans = _listed(spans.where(is_long).between(0, NEIGHBOURS))
-        if self.bar_ns:
-            slow = [span._replace(usual_ns=self.usual_ns) for span in long_spans]
-            is_ordinary = is_warm & ~is_long
-        else:
-            self._early += long_spans
-            slow, is_ordinary = [], is_warm
-        last = slice(-NEIGHBOURS, None)
-        self._recent += zip(durations[last].tolist(), is_ordinary[last].tolist(), strict=True)
-        if len(self._recent) > FEWEST_NEIGHBOURS:
-            slow += self._judge_early()
-        if len(self._recent) >= FEWEST_NEIGHBOURS + bool(self._early):
-            self.usual_ns, self.bar_ns = self._bar(list(self._recent))
-        return slow
+        is_warm = (starts >= first.end_ns) | (ends > first.end_ns + first.duration_ns)
+        is_typical = np.arange(len(spans)) >= len(spans) - _MOST_JUDGED
+        is_chosen = durations > LEAST_EXCESS_NS
+        if not is_chosen.any():
+            is_typical[:-_FEW_JUDGED] = False
+        elif is_chosen.sum() > _MOST_JUDGED:
+            is_chosen &= durations >= np.partition(durations, -_MOST_JUDGED)[-_MOST_JUDGED]
+        at = np.flatnonzero((is_chosen | is_typical) & is_warm)
+        self._ended = Rows.concat([self._ended, spans.only("start_ns", "end_ns")])
+        begun = np.sort(np.append(self._ended["start_ns"], still_open["start_ns"]))
+        over = np.sort(self._ended["end_ns"]).searchsorted(starts.take(at), "right")
+        ahead = np.maximum(begun.searchsorted(starts.take(at)) - over, 0).tolist()
+        self._ended = self._ended.between(max(len(self._ended) - _MOST_ENDED, 0), len(self._ended))
+        count, self.count = self.count, self.count + len(spans)
+        self.norms.noise.count(len(spans), int(ends[-1]))
+        self.begun += starts[-32:].tolist()
+        self._durations += durations[-NEIGHBOURS:].tolist()
+        for span, place, others in zip(_listed(spans.take(at)), at.tolist(), ahead, strict=True):
+            span = span._replace(number=count + place)
+            yield Sample(span, span.duration_ns, span.metadata, {AHEAD: others}, is_typical[place])
 
-    def _judge_early(self) -> list[Span]:
-        slow = []
-        for span in sorted(self._early, key=lambda span: -span.duration_ns):
-            like = [
-                (ns, True)
-                for ns, ordinary in self._recent
-                if ordinary and 2 * ns > span.duration_ns
-            ]
-            others = [entry for entry in self._recent if entry not in like]
-            if len(others) >= max(FEWEST_NEIGHBOURS, 4 * len(like)):
-                usual_ns, bar_ns = self._bar(others)
-                if span.duration_ns > bar_ns:
-                    slow.append(span._replace(usual_ns=usual_ns))
-        lengths, self._early = {span.duration_ns for span in slow}, []
-        if slow:
-            marked = [(ns, is_ordinary and ns not in lengths) for ns, is_ordinary in self._recent]
-            self._recent = deque(marked, NEIGHBOURS)
-        return slow
+    def judge(self, sample: Sample[Span]) -> Iterator[Span]:
+        for span, usual_ns, is_slow, _ in self.norms.add(sample):
+            if is_slow:
+                yield span._replace(usual_ns=usual_ns + stated_in[span.metadata].queued_ns)
+            else:
+                self._longest_ns = max(self._longest_ns, span.duration_ns)
 
 
 class SpanTimes:
     def __init__(self, factor: float) -> None:
         self._factor = factor
         self._families = Recent[str, _Family](MAX_FAMILIES)
+        self._waiting: list[Sample[Span]] = []  # for their GPU work
         # The ids of spans that have been part of a hang, and are not told again when they end.
         self.hung = Recent[int, None](_MOST_HUNG)
 
-    def add(self, ended: Rows) -> list[Span]:
-        """Takes annotations, and returns those that are slow."""
-        slow = []
-        for name, own in self._by_family(ended):
-            own = own.sorted_by("end_ns")
-            family = self._families.get(name)
-            family = family or _Family(_listed(own.between(0, 1))[0], self._factor or _USUAL_FACTOR)
+    @property
+    def waiting_ns(self) -> int:
+        """When the oldest began that has yet to be judged."""
+        return min((sample.subject.start_ns for sample in self._waiting), default=FOREVER)
+
+    def add(self, ended: Rows, open_spans: Rows) -> None:
+        """Takes annotations."""
+        if not (found := self._by_family(ended)):
+            return
+        still_open = dict(self._by_family(self._annotations(open_spans)))
+        for name, own in found:
+            own, factor = own.sorted_by("end_ns"), self._factor or USUAL_FACTOR
+            family = self._families.get(name) or _Family(_listed(own.between(0, 1))[0], factor)
             self._families[name] = family
-            slow += family.add(own)
-            family.begun += own["start_ns"][-32:].tolist()
+            self._waiting += family.choose(own, still_open.get(name, NO_ROWS))
+
+    def judge(
+        self, until_ns: int, amounts_of: Callable[[Rows], list[dict[str, float]]]
+    ) -> list[Span]:
+        """Returns the slow ones among those that had ended by then."""
+        if len(self._waiting) > _MOST_WAITING:
+            until_ns = FOREVER
+        due = [sample for sample in self._waiting if sample.subject.end_ns <= until_ns]
+        if not due:
+            return []
+        self._waiting = [sample for sample in self._waiting if sample.subject.end_ns > until_ns]
+        columns = zip(*(sample.subject for sample in due), strict=True)
+        slow: list[Span] = []
+        amounts = amounts_of(Rows.of(**dict(zip(COLUMNS, columns, strict=False))))
+        for sample, own in zip(due, amounts, strict=True):
+            sample.amounts.update(own)
+            if family := self.family(sample.subject):
+                slow += family.judge(sample)
         return [span for span in slow if span.id not in self.hung] if self._factor else []
+
+    def family(self, span: Span) -> _Family | None:
+        return self._families.get(family_of[span.name])
 
     def _by_family(self, spans: Rows) -> list[tuple[str, Rows]]:
         if not len(spans):
@@ -158,18 +191,23 @@ class SpanTimes:
         """Those that have been open for `factor` times what makes one slow, the oldest first."""
         found = []
         for name, own in self._by_family(self._annotations(open_spans, LEAST_EXCESS_NS)):
-            if (family := self._families.get(name)) and family.bar_ns:
-                own = own.where(own["end_ns"] - own["start_ns"] > factor * family.bar_ns)
-                found += [span._replace(usual_ns=family.usual_ns) for span in _listed(own)]
+            if (family := self._families.get(name)) and (times := family.usual_and_bar())[1]:
+                found += [
+                    span._replace(usual_ns=times[0])
+                    for span in _listed(
+                        own.where(own["end_ns"] - own["start_ns"] > factor * times[1])
+                    )
+                    if not family.norms.is_larger_than_any(span.metadata)
+                ]
         return sorted(found, key=lambda span: span.start_ns)
 
     def may_be_slow(self, open_spans: Rows) -> Rows:
         """Those that have others of their name to be compared with."""
-        own = self._by_family(self._annotations(open_spans, NO_TIME))
+        own = self._by_family(self._annotations(open_spans))
         return Rows.concat(spans for name, spans in own if name in self._families)
 
-    def _annotations(self, spans: Rows, least_ns: int) -> Rows:
-        if not self._families or not len(spans):
+    def _annotations(self, spans: Rows, least_ns: int = -1) -> Rows:
+        if not len(spans):
             return Rows()
         is_long = spans["end_ns"] - spans["start_ns"] > least_ns
         return spans.pick(is_long & (spans["kind"] == Kind.USER_ANNOTATION.value), *COLUMNS)
@@ -181,5 +219,5 @@ class SpanTimes:
             for frame in frames_of(stack)
         )
         middle = span.start_ns + span.duration_ns // 4, span.end_ns - span.duration_ns // 4
-        begun = family.begun if (family := self._families.get(family_of[span.name])) else ()
+        begun = family.begun if (family := self.family(span)) else ()
         return takes_work and not any(middle[0] < start_ns < middle[1] for start_ns in begun)

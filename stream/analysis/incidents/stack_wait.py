@@ -29,8 +29,8 @@ class StackWait:
                 candidates.append(item)
             else:
                 incidents.append(item)
-        # The longest first, since it may account for the others.
-        for candidate in sorted(candidates, key=lambda held: held.start_ns - held.end_ns):
+        candidates.sort(key=lambda held: held.start_ns - (0 if held.in_order else held.end_ns))
+        for candidate in candidates:
             if self._may_wait(candidate, news) and not candidate.is_ready(news):
                 if candidate.is_held:
                     self._held.append(candidate)

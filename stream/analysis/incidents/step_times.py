@@ -1,21 +1,23 @@
-"""Tells a step that is far slower than the ones before it."""
+"""Tells a step that is far slower than those before it, or a server's than others of its size."""
 
 import statistics
 from collections import deque
 from collections.abc import Collection, Iterable
 
+from ...link.steps import CALL, RESUMED
 from ...model.digest import Step
+from ...model.rows import Rows
 from ..budget.step_coverage import MOST_COST
+from .noise import SHORT_NS, Noise
+from .norms import Norms, Sample, stated_in
+from .workload import ANY_THREAD, Workload
 
 NEIGHBOURS = 32
 FEWEST_NEIGHBOURS = 5
-# On a busy host, a short step can take many times its usual for no reason worth a look.
-LEAST_EXCESS_NS = 200_000_000
+USUAL_FACTOR = 3.0  # for hangs and slowdowns, if slow steps and spans are not wanted
 
 
-def usual_and_bar(
-    durations: Iterable[int], factor: float, least_excess_ns: int = LEAST_EXCESS_NS
-) -> tuple[int, int]:
+def usual_and_bar(durations: Iterable[int], factor: float, least_excess_ns: int) -> tuple[int, int]:
     """The median, and the time over which one stands out.
 
     The bar is higher for those that vary a lot, as steps do with batches of any length.
@@ -27,19 +29,41 @@ def usual_and_bar(
 
 
 class StepTimes:
-    def __init__(self, factor: float) -> None:
-        self._factor = factor
+    def __init__(self, factor: float, workload: Workload) -> None:
+        self.are_calls = False  # as a server's are, whose sizes differ
+        self._factor, self._workload = factor, workload
+        self._noise, self._calls = Noise(factor, SHORT_NS), Norms[int](factor or USUAL_FACTOR)
         self._recent: deque[Step] = deque(maxlen=NEIGHBOURS)
         self._full: deque[Step] = deque(maxlen=NEIGHBOURS)  # the last whose ops were all observed
 
-    def usual_if_slow(self, step: Step) -> int | None:
-        """Takes the next step. If it is slow, returns the median of its neighbours."""
-        usual_ns = self._judge(step) if self._factor and step.time_ns > LEAST_EXCESS_NS else None
+    def judge(self, step: Step, notes: bytes) -> tuple[Step, int | None]:
+        """Takes the next step and its metadata. If it is slow, it comes with the usual time."""
+        if RESUMED in notes:  # its cell may first have set things up
+            return step, None
+        self.are_calls = CALL in notes
+        if self.are_calls:
+            return self._judge_call(step, notes)
+        self._noise.count(1, step.end_ns)
+        usual_ns = self._judge(step) if self._factor and step.time_ns > SHORT_NS else None
         if step.op_coverage is not None:
             self._recent.append(step)
         if step.is_full:
             self._full.append(step)
-        return usual_ns
+        return step, usual_ns
+
+    def _judge_call(self, step: Step, notes: bytes) -> tuple[Step, int | None]:
+        period = Rows.of(start_ns=step.start_ns, end_ns=step.end_ns, tid=ANY_THREAD)
+        amounts = {} if stated_in[notes].sizes else self._workload.in_periods(period, 1)[0]
+        self._calls.noise.count(1, step.end_ns)
+        verdicts = self._calls.add(Sample(step.end_ns, step.time_ns, notes, amounts), is_lazy=False)
+        if not verdicts or verdicts[-1].subject != step.end_ns:
+            return step._replace(load=0), None
+        _, usual_ns, is_slow, load = verdicts[-1]
+        # A capture can make its ops cost more.
+        is_slow &= (
+            step.op_coverage is not None or step.time_ns > MOST_COST * self._factor * usual_ns
+        )
+        return step._replace(load=load), usual_ns if is_slow and self._factor else None
 
     def _judge(self, step: Step) -> int | None:
         """Observing its ops makes no step slow, and observing its neighbours' hides none."""
@@ -57,7 +81,10 @@ class StepTimes:
     def _usual_if_over(self, neighbours: Collection[Step], time_ns: float) -> int | None:
         if len(neighbours) < FEWEST_NEIGHBOURS:
             return None
-        usual_ns, bar_ns = usual_and_bar((step.time_ns for step in neighbours), self._factor)
+        times = (step.time_ns for step in neighbours)
+        usual_ns, bar_ns = usual_and_bar(times, self._factor, round(self._noise.excess_ns))
+        if time_ns - usual_ns <= self._noise.excess_ns:
+            self._noise.learn(time_ns, usual_ns, is_slow=False)
         return usual_ns if time_ns > bar_ns else None
 
     def start_over(self) -> None:

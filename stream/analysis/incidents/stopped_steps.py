@@ -3,7 +3,8 @@
 import re
 from collections import Counter, deque
 
-from ...link.steps import STEP_MARK, STEP_TID, steps_in
+from ...link.boundaries import BACKWARD, OPTIMIZER_STEP, STEP_MARK
+from ...link.steps import STEP_TID, steps_in
 from ...model.frames import frames_of, line_of
 from ...model.kinds import Kind
 from ...model.rows import Rows
@@ -31,7 +32,7 @@ class StepPace:
     """Follows the steps as they come, which is sooner than the digests have them."""
 
     def __init__(self) -> None:
-        self.tid = self.end_ns = 0  # of the last step
+        self.tid = self.end_ns = self.number = 0  # of the last step
         self._durations: deque[int] = deque(maxlen=NEIGHBOURS)
         self._overdue_ns = 0
 
@@ -43,12 +44,12 @@ class StepPace:
         before_ns = steps["end_ns"][-2] if len(steps) > 1 else self.end_ns
         # A server's steps are the calls alone, and may stop for as long as there is no traffic.
         are_apart = steps["start_ns"][-1] > before_ns and _are_calls(rows)
-        self.end_ns = int(steps["end_ns"][-1])
+        self.end_ns, self.number = int(steps["end_ns"][-1]), int(numbers[-1])
         ending = rows.pick(
             (rows["end_ns"] == self.end_ns) & (rows["tid"] != STEP_TID), "tid", "name"
         )
         for tid, name in ending.tuples("tid", "name"):
-            if name.startswith(("Optimizer.step#", "ProfilerStep#", STEP_MARK)):
+            if name.startswith((OPTIMIZER_STEP, "ProfilerStep#", STEP_MARK, BACKWARD)):
                 self.tid = tid
         if are_apart:
             self._overdue_ns = 0

@@ -4,8 +4,10 @@ import bisect
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 from ...model.batch import Batch
+from ...model.digest import Digest
 from ...model.incident import Incident, ReportedIncident
 from ...model.process import Process
 from ...model.rows import FOREVER
@@ -13,6 +15,7 @@ from ..ranks.rank_stacks import MAX_GROUPS, RankStacks
 from ..ranks.stragglers import Job
 from .base import DigestDetector
 from .policy import POLICIES, policy_of, subject_of
+from .shared_causes import SharedCauses, waits_for_ranks
 from .slowdowns import SlowdownDetector
 
 MAX_INCIDENTS = 256
@@ -34,12 +37,12 @@ class _Followed:
 
     def with_recorded(
         self, recorded: list[Incident], found: list[Incident], now_ns: int
-    ) -> list[Incident]:
-        """What was said live is said again, in place of what its files show of the same thing."""
+    ) -> tuple[list[Incident], list[Incident]]:
+        """What was said live, to be said again, and what its files show of other things."""
         first = self._retold
         self._retold = bisect.bisect_right(recorded, now_ns, first, key=lambda said: said.end_ns)
         unsaid = [new for new in found if not any(_is_same(new, said) for said in recorded)]
-        return recorded[first : self._retold] + unsaid
+        return recorded[first : self._retold], unsaid
 
 
 class IncidentTracker:
@@ -47,12 +50,15 @@ class IncidentTracker:
         self.incidents: deque[ReportedIncident] = deque(maxlen=MAX_INCIDENTS)
         self.jobs: dict[str, Job] = {}
         self.ranks = RankStacks()
+        self._shared = WeakKeyDictionary[Job, SharedCauses]()
+        self._waiting: set[Process] = set()  # long, for other ranks
         self._numbers = itertools.count(1)
         self._followed: defaultdict[Process, _Followed] = defaultdict(_Followed)
 
     def add(self, batch: Batch) -> list[ReportedIncident]:
         """Returns the incidents that are new."""
         process, digest, job = batch.process, batch.digest, None
+        retold: list[Incident] = []
         found: list[Incident] = []
         if digest:
             followed = self._followed[process]
@@ -62,7 +68,7 @@ class IncidentTracker:
                 found += detector.check(digest, batch.final)
             now_ns = FOREVER if batch.final else digest.end_ns
             found = [new for new in found if new.type not in process.retold_types]
-            found = followed.with_recorded(process.recorded, found, now_ns)
+            retold, found = followed.with_recorded(process.recorded, found, now_ns)
             if job := self._job_of(process):
                 job.add(process, digest)
                 if followed.job and followed.job is not job:  # it has learned its job's name
@@ -70,15 +76,54 @@ class IncidentTracker:
                 followed.job = job
         if batch.final:
             self._forget(process)
-        news = [(process, incident) for incident in found]
+        if job and digest:
+            found = self._once_for_the_job(job, process, digest, retold, found)
+        news = [(process, incident) for incident in (*retold, *found)]
         if job and digest:
             news += _stragglers(job, digest.end_ns, batch.final)
         described = [self._describe(owner, incident, job) for owner, incident in news]
         self.incidents += described
         return described
 
+    def _once_for_the_job(
+        self,
+        job: Job,
+        process: Process,
+        digest: Digest,
+        retold: list[Incident],
+        found: list[Incident],
+    ) -> list[Incident]:
+        shared = self._shared.setdefault(job, SharedCauses())
+        for incident in retold:
+            shared.note_told(process, incident)
+        found = [_with_absentees(new, process, job) if new.type == "hang" else new for new in found]
+        passed = shared.add(process, found, digest)
+        # Every sink reads the digest after this, so none shows a hang that is excused.
+        if is_excused := self._waits_for_progress(job, process):
+            digest.hang = None
+            del self.ranks.hangs[process]
+        return passed + shared.release(process, digest.end_ns, job.living, "hang" * is_excused)
+
+    def _waits_for_progress(self, job: Job, process: Process) -> bool:
+        """Whether this rank, if it hangs, waits for one that is at work."""
+        self._waiting.discard(process)
+        if not (hang := self.ranks.hangs.get(process)) or hang.details.get("cause") == "silent":
+            return False
+        absent = (job.absentees(process.rank) or {}).get("absent", ())
+        if not (absent or waits_for_ranks(hang)):
+            return False
+        self._waiting.add(process)
+        # An absent rank may itself be waiting, in another group.
+        awaited = {peer for peer in job.living if peer.rank in absent} - self._waiting
+        moving = self.ranks.moving
+        if not (awaited <= moving and not moving.isdisjoint(job.living)):
+            return False
+        ranks = {peer.rank for peer in job.living}
+        return ranks.issuperset(absent)
+
     def _forget(self, process: Process) -> None:
         self.ranks.forget(process)
+        self._waiting.discard(process)
         if (followed := self._followed.pop(process, None)) and followed.job:
             followed.job.living.discard(process)
 
@@ -103,10 +148,8 @@ class IncidentTracker:
         return job
 
     def _describe(self, process: Process, incident: Incident, job: Job | None) -> ReportedIncident:
-        if job and incident.type == "hang" and "absent" not in incident.details:
-            incident = _with_absentees(incident, process, job)
-            if "ranks" not in incident.details:
-                incident = self._with_other_ranks(incident, process, job)
+        if job and incident.type == "hang" and "ranks" not in incident.details:
+            incident = self._with_other_ranks(_with_absentees(incident, process, job), process, job)
         return describe_incident(process, incident, next(self._numbers))
 
     def _with_other_ranks(self, hang: Incident, process: Process, job: Job) -> Incident:
@@ -147,7 +190,7 @@ def _stragglers(job: Job, at_ns: int, at_once: bool) -> Iterator[tuple[Process, 
 
 
 def _with_absentees(hang: Incident, process: Process, job: Job) -> Incident:
-    if not (found := job.absentees(process.rank)):
+    if "absent" in hang.details or not (found := job.absentees(process.rank)):
         return hang
     absent = found["absent"]
     ranks = ", ".join(map(str, absent[:_RANKS_NAMED])) + ", …" * (len(absent) > _RANKS_NAMED)

@@ -31,6 +31,7 @@ class RankStacks:
     def __init__(self) -> None:
         self.stacks: dict[Process, list[ThreadStack]] = {}
         self.hangs: dict[Process, Incident] = {}
+        self.moving: set[Process] = set()
 
     def add(self, process: Process, digest: Digest) -> None:
         if digest.stacks:
@@ -38,9 +39,13 @@ class RankStacks:
         self.hangs.pop(process, None)
         if digest.hang:
             self.hangs[process] = digest.hang
+        self.moving.discard(process)
+        if digest.is_moving:
+            self.moving.add(process)
 
     def forget(self, process: Process) -> None:
         self.stacks.pop(process, None)
+        self.moving.discard(process)
         self.hangs.pop(process, None)
 
     def _alike(self, ranks: Iterable[Process]) -> list[list[Process]]:

@@ -29,6 +29,7 @@ class RecentStacks:
         self.has_news = False
         self._process = process
         self._lanes: dict[int, deque[_Seen]] = {}  # the most recently seen comes last
+        self._older: dict[int, list[_Seen]] = {}  # ever more coarsely, for what lasts minutes
 
     def see(self, rows: Rows) -> None:
         if not len(samples := samples_in(rows)):
@@ -41,9 +42,39 @@ class RecentStacks:
             own = self._lanes[lane] = self._lanes.pop(lane, deque(maxlen=_SAMPLES_KEPT))
             if own and own[-1].stack == stack and abs(start_ns - own[-1].seen_ns) < _STALE_NS:
                 start_ns = own.pop().since_ns
+            if len(own) == _SAMPLES_KEPT and lane < WORKER_LANES:
+                self._keep_longer(lane, own[0])
             own.append(_Seen(stack, start_ns, end_ns, period_ns))
         for lane in list(self._lanes)[:-_MAX_LANES]:
             del self._lanes[lane]
+            self._older.pop(lane, None)
+
+    def _keep_longer(self, lane: int, seen: _Seen) -> None:
+        older = self._older.setdefault(lane, [])
+        older.append(seen)
+        if len(older) > 2 * _SAMPLES_KEPT:
+            pairs = zip(older[:_SAMPLES_KEPT:2], older[1:_SAMPLES_KEPT:2], strict=True)
+            older[:_SAMPLES_KEPT] = (
+                max(pair, key=lambda own: own.seen_ns - own.since_ns)._replace(
+                    since_ns=pair[0].since_ns, seen_ns=pair[1].seen_ns
+                )
+                for pair in pairs
+            )
+
+    def period_ns(self, tid: int) -> int:
+        """The mean time between a thread's samples lately."""
+        return own[-1].period_ns if (own := self._lanes.get(THREAD_LANES + tid)) else 0
+
+    def long_times_ns(
+        self, tid: int, from_ns: int, to_ns: int, only_new: bool = False
+    ) -> Counter[str]:
+        """As `times_ns`, for a long period. `only_new` leaves out what reaches beyond it."""
+        times, lane = Counter[str](), THREAD_LANES + tid
+        for seen in (*self._older.get(lane, ()), *self._lanes.get(lane, ())):
+            is_inside = from_ns <= seen.since_ns and seen.seen_ns - 2 * seen.period_ns < to_ns
+            if seen.seen_ns > from_ns and (is_inside or not only_new):
+                times[seen.stack] += max(min(seen.seen_ns, to_ns) - max(seen.since_ns, from_ns), 0)
+        return +times
 
     def latest(self, first_tid: int, since_ns: int = NO_TIME) -> list[ThreadStack]:
         """Of the threads that were seen since then. `first_tid` leads, or else the main thread."""

@@ -105,6 +105,7 @@ _DECLARED = (
     Table("symptoms", RowKey.SYMPTOM, stored_names=32),
     Table("step_causes", RowKey.OURS),  # the idle time in whole steps. The row STEPS counts those
     Table("step_annotations", stored_names=32),  # the same by the innermost annotation
+    Table("regular_phases", stored_names=32),  # what they add to steps and spans, from a detector
     # Lines of code. A name is the user's line and the innermost frame.
     _of_lines("lines"),  # of the idle time
     _of_lines("worker_lines"),  # of DataLoader workers, while the process waited for them

@@ -5,13 +5,13 @@ which all that can change its account has arrived.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from ...columns.coverage import Coverage
 from ...columns.intervals import groups
-from ...model.digest import Cut, Step, Tables, merge_tables
+from ...model.digest import Cut, Tables, merge_tables
 from ...model.extent import CPU, Extent, Neighbour
 from ...model.losses import PAUSED, Loss, compact_losses, hides_activities
 from ...model.process import Process
@@ -31,7 +31,7 @@ from .main_thread import MainThread
 from .periods import Periods
 from .split import OPEN_GAP_NS, PARTS, last_begun
 from .startup import Startup
-from .steps import StepAccounting, steps_among
+from .steps import Judge, StepAccounting, notes_in, steps_among
 
 MAX_ROWS = 1 << 18
 # A kernel that runs for the job's whole life holds one buffer back for ever.
@@ -47,7 +47,7 @@ class Accountant:
         self,
         process: Process,
         cut: Cut | None = None,
-        usual_if_slow: Callable[[Step], int | None] = lambda _: None,
+        judge: Judge = lambda step, _: (step, None),
         has_startup: bool = False,
     ) -> None:
         known = cut.extent if cut and cut.extent else Extent()
@@ -57,7 +57,7 @@ class Accountant:
         self.done_ns = cut.period[0] if cut else NO_TIME
         self.estimator = Estimator()
         self.lines = LineAccounting(process, self._startup, self.done_ns)
-        self.steps = StepAccounting(usual_if_slow, self.estimator.step_coverage, self.lines, cut)
+        self.steps = StepAccounting(judge, self.estimator.step_coverage, self.lines, cut)
         self._shapes, self._peaks, self._few_names = Shapes(), MemoryPeaks(), FewNames()
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._spans = self._open_spans = NO_ROWS
@@ -90,14 +90,15 @@ class Accountant:
         ]
         self.estimator.add(parts)
         self.lines.add(parts, open_spans, stacks_until_ns)
-        self.steps.add(*steps_among(sums.spans, sums.unfinished), self._losses)
+        self.steps.add(*steps_among(sums.spans, sums.unfinished), self._losses, notes_in(parts))
+        self.steps.phases.add(parts, sums.spans, sums.work, open_spans)
+        self._main_thread.see(parts, sums.work, sums.spans)
         self._add_work(sums.work, sums.spans)
         return sums
 
     def _add_work(self, work: Rows, spans: Rows) -> None:
         self._work, self._spans = Rows.concat([self._work, work]), Rows.concat([self._spans, spans])
         self._last_work_ns = int(work["end_ns"].max(initial=self._last_work_ns))
-        self._main_thread.see(work, spans)
         self._startup.see(spans, self._open_spans)
         self.done_ns = self._periods.see(work, spans, self._open_spans, self.done_ns)
         if not self._cut:
@@ -116,8 +117,11 @@ class Accountant:
         if self._periods.open_gpus and not self._cut:
             self._periods.close(max(self._last_work_ns, idle_until_ns, self.done_ns), with_host)
 
-    def settled_until(self, settled_ns: int) -> int:
-        """How far time can be accounted for, if all work launched by `settled_ns` has come."""
+    def settled_until(self, settled_ns: int, undecided_ns: int = FOREVER) -> int:
+        """How far time can be accounted for, if all work launched by `settled_ns` has come.
+
+        From `undecided_ns` on, a step may yet turn out to have ended.
+        """
         work = self._work
         settled_ns = max(settled_ns, self._last_work_ns - LONGEST_WAIT_NS)
         if len(work) > MAX_ROWS:
@@ -129,6 +133,8 @@ class Accountant:
             ends = work["end_ns"][has_begun & (work["device"] == device)]
             until_ns = min(until_ns, int(ends.max(initial=settled_ns - OPEN_GAP_NS)))
         earliest_ns = until_ns if len(work) > MAX_ROWS else until_ns - LONGEST_WAIT_NS
+        if undecided_ns >= earliest_ns:
+            until_ns = min(until_ns, undecided_ns)
         return min(
             until_ns, self.steps.waiting.hold_back(self._open_spans, self._losses, earliest_ns)
         )
@@ -137,6 +143,8 @@ class Accountant:
         """Accounts for the time up to then. Returns the tables that are new."""
         if self._cut and self._cut.whole_steps_only:
             until_ns = self._cut.period[1] if is_final else min(until_ns, self._cut.period[1])
+        if is_final:
+            self.steps.phases.finish()
         periods = self._periods.until(until_ns := max(until_ns, self.done_ns))
         first_ns = min((period.start_ns for period in periods), default=until_ns)
         pauses = [(loss.start_ns, loss.end_ns) for loss in self._losses if loss.reason == PAUSED]

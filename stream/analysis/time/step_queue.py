@@ -23,6 +23,7 @@ class Queued(NamedTuple):
     start_ns: int
     end_ns: int
     is_whole: bool = True  # or else some of its time was taken for a lull's, or the reverse
+    notes: bytes = b""  # its metadata
 
 
 class StepQueue:
@@ -31,9 +32,16 @@ class StepQueue:
         self.accounted_ns = NO_TIME
         self._end_ns = cut.period[0] if cut else NO_TIME  # of the last that was added
         self._whole_within = cut.period if cut and cut.whole_steps_only else (NO_TIME, FOREVER)
-        self._has_lulls = self._is_second = self._has_begun = False
+        self._has_lulls = self._is_second = self._has_begun = self._was_late = False
 
-    def add(self, number: int, start_ns: int, end_ns: int, losses: Iterable[Loss] = ()) -> None:
+    def add(
+        self,
+        number: int,
+        start_ns: int,
+        end_ns: int,
+        notes: bytes = b"",
+        losses: Iterable[Loss] = (),
+    ) -> None:
         if start_ns < self._whole_within[0] or end_ns > self._whole_within[1]:
             return
         is_whole = not self._has_begun or abs(start_ns - self._end_ns) <= _SHORTEST_LULL_NS
@@ -42,7 +50,10 @@ class StepQueue:
             is_whole = start_ns >= self.accounted_ns
             hidden = (loss for loss in losses if loss.start_ns < start_ns)
             self._has_lulls |= not any(loss.end_ns > self._end_ns for loss in hidden)
-        self.queued.append(Queued(number, start_ns, end_ns, is_whole))
+        # One whose end has come late has taken some of the next one's time.
+        is_late, follows_late = end_ns < self.accounted_ns, self._was_late
+        is_whole, self._was_late = is_whole and not (is_late or follows_late), is_late
+        self.queued.append(Queued(number, start_ns, end_ns, is_whole, notes))
         self._end_ns, self._is_second, self._has_begun = end_ns, number == 0, False
 
     def hold_back(self, open_spans: Rows, losses: Iterable[Loss], earliest_ns: int) -> int:

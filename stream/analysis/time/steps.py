@@ -1,12 +1,13 @@
 """Gives each step its time, once the GPU has done the work that the step launched."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...columns.intervals import covered_before, intersect
 from ...columns.table import Array
+from ...link.steps import STEP_TID
 from ...model.digest import STEPS, Cut, Step, Tables, merge_tables
 from ...model.extent import CPU
 from ...model.losses import LEFT_OUT, PAUSED, Loss, periods_of
@@ -18,9 +19,12 @@ from ..tables.classify import Role
 from ..tables.trimming import DigestSum
 from .account import Account, Window
 from .split import PARTS
+from .step_phases import StepPhases
 from .step_queue import LULL, Queued, StepQueue
 
 _MOST_NAMES = 256
+# Takes a step and its metadata. Returns it with its load, and the usual time if it is slow.
+Judge = Callable[[Step, bytes], tuple[Step, int | None]]
 
 
 class SlowStep(NamedTuple):
@@ -41,7 +45,7 @@ class _OpenStep:
 class StepAccounting:
     def __init__(
         self,
-        usual_if_slow: Callable[[Step], int | None],
+        judge: Judge,
         coverage: StepCoverage,
         lines: LineAccounting,
         cut: Cut | None,
@@ -49,18 +53,20 @@ class StepAccounting:
         self.ended: list[Step] = []  # these two are for the caller to take
         self.slow: list[SlowStep] = []
         self.done_ns = 0  # when the last one was finished
-        self._usual_if_slow, self._coverage, self._lines = usual_if_slow, coverage, lines
-        self.waiting = StepQueue(cut)
+        self._judge, self._coverage, self._lines = judge, coverage, lines
+        self.waiting, self.phases = StepQueue(cut), StepPhases()
         self._are_given = bool(cut and cut.steps is not None)
         self._open, self._devices = _OpenStep(), [CPU]
         self._tables: list[Tables] = []
         for step in cut.steps or () if cut else ():
             self.waiting.add(step.number, step.start_ns, step.end_ns)
 
-    def add(self, numbers: Array, steps: Rows, losses: Sequence[Loss] = ()) -> None:
+    def add(
+        self, numbers: Array, steps: Rows, losses: Sequence[Loss], notes: Mapping[int, bytes]
+    ) -> None:
         columns = numbers.tolist(), steps["start_ns"].tolist(), steps["end_ns"].tolist()
-        for step in () if self._are_given else zip(*columns, strict=True):
-            self.waiting.add(*step, losses)
+        for number, start_ns, end_ns in () if self._are_given else zip(*columns, strict=True):
+            self.waiting.add(number, start_ns, end_ns, notes.get(end_ns, b""), losses)
 
     def take(self) -> Tables:
         tables, self._tables = merge_tables(self._tables), []
@@ -116,7 +122,8 @@ class StepAccounting:
         pauses = periods_of([loss for loss in window.losses if loss.reason == PAUSED])
         gaps = periods_of([loss for loss in window.losses if loss.reason == LEFT_OUT])
         totals = sum(splits.values(), np.zeros((len(edges) - 1, len(PARTS)), np.int64)).tolist()
-        for at, (number, start_ns, end_ns, is_whole) in enumerate(steps):
+        ended, done = [], []
+        for at, (number, start_ns, end_ns, is_whole, notes) in enumerate(steps):
             done_ns, host_ns = edges[at + 1], end_ns - start_ns
             pace_ns, self.done_ns = done_ns - max(self.done_ns, start_ns), done_ns
             if number == LULL:
@@ -136,12 +143,13 @@ class StepAccounting:
                 gpu_pace_ns=max(pace_ns, 0) if is_paced else 0,
                 op_coverage=0.0 if was_paused else self._coverage.of(start_ns, end_ns),
             )
-            usual_ns = self._usual_if_slow(step) if number else None
+            step, usual_ns = self._judge(step, notes) if number else (step, None)
             is_several = 2 * (lost_ns - left_out_ns) > step.time_ns  # whose ends were lost
             if usual_ns is not None and is_several:
                 self._lines.end_step(None, done_ns)
                 continue
-            self.ended.append(step := step._replace(is_slow=usual_ns is not None))
+            ended.append(step := step._replace(is_slow=usual_ns is not None))
+            done.append(done_ns)
             self._lines.end_step(step, done_ns)
             if usual_ns is not None:
                 own = {device: by_step[at].tolist() for device, by_step in splits.items()}
@@ -151,6 +159,9 @@ class StepAccounting:
                 step = step._replace(split=dict(zip(PARTS, own.get(busiest, ()), strict=False)))
                 idle = causes.get(("idle", busiest), tally_of({}))
                 self.slow.append(SlowStep(step, usual_ns, idle, done_ns))
+        for step, phases in zip(ended, self.phases.of(ended, done, window.main_tid), strict=True):
+            is_known = phases and step.number and not _time_in(lost, step.start_ns, step.end_ns)
+            self.ended.append(step._replace(phases=phases) if is_known else step)
 
 
 def _causes_in(found: Account, from_ns: int, to_ns: int) -> Tables:
@@ -176,6 +187,12 @@ def _time_in(periods: tuple[Array, Array], from_ns: int, to_ns: int) -> int:
     if not len(periods[0]):
         return 0
     return int(np.diff(covered_before(*periods, np.array([from_ns, to_ns])))[0])
+
+
+def notes_in(parts: list[Rows]) -> dict[int, bytes]:
+    """The metadata of the steps that we have derived, by their ends."""
+    own = Rows.concat(part.pick(part["tid"] == STEP_TID, "end_ns", "metadata") for part in parts)
+    return dict(own.tuples("end_ns", "metadata"))
 
 
 def steps_among(spans: Rows, unfinished: Rows = NO_ROWS) -> tuple[Array, Rows]:

@@ -12,7 +12,7 @@ from ...analysis.tables.view import coverage_of
 from ...analysis.time.idle import CAUSES
 from ...analysis.time.split import PARTS
 from ...columns.table import Array
-from ...model.digest import CollectiveCall, Digest, Step, Tables
+from ...model.digest import PHASES, CollectiveCall, Digest, Step, Tables
 from ...model.extent import CPU, DevicePeriod, Extent
 from ...model.incident import Incident
 from ...model.metadata import encode_metadata
@@ -38,6 +38,8 @@ def pack_digest(digest: Digest) -> PackedDigest:
             tables.append((*key, names, tally.values.astype("<i8").tobytes()))
     steps, incidents = digest.steps, list(map(_pack_incident, digest.incidents))
     paces = [step.gpu_pace_ns for step in steps]
+    phases = [[step.phases[name] for name in PHASES if step.phases] for step in steps]
+    loads = [step.load for step in steps]
     is_full = ("coverage", CPU) not in digest.tables and all(step.is_full for step in steps)
     return PackedDigest(
         digest.start_ns,
@@ -58,6 +60,9 @@ def pack_digest(digest: Digest) -> PackedDigest:
         [packed for packed in incidents if not policy_of(packed[0]).is_in_first_field],
         [] if is_full else [step.op_coverage for step in steps],
         digest.extent,
+        phases if any(phases) else [],
+        loads if any(load != 1 for load in loads) else [],
+        digest.is_moving,
     )
 
 
@@ -114,6 +119,11 @@ def unpack_digest(packed: PackedDigest) -> Digest:
             packed.steps, paces, coverages, strict=False
         )
     ]
+    for at, times in zip(range(len(steps)), packed.phases, strict=False):
+        if len(times) >= len(PHASES):
+            steps[at] = steps[at]._replace(phases=dict(zip(PHASES, times, strict=False)))
+    for at, load in zip(range(len(steps)), packed.loads, strict=False):
+        steps[at] = steps[at]._replace(load=load)
     if len(steps) < len(packed.steps):
         raise MalformedError("its steps and their coverages do not fit")
     calls = list(map(CollectiveCall._make, packed.collectives))
@@ -132,6 +142,7 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         {call[0]: CollectiveCall(*call) for call in packed.entered},
         [ThreadStack(*thread) for thread in packed.stacks if thread[1]],
         packed.extent or _extent_of(tables, packed.start_ns, packed.end_ns),
+        packed.is_moving,
     )
 
 

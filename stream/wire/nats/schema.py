@@ -48,6 +48,9 @@ class PackedDigest(Struct, array_like=True):
     # Of the steps, unless every op was observed.
     op_coverages: list[Annotated[float, Meta(ge=0, le=1)] | None] = []
     extent: Extent | None = None
+    phases: list[list[Count]] = []  # of the steps, unless none has any
+    loads: list[Annotated[float, Meta(ge=0)]] = []  # of the steps, unless all are 1
+    is_moving: bool = False
 
 
 class PackedProcess(Struct, array_like=True):

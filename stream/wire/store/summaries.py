@@ -10,9 +10,9 @@ from ...analysis.tables.declarations import STORED
 from ...analysis.time.split import PARTS
 from ...columns.intervals import groups
 from ...columns.memo import factorize
-from ...model.digest import CollectiveCall, Step, Tables
+from ...model.digest import PHASES, CollectiveCall, Step, Tables
 from ...model.tally import Tally, sum_by, with_longest
-from .tables import NULL, Collectives, Digests, Minutes, Steps
+from .tables import NULL, PHASE_COLUMNS, Collectives, Digests, Minutes, Steps
 
 _SUMS = ("count", "total_ns", "bytes")
 
@@ -55,8 +55,9 @@ def summed_tables(digests: Digests) -> Tables:
 def stored_steps(steps: Sequence[Step]) -> Steps:
     if not steps:
         return Steps()
-    numbers, starts, ends, splits, are_slow, paces, coverages = zip(*steps, strict=True)
+    numbers, starts, ends, splits, are_slow, paces, coverages, phases, _ = zip(*steps, strict=True)
     parts = {f"{part}_ns": [split.get(part, NULL) for split in splits] for part in PARTS}
+    parts |= {f"{phase}_ns": [own.get(phase, NULL) for own in phases] for phase in PHASES}
     parts["gpu_pace_ns"], durations = [pace or NULL for pace in paces], np.subtract(ends, starts)
     parts["op_coverage"] = [np.nan if share is None else share for share in coverages]
     return Steps.of(number=numbers, start_ns=starts, duration_ns=durations, slow=are_slow, **parts)
@@ -65,10 +66,15 @@ def stored_steps(steps: Sequence[Step]) -> Steps:
 def steps_from(stored: Steps) -> list[Step]:
     own = "number", "start_ns", "duration_ns", "slow", "gpu_pace_ns", "op_coverage"
     rows, steps = stored.tuples(*own, *(f"{part}_ns" for part in PARTS)), []
+    phases = (
+        dict(zip(PHASES, times, strict=True)) if times[0] >= 0 else {}
+        for times in stored.tuples(*PHASE_COLUMNS)
+    )
     for number, start_ns, duration_ns, is_slow, pace_ns, coverage, *parts in rows:
         split = dict(zip(PARTS, parts, strict=True)) if parts[0] >= 0 else {}
         end_ns, coverage = start_ns + duration_ns, None if math.isnan(coverage) else coverage
-        steps.append(Step(number, start_ns, end_ns, split, is_slow, max(pace_ns, 0), coverage))
+        step = Step(number, start_ns, end_ns, split, is_slow, max(pace_ns, 0), coverage)
+        steps.append(step._replace(phases=next(phases)))
     return steps
 
 
@@ -77,6 +83,7 @@ def as_minutes(steps: Steps) -> Minutes:
     steps = steps.where(steps["number"] != 0) if steps["number"].any() else steps
     times = dict.fromkeys(("step_total_ns", "step_median_ns", "step_max_ns"), steps.times)
     times |= {"host_median_ns": steps["duration_ns"], "op_coverage": steps["op_coverage"]}
+    times |= {name: steps[name] for name in PHASE_COLUMNS}
     parts = ("busy_ns", "idle_ns", "exposed_communication_ns")
     return Minutes({name: np.maximum(steps[name], 0) for name in parts}).replace(
         start_ns=steps["start_ns"], end_ns=steps.ends, steps=np.ones(len(steps), np.int64), **times

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...analysis.time.split import PARTS
 from ...columns.table import Array, Column, Table
+from ...model.digest import PHASES
 from ...model.rows import NO_TIME, Period
 
 FORMAT = 1
@@ -19,6 +20,8 @@ _WHOLE, _OPTIONAL = Column(np.int64, 0), Column(np.int64, NULL)
 _REAL, _FLAG = Column(np.float64, np.nan), Column(np.bool_, False)
 _OWNER = {"process": _TEXT, "rank": _WHOLE}
 _PERIOD = _OWNER | {"start_ns": _WHOLE, "end_ns": _WHOLE}
+PHASE_COLUMNS = tuple(f"{phase}_ns" for phase in PHASES)
+_PHASES = dict.fromkeys(PHASE_COLUMNS, _OPTIONAL)
 _SPAN = _OWNER | {"start_ns": _WHOLE, "duration_ns": _WHOLE}
 
 
@@ -76,8 +79,8 @@ class Collectives(StoreTable):
 class Steps(StoreTable):
     FOLDER, FILE_NS = "steps", 10 * MINUTE_NS
     SCHEMA = _SPAN | {"number": _WHOLE, "slow": _FLAG} | {f"{part}_ns": _OPTIONAL for part in PARTS}
-    SCHEMA |= {"gpu_pace_ns": _OPTIONAL, "op_coverage": _REAL}
-    LATER = ("op_coverage",)
+    SCHEMA |= {"gpu_pace_ns": _OPTIONAL, "op_coverage": _REAL} | _PHASES
+    LATER = ("op_coverage", *PHASE_COLUMNS)
 
     @property
     def times(self) -> Array:
@@ -102,8 +105,9 @@ class Minutes(StoreTable):
         **dict.fromkeys(("waited_ns", "host_median_ns"), _WHOLE),
         "job": _JSON,
         "op_coverage": _REAL,
+        **_PHASES,
     }
-    LATER = ("op_coverage",)
+    LATER = ("op_coverage", *PHASE_COLUMNS)
 
 
 class Readings(StoreTable):

@@ -68,8 +68,8 @@ def test_light_names_are_counted_together_and_heavy_ones_and_steps_are_kept():
 @pytest.mark.parametrize("count", [500, 5000])
 def test_the_work_by_name_does_not_grow_with_the_unseen_names(form, count, monkeypatch):
     driver, judged = flooded(FORMS[form]), []
-    add = span_times._Family.add
-    monkeypatch.setattr(span_times._Family, "add", lambda *own: judged.append(1) or add(*own))
+    add = span_times._Family.choose
+    monkeypatch.setattr(span_times._Family, "choose", lambda *own: judged.append(1) or add(*own))
     caches = span_role, family_of, span_times._is_judged
     for cache in caches:
         cache.clear()

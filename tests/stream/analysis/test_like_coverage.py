@@ -8,6 +8,7 @@ from kinestream.stream.analysis.budget.step_coverage import StepCoverage
 from kinestream.stream.analysis.incidents.slowdowns import SlowdownDetector
 from kinestream.stream.analysis.incidents.step_times import StepTimes
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
+from kinestream.stream.analysis.incidents.workload import Workload
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import CollectiveCall, Digest, Order, Step
 from kinestream.stream.model.extent import CPU
@@ -109,8 +110,8 @@ def test_slowdown_lasts_through_a_capture_and_does_not_seem_cured_by_the_end_of_
 
 
 def slow_steps(*phases):
-    times, steps = StepTimes(factor=1.25), steps_of(*phases, step_ms=1000, noise=0.01)
-    return [step.number for step in steps if times.usual_if_slow(step)]
+    times, steps = StepTimes(1.25, Workload()), steps_of(*phases, step_ms=1000, noise=0.01)
+    return [step.number for step in steps if times.judge(step, b"")[1]]
 
 
 @pytest.mark.parametrize("first", [0, 60])

@@ -1,0 +1,28 @@
+"""Marks each backward pass, from whose rhythm the agent tells one iteration from the next."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from . import native
+
+_METH_VARARGS_AND_KEYWORDS = 3
+_NAME = "_engine_run_backward"  # since torch 2.3, `backward` and `grad` both end in it
+
+
+def watch(library: ctypes.PyDLL, torch: Any) -> None:
+    python, original = ctypes.PyDLL(None), getattr(torch.autograd, _NAME)
+    library.ks_use_call(python.PyObject_Call)
+    library.ks_describe_backward(native.keep(b'{"Without optimizer":true}'))
+    address = ctypes.cast(library.ks_run_backward, ctypes.c_void_p)
+    method = native.keep(native._Method(_NAME.encode(), address, _METH_VARARGS_AND_KEYWORDS))
+    python.PyCFunction_NewEx.restype = ctypes.py_object
+    marked = python.PyCFunction_NewEx(ctypes.byref(method), ctypes.py_object(original), None)
+    # torch.compiler puts the second back in place of the first.
+    for module in (torch.autograd, torch.autograd.graph):
+        setattr(module, _NAME, marked)
+
+
+def expect_optimizer(library: ctypes.PyDLL) -> None:
+    library.ks_describe_backward(None)
