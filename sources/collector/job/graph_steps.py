@@ -1,4 +1,4 @@
-"""A step that ends inside the capture of a CUDA graph ends again with each replay."""
+"""Follows the replays of CUDA graphs. A step that ends in a capture ends again with each."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _STEP_ENDS = "_kinestream_step_ends"
 _captures: dict[int, dict[object, Callable[[], None]]] = {}  # by the thread that is capturing
 _cuda: Any = None
 _follows_replays = False
+_replays = 0
 
 
 def watch(torch: Any) -> None:
@@ -35,14 +36,24 @@ def repeat_at_replays(source: object, end_step: Callable[[], None]) -> None:
         _follow_replays()
 
 
+def count_replays() -> int | None:
+    """Since the first time that it was asked. None if replays cannot be seen."""
+    if not hasattr(getattr(_cuda, "CUDAGraph", None), "replay"):
+        return None
+    _follow_replays()
+    return _replays
+
+
 def _follow_replays() -> None:
-    """Not before it is needed, since a server's many replays end no step."""
+    """Not before it is needed, since most jobs' replays end no step."""
     global _follows_replays
     if _follows_replays:
         return
     _follows_replays, replay = True, _cuda.CUDAGraph.replay
 
     def replaying(graph: Any) -> None:
+        global _replays
+        _replays += 1
         replay(graph)
         for end_step in list(vars(graph).get(_STEP_ENDS, {}).values()):
             end_step()

@@ -15,6 +15,7 @@ from typing import Any, Callable, Iterator
 from . import billing, monitoring, native, spans, vllm
 from .hooks import encode
 from .library import start
+from .sizes import MEASURED
 from .targets import UNCALLED, Target
 from .wrapping import hidden, wrap
 
@@ -39,6 +40,7 @@ class _Mark:
         self.target, self._is_resumable = target, is_resumable
         self.step_function = _STEP_FUNCTIONS.get(target.sort)
         self.open_steps: set[_Step] = set()
+        self.sizes: dict[str, Any] = {}  # of the latest call
         self._was_called = False
         self._open: dict[int, _Call] = {}  # by frame
         self._context: Any = None  # for a wrapper
@@ -53,6 +55,22 @@ class _Mark:
             self.native.frames = 2 if call else 1
             vars(self)["_for_a_call"] = itertools.repeat(self._context).__next__  # with no frame
         return wrap(function, self, call)
+
+    def measuring(self, function: Callable[..., Any], measure: Any) -> Callable[..., Any]:
+        """Calls the function, and gives the span around it the sizes that `measure` finds."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if spans.is_compiling():
+                return function(*args, **kwargs)
+            measured = measure(args, kwargs)
+            self.sizes = measured.sizes
+            spans.describe(self.target.label, measured.sizes)  # it may never return
+            output = function(*args, **kwargs)
+            measured.finish(output)
+            spans.describe(self.target.label, measured.sizes)
+            return output
+
+        return hidden(call)
 
     def _for_a_call(self) -> Any:
         return spans.span("") if spans.is_compiling() else self._context
@@ -113,7 +131,8 @@ class _Step(_Call):
         super().__exit__(*error)
         self._mark.open_steps.discard(self)
         if function := self._mark.step_function:
-            spans.end_step(function, _numbers, time.monotonic_ns() - self._began_ns)
+            call_ns = time.monotonic_ns() - self._began_ns
+            spans.end_step(function, _numbers, call_ns, self._mark.sizes)
 
 
 @functools.lru_cache(maxsize=None)
@@ -174,11 +193,14 @@ def mark(module: ModuleType, target: Target) -> str | None:
         return None
     calls = _Mark(target, is_resumable=any(is_sort(function) for is_sort in _RESUMABLE))
     start()
-    if inspect.isfunction(function) and not is_inherited:
+    call = _inherited(owner, name, function) if is_inherited else None
+    if measure := MEASURED.get(f"{target.module}:{target.path}"):
+        call = calls.measuring(call or function, measure)
+    if inspect.isfunction(function) and not call:
         if monitoring.watch_calls(function, calls.native):
             vars(function)["_kinestream_mark"] = target.sort
             return UNCALLED
-    marked = calls.wrap(function, _inherited(owner, name, function) if is_inherited else None)
+    marked = calls.wrap(function, call)
     marked._kinestream_mark = target.sort
     with contextlib.suppress(ValueError):  # a builtin may have none
         marked.__signature__ = inspect.signature(function)  # getfullargspec ignores __wrapped__

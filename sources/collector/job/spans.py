@@ -240,11 +240,20 @@ def counter(name: str, /, value: float | None = None, **series: float) -> None:
         _collector.ks_point(_COUNTER, _c_string(name), _json(samples))
 
 
-def end_step(function: str, numbers: Iterator[int], call_ns: int = 0) -> None:
+def describe(name: str, metadata: dict[str, Any]) -> None:
+    """Gives this thread's innermost open span of that name its metadata."""
+    if _collector is not None and metadata:
+        _collector.ks_describe_innermost(_c_string(name), _json(metadata))
+
+
+def end_step(
+    function: str, numbers: Iterator[int], call_ns: int = 0, sizes: dict[str, Any] | None = None
+) -> None:
     """`call_ns` is how long it took, if it is the call of a function."""
     if _collector is not None:
         started = billing.start()
         call = b',"call_ns":%d' % call_ns if call_ns else b""
+        call += b",%b" % _json(sizes)[1:-1] if sizes else b""
         getattr(_collector, function)(b'{"step":%d%b}' % (next(numbers), call))
         _graph_steps.repeat_at_replays(numbers, lambda: end_step(function, numbers))
         billing.stop(started)

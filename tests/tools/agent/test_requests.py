@@ -276,6 +276,73 @@ def test_a_step_of_vllm_has_its_sampling_and_a_call_with_no_tokens_is_none(run, 
     assert ending_in == [both, both, ["execute_model"], both] and len(calls) == 7
 
 
+def test_the_calls_and_steps_of_serving_libraries_have_their_sizes(run, tmp_path):
+    modules = {
+        "vllm/v1/worker/gpu_worker.py": "class Worker:\n"
+        " def execute_model(self, scheduled): return scheduled.run() or 1",
+        "sglang/srt/managers/scheduler.py": "class Scheduler:\n"
+        " def run_batch(self, batch): return batch.run()",
+        "transformers/__init__.py": "",
+        "transformers/generation/utils.py": "class GenerationMixin:\n"
+        " def generate(self, inputs=None, *, output, **_): return output",
+    }
+    for path, text in modules.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    script = """
+        from types import SimpleNamespace as Of
+        import torch
+        from sglang.srt.managers.scheduler import Scheduler
+        from transformers.generation.utils import GenerationMixin
+        from vllm.v1.worker.gpu_worker import Worker
+        class Graph:
+            def replay(self): pass
+        torch.cuda.CUDAGraph = Graph
+        replay = lambda: Graph().replay()
+
+        Worker().execute_model(Of(
+            run=replay, total_num_scheduled_tokens=9, num_scheduled_tokens={"a": 8, "b": 1},
+            scheduled_new_reqs=[Of(num_computed_tokens=16)],
+            scheduled_cached_reqs=Of(num_computed_tokens=[100]),
+        ))
+        Worker().execute_model(Of(run=bool, total_num_scheduled_tokens=5))
+        batch = Of(run=bool, reqs="ab", extend_num_tokens=70, seq_lens_sum=80)
+        batch.forward_mode = Of(is_decode=lambda: batch.run is replay)
+        Scheduler().run_batch(batch)
+        batch.run, batch.seq_lens_sum, batch.seq_lens_cpu = replay, None, torch.tensor([41, 41])
+        Scheduler().run_batch(batch=batch)
+
+        model, ids = GenerationMixin(), torch.ones(2, 7, dtype=torch.long)
+        model.generate(input_ids=ids[:, :3], output=Of(sequences=ids))
+        model.generate(inputs_embeds=torch.ones(2, 5, 8), output=ids)
+        model.config = Of(is_encoder_decoder=True)
+        model.generate(ids[:, :3], output=ids)
+        model.generate("moved", output=None)
+    """
+    traces = run(script).succeeds().traces()
+
+    def sizes_of(category, *names):
+        events = (event for event in traces.of(category) if event["name"] in names)
+        others = "External id", "step", "call_ns"
+        return [{k: v for k, v in event["args"].items() if k not in others} for event in events]
+
+    steps = [
+        {"tokens": 9, "batch_size": 2, "context_tokens": 125, "graph": True},
+        {"tokens": 5, "graph": False},
+        {"tokens": 70, "batch_size": 2, "context_tokens": 80, "graph": False},
+        {"tokens": 2, "batch_size": 2, "context_tokens": 82, "graph": True},
+    ]
+    assert sizes_of("user_annotation", "execute_model", "run_batch") == steps
+    assert sizes_of("instant", "kinestream.model_step") == steps
+    assert sizes_of("user_annotation", "generate") == [
+        *(
+            {"prompt_tokens": prompt, "batch_size": 2, "new_tokens": new}
+            for prompt, new in ((3, 4), (5, 7), (3, 6))
+        ),
+        {},
+    ]
+
+
 def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, report_on, tmp_path):
     (tmp_path / "layers.py").write_text("def double(x): return 2 * x")
     script = """
@@ -299,6 +366,7 @@ def test_generate_is_a_span_and_no_mark_breaks_a_compiled_graph(run, report_on, 
     counts = {name: one["count"] for name, one in spans_in(report).items()}
     assert (counts["generate"], counts["double"], counts["inner"]) == (12, 1, 1)
     (slow,) = report["incidents"]
+    assert slow["details"]["metadata"] == {"prompt_tokens": 2, "batch_size": 1, "new_tokens": 3}
     assert slow["details"]["span"] == "generate" and lines_of([slow]) == [
         place("ban_words", script)
     ]
