@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from ...stream.analysis.incidents.policy import least_telling_last, policy_of
-from ...stream.config.times import period_text, time_text
+from ...stream.config.times import period_text, time_text, zone_text
 from ...stream.model.incident import ReportedIncident
 from ...stream.model.losses import left_out_text
 from ...stream.model.text import duration_text, short_label
@@ -49,7 +49,9 @@ def source_lines(report: ReportDocument) -> Iterator[Text]:
         if run.unfinished:
             yield terminal.line(unfinished_text(run.run, run.being_recorded), "bold")
     period = period_text(report.start_ns, report.end_ns)
-    yield terminal.line(f"This is about {period}. Times are in {report.zone}.")
+    starts = (run.start_ns for run in report.runs)
+    zones = zone_text(report.start_ns, report.end_ns, *starts)
+    yield terminal.line(f"This is about {period}. Times are in {zones}.")
     if report.detail != "exact":
         text = "It comes from summaries alone, whose tables are of whole minutes."
         yield terminal.line(text, "bold")
