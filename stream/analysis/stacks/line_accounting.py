@@ -14,6 +14,7 @@ from ...model.tally import Tally, merge, tally_of
 from ..time.account import DeviceAccount
 from ..time.startup import Startup
 from ..time.step_queue import LULL
+from .imports import Imports
 from .lines import Attributed, Lines, StretchLines, by_line
 
 LONGEST_WAIT_NS = 30 * 10**9
@@ -32,7 +33,7 @@ class LineAccounting:
         self.step_lines: dict[int, StretchLines] = {}  # of slow steps, by when they were done
         self._lines, self._startup = Lines(process, since_ns), startup
         self._done_ns, self._stacks_until_ns = since_ns, FOREVER
-        self._open_calls = NO_ROWS
+        self._open_calls, self._imports = NO_ROWS, Imports()
         self._steps: deque[_EndedStep] = deque(maxlen=_MAX_STEPS)
         self._in_step = _NO_LINES  # so far
 
@@ -51,6 +52,8 @@ class LineAccounting:
     def add_gaps(self, account: DeviceAccount) -> None:
         if self._is_on:
             self._lines.add_gaps(account)
+            if self._startup.takes_imports:
+                self._imports.add_gaps(account)
 
     def end_step(self, step: Step | None, done_ns: int) -> None:
         number, is_slow = (step.number, step.is_slow) if step else (LULL, False)
@@ -84,6 +87,8 @@ class LineAccounting:
             self.step_lines |= {step.done_ns: _NO_LINES for step in steps if step.is_slow}
             return {}
         self._startup.add(tables := found.tables(), self._done_ns)
+        if self._startup.takes_imports:
+            self._startup.add_imports(*self._imports.take(found, self._done_ns), self._done_ns)
         return tables | self._end_steps(steps, found)
 
     def _end_steps(self, steps: list[_EndedStep], found: Attributed) -> Tables:

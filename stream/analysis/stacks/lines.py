@@ -40,6 +40,7 @@ class Attributed(NamedTuple):
     workers: Rows  # what they did while the process waited for data
     wall: Rows  # of every thread, under that thread's name
     blamed: dict[str, Rows]  # by symptom
+    main: Rows  # of the main thread, in order
 
     def tables(self) -> Tables:
         tables = {("stacks", CPU): _summed(self.wall)}
@@ -144,9 +145,12 @@ class Lines:
         workers = (within(own, *waited) for lane, own in lanes.items() if lane >= WORKER_LANES)
         period = np.array([from_ns]), np.array([to_ns])
         wall = (self._under_thread(lane, within(own, *period)) for lane, own in lanes.items())
-        blamed = self._blame(lanes.get(THREAD_LANES + main_tid, NO_ROWS), from_ns, to_ns)
+        main = lanes.get(THREAD_LANES + main_tid, NO_ROWS)
+        blamed = self._blame(main, from_ns, to_ns)
         self._samples, self._calls = (_later(own, to_ns) for own in (self._samples, self._calls))
-        return Attributed(idle, Rows.concat(workers), Rows.concat(wall), blamed)
+        return Attributed(
+            idle, Rows.concat(workers), Rows.concat(wall), blamed, within(main, *period)
+        )
 
     def _blame(self, stacks: Rows, from_ns: int, to_ns: int) -> dict[str, Rows]:
         periods = _take_until(self._blamed, "id", to_ns) if self._blamed else NO_ROWS

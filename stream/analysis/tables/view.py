@@ -1,5 +1,6 @@
 """Tables as they are shown: with the estimates filled in, and with start-up apart."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,11 +8,12 @@ import numpy as np
 from ...model.digest import STEPS, Tables, merge_tables
 from ...model.extent import CPU
 from ...model.sampling import NOT_OBSERVED
-from ...model.tally import COUNT, NS, Tally, merge, tally_of
+from ...model.tally import COUNT, NS, OTHER, Tally, merge, tally_of
 from ..time.idle import STARTUP, UNOBSERVED, by_cause
 from .declarations import ESTIMATES, STARTUP_PARTS, TABLES
 
 _UNKNOWN_CAUSE = f"{UNOBSERVED}:"
+_SEPARATORS = {"idle": ":", "symptoms": ":", "lines": "\n"}  # after what trimming keeps of a name
 
 
 def as_shown(tables: Tables) -> Tables:
@@ -62,11 +64,27 @@ def _filled_in(exact: Tally, estimates: Tally | None, unknown: str) -> Tally:
 
 
 def _without_startup(table: str, whole: Tally, startup: Tally) -> Tally:
-    taken = dict(zip(startup.names, startup.values.tolist(), strict=True))
-    values = np.maximum(whole.values - [taken.get(name, (0, 0)) for name in whole.names], 0)
-    rest = Tally(whole.names, values).take(values[:, NS].nonzero()[0].tolist())
-    moved = tally_of({f"{STARTUP}:": int(whole.values[:, NS].sum() - values[:, NS].sum())})
+    rest = without_part(table, whole, startup)
+    moved = tally_of({f"{STARTUP}:": int(whole.values[:, NS].sum() - rest.values[:, NS].sum())})
     return merge([rest, moved]) if table == "idle" else rest
+
+
+def without_part(table: str, whole: Tally, part: Tally) -> Tally:
+    """The two were trimmed apart, so one can have a row that the other has folded into another."""
+    taken = dict(zip(part.names, part.values.tolist(), strict=True))
+    values = np.maximum(whole.values - [taken.get(name, (0, 0)) for name in whole.names], 0)
+    separator = _SEPARATORS.get(TABLES[table].startup_of or table, "\0")
+    times, unmatched = whole.column(), Counter[str]()
+    for name, time_ns in part.column().items():
+        unmatched[name.partition(separator)[0]] += max(time_ns - times.get(name, 0), 0)
+    # A folded row has the shortest name of its family, and `other` takes what is left.
+    order = sorted(enumerate(whole.names), key=lambda row: (row[1] == OTHER, len(row[1])))
+    for at, name in order if unmatched.total() else ():
+        family = name.partition(separator)[0]
+        moved_ns = min(unmatched.total() if name == OTHER else unmatched[family], values[at, NS])
+        values[at, NS] -= moved_ns
+        unmatched[family] -= moved_ns
+    return Tally(whole.names, values).take(values[:, NS].nonzero()[0].tolist())
 
 
 def only_estimates(tables: Tables) -> Tables:
