@@ -84,7 +84,6 @@ class EventInterpreter:
         name, category, args = text(event.get("name")), text(event.get("cat")), event.get("args")
         if not isinstance(args, dict):
             args = {} if args is None else {"value": args}
-        mend_arguments(args, event["ph"] == "C")
         fields = {key: event[key] for key in event if key not in _USUAL_KEYS}
         if not (is_span := event["ph"] in ("X", "B")):
             kind = Kind.COUNTER if event["ph"] == "C" else Kind.INSTANT
@@ -95,6 +94,8 @@ class EventInterpreter:
             category = kind.label
         else:
             self._lanes.note_other(pid, category, seems_on_device(category, args))
+        if kind not in CALLS:  # of which only the ids are read, and ROCm writes the rest as text
+            mend_arguments(args, kind == Kind.COUNTER)
         self.has_steps = self.has_steps or name.startswith("ProfilerStep#")
         self.has_optimizer = self.has_optimizer or name.startswith("Optimizer.step#")
         for key in self._unused:

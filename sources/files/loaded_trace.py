@@ -9,7 +9,7 @@ import numpy as np
 from ...stream.columns.loops import group_rows
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
-from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, SPANS, Kind
+from ...stream.model.kinds import CALLS, GPU_WORK, LINKED, POINTS, SPANS, Kind
 from ...stream.model.losses import LEFT_OUT, UNFINISHED_FILE, UNFINISHED_RUN, Loss
 from ...stream.model.process import FIRST_EXTRA_TID, Origin, Process
 from ...stream.model.rows import COLUMNS, FOREVER, NO_ROWS, NO_TIME, Rows, kind_table
@@ -110,10 +110,11 @@ class LoadedTrace:
         )
         self.last_work_ns = int(index["end_ns"][self._work].max(initial=0))
         # A job that we watched, or a part of one, counts as it did live.
-        is_watched = self.process.command or self.process.cut or self.gaps
+        is_watched = bool(self.process.command or self.process.cut or self.gaps)
         # A later window of a replay lacks the work that its first step had in the one before.
-        is_watched = is_watched or (parts[0].written_by_us and self.first_ns > self.started_ns)
-        if len(self._work) and not is_watched and (index["flags"] & Flag.STEP.value).any():
+        is_later = parts[0].written_by_us and self.first_ns > self.started_ns
+        has_steps = (index["flags"] & Flag.STEP.value).any()
+        if len(self._work) and has_steps and not (is_watched or is_later):
             known_ns = np.where(self._orphans[self._work], NO_TIME, launched_ns)
             self._count_whole_steps(known_ns, int(launched_ns.max()))
         self.id_span = int(max(index["id"].max(), index["number"].max())) + 1
@@ -122,6 +123,7 @@ class LoadedTrace:
             derives_spans=not (kinds == Kind.GPU_USER_ANNOTATION).any(),
             lacks_steps=not any(part.contents.has_steps for part in parts),
             has_startup=parts[0].written_by_us and not self.process.cut,
+            has_only_stacks=_has_only_stacks(index),
             has_optimizer=any(part.contents.has_optimizer for part in parts),
         )
         self.rewind()
@@ -238,6 +240,11 @@ def _join_extra_lanes(index: Index, names: dict[tuple[int, int], str]) -> None:
             if len(own) == 1:
                 index["tid"][index["tid"] == extra] = own[0]
                 del names[pid, extra]
+
+
+def _has_only_stacks(index: Index) -> bool:
+    spans = index["tid"][~kind_table(POINTS)[index["kind"]]]
+    return len(spans) > 0 and bool(is_stack_lane(spans).all())
 
 
 def _sort_for_shipping(index: Index) -> Array:

@@ -12,6 +12,7 @@ from ...stream.model.metadata import encode_shallow_metadata
 from ...stream.model.rows import LATEST_NS, NO_TIME
 from ...stream.model.text import valid_unicode
 from .decoding import TooDeepError
+from .whole_numbers import whole
 
 _LATEST_US = LATEST_NS // 1000
 _FOLDED_IDS = 1 << 61
@@ -41,7 +42,7 @@ def column_of_nanoseconds(microseconds: Sequence[Any]) -> Array:
 
 def take_id(args: dict[str, Any], key: str, least: int) -> int:
     """Move an argument to its column, if it is an id. If not, `least` - 1."""
-    value = args.get(key)
+    value = whole(args.get(key))
     if type(value) is not int or not -(1 << 63) <= value < 1 << 64 or -1 <= value < least:
         return least - 1
     del args[key]

@@ -28,7 +28,7 @@ class Origin(NamedTuple):
     is_remote: bool = False  # another agent has linked and analysed it
     is_summarised: bool = False  # only its digests come
     has_startup: bool = False  # its activities may begin with the process's own start
-    has_only_stacks: bool = False  # and readings, since it is read from outside
+    has_only_stacks: bool = False  # and readings, as when it is read from outside
     has_optimizer: bool = True  # or else its backward passes end its steps
 
 

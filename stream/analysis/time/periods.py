@@ -12,6 +12,7 @@ from ...model.digest import Cut
 from ...model.extent import CPU, DevicePeriod
 from ...model.process import Process
 from ...model.rows import FOREVER, NO_TIME, Rows
+from ...model.stacks import samples_in
 
 
 class Periods:
@@ -22,6 +23,7 @@ class Periods:
         self._closed = list(cut.extent.periods) if cut and cut.extent else []
         self._open = {} if cut else dict(process.gpu_starts_ns)  # since when, by device
         self._earliest_end_ns = process.gpu_end_ns or NO_TIME
+        self._is_live = process.origin.has_heartbeat
         self._has_had_gpu = self._has_ended = False
         if process.origin.has_only_stacks:  # no span will say where its time begins
             self._open[CPU] = process.started_ns
@@ -47,6 +49,12 @@ class Periods:
         for device, start_ns in starts_ns.items():
             self._open[device] = min(self._open.get(device, FOREVER), max(start_ns, done_ns))
         return done_ns
+
+    def see_stacks(self, parts: list[Rows]) -> None:
+        """Plain Python has no span to say where its time begins. Call this after `see`."""
+        if self._is_live and not (self._open or self._closed or self._is_known or self._has_ended):
+            if len(starts := Rows.concat(map(samples_in, parts))["start_ns"]):
+                self._open[CPU] = int(starts.min())
 
     def _host_starts(self, spans: Rows, open_spans: Rows) -> Array:
         """A step of ours is known only at its end, so it counts only if nothing began in it."""
