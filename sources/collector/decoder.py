@@ -10,6 +10,7 @@ from ...stream.columns.coded import Coded
 from ...stream.columns.memo import Memo, of_distinct
 from ...stream.columns.table import Array
 from ...stream.link.correlator import Unwrapper
+from ...stream.link.turns import TURN_CATEGORY, is_turn
 from ...stream.model.batch import Shipment
 from ...stream.model.kinds import ALL_KINDS, GPU_WORK, LINKED, Kind
 from ...stream.model.losses import GPU_STOPPED, NO_END, UNCOUNTED, Loss
@@ -29,7 +30,7 @@ LIBRARY_CATEGORY = "library_range"
 SETTLE_MARGIN_NS = 200_000_000
 
 _KNOWN = kind_table(ALL_KINDS).copy()
-_KNOWN[frames.EXTERNAL : frames.TIMING + 1] = _KNOWN[frames.NOTHING] = True
+_KNOWN[frames.EXTERNAL : frames.TIMING + 1] = _KNOWN[[frames.TURN, frames.NOTHING]] = True
 _CORRELATED = kind_table(LINKED).copy()
 _CORRELATED[[frames.EXTERNAL, frames.CUDA_EVENT]] = True
 _ON_THE_CPU = kind_table(LINKED - GPU_WORK)
@@ -53,6 +54,7 @@ class Decoder:
         self._syncs = Syncs()
         self._open_spans: list[Rows] = []
         self._still_open = NO_ROWS
+        self._suspended: list[Array] = []  # the ids of those whose generators are
         self._may_launch, self._timed_ops, self._spans_ns = False, (0, 0), 0
         self._clock_ns, self._watermark_ns = process.started_ns, 0
         self._has_told_gpu_end = False
@@ -73,13 +75,17 @@ class Decoder:
             open_spans, self._open_spans = Rows.concat(self._open_spans), []
             ends = np.maximum(open_spans["start_ns"], raw.watermark_ns)
             self._still_open = open_spans = open_spans.replace(end_ns=ends)
+            if self._suspended:  # nothing is waiting for them, so they are no sign of a hang
+                is_suspended = np.isin(open_spans["id"], np.concatenate(self._suspended))
+                open_spans = open_spans.where(~is_suspended | is_turn(open_spans))
+                self._suspended = []
             self._clock_ns = raw.watermark_ns
             self._process.gpu_lag_ns = max(raw.watermark_ns - (raw.oldest_buffer_ns or FOREVER), 0)
             rows = Rows.concat([rows, self._syncs.complete(NO_ROWS, raw.buffers_done)])
         elif len(self._still_open):
             spans = self._still_open
             # The other way round is far slower.
-            ended = rows["id"][np.isin(rows["id"], spans["id"])]
+            ended = rows["id"][np.isin(rows["id"], spans["id"]) & ~is_turn(rows)]
             self._still_open = spans.where(~np.isin(spans["id"], ended))
         return Shipment(
             self._process,
@@ -196,6 +202,8 @@ class Decoder:
         has_begun = (records["start_ns"] > 0) & (records["start_ns"] < LATEST_NS)
         if len(at := (is_activity & is_open & has_begun).nonzero()[0]):
             self._open_spans = [*self._open_spans[-7:], self._rows(records.take(at), ids.take(at))]
+            if len(at := at[records["flags"].take(at) & frames.SUSPENDED != 0]):
+                self._suspended = [*self._suspended[-7:], ids.take(at)]
         closed = is_activity & ~is_open
         closed &= self._has_times(records, closed, counts)
         if len(at := (closed & (kinds == Kind.CUDA_SYNC.value)).nonzero()[0]):
@@ -243,6 +251,8 @@ class Decoder:
 
     def _rows(self, records: Array, ids: Array) -> Rows:
         kinds, values = records["kind"].copy(), records["value"]
+        if (turns := kinds == frames.TURN).any():
+            kinds[turns], ids = Kind.OTHER.value, np.where(turns, values, ids)
         columns: dict[str, Any] = {
             "kind": kinds,
             "name": Coded.of_ids(records["name"], self._names),
@@ -280,8 +290,9 @@ class Decoder:
         if (moved := _TRANSFERS.take(kinds)).any():
             duration_ns = np.maximum(columns["end_ns"] - columns["start_ns"], 1)
             columns["gb_per_s"] = np.where(moved, values / duration_ns, np.nan)
-        if (of_library := records["flags"] & frames.LIBRARY != 0).any():
+        if (of_library := records["flags"] & frames.LIBRARY != 0).any() or turns.any():
             categories = Rows(columns)["category"].copy()
+            categories[turns] = TURN_CATEGORY
             categories[of_library], kinds[of_library] = LIBRARY_CATEGORY, Kind.OTHER.value
             columns["category"] = categories
         return Rows(columns)

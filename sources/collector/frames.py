@@ -44,9 +44,11 @@ RECORD = np.dtype(
 )
 
 EXTERNAL, CUDA_EVENT, THREAD_NAME, STRETCH, TIMING = range(32, 37)  # kinds of the wire alone
+TURN = 15  # which becomes an activity of the kind OTHER
 NOTHING = 255  # the kind of a record that is to be skipped
 # Record flags
 OPEN, DETACHED, FORCED, COLLECTIVE, MID_STEP, IN_GRAPH, LIBRARY = 1, 2, 4, 8, 16, 32, 64
+SUSPENDED = 16  # of an annotation
 COMPLETE, GOODBYE, GPU_ON, CROWDED = 1, 2, 4, 8  # shipment flags
 TAKE_STACKS, TAKE_WITHOUT_GIL = 1, 2  # stack orders
 ALWAYS = 1_000_000  # chances are in millionths

@@ -3,14 +3,13 @@
 import numpy as np
 
 from ..columns.intervals import groups, innermost_on_lane
-from ..columns.memo import of_distinct
 from ..columns.rings import Ring
 from ..columns.table import Array
 from ..model.kinds import Kind
-from ..model.metadata import ASYNC_RANGE
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ..model.sampling import is_sampled
 from .autograd import works_for_another
+from .turns import is_detached, is_turn
 
 _MAX_WORKERS = 1024
 
@@ -85,7 +84,7 @@ class Annotations:
         self._backward_ops.step_back(now_ns)
 
     def annotate(self, calls: Rows) -> Rows:
-        """Give each call the innermost annotation on its thread.
+        """Give each call the innermost annotation on its thread, or that whose turn it was.
 
         Autograd's threads seldom have one; they take that of the thread they work for. While ops
         are not observed, that is known only if they have always worked for the same.
@@ -114,8 +113,5 @@ class Annotations:
 def _encloses(rows: Rows) -> Array:
     encloses = np.asarray(rows["kind"] == Kind.USER_ANNOTATION.value)
     if encloses.any():
-        metadata = rows["metadata"][encloses]
-        encloses[encloses] = of_distinct(
-            metadata, lambda members: ASYNC_RANGE not in members, np.bool_
-        )
-    return encloses
+        encloses[encloses] = ~is_detached(rows.pick(encloses, "metadata"))
+    return encloses | is_turn(rows)

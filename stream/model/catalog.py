@@ -49,6 +49,7 @@ _CUDA_FIELDS = {
     "wait_on_cuda_event_record_corr_id": FieldType.INT64,
 }
 CAPTURE_FIELD, OPTIMIZER_FIELD = "Linked at capture", "Optimizer number"
+ASYNC_FIELD = "Async range"
 _OP_FIELDS = {
     CAPTURE_FIELD: FieldType.BOOL,
     OPTIMIZER_FIELD: FieldType.INT64,
@@ -57,12 +58,13 @@ _OP_FIELDS = {
     **_fields(FieldType.STRING, "Op name", "Annotation"),
     **_fields(FieldType.SHAPES, "Input Dims", "Input Strides"),
     "Input type": FieldType.STRINGS,
-    **_fields(FieldType.BOOL, "unfinished", "Async range"),
+    **_fields(FieldType.BOOL, "unfinished", ASYNC_FIELD),
 }
 FRAMES_FIELD, RATE_FIELD = "Python stack", "Python stack rate"
 _STACK_FIELDS = {FRAMES_FIELD: FieldType.STRINGS, RATE_FIELD: FieldType.FLOAT}
 QUEUED_FIELD = "Queued ns"  # of a request: for how long its work waited for an executor's thread
-_REQUEST_FIELDS = {QUEUED_FIELD: FieldType.INT64}
+SUSPENDED_FIELD = "Suspended ns"  # of a generator's span: for how long nobody asked it for more
+_REQUEST_FIELDS = _fields(FieldType.INT64, QUEUED_FIELD, SUSPENDED_FIELD)
 CATALOG: Mapping[str, FieldType] = MappingProxyType(
     _CUDA_FIELDS | _OP_FIELDS | COLLECTIVE_FIELDS | _STACK_FIELDS | _REQUEST_FIELDS
 )

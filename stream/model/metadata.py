@@ -25,7 +25,7 @@ _NOT_FINITE = {
     "-Infinity": rb'"\u002dInfinity"',
 }
 UNFINISHED = b'"unfinished":true'
-ASYNC_RANGE = b'"Async range":true'  # it may end on another thread, so it encloses nothing
+ASYNC_RANGE = b'"Async range":true'  # it may pause or end elsewhere, so it encloses nothing
 MAX_NESTING = 100  # of what users and files give us
 _MOST_BYTES = 1 << 44
 _encode = msgspec.json.Encoder(decimal_format=float).encode

@@ -32,6 +32,13 @@ _PROFILERS = {
 _COMPILER = "torch._dynamo.callback"
 _WORKERS = "multiprocessing.popen_fork"
 _WATCHED = {"torch", _COMPILER, _WORKERS, *_PROFILERS}
+# What runs a span's work by turns or in other threads, and the part and function that follow it.
+_SCHEDULERS = {
+    "asyncio": ("tasks", "watch_asyncio"),
+    "uvloop": ("tasks", "watch_uvloop"),
+    "concurrent.futures.thread": ("executors", "watch_futures"),
+    "anyio._backends._asyncio": ("executors", "watch_anyio"),
+}
 _targets: list[Target] = []
 
 
@@ -65,6 +72,22 @@ def install(is_starting: bool = False) -> None:
         _part("main_script").ScriptWatch(given, _mark)
 
 
+def watch_schedulers() -> None:
+    """Once the collector is loaded. By themselves, these modules are no reason to load it."""
+    _WATCHED.update(_SCHEDULERS)
+    for name in _SCHEDULERS:
+        if name in sys.modules:
+            _watch_scheduler(sys.modules[name])
+
+
+def _watch_scheduler(module: ModuleType) -> None:
+    from contextlib import suppress
+
+    part, function = _SCHEDULERS[module.__name__]
+    with suppress(AttributeError):  # what has moved is left alone
+        getattr(_part(part), function)(module)
+
+
 def _mark(module: ModuleType, target: Target) -> None:
     _part("marks").mark_or_report(module, target)
 
@@ -76,6 +99,8 @@ def _attach(module: ModuleType) -> None:
             _mark(module, target)
     if module.__name__ == "torch":
         _part("pytorch").observe(module)
+    elif module.__name__ in _SCHEDULERS:
+        _watch_scheduler(module)
     elif module.__name__ == _WORKERS:
         _part("termination").watch(module)
     elif module.__name__ == _COMPILER and (library := collector()):

@@ -7,20 +7,20 @@ import ctypes
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import time
 from types import ModuleType, SimpleNamespace
 from typing import Any, Callable, Iterator
 
-from . import billing, monitoring, native, spans, vllm
+from . import billing, monitoring, native, spans, unfinished, vllm
 from .hooks import encode
 from .library import start
 from .sizes import MEASURED
 from .targets import UNCALLED, Target
-from .wrapping import hidden, wrap
+from .wrapping import hidden, hidden_result_types, is_unfinished, result_type, wrap
 
 _STEP_FUNCTIONS = {"step": "ks_step", "model_step": "ks_model_step"}
-_RESUMABLE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 _numbers = itertools.count()
 
 
@@ -35,6 +35,7 @@ class _Mark:
     """The collector records a plain function's spans by itself. All else is done here."""
 
     _is_compiling = staticmethod(spans.is_compiling)
+    _suspend, _resume = staticmethod(spans.suspend), staticmethod(spans.resume)
 
     def __init__(self, target: Target, is_resumable: bool) -> None:
         self.target, self._is_resumable = target, is_resumable
@@ -54,7 +55,7 @@ class _Mark:
         if not self._is_resumable:
             self.native.frames = 2 if call else 1
             vars(self)["_for_a_call"] = itertools.repeat(self._context).__next__  # with no frame
-        return wrap(function, self, call)
+        return wrap(function, self, call, may_outlast=self._is_resumable)
 
     def measuring(self, function: Callable[..., Any], measure: Any) -> Callable[..., Any]:
         """Calls the function, and gives the span around it the sizes that `measure` finds."""
@@ -80,11 +81,17 @@ class _Mark:
             self._give_up_steps()
         call = _Step(self) if self.step_function else _Call(self.target.label)
         self._open[id(sys._getframe(1))] = call
-        call.__enter__()
+        call.__enter__(2)
 
     def on_end(self) -> None:
         if call := self._open.pop(id(sys._getframe(1)), None):
             call.__exit__()
+
+    def _outlast(self, called: tuple[object, object], result: object) -> Any:
+        frame = id(sys._getframe(1))
+        if frame in self._open and self._open[frame]._key and is_unfinished(called[1], result):
+            return unfinished.continued(self._open.pop(frame), result)
+        return None
 
     def _end_turn(self) -> None:
         try:
@@ -104,7 +111,8 @@ class _Mark:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A function that is pickled by value must load in a Python without us."""
-        unmarked = {"_for_a_call": contextlib.nullcontext, "_is_compiling": bool}
+        unmarked: dict[str, Any] = dict.fromkeys(("_is_compiling", "_suspend", "_resume"), bool)
+        unmarked.update(_for_a_call=contextlib.nullcontext, _outlast=operator.is_)
         return SimpleNamespace, (), unmarked
 
 
@@ -122,10 +130,10 @@ class _Step(_Call):
         super().__init__(mark.target.label)
         self._mark = mark
 
-    def __enter__(self) -> None:
+    def __enter__(self, frames_up: int = 1) -> None:
         self._mark.open_steps.add(self)
         self._began_ns = time.monotonic_ns()
-        super().__enter__()
+        super().__enter__(frames_up + 1)
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
@@ -191,12 +199,15 @@ def mark(module: ModuleType, target: Target) -> str | None:
         return f"{target.path} is inherited: name the class that defines it"
     if not is_inherited and getattr(function, "_kinestream_mark", None) in (target.sort, "step"):
         return None
-    calls = _Mark(target, is_resumable=any(is_sort(function) for is_sort in _RESUMABLE))
+    # Only a wrapper can follow what a decorator's plain function returns.
+    is_plain = not result_type(function)
+    hides_one = is_plain and bool(hidden_result_types(function))
+    calls = _Mark(target, is_resumable=hides_one or not is_plain)
     start()
     call = _inherited(owner, name, function) if is_inherited else None
     if measure := MEASURED.get(f"{target.module}:{target.path}"):
         call = calls.measuring(call or function, measure)
-    if inspect.isfunction(function) and not call:
+    if inspect.isfunction(function) and not call and not hides_one:
         if monitoring.watch_calls(function, calls.native):
             vars(function)["_kinestream_mark"] = target.sort
             return UNCALLED

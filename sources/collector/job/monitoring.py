@@ -15,6 +15,7 @@ from .hooks import call_first
 # The first two are reserved for nobody. Whichever we have, we leave it to a tool that asks for it.
 _TOOL_IDS = (4, 3, 5, 0, 1, 2)
 _NAME = "kinestream"
+_MOST_WATCHED = 1024
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 _tool: int | None = None
@@ -53,7 +54,7 @@ def _make_way(wanted: object = None, *_: object, **__: object) -> None:
         _take_tool_id(but=_tool)
 
 
-def _watch(mark: native.Mark, *events: str) -> bool:
+def _has_tool_id() -> bool:
     if _monitoring is None:
         return False
     if not _callbacks:
@@ -63,7 +64,11 @@ def _watch(mark: native.Mark, *events: str) -> bool:
         call_first(_monitoring, "use_tool_id", _make_way)
     if _tool is None or _monitoring.get_tool(_tool) != _NAME:
         _take_tool_id()
-    if _tool is None or not native.library().ks_monitor(ctypes.byref(native.keep(mark))):
+    return _tool is not None
+
+
+def _watch(mark: native.Mark, *events: str) -> bool:
+    if not _has_tool_id() or not native.library().ks_monitor(ctypes.byref(native.keep(mark))):
         return False
     _watched[id(mark.code)] = mark.code, _events(*events)
     return True
@@ -97,6 +102,24 @@ def watch_calls(function: FunctionType, mark: native.Mark) -> bool:
     _everywhere = _events("PY_UNWIND")  # which cannot be had for one function
     _apply(True)
     function.__code__ = mark.code
+    return True
+
+
+def watch_yields(
+    code: CodeType, on_yield: Callable[..., None], on_resume: Callable[..., None]
+) -> bool:
+    """Also of a generator that is running. Returns False if they cannot be seen."""
+    if _monitoring is None:
+        return False
+    yielding, resuming = _monitoring.events.PY_YIELD, _monitoring.events.PY_RESUME
+    events = _watched.get(id(code), (code, 0))[1]
+    if events & yielding:
+        return _tool is not None
+    if len(_watched) >= _MOST_WATCHED or not _has_tool_id():
+        return False
+    _callbacks[yielding], _callbacks[resuming] = on_yield, on_resume
+    _watched[id(code)] = code, events | yielding | resuming
+    _apply(True)
     return True
 
 

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import warnings
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 from . import billing
@@ -15,12 +16,15 @@ from . import billing
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from ctypes import PyDLL
+    from types import FrameType
 
     from .awaits import Waits
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _INSTANT, _COUNTER = 11, 12
+_GENERATOR_FLAGS = 0x220  # of a code object: plain or async
+_RESUMABLE = CoroutineType, GeneratorType, AsyncGeneratorType
 _LONGEST_ARRAY = 1024
 _LONGEST_NS_FOR_A_BYTE = 200  # of metadata
 
@@ -49,6 +53,7 @@ _steps = itertools.count()
 _library: Any = None  # for a span that outlives its session, which it still holds open
 _waits: Waits | None = None
 _graph_steps: Any = None
+_generators: Any = None
 _modules = sys.modules
 _ends_point_turn = billing.turns()
 
@@ -114,6 +119,24 @@ def _c_string(name: object) -> bytes:
     return str(name).replace("\0", "\ufffd").encode(errors="replace")
 
 
+@functools.lru_cache(maxsize=None)
+def _follower(name: str) -> Any:
+    from . import _part
+
+    return _part(name)
+
+
+def suspend() -> None:
+    """The calling generator is about to yield."""
+    if _generators:
+        _generators.suspend(sys._getframe(1))
+
+
+def resume() -> None:
+    if _generators:
+        _generators.resume(sys._getframe(1))
+
+
 class span:
     """Record a block, or each call of a function, with any typed metadata.
 
@@ -123,22 +146,22 @@ class span:
     def evaluate(): ...
     """
 
-    __slots__ = ("_key", "_metadata", "_name", "_others", "_waiting")
+    __slots__ = ("_generator", "_key", "_metadata", "_name", "_others", "_waiting")
 
     def __init__(self, name: str, /, **metadata: Any) -> None:
         self._name = name
         self._metadata = metadata
-        self._key = b""
+        self._key, self._generator = b"", 0
         self._waiting: dict[int, Any] | None = None
         self._others: list[tuple[int, span]] | None = None
 
-    def __enter__(self) -> None:
+    def __enter__(self, frames_up: int = 1) -> None:
         if _collector is None or is_compiling():
             return
         if self._key:  # several tasks or threads share it, and each frame ends its own
             self._others = self._others or []
             self._others.append((_caller(), other := self._for_a_call()))
-            other.__enter__()
+            other.__enter__(frames_up + 1)
             return
         if self._ends_turn():
             _charge_spans()
@@ -148,8 +171,8 @@ class span:
         self._key = key = name.encode() if is_plain else _c_string(name) + b"\0\0"
         if not _collector.ks_annotate(key, _json(metadata) if metadata else None):
             self._key = b""
-        elif (tasks := _modules.get("_asyncio")) and (loop := tasks._get_running_loop()):
-            self._follow_task(loop)
+        else:
+            self._follow(sys._getframe(frames_up))
 
     def __exit__(self, *_error: object) -> None:
         if self._others:
@@ -163,7 +186,21 @@ class span:
             _library.ks_end(key)
             if self._waiting:
                 self._waiting.pop(id(key), None)
+            if self._generator:
+                _generators.forget(self._generator)
         return None
+
+    def _follow(self, frame: FrameType) -> None:
+        """Through the turns of the generator and the task that it has begun in, if any."""
+        global _generators
+        self._generator = 0
+        if frame.f_code.co_flags & _GENERATOR_FLAGS:
+            _generators = _follower("generators")
+            self._generator = _generators.follow(frame, self._key)
+        if (tasks := _modules.get("_asyncio")) and (loop := tasks._get_running_loop()):
+            self._follow_task(loop)
+        elif (trio := _modules.get("trio._core._run")) and _is_in_trio_task(trio):
+            _follower("trio_tasks").note_span(self._key)
 
     def _follow_task(self, loop: Any) -> None:
         global _waits
@@ -177,7 +214,10 @@ class span:
 
             _waits = Waits()
         if task := _modules["asyncio"].current_task(loop):
+            started = billing.start()
             self._waiting = _waits.begin(id(key), loop, task, tell)
+            _follower("tasks").note_span(key, loop, task)
+            billing.stop(started)
 
     def __call__(self, function: Function) -> Function:
         from .wrapping import wrap
@@ -187,7 +227,22 @@ class span:
     def _for_a_call(self) -> span:
         return span(self._name, **self._metadata)
 
+    @staticmethod
+    def _outlast(called: tuple[span, object], result: object) -> Any:
+        """What to return in place of `result`, if the span of this call is to go on with that."""
+        call, function = called
+        if type(result) not in _RESUMABLE or not call._key:
+            return None
+        from .wrapping import is_unfinished
+
+        if not is_unfinished(function, result):
+            return None
+        rest = call._for_a_call()
+        rest._key, rest._waiting, call._key = call._key, call._waiting, b""
+        return _follower("unfinished").continued(rest, result)
+
     _is_compiling = staticmethod(is_compiling)
+    _suspend, _resume = staticmethod(suspend), staticmethod(resume)
     _ends_turn = staticmethod(billing.turns())
 
 
@@ -199,8 +254,12 @@ class _Unprofiled(span):
 
     __slots__ = ()
 
-    def __enter__(self) -> None:
+    def __enter__(self, frames_up: int = 1) -> None:
         return
+
+
+def _is_in_trio_task(trio: Any) -> bool:
+    return hasattr(getattr(trio, "GLOBAL_RUN_CONTEXT", None), "task")
 
 
 def _charge_spans() -> None:

@@ -103,6 +103,20 @@ KS_EXPORT int ks_annotate(const char *name, const char *json);
 KS_EXPORT int ks_describe_innermost(const char *prefix, const char *json);
 /* Replace that of the span with this key by `json`, which has a stack, if stacks are collected. */
 KS_EXPORT void ks_describe_wait(uintptr_t key, const char *json);
+/* Annotations that outlast a turn of their thread, which core/turns.c explains. A chain is NULL if
+ * it is empty, and one that is returned is good until the thread's next call. */
+KS_EXPORT void ks_enter(const char *chain);
+KS_EXPORT void ks_enter_executor(const char *chain, int64_t queued_ns);
+/* As if ks_enter had come just before this span began. Returns 0 if one has come already. */
+KS_EXPORT int ks_enter_late(uintptr_t key);
+/* Pauses what is still running since the latest of those three, and returns its chain. */
+KS_EXPORT const char *ks_leave(void);
+KS_EXPORT const char *ks_running_spans(int since_entering);
+/* The same for a generator's span and those inside it, whose time until ks_resume is counted. */
+KS_EXPORT const char *ks_suspend(uintptr_t key);
+KS_EXPORT void ks_resume(const char *chain);
+/* For a span that may be suspended at any time without our knowing. */
+KS_EXPORT void ks_disown(uintptr_t key);
 /* Record an instant or a counter sample. */
 KS_EXPORT void ks_point(int kind, const char *name, const char *json);
 /* Mark the end of a step, whichever kinds are collected, unless none is. */

@@ -39,6 +39,7 @@ enum ks_kind {
     KS_INSTANT = 11,
     KS_COUNTER = 12,
     KS_PYTHON_GC = 13,
+    KS_TURN = 15, /* its thread works for the annotation whose id is `value`; see core/turns.c */
     /* The rest describe other records and are not activities. */
     KS_EXTERNAL = 32,
     KS_CUDA_EVENT = 33,
@@ -61,10 +62,11 @@ enum ks_kind {
 
 enum ks_record_flag {
     KS_OPEN = 1,       /* still running at the watermark */
-    KS_DETACHED = 2,   /* may end on another thread, so it encloses nothing */
+    KS_DETACHED = 2,   /* may pause, or end on another thread, so it encloses nothing */
     KS_FORCED = 4,     /* came out of a forced flush and may be unfinished */
     KS_COLLECTIVE = 8, /* its metadata belongs on its kernels too */
     KS_MID_STEP = 16,  /* a stretch at whose start an op may have been running unobserved */
+    KS_SUSPENDED = 16, /* an annotation whose generator is, or may be, suspended */
     KS_IN_GRAPH = 32,  /* GPU work whose `origin` is its graph, and the top of `id` its node */
     KS_LIBRARY = 64,   /* an annotation that a library such as NCCL has put around its own call */
 };

@@ -1,30 +1,38 @@
 """Where the time of a slow annotation went."""
 
-from collections import deque
+from collections import Counter, deque
 from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.intervals import union
+from ...columns.intervals import groups, union
 from ...link.autograd import backward_ops_in, done_for
+from ...link.turns import done_in, turns_in, working_periods
+from ...model.catalog import QUEUED_FIELD, SUSPENDED_FIELD
 from ...model.frames import line_of
 from ...model.incident import Incident
 from ...model.kinds import Kind
 from ...model.latencies import family_of
 from ...model.losses import Loss
+from ...model.metadata import decode_metadata, whole
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.sampling import is_sampled, stretches_in
+from ...model.tally import Tally, merge
 from ...model.text import duration_text
 from ..stacks.recent_stacks import RecentStacks
 from ..tables.sums import with_roles
-from ..time.idle import Explanation, in_words
+from ..time.idle import UNOBSERVED, Explanation, in_words
 from .base import News
-from .span_places import Place, describe_span, place_of
-from .span_times import Span
+from .span_places import Place, describe_span, place_of, threads_over
+from .span_times import COLUMNS, Span
 from .stack_wait import with_line
 
 MAX_ROWS = 1 << 18
 _MOST_WORKERS = 256
+_APART = {
+    QUEUED_FIELD: ("queued_ns", "in an executor's queue"),
+    SUSPENDED_FIELD: ("suspended_ns", "suspended"),
+}
 
 
 class _Recent(NamedTuple):
@@ -33,6 +41,7 @@ class _Recent(NamedTuple):
     work: Rows
     unobserved: Rows
     backward_ops: Rows
+    turns: Rows
 
 
 class SpanCauses:
@@ -42,12 +51,16 @@ class SpanCauses:
         self._stacks = stacks
         self._recent: deque[_Recent] = deque()
         # One op of each of autograd's threads, for each that it has served: few ops are observed.
-        self._served = NO_ROWS
+        self._served = self._open_turns = NO_ROWS
         self._forgotten_ns = NO_TIME
 
     def periods_of(self, spans: Rows) -> Rows:
         """When a thread was working for each of these spans, whose place among them is `id`."""
-        return spans.only("tid", "start_ns", "end_ns").replace(id=np.arange(len(spans)))
+        periods = working_periods(spans, self._turns())
+        # Such as an NVTX range that may end elsewhere. Its own thread is all that is known.
+        unknown = np.setdiff1d(np.arange(len(spans)), periods["id"])
+        rest = spans.only("tid", "start_ns", "end_ns").take(unknown).replace(id=unknown)
+        return Rows.concat([periods, rest])
 
     def describe(self, span: Span, open_spans: Rows) -> Incident:
         backward_ops, work = self._backward_ops(), self.work_of(span)
@@ -55,6 +68,12 @@ class SpanCauses:
         name, details = describe_span(span)
         text = f"{name} took {duration_text(span.duration_ns)}, not {duration_text(span.usual_ns)}"
         incident = Incident("slow_span", span.start_ns, span.end_ns, text, details)
+        metadata = decode_metadata(span.metadata)
+        for field, (key, words) in _APART.items():
+            if apart_ns := whole(metadata, field):
+                is_much = 20 * apart_ns > span.duration_ns
+                text = f"; it was {words} for {duration_text(apart_ns)}" * is_much
+                incident = incident.extended(text, **{key: apart_ns})
         if place.awaits:
             line = line_of(place.stack)
             text = f"; its task was waiting at {line.in_words}"
@@ -76,60 +95,92 @@ class SpanCauses:
                 place = place_of(span._replace(tid=tid), self._stacks, only_sampled=True)
                 if place.time_ns > least_ns:
                     return place
-        return place_of(span, self._stacks, only_sampled=True)
+        return place_of(span, self._stacks, only_sampled=True, turns=self._turns())
 
     def _explain(
         self, span: Span, open_spans: Rows, backward_ops: Rows
     ) -> tuple[str, int, dict[str, int]]:
-        """Its thread's time: the largest cause with its time, and the time by cause."""
+        """Its threads' time: the largest cause with its time, and the time by cause."""
         spans = Rows.concat([*(past.spans for past in self._recent), with_roles(open_spans)[0]])
         is_around = (spans["start_ns"] <= span.start_ns) & (spans["end_ns"] >= span.end_ns)
-        is_own = done_for(span.tid, spans["tid"], spans["start_ns"], backward_ops)
-        is_own |= spans["kind"] == Kind.PYTHON_GC.value
-        spans = spans.where(is_own & ~is_around & (spans["end_ns"] > span.start_ns))
-        spans = spans.replace(tid=np.full(len(spans), span.tid))
-        whole = Rows.of(
-            start_ns=span.start_ns, end_ns=span.end_ns, launch_ns=span.end_ns, tid=span.tid
+        spans = spans.where(~is_around & (spans["end_ns"] > span.start_ns))
+        if len(working := self._working(span)):  # the rest are other tasks'
+            is_own = done_in(working, spans["tid"], spans["start_ns"], backward_ops)
+            spans = spans.where(is_own | (spans["kind"] != Kind.USER_ANNOTATION.value))
+        periods = threads_over(span, self._turns())
+        found = merge(
+            [
+                self._causes_in(periods.take(at), spans, backward_ops)
+                for _, at in groups(periods["tid"])
+            ]
         )
-        forgotten = Loss("", "", 0, span.start_ns, self._forgotten_ns)
-        lost = [forgotten] if self._forgotten_ns > span.start_ns else []
-        explanation = Explanation(whole, spans, span.tid, lost)
+        alike = family_of[f"annotation:{span.name}"]  # other requests on an event loop
+        times = found.renamed(lambda key: "python:" if family_of[key] == alike else key).column()
+        # Its thread shows no op while it waits for an executor to take its work.
+        queued_ns = whole(decode_metadata(span.metadata), QUEUED_FIELD)
+        for key in ("python:", f"{UNOBSERVED}:"):
+            if key in times:
+                times[key], queued_ns = (
+                    max(times[key] - queued_ns, 0),
+                    max(queued_ns - times[key], 0),
+                )
+        causes = Counter[str]()
+        for key, time_ns in times.items():
+            causes[key.partition(":")[0]] += time_ns
+        if not causes:
+            return "unknown:", span.duration_ns, {}
+        cause = max(causes, key=lambda cause: (cause != "unknown", causes[cause]))
+        named = {key: ns for key, ns in times.items() if key.startswith(f"{cause}:")}
+        key = max(named, key=named.__getitem__)
+        if cause != "op" or 2 * named[key] > causes[cause]:
+            return key, named[key], dict(causes)
+        return "op:", causes[cause], dict(causes)
+
+    def _causes_in(self, periods: Rows, spans: Rows, backward_ops: Rows) -> Tally:
+        """Of one thread."""
+        tid, from_ns = int(periods["tid"][0]), int(periods["start_ns"][0])
+        is_own = done_for(tid, spans["tid"], spans["start_ns"], backward_ops)
+        spans = spans.where(is_own | (spans["kind"] == Kind.PYTHON_GC.value))
+        spans = spans.replace(tid=np.full(len(spans), tid))
+        forgotten = Loss("", "", 0, from_ns, self._forgotten_ns)
+        lost = [forgotten] if self._forgotten_ns > from_ns else []
+        explanation = Explanation(periods.replace(launch_ns=periods["end_ns"]), spans, tid, lost)
         if len(unobserved := Rows.concat(past.unobserved for past in self._recent)):
             explanation = explanation.unobserved_in(
                 *union(unobserved["start_ns"], unobserved["end_ns"])
             )
-        alike = family_of[f"annotation:{span.name}"]  # other requests on an event loop
-        times = explanation.between(span.start_ns, span.end_ns)
-        times = times.renamed(lambda key: "python:" if family_of[key] == alike else key)
-        causes = times.renamed(lambda key: key.partition(":")[0]).column()
-        cause = max(causes, key=lambda cause: (cause != "unknown", causes[cause]))
-        named = {key: ns for key, ns in times.column().items() if key.startswith(f"{cause}:")}
-        key = max(named, key=named.__getitem__)
-        if cause != "op" or 2 * named[key] > causes[cause]:
-            return key, named[key], causes
-        return "op:", causes[cause], causes
+        return explanation.between(from_ns, int(periods["end_ns"][-1]))
 
     def _backward_ops(self) -> Rows:
         return Rows.concat([self._served, *(past.backward_ops for past in self._recent)])
 
+    def _turns(self) -> Rows:
+        return Rows.concat([*(past.turns for past in self._recent), self._open_turns])
+
+    def _working(self, span: Span) -> Rows:
+        alone = Rows.of(**{name: [getattr(span, name)] for name in COLUMNS})
+        return working_periods(alone, self._turns())
+
     def work_of(self, span: Span) -> Rows:
-        work, backward_ops = Rows.concat(past.work for past in self._recent), self._backward_ops()
-        is_inside = (work["launch_ns"] >= span.start_ns) & (work["launch_ns"] < span.end_ns)
-        is_own = done_for(span.tid, work["launch_tid"], work["launch_ns"], backward_ops)
-        return work.where(is_inside & is_own)
+        work = Rows.concat(past.work for past in self._recent)
+        launches = work["launch_tid"], work["launch_ns"]
+        return work.where(done_in(self._working(span), *launches, self._backward_ops()))
 
     def remember(self, news: News) -> None:
-        rows = sum(len(past.spans) + len(past.work) for past in self._recent)
+        rows = sum(len(past.spans) + len(past.work) + len(past.turns) for past in self._recent)
         while rows > MAX_ROWS or len(self._recent) > 1024:
-            self._forgotten_ns, spans, work, *_ = self._recent.popleft()
-            rows -= len(spans) + len(work)
+            self._forgotten_ns, spans, work, *_, turns = self._recent.popleft()
+            rows -= len(spans) + len(work) + len(turns)
         spans, work = news.sums.spans, news.sums.work
-        if not (len(spans) or len(work)):
+        turns, self._open_turns = Rows.concat(map(turns_in, news.parts)), turns_in(news.open_spans)
+        if not (len(spans) or len(work) or len(turns)):
             return
         stretches = Rows.concat(stretches_in(part) for part in news.parts if is_sampled(part))
         unobserved = stretches.where(stretches["probability"] == 0)
         backward_ops = Rows.concat(map(backward_ops_in, news.parts))
-        self._recent.append(_Recent(news.digest.end_ns, spans, work, unobserved, backward_ops))
+        self._recent.append(
+            _Recent(news.digest.end_ns, spans, work, unobserved, backward_ops, turns)
+        )
         if len(backward_ops):
             ops = Rows.concat([backward_ops, self._served])
             firsts = np.unique(ops["tid"] << 32 | ops["origin_tid"], return_index=True)[1]

@@ -2,8 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
+from ...columns.memo import of_distinct
+from ...link.turns import turns_in
+from ...model.catalog import SUSPENDED_FIELD
 from ...model.frames import line_of
-from ...model.rows import NO_TIME, Rows
+from ...model.metadata import decode_metadata, whole
+from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.text import duration_text
 from .base import Context
 from .span_places import describe_span, place_of
@@ -11,6 +17,11 @@ from .span_times import Span
 
 _FACTOR = 2  # times what makes a span slow
 _MOST_JUDGED = 16
+_SUSPENDED = SUSPENDED_FIELD.encode()
+
+
+def _suspended_ns(members: bytes) -> int:
+    return whole(decode_metadata(members), SUSPENDED_FIELD) if _SUSPENDED in members else 0
 
 
 class StuckSpans:
@@ -20,9 +31,14 @@ class StuckSpans:
         self._times, self._stacks = context.span_times, context.stacks
         self._limit_ns = context.hang_ns
         self._late: list[Span] = []
+        self._turns = NO_ROWS  # that are going on
         self._others = 0
 
     def see(self, open_spans: Rows, ignored_tid: int) -> None:
+        self._turns = turns_in(open_spans)
+        if len(open_spans):  # a generator is not late for the time in which nobody asked it
+            suspended = of_distinct(open_spans.held("metadata"), _suspended_ns, np.int64)
+            open_spans = open_spans.replace(start_ns=open_spans["start_ns"] + suspended)
         overdue = self._times.overdue(open_spans)
         late = self._times.overdue(open_spans, _FACTOR) if overdue else []
         self.overdue = [span for span in overdue if span.tid != ignored_tid]
@@ -53,7 +69,9 @@ class StuckSpans:
         text = f"{name} has not ended, though others take {duration_text(span.usual_ns)}"
         if self._others:
             text += f", and nor have {self._others:,} more"
-        if (place := place_of(span, self._stacks)).awaits:
-            text += f"; its task is waiting at {line_of(place.stack).in_words}"
+        place = place_of(span, self._stacks, turns=self._turns)
+        if place.awaits or place.tid != span.tid:
+            who = "its task is waiting" if place.awaits else "its work in another thread is"
+            text += f"; {who} at {line_of(place.stack).in_words}"
             details["line"] = line_of(place.stack).as_data()
         return text, details

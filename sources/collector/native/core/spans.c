@@ -1,9 +1,8 @@
 #include "spans.h"
-#include "clock.h"
 #include "goodbye.h"
-#include "op_ids.h"
 #include "sampler.h"
 #include "state.h"
+#include "turns.h"
 
 #include <sys/prctl.h>
 
@@ -14,37 +13,6 @@
 /* A whole span takes this many times as long as its beginning. Python adds to a collection's. */
 #define SPAN_FACTOR 3
 #define GC_FACTOR 18
-
-struct open_span {
-    struct entry entry; /* of kind 0 for a push made while paused */
-    uintptr_t key;
-    bool pushed; /* by spans_push, so only its own thread can end it */
-};
-
-struct thread {
-    /* Contended only for the moment in which the shipper, or a thread that ends one of these
-     * spans, looks in. */
-    _Atomic bool locked;
-    struct open_span *open;
-    size_t depth, capacity;
-    struct queue closed;
-    struct text *name;
-    pthread_t handle;
-    uint32_t named_to; /* the connection that knows the name */
-    int (*is_in_op)(const void *state);
-    const void *op_state;
-    int64_t stuck_since_ns; /* in an op that began unobserved */
-
-    struct thread *next, *previous; /* under registry_lock */
-    _Atomic bool ended_elsewhere;
-
-    /* Only the thread itself touches the rest. */
-    uint32_t tid, refused_pushes, spans;
-    uint64_t last_id;
-    struct thread_clock clock;
-    struct name_cache op_names;
-    struct op_ids op_ids;
-};
 
 void (*_Atomic spans_on_new_thread)(void);
 
@@ -60,21 +28,7 @@ static _Atomic int64_t spans_ns;
 int64_t ks_python_ns;
 static int64_t told_python_ns;
 
-/* Taken twice per op, where a mutex costs several times as much. */
-static void lock(struct thread *thread)
-{
-    for (int tries = 0; atomic_exchange_explicit(&thread->locked, true, memory_order_acquire);)
-        if (++tries > 1000)
-            nanosleep(&(struct timespec){0, 1000}, NULL);
-}
-
-static void unlock(struct thread *thread)
-{
-    atomic_store_explicit(&thread->locked, false, memory_order_release);
-}
-
-/* A place for one more open span, or NULL. */
-static struct open_span *grow(struct thread *thread)
+struct open_span *thread_grow(struct thread *thread)
 {
     if (thread->depth == thread->capacity) {
         size_t capacity = thread->capacity ? 2 * thread->capacity : 16;
@@ -88,9 +42,11 @@ static struct open_span *grow(struct thread *thread)
     return &thread->open[thread->depth++];
 }
 
-static void close_at(struct thread *thread, size_t at, int64_t end_ns)
+void thread_close_at(struct thread *thread, size_t at, int64_t end_ns)
 {
     struct open_span *span = &thread->open[at];
+    if (span->followed)
+        end_ns = turns_note_close(span, end_ns);
     struct entry *closed =
         span->entry.record.kind ? queue_push(&thread->closed, &span->entry, false) : NULL;
     if (closed) /* the wall clock can step back */
@@ -107,10 +63,15 @@ static inline uint64_t close_key(struct thread *thread, uintptr_t key, int64_t e
     lock(thread);
     for (size_t at = thread->depth; at-- && !id;) {
         if (thread->open[at].key == key) {
+            if (thread->open[at].pushed && thread->open[at].followed)
+                at = turns_own_push(thread, at);
             const struct entry *entry = &thread->open[at].entry;
+            bool is_followed = thread->open[at].followed;
             id = entry->record.id;
             ends_step = entry->record.kind != KS_CPU_OP && sampler_ends_step(entry->name);
-            close_at(thread, at, end_ns);
+            thread_close_at(thread, at, end_ns);
+            if (is_followed)
+                turns_close_ended(thread);
         }
     }
     unlock(thread);
@@ -134,11 +95,11 @@ static void on_thread_exit(void *pointer)
         thread->next->previous = thread->previous;
     lock(&detached);
     while (thread->depth) {
-        struct open_span *heir = thread->open[thread->depth - 1].pushed ? NULL : grow(&detached);
+        struct open_span *heir = thread->open[thread->depth - 1].pushed ? NULL : thread_grow(&detached);
         if (heir)
             *heir = thread->open[--thread->depth];
         else
-            close_at(thread, thread->depth - 1, clock_read(&thread->clock));
+            thread_close_at(thread, thread->depth - 1, clock_read(&thread->clock));
     }
     if (thread->closed.first)
         push_name(thread, &thread->closed);
@@ -186,6 +147,9 @@ static inline struct thread *this_thread(void)
     return thread ? thread : register_thread();
 }
 
+struct thread *thread_of_caller(void) { return this_thread(); }
+struct thread *thread_if_known(void) { return current; }
+
 static void remove_ids_ended_elsewhere(struct thread *thread)
 {
     thread->ended_elsewhere = false;
@@ -200,7 +164,7 @@ static void remove_ids_ended_elsewhere(struct thread *thread)
     }
 }
 
-static uint64_t next_id(struct thread *thread)
+uint64_t thread_next_id(struct thread *thread)
 {
     if (thread->last_id % IDS_AT_ONCE == 0)
         thread->last_id = atomic_fetch_add(&ids_taken, IDS_AT_ONCE);
@@ -224,7 +188,7 @@ static uint64_t begin(struct thread *thread, const struct ks_span *span, bool pu
                               : text_of_string(KS_TEXT_PLAIN, span->name, false);
     struct text *detail = span->json ? text_of_string(KS_TEXT_JSON, span->json, false) : NULL;
     bool has_texts = name && (detail || !span->json);
-    uint64_t id = next_id(thread);
+    uint64_t id = thread_next_id(thread);
 
     lock(holder);
     struct open_span *around = holder->depth ? &holder->open[holder->depth - 1] : NULL;
@@ -232,7 +196,7 @@ static uint64_t begin(struct thread *thread, const struct ks_span *span, bool pu
     bool is_repeat = is_op && around && around->key == span->key;
     if (around && span->origin)
         mark_wrapper(&around->entry, span->origin);
-    struct open_span *open = (has_texts || pushed) && !is_repeat ? grow(holder) : NULL;
+    struct open_span *open = (has_texts || pushed) && !is_repeat ? thread_grow(holder) : NULL;
     if (open) {
         /* Stamped under the lock, so that a span is never older than a watermark that missed it. */
         open->entry.record = (struct ks_record){clock_read(&thread->clock),
@@ -251,6 +215,7 @@ static uint64_t begin(struct thread *thread, const struct ks_span *span, bool pu
         open->entry.detail = detail;
         open->key = span->key;
         open->pushed = pushed;
+        open->followed = 0;
     }
     unlock(holder);
     goodbye_note_record();
@@ -282,6 +247,19 @@ static uint64_t begin_timed(struct thread *thread, const struct ks_span *span)
     return id;
 }
 
+static void bill(struct thread *thread, int64_t began_ns, int factor)
+{
+    int64_t took_ns = clock_read(&thread->clock) - began_ns;
+    if (took_ns > 0 && took_ns < LONGEST_TIMED_NS)
+        spans_ns += took_ns * TIMED_EVERY * factor;
+}
+
+void thread_bill_turns(struct thread *thread, int64_t began_ns)
+{
+    if (++thread->spans % TIMED_EVERY == 0)
+        bill(thread, began_ns, SPAN_FACTOR);
+}
+
 /* For what is no op. Now and then one is timed, and stands for those that were not. */
 static uint64_t begin_billed(struct thread *thread, const struct ks_span *span, bool pushed)
 {
@@ -289,9 +267,7 @@ static uint64_t begin_billed(struct thread *thread, const struct ks_span *span, 
         return begin(thread, span, pushed);
     int64_t before_ns = clock_read(&thread->clock);
     uint64_t id = begin(thread, span, pushed);
-    int64_t took_ns = clock_read(&thread->clock) - before_ns;
-    if (took_ns > 0 && took_ns < LONGEST_TIMED_NS)
-        spans_ns += took_ns * TIMED_EVERY * (span->kind == KS_PYTHON_GC ? GC_FACTOR : SPAN_FACTOR);
+    bill(thread, before_ns, span->kind == KS_PYTHON_GC ? GC_FACTOR : SPAN_FACTOR);
     return id;
 }
 
@@ -332,6 +308,11 @@ bool spans_end(uintptr_t key)
     if (thread)
         thread->ended_elsewhere = true;
     pthread_mutex_unlock(&registry_lock);
+    if (current) { /* which has had the last turn of a generator that began elsewhere */
+        lock(current);
+        turns_close_ended(current);
+        unlock(current);
+    }
     goodbye_note_record();
     return thread;
 }
@@ -396,7 +377,8 @@ static bool describe(uintptr_t key, const char *prefix, const char *json)
         struct entry *entry = &thread->open[at].entry;
         is_found = entry->record.kind == KS_ANNOTATION &&
                    (key ? thread->open[at].key == key
-                        : !strncmp(entry->name->bytes, prefix, strlen(prefix)));
+                        : !(entry->record.flags & KS_DETACHED) &&
+                              !strncmp(entry->name->bytes, prefix, strlen(prefix)));
         if (is_found && detail) {
             struct text *before = entry->detail;
             entry->detail = detail;
@@ -440,7 +422,7 @@ static uint32_t find_enclosing(struct thread *thread, struct enclosing *found)
             if (entry->record.flags & KS_COLLECTIVE)
                 found->collective = text_share(entry->detail);
         }
-        bool is_jobs = entry->record.kind == KS_ANNOTATION && !(entry->record.flags & KS_LIBRARY);
+        bool is_jobs = is_running(&thread->open[at]);
         if (is_jobs && !has_annotation && !is_left_by_replays(entry->name->bytes))
             found->annotation = text_share(entry->name);
         has_annotation |= is_jobs;
@@ -565,6 +547,7 @@ bool spans_collect(struct queue *into, uint32_t connection)
     pthread_mutex_lock(&registry_lock);
     for (struct thread *thread = &detached; thread; thread = thread->next) {
         lock(thread);
+        turns_close_ended(thread);
         if (thread->name && thread->named_to != connection) {
             push_name(thread, into);
             thread->named_to = connection;
@@ -578,6 +561,8 @@ bool spans_collect(struct queue *into, uint32_t connection)
             open_now += entry.record.id;
             text_share(entry.name);
             text_share(entry.detail);
+            if (thread->open[at].followed && entry.record.kind == KS_ANNOTATION)
+                turns_describe_open(&entry, thread->open[at].followed);
             queue_push(into, &entry, true);
         }
         push_unobserved_op(thread, into, has_kept_observing);
@@ -610,6 +595,7 @@ void spans_forget_after_fork(void)
 {
     registry_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     detached = (struct thread){0};
+    turns_forget_after_fork();
     told_python_ns = ks_python_ns;
     spans_ns = 0;
     if (current)
