@@ -103,7 +103,7 @@ def test_the_wheel_lists_every_package_but_the_benchmarks():
         for top in ("stream", "sources", "sinks", "tools")
         for path in (ROOT / top).rglob("*.py")
     }
-    assert found - set(listed) == {"kinestream.tools.bench"}
+    assert found - set(listed) == {"kinestream.tools.bench", "kinestream.tools.bench.alarms"}
 
 
 def test_code_that_runs_in_a_job_needs_only_the_standard_library():

@@ -191,6 +191,13 @@ def startup_lines(processes: Processes) -> Iterator[Text]:
         yield line(f"Start-up, which these tables leave out: {time}{most}")
 
 
+def earlier_work_lines(processes: Processes) -> Iterator[Text]:
+    times = [device.earlier_ns for device in _devices(processes).values() if device.earlier_ns]
+    if times:
+        time = f"{'up to ' if len(times) > 1 else ''}{duration_text(max(times))}"
+        yield line(f"GPU work from before the trace, which these tables leave out: {time}")
+
+
 def no_step_lines(processes: Processes) -> Iterator[Text]:
     if processes and not any(own.step_times for own in processes.values()):
         yield line(f"{NO_STEPS[0].upper()}{NO_STEPS[1:]}.")

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ...stream.config.ranks import job_in, number_in, rank_in
+from ...stream.link.backward import marked_passes
 from ...stream.model.batch import Shipment
 from ...stream.model.errors import Level
 from ...stream.model.kinds import CALLS, GPU_WORK, Kind
@@ -62,7 +63,7 @@ class Peer:
         self._is_distributed = False  # it has set up torch.distributed, and so is a rank
         self._checked_claim: object = None
         self._torch = ""
-        self._has_ops = self._launched_ranks = False
+        self._has_ops = self._trains = self._launched_ranks = False
         self.device_uuids: list[str] = []  # in the order that the process numbers them
         self.used_devices: set[int] = set()
         self.python = 0  # its version, as 311, if the collector was started from Python
@@ -157,6 +158,8 @@ class Peer:
         """Judge the process by what it does. HTA keeps one file per rank, so only one may count."""
         if len(rows := shipment.rows):
             self._has_ops = self._has_ops or not rows.is_kind(_NO_WORK).all()
+            if self.process.helper and not self._trains:
+                self._trains = bool(len(marked_passes(rows)))
             if "device" in rows.columns:
                 devices = rows["device"][rows.is_kind(GPU_WORK)]
                 self.used_devices.update(np.bincount(devices[devices >= 0]).nonzero()[0].tolist())
@@ -167,7 +170,7 @@ class Peer:
             parent = parent._parent
         is_alike = parent and parent._rank_from == self._rank_from and not self._is_distributed
         self.rank_peer = parent if is_alike else None
-        is_rank = self.used_devices or (self._is_distributed and self._has_ops)
+        is_rank = self.used_devices or self._trains or (self._is_distributed and self._has_ops)
         looks_like_helper = bool(self.rank_peer) or self._launched_ranks or not self._has_ops
         self.process.helper = looks_like_helper and not is_rank
         if parent and is_alike and parent._is_distributed:

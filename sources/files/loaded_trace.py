@@ -20,7 +20,7 @@ from .index import Flag, Index, Record, joined, reorder
 from .left_out import Thinning, gaps_between
 from .op_links import forward_thread, mend_op_ids
 from .spool import Spool
-from .whole_steps import gpu_end, gpu_starts
+from .whole_steps import earlier_work, gpu_end, gpu_starts
 
 _LONGEST_LEAD_NS = 30 * 10**9
 
@@ -168,6 +168,10 @@ class LoadedTrace:
             return Record._make(self._records[place]).device
 
         self.process.gpu_starts_ns = gpu_starts(self._index, self._work, launched_ns, device_of)
+        if earlier := earlier_work(self._index, self._work, launched_ns):
+            self.process.earlier_work = earlier
+            last = int(self._work[self._index["number"][self._work] < earlier.correlation][-1])
+            self.process.gpu_starts_ns[device_of(last)] = earlier.until_ns
         if not self.is_unfinished:  # or else its last work may be missing
             self.process.gpu_end_ns = gpu_end(self._index, last_launch_ns)
 

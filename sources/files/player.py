@@ -48,6 +48,7 @@ class Player:
             process = recording.process
             if self._loop:
                 process.cut, process.gpu_starts_ns, process.gpu_end_ns = None, {}, 0
+                process.earlier_work = None
             process.recorded = [said for said in process.recorded if self._is_retold(said.type)]
             # Some steps of a job cannot tell what all of them did.
             is_cut = bool(process.cut and process.cut.extent) or bool(recording.gaps)

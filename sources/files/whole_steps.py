@@ -6,7 +6,9 @@ import numpy as np
 
 from ...stream.columns.loops import group_rows
 from ...stream.columns.table import Array
-from ...stream.model.rows import NO_TIME
+from ...stream.model.extent import EarlierWork
+from ...stream.model.kinds import CALLS
+from ...stream.model.rows import NO_TIME, kind_table
 from .index import Flag, Index
 
 _PROMPT_NS = 1_000_000  # from a launch to its work, on a GPU that is free
@@ -45,3 +47,18 @@ def gpu_starts(
 
 def gpu_end(index: Index, last_launch_ns: int) -> int:
     return _step_at(index, last_launch_ns)[1]
+
+
+def earlier_work(index: Index, work: Array, launched_ns: Array) -> EarlierWork | None:
+    """A host that runs ahead has work in the GPU's queue when the trace begins."""
+    calls = index["number"][kind_table(CALLS)[index["kind"]]]
+    is_own, correlations = launched_ns != NO_TIME, index["number"][work]
+    if not is_own.any():
+        return None
+    first = int(calls[calls >= 0].min())
+    if not (is_earlier := (correlations >= 0) & (correlations < first)).any():
+        return None
+    end_ns, starts = int(index["end_ns"][work[is_earlier]].max()), index["start_ns"][work[is_own]]
+    # A long wait after it, as for data, is the trace's own.
+    follows = launched_ns[is_own][starts.argmin()] < end_ns + _PROMPT_NS
+    return EarlierWork(first, int(starts.min()) if follows else end_ns)

@@ -184,6 +184,8 @@ class Analyser:
                 is_final=final,
             )
         )
+        awaited_ns = min(shipment.stacks.until_ns, self.detectors.undecided_ns)
+        digest.judged_ns = max(min(until_ns, awaited_ns), 0)
         accountant.steps.slow, accountant.lines.step_lines = [], {}
         self._parts, self._rows, self._losses = [], 0, []
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS

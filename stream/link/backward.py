@@ -61,9 +61,9 @@ class BackwardPasses:
         inside = union(around["start_ns"], around["end_ns"])
         forward = np.sort(rows["start_ns"][rows["sequence"] >= 0])
         forward = forward[covered_before(*inside, forward + 1) == covered_before(*inside, forward)]
-        turns, firsts = np.unique(forward.searchsorted(ops["start_ns"]), return_index=True)
+        rounds, firsts = np.unique(forward.searchsorted(ops["start_ns"]), return_index=True)
         passes = ops.take(firsts).replace(end_ns=np.maximum.reduceat(ops["end_ns"], firsts))
-        has_ended = (turns < len(forward)) | final
+        has_ended = (rounds < len(forward)) | final
         self._going_on, passes = passes.where(~has_ended), passes.where(has_ended)
         if not len(passes):
             return NO_ROWS

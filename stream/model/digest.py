@@ -106,6 +106,8 @@ class Digest:
     entered: dict[str, CollectiveCall] = field(default_factory=dict)  # the latest begun, by group
     stacks: list[ThreadStack] = field(default_factory=list)  # the latest, if any are new
     extent: Extent = field(default_factory=Extent)
+    regular: list[Period] = field(default_factory=list)  # the periods of regular phases
+    judged_ns: int = 0  # every step and span that ended earlier has had its verdict
     is_moving: bool = (
         False  # it has lately been seen to work, so ranks that wait for it do not hang
     )
@@ -133,5 +135,7 @@ def merge_digests(digests: list[Digest]) -> Digest:
         digests[-1].entered,
         next((one.stacks for one in reversed(digests) if one.stacks), []),
         functools.reduce(lambda earlier, later: later.extent.after(earlier), digests, Extent()),
+        [period for one in digests for period in one.regular],
+        digests[-1].judged_ns,
         digests[-1].is_moving,
     )

@@ -27,12 +27,20 @@ class Neighbour(NamedTuple):
     launch_tid: _Time
 
 
+class EarlierWork(NamedTuple):
+    """What was launched before a trace began, and so belongs to none of its steps."""
+
+    correlation: _Time  # of the trace's first call, which is higher than that of any such work
+    until_ns: _Time  # when the GPU turned to the trace's own
+
+
 class Extent(Struct, frozen=True):
     """When each device's time counts as busy or idle. The host's counts where no GPU's does."""
 
     periods: tuple[DevicePeriod, ...] = ()
     main_tid: _Time | None = None  # None if that was not recorded, as is the next
     startup_ns: _Time | None = None  # when start-up ended
+    earlier_work: EarlierWork | None = None
 
     @property
     def gpus(self) -> list[int]:
@@ -55,5 +63,8 @@ class Extent(Struct, frozen=True):
                 joined.append(period)
         latest = sorted(joined, key=lambda period: period.end_ns)[-_MOST_PERIODS:]
         return Extent(
-            tuple(latest), self.main_tid or earlier.main_tid, self.startup_ns or earlier.startup_ns
+            tuple(latest),
+            self.main_tid or earlier.main_tid,
+            self.startup_ns or earlier.startup_ns,
+            self.earlier_work or earlier.earlier_work,
         )

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from .digest import Cut
+from .extent import EarlierWork
 from .incident import Incident
 from .redaction import redact, redact_command
 
@@ -71,6 +72,7 @@ class Process:
     # A file knows ahead the step in which each GPU's work begins, and the one in which all ends.
     gpu_starts_ns: dict[int, int] = field(default_factory=dict)
     gpu_end_ns: int = 0
+    earlier_work: EarlierWork | None = None
     outlives_agent: bool = False  # its stream has ended only because its agent was stopped
 
     def __setattr__(self, field_name: str, value: Any) -> None:

@@ -127,7 +127,7 @@ def _add_regular_phases(recording: Recording, selection: ResolvedSelection, exac
     for recorded, own in recording.digests(selection.periods).items():
         if (found := own.digests.tables.get(key)) and found.longest is not None:
             (from_ns, to_ns), (times, starts) = selection.periods[recorded], found.longest.T
-            # Of digests that reach far beyond the selection, only a single turn can be placed.
+            # Of digests that reach far beyond the selection, only a single visit can be placed.
             is_inside = own.digests.end_ns - own.digests.start_ns <= to_ns - from_ns + 2 * DIGEST_NS
             is_single = (
                 (found.values[:, COUNT] == 1) & (starts >= from_ns) & (starts + times <= to_ns)

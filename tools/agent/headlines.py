@@ -106,8 +106,8 @@ class Headlines:
         if whole_ns := self.phases.total():
             shares = (f"{phase} {self.phases[phase] / whole_ns:.0%}" for phase in PHASES)
             yield f"step time by phase: {', '.join(shares)}"
-        turns = zip(self.regular_phases.names, self.regular_phases.values.tolist(), strict=True)
-        for name, (count, time_ns) in turns:
+        regular = zip(self.regular_phases.names, self.regular_phases.values.tolist(), strict=True)
+        for name, (count, time_ns) in regular:
             mean = duration_text(time_ns / max(count, 1))
             yield f"regular phase {short_label(name)}: {count:,} times, {mean} each"
 

@@ -4,6 +4,7 @@ import os
 import sys
 
 from .agent_cost import agent_cost, graph_cost, kill_loss
+from .alarm_rates import alarm_rates
 from .big_trace import replay_cost
 from .budget_cost import budget_cost
 from .hub_cost import hub_cost
@@ -31,7 +32,7 @@ USUAL = {
     "hub": hub_cost,
     "store": kill_loss,
 }
-GROUPS = USUAL | {"replay": replay_cost, "week": week_cost}
+GROUPS = USUAL | {"replay": replay_cost, "week": week_cost, "alarms": alarm_rates}
 
 os.environ["BENCH_LIBCUPTI"], *names = sys.argv[1:]
 if unknown := set(names) - GROUPS.keys():

@@ -135,7 +135,9 @@ def listed_steps(steps: Steps) -> list[ReportedStep]:
 
 def source_of(summary: Summary) -> Source:
     start_ns, end_ns = summary.period
-    return Source(start_ns, end_ns, zone_text(end_ns), "exact" if summary.is_exact else "summaries")
+    return Source(
+        start_ns, end_ns, zone_text(start_ns, end_ns), "exact" if summary.is_exact else "summaries"
+    )
 
 
 def _describe_run(summary: Summary, run: Run, top: int) -> ReportedRun:

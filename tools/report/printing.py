@@ -72,7 +72,9 @@ def report_parts(report: ReportDocument, top: int) -> Iterator[RenderableType]:
 
 def _run_parts(report: ReportDocument, run: ReportedRun, top: int) -> Iterator[RenderableType]:
     members = {process.key: process for process in report.processes if process.run == run.run}
-    ranks = terminal.named([own for own in members.values() if own.devices or not own.helper])
+    working = [own for own in members.values() if own.devices or not own.helper]
+    # Plain Python runs no op, and so is taken for a helper.
+    ranks = terminal.named(working or [own for own in members.values() if own.lines])
     incidents = [incident for incident in report.incidents if incident.process in members]
     jobs = [job for job in report.jobs if job.run in (run.run, None)]
     yield from history_lines.trend_table(run.trend)
@@ -84,6 +86,7 @@ def _run_parts(report: ReportDocument, run: ReportedRun, top: int) -> Iterator[R
     yield from terminal.job_lines(jobs)
     yield from terminal.time_tables(ranks, top, top)
     yield from terminal.startup_lines(ranks)
+    yield from terminal.earlier_work_lines(ranks)
     yield from terminal.step_table(ranks)
     yield from terminal.span_table(run.spans)
     for job in jobs:

@@ -55,6 +55,11 @@ class ProcessDetectors:
             awaits_data=is_loading or self._loading_share > _LOADING_SHARE,
         )
 
+    @property
+    def undecided_ns(self) -> int:
+        """When the first began of what may yet become an incident."""
+        return self._wait.earliest_ns
+
     def see(self, batch: Batch, shipment: Shipment, elapsed_ns: int) -> None:
         """Call with every batch."""
         self._stacks.see(batch.rows)

@@ -1,6 +1,5 @@
 """How far over the usual a time must be to stand out, learned from the times that did not."""
 
-import math
 from collections import deque
 
 # Until a host's noise is known, a delay must be long. Under a few time slices, none ever counts.
@@ -38,8 +37,8 @@ class Noise:
 
     @property
     def excess_ns(self) -> float:
-        unknown_ns = _FIRST_EXCESS_NS * math.sqrt(_FIRST_COUNT / max(self._count, 1))
-        return min(max(unknown_ns, self._excess_ns, self._least_excess_ns), MOST_EXCESS_NS)
+        unknown_ns = _FIRST_EXCESS_NS * (_FIRST_COUNT / max(self._count, 1)) ** 0.25
+        return float(min(max(unknown_ns, self._excess_ns, self._least_excess_ns), MOST_EXCESS_NS))
 
     def bar_ns(self, usual_ns: float) -> float:
         return max(self._ratio * usual_ns, usual_ns + self.excess_ns)

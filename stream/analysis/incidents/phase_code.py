@@ -23,16 +23,22 @@ def _code_of(stack: str) -> str:
 code_of = Memo(_code_of, limit=1 << 11)
 
 
-def keys_of(stacks: Counter[str], time_ns: float, sample_ns: int) -> tuple[str, ...]:
+def keys_of(
+    stacks: Counter[str], time_ns: float, sample_ns: int, ordinary: Collection[str]
+) -> tuple[str, ...]:
     """The beginnings of `code_of` that hold most of this time, as deep as the samples can tell."""
     least_ns = min(max(_HEAVY * time_ns, _SURE_SAMPLES * sample_ns), _DOMINANT * time_ns)
     keys: list[str] = []
+    usual = [code_of[stack] for stack in ordinary]
     branches = [("", [(code_of[stack], ns) for stack, ns in stacks.items()])]
     while branches:
         caller, codes = branches.pop()
         times = Counter[str]()
         for code, ns in codes:
             times[code[: code.index("\n", len(caller)) + 1]] += ns
+        # A step with a phase in it also does what every step does.
+        own = {call: ns for call, ns in times.items() if not any(c.startswith(call) for c in usual)}
+        times = Counter(own) if 2 * sum(own.values()) > time_ns else times
         heavy = [call for call, ns in times.items() if ns >= least_ns]
         if 3 * sum(times[call] for call in heavy) < 2 * min(times.total(), time_ns):
             keys += times
@@ -41,7 +47,7 @@ def keys_of(stacks: Counter[str], time_ns: float, sample_ns: int) -> tuple[str, 
             if call.endswith(f"{_END}\n"):
                 keys.append(call)
             else:
-                branches.append((call, [own for own in codes if own[0].startswith(call)]))
+                branches.append((call, [under for under in codes if under[0].startswith(call)]))
     return tuple(keys)
 
 

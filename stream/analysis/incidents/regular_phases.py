@@ -8,19 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...columns.memo import factorize
 from ...model.digest import Digest, merge_tables
 from ...model.extent import CPU
 from ...model.incident import Incident
-from ...model.tally import Tally, merge, tally_indexed
+from ...model.tally import tally_indexed
 from ...model.text import duration_text, short_label
 from .phase_code import code_of, keys_of, name_of
 
-_MOST_PHASES, _TURNS_KEPT = 64, 32
-_ALIKE = 1.4  # times as long, or as short
+_MOST_PHASES, _VISITS_KEPT = 64, 32
+_SURE_VISITS = 4
+SERVER_TIMES_TOLD = 2  # since each stall of a server is felt, and few are phases
+_ALIKE = 1.3  # times as long, or as short
 _SLOW, _BEYOND_THE_LONGEST = 2, 1.25  # times a phase's median, and its longest
-_WARM_UP = 3  # the first turn can take this many times as long
+_WARM_UP = 3  # the first visit can take this many times as long
 # Any step can have these causes, and their stacks are the same whatever was waited for.
-WAITS = "data_loading", "gc", "sync", "collective", "communication", "gpu_work", "unknown"
+WAITS = "data_loading", "sync", "collective", "communication", "gpu_work", "unknown"
 _BEAT_SHARE = 0.03  # by which a phase that goes by the clock can be late
 
 
@@ -35,83 +38,112 @@ class Delay(NamedTuple):
     stacks: Counter[str]  # its time in each
     sample_ns: int  # between two stacks; 0 if they are exact
     is_wait: bool  # for what any step can wait for, so only a steady beat makes it regular
+    is_code_known: bool  # if not, `stacks` has only its cause
+    times_told: int = 1  # before it is taken for a phase, if it keeps no beat
 
 
 class Slow(NamedTuple):
-    """A turn of a known phase that has taken too long."""
+    """A visit of a known phase that has taken too long."""
 
     name: str
     time_ns: int
     usual_ns: int
 
 
-class _Turn(NamedTuple):
+class _Visit(NamedTuple):
+    """One time that the job was in a phase."""
+
     number: int
     age_ns: int
     start_ns: int
     time_ns: int
 
 
+_START = _Visit(0, 0, 0, 0)  # of the series
+
+
 class _Phase:
-    def __init__(self, keys: tuple[str, ...], stacks: Counter[str]) -> None:
+    def __init__(self, keys: tuple[str, ...], stacks: Counter[str], is_code_known: bool) -> None:
         self.keys, self.stacks, self.name = keys, stacks, ""
-        self.regular: deque[_Turn] = deque(maxlen=_TURNS_KEPT)
-        self.others: deque[_Turn] = deque(maxlen=_TURNS_KEPT)
+        self.is_code_known = is_code_known
+        self.has_beat = False
+        self.regular: deque[_Visit] = deque(maxlen=_VISITS_KEPT)
+        self.others: deque[_Visit] = deque(maxlen=_VISITS_KEPT)
 
     @property
     def usual_ns(self) -> int:
-        return statistics.median_low(turn.time_ns for turn in self.regular or self.others)
+        return statistics.median_low(visit.time_ns for visit in self.regular or self.others)
 
     @property
     def bar_ns(self) -> float:
-        longest_ns = max((turn.time_ns for turn in self.regular), default=0)
+        longest_ns = max((visit.time_ns for visit in self.regular), default=0)
         return max(_SLOW * self.usual_ns, _BEYOND_THE_LONGEST * longest_ns)
 
-    def add(self, turn: _Turn, delay: Delay) -> list[_Turn]:
-        """Returns the turns that it has shown to be regular."""
-        if self.regular and turn.time_ns <= self.bar_ns:
-            if not delay.is_wait or self._keeps_beat(turn, delay.usual_ns):
-                self.regular.append(turn)
-                return [turn]
-        earlier = self._beat_before(turn, delay.usual_ns)
-        if not (earlier or delay.is_wait or self.regular):
-            alike = [own for own in self.others if 1 / _ALIKE < own.time_ns / turn.time_ns < _ALIKE]
-            earlier = alike if 2 * len(alike) > len(self.others) else []
+    @property
+    def is_sure(self) -> bool:
+        """Two stalls can be alike by chance."""
+        return self.has_beat or len(self.regular) >= max(_SURE_VISITS, 3 * len(self.others))
+
+    def add(self, visit: _Visit, delay: Delay) -> list[_Visit]:
+        """Returns the visits that it has shown to be regular."""
+        needs_beat = delay.is_wait or not self.is_code_known
+        if self.is_sure and visit.time_ns <= self.bar_ns:
+            if not needs_beat or self._keeps_beat(visit, delay.usual_ns):
+                self.regular.append(visit)
+                return [visit]
+        earlier = self._beat_before(visit, delay.usual_ns)
+        self.has_beat |= bool(earlier)
+        if not (earlier or needs_beat):
+            alike = [own for own in (*self.regular, *self.others) if _are_alike(own, visit)]
+            is_most = 2 * len(alike) > len(self.regular) + len(self.others)
+            earlier = alike if is_most and len(alike) >= delay.times_told else []
         if not earlier:
-            self.others.append(turn)
+            self.others.append(visit)
             return []
-        for own in earlier:
+        found = [*(own for own in earlier if own in self.others), visit]
+        for own in found[:-1]:
             self.others.remove(own)
-        self.regular += [*earlier, turn]
-        return [*earlier, turn]
+        self.regular += found
+        return found
 
-    def _keeps_beat(self, turn: _Turn, slack_ns: int) -> bool:
-        """It may have left some turns out."""
-        before, last = self.regular[-2], self.regular[-1]
-        gaps = (later.number - own.number for own, later in itertools.pairwise(self.regular))
+    def _keeps_beat(self, visit: _Visit, slack_ns: int) -> bool:
+        """It may have left some visits out."""
+        if len(self.regular) < 2:
+            return False
+        *_, before, last = visits = sorted(self.regular)
+        gaps = (later.number - own.number for own, later in itertools.pairwise(visits))
         gap = max(min(gaps), 1)
-        late = (turn.number - last.number) % gap
-        return min(late, gap - late) <= 1 or _are_evenly_spaced(before, last, turn, slack_ns)
+        late = (visit.number - last.number) % gap
+        return min(late, gap - late) <= 1 or _are_evenly_spaced(before, last, visit, slack_ns)
 
-    def _beat_before(self, turn: _Turn, slack_ns: int) -> list[_Turn]:
-        """The one or two earlier turns that it follows evenly, counting also from the start."""
-        peers = [own for own in self.others if 1 / _ALIKE < own.time_ns / turn.time_ns < _WARM_UP]
-        if not self.regular and len(self.others) == 1:
-            peers = [own for own in self.others if turn.time_ns <= _SLOW * own.time_ns]
-        for first, second in itertools.combinations([_Turn(0, 0, 0, 0), *peers], 2):
-            is_latest = second is peers[-1] and first in (peers[-2:-1] or [first])
-            if _are_evenly_spaced(first, second, turn, slack_ns if is_latest else None):
+    def _beat_before(self, visit: _Visit, slack_ns: int) -> list[_Visit]:
+        """The one or two earlier visits that it follows evenly, counting also from the start."""
+        visits = sorted(self.others if self.is_sure else (*self.regular, *self.others))
+        peers = [own for own in visits if 1 / _ALIKE < own.time_ns / visit.time_ns < _WARM_UP]
+        # All its visits so far, of which one may have been slow.
+        if not self.is_sure and (every := [_START, *visits])[1:]:
+            if _are_evenly_spaced(every[-2], every[-1], visit, slack_ns):
+                shortest_ns = min(own.time_ns for own in visits)
+                if visit.time_ns <= _SLOW * shortest_ns and (len(visits) == 1 or peers):
+                    longest_ns = _WARM_UP * max(visit.time_ns, shortest_ns)
+                    return [own for own in visits[-2:] if own.time_ns <= longest_ns]
+        for first, second in itertools.combinations([_START, *peers], 2):
+            if _are_evenly_spaced(first, second, visit, None):
                 return [own for own in (first, second) if own in peers]
         return []
 
 
-def _are_evenly_spaced(first: _Turn, second: _Turn, third: _Turn, slack_ns: int | None) -> bool:
+def _are_alike(first: _Visit, second: _Visit) -> bool:
+    return 1 / _ALIKE < first.time_ns / second.time_ns < _ALIKE
+
+
+def _are_evenly_spaced(first: _Visit, second: _Visit, third: _Visit, slack_ns: int | None) -> bool:
     """By their numbers, or with `slack_ns` also by the clock."""
     if abs(third.number - 2 * second.number + first.number) <= 1:
         return True
     gap_ns = second.age_ns - first.age_ns
     late_ns = third.age_ns - second.age_ns - gap_ns
-    # A timer can run from the start of the turn before, or from its end.
+    # A timer can run from the start of the visit before, or from its end.
     errors = (abs(late_ns - paused_ns) for paused_ns in (0, second.time_ns - first.time_ns))
     return slack_ns is not None and min(errors) <= _BEAT_SHARE * gap_ns + slack_ns
 
@@ -121,11 +153,19 @@ class RegularPhases:
 
     def __init__(self) -> None:
         self._phases: deque[_Phase] = deque(maxlen=_MOST_PHASES)
-        self._counted: list[Tally] = []
+        self._found: list[tuple[str, _Visit]] = []
 
-    def take_table(self) -> Tally | None:
-        counted, self._counted = self._counted, []
-        return merge(counted) if counted else None
+    def count(self, digest: Digest) -> None:
+        """Adds the visits that have been found regular since the last call."""
+        found, self._found = self._found, []
+        if found:
+            names = np.array([name for name, _ in found], object)
+            times, starts = np.array([(visit.time_ns, visit.start_ns) for _, visit in found]).T
+            table = tally_indexed(*factorize(names), times, starts=starts)
+            digest.tables = merge_tables([digest.tables, {("regular_phases", CPU): table}])
+            digest.regular += [
+                (visit.start_ns, visit.start_ns + visit.time_ns) for _, visit in found
+            ]
 
     def judge(self, delay: Delay, ordinary: Collection[str] = ()) -> tuple[bool, Slow | None]:
         """Whether it is regular, and if not, the phase that was slow in it.
@@ -133,23 +173,24 @@ class RegularPhases:
         `ordinary` has stacks from outside any delay, by which a phase is named.
         """
         is_regular, slow = True, None
-        for phase, time_ns in self._parts(delay):
-            turn = _Turn(delay.number, delay.age_ns, delay.start_ns, max(round(time_ns), 1))
-            known = Slow(phase.name, turn.time_ns, phase.usual_ns) if phase.regular else None
-            is_too_long = bool(phase.regular) and turn.time_ns > phase.bar_ns
-            if turns := phase.add(turn, delay):
+        for phase, time_ns in self._parts(delay, ordinary):
+            visit = _Visit(delay.number, delay.age_ns, delay.start_ns, max(round(time_ns), 1))
+            known = Slow(phase.name, visit.time_ns, phase.usual_ns) if phase.is_sure else None
+            is_too_long = phase.is_sure and visit.time_ns > phase.bar_ns
+            if visits := phase.add(visit, delay):
                 phase.name = phase.name or name_of(phase.stacks, ordinary)
-                times, starts = np.array([(own.time_ns, own.start_ns) for own in turns]).T
-                index = np.zeros(len(turns), np.intp)
-                self._counted.append(tally_indexed([phase.name], index, times, starts=starts))
+                self._found += [(phase.name, own) for own in visits]
             else:
                 is_regular, slow = False, known if is_too_long else slow
             self._phases.remove(phase)
             self._phases.append(phase)
         return is_regular, slow
 
-    def _parts(self, delay: Delay) -> Iterator[tuple[_Phase, float]]:
+    def _parts(self, delay: Delay, ordinary: Collection[str]) -> Iterator[tuple[_Phase, float]]:
         """Shares its excess out. Samples say only who was there; the lengths are from the clock."""
+        if not delay.is_code_known and (due := self._due_phase(delay)):
+            yield due, delay.excess_ns
+            return
         claims, rest = Counter[_Phase](), Counter[str]()
         for stack, time_ns in delay.stacks.items():
             if phase := self._phase_of(stack):
@@ -158,15 +199,14 @@ class RegularPhases:
                 rest[stack] += time_ns
         excess_ns = delay.excess_ns
         claims = Counter({phase: ns for phase, ns in claims.items() if 8 * ns >= excess_ns})
-        if 3 * claims.total() < excess_ns:
-            yield self._new_phase(rest or delay.stacks, excess_ns, delay.sample_ns), excess_ns
-            return
         usual_ns = sum(phase.usual_ns for phase in claims)
-        surplus_ns = excess_ns - usual_ns
-        is_more = surplus_ns > max(usual_ns / 2, 2 * delay.usual_ns)
-        if is_more and 2 * (rest.total() - delay.usual_ns) > surplus_ns:
+        surplus_ns, others_ns = excess_ns - usual_ns, rest.total() - delay.usual_ns
+        is_more = surplus_ns > max(usual_ns / 2, 2 * delay.usual_ns) and 2 * others_ns > surplus_ns
+        if is_more and claims:
             yield from [(phase, phase.usual_ns) for phase in claims]
-            yield self._new_phase(rest, surplus_ns, delay.sample_ns), surplus_ns
+            yield self._new_phase(rest, surplus_ns, delay, ordinary), surplus_ns
+        elif 3 * claims.total() < excess_ns:
+            yield self._new_phase(rest or delay.stacks, excess_ns, delay, ordinary), excess_ns
         else:
             yield from ((phase, excess_ns * ns / claims.total()) for phase, ns in claims.items())
 
@@ -176,27 +216,45 @@ class RegularPhases:
             (phase for phase in reversed(self._phases) if code.startswith(phase.keys)), None
         )
 
-    def _new_phase(self, stacks: Counter[str], time_ns: float, sample_ns: int) -> _Phase:
-        keys = keys_of(stacks, time_ns, sample_ns)
+    def _due_phase(self, delay: Delay) -> _Phase | None:
+        """For a delay with too few samples: one whose beat and length it has."""
+        visit = _Visit(delay.number, delay.age_ns, delay.start_ns, delay.excess_ns)
+        for phase in reversed(self._phases):
+            *_, before, last = _START, *sorted((*phase.regular, *phase.others))
+            is_alike = phase.is_code_known and visit.time_ns <= _SLOW * phase.usual_ns
+            if is_alike and _are_evenly_spaced(before, last, visit, None):
+                return phase
+        return None
+
+    def _new_phase(
+        self, stacks: Counter[str], time_ns: float, delay: Delay, ordinary: Collection[str]
+    ) -> _Phase:
+        keys = keys_of(stacks, time_ns, delay.sample_ns, ordinary)
         own = Counter(
             {stack: ns for stack, ns in stacks.items() if code_of[stack].startswith(keys)}
         )
         if len(self._phases) == _MOST_PHASES:  # a phase that has returned outlasts single stalls
             self._phases.remove(min(self._phases, key=lambda phase: bool(phase.regular)))
-        self._phases.append(phase := _Phase(keys, Counter(dict(own.most_common(8)))))
+        phase = _Phase(keys, Counter(dict(own.most_common(8))), delay.is_code_known)
+        # Its first visit may have had too few samples to be known by.
+        visit = _Visit(delay.number, delay.age_ns, delay.start_ns, round(time_ns))
+        for vague in [own for own in self._phases if phase.is_code_known and not own.is_code_known]:
+            for first in list(vague.others):
+                is_due = _are_evenly_spaced(_START, first, visit, None)
+                if not phase.others and is_due and visit.time_ns <= _SLOW * first.time_ns:
+                    vague.others.remove(first)
+                    phase.others.append(first)
+            if not (vague.others or vague.regular):
+                self._phases.remove(vague)
+        self._phases.append(phase)
         return phase
 
     def patience_ns(self, stack: str, number: int) -> float:
-        """For how long a step of this number may stay in this stack, as a turn of a known phase."""
+        """For how long a step of this number may stay in this stack, as in a known phase."""
         if not (phase := self._phase_of(stack)):
             return 0
         is_due = len(phase.others) == 1 and abs(number - 2 * phase.others[0].number) <= 2
-        return phase.bar_ns if phase.regular or is_due else 0
-
-
-def count_phases(phases: RegularPhases, digest: Digest) -> None:
-    if table := phases.take_table():
-        digest.tables = merge_tables([digest.tables, {("regular_phases", CPU): table}])
+        return phase.bar_ns if phase.is_sure or is_due else 0
 
 
 def with_slow_phase(incident: Incident, slow: Slow | None) -> Incident:

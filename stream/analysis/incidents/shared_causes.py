@@ -8,13 +8,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...model.digest import Digest
-from ...model.extent import CPU
 from ...model.incident import Incident
 from ...model.process import Process
 from ...model.rows import FOREVER, NO_TIME, Period
 from .policy import policy_of
 
-_ACCOUNTING_NS = 4 * 10**9  # by then, a rank whose stacks have come has said what it saw
+_APART_NS = 10**9  # at most, between the ends of one step on two ranks
 _LONGEST_WAIT_NS = 15 * 10**9
 _MOST_HELD, _MOST_KEPT, _RANKS_LISTED = 1 << 16, 256, 256
 _WAITS_FOR_RANKS = "communication", "collective", "gpu"
@@ -40,6 +39,7 @@ class _Seen:
         groups = {policy_of(own.incident.type).shared_as for own in (self, other)}
         causes = {own.incident.details.get("cause") for own in (self, other)}
         is_alike = len(causes) == 1 or self.is_victim or other.is_victim
+        is_alike |= policy_of(self.incident.type).is_lasting  # which holds up the whole job
         is_at_once = self.overlaps(other.incident.start_ns, other.end_ns)
         return self.process is not other.process and len(groups) == 1 and is_alike and is_at_once
 
@@ -65,9 +65,8 @@ class SharedCauses:
 
     def add(self, process: Process, found: list[Incident], digest: Digest) -> list[Incident]:
         """Takes what a rank has found, and returns what need not wait for the others."""
-        self._heard_ns[process] = digest.end_ns - process.stack_lag_ns - _ACCOUNTING_NS
-        if (phases := digest.tables.get(("regular_phases", CPU))) and phases.longest is not None:
-            self._regular += ((start, start + ns) for ns, start in phases.longest.tolist())
+        self._heard_ns[process] = digest.judged_ns - _APART_NS
+        self._regular += digest.regular
         passed = []
         for incident in found:
             policy = policy_of(incident.type)

@@ -13,7 +13,7 @@ from ..time.accountant import LONGEST_WAIT_NS
 from ..time.idle import in_words
 from .base import Candidate, Context, Detector, News
 from .noise import MOST_EXCESS_NS, SHORT_NS
-from .regular_phases import WAITS, Delay, count_phases, with_slow_phase
+from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
 from .span_causes import SpanCauses
 from .span_places import place_of
 from .span_times import Span
@@ -38,7 +38,9 @@ def _as_delay(span: Span, incident: Incident, first_ns: int) -> Delay:
         *(span.number, span.start_ns - first_ns, span.start_ns, span.usual_ns, span.excess_ns),
         stacks=Counter({code: span.excess_ns}),
         sample_ns=0,
-        is_wait=not line or details["cause"] in WAITS,
+        is_wait=details["cause"] in WAITS,
+        is_code_known=bool(line) or details["cause"] == "gc",
+        times_told=SERVER_TIMES_TOLD,
     )
 
 
@@ -130,7 +132,7 @@ class SlowSpanDetector(Detector):
         if family := self._times.family(span):
             delay = _as_delay(span, incident, family.first.start_ns)
             is_regular, slow = family.phases.judge(delay)
-            count_phases(family.phases, news.digest)
+            family.phases.count(news.digest)
             if is_regular:
                 return None
             incident = with_slow_phase(incident, slow)

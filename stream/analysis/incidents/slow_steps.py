@@ -14,18 +14,18 @@ from ...model.latencies import family_of
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ...model.text import duration_text, printable
 from ..stacks.lines import heaviest_line
-from ..tables.classify import Role, span_role
 from ..time.idle import UNOBSERVED, in_words
 from ..time.steps import SlowStep
 from .base import Candidate, Context, Detector, News
 from .noise import SHORT_NS
 from .phase_code import is_apart
-from .regular_phases import WAITS, Delay, count_phases, with_slow_phase
+from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
 from .span_times import COLUMNS, Span
 from .stack_wait import with_line
 
 _PATIENCE_NS = 60 * 10**9  # longer than its lines wait for their stacks
 _MOST_LONG_SPANS, _MOST_ORDINARY = 1024, 256
+_FEWEST_SAMPLES = 4
 _RARE = 3  # an annotation is rare if there are this many steps for each
 
 
@@ -33,7 +33,7 @@ class SlowStepDetector(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first: Step | None = None  # after start-up
-        self._long_spans = NO_ROWS
+        self._long_spans, self._count = NO_ROWS, 0
         self._calm_ns = FOREVER  # since when no step has been slow
         self._ordinary = Recent[str, None](_MOST_ORDINARY)  # stacks of such times
 
@@ -42,13 +42,14 @@ class SlowStepDetector(Detector):
             step := next((own for own in news.digest.steps if own.number), None)
         ):
             self._first, self._calm_ns = step, step.start_ns
+        self._count += len(news.digest.steps)
         spans = news.sums.annotations
         spans = spans.pick(spans["end_ns"] - spans["start_ns"] > SHORT_NS, *COLUMNS)
         spans = Rows.concat([self._long_spans, spans])
         self._long_spans = spans.between(max(len(spans) - _MOST_LONG_SPANS, 0), len(spans))
         for slow in news.slow_steps:
             is_ready = partial(_has_lines, slow)
-            conclude = partial(self._conclude, slow, self._rare_spans_in(slow))
+            conclude = partial(self._conclude, slow)
             start_ns = slow.step.start_ns
             yield Candidate(start_ns, slow.done_ns, is_ready, conclude, _PATIENCE_NS, in_order=True)
 
@@ -59,8 +60,7 @@ class SlowStepDetector(Detector):
         rare = []
         for span in itertools.starmap(Span, spans.where(is_inside).tuples(*COLUMNS)):
             family = self.context.span_times.family(span)
-            is_rare = not family or _RARE * family.count <= step.number - self._first_number + _RARE
-            if is_rare and span_role[span.name] == Role.PLAIN.value:
+            if family and _RARE * family.count <= self._count + _RARE:
                 rare.append(span)
         times, until_ns = Counter[str](), NO_TIME
         for span in sorted(rare, key=lambda span: (span.start_ns, -span.end_ns)):
@@ -69,19 +69,15 @@ class SlowStepDetector(Detector):
                 until_ns = span.end_ns
         return times
 
-    @property
-    def _first_number(self) -> int:
-        return self._first.number if self._first else 1
-
-    def _conclude(self, slow: SlowStep, spans: Counter[str], news: News) -> Incident | None:
+    def _conclude(self, slow: SlowStep, news: News) -> Incident | None:
         incident, step = _with_lines(_describe(slow), slow, news), slow.step
         tid = news.digest.extent.main_tid or self.context.process.pid
         calm = self.context.stacks.long_times_ns(tid, self._calm_ns, step.start_ns, only_new=True)
         self._ordinary.update(dict.fromkeys(calm))
         self._calm_ns = step.end_ns
-        delay = self._as_delay(slow, incident, spans, tid)
+        delay = self._as_delay(slow, incident, tid)
         is_regular, slow_phase = self.context.phases.judge(delay, self._ordinary)
-        count_phases(self.context.phases, news.digest)
+        self.context.phases.count(news.digest)
         hung_ns = sum(
             max(min(end_ns, slow.done_ns) - max(start_ns, step.start_ns), 0)
             for start_ns, end_ns in self.context.hangs
@@ -90,30 +86,38 @@ class SlowStepDetector(Detector):
             return None
         return with_slow_phase(incident, slow_phase)
 
-    def _as_delay(self, slow: SlowStep, incident: Incident, spans: Counter[str], tid: int) -> Delay:
+    def _as_delay(self, slow: SlowStep, incident: Incident, tid: int) -> Delay:
         """Its code is its own annotations, or else its stacks, or else only its cause."""
-        step, details = slow.step, incident.details
+        step, details, spans = slow.step, incident.details, self._rare_spans_in(slow)
         excess_ns, stacks = step.time_ns - slow.usual_ns, self.context.stacks
+        waited_ns = step.split.get("exposed_communication", 0)
+        waited_ns = max(waited_ns + slow.idle.column().get("collective:", 0) - slow.usual_ns, 0)
+        is_victim = 2 * waited_ns > excess_ns
+        if not is_victim:  # the rank that it waited for judges that time
+            excess_ns -= waited_ns
         sampled = stacks.long_times_ns(tid, step.start_ns, step.end_ns)
-        is_sampled = 2 * sampled.total() > excess_ns
-        # Only an evaluation waits for data or the GPU in code that ordinary steps do not run.
+        sample_ns = stacks.period_ns(tid, step.start_ns, step.end_ns)
+        is_known = 2 * sampled.total() > excess_ns >= _FEWEST_SAMPLES * sample_ns
         is_wait = details["cause"] in WAITS
         if 2 * spans.total() > excess_ns:
-            code, is_wait = spans + Counter({"other": step.time_ns - spans.total()}), False
-        elif is_sampled:
+            code = spans + Counter({"other": step.time_ns - spans.total()})
+            is_wait, is_known, sample_ns = False, True, 0
+        elif is_known:
             scale = step.time_ns / sampled.total()
             code = Counter({stack: round(ns * scale) for stack, ns in sampled.items()})
-            if details["cause"] == "gpu_work":
+            if details["cause"] == "gpu_work":  # an evaluation runs code of its own
                 is_wait = not is_apart(code, self._ordinary)
         else:
             words = in_words(f"{details['cause']}:{details['name']}")
-            code, is_wait = Counter({printable(words): step.time_ns}), True
-        if details["cause"] == "gc":  # it can strike on any line
-            code = Counter({in_words("gc:"): step.time_ns})
+            code = Counter({printable(words): step.time_ns})
+        if is_victim or details["cause"] == "gc":  # both can strike on any line
+            words = "waiting for other ranks" if is_victim else in_words("gc:")
+            code, is_wait, is_known = Counter({words: step.time_ns}), is_victim, True
         first_ns = self._first.start_ns if self._first else step.start_ns
         return Delay(
             *(step.number, step.start_ns - first_ns, step.start_ns, slow.usual_ns, excess_ns),
-            *(code, stacks.period_ns(tid), is_wait),
+            *(code, sample_ns, is_wait, is_known),
+            times_told=SERVER_TIMES_TOLD if self.context.step_times.are_calls else 1,
         )
 
 

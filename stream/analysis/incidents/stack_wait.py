@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ...model.frames import line_of
 from ...model.incident import Incident
+from ...model.rows import FOREVER
 from ...model.text import duration_text
 from ..stacks.recent_stacks import RecentStacks
 from .base import Candidate, News
@@ -20,6 +21,10 @@ class StackWait:
     def needed_ns(self) -> int:
         """The time up to which stacks are awaited, or 0."""
         return max((candidate.end_ns for candidate in self._held), default=0)
+
+    @property
+    def earliest_ns(self) -> int:
+        return min((candidate.start_ns for candidate in self._held), default=FOREVER)
 
     def release(self, found: Iterable[Incident | Candidate], news: News) -> list[Incident]:
         """Takes what the detectors have found, and returns what can be told now."""

@@ -13,6 +13,7 @@ from .stack_times import SURE_PERIODS
 
 MAX_THREADS = 8
 _MAX_LANES, _SAMPLES_KEPT = 64, 256
+_SURE = 2 * SURE_PERIODS
 _STALE_NS = 2 * 10**9  # behind the newest: that thread has ended, or is no longer sampled
 _EVENT_LOOP = re.compile(r"(^|/)(selectors\.py|asyncio/\w+\.py)$")
 
@@ -61,18 +62,27 @@ class RecentStacks:
                 for pair in pairs
             )
 
-    def period_ns(self, tid: int) -> int:
-        """The mean time between a thread's samples lately."""
-        return own[-1].period_ns if (own := self._lanes.get(THREAD_LANES + tid)) else 0
+    def _all_seen(self, tid: int) -> tuple[_Seen, ...]:
+        lane = THREAD_LANES + tid
+        return *self._older.get(lane, ()), *self._lanes.get(lane, ())
+
+    def period_ns(self, tid: int, from_ns: int, to_ns: int) -> int:
+        """The mean time between a thread's samples in this period."""
+        weights = [
+            (seen.period_ns, min(seen.seen_ns, to_ns) - max(seen.since_ns, from_ns))
+            for seen in self._all_seen(tid)
+            if seen.seen_ns > from_ns and seen.since_ns < to_ns
+        ]
+        return sum(period * ns for period, ns in weights) // max(sum(ns for _, ns in weights), 1)
 
     def long_times_ns(
         self, tid: int, from_ns: int, to_ns: int, only_new: bool = False
     ) -> Counter[str]:
-        """As `times_ns`, for a long period. `only_new` leaves out what reaches beyond it."""
-        times, lane = Counter[str](), THREAD_LANES + tid
-        for seen in (*self._older.get(lane, ()), *self._lanes.get(lane, ())):
-            is_inside = from_ns <= seen.since_ns and seen.seen_ns - 2 * seen.period_ns < to_ns
-            if seen.seen_ns > from_ns and (is_inside or not only_new):
+        """As `times_ns`, for a long period. `only_new` leaves out a sample from before it."""
+        times = Counter[str]()
+        for seen in self._all_seen(tid):
+            is_new = from_ns <= seen.since_ns or from_ns < seen.seen_ns - _SURE * seen.period_ns
+            if seen.seen_ns > from_ns and (is_new or not only_new):
                 times[seen.stack] += max(min(seen.seen_ns, to_ns) - max(seen.since_ns, from_ns), 0)
         return +times
 

@@ -95,6 +95,7 @@ _DECLARED = (
     Table("activities", RowKey.OURS, names=frozenset(KIND_BY_LABEL)),
     Table("links", RowKey.OURS, names=frozenset({"linked", "unlinked"})),  # of observed GPU work
     Table("spans", RowKey.LATENCY, stored_names=32),  # the durations of annotations
+    Table("earlier_work", RowKey.OURS, names=frozenset({""})),  # launched before a trace began
     Table("shapes"),
     Table("peak_memory", RowKey.PEAK, stored_names=32),
     Table("throttling"),  # NVML's readings, by reason

@@ -8,13 +8,13 @@ from ...columns.intervals import groups
 from ...columns.memo import factorize, of_distinct
 from ...columns.table import Array
 from ...model.digest import Tables
-from ...model.extent import CPU
+from ...model.extent import CPU, EarlierWork
 from ...model.kinds import CALLS, GPU_WORK, NOTE_CATEGORY, SPANS, Kind
 from ...model.latencies import latencies
 from ...model.metadata import UNFINISHED
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.sampling import NOT_OBSERVED, is_sampled
-from ...model.tally import Tally, tally_indexed
+from ...model.tally import Tally, merge, tally_indexed
 from ..ranks.collective_names import with_collectives_as_ops
 from ..time.split import Part
 from .classify import COMMUNICATION, Role, kernel_class, span_role
@@ -47,11 +47,11 @@ def gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
     return Rows.concat(part.pick(part.is_kind(kinds), "kind", *names) for part in parts)
 
 
-def sum_activities(parts: list[Rows]) -> Sums:
+def sum_activities(parts: list[Rows], earlier: EarlierWork | None = None) -> Sums:
     parts = [part for part in parts if len(part)]
     if not parts:
         return Sums({}, NO_ROWS, NO_ROWS, NO_ROWS)
-    found = _sum_work(parts)
+    found = _sum_work(parts) if earlier is None else _sum_apart(parts, earlier)
     if not len(spans := gather(parts, _ANNOTATIONS, *_TIMES, "id", "metadata")):
         return found
     is_unfinished = of_distinct(
@@ -64,6 +64,28 @@ def sum_activities(parts: list[Rows]) -> Sums:
         durations = ended["end_ns"] - ended["start_ns"]
         found.tables["spans", CPU] = latencies(ended["name"], ended["start_ns"], durations)
     return found._replace(annotations=ended, unfinished=spans.where(is_unfinished))
+
+
+def _sum_apart(parts: list[Rows], earlier: EarlierWork) -> Sums:
+    """Earlier work has a table of its own. It is busy time only beside the trace's own work."""
+    masks = [
+        part.is_kind(GPU_WORK)
+        & (part["correlation"] >= 0)
+        & (part["correlation"] < earlier.correlation)
+        for part in parts
+    ]
+    found = _sum_work([part.where(~mask) for part, mask in zip(parts, masks, strict=True)])
+    if not any(mask.any() for mask in masks):
+        return found
+    apart = _sum_work([part.where(mask) for part, mask in zip(parts, masks, strict=True)])
+    counts = "activities", CPU
+    found.tables[counts] = merge([found.tables[counts], apart.tables[counts]])
+    for device, at in groups(apart.work["device"]):
+        durations = (apart.work["end_ns"] - apart.work["start_ns"]).take(at)
+        found.tables["earlier_work", device] = Tally([""], np.array([[len(at), durations.sum()]]))
+    beside = apart.work.where(apart.work["end_ns"] > earlier.until_ns)
+    beside = beside.replace(start_ns=np.maximum(beside["start_ns"], earlier.until_ns))
+    return found._replace(work=Rows.concat([found.work, beside]))
 
 
 def _sum_work(parts: list[Rows]) -> Sums:

@@ -59,6 +59,8 @@ class Accountant:
         self.lines = LineAccounting(process, self._startup, self.done_ns)
         self.steps = StepAccounting(judge, self.estimator.step_coverage, self.lines, cut)
         self._shapes, self._peaks, self._few_names = Shapes(), MemoryPeaks(), FewNames()
+        self._earlier = known.earlier_work or process.earlier_work
+        self.steps.done_ns = self._earlier.until_ns if self._earlier else 0
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._spans = self._open_spans = NO_ROWS
         self._work = _as_work(cut.neighbours) if cut and cut.neighbours else NO_ROWS
@@ -81,7 +83,7 @@ class Accountant:
         parts = self._few_names.apply([part for part in parts if len(part)])
         if self._cut and self._cut.extent:
             parts = [_touching(part, *self._cut.period) for part in parts]
-        sums, self._open_spans = sum_activities(parts), with_roles(open_spans)[0]
+        sums, self._open_spans = sum_activities(parts, self._earlier), with_roles(open_spans)[0]
         self._tables += [
             sums.tables,
             throttling_in(parts),
@@ -94,6 +96,7 @@ class Accountant:
         self.steps.phases.add(parts, sums.spans, sums.work, open_spans)
         self._main_thread.see(parts, sums.work, sums.spans)
         self._add_work(sums.work, sums.spans)
+        self._periods.see_stacks(parts)
         return sums
 
     def _add_work(self, work: Rows, spans: Rows) -> None:
@@ -164,7 +167,7 @@ class Accountant:
             self._startup.take(),
         ]
         tables, self._tables = merge_tables(self._tables), []
-        return tables, Extent(periods, main_tid, self._startup.until_ns)
+        return tables, Extent(periods, main_tid, self._startup.until_ns, self._earlier)
 
     def _account(self, window: Window) -> None:
         # The split leaves out the time after a GPU's last work, but steps do not.

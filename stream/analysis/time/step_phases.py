@@ -37,7 +37,7 @@ class StepPhases:
         names = "passes", "calls", "clears", "loads", "syncs", "runs", "graphs", "work"
         self._held = dict.fromkeys(names, NO_ROWS)
         self._last_op = NO_ROWS  # with a sequence number
-        # Of the forward passes that were last observed: their share of their turn, and the longest.
+        # Of the forward passes last observed: their share of the free time, and the longest.
         self._forward: tuple[float, int] | None = None
 
     def add(self, parts: list[Rows], spans: Rows, work: Rows, open_spans: Rows) -> None:
@@ -125,15 +125,15 @@ class StepPhases:
     def _forward_starts(self, passes: Rows, is_observed: Array) -> Array:
         """At the run of ops that first records a graph. With no ops, by the last that had them."""
         held, until = self._held, passes["start_ns"]
-        turns = np.append(passes["end_ns"], held["calls"]["end_ns"])
+        finished = np.append(passes["end_ns"], held["calls"]["end_ns"])
         graphs = np.append(np.sort(held["graphs"]["start_ns"]), until[-1])
-        since = _latest_by(turns, until)
+        since = _latest_by(finished, until)
         first = np.minimum(graphs.take(graphs[:-1].searchsorted(since)), until)
         others = np.concatenate([held[name]["end_ns"] for name in ("clears", "loads", "syncs")])
-        edges = np.concatenate([turns, others, _periods(held["runs"])[0]])
+        edges = np.concatenate([finished, others, _periods(held["runs"])[0]])
         latest = _latest_by(edges, first)
         starts = np.where((first < until) & (latest != NO_TIME), latest, first)
-        free = _latest_by(np.append(turns, held["loads"]["end_ns"]), until)
+        free = _latest_by(np.append(finished, held["loads"]["end_ns"]), until)
         free_ns = until - np.where(free == NO_TIME, starts, free)
         if (known := is_observed & (free_ns > 0)).any():
             lengths = (until - starts)[known]

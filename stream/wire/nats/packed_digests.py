@@ -62,6 +62,8 @@ def pack_digest(digest: Digest) -> PackedDigest:
         digest.extent,
         phases if any(phases) else [],
         loads if any(load != 1 for load in loads) else [],
+        digest.regular,
+        digest.judged_ns,
         digest.is_moving,
     )
 
@@ -142,6 +144,8 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         {call[0]: CollectiveCall(*call) for call in packed.entered},
         [ThreadStack(*thread) for thread in packed.stacks if thread[1]],
         packed.extent or _extent_of(tables, packed.start_ns, packed.end_ns),
+        packed.regular,
+        packed.judged_ns,
         packed.is_moving,
     )
 

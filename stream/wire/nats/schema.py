@@ -50,6 +50,8 @@ class PackedDigest(Struct, array_like=True):
     extent: Extent | None = None
     phases: list[list[Count]] = []  # of the steps, unless none has any
     loads: list[Annotated[float, Meta(ge=0)]] = []  # of the steps, unless all are 1
+    regular: list[tuple[Time, Time]] = []
+    judged_ns: Time = 0
     is_moving: bool = False
 
 

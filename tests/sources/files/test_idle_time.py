@@ -60,7 +60,7 @@ def test_a_gpu_that_was_busy_with_work_from_before_the_trace_was_not_idle(report
     queued.events[-2]["ts"] = queued.events[-3]["ts"] = T0 + 100
     unlaunched = one_step().add("kernel", "earlier", T0 + 2000, 4000, pid=0, tid=7, correlation=1)
     assert splits(report_on(queued.write(tmp_path / "a.json"))) == {0: (3000, 1000)}
-    assert splits(report_on(unlaunched.write(tmp_path / "b.json"))) == {0: (7000, 1000)}
+    assert splits(report_on(unlaunched.write(tmp_path / "b.json"))) == {0: (3000, 1000)}
 
 
 def test_a_file_that_is_cut_short_may_lack_its_last_work(report_on, tmp_path):
@@ -87,3 +87,31 @@ def test_a_sync_is_to_blame_for_a_gap_before_work_that_it_held_up(report_on, tmp
     trace.add("cuda_runtime", "cudaDeviceSynchronize", 110, 5000)
     trace.launch("aten::mm", "gemm", 8100, 5000)
     assert findings(report_on(trace.write(tmp_path / "t.json"))) == {"sync": 3000}
+
+
+def test_work_from_before_a_real_trace_is_no_part_of_its_step(report_on):
+    report = report_on(shared("traces/h100_qwen.json.gz"))
+    (process,) = report["processes"]
+    (gpu,) = process["devices"]
+    # Kineto's own span of the step on the GPU has this length, and the model has 24 layers.
+    assert process["step_times"]["median_ns"] == pytest.approx(34_892_421, abs=1000)
+    assert [row["count"] for row in gpu["classes"] if row["name"] == "attention"] == [24]
+    assert gpu["earlier_ns"] > 13 * 10**6
+
+
+@pytest.mark.parametrize(
+    ("first_us", "step_us", "busy_us"), [(4100, 1000, 1000), (9000, 6000, 1000)]
+)
+def test_work_that_was_queued_before_the_trace_is_apart(
+    report_on, cli, tmp_path, first_us, step_us, busy_us
+):
+    trace = Trace().add("user_annotation", "ProfilerStep#3", 100, first_us + 900)
+    trace.add("kernel", "earlier", 0, 4000, 0, 7, device=0, stream=7, correlation=5)
+    path = trace.launch("aten::mm", "own", first_us, 1000).write(tmp_path / "trace.json")
+    for selection in ((), ("--steps", 3)):
+        report = report_on(path, *selection)
+        (gpu,), (step,) = (report["processes"][0][key] for key in ("devices", "steps"))
+        assert [row["name"] for row in report["kernels"]] == ["own"]
+        assert (step["gpu_pace_ns"], gpu["split_ns"]["busy"]) == (step_us * 1000, busy_us * 1000)
+        assert gpu["split_ns"]["idle"] == (step_us - busy_us) * 1000
+    assert "before the trace, which these tables leave out: 4.0 ms" in cli("report", path).stdout

@@ -95,7 +95,7 @@ def serve(durations_ms, inner=lambda start, end: (), **options):
         (([20] * 20 + [2000]) * 4, [20]),  # a regular phase
         ([20] * 20 + [150], [20]),
         ([20] * 20 + [70], []),  # the host's noise is not known yet
-        ([2] * 500 + [40], [500]),
+        ([2] * 500 + [50], [500]),
     ],
 )
 def test_a_span_is_slow_against_the_others_of_its_name(durations_ms, slow):

@@ -15,13 +15,24 @@ from tests.activities import annotation, span
 
 
 def rows_of(script):
-    """A letter is an optimizer, a digit one of class a, `m` a mark, and `[ ]` the job's step."""
+    """A letter is an optimizer, a digit one of class a, `m` a mark, and `[ ]` the job's step.
+
+    `<` is a backward pass, `(` one in a job with no optimizer, `r` a replayed optimizer.
+    """
     marks, own, began = itertools.count(), itertools.count(), 0
     for at, sign in enumerate(script, 1):
         if sign == "[":
             began = 10 * at
         elif sign == "]":
             yield annotation(f"ProfilerStep#{next(own)}", began, 10 * at)
+        elif sign in "<(":
+            metadata = b'"Without optimizer":true' * (sign == "(")
+            yield span("kinestream.backward", 10 * at - 5, 10 * at, Kind.OTHER, metadata=metadata)
+        elif sign == "r":
+            metadata = b'"Graph replay":true'
+            yield annotation("Optimizer.step#a.step", 10 * at, 10 * at, metadata=metadata)
+        elif sign == ".":
+            continue
         elif sign in "mv":
             name = "kinestream.step" if sign == "m" else "kinestream.model_step"
             yield span(name, 10 * at, 10 * at, Kind.INSTANT, metadata=b'"step":%d' % next(marks))
@@ -63,6 +74,23 @@ def steps_of(script, cuts):
         ("mmm" + "a" * 40, 43),
         ("m" + ("a" * 20 + "m") * 3, 4),
         ("av" * 5, 5),
+        ("<0123" * 10, 10),  # ZeRO-3
+        ("<aaaa" * 10, 10),
+        ("...<a" * 5 + "...<" * 3 + "...<a" * 5, 13),  # a loss scaler skips three
+        ("...<" * 3 + "...<a" * 5, 8),  # at the start
+        ("<<<<a" * 4 + "<<<<" + "<<<<a" * 3, 8),  # with gradient accumulation
+        ("<<<<a" * 4 + "<<a" + "<<<<a" * 3, 8),  # an epoch's last is shorter
+        ("<<a<<<a<<<<a<<a<<<<<<a<<<a", 6),  # as many as fill a batch
+        ("......<a" * 5 + "......<<a" + "......<a" * 3, 9),  # a gradient on the side
+        ("<a<b" * 6 + "<a", 7),  # a GAN
+        ("<a" * 3 + "r" * 5, 8),
+        ("<a" * 3 + "a" * 70, 73),  # its gradients now come from elsewhere
+        ("(" * 12, 12),
+        ("((", 0),
+        ("<" * 12, 12),  # its optimizer is never called
+        ("((((" + "<a" * 5, 9),
+        ("(m" * 6, 6),
+        ("[(][(][]" + "(" * 10, 12),
     ],
 )
 @given(cuts=st.sets(st.integers(1, 100), max_size=6))

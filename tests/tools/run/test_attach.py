@@ -87,6 +87,20 @@ def test_a_job_that_never_imported_threading_ends_as_usual_while_attached(start,
     assert job.process.wait(PATIENCE_S) == 0 and "dropped: nothing" in agent.succeeds().stderr
 
 
+def test_a_plain_python_loop_is_reported_by_line(unprofiled, kinestream, cli):
+    require(shutil.which("gdb"), "gdb")
+    loop = "def poll():\n    while not select.select([0], [], [], 0.01)[0]: pass\npoll()"
+    job = unprofiled(script=f"{OPEN}import select\nprint('ready', flush=True)\n{loop}")
+    agent = kinestream("attach", job.process.pid, "--trace-dir", "traces")
+    agent.says("attached to pid")
+    eventually(lambda: "poll" in stacks_of(agent))
+    agent.process.send_signal(signal.SIGINT)
+    folder = agent.succeeds().folder.with_name("traces")
+    for path in (folder, *folder.glob("2*")):
+        said = cli("report", path).succeeds().stdout
+        assert "Main thread by line of code" in said and "poll (<string>:5)" in said
+
+
 def test_a_ctrl_c_while_gdb_holds_the_job_still_reaches_it(unprofiled, kinestream, tmp_path):
     gdb = require(shutil.which("gdb"), "gdb")
     script = f"""{OPEN}

@@ -1,0 +1,187 @@
+"""What returns regularly is told once, and again only when it is slow. Causes are planted."""
+
+import pytest
+from kinestream.stream.analysis.incidents.tracker import IncidentTracker
+from kinestream.stream.model.extent import CPU
+from kinestream.stream.model.process import COLLECTOR, Process
+from kinestream.stream.model.stacks import THREAD_LANES, Sample, stack_rows
+from kinestream.stream.wire.nats.packed_digests import pack_digest, unpack_digest
+from kinestream.tools.bench.alarms.days import DAYS, play
+
+from tests.activities import MS, SECOND, Driver, annotation, kernel, span
+
+STEP_NS, LOOP = 100 * MS, "/app/train.py(5): main"
+NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
+
+
+def in_function(name, start, end, hz=20):
+    return stack_rows(
+        1, [Sample(THREAD_LANES + 1, start, end, f"{LOOP}\n/app/x.py(9): {name}", hz)]
+    )
+
+
+SHOWN_BY = {
+    "stacks": in_function,
+    "annotation": lambda name, start, end: annotation(name, start, end, id=start),
+    "loader": lambda _, start, end: annotation("enumerate(DataLoader)#next", start, end),
+    "nothing": lambda _, start, end: span("aten::empty", start, start + 1),
+    "few stacks": lambda name, start, end: in_function("log", start, end, hz=1),
+}
+
+
+def train(extras, shown_by="stacks", steps=70, **options):
+    """`extras` has, for some steps, each function that runs before it and its seconds."""
+    driver, now, rows = Driver(**options), SECOND, []
+    for number in range(steps):
+        began = now
+        for name, seconds, *how in extras.get(number, ()):
+            show, start, now = (
+                SHOWN_BY[how[0] if how else shown_by],
+                now,
+                now + int(seconds * SECOND),
+            )
+            rows.append(show(name, start, now))
+        if shown_by == "stacks":
+            rows.append(in_function("forward", now, now + STEP_NS))
+        now += STEP_NS
+        rows.append(annotation(f"ProfilerStep#{number}", began, now))
+        if number % 5 == 4:
+            driver.ship(now, *rows)
+            rows = []
+    driver.ship(now + 1, *rows, final=True)
+    return driver.total
+
+
+def told(digest):
+    return [incident.details["step"] for incident in digest.incidents]
+
+
+def at(name, seconds_by_step):
+    return {number: [(name, seconds)] for number, seconds in seconds_by_step.items()}
+
+
+@pytest.mark.parametrize("shown_by", ["stacks", "annotation", "loader", "nothing"])
+def test_a_phase_is_told_once_counted_and_told_again_when_it_is_slow(shown_by):
+    digest = train(at("score", {10: 3, 20: 2, 30: 2.2, 40: 9, 50: 1.9, 60: 2}), shown_by)
+    assert told(digest) == [10, 40]
+    assert digest.incidents[1].details["phase_usual_ns"] == 2.2 * SECOND
+    counted = unpack_digest(pack_digest(digest)).tables["regular_phases", CPU]
+    assert counted.values.tolist() == [[5, pytest.approx(11.1 * SECOND)]]
+    assert (counted.names == ["score"]) == (shown_by in ("stacks", "annotation"))
+
+
+@pytest.mark.parametrize(
+    ("shown_by", "expected"),
+    [("stacks", [13]), ("annotation", [13]), ("loader", [13, 19, 41]), ("nothing", [13, 19, 41])],
+)
+def test_with_no_beat_only_its_own_code_makes_a_phase(shown_by, expected):
+    assert told(train(at("score", {13: 2, 19: 2.2, 41: 1.9}), shown_by)) == expected
+
+
+def test_stalls_of_other_code_or_of_other_lengths_are_each_told():
+    assert told(train(at("upload", {10: 2}) | at("lock", {20: 2}))) == [10, 20]
+    assert told(train(at("upload", {13: 2, 19: 6, 41: 0.7}))) == [13, 19, 41]
+
+
+def test_two_stalls_that_are_alike_by_chance_hide_no_others():
+    assert told(train(at("upload", {13: 2, 19: 2.1, 41: 0.7, 47: 3.5}))) == [13, 41, 47]
+
+
+@pytest.mark.parametrize("shown_by", ["stacks", "annotation"])
+def test_two_phases_that_meet_in_a_step_are_no_news_but_a_stall_beside_them_is(shown_by):
+    extras = at("score", dict.fromkeys(range(10, 70, 10), 2))
+    for number in (15, 30, 45, 60):
+        extras.setdefault(number, []).append(("persist", 3))
+    extras[50].append(("upload", 4))
+    digest = train(extras, shown_by)
+    assert told(digest) == [10, 15, 50]
+    assert digest.tables["regular_phases", CPU].column(0) == {"score": 6, "persist": 4}
+
+
+@pytest.mark.parametrize("unclear", [10, 20, 30])
+def test_a_visit_with_too_few_samples_is_known_by_its_beat(unclear):
+    extras = at("score", {10: 2, 20: 2, 30: 2, 40: 2})
+    assert told(train(extras | {unclear: [("score", 2, "few stacks")]})) == [10]
+
+
+def test_a_long_phase_is_no_hang_once_it_is_due_unless_it_outlasts_itself():
+    driver, now = Driver(hang_seconds=10), SECOND
+    for number in range(65):
+        began = now
+        for _ in range({15: 20, 30: 20, 45: 20, 60: 60}.get(number, 0)):
+            driver.ship(now := now + SECOND, in_function("collect", now - SECOND, now))
+        rows = annotation("Optimizer.step#SGD.step", now, now + STEP_NS)
+        step = annotation(f"ProfilerStep#{number}", began, now + STEP_NS)
+        driver.ship(now := now + STEP_NS, rows, step, in_function("forward", now - STEP_NS, now))
+    driver.ship(now + 1, final=True)
+    kinds = [incident.type for incident in driver.total.incidents]
+    assert kinds == ["hang", "hang_ended"] * 2
+
+
+class Ranks:
+    def __init__(self, count, **options):
+        processes = (
+            Process(1, rank=rank, world_size=count, origin=COLLECTOR) for rank in range(count)
+        )
+        self.drivers = [Driver(process, **options) for process in processes]
+        self.tracker, self.now, self.number, self.told = IncidentTracker(), SECOND, 0, []
+
+    def ship(self, rank, *rows, **more):
+        batch = self.drivers[rank].ship(self.now, *rows, **more)
+        self.told += self.tracker.add(batch)
+        return batch
+
+    def steps(self, count, **late):
+        """Each keyword is a function, with the rank that spends two seconds in it."""
+        for _ in range(count):
+            began, self.now = self.now, self.now + STEP_NS + 2 * SECOND * bool(late)
+            for rank in range(len(self.drivers)):
+                own = [name for name, whose in late.items() if whose == rank]
+                rows = [SHOWN_BY[name](name, began, self.now - STEP_NS) for name in own]
+                entered = self.now - STEP_NS if own else began
+                rows += [kernel("gemm", entered, entered + 90 * MS)]
+                rows += [kernel(NCCL, entered + 90 * MS, self.now)]
+                self.ship(rank, *rows, annotation(f"ProfilerStep#{self.number}", began, self.now))
+            self.number += 1
+        return self
+
+
+def test_one_stall_is_one_incident_of_the_rank_that_the_others_wait_for():
+    (stall,) = Ranks(4).steps(10).steps(1, loader=2).steps(40).told
+    assert (stall.rank, stall.details["cause"]) == (2, "data_loading")
+    assert stall.details["seen_by"] == [0, 1, 2, 3] and stall.text.endswith("on 3 more ranks)")
+
+
+def test_two_ranks_that_stall_in_their_own_ways_are_two_incidents():
+    told = Ranks(4).steps(10).steps(1, loader=2, stacks=1).steps(40).told
+    assert sorted(incident.rank for incident in told) == [1, 2]
+
+
+def test_ranks_that_wait_for_anothers_phase_are_not_told_of_it_again():
+    ranks = Ranks(3).steps(10)
+    for gap in (7, 18, 40):
+        ranks.steps(1, stacks=0).steps(gap)
+    assert [(incident.rank, incident.details["step"]) for incident in ranks.told] == [(0, 10)]
+
+
+@pytest.mark.parametrize(("working_seconds", "hangs"), [(60, 0), (25, 1), (0, 1)])
+def test_ranks_hang_only_once_the_rank_that_they_wait_for_has_stopped(working_seconds, hangs):
+    ranks, began = Ranks(3, hang_seconds=10), SECOND
+    for second in range(60):
+        ranks.now += SECOND
+        work = [span("aten::mm", ranks.now - MS, ranks.now)] * (second < working_seconds)
+        ranks.ship(0, *work, span("aten::log", ranks.now - MS, ranks.now, tid=9))
+        for rank in (1, 2):
+            batch = ranks.ship(
+                rank, open_spans=[annotation("gloo:barrier", began, ranks.now, tid=5)]
+            )
+            if second < working_seconds:
+                assert not (ranks.told or (batch.digest and batch.digest.hang))
+    assert [incident.type for incident in ranks.told] == ["hang"] * hangs
+
+
+@pytest.mark.parametrize("day", DAYS)
+def test_the_faults_of_a_simulated_half_hour_are_found_and_little_else(day):
+    score = play(day, seed=5, hours=0.5, faults=4)
+    assert score.planted and not score.missed
+    assert len(score.false_alarms) <= (3 if day == "training" else 0)  # the first of each phase
