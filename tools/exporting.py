@@ -26,6 +26,7 @@ from ..stream.recording.excerpts import (
     for_one_file,
     noted_if_silent,
 )
+from ..stream.recording.one_span import narrowed
 from ..stream.recording.recording import Recording, holds_all
 from ..stream.recording.runs import Run, unfinished_text
 from ..stream.recording.selection import ResolvedSelection, choose
@@ -46,8 +47,10 @@ def export(config: Config, paths: Sequence[Path], selection: Selection, output: 
     if not is_file and any(window_files(output, SUFFIX)):  # `report` would count them twice
         raise KinestreamError(f"cannot export to {output}: it has trace files already")
     with open_store(config, paths) as store:
-        recording = StoreRecording(store)
-        chosen = choose(recording, selection)
+        chosen = choose(stored := StoreRecording(store), selection)
+        recording = narrowed(stored, chosen.span)
+        if chosen.span:
+            say(chosen.span.coverage_text())
         say(f"exporting {period_text(*chosen.period)}; times are in {zone_text(chosen.period[1])}")
         is_whole = holds_all(recording, chosen.periods)
         left_out = left_out_of(recording, chosen)

@@ -14,10 +14,11 @@ from ..sources.files.loader import NothingToReplayError, find_files
 from ..sources.store.finding import find_stores
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
+from ..stream.recording.one_span import narrowed
 from ..stream.recording.selection import choose
 from ..stream.recording.summarise import summarise
 from ..stream.recording.summary import Summary
-from ..stream.runtime.observers import Observers
+from ..stream.runtime.observers import Observers, say
 from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
 from ..stream.wire.store.bucket import bucket_in
@@ -52,7 +53,11 @@ def study(
     with open_store(config, paths, stores) as store:
         recording = StoreRecording(store)
         chosen = choose(recording, selection)
-        return summarise(recording, chosen, with_stacks=with_stacks, by_step=by_step)
+        own = narrowed(recording, chosen.span, on_one_thread=True)
+        summary = summarise(own, chosen, with_stacks=with_stacks, by_step=by_step)
+        if chosen.span:
+            say(chosen.span.coverage_text(summary.is_exact))
+        return summary
 
 
 def summarise_files(config: Config, files: dict[Path, bool]) -> Summary:

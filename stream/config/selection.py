@@ -1,17 +1,19 @@
 """Which part of a folder a user has asked for."""
 # ruff: noqa: RUF009 (`option` returns a field)
 
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from decimal import Decimal
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from .declaring import option, options_of
 from .key_values import ConfigError
-from .times import Moment, nanoseconds_of, parse_moment
+from .times import Moment, nanoseconds_of, parse_moment, since_1970
 from .values import parse_id
 
 _LAST = (1 << 62) - 1
@@ -35,6 +37,34 @@ def _ranges(text: str) -> tuple[Range, ...]:
     return tuple(map(parse_range, text.split(",")))
 
 
+class Condition(NamedTuple):
+    """On one field of a span's metadata."""
+
+    key: str
+    value: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.key}={self.value}"
+
+    def holds_for(self, metadata: Mapping[str, Any]) -> bool:
+        found = metadata.get(self.key)
+        if isinstance(found, bool):
+            return self.value.lower() == str(found).lower()
+        if isinstance(found, int | float):
+            with contextlib.suppress(ArithmeticError):
+                return Decimal(self.value) == Decimal(str(found))
+        return found == self.value
+
+
+def _conditions(text: str) -> tuple[Condition, ...]:
+    """Repeated flags come joined by commas, which a value can have too."""
+    pairs = [part.partition("=") for part in re.split(r",(?=[^,=]+=)", text)]
+    if not all(key and sign for key, sign, _ in pairs):
+        raise ValueError("is not KEY=VALUE, such as id=90")
+    return tuple(Condition(key, value) for key, _, value in pairs)
+
+
 @dataclass(frozen=True)
 class Selection:
     start: Moment | None = _option(
@@ -46,6 +76,10 @@ class Selection:
     rank: tuple[Range, ...] | None = _option("LIST", _ranges, "Only these ranks, as 0,2-3.")
     run: str | None = _option(
         "N|last|ID", parse_id, "Only this run, by its number or its trace ID."
+    )
+    span: str | None = _option("NAME", str, "Only the one span of this name, and its own work.")
+    where: tuple[Condition, ...] = option(
+        (), "KEY=VALUE", _conditions, "Which span that is, by its metadata."
     )
 
     def __bool__(self) -> bool:
@@ -62,10 +96,10 @@ def selection_of(keywords: dict[str, Any]) -> Selection:
     """From the Python API, which takes what the flags do, and Python's own types."""
     if unknown := keywords.keys() - FIELDS.keys():
         raise TypeError(f"{min(unknown)!r} is not one of {', '.join(FIELDS)}")
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in keywords.items():
         try:
-            fields[name] = None if value is None else _field(name, value)
+            fields[name] = FIELDS[name].default if value is None else _field(name, value)
         except ValueError as error:
             raise ConfigError(f"{name}: {value!r} {error}") from None
     return Selection(**fields)
@@ -79,8 +113,10 @@ def _field(name: str, value: Any) -> Any:
             return nanoseconds_of(value)
         if isinstance(value, time):
             return value
-        if isinstance(value, Real):  # seconds, as from time.time(), or else nanoseconds
-            return round(float(value) * 1e9) if 1e9 <= float(value) < 1e10 else round(value)
+        if isinstance(value, Real):
+            return since_1970(Decimal(str(value)))
+    elif name == "where" and isinstance(value, Mapping):
+        return tuple(Condition(str(key), str(wanted)) for key, wanted in value.items())
     elif isinstance(value, range) and value.step == 1:
         value = f"{value.start}-{value.stop - 1}"
     elif isinstance(value, Iterable) and not isinstance(value, str):

@@ -114,4 +114,4 @@ def _encloses(rows: Rows) -> Array:
     encloses = np.asarray(rows["kind"] == Kind.USER_ANNOTATION.value)
     if encloses.any():
         encloses[encloses] = ~is_detached(rows.pick(encloses, "metadata"))
-    return encloses | is_turn(rows)
+    return np.asarray(encloses | is_turn(rows))

@@ -18,6 +18,7 @@ from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, Period, Rows
 from ..model.sampling import is_stretch
 from .exact import LAUNCH_REACH_NS, launch_times
+from .one_span import narrowed
 from .recording import Recording
 from .selection import ResolvedSelection
 from .summarise import cuts_of, incidents_of
@@ -65,6 +66,7 @@ def batches_of(recording: Recording, selection: ResolvedSelection) -> Iterator[B
 
     Each process ends with an empty batch, which has its losses and incidents.
     """
+    recording = narrowed(recording, selection.span)
     for recorded, period in selection.periods.items():
         if len(earlier := _context_before(recording, recorded, period)):
             yield Batch(recorded.process, earlier, int(earlier["end_ns"].max()))

@@ -1,12 +1,13 @@
 """Works out which processes and times a selection means."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import time
 
 import numpy as np
 
 from ..columns.table import Array
+from ..config.key_values import ConfigError
 from ..config.selection import Selection
 from ..config.times import dated, period_text, time_text, zone_text
 from ..model.errors import KinestreamError
@@ -15,6 +16,7 @@ from ..model.recorded import RecordedProcess
 from ..model.rows import FOREVER, NO_TIME, Period
 from ..model.text import short_label
 from ..wire.store.tables import DAY_NS, Minutes, Steps, StoreTable
+from .one_span import SelectedSpan, select_span
 from .recording import Periods, Recording
 from .runs import Run, runs_of
 
@@ -29,6 +31,7 @@ class ResolvedSelection:
     periods: dict[RecordedProcess, Period]  # ranks first
     runs: list[Run]  # with all their processes
     steps: tuple[int, int] | None = None
+    span: SelectedSpan | None = None  # whose own activities `narrowed` gives
 
     @property
     def period(self) -> Period:
@@ -105,6 +108,8 @@ def _with_runs(
 
 def choose(recording: Recording, selection: Selection) -> ResolvedSelection:
     """Raises KinestreamError, which says what there is, if that is nothing."""
+    if selection.where and selection.span is None:
+        raise ConfigError("--where needs --span, with the name of the span")
     everyone = recording.processes()
     all_runs = runs_in(everyone)
     runs = [run for run in all_runs if selection.job in (None, run.first.job)]
@@ -119,7 +124,10 @@ def choose(recording: Recording, selection: Selection) -> ResolvedSelection:
         periods = _of_steps(recording, periods, *selection.steps)
     if not periods:
         raise KinestreamError(_nothing(recording, everyone, all_runs, from_ns, to_ns))
-    return _with_runs(periods, runs, selection.steps)
+    if selection.span is None:
+        return _with_runs(periods, runs, selection.steps)
+    span, period = select_span(recording, periods, selection.span, selection.where)
+    return replace(_with_runs({span.recorded: period}, runs), span=span)
 
 
 def _named(runs: list[Run], name: str) -> list[Run]:

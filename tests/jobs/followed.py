@@ -54,6 +54,16 @@ async def request(name):
     await late
 
 
+async def in_range(name, seconds):
+    """Tasks pop their ranges in another order than they pushed them."""
+    nvtx = importlib.import_module("nvtx")
+    nvtx.push_range(name)
+    await asyncio.sleep(seconds)
+    await asyncio.ensure_future(by_turns(name))
+    nvtx.pop_range()
+    await by_turns("nobody")
+
+
 async def marked():
     await by_turns("marked")
 
@@ -79,6 +89,7 @@ async def stream():
 
 
 async def marked_stream():
+    yield
     for _ in range(2):
         await by_turns("marked_stream")
         yield
@@ -86,6 +97,7 @@ async def marked_stream():
 
 async def consume(items):
     with kinestream.span("consumer"):
+        await by_turns("consumer")
         async for _ in items:
             await by_turns("consumer")
 
@@ -161,6 +173,10 @@ def in_libraries():
             group.start_soon(handle, f"first {backend}")
             group.start_soon(handle, f"second {backend}")
 
+    async def in_ranges():
+        await asyncio.gather(in_range("short range", 0), in_range("long range", 0.02))
+
+    asyncio.run(in_ranges())
     for backend in ("asyncio", "trio"):
         anyio.run(main, backend, backend=backend)
 

@@ -55,7 +55,7 @@ def diff(
         raise ConfigError("give --json or --markdown, not both")
     studies = []
     for path, own in ((before, before_selection), (after or before, after_selection)):
-        given = {name: value for name, value in vars(own).items() if value is not None}
+        given = {name: value for name, value in vars(own).items() if value not in (None, ())}
         studies.append(study(config, [path], replace(selection, **given), by_step=True))
     document = diff_of(studies[0], studies[1], fail_over, top)
     verdict = [Group(*lines)] if (lines := verdict_lines(document)) else []

@@ -36,7 +36,7 @@ class Generation:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = _argument(args, kwargs, "inputs", "input_ids")
-        embedded = kwargs.get("inputs_embeds")
+        embedded: Any = kwargs.get("inputs_embeds")
 
         def prompt_tokens() -> object:
             if embedded is not None:

@@ -28,6 +28,15 @@ def _end_late_turn() -> None:
         setattr(task, _CHAIN, leave())
 
 
+def _task_of(callback: Any) -> Any:
+    """The task whose step this is, or None."""
+    try:
+        owner = getattr(callback, "__self__", None)
+    except Exception:  # as from a proxy whose object has gone
+        return None
+    return owner if issubclass(type(owner), _task_types) else None
+
+
 def _taking_turns(run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` runs a handle's callback."""
 
@@ -37,15 +46,13 @@ def _taking_turns(run: Callable[..., Any]) -> Callable[..., Any]:
             _end_late_turn()
         if _ends_turn():
             billing.charge_turn(lambda: _rehearse(_NO_HANDLE), lambda: id(_NO_HANDLE))
-        task = getattr(handle._callback, "__self__", None)
-        is_task = isinstance(task, _task_types)
-        before = getattr(task, _CHAIN, None) if is_task else None
+        task = _task_of(handle._callback)
         try:
-            enter(before)
+            enter(getattr(task, _CHAIN, None))
             return run(handle)
         finally:
-            if (after := leave()) != before and is_task:
-                setattr(task, _CHAIN, after)
+            if (chain := leave()) != getattr(task, _CHAIN, None) and task is not None:
+                setattr(task, _CHAIN, chain)
 
     return run_turn
 
@@ -109,7 +116,7 @@ def _watch_other_loop(loop_type: Any) -> None:
     @functools.wraps(call_soon)
     @hidden
     def schedule(loop: Any, callback: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(getattr(callback, "__self__", None), _task_types):
+        if _task_of(callback) is None:
             return call_soon(loop, callback, *args, **kwargs)
         if ends_turn():
             billing.charge_turn(lambda: _Step(id, (loop,)).run(), lambda: None)

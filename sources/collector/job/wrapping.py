@@ -165,11 +165,6 @@ def is_unfinished(function: object, result: object) -> bool:
     return sort is CoroutineType
 
 
-@functools.lru_cache(maxsize=None)
-def _started_source(sort: type) -> str:
-    return _source(sort, _NONE, False)
-
-
 def _source(sort: type | None, parameters: _Parameters, may_outlast: bool) -> str:
     call = f"_ks_call({parameters.passed(lets_go=True)})"
     # Python keeps the arguments of a call with stars until it returns.
@@ -236,7 +231,7 @@ def wrap(
 
 def wrap_started(result: Any, take: Callable[[], Any], span: Any) -> Any:
     """The same for a coroutine or generator that has been made, and that `take` gives."""
-    wrapped = _maker(_started_source(type(result)))(take, span)()
+    wrapped = _maker(_source(type(result), _NONE, False))(take, span)()
     wrapped.__name__, wrapped.__qualname__ = result.__name__, result.__qualname__
     return wrapped
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...columns.intervals import complement, flatten_outermost, intersect, union
+from ...columns.intervals import complement, flatten_outermost, groups, intersect, union
 from ...model.catalog import ASYNC_FIELD, FRAMES_FIELD, QUEUED_FIELD, SUSPENDED_FIELD
 from ...model.frames import Frame, line_of
 from ...model.metadata import decode_metadata, encode_metadata
@@ -63,6 +63,10 @@ def place_of(
     places = _places(periods.take(lengths.argsort()[-_MOST_PERIODS:]), stacks, only_sampled)
     if handed_over_ns:  # its wait for the executor is that thread's time, or the queue's
         places = [place for place in places if _WAITS_FOR_A_FUTURE not in _innermost(place.stack)]
+    # Samples are coarse, but for how long each thread had the span is exact.
+    shares = {tid: int(lengths.take(at).sum()) for tid, at in groups(periods["tid"])}
+    if 2 * max(shares.values(), default=0) >= span.excess_ns:
+        places = [place for place in places if 2 * shares[place.tid] >= span.excess_ns]
     # One thread's ordinary work can take longer than the other's stall.
     if enough := [place for place in places if 2 * place.time_ns >= span.excess_ns]:
         return min(enough, key=lambda place: abs(place.time_ns - span.excess_ns))
