@@ -20,7 +20,7 @@ _MOST_PHASES, _VISITS_KEPT = 64, 32
 _SURE_VISITS = 4
 SERVER_TIMES_TOLD = 2  # since each stall of a server is felt, and few are phases
 _ALIKE = 1.3  # times as long, or as short
-_SLOW, _BEYOND_THE_LONGEST = 2, 1.25  # times a phase's median, and its longest
+_SLOW, _BEYOND_THE_LONGEST = 2, 1.25  # times a phase's median, and its second longest
 _WARM_UP = 3  # the first visit can take this many times as long
 # Any step can have these causes, and their stacks are the same whatever was waited for.
 WAITS = "data_loading", "sync", "collective", "communication", "gpu_work", "unknown"
@@ -76,7 +76,8 @@ class _Phase:
 
     @property
     def bar_ns(self) -> float:
-        longest_ns = max((visit.time_ns for visit in self.regular), default=0)
+        # Not by the very longest, which is often the first.
+        *_, longest_ns, _ = sorted([0, 0, *(visit.time_ns for visit in self.regular)])
         return max(_SLOW * self.usual_ns, _BEYOND_THE_LONGEST * longest_ns)
 
     @property
