@@ -6,7 +6,6 @@ import ctypes
 import os
 import sys
 
-from . import watch_schedulers
 from .hooks import install_hooks
 
 NATIVE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "native")
@@ -43,5 +42,7 @@ def start() -> ctypes.CDLL | None:
             print(f"kinestream: this process is not profiled: {error}", file=sys.stderr)
             return None
         install_hooks(_library)
+        from . import watch_schedulers  # `doctor` loads this module without its package
+
         watch_schedulers()
     return _library if _library.ks_start() else None

@@ -37,6 +37,7 @@ SCRIPT = """
         for number in range(0, 42, 2):
             await asyncio.gather(handle(number), handle(number + 1))
         list(kept)
+    sim.checkpoint()
     asyncio.run(main())
 """
 
@@ -44,6 +45,9 @@ SCRIPT = """
 def test_a_request_is_followed_into_its_executor_and_can_be_selected(simulate, cli):
     options = "--hang-seconds", 2, "--slow-step-factor", 10, "--observer", "jsonl"
     job = simulate(SCRIPT, *options)
+    viewer = job.viewer()
+    viewer.wait_for(lambda: viewer.activities("python_stack"))  # the sampler has started
+    job.tell()
     (hang,) = eventually(lambda: job.incidents("hang"))
     job.tell()
     script = (job.succeeds().folder.parent / "job.py").read_text()

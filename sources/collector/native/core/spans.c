@@ -95,7 +95,8 @@ static void on_thread_exit(void *pointer)
         thread->next->previous = thread->previous;
     lock(&detached);
     while (thread->depth) {
-        struct open_span *heir = thread->open[thread->depth - 1].pushed ? NULL : thread_grow(&detached);
+        bool is_pushed = thread->open[thread->depth - 1].pushed;
+        struct open_span *heir = is_pushed ? NULL : thread_grow(&detached);
         if (heir)
             *heir = thread->open[--thread->depth];
         else
