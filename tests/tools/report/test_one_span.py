@@ -33,11 +33,11 @@ SCRIPT = """
         for _ in range(10):
             list(tokens())
         next(kept := tokens())
+        sim.checkpoint()
         threading.Thread(target=lambda: (sys.stdin.readline(), released.set())).start()
         for number in range(0, 42, 2):
             await asyncio.gather(handle(number), handle(number + 1))
         list(kept)
-    sim.checkpoint()
     asyncio.run(main())
 """
 
