@@ -195,7 +195,7 @@ def earlier_work_lines(processes: Processes) -> Iterator[Text]:
     times = [device.earlier_ns for device in _devices(processes).values() if device.earlier_ns]
     if times:
         time = f"{'up to ' if len(times) > 1 else ''}{duration_text(max(times))}"
-        yield line(f"GPU work from before the trace, which these tables leave out: {time}")
+        yield line(f"Launched before the trace, and left out of steps, kernels and ops: {time}")
 
 
 def no_step_lines(processes: Processes) -> Iterator[Text]:

@@ -97,7 +97,8 @@ class LoadedTrace:
         self._work, launched_ns = self._link_calls(parts[0].written_by_us)
         # For each GPU activity, the earliest launch of the work from there on.
         self._launches_left = np.append(np.minimum.accumulate(launched_ns[::-1])[::-1], FOREVER)
-        self._spans = _Intervals(index, kind_table(SPANS)[kinds])
+        has_id = (kinds == Kind.OTHER.value) & (index["id"] > 0)  # as a span's turns have
+        self._spans = _Intervals(index, kind_table(SPANS)[kinds] | has_id)
         is_traced = index["flags"] & Flag.TRACED.value > 0
         self._calls = _Intervals(index, is_traced | kind_table(CALLS | {Kind.PYTHON_GC})[kinds])
         self.first_ns = self.process.started_ns = int(index["start_ns"].min())
@@ -168,10 +169,7 @@ class LoadedTrace:
             return Record._make(self._records[place]).device
 
         self.process.gpu_starts_ns = gpu_starts(self._index, self._work, launched_ns, device_of)
-        if earlier := earlier_work(self._index, self._work, launched_ns):
-            self.process.earlier_work = earlier
-            last = int(self._work[self._index["number"][self._work] < earlier.correlation][-1])
-            self.process.gpu_starts_ns[device_of(last)] = earlier.until_ns
+        self.process.earlier_work = earlier_work(self._index, self._work, launched_ns)
         if not self.is_unfinished:  # or else its last work may be missing
             self.process.gpu_end_ns = gpu_end(self._index, last_launch_ns)
 

@@ -158,6 +158,6 @@ def launched_by_steps(recording: Recording, recorded: RecordedProcess, steps: St
         is_inside = (at >= 0) & (times < ends.take(at))
         inside = rows.where(is_inside & rows.is_kind(GPU_WORK | {Kind.CPU_OP}))
         estimator.add([inside])
-        total.add(sum_activities([inside]).tables)
+        total.add(sum_activities([inside], recorded.extent.earlier_work).tables)
     total.add(estimator.take(final=True))
     return total.tables

@@ -169,7 +169,7 @@ def _device_times(tables: Tables, device: int, most: int) -> records.DeviceTimes
         classes=name_rows("classes", own("classes"), _ALL),
         copies=name_rows("copies", own("copies"), _ALL),
         collectives=collectives,
-        earlier_ns=sum(own("earlier_work").column().values()),
+        earlier_ns=sum(own("earlier_ops").column().values()),
     )
 
 

@@ -104,7 +104,7 @@ class DeviceTimes(Record):
     classes: list[NameRow]
     copies: list[NameRow]
     collectives: list[NameRow]
-    earlier_ns: int = 0  # of work that was launched before the trace began, and is in no table
+    earlier_ns: int = 0  # of work that was launched before the trace began
 
 
 class Startup(Record):

@@ -46,7 +46,7 @@ class Report(dict[str, Any]):
 def report(path: str | os.PathLike[str], *, top: int = 10, **selection: Any) -> Report:
     """Where the time went in a trace file or a folder.
 
-    `start`, `end`, `steps`, `job`, `rank` and `run` select a part, as the command's flags do.
+    `start`, `end`, `steps`, `job`, `rank`, `run`, `span` and `where` select a part, as flags do.
     """
     chosen = selection_of(selection)
     # On a thread of its own, since the caller may be in an event loop, as a notebook is.

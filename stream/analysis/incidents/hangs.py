@@ -171,7 +171,7 @@ class HangDetector(Detector):
             return
         self._note_training(news)
         # In training, the thread that does the steps has rules of its own.
-        self._spans.see(self._open, self._step_tid if self._is_training else 0)
+        self._spans.see(news.open_spans, self._step_tid if self._is_training else 0)
         found = self._diagnose(news.silent_ns) if self._limit_ns else None
         self._is_in_a_phase = not (self.current or news.silent_ns) and self._is_in_known_phase()
         if self._is_in_a_phase and found and not found.request:

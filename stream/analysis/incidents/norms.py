@@ -7,7 +7,7 @@ import numpy as np
 
 from ...columns.memo import Memo
 from ...columns.recent import Recent
-from ...model.catalog import CATALOG, QUEUED_FIELD
+from ...model.catalog import CATALOG, QUEUED_FIELD, SUSPENDED_FIELD
 from ...model.metadata import decode_metadata, whole
 from .noise import LEAST_EXCESS_NS, Noise
 from .size_fit import SizeFit, varying
@@ -28,7 +28,7 @@ class Stated(NamedTuple):
 
     sizes: dict[str, float]
     flags: tuple[str, ...]  # that are true, as `graph` is for a step that was replayed
-    queued_ns: int
+    apart_ns: int  # in a queue, or suspended
 
 
 def _stated_in(members: bytes) -> Stated:
@@ -36,7 +36,8 @@ def _stated_in(members: bytes) -> Stated:
     own = [(key, value) for key, value in values.items() if key not in CATALOG]
     sizes = [(key, value) for key, value in own if type(value) in (int, float) and 0 <= value < 1e9]
     flags = tuple(key for key, value in own if value is True)
-    return Stated(dict(sizes[:_MOST_FIELDS]), flags[:_MOST_FIELDS], whole(values, QUEUED_FIELD))
+    apart_ns = whole(values, QUEUED_FIELD) + whole(values, SUSPENDED_FIELD)
+    return Stated(dict(sizes[:_MOST_FIELDS]), flags[:_MOST_FIELDS], apart_ns)
 
 
 stated_in = Memo(_stated_in, limit=1024)
@@ -158,7 +159,7 @@ class Norms(Generic[T]):
         return found
 
     def _read(self, sample: Sample[T]) -> list[Verdict[T]]:
-        stated, flags, queued_ns = stated_in[sample.metadata]
+        stated, flags, apart_ns = stated_in[sample.metadata]
         sizes = stated | sample.amounts
         key = tuple(sizes), flags
         if not (variant := self._variants.get(key)):
@@ -167,7 +168,7 @@ class Norms(Generic[T]):
             if len(self._variants) > 1:
                 return []
         self._variants.move_to_end(key)
-        return variant.add(sample, [*sizes.values()], sample.time_ns - queued_ns)
+        return variant.add(sample, [*sizes.values()], sample.time_ns - apart_ns)
 
     def is_larger_than_any(self, metadata: bytes) -> bool:
         stated, variants = stated_in[metadata].sizes, self._variants.values()

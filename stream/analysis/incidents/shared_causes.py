@@ -14,6 +14,7 @@ from ...model.rows import FOREVER, NO_TIME, Period
 from .policy import policy_of
 
 _APART_NS = 10**9  # at most, between the ends of one step on two ranks
+_GRACE_NS = 3 * 10**9  # the rank that was waited for may be heard to end before the wait is
 _LONGEST_WAIT_NS = 15 * 10**9
 _MOST_HELD, _MOST_KEPT, _RANKS_LISTED = 1 << 16, 256, 256
 _WAITS_FOR_RANKS = "communication", "collective", "gpu"
@@ -26,6 +27,7 @@ class _Seen:
     at_ns: int  # when it came, on its process's clock
     end_ns: int  # FOREVER while it lasts
     is_chosen: bool = False
+    is_excused: bool = False  # at `at_ns`
 
     @property
     def is_victim(self) -> bool:
@@ -98,7 +100,9 @@ class SharedCauses:
         released = []
         for seen in [own for own in self._held if own.process is process]:
             if seen.incident.type == excused:
-                seen.at_ns = now_ns
+                seen.at_ns, seen.is_excused = now_ns, True
+            elif seen.is_excused and now_ns - seen.at_ns < _GRACE_NS:
+                continue
             elif seen in self._held and (incident := self._decide(seen, now_ns, living)):
                 released.append(incident)
         if process not in living:
@@ -144,6 +148,8 @@ class SharedCauses:
                 self._held.remove(seen)
         if len(ranks := sorted({own.process.rank for own in group})) > 1:
             text = f" (and on {len(ranks) - 1:,} more rank{'s' * (len(ranks) > 2)})"
+            # A hang has the stacks of all ranks to say so.
+            text *= not policy_of(best.incident.type).is_listed_by_rank
             best.incident = best.incident.extended(text, seen_by=ranks[:_RANKS_LISTED])
 
     def _forget(self, process: Process, now_ns: int) -> None:

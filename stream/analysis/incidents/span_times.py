@@ -123,7 +123,7 @@ class _Family:
     def judge(self, sample: Sample[Span]) -> Iterator[Span]:
         for span, usual_ns, is_slow, _ in self.norms.add(sample):
             if is_slow:
-                yield span._replace(usual_ns=usual_ns + stated_in[span.metadata].queued_ns)
+                yield span._replace(usual_ns=usual_ns + stated_in[span.metadata].apart_ns)
             else:
                 self._longest_ns = max(self._longest_ns, span.duration_ns)
 

@@ -51,6 +51,7 @@ class Table:
     needs_stacks: bool = False  # so a digest has it for all the time since the last one that did
     estimate_of: str = ""  # it shares out what that table has as not observed
     startup_of: str = ""  # it is the part of that table which was start-up
+    earlier_of: str = ""  # it is the part of that table which was launched before a trace began
 
     @property
     def kept_width(self) -> int:
@@ -95,7 +96,6 @@ _DECLARED = (
     Table("activities", RowKey.OURS, names=frozenset(KIND_BY_LABEL)),
     Table("links", RowKey.OURS, names=frozenset({"linked", "unlinked"})),  # of observed GPU work
     Table("spans", RowKey.LATENCY, stored_names=32),  # the durations of annotations
-    Table("earlier_work", RowKey.OURS, names=frozenset({""})),  # launched before a trace began
     Table("shapes"),
     Table("peak_memory", RowKey.PEAK, stored_names=32),
     Table("throttling"),  # NVML's readings, by reason
@@ -120,6 +120,10 @@ _DECLARED = (
     Table("startup_symptoms", RowKey.SYMPTOM, stored_names=32, startup_of="symptoms"),
     _of_lines("startup_lines", startup_of="lines"),
     _of_lines("startup_symptom_lines", startup_of="symptom_lines"),
+    *(
+        Table(f"earlier_{name}", earlier_of=name)
+        for name in ("kernels", "ops", "annotations", "classes")
+    ),
     # The budget.
     Table("cost", RowKey.OURS, names=frozenset({"overhead", "own", "observed"})),
     Table("coverage", RowKey.OURS, names=frozenset({"observed", UNOBSERVED})),
@@ -131,4 +135,5 @@ TABLES = {table.name: table for table in _DECLARED}
 LISTED = {name: table for name, table in TABLES.items() if table.heading}
 STORED = {name: table for name, table in TABLES.items() if table.stored_names}
 ESTIMATES = {table.estimate_of: name for name, table in TABLES.items() if table.estimate_of}
+EARLIER_PARTS = {table.earlier_of: name for name, table in TABLES.items() if table.earlier_of}
 STARTUP_PARTS = {table.startup_of: name for name, table in TABLES.items() if table.startup_of}

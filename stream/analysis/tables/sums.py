@@ -14,11 +14,11 @@ from ...model.latencies import latencies
 from ...model.metadata import UNFINISHED
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.sampling import NOT_OBSERVED, is_sampled
-from ...model.tally import Tally, merge, tally_indexed
+from ...model.tally import Tally, tally_indexed
 from ..ranks.collective_names import with_collectives_as_ops
 from ..time.split import Part
 from .classify import COMMUNICATION, Role, kernel_class, span_role
-from .declarations import TABLES
+from .declarations import EARLIER_PARTS, TABLES
 from .summing import communication_in
 
 _TIMES = ("kind", "name", "start_ns", "end_ns", "tid")
@@ -51,7 +51,9 @@ def sum_activities(parts: list[Rows], earlier: EarlierWork | None = None) -> Sum
     parts = [part for part in parts if len(part)]
     if not parts:
         return Sums({}, NO_ROWS, NO_ROWS, NO_ROWS)
-    found = _sum_work(parts) if earlier is None else _sum_apart(parts, earlier)
+    found = _sum_work(parts)
+    if earlier:
+        found.tables.update(_earlier_parts(parts, earlier))
     if not len(spans := gather(parts, _ANNOTATIONS, *_TIMES, "id", "metadata")):
         return found
     is_unfinished = of_distinct(
@@ -66,26 +68,16 @@ def sum_activities(parts: list[Rows], earlier: EarlierWork | None = None) -> Sum
     return found._replace(annotations=ended, unfinished=spans.where(is_unfinished))
 
 
-def _sum_apart(parts: list[Rows], earlier: EarlierWork) -> Sums:
-    """Earlier work has a table of its own. It is busy time only beside the trace's own work."""
-    masks = [
-        part.is_kind(GPU_WORK)
-        & (part["correlation"] >= 0)
-        & (part["correlation"] < earlier.correlation)
-        for part in parts
-    ]
-    found = _sum_work([part.where(~mask) for part, mask in zip(parts, masks, strict=True)])
-    if not any(mask.any() for mask in masks):
-        return found
-    apart = _sum_work([part.where(mask) for part, mask in zip(parts, masks, strict=True)])
-    counts = "activities", CPU
-    found.tables[counts] = merge([found.tables[counts], apart.tables[counts]])
-    for device, at in groups(apart.work["device"]):
-        durations = (apart.work["end_ns"] - apart.work["start_ns"]).take(at)
-        found.tables["earlier_work", device] = Tally([""], np.array([[len(at), durations.sum()]]))
-    beside = apart.work.where(apart.work["end_ns"] > earlier.until_ns)
-    beside = beside.replace(start_ns=np.maximum(beside["start_ns"], earlier.until_ns))
-    return found._replace(work=Rows.concat([found.work, beside]))
+def _earlier_parts(parts: list[Rows], earlier: EarlierWork) -> Tables:
+    work = [part.where(part.is_kind(GPU_WORK) & (part["correlation"] >= 0)) for part in parts]
+    work = [part.where(part["correlation"] < earlier.correlation) for part in work]
+    if not (work := [part for part in work if len(part)]):
+        return {}
+    return {
+        (EARLIER_PARTS[table], device): tally.narrowed()._replace(longest=None)
+        for (table, device), tally in _sum_work(work).tables.items()
+        if table in EARLIER_PARTS
+    }
 
 
 def _sum_work(parts: list[Rows]) -> Sums:

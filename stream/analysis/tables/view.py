@@ -10,7 +10,7 @@ from ...model.extent import CPU
 from ...model.sampling import NOT_OBSERVED
 from ...model.tally import COUNT, NS, OTHER, Tally, merge, tally_of
 from ..time.idle import STARTUP, UNOBSERVED, by_cause
-from .declarations import ESTIMATES, STARTUP_PARTS, TABLES
+from .declarations import EARLIER_PARTS, ESTIMATES, STARTUP_PARTS, TABLES
 
 _UNKNOWN_CAUSE = f"{UNOBSERVED}:"
 _SEPARATORS = {"idle": ":", "symptoms": ":", "lines": "\n"}  # after what trimming keeps of a name
@@ -25,6 +25,8 @@ def as_shown(tables: Tables) -> Tables:
         tally = _with_estimates(table, device, tables)
         if has_startup and (part := tables.get((STARTUP_PARTS.get(table, ""), device))):
             tally = _without_startup(table, tally, part)
+        if earlier := tables.get((EARLIER_PARTS.get(table, ""), device)):
+            tally = without_part(table, tally.narrowed(), earlier)
         shown[table, device] = tally
     return shown
 
@@ -84,7 +86,7 @@ def without_part(table: str, whole: Tally, part: Tally) -> Tally:
         moved_ns = min(unmatched.total() if name == OTHER else unmatched[family], values[at, NS])
         values[at, NS] -= moved_ns
         unmatched[family] -= moved_ns
-    return Tally(whole.names, values).take(values[:, NS].nonzero()[0].tolist())
+    return whole._replace(values=values).take(values[:, NS].nonzero()[0].tolist())
 
 
 def only_estimates(tables: Tables) -> Tables:

@@ -60,7 +60,8 @@ class Accountant:
         self.steps = StepAccounting(judge, self.estimator.step_coverage, self.lines, cut)
         self._shapes, self._peaks, self._few_names = Shapes(), MemoryPeaks(), FewNames()
         self._earlier = known.earlier_work or process.earlier_work
-        self.steps.done_ns = self._earlier.until_ns if self._earlier else 0
+        if self._earlier:
+            self.steps.begin_at(self._earlier.until_ns)
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._spans = self._open_spans = NO_ROWS
         self._work = _as_work(cut.neighbours) if cut and cut.neighbours else NO_ROWS

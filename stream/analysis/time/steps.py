@@ -56,7 +56,7 @@ class StepAccounting:
         self._judge, self._coverage, self._lines = judge, coverage, lines
         self.waiting, self.phases = StepQueue(cut), StepPhases()
         self._are_given = bool(cut and cut.steps is not None)
-        self._open, self._devices = _OpenStep(), [CPU]
+        self._open, self._devices, self._from_ns = _OpenStep(), [CPU], NO_TIME
         self._tables: list[Tables] = []
         for step in cut.steps or () if cut else ():
             self.waiting.add(step.number, step.start_ns, step.end_ns)
@@ -68,6 +68,10 @@ class StepAccounting:
         for number, start_ns, end_ns in () if self._are_given else zip(*columns, strict=True):
             self.waiting.add(number, start_ns, end_ns, notes.get(end_ns, b""), losses)
 
+    def begin_at(self, time_ns: int) -> None:
+        """Until then, the GPU was busy with what no step has launched."""
+        self._from_ns = self.done_ns = time_ns
+
     def take(self) -> Tables:
         tables, self._tables = merge_tables(self._tables), []
         return tables
@@ -75,7 +79,9 @@ class StepAccounting:
     def account(self, window: Window, found: Account) -> None:
         self._devices = list(window.devices) or self._devices
         done = self._done_times(window)
-        edges = np.array([NO_TIME, *done, FOREVER])  # the last stretch is of the open step
+        edges = np.array(
+            [min([self._from_ns, *done]), *done, FOREVER]
+        )  # the last is of the open step
         steps = [self.waiting.queued.popleft() for _ in done]
         splits = {
             own.device: own.split.between(edges) for own in found.devices if own.device != CPU

@@ -160,7 +160,8 @@ def test_an_incident_has_a_window_from_the_store_or_from_the_history(request, na
     assert [steps_of(own) for own in windows[folder].values()] == [[SLOW]] * len(node.ranks)
     assert all(set(own.values()) == {node.ranks[0].launches} for own in windows[folder].values())
     told = [event for event in Traces(folder).events if event["name"] == "kinestream_incident"]
-    assert [event["args"]["details"]["step"] for event in told] == [SLOW] * len(node.ranks)
+    (details,) = (event["args"]["details"] for event in told)
+    assert (details["step"], len(details["seen_by"])) == (SLOW, len(node.ranks))
 
 
 def test_what_the_history_lacks_of_an_incident_is_left_out_and_not_idle(tmp_path, report_on):

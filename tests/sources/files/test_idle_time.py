@@ -60,7 +60,7 @@ def test_a_gpu_that_was_busy_with_work_from_before_the_trace_was_not_idle(report
     queued.events[-2]["ts"] = queued.events[-3]["ts"] = T0 + 100
     unlaunched = one_step().add("kernel", "earlier", T0 + 2000, 4000, pid=0, tid=7, correlation=1)
     assert splits(report_on(queued.write(tmp_path / "a.json"))) == {0: (3000, 1000)}
-    assert splits(report_on(unlaunched.write(tmp_path / "b.json"))) == {0: (3000, 1000)}
+    assert splits(report_on(unlaunched.write(tmp_path / "b.json"))) == {0: (7000, 1000)}
 
 
 def test_a_file_that_is_cut_short_may_lack_its_last_work(report_on, tmp_path):
@@ -112,6 +112,6 @@ def test_work_that_was_queued_before_the_trace_is_apart(
         report = report_on(path, *selection)
         (gpu,), (step,) = (report["processes"][0][key] for key in ("devices", "steps"))
         assert [row["name"] for row in report["kernels"]] == ["own"]
-        assert (step["gpu_pace_ns"], gpu["split_ns"]["busy"]) == (step_us * 1000, busy_us * 1000)
-        assert gpu["split_ns"]["idle"] == (step_us - busy_us) * 1000
-    assert "before the trace, which these tables leave out: 4.0 ms" in cli("report", path).stdout
+        assert (step["gpu_pace_ns"], step["split_ns"]["busy"]) == (step_us * 1000, busy_us * 1000)
+        assert step["split_ns"]["idle"] == (step_us - busy_us) * 1000 and gpu["earlier_ns"]
+    assert "left out of steps, kernels and ops: 4.0 ms" in cli("report", path).stdout

@@ -84,9 +84,7 @@ def test_a_long_span_is_a_lull_if_its_stack_or_its_name_waits_for_work(
     assert types_of(agent.run(job)) == expected
 
 
-@pytest.mark.parametrize(
-    ("call_ns", "expected"), [(MS, []), (0, ["hang", "hang_ended", "slow_step"])]
-)
+@pytest.mark.parametrize(("call_ns", "expected"), [(MS, []), (0, ["hang", "hang_ended"])])
 def test_a_lull_between_the_calls_of_a_marked_function_is_in_no_step(call_ns, expected):
     """Its twin's steps follow each other, so the same wait is inside one."""
 
