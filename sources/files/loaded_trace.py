@@ -35,6 +35,7 @@ class Part:
     written_by_us: bool
     ended_ns: int = 0  # if it is the last of a job that was watched to its end
     thinning: Thinning | None = None  # if it is a window that a budget has left
+    is_merged: bool = False  # its file has several processes, and the first has all shared lanes
 
 
 class _Intervals:
@@ -113,7 +114,8 @@ class LoadedTrace:
         # A job that we watched, or a part of one, counts as it did live.
         is_watched = bool(self.process.command or self.process.cut or self.gaps)
         # A later window of a replay lacks the work that its first step had in the one before.
-        is_later = parts[0].written_by_us and self.first_ns > self.started_ns
+        is_window = parts[0].written_by_us and not parts[0].is_merged
+        is_later = is_window and self.first_ns > self.started_ns
         has_steps = (index["flags"] & Flag.STEP.value).any()
         if len(self._work) and has_steps and not (is_watched or is_later):
             known_ns = np.where(self._orphans[self._work], NO_TIME, launched_ns)

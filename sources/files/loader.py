@@ -134,7 +134,9 @@ class Loader:
         key = (process.host, process.pid, rank, *run) if ours else None
         losses += _recorded_losses(header)
         thinning = thinning_in(ours, header, max(last_ns, ended_ns))
-        return key, Part(process, contents, tuple(losses), bool(ours), ended_ns, thinning)
+        part = Part(process, contents, tuple(losses), bool(ours), ended_ns, thinning)
+        part.is_merged = "kinestream_parts" in header
+        return key, part
 
     def _process(
         self, lanes: Lanes, header: dict[str, Any], ours: dict[str, Any], path: str

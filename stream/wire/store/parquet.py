@@ -126,7 +126,7 @@ class Encoder:
             self._output,
             self._schema,
             compression="zstd",
-            compression_level={name: 5 if name in texts else 1 for name in table.SCHEMA},
+            compression_level={name: 9 if name in texts else 1 for name in table.SCHEMA},
             use_dictionary=texts,
             column_encoding={
                 name: "DELTA_BINARY_PACKED" for name in rising if name not in table.SCATTERED

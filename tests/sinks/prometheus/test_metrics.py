@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.activities import SECOND, Driver, annotation, kernel, metrics_sink
 from tests.scraping import start_prometheus
-from tests.support import ROOT, SHARED, eventually, free_port, require, shared
+from tests.support import GPU_WORK, ROOT, SHARED, eventually, free_port, require, shared
 
 GPU_TRACES = [
     path.name
@@ -81,6 +81,16 @@ def test_time_split_agrees_with_hta_in_metrics_and_in_the_report(kinestream, tmp
     ours = {part: ns / 1000 for part, ns in device["split_ns"].items()}
     for part, microseconds in ours.items():
         assert replay.metric(f"gpu_{part}_seconds_total") == pytest.approx(microseconds / 1e6, 1e-9)
+    # HTA counts from the first kernel to the last, and we count whole steps.
+    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    work = [event for event in events if event.get("cat") in GPU_WORK]
+    steps = [own for own in events if own.get("cat") == "user_annotation"]
+    steps = [own for own in steps if own["name"].startswith("ProfilerStep#")]
+    (first, last), (began, ended) = (
+        (min(own["ts"] for own in rows), max(own["ts"] + own["dur"] for own in rows))
+        for rows in (work, steps)
+    )
+    ours["idle"] -= max(first - began, 0) + max(ended - last, 0)
     assert ours["idle"] == pytest.approx(theirs["idle_time(us)"], rel=1e-4)
     assert ours["compute"] == pytest.approx(theirs["compute_time(us)"], rel=1e-4)
     assert ours["busy"] - ours["compute"] == pytest.approx(theirs["non_compute_time(us)"], rel=1e-4)
