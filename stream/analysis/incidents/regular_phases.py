@@ -24,6 +24,7 @@ _SLOW, _BEYOND_THE_LONGEST = 2, 1.25  # times a phase's median, and its second l
 _WARM_UP = 3  # the first visit can take this many times as long
 # Any step can have these causes, and their stacks are the same whatever was waited for.
 WAITS = "data_loading", "sync", "collective", "communication", "gpu_work", "unknown"
+_RARE_NS = 1800 * 10**9  # what comes more seldom is no nuisance if it is told twice
 _BEAT_SHARE = 0.03  # by which a phase that goes by the clock can be late
 
 
@@ -97,7 +98,8 @@ class _Phase:
         if not (earlier or needs_beat):
             alike = [own for own in (*self.regular, *self.others) if _are_alike(own, visit)]
             is_most = 2 * len(alike) > len(self.regular) + len(self.others)
-            earlier = alike if is_most and len(alike) >= delay.times_told else []
+            is_rare = all(visit.age_ns - own.age_ns > _RARE_NS for own in alike)
+            earlier = alike if is_most and len(alike) >= max(delay.times_told, 1 + is_rare) else []
         if not earlier:
             self.others.append(visit)
             return []
@@ -112,15 +114,19 @@ class _Phase:
         if len(self.regular) < 2:
             return False
         *_, before, last = visits = sorted(self.regular)
-        gaps = (later.number - own.number for own, later in itertools.pairwise(visits))
-        gap = max(min(gaps), 1)
+        gaps = [later.number - own.number for own, later in itertools.pairwise(visits)]
+        gap = max(statistics.median_low(gaps), 1)
+        if 2 * sum(abs(own - gap) <= 1 for own in gaps) <= len(gaps):  # it goes by the clock
+            return _are_evenly_spaced(before, last, visit, slack_ns)
         late = (visit.number - last.number) % gap
-        return min(late, gap - late) <= 1 or _are_evenly_spaced(before, last, visit, slack_ns)
+        return min(late, gap - late) <= 1
 
     def _beat_before(self, visit: _Visit, slack_ns: int) -> list[_Visit]:
         """The one or two earlier visits that it follows evenly, counting also from the start."""
         visits = sorted(self.others if self.is_sure else (*self.regular, *self.others))
-        peers = [own for own in visits if 1 / _ALIKE < own.time_ns / visit.time_ns < _WARM_UP]
+        # The slow visits of a known phase lie on its beat too.
+        most = _ALIKE if self.is_sure else _SLOW
+        peers = [own for own in visits if 1 / most < own.time_ns / visit.time_ns < _WARM_UP]
         # All its visits so far, of which one may have been slow.
         if not self.is_sure and (every := [_START, *visits])[1:]:
             if _are_evenly_spaced(every[-2], every[-1], visit, slack_ns):
