@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..columns.intervals import covered_before, innermost, union
+from ..columns.intervals import covered_before, innermost, innermost_on_lane, union
 from ..columns.memo import of_distinct
 from ..model.kinds import Kind
 from ..model.rows import FOREVER, NO_ROWS, Rows
-from .boundaries import BACKWARD
+from .boundaries import BACKWARD, RETURNS_GRADIENTS, WITHOUT_OPTIMIZER
 
 _COLUMNS = "name", "start_ns", "end_ns", "tid", "metadata"
 
@@ -25,6 +25,22 @@ def _backward_ops(rows: Rows) -> Rows:
         return NO_ROWS
     is_backward = (rows["origin_tid"] != 0) & (rows["kind"] == Kind.CPU_OP.value)
     return rows.pick(is_backward, "start_ns", "end_ns", "origin_tid")
+
+
+def outside_requests(passes: Rows, rows: Rows, open_spans: Rows) -> Rows:
+    """Without those that only return gradients inside an annotation, as for a saliency map."""
+    returns = np.array([RETURNS_GRADIENTS in members for members in passes["metadata"]], np.bool_)
+    if not returns.any():
+        return passes
+    ended, going_on = (
+        own.pick(own["kind"] == Kind.USER_ANNOTATION.value, "start_ns", "end_ns", "tid")
+        for own in (rows, open_spans)
+    )
+    spans = Rows.concat([ended, _as_open(going_on)])
+    lanes = spans["tid"], spans["start_ns"], spans["end_ns"]
+    is_inside = innermost_on_lane(lanes, passes["tid"], passes["start_ns"]) >= 0
+    needs_optimizer = [WITHOUT_OPTIMIZER not in members for members in passes["metadata"]]
+    return passes.where(~(returns & is_inside) | needs_optimizer)
 
 
 def _as_open(rows: Rows) -> Rows:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 STEP_MARK, MODEL_STEP_MARK = "kinestream.step", "kinestream.model_step"
 BACKWARD, CELL_MARK, OPTIMIZER_STEP = "kinestream.backward", "kinestream.cell", "Optimizer.step#"
+# In the metadata of a backward pass: it is `torch.autograd.grad`'s, and no optimizer has been made.
+RETURNS_GRADIENTS, WITHOUT_OPTIMIZER = b'"Returns gradients":true', b'"Without optimizer":true'
 _STEP_NAME = re.compile(r"ProfilerStep#([0-9]{1,18})")
 
 

@@ -7,13 +7,14 @@ from collections import deque
 
 from ..columns.recent import Recent
 from ..model.rows import FOREVER, NO_TIME
-from .boundaries import Boundary, Source
+from .boundaries import RETURNS_GRADIENTS, Boundary, Source
 
 _FEWEST_PASSES = 3  # that make a loop
-# An optimizer that has let this many passes go by, or this many iterations, is not in use.
-_MOST_PASSES, _MOST_SKIPPED = 256, 32
+_MOST_PASSES = 4096  # an optimizer that has not been called by then is not in use
+# A loss scaler halves its scale with each skip. Any more passes are a phase, or one iteration.
+_MOST_SKIPPED, _MOST_SKIPPED_FIRST = 4, 20
 _MOST_REPEATS = 64  # calls for one pass, or twice the most so far. Beyond, the job needs no passes
-_RHYTHM_KEPT = 5
+_RHYTHM_KEPT = 32
 _REPLAYED = b'"Graph replay":true'
 
 
@@ -27,7 +28,8 @@ class Iterations:
         self._counts = Recent[Source, deque[int]](8)  # of the passes before each call
         self._usual = 0  # of those, for the last call; 0 if they have no rhythm
         self._first: tuple[Boundary, list[Boundary]] | None = None  # whose rhythm is not known yet
-        self._has_passes = self._passes_end_steps = False
+        self._has_passes = self._passes_end_steps = self._accumulates = False
+        self._is_called_for = False  # there has been a pass since the last call
         self._called_ns, self._shortest_ns = NO_TIME, 0
 
     @property
@@ -43,19 +45,27 @@ class Iterations:
         self._passes, self._repeats, self._has_passes = [], [], False
 
     def after_pass(self, backward: Boundary, has_optimizer: bool) -> list[Boundary]:
+        self._is_called_for = True
+        # Where some passes leave their gradients for the update, the others only serve those.
+        if RETURNS_GRADIENTS not in backward.metadata:
+            self._passes = self._passes if self._accumulates else []
+            self._accumulates = True
+        elif self._accumulates or has_optimizer:
+            return []
         self._has_passes = True
-        self._passes.append(backward)
-        patience = max(_MOST_PASSES, _MOST_SKIPPED * self._usual)
-        self._passes_end_steps |= len(self._passes) >= (
-            patience if has_optimizer else _FEWEST_PASSES
-        )
-        return self._take_first() + self._take_passes() if self._passes_end_steps else []
+        if len(self._passes) < _MOST_PASSES:
+            self._passes.append(backward)
+        patience = _MOST_PASSES if has_optimizer else _FEWEST_PASSES
+        self._passes_end_steps |= len(self._passes) >= patience and not self._counts
+        return self._take_passes() if self._passes_end_steps else []
 
     def after_call(self, call: Boundary) -> list[Boundary]:
+        is_called_for, self._is_called_for = self._is_called_for, False
         if self._passes_end_steps:  # and one has just ended this iteration
-            self._passes_end_steps = False
+            self._passes_end_steps, self._counts[call.source] = False, deque(maxlen=_RHYTHM_KEPT)
+            self._called_ns = call.end_ns
             return []
-        if self._has_passes and not self._passes and _REPLAYED not in call.metadata:
+        if self._has_passes and not is_called_for and _REPLAYED not in call.metadata:
             self._repeats.append(call)
             is_many = len(self._repeats) > max(_MOST_REPEATS, 2 * self._most_repeats)
             return self._take_repeats() if is_many else []
@@ -68,7 +78,11 @@ class Iterations:
         if is_first and len(passes) > 1:  # a loss scaler skips most often at the start
             self._first = call, passes
         else:
-            found += self._with_skipped(call, passes, _rhythm_of(counts), self._shortest_ns)
+            rhythm = _rhythm_of(counts)
+            # The same count twice in a row is a new rhythm.
+            if len(passes) > rhythm * (1 + _MOST_SKIPPED) or [*counts][-1:] == [len(passes)]:
+                rhythm = 0
+            found += self._with_skipped(call, passes, rhythm, self._shortest_ns)
         if not is_first:
             lasted_ns = (call.end_ns - self._called_ns) // max(len(found), 1)
             self._shortest_ns = min(lasted_ns, 2 * self._shortest_ns or lasted_ns)
@@ -96,7 +110,7 @@ class Iterations:
         if not self._first:
             return []
         (call, passes), self._first = self._first, None
-        if not second or second.source != call.source:
+        if not second or second.source != call.source or len(passes) > rhythm * _MOST_SKIPPED_FIRST:
             return [call]
         found = self._with_skipped(call, passes, rhythm, second.end_ns - call.end_ns)
         self._counts[call.source][0] //= len(found)
@@ -122,5 +136,5 @@ class Iterations:
 def _rhythm_of(counts: deque[int]) -> int:
     """The passes in an iteration, if most have had as many and the others a multiple."""
     least = min(counts, default=0)
-    is_steady = least and 2 * counts.count(least) > len(counts)
+    is_steady = least and 3 * counts.count(least) >= 2 * len(counts)
     return least if is_steady and not any(count % least for count in counts) else 0

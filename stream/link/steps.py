@@ -11,8 +11,8 @@ from ..model.kinds import Kind
 from ..model.metadata import decode_metadata, encode_metadata, join_metadata, mark_unfinished
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from .backward import BackwardPasses
-from .boundaries import Boundary, Sort, Source, number_in, sort_of
+from .backward import BackwardPasses, outside_requests
+from .boundaries import WITHOUT_OPTIMIZER, Boundary, Sort, Source, number_in, sort_of
 from .iterations import Iterations
 
 # A lane of their own: a step that ends with the optimizer's would cross the job's annotations.
@@ -26,7 +26,6 @@ _PATIENCE, _PATIENCE_WITH_MARKS = 2, 32
 
 
 _FINAL_PATIENCE: dict[int, int] = {Sort.PROFILER: 0, Sort.MARK: _PATIENCE_WITH_MARKS}
-_WITHOUT_OPTIMIZER = b'"Without optimizer":true'
 
 
 def _fields_in(members: bytes) -> list[int]:
@@ -96,7 +95,7 @@ class Steps:
         at = rows.is_kind(_MARKERS).nonzero()[0]
         if len(at):
             at = at[of_distinct(rows.held("name").take(at), sort_of, np.uint8) != Sort.NONE]
-        passes = self._passes.feed(rows, open_spans, final)
+        passes = outside_requests(self._passes.feed(rows, open_spans, final), rows, open_spans)
         if len(at) or len(passes):
             rows = self._take_markers(rows, at, passes, open_spans)
         for boundary in self._iterations.finish() if final else ():
@@ -141,7 +140,7 @@ class Steps:
                 return self._iterations.after_call(boundary)
             case Sort.BACKWARD:
                 origin = self._process.origin
-                has_none = _WITHOUT_OPTIMIZER in boundary.metadata or not origin.has_optimizer
+                has_none = WITHOUT_OPTIMIZER in boundary.metadata or not origin.has_optimizer
                 return self._iterations.after_pass(boundary, has_optimizer=not has_none)
             case Sort.CELL:
                 if self._start_ns != NO_TIME:

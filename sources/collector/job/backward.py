@@ -13,8 +13,8 @@ _NAME = "_engine_run_backward"  # since torch 2.3, `backward` and `grad` both en
 
 def watch(library: ctypes.PyDLL, torch: Any) -> None:
     python, original = ctypes.PyDLL(None), getattr(torch.autograd, _NAME)
-    library.ks_use_call(python.PyObject_Call)
-    library.ks_describe_backward(native.keep(b'{"Without optimizer":true}'))
+    false = ctypes.py_object(False)
+    library.ks_watch_backward(python.PyObject_Call, python.PyDict_GetItemString, false)
     address = ctypes.cast(library.ks_run_backward, ctypes.c_void_p)
     method = native.keep(native._Method(_NAME.encode(), address, _METH_VARARGS_AND_KEYWORDS))
     python.PyCFunction_NewEx.restype = ctypes.py_object
@@ -22,7 +22,3 @@ def watch(library: ctypes.PyDLL, torch: Any) -> None:
     # torch.compiler puts the second back in place of the first.
     for module in (torch.autograd, torch.autograd.graph):
         setattr(module, _NAME, marked)
-
-
-def expect_optimizer(library: ctypes.PyDLL) -> None:
-    library.ks_describe_backward(None)

@@ -9,7 +9,7 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from . import backward, billing
+from . import billing
 from .graph_steps import repeat_at_replays
 from .hooks import call_first, encode
 from .wrapping import hidden
@@ -45,7 +45,7 @@ def watch(library: ctypes.PyDLL, torch: Any) -> None:
 
     def note(optimizer: Any) -> None:
         started = billing.start()
-        backward.expect_optimizer(library)  # it may have been made before we came
+        library.ks_expect_optimizer()  # it may have been made before we came
         with contextlib.suppress(Exception):
             # By its first parameter, since some jobs make a new optimizer for each step.
             key = type(optimizer), id(optimizer.param_groups[0]["params"][0])
@@ -94,7 +94,7 @@ def watch(library: ctypes.PyDLL, torch: Any) -> None:
     @functools.wraps(prepare)
     def note_class(self: Any) -> None:
         prepare(self)
-        backward.expect_optimizer(library)
+        library.ks_expect_optimizer()
         classes.update(type(self).__mro__)
         callbacks = sys.modules.get("torch._dynamo.callback")
         handler = getattr(callbacks, "callback_handler", None)

@@ -21,7 +21,7 @@ from ..ranks.rank_stacks import describe_stack
 from ..tables.classify import Role, span_role
 from .base import Candidate, Context, Detector, News
 from .span_times import Span
-from .stopped_steps import RecentStates, StepPace, patience
+from .stopped_steps import RecentStates, StepPace, is_moving, patience
 from .stuck_spans import StuckSpans
 
 MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
@@ -68,7 +68,15 @@ class HangDetector(Detector):
         is_recent = self._now_ns - self._limit_ns // 2 <= max(
             self._worked_ns, self._io_ns or NO_TIME
         )
-        return not self.current and (is_recent or self._is_in_a_phase)
+        return not self.current and (is_recent or self._is_in_a_phase or self._runs_python())
+
+    def _runs_python(self) -> bool:
+        seen_ns = min(self._sampling.until_ns, self._clock_ns)
+        if self._clock_ns - seen_ns > self._limit_ns:
+            return False
+        return is_moving(
+            self.context.stacks.times_ns(self._step_tid, seen_ns - self._limit_ns // 2, seen_ns)
+        )
 
     @property
     def tid(self) -> int:

@@ -6,7 +6,7 @@ from collections import deque
 _FIRST_EXCESS_NS, _FIRST_COUNT = 100_000_000, 16
 LEAST_EXCESS_NS, MOST_EXCESS_NS = 10_000_000, 200_000_000
 SHORT_NS = 100_000_000  # a delay that a busy host can cause, and that training does not feel
-_BEYOND_THE_LONGEST = 1.5  # latencies have long tails, which are no news
+BEYOND_THE_LONGEST = 1.5  # latencies have long tails, which are no news
 _MOST_RATIO = 4  # times the factor
 _SHORT_ONES_TOLD = 2
 _BLOCKS, _BLOCK_COUNT, _BLOCK_NS = 8, 1024, 1800 * 10**9  # so it remembers four hours or more
@@ -50,7 +50,7 @@ class Noise:
             block.short_ones += 1
             if sum(block.short_ones for block in self._blocks) >= _SHORT_ONES_TOLD:
                 block.excess_ns = max(block.excess_ns, excess_ns)
-        elif is_slow or ratio * _BEYOND_THE_LONGEST < self._factor:
+        elif is_slow or ratio * BEYOND_THE_LONGEST < self._factor:
             return
         elif excess_ns > self.excess_ns:
             block.ratio = max(block.ratio, ratio)
@@ -59,6 +59,6 @@ class Noise:
         self._update()
 
     def _update(self) -> None:
-        self._excess_ns = _BEYOND_THE_LONGEST * max(block.excess_ns for block in self._blocks)
-        ratio = _BEYOND_THE_LONGEST * max(block.ratio for block in self._blocks)
+        self._excess_ns = BEYOND_THE_LONGEST * max(block.excess_ns for block in self._blocks)
+        ratio = BEYOND_THE_LONGEST * max(block.ratio for block in self._blocks)
         self._ratio = min(max(self._factor, ratio), _MOST_RATIO * self._factor)

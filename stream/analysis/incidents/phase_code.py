@@ -27,7 +27,7 @@ def keys_of(
     stacks: Counter[str], time_ns: float, sample_ns: int, ordinary: Collection[str]
 ) -> tuple[str, ...]:
     """The beginnings of `code_of` that hold most of this time, as deep as the samples can tell."""
-    least_ns = min(max(_HEAVY * time_ns, _SURE_SAMPLES * sample_ns), _DOMINANT * time_ns)
+    sure_ns = max(_HEAVY * time_ns, _SURE_SAMPLES * sample_ns)
     keys: list[str] = []
     usual = [code_of[stack] for stack in ordinary]
     branches = [("", [(code_of[stack], ns) for stack, ns in stacks.items()])]
@@ -39,6 +39,7 @@ def keys_of(
         # A step with a phase in it also does what every step does.
         own = {call: ns for call, ns in times.items() if not any(c.startswith(call) for c in usual)}
         times = Counter(own) if 2 * sum(own.values()) > time_ns else times
+        least_ns = min(sure_ns, _DOMINANT * min(times.total(), time_ns))
         heavy = [call for call, ns in times.items() if ns >= least_ns]
         if 3 * sum(times[call] for call in heavy) < 2 * min(times.total(), time_ns):
             keys += times

@@ -208,7 +208,7 @@ class RegularPhases:
         claims = Counter({phase: ns for phase, ns in claims.items() if 8 * ns >= excess_ns})
         usual_ns = sum(phase.usual_ns for phase in claims)
         surplus_ns, others_ns = excess_ns - usual_ns, rest.total() - delay.usual_ns
-        is_more = surplus_ns > max(usual_ns / 2, 2 * delay.usual_ns) and 2 * others_ns > surplus_ns
+        is_more = surplus_ns > max(usual_ns / 4, 2 * delay.usual_ns) and 2 * others_ns > surplus_ns
         if is_more and claims:
             yield from [(phase, phase.usual_ns) for phase in claims]
             yield self._new_phase(rest, surplus_ns, delay, ordinary), surplus_ns
@@ -218,10 +218,13 @@ class RegularPhases:
             yield from ((phase, excess_ns * ns / claims.total()) for phase, ns in claims.items())
 
     def _phase_of(self, stack: str) -> _Phase | None:
-        code = code_of[stack]
-        return next(
-            (phase for phase in reversed(self._phases) if code.startswith(phase.keys)), None
-        )
+        """The one that knows most of it, and of those the latest."""
+        code, found, longest = code_of[stack], None, 0
+        for phase in self._phases:
+            for key in phase.keys if code.startswith(phase.keys) else ():
+                if len(key) >= longest and code.startswith(key):
+                    found, longest = phase, len(key)
+        return found
 
     def _due_phase(self, delay: Delay) -> _Phase | None:
         """For a delay with too few samples: one whose beat and length it has."""

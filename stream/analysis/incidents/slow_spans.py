@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from functools import partial
 
 from ...model.digest import Step
-from ...model.frames import Frame
+from ...model.frames import Frame, frames_of
 from ...model.incident import Incident
 from ...model.latencies import family_of
 from ...model.rows import FOREVER, Rows
+from ..tables.classify import Role
 from ..time.accountant import LONGEST_WAIT_NS
 from ..time.idle import in_words
 from .base import Candidate, Context, Detector, News
 from .noise import MOST_EXCESS_NS, SHORT_NS
 from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
 from .span_causes import SpanCauses
-from .span_places import place_of
+from .span_places import Place, place_of
 from .span_times import Span
 
 MAX_UNDECIDED = 64
@@ -27,6 +28,14 @@ def _is_ahead_of_its_gpu(span: Span, work: Rows) -> bool:
     if not len(work) or work["start_ns"].min() < span.end_ns:
         return False
     return 2 * (span.end_ns - int(work["launch_ns"].min())) > span.excess_ns
+
+
+def _waits_for_a_lock(place: Place) -> bool:
+    """A lock or a semaphore around a model is its queue. The task that holds it is judged."""
+    if not place.awaits:
+        return False
+    function, file, _ = frames_of(place.stack)[-1]
+    return function == "acquire" and file.endswith("asyncio/locks.py")
 
 
 def _as_delay(span: Span, incident: Incident, first_ns: int) -> Delay:
@@ -55,6 +64,7 @@ class SlowSpanDetector(Detector):
         self._slow_steps: deque[Step] = deque(maxlen=MAX_UNDECIDED)
         self._step: Step | None = None  # the latest
         self._step_ns = 0  # of the latest that was not slow
+        self._stepped_ns = 0  # the end of the latest, which a digest may not have yet
         self._causes = SpanCauses(context.stacks)
 
     def check(self, news: News) -> Iterator[Candidate]:
@@ -63,9 +73,12 @@ class SlowSpanDetector(Detector):
         self._step = steps[-1] if steps else self._step
         ordinary = (step.time_ns for step in reversed(steps) if step.number and not step.is_slow)
         self._step_ns = next(ordinary, self._step_ns)
-        self._times.add(news.sums.annotations, news.open_spans)
-        settled_ns = max(news.settled_ns, news.digest.end_ns - LONGEST_WAIT_NS)
+        if len(spans := news.sums.spans):
+            ends = spans["end_ns"][spans["role"] == Role.STEP.value]
+            self._stepped_ns = int(ends.max()) if len(ends) else self._stepped_ns
         self._causes.remember(news)
+        self._times.add(news.sums.annotations, news.open_spans, self._causes.periods_of)
+        settled_ns = max(news.settled_ns, news.digest.end_ns - LONGEST_WAIT_NS)
         slow = self._times.judge(FOREVER if news.is_final else settled_ns, self._amounts_of)
         slow = [span for span in slow if not self._is_lost_in_more(span, news)]
         longest = sorted(self._undecided + slow, key=lambda span: -span.duration_ns)
@@ -82,10 +95,9 @@ class SlowSpanDetector(Detector):
 
     def _is_lost_in_more(self, span: Span, news: News) -> bool:
         """A short delay counts only if it shows in the step or the request around it."""
-        step, are_calls = self._step, self.context.step_times.are_calls
-        if step and abs(span.end_ns - step.end_ns) < LONGEST_WAIT_NS + 2 * step.time_ns:
-            if not are_calls:
-                return span.excess_ns < max(MOST_EXCESS_NS, self._step_ns / 2)
+        is_in_a_step = span.start_ns < self._stepped_ns + 2 * self._step_ns
+        if self._step and is_in_a_step and not self.context.step_times.are_calls:
+            return span.excess_ns < max(MOST_EXCESS_NS, self._step_ns / 2)
         if span.excess_ns >= SHORT_NS:
             return False
         spans = Rows.concat([news.sums.annotations, news.open_spans])
@@ -123,7 +135,8 @@ class SlowSpanDetector(Detector):
         self._undecided.remove(span)
         if self._is_accounted_for(span):
             return None
-        if self._times.is_lull(span, place_of(span, self._stacks).stack):
+        place = place_of(span, self._stacks)
+        if self._times.is_lull(span, place.stack) or _waits_for_a_lock(place):
             return None
         if _is_ahead_of_its_gpu(span, self._causes.work_of(span)):
             return None

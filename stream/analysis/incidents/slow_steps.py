@@ -36,6 +36,7 @@ class SlowStepDetector(Detector):
         self._long_spans, self._count = NO_ROWS, 0
         self._calm_ns = FOREVER  # since when no step has been slow
         self._ordinary = Recent[str, None](_MOST_ORDINARY)  # stacks of such times
+        self._calm_sampled_ns = 0
 
     def check(self, news: News) -> Iterator[Candidate]:
         if not self._first and (
@@ -53,14 +54,20 @@ class SlowStepDetector(Detector):
             start_ns = slow.step.start_ns
             yield Candidate(start_ns, slow.done_ns, is_ready, conclude, _PATIENCE_NS, in_order=True)
 
+    def _spans_in(self, slow: SlowStep) -> Iterator[Span]:
+        spans = self._long_spans
+        is_inside = (spans["start_ns"] >= slow.step.start_ns) & (spans["end_ns"] <= slow.done_ns)
+        return itertools.starmap(Span, spans.where(is_inside).tuples(*COLUMNS))
+
+    def _is_rare(self, count: int) -> bool:
+        return _RARE * count <= self._count + _RARE
+
     def _rare_spans_in(self, slow: SlowStep) -> Counter[str]:
         """The time of the outermost annotations that ordinary steps do not have, or not as long."""
-        step, spans = slow.step, self._long_spans
-        is_inside = (spans["start_ns"] >= step.start_ns) & (spans["end_ns"] <= slow.done_ns)
         rare = []
-        for span in itertools.starmap(Span, spans.where(is_inside).tuples(*COLUMNS)):
+        for span in self._spans_in(slow):
             family = self.context.span_times.family(span)
-            if family and _RARE * family.count <= self._count + _RARE:
+            if family and self._is_rare(family.count):
                 rare.append(span)
         times, until_ns = Counter[str](), NO_TIME
         for span in sorted(rare, key=lambda span: (span.start_ns, -span.end_ns)):
@@ -72,10 +79,12 @@ class SlowStepDetector(Detector):
     def _conclude(self, slow: SlowStep, news: News) -> Incident | None:
         incident, step = _with_lines(_describe(slow), slow, news), slow.step
         tid = news.digest.extent.main_tid or self.context.process.pid
-        calm = self.context.stacks.long_times_ns(tid, self._calm_ns, step.start_ns, only_new=True)
+        calm = self.context.stacks.long_times_ns(tid, self._calm_ns, step.start_ns)
         self._ordinary.update(dict.fromkeys(calm))
-        self._calm_ns = step.end_ns
+        self._calm_ns, self._calm_sampled_ns = step.end_ns, self._calm_sampled_ns + calm.total()
         delay = self._as_delay(slow, incident, tid)
+        if self._fits_its_size(slow) or not (step.is_slow or self._runs_other_code(delay)):
+            return None
         is_regular, slow_phase = self.context.phases.judge(delay, self._ordinary)
         self.context.phases.count(news.digest)
         hung_ns = sum(
@@ -86,6 +95,21 @@ class SlowStepDetector(Detector):
             return None
         return with_slow_phase(incident, slow_phase)
 
+    def _fits_its_size(self, slow: SlowStep) -> bool:
+        """Its excess lies in a span that every step has, and that is not slow for its size."""
+        for span in self._spans_in(slow):
+            family = self.context.span_times.family(span)
+            if family and span.id in family.sized and not self._is_rare(family.count):
+                if slow.step.time_ns - span.duration_ns < 2 * slow.usual_ns:
+                    return True
+        return False
+
+    def _runs_other_code(self, delay: Delay) -> bool:
+        """Than ordinary steps do, of which enough samples must have been seen."""
+        is_enough = self._calm_sampled_ns >= 2 * _FEWEST_SAMPLES * delay.sample_ns
+        is_known = delay.is_code_known and is_enough and not delay.is_wait
+        return is_known and is_apart(delay.stacks, self._ordinary)
+
     def _as_delay(self, slow: SlowStep, incident: Incident, tid: int) -> Delay:
         """Its code is its own annotations, or else its stacks, or else only its cause."""
         step, details, spans = slow.step, incident.details, self._rare_spans_in(slow)
@@ -95,7 +119,7 @@ class SlowStepDetector(Detector):
         is_victim = 2 * waited_ns > excess_ns
         if not is_victim:  # the rank that it waited for judges that time
             excess_ns -= waited_ns
-        sampled = stacks.long_times_ns(tid, step.start_ns, step.end_ns)
+        sampled = stacks.long_times_ns(tid, step.start_ns, step.end_ns, only_begun=True)
         sample_ns = stacks.period_ns(tid, step.start_ns, step.end_ns)
         is_known = 2 * sampled.total() > excess_ns >= _FEWEST_SAMPLES * sample_ns
         is_wait = details["cause"] in WAITS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.intervals import groups
+from ...columns.intervals import groups, innermost_on_lane
 from ...columns.memo import Memo, factorize
 from ...columns.recent import Recent
 from ...model.digest import Step
@@ -16,7 +16,7 @@ from ...model.kinds import Kind
 from ...model.latencies import family_of
 from ...model.rows import FOREVER, NO_ROWS, Rows
 from ..tables.classify import Role, span_role
-from .noise import LEAST_EXCESS_NS
+from .noise import BEYOND_THE_LONGEST, LEAST_EXCESS_NS, SHORT_NS
 from .norms import AHEAD, NEIGHBOURS, Norms, Sample, stated_in
 from .regular_phases import RegularPhases
 from .step_times import FEWEST_NEIGHBOURS, USUAL_FACTOR, usual_and_bar
@@ -24,7 +24,6 @@ from .step_times import FEWEST_NEIGHBOURS, USUAL_FACTOR, usual_and_bar
 MAX_FAMILIES, _MOST_HUNG = 512, 4096
 _MOST_JUDGED, _FEW_JUDGED = 128, 16  # of one name in one digest: if any is long, and if none is
 _MOST_ENDED, _MOST_WAITING = 1024, 1 << 14
-_BEYOND_THE_LONGEST = 1.5  # latencies have long tails, which are no news
 # PyTorch's own are parts of steps, and a wait for work lasts as long as a lull in traffic.
 _NOT_JUDGED = re.compile(
     r"^(Optimizer\.|nccl:|DistributedDataParallel\.|FSDP|FullyShardedDataParallel\.|## Call)"
@@ -81,6 +80,7 @@ class _Family:
         self.first, self.count = first, 0
         self.norms, self.phases = Norms[Span](factor), RegularPhases()
         self.begun: deque[int] = deque(maxlen=NEIGHBOURS)
+        self.sized = Recent[int, None](NEIGHBOURS)  # the ids of long ones that fit a stated size
         self._factor = factor
         self._durations: deque[int] = deque(maxlen=NEIGHBOURS)
         self._longest_ns = 0  # that was not slow
@@ -92,7 +92,7 @@ class _Family:
             return 0, 0
         least_ns = round(self.norms.noise.excess_ns)
         usual_ns, bar_ns = usual_and_bar(self._durations, self._factor, least_ns)
-        return usual_ns, max(bar_ns, round(_BEYOND_THE_LONGEST * self._longest_ns))
+        return usual_ns, max(bar_ns, round(BEYOND_THE_LONGEST * self._longest_ns))
 
     def choose(self, spans: Rows, still_open: Rows) -> Iterator[Sample[Span]]:
         """Takes ended spans, in order. Of very many, the longest and the latest are judged."""
@@ -126,6 +126,26 @@ class _Family:
                 yield span._replace(usual_ns=usual_ns + stated_in[span.metadata].apart_ns)
             else:
                 self._longest_ns = max(self._longest_ns, span.duration_ns)
+                if span.duration_ns > SHORT_NS and stated_in[span.metadata].sizes:
+                    self.sized[span.id] = None
+
+
+def _inherit_sizes(
+    samples: list[Sample[Span]], outer: Rows, periods_of: Callable[[Rows], Rows]
+) -> None:
+    """A span that states no size has that of the request around it."""
+    if not (samples := [sample for sample in samples if not stated_in[sample.metadata].sizes]):
+        return
+    tids, starts, ids = np.array([(own.tid, own.start_ns, own.id) for own, *_ in samples]).T
+    if not len(outer := outer.where(~np.isin(outer["id"], ids))):
+        return
+    periods = periods_of(outer)
+    found = innermost_on_lane(
+        (periods["tid"], periods["start_ns"], periods["end_ns"]), tids, starts
+    )
+    for sample, at in zip(samples, found.tolist(), strict=True):
+        if at >= 0:
+            sample.amounts.update(stated_in[outer["metadata"][periods["id"][at]]].sizes)
 
 
 class SpanTimes:
@@ -141,16 +161,21 @@ class SpanTimes:
         """When the oldest began that has yet to be judged."""
         return min((sample.subject.start_ns for sample in self._waiting), default=FOREVER)
 
-    def add(self, ended: Rows, open_spans: Rows) -> None:
-        """Takes annotations."""
+    def add(self, ended: Rows, open_spans: Rows, periods_of: Callable[[Rows], Rows]) -> None:
+        """Takes annotations. `periods_of` says when a thread was working for each of some spans."""
         if not (found := self._by_family(ended)):
             return
-        still_open = dict(self._by_family(self._annotations(open_spans)))
+        open_spans, samples = self._annotations(open_spans), list[Sample[Span]]()
+        still_open = dict(self._by_family(open_spans))
         for name, own in found:
             own, factor = own.sorted_by("end_ns"), self._factor or USUAL_FACTOR
             family = self._families.get(name) or _Family(_listed(own.between(0, 1))[0], factor)
             self._families[name] = family
-            self._waiting += family.choose(own, still_open.get(name, NO_ROWS))
+            samples += family.choose(own, still_open.get(name, NO_ROWS))
+        self._waiting += samples
+        spans = Rows.concat([ended.only(*COLUMNS), open_spans])
+        if len(outer := spans.where(spans["metadata"] != b"")):
+            _inherit_sizes(samples, outer, periods_of)
 
     def judge(
         self, until_ns: int, amounts_of: Callable[[Rows], list[dict[str, float]]]

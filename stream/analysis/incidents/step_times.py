@@ -3,6 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Collection, Iterable
+from functools import partial
 
 from ...link.steps import CALL, RESUMED
 from ...model.digest import Step
@@ -37,14 +38,20 @@ class StepTimes:
         self._full: deque[Step] = deque(maxlen=NEIGHBOURS)  # the last whose ops were all observed
 
     def judge(self, step: Step, notes: bytes) -> tuple[Step, int | None]:
-        """Takes the next step and its metadata. If it is slow, it comes with the usual time."""
+        """Takes the next step and its metadata. If it is long, it comes with the usual time.
+
+        A long step is not slow if many are as long, and may still hold a phase or a stall.
+        """
         if RESUMED in notes:  # its cell may first have set things up
             return step, None
         self.are_calls = CALL in notes
         if self.are_calls:
             return self._judge_call(step, notes)
         self._noise.count(1, step.end_ns)
-        usual_ns = self._judge(step) if self._factor and step.time_ns > SHORT_NS else None
+        usual_ns = None
+        if self._factor and step.time_ns > SHORT_NS:
+            if usual_ns := self._judge(step, minds_spread=False):
+                step = step._replace(is_slow=bool(self._judge(step, minds_spread=True)))
         if step.op_coverage is not None:
             self._recent.append(step)
         if step.is_full:
@@ -63,26 +70,32 @@ class StepTimes:
         is_slow &= (
             step.op_coverage is not None or step.time_ns > MOST_COST * self._factor * usual_ns
         )
-        return step._replace(load=load), usual_ns if is_slow and self._factor else None
+        is_slow &= bool(self._factor)
+        return step._replace(load=load, is_slow=is_slow), usual_ns if is_slow else None
 
-    def _judge(self, step: Step) -> int | None:
+    def _judge(self, step: Step, minds_spread: bool) -> int | None:
         """Observing its ops makes no step slow, and observing its neighbours' hides none."""
         recent, time_ns = self._recent, step.time_ns
+        usual_if_over = partial(self._usual_if_over, minds_spread=minds_spread)
         if step.op_coverage is None:
-            return self._usual_if_over(recent, time_ns / MOST_COST)
+            return usual_if_over(recent, time_ns / MOST_COST)
         if not step.is_full:
             sampled = [other for other in recent if not other.is_full]
             is_enough = len(sampled) >= FEWEST_NEIGHBOURS
-            return self._usual_if_over(sampled if is_enough else recent, time_ns)
-        if self._usual_if_over(self._full, time_ns) is None:  # those may be few, or hours old
-            return self._usual_if_over(recent, time_ns / MOST_COST)
-        return self._usual_if_over(recent, time_ns)
+            return usual_if_over(sampled if is_enough else recent, time_ns)
+        if usual_if_over(self._full, time_ns) is None:  # those may be few, or hours old
+            return usual_if_over(recent, time_ns / MOST_COST)
+        return usual_if_over(recent, time_ns)
 
-    def _usual_if_over(self, neighbours: Collection[Step], time_ns: float) -> int | None:
+    def _usual_if_over(
+        self, neighbours: Collection[Step], time_ns: float, minds_spread: bool
+    ) -> int | None:
         if len(neighbours) < FEWEST_NEIGHBOURS:
             return None
         times = (step.time_ns for step in neighbours)
         usual_ns, bar_ns = usual_and_bar(times, self._factor, round(self._noise.excess_ns))
+        if not minds_spread:
+            bar_ns = round(max(self._factor * usual_ns, usual_ns + self._noise.excess_ns))
         if time_ns - usual_ns <= self._noise.excess_ns:
             self._noise.learn(time_ns, usual_ns, is_slow=False)
         return usual_ns if time_ns > bar_ns else None

@@ -97,6 +97,11 @@ class RecentStates:
         return +times
 
 
+def is_moving(times_ns: Counter[str]) -> bool:
+    """Whether a thread with this time in each stack is at work, in Python that has no ops."""
+    return max(times_ns.values(), default=0) < _STILL_SHARE * times_ns.total()
+
+
 def patience(
     now: Counter[str],
     before: Counter[str],
@@ -112,9 +117,9 @@ def patience(
     if not now:
         stuck_ns = states[ThreadState.BLOCKED] + trains * states[ThreadState.AWAITS_INPUT]
         return _patience_for(spans) if stuck_ns > _STILL_SHARE * states.total() else None
-    ((stack, time_ns),) = now.most_common(1)
-    if time_ns < _STILL_SHARE * now.total():  # it works, in Python that has no ops
+    if is_moving(now):
         return None
+    ((stack, _),) = now.most_common(1)
     frames, line = frames_of(stack), line_of(stack)
     if is_in_event_loop(stack) and not line.is_users:  # a notebook after its cell
         return None

@@ -14,9 +14,9 @@ from ...model.rows import NO_TIME, Rows
 from ...model.tally import sum_by
 from ..tables.sums import Sums
 
-GPU_TIME, _OPS = "its GPU time", "its ops"
+WORK_TIME, OPS = "its time on the GPU, or with none in ops", "its ops"
 # The last two are those of the spans inside it, such as `generate`.
-AMOUNTS = ("its launches", GPU_TIME, _OPS, "its prompt_tokens", "its new_tokens")
+AMOUNTS = ("its launches", WORK_TIME, OPS, "its prompt_tokens", "its new_tokens")
 ANY_THREAD = -1
 _MOST_ROWS, _MOST_BLOCKS = 1 << 18, 1024
 
@@ -35,7 +35,7 @@ class _Block:
     def __init__(self, sums: Sums, counts_ops: bool) -> None:
         self._work = sums.work.only("launch_ns", "launch_tid", "start_ns", "end_ns")
         is_op = (sums.spans["kind"] == Kind.CPU_OP.value) & counts_ops
-        self._ops = sums.spans.pick(is_op, "start_ns", "tid")
+        self._ops = sums.spans.pick(is_op, "start_ns", "end_ns", "tid")
         self._spans = sums.annotations.pick(
             sums.annotations["metadata"] != b"", "start_ns", "tid", "metadata"
         )
@@ -51,6 +51,7 @@ class _Block:
         amounts = np.zeros((len(self.times), len(AMOUNTS)), np.int64)
         amounts[:work, 0], amounts[work : work + ops, 2] = 1, 1
         amounts[:work, 1] = self._work["end_ns"] - self._work["start_ns"]
+        amounts[work : work + ops, 1] = self._ops["end_ns"] - self._ops["start_ns"]
         if len(self._spans):
             amounts[work + ops :, 3:] = [*map(_tokens.__getitem__, self._spans["metadata"])]
         tids = np.concatenate([self._work["launch_tid"], self._ops["tid"], self._spans["tid"]])
@@ -103,5 +104,5 @@ class Workload:
         scaled = (totals * (times[0] / times[1])[:, np.newaxis]).tolist()
         found = [dict(zip(AMOUNTS, own, strict=True)) for own in scaled]
         for own in () if self._counts_ops else found:
-            del own[_OPS]
+            del own[OPS]
         return found

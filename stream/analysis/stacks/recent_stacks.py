@@ -76,13 +76,16 @@ class RecentStacks:
         return sum(period * ns for period, ns in weights) // max(sum(ns for _, ns in weights), 1)
 
     def long_times_ns(
-        self, tid: int, from_ns: int, to_ns: int, only_new: bool = False
+        self, tid: int, from_ns: int, to_ns: int, only_begun: bool = False
     ) -> Counter[str]:
-        """As `times_ns`, for a long period. `only_new` leaves out a sample from before it."""
+        """As `times_ns`, for a long period, and without what may have been seen only before it.
+
+        With `only_begun`, that is any stack which began before it, since samples can have gaps.
+        """
         times = Counter[str]()
         for seen in self._all_seen(tid):
-            is_new = from_ns <= seen.since_ns or from_ns < seen.seen_ns - _SURE * seen.period_ns
-            if seen.seen_ns > from_ns and (is_new or not only_new):
+            has_lasted = from_ns < seen.seen_ns - _SURE * seen.period_ns and not only_begun
+            if from_ns <= seen.since_ns or has_lasted:
                 times[seen.stack] += max(min(seen.seen_ns, to_ns) - max(seen.since_ns, from_ns), 0)
         return +times
 

@@ -23,7 +23,7 @@ from .step_phases import StepPhases
 from .step_queue import LULL, Queued, StepQueue
 
 _MOST_NAMES = 256
-# Takes a step and its metadata. Returns it with its load, and the usual time if it is slow.
+# Takes a step and its metadata. Returns it with its load, and the usual time if it is long.
 Judge = Callable[[Step, bytes], tuple[Step, int | None]]
 
 
@@ -151,12 +151,12 @@ class StepAccounting:
             )
             step, usual_ns = self._judge(step, notes) if number else (step, None)
             is_several = 2 * (lost_ns - left_out_ns) > step.time_ns  # whose ends were lost
-            if usual_ns is not None and is_several:
+            if step.is_slow and is_several:
                 self._lines.end_step(None, done_ns)
                 continue
-            ended.append(step := step._replace(is_slow=usual_ns is not None))
+            ended.append(step)
             done.append(done_ns)
-            self._lines.end_step(step, done_ns)
+            self._lines.end_step(step._replace(is_slow=usual_ns is not None), done_ns)
             if usual_ns is not None:
                 own = {device: by_step[at].tolist() for device, by_step in splits.items()}
                 busiest = max(own, key=lambda device: own[device][PARTS.index("busy")], default=CPU)

@@ -111,7 +111,7 @@ def test_slowdown_lasts_through_a_capture_and_does_not_seem_cured_by_the_end_of_
 
 def slow_steps(*phases):
     times, steps = StepTimes(1.25, Workload()), steps_of(*phases, step_ms=1000, noise=0.01)
-    return [step.number for step in steps if times.judge(step, b"")[1]]
+    return [step.number for step in steps if times.judge(step, b"")[0].is_slow]
 
 
 @pytest.mark.parametrize("first", [0, 60])

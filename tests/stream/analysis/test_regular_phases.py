@@ -1,5 +1,7 @@
 """What returns regularly is told once, and again only when it is slow. Causes are planted."""
 
+from unittest import mock
+
 import pytest
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.extent import CPU
@@ -98,6 +100,23 @@ def test_two_phases_that_meet_in_a_step_are_no_news_but_a_stall_beside_them_is(s
     assert digest.tables["regular_phases", CPU].column(0) == {"score": 6, "persist": 4}
 
 
+def test_a_frequent_phase_is_counted_each_time_and_hides_no_stall():
+    extras = at("rollout", dict.fromkeys(range(6, 70, 6), 1)) | at("upload", {40: 1.5})
+    digest = train(extras)
+    assert told(digest) == [6, 40]
+    assert digest.tables["regular_phases", CPU].column(0) == {"rollout": 11}
+
+
+def test_a_phase_that_is_known_only_by_its_caller_takes_no_others_time():
+    def under_one_caller(name, start, end):
+        return in_function(f"hooks\n/lib/python3.11/y.py(2): {name}", start, end)
+
+    extras = {number: [("score", 2, "caller")] for number in range(10, 70, 10)}
+    extras[15] = [(name, 0.15, "caller") for name in ("encode", "pack", "write")]
+    with mock.patch.dict(SHOWN_BY, caller=under_one_caller):
+        assert told(train(extras)) == [10, 15]
+
+
 @pytest.mark.parametrize("unclear", [10, 20, 30])
 def test_a_visit_with_too_few_samples_is_known_by_its_beat(unclear):
     extras = at("score", {10: 2, 20: 2, 30: 2, 40: 2})
@@ -159,7 +178,7 @@ def test_two_ranks_that_stall_in_their_own_ways_are_two_incidents():
 
 def test_ranks_that_wait_for_anothers_phase_are_not_told_of_it_again():
     ranks = Ranks(3).steps(10)
-    for gap in (7, 18, 40):
+    for gap in (25, 47, 40):
         ranks.steps(1, stacks=0).steps(gap)
     assert [(incident.rank, incident.details["step"]) for incident in ranks.told] == [(0, 10)]
 

@@ -32,6 +32,17 @@ def as_launches(number, size, start, end):
     yield kernel("decode", launches, [at + 500 for at in launches])
 
 
+def as_outer_span(number, size, start, end):
+    yield from as_tokens(number, size, start, end)
+    yield annotation("prefill", start + 1000, end - 1000, id=end)
+
+
+def as_part_not_cached(number, size, start, end):
+    cached = random.Random(number).choice([0, 0, 500, 4000])
+    fields = stated(tokens=size + cached, cached_tokens=cached)
+    yield annotation("request", start, end, id=number + 1, metadata=fields)
+
+
 def as_steps(number, size, start, end):
     notes = join_metadata(CALL, stated(tokens=size, graph=size < 30))
     yield annotation(f"ProfilerStep#{number}", start, end, tid=STEP_TID, metadata=notes)
@@ -72,9 +83,33 @@ def test_the_first_long_prompt_is_no_incident_and_a_stall_in_a_later_one_is(show
     assert serve(show, sizes, {249: 20_000}) == [249]
 
 
+@pytest.mark.parametrize("show", [as_outer_span, as_part_not_cached])
+def test_a_size_can_be_that_of_the_span_around_it_or_a_difference(show):
+    draw = random.Random(3)
+    sizes = [round(10 * 1000 ** draw.random()) for _ in range(300)]
+    sizes[250] = 12
+    assert serve(show, sizes, {250: 300}) == [250]
+
+
+def test_inputs_that_come_sorted_by_length_are_healthy():
+    assert serve(as_tokens, [round(10 * 1.04**number) for number in range(180)]) == []
+
+
+def test_a_training_step_is_not_slow_for_a_batch_that_its_span_says_is_long():
+    def show(number, size, start, end):
+        yield annotation(f"ProfilerStep#{number}", start, end)
+        yield from as_tokens(number, size, start + 1000, end - 1000)
+
+    sizes = [1500 if number in (33, 47, 90) else 30 + number * 7 % 30 for number in range(120)]
+    assert serve(show, sizes) == []
+    assert serve(show, sizes, {70: 1500}) == [70]
+
+
 def test_a_number_that_says_nothing_of_the_size_hides_no_stall():
     def show(number, _, start, end):
-        fields = stated(id=number, user=random.Random(number).randrange(10**6), at=number * 1.5)
+        draw = random.Random(number)
+        flags = {flag: draw.random() < 0.5 for flag in "abcdef"}
+        fields = stated(id=number, user=draw.randrange(10**6), at=number * 1.5, **flags)
         yield annotation("request", start, end, id=number + 1, metadata=fields)
 
     assert serve(show, [0] * 100, {70: 150}) == [70]

@@ -18,6 +18,7 @@ def rows_of(script):
     """A letter is an optimizer, a digit one of class a, `m` a mark, and `[ ]` the job's step.
 
     `<` is a backward pass, `(` one in a job with no optimizer, `r` a replayed optimizer.
+    `/` and `{` are the same two of `torch.autograd.grad`.
     """
     marks, own, began = itertools.count(), itertools.count(), 0
     for at, sign in enumerate(script, 1):
@@ -25,8 +26,9 @@ def rows_of(script):
             began = 10 * at
         elif sign == "]":
             yield annotation(f"ProfilerStep#{next(own)}", began, 10 * at)
-        elif sign in "<(":
-            metadata = b'"Without optimizer":true' * (sign == "(")
+        elif sign in "<(/{":
+            flags = [b'"Without optimizer":true'] * (sign in "({")
+            metadata = b",".join(flags + [b'"Returns gradients":true'] * (sign in "/{"))
             yield span("kinestream.backward", 10 * at - 5, 10 * at, Kind.OTHER, metadata=metadata)
         elif sign == "r":
             metadata = b'"Graph replay":true'
@@ -85,6 +87,13 @@ def steps_of(script, cuts):
         ("<a<b" * 6 + "<a", 7),  # a GAN
         ("<a" * 3 + "r" * 5, 8),
         ("<a" * 3 + "a" * 70, 73),  # its gradients now come from elsewhere
+        ("<a" * 5 + "./" * 9 + "<a" * 5, 10),  # an evaluation with gradients of its inputs
+        ("<a" * 5 + ".<" * 300 + "<a" * 5, 10),
+        (("<" * 320 + "a") * 3, 3),
+        ("/a" * 6, 6),
+        ("<a" * 3 + "/a" * 4, 7),
+        ("{{(" * 8, 8),  # derivatives in the loss
+        ("{" * 8, 8),
         ("(" * 12, 12),
         ("((", 0),
         ("<" * 12, 12),  # its optimizer is never called
