@@ -1,12 +1,13 @@
 """By which code a regular phase is known again, and what it is called."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ...columns.memo import Memo
-from ...model.frames import frames_of, line_of, up_to_line
+from ...model.frames import Frame, frames_of, line_of, up_to_line
 
 _END = "\0"
+_DEEPEST = 3  # calls below the code of ordinary steps, which is enough to pass a shared caller
 _DOMINANT, _HEAVY, _SURE_SAMPLES = 0.75, 0.25, 8
 
 
@@ -30,9 +31,9 @@ def keys_of(
     sure_ns = max(_HEAVY * time_ns, _SURE_SAMPLES * sample_ns)
     keys: list[str] = []
     usual = [code_of[stack] for stack in ordinary]
-    branches = [("", [(code_of[stack], ns) for stack, ns in stacks.items()])]
+    branches = [("", 0, [(code_of[stack], ns) for stack, ns in stacks.items()])]
     while branches:
-        caller, codes = branches.pop()
+        caller, depth, codes = branches.pop()
         times = Counter[str]()
         for code, ns in codes:
             times[code[: code.index("\n", len(caller)) + 1]] += ns
@@ -45,19 +46,22 @@ def keys_of(
             keys += times
             continue
         for call in heavy:
-            if call.endswith(f"{_END}\n"):
+            own_depth = depth + (bool(usual) and call in own)
+            if call.endswith(f"{_END}\n") or own_depth == _DEEPEST:
                 keys.append(call)
             else:
-                branches.append((call, [under for under in codes if under[0].startswith(call)]))
+                branches.append(
+                    (call, own_depth, [under for under in codes if under[0].startswith(call)])
+                )
     return tuple(keys)
 
 
 def name_of(stacks: Counter[str], ordinary: Collection[str]) -> str:
     """The outermost function that only the phase runs, the user's own if there is one."""
     ((stack, _),) = stacks.most_common(1)
-    usual = {frame[:2] for own in ordinary for frame in frames_of(own)}
+    usual = _functions_in(ordinary)
     frames = frames_of(stack) if usual else []
-    own = [frame for frame in frames if frame.file and frame[:2] not in usual]
+    own = [frame for frame in frames if frame.file and frame._replace(line=0) not in usual]
     public = [
         frame
         for frame in own
@@ -70,11 +74,26 @@ def name_of(stacks: Counter[str], ordinary: Collection[str]) -> str:
 
 
 def is_apart(stacks: Counter[str], ordinary: Collection[str]) -> bool:
-    """Whether most of this time is in functions that the ordinary stacks do not have."""
-    usual = {frame[:2] for own in ordinary for frame in frames_of(own)}
-    apart_ns = sum(
-        time_ns
-        for stack, time_ns in stacks.items()
-        if any(frame[:2] not in usual for frame in frames_of(up_to_line(stack)))
-    )
-    return bool(usual) and 2 * apart_ns > stacks.total()
+    """Whether most of this time is in functions, or on one line, that ordinary stacks lack."""
+    usual, usual_lines = _functions_in(ordinary), set(map(line_of, ordinary))
+    apart_ns, by_line = 0, Counter[Frame]()
+    for stack, time_ns in stacks.items():
+        apart_ns += time_ns * (not _functions_in([up_to_line(stack)]) <= usual)
+        by_line[line_of(stack)] += time_ns * (line_of(stack) not in usual_lines)
+    return bool(usual) and 2 * max(apart_ns, *by_line.values()) > stacks.total()
+
+
+def differ(first: Counter[str], second: Counter[str], ordinary: Collection[str]) -> bool:
+    """Whether they share little of the code that ordinary steps do not run.
+
+    A caller that they share, as one that logs, evaluates and saves, is too little.
+    """
+    usual = _functions_in(ordinary) | set(map(line_of, ordinary))
+    own = [
+        (_functions_in(stacks) | set(map(line_of, stacks))) - usual for stacks in (first, second)
+    ]
+    return all(own) and len(own[0] & own[1]) <= (min(map(len, own)) > 2)
+
+
+def _functions_in(stacks: Iterable[str]) -> set[Frame]:
+    return {frame._replace(line=0) for stack in stacks for frame in frames_of(stack)}

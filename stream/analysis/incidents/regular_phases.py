@@ -14,7 +14,7 @@ from ...model.extent import CPU
 from ...model.incident import Incident
 from ...model.tally import tally_indexed
 from ...model.text import duration_text, short_label
-from .phase_code import code_of, keys_of, name_of
+from .phase_code import code_of, differ, keys_of, name_of
 
 _MOST_PHASES, _VISITS_KEPT = 64, 32
 _SURE_VISITS = 4
@@ -25,6 +25,7 @@ _WARM_UP = 3  # the first visit can take this many times as long
 # Any step can have these causes, and their stacks are the same whatever was waited for.
 WAITS = "data_loading", "sync", "collective", "communication", "gpu_work", "unknown"
 _RARE_NS = 1800 * 10**9  # what comes more seldom is no nuisance if it is told twice
+_SHORT_GAP = 16  # of steps. A longer beat can be off by one
 _BEAT_SHARE = 0.03  # by which a phase that goes by the clock can be late
 
 
@@ -90,7 +91,7 @@ class _Phase:
         """Returns the visits that it has shown to be regular."""
         needs_beat = delay.is_wait or not self.is_code_known
         if self.is_sure and visit.time_ns <= self.bar_ns:
-            if not needs_beat or self._keeps_beat(visit, delay.usual_ns):
+            if not needs_beat or self.keeps_beat(visit, delay.usual_ns):
                 self.regular.append(visit)
                 return [visit]
         earlier = self._beat_before(visit, delay.usual_ns)
@@ -109,17 +110,20 @@ class _Phase:
         self.regular += found
         return found
 
-    def _keeps_beat(self, visit: _Visit, slack_ns: int) -> bool:
+    def keeps_beat(self, visit: _Visit, slack_ns: int | None) -> bool:
         """It may have left some visits out."""
         if len(self.regular) < 2:
             return False
         *_, before, last = visits = sorted(self.regular)
         gaps = [later.number - own.number for own, later in itertools.pairwise(visits)]
         gap = max(statistics.median_low(gaps), 1)
-        if 2 * sum(abs(own - gap) <= 1 for own in gaps) <= len(gaps):  # it goes by the clock
+
+        def fits(steps: int) -> bool:
+            return min(steps % gap, -steps % gap) <= (gap > _SHORT_GAP)
+
+        if 2 * sum(map(fits, gaps)) <= len(gaps):  # it goes by the clock
             return _are_evenly_spaced(before, last, visit, slack_ns)
-        late = (visit.number - last.number) % gap
-        return min(late, gap - late) <= 1
+        return fits(visit.number - last.number)
 
     def _beat_before(self, visit: _Visit, slack_ns: int) -> list[_Visit]:
         """The one or two earlier visits that it follows evenly, counting also from the start."""
@@ -146,7 +150,8 @@ def _are_alike(first: _Visit, second: _Visit) -> bool:
 
 def _are_evenly_spaced(first: _Visit, second: _Visit, third: _Visit, slack_ns: int | None) -> bool:
     """By their numbers, or with `slack_ns` also by the clock."""
-    if abs(third.number - 2 * second.number + first.number) <= 1:
+    gap = second.number - first.number
+    if abs(third.number - second.number - gap) <= (gap > _SHORT_GAP or first is _START):
         return True
     gap_ns = second.age_ns - first.age_ns
     late_ns = third.age_ns - second.age_ns - gap_ns
@@ -195,7 +200,7 @@ class RegularPhases:
 
     def _parts(self, delay: Delay, ordinary: Collection[str]) -> Iterator[tuple[_Phase, float]]:
         """Shares its excess out. Samples say only who was there; the lengths are from the clock."""
-        if not delay.is_code_known and (due := self._due_phase(delay)):
+        if not delay.is_code_known and (due := self._due_phase(delay, ordinary)):
             yield due, delay.excess_ns
             return
         claims, rest = Counter[_Phase](), Counter[str]()
@@ -206,10 +211,18 @@ class RegularPhases:
                 rest[stack] += time_ns
         excess_ns = delay.excess_ns
         claims = Counter({phase: ns for phase, ns in claims.items() if 8 * ns >= excess_ns})
+        most_ns = max(claims.values(), default=0)
+        claims = Counter(
+            {phase: ns for phase, ns in claims.items() if ns == most_ns or 2 * ns > phase.usual_ns}
+        )
         usual_ns = sum(phase.usual_ns for phase in claims)
         surplus_ns, others_ns = excess_ns - usual_ns, rest.total() - delay.usual_ns
         is_more = surplus_ns > max(usual_ns / 4, 2 * delay.usual_ns) and 2 * others_ns > surplus_ns
-        if is_more and claims:
+        # Samples that its first visit happened to lack are still the same phase.
+        is_more = is_more and all(differ(rest, phase.stacks, ordinary) for phase in claims)
+        if 3 * claims.total() < excess_ns and (due := self._due_phase(delay, ordinary)):
+            yield due, excess_ns
+        elif is_more and claims:
             yield from [(phase, phase.usual_ns) for phase in claims]
             yield self._new_phase(rest, surplus_ns, delay, ordinary), surplus_ns
         elif 3 * claims.total() < excess_ns:
@@ -226,13 +239,22 @@ class RegularPhases:
                     found, longest = phase, len(key)
         return found
 
-    def _due_phase(self, delay: Delay) -> _Phase | None:
-        """For a delay with too few samples: one whose beat and length it has."""
+    def _due_phase(self, delay: Delay, ordinary: Collection[str]) -> _Phase | None:
+        """For a delay whose few samples match no phase: one whose beat and length it has."""
         visit = _Visit(delay.number, delay.age_ns, delay.start_ns, delay.excess_ns)
         for phase in reversed(self._phases):
+            if (
+                not phase.is_code_known
+                or not phase.usual_ns / _WARM_UP < visit.time_ns <= phase.bar_ns
+            ):
+                continue
+            if phase.has_beat and phase.keeps_beat(visit, None):
+                return phase
             *_, before, last = _START, *sorted((*phase.regular, *phase.others))
-            is_alike = phase.is_code_known and visit.time_ns <= _SLOW * phase.usual_ns
-            if is_alike and _are_evenly_spaced(before, last, visit, None):
+            may_be_same = not delay.is_code_known or not differ(
+                delay.stacks, phase.stacks, ordinary
+            )
+            if may_be_same and _are_evenly_spaced(before, last, visit, None):
                 return phase
         return None
 

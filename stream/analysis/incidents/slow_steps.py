@@ -106,7 +106,7 @@ class SlowStepDetector(Detector):
 
     def _runs_other_code(self, delay: Delay) -> bool:
         """Than ordinary steps do, of which enough samples must have been seen."""
-        is_enough = self._calm_sampled_ns >= 2 * _FEWEST_SAMPLES * delay.sample_ns
+        is_enough = self._calm_sampled_ns >= _FEWEST_SAMPLES * delay.sample_ns
         is_known = delay.is_code_known and is_enough and not delay.is_wait
         return is_known and is_apart(delay.stacks, self._ordinary)
 
