@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..analysis.incidents.span_places import threads_over
-from ..analysis.incidents.span_times import COLUMNS, Span
+from ..analysis.incidents.slow.span_places import threads_over
+from ..analysis.incidents.slow.span_times import COLUMNS, Span
 from ..columns.intervals import groups, intersect
 from ..columns.memo import of_distinct
 from ..columns.table import Array

@@ -4,7 +4,7 @@ from collections import deque
 
 from ...model.digest import Step
 from ...model.sampling import Plan
-from ..incidents.step_times import FEWEST_NEIGHBOURS, NEIGHBOURS, usual_and_bar
+from ..incidents.slow.step_times import FEWEST_NEIGHBOURS, NEIGHBOURS, usual_and_bar
 from .cost import WINDOW_NS, Cost
 
 FIRST_STEPS = 5

@@ -13,10 +13,10 @@ from ..stacks.lines import StretchLines
 from ..stacks.recent_stacks import RecentStacks
 from ..tables.sums import Sums
 from ..time.steps import SlowStep
-from .regular_phases import RegularPhases
-from .span_times import SpanTimes
-from .step_times import StepTimes
-from .workload import Workload
+from .slow.regular_phases import RegularPhases
+from .slow.span_times import SpanTimes
+from .slow.step_times import StepTimes
+from .slow.workload import Workload
 
 
 class News(NamedTuple):

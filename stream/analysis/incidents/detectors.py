@@ -13,11 +13,11 @@ from .base import Context, Detector
 from .base import News as News
 from .hangs import HangDetector
 from .policy import POLICIES
-from .regular_phases import RegularPhases
-from .span_times import SpanTimes
+from .slow.regular_phases import RegularPhases
+from .slow.span_times import SpanTimes
+from .slow.step_times import StepTimes
+from .slow.workload import Workload
 from .stack_wait import StackWait
-from .step_times import StepTimes
-from .workload import Workload
 
 _LOADING_SHARE, _LOADING_NS = 0.02, 100_000_000  # of the time, or at once, to look at the workers
 

@@ -20,7 +20,7 @@ from ...model.text import duration_text, short_label
 from ..ranks.rank_stacks import describe_stack
 from ..tables.classify import Role, span_role
 from .base import Candidate, Context, Detector, News
-from .span_times import Span
+from .slow.span_times import Span
 from .stopped_steps import RecentStates, StepPace, is_moving, patience
 from .stuck_spans import StuckSpans
 

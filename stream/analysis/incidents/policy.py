@@ -12,8 +12,8 @@ from ...model.process import Process
 from .base import Detector, DigestDetector
 from .hangs import HangDetector
 from .out_of_memory import OutOfMemoryDetector
-from .slow_spans import SlowSpanDetector
-from .slow_steps import SlowStepDetector
+from .slow.slow_spans import SlowSpanDetector
+from .slow.slow_steps import SlowStepDetector
 from .slowdowns import SlowdownDetector
 
 _SECOND = 10**9

@@ -10,7 +10,7 @@ from ...model.kinds import Kind
 from ...model.rows import Rows
 from ...model.stacks import ThreadState
 from ..stacks.recent_stacks import is_in_event_loop
-from .step_times import NEIGHBOURS, usual_and_bar
+from .slow.step_times import NEIGHBOURS, usual_and_bar
 
 FEWEST_STEPS = 10
 PATIENT_FACTOR = 10  # times the limit, for code that is named as taking long

@@ -12,8 +12,8 @@ from ...model.metadata import decode_metadata, whole
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.text import duration_text
 from .base import Context
-from .span_places import describe_span, place_of
-from .span_times import Span
+from .slow.span_places import describe_span, place_of
+from .slow.span_times import Span
 
 _FACTOR = 2  # times what makes a span slow
 _MOST_JUDGED = 16

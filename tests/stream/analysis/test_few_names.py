@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kinestream.stream.analysis.incidents import span_times
+from kinestream.stream.analysis.incidents.slow import span_times
 from kinestream.stream.analysis.tables import few_names
 from kinestream.stream.analysis.tables.classify import span_role
 from kinestream.stream.analysis.tables.few_names import (

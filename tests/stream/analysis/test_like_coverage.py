@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 from kinestream.stream.analysis.budget.step_coverage import StepCoverage
+from kinestream.stream.analysis.incidents.slow.step_times import StepTimes
+from kinestream.stream.analysis.incidents.slow.workload import Workload
 from kinestream.stream.analysis.incidents.slowdowns import SlowdownDetector
-from kinestream.stream.analysis.incidents.step_times import StepTimes
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
-from kinestream.stream.analysis.incidents.workload import Workload
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import CollectiveCall, Digest, Order, Step
 from kinestream.stream.model.extent import CPU

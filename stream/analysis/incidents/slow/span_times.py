@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.intervals import groups, innermost_on_lane
-from ...columns.memo import Memo, factorize
-from ...columns.recent import Recent
-from ...model.digest import Step
-from ...model.frames import frames_of
-from ...model.kinds import Kind
-from ...model.latencies import family_of
-from ...model.rows import FOREVER, NO_ROWS, Rows
-from ..tables.classify import Role, span_role
+from ....columns.intervals import groups, innermost_on_lane
+from ....columns.memo import Memo, factorize
+from ....columns.recent import Recent
+from ....model.digest import Step
+from ....model.frames import frames_of
+from ....model.kinds import Kind
+from ....model.latencies import family_of
+from ....model.rows import FOREVER, NO_ROWS, Rows
+from ...tables.classify import Role, span_role
 from .noise import BEYOND_THE_LONGEST, LEAST_EXCESS_NS, SHORT_NS
 from .norms import AHEAD, NEIGHBOURS, Norms, Sample, stated_in
 from .regular_phases import RegularPhases

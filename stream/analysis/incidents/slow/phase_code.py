@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from ...columns.memo import Memo
-from ...model.frames import Frame, frames_of, line_of, up_to_line
+from ....columns.memo import Memo
+from ....model.frames import Frame, frames_of, line_of, up_to_line
 
 _END = "\0"
 _DEEPEST = 3  # calls below the code of ordinary steps, which is enough to pass a shared caller

@@ -5,14 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from ...columns.intervals import groups
-from ...columns.memo import Memo
-from ...columns.table import Array
-from ...model.kinds import Kind
-from ...model.metadata import decode_metadata, whole
-from ...model.rows import NO_TIME, Rows
-from ...model.tally import sum_by
-from ..tables.sums import Sums
+from ....columns.intervals import groups
+from ....columns.memo import Memo
+from ....columns.table import Array
+from ....model.kinds import Kind
+from ....model.metadata import decode_metadata, whole
+from ....model.rows import NO_TIME, Rows
+from ....model.tally import sum_by
+from ...tables.sums import Sums
 
 WORK_TIME, OPS = "its time on the GPU, or with none in ops", "its ops"
 # The last two are those of the spans inside it, such as `generate`.

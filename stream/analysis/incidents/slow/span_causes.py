@@ -5,27 +5,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.intervals import groups, union
-from ...link.autograd import backward_ops_in, done_for
-from ...link.turns import done_in, turns_in, working_periods
-from ...model.catalog import QUEUED_FIELD, SUSPENDED_FIELD
-from ...model.frames import line_of
-from ...model.incident import Incident
-from ...model.kinds import Kind
-from ...model.latencies import family_of
-from ...model.losses import Loss
-from ...model.metadata import decode_metadata, whole
-from ...model.rows import NO_ROWS, NO_TIME, Rows
-from ...model.sampling import is_sampled, stretches_in
-from ...model.tally import Tally, merge
-from ...model.text import duration_text
-from ..stacks.recent_stacks import RecentStacks
-from ..tables.sums import with_roles
-from ..time.idle import UNOBSERVED, Explanation, in_words
-from .base import News
+from ....columns.intervals import groups, union
+from ....link.autograd import backward_ops_in, done_for
+from ....link.turns import done_in, turns_in, working_periods
+from ....model.catalog import QUEUED_FIELD, SUSPENDED_FIELD
+from ....model.frames import line_of
+from ....model.incident import Incident
+from ....model.kinds import Kind
+from ....model.latencies import family_of
+from ....model.losses import Loss
+from ....model.metadata import decode_metadata, whole
+from ....model.rows import NO_ROWS, NO_TIME, Rows
+from ....model.sampling import is_sampled, stretches_in
+from ....model.tally import Tally, merge
+from ....model.text import duration_text
+from ...stacks.recent_stacks import RecentStacks
+from ...tables.sums import with_roles
+from ...time.idle import UNOBSERVED, Explanation, in_words
+from ..base import News
+from ..stack_wait import with_line
 from .span_places import Place, describe_span, place_of, threads_over
 from .span_times import COLUMNS, Span
-from .stack_wait import with_line
 
 MAX_ROWS = 1 << 18
 _MOST_WORKERS = 256

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
 
-from ...link.steps import CALL, RESUMED
-from ...model.digest import Step
-from ...model.rows import Rows
-from ..budget.step_coverage import MOST_COST
+from ....link.steps import CALL, RESUMED
+from ....model.digest import Step
+from ....model.rows import Rows
+from ...budget.step_coverage import MOST_COST
 from .noise import SHORT_NS, Noise
 from .norms import Norms, Sample, stated_in
 from .workload import ANY_THREAD, Workload

@@ -5,10 +5,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...columns.memo import Memo
-from ...columns.table import Array
-from ...model.catalog import CATALOG, QUEUED_FIELD, SUSPENDED_FIELD
-from ...model.metadata import decode_metadata, whole
+from ....columns.memo import Memo
+from ....columns.table import Array
+from ....model.catalog import CATALOG, QUEUED_FIELD, SUSPENDED_FIELD
+from ....model.metadata import decode_metadata, whole
 from .noise import BEYOND_THE_LONGEST, LEAST_EXCESS_NS, Noise
 from .size_fit import SizeFit, varying
 from .workload import AMOUNTS, OPS, WORK_TIME

@@ -6,22 +6,22 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from ...columns.recent import Recent
-from ...model.digest import Step
-from ...model.frames import line_of
-from ...model.incident import Incident
-from ...model.latencies import family_of
-from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
-from ...model.text import duration_text, printable
-from ..stacks.lines import heaviest_line
-from ..time.idle import UNOBSERVED, in_words
-from ..time.steps import SlowStep
-from .base import Candidate, Context, Detector, News
+from ....columns.recent import Recent
+from ....model.digest import Step
+from ....model.frames import line_of
+from ....model.incident import Incident
+from ....model.latencies import family_of
+from ....model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ....model.text import duration_text, printable
+from ...stacks.lines import heaviest_line
+from ...time.idle import UNOBSERVED, in_words
+from ...time.steps import SlowStep
+from ..base import Candidate, Context, Detector, News
+from ..stack_wait import with_line
 from .noise import SHORT_NS
 from .phase_code import is_apart
 from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
 from .span_times import COLUMNS, Span
-from .stack_wait import with_line
 
 _PATIENCE_NS = 60 * 10**9  # longer than its lines wait for their stacks
 _MOST_LONG_SPANS, _MOST_ORDINARY = 1024, 256

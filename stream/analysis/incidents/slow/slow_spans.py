@@ -4,15 +4,15 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 
-from ...model.digest import Step
-from ...model.frames import Frame, frames_of
-from ...model.incident import Incident
-from ...model.latencies import family_of
-from ...model.rows import FOREVER, Rows
-from ..tables.classify import Role
-from ..time.accountant import LONGEST_WAIT_NS
-from ..time.idle import in_words
-from .base import Candidate, Context, Detector, News
+from ....model.digest import Step
+from ....model.frames import Frame, frames_of
+from ....model.incident import Incident
+from ....model.latencies import family_of
+from ....model.rows import FOREVER, Rows
+from ...tables.classify import Role
+from ...time.accountant import LONGEST_WAIT_NS
+from ...time.idle import in_words
+from ..base import Candidate, Context, Detector, News
 from .noise import MOST_EXCESS_NS, SHORT_NS
 from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
 from .span_causes import SpanCauses

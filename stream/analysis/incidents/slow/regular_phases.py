@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.memo import factorize
-from ...model.digest import Digest, merge_tables
-from ...model.extent import CPU
-from ...model.incident import Incident
-from ...model.tally import tally_indexed
-from ...model.text import duration_text, short_label
+from ....columns.memo import factorize
+from ....model.digest import Digest, merge_tables
+from ....model.extent import CPU
+from ....model.incident import Incident
+from ....model.tally import tally_indexed
+from ....model.text import duration_text, short_label
 from .phase_code import code_of, differ, keys_of, name_of
 
 _MOST_PHASES, _VISITS_KEPT = 64, 32

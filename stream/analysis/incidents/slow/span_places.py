@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...columns.intervals import complement, flatten_outermost, groups, intersect, union
-from ...model.catalog import ASYNC_FIELD, FRAMES_FIELD, QUEUED_FIELD, SUSPENDED_FIELD
-from ...model.frames import Frame, line_of
-from ...model.metadata import decode_metadata, encode_metadata
-from ...model.rows import NO_ROWS, Rows
-from ...model.stacks import stack_in
-from ...model.text import short_label
-from ..stacks.recent_stacks import RecentStacks
+from ....columns.intervals import complement, flatten_outermost, groups, intersect, union
+from ....model.catalog import ASYNC_FIELD, FRAMES_FIELD, QUEUED_FIELD, SUSPENDED_FIELD
+from ....model.frames import Frame, line_of
+from ....model.metadata import decode_metadata, encode_metadata
+from ....model.rows import NO_ROWS, Rows
+from ....model.stacks import stack_in
+from ....model.text import short_label
+from ...stacks.recent_stacks import RecentStacks
 from .span_times import Span
 
 _METADATA_BYTES = 4096

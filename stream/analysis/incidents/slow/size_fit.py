@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...columns.table import Array
+from ....columns.table import Array
 
 _ROWS_FOR_A_TERM, _FEWEST_TERMS, _MOST_MULTIPLIED = 4, 3, 3
 _OUTLIER = 2  # times the first fit
