@@ -1,7 +1,7 @@
 """Compares two runs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...stream.analysis.time.idle import CAUSES
@@ -101,7 +101,7 @@ def _breakdown(before: Side, after: Side, top: int) -> dict[str, list[Change]]:
         view: _adding_up(*times, whole, top)
         for view, times_of in _VIEWS.items()
         if all(times := (times_of(before), times_of(after)))
-        or (any(times) and view != "lines")  # which needs stacks on both sides
+        or (any(times) and view not in ("lines", "phases"))  # which both sides must have
     }
 
 
@@ -174,7 +174,8 @@ def _by_kernel(side: Side) -> Times:
     return times and times | {"GPU idle": side.mean_ns - side.split["busy"]}
 
 
-_VIEWS = {
+_VIEWS: dict[str, Callable[[Side], Times]] = {
+    "phases": lambda side: side.phases,
     "causes": _by_cause,
     "lines": _by_line,
     "annotations": _by_annotation,

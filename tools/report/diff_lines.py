@@ -19,6 +19,7 @@ _TOTALS = {
     "cpu_ops": "Time in ops",
 }
 _VIEWS = {
+    "phases": "phase",
     "causes": "cause",
     "lines": "line of code (estimate)",
     "annotations": "annotation",

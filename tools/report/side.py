@@ -20,6 +20,7 @@ from ...stream.model.stacks import STAGE as STACKS
 from ...stream.model.tally import COUNT, NS, OTHER
 from ...stream.recording.summary import ProcessSummary, Summary, ranks_among
 from ...stream.results.describe import across, describe_spans
+from ...stream.results.trend import step_figures
 from ...stream.wire.store.tables import Minutes
 from .step_sample import StepSample
 
@@ -152,6 +153,12 @@ class Side:
     def per_step(self, table: str, column: int = NS) -> Counter[str]:
         values = across(self._tables, table).column(column)
         return Counter({name: value / self._shares for name, value in values.items()})
+
+    @property
+    def phases(self) -> dict[str, float]:
+        """Of the mean step, by their shares in the steps that have them."""
+        times = (self._by_step and step_figures(self._periods).phases_ns) or {}
+        return {phase: self.mean_ns * ns / sum(times.values()) for phase, ns in times.items()}
 
     @property
     def steps(self) -> int:

@@ -10,7 +10,7 @@ from kinestream.stream.wire.nats.packed_digests import pack_digest, unpack_diges
 from kinestream.stream.wire.store.summaries import steps_from, stored_steps
 
 from tests.activities import MS, SECOND, Driver, annotation, kernel, metrics_sink, span
-from tests.traces import Trace
+from tests.traces import Trace, diff
 
 ON_THE_HOST = {"data": 10, "other": 5, "forward": 20, "backward": 30, "optimizer": 8}
 
@@ -73,20 +73,32 @@ def test_a_phase_has_the_time_that_the_gpu_took_for_its_work_though_the_host_ran
     assert [step.phases for step in driver.total.steps[1:]] == [expected] * 9
 
 
-@pytest.mark.parametrize("optimizer_calls", [0, 3])
-def test_a_file_has_steps_and_phases_by_its_backward_ops(report_on, tmp_path, optimizer_calls):
+def loop_trace(optimizer_calls, backward_us=5000):
     trace = Trace()
     for number in range(8):
-        start, numbers = 10_000 * number, ({"Sequence number": 2 * number + at} for at in (0, 1))
-        for at, numbered in enumerate(numbers):
+        start = (5000 + backward_us) * number
+        for at in range(2):
+            numbered = {"Sequence number": 2 * number + at}
             trace.add("cpu_op", "aten::mm", start + 1000 + 1500 * at, 1400, **numbered)
         for at in range(2):
-            node = "autograd::engine::evaluate_function: MmBackward0"
-            trace.add("cpu_op", node, start + 4000 + 2500 * at, 2500, tid=2)
+            node, time_us = "autograd::engine::evaluate_function: MmBackward0", backward_us // 2
+            trace.add("cpu_op", node, start + 4000 + time_us * at, time_us, tid=2)
         for at in range(optimizer_calls):
-            trace.add("user_annotation", "Optimizer.step#SGD.step", start + 9000 + 100 * at, 100)
-    (process,) = report_on(trace.write(tmp_path / "trace.json"))["processes"]
+            called = start + 4000 + backward_us + 100 * at
+            trace.add("user_annotation", "Optimizer.step#SGD.step", called, 100)
+    return trace
+
+
+@pytest.mark.parametrize("optimizer_calls", [0, 3])
+def test_a_file_has_steps_and_phases_by_its_backward_ops(report_on, tmp_path, optimizer_calls):
+    (process,) = report_on(loop_trace(optimizer_calls).write(tmp_path / "trace.json"))["processes"]
     steps = process["steps"]
     assert [step["duration_ns"] for step in steps[1:]] == [10 * MS] * 7
     times = {"forward": 3000, "backward": 5000, "optimizer": 100 * optimizer_calls}
     assert {key: steps[3]["phases_ns"][key] // 1000 for key in times} == times
+
+
+def test_diff_names_the_phase_that_grew(tmp_path):
+    sides = (loop_trace(1, time_us).write(tmp_path / f"{time_us}.json") for time_us in (5000, 8000))
+    grown, _ = diff(*sides)["breakdown"]["phases"]
+    assert (grown["label"], grown["change_ns"]) == ("backward", 3 * MS)

@@ -125,3 +125,20 @@ def test_a_rank_that_waits_for_anothers_validation_does_not_hang(kinestream, rep
     assert not report["incidents"]
     assert (finding["rule"], finding["rank"]) == ("waiting_for_a_rank", 0)
     assert finding["line"]["function"] == "validate"
+
+
+def test_the_wait_for_a_jupyter_cell_is_no_incident(kinestream, report_on):
+    command = sys.executable, shared("cases/idle_between_cells.py")
+    job = kinestream("run", "--files", "store", "--", *command, IPYTHONDIR="ipython").succeeds()
+    report = report_on(job.folder)
+    assert max(len(process["steps"]) for process in report["processes"]) == 30
+    assert not report["incidents"]
+
+
+def test_a_real_server_is_told_of_its_stall_and_not_of_its_long_prompts(kinestream, report_on):
+    command = sys.executable, shared("cases/long_prompts.py")
+    job = kinestream("run", "--files", "store", "--stack-hz", 100, "--", *command).succeeds()
+    told = [incident["details"] for incident in report_on(job.folder)["incidents"]]
+    assert all(own["metadata"]["prompt_tokens"] < 900 for own in told)
+    (stall,) = (own for own in told if own["metadata"].get("id") == 90)
+    assert stall["line"]["function"] == "stall_lookup"
