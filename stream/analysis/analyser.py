@@ -3,12 +3,14 @@
 from collections import deque
 from dataclasses import replace
 
+import numpy as np
+
 from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
 from ..model.digest import Digest, Step, merge_digests
 from ..model.losses import GPU_STOPPED, PAUSED, UNCOUNTED, Loss, hides_activities
 from ..model.process import Process
-from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Period, Rows
 from ..model.sampling import is_sampled
 from .budget.cost import CostMeter
 from .incidents.base import News
@@ -52,6 +54,7 @@ class Analyser:
         self._last_activity_ns = NO_TIME
         self._paused_ns = self._gpu_stop_ns = FOREVER
         self._clock_lead_ns = NO_TIME  # the most that its clock has been ahead of the steady one
+        self._skipped: Period | None = None  # by the clock, when it was last set ahead
 
     def _new_accountant(self, has_startup: bool) -> Accountant:
         judge = self.detectors.step_times.judge
@@ -66,14 +69,18 @@ class Analyser:
         self._see(batch, shipment, before)
         rows, earlier = batch.rows, []
         if self._clock_has_stepped(before, shipment):
+            is_ahead = before.clock_ns < batch.clock_ns
+            self._skipped = (before.clock_ns, batch.clock_ns) if is_ahead else None
+            rows = self._without_skipped_time(rows)
             starts = rows["start_ns"]
             is_old = abs(starts - before.clock_ns) < abs(starts - batch.clock_ns)
             self._add(rows.where(is_old))
             rows, earlier = rows.where(~is_old), [self._start_over(before, batch.clock_ns)]
-        self._add(rows)
+        self._add(self._without_skipped_time(rows))
         self._follow_pause(rows, is_paused, before.clock_ns, batch.clock_ns)
         if is_complete:
-            self._open, self._open_calls = batch.open_spans, shipment.open_calls
+            self._open = self._without_skipped_time(batch.open_spans)
+            self._open_calls = self._without_skipped_time(shipment.open_calls)
             settled_ns = shipment.settled_ns
             self._settled_ns = batch.clock_ns if settled_ns is None else settled_ns
         if len(batch) or len(batch.open_spans) or batch.losses:
@@ -140,6 +147,16 @@ class Analyser:
         is_back = now.clock_ns < before.clock_ns - _CLOCK_STEP_BACK_NS
         self._clock_lead_ns = lead_ns if is_back else max(lead_ns, most_ns)
         return is_ahead or is_back
+
+    def _without_skipped_time(self, rows: Rows) -> Rows:
+        """What was going on while the clock was set ahead counts only from then on."""
+        if not (self._skipped and len(rows)):
+            return rows
+        middle_ns, starts, ends = sum(self._skipped) // 2, rows["start_ns"], rows["end_ns"]
+        is_across = (starts < middle_ns) & (ends > middle_ns)
+        if not is_across.any():
+            return rows
+        return rows.replace(start_ns=np.where(is_across, ends.clip(max=self._skipped[1]), starts))
 
     def _start_over(self, last: Shipment, clock_ns: int) -> Digest:
         """Ends the time on the old clock."""

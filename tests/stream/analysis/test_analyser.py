@@ -247,6 +247,30 @@ def test_step_of_the_wall_clock_is_no_hang_no_slow_step_and_no_idle_time(step):
     assert driver.table("split") == {"busy": 20 * SECOND, "compute": 20 * SECOND}
 
 
+@pytest.mark.parametrize("ends_with_beat", [11, 13])
+@pytest.mark.parametrize("is_a_stall", [False, True])
+def test_request_is_slow_for_an_hour_that_passed_but_not_for_one_that_was_skipped(
+    ends_with_beat, is_a_stall
+):
+    driver, began = Driver(hang_seconds=0), 9010 * SECOND - 10 * MS
+    for beat in range(1, 21):
+        hour = 3600 * SECOND * (beat > 10)
+        at, rows, spans = (9000 + beat) * SECOND + hour, [], []
+        if beat < 10:
+            rows = [
+                annotation("request", at - n * 100 * MS, at - n * 100 * MS + 20 * MS)
+                for n in (3, 2)
+            ]
+        if 10 <= beat <= ends_with_beat:
+            (rows if beat == ends_with_beat else spans).append(annotation("request", began, at))
+        steady_ns = beat * SECOND + hour * is_a_stall
+        driver.ship(at, *rows, open_spans=spans, steady_ns=steady_ns, final=beat == 20)
+    # By the steady clock, it was open from the tenth beat.
+    passed_ns = (ends_with_beat - 10 + 3600 * is_a_stall) * SECOND + 10 * MS
+    told_ns = sum(one.end_ns - one.start_ns for one in driver.total.incidents)
+    assert passed_ns - 2 * SECOND < told_ns <= passed_ns
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
