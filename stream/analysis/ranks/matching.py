@@ -1,5 +1,6 @@
 """Finds the calls that are one collective on all the ranks of a group."""
 
+import itertools
 from collections import deque
 from collections.abc import Hashable, Iterator
 
@@ -12,19 +13,37 @@ Match = dict[int, CollectiveCall]  # by rank
 
 
 class BySequence:
+    """A number comes again in a group that is made anew, and in each lap of a replay."""
+
     def __init__(self) -> None:
-        self._waiting: dict[int, Match] = {}
+        self._waiting: dict[int, list[Match]] = {}  # by number, the oldest first
+        self._latest: dict[int, int] = {}  # each rank's number
+        self._count = 0
 
     def add(self, rank: int, _clock: Hashable, call: CollectiveCall) -> Iterator[Match | None]:
-        match = self._waiting.setdefault(call.number, {})
-        match.setdefault(rank, call)
-        if len(match) >= call.size:
-            yield self._waiting.pop(call.number)
-        elif len(self._waiting) * call.size > 16 * MAX_WAITING:
-            del self._waiting[next(iter(self._waiting))]
+        if self._latest.get(rank) == call.number:  # a further kernel of the same call
+            return
+        self._latest[rank] = call.number
+        matches = self._waiting.setdefault(call.number, [])
+        if all(rank in match for match in matches):
+            matches.append({})
+            self._count += 1
+        at = next(at for at, match in enumerate(matches) if rank not in match)
+        matches[at][rank] = call
+        if len(matches[at]) >= call.size:
+            yield self._remove(call.number, at)
+        elif self._count * call.size > 16 * MAX_WAITING:
+            self._remove(next(iter(self._waiting)), 0)
+
+    def _remove(self, number: int, at: int) -> Match:
+        match, self._count = self._waiting[number].pop(at), self._count - 1
+        if not self._waiting[number]:
+            del self._waiting[number]
+        return match
 
     def forget(self, rank: int) -> None:
-        for match in self._waiting.values():
+        self._latest.pop(rank, None)
+        for match in itertools.chain.from_iterable(self._waiting.values()):
             match.pop(rank, None)
 
 

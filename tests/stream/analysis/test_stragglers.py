@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
-from kinestream.stream.model.digest import Digest
+from kinestream.stream.analysis.ranks.stragglers import Job
+from kinestream.stream.model.digest import CollectiveCall, Digest, Order
 from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.losses import Loss
 from kinestream.stream.model.metadata import encode_metadata
@@ -97,6 +98,21 @@ def test_sequence_numbers_carry_a_verdict_through_a_drop():
     cluster = Cluster(numbered=True)
     cluster.run(40, slow=1), cluster.step(slow=1, lost=3)
     assert cluster.run(10, slow=1) == [1] and cluster.job.inferred == 0
+
+
+@pytest.mark.parametrize("kernels_of_a_call", [1, 2])
+def test_numbers_that_come_again_are_all_matched_though_read_rank_by_rank(kernels_of_a_call):
+    job = Job()
+    for rank, wait_ns in enumerate([50 * MS, 0]):
+        ends = enumerate(range(SECOND, 13 * SECOND, 100 * MS))
+        calls = [
+            CollectiveCall("0", 2, at % 12, "allreduce", end - MS - wait_ns, end, Order.GIVEN)
+            for at, end in ends
+            for _ in range(kernels_of_a_call)
+        ]
+        job.add(Process(rank, rank=rank, world_size=2), Digest(0, 13 * SECOND, collectives=calls))
+    (late,) = job.judge(at_once=True)
+    assert (job.matched, late.rank, late.share) == (120, 1, pytest.approx(0.5, abs=0.02))
 
 
 def test_several_unnamed_groups_get_no_verdict():
