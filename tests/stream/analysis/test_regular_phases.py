@@ -5,8 +5,9 @@ from unittest import mock
 import pytest
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.model.extent import CPU
+from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import COLLECTOR, Process
-from kinestream.stream.model.stacks import THREAD_LANES, Sample, stack_rows
+from kinestream.stream.model.stacks import THREAD_LANES, TRACED_CATEGORY, Sample, stack_rows
 from kinestream.stream.wire.nats.packed_digests import pack_digest, unpack_digest
 from kinestream.tools.bench.alarms.days import DAYS, play
 
@@ -24,6 +25,9 @@ def in_function(name, start, end, hz=20):
 
 SHOWN_BY = {
     "stacks": in_function,
+    "traced calls": lambda name, start, end: span(
+        f"x.py(9): {name}", start, end, Kind.OTHER, category=TRACED_CATEGORY
+    ),
     "annotation": lambda name, start, end: annotation(name, start, end, id=start),
     "loader": lambda _, start, end: annotation("enumerate(DataLoader)#next", start, end),
     "nothing": lambda _, start, end: span("aten::empty", start, start + 1),
@@ -78,6 +82,13 @@ def test_a_phase_is_told_once_counted_and_told_again_when_it_is_slow(shown_by):
 )
 def test_with_no_beat_only_its_own_code_makes_a_phase(shown_by, expected):
     assert told(train(at("score", {13: 2, 19: 2.2, 41: 1.9}), shown_by)) == expected
+
+
+def test_a_file_with_traced_calls_has_its_phases_by_their_code():
+    extras = at("save", {13: 2, 19: 2.2, 41: 1.9}) | at("fetch", {30: 2})
+    digest = train(extras, "traced calls")
+    assert told(digest) == [13, 30]
+    assert digest.tables["regular_phases", CPU].names == ["save (x.py:9)"]
 
 
 def test_stalls_of_other_code_or_of_other_lengths_are_each_told():

@@ -12,8 +12,9 @@ from ....model.frames import line_of
 from ....model.incident import Incident
 from ....model.latencies import family_of
 from ....model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
+from ....model.tally import OTHER
 from ....model.text import duration_text, printable
-from ...stacks.lines import heaviest_line
+from ...stacks.lines import StretchLines, heaviest_line
 from ...time.idle import UNOBSERVED, in_words
 from ...time.steps import SlowStep
 from ..base import Candidate, Context, Detector, News
@@ -82,7 +83,7 @@ class SlowStepDetector(Detector):
         calm = self.context.stacks.long_times_ns(tid, self._calm_ns, step.start_ns)
         self._ordinary.update(dict.fromkeys(calm))
         self._calm_ns, self._calm_sampled_ns = step.end_ns, self._calm_sampled_ns + calm.total()
-        delay = self._as_delay(slow, incident, tid)
+        delay = self._as_delay(slow, incident, tid, news.step_lines.get(slow.done_ns))
         if self._fits_its_size(slow) or not (step.is_slow or self._runs_other_code(delay)):
             return None
         is_regular, slow_phase = self.context.phases.judge(delay, self._ordinary)
@@ -110,7 +111,9 @@ class SlowStepDetector(Detector):
         is_known = delay.is_code_known and is_enough and not delay.is_wait
         return is_known and is_apart(delay.stacks, self._ordinary)
 
-    def _as_delay(self, slow: SlowStep, incident: Incident, tid: int) -> Delay:
+    def _as_delay(
+        self, slow: SlowStep, incident: Incident, tid: int, lines: StretchLines | None
+    ) -> Delay:
         """Its code is its own annotations, or else its stacks, or else only its cause."""
         step, details, spans = slow.step, incident.details, self._rare_spans_in(slow)
         excess_ns, stacks = step.time_ns - slow.usual_ns, self.context.stacks
@@ -121,6 +124,9 @@ class SlowStepDetector(Detector):
             excess_ns -= waited_ns
         sampled = stacks.long_times_ns(tid, step.start_ns, step.end_ns, only_begun=True)
         sample_ns = stacks.period_ns(tid, step.start_ns, step.end_ns)
+        if lines and not sample_ns:  # a file has traced calls in place of samples
+            sampled = Counter(lines.once.column())
+            del sampled[OTHER]
         is_known = 2 * sampled.total() > excess_ns >= _FEWEST_SAMPLES * sample_ns
         is_wait = details["cause"] in WAITS
         if 2 * spans.total() > excess_ns:
