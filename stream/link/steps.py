@@ -209,6 +209,8 @@ class Steps:
         is_counted_here = sort in (Sort.OPTIMIZER, Sort.BACKWARD)
         is_whole = not (self._may_have_missed_one if is_counted_here else boundary.follows_gap)
         notes, self._is_resumed = RESUMED * self._is_resumed, False
+        if sort == Sort.BACKWARD:
+            notes = join_metadata(notes, WITHOUT_OPTIMIZER)
         if boundary.call_ns and number and not self._trains:
             # A server's time between two calls is a lull in traffic, and part of no step.
             began_ns, is_whole = max(began_ns, end_ns - boundary.call_ns), True

@@ -157,7 +157,8 @@ class HangDetector(Detector):
         if not self._is_training and len(spans := news.sums.spans):
             names = spans["name"][spans["kind"] == Kind.USER_ANNOTATION.value].tolist()
             self._is_training = any(name.startswith(OPTIMIZER_STEP) for name in set(names))
-        self._is_training |= any(step.phases for step in news.digest.steps[-1:])
+        if not self.context.step_times.may_serve or (self._process.world_size or 0) > 1:
+            self._is_training |= any(step.phases for step in news.digest.steps[-1:])
 
     def _remember(self, batch: Batch) -> None:
         """Keep what happened since CUPTI's oldest buffer was begun, until that looks overdue."""
@@ -302,7 +303,9 @@ class HangDetector(Detector):
             return _Hang("steps", quiet_ns, tid=tid)
         stop_ns, times_ns = self._on_clock(self._progress_ns), self.context.stacks.times_ns
         seen_ns = min(self._sampling.until_ns, self._clock_ns)
-        now = times_ns(tid, max(stop_ns, seen_ns - limit_ns), seen_ns)
+        now = times_ns(tid, from_ns := max(stop_ns, seen_ns - limit_ns), seen_ns)
+        if not (now or self._is_training):  # a server's thread can end with its request
+            now = times_ns(self._process.pid, from_ns, seen_ns)
         before = times_ns(tid, 0, self._pace.end_ns)
         states = self._states.times_ns(self._now_ns - limit_ns)
         factor = patience(now, before, spans, states, self._is_training)

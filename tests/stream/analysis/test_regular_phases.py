@@ -4,6 +4,8 @@ from unittest import mock
 
 import pytest
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
+from kinestream.stream.link.boundaries import WITHOUT_OPTIMIZER
+from kinestream.stream.link.steps import STEP_TID
 from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import COLLECTOR, Process
@@ -89,6 +91,30 @@ def test_a_file_with_traced_calls_has_its_phases_by_their_code():
     digest = train(extras, "traced calls")
     assert told(digest) == [13, 30]
     assert digest.tables["regular_phases", CPU].names == ["save (x.py:9)"]
+
+
+@pytest.mark.parametrize(
+    ("has_optimizer", "frames", "is_lull"),
+    [
+        (False, ["selectors.py(4): select"], True),
+        (False, ["queue.py(4): Queue.get", "threading.py(9): wait"], True),
+        (False, ["concurrent/futures/thread.py(4): _worker"], True),
+        (False, ["subprocess.py(4): run", "selectors.py(4): select"], False),
+        (False, ["socket.py(4): readinto"], False),
+        (True, ["queue.py(4): Queue.get"], False),
+    ],
+)
+def test_only_a_job_with_no_optimizer_can_have_a_lull(has_optimizer, frames, is_lull):
+    driver, now = Driver(), SECOND
+    for number in range(20):
+        began, now = now, now + (3 * SECOND if number == 10 else STEP_NS)
+        stack = "\n".join([LOOP, *(f"/lib/python3.12/{frame}" for frame in frames)])
+        notes = b"" if has_optimizer else WITHOUT_OPTIMIZER
+        step = annotation(f"ProfilerStep#{number}", began, now, tid=STEP_TID, metadata=notes)
+        samples = [Sample(THREAD_LANES + 1, began, now, stack if number == 10 else LOOP, 20)]
+        driver.ship(now, step, stack_rows(1, samples), final=number == 19)
+    assert told(driver.total) == [10] * (not is_lull)
+    assert driver.total.steps[-1].load == (0 if is_lull else 1)
 
 
 def test_stalls_of_other_code_or_of_other_lengths_are_each_told():

@@ -66,6 +66,39 @@ def test_the_loops_from_the_field(loops):
     assert [(own["name"], own["count"]) for own in rollouts["regular_phases"]] == [("rollout", 7)]
 
 
+@pytest.mark.parametrize("server", ["HTTPServer", "ThreadingHTTPServer"])
+def test_a_server_of_gradients_is_told_of_its_slow_request_and_not_of_its_lulls(
+    run, report_on, server
+):
+    script = f"""
+        import http.client, http.server, threading, time, kinestream, torch
+        class Saliency(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                with kinestream.span("request", path=self.path):
+                    torch.ones(8, requires_grad=True).sum().backward()
+                    time.sleep(1 if self.path == "/20" else 0.05)
+                self.send_response(200)
+                self.end_headers()
+        server = http.server.{server}(("127.0.0.1", 0), Saliency)
+        def ask():
+            for number in range(40):
+                client = http.client.HTTPConnection(*server.server_address)
+                client.request("GET", f"/{{number}}")
+                client.getresponse().read()
+                time.sleep({{12: 2, 33: 7}}.get(number, 0))
+            server.shutdown()
+        threading.Thread(target=ask).start()
+        server.serve_forever()
+    """
+    job = run(script, "--hang-seconds", 3).succeeds()
+    told = [
+        own
+        for own in report_on(job.folder)["incidents"]
+        if own["end_ns"] - own["start_ns"] > 900 * MS
+    ]
+    assert [own["details"].get("metadata") for own in told] == [{"path": "/20"}]
+
+
 def test_a_notebook_that_waits_or_plots_between_cells_has_no_slow_step(run, report_on):
     script = """
         import time

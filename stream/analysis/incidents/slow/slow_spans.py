@@ -97,13 +97,18 @@ class SlowSpanDetector(Detector):
         """A short delay counts only if it shows in the step or the request around it."""
         is_in_a_step = span.start_ns < self._stepped_ns + 2 * self._step_ns
         if self._step and is_in_a_step and not self.context.step_times.are_calls:
-            return span.excess_ns < max(MOST_EXCESS_NS, self._step_ns / 2)
+            least_ns = SHORT_NS if self._may_be_a_request(span) else MOST_EXCESS_NS
+            return span.excess_ns < max(least_ns, self._step_ns / 2)
         if span.excess_ns >= SHORT_NS:
             return False
         spans = Rows.concat([news.sums.annotations, news.open_spans])
         is_around = (spans["start_ns"] <= span.start_ns) & (spans["end_ns"] >= span.end_ns)
         names = self._times.may_be_slow(spans.where(is_around & (spans["tid"] == span.tid)))["name"]
         return any(family_of[name] != family_of[span.name] for name in names)
+
+    def _may_be_a_request(self, span: Span) -> bool:
+        family, step_times = self._times.family(span), self.context.step_times
+        return bool(family and step_times.may_serve and not step_times.is_rare(family.count))
 
     def _is_ready(self, span: Span, news: News) -> bool:
         if span not in self._undecided or self._is_accounted_for(span):
@@ -112,7 +117,7 @@ class SlowSpanDetector(Detector):
 
     def _is_accounted_for(self, span: Span) -> bool:
         """By a span that has been told, or by a slow step."""
-        is_in_a_slow_step = any(
+        is_in_a_slow_step = not self._may_be_a_request(span) and any(
             2 * span.overlap_ns(step) > span.duration_ns for step in self._slow_steps
         )
         return is_in_a_slow_step or any(map(span.shares_a_cause_with, self._explained))

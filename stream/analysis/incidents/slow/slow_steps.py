@@ -19,6 +19,7 @@ from ...time.idle import UNOBSERVED, in_words
 from ...time.steps import SlowStep
 from ..base import Candidate, Context, Detector, News
 from ..stack_wait import with_line
+from .lulls import is_idle_server
 from .noise import SHORT_NS
 from .phase_code import is_apart
 from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
@@ -27,14 +28,13 @@ from .span_times import COLUMNS, Span
 _PATIENCE_NS = 60 * 10**9  # longer than its lines wait for their stacks
 _MOST_LONG_SPANS, _MOST_ORDINARY = 1024, 256
 _FEWEST_SAMPLES = 4
-_RARE = 3  # an annotation is rare if there are this many steps for each
 
 
 class SlowStepDetector(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._first: Step | None = None  # after start-up
-        self._long_spans, self._count = NO_ROWS, 0
+        self._long_spans = NO_ROWS
         self._calm_ns = FOREVER  # since when no step has been slow
         self._ordinary = Recent[str, None](_MOST_ORDINARY)  # stacks of such times
         self._calm_sampled_ns = 0
@@ -44,7 +44,6 @@ class SlowStepDetector(Detector):
             step := next((own for own in news.digest.steps if own.number), None)
         ):
             self._first, self._calm_ns = step, step.start_ns
-        self._count += len(news.digest.steps)
         spans = news.sums.annotations
         spans = spans.pick(spans["end_ns"] - spans["start_ns"] > SHORT_NS, *COLUMNS)
         spans = Rows.concat([self._long_spans, spans])
@@ -60,15 +59,12 @@ class SlowStepDetector(Detector):
         is_inside = (spans["start_ns"] >= slow.step.start_ns) & (spans["end_ns"] <= slow.done_ns)
         return itertools.starmap(Span, spans.where(is_inside).tuples(*COLUMNS))
 
-    def _is_rare(self, count: int) -> bool:
-        return _RARE * count <= self._count + _RARE
-
     def _rare_spans_in(self, slow: SlowStep) -> Counter[str]:
         """The time of the outermost annotations that ordinary steps do not have, or not as long."""
         rare = []
         for span in self._spans_in(slow):
             family = self.context.span_times.family(span)
-            if family and self._is_rare(family.count):
+            if family and self.context.step_times.is_rare(family.count):
                 rare.append(span)
         times, until_ns = Counter[str](), NO_TIME
         for span in sorted(rare, key=lambda span: (span.start_ns, -span.end_ns)):
@@ -83,8 +79,11 @@ class SlowStepDetector(Detector):
         calm = self.context.stacks.long_times_ns(tid, self._calm_ns, step.start_ns)
         self._ordinary.update(dict.fromkeys(calm))
         self._calm_ns, self._calm_sampled_ns = step.end_ns, self._calm_sampled_ns + calm.total()
+        if self._is_lull(slow, incident, tid):
+            self.context.step_times.has_lulls = True
+            return None
         delay = self._as_delay(slow, incident, tid, news.step_lines.get(slow.done_ns))
-        if self._fits_its_size(slow) or not (step.is_slow or self._runs_other_code(delay)):
+        if self._is_left_to_its_span(slow) or not (step.is_slow or self._runs_other_code(delay)):
             return None
         is_regular, slow_phase = self.context.phases.judge(delay, self._ordinary)
         self.context.phases.count(news.digest)
@@ -96,12 +95,27 @@ class SlowStepDetector(Detector):
             return None
         return with_slow_phase(incident, slow_phase)
 
-    def _fits_its_size(self, slow: SlowStep) -> bool:
-        """Its excess lies in a span that every step has, and that is not slow for its size."""
-        for span in self._spans_in(slow):
+    def _is_lull(self, slow: SlowStep, incident: Incident, tid: int) -> bool:
+        """A thread for each request ends with it, and then the first thread says more."""
+        if not self.context.step_times.may_serve or incident.details["cause"] == "data_loading":
+            return False
+        step, excess_ns = slow.step, slow.step.time_ns - slow.usual_ns
+        for own in (tid, self.context.process.pid):
+            times = self.context.stacks.long_times_ns(own, step.start_ns, step.end_ns)
+            if 2 * times.total() > excess_ns:
+                return 2 * sum(times[stack] for stack in filter(is_idle_server, times)) > excess_ns
+        return False
+
+    def _is_left_to_its_span(self, slow: SlowStep) -> bool:
+        """Its excess lies in one that every step has, and that fits its size or is a request."""
+        step_times, spans = self.context.step_times, self._long_spans
+        # A request goes on after its backward pass, into the next step.
+        overlaps = (spans["end_ns"] > slow.step.start_ns) & (spans["start_ns"] < slow.done_ns)
+        for span in itertools.starmap(Span, spans.where(overlaps).tuples(*COLUMNS)):
             family = self.context.span_times.family(span)
-            if family and span.id in family.sized and not self._is_rare(family.count):
-                if slow.step.time_ns - span.duration_ns < 2 * slow.usual_ns:
+            if family and (step_times.may_serve or span.id in family.sized):
+                rest_ns = slow.step.time_ns - span.overlap_ns(slow.step)
+                if not step_times.is_rare(family.count) and rest_ns < 2 * slow.usual_ns:
                     return True
         return False
 

@@ -11,11 +11,11 @@ from ....columns.intervals import groups, innermost_on_lane
 from ....columns.memo import Memo, factorize
 from ....columns.recent import Recent
 from ....model.digest import Step
-from ....model.frames import frames_of
 from ....model.kinds import Kind
 from ....model.latencies import family_of
 from ....model.rows import FOREVER, NO_ROWS, Rows
 from ...tables.classify import Role, span_role
+from .lulls import takes_work
 from .noise import BEYOND_THE_LONGEST, LEAST_EXCESS_NS, SHORT_NS
 from .norms import AHEAD, NEIGHBOURS, Norms, Sample, stated_in
 from .regular_phases import RegularPhases
@@ -32,9 +32,6 @@ _NOT_JUDGED = re.compile(
     r"|(accept|listen|receive)(?![ _.-][a-z])"
     r"|(accept|receive|get|next)[ _.-]?(request|connection|work|task|job|message)s?)(?![a-z])",
     re.IGNORECASE,
-)
-_TAKES_WORK = re.compile(
-    r"(^|/)(queues?\.py get|socket\.py accept|(zmq/.*|connection\.py) (accept|poll|recv\w*))$"
 )
 _is_judged = Memo[str, bool](
     lambda name: span_role[name] == Role.PLAIN.value and not _NOT_JUDGED.search(name[:1024]),
@@ -239,10 +236,6 @@ class SpanTimes:
 
     def is_lull(self, span: Span, stack: str) -> bool:
         """Whether it waits for work while there is none: no other of its name begins."""
-        takes_work = any(
-            _TAKES_WORK.search(f"{frame.file} {frame.function.rpartition('.')[2]}")
-            for frame in frames_of(stack)
-        )
         middle = span.start_ns + span.duration_ns // 4, span.end_ns - span.duration_ns // 4
         begun = family.begun if (family := self.family(span)) else ()
-        return takes_work and not any(middle[0] < start_ns < middle[1] for start_ns in begun)
+        return takes_work(stack) and not any(middle[0] < start_ns < middle[1] for start_ns in begun)

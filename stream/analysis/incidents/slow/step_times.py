@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
 
+from ....link.boundaries import WITHOUT_OPTIMIZER
 from ....link.steps import CALL, RESUMED
 from ....model.digest import Step
 from ....model.rows import Rows
@@ -15,6 +16,7 @@ from .workload import ANY_THREAD, Workload
 
 NEIGHBOURS = 32
 FEWEST_NEIGHBOURS = 5
+_RARE = 3  # steps for each
 USUAL_FACTOR = 3.0  # for hangs and slowdowns, if slow steps and spans are not wanted
 
 
@@ -32,16 +34,26 @@ def usual_and_bar(durations: Iterable[int], factor: float, least_excess_ns: int)
 class StepTimes:
     def __init__(self, factor: float, workload: Workload) -> None:
         self.are_calls = False  # as a server's are, whose sizes differ
-        self._factor, self._workload = factor, workload
+        # Steps that only backward passes end may be a server's, as for saliency maps.
+        self.may_serve = self.has_lulls = False
+        self._factor, self._workload, self._count = factor, workload, 0
         self._noise, self._calls = Noise(factor, SHORT_NS), Norms[int](factor or USUAL_FACTOR)
         self._recent: deque[Step] = deque(maxlen=NEIGHBOURS)
         self._full: deque[Step] = deque(maxlen=NEIGHBOURS)  # the last whose ops were all observed
+
+    def is_rare(self, count: int) -> bool:
+        """Whether something that has come so often is missing from most steps."""
+        return _RARE * count <= self._count + _RARE
 
     def judge(self, step: Step, notes: bytes) -> tuple[Step, int | None]:
         """Takes the next step and its metadata. If it is long, it comes with the usual time.
 
         A long step is not slow if many are as long, and may still hold a phase or a stall.
         """
+        self._count += 1
+        self.may_serve = WITHOUT_OPTIMIZER in notes
+        if self.may_serve and self.has_lulls:  # its pace is that of its traffic
+            step = step._replace(load=0)
         if RESUMED in notes:  # its cell may first have set things up
             return step, None
         self.are_calls = CALL in notes
