@@ -304,7 +304,8 @@ class HangDetector(Detector):
         stop_ns, times_ns = self._on_clock(self._progress_ns), self.context.stacks.times_ns
         seen_ns = min(self._sampling.until_ns, self._clock_ns)
         now = times_ns(tid, from_ns := max(stop_ns, seen_ns - limit_ns), seen_ns)
-        if not (now or self._is_training):  # a server's thread can end with its request
+        # A server's thread can end with its request, and its last sample stands for a while.
+        if 2 * now.total() < seen_ns - from_ns and not self._is_training:
             now = times_ns(self._process.pid, from_ns, seen_ns)
         before = times_ns(tid, 0, self._pace.end_ns)
         states = self._states.times_ns(self._now_ns - limit_ns)

@@ -285,6 +285,22 @@ def test_a_stop_is_judged_once_the_stacks_of_its_end_have_come(later, is_hang):
     assert len(driver.total.incidents) == is_hang
 
 
+@pytest.mark.parametrize("lingers_s", [0, 3])
+@pytest.mark.parametrize("is_hang", [False, True])
+def test_a_servers_first_thread_is_judged_once_that_of_its_last_step_has_ended(lingers_s, is_hang):
+    driver = Driver()
+    for number in range(40):
+        at_ns, end_ns = number * SECOND, (number + 1) * SECOND
+        driver.ship(end_ns, annotation(f"ProfilerStep#{number}", at_ns, end_ns, tid=2))
+    last = Sample(THREAD_LANES + 2, 40 * SECOND, (40 + lingers_s) * SECOND, stack("handle"), 20)
+    first = LOCK if is_hang else stack("serve", 1, f"{STANDARD}/selectors.py(4): select")
+    for end_ns in range(45 * SECOND, 120 * SECOND, 5 * SECOND):
+        seen = [Sample(THREAD_LANES + 1, end_ns - 5 * SECOND, end_ns, first, 20)]
+        seen += [last] * (end_ns == 45 * SECOND)
+        driver.ship(end_ns, stack_rows(1, seen), stacks=StackProgress(end_ns))
+    assert [one.type for one in driver.total.incidents] == ["hang"] * is_hang
+
+
 def after_steps(trains, has_stacks):
     """40 of a second each."""
     driver, lane = Driver(), THREAD_LANES + 1
