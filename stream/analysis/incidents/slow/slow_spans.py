@@ -168,8 +168,9 @@ class SlowSpanDetector(Detector):
         """Only a process that is in a span which may turn out to be slow keeps anything."""
         starts = self._times.may_be_slow(news.open_spans)["start_ns"].tolist()
         since_ns = min([news.digest.end_ns, *starts, *(span.start_ns for span in self._undecided)])
+        suspect_ns = min(since_ns, self._times.suspect_ns)
         since_ns = min(since_ns, self._times.waiting_ns)
-        self._causes.forget(since_ns)
+        self._causes.forget(suspect_ns, since_ns)
         if self._step and self.context.step_times.are_calls:  # the next ones have yet to be judged
             since_ns = min(since_ns, self._step.end_ns)
         self.context.workload.forget(since_ns)

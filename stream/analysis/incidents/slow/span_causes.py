@@ -41,7 +41,6 @@ class _Recent(NamedTuple):
     work: Rows
     unobserved: Rows
     backward_ops: Rows
-    turns: Rows
 
 
 class SpanCauses:
@@ -50,6 +49,7 @@ class SpanCauses:
     def __init__(self, stacks: RecentStacks) -> None:
         self._stacks = stacks
         self._recent: deque[_Recent] = deque()
+        self._ended_turns = NO_ROWS
         # One op of each of autograd's threads, for each that it has served: few ops are observed.
         self._served = self._open_turns = NO_ROWS
         self._forgotten_ns = NO_TIME
@@ -155,7 +155,7 @@ class SpanCauses:
         return Rows.concat([self._served, *(past.backward_ops for past in self._recent)])
 
     def _turns(self) -> Rows:
-        return Rows.concat([*(past.turns for past in self._recent), self._open_turns])
+        return Rows.concat([self._ended_turns, self._open_turns])
 
     def _working(self, span: Span) -> Rows:
         alone = Rows.of(**{name: [getattr(span, name)] for name in COLUMNS})
@@ -167,25 +167,27 @@ class SpanCauses:
         return work.where(done_in(self._working(span), *launches, self._backward_ops()))
 
     def remember(self, news: News) -> None:
-        rows = sum(len(past.spans) + len(past.work) + len(past.turns) for past in self._recent)
+        rows = sum(len(past.spans) + len(past.work) for past in self._recent)
         while rows > MAX_ROWS or len(self._recent) > 1024:
-            self._forgotten_ns, spans, work, *_, turns = self._recent.popleft()
-            rows -= len(spans) + len(work) + len(turns)
+            self._forgotten_ns, spans, work, *_ = self._recent.popleft()
+            rows -= len(spans) + len(work)
         spans, work = news.sums.spans, news.sums.work
-        turns, self._open_turns = Rows.concat(map(turns_in, news.parts)), turns_in(news.open_spans)
-        if not (len(spans) or len(work) or len(turns)):
+        turns = Rows.concat([self._ended_turns, *map(turns_in, news.parts)])
+        self._ended_turns = turns.between(max(len(turns) - MAX_ROWS, 0), len(turns))
+        self._open_turns = turns_in(news.open_spans)
+        if not (len(spans) or len(work)):
             return
         stretches = Rows.concat(stretches_in(part) for part in news.parts if is_sampled(part))
         unobserved = stretches.where(stretches["probability"] == 0)
         backward_ops = Rows.concat(map(backward_ops_in, news.parts))
-        self._recent.append(
-            _Recent(news.digest.end_ns, spans, work, unobserved, backward_ops, turns)
-        )
+        self._recent.append(_Recent(news.digest.end_ns, spans, work, unobserved, backward_ops))
         if len(backward_ops):
             ops = Rows.concat([backward_ops, self._served])
             firsts = np.unique(ops["tid"] << 32 | ops["origin_tid"], return_index=True)[1]
             self._served = ops.take(np.sort(firsts)[:_MOST_WORKERS])
 
-    def forget(self, until_ns: int) -> None:
+    def forget(self, until_ns: int, turns_until_ns: int) -> None:
+        """Only a span that may be slow needs its causes, but each needs its turns to be judged."""
+        self._ended_turns = self._ended_turns.where(self._ended_turns["end_ns"] >= turns_until_ns)
         while self._recent and self._recent[0].until_ns <= until_ns:
             self._forgotten_ns = self._recent.popleft().until_ns

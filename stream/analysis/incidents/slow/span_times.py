@@ -80,6 +80,7 @@ class _Family:
         self.sized = Recent[int, None](NEIGHBOURS)  # the ids of long ones that fit a stated size
         self._factor = factor
         self._durations: deque[int] = deque(maxlen=NEIGHBOURS)
+        self._shortest_ns = 0  # of those
         self._longest_ns = 0  # that was not slow
         self._ended = NO_ROWS  # lately
 
@@ -90,6 +91,10 @@ class _Family:
         least_ns = round(self.norms.noise.excess_ns)
         usual_ns, bar_ns = usual_and_bar(self._durations, self._factor, least_ns)
         return usual_ns, max(bar_ns, round(BEYOND_THE_LONGEST * self._longest_ns))
+
+    def stands_out(self, span: Span) -> bool:
+        """From the shortest, since its size is not known yet."""
+        return span.duration_ns > self._shortest_ns + LEAST_EXCESS_NS
 
     def choose(self, spans: Rows, still_open: Rows) -> Iterator[Sample[Span]]:
         """Takes ended spans, in order. Of very many, the longest and the latest are judged."""
@@ -113,6 +118,7 @@ class _Family:
         self.norms.noise.count(len(spans), int(ends[-1]))
         self.begun += starts[-32:].tolist()
         self._durations += durations[-NEIGHBOURS:].tolist()
+        self._shortest_ns = min(self._durations)
         for span, place, others in zip(_listed(spans.take(at)), at.tolist(), ahead, strict=True):
             span = span._replace(number=count + place)
             yield Sample(span, span.duration_ns, span.metadata, {AHEAD: others}, is_typical[place])
@@ -157,6 +163,14 @@ class SpanTimes:
     def waiting_ns(self) -> int:
         """When the oldest began that has yet to be judged."""
         return min((sample.subject.start_ns for sample in self._waiting), default=FOREVER)
+
+    @property
+    def suspect_ns(self) -> int:
+        """The same of those that are long enough to turn out slow."""
+        spans = (sample.subject for sample in self._waiting)
+        long = (span for span in spans if span.duration_ns > LEAST_EXCESS_NS)
+        suspects = (span for span in long if (own := self.family(span)) and own.stands_out(span))
+        return min((span.start_ns for span in suspects), default=FOREVER)
 
     def add(self, ended: Rows, open_spans: Rows, periods_of: Callable[[Rows], Rows]) -> None:
         """Takes annotations. `periods_of` says when a thread was working for each of some spans."""

@@ -33,30 +33,28 @@ class _Block:
     """One digest's. Nothing is worked out unless a span asks for it."""
 
     def __init__(self, sums: Sums, counts_ops: bool) -> None:
-        self._work = sums.work.only("launch_ns", "launch_tid", "start_ns", "end_ns")
-        is_op = (sums.spans["kind"] == Kind.CPU_OP.value) & counts_ops
-        self._ops = sums.spans.pick(is_op, "start_ns", "end_ns", "tid")
-        self._spans = sums.annotations.pick(
-            sums.annotations["metadata"] != b"", "start_ns", "tid", "metadata"
-        )
-        self.times = np.concatenate(
-            [self._work["launch_ns"], self._ops["start_ns"], self._spans["start_ns"]]
-        )
+        work, is_op = sums.work, (sums.spans["kind"] == Kind.CPU_OP.value) & counts_ops
+        ops = sums.spans.pick(is_op, "start_ns", "end_ns", "tid")
+        is_sized = sums.annotations["metadata"] != b""
+        spans = sums.annotations.pick(is_sized, "start_ns", "tid", "metadata")
+        # Copies, since a slice would keep its whole batch alive.
+        self.times = np.concatenate([work["launch_ns"], ops["start_ns"], spans["start_ns"]])
+        self._tids = np.concatenate([work["launch_tid"], ops["tid"], spans["tid"]])
+        self._durations = [own["end_ns"] - own["start_ns"] for own in (work, ops)]
+        self._metadata = spans["metadata"].tolist()
         self.period = (self.times.min(), self.times.max()) if len(self.times) else (0, 0)
 
     @cached_property
     def by_thread(self) -> dict[int, tuple[Array, Array]]:
         """Times in order, and the sums of the amounts before each."""
-        work, ops = len(self._work), len(self._ops)
+        work, ops = map(len, self._durations)
         amounts = np.zeros((len(self.times), len(AMOUNTS)), np.int64)
         amounts[:work, 0], amounts[work : work + ops, 2] = 1, 1
-        amounts[:work, 1] = self._work["end_ns"] - self._work["start_ns"]
-        amounts[work : work + ops, 1] = self._ops["end_ns"] - self._ops["start_ns"]
-        if len(self._spans):
-            amounts[work + ops :, 3:] = [*map(_tokens.__getitem__, self._spans["metadata"])]
-        tids = np.concatenate([self._work["launch_tid"], self._ops["tid"], self._spans["tid"]])
+        amounts[: work + ops, 1] = np.concatenate(self._durations)
+        if self._metadata:
+            amounts[work + ops :, 3:] = [*map(_tokens.__getitem__, self._metadata)]
         order, found = self.times.argsort(kind="stable"), {}
-        for tid, at in [*groups(tids.take(order)), (ANY_THREAD, np.arange(len(order)))]:
+        for tid, at in [*groups(self._tids.take(order)), (ANY_THREAD, np.arange(len(order)))]:
             sums = np.zeros((len(at) + 1, len(AMOUNTS)), np.int64)
             amounts.take(own := order.take(at), axis=0).cumsum(axis=0, out=sums[1:])
             found[tid] = self.times.take(own), sums
