@@ -6,6 +6,7 @@
 #include "frames.h"
 #include "goodbye.h"
 #include "sampler.h"
+#include "snapshot.h"
 #include "spans.h"
 #include "stacks.h"
 #include "termination.h"

@@ -16,9 +16,8 @@
 
 void (*_Atomic spans_on_new_thread)(void);
 
-static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
-/* Heads the list of threads, and holds the spans that belong to none. */
-static struct thread detached;
+pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
+struct thread detached;
 static _Thread_local struct thread *current;
 static _Thread_local uintptr_t rehearsed; /* the key of an open span that is not recorded */
 static pthread_key_t exit_key;
@@ -80,7 +79,7 @@ static inline uint64_t close_key(struct thread *thread, uintptr_t key, int64_t e
     return id;
 }
 
-static void push_name(struct thread *thread, struct queue *into)
+void thread_push_name(struct thread *thread, struct queue *into)
 {
     struct ks_record record = {.kind = KS_THREAD_NAME, .tid = thread->tid, .id = thread->handle};
     queue_push(into, &(struct entry){record, text_share(thread->name), NULL}, false);
@@ -103,7 +102,7 @@ static void on_thread_exit(void *pointer)
             thread_close_at(thread, thread->depth - 1, clock_read(&thread->clock));
     }
     if (thread->closed.first)
-        push_name(thread, &thread->closed);
+        thread_push_name(thread, &thread->closed);
     bool has_records = thread->closed.first;
     queue_append(&detached.closed, &thread->closed);
     unlock(&detached);
@@ -402,51 +401,6 @@ void ks_describe_wait(uintptr_t key, const char *json)
         describe(key, "", json);
 }
 
-/* A capture is made in the first calls or steps, so what is open around these says nothing. */
-static bool is_left_by_replays(const char *annotation)
-{
-    static const char step[] = "ProfilerStep#";
-    return !strcmp(annotation, "torch.compile") || strstr(annotation, " (dynamo_timed)") ||
-           !strncmp(annotation, step, sizeof step - 1);
-}
-
-/* Returns the thread that has the annotation, if this is one of autograd's and has none, or 0. */
-static uint32_t find_enclosing(struct thread *thread, struct enclosing *found)
-{
-    uint32_t origin = 0;
-    bool has_annotation = false;
-    lock(thread);
-    for (size_t at = thread->depth; at--;) {
-        const struct entry *entry = &thread->open[at].entry;
-        if (entry->record.kind == KS_CPU_OP && !found->op && thread == current) {
-            found->op = text_share(entry->name);
-            if (entry->record.flags & KS_COLLECTIVE)
-                found->collective = text_share(entry->detail);
-        }
-        bool is_jobs = is_running(&thread->open[at]);
-        if (is_jobs && !has_annotation && !is_left_by_replays(entry->name->bytes))
-            found->annotation = text_share(entry->name);
-        has_annotation |= is_jobs;
-        origin = origin ? origin : entry->record.origin;
-    }
-    unlock(thread);
-    return has_annotation ? 0 : origin;
-}
-
-struct enclosing spans_around_capture(void)
-{
-    struct enclosing found = {0};
-    uint32_t origin = current ? find_enclosing(current, &found) : 0;
-    if (!origin)
-        return found;
-    pthread_mutex_lock(&registry_lock);
-    for (struct thread *thread = detached.next; thread; thread = thread->next)
-        if (thread->tid == origin)
-            find_enclosing(thread, &found);
-    pthread_mutex_unlock(&registry_lock);
-    return found;
-}
-
 void spans_note_collection(bool has_begun)
 {
     static const int key;
@@ -514,70 +468,6 @@ int spans_pop(uintptr_t key)
         return -1;
     goodbye_note_record();
     return level_of(thread, key);
-}
-
-/* A thread that is in an op, and has shown none while all were observed, is still in an earlier
- * one. It gets an open span for it, so that a hang there is seen. */
-static void push_unobserved_op(struct thread *thread, struct queue *into, bool has_kept_observing)
-{
-    bool is_still = thread->is_in_op && !thread->closed.first && collecting(KS_SAMPLED);
-    for (size_t at = 0; is_still && at < thread->depth; at++)
-        is_still = thread->open[at].entry.record.kind != KS_CPU_OP;
-    if (!is_still || !thread->is_in_op(thread->op_state))
-        thread->stuck_since_ns = 0;
-    else if (!thread->stuck_since_ns && has_kept_observing)
-        thread->stuck_since_ns = wall_ns();
-    if (!thread->stuck_since_ns)
-        return;
-    struct entry entry = {{.start_ns = thread->stuck_since_ns,
-                           .value = -1,
-                           .tid = thread->tid,
-                           .device = -1,
-                           .kind = KS_CPU_OP,
-                           .flags = KS_OPEN},
-                          text_of_string(KS_TEXT_PLAIN, "an op that was not observed", true),
-                          NULL};
-    queue_push(into, &entry, true);
-}
-
-bool spans_collect(struct queue *into, uint32_t connection)
-{
-    static uint64_t open_before; /* the sum of their ids, which are never used again */
-    uint64_t open_now = 0;
-    bool has_news = false, has_kept_observing = sampler_has_kept_observing();
-    pthread_mutex_lock(&registry_lock);
-    for (struct thread *thread = &detached; thread; thread = thread->next) {
-        lock(thread);
-        turns_close_ended(thread);
-        if (thread->name && thread->named_to != connection) {
-            push_name(thread, into);
-            thread->named_to = connection;
-            has_news = true;
-        }
-        for (size_t at = 0; at < thread->depth; at++) {
-            struct entry entry = thread->open[at].entry;
-            if (!entry.record.kind)
-                continue;
-            entry.record.flags |= KS_OPEN;
-            open_now += entry.record.id;
-            text_share(entry.name);
-            text_share(entry.detail);
-            if (thread->open[at].followed && entry.record.kind == KS_ANNOTATION)
-                turns_describe_open(&entry, thread->open[at].followed);
-            queue_push(into, &entry, true);
-        }
-        push_unobserved_op(thread, into, has_kept_observing);
-        open_now += (uint64_t)thread->stuck_since_ns;
-        has_news |= thread->closed.first != NULL;
-        struct queue closed = thread->closed;
-        thread->closed = (struct queue){0};
-        unlock(thread);
-        queue_append(into, &closed);
-    }
-    pthread_mutex_unlock(&registry_lock);
-    has_news |= open_now != open_before;
-    open_before = open_now;
-    return has_news;
 }
 
 void spans_collect_timing(struct queue *into)

@@ -10,15 +10,6 @@ int spans_pop(uintptr_t key);
 bool spans_end(uintptr_t key);
 void spans_note_collection(bool has_begun);
 
-/* What a CUDA call on this thread is in. Any may be NULL, and the caller releases them. */
-struct enclosing {
-    struct text *op, *annotation;
-    struct text *collective; /* the op's metadata, if it is one */
-};
-/* For work that is being captured, and so will run again when these have long ended. */
-struct enclosing spans_around_capture(void);
-/* Returns whether any span has begun or ended since the last call. */
-bool spans_collect(struct queue *into, uint32_t connection);
 void spans_collect_timing(struct queue *into);
 void spans_forget_after_fork(void);
 /* Called before a thread's first span. */

@@ -1,4 +1,4 @@
-/* What a thread has open. Only spans.c and turns.c see it. */
+/* What a thread has open. spans.c keeps it, and turns.c, enclosing.c and snapshot.c see it too. */
 #pragma once
 #include "clock.h"
 #include "op_ids.h"
@@ -61,11 +61,16 @@ static inline void spin_unlock(_Atomic bool *locked)
 static inline void lock(struct thread *thread) { spin_lock(&thread->locked); }
 static inline void unlock(struct thread *thread) { spin_unlock(&thread->locked); }
 
+extern pthread_mutex_t registry_lock;
+/* Heads the list of threads, and holds the spans that belong to none. */
+extern struct thread detached;
+
 /* NULL before this thread's first span. */
 struct thread *thread_if_known(void);
 /* NULL only if memory is used up. */
 struct thread *thread_of_caller(void);
 uint64_t thread_next_id(struct thread *thread);
+void thread_push_name(struct thread *thread, struct queue *into);
 /* Call when turns have been begun. Now and then that is timed, and stands for the rest. */
 void thread_bill_turns(struct thread *thread, int64_t began_ns);
 /* These two need the thread's lock. The first gives a place for one more open span, or NULL. */

@@ -1,4 +1,4 @@
-/* What spans.c needs of turns.c. All but the last are called with the thread's lock. */
+/* What spans.c and snapshot.c need of turns.c. All but the last need the thread's lock. */
 #pragma once
 #include "threads.h"
 

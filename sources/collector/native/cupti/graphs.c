@@ -1,6 +1,6 @@
 #include "graphs.h"
+#include "../core/enclosing.h"
 #include "../core/sampler.h"
-#include "../core/spans.h"
 #include "load.h"
 
 #include <stdio.h>
