@@ -1,6 +1,7 @@
 """Which rank the others wait for. It compares durations, so the hosts' clocks need not agree."""
 
 import heapq
+import itertools
 import statistics
 from collections import Counter, deque
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct, structs
 
+from ...columns.intervals import covered_before, union
 from ...columns.table import Array
 from ...model.digest import STEPS, CollectiveCall, Digest, Order, Standing
 from ...model.extent import CPU
 from ...model.frames import parsed_frame
 from ...model.process import REPLAY_HOST, Process
+from ...model.rows import Period
 from ...model.tally import COUNT, OTHER
 from ..budget.step_coverage import MOST_COST
 from ..stacks.lines import by_line
@@ -31,7 +34,7 @@ LEAST_SHARE = 0.1  # of the time that the others must have waited for it
 LEAST_RATIO = 3
 _OUTLIERS = 2  # one late start or one checkpoint does not make a straggler
 _GROWTH = 1.1
-_USES_KEPT = 24
+_USES_KEPT, _PHASES_KEPT = 24, 256
 _BILL_ERROR = 2  # what we cost a rank is under this many times its estimate
 _LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the ranks' stacks
 _NO_REASONS = COMMUNICATION, "collective:", f"{UNOBSERVED}:", f"{STARTUP}:"
@@ -89,6 +92,8 @@ class _Rank:
         self.entered: dict[str, CollectiveCall] = {}
         self.uses: Counter[str] = Counter()  # where its time has gone lately
         self.lines: Counter[str] = Counter()
+        self._visits: deque[Period] = deque(maxlen=_PHASES_KEPT)  # of regular phases
+        self._step_starts: deque[int] = deque(maxlen=_PHASES_KEPT)
         self.lately_ns = 1.0
         # The steps that `lines` cover, or the time if there are none. It lags by up to a recording.
         self.sampled, self._unsampled_ns = 0.0, 0
@@ -100,6 +105,19 @@ class _Rank:
     def cost_share_beyond(self, coverage: float) -> float:
         """The most of its time that it would save at that coverage."""
         return min(max(self.coverage - coverage, 0) * (1 - 1 / MOST_COST), self._most_cost_share)
+
+    def outside_phases(self, caused: list[_Waits]) -> list[int]:
+        """Of the waits for it, those that it did not spend in a regular phase."""
+        ends, times = np.array([(one.began_ns, one.caused_ns) for one in caused]).T
+        # A visit begins with its step. What comes in every step is no phase, but a slow rank.
+        starts = {start_ns for start_ns, _ in self._visits}
+        pairs = filter(starts.issuperset, itertools.pairwise(self._step_starts))
+        in_a_row = set(itertools.chain.from_iterable(pairs))
+        if visits := [visit for visit in self._visits if visit[0] not in in_a_row]:
+            phases = union(*np.array(visits).T)
+            covered = covered_before(*phases, ends) - covered_before(*phases, ends - times)
+            times = times[2 * covered < times]
+        return [*map(int, times)]
 
     def _follow_cost(self, digest: Digest) -> None:
         if digest.steps:
@@ -119,6 +137,8 @@ class _Rank:
         period_ns = digest.end_ns - digest.start_ns
         self.age_ns += period_ns
         self.entered = digest.entered
+        self._visits += digest.regular
+        self._step_starts += [step.start_ns for step in digest.steps[-_PHASES_KEPT:]]
         if calls := digest.collectives:
             self.calls_ns = max(call.end_ns for call in calls) - min(
                 call.start_ns for call in calls
@@ -170,6 +190,7 @@ class Job:
         self._told: object = None
         self._has_news = False
         self._suspected_ns: dict[int, int] = {}  # since when each has been a straggler
+        self._excused: set[int] = set()  # that are stragglers only by their regular phases
 
     @property
     def lacks_sequence(self) -> bool:
@@ -277,7 +298,7 @@ class Job:
             self._window_waits -= len(self._window.popleft().ranks)
 
     def judge(self, at_once: bool = False) -> list[Straggler]:
-        """Update `stragglers`, and return those that are new.
+        """Update `stragglers`, and return those that are news. A regular phase has been told.
 
         It does so each second of the job, and sooner while the evidence is growing quickly.
         """
@@ -295,12 +316,14 @@ class Job:
             return []
         self._judged_ns, self._judged_matches, self._has_news = self._age_ns, self.matched, False
         before = {one.rank for one in self.stragglers}
+        told, self._excused = before - self._excused, set()
         found = self._verdict() if len(window) >= FEWEST_COLLECTIVES else []
         known = self._suspected_ns
         self._suspected_ns = {one.rank: known.get(one.rank, self._age_ns) for one in found}
         self.stragglers = [one for one in found if one.rank in before or not self._awaits_line(one)]
         self._has_news = len(self.stragglers) < len(found)
-        return [one for one in self.stragglers if one.rank not in before]
+        self._excused -= told
+        return [one for one in self.stragglers if one.rank not in told | self._excused]
 
     def _awaits_line(self, found: Straggler) -> bool:
         is_recent = self._age_ns < self._suspected_ns[found.rank] + _LINE_WAIT_NS
@@ -324,7 +347,7 @@ class Job:
             our_share = sum(one.our_share * one.caused_ns for one in own) / max(
                 sum(one.caused_ns for one in own), 1
             )
-            if caused_ns < (LEAST_SHARE + our_share) * period_ns:
+            if caused_ns < (least_ns := (LEAST_SHARE + our_share) * period_ns):
                 continue
             # In all its groups, which clears a rank that is late only because it waited elsewhere.
             waits = [int(one.waits_ns[one.ranks == rank].sum()) for one in self._window]
@@ -333,6 +356,8 @@ class Job:
                 found.append(
                     Straggler(rank, share, self._instead(rank), inferred, self._line(rank))
                 )
+                if _without_outliers(self.ranks[rank].outside_phases(own)) < least_ns:
+                    self._excused.add(rank)
         return sorted(found, key=lambda one: -one.share)
 
     def _instead(self, rank: int) -> str:

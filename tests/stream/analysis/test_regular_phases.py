@@ -195,6 +195,7 @@ class Ranks:
                 own = [name for name, whose in late.items() if whose == rank]
                 rows = [SHOWN_BY[name](name, began, self.now - STEP_NS) for name in own]
                 entered = self.now - STEP_NS if own else began
+                rows += [in_function("forward", entered, self.now)]
                 rows += [kernel("gemm", entered, entered + 90 * MS)]
                 rows += [kernel(NCCL, entered + 90 * MS, self.now)]
                 self.ship(rank, *rows, annotation(f"ProfilerStep#{self.number}", began, self.now))
@@ -213,11 +214,23 @@ def test_two_ranks_that_stall_in_their_own_ways_are_two_incidents():
     assert sorted(incident.rank for incident in told) == [1, 2]
 
 
-def test_ranks_that_wait_for_anothers_phase_are_not_told_of_it_again():
+@pytest.mark.parametrize("gaps", [(7, 18, 40), (7, 8, 40), (25, 47, 40)])
+def test_ranks_that_wait_for_anothers_phase_are_not_told_of_it_again(gaps):
     ranks = Ranks(3).steps(10)
-    for gap in (25, 47, 40):
+    for gap in gaps:
         ranks.steps(1, stacks=0).steps(gap)
     assert [(incident.rank, incident.details["step"]) for incident in ranks.told] == [(0, 10)]
+
+
+@pytest.mark.parametrize("late_in", ["loader", "stacks", "annotation"])
+def test_a_rank_with_a_frequent_phase_is_a_straggler_only_once_late_in_every_step(late_in):
+    ranks = Ranks(3).steps(10)
+    for _ in range(8):
+        ranks.steps(1, stacks=0).steps(19)
+    ((standing,),) = (job.stragglers for job in ranks.tracker.jobs.values())
+    assert standing.rank == 0 and [incident.type for incident in ranks.told] == ["slow_step"]
+    ranks.steps(10, **{late_in: 0})
+    assert [own.rank for own in ranks.told if own.type == "straggler"] == [0]
 
 
 @pytest.mark.parametrize(("working_seconds", "hangs"), [(60, 0), (25, 1), (0, 1)])
