@@ -8,14 +8,15 @@ from rich.table import Table
 from rich.text import Text
 
 from ..stream.analysis.incidents.policy import policy_of
-from ..stream.analysis.ranks.stragglers import FEWEST_COLLECTIVES, JobSummary
+from ..stream.analysis.ranks.job_summary import JobSummary
 from ..stream.analysis.tables.declarations import ESTIMATES, LISTED
 from ..stream.analysis.time.idle import CAUSES
 from ..stream.config.times import instant_text
 from ..stream.model.digest import NO_STEPS, PHASES
 from ..stream.model.incident import ReportedIncident
-from ..stream.model.text import duration_text, printable, short_label
-from ..stream.results.findings import Finding
+from ..stream.model.text import duration_text, printable, runs_text, short_label
+from ..stream.model.verdict import Layout
+from ..stream.results.finding import Finding
 from ..stream.results.records import (
     DeviceTimes,
     IdleCause,
@@ -131,10 +132,9 @@ def has_kernels(processes: Processes) -> bool:
 
 def finding_lines(findings: list[Finding], names_run: bool = False) -> Iterator[RenderableType]:
     for number, finding in enumerate(findings, 1):
-        saving = f"up to {duration_text(finding.saving_ns)}, {finding.share:.0%} of the time"
         run = f", run {finding.run}" if names_run else ""
         yield Group(
-            line(f"{number}. {finding.title}: {saving}", "bold yellow"),
+            line(f"{number}. {finding.title}: {finding.gain}", "bold yellow"),
             line(f"   Seen:  {finding.evidence}"),
             line(f"   Where: {finding.place}{run}"),
             line(f"   Fix:   {finding.remedy}"),
@@ -276,13 +276,7 @@ def name_table(
 
 
 def _ranks_text(group: RankGroup) -> str:
-    runs: list[list[int]] = []
-    for rank in group.ranks:
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    listed = ", ".join("-".join(map(str, run)) for run in runs)
+    listed = runs_text(group.ranks)
     if group.count == 1:
         return f"rank {listed} ({group.host}, pid {group.pid})"
     return f"{group.count:,} ranks: {listed}{', …' if group.count > len(group.ranks) else ''}"
@@ -307,12 +301,24 @@ def job_lines(jobs: Sequence[JobSummary]) -> Iterator[Text]:
             continue
         name = f"{short_label(job.job)}: " if len(jobs) > 1 else ""
         how = f", {job.inferred:,} inferred from issue order" if job.inferred else ""
-        calm = "no straggler" if job.matched >= FEWEST_COLLECTIVES else "too few for a verdict"
-        calm = calm if job.in_step else "no verdict: not in step"
-        verdict = "; ".join(straggler.text for straggler in job.stragglers) or calm
-        text = f"{name}{job.ranks} ranks, {job.matched:,} collectives matched{how}: {verdict}"
+        text = f"{name}{job.ranks} ranks{_shape_text(job.layout)}, "
+        text += f"{job.matched:,} collectives matched{how}: {job.verdict}"
         text += ". Exact matching of NCCL calls needs torch 2.13" if job.lacks_sequence else ""
-        yield line(text, "bold yellow" if job.stragglers else "")
+        said = [line(text, "bold yellow" if job.stragglers or job.replay.causes else "")]
+        if job.imbalance:
+            replay = job.replay
+            steps = f"{replay.steps:,} steps with {replay.matched:,} calls"
+            even = f"take {job.imbalance:.2f}x as long as with all work even"
+            said.append(line(f"Replayed to within {replay.error:.1%}, {steps} {even}."))
+        yield Text("\n").join(said)
+
+
+def _shape_text(layout: Layout | None) -> str:
+    if layout and layout.stages > 1:
+        return f" in {layout.stages} stages of {layout.replicas}"
+    if layout and len(layout.group_sizes) > 1:
+        return f" in a mesh of {' x '.join(map(str, layout.group_sizes))}"
+    return ""
 
 
 def incident_line(incident: ReportedIncident, job: str = "") -> Text:

@@ -4,11 +4,13 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakSet
 
 from ...stream.analysis.tables.trimming import trimmed
 from ...stream.columns.recent import Recent
 from ...stream.config.broker import subject_of
 from ...stream.model.batch import Batch, coalesced
+from ...stream.model.outline import MANY_RANKS
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.wire.nats.envelopes import MAX_BYTES, EncodedEntry, encode_entries, encode_message
@@ -38,6 +40,7 @@ class Packer:
     def __init__(self, is_summary: bool) -> None:
         self._is_summary, self._most_bytes = is_summary, MAX_BYTES
         self._series = Recent[str, _Series](_MAX_SUBJECTS)
+        self._stepping = WeakSet[Process]()
         self._waiting: dict[Process, Batch] = {}
 
     def limit_to(self, size: int) -> None:
@@ -70,6 +73,11 @@ class Packer:
                 (batch,) = coalesced([earlier, batch])
             if digest := batch.digest:
                 tables = trimmed(digest.tables, NAMES_IN_A_SUMMARY)
+                # A hub could not match every call of so many. It has the outlines instead.
+                is_large = (batch.snapshot.world_size or 0) > MANY_RANKS
+                if is_large and (digest.steps or batch.process in self._stepping):
+                    self._stepping.add(batch.process)
+                    digest = replace(digest, collectives=[])
                 batch = replace(batch, digest=replace(digest, tables=tables))
             is_due = digest and (digest.incidents or digest.end_ns - digest.start_ns > _HELPER_NS)
             if is_due or batch.final or not batch.snapshot.helper:

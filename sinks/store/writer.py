@@ -14,6 +14,7 @@ from ...stream.model.errors import describe
 from ...stream.model.incident import Incident
 from ...stream.model.losses import UNCOUNTED, Ledger, Loss, compact_losses
 from ...stream.model.metadata import encode_metadata
+from ...stream.model.outline import MANY_RANKS, Outline
 from ...stream.model.process import Process
 from ...stream.model.snapshot import Snapshot
 from ...stream.runtime.observers import Observers
@@ -35,7 +36,8 @@ _MOST_HELD = 1 << 13  # steps and collectives of one process
 _WIDE = (tables.Processes, tables.Incidents)
 # The minutes tell a reader when a file of digests or steps is missing, but not one of these.
 _NOTED = (tables.Minutes, tables.Incidents, tables.Losses)
-_OF_DIGESTS = (tables.Digests, tables.Minutes, tables.Steps, tables.Readings, tables.Collectives)
+_OF_DIGESTS = (tables.Digests, tables.Minutes, tables.Steps, tables.Readings)
+_OF_RANKS = (tables.Collectives, tables.Outlines)
 _GIVEN_UP = {
     Level.EXACT: "the oldest exact activities",
     Level.KEPT: "the exact activities of the oldest incidents",
@@ -52,6 +54,7 @@ class _Member:
         self.standing, self.digested_ns = Standing(), 0
         self.steps: list[Step] = []
         self.calls: list[CollectiveCall] = []
+        self.outlines: list[Outline] = []
         self.losses: tuple[Loss, ...] = ()
 
     def add_losses(self, *losses: Loss) -> None:
@@ -135,6 +138,10 @@ class StoreWriter:
         member.digested_ns = digest.end_ns
         member.steps += digest.steps
         member.calls += digest.collectives
+        if (
+            member.snapshot.world_size or 0
+        ) <= MANY_RANKS or not member.snapshot.origin.is_summarised:
+            member.outlines += digest.outlines
         self.has_news |= bool(digest.steps)
 
     def _minute_of(self, member: _Member, start_ns: int) -> StoredMinute:
@@ -187,7 +194,9 @@ class StoreWriter:
             self._put(member, stored_steps(member.steps))
         if member.calls and not member.snapshot.origin.is_summarised:
             self._put(member, stored_calls(member.calls))
-        member.steps, member.calls = [], []
+        if member.outlines:
+            self._put(member, tables.Outlines(Outline.concat(member.outlines).columns))
+        member.steps, member.calls, member.outlines = [], [], []
         self._put_losses(member)
 
     def _put_losses(self, member: _Member) -> None:
@@ -211,7 +220,7 @@ class StoreWriter:
             self._put_lists(member)
             self._put_minute(member, member in done)
         # What went wrong takes a few kilobytes, and at the end is worth the disk's reserve.
-        written = [self._write(table, is_last) for table in (*_OF_DIGESTS, tables.Kept)]
+        written = [self._write(table, is_last) for table in (*_OF_DIGESTS, *_OF_RANKS, tables.Kept)]
         written.append(self._write(tables.Incidents, is_last, uses_reserve=is_last))
         has_worked = self._activities.commit() and all(written)
         for process, member in list(self._members.items()):

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import UNSET, Meta, UnsetType, field
 
-from ...stream.analysis.ranks.stragglers import JobSummary
+from ...stream.analysis.ranks.job_summary import JobSummary
 from ...stream.columns.table import Array
 from ...stream.model.frames import PythonFrame
 from ...stream.model.incident import ReportedIncident
 from ...stream.model.losses import Dropped, LeftOut, Loss
-from ...stream.results.findings import Finding
+from ...stream.results.finding import Finding
 from ...stream.results.flame import Flame
 from ...stream.results.records import (
     Large,

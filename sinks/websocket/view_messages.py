@@ -9,7 +9,7 @@ from functools import partial
 import msgspec
 import trio
 
-from ...stream.analysis.ranks.stragglers import FEWEST_COLLECTIVES
+from ...stream.analysis.ranks.waits import FEWEST_COLLECTIVES
 from ...stream.analysis.tables.declarations import ESTIMATES, LISTED
 from ...stream.analysis.time.idle import CAUSES
 from ...stream.config.trace_ids import TraceIds

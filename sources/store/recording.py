@@ -11,6 +11,7 @@ from ...stream.analysis.tables.trimming import DigestSum
 from ...stream.columns.intervals import complement, intersect, union
 from ...stream.model.incident import Incident
 from ...stream.model.losses import LEFT_OUT, NO_END, PAUSED, Loss
+from ...stream.model.outline import Outline, whole_steps
 from ...stream.model.recorded import RecordedProcess
 from ...stream.model.rows import FOREVER, Period, Rows
 from ...stream.recording.exact import MOST_NAMES
@@ -24,6 +25,7 @@ from ...stream.wire.store.tables import (
     Incidents,
     Losses,
     Minutes,
+    Outlines,
     Readings,
     Steps,
     StoreTable,
@@ -114,6 +116,9 @@ class StoreRecording:
             own: (max(start_ns, since_ns), end_ns) for own, (start_ns, end_ns) in periods.items()
         }
         return self._by_process(Collectives, latest)
+
+    def outlines(self, periods: Periods) -> dict[RecordedProcess, list[Outline]]:
+        return {own: whole_steps(rows) for own, rows in self._by_process(Outlines, periods).items()}
 
     def incidents(self, periods: Periods) -> Iterator[tuple[RecordedProcess, Incident]]:
         since_ns = min(recorded.start_ns for recorded in periods)

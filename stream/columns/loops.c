@@ -155,6 +155,31 @@ EXPORT int64_t join_pieces(const struct piece *pieces, int64_t count, int64_t fi
     return out - text;
 }
 
+/* `times` start at 0 and `reached_by` at -1. Edges are ordered by their source, and `firsts` has
+ * each node's first. `missing` counts each node's incoming edges. Returns the nodes that it reached. */
+EXPORT int64_t longest_paths(int64_t nodes, const int64_t *firsts, const int64_t *targets,
+                             const int64_t *lengths, int64_t *missing, int64_t *ready,
+                             int64_t *times, int64_t *reached_by)
+{
+    int64_t count = 0, reached = 0;
+    for (int64_t node = 0; node < nodes; node++)
+        if (!missing[node])
+            ready[count++] = node;
+    for (; count; reached++) {
+        int64_t node = ready[--count];
+        for (int64_t edge = firsts[node]; edge < firsts[node + 1]; edge++) {
+            int64_t target = targets[edge], time = times[node] + lengths[edge];
+            if (reached_by[target] < 0 || time > times[target]) {
+                times[target] = time;
+                reached_by[target] = edge;
+            }
+            if (!--missing[target])
+                ready[count++] = target;
+        }
+    }
+    return reached;
+}
+
 static const char *past_space(const char *at)
 {
     while (*at == ' ' || *at == '\n' || *at == '\t' || *at == '\r')

@@ -71,6 +71,30 @@ def first_fit(starts: Array, ends: Array, allowed: Array) -> Array:
     return fits
 
 
+class Graph:
+    """Directed edges between numbered nodes."""
+
+    def __init__(self, nodes: int, sources: Array, targets: Array) -> None:
+        assert len(sources) == len(targets)
+        self._nodes, self._order = nodes, sources.argsort(kind="stable")
+        self._firsts = np.append(0, np.bincount(sources, minlength=nodes).cumsum())
+        self._targets = _whole(targets.take(self._order))
+        self._incoming = np.bincount(targets, minlength=nodes)
+        assert len(self._firsts) - 1 == len(self._incoming) == nodes
+
+    def longest_paths(self, lengths: Array) -> tuple[Array, Array] | None:
+        """For each node, the longest path to it and that path's last edge or -1. None with a cycle.
+
+        Each node needs those before it, which NumPy could only do one at a time.
+        """
+        ready, times = np.empty(self._nodes, np.int64), np.zeros(self._nodes, np.int64)
+        edges, last = (self._firsts, self._targets), np.full(self._nodes, -1)
+        given = _whole(lengths.take(self._order)), self._incoming.copy(), ready, times, last
+        if _call("longest_paths", self._nodes, *edges, *given) < self._nodes:
+            return None
+        return times, np.append(self._order, -1).take(last)
+
+
 def mask_numbers(objects: Sequence[Any], keys: Sequence[str]) -> tuple[list[bytes], Array]:
     """JSON texts with 1 for each positive integer under these keys, and each key's values or -1.
 

@@ -13,9 +13,11 @@ from msgspec import Struct
 
 from .extent import Extent, Neighbour
 from .incident import Incident
+from .outline import Outline
 from .rows import Period
 from .stacks import ThreadStack
 from .tally import Tally, merge
+from .verdict import Replay
 
 STEPS = "steps"
 PHASES = ("data", "forward", "backward", "optimizer", "other")
@@ -91,6 +93,13 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     lacks_sequence: bool = False
     rank: int = 0
     may_change: bool = False  # even after the rank has ended, as the other ranks are heard
+    stage: int | None = None
+    cost: float | None = None  # to the job, as a share of its step
+    # Only the job's first rank has these. See JobSummary.
+    replay: Replay | None = None
+    doubt: str = ""
+    group_sizes: list[int] = []
+    transfer_shares: dict[str, float] = {}
 
 
 @dataclass
@@ -111,6 +120,7 @@ class Digest:
     is_moving: bool = (
         False  # it has lately been seen to work, so ranks that wait for it do not hang
     )
+    outlines: list[Outline] = field(default_factory=list)  # of sampled steps
 
 
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
@@ -138,4 +148,5 @@ def merge_digests(digests: list[Digest]) -> Digest:
         [period for one in digests for period in one.regular],
         digests[-1].judged_ns,
         digests[-1].is_moving,
+        [outline for one in digests for outline in one.outlines],
     )

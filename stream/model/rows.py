@@ -53,6 +53,9 @@ COLUMNS = {
     "orphan": Column(np.bool_, False),  # GPU work whose launch is known never to come
     "deadline_ns": Column(np.int64, 0),  # the correlator's own
     "launch_annotation": Column(object, ""),  # that of `annotation_id`, if work came with another
+    # The analysis's own: see `Part` and `Role`.
+    "part": Column(np.uint8, 0),
+    "role": Column(np.uint8, 0),
 }
 _CATEGORIES = np.array([kind.label for kind in Kind], object)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -53,6 +54,21 @@ def kernel_label(name: str) -> str:
     if (functor := _FUNCTOR.search(arguments)) and bare.startswith(("at::native::", "cutlass::")):
         stem = f"{stem}<{functor[0]}>"
     return short_label(name, stem or name)
+
+
+def runs_text(numbers: Iterable[int], most: int = 256) -> str:
+    """Such as "0-3, 7", cut after `most` runs."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    return ", ".join("-".join(map(str, run)) for run in runs[:most]) + ", …" * (len(runs) > most)
+
+
+def ranks_text(ranks: list[int], noun: str = "rank") -> str:
+    return f"{noun}{'s' * (len(ranks) > 1)} {runs_text(ranks, 8)}"
 
 
 def duration_text(ns: float) -> str:

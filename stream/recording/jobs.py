@@ -4,25 +4,31 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from ..analysis.ranks.stragglers import FEWEST_COLLECTIVES, LEAST_SHARE, Job, JobSummary, Straggler
-from ..model.digest import Digest, Standing, Tables
+from ..analysis.ranks.job import Job
+from ..analysis.ranks.job_summary import JobSummary
+from ..analysis.ranks.step_sample import MOST_STEPS
+from ..analysis.ranks.waits import FEWEST_COLLECTIVES
+from ..model.digest import Digest, Tables
 from ..model.incident import Incident
+from ..model.outline import Outline, lot_of
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
 from ..model.rows import Period
 from ..wire.store.summaries import calls_from, steps_from
-from ..wire.store.tables import Collectives, Minutes, Steps
+from ..wire.store.tables import MINUTE_NS, Collectives, Minutes, Steps
 from .recording import Periods, Recording, holds_all
 from .runs import Run
 from .selection import ResolvedSelection, overlaps, steps_within
+from .told_jobs import as_told
 
 MOST_CALLS = 100_000  # that are matched anew
 _FEW_CALLS = 2000  # for a caller that has no time for activities
 _ROWS_FOR_A_CALL = 64  # matching one costs about as much as summing so many
 _STEPS_SAMPLED = 256
+_LONGEST_REPLAYED_NS = 10 * MINUTE_NS
+_OUTLINE_ROWS_FOR_A_CALL = 8
 
 
 class Compared(NamedTuple):
@@ -53,28 +59,61 @@ def compare_ranks(
         recorded: own.where(overlaps(own, ranks[recorded]))
         for recorded, own in recording.minutes(ranks).items()
     }
-    told, most = _as_told(minutes), min(max(most_rows // _ROWS_FOR_A_CALL, _FEW_CALLS), MOST_CALLS)
+    told, most = as_told(minutes), min(max(most_rows // _ROWS_FOR_A_CALL, _FEW_CALLS), MOST_CALLS)
     inner = {recorded: _inside(own, *around) for recorded, own in minutes.items()}
-    least = _as_told(inner).matched
-    if told.matched and max(least, FEWEST_COLLECTIVES) * len(ranks) > most:
+    least = as_told(inner).matched
+    was_told = bool(told.matched or told.replay.steps)
+    if was_told and max(least, FEWEST_COLLECTIVES) * len(ranks) > most:
         return Compared(told, [])
     calls = recording.collectives(ranks, most)
     counts = [len(own) for own in calls.values()]
     # Calls are given up when activities are. A stretch that has those may simply have had no calls.
     are_kept = min(counts) >= least // 2 and (any(counts) or holds_all(recording, ranks))
-    if told.matched and (not are_kept or sum(counts) > most):
+    outlines = _sampled_outlines(recording, ranks, minutes, told, most)
+    if outlines is None or (told.matched and (not are_kept or sum(counts) > most)):
         return Compared(told, [])
     latest = {own: _latest(minutes[own], ranks[own], MOST_CALLS // len(ranks)) for own in ranks}
     steps = steps_within(recording, ResolvedSelection(latest, []))
-    job = _matched_anew(ranks, steps, calls, {})
-    if job.stragglers:  # only now are the tables worth reading, for what it does instead
-        job = _matched_anew(ranks, steps, calls, tables_of(ranks))
+    job = _matched_anew(ranks, steps, calls, outlines, {})
+    if job.stragglers or job.replay.causes:  # only now are the tables worth reading, for its line
+        job = _matched_anew(ranks, steps, calls, outlines, tables_of(ranks))
     by_rank, at_ns = {own.process.rank: own.process for own in ranks}, around[1]
     untold = [
         (by_rank[late.rank], Incident("straggler", at_ns, at_ns, late.text, late.details))
         for late in job.stragglers
     ]
-    return Compared(job, [] if told.matched else untold)
+    return Compared(job, [] if was_told else untold)
+
+
+def _sampled_outlines(
+    recording: Recording,
+    ranks: Periods,
+    minutes: dict[RecordedProcess, Minutes],
+    told: JobSummary,
+    most_calls: int,
+) -> dict[RecordedProcess, list[Outline]] | None:
+    """Those that an agent would replay. None if what it told stands for the period better."""
+    latest = {
+        own: (max(start, end - _LONGEST_REPLAYED_NS), end) for own, (start, end) in ranks.items()
+    }
+    if told.replay.steps and latest != ranks:
+        return None
+    found = recording.outlines(latest)
+    for own, outlines in found.items() if told.replay.steps else ():
+        stepping = minutes[own].where(minutes[own]["steps"] > 0)
+        is_short = not outlines and holds_all(recording, {own: ranks[own]})
+        first_ns = outlines[0]["start_ns"][0] if outlines else ranks[own][1] + MINUTE_NS
+        if not is_short and first_ns > stepping["end_ns"][1:].min(initial=ranks[own][1]):
+            return None
+    numbers = [{int(outline["step"][0]) for outline in outlines} for outlines in found.values()]
+    chosen = set(sorted(set.intersection(*numbers), key=lot_of)[:MOST_STEPS])
+    # One of each says that there are steps, though none is on all ranks.
+    found = {
+        own: [step for step in outlines if int(step["step"][0]) in chosen] or outlines[:1]
+        for own, outlines in found.items()
+    }
+    rows = sum(len(step) for outlines in found.values() for step in outlines)
+    return None if told.replay.steps and rows > _OUTLINE_ROWS_FOR_A_CALL * most_calls else found
 
 
 def _inside(minutes: Minutes, from_ns: int, to_ns: int) -> Minutes:
@@ -91,6 +130,7 @@ def _matched_anew(
     ranks: Periods,
     steps: dict[RecordedProcess, Steps],
     calls: dict[RecordedProcess, Collectives],
+    outlines: dict[RecordedProcess, list[Outline]],
     tables: dict[RecordedProcess, Tables],
 ) -> JobSummary:
     job = Job(MOST_CALLS)
@@ -101,43 +141,9 @@ def _matched_anew(
         known = {key: tally for key, tally in tables.get(recorded, {}).items() if key[0] != "cost"}
         digest = Digest(*period, known, steps=steps_from(sample))
         job.add(recorded.process, replace(digest, collectives=calls_from(calls[recorded])))
+    # Step by step, as they come live, since a job holds few that lack a rank.
+    by_step = ((int(step["step"][0]), own.process, step) for own in ranks for step in outlines[own])
+    for _, process, outline in sorted(by_step, key=lambda found: found[0]):
+        job.add_outline(process, outline)
     job.judge(at_once=True)
     return job.summary(next(iter(ranks)).process.job)
-
-
-def _as_told(ranks: dict[RecordedProcess, Minutes]) -> JobSummary:
-    """From what the agent made of each minute."""
-    standings = {
-        recorded.process.rank: [_standing(text) for text in minutes["job"] if text != "{}"]
-        for recorded, minutes in ranks.items()
-    }
-    latest = [own[-1] for own in standings.values() if own]
-    named = (_straggler(rank, own) for rank, own in standings.items())
-    return JobSummary(
-        job=next(iter(ranks)).process.job,
-        ranks=len(standings),
-        matched=max(sum(minute.matched for minute in own) for own in standings.values()),
-        inferred=max(sum(minute.inferred for minute in own) for own in standings.values()),
-        lacks_sequence=any(minute.lacks_sequence for minute in latest),
-        in_step=all(minute.in_step for minute in latest),
-        waited_ns=[(own.process.rank, int(rows["waited_ns"].sum())) for own, rows in ranks.items()],
-        stragglers=sorted(filter(None, named), key=lambda late: -late.share),
-    )
-
-
-def _standing(text: str) -> Standing:
-    try:
-        return msgspec.json.decode(text, type=Standing)
-    except msgspec.DecodeError:
-        return Standing()
-
-
-def _straggler(rank: int, minutes: list[Standing]) -> Straggler | None:
-    """Its share is the mean over the collectives of these minutes."""
-    named = [(minute, minute.straggler) for minute in minutes if minute.straggler]
-    matched = sum(minute.matched for minute in minutes)
-    share = sum(minute.matched * verdict[0] for minute, verdict in named) / max(matched, 1)
-    if share < LEAST_SHARE:
-        return None
-    minute, (_, instead, inferred) = named[-1]
-    return Straggler(rank, share, instead, inferred, minute.line)

@@ -15,6 +15,7 @@ from ..model.digest import CollectiveCall, Digest, Standing, Step
 from ..model.incident import Incident
 from ..model.losses import Loss, compact_losses
 from ..model.metadata import mark_unfinished
+from ..model.outline import Outline
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, NO_TIME, Period, Rows, overlapping
@@ -33,6 +34,7 @@ _ROWS, _FEWEST_ROWS = 1 << 17, 512
 _PERIODS, _FEWEST_PERIODS, _MOST_PERIODS = 256, 8, 192
 _MOST_LOSSES, _MOST_INCIDENTS = 128, 256
 _JOINED_AT_ONCE = 256
+_OUTLINE_ROWS = 16
 _CUT_ROWS = 2_000_000
 _NAMES, _ALL_NAMES = 1 << 11, 1 << 16
 
@@ -100,6 +102,13 @@ class _Latest(Generic[T, Item]):
         return self._table.concat(near).touching(period).by_start()
 
 
+def _last_of(outlines: list[Outline], most_rows: float) -> list[Outline]:
+    """Each takes the room of some rows more than it has."""
+    rows = itertools.accumulate(len(outline) + _OUTLINE_ROWS for outline in reversed(outlines))
+    kept = sum(1 for _ in itertools.takewhile(lambda count: count <= most_rows, rows))
+    return outlines[len(outlines) - kept :]
+
+
 class _Held:
     def __init__(self, process: Process, most_names: int) -> None:
         self.recorded, self.digests = RecordedProcess(process), DigestHistory(most_names)
@@ -109,6 +118,7 @@ class _Held:
         self.calls = _Latest[Collectives, CollectiveCall](Collectives, stored_calls)
         self.minutes = _Latest[Minutes, Minutes](Minutes, Minutes.concat)
         self.minute: Minute | None = None
+        self.outlines: list[Outline] = []  # never changed, only replaced
         self.incidents: deque[Incident] = deque()
         self.losses: tuple[Loss, ...] = ()
 
@@ -179,6 +189,8 @@ class MemoryRecording:
         held.digests.add(digest, min(max(_PERIODS // shares, _FEWEST_PERIODS), _MOST_PERIODS))
         held.steps.add(digest.steps, most)
         held.calls.add(digest.collectives, min(most, _ROWS))
+        if digest.outlines:
+            held.outlines = _last_of([*held.outlines, *digest.outlines], most / 4)
         before = held.minute
         if before is None or before.is_over or not before.is_continued_by(digest):
             held.minutes.add([before.row()] if before else [], most)
@@ -191,6 +203,7 @@ class MemoryRecording:
         ended = [held for held in self._held.values() if held.recorded.has_ended]
         for held in ended:
             held.digests.shrink(max(_MOST_PERIODS // len(ended), _FEWEST_PERIODS))
+            held.outlines = _last_of(held.outlines, _ROWS / 4 / len(ended))
             for latest in (held.steps, held.calls):
                 latest.add([], max(_ROWS // len(ended), _FEWEST_ROWS))
 
@@ -272,6 +285,12 @@ class MemoryRecording:
 
     def collectives(self, periods: Periods, most: int) -> dict[RecordedProcess, Collectives]:
         return {own: self._held[own.process].calls.touching(periods[own]) for own in periods}
+
+    def outlines(self, periods: Periods) -> dict[RecordedProcess, list[Outline]]:
+        return {
+            own: [step for step in self._held[own.process].outlines if step.touches(period)]
+            for own, period in periods.items()
+        }
 
     def incidents(self, periods: Periods) -> Iterator[tuple[RecordedProcess, Incident]]:
         for recorded in periods:

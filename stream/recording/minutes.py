@@ -4,6 +4,7 @@ import copy
 import statistics
 from collections import Counter
 
+import msgspec
 import numpy as np
 from msgspec import structs
 
@@ -59,8 +60,7 @@ class Minute:
         now = self.standing
         before = self.before if self.before.matched <= now.matched else Standing()
         new = {name: getattr(now, name) - getattr(before, name) for name in ("matched", "inferred")}
-        told = structs.asdict(structs.replace(now, **new))
-        del told["waited_ns"], told["rank"], told["may_change"]
+        told = msgspec.to_builtins(structs.replace(now, **new, waited_ns=0, rank=0, may_change=False))
         return Minutes.of(
             start_ns=self.start_ns,
             end_ns=self.end_ns,
@@ -76,5 +76,5 @@ class Minute:
             host_median_ns=statistics.median_high(on_host),
             op_coverage=statistics.fmean(coverages),
             waited_ns=now.waited_ns - before.waited_ns,
-            job="{}" if now == Standing() else f"{{{encode_metadata(told).decode()}}}",
+            job=f"{{{encode_metadata(told).decode()}}}",
         )

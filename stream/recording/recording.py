@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from ..analysis.tables.trimming import DigestSum
 from ..model.incident import Incident
 from ..model.losses import Loss
+from ..model.outline import Outline
 from ..model.recorded import RecordedProcess
 from ..model.rows import Period, Rows
 from ..wire.store.tables import Collectives, Minutes, Steps
@@ -51,6 +52,8 @@ class Recording(Protocol):
 
     def collectives(self, periods: Periods, most: int) -> dict[RecordedProcess, Collectives]:
         """The latest, if there are more than about `most`."""
+
+    def outlines(self, periods: Periods) -> dict[RecordedProcess, list[Outline]]: ...
 
     def incidents(self, periods: Periods) -> Iterator[tuple[RecordedProcess, Incident]]:
         """Earlier ones too, since a hang can last."""

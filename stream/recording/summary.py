@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..analysis.ranks.stragglers import JobSummary
+from ..analysis.ranks.job_summary import JobSummary
 from ..model.digest import Tables
 from ..model.incident import ReportedIncident
 from ..model.losses import Dropped, LeftOut

@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 from ..analysis.model.flops import flops_of, is_attention
 from ..analysis.model.memory import peaks_in
 from ..analysis.model.shapes import Shape
+from ..analysis.ranks.job_summary import JobSummary
 from ..analysis.stacks.lines import by_line
 from ..analysis.tables.classify import kernel_class
 from ..analysis.tables.declarations import LISTED, TABLES
@@ -171,6 +172,17 @@ def _device_times(tables: Tables, device: int, most: int) -> records.DeviceTimes
         collectives=collectives,
         earlier_ns=sum(own("earlier_ops").column().values()),
     )
+
+
+def without_waits(collectives: list[NameRow], job: JobSummary) -> None:
+    """Gives the rows of all a job's devices the bus time of their transfers alone."""
+    for name, share in job.transfer_shares.items():
+        rows = [row for row in collectives if row.name == name]
+        size = sum(row.bus_bytes or 0 for row in rows)
+        time_ns = share * sum(row.bus_ns or 0 for row in rows)
+        for row in rows:
+            row.bus_ns = round(time_ns * (row.bus_bytes or 0) / max(size, 1))
+            row.transfer_share = share
 
 
 def _idle_causes(idle: Tally, most: int) -> list[records.IdleCause]:

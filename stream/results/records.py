@@ -41,6 +41,8 @@ class NameRow(Total):
     kernel_class: str | None = field(default=None, name="class")
     bus_bytes: Large | None = None  # of a collective
     bus_ns: int | None = None  # the time of those calls whose bytes on the bus are known
+    # Of the job's time in this collective. Without it, `bus_ns` includes waiting for other ranks.
+    transfer_share: float | None = None
 
 
 class ShapeRow(Total):

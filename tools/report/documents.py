@@ -4,14 +4,15 @@ from typing import Literal
 
 from msgspec.structs import asdict, replace
 
-from ...stream.analysis.ranks.stragglers import JobSummary
+from ...stream.analysis.ranks.job_summary import JobSummary
 from ...stream.config.times import zone_text
 from ...stream.model.incident import ReportedIncident
 from ...stream.model.losses import Dropped, LeftOut
 from ...stream.recording.runs import Run
 from ...stream.recording.summary import Summary, ranks_among
-from ...stream.results.describe import describe_names, describe_time
-from ...stream.results.findings import MOST_FINDINGS, Finding, findings_of
+from ...stream.results.describe import describe_names, describe_time, without_waits
+from ...stream.results.finding import Finding
+from ...stream.results.findings import MOST_FINDINGS, findings_of
 from ...stream.results.records import NameTables, ProcessTimes, Record, StepFigures
 from ...stream.results.trend import TrendCell, step_figures, trend
 from ...stream.wire.store.summaries import steps_from
@@ -88,6 +89,11 @@ def report_of(summary: Summary, top: int) -> ReportDocument:
         )
         for process, own in summary.processes.items()
     ]
+    for run, job in summary.jobs:
+        members = (own for own in processes if run and own.run == run.number)
+        without_waits(
+            [row for own in members for gpu in own.devices for row in gpu.collectives], job
+        )
     return ReportDocument(
         version=VERSION,
         simulated=summary.simulated,

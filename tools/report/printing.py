@@ -133,6 +133,7 @@ def _summed(tables: Iterable[list[NameRow]]) -> list[NameRow]:
     sums: dict[str, NameRow] = {}
     for row in (row for table in tables for row in table):
         total = sums.setdefault(row.name, NameRow(row.name, row.label, 0, 0))
+        total.transfer_share = row.transfer_share
         for column in ("count", "total_ns", "bytes", "bus_bytes", "bus_ns"):
             if (value := getattr(row, column)) is not None:
                 setattr(total, column, (getattr(total, column) or 0) + value)
@@ -145,7 +146,12 @@ def _transfers(heading: str, rate_heading: str, rows: list[NameRow]) -> Iterator
         if row.bus_ns is not None:
             size, time_ns = row.bus_bytes, row.bus_ns
         rate = f"{size / time_ns:,.1f} GB/s" if size and time_ns else "-"
+        if row.bus_ns and row.transfer_share is None:
+            rate = f"at least {rate}"
+        waits = [] if row.transfer_share is None else [terminal.share(1 - row.transfer_share, 1)]
         moved = f"{row.bytes:,}" if row.bytes else "-"
-        return [row.label, f"{row.count:,}", duration_text(row.total_ns), moved, rate]
+        return [row.label, f"{row.count:,}", duration_text(row.total_ns), moved, rate, *waits]
 
-    return terminal.table([heading, "Calls", "Time", "Bytes", rate_heading], map(cells, rows))
+    waiting = ["Waiting"] * any(row.transfer_share is not None for row in rows)
+    headings = [heading, "Calls", "Time", "Bytes", rate_heading, *waiting]
+    return terminal.table(headings, map(cells, rows))

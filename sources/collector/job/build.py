@@ -24,6 +24,7 @@ _SOURCES = (
     "torch/allocator.hpp",
     "torch/collectives.hpp",
     "torch/describe.hpp",
+    "torch/gloo.hpp",
     "collector.h",
     "wire.h",
 )

@@ -13,6 +13,7 @@ from typing import Any
 from . import (
     backward,
     coalescing,
+    gloo,
     graph_steps,
     notebook,
     optimizers,
@@ -65,8 +66,9 @@ def observe(torch: ModuleType) -> None:
         )
         collector.ks_watch_allocator(observer.ks_read_allocator)
         with contextlib.suppress(AttributeError):  # not every build is distributed
-            groups = torch.distributed.ProcessGroup
-            coalescing.watch(ctypes.PyDLL(observer._name), keeping_the_gil, groups)
+            c10d, with_the_gil = torch.distributed.distributed_c10d, ctypes.PyDLL(observer._name)
+            gloo.watch(with_the_gil, keeping_the_gil, c10d)
+            coalescing.watch(with_the_gil, keeping_the_gil, c10d.ProcessGroup)
     except Exception as error:
         advice = "install g++, or run `kinestream doctor --build` where there is one"
         collector.ks_set_fact(b"warning.ops", encode(f"no PyTorch ops, because {error}; {advice}"))

@@ -31,7 +31,7 @@ _STACKS_WAIT_NS = 5 * 10**9  # at most, before a hang is raised without them
 # Not calls: NCCL's watchdog keeps polling through any hang.
 _PROGRESS = SPANS | GPU_WORK
 _COMPILING = re.compile(r"dynamo_timed|compile_|\.compile|[Aa]utotun")
-_CAUSES = {Role.GLOO: "collective", Role.LOADING: "data_loading"}
+_CAUSES = {Role.GLOO: "collective", Role.SEND: "collective", Role.LOADING: "data_loading"}
 
 
 class _Hang(NamedTuple):

@@ -11,8 +11,8 @@ from ...model.digest import Digest
 from ...model.incident import Incident, ReportedIncident
 from ...model.process import Process
 from ...model.rows import FOREVER
+from ..ranks.job import Job
 from ..ranks.rank_stacks import MAX_GROUPS, RankStacks
-from ..ranks.stragglers import Job
 from .base import DigestDetector
 from .policy import POLICIES, policy_of, subject_of
 from .shared_causes import SharedCauses, waits_for_ranks

@@ -1,15 +1,17 @@
 """Which collective a communication kernel serves, and how much it moves."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...columns.memo import Memo, factorize
+from ...columns.memo import Memo, factorize, of_distinct
 from ...columns.table import Array, Held
+from ...model.kinds import SPANS
 from ...model.metadata import decode_metadata, whole
 from ...model.rows import Rows
 from ...model.tally import OTHER
-from ..tables.classify import Role, collective_name, span_role
+from ..tables.classify import GLOO_WAIT, Role, collective_name, span_role
 
 _ELEMENT_BYTES = {
     **dict.fromkeys(("Half", "BFloat16", "Short", "UInt16"), 2),
@@ -30,13 +32,16 @@ class Transfer(NamedTuple):
     bus_size: int
 
 
-def _transfer(members: bytes) -> Transfer:
-    values = decode_metadata(members)
+def transfer_of(values: Mapping[str, Any]) -> Transfer:
     name, ranks = collective_name[str(values.get("Collective name"))], whole(values, "Group size")
     elements = max(whole(values, "In msg nelems"), whole(values, "Out msg nelems"))
     size = whole(values, "bytes") or elements * _ELEMENT_BYTES.get(str(values.get("dtype")), 1)
     on_bus = size * _CROSSINGS[name] * (ranks - 1) // max(ranks, 1) if name in _CROSSINGS else size
     return Transfer(name, size, on_bus if ranks > 1 else 0)
+
+
+def _transfer(members: bytes) -> Transfer:
+    return transfer_of(decode_metadata(members))
 
 
 _transfers = Memo(_transfer, limit=4096)
@@ -46,6 +51,20 @@ def transferred(metadata: Held, field: str) -> Array:
     distinct, index = factorize(metadata)
     values = [getattr(_transfers[one], field) for one in distinct]
     return np.array(values, object if field == "collective" else np.int64).take(index)
+
+
+def gloo_calls(parts: list[Rows]) -> Rows:
+    """Gloo's ranges, each named for its collective."""
+
+    def is_call(name: str) -> bool:
+        return span_role[name] in (Role.GLOO, Role.SEND) and name != GLOO_WAIT
+
+    columns = "kind", "name", "start_ns", "end_ns", "tid", "metadata"
+    masks = (
+        of_distinct(part.held("name"), is_call, np.bool_) & part.is_kind(SPANS) for part in parts
+    )
+    calls = Rows.concat(part.pick(mask, *columns) for part, mask in zip(parts, masks, strict=True))
+    return calls.replace(name=collective_name.column(calls["name"]), launch_ns=calls["start_ns"])
 
 
 def _in_annotation(name: str) -> str:

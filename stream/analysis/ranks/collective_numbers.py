@@ -1,38 +1,20 @@
 """Numbers one rank's collectives, so that they can be matched with those of the others."""
 
-from collections import deque
 from typing import Any
 
-from ...columns.memo import Memo
-from ...model.catalog import CAPTURE_FIELD
 from ...model.digest import CollectiveCall, Digest, Order
-from ...model.metadata import decode_metadata, whole
 from ...model.process import Process
 from ...model.rows import NO_ROWS, Rows
 from ...model.sampling import is_sampled
-from ..tables.classify import POINT_TO_POINT, Role, collective_name
+from ..tables.classify import GLOO_WAIT, POINT_TO_POINT, Role, collective_name
+from .channels import GLOO, GLOO_THREADS, gloo_channel, identities
 
 MAX_HELD = 1 << 14
 MAX_GROUPS = 256
-IN_GRAPH = " in a graph"  # ends the group of calls that no PyTorch can number
-_SEVERAL_STREAMS_NS = 60 * 10**9  # how long a second stream is remembered
-_ORPHAN_NS = 10**9
+_SEVERAL_LANES_NS = 60 * 10**9  # how long a further stream or thread is remembered
+_OF_A_CALL = "end_ns", "name", "tid", "metadata"
 # As PyTorch's word for a call, "sendrecv" is a batch of these. A kernel of that name may be more.
 _BETWEEN_PEERS = POINT_TO_POINT | {"sendrecv"}
-
-
-def _identify(members: bytes) -> tuple[str, int, int, str]:
-    """The group, its size, the sequence number or -1, and the collective."""
-    values = decode_metadata(members)
-    group = ""
-    if "Process Group Name" in values:  # disjoint groups can share a name
-        group = f"{values['Process Group Name']} {values.get('Process Group Ranks', '')}"[:256]
-        group += IN_GRAPH * (CAPTURE_FIELD in values)
-    name = collective_name[str(values.get("Collective name"))]
-    return group, whole(values, "Group size"), whole(values, "Seq", -1), name
-
-
-_identities = Memo(_identify, limit=1024)
 
 
 def _listed(rows: Rows, *names: str) -> list[tuple[Any, ...]]:
@@ -45,10 +27,9 @@ class CollectiveNumbers:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._kernels = self._ranges = NO_ROWS  # held until nothing earlier can come
-        self._issued: dict[str, deque[int]] = {}
         self._counts: dict[str, int] = {}
         self._issue_count = 0
-        self._streams: dict[int, int] = {}  # when each last ran a collective of no known group
+        self._lanes: dict[str, dict[int, int]] = {}  # when each last ran a call of no known group
         self._entered: dict[str, CollectiveCall] = {}
         self._order = Order.COUNTED
         # Then the ops that ask for collectives are not all seen, and gloo's ranges are counted.
@@ -56,25 +37,22 @@ class CollectiveNumbers:
         self._range_count, self._last_range = 0, (0, "")  # of gloo, while those ops are counted
 
     def note_drop(self) -> None:
-        self._order, self._issued = Order.AFTER_DROP, {}
+        self._order = Order.AFTER_DROP
 
-    def add(self, kernels: Rows, spans: Rows, parts: list[Rows]) -> None:
+    def add(self, kernels: Rows, ranges: Rows, spans: Rows, parts: list[Rows]) -> None:
         """`spans` have a `role`; `parts` are the same activities with all their columns."""
         self._kernels = Rows.concat([self._kernels, kernels])
         if not self._is_sampled and any(map(is_sampled, parts)):
             self._count_ranges_from_now()
         if not len(spans):
             return
-        ranges = spans.where(spans["role"] == Role.GLOO.value)
         self._ranges = Rows.concat([self._ranges, ranges])
-        for start_ns, span in () if self._is_sampled else _listed(ranges, "name"):
-            if (name := collective_name[span]) not in POINT_TO_POINT:
+        for start_ns, name in () if self._is_sampled else _listed(ranges, "name"):
+            if name not in POINT_TO_POINT:
                 self._range_count, self._last_range = self._range_count + 1, (start_ns, name)
-        counted = Role.GLOO if self._is_sampled else Role.ISSUE
-        for start_ns, op in _listed(spans.where(spans["role"] == counted), "name"):
+        counted = ranges if self._is_sampled else spans.where(spans["role"] == Role.ISSUE.value)
+        for start_ns, op in _listed(counted, "name"):
             if (name := collective_name[op]) not in POINT_TO_POINT:
-                if not self._is_sampled:
-                    self._issued.setdefault(name, deque(maxlen=MAX_HELD)).append(start_ns)
                 self._issue_count += 1
                 self._enter("", 0, self._issue_count, name, start_ns, self._order)
         if (spans["role"] == Role.RECORD.value).any():
@@ -92,7 +70,7 @@ class CollectiveNumbers:
     def _note_records(self, rows: Rows) -> None:
         records = rows.only("start_ns", "metadata").where(rows["name"] == "record_param_comms")
         for start_ns, members in _listed(records, "metadata"):
-            group, size, number, name = _identities[members]
+            group, size, number, name, *_ = identities[members]
             if group and number >= 0 and name not in {*_BETWEEN_PEERS, "other"}:
                 self._enter(group, size, number, name, start_ns, Order.GIVEN)
 
@@ -109,9 +87,8 @@ class CollectiveNumbers:
             self._kernels = kernels.where(~ready)
             self._number_kernels(digest, kernels.where(ready))
         # Worker threads end their ranges in any order.
-        running = (
-            open_spans.where(open_spans["role"] == Role.GLOO.value) if len(open_spans) else NO_ROWS
-        )
+        running = open_spans.where(open_spans["role"] == Role.GLOO.value)
+        running = running.where(running["name"] != GLOO_WAIT)
         number, size = self._issue_count, self._process.world_size or 0
         for start_ns, span in _listed(running, "name") if self._is_sampled else ():
             if (name := collective_name[span]) not in POINT_TO_POINT:
@@ -124,24 +101,15 @@ class CollectiveNumbers:
             ready[:-MAX_HELD] = True
             self._ranges = ranges.where(~ready)
             self._number_ranges(digest, ranges.where(ready))
-        if not len(running) and not len(self._ranges):
-            for issued in self._issued.values():  # those went to NCCL
-                while issued and issued[0] < settled_ns - _ORPHAN_NS:
-                    issued.popleft()
 
     def _number_kernels(self, digest: Digest, kernels: Rows) -> None:
-        for start_ns, end_ns, name, stream, members in _listed(
-            kernels, "end_ns", "name", "tid", "metadata"
-        ):
-            group, size, number, called = _identities[members]
+        for start_ns, end_ns, name, stream, members in _listed(kernels, *_OF_A_CALL):
+            group, size, number, called, *_ = identities[members]
             if name in POINT_TO_POINT or called in _BETWEEN_PEERS:
                 continue
             order = Order.GIVEN if group and number >= 0 else self._order
             if not group:
-                since_ns = start_ns - _SEVERAL_STREAMS_NS
-                self._streams = {key: at for key, at in self._streams.items() if at > since_ns}
-                self._streams[stream] = start_ns
-                order = Order.SEVERAL_GROUPS if len(self._streams) > 1 else order
+                order = self._order_on(stream, start_ns, "nccl", 1)
             number = number if order == Order.GIVEN else self._count(group)
             size = size or self._process.world_size or 0
             digest.collectives.append(
@@ -149,18 +117,20 @@ class CollectiveNumbers:
             )
 
     def _number_ranges(self, digest: Digest, ranges: Rows) -> None:
-        found = []
-        for start_ns, end_ns, span in _listed(ranges, "end_ns", "name"):
-            if (name := collective_name[span]) not in POINT_TO_POINT:
-                issued = self._issued.get(name)
-                issued_ns = issued.popleft() if issued and issued[0] <= start_ns else start_ns
-                found.append((issued_ns, name, start_ns, end_ns))
-        size = self._process.world_size or 0
-        for _, name, start_ns, end_ns in sorted(found):
-            number = self._count("gloo")
-            digest.collectives.append(
-                CollectiveCall("gloo", size, number, name, start_ns, end_ns, self._order)
-            )
+        for start_ns, end_ns, name, tid, members in _listed(ranges, *_OF_A_CALL):
+            if name not in POINT_TO_POINT:
+                group, size, *_ = identities[members]
+                order = self._order if group else self._order_on(tid, start_ns, GLOO, GLOO_THREADS)
+                channel, size = gloo_channel(group, name), size or self._process.world_size or 0
+                call = channel, size, self._count(channel), name, start_ns, end_ns, order
+                digest.collectives.append(CollectiveCall(*call))
+
+    def _order_on(self, lane: int, at_ns: int, backend: str, lanes_of_a_group: int) -> int:
+        """For a call that names no group. Each group has streams or threads of its own."""
+        since_ns, known = at_ns - _SEVERAL_LANES_NS, self._lanes.get(backend, {})
+        lanes = self._lanes[backend] = {key: at for key, at in known.items() if at > since_ns}
+        lanes[lane] = at_ns
+        return Order.SEVERAL_GROUPS if len(lanes) > lanes_of_a_group else self._order
 
     def _count(self, group: str) -> int:
         if group not in self._counts and len(self._counts) >= MAX_GROUPS:

@@ -31,7 +31,7 @@ class _EndedStep(NamedTuple):
 class LineAccounting:
     def __init__(self, process: Process, startup: Startup, since_ns: int) -> None:
         self.step_lines: dict[int, StretchLines] = {}  # of slow steps, by when they were done
-        self._lines, self._startup = Lines(process, since_ns), startup
+        self._process, self._lines, self._startup = process, Lines(process, since_ns), startup
         self._done_ns, self._stacks_until_ns = since_ns, FOREVER
         self._open_calls, self._imports = NO_ROWS, Imports()
         self._steps: deque[_EndedStep] = deque(maxlen=_MAX_STEPS)
@@ -89,7 +89,17 @@ class LineAccounting:
         self._startup.add(tables := found.tables(), self._done_ns)
         if self._startup.takes_imports:
             self._startup.add_imports(*self._imports.take(found, self._done_ns), self._done_ns)
-        return tables | self._end_steps(steps, found)
+        return tables | self._squares(steps, found) | self._end_steps(steps, found)
+
+    def _squares(self, steps: list[_EndedStep], found: Attributed) -> Tables:
+        """With the plain sums they give the line that makes a rank late now and then."""
+        if (self._process.world_size or 0) < 2 or not steps:
+            return {}
+        edges = np.array([NO_TIME, *(step.done_ns for step in steps)])
+        lines, times = found.lines_by_stretch(edges, by_line(self._in_step.summed))
+        squares = (np.round(times[[step.number > 0 for step in steps]] / 1e6) ** 2).sum(axis=0)
+        own = {line: int(square) for line, square in zip(lines, squares, strict=True) if square}
+        return {("step_line_squares", CPU): tally_of(own)} if own else {}
 
     def _end_steps(self, steps: list[_EndedStep], found: Attributed) -> Tables:
         def up_to(time_ns: int) -> StretchLines:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...columns.intervals import complement, groups, intersect, union
+from ...columns.memo import factorize
 from ...columns.table import Array
 from ...model.digest import Tables
 from ...model.extent import CPU
@@ -14,7 +15,7 @@ from ...model.frames import line_key, parsed_frame
 from ...model.process import Process
 from ...model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ...model.stacks import THREAD_LANES, WORKER, WORKER_LANES, samples_in, traced_calls_in
-from ...model.tally import OTHER, Tally, merge, tally, tally_of
+from ...model.tally import NS, OTHER, Tally, merge, tally, tally_of
 from ..time.account import DeviceAccount
 from ..time.idle import CAUSES
 from ..time.symptoms import SYMPTOMS
@@ -57,6 +58,23 @@ class Attributed(NamedTuple):
             lines = by_line(_summed(own).renamed(line_key.__getitem__))
             parts.append(lines._replace(names=[f"{symptom}\n{line}" for line in lines.names]))
         return merge(parts)
+
+    def lines_by_stretch(self, edges: Array, earlier: Tally) -> tuple[list[str], Array]:
+        """The user's lines, and their idle time from edge to edge. The first has `earlier` too."""
+        numbers = {line: at for at, line in enumerate(earlier.names)}
+        cells = [(np.zeros(len(numbers), int), np.arange(len(numbers)), earlier.values[:, NS])]
+        for own in self.idle.values():
+            stacks, index = factorize(own["name"])
+            lines = (line_key[stack].partition("\n")[0] for stack in stacks)
+            line = np.array([numbers.setdefault(text, len(numbers)) for text in lines], int)
+            starts, ends, stretch = intersect(own["start_ns"], own["end_ns"], edges[:-1], edges[1:])
+            order = own["start_ns"].argsort()
+            at = order.take(own["start_ns"].take(order).searchsorted(starts, "right") - 1)
+            cells.append((stretch, line.take(index.take(at)), ends - starts))
+        times = np.zeros((len(edges) - 1, len(numbers)), np.int64)
+        for stretches, columns, durations in cells:
+            np.add.at(times, (stretches, columns), durations)
+        return list(numbers), times
 
     def lines_between(self, from_ns: int, to_ns: int) -> StretchLines:
         summed, once = Counter[str](), Counter[str]()

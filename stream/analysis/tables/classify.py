@@ -6,6 +6,7 @@ from enum import IntEnum
 from ...columns.memo import Memo
 
 COMMUNICATION = "communication"
+GLOO_WAIT = "gloo:wait"  # our own span, around the wait for a send or a receive
 _WORD = r"(?:(?<![a-z])|(?-i:(?=[A-Z][a-z])))"  # where one begins, also in CamelCase
 # The first that matches wins: attention and convolution kernels often have "gemm" in their names.
 _CLASSES = {
@@ -45,12 +46,16 @@ class Role(IntEnum):
     RECORD = 5  # the op that holds a collective's metadata
     STEP = 6
     COMPILING = 7
+    SEND = 8  # on gloo. Its range lasts until it is awaited, which can be long after it was done
+    WAIT = 9  # for a functional collective, inside the op that first needs its result
 
 
 _ROLES = {
     Role.STEP: r"ProfilerStep#[0-9]{1,18}\Z",
     Role.COMPILING: r"torch\.compile\Z|.{0,200} \(dynamo_timed\)\Z",
+    Role.SEND: r"gloo:send\Z",
     Role.GLOO: r"gloo:",
+    Role.WAIT: r"_?c10d_functional::wait_tensor\Z",
     Role.ISSUE: r"c10d::",
     Role.RECORD: r"record_param_comms\Z",
     Role.SYNC: r"(cuda|cu|hip|musa|ze)(?=[A-Z])\w*Synchronize|ur(EventWait|QueueFinish)\Z"

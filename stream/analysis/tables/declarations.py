@@ -107,10 +107,12 @@ _DECLARED = (
     Table("step_causes", RowKey.OURS),  # the idle time in whole steps. The row STEPS counts those
     Table("step_annotations", stored_names=32),  # the same by the innermost annotation
     Table("regular_phases", stored_names=32),  # what they add to steps and spans, from a detector
+    Table("replays", RowKey.OURS),  # of whole steps. See time/step_replay.py
     # Lines of code. A name is the user's line and the innermost frame.
     _of_lines("lines"),  # of the idle time
     _of_lines("worker_lines"),  # of DataLoader workers, while the process waited for them
     _of_lines("step_lines"),  # the part of "lines" in whole steps. The row STEPS counts those
+    _of_lines("step_line_squares"),  # of a rank: each step's time in a line, in ms, squared
     _of_lines("symptom_lines"),  # here a name is the symptom and the user's line
     Table("stacks", RowKey.STACK, stored_names=0, needs_stacks=True),  # whole, for flame graphs
     Table("idle_stacks", RowKey.STACK, stored_names=0, needs_stacks=True),

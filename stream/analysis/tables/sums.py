@@ -106,11 +106,11 @@ def _sum_work(parts: list[Rows]) -> Sums:
     work = work.replace(part=_parts_of(work))
     for device, at in groups(work["device"]):
         tables |= _declared_sums([work if len(at) == len(work) else work.take(at)], device)
-    communication = communication_in(work)
     # Work with no launch counts as launched when it began, on no thread.
     launched = np.where(work["launch_ns"] == NO_TIME, work["start_ns"], work["launch_ns"])
-    work = work.only("start_ns", "end_ns", "device", "launch_tid", "part")
     work = work.replace(launch_ns=np.minimum(launched, work["start_ns"]))
+    communication = communication_in(work)
+    work = work.only("start_ns", "end_ns", "device", "launch_ns", "launch_tid", "part")
     return Sums(tables, work, spans, communication)
 
 

@@ -31,6 +31,8 @@ from .main_thread import MainThread
 from .periods import Periods
 from .split import OPEN_GAP_NS, PARTS, last_begun
 from .startup import Startup
+from .step_replay import replayed
+from .step_work import NO_STEP_WORK, HeldWork
 from .steps import Judge, StepAccounting, notes_in, steps_among
 
 MAX_ROWS = 1 << 18
@@ -62,6 +64,7 @@ class Accountant:
         self._earlier = known.earlier_work or process.earlier_work
         if self._earlier:
             self.steps.begin_at(self._earlier.until_ns)
+        self._held, self.step_work = HeldWork(), NO_STEP_WORK  # of the steps that last settled
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._spans = self._open_spans = NO_ROWS
         self._work = _as_work(cut.neighbours) if cut and cut.neighbours else NO_ROWS
@@ -97,6 +100,7 @@ class Accountant:
         self.steps.phases.add(parts, sums.spans, sums.work, open_spans)
         self._main_thread.see(parts, sums.work, sums.spans)
         self._add_work(sums.work, sums.spans)
+        self._held.add(sums.work, sums.spans)
         self._periods.see_stacks(parts)
         return sums
 
@@ -161,7 +165,9 @@ class Accountant:
                 self._account(Window(start_ns, end_ns, devices, main_tid, *rows, self._losses))
         if periods or self.done_ns != NO_TIME:
             self._forget(until_ns)
+        self.step_work = self._held.take(*self.steps.take_whole())
         self._tables += [
+            replayed(self.step_work, main_tid),
             self.lines.settle(until_ns, main_tid, is_final),
             self.steps.take(),
             self.estimator.take(is_final),

@@ -202,6 +202,8 @@ def _layers(spans: Rows, tid: int, main_tid: int, losses: Sequence[Loss]) -> Ite
         yield from any_of("compilation", own & (roles == Role.COMPILING.value))
         yield from any_of("data_loading", own & (roles == Role.LOADING.value))
         yield from any_of("sync", own & (roles == Role.SYNC.value))
+        if (roles == Role.GLOO.value).any():  # on a GPU, the same op only orders two streams
+            yield from any_of("collective", own & (roles == Role.WAIT.value))
         yield from each_of("op", own & ~is_annotation & ~is_step)
     yield from any_of("collective", roles == Role.GLOO.value)
     for own in threads:

@@ -21,6 +21,7 @@ from .account import Account, Window
 from .split import PARTS
 from .step_phases import StepPhases
 from .step_queue import LULL, Queued, StepQueue
+from .step_work import WholeStep
 
 _MOST_NAMES = 256
 # Takes a step and its metadata. Returns it with its load, and the usual time if it is long.
@@ -52,6 +53,8 @@ class StepAccounting:
     ) -> None:
         self.ended: list[Step] = []  # these two are for the caller to take
         self.slow: list[SlowStep] = []
+        self._whole: list[WholeStep] = []
+        self._ended_ns: int | None = None
         self.done_ns = 0  # when the last one was finished
         self._judge, self._coverage, self._lines = judge, coverage, lines
         self.waiting, self.phases = StepQueue(cut), StepPhases()
@@ -75,6 +78,11 @@ class StepAccounting:
     def take(self) -> Tables:
         tables, self._tables = merge_tables(self._tables), []
         return tables
+
+    def take_whole(self) -> tuple[list[WholeStep], int | None]:
+        """Since the last call. With them comes the end of the latest step or lull, if there is one."""
+        taken, self._whole, self._ended_ns = (self._whole, self._ended_ns), [], None
+        return taken
 
     def account(self, window: Window, found: Account) -> None:
         self._devices = list(window.devices) or self._devices
@@ -132,6 +140,7 @@ class StepAccounting:
         for at, (number, start_ns, end_ns, is_whole, notes) in enumerate(steps):
             done_ns, host_ns = edges[at + 1], end_ns - start_ns
             pace_ns, self.done_ns = done_ns - max(self.done_ns, start_ns), done_ns
+            self._ended_ns = end_ns
             if number == LULL:
                 self._lines.end_step(None, done_ns)
                 continue
@@ -155,6 +164,8 @@ class StepAccounting:
                 self._lines.end_step(None, done_ns)
                 continue
             ended.append(step)
+            if number and not lost_ns:
+                self._whole.append(WholeStep(step, done_ns - max(pace_ns, 0), done_ns))
             done.append(done_ns)
             self._lines.end_step(step._replace(is_slow=usual_ns is not None), done_ns)
             if usual_ns is not None:

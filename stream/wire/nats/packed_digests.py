@@ -20,6 +20,7 @@ from ...model.rows import LATEST_NS
 from ...model.stacks import ThreadStack
 from ...model.tally import OTHER, Tally
 from ...model.text import valid_unicode
+from .packed_rows import pack_outlines, unpack_outlines
 from .schema import MalformedError, PackedDigest, PackedIncident
 
 
@@ -65,6 +66,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         digest.regular,
         digest.judged_ns,
         digest.is_moving,
+        pack_outlines(digest.outlines),
     )
 
 
@@ -147,6 +149,7 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         packed.regular,
         packed.judged_ns,
         packed.is_moving,
+        unpack_outlines(packed.outlines),
     )
 
 

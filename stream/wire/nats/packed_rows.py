@@ -8,6 +8,9 @@ import numpy as np
 from ...columns.memo import Memo, factorize
 from ...columns.table import Array
 from ...model.kinds import Kind
+from ...model.outline import NUMBERS as OUTLINE_NUMBERS
+from ...model.outline import TEXTS as OUTLINE_TEXTS
+from ...model.outline import Outline, whole_steps
 from ...model.rows import COLUMNS, LATEST_NS, NO_ROWS, NO_TIME, Rows
 from ...model.sampling import is_sampled
 from ...model.text import valid_unicode
@@ -16,6 +19,7 @@ from .schema import MalformedError, PackedRows
 
 _NUMBERS = (*NUMBERS, "probability", "graph_node")
 _TEXTS, _MEMBERS = ("category", "name", "op", "annotation"), ("metadata", "event_fields")
+_MOST_OUTLINE_ROWS = 1 << 12  # which fit in a message, and hold the largest step
 
 
 def _planes(values: Array) -> bytes:
@@ -96,3 +100,31 @@ def unpack_rows(packed: PackedRows | None) -> Rows:
     if is_sampled(rows) and not ((rows["probability"] >= 0) & (rows["probability"] <= 1)).all():
         raise MalformedError("it holds a probability that is not from 0 to 1")
     return rows
+
+
+def pack_outlines(outlines: list[Outline]) -> PackedRows | None:
+    """All numbers are one column, since a summary holds few rows."""
+    while sum(map(len, outlines)) > _MOST_OUTLINE_ROWS:
+        outlines = outlines[1:]
+    if not len(rows := Outline.concat(outlines)):
+        return None
+    texts, columns = {}, [rows[name] for name in OUTLINE_NUMBERS]
+    for name in OUTLINE_TEXTS:
+        codes: dict[str, int] = {}
+        columns.append(np.array([codes.setdefault(text, len(codes)) for text in rows[name]]))
+        texts[name] = list(map(valid_unicode, codes))
+    return PackedRows(len(rows), {"": _planes(np.concatenate(columns))}, texts, {})
+
+
+def unpack_outlines(packed: PackedRows | None) -> list[Outline]:
+    if packed is None or not packed.count:
+        return []
+    names = *OUTLINE_NUMBERS, *OUTLINE_TEXTS
+    values = _values(packed.columns.get("", b""), np.dtype(np.int64), packed.count * len(names))
+    columns = dict(zip(names, values.reshape(len(names), -1), strict=True))
+    for name in OUTLINE_TEXTS:
+        texts = [_texts[text] for text in packed.texts.get(name, ())]
+        if not 0 <= columns[name].min() <= columns[name].max() < len(texts):
+            raise MalformedError("it uses a name that it does not hold")
+        columns[name] = np.array(texts, object).take(columns[name])
+    return whole_steps(Outline(columns))

@@ -53,6 +53,7 @@ class PackedDigest(Struct, array_like=True):
     regular: list[tuple[Time, Time]] = []
     judged_ns: Time = 0
     is_moving: bool = False
+    outlines: PackedRows | None = None
 
 
 class PackedProcess(Struct, array_like=True):

@@ -8,6 +8,7 @@ import numpy as np
 from ...analysis.time.split import PARTS
 from ...columns.table import Array, Column, Table
 from ...model.digest import PHASES
+from ...model.outline import Outline
 from ...model.rows import NO_TIME, Period
 
 FORMAT = 1
@@ -74,6 +75,12 @@ class Collectives(StoreTable):
     FOLDER, LEVEL, FILE_NS = "collectives", Level.EXACT, 10 * MINUTE_NS
     SCHEMA = _SPAN | {"name": _TEXT, "group_name": _TEXT}
     SCHEMA |= dict.fromkeys(("group_size", "number", "numbering"), _WHOLE)
+
+
+class Outlines(StoreTable):
+    FOLDER, LEVEL, FILE_NS = "outlines", Level.EXACT, 10 * MINUTE_NS
+    SCATTERED = ("duration_ns", "compute_ns", "host_ns", "rest_ns")
+    SCHEMA = _OWNER | dict(Outline.SCHEMA)
 
 
 class Steps(StoreTable):
@@ -146,6 +153,6 @@ class Processes(StoreTable):
 
 
 TABLES = (
-    *(Activities, Collectives, Steps, Digests, Minutes),
+    *(Activities, Collectives, Outlines, Steps, Digests, Minutes),
     *(Readings, Incidents, Losses, Kept, Processes),
 )

@@ -1,7 +1,7 @@
 """The time lost to each symptom, and the findings made from it, on made-up activities."""
 
 import pytest
-from kinestream.stream.analysis.ranks.stragglers import JobSummary, Straggler
+from kinestream.stream.analysis.ranks.job_summary import JobSummary, Straggler
 from kinestream.stream.analysis.tables.trimming import trimmed
 from kinestream.stream.analysis.tables.view import as_shown
 from kinestream.stream.link.steps import STEP_TID

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
-from kinestream.stream.analysis.ranks.stragglers import Job
+from kinestream.stream.analysis.ranks.job import Job
 from kinestream.stream.model.digest import CollectiveCall, Digest, Order
 from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.losses import Loss

@@ -14,6 +14,7 @@
 #include "allocator.hpp"
 #include "collectives.hpp"
 #include "describe.hpp"
+#include "gloo.hpp"
 
 namespace
 {
@@ -140,6 +141,11 @@ Context on_annotation(const at::RecordFunction &fn)
 {
     bool has_record = begin_missed_record(fn);
     ks_span span = span_of(fn, KS_ANNOTATION);
+    std::string json;
+    if (!std::strncmp(span.name, "gloo:", 5)) {
+        json = gloo_ranges::threads.describe(static_cast<uint32_t>(syscall(SYS_gettid)), fn);
+        span.json = json.empty() ? nullptr : json.c_str();
+    }
     begin(&span);
     struct MissedRecord : at::ObserverContext {
     };
@@ -233,6 +239,11 @@ extern "C" KS_EXPORT uintptr_t ks_end_coalescing()
     std::string json;
     auto key = reinterpret_cast<uintptr_t>(&coalescing);
     return coalescing.batch.take(json) && begin_record(key, json) ? key : 0;
+}
+
+extern "C" KS_EXPORT void ks_describe_gloo(uint32_t tid, const char *json)
+{
+    gloo_ranges::threads.tell(tid, json);
 }
 
 extern "C" KS_EXPORT int ks_read_allocator(ks_allocator *devices, int most)

@@ -1,0 +1,58 @@
+// Gloo's ranges have no metadata. Python tells us the group that each thread works for.
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "describe.hpp"
+
+namespace gloo_ranges
+{
+
+class Threads
+{
+  public:
+    // `json` is an object without its closing brace. With none, the thread is forgotten.
+    void tell(uint32_t tid, const char *json)
+    {
+        std::lock_guard<std::mutex> held(lock_);
+        if (json) {
+            described_[tid] = json;
+        } else {
+            described_.erase(tid);
+        }
+    }
+
+    // Empty if this thread's group is not known.
+    std::string describe(uint32_t tid, const at::RecordFunction &range)
+    {
+        std::lock_guard<std::mutex> held(lock_);
+        auto found = described_.find(tid);
+        if (found == described_.end()) {
+            return "";
+        }
+        std::string json = found->second;
+        describe::number(json, "bytes", bytes_of(range));
+        return json + "}";
+    }
+
+  private:
+    static int64_t bytes_of(const at::RecordFunction &range)
+    {
+        int64_t bytes = 0;
+        for (const c10::IValue &input : range.inputs()) {
+            if (input.isTensor() && input.toTensor().defined()) {
+                bytes += input.toTensor().numel() * input.toTensor().element_size();
+            }
+        }
+        return bytes;
+    }
+
+    std::mutex lock_;
+    std::unordered_map<uint32_t, std::string> described_;
+};
+
+// Never destroyed, since gloo's threads can outlive the exit handlers.
+inline Threads &threads = *new Threads;
+
+} // namespace gloo_ranges

@@ -1,0 +1,351 @@
+"""The ranks of one distributed job, and the verdict on them. The hosts' clocks need not agree."""
+
+import statistics
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+
+from ...model.digest import CollectiveCall, Digest, Order, Standing
+from ...model.frames import parsed_frame
+from ...model.outline import Outline
+from ...model.process import REPLAY_HOST, Process
+from ...model.verdict import Cause, Replay
+from ..tables.classify import POINT_TO_POINT, SYNCHRONISING
+from .causes import FEWEST_STEPS
+from .channels import GLOO, IN_GRAPH
+from .collective_numbers import MAX_GROUPS
+from .job_summary import NO_STEPS, JobSummary, Straggler
+from .layout import layout_of
+from .matching import ByOrder, BySequence, Match
+from .rank_usage import RankUsage, varying_line
+from .step_sample import Replayed, StepSample
+from .waits import WINDOW_WAITS, Awaited, WaitWindow
+
+MAX_RANKS = 1 << 16
+_GROWTH = 1.1
+_LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the ranks' stacks
+_REPLAY_NS, _REPLAY_NS_A_ROW = 5 * 10**9, 20_000  # between two, so that they take little of a core
+_MOST_NAMED, _MOST_COMPARED = 8, 16
+_MANY_RANKS = 64  # whose standings are told only with each verdict
+_TELL_FROM_CHANCE = 16  # steps
+_EXPLAIN_WAITS = "uneven_work", "gc", "slow_link"
+
+
+class _Rank:
+    def __init__(self, process: Process) -> None:
+        self.process, self.waited_ns = process, 0
+        self.waited_before_ns = 0  # under an earlier process of this rank
+        self.entered: dict[str, CollectiveCall] = {}
+
+
+class Job:
+    def __init__(self, most_matches: int = WINDOW_WAITS // 32) -> None:
+        self.ranks: dict[int, _Rank] = {}
+        self.living: set[Process] = set()
+        self.matched = self.inferred = 0
+        self.is_in_step = True
+        self.stragglers: list[Straggler] = []
+        self.replay = Replay(no_verdict=NO_STEPS)  # its causes have their lines and kernels
+        self._usages: dict[int, RankUsage] = {}
+        self._calls_ns: dict[
+            int, int
+        ] = {}  # the time that the calls of a rank's latest digest span
+        self._waits, self._sample = WaitWindow(self._usages, most_matches), StepSample()
+        self._replayed = Replayed(self.replay)
+        self._matchers: dict[tuple[str, bool], BySequence | ByOrder] = {}
+        self._in_calls_ns, self._in_transfers_ns = Counter[str](), Counter[str]()
+        self._calls = self._matched_calls = self._world_size = 0
+        self._has_numbered = self._has_unnumbered = False  # among NCCL's calls
+        self._has_sends = self._has_news = self._was_judged = False
+        self._age_ns = self._judged_ns = self._judged_matches = self._replayed_ns = 0
+        self._replaced: dict[Process, Standing] = {}
+        self._told: object = None
+        self._suspected_ns: dict[int, int] = {}  # since when each has been a straggler
+        self._excused: set[int] = set()  # that are stragglers only by their regular phases
+
+    @property
+    def lacks_sequence(self) -> bool:
+        """Its PyTorch numbers no calls. One that does has none for those that a library makes."""
+        return self._has_unnumbered and not self._has_numbered
+
+    @property
+    def has_suspect(self) -> bool:
+        """One that is not named yet."""
+        return len(self._suspected_ns) > len(self.stragglers)
+
+    @property
+    def _doubt(self) -> str:
+        if len(self.ranks) < self._world_size:
+            return f"only {len(self.ranks):,} of its {self._world_size:,} ranks are here"
+        if self._has_sends or self._sample.has_sends:
+            return "its ranks also wait in sends and receives"
+        return "too few collectives were matched" * (2 * self._matched_calls < self._calls)
+
+    def _transfer_shares(self) -> dict[str, float]:
+        """Of all matched calls where there are those, and otherwise of the sampled steps."""
+        shares = self._replayed.transfer_shares | {
+            name: self._in_transfers_ns[name] / time_ns
+            for name, time_ns in (+self._in_calls_ns).items()
+        }
+        return {name: float(f"{shares[name]:.4g}") for name in sorted(shares)}
+
+    def summary(self, name: str) -> JobSummary:
+        replayed = self._replayed
+        return JobSummary(
+            job=name,
+            ranks=len(self.ranks),
+            matched=self.matched,
+            inferred=self.inferred,
+            lacks_sequence=self.lacks_sequence,
+            in_step=self.is_in_step,
+            waited_ns=[(rank, self.ranks[rank].waited_ns) for rank in sorted(self.ranks)],
+            stragglers=list(self.stragglers),
+            has_suspect=self.has_suspect,
+            doubt=self._doubt,
+            replay=self.replay,
+            layout=layout_of(replayed.stages, replayed.group_sizes) if replayed.stages else None,
+            costs=sorted(replayed.costs.items()),
+            transfer_shares=self._transfer_shares(),
+        )
+
+    def take_standings(self) -> dict[Process, Standing]:
+        """Of all ranks, if they have changed since the last call."""
+        standings, self._replaced = self._replaced, {}
+        if len(self.ranks) > _MANY_RANKS and not self._was_judged and self.living:
+            return standings
+        self._was_judged, may_change = False, bool(self.living)
+        state = self.matched, self.is_in_step, self.stragglers, self.replay, len(self.ranks)
+        if (state, may_change) != self._told or standings:
+            self._told, first = (state, may_change), min(self.ranks, default=0)
+            for rank, own in self.ranks.items():
+                standings[own.process] = self._standing(own, may_change, rank == first)
+        return standings
+
+    def _standing(self, own: _Rank, may_change: bool, is_first: bool = False) -> Standing:
+        rank, replayed = own.process.rank, self._replayed
+        late = next((late for late in self.stragglers if late.rank == rank), None)
+        standing = Standing(
+            *(self.matched, self.inferred, own.waited_ns - own.waited_before_ns, self.is_in_step),
+            straggler=(late.share, late.instead, late.inferred) if late else None,
+            line=late.line if late else "",
+            lacks_sequence=self.lacks_sequence,
+            rank=rank,
+            may_change=may_change,
+            stage=replayed.stages.get(rank),
+            cost=replayed.costs.get(rank),
+        )
+        if not is_first:
+            return standing
+        shape = {"group_sizes": replayed.group_sizes, "transfer_shares": self._transfer_shares()}
+        return structs.replace(standing, replay=self.replay, doubt=self._doubt, **shape)
+
+    def add(self, process: Process, digest: Digest) -> None:
+        rank = process.rank
+        if rank not in self.ranks and len(self.ranks) >= MAX_RANKS:
+            return
+        if rank not in self.ranks:
+            self.ranks[rank], self._usages[rank] = _Rank(process), RankUsage()
+        own, usage = self.ranks[rank], self._usages[rank]
+        if own.process is not process:
+            self._replaced[own.process] = self._standing(own, False, rank == min(self.ranks))
+            own.process, own.waited_before_ns = process, own.waited_ns
+        usage.add(digest)
+        usage.has_stacks |= process.stack_lag_ns > 0  # the first are on their way
+        own.entered, self._world_size = digest.entered, process.world_size or 0
+        self._age_ns = max(self._age_ns, usage.age_ns)
+        for (table, _), tally in digest.tables.items():
+            # Stacks come after the collectives that they explain.
+            self._has_news |= table == "step_lines" and bool(
+                self._suspected_ns or self.replay.causes
+            )
+            self._has_sends |= table == "collectives" and not POINT_TO_POINT.isdisjoint(tally.names)
+        for outline in digest.outlines:
+            self.add_outline(process, outline)
+        self._has_numbered |= any(call.order == Order.GIVEN for call in digest.entered.values())
+        if calls := digest.collectives:
+            began_ns = min(call.start_ns for call in calls)
+            self._calls_ns[rank] = max(call.end_ns for call in calls) - began_ns
+            self._match(process, calls)
+
+    def add_outline(self, process: Process, outline: Outline) -> None:
+        self._sample.add(process.rank, outline, (len(self.ranks), self._world_size), self._age_ns)
+
+    def _match(self, process: Process, calls: list[CollectiveCall]) -> None:
+        clock = process.rank if process.host == REPLAY_HOST else process.host
+        for call in calls:
+            key = call.group, call.order == Order.GIVEN
+            self._has_numbered |= key[1]
+            could_be_numbered = not call.group.startswith(GLOO) and not call.group.endswith(
+                IN_GRAPH
+            )
+            self._has_unnumbered |= could_be_numbered and not key[1]
+            if key not in self._matchers and len(self._matchers) < 16 * MAX_GROUPS:
+                self._matchers[key] = BySequence() if key[1] else ByOrder()
+            self._calls += call.size > 1
+            if call.size > 1 and key in self._matchers:
+                for match in self._matchers[key].add(process.rank, clock, call):
+                    self._take(match, inferred=not key[1])
+
+    def forget_calls(self, rank: int) -> None:
+        """Those of the process that had this rank before. Its successor counts from one again."""
+        if rank in self.ranks:
+            self._sample = StepSample()
+            for matcher in self._matchers.values():
+                matcher.forget(rank)
+
+    def _take(self, match: Match | None, inferred: bool) -> None:
+        self._has_news = True
+        self.is_in_step = match is not None
+        if match is None:
+            if self.replay.no_verdict:
+                self.stragglers = [late for late in self.stragglers if not late.inferred]
+            self._waits.forget_inferred()
+            return
+        self.matched += 1
+        self.inferred += inferred
+        self._matched_calls += len(match)
+        calls = list(match.values())
+        if (name := calls[0].name) not in SYNCHRONISING:
+            return
+        durations = np.array([call.end_ns - call.start_ns for call in calls])
+        waits = durations - (transfer_ns := int(durations.min()))
+        for rank, wait_ns in zip(match, waits.tolist(), strict=True):
+            self.ranks[rank].waited_ns += wait_ns
+        self._in_calls_ns[name] += int(durations.sum())
+        self._in_transfers_ns[name] += transfer_ns * len(calls)
+        starts = [call.start_ns for call in calls]
+        self._waits.add(list(match), starts, waits, self._age_ns, inferred)
+
+    def judge(self, at_once: bool = False) -> list[Straggler]:
+        """Update the verdict, and return the stragglers that are news. A regular phase has been told.
+
+        It does so each second of the job, and sooner while the evidence is growing quickly.
+        """
+        has_grown = self.matched > _GROWTH * self._judged_matches
+        has_replayed = self._replay_if_due(at_once)
+        if not (at_once or has_grown or has_replayed or self._age_ns >= self._judged_ns + 10**9):
+            return []
+        if not (self._waits.expire(self._age_ns) or self._has_news or has_replayed):
+            return []
+        self._judged_ns, self._judged_matches = self._age_ns, self.matched
+        before, self._was_judged = {late.rank for late in self.stragglers}, True
+        told, awaited = before - self._excused, self._awaited(at_once)
+        known, self._excused = self._suspected_ns, {own.rank for own in awaited if own.is_excused}
+        self._suspected_ns = {own.rank: known.get(own.rank, self._age_ns) for own in awaited}
+        found = map(self._straggler, awaited)
+        self.stragglers = [
+            late for late in found if late.rank in before or not self._awaits_line(late)
+        ]
+        causes = [self._placed(self._as_awaited(own)) for own in self._replayed.replay.causes]
+        self.replay = structs.replace(self._replayed.replay, causes=causes)
+        self._has_news = self.has_suspect
+        self._excused -= told
+        return [late for late in self.stragglers if late.rank not in told | self._excused]
+
+    def _replay_if_due(self, at_once: bool) -> bool:
+        sample, steps = self._sample, self._replayed.replay.steps
+        if sample.has_outlines and self.replay.no_verdict == NO_STEPS and not len(sample):
+            self._replayed = sample.replayed({})
+            return True
+        elapsed_ns = self._age_ns - self._replayed_ns
+        if (
+            elapsed_ns < 10**9
+            and not at_once
+            and not (sample.has_news and len(sample) == FEWEST_STEPS > steps)
+        ):
+            return False
+        if self.living:
+            sample.expire(self._age_ns)
+        is_early = len(sample) <= _TELL_FROM_CHANCE and elapsed_ns >= sample.rows * _REPLAY_NS_A_ROW
+        is_due = elapsed_ns >= max(_REPLAY_NS, sample.rows * _REPLAY_NS_A_ROW)
+        if not sample.has_news or not (at_once or is_due or is_early or steps < FEWEST_STEPS):
+            return False
+        usual = statistics.median_low(usage.coverage for usage in self._usages.values())
+        excuses = {rank: usage.cost_share_beyond(usual) for rank, usage in self._usages.items()}
+        self._replayed, self._replayed_ns = sample.replayed(excuses), self._age_ns
+        return True
+
+    def _awaited(self, is_last_word: bool) -> list[Awaited]:
+        """A replay follows a wait to its origin. The waits alone do so only with no pipeline."""
+        replay, by_waits = self._replayed.replay, []
+        is_unsure = replay.no_verdict and 0 < len(self._sample) < _TELL_FROM_CHANCE
+        is_explained = any(cause.rule in _EXPLAIN_WAITS for cause in replay.causes)
+        has_sends = self._has_sends or self._sample.has_sends
+        if not (
+            has_sends or is_explained or (is_unsure and not is_last_word and not self.stragglers)
+        ):
+            by_waits = self._waits.awaited(self._calls_ns)
+        found = {late.rank: late for late in by_waits}
+        for cause in replay.causes:
+            if cause.rule == "straggler":
+                ranks, inferred = cause.ranks[:_MOST_NAMED], self._replayed.inferred
+                return [Awaited(rank, cause.share, inferred) for rank in ranks]
+            if cause.rule == "waiting_for_a_rank" and (late := found.get(cause.ranks[0])):
+                found[late.rank] = late._replace(share=cause.share)
+        return list(found.values())
+
+    def _as_awaited(self, cause: Cause) -> Cause:
+        """A rank that is late in only some steps is a straggler too, if the waits say so."""
+        is_straggler = cause.rule == "waiting_for_a_rank" and cause.ranks[0] in self._suspected_ns
+        return structs.replace(cause, rule="straggler") if is_straggler else cause
+
+    def _others(self, ranks: list[int], are_peers: bool = True) -> list[RankUsage]:
+        """Some of the ranks to compare these with: of the first one's stage, or of the others."""
+        stages, chosen = self._replayed.stages, set(ranks)
+        others = [rank for rank in self._usages if rank not in chosen]
+        own = [rank for rank in others if (stages.get(rank) == stages.get(ranks[0])) == are_peers]
+        own = sorted(own or others)
+        return [self._usages[rank] for rank in own[:: len(own) // _MOST_COMPARED + 1]]
+
+    def _straggler(self, late: Awaited) -> Straggler:
+        usage, others = self._usages[late.rank], self._others([late.rank, *self._suspected_ns])
+        line = usage.longer_line(others)
+        words = parsed_frame[line].in_words if line else ""
+        return Straggler(late.rank, late.share, usage.instead(others), late.inferred, words)
+
+    def _awaits_line(self, found: Straggler) -> bool:
+        is_recent = self._age_ns < self._suspected_ns[found.rank] + _LINE_WAIT_NS
+        may_come = bool(self.living) and self._usages[found.rank].has_stacks
+        is_on_gpu = any(cause.on_gpu for cause in self._replayed.replay.causes)
+        return is_recent and may_come and not found.line and not is_on_gpu
+
+    def _placed(self, cause: Cause) -> Cause:
+        """With its line of code, or its kernel."""
+        usage = self._usages[cause.ranks[0]]
+        if cause.rule in ("slow_link", "pipeline_bubble"):
+            return cause
+        if cause.rule == "gc":
+            return structs.replace(cause, line=usage.gc_line())
+        is_uneven = cause.rule == "uneven_work"
+        others = self._others(
+            cause.ranks[: 1 if is_uneven else None], cause.rule != "stage_imbalance"
+        )
+        if cause.on_gpu:
+            clock = usage.clock_text() if cause.rule == "straggler" else ""
+            evidence = "; ".join(filter(None, (cause.evidence, clock)))
+            return structs.replace(cause, kernel=usage.longer_kernel(others), evidence=evidence)
+        if is_uneven:
+            late = [self._usages[rank] for rank in cause.ranks[:_MOST_COMPARED]]
+            return structs.replace(cause, line=varying_line(late, self._replayed.replay.step_ns))
+        return structs.replace(cause, line=usage.longer_line(others))
+
+    def absentees(self, rank: int) -> dict[str, Any] | None:
+        """The ranks that have not entered a collective which this one has, if that can be told."""
+        entered = self.ranks[rank].entered if rank in self.ranks else {}
+        given = {group: call for group, call in entered.items() if call.order == Order.GIVEN}
+        for group, call in sorted((given or entered).items(), key=lambda item: item[1].start_ns):
+            calls = {
+                at: one.entered[group] for at, one in self.ranks.items() if group in one.entered
+            }
+            if any(one.order > Order.COUNTED for one in calls.values()):
+                continue
+            if not given and not self.is_in_step:
+                continue
+            absent = {at for at, one in calls.items() if one.number < call.number}
+            if call.size == len(self.ranks):
+                absent |= self.ranks.keys() - calls.keys()
+            if absent:
+                return {"collective": call.name, "absent": sorted(absent), "inferred": not given}
+        return None
