@@ -127,3 +127,11 @@ groups:
           severity: warning
         annotations:
           summary: "The other ranks wait for rank {{ $labels.rank }} {{ $value | humanizePercentage }} of the time"
+
+      - alert: KinestreamSlowJob
+        expr: kinestream_cause_saving_ratio{rule!="straggler"} > 0.1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Fixing {{ $labels.rule }}{{ with $labels.rank }} on rank {{ . }}{{ end }} would save {{ $value | humanizePercentage }} of each step"

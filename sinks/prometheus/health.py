@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
+from ...stream.analysis.ranks.job_summary import JobSummary
 from ...stream.analysis.time.idle import UNOBSERVED
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.text import short_label
+from ...stream.model.verdict import OF_NO_RANK
 from ...stream.runtime.status import Status
 from .exposition import label_text, samples, single
 
-_MOST_STUCK = 16
+_MOST_STUCK, _MOST_CAUSES = 16, 32
 
 
 def _by_reason(values: Mapping[tuple[str, str], float]) -> Iterator[tuple[str, float]]:
@@ -76,12 +78,33 @@ def agent_metrics(
     yield from samples("session_info", "The session's identity.", [(info, 1)])
 
 
+def _replay_metrics(jobs: Mapping[str, JobSummary]) -> Iterator[str]:
+    ratios = (
+        (label_text(group=group), job.imbalance) for group, job in jobs.items() if job.imbalance
+    )
+    help_text = "The job's step time over that with all work even; only while there is a verdict."
+    yield from samples("imbalance_ratio", help_text, islice(ratios, _MOST_CAUSES))
+    savings = {
+        label_text(
+            group=group,
+            rank=min(cause.ranks) if cause.rule not in OF_NO_RANK else "",
+            rule=cause.rule,
+        ): cause.share
+        for group, job in jobs.items()
+        for cause in job.replay.causes
+    }
+    largest = sorted(savings.items(), key=lambda sample: -sample[1])[:_MOST_CAUSES]
+    help_text = "The share of a step that fixing this cause would save; only while it is found."
+    yield from samples("cause_saving_ratio", help_text, largest)
+
+
 def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[str]:
     jobs = {key or ids.group_trace_id: job for key, job in status.answers.jobs.items()}
     waits = (
         (label_text(group=group, rank=rank), own.waited_ns / 1e9)
         for group, job in reversed(jobs.items())
         for rank, own in job.ranks.items()
+        if job.matched or not job.replay.steps  # or else its waits are not known
     )
     help_text = "Time in collectives beyond that of the last rank to arrive."
     yield from samples("collective_wait_seconds_total", help_text, islice(waits, most_ranks))
@@ -99,6 +122,13 @@ def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[str]
         "The share of time that the others wait for this rank; only while it is a straggler."
     )
     yield from samples("straggler_wait_ratio", help_text, shares.items())
+
+    judged = {
+        group: job.summary(group)
+        for group, job in jobs.items()
+        if job.living or not status.is_streaming
+    }
+    yield from _replay_metrics(judged)
 
     slowed = {
         label_text(group=process.job or ids.group_trace_id, rank=process.rank): ratio

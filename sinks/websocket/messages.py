@@ -45,7 +45,6 @@ class HelloMessage(Record, tag="hello"):
     kinds: list[str]
     causes: dict[str, str]  # of idle time, in words
     tables: list[ListedTable]
-    fewest_collectives: int  # for a verdict on stragglers
 
 
 class ShownIncident(Record):

@@ -9,7 +9,6 @@ from functools import partial
 import msgspec
 import trio
 
-from ...stream.analysis.ranks.waits import FEWEST_COLLECTIVES
 from ...stream.analysis.tables.declarations import ESTIMATES, LISTED
 from ...stream.analysis.time.idle import CAUSES
 from ...stream.config.trace_ids import TraceIds
@@ -91,7 +90,6 @@ class ViewMessages:
             kinds=[kind.label for kind in Kind],
             causes={name: cause.words for name, cause in CAUSES.items()},
             tables=tables,
-            fewest_collectives=FEWEST_COLLECTIVES,
         )
         return encode(hello)
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+PieceKind = Literal["work", "transfer"]
+OF_NO_RANK = ("uneven_work", "gc", "pipeline_bubble")  # rules whose ranks take turns, or are all
 GOOD_FIT = 0.1  # a replay that is further off than this gives only upper bounds
 
 
@@ -23,7 +25,7 @@ class Cause(Struct, frozen=True, omit_defaults=True):
 
 class PathPiece(Struct, array_like=True, frozen=True):
     rank: int
-    kind: Literal["work", "transfer"]
+    kind: PieceKind
     duration_ns: int
 
 

@@ -60,7 +60,9 @@ class Minute:
         now = self.standing
         before = self.before if self.before.matched <= now.matched else Standing()
         new = {name: getattr(now, name) - getattr(before, name) for name in ("matched", "inferred")}
-        told = msgspec.to_builtins(structs.replace(now, **new, waited_ns=0, rank=0, may_change=False))
+        told = msgspec.to_builtins(
+            structs.replace(now, **new, waited_ns=0, rank=0, may_change=False)
+        )
         return Minutes.of(
             start_ns=self.start_ns,
             end_ns=self.end_ns,

@@ -11,7 +11,7 @@ from ..analysis.ranks.layout import layout_of
 from ..analysis.ranks.waits import LEAST_SHARE
 from ..model.digest import Standing
 from ..model.recorded import RecordedProcess
-from ..model.verdict import Cause, Replay
+from ..model.verdict import OF_NO_RANK, Cause, Replay
 from ..wire.store.tables import Minutes
 
 
@@ -67,7 +67,7 @@ def _mean_replay(minutes: list[Replay]) -> Replay:
         return minutes[-1] if minutes else Replay(no_verdict=NO_STEPS)
     by_cause: dict[tuple[str, int], list[Cause]] = {}
     for cause in (cause for replay in judged for cause in replay.causes if cause.ranks):
-        is_of_one_place = cause.rule not in ("uneven_work", "gc")
+        is_of_one_place = cause.rule not in OF_NO_RANK
         by_cause.setdefault((cause.rule, min(cause.ranks) * is_of_one_place), []).append(cause)
     causes = [_mean_cause(own, len(judged)) for own in by_cause.values()]
     # Each minute lasts as long as the others, so the steps of a fast one count for more.

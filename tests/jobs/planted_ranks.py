@@ -19,7 +19,7 @@ from torch import nn
 RANK, RANKS, WIDTH = int(os.environ["RANK"]), 4, 16
 STEPS, ON_GPU = int(os.environ.get("STEPS", 16)), os.environ.get("DEVICE") == "cuda"
 DEVICE = torch.device("cuda", RANK) if ON_GPU else torch.device("cpu")
-KERNEL_NS = 8_000_000
+KERNEL_NS = 4_000_000 if sys.argv[1] == "pipeline" else 10_000_000
 cause, dice = "none", random.Random(1)
 
 
@@ -32,7 +32,7 @@ def attend_to_a_long_sequence():
 
 
 def slow_head():
-    time.sleep(0.02)
+    time.sleep(0.03)
 
 
 def compute(seconds):
@@ -56,7 +56,7 @@ class Block(nn.Module):
 
 class Stage(nn.Linear):
     def forward(self, hidden):
-        compute(0.01)
+        compute(0.015 * (4 if cause == "bubble" else 1))
         if cause == "stage" and RANK == RANKS - 1:
             slow_head()
         return super().forward(hidden)
@@ -103,7 +103,9 @@ def pipeline():
 def set_the_gpu_up():
     import sim
 
-    sim.set_kernel_time("gemm", KERNEL_NS * (3 if cause == "gpu" and RANK == 2 else 1))
+    sim.set_kernel_time(
+        "gemm", KERNEL_NS * {"gpu": 3 if RANK == 2 else 1, "bubble": 4}.get(cause, 1)
+    )
     # In the mesh, ranks 1 and 3 gather their shards from each other.
     sim.set_kernel_time("AllGather", 40_000_000 if cause == "link" and RANK % 2 else 500_000)
 

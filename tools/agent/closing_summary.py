@@ -89,6 +89,12 @@ class ClosingSummary:
             earlier.headlines + headlines,
         )
 
+    def _cause_lines(self) -> Iterator[str]:
+        """A straggler has been told as an incident."""
+        for name, job in self._status.answers.jobs.items():
+            if any(cause.rule != "straggler" for cause in job.replay.causes):
+                yield f"in its last minute: {job.summary(name).verdict}"
+
     def lines(self, config: Config) -> Iterator[str]:
         figures, ledger = self._figures(self._headlines()), Ledger()
         totals = figures.totals
@@ -110,6 +116,7 @@ class ClosingSummary:
             none = "none" if headlines.steps else "none found, but there were no steps to judge"
             yield f"incidents: {told or none}"
             yield from headlines.idle_lines()
+            yield from self._cause_lines()
         yield from headlines.cost_lines(has_gpu=bool(totals.gpu_work))
         for loss in figures.losses:
             ledger.record(loss)

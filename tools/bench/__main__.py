@@ -7,7 +7,7 @@ from .agent_cost import agent_cost, graph_cost, kill_loss
 from .alarm_rates import alarm_rates
 from .big_trace import replay_cost
 from .budget_cost import budget_cost
-from .hub_cost import hub_cost
+from .hub_cost import hub_cost, large_hub_cost
 from .job_cost import job_cost
 from .name_cost import name_cost
 from .node_cost import graphs_cost, rank_cost, scaling, training_cost
@@ -32,7 +32,12 @@ USUAL = {
     "hub": hub_cost,
     "store": kill_loss,
 }
-GROUPS = USUAL | {"replay": replay_cost, "week": week_cost, "alarms": alarm_rates}
+GROUPS = USUAL | {
+    "replay": replay_cost,
+    "week": week_cost,
+    "alarms": alarm_rates,
+    "large-hub": large_hub_cost,
+}
 
 os.environ["BENCH_LIBCUPTI"], *names = sys.argv[1:]
 if unknown := set(names) - GROUPS.keys():

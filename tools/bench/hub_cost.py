@@ -1,11 +1,14 @@
-"""A real hub and a real nats-server, fed the summaries of 256 simulated ranks."""
+"""A real hub and a real nats-server, fed the summaries of 256 or 1,024 simulated ranks."""
 
 import asyncio
 import contextlib
 import itertools
+import math
+import re
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,22 +19,25 @@ import numpy as np
 from ...sinks.nats.packer import Message, Packer
 from ...sinks.nats.publisher import SUMMARY_SECONDS
 from ...stream.analysis.analyser import Analyser
+from ...stream.analysis.tables.declarations import LISTED
 from ...stream.config.settings import Config
 from ...stream.link.correlator import Correlator
-from ...stream.model.batch import Batch
-from ...stream.model.digest import Digest
+from ...stream.model.batch import Batch, Shipment
+from ...stream.model.digest import Digest, merge_digests
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
 from ...stream.model.tally import NS
 from .agents import served
 from .clients import watch
 from .feed import record
-from .figures import show
+from .figures import check, show
 from .load import REAL_RATE
+from .parallel_job import MS, ParallelJob
 from .stage_cost import decoded
 
 RANKS, RANKS_PER_HOST, SECONDS = 256, 8, 30
 _COLLECTIVES_PER_STEP = 5
+_SLOW_RANK, _SLOW_FROM_STEP, _LARGE_STEPS = 601, 20, 55
 
 
 def _one_rank() -> list[Batch]:
@@ -102,8 +108,8 @@ def _broker() -> Iterator[str]:
                 broker.terminate()
 
 
-def _kb_per_second(rounds: Iterable[Iterable[Message]]) -> float:
-    return sum(len(message.data) for messages in rounds for message in messages) / SECONDS / 1e3
+def _kb_per_second(rounds: Iterable[Iterable[Message]], seconds: float = SECONDS) -> float:
+    return sum(len(message.data) for messages in rounds for message in messages) / seconds / 1e3
 
 
 def hub_cost() -> None:
@@ -122,3 +128,73 @@ def hub_cost() -> None:
         note = f"{hub.total('matched_collectives_total'):,} matched; dropped: {dict(hub.dropped())}"
     show(f"a hub's share of a core for {RANKS} ranks", percent, "%", note=note)
     show("  its peak memory", megabytes, "MB", ("with no rank", before_mb))
+
+
+def _large_job() -> tuple[ParallelJob, float]:
+    """With the second at which one GPU becomes slow."""
+    job = ParallelJob(
+        stages=8, replicas=16, shards=8, microbatches=32, layers=4, forward_ns=15 * MS
+    )
+    healthy_s, shape = job.run(2) / 1e9, (job.stages, job.replicas, job.shards)
+    factors = 1 + 0.5 * (np.arange(job.ranks) == _SLOW_RANK).reshape(shape)
+    job.slowness = lambda step, stage: factors[stage] if step >= _SLOW_FROM_STEP else 1
+    job.run(_LARGE_STEPS)
+    return job, _SLOW_FROM_STEP * healthy_s
+
+
+def _summaries_of(job: ParallelJob, rank: int, usual: Digest) -> Iterator[Batch]:
+    """Its tables are filled up with those of `usual`, since the job has only a few kernels."""
+    host, noise = rank // RANKS_PER_HOST, np.random.default_rng(rank)
+    began_ns = time.time_ns() + (host % 7 - 3) * 10**9  # the hosts' clocks differ
+    process = Process(
+        1000 + rank, f"host{host}", "python", rank, job.ranks, began_ns, simulated=True
+    )
+    analyser = Analyser(process, Config.hang_seconds, Config.slow_step_factor)
+    rows, period_ns = job.activities(rank, began_ns), round(SUMMARY_SECONDS * 1e9)
+    rounds = (rows["end_ns"] - began_ns) // period_ns
+    for number in range(rounds.max()):
+        own, at_ns = rows.where(rounds == number), began_ns + (number + 1) * period_ns
+        batch = Batch(process, own, at_ns)
+        digest = analyser.feed(batch, Shipment(process, own, at_ns, steady_ns=at_ns))
+        assert digest
+        filling = _varied(usual, noise).tables
+        digest.tables = (
+            filling | digest.tables | {key: filling[key] for key in filling if key[0] in LISTED}
+        )
+        yield replace(batch, rows=NO_ROWS, digest=digest)
+
+
+def _large_rounds(job: ParallelJob) -> list[list[Message]]:
+    usual = merge_digests([batch.digest for batch in _one_rank() if batch.digest][2:12])
+    usual = replace(usual, collectives=[], steps=[], outlines=[])
+    by_host = []
+    for first in range(0, job.ranks, RANKS_PER_HOST):
+        ranks = [_summaries_of(job, first + at, usual) for at in range(RANKS_PER_HOST)]
+        packer = Packer(is_summary=True)
+        by_host.append([list(packer.pack(list(own))) for own in zip(*ranks, strict=False)])
+    return [list(itertools.chain(*own)) for own in zip(*by_host, strict=False)]
+
+
+def large_hub_cost() -> None:
+    job, slow_from_s = _large_job()
+    rounds = _large_rounds(job)
+    seconds, named_s = len(rounds) * SUMMARY_SECONDS, math.inf
+    show("summaries of one rank", _kb_per_second(rounds, seconds) / job.ranks, "kB/s", at_most=5)
+    with _broker() as url, served("--subscribe", url) as hub:
+        hub.settle()
+        watch(hub)
+        before_s, began = hub.cpu_seconds(), time.monotonic()
+        publisher = threading.Thread(target=asyncio.run, args=(_publish(url, rounds),))
+        publisher.start()
+        while publisher.is_alive():
+            publisher.join(0.5)
+            if any(f"wait for rank {_SLOW_RANK} " in line for line in hub.log):
+                # A summary is sent at the end of the time that it covers.
+                named_s = min(named_s, time.monotonic() - began + SUMMARY_SECONDS - slow_from_s)
+        hub.settle()
+        percent, megabytes = 100 * (hub.cpu_seconds() - before_s) / seconds, hub.megabytes()
+        named, dropped = set(re.findall(r"wait for rank (\d+)", "".join(hub.log))), hub.dropped()
+    show(f"a hub's share of a core for {job.ranks:,} ranks", percent, "%", at_most=100)
+    show("  its peak memory", megabytes, "MB", at_most=1500, note=f"dropped: {dict(dropped)}")
+    show("  from when a GPU became slow until it was named", named_s, "s", at_most=60)
+    check("it named no other rank", named <= {str(_SLOW_RANK)})

@@ -1,14 +1,11 @@
-// The answers for the stretch in view: the time split, why the GPU is idle, and the ranks.
+// The answers for the stretch in view: the time split, and why the GPU is idle.
 
-/** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
-import { element, elided, fill, link, make, note, offer, show } from "./dom.js";
-import { count, duration, estimateNote, linesStretch, percent, processTitle } from "./format.js";
-
-const RANKS_SHOWN = 8;
+import { elided, fill, make, note, offer, show } from "./dom.js";
+import { duration, estimateNote, linesStretch, percent, processTitle } from "./format.js";
 
 /** @param {Node | string} label @param {number} share @param {string} text @param {{label: string}[]} others */
-function bar(label, share, text, others = []) {
+export function bar(label, share, text, others = []) {
   const row = make(
     "div",
     { className: "bar" },
@@ -151,39 +148,4 @@ export function showChoice({ processes, focus }) {
     (one) => new Option(`${processTitle(one, processes)} · pid ${one.pid}`, `${one.key}`),
   );
   offer("focus", options, focus?.key);
-}
-
-/** @param {Model} model @param {Actions} actions */
-export function showRanks({ status, focus, history, hello }, actions) {
-  const job = [...(status?.jobs ?? []), ...(history?.jobs ?? [])].find(
-    (one) => one.job === focus?.job,
-  );
-  element("ranks-section").hidden = !job || job.ranks < 2;
-  if (!job) return;
-  const toRank = (/** @type {number} */ rank, /** @type {string} */ text) =>
-    link(text, () => actions.showRank(rank));
-  const verdicts = job.stragglers.map((one) =>
-    make("p", { className: "alarm" }, toRank(one.rank, one.text)),
-  );
-  const calm = job.in_step
-    ? job.matched < (hello?.fewest_collectives ?? 0) || job.has_suspect
-      ? "No verdict yet:"
-      : "No rank holds the others up."
-    : "No verdict until the ranks are in step again.";
-  const inferred = job.inferred ? ", inferred from issue order" : "";
-  const why = job.lacks_sequence ? " Exact matching of NCCL calls needs torch 2.13." : "";
-  const matched = `${count(job.matched)} collectives matched on ${job.ranks} ranks${inferred}.${why}`;
-  const waits = job.waited_ns
-    .map(([rank, ns]) => ({ rank: Number(rank), ns: Number(ns) }))
-    .sort((a, b) => a.ns - b.ns);
-  const most = waits.at(-1)?.ns || 1;
-  const rows = waits
-    .slice(0, RANKS_SHOWN)
-    .map(({ rank, ns }) => bar(toRank(rank, `rank ${rank}`), ns / most, duration(ns)));
-  const order = note("The top rank is the one that the others wait for most.");
-  fill("ranks", [
-    ...verdicts,
-    note(`${verdicts.length || !job.matched ? "" : calm} ${matched}`),
-    ...(job.matched ? [make("h3", {}, "Time spent waiting for the others"), order, ...rows] : []),
-  ]);
 }

@@ -3,7 +3,9 @@
 /** @import { Actions } from "./actions.js" */
 /** @import { Model } from "./model.js" */
 import { element, fill, link, make, note, show } from "./dom.js";
-import { duration, percent } from "./format.js";
+import { percent } from "./format.js";
+
+const OF_ONE_PLACE = ["straggler", "stage_imbalance", "slow_link", "waiting_for_a_rank"];
 
 export class FindingsPanel {
   /** The rule whose evidence is open; otherwise the first's is. @type {string | null} */
@@ -33,16 +35,19 @@ export class FindingsPanel {
   }
 
   /** @param {Finding} finding @param {boolean} isOpen */
-  #item({ rule, title, saving_ns, share, evidence, place, remedy, rank }, isOpen) {
+  #item({ rule, title, share, at_most, gain, evidence, place, remedy, rank }, isOpen) {
     const choose = link(title, () => ((this.#rule = rule), this.show()));
     choose.ariaExpanded = `${isOpen}`;
-    const saving = make("span", { className: "note" }, `up to ${percent(share)}`);
-    saving.title = `Fixing it could save up to ${duration(saving_ns)} of this stretch`;
-    const seen =
-      rule === "straggler"
-        ? link(evidence, () => this.#actions.showRank(rank))
-        : `${place}: ${evidence}.`;
-    const details = [make("p", {}, seen), note(remedy)];
+    const saving = make(
+      "span",
+      { className: "note" },
+      `${at_most ? "up to" : "about"} ${percent(share)}`,
+    );
+    const text = `${place}: ${evidence}.`;
+    const seen = OF_ONE_PLACE.includes(rule)
+      ? link(text, () => this.#actions.showRank(rank))
+      : text;
+    const details = [make("p", {}, seen), note(`A fix saves ${gain}. ${remedy}`)];
     return make("li", {}, make("div", {}, choose, saving), ...(isOpen ? details : []));
   }
 }

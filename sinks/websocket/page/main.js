@@ -1,7 +1,7 @@
 // Wires the page together, and draws at most once per animation frame.
 
 import { Actions } from "./actions.js";
-import { showChoice, showRanks, showSummary } from "./answers_panel.js";
+import { showChoice, showSummary } from "./answers_panel.js";
 import { Connection } from "./connection.js";
 import { showDetails } from "./details_panel.js";
 import { element } from "./dom.js";
@@ -12,6 +12,7 @@ import { HistoryStrip } from "./history_strip.js";
 import { Keys } from "./keys.js";
 import { Link } from "./link.js";
 import { Model } from "./model.js";
+import { showRanks } from "./ranks_panel.js";
 import { Search } from "./search.js";
 import { SidePanel } from "./side_panel.js";
 import { SpansPanel } from "./spans_panel.js";

@@ -15,7 +15,7 @@ FEWEST_STEPS = 4
 WORST_FIT = 0.35
 # Of the step, that a fix must save. The host's times are noisier than the GPU's.
 LEAST_ON_GPU, LEAST_ON_HOST = 0.05, 0.1
-_LEAST_UNEVEN_ON_HOST, _LEAST_BUBBLE = 0.2, 0.25
+_LEAST_UNEVEN_ON_HOST, _LEAST_OF_SHORT_STAGES, _LEAST_BUBBLE = 0.2, 0.15, 0.25
 _LATE = 0.03  # of the step, by which a rank must exceed its peers to count as late
 _SLOW_LINK = 2
 _MICROBATCHES_A_STAGE = 4  # the usual advice
@@ -79,7 +79,7 @@ class Diagnosis:
             transfer_share=self._saving(base._replace(transfer=base.transfer * 0)),
             no_verdict=no_verdict,
             causes=sorted(causes, key=lambda cause: -cause.share),
-            critical_path=graph.pieces(self._path),
+            critical_path=[] if no_verdict else graph.pieces(self._path),
         )
 
     def _causes(self) -> list[Cause]:
@@ -192,16 +192,22 @@ class Diagnosis:
         usual_ns, computes = totals[~is_long].mean(), what_if.stage_totals(base.compute)
         more_compute_ns = computes[is_long].mean() - computes[~is_long].mean()
         on_gpu = bool(2 * more_compute_ns > totals[is_long].mean() - usual_ns)
-        spread = what_if.with_stages_at(base, np.full(len(totals), totals.mean()))
-        removed = what_if.with_stages_at(base, np.where(is_long, usual_ns, totals))
+        spread = what_if.with_stages_at(base, np.mean)
+        removed = what_if.with_stages_at(
+            base, lambda own: np.where(is_long, own[~is_long].mean(), own)
+        )
         share, other = map(self._saving, (spread, removed) if on_gpu else (removed, spread))
         is_chosen = is_long[what_if.stage]
         least = LEAST_ON_GPU if on_gpu else 1.5 * LEAST_ON_HOST + self._excuses[is_chosen].mean()
+        if 2 * is_long.sum() > len(
+            totals
+        ):  # a short one is usual: the first computes no input gradient
+            least = max(least, _LEAST_OF_SHORT_STAGES)
         if share >= least:
             stages = ranks_text(np.flatnonzero(is_long).tolist(), "stage")
             evidence = (
-                f"{stages} of 0-{len(totals) - 1} has {duration_text(totals.max())} of work in "
-                f"each step, and the others {duration_text(usual_ns)}"
+                f"each step has {duration_text(totals[is_long].mean())} of work in {stages} "
+                f"(of 0-{len(totals) - 1}), and {duration_text(usual_ns)} in the others"
             )
             ranks = self._ranks(is_chosen, totals[what_if.stage])
             yield Cause("stage_imbalance", ranks, share, evidence, on_gpu, other)

@@ -323,7 +323,7 @@ class Job:
             cause.ranks[: 1 if is_uneven else None], cause.rule != "stage_imbalance"
         )
         if cause.on_gpu:
-            clock = usage.clock_text() if cause.rule == "straggler" else ""
+            clock = usage.clock_text(others) if cause.rule == "straggler" else ""
             evidence = "; ".join(filter(None, (cause.evidence, clock)))
             return structs.replace(cause, kernel=usage.longer_kernel(others), evidence=evidence)
         if is_uneven:

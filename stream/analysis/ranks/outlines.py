@@ -26,6 +26,7 @@ _CALLS_OF_A_GROUP = 64  # in one step, beyond which runs of them are folded
 _ROWS_A_SECOND, _STEPS_A_SECOND = (2048, 256, 32), (512, 4, 0.5)
 _FIRST_STEPS, _FIRST_STEPS_OF_MANY = 16, 4
 _SLACK_NS = 5_000
+_AHEAD_NS = 200_000  # a host that launches later than this may have waited for the GPU, unseen
 Periods = tuple[Array, Array]
 
 
@@ -217,4 +218,4 @@ def _ahead_ns(work: Rows, spans: Rows) -> int:
     launches, reach = work["launch_ns"], np.maximum.accumulate(work["end_ns"])
     is_held_up = spans.is_kind(CALLS) | (spans["role"] == Role.SYNC.value)
     own = np.diff(launches - covered_before(*_periods(spans.where(is_held_up)), launches))
-    return int(own[reach[:-1] > launches[1:]].sum())
+    return int(own[reach[:-1] > launches[1:] + _AHEAD_NS].sum())

@@ -177,15 +177,23 @@ class RankUsage:
             if 4 * symptoms[f"exposed_communication\n{line}"] < self._lines[line] and line != OTHER
         }
 
-    def clock_text(self) -> str:
-        """What NVML says of its GPU."""
-        if not (readings := sum(self._readings.times.values())):
+    def clock_text(self, others: Sequence["RankUsage"]) -> str:
+        """What NVML says of its GPU, beside theirs."""
+        if not self._readings.times:
             return ""
-        lost = sum(self._throttling.times.values()) / readings / 1e9
+        usual = statistics.median([other._clock_loss() for other in others] or [0])
         reasons = {key: ns for key, ns in self._throttling.times.items() if key != UNTHROTTLED}
-        if lost < _LEAST_USE or not reasons:
-            return "NVML shows no throttling"
-        return f"NVML shows its clock {lost:.0%} below the highest ({_largest(reasons, 0)})"
+        if (lost := self._clock_loss()) < usual + _LEAST_USE:
+            return "NVML shows it no more throttled than its peers"
+        return (
+            f"NVML shows its clock {lost:.0%} below the highest ({_largest(reasons, 0)}), "
+            f"and its peers' {usual:.0%}"
+        )
+
+    def _clock_loss(self) -> float:
+        return sum(self._throttling.times.values()) / max(
+            sum(self._readings.times.values()) * 1e9, 1
+        )
 
 
 def varying_line(ranks: Iterable[RankUsage], step_ns: int) -> str:

@@ -4,6 +4,7 @@ A rank reaches a call after its own time. A call ends at its last member's arriv
 transfer, which is the shortest member's duration. So no two clocks are ever compared.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,11 +15,12 @@ from ...columns.memo import factorize
 from ...columns.table import Array
 from ...model.outline import STEP_ROW, Outline
 from ...model.tally import sum_by
-from ...model.verdict import PathPiece
+from ...model.verdict import PathPiece, PieceKind
 from ..tables.classify import SYNCHRONISING
 
 _MOST_UNMATCHED = 0.1  # of the time, in calls whose other members are not known
 _MOST_PIECES = 96
+_KINDS: tuple[PieceKind, ...] = ("transfer", "work")
 _PROMPT_NS = 50_000
 _LONGEST = np.iinfo(np.int64).max
 
@@ -217,23 +219,19 @@ class StepGraph:
         """The part of the path in the step of median length."""
         head = self.heads[self.step_times.mean(axis=0).argsort()[self.steps // 2]]
         at = np.flatnonzero(self.rows["step"][path.rows] == self.rows["step"][head])
-        works = (self.times.own[path.rows] * path.shares)[at]
-        ranks = np.take(self.ranks, self.owner[path.rows[at]]).tolist()
-        least_ns = (works.sum() + path.transfers_ns[at].sum()) / _MOST_PIECES
-        pieces: list[PathPiece] = []
-        carried_ns = 0
-        for rank, transfer_ns, work_ns in zip(ranks, path.transfers_ns[at], works, strict=True):
-            for piece in (
-                PathPiece(rank, "transfer", int(transfer_ns)),
-                PathPiece(rank, "work", int(work_ns)),
-            ):
-                # One that is too short to see joins the next, so the sum stays right.
-                carried_ns += piece.duration_ns
-                if pieces and (pieces[-1].rank, pieces[-1].kind) == (rank, piece.kind):
-                    carried_ns += pieces.pop().duration_ns
-                if carried_ns >= least_ns and piece.duration_ns:
-                    pieces.append(PathPiece(rank, piece.kind, carried_ns))
-                    carried_ns = 0
+        ranks = np.take(self.ranks, self.owner[path.rows[at]]).repeat(2).tolist()
+        times = np.column_stack([path.transfers_ns, self.times.own[path.rows] * path.shares])[at]
+        least_ns, pieces, carried_ns = times.sum() / _MOST_PIECES, list[PathPiece](), 0
+        for rank, kind, time_ns in zip(ranks, itertools.cycle(_KINDS), map(round, times.flat)):
+            # One that is too short to see joins the next, so the sum stays right.
+            carried_ns += time_ns
+            if pieces and (pieces[-1].rank, pieces[-1].kind) == (rank, kind):
+                pieces.append(PathPiece(rank, kind, pieces.pop().duration_ns + carried_ns))
+            elif carried_ns >= least_ns and 2 * time_ns * len(ranks) >= times.sum():
+                pieces.append(PathPiece(rank, kind, carried_ns))
+            else:
+                continue
+            carried_ns = 0
         return pieces
 
 

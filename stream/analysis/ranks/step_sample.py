@@ -98,10 +98,13 @@ class StepSample:
             diagnosis = Diagnosis(graph, stages, excuses)
         except NoVerdictError as error:
             return Replayed(Replay(len(steps), no_verdict=str(error)), *shape)
+        replay = diagnosis.replay()
         costs = dict(zip(graph.ranks, diagnosis.costs.round(4).tolist(), strict=True))
         examples = graph.rows.take(graph.examples)
         inferred = bool(np.any((examples["sequence"] < 0) & (examples["peer"] < 0)))
-        return Replayed(diagnosis.replay(), *shape, costs, graph.transfer_shares(), inferred)
+        return Replayed(
+            replay, *shape, {} if replay.no_verdict else costs, graph.transfer_shares(), inferred
+        )
 
 
 def _alike(steps: list[dict[int, Outline]]) -> list[dict[int, Outline]]:

@@ -1,10 +1,11 @@
 """The ways in which a job's times can be changed before they are replayed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ...columns.table import Array
+from ...model.outline import STEP_ROW
 from .step_graph import StepGraph, Times, numbered, quantile_by
 
 _NOTABLE_GAP = 0.01  # of a step
@@ -72,15 +73,20 @@ class WhatIfs:
             values[rows] = values[rows].mean(axis=(0, 1))
         return values
 
-    def scaled(self, values: Array, factors: Array) -> Array:
-        """By a factor for each stage."""
-        return np.asarray(values * factors[self.stage[self._graph.owner]])
+    def with_stages_at(self, times: Times, wanted: Callable[[Array], Array | float]) -> Times:
+        """Scales each stage's own time to what `wanted` makes of the stages' totals.
 
-    def with_stages_at(self, times: Times, totals: Array) -> Times:
-        """Each stage's own time is scaled to that total."""
-        factors = totals / self.stage_totals(times.compute + times.host).clip(min=1)
-        compute, host = (self.scaled(values, factors) for values in times[:2])
-        return times._replace(compute=compute, host=host)
+        What follows a step's last collective is the optimizer, and is scaled on its own.
+        """
+        graph, factors = self._graph, np.ones(len(times.host))
+        is_last = np.roll(graph.is_named(STEP_ROW), -1) & (graph.rows["peer"] < 0)
+        if not np.all(self.totals(is_last)):
+            is_last[:] = False
+        for is_part in (is_last, ~is_last):
+            totals = self.stage_totals((times.compute + times.host) * is_part)
+            by_stage = wanted(totals) / totals.clip(min=1)
+            factors[is_part] = by_stage[self.stage[graph.owner[is_part]]]
+        return times._replace(compute=times.compute * factors, host=times.host * factors)
 
     def without_long_gaps(self, host: Array) -> Array:
         """Without the GPU's idle time that a peer or another stage does not have."""
@@ -101,5 +107,4 @@ class WhatIfs:
     def even(self, times: Times) -> Times:
         compute, host, gc = map(self.spread, times[:3])
         spread = Times(compute, host, gc, self.usual_transfers(times.transfer)[1])
-        totals = self.stage_totals(compute + host)
-        return self.with_stages_at(spread, np.full(len(totals), totals.mean()))
+        return self.with_stages_at(spread, np.mean)

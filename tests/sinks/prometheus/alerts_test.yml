@@ -118,6 +118,22 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: kinestream_cause_saving_ratio{rule="stage_imbalance",rank="6"}
+        values: 0.15x20
+      - series: kinestream_cause_saving_ratio{rule="slow_link",rank="1"}
+        values: 0.06x20
+      - series: kinestream_cause_saving_ratio{rule="straggler",rank="2"}
+        values: 0.25x20
+    alert_rule_test:
+      - { alertname: KinestreamSlowJob, eval_time: 10m }
+      - alertname: KinestreamSlowJob
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: { severity: warning, rule: stage_imbalance, rank: "6" }
+            exp_annotations: { summary: Fixing stage_imbalance on rank 6 would save 15% of each step }
+
+  - interval: 1m
+    input_series:
       - series: kinestream_uncounted_loss_end_timestamp_seconds{instance="a",stage="agent",reason="died"}
         values: _x10 590x20
       - series: kinestream_uncounted_loss_end_timestamp_seconds{instance="a",stage="job",reason="cut_off"}
