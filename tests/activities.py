@@ -10,7 +10,7 @@ from kinestream.stream.model.extent import DevicePeriod, Extent
 from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.process import COLLECTOR, Process
 from kinestream.stream.model.rows import NO_ROWS, Rows
-from kinestream.stream.recording.exact import tables_of
+from kinestream.stream.recording.exact import accounted
 from kinestream.stream.runtime.control import Control
 from kinestream.stream.runtime.status import Status
 
@@ -66,4 +66,4 @@ def metrics_sink(status=None, max_series=Config.max_series, **more):
 def tables_between(process, parts, from_ns, to_ns, devices):
     """As a selection has them, of a process whose devices count all that time."""
     extent = Extent(tuple(DevicePeriod(device, from_ns, to_ns) for device in devices))
-    return tables_of(process, Cut((from_ns, to_ns), extent), parts)
+    return accounted(process, Cut((from_ns, to_ns), extent), parts).tables

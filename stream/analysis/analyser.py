@@ -15,15 +15,11 @@ from ..model.sampling import is_sampled
 from .budget.cost import CostMeter
 from .incidents.base import News
 from .incidents.detectors import ProcessDetectors
-from .ranks.collective_names import gloo_calls
 from .ranks.collective_numbers import CollectiveNumbers
-from .ranks.outlines import Outliner
-from .tables.classify import Role
 from .tables.readings import readings_in
-from .tables.sums import Sums, with_roles
+from .tables.sums import with_roles
 from .time.accountant import Accountant
 from .time.split import OPEN_GAP_NS
-from .time.step_work import NO_STEP_WORK
 from .time.steps import notes_in, steps_among
 
 # Live batches are small, and most of the cost is per digest and not per activity.
@@ -46,7 +42,6 @@ class Analyser:
         self.detectors = ProcessDetectors(process, hang_seconds, slow_step_factor)
         self.pauses: tuple[Loss, ...] = ()  # one that ended with the latest batch
         self._process, self._collectives = process, CollectiveNumbers(process)
-        self._outliner = Outliner(process)
         self.accountant = self._new_accountant(process.origin.has_startup and not is_restart)
         self._inferred_steps = Steps(process) if process.origin.lacks_steps else None
         self._told_steps = deque(process.cut.steps or () if process.cut else ())
@@ -192,7 +187,10 @@ class Analyser:
         if self._process.origin.has_heartbeat:
             self.meter.measure(digest, parts, accountant.launches_on_idle, self.collects_ops)
         if (self._process.world_size or 0) > 1:
-            self._add_calls(digest, sums, FOREVER if final else settled_ns)
+            self._collectives.add(sums.communication, sums.gloo, sums.spans, parts)
+            open_spans = with_roles(self._open)[0]
+            self._collectives.number(digest, FOREVER if final else settled_ns, open_spans)
+            digest.outlines = accountant.outliner.take()
         self.detectors.check(
             News(
                 *(digest, parts, sums, self._open),
@@ -206,21 +204,10 @@ class Analyser:
         )
         awaited_ns = min(shipment.stacks.until_ns, self.detectors.undecided_ns)
         digest.judged_ns = max(min(until_ns, awaited_ns), 0)
-        accountant.step_work = NO_STEP_WORK
         accountant.steps.slow, accountant.lines.step_lines = [], {}
         self._parts, self._rows, self._losses = [], 0, []
         self._digested_ns, self._due_ns = end_ns, shipment.steady_ns + DIGEST_NS
         return digest
-
-    def _add_calls(self, digest: Digest, sums: Sums, settled_ns: int) -> None:
-        """Those to other ranks."""
-        parts, roles = self._parts, sums.spans["role"]
-        has_gloo = ((roles == Role.GLOO.value) | (roles == Role.SEND.value)).any()
-        ranges = gloo_calls(parts) if has_gloo else NO_ROWS
-        self._collectives.add(sums.communication, ranges, sums.spans, parts)
-        self._collectives.number(digest, settled_ns, with_roles(self._open)[0])
-        self._outliner.add(sums.communication, ranges, parts)
-        digest.outlines = self._outliner.take(self.accountant.step_work)
 
     def _infer_steps(self, final: bool) -> int:
         """Returns the time from which a step may yet turn out to have ended."""

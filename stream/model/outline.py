@@ -26,6 +26,9 @@ class Outline(Table):
     __slots__ = ()
     SCHEMA = dict.fromkeys(TEXTS, Column(object, "")) | dict.fromkeys(NUMBERS, Column(np.int64, 0))
 
+    def __repr__(self) -> str:
+        return f"Outline({list(self.tuples(*self.SCHEMA))})"
+
     def touches(self, period: tuple[int, int]) -> bool:
         """With every row."""
         starts = self["start_ns"]

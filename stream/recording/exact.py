@@ -1,6 +1,7 @@
 """The tables of a period, from its activities."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ..model.digest import Cut, Tables
 from ..model.extent import CPU, Neighbour
 from ..model.kinds import GPU_WORK, Kind
 from ..model.losses import Loss
+from ..model.outline import Outline
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Period, Rows
@@ -31,9 +33,14 @@ _CHUNK_ROWS = 1 << 17
 _NEAR_NS, _FURTHER = 10**6, 10
 
 
-def tables_of(
+class Accounted(NamedTuple):
+    tables: Tables
+    outlines: list[Outline]
+
+
+def accounted(
     process: Process, cut: Cut, parts: Iterable[Rows], losses: Iterable[Loss] = ()
-) -> Tables:
+) -> Accounted:
     """`parts` follow each other by their activities' starts."""
     accountant, total = Accountant(process, cut), DigestSum(MOST_NAMES)
     accountant.add([], losses)
@@ -42,7 +49,8 @@ def tables_of(
         is_last = known_ns == FOREVER
         until_ns = FOREVER if is_last else accountant.settled_until(known_ns)
         total.add(accountant.settle(until_ns, is_last)[0])
-    return _scaled_to_period(total.tables, accountant.estimator.represented_ns)
+    tables = _scaled_to_period(total.tables, accountant.estimator.represented_ns)
+    return Accounted(tables, accountant.outliner.take())
 
 
 def _chunks(parts: Iterable[Rows]) -> Iterator[tuple[Rows, int]]:

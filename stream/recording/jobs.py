@@ -31,6 +31,16 @@ _LONGEST_REPLAYED_NS = 10 * MINUTE_NS
 _OUTLINE_ROWS_FOR_A_CALL = 8
 
 
+Outlines = dict[RecordedProcess, list[Outline]]
+
+
+class RankReader(NamedTuple):
+    """Reads what costs much, once it is needed."""
+
+    tables: Callable[[Periods], dict[RecordedProcess, Tables]]
+    exact_outlines: Callable[[Periods], Outlines | None]  # None unless activities answer
+
+
 class Compared(NamedTuple):
     job: JobSummary
     untold: list[tuple[Process, Incident]]  # stragglers among ranks that no agent has compared
@@ -40,7 +50,7 @@ def compare_ranks(
     recording: Recording,
     selection: ResolvedSelection,
     run: Run,
-    tables_of: Callable[[Periods], dict[RecordedProcess, Tables]],
+    reader: RankReader,
     most_rows: int,
 ) -> Compared | None:
     """All the run's ranks take part, and for the same time, though each has its own for a step."""
@@ -69,14 +79,18 @@ def compare_ranks(
     counts = [len(own) for own in calls.values()]
     # Calls are given up when activities are. A stretch that has those may simply have had no calls.
     are_kept = min(counts) >= least // 2 and (any(counts) or holds_all(recording, ranks))
-    outlines = _sampled_outlines(recording, ranks, minutes, told, most)
-    if outlines is None or (told.matched and (not are_kept or sum(counts) > most)):
+    if told.matched and (not are_kept or sum(counts) > most):
+        return Compared(told, [])
+    outlines = reader.exact_outlines(ranks) or _recorded_outlines(recording, ranks, minutes, told)
+    outlines = outlines and _sample_of(outlines)
+    rows = sum(len(step) for own in (outlines or {}).values() for step in own)
+    if not outlines or (told.replay.steps and rows > _OUTLINE_ROWS_FOR_A_CALL * most):
         return Compared(told, [])
     latest = {own: _latest(minutes[own], ranks[own], MOST_CALLS // len(ranks)) for own in ranks}
     steps = steps_within(recording, ResolvedSelection(latest, []))
     job = _matched_anew(ranks, steps, calls, outlines, {})
     if job.stragglers or job.replay.causes:  # only now are the tables worth reading, for its line
-        job = _matched_anew(ranks, steps, calls, outlines, tables_of(ranks))
+        job = _matched_anew(ranks, steps, calls, outlines, reader.tables(ranks))
     by_rank, at_ns = {own.process.rank: own.process for own in ranks}, around[1]
     untold = [
         (by_rank[late.rank], Incident("straggler", at_ns, at_ns, late.text, late.details))
@@ -85,14 +99,13 @@ def compare_ranks(
     return Compared(job, [] if was_told else untold)
 
 
-def _sampled_outlines(
+def _recorded_outlines(
     recording: Recording,
     ranks: Periods,
     minutes: dict[RecordedProcess, Minutes],
     told: JobSummary,
-    most_calls: int,
-) -> dict[RecordedProcess, list[Outline]] | None:
-    """Those that an agent would replay. None if what it told stands for the period better."""
+) -> Outlines | None:
+    """None if some are gone, and what the agent told stands for the period better."""
     latest = {
         own: (max(start, end - _LONGEST_REPLAYED_NS), end) for own, (start, end) in ranks.items()
     }
@@ -105,15 +118,18 @@ def _sampled_outlines(
         first_ns = outlines[0]["start_ns"][0] if outlines else ranks[own][1] + MINUTE_NS
         if not is_short and first_ns > stepping["end_ns"][1:].min(initial=ranks[own][1]):
             return None
+    return found
+
+
+def _sample_of(found: Outlines) -> Outlines:
+    """The steps that an agent would replay."""
     numbers = [{int(outline["step"][0]) for outline in outlines} for outlines in found.values()]
     chosen = set(sorted(set.intersection(*numbers), key=lot_of)[:MOST_STEPS])
     # One of each says that there are steps, though none is on all ranks.
-    found = {
+    return {
         own: [step for step in outlines if int(step["step"][0]) in chosen] or outlines[:1]
         for own, outlines in found.items()
     }
-    rows = sum(len(step) for outlines in found.values() for step in outlines)
-    return None if told.replay.steps and rows > _OUTLINE_ROWS_FOR_A_CALL * most_calls else found
 
 
 def _inside(minutes: Minutes, from_ns: int, to_ns: int) -> Minutes:
@@ -130,7 +146,7 @@ def _matched_anew(
     ranks: Periods,
     steps: dict[RecordedProcess, Steps],
     calls: dict[RecordedProcess, Collectives],
-    outlines: dict[RecordedProcess, list[Outline]],
+    outlines: Outlines,
     tables: dict[RecordedProcess, Tables],
 ) -> JobSummary:
     job = Job(MOST_CALLS)

@@ -17,8 +17,8 @@ from ..model.rows import Period
 from ..model.tally import COUNT
 from ..wire.store.summaries import as_minutes, steps_from
 from ..wire.store.tables import MINUTE_NS
-from .exact import launched_by_steps, neighbours, read_in_order, tables_of
-from .jobs import Compared, compare_ranks
+from .exact import accounted, launched_by_steps, neighbours, read_in_order
+from .jobs import Compared, Outlines, RankReader, compare_ranks
 from .recording import DIGESTS_MISSING, STORE_STAGES, Periods, Recording, holds_all
 from .runs import Run
 from .selection import ResolvedSelection, overlaps, steps_within
@@ -37,6 +37,7 @@ class _Sums(NamedTuple):
     period: Period  # that they are for
     is_exact: bool
     lines_periods: dict[RecordedProcess, Period | None]
+    outlines: Outlines | None = None  # only from activities
 
 
 def summarise(
@@ -55,7 +56,7 @@ def summarise(
         _count_steps(recording, selection, processes)
 
     incidents = incidents_of(recording, selection)
-    compared = jobs_of(recording, selection, most_rows, sums.tables)
+    compared = jobs_of(recording, selection, most_rows, sums)
     if not any(policy_of(told.type).is_of_job for told in incidents):
         for process, incident in (untold for own in compared.values() for untold in own.untold):
             incidents.append(describe_incident(process, incident, len(incidents) + 1))
@@ -77,18 +78,26 @@ def jobs_of(
     recording: Recording,
     selection: ResolvedSelection,
     most_rows: int,
-    known: dict[RecordedProcess, Tables],
+    known: _Sums | None = None,
 ) -> dict[Run, Compared]:
-    """`known` are the tables of the selection, as far as they have been read."""
+    """`known` are the sums of the selection, if they have been read."""
+    read = [(selection.periods, known)] if known else []
 
-    def tables_of_ranks(ranks: Periods) -> dict[RecordedProcess, Tables]:
-        if all(rank in known and selection.periods[rank] == ranks[rank] for rank in ranks):
-            return known
-        return _sums(recording, ResolvedSelection(dict(ranks), []), most_rows).tables
+    def sums_of(ranks: Periods) -> _Sums:
+        for periods, sums in read:
+            if all(periods.get(rank) == ranks[rank] for rank in ranks):
+                return sums
+        read.append((dict(ranks), _sums(recording, ResolvedSelection(dict(ranks), []), most_rows)))
+        return read[-1][1]
 
+    def exact_outlines(ranks: Periods) -> Outlines | None:
+        chosen = ResolvedSelection(dict(ranks), [])
+        is_readable = not selection.is_whole and _can_read(recording, chosen, most_rows)
+        return sums_of(ranks).outlines if is_readable else None
+
+    reader = RankReader(lambda ranks: sums_of(ranks).tables, exact_outlines)
     found = (
-        (run, compare_ranks(recording, selection, run, tables_of_ranks, most_rows))
-        for run in selection.runs
+        (run, compare_ranks(recording, selection, run, reader, most_rows)) for run in selection.runs
     )
     return {run: compared for run, compared in found if compared}
 
@@ -147,12 +156,17 @@ def _from_activities(
     if not _can_read(recording, selection, most_rows):
         return None
     damage, losses, tables = len(recording.damaged), recording.losses(selection.periods), {}
+    outlines = {}
     for recorded, cut in cuts_of(recording, selection).items():
         # What the store has lost of its other tables leaves the activities whole.
         lost = [loss for own, loss in losses if own is recorded and loss.stage not in STORE_STAGES]
         parts = read_in_order(recording, recorded, cut.period)
-        tables[recorded] = tables_of(recorded.process, cut, parts, lost)
-    return _Sums(tables, selection.period, True, {}) if len(recording.damaged) == damage else None
+        tables[recorded], outlines[recorded] = accounted(recorded.process, cut, parts, lost)
+    return (
+        _Sums(tables, selection.period, True, {}, outlines)
+        if len(recording.damaged) == damage
+        else None
+    )
 
 
 def _from_digests(recording: Recording, selection: ResolvedSelection) -> _Sums:

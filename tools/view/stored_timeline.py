@@ -82,7 +82,7 @@ class StoredTimeline:
         if run.end_ns - run.start_ns <= LONGEST_OF_STEPS_NS:
             steps = recording.steps({first: ranks[first]})[first]
             periods = as_minutes(steps) if len(steps) > 1 else periods
-        jobs = jobs_of(recording, selection, _MOST_ROWS_SUMMED, {})
+        jobs = jobs_of(recording, selection, _MOST_ROWS_SUMMED)
         # The page of a running agent says by itself that its run goes on.
         is_news = run.is_unfinished and not (self._agent and run.is_being_recorded)
         listed = sorted({*runs[-_RUNS_LISTED:], run}, key=lambda run: run.number)

@@ -17,7 +17,7 @@ TITLES = {
     "slow_link": "A slow link",
     "waiting_for_a_rank": "Waiting for one rank",
 }
-NO_STEPS = "it has no steps to replay"
+NO_STEPS = "it has no sampled steps to replay"
 
 
 class Straggler(Struct):

@@ -59,10 +59,13 @@ class Outliner:
     def __init__(self, process: Process) -> None:
         self._process, self._channels = process, Channels(process)
         self._calls = self._records = NO_ROWS
+        self._outlines: list[Outline] = []
         self._count, self._usual_ns, self._rows = 0, 0.0, 1
 
     def add(self, kernels: Rows, ranges: Rows, parts: list[Rows]) -> None:
         """The calls on a GPU and on gloo, and all activities."""
+        if (self._process.world_size or 0) < 2:
+            return
         self._calls = self._latest(
             self._calls, *(own.only(*CALL_COLUMNS) for own in (kernels, ranges))
         )
@@ -76,17 +79,20 @@ class Outliner:
         rows, most = Rows.concat(parts), _MOST_HELD if self._count else MOST_CALLS
         return rows.between(max(len(rows) - most, 0), len(rows))
 
-    def take(self, held: StepWork) -> list[Outline]:
-        outlines = []
-        for whole in held.steps:
+    def take(self) -> list[Outline]:
+        """Those that are new."""
+        outlines, self._outlines = self._outlines, []
+        return outlines
+
+    def end_steps(self, held: StepWork) -> None:
+        for whole in held.steps if len(self._calls) else ():
             if self._is_sampled(whole) and (outline := self._outline(whole, held)):
-                outlines.append(outline)
+                self._outlines.append(outline)
                 self._rows = len(outline)
         if held.steps:
             ended_ns = held.steps[-1].step.end_ns
             self._calls = self._calls.where(self._calls["launch_ns"] >= ended_ns)
             self._records = self._records.where(self._records["start_ns"] >= ended_ns)
-        return outlines
 
     def _is_sampled(self, whole: WholeStep) -> bool:
         """By the steps before it, or slow ones would be chosen more often."""

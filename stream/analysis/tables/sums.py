@@ -15,7 +15,7 @@ from ...model.metadata import UNFINISHED
 from ...model.rows import NO_ROWS, NO_TIME, Rows
 from ...model.sampling import NOT_OBSERVED, is_sampled
 from ...model.tally import Tally, tally_indexed
-from ..ranks.collective_names import with_collectives_as_ops
+from ..ranks.collective_names import gloo_calls, with_collectives_as_ops
 from ..time.split import Part
 from .classify import COMMUNICATION, Role, kernel_class, span_role
 from .declarations import EARLIER_PARTS, TABLES
@@ -41,6 +41,7 @@ class Sums(NamedTuple):
     communication: Rows  # kernels, each named for its collective
     annotations: Rows = NO_ROWS  # that have ended, without the steps
     unfinished: Rows = NO_ROWS  # annotations, and steps, that were cut short
+    gloo: Rows = NO_ROWS  # its ranges, each named for its collective
 
 
 def gather(parts: list[Rows], kinds: frozenset[Kind], *names: str) -> Rows:
@@ -52,6 +53,9 @@ def sum_activities(parts: list[Rows], earlier: EarlierWork | None = None) -> Sum
     if not parts:
         return Sums({}, NO_ROWS, NO_ROWS, NO_ROWS)
     found = _sum_work(parts)
+    roles = found.spans["role"]
+    if ((roles == Role.GLOO.value) | (roles == Role.SEND.value)).any():
+        found = found._replace(gloo=gloo_calls(parts))
     if earlier:
         found.tables.update(_earlier_parts(parts, earlier))
     if not len(spans := gather(parts, _ANNOTATIONS, *_TIMES, "id", "metadata")):

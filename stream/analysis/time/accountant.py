@@ -21,6 +21,7 @@ from ...model.tally import tally_of
 from ..budget.estimates import Estimator
 from ..model.memory import MemoryPeaks
 from ..model.shapes import Shapes
+from ..ranks.outlines import Outliner
 from ..stacks.line_accounting import LineAccounting
 from ..tables.classify import Role
 from ..tables.few_names import FewNames
@@ -32,7 +33,7 @@ from .periods import Periods
 from .split import OPEN_GAP_NS, PARTS, last_begun
 from .startup import Startup
 from .step_replay import replayed
-from .step_work import NO_STEP_WORK, HeldWork
+from .step_work import HeldWork
 from .steps import Judge, StepAccounting, notes_in, steps_among
 
 MAX_ROWS = 1 << 18
@@ -64,7 +65,7 @@ class Accountant:
         self._earlier = known.earlier_work or process.earlier_work
         if self._earlier:
             self.steps.begin_at(self._earlier.until_ns)
-        self._held, self.step_work = HeldWork(), NO_STEP_WORK  # of the steps that last settled
+        self._held, self.outliner = HeldWork(), Outliner(process)
         self.launches_on_idle = 0  # so far: work that was launched when its device had none
         self._spans = self._open_spans = NO_ROWS
         self._work = _as_work(cut.neighbours) if cut and cut.neighbours else NO_ROWS
@@ -101,6 +102,7 @@ class Accountant:
         self._main_thread.see(parts, sums.work, sums.spans)
         self._add_work(sums.work, sums.spans)
         self._held.add(sums.work, sums.spans)
+        self.outliner.add(sums.communication, sums.gloo, parts)
         self._periods.see_stacks(parts)
         return sums
 
@@ -165,9 +167,9 @@ class Accountant:
                 self._account(Window(start_ns, end_ns, devices, main_tid, *rows, self._losses))
         if periods or self.done_ns != NO_TIME:
             self._forget(until_ns)
-        self.step_work = self._held.take(*self.steps.take_whole())
+        self.outliner.end_steps(ended := self._held.take(*self.steps.take_whole()))
         self._tables += [
-            replayed(self.step_work, main_tid),
+            replayed(ended, main_tid),
             self.lines.settle(until_ns, main_tid, is_final),
             self.steps.take(),
             self.estimator.take(is_final),

@@ -29,9 +29,6 @@ class StepWork(NamedTuple):
     spans: Rows  # in which the host loads data, collects garbage or may be held up
 
 
-NO_STEP_WORK = StepWork([], NO_ROWS, NO_ROWS)
-
-
 class HeldWork:
     def __init__(self) -> None:
         self._work: list[Rows] = []
@@ -50,7 +47,7 @@ class HeldWork:
         """`ended_ns` is the end of the latest step on the host, whole or not, if there is a new one."""
         if ended_ns is None:
             self._shed()
-            return NO_STEP_WORK
+            return StepWork([], NO_ROWS, NO_ROWS)
         work, spans = Rows.concat(self._work).sorted_by("launch_ns"), Rows.concat(self._spans)
         held = [whole for whole in steps if whole.step.start_ns > self._lacks_until_ns]
         self._work = [work.take(np.flatnonzero(work["end_ns"] > ended_ns))]

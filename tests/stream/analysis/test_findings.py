@@ -10,7 +10,7 @@ from kinestream.stream.model.kinds import Kind
 from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
-from kinestream.stream.recording.exact import tables_of
+from kinestream.stream.recording.exact import accounted
 from kinestream.stream.results.findings import findings_of
 
 from tests.activities import MS, SECOND, annotation, kernel, span
@@ -56,7 +56,7 @@ def findings(rows, stacks=None):
     """Live, and for a stretch that is looked at later, which must agree."""
     driver = play(rows, stacks or Rows())
     parts = [rows, stacks] if stacks else [rows]
-    later = tables_of(driver.process, Cut((0, STEPS * STEP + 1), driver.total.extent), parts)
+    later, _ = accounted(driver.process, Cut((0, STEPS * STEP + 1), driver.total.extent), parts)
     found = findings_of({driver.process: as_shown(driver.total.tables)})
     assert found == findings_of({driver.process: as_shown(later)})
     return found
@@ -65,7 +65,8 @@ def findings(rows, stacks=None):
 @pytest.mark.parametrize(
     ("rule", "lost_ms", "extra"),
     [
-        ("data_loading", 15, lambda at: [annotation("next_batch", at - 50 * MS, at + 15 * MS)]),
+        # The GPU idles for 15 ms of it. Without it the host is ahead, and hides the other 5 too.
+        ("data_loading", 20, lambda at: [annotation("next_batch", at - 50 * MS, at + 15 * MS)]),
         ("gc", 12, lambda at: [span("gc", at, at + 12 * MS, Kind.PYTHON_GC, tid=5)]),
         ("recompilation", 9, lambda at: [annotation("torch.compile", at, at + 9 * MS)]),
         ("sync", 20, lambda at: sync(at - 30 * MS, at)),

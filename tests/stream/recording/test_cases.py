@@ -209,7 +209,7 @@ def test_comparing_the_ranks_of_a_long_run_reads_only_its_latest_steps(tmp_path,
     recording, read = StoreRecording(Store([tmp_path / "store"], print)), []
     steps = recording.steps
     recording.steps = lambda periods: read.append(steps(periods)) or read[-1]
-    (compared,) = jobs_of(recording, choose(recording, Selection()), 0, {}).values()
+    (compared,) = jobs_of(recording, choose(recording, Selection()), 0).values()
     assert compared.job.ranks == 2
     for own in read[0].values():
         assert own["number"][-1] == 300 and 100 <= len(own) <= 100 + 61  # in whole minutes

@@ -13,7 +13,7 @@ from kinestream.stream.config.settings import Config
 from kinestream.stream.config.trace_ids import TraceIds
 from kinestream.stream.model.digest import merge_tables
 from kinestream.stream.model.errors import KinestreamError
-from kinestream.stream.recording.exact import read_in_order, tables_of
+from kinestream.stream.recording.exact import accounted, read_in_order
 from kinestream.stream.recording.selection import choose
 from kinestream.stream.recording.summarise import cuts_of, summarise
 from kinestream.tools.agent.downloads import download_route
@@ -140,10 +140,10 @@ def raw_tables(recording, start_ns, end_ns):
     selection = choose(recording, Selection(start=start_ns, end=end_ns))
     losses = recording.losses(selection.periods)
     return {
-        recorded.process.rank: tables_of(
+        recorded.process.rank: accounted(
             *(recorded.process, cut, read_in_order(recording, recorded, cut.period)),
             [loss for owner, loss in losses if owner is recorded],
-        )
+        ).tables
         for recorded, cut in cuts_of(recording, selection).items()
     }
 
