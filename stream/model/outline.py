@@ -1,4 +1,4 @@
-"""What a replay needs of one rank's step: its calls to other ranks, and its own time between them."""
+"""What a replay needs of one rank's step: its calls to other ranks, and its time between them."""
 
 import numpy as np
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 PieceKind = Literal["work", "transfer"]
 OF_NO_RANK = ("uneven_work", "gc", "pipeline_bubble")  # rules whose ranks take turns, or are all
+NO_OUTLINES = "it has no sampled steps to replay"
 GOOD_FIT = 0.1  # a replay that is further off than this gives only upper bounds
 
 

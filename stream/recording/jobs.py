@@ -8,7 +8,7 @@ import numpy as np
 
 from ..analysis.ranks.job import Job
 from ..analysis.ranks.job_summary import JobSummary
-from ..analysis.ranks.step_sample import MOST_STEPS
+from ..analysis.ranks.replay.step_sample import MOST_STEPS
 from ..analysis.ranks.waits import FEWEST_COLLECTIVES
 from ..model.digest import Digest, Tables
 from ..model.incident import Incident

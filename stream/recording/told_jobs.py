@@ -5,13 +5,13 @@ import statistics
 import msgspec
 from msgspec import structs
 
-from ..analysis.ranks.causes import LEAST_ON_GPU
-from ..analysis.ranks.job_summary import NO_STEPS, JobSummary, Straggler
-from ..analysis.ranks.layout import layout_of
+from ..analysis.ranks.job_summary import JobSummary, Straggler
+from ..analysis.ranks.replay.causes import LEAST_ON_GPU
+from ..analysis.ranks.replay.layout import layout_of
 from ..analysis.ranks.waits import LEAST_SHARE
 from ..model.digest import Standing
 from ..model.recorded import RecordedProcess
-from ..model.verdict import OF_NO_RANK, Cause, Replay
+from ..model.verdict import NO_OUTLINES, OF_NO_RANK, Cause, Replay
 from ..wire.store.tables import Minutes
 
 
@@ -64,7 +64,7 @@ def _mean_replay(minutes: list[Replay]) -> Replay:
     """Of the minutes that had a verdict. A cause keeps the words of the last that had it."""
     judged = [replay for replay in minutes if not replay.no_verdict and replay.step_ns]
     if not judged:
-        return minutes[-1] if minutes else Replay(no_verdict=NO_STEPS)
+        return minutes[-1] if minutes else Replay(no_verdict=NO_OUTLINES)
     by_cause: dict[tuple[str, int], list[Cause]] = {}
     for cause in (cause for replay in judged for cause in replay.causes if cause.ranks):
         is_of_one_place = cause.rule not in OF_NO_RANK

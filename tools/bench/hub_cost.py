@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import math
+import multiprocessing
 import re
 import socket
 import subprocess
@@ -37,7 +39,8 @@ from .stage_cost import decoded
 
 RANKS, RANKS_PER_HOST, SECONDS = 256, 8, 30
 _COLLECTIVES_PER_STEP = 5
-_SLOW_RANK, _SLOW_FROM_STEP, _LARGE_STEPS = 601, 20, 55
+_SLOW_RANK, _SLOW_FROM_STEP, _LARGE_STEPS = 601, 16, 50
+_BEGAN_NS = time.time_ns()
 
 
 def _one_rank() -> list[Batch]:
@@ -145,7 +148,7 @@ def _large_job() -> tuple[ParallelJob, float]:
 def _summaries_of(job: ParallelJob, rank: int, usual: Digest) -> Iterator[Batch]:
     """Its tables are filled up with those of `usual`, since the job has only a few kernels."""
     host, noise = rank // RANKS_PER_HOST, np.random.default_rng(rank)
-    began_ns = time.time_ns() + (host % 7 - 3) * 10**9  # the hosts' clocks differ
+    began_ns = _BEGAN_NS + (host % 7 - 3) * 10**9  # the hosts' clocks differ
     process = Process(
         1000 + rank, f"host{host}", "python", rank, job.ranks, began_ns, simulated=True
     )
@@ -164,20 +167,28 @@ def _summaries_of(job: ParallelJob, rank: int, usual: Digest) -> Iterator[Batch]
         yield replace(batch, rows=NO_ROWS, digest=digest)
 
 
-def _large_rounds(job: ParallelJob) -> list[list[Message]]:
+@functools.cache
+def _large_inputs() -> tuple[ParallelJob, float, Digest]:
+    """With a digest of a busy rank. Forked workers inherit them."""
     usual = merge_digests([batch.digest for batch in _one_rank() if batch.digest][2:12])
-    usual = replace(usual, collectives=[], steps=[], outlines=[])
-    by_host = []
-    for first in range(0, job.ranks, RANKS_PER_HOST):
-        ranks = [_summaries_of(job, first + at, usual) for at in range(RANKS_PER_HOST)]
-        packer = Packer(is_summary=True)
-        by_host.append([list(packer.pack(list(own))) for own in zip(*ranks, strict=False)])
+    return *_large_job(), replace(usual, collectives=[], steps=[], outlines=[])
+
+
+def _rounds_of_host(first_rank: int) -> list[list[Message]]:
+    (job, _, usual), packer = _large_inputs(), Packer(is_summary=True)
+    ranks = [_summaries_of(job, first_rank + at, usual) for at in range(RANKS_PER_HOST)]
+    return [list(packer.pack(list(batches))) for batches in zip(*ranks, strict=False)]
+
+
+def _large_rounds() -> list[list[Message]]:
+    first_ranks = range(0, _large_inputs()[0].ranks, RANKS_PER_HOST)
+    with multiprocessing.get_context("fork").Pool() as pool:
+        by_host = pool.map(_rounds_of_host, first_ranks)
     return [list(itertools.chain(*own)) for own in zip(*by_host, strict=False)]
 
 
 def large_hub_cost() -> None:
-    job, slow_from_s = _large_job()
-    rounds = _large_rounds(job)
+    (job, slow_from_s, _), rounds = _large_inputs(), _large_rounds()
     seconds, named_s = len(rounds) * SUMMARY_SECONDS, math.inf
     show("summaries of one rank", _kb_per_second(rounds, seconds) / job.ranks, "kB/s", at_most=5)
     with _broker() as url, served("--subscribe", url) as hub:

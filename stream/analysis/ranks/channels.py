@@ -1,4 +1,4 @@
-"""Which ranks a call is between. A channel is a group, or one direction between two of its ranks."""
+"""Which ranks a call is between. A channel is a group, or one way between two of its ranks."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -1,6 +1,5 @@
 """The ranks of one distributed job, and the verdict on them. The hosts' clocks need not agree."""
 
-import statistics
 from collections import Counter
 from typing import Any
 
@@ -11,25 +10,23 @@ from ...model.digest import CollectiveCall, Digest, Order, Standing
 from ...model.frames import parsed_frame
 from ...model.outline import Outline
 from ...model.process import REPLAY_HOST, Process
-from ...model.verdict import Cause, Replay
+from ...model.verdict import NO_OUTLINES, Cause, Replay
 from ..tables.classify import POINT_TO_POINT, SYNCHRONISING
-from .causes import FEWEST_STEPS
 from .channels import GLOO, IN_GRAPH
 from .collective_numbers import MAX_GROUPS
-from .job_summary import NO_STEPS, JobSummary, Straggler
-from .layout import layout_of
+from .job_summary import JobSummary, Straggler
 from .matching import ByOrder, BySequence, Match
-from .rank_usage import RankUsage, varying_line
-from .step_sample import Replayed, StepSample
+from .rank_usage import RankUsage
+from .replay.layout import layout_of
+from .replay.step_sample import StepSample
+from .usages import Usages
 from .waits import WINDOW_WAITS, Awaited, WaitWindow
 
 MAX_RANKS = 1 << 16
 _GROWTH = 1.1
 _LINE_WAIT_NS = 8 * 10**9  # a verdict waits this long for the ranks' stacks
-_REPLAY_NS, _REPLAY_NS_A_ROW = 5 * 10**9, 20_000  # between two, so that they take little of a core
-_MOST_NAMED, _MOST_COMPARED = 8, 16
+_MOST_NAMED = 8
 _MANY_RANKS = 64  # whose standings are told only with each verdict
-_TELL_FROM_CHANCE = 16  # steps
 _EXPLAIN_WAITS = "uneven_work", "gc", "slow_link"
 
 
@@ -47,19 +44,16 @@ class Job:
         self.matched = self.inferred = 0
         self.is_in_step = True
         self.stragglers: list[Straggler] = []
-        self.replay = Replay(no_verdict=NO_STEPS)  # its causes have their lines and kernels
-        self._usages: dict[int, RankUsage] = {}
-        self._calls_ns: dict[
-            int, int
-        ] = {}  # the time that the calls of a rank's latest digest span
+        self.replay = Replay(no_verdict=NO_OUTLINES)  # its causes have their lines and kernels
+        self._usages = Usages()
+        self._calls_ns: dict[int, int] = {}  # that the calls of a rank's latest digest span
         self._waits, self._sample = WaitWindow(self._usages, most_matches), StepSample()
-        self._replayed = Replayed(self.replay)
         self._matchers: dict[tuple[str, bool], BySequence | ByOrder] = {}
         self._in_calls_ns, self._in_transfers_ns = Counter[str](), Counter[str]()
         self._calls = self._matched_calls = self._world_size = 0
         self._has_numbered = self._has_unnumbered = False  # among NCCL's calls
         self._has_sends = self._has_news = self._was_judged = False
-        self._age_ns = self._judged_ns = self._judged_matches = self._replayed_ns = 0
+        self._age_ns = self._judged_ns = self._judged_matches = 0
         self._replaced: dict[Process, Standing] = {}
         self._told: object = None
         self._suspected_ns: dict[int, int] = {}  # since when each has been a straggler
@@ -85,14 +79,14 @@ class Job:
 
     def _transfer_shares(self) -> dict[str, float]:
         """Of all matched calls where there are those, and otherwise of the sampled steps."""
-        shares = self._replayed.transfer_shares | {
+        shares = self._sample.latest.transfer_shares | {
             name: self._in_transfers_ns[name] / time_ns
             for name, time_ns in (+self._in_calls_ns).items()
         }
         return {name: float(f"{shares[name]:.4g}") for name in sorted(shares)}
 
     def summary(self, name: str) -> JobSummary:
-        replayed = self._replayed
+        replayed = self._sample.latest
         return JobSummary(
             job=name,
             ranks=len(self.ranks),
@@ -124,7 +118,7 @@ class Job:
         return standings
 
     def _standing(self, own: _Rank, may_change: bool, is_first: bool = False) -> Standing:
-        rank, replayed = own.process.rank, self._replayed
+        rank, replayed = own.process.rank, self._sample.latest
         late = next((late for late in self.stragglers if late.rank == rank), None)
         standing = Standing(
             *(self.matched, self.inferred, own.waited_ns - own.waited_before_ns, self.is_in_step),
@@ -219,7 +213,7 @@ class Job:
         self._waits.add(list(match), starts, waits, self._age_ns, inferred)
 
     def judge(self, at_once: bool = False) -> list[Straggler]:
-        """Update the verdict, and return the stragglers that are news. A regular phase has been told.
+        """Update the verdict, and return the stragglers that are news. A regular phase is none.
 
         It does so each second of the job, and sooner while the evidence is growing quickly.
         """
@@ -238,69 +232,43 @@ class Job:
         self.stragglers = [
             late for late in found if late.rank in before or not self._awaits_line(late)
         ]
-        causes = [self._placed(self._as_awaited(own)) for own in self._replayed.replay.causes]
-        self.replay = structs.replace(self._replayed.replay, causes=causes)
+        causes = [
+            self._usages.placed(self._as_awaited(own), self._sample.latest)
+            for own in self._sample.latest.replay.causes
+        ]
+        self.replay = structs.replace(self._sample.latest.replay, causes=causes)
         self._has_news = self.has_suspect
         self._excused -= told
         return [late for late in self.stragglers if late.rank not in told | self._excused]
 
     def _replay_if_due(self, at_once: bool) -> bool:
-        sample, steps = self._sample, self._replayed.replay.steps
-        if sample.has_outlines and self.replay.no_verdict == NO_STEPS and not len(sample):
-            self._replayed = sample.replayed({})
-            return True
-        elapsed_ns = self._age_ns - self._replayed_ns
-        if (
-            elapsed_ns < 10**9
-            and not at_once
-            and not (sample.has_news and len(sample) == FEWEST_STEPS > steps)
-        ):
-            return False
-        if self.living:
-            sample.expire(self._age_ns)
-        is_early = len(sample) <= _TELL_FROM_CHANCE and elapsed_ns >= sample.rows * _REPLAY_NS_A_ROW
-        is_due = elapsed_ns >= max(_REPLAY_NS, sample.rows * _REPLAY_NS_A_ROW)
-        if not sample.has_news or not (at_once or is_due or is_early or steps < FEWEST_STEPS):
-            return False
-        usual = statistics.median_low(usage.coverage for usage in self._usages.values())
-        excuses = {rank: usage.cost_share_beyond(usual) for rank, usage in self._usages.items()}
-        self._replayed, self._replayed_ns = sample.replayed(excuses), self._age_ns
-        return True
+        if is_due := self._sample.is_due(self._age_ns, at_once):
+            self._sample.replay(self._usages.excuses(), self._age_ns)
+        return is_due
 
     def _awaited(self, is_last_word: bool) -> list[Awaited]:
         """A replay follows a wait to its origin. The waits alone do so only with no pipeline."""
-        replay, by_waits = self._replayed.replay, []
-        is_unsure = replay.no_verdict and 0 < len(self._sample) < _TELL_FROM_CHANCE
-        is_explained = any(cause.rule in _EXPLAIN_WAITS for cause in replay.causes)
-        has_sends = self._has_sends or self._sample.has_sends
-        if not (
-            has_sends or is_explained or (is_unsure and not is_last_word and not self.stragglers)
-        ):
-            by_waits = self._waits.awaited(self._calls_ns)
-        found = {late.rank: late for late in by_waits}
-        for cause in replay.causes:
+        sample, causes = self._sample, self._sample.latest.replay.causes
+        for cause in causes:
             if cause.rule == "straggler":
-                ranks, inferred = cause.ranks[:_MOST_NAMED], self._replayed.inferred
-                return [Awaited(rank, cause.share, inferred) for rank in ranks]
-            if cause.rule == "waiting_for_a_rank" and (late := found.get(cause.ranks[0])):
-                found[late.rank] = late._replace(share=cause.share)
-        return list(found.values())
+                ranks = cause.ranks[:_MOST_NAMED]
+                return [Awaited(rank, cause.share, sample.latest.inferred) for rank in ranks]
+        is_explained = any(cause.rule in _EXPLAIN_WAITS for cause in causes)
+        is_too_soon = sample.is_young and not is_last_word and not self.stragglers
+        if self._has_sends or sample.has_sends or is_explained or is_too_soon:
+            return []
+        shares = {own.ranks[0]: own.share for own in causes if own.rule == "waiting_for_a_rank"}
+        found = self._waits.awaited(self._calls_ns)
+        return [late._replace(share=shares.get(late.rank, late.share)) for late in found]
 
     def _as_awaited(self, cause: Cause) -> Cause:
         """A rank that is late in only some steps is a straggler too, if the waits say so."""
         is_straggler = cause.rule == "waiting_for_a_rank" and cause.ranks[0] in self._suspected_ns
         return structs.replace(cause, rule="straggler") if is_straggler else cause
 
-    def _others(self, ranks: list[int], are_peers: bool = True) -> list[RankUsage]:
-        """Some of the ranks to compare these with: of the first one's stage, or of the others."""
-        stages, chosen = self._replayed.stages, set(ranks)
-        others = [rank for rank in self._usages if rank not in chosen]
-        own = [rank for rank in others if (stages.get(rank) == stages.get(ranks[0])) == are_peers]
-        own = sorted(own or others)
-        return [self._usages[rank] for rank in own[:: len(own) // _MOST_COMPARED + 1]]
-
     def _straggler(self, late: Awaited) -> Straggler:
-        usage, others = self._usages[late.rank], self._others([late.rank, *self._suspected_ns])
+        usage, stages = self._usages[late.rank], self._sample.latest.stages
+        others = self._usages.others([late.rank, *self._suspected_ns], stages)
         line = usage.longer_line(others)
         words = parsed_frame[line].in_words if line else ""
         return Straggler(late.rank, late.share, usage.instead(others), late.inferred, words)
@@ -308,28 +276,8 @@ class Job:
     def _awaits_line(self, found: Straggler) -> bool:
         is_recent = self._age_ns < self._suspected_ns[found.rank] + _LINE_WAIT_NS
         may_come = bool(self.living) and self._usages[found.rank].has_stacks
-        is_on_gpu = any(cause.on_gpu for cause in self._replayed.replay.causes)
+        is_on_gpu = any(cause.on_gpu for cause in self._sample.latest.replay.causes)
         return is_recent and may_come and not found.line and not is_on_gpu
-
-    def _placed(self, cause: Cause) -> Cause:
-        """With its line of code, or its kernel."""
-        usage = self._usages[cause.ranks[0]]
-        if cause.rule in ("slow_link", "pipeline_bubble"):
-            return cause
-        if cause.rule == "gc":
-            return structs.replace(cause, line=usage.gc_line())
-        is_uneven = cause.rule == "uneven_work"
-        others = self._others(
-            cause.ranks[: 1 if is_uneven else None], cause.rule != "stage_imbalance"
-        )
-        if cause.on_gpu:
-            clock = usage.clock_text(others) if cause.rule == "straggler" else ""
-            evidence = "; ".join(filter(None, (cause.evidence, clock)))
-            return structs.replace(cause, kernel=usage.longer_kernel(others), evidence=evidence)
-        if is_uneven:
-            late = [self._usages[rank] for rank in cause.ranks[:_MOST_COMPARED]]
-            return structs.replace(cause, line=varying_line(late, self._replayed.replay.step_ns))
-        return structs.replace(cause, line=usage.longer_line(others))
 
     def absentees(self, rank: int) -> dict[str, Any] | None:
         """The ranks that have not entered a collective which this one has, if that can be told."""

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ...model.text import ranks_text
-from ...model.verdict import Layout, Replay
+from ...model.verdict import NO_OUTLINES, Layout, Replay
 from .waits import FEWEST_COLLECTIVES
 
 TITLES = {
@@ -17,7 +17,6 @@ TITLES = {
     "slow_link": "A slow link",
     "waiting_for_a_rank": "Waiting for one rank",
 }
-NO_STEPS = "it has no sampled steps to replay"
 
 
 class Straggler(Struct):
@@ -51,7 +50,7 @@ class JobSummary(Struct):
     stragglers: list[Straggler]
     has_suspect: bool = False  # one that is not named yet
     doubt: str = ""  # why the waits in collectives cannot rule a straggler out
-    replay: Replay = Replay(no_verdict=NO_STEPS)
+    replay: Replay = Replay(no_verdict=NO_OUTLINES)
     layout: Layout | None = None
     costs: list[tuple[int, float]] = []  # by rank, as shares of the step
     transfer_shares: dict[str, float] = {}  # of the time in each collective; the rest is waiting

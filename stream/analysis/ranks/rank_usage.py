@@ -142,15 +142,15 @@ class RankUsage:
         }
 
     def instead(self, others: Sequence["RankUsage"]) -> str:
-        """What it spends more time on than they do, in words. Like the next ones, it may be empty."""
+        """What it spends more time on than they do, in words. This and the next may be empty."""
         excess = self._excess(others, lambda usage: usage._uses)
-        key = _largest({key: excess[key] for key in excess if key not in _NO_REASONS}, _LEAST_USE)
+        key = largest({key: excess[key] for key in excess if key not in _NO_REASONS}, _LEAST_USE)
         return key and (in_words(key) if ":" in key else f"{key} kernels")
 
     def longer_kernel(self, others: Sequence["RankUsage"]) -> str:
         excess = self._excess(others, lambda usage: usage._tables["kernels"])
         own = {name: excess[name] for name in excess if kernel_class[name] != COMMUNICATION}
-        return _largest(own, _LEAST_USE / 2)
+        return largest(own, _LEAST_USE / 2)
 
     def longer_line(self, others: Sequence["RankUsage"]) -> str:
         # Beside a rank whose stacks have not come yet, every line would seem to take longer.
@@ -161,15 +161,15 @@ class RankUsage:
             for line, time_ns in self._lines.times.items()
             if others and line != OTHER
         }
-        return _largest(excess_ns, self._lately_ns * _LEAST_LINE)
+        return largest(excess_ns, self._lately_ns * _LEAST_LINE)
 
     def gc_line(self) -> str:
         lines = self._tables["symptom_lines"].times.items()
         own = {key.removeprefix("gc\n"): ns for key, ns in lines if key.startswith("gc\n")}
-        return _largest(own, sum(own.values()) / 2)
+        return largest(own, sum(own.values()) / 2)
 
     def line_variances(self) -> dict[str, float]:
-        """From step to step, in square milliseconds. A wait for others varies too, and is left out."""
+        """From step to step, in square milliseconds. Waits vary too, and are left out."""
         steps, symptoms = max(self._sampled, 1e-9), self._tables["symptom_lines"]
         return {
             line: squares / steps - (self._lines[line] / steps / 1e6) ** 2
@@ -186,7 +186,7 @@ class RankUsage:
         if (lost := self._clock_loss()) < usual + _LEAST_USE:
             return "NVML shows it no more throttled than its peers"
         return (
-            f"NVML shows its clock {lost:.0%} below the highest ({_largest(reasons, 0)}), "
+            f"NVML shows its clock {lost:.0%} below the highest ({largest(reasons, 0)}), "
             f"and its peers' {usual:.0%}"
         )
 
@@ -196,16 +196,6 @@ class RankUsage:
         )
 
 
-def varying_line(ranks: Iterable[RankUsage], step_ns: int) -> str:
-    """The line whose time differs most from step to step."""
-    by_rank = [usage.line_variances() for usage in ranks]
-    variances = {
-        line: statistics.fmean(own.get(line, 0) for own in by_rank)
-        for line in itertools.chain(*by_rank)
-    }
-    return _largest(variances, (2 * _LEAST_LINE * step_ns / 1e6) ** 2)
-
-
-def _largest(values: Mapping[str, float], least: float) -> str:
+def largest(values: Mapping[str, float], least: float) -> str:
     name = max(values, key=values.__getitem__, default="")
     return name if name and values[name] >= least else ""

@@ -21,7 +21,7 @@ from ...model.tally import tally_of
 from ..budget.estimates import Estimator
 from ..model.memory import MemoryPeaks
 from ..model.shapes import Shapes
-from ..ranks.outlines import Outliner
+from ..ranks.replay.outlines import Outliner
 from ..stacks.line_accounting import LineAccounting
 from ..tables.classify import Role
 from ..tables.few_names import FewNames

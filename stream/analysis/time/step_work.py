@@ -44,7 +44,7 @@ class HeldWork:
                 self._spans.append(spans.where(is_kept))
 
     def take(self, steps: Sequence[WholeStep], ended_ns: int | None) -> StepWork:
-        """`ended_ns` is the end of the latest step on the host, whole or not, if there is a new one."""
+        """`ended_ns` is when the host ended the latest step, whole or not, if one is new."""
         if ended_ns is None:
             self._shed()
             return StepWork([], NO_ROWS, NO_ROWS)

@@ -80,7 +80,7 @@ class StepAccounting:
         return tables
 
     def take_whole(self) -> tuple[list[WholeStep], int | None]:
-        """Since the last call. With them comes the end of the latest step or lull, if there is one."""
+        """Since the last call, with the end of the latest step or lull if one is new."""
         taken, self._whole, self._ended_ns = (self._whole, self._ended_ns), [], None
         return taken
 

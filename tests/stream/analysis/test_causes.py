@@ -136,7 +136,7 @@ def test_the_planted_cause_comes_first_and_its_fix_is_predicted(case):
 def test_a_healthy_twin_has_its_layout_and_no_cause(job, layout):
     summary = judged(replace(job))
     assert (summary.layout.stages, summary.layout.replicas, summary.layout.group_sizes) == layout
-    assert sum(summary.layout.ranks, []) == list(range(job.ranks))
+    assert np.ravel(summary.layout.ranks).tolist() == list(range(job.ranks))
     assert summary.verdict == "no rank, stage or link holds the others up"
     assert 1 <= summary.imbalance < 1.03
 
@@ -156,9 +156,10 @@ def test_the_cost_and_the_critical_path_are_the_origins_and_not_those_of_a_rank_
 
 
 def test_two_causes_are_told_apart():
-    slow = on(PIPELINE, [2], 2.2, 1)
+    slow = on(PIPELINE, [6], 1.3, 1)
     job = replace(PIPELINE, slowness=lambda *at: slow(*at) * LONG_LAST["slowness"](*at))
-    assert [(own.rule, own.ranks) for own in judged(job).replay.causes][0] == ("straggler", [2])
+    found = {cause.rule: cause.ranks for cause in judged(job).replay.causes}
+    assert found == {"straggler": [6], "stage_imbalance": [6, 7]}
     job = replace(PIPELINE, **LONG_LAST, gc_ns=by_turns(PIPELINE, 400 * MS))
     assert {cause.rule for cause in judged(job).replay.causes} == {"gc", "stage_imbalance"}
 

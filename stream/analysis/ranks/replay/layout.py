@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...model.outline import Outline
-from ...model.verdict import Layout
+from ....model.outline import Outline
+from ....model.verdict import Layout
 
 
 def _upstream(step: Outline) -> int | None:

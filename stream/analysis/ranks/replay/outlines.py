@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.intervals import complement, covered_before, intersect, union
-from ...columns.memo import of_distinct
-from ...columns.table import Array
-from ...model.kinds import CALLS, Kind
-from ...model.outline import MANY_RANKS, STEP_ROW, Outline, lot_of
-from ...model.process import Process
-from ...model.rows import NO_ROWS, Rows
-from ..tables.classify import GLOO_WAIT, POINT_TO_POINT, Role
-from ..time.split import Part
-from ..time.step_work import StepWork, WholeStep
-from .channels import CALL_COLUMNS, Call, Channels
+from ....columns.intervals import complement, covered_before, intersect, union
+from ....columns.memo import of_distinct
+from ....columns.table import Array
+from ....model.kinds import CALLS, Kind
+from ....model.outline import MANY_RANKS, STEP_ROW, Outline, lot_of
+from ....model.process import Process
+from ....model.rows import NO_ROWS, Rows
+from ...tables.classify import GLOO_WAIT, POINT_TO_POINT, Role
+from ...time.split import Part
+from ...time.step_work import StepWork, WholeStep
+from ..channels import CALL_COLUMNS, Call, Channels
 
 MOST_CALLS = 4095  # of one step, after runs have been folded
 _MOST_HELD = 1 << 16

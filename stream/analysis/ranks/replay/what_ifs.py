@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ...columns.table import Array
-from ...model.outline import STEP_ROW
+from ....columns.table import Array
+from ....model.outline import STEP_ROW
 from .step_graph import StepGraph, Times, numbered, quantile_by
 
 _NOTABLE_GAP = 0.01  # of a step

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...columns.loops import Graph, group_rows
-from ...columns.memo import factorize
-from ...columns.table import Array
-from ...model.outline import STEP_ROW, Outline
-from ...model.tally import sum_by
-from ...model.verdict import PathPiece, PieceKind
-from ..tables.classify import SYNCHRONISING
+from ....columns.loops import Graph, group_rows
+from ....columns.memo import factorize
+from ....columns.table import Array
+from ....model.outline import STEP_ROW, Outline
+from ....model.tally import sum_by
+from ....model.verdict import PathPiece, PieceKind
+from ...tables.classify import SYNCHRONISING
 
 _MOST_UNMATCHED = 0.1  # of the time, in calls whose other members are not known
 _MOST_PIECES = 96
@@ -94,7 +94,7 @@ class StepGraph:
         return np.asarray(np.any(masks, axis=0)) if masks else np.zeros(len(self.rows), np.bool_)
 
     def _match(self) -> None:
-        """`members` are the rows whose call was found on all its ranks, and `match` numbers those."""
+        """`members` are the rows of calls that were found on all ranks. `match` numbers those."""
         rows, calls = self.rows, np.flatnonzero(~self.is_named(STEP_ROW))
         index = numbered(*(key.take(calls) for key in (rows["step"], self.channel, rows["number"])))
         sizes = rows["size"].take(calls)
