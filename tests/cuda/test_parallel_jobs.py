@@ -12,7 +12,7 @@ import kinestream as api
 import pytest
 from kinestream.stream.model.catalog import COLLECTIVE_FIELDS
 
-from tests import standin
+from tests import planted_causes, standin
 from tests.browsing import Tab
 from tests.support import GPU_WORK, ROOT, Traces, require
 
@@ -34,10 +34,13 @@ def installed(tmp_path_factory):
     return folder / "bin/kinestream"
 
 
-def torchrun(cuda_build, *arguments):
+def launcher(cuda_build, ranks):
     loopback = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
-    ranks = "--nproc-per-node", 2, "--local-addr", "127.0.0.1"
-    return cuda_build.torchrun, *loopback, *ranks, CUDA_JOBS / "parallel.py", *arguments
+    return cuda_build.torchrun, *loopback, "--nproc-per-node", ranks, "--local-addr", "127.0.0.1"
+
+
+def torchrun(cuda_build, *arguments):
+    return *launcher(cuda_build, 2), CUDA_JOBS / "parallel.py", *arguments
 
 
 def files_by_rank(traces):
@@ -151,3 +154,17 @@ def test_communication_stands_under_the_users_spans_and_a_straggler_is_named(
     for key in ("jobs", "kernels", "ops", "annotations", "activities"):
         assert stored[key] == read[key], key
     assert [late["rank"] for late in stored["jobs"][0]["stragglers"]] == [1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "causes", "layout"),
+    [
+        ("mesh", ["none", "host", "gpu", "uneven", "gc", "link"], (1, [2, 2])),
+        ("pipeline", ["none", "stage", "bubble"], (4, [])),
+    ],
+)
+def test_each_planted_cause_comes_first(kinestream, cuda_build, shape, causes, layout):
+    command = *launcher(cuda_build, 4), planted_causes.SCRIPT, shape, ",".join(causes)
+    env = {"LD_LIBRARY_PATH": cuda_build.driver, "PYTHONPATH": IMPORTABLE, "DEVICE": "cuda"}
+    job = kinestream("run", "--", *command, STEPS=planted_causes.STEPS, **env)
+    planted_causes.assert_causes_are_named(job, causes, layout)

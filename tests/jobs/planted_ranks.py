@@ -5,10 +5,13 @@ SHAPE is fsdp, mesh (2 x 2) or pipeline (of four stages). Each cause lasts for S
 With DEVICE=cuda it runs on the simulated GPU.
 """
 
+import contextlib
 import gc
 import json
 import os
 import random
+import socket
+import stat
 import sys
 import time
 
@@ -20,6 +23,7 @@ RANK, RANKS, WIDTH = int(os.environ["RANK"]), 4, 16
 STEPS, ON_GPU = int(os.environ.get("STEPS", 16)), os.environ.get("DEVICE") == "cuda"
 DEVICE = torch.device("cuda", RANK) if ON_GPU else torch.device("cpu")
 KERNEL_NS = 4_000_000 if sys.argv[1] == "pipeline" else 10_000_000
+SO_MAX_PACING_RATE = 47
 cause, dice = "none", random.Random(1)
 
 
@@ -110,6 +114,21 @@ def set_the_gpu_up():
     sim.set_kernel_time("AllGather", 40_000_000 if cause == "link" and RANK % 2 else 500_000)
 
 
+def throttle_gloo():
+    """The kernel paces the sockets between ranks 1 and 3."""
+    own = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                connection = socket.socket(fileno=os.dup(descriptor))
+                own[connection.getsockname(), connection.getpeername()] = connection
+    everyones = [None] * RANKS
+    dist.all_gather_object(everyones, list(own))
+    for (here, there), connection in own.items():
+        if RANK % 2 and (there, here) in everyones[4 - RANK]:
+            connection.setsockopt(socket.SOL_SOCKET, SO_MAX_PACING_RATE, 40_000)
+
+
 def step(forward_and_backward, optimizer):
     late = dice.randrange(RANKS)
     if cause == "host" and RANK == 3:
@@ -135,6 +154,8 @@ optimizer, measured = torch.optim.SGD(model.parameters(), 0.01), {}
 for cause in ["none", *sys.argv[2].split(",")]:
     if ON_GPU:
         set_the_gpu_up()
+    elif cause == "link":  # which lasts, and so comes last
+        throttle_gloo()
     is_warm, began = bool(measured), time.perf_counter_ns()
     for _ in range(STEPS if is_warm else 3):
         step(forward_and_backward, optimizer)

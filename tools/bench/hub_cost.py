@@ -158,7 +158,7 @@ def _summaries_of(job: ParallelJob, rank: int, usual: Digest) -> Iterator[Batch]
     for number in range(rounds.max()):
         own, at_ns = rows.where(rounds == number), began_ns + (number + 1) * period_ns
         batch = Batch(process, own, at_ns)
-        digest = analyser.feed(batch, Shipment(process, own, at_ns, steady_ns=at_ns))
+        digest = analyser.feed(batch, Shipment(process, own, clock_ns=at_ns, steady_ns=at_ns))
         assert digest
         filling = _varied(usual, noise).tables
         digest.tables = (

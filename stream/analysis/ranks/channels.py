@@ -68,52 +68,42 @@ class Call(NamedTuple):
     earlier_ns: int = 0  # how long the others of those held the rank up
 
 
-class Channels:
-    def __init__(self, process: Process) -> None:
-        self._process = process
+def calls_in(process: Process, rows: Rows, records: Rows) -> list[Call]:
+    """Of one step, in order of launch. A batch of sends and receives gives a call for each."""
+    found: list[Identity] = [identities[members] for members in rows["metadata"]]
+    places = zip(rows.tuples("kind", "tid"), found, strict=True)
+    lanes = {lane for lane, identity in places if not identity.group}
+    streams = sum(kind == Kind.KERNEL for kind, _ in lanes)
+    # With no names, only a single group can be told: that of all ranks.
+    is_one_group = streams <= 1 and len(lanes) - streams <= GLOO_THREADS
+    counts, calls, before_ns = Counter[str](), [], 0
+    for row, identity in zip(rows.tuples(*CALL_COLUMNS[:5]), found, strict=True):
+        launch_ns, start_ns, end_ns, name, kind = row
+        is_unlinked = name == "sendrecv" and not identity.group
+        batch = _batch_between(records, before_ns, launch_ns) if is_unlinked else []
+        for own in batch or [identity]:
+            for called, channel, size, peer in _ends(process, own, name, kind, is_one_group):
+                numbers = size, counts[channel], own.sequence if peer < 0 else -1, peer, own.bytes
+                calls.append(Call(launch_ns, start_ns, end_ns, called, channel, *numbers))
+                counts[channel] += 1
+        before_ns = launch_ns
+    return calls
 
-    def calls_in(self, rows: Rows, records: Rows) -> list[Call]:
-        """Of one step, in order of launch. A batch of sends and receives gives a call for each."""
-        listed = [(*row[:-1], identities[row[-1]]) for row in rows.tuples(*CALL_COLUMNS)]
-        lanes = {(kind, tid) for *_, kind, tid, identity in listed if not identity.group}
-        streams = sum(kind == Kind.KERNEL for kind, _ in lanes)
-        # With no names, only a single group can be told: that of all ranks.
-        is_one_group = streams <= 1 and len(lanes) - streams <= GLOO_THREADS
-        counts, calls, before_ns = Counter[str](), [], 0
-        for launch_ns, start_ns, end_ns, name, kind, _, identity in listed:
-            batch = [identity]
-            if not identity.group and name == "sendrecv":
-                batch = _batch_between(records, before_ns, launch_ns) or batch
-            for own in batch:
-                for called, channel, size, peer in self._ends(own, name, kind, is_one_group):
-                    times, sequence = (
-                        (launch_ns, start_ns, end_ns),
-                        own.sequence if peer < 0 else -1,
-                    )
-                    number = counts[channel]
-                    counts[channel] += 1
-                    calls.append(
-                        Call(*times, called, channel, size, number, sequence, peer, own.bytes)
-                    )
-            before_ns = launch_ns
-        return calls
 
-    def _ends(
-        self, identity: Identity, name: str, kind: int, is_one_group: bool
-    ) -> Iterator[tuple[str, str, int, int]]:
-        """The name, the channel, its size and the peer or -1 of each call."""
-        group, rank = identity.group, self._process.rank
-        peers = identity.peers if name in POINT_TO_POINT or name == "sendrecv" else ()
-        for direction, peer in peers:
+def _ends(
+    process: Process, identity: Identity, name: str, kind: int, is_one_group: bool
+) -> Iterator[tuple[str, str, int, int]]:
+    """The name, the channel, its size and the peer or -1 of each call."""
+    group, rank = identity.group, process.rank
+    if identity.peers and (name in POINT_TO_POINT or name == "sendrecv"):
+        for direction, peer in identity.peers:
             source, target = (rank, peer) if direction == "send" else (peer, rank)
             yield direction, f"{group} {source}>{target}", 2, peer
-        if peers:
-            return
-        if name in POINT_TO_POINT or not (group or is_one_group):
-            yield name, "", 0, -1
-        else:
-            channel = (group or "all") if kind == Kind.KERNEL else gloo_channel(group, name)
-            yield name, channel, identity.size or self._process.world_size or 0, -1
+    elif name in POINT_TO_POINT or not (group or is_one_group):
+        yield name, "", 0, -1
+    else:
+        channel = (group or "all") if kind == Kind.KERNEL else gloo_channel(group, name)
+        yield name, channel, identity.size or process.world_size or 0, -1
 
 
 def _batch_between(records: Rows, after_ns: int, launch_ns: int) -> list[Identity]:

@@ -107,7 +107,7 @@ class CollectiveNumbers:
             group, size, number, called, *_ = identities[members]
             if name in POINT_TO_POINT or called in _BETWEEN_PEERS:
                 continue
-            order = Order.GIVEN if group and number >= 0 else self._order
+            order: int = Order.GIVEN if group and number >= 0 else self._order
             if not group:
                 order = self._order_on(stream, start_ns, "nccl", 1)
             number = number if order == Order.GIVEN else self._count(group)

@@ -18,13 +18,12 @@ from ..tables.classify import Role
 from .step_work import StepWork
 
 MEASURED, UNCHANGED = "measured", "unchanged"
-WHAT_IFS = ("data_loading", "sync", "gc")  # each row has the time that it would save
 _DRAINED_NS = 50_000  # the two clocks agree no better
 Periods = tuple[Array, Array]
 
 
 def replayed(held: StepWork, main_tid: int) -> Tables:
-    """The table `replays`. A process with several GPUs has none."""
+    """The table `replays`, with what each fix would save. A process with several GPUs has none."""
     devices = held.work["device"]
     if not held.steps or (len(devices) and devices.min() != devices.max()):
         return {}
@@ -34,15 +33,10 @@ def replayed(held: StepWork, main_tid: int) -> Tables:
         MEASURED: sum(whole.step.time_ns for whole in held.steps),
         UNCHANGED: int(unchanged.sum()),
     }
-    for name, replay in (
-        (
-            "data_loading",
-            lambda: steps.replay(without=steps.loading) if len(steps.loading[0]) else unchanged,
-        ),
-        ("gc", lambda: steps.replay(without=steps.gc) if len(steps.gc[0]) else unchanged),
-        ("sync", steps.replay_without_syncs),
-    ):
-        times[name] = int((unchanged - replay()).clip(min=0).sum())
+    fixed = {"sync": steps.replay_without_syncs()}
+    for name, periods in (("data_loading", steps.loading), ("gc", steps.gc)):
+        fixed[name] = steps.replay(without=periods) if len(periods[0]) else unchanged
+    times |= {name: int((unchanged - own).clip(min=0).sum()) for name, own in fixed.items()}
     values = np.array([[len(held.steps), time_ns] for time_ns in times.values()])
     return {("replays", CPU): Tally(list(times), values)}
 

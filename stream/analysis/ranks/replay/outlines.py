@@ -11,13 +11,13 @@ from ....columns.intervals import complement, covered_before, intersect, union
 from ....columns.memo import of_distinct
 from ....columns.table import Array
 from ....model.kinds import CALLS, Kind
-from ....model.outline import MANY_RANKS, STEP_ROW, Outline, lot_of
+from ....model.outline import MANY_RANKS, STEP_ROW, TEXTS, Outline, lot_of
 from ....model.process import Process
 from ....model.rows import NO_ROWS, Rows
 from ...tables.classify import GLOO_WAIT, POINT_TO_POINT, Role
 from ...time.split import Part
 from ...time.step_work import StepWork, WholeStep
-from ..channels import CALL_COLUMNS, Call, Channels
+from ..channels import CALL_COLUMNS, Call, calls_in
 
 MOST_CALLS = 4095  # of one step, after runs have been folded
 _MOST_HELD = 1 << 16
@@ -25,6 +25,7 @@ _CALLS_OF_A_GROUP = 64  # in one step, beyond which runs of them are folded
 # For a whole job, and the most and the least for one rank. This is what a hub can take.
 _ROWS_A_SECOND, _STEPS_A_SECOND = (2048, 256, 32), (512, 4, 0.5)
 _FIRST_STEPS, _FIRST_STEPS_OF_MANY = 16, 4
+_NUMBERS = [name for name in Call._fields if name not in TEXTS]
 _SLACK_NS = 5_000
 _AHEAD_NS = 200_000  # a host that launches later than this may have waited for the GPU, unseen
 Periods = tuple[Array, Array]
@@ -57,7 +58,7 @@ class _Clocks(NamedTuple):
 
 class Outliner:
     def __init__(self, process: Process) -> None:
-        self._process, self._channels = process, Channels(process)
+        self._process = process
         self._calls = self._records = NO_ROWS
         self._outlines: list[Outline] = []
         self._count, self._usual_ns, self._rows = 0, 0.0, 1
@@ -115,7 +116,7 @@ class Outliner:
         spans = spans.where((spans["end_ns"] > step.start_ns) & (spans["start_ns"] < done_ns))
         rows = rows.sorted_by("launch_ns")
         clocks = _clocks(rows, work, spans)
-        calls = list(_folded(self._channels.calls_in(rows, self._records), clocks))
+        calls = list(_folded(calls_in(self._process, rows, self._records), clocks))
         if len(calls) > MOST_CALLS:
             return None
         outline = _with_own_time(whole, calls, _ready_times(calls, work), clocks)
@@ -181,18 +182,21 @@ def _with_own_time(
     whole: WholeStep, calls: list[Call], readiness: tuple[Array, Array], clocks: _Clocks
 ) -> Outline:
     (step, begun_ns, done_ns), (ready, behind) = whole, readiness
-    own = Call(*map(np.array, zip(*calls, strict=True)))  # type: ignore[arg-type]
+    own = {name: np.array([getattr(call, name) for call in calls]) for name in _NUMBERS}
     for at in np.flatnonzero(behind >= 0):  # in order, so that none comes before the one it follows
         ready[at] = max(ready[at], ready[behind[at]])
     order, rows = ready.argsort(kind="stable"), np.arange(1, len(calls) + 1)
     row_of = rows.take(order.argsort())
     starts = np.append(begun_ns, ready.take(order).clip(begun_ns, done_ns))
-    edges, ends = np.append(starts, done_ns), np.take(own.end_ns, order).clip(starts[1:], done_ns)
+    edges, ends = (
+        np.append(starts, done_ns),
+        np.take(own["end_ns"], order).clip(starts[1:], done_ns),
+    )
     ended_in = np.maximum(starts.searchsorted(ends) - 1, rows)
     compute, gc = (np.diff(covered_before(*kind, edges)) for kind in (clocks.compute, clocks.gc))
 
-    def after(first: object, values: object) -> Array:
-        return np.append(first, np.take(values, order))  # type: ignore[arg-type, call-overload]
+    def after(first: int, values: Array) -> Array:
+        return np.append(first, values.take(order))
 
     return Outline(
         {
@@ -200,13 +204,15 @@ def _with_own_time(
             "channel": np.array(["", *(calls[at].channel for at in order)], object),
             "step": np.full(len(starts), step.number),
             "start_ns": starts,
-            "duration_ns": after(done_ns - begun_ns, own.end_ns - own.start_ns + own.earlier_ns),
-            "size": after(0, own.size),
-            "number": after(0, own.number),
-            "sequence": after(-1, own.sequence),
-            "calls": after(len(starts), own.calls),
-            "bytes": after(0, own.bytes),
-            "peer": after(-1, own.peer),
+            "duration_ns": after(
+                done_ns - begun_ns, own["end_ns"] - own["start_ns"] + own["earlier_ns"]
+            ),
+            "size": after(0, own["size"]),
+            "number": after(0, own["number"]),
+            "sequence": after(-1, own["sequence"]),
+            "calls": after(len(starts), own["calls"]),
+            "bytes": after(0, own["bytes"]),
+            "peer": after(-1, own["peer"]),
             "compute_ns": compute,
             "host_ns": np.diff(clocks.own_before(edges)) - compute - gc,
             "gc_ns": gc,

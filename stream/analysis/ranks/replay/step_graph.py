@@ -53,7 +53,7 @@ def numbered(*keys: Array) -> Array:
 def quantile_by(index: Array, values: Array, share: float = 0.5) -> Array:
     """For each number in `index`, which must skip none. Between two values it takes the lower."""
     counts, ordered = np.bincount(index), values.take(np.lexsort((values, index)))
-    return ordered.take(counts.cumsum() - counts + ((counts - 1) * share).astype(np.int64))
+    return np.asarray(ordered[counts.cumsum() - counts + ((counts - 1) * share).astype(np.int64)])
 
 
 def _extreme_by(pick: np.ufunc, index: Array, values: Array, size: int) -> Array:
@@ -85,8 +85,8 @@ class StepGraph:
         self.heads = np.flatnonzero(self.is_named(STEP_ROW))
         self.step_times = rows["duration_ns"].take(self.heads).reshape(-1, self.steps)
         self._match()
-        own = (rows[f"{part}_ns"].astype(float) for part in ("compute", "host", "gc"))
-        self.times = Times(*own, transfer=self._transfers().astype(float))  # type: ignore[misc]
+        parts = rows["compute_ns"], rows["host_ns"], rows["gc_ns"], self._transfers()
+        self.times = Times(*(part.astype(float) for part in parts))
         self._connect()
 
     def is_named(self, *names: str) -> Array:

@@ -1,0 +1,44 @@
+"""Runs jobs/planted_ranks.py, and checks the report on each of its causes."""
+
+import json
+import os
+
+import kinestream as api
+import pytest
+
+from .support import JOBS
+
+STEPS, WARM_UP = 13, 3
+SCRIPT = JOBS / "planted_ranks.py"
+EVERY_RANK = [0, 1, 2, 3]
+# The rule, its ranks or None for whichever were drawn, and the function or kernel that it names.
+EXPECTED = {
+    "host": ("straggler", [3], "tokenize"),
+    "gpu": ("straggler", [2], "simulated_gemm"),
+    "uneven": ("uneven_work", None, "attend_to_a_long_sequence"),
+    "gc": ("gc", None, "collect"),
+    "link": ("slow_link", [1, 3], ""),
+    "stage": ("stage_imbalance", [3], "slow_head"),
+    "bubble": ("pipeline_bubble", EVERY_RANK, ""),
+}
+JOB_RULES = {rule for rule, *_ in EXPECTED.values()}
+
+
+def assert_causes_are_named(job, causes, layout):
+    """The healthy twin comes first. Predictions need a quiet machine, as in `make soak`."""
+    measured = json.loads(job.succeeds().stdout.splitlines()[-1])
+    for at, cause in enumerate(causes):
+        first = WARM_UP + at * STEPS + 1
+        report = api.report(job.folder, steps=f"{first}-{first + STEPS - 2}")
+        (ranks,), findings = report["jobs"], report["findings"]
+        assert (ranks["layout"]["stages"], ranks["layout"]["group_sizes"]) == layout
+        if cause == "none":
+            assert ranks["verdict"] == "no rank, stage or link holds the others up"
+            assert JOB_RULES.isdisjoint(finding["rule"] for finding in findings)
+            continue
+        (rule, expected_ranks, place), found = EXPECTED[cause], findings[0]
+        assert (found["rule"], found["ranks"]) == (rule, expected_ranks or found["ranks"]), cause
+        assert found["place"].removeprefix("in ").startswith(place), cause
+        if os.environ.get("PREDICTIONS"):
+            print(cause, found["predicted_step_ns"], "predicted; measured", measured["none"])
+            assert found["predicted_step_ns"] == pytest.approx(measured["none"], rel=0.1), cause
