@@ -61,7 +61,7 @@ soak: $(VENV)/dev $(NVIDIA) $(CUDA_VENV)/installed
 	ATTACHMENTS=20 $(BIN)/pytest tests/tools/run/test_attach.py -k again_and_again
 	ENGINE_SEEDS=200 $(BIN)/pytest -n 2 tests/stream/recording
 	FAULT_SEEDS=60 $(BIN)/pytest -n 2 tests/tools/run/test_unfinished.py -k random_troubles
-	PREDICTIONS=1 $(BIN)/pytest -s -m "cuda or not cuda" -k each_planted_cause
+	PREDICTIONS=1 $(BIN)/pytest -s -m "cuda or not cuda" -k "each_planted_cause or their_fix_gives"
 
 # The parsers' property tests, with far more and with random examples.
 fuzz: $(VENV)/dev

@@ -25,7 +25,7 @@ JOB_RULES = {rule for rule, *_ in EXPECTED.values()}
 
 
 def assert_causes_are_named(job, causes, layout):
-    """The healthy twin comes first. Predictions need a quiet machine, as in `make soak`."""
+    """The healthy twin comes first."""
     measured = json.loads(job.succeeds().stdout.splitlines()[-1])
     for at, cause in enumerate(causes):
         first = WARM_UP + at * STEPS + 1
@@ -39,6 +39,12 @@ def assert_causes_are_named(job, causes, layout):
         (rule, expected_ranks, place), found = EXPECTED[cause], findings[0]
         assert (found["rule"], found["ranks"]) == (rule, expected_ranks or found["ranks"]), cause
         assert found["place"].removeprefix("in ").startswith(place), cause
-        if os.environ.get("PREDICTIONS"):
-            print(cause, found["predicted_step_ns"], "predicted; measured", measured["none"])
-            assert found["predicted_step_ns"] == pytest.approx(measured["none"], rel=0.1), cause
+        assert_predicted(cause, found, measured["none"])
+
+
+def assert_predicted(cause, finding, measured_ns):
+    """Only in `make soak`, since a job's own clock needs a quiet machine."""
+    if os.environ.get("PREDICTIONS"):
+        predicted_ns = finding["predicted_step_ns"]
+        print(f"{cause}: predicted {predicted_ns / 1e6:.1f} ms, measured {measured_ns / 1e6:.1f}")
+        assert predicted_ns == pytest.approx(measured_ns, rel=0.1), cause

@@ -76,7 +76,8 @@ def _of_job(job: JobSummary, whole_ns: int) -> Iterator[Finding]:
             line=parsed_frame[cause.line].described if cause.line else None,
             ranks=list(cause.ranks),
         )
-        finding.predict(replay.step_ns, cause.share, replay.error)
+        # Nothing shows how much less efficient smaller microbatches would be.
+        finding.predict(replay.step_ns, cause.share, replay.error, cause.rule == "pipeline_bubble")
         yield finding
     if not any(cause.rule == "straggler" for cause in replay.causes):
         for late in job.stragglers[:1]:

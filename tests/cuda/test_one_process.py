@@ -8,6 +8,7 @@ import pytest
 from websockets.sync.client import connect
 
 from tests import standin
+from tests.planted_causes import assert_predicted
 
 
 def incidents_of(job):
@@ -241,3 +242,31 @@ print(values.tolist(), began.elapsed_time(ended) >= 40)
     assert [one.end_ns - one.start_ns for one in (product, spin)] == [30_000_000, 10_000_000]
     assert product.stream != spin.stream and product.end_ns <= spin.start_ns
     assert copy.category == "gpu_memcpy" and spin.end_ns <= copy.start_ns
+
+
+def test_a_loader_and_a_sync_have_the_step_that_their_fix_gives(on_cuda):
+    script = """
+        import time, sim, torch
+
+        sim.set_kernel_time("gemm", 20_000_000)
+        model = torch.nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for loads, syncs in [(True, True), (False, True), (True, False)]:
+            began = time.perf_counter_ns()
+            for _ in range(20):
+                with torch.profiler.record_function("load_batch"):
+                    time.sleep(0.03 * loads)
+                loss = model(torch.ones(2, 4, device="cuda")).sum()
+                loss.backward()
+                syncs and loss.item()
+                optimizer.step()
+            torch.cuda.synchronize()
+            print((time.perf_counter_ns() - began) // 20)
+    """
+    job = on_cuda(script).succeeds()
+    measured = dict(zip(("data_loading", "sync"), map(int, job.stdout.split()[1:]), strict=True))
+    found = {own["rule"]: own for own in api.report(job.folder, steps="2-18")["findings"]}
+    for rule, measured_ns in measured.items():
+        assert not found[rule]["at_most"]
+        assert 40e6 <= found[rule]["predicted_step_ns"] < found[rule]["step_ns"] - 20e6
+        assert_predicted(rule, found[rule], measured_ns)

@@ -88,7 +88,8 @@ def test_a_healthy_job_reaches_every_sink_whole_with_kinetos_links(
 ):
     command, log = torchrun(cuda_build, mode, STEPS), tmp_path / "log"
     log.mkdir()
-    start(*command, KINETO=tmp_path, PYTHONPATH=IMPORTABLE).succeeds()
+    (tmp_path / "kineto").mkdir()
+    start(*command, KINETO=tmp_path / "kineto", PYTHONPATH=IMPORTABLE).succeeds()
     env = {"LD_LIBRARY_PATH": cuda_build.driver, "STANDIN_LOG": log, "PYTHONPATH": IMPORTABLE}
     job = start(installed, "run", "--linger", 150, "--", *command, **env)
     viewer = job.viewer("history=1&kind=kernel,gpu_memcpy,gpu_memset")
@@ -106,7 +107,7 @@ def test_a_healthy_job_reaches_every_sink_whole_with_kinetos_links(
         done[rank] = [work._replace(name=cxxfilt.demangle(work.name)) for work in logged]
         written = [as_logged(one) for one in events if one.get("cat") in GPU_WORK]
         assert Counter(written) == Counter(done[rank])
-        kineto = json.loads((tmp_path / f"{rank}.json").read_text())["traceEvents"]
+        kineto = json.loads((tmp_path / f"kineto/{rank}.json").read_text())["traceEvents"]
         assert_links_equal_kinetos(links_in(events), links_in(kineto))
 
         kernels = [work for work in done[rank] if work.category == "kernel"]
@@ -114,6 +115,11 @@ def test_a_healthy_job_reaches_every_sink_whole_with_kinetos_links(
         assert job.metric("kernel_duration_seconds_count", rank=str(rank)) == len(kernels)
         assert job.metric("kernel_duration_seconds_sum", rank=str(rank)) == pytest.approx(seconds)
         assert job.metric("step_duration_seconds_count", rank=str(rank)) in (STEPS - 1, STEPS)
+
+    # Kineto links no batch of sends, and yet its files can be replayed.
+    (ranks,) = api.report(tmp_path / "kineto")["jobs"]
+    assert ranks["layout"]["ranks"] == ([[0], [1]] if mode == "pipeline" else [[0, 1]])
+    assert ranks["replay"]["matched"] >= ranks["replay"]["steps"] >= STEPS // 2
 
     everything = [*done[0], *done[1]]
     assert len(everything) == sum(len(standin.read_log(path)) for path in log.iterdir())

@@ -64,7 +64,7 @@ class Call(NamedTuple):
     sequence: int
     peer: int
     bytes: int
-    calls: int = 1  # that it stands for
+    calls: int = 1  # that it stands for. 2 for a send or a receive whose kernel does both
     earlier_ns: int = 0  # how long the others of those held the rank up
 
 
@@ -84,7 +84,8 @@ def calls_in(process: Process, rows: Rows, records: Rows) -> list[Call]:
         for own in batch or [identity]:
             for called, channel, size, peer in _ends(process, own, name, kind, is_one_group):
                 numbers = size, counts[channel], own.sequence if peer < 0 else -1, peer, own.bytes
-                calls.append(Call(launch_ns, start_ns, end_ns, called, channel, *numbers))
+                ways = 2 if peer >= 0 and name == "sendrecv" else 1
+                calls.append(Call(launch_ns, start_ns, end_ns, called, channel, *numbers, ways))
                 counts[channel] += 1
         before_ns = launch_ns
     return calls

@@ -290,3 +290,16 @@ def test_killed_agents_period_covers_what_waited_for_the_broker(broker, run):
         lambda: job.says("another") and job.metric("uncounted_loss_start_timestamp_seconds")
     )
     assert start_s * 1e9 <= mark.end_ns
+
+
+def test_a_hub_of_summaries_names_a_long_stage_and_keeps_that(broker, kinestream, report_on):
+    nats, folder = broker(), shared("truth/megatron_long_last_stage")
+    hub, files = kinestream("serve", "--subscribe", nats.url), sorted(folder.iterdir())
+    publish = "--speed", "max", "--no-trace", "--publish", nats.url, "--publish-summaries"
+    for own in (files[:4], files[4:]):
+        kinestream("replay", *own, *publish, "--job", "megatron").succeeds()
+    (expected,) = report_on(folder)["jobs"]
+    eventually(lambda: hub.metric("step_duration_seconds_count") == 8 * 16)
+    (found,) = report_on(hub.stop().folder)["jobs"]
+    assert (found["replay"], found["layout"]) == (expected["replay"], expected["layout"])
+    assert "a long pipeline stage (ranks 6-7)" in hub.stderr

@@ -14,13 +14,14 @@ from ....columns.loops import Graph, group_rows
 from ....columns.memo import factorize
 from ....columns.table import Array
 from ....model.outline import STEP_ROW, Outline
-from ....model.tally import sum_by
+from ....model.tally import sum_by, tally
 from ....model.verdict import PathPiece, PieceKind
 from ...tables.classify import SYNCHRONISING
 
 _MOST_UNMATCHED = 0.1  # of the time, in calls whose other members are not known
 _MOST_PIECES = 96
 _KINDS: tuple[PieceKind, ...] = ("transfer", "work")
+_BOTH_WAYS = np.array("sendrecv", object)
 _PROMPT_NS = 50_000
 _LONGEST = np.iinfo(np.int64).max
 
@@ -192,11 +193,11 @@ class StepGraph:
 
     def transfer_shares(self) -> dict[str, float]:
         """For each kind of call, the share of its time that was no wait for another rank."""
-        durations, names = self.rows["duration_ns"][self.members], self.name[self.members]
-        transfers = np.bincount(names, self.times.transfer[self.match], len(self._is_named))
-        totals = np.bincount(names, durations, len(self._is_named))
-        sums = zip(self._is_named, transfers.tolist(), totals.tolist(), strict=True)
-        return {name: transfer_ns / total_ns for name, transfer_ns, total_ns in sums if total_ns}
+        rows = self.rows.only("name", "duration_ns", "peer", "calls").take(self.members)
+        names = np.where((rows["peer"] >= 0) & (rows["calls"] > 1), _BOTH_WAYS, rows["name"])
+        sums = tally(names, rows["duration_ns"], self.times.transfer[self.match].astype(np.int64))
+        times = zip(sums.names, sums.values.tolist(), strict=True)
+        return {name: transfer_ns / all_ns for name, (_, all_ns, transfer_ns) in times if all_ns}
 
     def critical_path(self, times: Times) -> "CriticalPath":
         reached, last_edges = self._run(times)
