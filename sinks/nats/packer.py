@@ -10,6 +10,7 @@ from ...stream.analysis.tables.trimming import trimmed
 from ...stream.columns.recent import Recent
 from ...stream.config.broker import subject_of
 from ...stream.model.batch import Batch, coalesced
+from ...stream.model.digest import Digest
 from ...stream.model.outline import MANY_RANKS
 from ...stream.model.process import Process
 from ...stream.model.rows import NO_ROWS
@@ -17,6 +18,7 @@ from ...stream.wire.nats.envelopes import MAX_BYTES, EncodedEntry, encode_entrie
 
 NAMES_IN_A_SUMMARY = 16  # of each table; the rest add up under `other`
 _HELPER_NS = 30 * 10**9  # between the summaries of a launcher or a DataLoader worker
+_OF_MANY_NS = 7 * 10**9  # so that a rank of a large job sends every other one
 _MAX_SUBJECTS = 4096
 _LEAST_BYTES = 4096
 
@@ -34,6 +36,20 @@ class _Series:
     def __init__(self) -> None:
         self.publisher = secrets.token_hex(8)
         self.sequence = self.sent = 0
+
+
+def _is_one_of_many(batch: Batch) -> bool:
+    return (batch.snapshot.world_size or 0) > MANY_RANKS and not batch.snapshot.helper
+
+
+def _is_due(batch: Batch) -> bool:
+    """Most of what a summary costs a hub does not depend on the time that it covers."""
+    digest, is_helper = batch.digest, batch.snapshot.helper
+    if not (is_helper or _is_one_of_many(batch)):
+        return True
+    if not digest or digest.incidents or (digest.hang and not is_helper):
+        return bool(digest)
+    return digest.end_ns - digest.start_ns > (_HELPER_NS if is_helper else _OF_MANY_NS)
 
 
 class Packer:
@@ -72,18 +88,20 @@ class Packer:
             if (earlier := self._waiting.pop(batch.process, None)) is not None:
                 (batch,) = coalesced([earlier, batch])
             if digest := batch.digest:
-                tables = trimmed(digest.tables, NAMES_IN_A_SUMMARY)
-                # A hub could not match every call of so many. It has the outlines instead.
-                is_large = (batch.snapshot.world_size or 0) > MANY_RANKS
-                if is_large and (digest.steps or batch.process in self._stepping):
-                    self._stepping.add(batch.process)
-                    digest = replace(digest, collectives=[])
-                batch = replace(batch, digest=replace(digest, tables=tables))
-            is_due = digest and (digest.incidents or digest.end_ns - digest.start_ns > _HELPER_NS)
-            if is_due or batch.final or not batch.snapshot.helper:
+                batch = replace(batch, digest=self._brief(batch, digest))
+            if batch.final or _is_due(batch):
                 yield batch
-            else:
-                self._waiting[batch.process] = batch
+                continue
+            self._waiting[batch.process] = batch
+            if not batch.snapshot.helper:  # or the hub would take it for dead
+                yield replace(batch, losses=(), digest=None)
+
+    def _brief(self, batch: Batch, digest: Digest) -> Digest:
+        if digest.steps and _is_one_of_many(batch):
+            self._stepping.add(batch.process)
+        # A hub could not match every call of so many. It has the outlines instead.
+        calls = [] if batch.process in self._stepping else digest.collectives
+        return replace(digest, tables=trimmed(digest.tables, NAMES_IN_A_SUMMARY), collectives=calls)
 
     def _message(self, subject: str, pieces: list[EncodedEntry]) -> Message:
         own = self._series[subject] = self._series.get(subject) or _Series()

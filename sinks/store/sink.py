@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 COMMIT_SECONDS = 4.0  # with the pipeline's own delay, a crash loses less than 10 s
 _IDLE_COMMIT_SECONDS = 30.0  # while nothing happens but the passing of time
+# Each commit writes every open minute anew, which a hub of many ranks cannot afford so often.
+_SECONDS_A_SUMMARISED = 1 / 32
 _GATHER_SECONDS, _GATHER_ROWS, _IDLE_GATHER_SECONDS = 0.5, 1 << 15, 3.0
 
 
@@ -54,6 +56,7 @@ class StoreSink:
             await self._take(self._digested.add(gathered, batches.finished_batches))
             if writer := self._writer:
                 period_s = COMMIT_SECONDS if writer.has_news else _IDLE_COMMIT_SECONDS
+                period_s = max(period_s, writer.summarised_processes * _SECONDS_A_SUMMARISED)
                 if trio.current_time() >= committed_at + period_s:
                     committed_at = trio.current_time()
                     await on_arrow_thread(writer.commit)

@@ -88,6 +88,10 @@ class StoreWriter:
         self._latest: _Member | None = None  # carries the losses that are nobody's
         self._is_failing = False
 
+    @property
+    def summarised_processes(self) -> int:
+        return sum(member.snapshot.origin.is_summarised for member in self._members.values())
+
     def take_written_bytes(self) -> tuple[int, int]:
         """Since the last call: for new activities, and for all else."""
         drafts, rewritten = self._drafts, self.retention.take_written_bytes()

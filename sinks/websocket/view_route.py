@@ -35,6 +35,7 @@ from .view_requests import (
 )
 
 MAX_VIEWS = 4  # on one connection
+_TRACKS_A_FRAME = 64  # with more, as on a large hub, frames come less often
 _SETTLED_NS = 60 * 10**9  # the answers for a stretch no longer change this long after it
 # A message, or what makes one on a thread. That returns nothing if there is nothing to send.
 _Message = bytes | Callable[[], Awaitable[bytes]]
@@ -211,7 +212,9 @@ class ViewRoute:
                 await self._news.wait()
             self._news = trio.Event()
             self._refresh(at_once=False)
-            await trio.sleep(FRAME_SECONDS)
+            await trio.sleep(
+                FRAME_SECONDS * max(len(self._source.timeline.tracks) / _TRACKS_A_FRAME, 1)
+            )
 
     def _refresh(self, at_once: bool) -> None:
         self._source.refresh(at_once)

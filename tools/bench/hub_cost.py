@@ -202,10 +202,13 @@ def large_hub_cost() -> None:
             if any(f"wait for rank {_SLOW_RANK} " in line for line in hub.log):
                 # A summary is sent at the end of the time that it covers.
                 named_s = min(named_s, time.monotonic() - began + SUMMARY_SECONDS - slow_from_s)
-        hub.settle()
+        time.sleep(SUMMARY_SECONDS)
         percent, megabytes = 100 * (hub.cpu_seconds() - before_s) / seconds, hub.megabytes()
+        taken = hub.total("activities_total")
         named, dropped = set(re.findall(r"wait for rank (\d+)", "".join(hub.log))), hub.dropped()
     show(f"a hub's share of a core for {job.ranks:,} ranks", percent, "%", at_most=100)
     show("  its peak memory", megabytes, "MB", at_most=1500, note=f"dropped: {dict(dropped)}")
     show("  from when a GPU became slow until it was named", named_s, "s", at_most=60)
+    sent = sum(message.activities for messages in rounds for message in messages)
+    check("it had taken the last summaries when the next were due", taken == sent)
     check("it named no other rank", named <= {str(_SLOW_RANK)})

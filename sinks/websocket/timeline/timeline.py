@@ -1,5 +1,6 @@
 """The timelines of all processes, in bounded memory."""
 
+import heapq
 from collections.abc import Hashable
 
 from ....stream.model.batch import Batch
@@ -15,6 +16,11 @@ PIN_SHARE, ALL_PINS_SHARE = 1 / 4, 1 / 2
 
 def _rank_of(process: Process) -> tuple[str, str, int, int | None]:
     return process.job, process.host, process.rank, process.world_size
+
+
+def _weight(track: Track, tier: int) -> int:
+    """What has ended counts for more, or it would keep its share for ever."""
+    return track.tier_bytes[tier] * (8 if track.has_ended else 1)
 
 
 class Timeline:
@@ -44,14 +50,22 @@ class Timeline:
         self._make_room()
 
     def _make_room(self) -> None:
-        tracks = self.tracks.values()
         for tier, share in enumerate(TIER_SHARES):
-            room = share * self.history.limit_bytes
-            while sum(track.tier_bytes[tier] for track in tracks) > room:
-                # The largest gives way, so that a flood costs the others nothing. What has ended
-                # counts for more, or it would keep its share for ever.
-                sizes = {own: own.tier_bytes[tier] * (8 if own.has_ended else 1) for own in tracks}
-                max(sizes, key=sizes.__getitem__).age(tier)
+            tracks = list(self.tracks.values())
+            excess = (
+                sum(track.tier_bytes[tier] for track in tracks) - share * self.history.limit_bytes
+            )
+            if excess <= 0:
+                continue
+            # The largest gives way, so that a flood costs the others nothing.
+            largest = [(-_weight(track, tier), at) for at, track in enumerate(tracks)]
+            heapq.heapify(largest)
+            while excess > 0:
+                track = tracks[at := largest[0][1]]
+                excess -= track.tier_bytes[tier]
+                track.age(tier)
+                excess += track.tier_bytes[tier]
+                heapq.heapreplace(largest, (-_weight(track, tier), at))
 
     def _forget_ended(self) -> None:
         ended = [track for track in self.tracks.values() if track.has_ended]

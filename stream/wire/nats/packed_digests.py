@@ -20,7 +20,7 @@ from ...model.rows import LATEST_NS
 from ...model.stacks import ThreadStack
 from ...model.tally import OTHER, Tally
 from ...model.text import valid_unicode
-from .packed_rows import pack_outlines, unpack_outlines
+from .packed_rows import pack_outlines, shared_texts, unpack_outlines
 from .schema import MalformedError, PackedDigest, PackedIncident
 
 
@@ -89,6 +89,7 @@ def _unpack_tables(packed: PackedDigest) -> Tables:
         is_known = distinct <= (declared.names or distinct)
         if not is_known or values.min() < 0 or values.max() > LATEST_NS >> 8:
             raise MalformedError("a table has a name or a value that it cannot have")
+        names = list(map(shared_texts.__getitem__, names))
         tally = Tally(names, values, _unpack_longest(longest.get(at), len(names)))
         tables[table, device] = (
             tally.renamed(_known_cause) if declared.key is RowKey.CAUSE else tally

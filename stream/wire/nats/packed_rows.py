@@ -65,7 +65,7 @@ def _checked(form: bytes, members: bytes) -> bytes:
 
 
 # Equal texts of different messages become one object, as they are in a local stream.
-_texts = Memo[str, str](str, limit=1 << 13)
+shared_texts = Memo[str, str](str, limit=1 << 13)
 _members = {
     name: Memo[bytes, bytes](functools.partial(_checked, form), limit=1 << 13)
     for name, form in (("metadata", b"{%b}"), ("event_fields", b'{"":0%b}'))
@@ -81,7 +81,7 @@ def unpack_rows(packed: PackedRows | None) -> Rows:
             columns[name] = _values(planes, np.dtype(COLUMNS[name].dtype), packed.count)
         elif name in _TEXTS or name in _MEMBERS:
             table: list[object] = (
-                [_texts[text] for text in packed.texts.get(name, ())]
+                [shared_texts[text] for text in packed.texts.get(name, ())]
                 if name in _TEXTS
                 else [_members[name][text] for text in packed.members.get(name, ())]
             )
@@ -123,7 +123,7 @@ def unpack_outlines(packed: PackedRows | None) -> list[Outline]:
     values = _values(packed.columns.get("", b""), np.dtype(np.int64), packed.count * len(names))
     columns = dict(zip(names, values.reshape(len(names), -1), strict=True))
     for name in OUTLINE_TEXTS:
-        texts = [_texts[text] for text in packed.texts.get(name, ())]
+        texts = [shared_texts[text] for text in packed.texts.get(name, ())]
         if not 0 <= columns[name].min() <= columns[name].max() < len(texts):
             raise MalformedError("it uses a name that it does not hold")
         columns[name] = np.array(texts, object).take(columns[name])

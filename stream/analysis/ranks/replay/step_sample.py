@@ -16,7 +16,8 @@ from .trials import Trials
 
 MOST_STEPS, _MOST_ROWS = 64, 1 << 19
 _FEW_STEPS = 16
-_REPLAY_NS, _NS_A_ROW = 5 * 10**9, 15_000  # between two replays
+_REPLAY_NS, _NS_A_ROW = 5 * 10**9, 30_000  # between two replays
+_CHANGE = 0.03
 _WAITING_ROWS = 4096  # of each rank
 _OUTLIERS, _OUTLYING = 2, 1.5
 
@@ -43,7 +44,7 @@ class StepSample:
         self.latest, self.has_sends = Replayed(), False
         self._waiting: dict[int, _Step] = {}
         self._whole: dict[int, _Step] = {}
-        self._waiting_rows = self._rows = self._replayed_ns = 0
+        self._waiting_rows = self._rows = self._replayed_ns = self._last_step_ns = 0
         self._has_news = False
 
     @property
@@ -66,6 +67,7 @@ class StepSample:
             for earlier in [own for own in self._waiting if own <= number]:
                 self._waiting_rows -= self._waiting.pop(earlier).rows
             self._keep(number, step)
+            self._last_step_ns = int(outline["duration_ns"][0])
         while self._waiting_rows > _WAITING_ROWS * ranks[0] and len(self._waiting) > FEWEST_STEPS:
             self._waiting_rows -= self._waiting.pop(next(iter(self._waiting))).rows
 
@@ -92,14 +94,14 @@ class StepSample:
             self._remove(number)
 
     def is_due(self, age_ns: int, at_once: bool) -> bool:
-        """It is replayed more often while it is new, but never so as to take much of a core."""
-        usual_ns = _REPLAY_NS if len(self._whole) > _FEW_STEPS else _REPLAY_NS // 5
-        is_first = self.latest.replay.steps < FEWEST_STEPS <= len(self._whole) < FEWEST_STEPS + 2
-        if (
-            at_once
-            or is_first
-            or age_ns >= self._replayed_ns + max(usual_ns, self._rows * _NS_A_ROW)
-        ):
+        """It is replayed more often while it is new or the pace changes, but never all the time."""
+        steps, replay = len(self._whole), self.latest.replay
+        usual_ns = _REPLAY_NS if steps > _FEW_STEPS else _REPLAY_NS // 5
+        has_changed = abs(self._last_step_ns - replay.step_ns) > _CHANGE * replay.step_ns
+        due_ns = self._replayed_ns + max(
+            usual_ns, self._rows * _NS_A_ROW // (3 if has_changed else 1)
+        )
+        if at_once or age_ns >= due_ns or replay.steps < FEWEST_STEPS == steps:
             self._expire(age_ns)
             return self._has_news
         return False
