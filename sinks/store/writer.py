@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from ...stream.analysis.incidents.policy import owner_of, policy_of, subject_of
+from ...stream.analysis.ranks.replay.causes import FEWEST_STEPS
 from ...stream.model.batch import Batch
 from ...stream.model.digest import CollectiveCall, Digest, Standing, Step
 from ...stream.model.errors import describe
@@ -55,6 +56,7 @@ class _Member:
         self.steps: list[Step] = []
         self.calls: list[CollectiveCall] = []
         self.outlines: list[Outline] = []
+        self.has_outlines = False  # in the store
         self.losses: tuple[Loss, ...] = ()
 
     def add_losses(self, *losses: Loss) -> None:
@@ -198,9 +200,12 @@ class StoreWriter:
             self._put(member, stored_steps(member.steps))
         if member.calls and not member.snapshot.origin.is_summarised:
             self._put(member, stored_calls(member.calls))
-        if member.outlines:
+        # Fewer can give no verdict, and would only make the store of a short trace larger.
+        member.has_outlines |= len(member.outlines) >= FEWEST_STEPS
+        if member.outlines and member.has_outlines:
             self._put(member, tables.Outlines(Outline.concat(member.outlines).columns))
-        member.steps, member.calls, member.outlines = [], [], []
+            member.outlines = []
+        member.steps, member.calls = [], []
         self._put_losses(member)
 
     def _put_losses(self, member: _Member) -> None:

@@ -8,14 +8,14 @@ import numpy as np
 
 from ..analysis.ranks.job import Job
 from ..analysis.ranks.job_summary import JobSummary
-from ..analysis.ranks.replay.step_sample import MOST_STEPS
+from ..analysis.ranks.replay.step_sample import FEW_STEPS, MOST_STEPS
 from ..analysis.ranks.waits import FEWEST_COLLECTIVES
 from ..model.digest import Digest, Tables
 from ..model.incident import Incident
 from ..model.outline import Outline, lot_of
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
-from ..model.rows import Period
+from ..model.rows import FOREVER, Period
 from ..wire.store.summaries import calls_from, steps_from
 from ..wire.store.tables import MINUTE_NS, Collectives, Minutes, Steps
 from .recording import Periods, Recording, holds_all
@@ -105,7 +105,7 @@ def _recorded_outlines(
     minutes: dict[RecordedProcess, Minutes],
     told: JobSummary,
 ) -> Outlines | None:
-    """None if some are gone, and what the agent told stands for the period better."""
+    """None if they are few or some are gone, so that what the agent told stands for the period better."""
     latest = {
         own: (max(start, end - _LONGEST_REPLAYED_NS), end) for own, (start, end) in ranks.items()
     }
@@ -114,9 +114,9 @@ def _recorded_outlines(
     found = recording.outlines(latest)
     for own, outlines in found.items() if told.replay.steps else ():
         stepping = minutes[own].where(minutes[own]["steps"] > 0)
-        is_short = not outlines and holds_all(recording, {own: ranks[own]})
-        first_ns = outlines[0]["start_ns"][0] if outlines else ranks[own][1] + MINUTE_NS
-        if not is_short and first_ns > stepping["end_ns"][1:].min(initial=ranks[own][1]):
+        if len(outlines) < min(told.replay.steps, FEW_STEPS):
+            return None
+        if outlines[0]["start_ns"][0] > stepping["end_ns"][1:].min(initial=FOREVER):
             return None
     return found
 

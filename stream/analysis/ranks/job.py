@@ -32,7 +32,7 @@ _EXPLAIN_WAITS = "uneven_work", "gc", "slow_link"
 
 class _Rank:
     def __init__(self, process: Process) -> None:
-        self.process, self.waited_ns = process, 0
+        self.process, self.waited_ns, self.steps = process, 0, 0
         self.waited_before_ns = 0  # under an earlier process of this rank
         self.entered: dict[str, CollectiveCall] = {}
 
@@ -146,6 +146,7 @@ class Job:
             self._replaced[own.process] = self._standing(own, False, rank == min(self.ranks))
             own.process, own.waited_before_ns = process, own.waited_ns
         usage.add(digest)
+        own.steps += len(digest.steps)
         usage.has_stacks |= process.stack_lag_ns > 0  # the first are on their way
         own.entered, self._world_size = digest.entered, process.world_size or 0
         self._age_ns = max(self._age_ns, usage.age_ns)
@@ -254,7 +255,9 @@ class Job:
                 ranks = cause.ranks[:_MOST_NAMED]
                 return [Awaited(rank, cause.share, sample.latest.inferred) for rank in ranks]
         is_explained = any(cause.rule in _EXPLAIN_WAITS for cause in causes)
-        is_too_soon = sample.is_young and not is_last_word and not self.stragglers
+        # In a few steps, one rank can be the last by chance.
+        is_young = sample.is_young(max(own.steps for own in self.ranks.values()), len(self.ranks))
+        is_too_soon = is_young and not is_last_word and not self.stragglers
         if self._has_sends or sample.has_sends or is_explained or is_too_soon:
             return []
         shares = {own.ranks[0]: own.share for own in causes if own.rule == "waiting_for_a_rank"}

@@ -103,7 +103,8 @@ def test_the_demo_shows_what_is_wrong_and_each_click_lands(kinestream, page):
     for first_screen in ("#findings", "#events", ".headline"):
         box = tab.box(first_screen)
         assert box["y"] + box["height"] < 720
-    assert "the others wait for most" in page.inner_text("#ranks")
+    assert "The others wait for rank 2" in page.inner_text("#ranks")
+    assert page.locator("#rank-grid button").all_inner_texts() == list("0123")
 
     page.locator("#top td:first-child button").first.hover()
     page.mouse.down()
@@ -114,7 +115,7 @@ def test_the_demo_shows_what_is_wrong_and_each_click_lands(kinestream, page):
     tab.shows("#found", "calls")
     tab.press("Escape")
 
-    page.locator("#ranks .bar").get_by_role("button", name="rank 3").click()
+    page.locator("#rank-grid").get_by_role("button", name="rank 3").click()
     tab.until("model.focus.rank === 3")
     lowest = """Math.max(...timeline.layout.bands.filter((band) => band.process.rank === 3)
         .map((band) => band.top + band.height)) - timeline.scroller.scrollTop"""

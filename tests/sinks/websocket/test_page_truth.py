@@ -159,7 +159,7 @@ def test_the_verdict_on_ranks_does_not_depend_on_the_speed_of_a_replay(kinestrea
     def verdict(agent):
         with connect(f"ws{agent.url[4:]}view", proxy=None) as socket:
             jobs = (job for message in map(json.loads, socket) for job in message.get("jobs", ()))
-            job = next(one for one in jobs if one["matched"] >= 16)
+            job = next(one for one in jobs if one["matched"] >= 8 * 8)  # laps of one step
         return [one["rank"] for one in job["stragglers"]]
 
     folder = shared("traces/dlrm_8_ranks")

@@ -219,8 +219,9 @@ def test_a_hub_of_many_ranks_gets_the_same_verdict_from_summaries_without_their_
     for sent in batches_of(job):
         for message in packer.pack([sent]):
             for batch in decode_message(message.data)[1]:
-                assert not batch.digest.collectives
-                hub.add(sent.process, batch.digest)
+                if batch.digest:  # every other summary only says that the rank lives
+                    assert not batch.digest.collectives
+                    hub.add(sent.process, batch.digest)
     hub.judge(at_once=True)
     assert hub.replay == local.replay and [late.rank for late in hub.stragglers] == [5]
 
@@ -264,3 +265,11 @@ def test_longest_paths_are_those_of_plain_relaxation(edges):
         times, last = found
         assert times.tolist() == expected
         assert all(times == np.where(last < 0, 0, times[sources[last]] + lengths[last] + 1))
+
+
+def test_a_rank_that_is_late_by_chance_in_the_first_steps_is_no_straggler():
+    late = [0, 3, 3, 3, 3, 0, 2, 1, 2, 0, 1, 3, 0, 2, 1, 3, 0, 2]
+    job = replace(
+        MESH, forward_ns=SECOND, delay_ns=lambda at, _: on(MESH, [late[at]], 3 * SECOND)(0, 0)
+    )
+    assert [cause.rule for cause in judged(job).replay.causes] == ["uneven_work"]

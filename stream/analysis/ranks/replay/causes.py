@@ -47,7 +47,7 @@ def _causes(trials: Trials) -> list[Cause]:
         [*_stage_imbalance(trials), *_gc(trials), *_slow_link(trials)],
         trials.lateness(),
     )
-    needed = (_steps_to_rule_out(1e-3, ranks) for ranks in trials.what_if.peers if len(ranks) > 1)
+    needed = (steps_to_rule_out(len(ranks)) for ranks in trials.what_if.peers if len(ranks) > 1)
     if trials.graph.steps >= max(needed, default=0):
         causes += _late_ranks(trials, lateness)
     elif not causes and lateness.any():
@@ -55,9 +55,9 @@ def _causes(trials: Trials) -> list[Cause]:
     return causes or list(_bubble(trials))
 
 
-def _steps_to_rule_out(chance: float, peers: Array) -> int:
-    """One of them is the last in so many steps in a row only with this chance."""
-    return max(math.ceil(1 - math.log(chance, len(peers))), FEWEST_STEPS)
+def steps_to_rule_out(peers: int, chance: float = 1e-3) -> int:
+    """One of so many peers is the last in this many steps in a row only with this chance."""
+    return max(math.ceil(1 - math.log(chance, peers)), FEWEST_STEPS)
 
 
 def _least(on_gpu: bool) -> float:
@@ -78,7 +78,7 @@ def _late_ranks(trials: Trials, lateness: Array) -> Iterator[Cause]:
     is_late, steps, times = lateness > 0, trials.graph.steps, trials.base
     is_slow = is_late.mean(axis=1) >= (0.75 if steps >= 16 else 0.9)
     for ranks in trials.what_if.peers:  # one that has only lately become slow
-        if len(ranks) > 1 and steps >= (latest := _steps_to_rule_out(1e-6, ranks)):
+        if len(ranks) > 1 and steps >= (latest := steps_to_rule_out(len(ranks), 1e-6)):
             is_slow[ranks] |= is_late[ranks, -latest:].all(axis=1)
     if is_slow.any():
         times = _without_excess(trials, times, is_slow[:, None])

@@ -9,13 +9,13 @@ from msgspec import Struct
 from ....model.outline import Outline, lot_of
 from ....model.verdict import NO_OUTLINES, Replay
 from ..rank_usage import WINDOW_NS
-from .causes import FEWEST_STEPS, diagnose
+from .causes import FEWEST_STEPS, diagnose, steps_to_rule_out
 from .layout import group_sizes_of, stages_of
 from .step_graph import NoVerdictError, StepGraph
 from .trials import Trials
 
 MOST_STEPS, _MOST_ROWS = 64, 1 << 19
-_FEW_STEPS = 16
+FEW_STEPS = 16
 _REPLAY_NS, _NS_A_ROW = 5 * 10**9, 30_000  # between two replays
 _CHANGE = 0.03
 _WAITING_ROWS = 4096  # of each rank
@@ -47,10 +47,12 @@ class StepSample:
         self._waiting_rows = self._rows = self._replayed_ns = self._last_step_ns = 0
         self._has_news = False
 
-    @property
-    def is_young(self) -> bool:
-        """More steps may yet give it a verdict."""
-        return bool(self.latest.replay.no_verdict) and 0 < len(self._whole) < _FEW_STEPS
+    def is_young(self, steps: int, ranks: int) -> bool:
+        """Whether a verdict may be about to come, for a job that has had so many steps."""
+        if not self._whole or not self.latest.replay.no_verdict:
+            return False
+        is_awaited = self._has_news and FEWEST_STEPS <= len(self._whole) <= FEW_STEPS
+        return is_awaited or steps < steps_to_rule_out(max(ranks, 2)) + _OUTLIERS
 
     def add(self, rank: int, outline: Outline, ranks: tuple[int, int], age_ns: int) -> None:
         """`ranks` are how many have been heard, and how many the job has."""
@@ -89,14 +91,14 @@ class StepSample:
     def _expire(self, age_ns: int) -> None:
         """Slow steps stay for longer, so that there are enough of them."""
         for number, step in list(self._whole.items()):
-            if step.at_ns >= age_ns - WINDOW_NS * (1 if len(self._whole) > _FEW_STEPS else 10):
+            if step.at_ns >= age_ns - WINDOW_NS * (1 if len(self._whole) > FEW_STEPS else 10):
                 break
             self._remove(number)
 
     def is_due(self, age_ns: int, at_once: bool) -> bool:
         """It is replayed more often while it is new or the pace changes, but never all the time."""
         steps, replay = len(self._whole), self.latest.replay
-        usual_ns = _REPLAY_NS if steps > _FEW_STEPS else _REPLAY_NS // 5
+        usual_ns = _REPLAY_NS if steps > FEW_STEPS else _REPLAY_NS // 5
         has_changed = abs(self._last_step_ns - replay.step_ns) > _CHANGE * replay.step_ns
         due_ns = self._replayed_ns + max(
             usual_ns, self._rows * _NS_A_ROW // (3 if has_changed else 1)
