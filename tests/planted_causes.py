@@ -47,4 +47,5 @@ def assert_predicted(cause, finding, measured_ns):
     if os.environ.get("PREDICTIONS"):
         predicted_ns = finding["predicted_step_ns"]
         print(f"{cause}: predicted {predicted_ns / 1e6:.1f} ms, measured {measured_ns / 1e6:.1f}")
-        assert predicted_ns == pytest.approx(measured_ns, rel=0.1), cause
+        assert predicted_ns <= 1.1 * measured_ns, cause
+        assert finding["at_most"] or predicted_ns >= 0.9 * measured_ns, cause

@@ -36,7 +36,7 @@ class SymptomRule:
     def __call__(self, own: Evidence) -> Finding | None:
         places = _under(own.table("symptoms"), f"{self.symptom}:")
         count, time_ns = places.values.sum(axis=0).tolist()
-        if not time_ns or time_ns < self.least_share * own.whole_ns:
+        if not time_ns:
             return None
         in_workers = heaviest_line(own.table("worker_lines", CPU))[0]
         workers = f", while the workers were mostly in {parsed_frame[in_workers].in_words}"
@@ -48,6 +48,8 @@ class SymptomRule:
         )
         finding = Finding(self.rule or self.symptom, self.title, time_ns, evidence, self.remedy)
         _predict(finding, own)
+        if finding.saving_ns > 2 * time_ns:
+            finding.evidence += ", and the host could not run ahead meanwhile"
         if finding.saving_ns < self.least_share * own.whole_ns:
             return None
         if self.symptom == "exposed_communication":

@@ -101,7 +101,7 @@ class Accountant:
         self.steps.phases.add(parts, sums.spans, sums.work, open_spans)
         self._main_thread.see(parts, sums.work, sums.spans)
         self._add_work(sums.work, sums.spans)
-        self._held.add(sums.work, sums.spans)
+        self._held.add_spans(sums.spans)
         self.outliner.add(sums.communication, sums.gloo, parts)
         self._periods.see_stacks(parts)
         return sums
@@ -198,10 +198,11 @@ class Accountant:
             self.launches_on_idle += int(is_on_idle.sum())
 
     def _forget(self, until_ns: int) -> None:
+        is_over = self._work["end_ns"] <= until_ns
+        self._held.add_work(self._work.where(is_over & (self._work["end_ns"] > self.done_ns)))
         self.done_ns = self.steps.waiting.accounted_ns = until_ns
         self._periods.forget(until_ns)
         self.estimator.forget(until_ns)
-        is_over = self._work["end_ns"] <= until_ns
         self._work = Rows.concat(
             [last_begun(self._work.where(is_over)), self._work.where(~is_over)]
         )

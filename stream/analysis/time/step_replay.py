@@ -54,16 +54,16 @@ class _Steps:
         self.gc = _periods(spans.where(spans["kind"] == Kind.PYTHON_GC.value))
         syncs = _periods(on_main.where(on_main["role"] == Role.SYNC.value))
 
-        work = work.where(self._step_of(work["launch_ns"]) >= 0)
-        self._launches, self._step = work["launch_ns"], self._step_of(work["launch_ns"])
+        step = self._step_of(launches := work["launch_ns"])
+        self._launches, self._step = launches[step >= 0], step[step >= 0]
         # When the GPU was done with all up to each piece, and how much each piece added to that.
-        reach = np.maximum.accumulate(np.append(self._starts[0], held.work["end_ns"]))
-        before = reach.take(held.work["launch_ns"].searchsorted(syncs[0]))
+        reach = np.maximum.accumulate(np.append(self._starts[0], work["end_ns"]))
+        before = reach.take(launches.searchsorted(syncs[0]))
         self._blocked = syncs[0], before.clip(*syncs)
         is_drained = (before <= syncs[1] + _DRAINED_NS) & (self._step_of(syncs[0]) >= 0)
         self._drains = syncs[0][is_drained]
-        added = (reach[1:] - np.maximum(reach[:-1], held.work["launch_ns"])).clip(min=0)
-        self._added = added[self._step_of(held.work["launch_ns"]) >= 0]
+        added = (reach[1:] - np.maximum(reach[:-1], launches)).clip(min=0)
+        self._added = added[step >= 0]
         self._gpu_ns = sum_by(self._step, self._added, len(self._starts))
 
     def _step_of(self, times: Array) -> Array:

@@ -35,9 +35,12 @@ class HeldWork:
         self._spans: list[Rows] = []
         self._most_rows, self._lacks_until_ns = _ROWS_BEFORE_STEPS, NO_TIME
 
-    def add(self, work: Rows, spans: Rows) -> None:
+    def add_work(self, work: Rows) -> None:
+        """Once it has been accounted for, so that it is not held twice."""
         if len(work):
             self._work.append(work.without("launch_tid"))
+
+    def add_spans(self, spans: Rows) -> None:
         if len(spans):
             is_kept = _ROLES.take(spans["role"]) | spans.is_kind(CALLS | {Kind.PYTHON_GC})
             if is_kept.any():
@@ -48,7 +51,9 @@ class HeldWork:
         if ended_ns is None:
             self._shed()
             return StepWork([], NO_ROWS, NO_ROWS)
-        work, spans = Rows.concat(self._work).sorted_by("launch_ns"), Rows.concat(self._spans)
+        work, spans = Rows.concat(self._work), Rows.concat(self._spans)
+        if (np.diff(work["launch_ns"]) < 0).any():
+            work = work.sorted_by("launch_ns")
         held = [whole for whole in steps if whole.step.start_ns > self._lacks_until_ns]
         self._work = [work.take(np.flatnonzero(work["end_ns"] > ended_ns))]
         self._spans = [spans.take(np.flatnonzero(spans["end_ns"] > ended_ns))]

@@ -59,6 +59,8 @@ def findings(loop):
         # The GPU idles only for a third of the loading, but all of it holds the host up.
         ("data_loading", [("data_loading", 30), ("python", 40), ("launch", 20)]),
         ("sync", [("python", 10), ("launch", 20), ("sync", 0), ("python", 15), ("launch", 5)]),
+        # The GPU hardly idles after this sync, but the host's next work is no longer hidden.
+        ("sync", [("python", 30), ("launch", 40), ("sync", 0), ("launch", 1)]),
         ("gc", [("launch", 20), ("sync", 0), ("gc", 8), ("launch", 5), ("python", 2)]),
     ],
 )
