@@ -12,7 +12,7 @@ import os
 import threading
 from typing import Any, Callable
 
-from .wrapping import wrap_without_span
+from .wrapping import hidden, wrap_without_span
 
 _WAIT = b"gloo:wait"
 _RANKS_LISTED = 30  # as in Kineto
@@ -30,6 +30,16 @@ def _described(group: Any, ranks: list[int]) -> bytes:
     listed = ", ".join(map(str, ranks[:_RANKS_LISTED])) + ", ..." * (len(ranks) > _RANKS_LISTED)
     fields = {"Process Group Name": group.group_name, "Process Group Ranks": f"[{listed}]"}
     return json.dumps({**fields, "Group size": len(ranks)})[:-1].encode()
+
+
+def _as_method(original: Callable[..., Any]) -> Callable[..., Any]:
+    """pybind takes our wrapper for a subclass's method, unless it is called from one of its name."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self, *args, **kwargs)
+
+    method.__code__ = method.__code__.replace(co_name=original.__name__)
+    return hidden(method)
 
 
 class _Groups:
@@ -66,7 +76,9 @@ class _Groups:
             groups.send = self._with_peer(groups.send, b"Dst Rank")
             groups.recv = self._with_peer(groups.recv, b"Src Rank")
 
-    def _with_peer(self, call: Callable[..., Any], key: bytes) -> Any:
+    def _with_peer(self, original: Callable[..., Any], key: bytes) -> Any:
+        call = _as_method(original)
+
         def calling(*args: Any, **kwargs: Any) -> Any:
             described, tid = None, threading.get_native_id()
             with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
@@ -84,7 +96,7 @@ class _Groups:
             self._await_visibly(work)
             return work
 
-        return wrap_without_span(call, calling)
+        return wrap_without_span(original, calling)
 
     def _await_visibly(self, work: Any) -> None:
         """A send's range lasts until it is awaited, so only the wait shows when it held us up."""
@@ -93,7 +105,8 @@ class _Groups:
         self._under_way.add(id(work))
         if self._watches_waits:
             return
-        self._watches_waits, wait = True, self._c10d.Work.wait
+        self._watches_waits, original = True, self._c10d.Work.wait
+        wait = _as_method(original)
 
         def waiting(*args: Any, **kwargs: Any) -> Any:
             if not args or id(args[0]) not in self._under_way:
@@ -105,7 +118,7 @@ class _Groups:
             finally:
                 self._collector.ks_end(_WAIT)
 
-        self._c10d.Work.wait = wrap_without_span(wait, waiting)
+        self._c10d.Work.wait = wrap_without_span(original, waiting)
 
 
 def watch(observer: ctypes.PyDLL, collector: ctypes.PyDLL, c10d: Any) -> None:

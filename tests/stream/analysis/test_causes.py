@@ -12,12 +12,14 @@ from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.analysis.ranks.job import Job
 from kinestream.stream.columns.loops import Graph
 from kinestream.stream.model.digest import Digest
+from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.outline import NUMBERS, Outline, whole_steps
 from kinestream.stream.model.process import Process
+from kinestream.stream.model.rows import Rows
 from kinestream.stream.wire.nats.envelopes import decode_message
 from kinestream.tools.bench.parallel_job import ParallelJob
 
-from tests.activities import MS, SECOND, Driver
+from tests.activities import MS, SECOND, Driver, annotation, kernel
 
 STEPS = 18
 
@@ -101,6 +103,28 @@ CASES = {
     "a slow rank with no replica": (
         *(ALONE, {"slowness": on(ALONE, [1], 2, 1)}),
         *("stage_imbalance", [1], {"forward_ns": 12.5 * MS}),
+    ),
+    "a loader in the first stage": (
+        *(PIPELINE, {"delay_ns": on(PIPELINE, [0, 1], 200 * MS)}),
+        *("stage_imbalance", [0, 1], {}),
+    ),
+    "two stragglers": (
+        WIDE,
+        {"slowness": lambda *at: on(WIDE, [1], 3, 1)(*at) * on(WIDE, [3], 1.9, 1)(*at)},
+        "straggler",
+        [1, 3],
+        {},
+    ),
+    "two that are late at times": (
+        *(WIDE, {"delay_ns": lambda step, at: on(WIDE, [0, 1], 300 * MS * (step % 2))(step, at)}),
+        *("waiting_for_a_rank", [0, 1], {}),
+    ),
+    "uneven hosts with no replica": (
+        ALONE,
+        {"delay_ns": by_turns(ALONE, 400 * MS)},
+        "uneven_work",
+        None,
+        {},
     ),
     "few microbatches": (
         *(PIPELINE, {"microbatches": 4, "forward_ns": 40 * MS}),
@@ -273,3 +297,46 @@ def test_a_rank_that_is_late_by_chance_in_the_first_steps_is_no_straggler():
         MESH, forward_ns=SECOND, delay_ns=lambda at, _: on(MESH, [late[at]], 3 * SECOND)(0, 0)
     )
     assert [cause.rule for cause in judged(job).replay.causes] == ["uneven_work"]
+
+
+def overlapped(slowness, steps=STEPS):
+    """Four ranks whose six all-reduces run beside the backward pass. Returns the step too."""
+    now, rows = 0, [[] for _ in slowness]
+    for step in range(steps):
+        began, link = now, now
+        for bucket in range(6):
+            ready = [began + MS + round((bucket + 1) * 40 * MS * factor) for factor in slowness]
+            fields = {"Process Group Name": "0", "Group size": 4, "Seq": 6 * step + bucket}
+            before, link = link, max(*ready, link) + 20 * MS
+            for own, at, factor in zip(rows, ready, slowness, strict=True):
+                own.append(kernel("gemm", start := at - round(40 * MS * factor), at, start - 2))
+                more = {"tid": 8, "metadata": encode_metadata(fields)}
+                own.append(kernel("ncclDevKernel_AllReduce", max(at, before), link, at - 3, **more))
+        now = link + MS
+        for own in rows:
+            own.append(annotation(f"ProfilerStep#{step}", began, now))
+    return rows, now / steps
+
+
+def test_a_stragglers_fix_is_predicted_where_all_reduces_overlap_the_backward_pass():
+    job, (rows, step_ns) = Job(), overlapped([1, 3, 1, 1])
+    for rank, own in enumerate(rows):
+        driver = Driver(Process(1, rank=rank, world_size=4))
+        job.add(driver.process, driver.ship(round(STEPS * step_ns), *own, final=True).digest)
+    job.judge(at_once=True)
+    (cause,) = job.replay.causes
+    assert (cause.rule, cause.ranks) == ("straggler", [1])
+    assert step_ns * (1 - cause.share) == pytest.approx(overlapped([1] * 4)[1], rel=0.03)
+
+
+def test_a_job_whose_slow_steps_make_other_calls_is_not_called_healthy():
+    def with_a_logging_call(_, rows):
+        slow = rows.where(np.isin(rows["name"], [f"ProfilerStep#{at}" for at in range(0, 99, 4)]))
+        fields = encode_metadata({"Process Group Name": "log", "Group size": 1})
+        calls = (kernel("nccl", at + 5, at + 9, metadata=fields) for at in slow["start_ns"])
+        return Rows.concat([rows, *calls])
+
+    job = replace(
+        PIPELINE, delay_ns=lambda at, stage: on(PIPELINE, [0], SECOND)(at, stage) * (at % 4 == 0)
+    )
+    assert judged(job, change=with_a_logging_call).verdict.startswith("no verdict")

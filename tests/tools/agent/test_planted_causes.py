@@ -79,3 +79,29 @@ def test_a_folder_from_before_sequence_numbers_and_with_other_clocks_gives_the_s
         (tmp_path / path.stem).write_text(json.dumps(trace))
     (job,), (expected,) = (api.report(folder)["jobs"] for folder in (tmp_path, shared(MEGATRON)))
     assert job["inferred"] and job["replay"] == expected["replay"]
+
+
+def test_a_job_that_subclasses_gloos_work_runs_as_it_does_without_us(kinestream, start, tmp_path):
+    (tmp_path / "job.py").write_text("""if True:
+        import datetime, os, torch, torch.distributed as dist
+
+        meeting, rank = "file://" + os.environ["MEETING"], int(os.environ["RANK"])
+        dist.init_process_group("gloo", meeting, rank=rank, world_size=2)
+        (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank())
+        dist.barrier()
+
+        class Own(dist.Work):
+            pass
+
+        try:
+            Own().wait(datetime.timedelta(milliseconds=1))
+        except RuntimeError as error:
+            print(type(error).__name__)
+        dist.destroy_process_group()
+    """)
+    env = {"MEETING": tmp_path / "meeting", "GLOO_SOCKET_IFNAME": "lo"}
+    ours = kinestream("run", "--", sys.executable, tmp_path / "job.py", RANK=0, **env)
+    plain = start(sys.executable, tmp_path / "job.py", RANK=1, **env)
+    assert ours.succeeds().stdout == plain.succeeds().stdout == "RuntimeError\n"
+    (send,) = (one for one in ours.traces().of("user_annotation") if one["name"] == "gloo:send")
+    assert (send["args"]["Dst Rank"], send["args"]["bytes"]) == (1, 4)

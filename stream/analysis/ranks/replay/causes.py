@@ -12,12 +12,13 @@ from .step_graph import NoVerdictError, Times
 from .trials import LATE, Trials
 
 FEWEST_STEPS = 4
-_WORST_FIT = 0.35
+_WORST_FIT, _WORST_FIT_OF_HEALTHY = 0.35, 0.2
 # Of the step, that a fix must save. The host's times are noisier than the GPU's.
 LEAST_ON_GPU, _LEAST_ON_HOST = 0.05, 0.1
 _LEAST_OF_STAGES, _LEAST_UNEVEN_ON_HOST, _LEAST_BUBBLE = 0.15, 0.2, 0.25
 _LONG_STAGE, _SLOW_LINK = 1.1, 2  # times as long as the others
 _MICROBATCHES_A_STAGE = 4  # the usual advice
+_MOST_ROUNDS = 4
 _ODD_STEPS = 2  # so many are no pattern
 _ONE_RANKS_SHARE = 0.8  # of all lateness, beyond which it is that rank's
 
@@ -39,19 +40,23 @@ def diagnose(trials: Trials) -> Replay:
 
 
 def _causes(trials: Trials) -> list[Cause]:
-    if abs(trials.replayed_ns / max(trials.step_ns, 1) - 1) > _WORST_FIT:
-        raise NoVerdictError("a replay does not give the steps that were measured")
+    error = abs(trials.replayed_ns / max(trials.step_ns, 1) - 1)
+    misfit = NoVerdictError("a replay does not give the steps that were measured")
+    if error > _WORST_FIT:
+        raise misfit
     if trials.graph.steps < FEWEST_STEPS:
         raise NoVerdictError("too few steps were seen on all ranks")
     causes, lateness = (
         [*_stage_imbalance(trials), *_gc(trials), *_slow_link(trials)],
-        trials.lateness(),
+        trials.lateness(trials.base),
     )
     needed = (steps_to_rule_out(len(ranks)) for ranks in trials.what_if.peers if len(ranks) > 1)
     if trials.graph.steps >= max(needed, default=0):
         causes += _late_ranks(trials, lateness)
     elif not causes and lateness.any():
         raise NoVerdictError("too few steps were seen to tell a slow rank from chance")
+    if not causes and error > _WORST_FIT_OF_HEALTHY:
+        raise misfit
     return causes or list(_bubble(trials))
 
 
@@ -74,15 +79,30 @@ def _is_on_gpu(trials: Trials, is_chosen: Array) -> bool:
     return bool(compute > max(host, 0))
 
 
-def _late_ranks(trials: Trials, lateness: Array) -> Iterator[Cause]:
-    is_late, steps, times = lateness > 0, trials.graph.steps, trials.base
+def _steadily_late(trials: Trials, lateness: Array) -> Array:
+    """For each rank."""
+    is_late, steps = lateness > 0, trials.graph.steps
     is_slow = is_late.mean(axis=1) >= (0.75 if steps >= 16 else 0.9)
     for ranks in trials.what_if.peers:  # one that has only lately become slow
         if len(ranks) > 1 and steps >= (latest := steps_to_rule_out(len(ranks), 1e-6)):
             is_slow[ranks] |= is_late[ranks, -latest:].all(axis=1)
+    return np.asarray(is_slow)
+
+
+def _late_ranks(trials: Trials, lateness: Array) -> Iterator[Cause]:
+    times, of_stragglers, is_slow = trials.base, lateness * 0, np.zeros(len(lateness), np.bool_)
+    # A slow rank can hide behind a slower one.
+    for _ in range(_MOST_ROUNDS):
+        is_new = _steadily_late(trials, lateness) & ~is_slow
+        if is_slow.any():
+            is_new &= lateness.mean(axis=1) >= _LEAST_ON_HOST * trials.step_ns
+        if not is_new.any():
+            break
+        is_slow, of_stragglers = is_slow | is_new, of_stragglers + lateness * is_new[:, None]
+        times = _without_excess(trials, times, is_new[:, None])
+        lateness = trials.lateness(times)
     if is_slow.any():
-        times = _without_excess(trials, times, is_slow[:, None])
-        yield from _straggler(trials, lateness * is_slow[:, None], times)
+        yield from _straggler(trials, of_stragglers, times)
     lateness = lateness * ~is_slow[:, None]
     if lateness.sum(axis=1).max() > _ONE_RANKS_SHARE * lateness.max(axis=0).sum():
         yield from _late_at_times(trials, lateness, times)
@@ -121,13 +141,16 @@ def _mean_text(lateness: Array) -> str:
 
 
 def _late_at_times(trials: Trials, lateness: Array, times: Times) -> Iterator[Cause]:
-    worst = np.arange(len(lateness))[:, None] == lateness.sum(axis=1).argmax()
+    by_rank = lateness.sum(axis=1)
+    worst = (by_rank >= by_rank.max() / 2)[:, None]
     lateness, on_gpu = lateness * worst, _is_on_gpu(trials, lateness * worst > 0)
     share = trials.saving(_without_excess(trials, times, lateness > 0), times)
     if min(share, _usual_share(trials, lateness)) >= _least(on_gpu):
-        steps = f"{np.count_nonzero(lateness)} of {trials.graph.steps} sampled steps"
+        steps = f"{np.count_nonzero(lateness.any(axis=0))} of {trials.graph.steps} sampled steps"
         evidence = f"it was late in {steps}, by {_mean_text(lateness)} on average"
-        yield Cause("waiting_for_a_rank", trials.ranks_by(worst[:, 0]), share, evidence, on_gpu)
+        yield Cause(
+            "waiting_for_a_rank", trials.ranks_by(lateness.sum(axis=1)), share, evidence, on_gpu
+        )
 
 
 def _uneven_work(trials: Trials, lateness: Array, times: Times) -> Iterator[Cause]:
@@ -143,7 +166,10 @@ def _uneven_work(trials: Trials, lateness: Array, times: Times) -> Iterator[Caus
     removed = trials.saving(_without_excess(trials, times, np.ones(lateness.shape)), times)
     if not on_gpu and removed < _LEAST_UNEVEN_ON_HOST:
         return
-    evidence, ranks = "the work differs from one microbatch to the next", list(trials.graph.ranks)
+    evidence, ranks = (
+        "some ranks or microbatches have more work than others",
+        list(trials.graph.ranks),
+    )
     if has_late:
         where = "on the GPU" if on_gpu else "on the host"
         evidence = f"a different rank is late in each step, by {_mean_text(lateness)} {where}"
@@ -165,6 +191,9 @@ def _stage_imbalance(trials: Trials) -> Iterator[Cause]:
     on_gpu = bool(computes[is_long].mean() - computes[~is_long].mean() > (long_ns - usual_ns) / 2)
     spread = trials.saving(what_if.with_stages_at(base, np.mean))
     cut = what_if.with_stages_at(base, lambda own: np.where(is_long, own[~is_long].mean(), own))
+    if not on_gpu:
+        kept = 1 - is_long * (totals - usual_ns) / what_if.stage_totals(base.host).clip(min=1)
+        cut = base._replace(host=base.host * kept.clip(0, 1)[what_if.stage[trials.graph.owner]])
     share, other = (spread, trials.saving(cut)) if on_gpu else (trials.saving(cut), spread)
     is_chosen = is_long[what_if.stage]
     # One short stage is usual, since the first computes no gradient of its input.

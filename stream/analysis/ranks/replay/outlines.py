@@ -23,7 +23,7 @@ MOST_CALLS = 4095  # of one step, after runs have been folded
 _MOST_HELD = 1 << 16
 _CALLS_OF_A_GROUP = 64  # in one step, beyond which runs of them are folded
 # For a whole job, and the most and the least for one rank. This is what a hub can take.
-_ROWS_A_SECOND, _STEPS_A_SECOND = (2048, 256, 32), (512, 4, 0.5)
+_ROWS_A_SECOND, _STEPS_A_SECOND = (2048, 256, 32), (128, 4, 0.5)
 _FIRST_STEPS, _FIRST_STEPS_OF_MANY = 16, 4
 _NUMBERS = [name for name in Call._fields if name not in TEXTS]
 _SLACK_NS = 5_000

@@ -159,7 +159,8 @@ class StepGraph:
             np.where(waits, -1, rows["duration_ns"])[calls],
         )
         self._ended_in = calls + rows["overlaps"][calls]
-        self._rest = rows["rest_ns"][calls] / self.times.own[self._ended_in].clip(min=1)
+        self._own = self.times.own
+        self._rest = (rows["rest_ns"][calls] / self._own[self._ended_in].clip(min=1)).clip(max=1)
         ending = np.where(waits, self._first_match + match_of, np.arange(count))
         queued = members[rows["follows"][members] > 0]
         self._behind = calls.searchsorted(queued - rows["follows"][queued])
@@ -181,7 +182,10 @@ class StepGraph:
 
     def _run(self, times: Times) -> tuple[Array, Array]:
         own, durations = times.own, self._durations(times)
-        parts = own, durations + self._rest * own[self._ended_in], durations[self._behind]
+        # What is cut from a row goes from its end, or a hidden call would begin to hold it up.
+        in_row, before = own[self._ended_in], (1 - self._rest) * self._own[self._ended_in]
+        rest = np.minimum(self._rest * in_row, in_row - before).clip(min=0)
+        parts = own, durations + rest, durations[self._behind]
         found = self._graph.longest_paths(np.concatenate([*parts, np.zeros(len(self.members))]))
         if found is None:
             raise NoVerdictError("the ranks' calls do not fit together")

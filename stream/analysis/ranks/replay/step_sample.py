@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ....model.outline import Outline, lot_of
 from ....model.verdict import NO_OUTLINES, Replay
@@ -20,6 +20,7 @@ _REPLAY_NS, _NS_A_ROW = 5 * 10**9, 30_000  # between two replays
 _CHANGE = 0.03
 _WAITING_ROWS = 4096  # of each rank
 _OUTLIERS, _OUTLYING = 2, 1.5
+_LEFT_OUT = 1.1  # by which the steps that are not replayed may raise the mean
 
 
 class Replayed(Struct, frozen=True):
@@ -127,9 +128,25 @@ def _replayed(sampled: list[dict[int, Outline]], excuses: Mapping[int, float]) -
     except NoVerdictError as error:
         return Replayed(Replay(len(steps), no_verdict=str(error)), *shape)
     replay, examples = diagnose(trials), graph.rows.only("sequence", "peer").take(graph.examples)
+    if (
+        not replay.causes
+        and not replay.no_verdict
+        and _mean_ns(sampled) > _LEFT_OUT * _mean_ns(steps)
+    ):
+        why = "steps that make other calls than the rest are much slower"
+        replay = structs.replace(replay, no_verdict=why, critical_path=[])
     inferred = bool(np.any((examples["sequence"] < 0) & (examples["peer"] < 0)))
     costs = {} if replay.no_verdict else trials.costs()
     return Replayed(replay, *shape, costs, graph.transfer_shares(), inferred)
+
+
+def _time_ns(step: dict[int, Outline]) -> int:
+    return int(max(outline["duration_ns"][0] for outline in step.values()))
+
+
+def _mean_ns(steps: list[dict[int, Outline]]) -> float:
+    """Without the slowest few."""
+    return float(np.mean(sorted(map(_time_ns, steps))[: max(len(steps) - _OUTLIERS, 1)]))
 
 
 def _alike(steps: list[dict[int, Outline]]) -> list[dict[int, Outline]]:
@@ -142,7 +159,7 @@ def _alike(steps: list[dict[int, Outline]]) -> list[dict[int, Outline]]:
     steps = [step for step, form in zip(steps, forms, strict=True) if form == usual and all(form)]
     if len(steps) < FEWEST_STEPS + _OUTLIERS:
         return steps
-    times = np.array([max(own["duration_ns"][0] for own in step.values()) for step in steps])
+    times = np.array(list(map(_time_ns, steps)))
     longest = times.argsort()[-_OUTLIERS:]
     outliers = set(longest[times[longest] > _OUTLYING * np.median(times)].tolist())
     return [step for at, step in enumerate(steps) if at not in outliers]

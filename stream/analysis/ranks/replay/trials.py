@@ -60,9 +60,9 @@ class Trials:
         shares = by_rank / max(by_rank.sum(), 1) * saving
         return dict(zip(graph.ranks, shares.round(4).tolist(), strict=True))
 
-    def lateness(self) -> Array:
+    def lateness(self, times: Times) -> Array:
         """By rank and step. It is 0 but for the latest, and those at least half as late."""
-        excess = self.what_if.excess(self.base.compute + self.base.host)
+        excess = self.what_if.excess(times.compute + times.host)
         beyond_ours = excess - self.excuses[:, None] * self.step_ns
         least = np.maximum(beyond_ours.max(axis=0) / 2, max(LATE * self.step_ns, 1))
         return np.where(beyond_ours >= least, excess, 0)

@@ -16,6 +16,11 @@ def lower_median(values: Array, axis: int = 0) -> Array:
     return np.asarray(np.quantile(values, 0.5, axis, method="lower"))
 
 
+def _usual(values: Array) -> Array:
+    """`values` are by rank and step. A rank with no peer is compared with its own usual step."""
+    return lower_median(values if len(values) > 1 else values[0])
+
+
 class WhatIfs:
     """Ranks of one stage with as many calls are peers. Their rows are compared one by one."""
 
@@ -48,7 +53,7 @@ class WhatIfs:
         """By rank and step, how much more it took than its peers usually did in that step."""
         totals = self.totals(values)
         for ranks in self.peers:
-            totals[ranks] -= lower_median(totals[ranks])
+            totals[ranks] -= _usual(totals[ranks])
         return totals
 
     def stage_totals(self, values: Array) -> Array:
@@ -61,7 +66,7 @@ class WhatIfs:
         values, cut = values.copy(), self.excess(values).clip(min=0) * is_chosen
         for ranks, rows in zip(self.peers, self._rows, strict=True):
             if cut[ranks].any():
-                over = (values[rows] - lower_median(values[rows])).clip(min=0)
+                over = (values[rows] - _usual(values[rows])).clip(min=0)
                 share = cut[ranks] / over.sum(axis=2).clip(min=1)
                 values[rows] -= over * share.clip(max=1)[:, :, None]
         return values
