@@ -4,7 +4,6 @@ import json
 import os
 
 import kinestream as api
-import pytest
 
 from .support import JOBS
 

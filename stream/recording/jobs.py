@@ -105,7 +105,7 @@ def _recorded_outlines(
     minutes: dict[RecordedProcess, Minutes],
     told: JobSummary,
 ) -> Outlines | None:
-    """None if they are few or some are gone, so that what the agent told stands for the period better."""
+    """None if they are few or some are gone. What the agent told then serves better."""
     latest = {
         own: (max(start, end - _LONGEST_REPLAYED_NS), end) for own, (start, end) in ranks.items()
     }

@@ -33,7 +33,7 @@ def _described(group: Any, ranks: list[int]) -> bytes:
 
 
 def _as_method(original: Callable[..., Any]) -> Callable[..., Any]:
-    """pybind takes our wrapper for a subclass's method, unless it is called from one of its name."""
+    """pybind takes our wrapper for an override, unless the caller has the method's name."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return original(self, *args, **kwargs)
