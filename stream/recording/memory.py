@@ -104,6 +104,8 @@ class _Latest(Generic[T, Item]):
 
 def _last_of(outlines: list[Outline], most_rows: float) -> list[Outline]:
     """Each takes the room of some rows more than it has."""
+    if most_rows == math.inf:
+        return outlines
     rows = itertools.accumulate(len(outline) + _OUTLINE_ROWS for outline in reversed(outlines))
     kept = sum(1 for _ in itertools.takewhile(lambda count: count <= most_rows, rows))
     return outlines[len(outlines) - kept :]
