@@ -54,8 +54,9 @@ class _Seam:
     def __init__(self, recording: StoreRecording, stored: StoredProcess) -> None:
         since_ns = stored.end_ns - _LOOK_BACK_NS
         lately: Periods = {stored: (since_ns, FOREVER)}
-        minutes = recording.minutes(lately)[stored]
-        self.end_ns = int(minutes["end_ns"].max(initial=stored.end_ns))
+        # A commit that was cut short has written its digests, but maybe not its minutes.
+        digested_ns = max(recording.digests(lately)[stored].digests.end_ns, stored.end_ns)
+        self.end_ns = int(recording.minutes(lately)[stored]["end_ns"].max(initial=digested_ns))
         rows = read(recording, stored, lately[stored])
         asked = (max(since_ns, stored.start_ns), self.end_ns)
         has_all = recording.covered(stored, asked) == [asked]
@@ -141,6 +142,7 @@ def recover(
             keys = {one.process: (one.process.pid, one.started_ns) for one in found}
             seams = {one: _Seam(written, parts[key]) for one, key in keys.items() if key in parts}
             ids = {process: known[key].id for process, key in keys.items() if key in known}
+            store.pass_over(agent, [ids[process] for process in ids.keys() - seams.keys()])
             _play(config, store, found, seams, ids, into := make_folder())
             store.add_folder(into, recovered_from=agent)
 

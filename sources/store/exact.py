@@ -70,6 +70,7 @@ class Exact:
             if (period := periods.get(about.process))
             and about.end_ns >= period[0]
             and about.start_ns <= period[1]
+            and about.process not in self._store.passed_over.get(file.agent, ())
         ]
         return sorted(found, key=lambda one: one.about.end_ns)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from ...stream.columns.memo import factorize
 from ...stream.config.times import period_text
 from ...stream.model.errors import describe
@@ -32,12 +34,17 @@ class Store:
         self._files: dict[type[StoreTable], list[StoreFile]] = {}
         self._recovered: dict[Path, str] = {}
         self._only_agent: str | None = None
+        self.passed_over: dict[str, list[str]] = {}  # processes, by agent
         self.agents: dict[str, dict[str, int]] = {}  # of each process that `processes` has found
 
     def add_folder(self, folder: Path, recovered_from: str = "") -> None:
         """`recovered_from` is the dead agent in whose trace files alone this was."""
         self._folders, self._files = [*self._folders, folder], {}
         self._recovered |= {folder: recovered_from} if recovered_from else {}
+
+    def pass_over(self, agent: str, processes: list[str]) -> None:
+        """The agent died during its first commit of these, and its trace files stand for that."""
+        self.passed_over[agent] = processes
 
     def written_by(self, agent: str) -> "Store":
         part = copy.copy(self)
@@ -97,6 +104,8 @@ class Store:
             rows = table()
             with self.skipping(file), self.open(file, table) as decoder:
                 rows = decoder.read(table, columns=columns)
+            if passed_over := self.passed_over.get(file.agent):
+                rows = rows.where(~np.isin(rows["process"], passed_over))
             if len(rows):
                 yield rows.touching((from_ns, to_ns))
 

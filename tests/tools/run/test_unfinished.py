@@ -14,6 +14,7 @@ from pathlib import Path
 
 import kinestream
 import pytest
+from kinestream.stream.wire.store.writers import writers_in
 from kinestream.tools.bench.faults import Machine
 
 from tests.stores import sql
@@ -212,6 +213,34 @@ def test_what_a_replaced_agent_left_in_its_part_file_is_read_also_in_a_copy(run,
         assert [run["unfinished"] for run in report["runs"]] == [False]
         assert [loss["reason"] for loss in report["dropped"]] == ["died"]
         assert report["activities"] == sum(map(len, read(folder))) == 1110
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["first commit", "later commit"])
+def test_commit_that_is_cut_short_after_any_table_counts_nothing_twice(run, tmp_path, is_first):
+    job, before = run(UNITS, *ONLY_UNITS), tmp_path / "before"
+    job.tell("10")
+    if not is_first:
+        eventually(lambda: has_stored(job))
+        shutil.copytree(job.folder / "store", before)
+    job.tell("100")
+    eventually(lambda: has_stored(job) and sum(map(len, read(job.folder))) == 110)
+    (part,), (agent,) = job.folder.rglob("*.part"), writers_in(job.folder / "store")
+    eventually(lambda: sum(map(len, read(part))) == 110)
+    os.kill(job.agent_pid, signal.SIGKILL)
+    job.says("starting another")
+    job.tell("1000")
+    job.succeeds()
+
+    for table in reversed(("digests", "minutes", "steps", "readings", "activities", "processes")):
+        for path in job.folder.glob(f"store/{table}/*{agent}*"):
+            path.unlink()
+        for path in before.glob(f"{table}/*"):
+            shutil.copy(path, job.folder / "store" / table)
+        report, cut = kinestream.report(job.folder), f"cut short before {table}"
+        numbers = Counter(unit.metadata["number"] for batch in read(job.folder) for unit in batch)
+        assert (report["activities"], max(numbers.values())) == (1110, 1), cut
+        assert numbers.keys() >= {*range(1, 11 if before.exists() else 111), *range(111, 1111)}, cut
+        assert [loss["reason"] for loss in report["dropped"]] == ["died"], cut
 
 
 def test_job_under_serve_is_unfinished_only_if_it_outlives_its_agent(start, tmp_path):
