@@ -160,6 +160,14 @@ def test_a_visit_with_too_few_samples_is_known_by_its_beat(unclear):
     assert told(train(extras | {unclear: [("score", 2, "few stacks")]})) == [10]
 
 
+@pytest.mark.parametrize("unclear", [(10, 20), (10, 20, 30), (10, 20, 30, 40)])
+def test_a_phase_that_was_learned_without_its_code_is_no_news_once_that_is_seen(unclear):
+    extras = at("score", dict.fromkeys(range(10, 70, 10), 2))
+    extras |= {number: [("score", 2, "nothing")] for number in unclear}
+    stall = at("fetch", {unclear[-1] + 4: 2})  # as long, but off the beat
+    assert told(train(extras | stall)) == [10, *stall]
+
+
 def test_a_long_phase_is_no_hang_once_it_is_due_unless_it_outlasts_itself():
     driver, now = Driver(hang_seconds=10), SECOND
     for number in range(65):

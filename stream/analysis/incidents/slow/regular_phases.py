@@ -110,6 +110,25 @@ class _Phase:
         self.regular += found
         return found
 
+    def take_over(self, vague: "_Phase", visit: _Visit) -> None:
+        """Takes the visits of unknown code that lead up to this phase's first."""
+        if vague.is_due(visit):
+            self.has_beat, vague.has_beat = True, False
+            self.regular, vague.regular = vague.regular, self.regular
+            return
+        for first in vague.others:
+            is_due = _are_evenly_spaced(_START, first, visit, None)
+            if is_due and visit.time_ns <= _SLOW * first.time_ns:
+                vague.others.remove(first)
+                self.others.append(first)
+                return
+
+    def may_last(self, time_ns: int) -> bool:
+        return self.usual_ns / _WARM_UP < time_ns <= self.bar_ns
+
+    def is_due(self, visit: _Visit) -> bool:
+        return self.has_beat and self.may_last(visit.time_ns) and self.keeps_beat(visit, None)
+
     def keeps_beat(self, visit: _Visit, slack_ns: int | None) -> bool:
         """It may have left some visits out."""
         if len(self.regular) < 2:
@@ -243,12 +262,9 @@ class RegularPhases:
         """For a delay whose few samples match no phase: one whose beat and length it has."""
         visit = _Visit(delay.number, delay.age_ns, delay.start_ns, delay.excess_ns)
         for phase in reversed(self._phases):
-            if (
-                not phase.is_code_known
-                or not phase.usual_ns / _WARM_UP < visit.time_ns <= phase.bar_ns
-            ):
+            if not phase.is_code_known or not phase.may_last(visit.time_ns):
                 continue
-            if phase.has_beat and phase.keeps_beat(visit, None):
+            if phase.is_due(visit):
                 return phase
             *_, before, last = _START, *sorted((*phase.regular, *phase.others))
             may_be_same = not delay.is_code_known or not differ(
@@ -268,14 +284,11 @@ class RegularPhases:
         if len(self._phases) == _MOST_PHASES:  # a phase that has returned outlasts single stalls
             self._phases.remove(min(self._phases, key=lambda phase: bool(phase.regular)))
         phase = _Phase(keys, Counter(dict(own.most_common(8))), delay.is_code_known)
-        # Its first visit may have had too few samples to be known by.
+        # Its first visits may have had too few samples to be known by.
         visit = _Visit(delay.number, delay.age_ns, delay.start_ns, round(time_ns))
         for vague in [own for own in self._phases if phase.is_code_known and not own.is_code_known]:
-            for first in list(vague.others):
-                is_due = _are_evenly_spaced(_START, first, visit, None)
-                if not phase.others and is_due and visit.time_ns <= _SLOW * first.time_ns:
-                    vague.others.remove(first)
-                    phase.others.append(first)
+            if not (phase.others or phase.regular):
+                phase.take_over(vague, visit)
             if not (vague.others or vague.regular):
                 self._phases.remove(vague)
         self._phases.append(phase)
