@@ -34,6 +34,11 @@ def scale(values, step):
     return values
 
 
+def compile_slowly(graph, _):
+    time.sleep(0.1)  # longer than the work that the GPU has queued
+    return graph
+
+
 def train(fault):
     # Compiling starts CUDA, so it cannot be warmed up before the fork.
     torch.compile(lambda values: values + 1, backend="eager")(torch.ones(1))
@@ -46,7 +51,7 @@ def train(fault):
     upload = upload if fault == "pageable_copies" else upload.pin_memory()
     model, gradient = torch.nn.Linear(4, 4).cuda(), torch.ones(4, device="cuda")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    compiled = torch.compile(scale, backend="eager", dynamic=False)
+    compiled = torch.compile(scale, backend=compile_slowly, dynamic=False)
     for step, _ in enumerate(torch.utils.data.DataLoader(Samples(fault))):
         batch = upload.cuda(non_blocking=True).new_ones(2, 4, dtype=torch.float32)
         loss = compiled(model(batch), step % 6 if fault == "recompilation" else 0).sum()
