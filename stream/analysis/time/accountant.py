@@ -11,6 +11,7 @@ import numpy as np
 
 from ...columns.coverage import Coverage
 from ...columns.intervals import groups
+from ...columns.table import Array
 from ...model.digest import Cut, Tables, merge_tables
 from ...model.extent import CPU, Extent, Neighbour
 from ...model.losses import PAUSED, Loss, compact_losses, hides_activities
@@ -30,7 +31,7 @@ from ..tables.sums import Sums, sum_activities, with_roles
 from .account import Account, Window, account
 from .main_thread import MainThread
 from .periods import Periods
-from .split import OPEN_GAP_NS, PARTS, last_begun
+from .split import OPEN_GAP_NS, PARTS, last_begun, last_busy
 from .startup import Startup
 from .step_replay import replayed
 from .step_work import HeldWork
@@ -203,13 +204,14 @@ class Accountant:
         self.done_ns = self.steps.waiting.accounted_ns = until_ns
         self._periods.forget(until_ns)
         self.estimator.forget(until_ns)
+        busy = last_busy(self._work, until_ns)
         self._work = Rows.concat(
-            [last_begun(self._work.where(is_over)), self._work.where(~is_over)]
+            [busy, last_begun(self._work.where(is_over)), self._work.where(~is_over)]
         )
         if len(spans := self._spans):
-            # A sync can have ended before the gap that it causes.
-            lingering_ns = _SYNC_KEPT_NS * (spans["role"] == Role.SYNC.value)
-            spans = spans.where(spans["end_ns"] + lingering_ns > until_ns)
+            spans = spans.where(
+                (spans["end_ns"] > until_ns) | _may_cause_gap(spans, busy["end_ns"])
+            )
         if len(spans) > MAX_ROWS:
             # The short ones go. Their time falls to what was around them.
             durations = spans["end_ns"] - spans["start_ns"]
@@ -217,6 +219,16 @@ class Accountant:
         self._spans = spans
         since_ns = min(self.steps.done_ns or until_ns, until_ns)
         self._losses = [loss for loss in self._losses if loss.end_ns > since_ns]
+
+
+def _may_cause_gap(spans: Rows, idle_since: Array) -> Array:
+    """The syncs near the start of a gap, and the ops around them, are judged at its end."""
+    is_sync, is_near = spans["role"] == Role.SYNC.value, np.zeros(len(spans), np.bool_)
+    starts = spans["start_ns"] - OPEN_GAP_NS * is_sync
+    ends = spans["end_ns"] + _SYNC_KEPT_NS * is_sync
+    for since_ns in idle_since.tolist():
+        is_near |= (starts < since_ns) & (since_ns <= ends)
+    return is_near
 
 
 def _as_work(neighbours: tuple[Neighbour, ...]) -> Rows:

@@ -5,7 +5,14 @@ from enum import IntEnum
 
 import numpy as np
 
-from ...columns.intervals import complement, covered_before, groups, intersect, union_of_ordered
+from ...columns.intervals import (
+    complement,
+    covered_before,
+    groups,
+    intersect,
+    union,
+    union_of_ordered,
+)
 from ...columns.table import Array
 from ...model.losses import Loss, periods_of
 from ...model.rows import LATEST_NS, Rows
@@ -131,3 +138,15 @@ def last_begun(work: Rows) -> Rows:
         tied = _by_start(work.take(at[starts == starts.max()]))
         lasts.append(tied.between(len(tied) - 1, len(tied)))
     return Rows.concat(lasts)
+
+
+def last_busy(work: Rows, until_ns: int) -> Rows:
+    """Each device's last busy stretch by then, as its first work drawn out to the stretch's end."""
+    stretches = []
+    for _, at in groups(work["device"]):
+        starts = work["start_ns"].take(at)
+        if (has_begun := starts <= until_ns).any():
+            since, until = union(starts[has_begun], work["end_ns"].take(at[has_begun]))
+            first = _by_start(work.take(at[starts == since[-1]])).between(0, 1)
+            stretches.append(first.replace(end_ns=np.minimum(until[-1:], until_ns)))
+    return Rows.concat(stretches)

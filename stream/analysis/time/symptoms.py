@@ -8,7 +8,7 @@ import numpy as np
 from ...columns.intervals import covered_before, flatten_outermost, innermost, union
 from ...columns.table import Array
 from ...model.kinds import Kind
-from ...model.rows import Rows
+from ...model.rows import LATEST_NS, Rows
 from ...model.tally import Tally, merge, tally, tally_of
 from ..tables.classify import Role
 from .idle import Explanation
@@ -54,7 +54,8 @@ class Symptoms:
             exposed = split.exposed_communication()
             found.append(Symptom("exposed_communication", *exposed, blamed=_NEVER))
             found.append(self._placed("pageable_copies", *split.exposed_pageable_copies()))
-            found += self._in_gaps(gaps, spans, main_tid) if len(gaps) else ()
+        if len(gaps) and gaps["gap_end_ns"].min() < LATEST_NS:
+            found += self._in_gaps(gaps, spans, main_tid)
         self.found = [one for one in found if len(one.starts)]
 
     def _in_gaps(self, gaps: Rows, spans: Rows, main_tid: int) -> Iterator[Symptom]:
@@ -71,8 +72,11 @@ class Symptoms:
             launched = gaps["launch_ns"]
             until = np.minimum(launched, began + OPEN_GAP_NS)
             lead_ns = covered_before(*blocked, until) - covered_before(*blocked, since)
-            lost_until = np.minimum(began + lead_ns, launched + _USUAL_LAUNCH_NS)
-            rest = np.where(awaits_launch, lost_until.clip(starts, ends), starts)
+            # Only a gap's last part is accounted for once it is known that a launch follows.
+            closing = np.maximum(began, ended - OPEN_GAP_NS)
+            lost_until = np.minimum(closing + lead_ns, launched + _USUAL_LAUNCH_NS)
+            is_lost = awaits_launch & (starts >= closing)
+            rest = np.where(is_lost, lost_until.clip(starts, ends), starts)
             at = (rest > starts).nonzero()[0]
             latest = blocked[0].searchsorted(until.take(at)) - 1
             blamed = blocked[0].take(latest), blocked[1].take(latest)

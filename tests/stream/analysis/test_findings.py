@@ -13,7 +13,7 @@ from kinestream.stream.model.rows import Rows
 from kinestream.stream.recording.exact import accounted
 from kinestream.stream.results.findings import findings_of
 
-from tests.activities import MS, SECOND, annotation, kernel, span
+from tests.activities import MS, SECOND, Driver, annotation, kernel, span, tables_between
 
 from .test_lines import play, sampled, stack
 
@@ -107,6 +107,28 @@ def test_a_finding_has_the_time_that_the_gpu_lost(rule, lost_ms, extra):
 )
 def test_what_costs_the_gpu_little_is_no_finding(extra):
     assert findings(run(extra)) == []
+
+
+@pytest.mark.parametrize("shipped_every", [30 * MS, 700 * MS, 100 * SECOND])
+@pytest.mark.parametrize(("gap_ns", "lost_ns"), [(400 * MS, 400 * MS), (3 * SECOND, 900 * MS)])
+def test_syncs_cost_the_same_however_they_are_shipped_and_the_last_costs_nothing(
+    shipped_every, gap_ns, lost_ns
+):
+    rows, busy_ns, driver = [], 900 * MS, Driver()
+    for at in range(SECOND, SECOND + 6 * (busy_ns + gap_ns), busy_ns + gap_ns):
+        end = at + busy_ns
+        rows += [kernel("gemm", at, end - US), kernel("add", end - US, end, launch=at + US)]
+        rows += sync(at, end)
+    rows = Rows.concat(rows)
+    for now in range(0, end + gap_ns, shipped_every):
+        has_ended = (rows["end_ns"] <= now) & (rows["end_ns"] > now - shipped_every)
+        driver.ship(now, rows.where(has_ended), settled_ns=now - busy_ns)
+    driver.ship(end + gap_ns, rows.where(rows["end_ns"] > now), final=True)
+    later = tables_between(driver.process, [rows], 0, end + gap_ns, [0])
+    for tables in (driver.total.tables, later):
+        times = tables["symptoms", 0].column()
+        syncs = {name: time_ns for name, time_ns in times.items() if name.startswith("sync:")}
+        assert syncs == {"sync:aten::nonzero": pytest.approx(5 * lost_ns, abs=MS)}
 
 
 def test_the_compile_of_step_0_is_no_recompilation():
