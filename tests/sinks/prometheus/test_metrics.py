@@ -232,7 +232,10 @@ def test_real_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query(
     queries = [one["expr"] for panel in dashboard["panels"] for one in panel.get("targets", ())]
     for variable in dashboard["templating"]["list"][1:]:
         queries.append(re.fullmatch(r"label_values\((.*), \w+\)", variable["query"])[1])
-    queries = [one for one in queries if not re.search("_upload|_budget_", one)]  # see test_deploy
+    # test_deploy and test_planted_causes ask the rest.
+    queries = [
+        one for one in queries if not re.search("_upload|_budget_|_saving_|_imbalance_", one)
+    ]
     assert len(queries) > 25
     for query in queries:
         eventually(lambda query=query: has_data(query), query)

@@ -10,7 +10,8 @@ import pytest
 
 from tests.browsing import Tab
 from tests.planted_causes import SCRIPT, STEPS, assert_causes_are_named
-from tests.support import free_port, shared
+from tests.scraping import start_prometheus
+from tests.support import ROOT, eventually, free_port, shared
 
 MEGATRON = "truth/megatron_long_last_stage"
 
@@ -33,9 +34,13 @@ def test_each_planted_cause_comes_first_with_its_ranks_and_line(kinestream, shap
         assert process["helper"] or times.get(("op", "aten::add"), 0) < times["collective", ""] / 4
 
 
-def test_megatrons_long_last_stage_is_named_everywhere_with_its_published_cost(kinestream, page):
+def test_megatrons_long_last_stage_is_named_everywhere_with_its_published_cost(
+    kinestream, page, start, tmp_path
+):
     agent = kinestream("replay", shared(MEGATRON), "--speed", "max", "--linger", 100)
     agent.says("serving for")
+    settings = (ROOT / "deploy/prometheus.yml").read_text().replace("15s", "500ms")
+    ask = start_prometheus(start, tmp_path, settings.replace("127.0.0.1:9477", agent.url[7:-1]))
     (cause,) = agent.samples("cause_saving_ratio")
     assert (cause.labels["rule"], cause.labels["rank"]) == ("stage_imbalance", "6")
     imbalance = agent.metric("imbalance_ratio")
@@ -59,6 +64,13 @@ def test_megatrons_long_last_stage_is_named_everywhere_with_its_published_cost(k
     page.locator("#rank-grid button").nth(6).click()
     page.wait_for_function("() => /rank 6/.test(document.querySelector('#focus :checked').text)")
     page.close()
+
+    panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
+    queries = [one["expr"] for panel in panels for one in panel.get("targets", ())]
+    for metric, value in (("cause_saving", cause.value), ("imbalance", imbalance)):
+        (query,) = (one.replace("$instance", ".*") for one in queries if f"_{metric}_" in one)
+        (shown,) = eventually(lambda query=query: ask("query", query=query)["result"], query)
+        assert float(shown["value"][1]) == value
 
     assert "wait for rank" not in agent.stop().stderr and "long pipeline stage" in agent.stderr
     stored = api.report(agent.folder)
