@@ -301,8 +301,8 @@ def job_lines(jobs: Sequence[JobSummary]) -> Iterator[Text]:
             continue
         name = f"{short_label(job.job)}: " if len(jobs) > 1 else ""
         how = f", {job.inferred:,} inferred from issue order" if job.inferred else ""
-        text = f"{name}{job.ranks} ranks{_shape_text(job.layout)}, "
-        text += f"{job.matched:,} collectives matched{how}: {job.verdict}"
+        matched = f", {job.matched:,} collectives matched{how}" if job.matched else ""
+        text = f"{name}{job.ranks} ranks{_shape_text(job.layout)}{matched}: {job.verdict}"
         text += ". Exact matching of NCCL calls needs torch 2.13" if job.lacks_sequence else ""
         said = [line(text, "bold yellow" if job.stragglers or job.replay.causes else "")]
         if job.imbalance:
