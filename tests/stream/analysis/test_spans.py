@@ -103,6 +103,19 @@ def test_a_span_is_slow_against_the_others_of_its_name(durations_ms, slow):
     assert not serve(durations_ms, slow_step_factor=0).incidents
 
 
+@pytest.mark.parametrize(
+    ("name", "is_judged"),
+    [("PP:4F4", False), ("Backward 0", False), ("Forward 12", False), ("Forward 2 words", True)],
+)
+def test_a_pipelines_microbatch_may_wait_for_another_stage(name, is_judged):
+    driver, now = Driver(), SECOND
+    for number in range(40):
+        began, now = now, now + (900 if number == 30 else 15) * MS
+        driver.ship(now, annotation(name, began, now, id=number + 1))
+    driver.ship(now + 1, final=True)
+    assert [one.type for one in driver.total.incidents] == ["slow_span"] * is_judged
+
+
 def test_a_long_tail_is_seldom_an_incident():
     draw = random.Random(1)
     assert len(serve([draw.expovariate(1 / 400) for _ in range(1000)]).incidents) <= 3

@@ -27,6 +27,7 @@ _MOST_ENDED, _MOST_WAITING = 1024, 1 << 14
 # PyTorch's own are parts of steps, and a wait for work lasts as long as a lull in traffic.
 _NOT_JUDGED = re.compile(
     r"^(Optimizer\.|nccl:|DistributedDataParallel\.|FSDP|FullyShardedDataParallel\.|## Call)"
+    r"|^(PP:|(?-i:Forward|Backward) \d+\Z)"  # a pipeline's, with their waits for other stages
     r"|^other\Z"  # which stands for unrelated names
     r"|(?<![a-z])(a?wait(ing)?|idle|poll(ing)?|recv|sleep|dequeue"
     r"|(accept|listen|receive)(?![ _.-][a-z])"
