@@ -122,8 +122,9 @@ def test_what_overflows_in_an_outage_is_counted_on_both_sides(
         int(job.succeeds().says(pattern)[1].replace(",", ""))
         for pattern in (r"([\d,]+) activities", r"([\d,]+) publish buffer_full")
     )
+    eventually(lambda: hub.metric("dropped_total", reason="missed") == dropped)
     eventually(lambda: hub.metric("activities_total") == made - dropped)
-    assert hub.metric("dropped_total", reason="missed") == dropped
+    assert hub.metric("dropped_total", reason="missed") == dropped > 0
 
     nats.stop()  # and comes back with nothing
     shutil.rmtree(tmp_path / "store")
