@@ -32,7 +32,7 @@ from ..stream.model.incident import Incident
 from ..stream.model.kinds import NOTE_CATEGORY
 from ..stream.model.losses import LEFT_OUT, UNFINISHED_FILE, Loss
 from ..stream.model.process import Process
-from ..stream.model.rows import FOREVER, Rows
+from ..stream.model.rows import FOREVER, NO_TIME, Rows
 from ..stream.recording.exact import read
 from ..stream.recording.recording import Periods
 from ..stream.runtime.fanout import Outlet
@@ -142,13 +142,24 @@ def recover(
             keys = {one.process: (one.process.pid, one.started_ns) for one in found}
             seams = {one: _Seam(written, parts[key]) for one, key in keys.items() if key in parts}
             ids = {process: known[key].id for process, key in keys.items() if key in known}
-            store.pass_over(agent, [ids[process] for process in ids.keys() - seams.keys()])
+            unlisted = [known[key] for key in keys.values() if key in known and key not in parts]
+            store.pass_over(agent, _in_first_commit(written, unlisted))
             _play(config, store, found, seams, ids, into := make_folder())
             store.add_folder(into, recovered_from=agent)
 
 
 def _by_identity(processes: list[StoredProcess]) -> dict[Identity, StoredProcess]:
     return {(one.process.pid, one.process.started_ns): one for one in processes if one.agents}
+
+
+def _in_first_commit(written: StoreRecording, unlisted: list[StoredProcess]) -> list[str]:
+    """A longer history has lost its list of processes, and the trace files may lack its start."""
+    found = written.digests(dict.fromkeys(unlisted, (NO_TIME, FOREVER)))
+    return [
+        stored.id
+        for stored in unlisted
+        if found[stored].digests.end_ns <= found[stored].digests.start_ns + _LOOK_BACK_NS
+    ]
 
 
 def _with_more_than(stored: StoredProcess | None, paths: list[Path]) -> list[Path]:

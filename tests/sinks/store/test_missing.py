@@ -6,6 +6,9 @@ import shutil
 import kinestream
 import pytest
 from kinestream.sinks.files.free_space import FreeSpace
+from kinestream.sources.store.recording import StoreRecording
+from kinestream.sources.store.store import Store
+from kinestream.tools.recovery import _in_first_commit
 
 from tests.activities import SECOND
 from tests.stores import START, Job, size_of, sql
@@ -49,6 +52,16 @@ def test_missing_table_is_declared_and_the_activities_stand_in_for_digests(tmp_p
     assert loss["reason"] == f"{table}_missing"
     assert START <= loss["start_ns"] < loss["end_ns"] <= job.now
     assert report["activities"] == job.made
+
+
+@pytest.mark.parametrize(("steps", "is_passed_over"), [(30, True), (300, False)])
+def test_trace_files_stand_in_for_a_first_commit_but_never_for_a_history(
+    tmp_path, steps, is_passed_over
+):
+    Job(tmp_path).steps(steps)
+    written = StoreRecording(Store([tmp_path / "store"], pytest.fail))
+    (stored,) = written.stored
+    assert _in_first_commit(written, [stored]) == [stored.id] * is_passed_over
 
 
 def test_store_with_neither_digests_nor_activities_is_not_exact(tmp_path):
