@@ -27,6 +27,7 @@ def in_function(name, start, end, hz=20):
 
 SHOWN_BY = {
     "stacks": in_function,
+    "forward": in_function,  # of every step, with "stacks"
     "traced calls": lambda name, start, end: span(
         f"x.py(9): {name}", start, end, Kind.OTHER, category=TRACED_CATEGORY
     ),
@@ -50,7 +51,7 @@ def train(extras, shown_by="stacks", steps=70, **options):
             )
             rows.append(show(name, start, now))
         if shown_by == "stacks":
-            rows.append(in_function("forward", now, now + STEP_NS))
+            rows.append(SHOWN_BY["forward"]("forward", now, now + STEP_NS))
         now += STEP_NS
         rows.append(annotation(f"ProfilerStep#{number}", began, now))
         if number % 5 == 4:
@@ -135,6 +136,76 @@ def test_two_phases_that_meet_in_a_step_are_no_news_but_a_stall_beside_them_is(s
     digest = train(extras, shown_by)
     assert told(digest) == [10, 15, 50]
     assert digest.tables["regular_phases", CPU].column(0) == {"score": 6, "persist": 4}
+
+
+def meeting(score, persist, step, seen):
+    """Both come regularly, and meet in steps 30 and 60. `seen` is what the stacks show in one."""
+    extras = at("score", dict.fromkeys(range(10, 70, 10), score))
+    for number in (15, 30, 45, 60):
+        extras.setdefault(number, []).append(("persist", persist))
+    digest = train(extras | {step: seen})
+    return told(digest), digest.tables["regular_phases", CPU].column(0)
+
+
+@pytest.mark.parametrize("step", [30, 60])
+@pytest.mark.parametrize(
+    "seen",
+    [
+        [("score", 1.2)],
+        [("score", 1.05), ("persist", 0.15)],
+        [("score", 0.5, "nothing"), ("persist", 0.7)],
+        [("forward", 0.4), ("score", 0.1), ("persist", 0.7)],
+        [("score", 1.2, "nothing")],
+    ],
+)
+def test_phases_that_meet_while_the_sampler_is_starved_are_known_by_the_clock(step, seen):
+    assert meeting(0.5, 0.7, step, seen) == ([10, 15], {"score": 6, "persist": 4})
+
+
+@pytest.mark.parametrize(
+    ("seconds", "seen", "expected"),
+    [
+        ((0.5, 0.7), [("persist", 0.8)], ([10, 15], {"score": 5, "persist": 4})),
+        ((0.5, 0.7), [("score", 2), ("persist", 0.7)], ([10, 15, 60], {"score": 5, "persist": 4})),
+        ((5, 7), [("score", 12)], ([10, 15, 60], {"score": 5, "persist": 3})),
+    ],
+)
+def test_a_phase_that_stays_away_or_is_slow_is_not_put_down_to_a_gap(seconds, seen, expected):
+    assert meeting(*seconds, 60, seen) == expected
+
+
+def test_a_short_phase_is_counted_beside_a_long_one():
+    seen = [("score", 0.5), ("persist", 9)]
+    assert meeting(0.5, 8, 60, seen) == ([10, 15], {"score": 6, "persist": 4})
+
+
+def test_a_phase_whose_stack_is_drawn_out_over_the_next_steps_does_not_become_ordinary():
+    def drawn_out(name, start, end):
+        return in_function(name, start, end + 8 * STEP_NS)
+
+    def seen_until_then(name, start, end):
+        is_in_gap = 2 * SECOND < start < 4.8 * SECOND
+        return SHOWN_BY["nothing"](name, start, end) if is_in_gap else in_function(name, start, end)
+
+    with mock.patch.dict(SHOWN_BY, gap=drawn_out, forward=seen_until_then):
+        digest = train(at("score", {20: 2, 30: 2}) | {10: [("score", 2, "gap")]})
+    assert digest.tables["regular_phases", CPU].column(0) == {"score": 3}
+
+
+@pytest.mark.parametrize("users_code_is_in", ["phases", "ordinary steps"])
+def test_phases_in_a_library_are_told_apart_whichever_stacks_end_in_users_code(users_code_is_in):
+    def in_library(name, start, end):
+        calls = ["train", "loop", "epoch", *["_hooks"] * (name != "forward"), name]
+        frames = [LOOP, *(f"/lib/python3.11/trainer.py(2): {call}" for call in calls)]
+        if (name == "forward") == (users_code_is_in == "ordinary steps"):
+            frames.append(f"/app/model.py(9): my_{name}")
+        return stack_rows(1, [Sample(THREAD_LANES + 1, start, end, "\n".join(frames), 20)])
+
+    extras = at("score", {10: 2, 20: 2, 30: 2}) | at("persist", {13: 2.1, 26: 2.1})
+    with mock.patch.dict(SHOWN_BY, stacks=in_library, forward=in_library):
+        digest = train(extras)
+    assert told(digest) == [10, 13]
+    assert sorted(digest.tables["regular_phases", CPU].column(0).values()) == [2, 3]
 
 
 def test_a_frequent_phase_is_counted_each_time_and_hides_no_stall():

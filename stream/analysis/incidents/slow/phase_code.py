@@ -11,13 +11,19 @@ _DEEPEST = 3  # calls below the code of ordinary steps, which is enough to pass 
 _DOMINANT, _HEAVY, _SURE_SAMPLES = 0.75, 0.25, 8
 
 
+def _without_line(frame: Frame) -> str:
+    return f"{frame.file} {frame.function}"
+
+
+def _spellings_of(stack: str) -> list[tuple[str, ...]]:
+    """Of each call. Whether it keeps its number in another stack depends on what it calls there."""
+    return [*((frame.text, _without_line(frame)) for frame in frames_of(stack)), (_END,)]
+
+
 def _code_of(stack: str) -> str:
     """Only the user's line keeps its number, since a library can reach one phase from several."""
     line = line_of(stack)
-    calls = (
-        frame.text if frame == line else f"{frame.file} {frame.function}"
-        for frame in frames_of(stack)
-    )
+    calls = (frame.text if frame == line else _without_line(frame) for frame in frames_of(stack))
     return "".join(f"{call}\n" for call in (*calls, _END))
 
 
@@ -30,15 +36,19 @@ def keys_of(
     """The beginnings of `code_of` that hold most of this time, as deep as the samples can tell."""
     sure_ns = max(_HEAVY * time_ns, _SURE_SAMPLES * sample_ns)
     keys: list[str] = []
-    usual = [code_of[stack] for stack in ordinary]
-    branches = [("", 0, [(code_of[stack], ns) for stack, ns in stacks.items()])]
+    codes = [(code_of[stack], ns) for stack, ns in stacks.items()]
+    branches = [("", 0, codes, [_spellings_of(stack) for stack in ordinary])]
     while branches:
-        caller, depth, codes = branches.pop()
+        caller, depth, codes, usual = branches.pop()
         times = Counter[str]()
         for code, ns in codes:
             times[code[: code.index("\n", len(caller)) + 1]] += ns
         # A step with a phase in it also does what every step does.
-        own = {call: ns for call, ns in times.items() if not any(c.startswith(call) for c in usual)}
+        usual_under = {
+            call: [calls[1:] for calls in usual if call[len(caller) : -1] in calls[0]]
+            for call in times
+        }
+        own = {call: ns for call, ns in times.items() if not usual_under[call]}
         times = Counter(own) if 2 * sum(own.values()) > time_ns else times
         least_ns = min(sure_ns, _DOMINANT * min(times.total(), time_ns))
         heavy = [call for call, ns in times.items() if ns >= least_ns]
@@ -46,13 +56,12 @@ def keys_of(
             keys += times
             continue
         for call in heavy:
-            own_depth = depth + (bool(usual) and call in own)
+            own_depth = depth + (bool(ordinary) and call in own)
             if call.endswith(f"{_END}\n") or own_depth == _DEEPEST:
                 keys.append(call)
             else:
-                branches.append(
-                    (call, own_depth, [under for under in codes if under[0].startswith(call)])
-                )
+                under = [(code, ns) for code, ns in codes if code.startswith(call)]
+                branches.append((call, own_depth, under, usual_under[call]))
     return tuple(keys)
 
 

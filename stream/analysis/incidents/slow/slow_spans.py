@@ -14,7 +14,8 @@ from ...time.accountant import LONGEST_WAIT_NS
 from ...time.idle import in_words
 from ..base import Candidate, Context, Detector, News
 from .noise import MOST_EXCESS_NS, SHORT_NS
-from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
+from .phase import Delay
+from .regular_phases import SERVER_TIMES_TOLD, WAITS, with_slow_phase
 from .span_causes import SpanCauses
 from .span_places import Place, place_of
 from .span_times import Span

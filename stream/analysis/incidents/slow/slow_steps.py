@@ -21,8 +21,9 @@ from ..base import Candidate, Context, Detector, News
 from ..stack_wait import with_line
 from .lulls import is_idle_server
 from .noise import SHORT_NS
+from .phase import Delay
 from .phase_code import is_apart
-from .regular_phases import SERVER_TIMES_TOLD, WAITS, Delay, with_slow_phase
+from .regular_phases import SERVER_TIMES_TOLD, WAITS, with_slow_phase
 from .span_times import COLUMNS, Span
 
 _PATIENCE_NS = 60 * 10**9  # longer than its lines wait for their stacks
@@ -38,6 +39,7 @@ class SlowStepDetector(Detector):
         self._calm_ns = FOREVER  # since when no step has been slow
         self._ordinary = Recent[str, None](_MOST_ORDINARY)  # stacks of such times
         self._calm_sampled_ns = 0
+        self._stalled: set[str] = set()  # the stacks in which the last slow step was long
 
     def check(self, news: News) -> Iterator[Candidate]:
         if not self._first and (
@@ -76,9 +78,7 @@ class SlowStepDetector(Detector):
     def _conclude(self, slow: SlowStep, news: News) -> Incident | None:
         incident, step = _with_lines(_describe(slow), slow, news), slow.step
         tid = news.digest.extent.main_tid or self.context.process.pid
-        calm = self.context.stacks.long_times_ns(tid, self._calm_ns, step.start_ns)
-        self._ordinary.update(dict.fromkeys(calm))
-        self._calm_ns, self._calm_sampled_ns = step.end_ns, self._calm_sampled_ns + calm.total()
+        self._learn_ordinary(slow, tid)
         if self._is_lull(slow, incident, tid):
             self.context.step_times.has_lulls = True
             return None
@@ -94,6 +94,17 @@ class SlowStepDetector(Detector):
         if is_regular or 2 * hung_ns > delay.excess_ns:
             return None
         return with_slow_phase(incident, slow_phase)
+
+    def _learn_ordinary(self, slow: SlowStep, tid: int) -> None:
+        """From the time before it. A gap in the samples draws the last stall out into that time."""
+        stacks, step = self.context.stacks, slow.step
+        for stack, time_ns in stacks.long_times_ns(tid, self._calm_ns, step.start_ns).items():
+            if stack not in self._stalled:
+                self._ordinary[stack] = None
+                self._calm_sampled_ns += time_ns
+        times = stacks.long_times_ns(tid, step.start_ns, step.end_ns, only_begun=True)
+        self._stalled = {stack for stack, time_ns in times.items() if time_ns > 2 * slow.usual_ns}
+        self._calm_ns = step.end_ns
 
     def _is_lull(self, slow: SlowStep, incident: Incident, tid: int) -> bool:
         """A thread for each request ends with it, and then the first thread says more."""
