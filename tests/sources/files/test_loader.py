@@ -143,7 +143,7 @@ def test_false_external_ids_are_replaced_by_the_op_around_the_launch(read):
 
 
 @pytest.mark.parametrize(
-    "compress", [bytes, lambda data: gzip.compress(data, 0)], ids=["plain", "gzip"]
+    "compress", [bytes, lambda data: gzip.compress(data, 0, mtime=0)], ids=["plain", "gzip"]
 )
 def test_file_cut_at_any_byte_gives_what_is_whole(read, compress):
     data = compress(
