@@ -19,12 +19,12 @@ class Trace:
         self.events.append(place | {"name": name, "ts": start, "dur": duration, "args": args})
         return self
 
-    def launch(self, op, kernel, start, duration, stream=7, op_args=None, **args):
-        """The op ends just before its kernel starts."""
+    def launch(self, op, kernel, start, duration, stream=7, op_args=None, queued=0, **args):
+        """The op ends just before its kernel starts, or `queued` earlier."""
         number = next(self._ids)
         ids = {"External id": number, "correlation": 10**6 + number}
-        self.add("cpu_op", op, start - 10, 8, **{"External id": number}, **op_args or {})
-        self.add("cuda_runtime", "cudaLaunchKernel", start - 8, 4, **ids)
+        self.add("cpu_op", op, start - queued - 10, 8, **{"External id": number}, **op_args or {})
+        self.add("cuda_runtime", "cudaLaunchKernel", start - queued - 8, 4, **ids)
         args |= {"device": 0, "stream": stream}
         return self.add("kernel", kernel, start, duration, 0, stream, **ids, **args)
 

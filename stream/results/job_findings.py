@@ -116,9 +116,12 @@ def _waiting_for_a_rank(finding: Finding, job: JobSummary, members: Members) -> 
     if owner.rank not in waited or (job.layout and job.layout.stages > 1):
         return []
     late, waited_ns = min(waited, key=waited.__getitem__), waited[owner.rank]
-    if 2 * waited_ns < finding.saving_ns or LEAST_RATIO * waited[late] > waited_ns:
+    # Waits beside compute cost nothing, so only what is exposed and no transfer counts.
+    transfers_ns = round(job.replay.transfer_share * members[owner].whole_ns)
+    saving_ns = min(waited_ns, finding.saving_ns - transfers_ns)
+    if 2 * saving_ns < finding.saving_ns or LEAST_RATIO * waited[late] > waited_ns:
         return []
-    rule, saving_ns = "waiting_for_a_rank", min(waited_ns, finding.saving_ns)
+    rule = "waiting_for_a_rank"
     evidence = f"the other ranks waited up to {duration_text(saving_ns)} for rank {late}"
     found = Finding(rule, TITLES[rule], saving_ns, evidence, _REMEDIES[rule, False], rank=late)
     found.share = share_of(found, members[owner].whole_ns)

@@ -211,7 +211,7 @@ class Job:
         self._in_calls_ns[name] += int(durations.sum())
         self._in_transfers_ns[name] += transfer_ns * len(calls)
         starts = [call.start_ns for call in calls]
-        self._waits.add(list(match), starts, waits, self._age_ns, inferred)
+        self._waits.add(list(match), starts, waits, transfer_ns, self._age_ns, inferred)
 
     def judge(self, at_once: bool = False) -> list[Straggler]:
         """Update the verdict, and return the stragglers that are news. A regular phase is none.
@@ -261,7 +261,7 @@ class Job:
         if self._has_sends or sample.has_sends or is_explained or is_too_soon:
             return []
         shares = {own.ranks[0]: own.share for own in causes if own.rule == "waiting_for_a_rank"}
-        found = self._waits.awaited(self._calls_ns)
+        found = self._waits.awaited(self._calls_ns, sample.latest)
         return [late._replace(share=shares.get(late.rank, late.share)) for late in found]
 
     def _as_awaited(self, cause: Cause) -> Cause:

@@ -26,7 +26,7 @@ _LEAST_USE, _LEAST_LINE = 0.025, 0.05  # of the time, by which one must stand ou
 _NO_REASONS = COMMUNICATION, "collective:", f"{UNOBSERVED}:", f"{STARTUP}:"
 _FOR_USES = {"idle", "classes", "unobserved_idle", "coverage", "startup", "startup_idle"}
 _FOR_USES |= {"earlier_classes"}
-_AS_THEY_ARE = "kernels", "symptom_lines", "step_line_squares"
+_AS_THEY_ARE = "kernels", "symptom_lines", "step_line_squares", "split"
 
 
 def _line(key: str) -> str:
@@ -117,6 +117,12 @@ class RankUsage:
     def cost_share_beyond(self, coverage: float) -> float:
         """The most of its time that it would save at that coverage."""
         return min(max(self.coverage - coverage, 0) * (1 - 1 / MOST_COST), self._most_cost_share)
+
+    def exposed_share(self) -> float:
+        """Of its time in collectives, with no compute beside them. With no GPU, all of it."""
+        split = self._tables["split"]
+        whole_ns = split["communication"]
+        return split["exposed_communication"] / whole_ns if whole_ns else 1
 
     def outside_phases(self, ends: Array, times: Array) -> list[int]:
         """Of these waits for it, those that it did not spend in a regular phase."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...columns.table import Array
 from .rank_usage import WINDOW_NS, RankUsage
+from .replay.step_sample import Replayed
 
 WINDOW_WAITS = 1 << 19  # one per rank and collective
 FEWEST_COLLECTIVES = 12
@@ -29,6 +30,7 @@ class Awaited(NamedTuple):
 class _Waits(NamedTuple):
     ranks: Array
     waits_ns: Array
+    transfer_ns: int
     last_rank: int
     caused_ns: int  # how long the others waited for that one, at the median
     began_ns: int  # on its clock
@@ -46,13 +48,21 @@ class WaitWindow:
         self._count = 0
 
     def add(
-        self, ranks: list[int], starts: list[int], waits: Array, at_ns: int, inferred: bool
+        self,
+        ranks: list[int],
+        starts: list[int],
+        waits: Array,
+        transfer_ns: int,
+        at_ns: int,
+        inferred: bool,
     ) -> None:
         last, caused_ns = int(waits.argmin()), int(np.sort(waits)[(len(waits) + 1) // 2])
         coverages = [self._usages[rank].coverage for rank in ranks if rank != ranks[last]]
         ours = self._usages[ranks[last]].cost_share_beyond(statistics.median(coverages or [1]))
-        times = caused_ns, starts[last], at_ns
-        self._window.append(_Waits(np.array(ranks), waits, ranks[last], *times, inferred, ours))
+        of_last = ranks[last], caused_ns, starts[last]
+        self._window.append(
+            _Waits(np.array(ranks), waits, transfer_ns, *of_last, at_ns, inferred, ours)
+        )
         self._count += len(ranks)
         while self._count > WINDOW_WAITS or len(self._window) > self._most_matches:
             self._count -= len(self._window.popleft().ranks)
@@ -71,7 +81,7 @@ class WaitWindow:
             self._count -= len(window.popleft().ranks)
         return len(window) < before
 
-    def awaited(self, calls_ns: Mapping[int, int]) -> list[Awaited]:
+    def awaited(self, calls_ns: Mapping[int, int], replayed: Replayed) -> list[Awaited]:
         """`calls_ns` has the time that the calls of each rank's latest digest span."""
         window, blame, found = self._window, dict[int, list[_Waits]](), []
         for waits in window if len(window) >= FEWEST_COLLECTIVES else ():
@@ -86,12 +96,37 @@ class WaitWindow:
                 continue
             # In all its groups, which clears a rank that is late only because it waited elsewhere.
             waited = [int(waits.waits_ns[waits.ranks == rank].sum()) for waits in window]
-            if caused_ns > LEAST_RATIO * _without_outliers(waited):
+            if caused_ns <= LEAST_RATIO * _without_outliers(waited):
+                continue
+            if (lost_ns := self._lost_ns(own, replayed, period_ns)) >= least_ns:
                 ends = np.array([waits.began_ns for waits in own])
                 outside = self._usages[rank].outside_phases(ends, np.array(caused))
-                share, inferred = min(caused_ns / period_ns, 1), any(w.inferred for w in own)
+                share, inferred = min(lost_ns / period_ns, 1), any(w.inferred for w in own)
                 found.append(Awaited(rank, share, inferred, _without_outliers(outside) < least_ns))
         return sorted(found, key=lambda late: -late.share)
+
+    def _lost_ns(self, for_one_rank: list[_Waits], replayed: Replayed, period_ns: int) -> float:
+        """One delay is waited for in each group, and in each call that runs beside compute."""
+        by_group = dict[frozenset[int], list[_Waits]]()
+        for waits in for_one_rank:
+            by_group.setdefault(frozenset(waits.ranks.tolist()), []).append(waits)
+        own = max(by_group.values(), key=lambda own: sum(waits.caused_ns for waits in own))
+        caused, longest = [waits.caused_ns for waits in own], max(own, key=lambda w: w.caused_ns)
+        # Shorter waits matter only if they come often, and then the sampled steps have them.
+        rare = [time_ns for time_ns in caused if 2 * time_ns > replayed.replay.step_ns]
+        return min(
+            _without_outliers(caused),
+            _without_outliers(rare) + replayed.slack * period_ns,
+            self._exposed_ns(int(longest.ranks[longest.waits_ns.argmax()])),
+        )
+
+    def _exposed_ns(self, rank: int) -> float:
+        """How long it was in collectives with no compute beside them."""
+        in_calls_ns = sum(
+            int((waits.waits_ns[waits.ranks == rank] + waits.transfer_ns).sum())
+            for waits in self._window
+        )
+        return in_calls_ns * self._usages[rank].exposed_share()
 
 
 def _without_outliers(values: list[int]) -> int:

@@ -60,6 +60,14 @@ class Trials:
         shares = by_rank / max(by_rank.sum(), 1) * saving
         return dict(zip(graph.ranks, shares.round(4).tolist(), strict=True))
 
+    def slack(self) -> float:
+        """The most of a step that any rank loses by waiting for the others, as a share."""
+        times = self.graph.times
+        with_no_transfers_ns = self.replay(times._replace(transfer=times.transfer * 0))
+        least_own_ns = self.what_if.totals(self.base.own).mean(axis=1).min()
+        misfit_ns = abs(self.replayed_ns - self.step_ns)
+        return float(max(with_no_transfers_ns - least_own_ns, 0) + misfit_ns) / max(self.step_ns, 1)
+
     def lateness(self, times: Times) -> Array:
         """By rank and step. It is 0 but for the latest, and those at least half as late."""
         excess = self.what_if.excess(times.compute + times.host)
