@@ -13,6 +13,8 @@ from .in_process import cli, report_on  # noqa: F401
 from .processes import kinestream, start  # noqa: F401
 from .support import JOBS, require
 
+pytest.register_assert_rewrite("tests.planted_causes")
+
 # The browser itself logs each try of the page to find the next run.
 AGENT_IS_GONE = "net::ERR_CONNECTION_(REFUSED|RESET)"
 

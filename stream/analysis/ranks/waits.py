@@ -111,7 +111,9 @@ class WaitWindow:
         for waits in for_one_rank:
             by_group.setdefault(frozenset(waits.ranks.tolist()), []).append(waits)
         own = max(by_group.values(), key=lambda own: sum(waits.caused_ns for waits in own))
-        caused, longest = [waits.caused_ns for waits in own], max(own, key=lambda w: w.caused_ns)
+        longest = max(own, key=lambda waits: waits.caused_ns)
+        ends, times = np.array(sorted((waits.began_ns, waits.caused_ns) for waits in own)).T
+        caused = np.minimum(times, np.append(times[0], np.diff(ends))).tolist()  # with no overlap
         # Shorter waits matter only if they come often, and then the sampled steps have them.
         rare = [time_ns for time_ns in caused if 2 * time_ns > replayed.replay.step_ns]
         return min(

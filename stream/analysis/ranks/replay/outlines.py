@@ -18,6 +18,7 @@ from ...tables.classify import GLOO_WAIT, POINT_TO_POINT, Role
 from ...time.split import Part
 from ...time.step_work import StepWork, WholeStep
 from ..channels import CALL_COLUMNS, Call, calls_in
+from .buckets import Buckets
 
 MOST_CALLS = 4095  # of one step, after runs have been folded
 _MOST_HELD = 1 << 16
@@ -60,6 +61,7 @@ class Outliner:
     def __init__(self, process: Process) -> None:
         self._process = process
         self._calls = self._records = NO_ROWS
+        self._buckets: Buckets | None = None  # once it has used gloo
         self._outlines: list[Outline] = []
         self._count, self._usual_ns, self._rows = 0, 0.0, 1
 
@@ -70,6 +72,9 @@ class Outliner:
         self._calls = self._latest(
             self._calls, *(own.only(*CALL_COLUMNS) for own in (kernels, ranges))
         )
+        if self._buckets or len(ranges):
+            self._buckets = self._buckets or Buckets()
+            self._buckets.add(parts)
         for part in () if self._process.origin.has_heartbeat else parts:  # our collector links all
             is_record = of_distinct(part.held("name"), "record_param_comms".__eq__, np.bool_)
             self._records = self._latest(
@@ -94,6 +99,8 @@ class Outliner:
             ended_ns = held.steps[-1].step.end_ns
             self._calls = self._calls.where(self._calls["launch_ns"] >= ended_ns)
             self._records = self._records.where(self._records["start_ns"] >= ended_ns)
+            if self._buckets:
+                self._buckets.forget(ended_ns)
 
     def _is_sampled(self, whole: WholeStep) -> bool:
         """By the steps before it, or slow ones would be chosen more often."""
@@ -114,7 +121,9 @@ class Outliner:
         first, last = held.work["launch_ns"].searchsorted([step.start_ns, step.end_ns])
         work, spans = held.work.between(first, last), held.spans
         spans = spans.where((spans["end_ns"] > step.start_ns) & (spans["start_ns"] < done_ns))
-        rows = rows.sorted_by("launch_ns")
+        rows = rows.sorted_by("launch_ns").replace(awaited_ns=np.zeros(len(rows), np.int64))
+        if self._buckets:
+            rows = self._buckets.with_waits(rows, step).sorted_by("launch_ns")
         clocks = _clocks(rows, work, spans)
         calls = list(_folded(calls_in(self._process, rows, self._records), clocks))
         if len(calls) > MOST_CALLS:
@@ -129,14 +138,11 @@ def _clocks(calls: Rows, work: Rows, spans: Rows) -> _Clocks:
     compute = _periods(work.where(work["part"] != Part.COMMUNICATION.value))
     on_gpu = calls.where(calls["kind"] == Kind.KERNEL.value)
     # Nothing records a wait for gloo's collectives, but a rank that begins a call was at work.
-    ranges = calls.where(
+    begun = np.sort(calls["start_ns"])
+    latest = begun.take(begun.searchsorted(calls["end_ns"]) - 1)
+    held_up = np.max([latest, calls["start_ns"], calls["awaited_ns"]], axis=0)
+    ranges = calls.replace(start_ns=held_up.clip(max=calls["end_ns"])).where(
         (calls["kind"] != Kind.KERNEL.value) & ~np.isin(calls["name"], [*POINT_TO_POINT])
-    )
-    begun = calls["start_ns"].copy()
-    begun.sort()
-    latest = begun.take(begun.searchsorted(ranges["end_ns"]) - 1)
-    ranges = ranges.replace(
-        start_ns=np.maximum(latest, ranges["start_ns"]).clip(max=ranges["end_ns"])
     )
     waits = spans.where(spans["name"] == GLOO_WAIT)
     blocked = _without(_periods(on_gpu, ranges, waits), compute)
