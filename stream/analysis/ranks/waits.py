@@ -118,7 +118,7 @@ class WaitWindow:
         rare = [time_ns for time_ns in caused if 2 * time_ns > replayed.replay.step_ns]
         return min(
             _without_outliers(caused),
-            _without_outliers(rare) + replayed.slack * period_ns,
+            _without_outliers(rare) + replayed.most_savings.get(longest.last_rank, 1) * period_ns,
             self._exposed_ns(int(longest.ranks[longest.waits_ns.argmax()])),
         )
 

@@ -19,11 +19,11 @@ def all_reduce(trace, start, end, number, ranks=(0, 1, 2, 3), stream=8, queued=0
     trace.launch("nccl", ALL_REDUCE, start, end - start, stream, queued=queued, **fields)
 
 
-def write_overlapped(folder, late_us, steps=20, with_steps=True):
+def write_overlapped(folder, late_us, steps=20, with_steps=True, others_us=lambda _: (0, 0)):
     """Ten all-reduces run beside the backward pass. `late_us` has rank 1's delay in each step."""
     traces, now = [Trace(100 + rank) for rank in range(4)], 1000
     for step in range(steps):
-        began, link, delays = now, now, [0, late_us(step), 0, 0]
+        began, link, delays = now, now, [0, late_us(step), *others_us(step)]
         for bucket in range(10):
             ready = [began + 100 + delay + (bucket + 1) * 10_000 for delay in delays]
             before, link = link, max(*ready, link) + (9000 if bucket == 9 else 1000)
@@ -53,6 +53,15 @@ def test_a_straggler_costs_no_more_than_the_others_had_nothing_to_do(tmp_path, s
     # With no steps, the last transfer cannot be told from a wait.
     most_us = 40_000 if with_steps else 49_000
     assert late["rank"] == 1 and 0.9 * 40_000 < late["share"] * 149_200 < 1.05 * most_us
+
+
+def test_the_last_of_several_late_ranks_is_not_blamed_for_them_all(tmp_path):
+    """Without rank 1's delay, one of the next two would be nearly as late."""
+    turns = [(16_000, 0), (0, 16_000), (0, 0)]
+    write_overlapped(
+        tmp_path, lambda step: 18_000 * (step % 3 < 2), 30, others_us=lambda step: turns[step % 3]
+    )
+    assert api.report(tmp_path)["jobs"][0]["stragglers"] == []
 
 
 def test_long_waits_that_the_sampled_steps_lack_still_make_a_straggler(tmp_path):

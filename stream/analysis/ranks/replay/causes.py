@@ -69,11 +69,6 @@ def _least(on_gpu: bool) -> float:
     return LEAST_ON_GPU if on_gpu else _LEAST_ON_HOST
 
 
-def _without_excess(trials: Trials, times: Times, is_chosen: Array) -> Times:
-    compute, host = (trials.what_if.without_excess(own, is_chosen) for own in times[:2])
-    return times._replace(compute=compute, host=host)
-
-
 def _is_on_gpu(trials: Trials, is_chosen: Array) -> bool:
     compute, host = ((trials.what_if.excess(own) * is_chosen).sum() for own in trials.base[:2])
     return bool(compute > max(host, 0))
@@ -99,7 +94,7 @@ def _late_ranks(trials: Trials, lateness: Array) -> Iterator[Cause]:
         if not is_new.any():
             break
         is_slow, of_stragglers = is_slow | is_new, of_stragglers + lateness * is_new[:, None]
-        times = _without_excess(trials, times, is_new[:, None])
+        times = trials.without_excess(times, is_new[:, None])
         lateness = trials.lateness(times)
     if is_slow.any():
         yield from _straggler(trials, of_stragglers, times)
@@ -144,7 +139,7 @@ def _late_at_times(trials: Trials, lateness: Array, times: Times) -> Iterator[Ca
     by_rank = lateness.sum(axis=1)
     worst = (by_rank >= by_rank.max() / 2)[:, None]
     lateness, on_gpu = lateness * worst, _is_on_gpu(trials, lateness * worst > 0)
-    share = trials.saving(_without_excess(trials, times, lateness > 0), times)
+    share = trials.saving(trials.without_excess(times, lateness > 0), times)
     if min(share, _usual_share(trials, lateness)) >= _least(on_gpu):
         steps = f"{np.count_nonzero(lateness.any(axis=0))} of {trials.graph.steps} sampled steps"
         evidence = f"it was late in {steps}, by {_mean_text(lateness)} on average"
@@ -163,7 +158,7 @@ def _uneven_work(trials: Trials, lateness: Array, times: Times) -> Iterator[Caus
     spread = trials.saving(times._replace(compute=what_if.spread(times.compute), host=host), times)
     if on_gpu and spread < LEAST_ON_GPU:
         return
-    removed = trials.saving(_without_excess(trials, times, np.ones(lateness.shape)), times)
+    removed = trials.saving(trials.without_excess(times, np.ones(lateness.shape)), times)
     if not on_gpu and removed < _LEAST_UNEVEN_ON_HOST:
         return
     evidence, ranks = (

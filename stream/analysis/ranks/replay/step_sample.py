@@ -30,7 +30,7 @@ class Replayed(Struct, frozen=True):
     costs: dict[int, float] = {}
     transfer_shares: dict[str, float] = {}  # of the time in each kind of call
     inferred: bool = False  # some collectives were matched by their order alone
-    slack: float = 1  # see Trials
+    most_savings: dict[int, float] = {}  # see Trials
 
 
 class _Step:
@@ -138,7 +138,8 @@ def _replayed(sampled: list[dict[int, Outline]], excuses: Mapping[int, float]) -
         replay = structs.replace(replay, no_verdict=why, critical_path=[])
     inferred = bool(np.any((examples["sequence"] < 0) & (examples["peer"] < 0)))
     costs = {} if replay.no_verdict else trials.costs()
-    return Replayed(replay, *shape, costs, graph.transfer_shares(), inferred, trials.slack())
+    most_savings = trials.most_savings(has_verdict=not replay.no_verdict)
+    return Replayed(replay, *shape, costs, graph.transfer_shares(), inferred, most_savings)
 
 
 def _time_ns(step: dict[int, Outline]) -> int:

@@ -10,6 +10,7 @@ from .what_ifs import WhatIfs, lower_median
 
 LATE = 0.03  # of the step, by which a rank must exceed its peers to count as late
 _HIDDEN_WAIT_SHARE = 0.25
+_MOST_TRIED = 4  # ranks among peers that get a replay of their own
 
 
 class Trials:
@@ -60,13 +61,27 @@ class Trials:
         shares = by_rank / max(by_rank.sum(), 1) * saving
         return dict(zip(graph.ranks, shares.round(4).tolist(), strict=True))
 
-    def slack(self) -> float:
-        """The most of a step that any rank loses by waiting for the others, as a share."""
-        times = self.graph.times
-        with_no_transfers_ns = self.replay(times._replace(transfer=times.transfer * 0))
-        least_own_ns = self.what_if.totals(self.base.own).mean(axis=1).min()
-        misfit_ns = abs(self.replayed_ns - self.step_ns)
-        return float(max(with_no_transfers_ns - least_own_ns, 0) + misfit_ns) / max(self.step_ns, 1)
+    def without_excess(self, times: Times, is_chosen: Array) -> Times:
+        compute, host = (self.what_if.without_excess(own, is_chosen) for own in times[:2])
+        return times._replace(compute=compute, host=host)
+
+    def most_savings(self, has_verdict: bool) -> dict[int, float]:
+        """The most of a step that fixing each rank would save, for a job with no pipeline."""
+        graph, what_if, step_ns = self.graph, self.what_if, max(self.step_ns, 1)
+        if what_if.stage.any():
+            return {}
+        with_no_transfers_ns = self.replay(graph.times._replace(transfer=graph.times.transfer * 0))
+        waited_ns = with_no_transfers_ns - what_if.totals(self.base.own).mean(axis=1).min()
+        shares = np.full(len(graph.ranks), max(waited_ns, 0) / step_ns)
+        excess = what_if.excess(self.base.own).clip(min=0).mean(axis=1) / step_ns
+        for ranks in (ranks for ranks in what_if.peers if has_verdict and len(ranks) > 1):
+            shares[ranks] = excess[ranks]
+            for at in ranks[excess[ranks].argsort()[-_MOST_TRIED:]]:
+                if excess[at] > LATE:
+                    is_own = np.arange(len(shares))[:, None] == at
+                    shares[at] = self.saving(self.without_excess(self.base, is_own))
+        misfit = abs(self.replayed_ns / step_ns - 1)
+        return dict(zip(graph.ranks, (shares + misfit).tolist(), strict=True))
 
     def lateness(self, times: Times) -> Array:
         """By rank and step. It is 0 but for the latest, and those at least half as late."""
