@@ -169,10 +169,9 @@ class RankUsage:
         }
         return largest(excess_ns, self._lately_ns * _LEAST_LINE)
 
-    def gc_line(self) -> str:
+    def gc_lines(self) -> dict[str, float]:
         lines = self._tables["symptom_lines"].times.items()
-        own = {key.removeprefix("gc\n"): ns for key, ns in lines if key.startswith("gc\n")}
-        return largest(own, sum(own.values()) / 2)
+        return {key.removeprefix("gc\n"): ns for key, ns in lines if key.startswith("gc\n")}
 
     def line_variances(self) -> dict[str, float]:
         """From step to step, in square milliseconds. Waits vary too, and are left out."""

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec import structs
@@ -35,7 +36,7 @@ class Usages(dict[int, RankUsage]):
         if cause.rule in ("slow_link", "pipeline_bubble"):
             return cause
         if cause.rule == "gc":
-            return structs.replace(cause, line=usage.gc_line())
+            return structs.replace(cause, line=self._gc_line(cause.ranks))
         ranks = cause.ranks[:1] if is_uneven else cause.ranks
         others = self.others(ranks, replayed.stages, cause.rule != "stage_imbalance")
         if cause.on_gpu:
@@ -47,6 +48,13 @@ class Usages(dict[int, RankUsage]):
                 cause, line=self._varying_line(cause.ranks, replayed.replay.step_ns)
             )
         return structs.replace(cause, line=usage.longer_line(others))
+
+    def _gc_line(self, ranks: list[int]) -> str:
+        """Each rank has only a few collections, and its samples can miss those."""
+        times = Counter[str]()
+        for rank in ranks[:_MOST_COMPARED]:
+            times.update(self[rank].gc_lines())
+        return largest(times, times.total() / 2)
 
     def _varying_line(self, ranks: list[int], step_ns: int) -> str:
         """The one whose time differs most from step to step."""

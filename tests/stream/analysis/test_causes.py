@@ -10,12 +10,18 @@ from hypothesis import strategies as st
 from kinestream.sinks.nats.packer import Packer
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
 from kinestream.stream.analysis.ranks.job import Job
+from kinestream.stream.analysis.ranks.rank_usage import RankUsage
+from kinestream.stream.analysis.ranks.replay.step_sample import Replayed
+from kinestream.stream.analysis.ranks.usages import Usages
 from kinestream.stream.columns.loops import Graph
 from kinestream.stream.model.digest import Digest
+from kinestream.stream.model.extent import CPU
 from kinestream.stream.model.metadata import encode_metadata
 from kinestream.stream.model.outline import NUMBERS, Outline, whole_steps
 from kinestream.stream.model.process import Process
 from kinestream.stream.model.rows import Rows
+from kinestream.stream.model.tally import tally_of
+from kinestream.stream.model.verdict import Cause
 from kinestream.stream.wire.nats.envelopes import decode_message
 from kinestream.tools.bench.parallel_job import ParallelJob
 
@@ -340,3 +346,11 @@ def test_a_job_whose_slow_steps_make_other_calls_is_not_called_healthy():
         PIPELINE, delay_ns=lambda at, stage: on(PIPELINE, [0], SECOND)(at, stage) * (at % 4 == 0)
     )
     assert judged(job, change=with_a_logging_call).verdict.startswith("no verdict")
+
+
+def test_the_line_of_collections_is_from_the_samples_of_all_their_ranks():
+    usages = Usages({rank: RankUsage() for rank in range(3)})
+    for rank, line in enumerate(["a.py(9): sync", "a.py(4): collect", "a.py(4): collect"]):
+        lines = {("symptom_lines", CPU): tally_of({f"gc\n{line}": SECOND})}
+        usages[rank].add(Digest(0, 10 * SECOND, lines))
+    assert usages.placed(Cause("gc", [0, 1, 2], 0.5, ""), Replayed()).line == "a.py(4): collect"
