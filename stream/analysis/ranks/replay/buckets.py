@@ -44,8 +44,9 @@ class Buckets:
         return rows.where((rows["start_ns"] >= from_ns) & (rows["start_ns"] < to_ns))
 
     def with_waits(self, calls: Rows, step: Step) -> Rows:
-        """Gives a step's calls, in order of start, the earliest time that each is `awaited_ns`."""
-        starts, launches, awaited = calls["start_ns"], *np.array([calls["launch_ns"]] * 2)
+        """A step's calls, with when each bucket was launched and first awaited."""
+        starts = calls["start_ns"]
+        launches, awaited = calls["launch_ns"].copy(), calls["awaited_ns"].copy()
         has_ddp = len(self._within("forwards", step.start_ns, step.end_ns))
         passes = self._within("passes", step.start_ns, step.end_ns) if has_ddp else NO_ROWS
         may_be = (calls["kind"] != Kind.KERNEL.value) & (calls["name"] == "allreduce")
