@@ -9,6 +9,7 @@ from .support import KINESTREAM, ROOT, Command
 for name in [name for name in os.environ if name.startswith("KINESTREAM_")]:
     del os.environ[name]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or hundreds of processes compile us anew
+os.environ.pop("PYTHONUNBUFFERED", None)  # it splits a line into writes, and hides a missing flush
 # On shared cores PyTorch's threads spin for one another, and a step of 5 ms takes 400.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["KINESTREAM_CACHE_DIR"] = str(ROOT / "build" / "cache")

@@ -1,5 +1,6 @@
 """Drives the real command, and reads what it writes as any consumer would."""
 
+import atexit
 import contextlib
 import gzip
 import importlib.util
@@ -62,8 +63,12 @@ def eventually(check, what="the awaited state"):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """It stays bound, so the kernel gives it to nobody else, but a server that asks can have it."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def find_python(version):
@@ -327,6 +332,7 @@ class Command(Outcome):
     def kill(self):
         if self.process.poll() is None:
             for pid in children_of(self.process.pid):
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):  # it has just ended
+                    os.kill(pid, signal.SIGKILL)
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()

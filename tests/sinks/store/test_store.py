@@ -123,7 +123,7 @@ for line in sys.stdin:
         job = Job(pathlib.Path("."), quota_mb=3, start=START + number * 10**11, pid=number)
         while True:
             job.steps(5, kernels=300).steps(1, load_ms=600)
-            print(os.getpid(), job.number, flush=True)
+            os.write(1, f"{os.getpid()} {job.number}\\n".encode())  # no kill splits one write
     os.waitpid(child, 0)
     print("killed", flush=True)
 """
