@@ -39,7 +39,8 @@ def start() -> ctypes.CDLL | None:
             _library = ctypes.CDLL(path)
         except OSError as error:
             _has_failed = True
-            print(f"kinestream: this process is not profiled: {error}", file=sys.stderr)
+            # One write, since ranks share the stream.
+            print(f"kinestream: this process is not profiled: {error}\n", end="", file=sys.stderr)
             return None
         install_hooks(_library)
         from . import watch_schedulers  # `doctor` loads this module without its package

@@ -99,3 +99,18 @@ def test_fork_warns_of_the_jobs_own_threads_and_not_of_ours(simulate):
     said = simulate(script, "--no-trace", python=python, init=False).succeeds().stderr
     assert said.count("is multi-threaded") == 1
     assert said.index("with a thread") < said.index("is multi-threaded")
+
+
+def test_collector_that_does_not_load_says_so_in_one_write(run):
+    """Ranks share one stderr, and torchrun makes it unbuffered, so pieces of lines would mix."""
+    script = """
+        import os, socket, subprocess, sys
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # a message for each write
+        rank = sys.executable, "-u", "-c", "import kinestream; kinestream.mark('m')"
+        env = os.environ | {"KINESTREAM_COLLECTOR": "/no/collector.so"}
+        subprocess.run(rank, stderr=theirs, env=env, check=True)
+        sys.stdout.buffer.write(ours.recv(1000))
+    """
+    said = run(script, "--no-trace").succeeds().stdout
+    assert said.startswith("kinestream: this process is not profiled: /no/collector.so")
+    assert said.endswith("\n")
