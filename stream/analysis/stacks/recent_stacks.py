@@ -12,6 +12,7 @@ from .lines import thread_name
 from .stack_times import SURE_PERIODS
 
 MAX_THREADS = 8
+EARLY_NS = 20_000_000  # a stack's time can be this early, if py-spy waits for a core as it starts
 _MAX_LANES, _SAMPLES_KEPT = 64, 256
 _SURE = 2 * SURE_PERIODS
 _STALE_NS = 2 * 10**9  # behind the newest: that thread has ended, or is no longer sampled
@@ -82,10 +83,10 @@ class RecentStacks:
 
         With `only_begun`, that is any stack which began before it, since samples can have gaps.
         """
-        times = Counter[str]()
+        times, begun_ns = Counter[str](), from_ns - EARLY_NS * only_begun
         for seen in self._all_seen(tid):
             has_lasted = from_ns < seen.seen_ns - _SURE * seen.period_ns and not only_begun
-            if from_ns <= seen.since_ns or has_lasted:
+            if begun_ns <= seen.since_ns or has_lasted:
                 times[seen.stack] += max(min(seen.seen_ns, to_ns) - max(seen.since_ns, from_ns), 0)
         return +times
 

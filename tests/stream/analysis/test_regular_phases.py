@@ -174,6 +174,24 @@ def test_a_phase_that_stays_away_or_is_slow_is_not_put_down_to_a_gap(seconds, se
     assert meeting(*seconds, 60, seen) == expected
 
 
+@pytest.mark.parametrize("early_ns", [1, 3 * MS, 15 * MS])
+def test_a_phase_that_opens_its_step_is_known_though_its_stack_is_stamped_early(early_ns):
+    def early(name, start, end):
+        return in_function(name, start - early_ns, end - early_ns)
+
+    with mock.patch.dict(SHOWN_BY, stacks=early, forward=early):
+        assert told(train(at("score", {13: 2, 19: 2.2, 41: 1.9}))) == [13]
+        assert meeting(0.5, 0.7, 15, [("persist", 0.7)]) == ([10, 15], {"score": 6, "persist": 4})
+
+
+def test_a_phase_is_not_blamed_for_a_stall_of_ordinary_code_in_its_step():
+    extras = at("score", dict.fromkeys(range(10, 70, 10), 2))
+    extras[40].append(("forward", 5))
+    digest = train(extras)
+    assert told(digest) == [10, 40] and "phase" not in digest.incidents[1].details
+    assert digest.tables["regular_phases", CPU].column(0) == {"score": 6}
+
+
 def test_a_short_phase_is_counted_beside_a_long_one():
     seen = [("score", 0.5), ("persist", 9)]
     assert meeting(0.5, 8, 60, seen) == ([10, 15], {"score": 6, "persist": 4})

@@ -13,7 +13,7 @@ from ....model.incident import Incident
 from ....model.tally import tally_indexed
 from ....model.text import duration_text, short_label
 from .phase import Delay, Phase, Visit
-from .phase_code import code_of, differ, keys_of, name_of
+from .phase_code import code_of, differ, is_apart, keys_of, name_of
 
 _MOST_PHASES = 64
 SERVER_TIMES_TOLD = 2  # since each stall of a server is felt, and few are phases
@@ -40,6 +40,21 @@ def _have_met_in_a_gap(expected: list[Phase], claims: Counter[Phase], delay: Del
     are_seen = all(own.usual_ns / 2 < claims[own] <= own.bar_ns for own in expected)
     error_ns = max(abs(claims[own] - own.usual_ns) for own in expected)
     return bool(delay.sample_ns) and not are_seen and error_ns < _LONGEST_GAP_NS
+
+
+def _has_more_than(
+    phases: Collection[Phase], rest: Counter[str], delay: Delay, ordinary: Collection[str]
+) -> bool:
+    """Whether the stacks that these phases do not claim show another delay beside them."""
+    usual_ns = sum(phase.usual_ns for phase in phases)
+    surplus_ns, others_ns = delay.excess_ns - usual_ns, rest.total() - delay.usual_ns
+    if surplus_ns <= max(usual_ns / 4, 2 * delay.usual_ns) or 2 * others_ns <= surplus_ns:
+        return False
+    is_too_long = delay.excess_ns > sum(phase.bar_ns for phase in phases)
+    if is_too_long and ordinary and not is_apart(rest, ordinary):
+        return True
+    # Samples that its first visit happened to lack are still the same phase.
+    return all(differ(rest, phase.stacks, ordinary) for phase in phases)
 
 
 class RegularPhases:
@@ -106,13 +121,10 @@ class RegularPhases:
             {phase: ns for phase, ns in claims.items() if ns == most_ns or 2 * ns > phase.usual_ns}
         )
         usual_ns = sum(phase.usual_ns for phase in claims)
-        surplus_ns, others_ns = excess_ns - usual_ns, rest.total() - delay.usual_ns
-        is_more = surplus_ns > max(usual_ns / 4, 2 * delay.usual_ns) and 2 * others_ns > surplus_ns
-        # Samples that its first visit happened to lack are still the same phase.
-        is_more = is_more and all(differ(rest, phase.stacks, ordinary) for phase in claims)
+        surplus_ns = excess_ns - usual_ns
         if 3 * claims.total() < excess_ns and (due := self._due_phase(delay, ordinary)):
             yield due, excess_ns
-        elif is_more and claims:
+        elif claims and _has_more_than(claims, rest, delay, ordinary):
             yield from [(phase, phase.usual_ns) for phase in claims]
             yield self._new_phase(rest, surplus_ns, delay, ordinary), surplus_ns
         elif 3 * claims.total() < excess_ns:

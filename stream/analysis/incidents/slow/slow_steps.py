@@ -15,6 +15,7 @@ from ....model.rows import FOREVER, NO_ROWS, NO_TIME, Rows
 from ....model.tally import OTHER
 from ....model.text import duration_text, printable
 from ...stacks.lines import StretchLines, heaviest_line
+from ...stacks.recent_stacks import EARLY_NS
 from ...time.idle import UNOBSERVED, in_words
 from ...time.steps import SlowStep
 from ..base import Candidate, Context, Detector, News
@@ -98,7 +99,8 @@ class SlowStepDetector(Detector):
     def _learn_ordinary(self, slow: SlowStep, tid: int) -> None:
         """From the time before it. A gap in the samples draws the last stall out into that time."""
         stacks, step = self.context.stacks, slow.step
-        for stack, time_ns in stacks.long_times_ns(tid, self._calm_ns, step.start_ns).items():
+        calm = stacks.long_times_ns(tid, self._calm_ns, step.start_ns - EARLY_NS)
+        for stack, time_ns in calm.items():
             if stack not in self._stalled:
                 self._ordinary[stack] = None
                 self._calm_sampled_ns += time_ns
