@@ -32,21 +32,25 @@ class Drafts:
         self.published: list[tuple[StoreFile, int]] = []  # with their sizes, for retention to take
         self.activity_meter, self.other_meter = Meter(), Meter()
         self._numbers = itertools.count(1)
-        self._mark: BinaryIO | None = None
+        self._mark: tuple[Path, BinaryIO] | None = None
 
     def mark_as_writing(self) -> None:
         """Until `mark_as_finished`, readers know that this agent has more than they see."""
         if self._mark is None:
             with contextlib.suppress(OSError):
                 (folder := self.folder / WRITERS_FOLDER).mkdir(parents=True, exist_ok=True)
-                self._mark = (folder / f"{self.agent}-{time.time_ns()}").open("ab")
-                fcntl.flock(self._mark, fcntl.LOCK_EX)
+                # It gets its name once it is locked, or a reader would take its agent for dead.
+                file = (folder / self.agent).open("ab")
+                with contextlib.suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                path = (folder / self.agent).rename(folder / f"{self.agent}-{time.time_ns()}")
+                self._mark = path, file
 
     def mark_as_finished(self) -> None:
-        if mark := self._mark:
-            self._mark = None
-            with contextlib.suppress(OSError), mark:
-                os.unlink(mark.name)
+        if self._mark:
+            (path, file), self._mark = self._mark, None
+            with contextlib.suppress(OSError), file:
+                path.unlink()
 
     def forget_dead_writers(self, until_ns: int = 0) -> None:
         """Those up to this time, and the oldest if they are too many."""

@@ -1,5 +1,6 @@
 """What the store keeps, what it gives up first, and what a crash or a full disk leaves of it."""
 
+import fcntl
 import json
 import os
 import random
@@ -13,6 +14,8 @@ import polars
 import pyarrow.parquet as pq
 import pytest
 from kinestream.sinks.files.free_space import FreeSpace
+from kinestream.sinks.store.drafts import Drafts
+from kinestream.stream.wire.store.writers import writers_in
 
 from tests.activities import SECOND
 from tests.stores import START, Job, size_of, sql
@@ -216,3 +219,17 @@ def test_killed_agent_has_stored_all_but_its_last_seconds(kinestream, tmp_path):
         agent.folder, "select (select count(*) from activities), count(*) from steps"
     )
     assert activities > 150 * steps > 150 * 4 * 8  # eight steps on each of the demo's ranks
+
+
+def test_an_agent_that_is_about_to_lock_its_mark_is_not_taken_for_dead(tmp_path, monkeypatch):
+    def flock(file, operation):
+        if operation == fcntl.LOCK_EX:
+            seen.extend(writers_in(tmp_path).values())
+        real_flock(file, operation)
+
+    seen, real_flock, drafts = [], fcntl.flock, Drafts(tmp_path, None)
+    monkeypatch.setattr(fcntl, "flock", flock)
+    drafts.mark_as_writing()
+    assert [writer.is_alive for writer in (*seen, *writers_in(tmp_path).values())] == [True]
+    drafts.mark_as_finished()
+    assert not list(tmp_path.glob(".writers/*"))
