@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any
 from ..sinks.chrome.ownership import SUFFIX, own_header
 from ..sinks.files.free_space import FreeSpace
 from ..sinks.store.sink import StoreSink
+from ..sources.files.loaded_trace import LoadedTrace
 from ..sources.files.loader import NothingToReplayError, find_files
+from ..sources.files.trace_file import current_path
 from ..sources.store.finding import find_stores
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
+from ..stream.model.losses import UNFINISHED_FILE
+from ..stream.model.process import Process
 from ..stream.recording.one_span import narrowed
 from ..stream.recording.selection import choose
 from ..stream.recording.summarise import summarise
@@ -63,10 +67,12 @@ def study(
 def summarise_files(config: Config, files: dict[Path, bool]) -> Summary:
     """All of them, which needs only their digests, and so no temporary store."""
     with open_recordings(files, warn, config.reserve_mb, for_answers=True) as traces:
+        _await_the_rest(traces)
         recording = play(config, traces)
-    unfinished = {trace.process for trace in traces if trace.is_unfinished}
+    unfinished = _unfinished(traces)
     for recorded in recording.processes():
         recorded.has_ended = recorded.process not in unfinished
+        recorded.is_being_recorded = unfinished.get(recorded.process, False)
     return summarise(recording, choose(recording, Selection()))
 
 
@@ -101,8 +107,9 @@ def open_store(
             recover(config, store, headers, temporary)
         if unstored := {path: named for path, named in files.items() if path not in headers}:
             with contextlib.suppress(*[NothingToReplayError] * bool(folders or places)):
-                _play_into(folder := temporary(), config, unstored)
+                traces = _play_into(folder := temporary(), config, unstored)
                 store.add_folder(folder)
+                store.mark_unfinished(_unfinished(traces))
         yield store
 
 
@@ -114,15 +121,29 @@ def _stored_headers(files: Iterable[Path], stores: list[Path]) -> dict[Path, dic
         for path in files
         for root in roots
         if (real := path.resolve()).is_relative_to(root)
-        and (header := own_header(root, real))
+        and (header := own_header(root, real) or own_header(root, current_path(real)))
         and header.get("stored")
     }
 
 
-def _play_into(folder: Path, config: Config, files: dict[Path, bool]) -> None:
+def _play_into(folder: Path, config: Config, files: dict[Path, bool]) -> list[LoadedTrace]:
     def make_sink(status: Status, observers: Observers) -> Sink:
         space = FreeSpace(folder, config.reserve_mb)
         return StoreSink(folder, math.inf, space, status, observers).sink
 
-    with open_recordings(files, warn, config.reserve_mb) as recordings:
-        play(config, recordings, make_sink)
+    with open_recordings(files, warn, config.reserve_mb) as traces:
+        _await_the_rest(traces)
+        play(config, traces, make_sink)
+    return traces
+
+
+def _await_the_rest(traces: list[LoadedTrace]) -> None:
+    """What a live agent has yet to write is no loss."""
+    for trace in traces:
+        if trace.is_being_recorded:
+            trace.losses = tuple(loss for loss in trace.losses if loss.reason != UNFINISHED_FILE)
+
+
+def _unfinished(traces: list[LoadedTrace]) -> dict[Process, bool]:
+    """Each with whether it is still being recorded."""
+    return {trace.process: trace.is_being_recorded for trace in traces if trace.is_unfinished}

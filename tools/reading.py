@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 from ..sources.files.loaded_trace import LoadedTrace
 from ..sources.files.loader import Loader
+from ..sources.files.trace_file import size_of
 from ..stream.runtime.observers import say
 
 _BAR_AFTER_SECONDS = 2
@@ -46,7 +47,7 @@ def open_recordings(
     for_answers: bool = False,
 ) -> Iterator[list[LoadedTrace]]:
     with contextlib.ExitStack() as stack:
-        with _progress(sum(path.stat().st_size for path in files)) as advance:
+        with _progress(sum(map(size_of, files))) as advance:
             loader = Loader(warn, advance, reserve_mb, for_answers)
             stack.callback(loader.spool.close)
             recordings = loader.load(files)

@@ -36,6 +36,7 @@ class Part:
     ended_ns: int = 0  # if it is the last of a job that was watched to its end
     thinning: Thinning | None = None  # if it is a window that a budget has left
     is_merged: bool = False  # its file has several processes, and the first has all shared lanes
+    is_being_written: bool = False
 
 
 class _Intervals:
@@ -67,6 +68,7 @@ class LoadedTrace:
         self.is_unfinished = any(
             loss.reason in (UNFINISHED_FILE, UNFINISHED_RUN) for loss in last.losses
         )
+        self.is_being_recorded = last.is_being_written
         for name in ("helper", "rank", "world_size", "job"):
             setattr(self.process, name, getattr(latest, name))
         self.process.header["distributedInfo"] = latest.header["distributedInfo"]

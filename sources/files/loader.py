@@ -136,6 +136,7 @@ class Loader:
         thinning = thinning_in(ours, header, max(last_ns, ended_ns))
         part = Part(process, contents, tuple(losses), bool(ours), ended_ns, thinning)
         part.is_merged = "kinestream_parts" in header
+        part.is_being_written = trace.is_being_written
         return key, part
 
     def _process(

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.text import valid_unicode
+from ...stream.wire.locks import is_locked
 from .events import MALFORMED, Contents, EventReader
 from .formats import other_format
 from .merged import MAX_PROCESSES, Key, by_process, headers_of
@@ -33,6 +34,7 @@ class Trace:
     header: dict[str, Any]
     contents: Contents
     is_unfinished: bool = False
+    is_being_written: bool = False
 
 
 @dataclass
@@ -41,11 +43,25 @@ class TraceFile:
     warnings: list[str] = field(default_factory=list)
     events: int = 0
     refusal: str = ""  # why it cannot be read
+    has_writer: bool = False  # as its reading began
 
 
 def may_be_a_trace(name: str) -> bool:
     """By its name, so that the user would want to hear if it is skipped."""
     return name.endswith(_TRACE_NAMES) or other_format(name) is not None
+
+
+def current_path(path: Path) -> Path:
+    """An agent may have finished a file since it was listed."""
+    return path.with_suffix("") if path.suffix == ".part" and not path.exists() else path
+
+
+def size_of(path: Path) -> int:
+    """0 if it has gone since it was listed, which its reader will say."""
+    try:
+        return current_path(path).stat().st_size
+    except FileNotFoundError:
+        return 0
 
 
 def check_events(count: int) -> None:
@@ -58,7 +74,8 @@ class FileReader:
         self._spool, self._for_answers, self._progress = spool, for_answers, progress
 
     def read(self, path: Path) -> TraceFile:
-        found = TraceFile()
+        path = current_path(path)
+        found = TraceFile(has_writer=path.suffix == ".part" and is_locked(path))
         try:
             with path.open("rb") as file:
                 if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
@@ -102,7 +119,7 @@ class FileReader:
                 _check_sound(readers[0], seen, scanner)
         _check_sound(readers[0], seen, scanner)
         found.events += seen
-        found.warnings += _faults(name, scanner, seen)
+        found.warnings += _faults(name, scanner, seen, found.has_writer)
         is_unfinished = scanner.is_truncated or scanner.header.get("kinestream_repaired") is True
         for key, header in headers_of([*readers], mended_header(scanner.header)).items():
             contents = readers.pop(key).finish()
@@ -116,7 +133,10 @@ class FileReader:
                     *not_understood(contents.lanes),
                 )
                 found.warnings += (f"{name}: {warning}" for warning in doubts)
-            found.traces.append(Trace(name, header, contents, is_unfinished and not key))
+            is_being_written = scanner.is_truncated and found.has_writer
+            found.traces.append(
+                Trace(name, header, contents, is_unfinished and not key, is_being_written)
+            )
 
 
 def _check_sound(reader: EventReader, seen: int, scanner: Scanner) -> None:
@@ -130,10 +150,11 @@ def _check_sound(reader: EventReader, seen: int, scanner: Scanner) -> None:
         raise NotATraceError("it ends before its first event")
 
 
-def _faults(name: str, scanner: Scanner, seen: int) -> Iterator[str]:
+def _faults(name: str, scanner: Scanner, seen: int, has_writer: bool) -> Iterator[str]:
     if scanner.is_truncated:
         unplaced = "" if "baseTimeNanoseconds" in scanner.header else ", with no base time"
-        yield f"{name} is cut short; replaying its {seen:,} whole events{unplaced}"
+        state = "still being written" if has_writer else "cut short"
+        yield f"{name} is {state}; replaying its {seen:,} whole events{unplaced}"
     for done, broken in (("repaired", scanner.repaired), ("left out", scanner.unreadable)):
         if broken.count:
             place = f"{'the first ' * (broken.count > 1)}at line {broken.first_line:,}"

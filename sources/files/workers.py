@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ...stream.model.errors import KinestreamError
 from .spool import Spool
-from .trace_file import FileReader, Progress, TraceFile
+from .trace_file import FileReader, Progress, TraceFile, size_of
 
 _MOST_WORKERS = 8
 _BYTES_FOR_A_WORKER = 32 << 20  # of JSON, to be worth its start
@@ -27,9 +27,7 @@ def read_files(
     paths: Sequence[Path], spool: Spool, for_answers: bool, progress: Progress
 ) -> Generator[TraceFile]:
     """In the order given."""
-    size = sum(
-        path.stat().st_size * (1 if path.suffix == ".json" else _USUAL_PACKING) for path in paths
-    )
+    size = sum(size_of(path) * (1 if path.suffix == ".json" else _USUAL_PACKING) for path in paths)
     count = min(
         len(paths), len(os.sched_getaffinity(0)), _MOST_WORKERS, size // _BYTES_FOR_A_WORKER
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from ...stream.wire.store.tables import Losses, Minutes, Processes, StoreTable
 from ...stream.wire.store.writers import Writer, writers_in
 
 _SETTLING_NS = 2 * 10**9  # by which GPU work and the time split are behind the other activities
+_Identity = tuple[str, int, int, int]
 T = TypeVar("T", bound=StoreTable)
 
 
@@ -33,6 +34,7 @@ class Store:
         self._folders, self._warn = folders, warn
         self._files: dict[type[StoreTable], list[StoreFile]] = {}
         self._recovered: dict[Path, str] = {}
+        self._unfinished: dict[_Identity, bool] = {}
         self._only_agent: str | None = None
         self.passed_over: dict[str, list[str]] = {}  # processes, by agent
         self.agents: dict[str, dict[str, int]] = {}  # of each process that `processes` has found
@@ -41,6 +43,10 @@ class Store:
         """`recovered_from` is the dead agent in whose trace files alone this was."""
         self._folders, self._files = [*self._folders, folder], {}
         self._recovered |= {folder: recovered_from} if recovered_from else {}
+
+    def mark_unfinished(self, is_being_recorded: Mapping[Process, bool]) -> None:
+        """These were played into a folder from trace files that have no ending."""
+        self._unfinished = {_identity(one): is_live for one, is_live in is_being_recorded.items()}
 
     def pass_over(self, agent: str, processes: list[str]) -> None:
         """The agent died during its first commit of these, and its trace files stand for that."""
@@ -130,6 +136,8 @@ class Store:
             if (stored := found.setdefault(part.id, part)) is not part:
                 stored.include(part)
             _judge_ending(stored, writers.get(part.agent), part.agent in recovered)
+            if (is_live := self._unfinished.get(_identity(stored.process))) is not None:
+                stored.has_ended, stored.is_being_recorded = False, is_live
         named = {file.agent for file in files if file.id not in self.damaged}
         has_damage = any(file.id in self.damaged for file in files)
         if has_damage or {file.agent for file in self.files(Minutes)} - named - writers.keys():
@@ -164,6 +172,10 @@ class Store:
                 stored.start_ns = int(own["start_ns"].min(initial=stored.start_ns))
                 stored.whole_until_ns = int(own["end_ns"].max(initial=stored.end_ns))
                 stored.end_ns = stored.whole_until_ns
+
+
+def _identity(process: Process) -> _Identity:
+    return process.host, process.pid, process.rank, process.started_ns
 
 
 def _judge_ending(stored: StoredProcess, writer: Writer | None, is_recovered: bool) -> None:

@@ -1,13 +1,14 @@
 """Tells an agent that is still writing a store from one that never finished.
 
 An agent keeps an empty, locked file AGENT-TIME there until all its processes are written. An
-empty file needs no room on the disk, and the kernel unlocks it however the agent ends.
+empty file needs no room on the disk.
 """
 
-import fcntl
 import re
 from pathlib import Path
 from typing import NamedTuple
+
+from ..locks import is_locked
 
 WRITERS_FOLDER = ".writers"
 
@@ -18,21 +19,12 @@ class Writer(NamedTuple):
     is_alive: bool
 
 
-def _is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 def writers_in(store: Path) -> dict[str, Writer]:
     """By agent."""
     writers = {}
     for path in (store / WRITERS_FOLDER).glob("*-*"):
         if named := re.fullmatch("([0-9a-f]{12})-([0-9]{1,19})", path.name):
-            is_alive = _is_locked(path)
+            is_alive = is_locked(path)
             if path.exists():  # or it has just finished
                 writers[named[1]] = Writer(path, int(named[2]), is_alive)
     return writers

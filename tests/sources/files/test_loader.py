@@ -18,6 +18,7 @@ from kinestream.stream.model.batch import Batch, Shipment
 from kinestream.stream.model.errors import KinestreamError
 from kinestream.stream.model.rows import FOREVER
 from kinestream.stream.wire.websocket import activity_messages
+from kinestream.tools.reading import open_recordings
 
 
 def event(name="op", cat="cpu_op", ts=10, dur=5, **more):
@@ -334,3 +335,14 @@ def test_folder_skips_captures_and_what_is_not_a_trace(kinestream, tmp_path):
     replay = kinestream("replay", "in", "in/a.json").succeeds()
     assert sorted(replay.traces().names("cpu_op")) == ["in/a.json", "in/deeper/no extension"]
     assert replay.stderr.count("skipped") == 1
+
+
+def test_files_that_are_finished_or_removed_after_they_were_listed(tmp_path):
+    for name in ("finished.json.part", "removed.json"):
+        (tmp_path / name).write_text(json.dumps([event(name)]))
+    files, warnings = find_files([tmp_path]), []
+    (tmp_path / "finished.json.part").rename(tmp_path / "finished.json")
+    (tmp_path / "removed.json").unlink()
+    with open_recordings(files, warnings.append, None) as (recording,):
+        assert recording.next_rows(FOREVER, 9)["name"].tolist() == ["finished.json.part"]
+    assert len(warnings) == 1 and "removed.json: No such file" in warnings[0]

@@ -18,7 +18,7 @@ from kinestream.stream.wire.store.writers import writers_in
 from kinestream.tools.bench.faults import Machine
 
 from tests.stores import sql
-from tests.support import KINESTREAM, Traces, eventually, require
+from tests.support import KINESTREAM, Traces, eventually, require, trace_paths
 
 # For each number that it reads, it makes so many units, and says when.
 UNITS = """
@@ -109,6 +109,29 @@ def test_killed_together_the_part_file_completes_the_store_and_every_reader_says
     assert "Run 1 is unfinished" in cli("report", "out").succeeds().stdout
     gate = cli("diff", job.folder, job.folder, "--fail-over", 5, "--json")
     assert json.loads(gate.stdout)["not_comparable"][0]["reason"] == "cut_short"
+
+
+@pytest.mark.parametrize("selection", [{}, {"run": "last"}])
+def test_with_no_store_a_part_file_says_whether_its_writer_is_alive(run, selection):
+    def state():
+        report = kinestream.report(job.folder, **selection)
+        (own,), reasons = report["runs"], [loss["reason"] for loss in report["dropped"]]
+        return own["unfinished"], own["being_recorded"], reasons
+
+    job = run(UNITS, *ONLY_UNITS, "--files", "chrome")
+    job.tell("7")
+    eventually(lambda: runs_in(job.folder))
+    assert state() == (True, True, [])
+    kill_together(job)
+    assert state() == (True, False, ["unfinished_file"])
+
+
+def test_part_file_that_is_finished_while_report_reads_its_folder_counts_once(run, monkeypatch):
+    (job := run(UNITS, *ONLY_UNITS)).tell("7")
+    (finished,) = trace_paths(job.succeeds().folder)
+    listed = {finished.with_name(f"{finished.name}.part"): False}
+    monkeypatch.setattr("kinestream.tools.inputs.find_files", lambda _: listed)
+    assert kinestream.report(job.folder)["activities"] == 7
 
 
 def test_page_says_that_a_run_is_unfinished(run, kinestream, page):
