@@ -190,12 +190,24 @@ def test_folder_that_is_frozen_from_the_start_does_not_keep_the_job_from_startin
     assert kinestream.report(job.succeeds().folder)["activities"] == 10
 
 
-def test_run_ends_and_frees_its_streams_though_a_thread_of_its_agent_cannot_die(run):
-    """A tracer that never answers holds a thread as a frozen file system does."""
-    job = run(UNITS + "    sys.exit(3)")
+BLOCKED = """
+import os, threading
+def observe(event, session):
+    os.write(2, b"thread %d blocks\\n" % threading.get_native_id())
+    threading.Event().wait()
+"""
+
+
+def test_run_ends_and_frees_its_streams_though_a_thread_of_its_agent_cannot_die(run, tmp_path):
+    """A tracer that never answers holds a thread as a frozen file system does.
+
+    It is a blocked thread, since a tracer can stop any other while that has the GIL.
+    """
+    (tmp_path / "blocked.py").write_text(BLOCKED)
+    job = run(UNITS + "    sys.exit(3)", "--observer", "blocked:observe", PYTHONPATH=tmp_path)
     job.tell("1")
     job.line(), job.get("healthz")
-    thread = max(int(task.name) for task in Path(f"/proc/{job.agent_pid}/task").iterdir())
+    thread = int(job.says(r"thread (\d+) blocks")[1])
     seize, stop_at_exit = 0x4206, 0x40
     ptrace = ctypes.CDLL(None).ptrace
     require(ptrace(seize, thread, None, ctypes.c_void_p(stop_at_exit)) == 0, "ptrace rights")
