@@ -138,10 +138,12 @@ def _play_into(folder: Path, config: Config, files: dict[Path, bool]) -> list[Lo
 
 
 def _await_the_rest(traces: list[LoadedTrace]) -> None:
-    """What a live agent has yet to write is no loss."""
+    """What a live agent has yet to write is no loss, unlike what an earlier one left out."""
     for trace in traces:
         if trace.is_being_recorded:
-            trace.losses = tuple(loss for loss in trace.losses if loss.reason != UNFINISHED_FILE)
+            cuts = [loss for loss in trace.losses if loss.reason == UNFINISHED_FILE]
+            last = max(cuts, key=lambda loss: loss.end_ns, default=None)
+            trace.losses = tuple(loss for loss in trace.losses if loss is not last)
 
 
 def _unfinished(traces: list[LoadedTrace]) -> dict[Process, bool]:

@@ -33,6 +33,7 @@ class Store:
         self.between_files: Callable[[], None] | None = None  # may raise, to end a long read
         self._folders, self._warn = folders, warn
         self._files: dict[type[StoreTable], list[StoreFile]] = {}
+        self._writers: dict[str, Writer] = {}  # as they were before the processes were listed
         self._recovered: dict[Path, str] = {}
         self._unfinished: dict[_Identity, bool] = {}
         self._only_agent: str | None = None
@@ -41,7 +42,8 @@ class Store:
 
     def add_folder(self, folder: Path, recovered_from: str = "") -> None:
         """`recovered_from` is the dead agent in whose trace files alone this was."""
-        self._folders, self._files = [*self._folders, folder], {}
+        self._folders = [*self._folders, folder]
+        self.refresh()
         self._recovered |= {folder: recovered_from} if recovered_from else {}
 
     def mark_unfinished(self, is_being_recorded: Mapping[Process, bool]) -> None:
@@ -58,7 +60,7 @@ class Store:
         return part
 
     def refresh(self) -> None:
-        self._files = {}
+        self._files, self._writers = {}, {}
 
     def _listed(self, table: type[StoreTable]) -> dict[str, StoreFile]:
         """By id, so that a store which was copied beside itself counts once."""
@@ -68,6 +70,8 @@ class Store:
         self, table: type[StoreTable], from_ns: int = NO_TIME, to_ns: int = FOREVER
     ) -> list[StoreFile]:
         if table not in self._files:
+            if table is Processes:
+                self._writers |= self.writers()
             self._files[table] = sorted(self._listed(table).values())
         files = [one for one in self._files[table] if one.overlaps(from_ns, to_ns)]
         return (
@@ -124,11 +128,10 @@ class Store:
 
     def processes(self) -> list[StoredProcess]:
         listed: list[StoredProcess] = []
-        writers = self.writers()  # before and after, since an agent can end or begin meanwhile
         for file in (files := self.files(Processes)):
             with self.skipping(file), self.open(file, Processes) as decoder:
                 listed += processes_from(decoder.read(Processes))
-        writers = self.writers() | writers
+        writers = self.writers() | self._writers  # an agent can have begun or ended since
         found: dict[str, StoredProcess] = {}
         recovered = {file.agent for file in files if file.folder.parent in self._recovered}
         for part in sorted(listed, key=lambda part: (part.end_ns, part.agent in recovered)):

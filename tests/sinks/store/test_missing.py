@@ -20,7 +20,8 @@ def reasons(folder, **selection):
 
 def die(job):
     """As the kernel would, for an agent that is killed."""
-    job.writer._drafts._mark.close()
+    _, mark = job.writer._drafts._mark
+    mark.close()
 
 
 @pytest.fixture
@@ -105,6 +106,19 @@ def test_run_is_unfinished_while_recorded_and_a_loss_only_once_its_agent_is_dead
     assert [loss.reason for loss in list(kinestream.read(tmp_path))[-1].losses] == [
         "unfinished_run"
     ]
+
+
+def test_agent_that_finishes_after_its_files_were_listed_is_not_taken_for_dead(tmp_path):
+    job = Job(tmp_path).steps(100)
+    folder = tmp_path / "store"
+    (folder / "processes").rename(tmp_path / "held")  # as in the middle of its first commit
+    store = Store([folder], pytest.fail)
+    assert not store.processes()
+    (tmp_path / "held").rename(folder / "processes")
+    job.steps(1, final=True)
+    assert not store.processes()
+    store.refresh()
+    assert [stored.has_ended for stored in store.processes()] == [True]
 
 
 def test_run_of_which_nothing_could_be_written_is_listed_as_unfinished(tmp_path, full_disk):

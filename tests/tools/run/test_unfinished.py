@@ -134,6 +134,22 @@ def test_part_file_that_is_finished_while_report_reads_its_folder_counts_once(ru
     assert kinestream.report(job.folder)["activities"] == 7
 
 
+def test_live_run_keeps_the_loss_of_a_file_that_an_earlier_agent_left(run):
+    def reasons():
+        return {loss["reason"] for loss in kinestream.report(job.folder)["dropped"]}
+
+    job = run(UNITS, *ONLY_UNITS, "--files", "chrome")
+    job.tell("7")
+    eventually(lambda: runs_in(job.folder))
+    os.kill(job.agent_pid, signal.SIGKILL)
+    job.says("repaired")
+    job.tell("3")
+    eventually(lambda: kinestream.report(job.folder)["activities"] == 10)
+    live = reasons()
+    job.succeeds()
+    assert "unfinished_file" in live & reasons()
+
+
 def test_page_says_that_a_run_is_unfinished(run, kinestream, page):
     job = run(UNITS)
     job.tell("10")
@@ -218,15 +234,17 @@ def test_run_ends_and_frees_its_streams_though_a_thread_of_its_agent_cannot_die(
         ptrace(17, thread, None, None)
 
 
-def test_agent_that_does_not_finish_in_time_leaves_an_unfinished_run(start, tmp_path):
+def test_agent_that_does_not_finish_in_time_leaves_an_unfinished_run(start, machine, tmp_path):
     (tmp_path / "job.py").write_text(UNITS.replace("\n    ", "\n"))
     impatient = (
         "from kinestream.tools import cli; from kinestream.tools.run import agent_process; "
         "agent_process.DRAIN_SECONDS = 0; cli.main()"
     )
-    job = start(sys.executable, "-c", impatient, "run", "--", sys.executable, "job.py")
+    command = sys.executable, "-c", impatient, "run", "--", sys.executable, "job.py"
+    job = start(*command, **machine.environment)
     job.tell("10")
     eventually(lambda: has_stored(job))
+    machine.set_disk(is_frozen=True)  # or it may finish before `run` looks
     job.finish().says("did not finish in time")
     eventually(lambda: not kinestream.report(job.folder)["runs"][0]["being_recorded"])
     assert kinestream.report(job.folder)["dropped"][0]["reason"] == "unfinished_run"
