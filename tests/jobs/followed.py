@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.util
 import sys
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -144,9 +145,12 @@ def managed():
 
 
 def in_threads():
-    blocker = pool.submit(time.sleep, 0.1)
+    blocker = pool.submit((released := threading.Event()).wait)
     with kinestream.span("queued"):
-        list(pool.map(launch, ["queued"] * 3))
+        queued = pool.map(launch, ["queued"] * 3)
+        time.sleep(0.1)
+        released.set()
+        list(queued)
     with kinestream.span("own queue"):
         list(pool.map(time.sleep, [0.05] * 3))
     pool.submit(launch, "nobody").result()

@@ -145,13 +145,13 @@ TICKING = """
 
 
 def test_agent_that_cannot_write_goes_on_serving_and_then_resumes(run):
-    job = run(TICKING)
+    job = run(TICKING, "--activities", "instant")
     job.get("healthz")
     resource.prlimit(job.agent_pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
     job.tell("lost")
     job.says("cannot write traces in kinestream-traces: File too large")
     assert job.metric("activities_total", kind="instant") == 1
-    eventually(lambda: job.metric("dropped_total", stage="trace_file"))
+    assert eventually(lambda: job.metric("dropped_total", stage="trace_file")) == 1
     resource.prlimit(job.agent_pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     job.tell("kept\n")
     assert job.succeeds().traces().names("instant") == ["kept"]
@@ -265,7 +265,7 @@ def kill_writers():
         os.waitpid(pid, 0)
 
 
-def test_capture_last_saves_recent_history_also_with_no_trace(run, kinestream, tmp_path):
+def test_capture_last_saves_recent_history_also_with_no_trace(run, kinestream, cli, tmp_path):
     job = run(TICKING, "--no-trace")
     viewer = job.viewer()
     job.tell("old")
@@ -273,7 +273,7 @@ def test_capture_last_saves_recent_history_also_with_no_trace(run, kinestream, t
     viewer.wait_for(lambda: viewer.batches[-1].clock_ns > old.end_ns + 4 * SECOND)
     job.tell("recent")
     viewer.wait_for(lambda: len(viewer.activities("instant")) == 2)
-    kinestream("capture", job.url, "--last", 3.5, "-o", "short").succeeds()
+    cli("capture", job.url, "--last", 3.5, "-o", "short").succeeds()  # which starts at once
     kinestream("capture", job.url, "--last", 600, "-o", "long").succeeds()
     assert Traces(tmp_path / "short").names("instant") == ["recent"]
     assert Traces(tmp_path / "long").names("instant") == ["old", "recent"]

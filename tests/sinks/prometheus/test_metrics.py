@@ -237,9 +237,8 @@ def test_real_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query(
         one for one in queries if not re.search("_upload|_budget_|_saving_|_imbalance_", one)
     ]
     assert len(queries) > 25
-    for query in queries:
+    for query in (*queries, 'kinestream_op_gpu_seconds_total{op="aten::\\"mm\\"",rank="1"} > 0'):
         eventually(lambda query=query: has_data(query), query)
-    assert has_data('kinestream_op_gpu_seconds_total{op="aten::\\"mm\\"",rank="1"} > 0')
     assert {rule["health"] for rule in ask("rules")["groups"][0]["rules"]} == {"ok"}
     assert not has_data("ALERTS{alertstate='firing'}")
     promtool("check", "metrics", input=job.get("metrics"))
@@ -250,7 +249,7 @@ def test_real_prometheus_scrapes_a_live_run_and_answers_every_dashboard_query(
 def test_rates_stay_true_in_a_real_prometheus_while_series_are_evicted(start, tmp_path):
     server = require(shutil.which("prometheus"), "Prometheus")
     scraped, driver, port = Scraped(max_series=1000), Driver(), free_port()
-    true_seconds = [0.0]  # at each scrape
+    true_seconds, body = [0.0], b""  # at each scrape
 
     def add_work(count, each_ns):
         at = len(true_seconds)
@@ -261,14 +260,6 @@ def test_rates_stay_true_in_a_real_prometheus_while_series_are_evicted(start, tm
 
     class Target(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            # After the first scrape, each finds new kernels, heavy enough to evict the old.
-            if len(true_seconds) < 10:
-                add_work(
-                    *(200, 10**6)
-                    if len(true_seconds) == 1
-                    else (12, 3 ** len(true_seconds) * 10**6)
-                )
-            body = scraped.metrics.snapshot()()
             self.send_response(200)
             self.end_headers()
             self.wfile.write(body)
@@ -289,12 +280,18 @@ def test_rates_stay_true_in_a_real_prometheus_while_series_are_evicted(start, tm
             *(server, "--config.file=prometheus.yml", "--storage.tsdb.path=data"),
             f"--web.listen-address=127.0.0.1:{port}",
         ).says("ready to receive")
-        eventually(lambda: ask("count_over_time(up[5m]) > 11"))
+        for scrape in range(1, 13):
+            # After the first scrape, each finds new kernels, heavy enough to evict the old.
+            if scrape < 10:
+                add_work(*(200, 10**6) if scrape == 1 else (12, 3**scrape * 10**6))
+            # It is served until it has arrived, since a scrape can time out on a busy host.
+            body = b"scrape %d\n%b" % (scrape, scraped.metrics.snapshot()())
+            eventually(lambda scrape=scrape: ask(f"scrape == {scrape}"))
         metric = "kinestream_kernel_duration_seconds_sum"
         # What increase() adds up, without its extrapolation to the edges of the range.
         (gained,) = ask(f"sum(max_over_time({metric}[5m]) - min_over_time({metric}[5m]))")
-        (total,) = ask(f"sum({metric})")
-        present = len(ask(metric))
+        (total,) = eventually(lambda: ask(f"sum({metric})"))
+        present = len(eventually(lambda: ask(metric)))
         assert len(ask(f"last_over_time({metric}[5m])")) > present + 50
         assert not ask(f"resets({metric}[5m]) > 0")
         target.shutdown()

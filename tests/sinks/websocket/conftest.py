@@ -14,6 +14,7 @@ def replayed(kinestream, tmp_path, page):
         agent.says("serving for")
         tab = Tab(page, agent.url)
         tab.until("model.scenes.size")
+        tab.settle()
         return tab
 
     return replayed

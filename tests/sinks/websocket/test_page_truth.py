@@ -24,7 +24,7 @@ def saved(page, path):
 def measure(tab, from_us, to_us):
     stretch = f"start: model.epoch.local({from_us * 1000}), end: model.epoch.local({to_us * 1000})"
     tab.read(f"model.measured = {{ {stretch} }}")
-    tab.until(f"model.summary.asked_ns?.[0] === {from_us * 1000}")
+    tab.until(f"model.summary?.asked_ns?.[0] === {from_us * 1000}")
 
 
 def test_a_stretch_has_one_length_and_its_download_gives_the_pages_answers(

@@ -68,11 +68,14 @@ def test_a_stage_that_raises_costs_only_what_it_held_of_that_process(kinestream)
 
 
 COUNTING = """
-    import kinestream, select, sys, time
+    import ctypes, kinestream, os, select, sys, time
     made = 0
-    while not select.select([sys.stdin], [], [], 0.002)[0]:
+    while not (is_told := select.select([sys.stdin], [], [], 0.002)[0]) or sys.stdin.readline():
         kinestream.mark(f"{made} {time.time_ns()}")
         made += 1
+        if is_told:
+            ctypes.PyDLL(os.environ["KINESTREAM_COLLECTOR"]).ks_flush()
+            print("shipped", flush=True)
     print(made)
 """
 
@@ -91,7 +94,9 @@ def assert_gap_is_declared(traces, made, declared):
 def test_killed_agents_gap_is_declared_in_files_metrics_and_the_runs_summary(run, report_on):
     job = run(COUNTING, *MARKS_ONLY)
     eventually(lambda: job.metric("activities_total") > 1000)
-    eventually(lambda: job.metric("queued_activities", stage="sink:trace"))
+    os.kill(job.agent_pid, signal.SIGSTOP)  # so that it dies with marks that it has not written
+    job.tell()
+    assert job.line() == "shipped"
     os.kill(job.agent_pid, signal.SIGKILL)
     job.says("starting another")
     eventually(lambda: job.metric("activities_total"))

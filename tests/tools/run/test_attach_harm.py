@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from kinestream.sources.collector.attach.keeper import thread_states
 
 from tests.support import eventually, require
 
@@ -47,8 +48,7 @@ print("done")
 
 
 def states(job):
-    tasks = Path(f"/proc/{job.process.pid}/task").iterdir()
-    return {(task / "stat").read_text().rpartition(")")[2].split()[0] for task in tasks}
+    return set(thread_states(job.process.pid).values())
 
 
 def ask(job, question):

@@ -83,7 +83,7 @@ def test_live_page_scrolls_back_into_an_earlier_run_and_returns(kinestream, page
     tab.shows("#state", "live")
     page.locator("#runs").select_option("1")
     tab.shows("#detail", "exact activities")
-    tab.until("model.summary.kernels.map(one => [one.name, one.count]).join() === 'gemm,360'")
+    tab.until("model.summary?.kernels.map(one => [one.name, one.count]).join() === 'gemm,360'")
     page.click("#follow")
     tab.shows("#state", "live")
     tab.until("model.processes.length === 4 && model.history.run === 2 && !location.hash")
