@@ -152,9 +152,14 @@ class Windows:
             window, event = self._open[max(slots)], self.notes.popleft()
             text = f"{event.data['level']}: {event.data['text']}"
             for file in window.files.values():
-                note = file.document.note(text, window.latest_ns, {"time_ns": event.time_ns})
+                at_ns = self._time_of_notes(file, window)
+                note = file.document.note(text, at_ns, {"time_ns": event.time_ns})
                 with contextlib.suppress(OSError):
                     file.append(note)
+
+    def _time_of_notes(self, file: TraceFile, window: _Window) -> int:
+        """Not before the process began, as the start of an empty window can be."""
+        return max(window.latest_ns, min(file.document.process.started_ns, self._clock_ns or 0))
 
     def roll_early(self) -> None:
         for slot in [slot for slot, window in self._open.items() if window.files]:
@@ -214,7 +219,7 @@ class Windows:
     def _write_owed(self, file: TraceFile, window: _Window) -> None:
         if losses := self._unreported.pop(file.document.process.key, ()):
             with contextlib.suppress(OSError):  # they are in the footer too
-                file.append(file.document.note_losses(losses, window.latest_ns))
+                file.append(file.document.note_losses(losses, self._time_of_notes(file, window)))
 
     def _what_fits(self, file: TraceFile, rows: Rows) -> tuple[Rows, Rows]:
         written = file.activities

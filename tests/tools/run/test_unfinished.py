@@ -138,7 +138,7 @@ def test_live_run_keeps_the_loss_of_a_file_that_an_earlier_agent_left(run):
     def reasons():
         return {loss["reason"] for loss in kinestream.report(job.folder)["dropped"]}
 
-    job = run(UNITS, *ONLY_UNITS, "--files", "chrome")
+    began_ns, job = time.time_ns(), run(UNITS, *ONLY_UNITS, "--files", "chrome")
     job.tell("7")
     eventually(lambda: runs_in(job.folder))
     os.kill(job.agent_pid, signal.SIGKILL)
@@ -148,6 +148,7 @@ def test_live_run_keeps_the_loss_of_a_file_that_an_earlier_agent_left(run):
     live = reasons()
     job.succeeds()
     assert "unfinished_file" in live & reasons()
+    assert runs_in(job.folder)[0]["start_ns"] > began_ns  # also with the note of that loss
 
 
 def test_page_says_that_a_run_is_unfinished(run, kinestream, page):
