@@ -83,10 +83,10 @@ class RecentStacks:
 
         With `only_begun`, that is any stack which began before it, since samples can have gaps.
         """
-        times, begun_ns = Counter[str](), from_ns - EARLY_NS * only_begun
+        times = Counter[str]()
         for seen in self._all_seen(tid):
             has_lasted = from_ns < seen.seen_ns - _SURE * seen.period_ns and not only_begun
-            if begun_ns <= seen.since_ns or has_lasted:
+            if from_ns - EARLY_NS <= seen.since_ns or has_lasted:
                 times[seen.stack] += max(min(seen.seen_ns, to_ns) - max(seen.since_ns, from_ns), 0)
         return +times
 

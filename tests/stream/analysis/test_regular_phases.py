@@ -184,6 +184,20 @@ def test_a_phase_that_opens_its_step_is_known_though_its_stack_is_stamped_early(
         assert meeting(0.5, 0.7, 15, [("persist", 0.7)]) == ([10, 15], {"score": 6, "persist": 4})
 
 
+@pytest.mark.parametrize("ordinary_ms", [(-9, 65), (85, 100)])
+def test_one_ordinary_stack_beside_either_visit_is_enough_to_name_a_phase(ordinary_ms):
+    """Of the one step between the first two visits, which lasts 100 ms."""
+
+    def seen_once(name, start, end):
+        if start != 4 * SECOND + STEP_NS:
+            return SHOWN_BY["nothing"](name, start, end)
+        return in_function(name, *(start + ms * MS for ms in ordinary_ms))
+
+    with mock.patch.dict(SHOWN_BY, forward=seen_once):
+        digest = train(at("score", {10: 2, 12: 2}), steps=20)
+    assert digest.tables["regular_phases", CPU].names == ["score"]
+
+
 def test_a_phase_is_not_blamed_for_a_stall_of_ordinary_code_in_its_step():
     extras = at("score", dict.fromkeys(range(10, 70, 10), 2))
     extras[40].append(("forward", 5))

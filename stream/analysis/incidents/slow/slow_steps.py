@@ -99,14 +99,14 @@ class SlowStepDetector(Detector):
     def _learn_ordinary(self, slow: SlowStep, tid: int) -> None:
         """From the time before it. A gap in the samples draws the last stall out into that time."""
         stacks, step = self.context.stacks, slow.step
-        calm = stacks.long_times_ns(tid, self._calm_ns, step.start_ns - EARLY_NS)
-        for stack, time_ns in calm.items():
-            if stack not in self._stalled:
+        times = stacks.long_times_ns(tid, step.start_ns, step.end_ns, only_begun=True)
+        stalled = {stack for stack, time_ns in times.items() if time_ns > 2 * slow.usual_ns}
+        for stack, time_ns in stacks.long_times_ns(tid, self._calm_ns, step.start_ns).items():
+            is_stamped_early = stack in stalled and time_ns <= EARLY_NS
+            if stack not in self._stalled and not is_stamped_early:
                 self._ordinary[stack] = None
                 self._calm_sampled_ns += time_ns
-        times = stacks.long_times_ns(tid, step.start_ns, step.end_ns, only_begun=True)
-        self._stalled = {stack for stack, time_ns in times.items() if time_ns > 2 * slow.usual_ns}
-        self._calm_ns = step.end_ns
+        self._stalled, self._calm_ns = stalled, step.end_ns
 
     def _is_lull(self, slow: SlowStep, incident: Incident, tid: int) -> bool:
         """A thread for each request ends with it, and then the first thread says more."""
