@@ -11,6 +11,7 @@ from dataclasses import replace
 import trio
 
 from ...stream.model.batch import Shipment
+from ...stream.model.ending import KILLED, STOPS, Ending
 from ...stream.model.kinds import Kind
 from ...stream.model.losses import UNCOUNTED, Loss
 from ...stream.model.rows import Rows
@@ -22,6 +23,7 @@ from . import frames
 from .crowding import Crowding
 from .decoder import Decoder
 from .devices import Devices
+from .exits import ExitWatch, StillRunningError, ending_by, own_word
 from .gathering import Gatherer, Pace
 from .missing_marks import MissingMarks
 from .peers import LOST_HOOK, Peer, Peers
@@ -52,6 +54,8 @@ class Connection:
         self._stacks: StackSampler | None = None
         self._orders = b""  # the last that were sent
         self._said_goodbye = self._was_blind = self._we_ended = self._hands_over = False
+        self._facts: dict[str, str] = {}
+        self._exit: ExitWatch | None = None
         self.peer: Peer | None = None
 
     async def run(self, send: Sender) -> None:
@@ -66,14 +70,31 @@ class Connection:
                 self._status.ledger.add("socket", "bad_frame", 1)
             except Exception as error:  # the collector connects again, and declares the gap
                 self._observers.log_bug("a collector's connection", error)
-            if self._stacks:
+            if self.peer and self._exit and self._stacks:
+                with contextlib.closing(self._exit):
+                    ending = await self._ending(self.peer, self._exit)
                 await self._stacks.finish()
             nursery.cancel_scope.cancel()
         self._control.acknowledge(self, None)
         if self.peer and self._stacks:
             self._peers.remove(self.peer)
             self._control.gathering.discard(self.peer.process)
-            await send.send(self._stacks.attend(self._last_shipment(self.peer)))
+            await send.send(self._stacks.attend(self._last_shipment(self.peer, ending)))
+
+    async def _ending(self, peer: Peer, watch: ExitWatch) -> Ending | None:
+        """That of a worker or a launcher is not the job's. A rank that it harms fails in turn."""
+        assert self._decoder is not None
+        is_pooled = peer.has_parent and (peer.process.world_size or 0) < 2
+        if not peer.may_be_rank or (is_pooled and peer.process.helper):
+            return None
+        is_leaving = not self._we_ended and (
+            peer.is_exiting or not peer.python or not self._said_goodbye
+        )
+        ending = own_word(self._facts, is_final=self._said_goodbye)
+        if not ending and is_leaving and not (is_pooled and self._said_goodbye):
+            with contextlib.suppress(StillRunningError):
+                ending = ending_by(await watch.status(), self._decoder.heard_ns, self._said_goodbye)
+        return None if ending and is_pooled and ending.cause in STOPS | {KILLED} else ending
 
     def end(self, hands_over: bool) -> None:
         """Take no more. A collector that is still there keeps the rest for the next agent.
@@ -167,11 +188,13 @@ class Connection:
             self._decoder = Decoder(peer.process, self._observers.warn_once)
             self.peer, self._was_blind = peer, bool(facts.get("reconnected"))
             self._crowding = Crowding(peer.seen_pid)
+            self._exit = ExitWatch(peer.seen_pid, self._control.reaped)
             self._peers.append(peer)
             self._control.acknowledge(self, 0)
             peer.send, tids = self._send_now, self._decoder.tids
             self._stacks = StackSampler(peer, self._peers, tids, self._control, self._observers)
             self._nursery.start_soon(self._stacks.run)
+        self._facts = facts
         self.peer.learn(facts, self._observers)
         self._missing_marks.learn(facts)
 
@@ -186,6 +209,8 @@ class Connection:
         except Exception as error:
             self._observers.log_bug(f"decoding for pid {peer.process.pid}", error)
             shipment = self._decoder.skip(raw, time.monotonic_ns())
+        lag_ns = max(time.time_ns() - shipment.clock_ns, 0)
+        shipment = replace(shipment, lag_ns=lag_ns, ending=own_word(self._facts, peer.is_exiting))
         if self._was_blind:
             shipment = replace(shipment, after_blindness=True)
         control = self._control
@@ -206,7 +231,7 @@ class Connection:
             return replace(shipment, rows=Rows.concat([shipment.rows, readings]))
         return shipment
 
-    def _last_shipment(self, peer: Peer) -> Shipment:
+    def _last_shipment(self, peer: Peer, ending: Ending | None) -> Shipment:
         assert self._decoder is not None
         process, now_ns = peer.process, time.time_ns()
         try:
@@ -228,5 +253,6 @@ class Connection:
                 f"a process was killed or could not finish sending; what it still held is missing "
                 f"and uncounted ({who}{f' of job {process.job}' * bool(process.job)})"
             )
-            peer.log(self._observers, text, "warning")
-        return peer.with_declared_losses(shipment)
+            if not ending:  # or else the crash tells of it
+                peer.log(self._observers, text, "warning")
+        return peer.with_declared_losses(replace(shipment, ending=ending))

@@ -59,6 +59,10 @@ class Decoder:
         self._clock_ns, self._watermark_ns = process.started_ns, 0
         self._has_told_gpu_end = False
 
+    @property
+    def heard_ns(self) -> int:
+        return self._clock_ns
+
     def decode(self, raw: frames.RawShipment, steady_ns: int) -> Shipment:
         if not 0 <= raw.watermark_ns < LATEST_NS:
             raise frames.ProtocolError("its watermark is not a time")

@@ -130,6 +130,11 @@ class Peer:
             self._parent._launched_ranks = True
 
     @property
+    def has_parent(self) -> bool:
+        """One that is profiled too."""
+        return self._parent is not None
+
+    @property
     def _has_inherited_rank(self) -> bool:
         return bool(self._parent and self._parent._rank_from == self._rank_from)
 

@@ -16,6 +16,7 @@ from .budget.cost import CostMeter
 from .incidents.base import News
 from .incidents.detectors import ProcessDetectors
 from .ranks.collective_numbers import CollectiveNumbers
+from .stops.call_log import CallLog
 from .tables.readings import readings_in
 from .tables.sums import with_roles
 from .time.accountant import Accountant
@@ -26,6 +27,8 @@ from .time.steps import notes_in, steps_among
 DIGEST_NS = 500_000_000
 DIGEST_ROWS = 1 << 16
 _IDLE_AFTER_NS, _IDLE_DELAY_NS = 6 * 10**9, 10**9  # an idle process has fewer
+_BACKLOG_DIGEST_NS = 4 * 10**9  # of the job's time, or a whole hang could fit into one
+_STALL_NS = 5 * 10**9  # after which a rank's digests say which calls it is in
 _CLOCK_STEP_BACK_NS, _CLOCK_STEP_AHEAD_NS = 10**9, 30 * 10**9
 _FOR_STEPS = "kind", "name", "start_ns", "end_ns", "tid", "metadata", "sequence", "origin_tid"
 
@@ -42,6 +45,8 @@ class Analyser:
         self.detectors = ProcessDetectors(process, hang_seconds, slow_step_factor)
         self.pauses: tuple[Loss, ...] = ()  # one that ended with the latest batch
         self._process, self._collectives = process, CollectiveNumbers(process)
+        self._calls, hang_ns = CallLog(process), round(hang_seconds * 1e9)
+        self._stall_ns = min(hang_ns // 4 or _STALL_NS, _STALL_NS)
         self.accountant = self._new_accountant(process.origin.has_startup and not is_restart)
         self._inferred_steps = Steps(process) if process.origin.lacks_steps else None
         self._told_steps = deque(process.cut.steps or () if process.cut else ())
@@ -88,6 +93,7 @@ class Analyser:
         is_idle = shipment.steady_ns > self._active_ns + _IDLE_AFTER_NS
         due_ns = self._due_ns + _IDLE_DELAY_NS * is_idle
         is_due = shipment.steady_ns >= due_ns or self._rows >= DIGEST_ROWS
+        is_due |= bool(shipment.lag_ns) and batch.clock_ns > self._digested_ns + _BACKLOG_DIGEST_NS
         # Partway through a backlog, the spans that enclose these have not come.
         if batch.final or (is_due and is_complete) or self._rows >= 2 * DIGEST_ROWS:
             digest = self._digest(shipment, batch.final)
@@ -112,8 +118,12 @@ class Analyser:
             batch = replace(batch, losses=tuple(filter(hides_activities, drops)))
         if batch.losses or shipment.after_blindness:
             self._collectives.note_drop()
-        elapsed_ns = min(batch.clock_ns - before.clock_ns, shipment.steady_ns - before.steady_ns)
-        self.detectors.see(batch, shipment, max(elapsed_ns, 0))
+            self._calls.note_drop()
+        # A backlog is read in less time than it covers, and a clock can be set ahead.
+        steady_ns = (shipment.steady_ns - shipment.lag_ns) - (before.steady_ns - before.lag_ns)
+        self.detectors.see(
+            batch, shipment, max(min(batch.clock_ns - before.clock_ns, steady_ns), 0)
+        )
         self.meter.add_timing(*shipment.timed_ops)
         self.meter.add_stack_cost(shipment.stacks.cost_ns)
         self.meter.add_span_cost(shipment.spans_ns)
@@ -187,10 +197,16 @@ class Analyser:
         if self._process.origin.has_heartbeat:
             self.meter.measure(digest, parts, accountant.launches_on_idle, self.collects_ops)
         if (self._process.world_size or 0) > 1:
-            self._collectives.add(sums.communication, sums.gloo, sums.spans, parts)
+            self._collectives.add(sums.communication, sums.gloo)
             open_spans = with_roles(self._open)[0]
             self._collectives.number(digest, FOREVER if final else settled_ns, open_spans)
             digest.outlines = accountant.outliner.take()
+            self._calls.add(sums, parts, None if final else self._open)
+            if final or self._calls.is_stalled(end_ns + self._silent_ns, self._stall_ns):
+                ending = shipment.ending
+                digest.calls = self._calls.standing(
+                    ending.at_ns if ending and ending.waited else None
+                )
         self.detectors.check(
             News(
                 *(digest, parts, sums, self._open),

@@ -11,6 +11,7 @@ import numpy as np
 from ..columns.table import Array
 from .activity import Activity, activities, rows_of
 from .digest import Digest, Standing, merge_digests
+from .ending import Ending
 from .incident import Incident
 from .losses import Loss, compact_losses
 from .process import Process
@@ -54,6 +55,8 @@ class Shipment:
     spans_ns: int = 0  # what all other spans and marks have cost the job since the last shipment
     stacks: StackProgress = field(default_factory=StackProgress)
     open_calls: Rows = NO_ROWS  # the calls of a file that have yet to end, with their true ends
+    lag_ns: int = 0  # for how long it has waited for the agent
+    ending: Ending | None = None  # once the process is failing, and with its last shipment
 
     def emptied(self) -> "Shipment":
         """Only what it says of the state of its process."""

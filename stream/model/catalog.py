@@ -34,7 +34,7 @@ COLLECTIVE_FIELDS = {
     **_fields(FieldType.STRING, "Process Group Name", "Process Group Description"),
     **_fields(FieldType.INT64, "In msg nelems", "Out msg nelems", "Group size", "Rank", "Seq"),
     **_fields(FieldType.INT64, "Global rank start", "Global rank stride", "Dst Rank", "Src Rank"),
-    **_fields(FieldType.INTEGERS, "Dst Ranks", "Src Ranks"),
+    **_fields(FieldType.INTEGERS, "Dst Ranks", "Src Ranks", "Sends", "Receives"),
     **_fields(FieldType.INTEGERS_OR_TEXT, "In split size", "Out split size", "Process Group Ranks"),
 }
 _CUDA_FIELDS = {

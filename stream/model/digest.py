@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from .calls import RankCalls
+from .ending import Ending
 from .extent import Extent, Neighbour
 from .incident import Incident
 from .outline import Outline
@@ -112,7 +114,7 @@ class Digest:
     incidents: list[Incident] = field(default_factory=list)
     hang: Incident | None = None  # the one that is going on
     collectives: list[CollectiveCall] = field(default_factory=list)
-    entered: dict[str, CollectiveCall] = field(default_factory=dict)  # the latest begun, by group
+    calls: RankCalls | None = None  # of a rank that has stalled or ended
     stacks: list[ThreadStack] = field(default_factory=list)  # the latest, if any are new
     extent: Extent = field(default_factory=Extent)
     regular: list[Period] = field(default_factory=list)  # the periods of regular phases
@@ -121,6 +123,7 @@ class Digest:
         False  # it has lately been seen to work, so ranks that wait for it do not hang
     )
     outlines: list[Outline] = field(default_factory=list)  # of sampled steps
+    ending: Ending | None = None
 
 
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
@@ -142,11 +145,12 @@ def merge_digests(digests: list[Digest]) -> Digest:
         [incident for one in digests for incident in one.incidents],
         digests[-1].hang,
         [call for one in digests for call in one.collectives],
-        digests[-1].entered,
+        digests[-1].calls,
         next((one.stacks for one in reversed(digests) if one.stacks), []),
         functools.reduce(lambda earlier, later: later.extent.after(earlier), digests, Extent()),
         [period for one in digests for period in one.regular],
         digests[-1].judged_ns,
         digests[-1].is_moving,
         [outline for one in digests for outline in one.outlines],
+        digests[-1].ending,
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -14,6 +14,7 @@ _FUNCTOR = re.compile(
     r"(?:cutlass_\w+|launch_\w+|\w{0,60}(?:Functor|_functor|_kernel|Ops)\w*)"
 )
 LABEL_LENGTH = 96
+_MOST_LISTED = 4
 
 
 def valid_unicode(text: str) -> str:
@@ -65,6 +66,23 @@ def runs_text(numbers: Iterable[int], most: int = 256) -> str:
         else:
             runs.append([number])
     return ", ".join("-".join(map(str, run)) for run in runs[:most]) + ", …" * (len(runs) > most)
+
+
+def list_text(numbers: Iterable[int]) -> str:
+    """Such as "0, 1 and 3", or for many "0-7, 9"."""
+    *first, last = ordered = sorted(numbers)
+    if len(ordered) > _MOST_LISTED:
+        return runs_text(ordered, 8)
+    return f"{', '.join(map(str, first))} and {last}" if first else str(last)
+
+
+def ranks_in_words(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {list_text(ranks)}"
+
+
+def ordinal_text(number: int) -> str:
+    is_teen = number % 100 in (11, 12, 13)
+    return f"{number}{'th' if is_teen else {1: 'st', 2: 'nd', 3: 'rd'}.get(number % 10, 'th')}"
 
 
 def ranks_text(ranks: list[int], noun: str = "rank") -> str:

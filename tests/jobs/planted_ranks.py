@@ -144,22 +144,23 @@ def step(forward_and_backward, optimizer):
         torch.cuda.synchronize()
 
 
-torch.set_num_threads(1)
-if ON_GPU:
-    torch.cuda.set_device(DEVICE)
-dist.init_process_group("nccl" if ON_GPU else "gloo", device_id=DEVICE if ON_GPU else None)
-shapes = {"fsdp": lambda: sharded((4,)), "mesh": lambda: sharded((2, 2)), "pipeline": pipeline}
-model, forward_and_backward = shapes[sys.argv[1]]()
-optimizer, measured = torch.optim.SGD(model.parameters(), 0.01), {}
-for cause in ["none", *sys.argv[2].split(",")]:
+if __name__ == "__main__":
+    torch.set_num_threads(1)
     if ON_GPU:
-        set_the_gpu_up()
-    elif cause == "link":  # which lasts, and so comes last
-        throttle_gloo()
-    is_warm, began = bool(measured), time.perf_counter_ns()
-    for _ in range(STEPS if is_warm else 3):
-        step(forward_and_backward, optimizer)
-    measured[cause] = (time.perf_counter_ns() - began) // STEPS
-if RANK == 0:
-    print(json.dumps(measured))
-dist.destroy_process_group()
+        torch.cuda.set_device(DEVICE)
+    dist.init_process_group("nccl" if ON_GPU else "gloo", device_id=DEVICE if ON_GPU else None)
+    shapes = {"fsdp": lambda: sharded((4,)), "mesh": lambda: sharded((2, 2)), "pipeline": pipeline}
+    model, forward_and_backward = shapes[sys.argv[1]]()
+    optimizer, measured = torch.optim.SGD(model.parameters(), 0.01), {}
+    for cause in ["none", *sys.argv[2].split(",")]:
+        if ON_GPU:
+            set_the_gpu_up()
+        elif cause == "link":  # which lasts, and so comes last
+            throttle_gloo()
+        is_warm, began = bool(measured), time.perf_counter_ns()
+        for _ in range(STEPS if is_warm else 3):
+            step(forward_and_backward, optimizer)
+        measured[cause] = (time.perf_counter_ns() - began) // STEPS
+    if RANK == 0:
+        print(json.dumps(measured))
+    dist.destroy_process_group()

@@ -59,6 +59,7 @@ def serve_job(
         await trio.lowlevel.wait_readable(news)
         if told := os.read(news, 64).split():
             status, is_interrupted = map(int, told)
+            agent.control.reaped[job_pid] = status
             if is_interrupted:
                 agent.skip_linger()
             elif status:

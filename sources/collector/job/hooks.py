@@ -64,6 +64,9 @@ def install_hooks(library: ctypes.CDLL) -> None:
     for name in ("_exit", "execv", "execve"):
         call_first(os, name, lambda *_, **__: library.ks_farewell(), library.ks_stay)
 
+    from . import failure  # which uses this module
+
+    failure.watch(library)
     if _is_a_worker():
         library.ks_expect_termination()
     billing.connect(library)

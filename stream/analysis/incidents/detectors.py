@@ -3,11 +3,13 @@
 from collections import deque
 
 from ...model.batch import Batch, Shipment
+from ...model.ending import Ending
 from ...model.process import Process
 from ...model.rows import NO_ROWS
 from ...model.stacks import StackNeeds
 from ...model.tally import most_on_a_device
 from ..stacks.recent_stacks import RecentStacks
+from ..stops.endings import completed
 from ..tables.classify import Role, span_role
 from .base import Context, Detector
 from .base import News as News
@@ -44,6 +46,8 @@ class ProcessDetectors:
         (self._hangs,) = (found for found in self._detectors if isinstance(found, HangDetector))
         self._wait = StackWait()
         self._open, self._loading_share = NO_ROWS, 0.0
+        self._ending: Ending | None = None
+        self._last_step: int | None = None
 
     @property
     def stack_needs(self) -> StackNeeds:
@@ -64,6 +68,7 @@ class ProcessDetectors:
         """Call with every batch."""
         self._stacks.see(batch.rows)
         self._hangs.see(batch, shipment, elapsed_ns)
+        self._ending = shipment.ending
         if shipment.watermark_ns is not None:
             self._open = batch.open_spans
 
@@ -77,6 +82,10 @@ class ProcessDetectors:
         digest = news.digest
         found = [item for detector in self._detectors for item in detector.check(news)]
         digest.incidents += self._wait.release(found, news)
+        self._last_step = digest.steps[-1].number if digest.steps else self._last_step
+        if news.is_final and self._ending:
+            stacks = self._stacks.latest(self._hangs.tid)
+            digest.ending = completed(self._ending, self._last_step, self._hangs.unsurvived, stacks)
         if not news.is_final:
             digest.hang, digest.is_moving = self._hangs.current, self._hangs.is_moving
         if self._stacks.has_news:

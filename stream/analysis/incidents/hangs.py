@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...columns.intervals import groups
+from ...columns.table import Array
 from ...link.boundaries import OPTIMIZER_STEP
 from ...model.batch import Batch, Shipment
 from ...model.frames import line_of
@@ -28,6 +29,7 @@ MAX_THREADS, MAX_DEPTH = 32, 16  # in a description
 _RECENT_ROWS = 1 << 17
 _SUSPICIOUS_LAG_NS = 10**9
 _STACKS_WAIT_NS = 5 * 10**9  # at most, before a hang is raised without them
+_SURVIVAL_NS, _CAN_TIME_OUT = 3 * 10**9, ("collective", "gpu", "op", "data_loading")
 # Not calls: NCCL's watchdog keeps polling through any hang.
 _PROGRESS = SPANS | GPU_WORK
 _COMPILING = re.compile(r"dynamo_timed|compile_|\.compile|[Aa]utotun")
@@ -61,6 +63,12 @@ class HangDetector(Detector):
         self._recent_rows = 0
         self._suspects: dict[str, Any] | None = None
         self._worked_ns, self._is_in_a_phase = NO_TIME, False
+        self._ended: Incident | None = None  # the latest, until it is known to have been survived
+        self._resumed_ns, self._is_failing = 0, False
+
+    @property
+    def unsurvived(self) -> Incident | None:
+        return self.current or self._ended
 
     @property
     def is_moving(self) -> bool:
@@ -120,6 +128,7 @@ class HangDetector(Detector):
         """Unlike the others, it needs every batch."""
         self._now_ns += elapsed_ns
         self._clock_ns, self._sampling = batch.clock_ns, shipment.stacks
+        self._is_failing = shipment.ending is not None
         self._states.see(shipment.stacks.thread, self._now_ns - elapsed_ns, self._now_ns)
         if shipment.stacks.thread == ThreadState.IN_IO:
             self._io_ns = self._now_ns
@@ -134,6 +143,8 @@ class HangDetector(Detector):
                 self._work_ns = self._worked_ns = self._now_ns
             elif (moved == self._step_tid).any():
                 self._worked_ns = self._now_ns
+        if self.current and not self._resumed_ns and self._has_resumed(batch, moved):
+            self._resumed_ns = batch.clock_ns
         if batch.losses:  # what was dropped may have been anyone's progress
             self.start_over()
         if shipment.watermark_ns is not None:
@@ -147,6 +158,11 @@ class HangDetector(Detector):
                 if moved[-1] == tid or (moved == tid).any():
                     self._quiet_since[tid] = self._now_ns
         self._remember(batch)
+
+    def _has_resumed(self, batch: Batch, moved: Array) -> bool:
+        if self.current and self.current.details["cause"] == "gpu":
+            return bool(batch.rows.is_kind(GPU_WORK).any())
+        return bool((moved == self._stuck_tid).any()) or not self._stuck_tid
 
     def start_over(self) -> None:
         self._progress_ns = self._work_ns = self._watched_ns = self._now_ns
@@ -177,6 +193,8 @@ class HangDetector(Detector):
 
     def check(self, news: News) -> Iterator[Incident | Candidate]:
         if news.is_final:
+            if not self._is_failing and (hang := self.unsurvived) and self._resumed_ns:
+                yield self._over(hang)
             return
         self._note_training(news)
         # In training, the thread that does the steps has rules of its own.
@@ -185,12 +203,22 @@ class HangDetector(Detector):
         self._is_in_a_phase = not (self.current or news.silent_ns) and self._is_in_known_phase()
         if self._is_in_a_phase and found and not found.request:
             return
+        if self.current and not found:
+            self._ended, self.current = self.current, None
+            self._spans.current, self._stuck_tid = None, 0
+            self._resumed_ns = self._resumed_ns or self._clock_ns
+        if self._ended and (found or self._has_survived(self._ended)):
+            yield self._over(self._ended)
         if found and (not self.current or self._is_another(found)):
             yield self._candidate(found)
         elif found:
             self._update(found, news)
-        elif self.current:
-            yield self._end(self.current)
+
+    def _has_survived(self, hang: Incident) -> bool:
+        """A call that times out also ends, and takes its process with it a moment later."""
+        may_fail = hang.details["cause"] in _CAN_TIME_OUT and self._pace.end_ns < hang.end_ns
+        is_too_soon = may_fail and self._clock_ns < self._resumed_ns + _SURVIVAL_NS
+        return not (self._is_failing or is_too_soon)
 
     def _is_in_known_phase(self) -> bool:
         """Only asked of a step that is overdue, and of one that has not outlasted that phase."""
@@ -227,7 +255,7 @@ class HangDetector(Detector):
         return Candidate(since_ns, due_ns, is_ready, begin, _STACKS_WAIT_NS, is_held=False)
 
     def _update(self, found: _Hang, news: News) -> Incident:
-        self._stuck_tid = found.tid
+        self._stuck_tid, self._resumed_ns = found.tid, 0
         hang = self.current = self._describe(found, news.silent_ns)
         periods = self.context.hangs
         if periods and periods[-1][1] >= hang.start_ns:
@@ -238,9 +266,9 @@ class HangDetector(Detector):
         self.context.span_times.hung.update(hung)
         return hang
 
-    def _end(self, hang: Incident) -> Incident:
-        self.current, self._spans.current, self._stuck_tid = None, None, 0
-        end_ns = max(self._clock_ns, hang.end_ns)
+    def _over(self, hang: Incident) -> Incident:
+        self._ended, self.current = None, None
+        end_ns = max(self._resumed_ns, hang.end_ns)
         text = f"the hang is over, after {duration_text(end_ns - hang.start_ns)}"
         return Incident("hang_ended", hang.start_ns, end_ns, text, {})
 

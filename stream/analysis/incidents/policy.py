@@ -101,6 +101,14 @@ POLICIES = {
     ),
     "slowdown_ended": Policy(ends="slowdown", replaces_start=True, kept=None),
     # The tracker finds these, since it has all ranks.
+    "crash": Policy(
+        metric=("crashes_total", "Crashes of its job that are put down to it, and preemptions."),
+        logged_per_minute=8,
+        saves_recorder=True,
+        kept=lambda start, end: (start - 15 * _SECOND, end + _SECOND),
+        is_shared=True,
+        is_of_job=True,
+    ),
     "straggler": Policy(
         kept=lambda start, end: (start - 2 * _SECOND, end),
         is_shared=True,

@@ -47,7 +47,7 @@ class _Seen:
 
 
 def waits_for_ranks(incident: Incident) -> bool:
-    return incident.details.get("cause") in _WAITS_FOR_RANKS or "absent" in incident.details
+    return incident.details.get("cause") in _WAITS_FOR_RANKS or "waits" in incident.details
 
 
 class SharedCauses:
@@ -138,7 +138,7 @@ class SharedCauses:
         return all(heard_ns >= seen.incident.end_ns for heard_ns in others)
 
     def _choose(self, group: list[_Seen]) -> None:
-        """The rank that the others wait for, unless one of those can name it."""
+        """The rank that the others wait for."""
         best = min(group, key=_most_telling_first)
         group = [best, *filter(best.shares_its_cause, group)]
         best.is_chosen = True
@@ -165,5 +165,5 @@ def _seen(process: Process, incident: Incident, at_ns: int) -> _Seen:
     return _Seen(process, incident, at_ns, end_ns)
 
 
-def _most_telling_first(seen: _Seen) -> tuple[bool, bool, int]:
-    return "absent" not in seen.incident.details, seen.is_victim, seen.process.rank
+def _most_telling_first(seen: _Seen) -> tuple[bool, int]:
+    return seen.is_victim, seen.process.rank

@@ -13,6 +13,9 @@ from ...model.process import Process
 from ...model.rows import FOREVER
 from ..ranks.job import Job
 from ..ranks.rank_stacks import MAX_GROUPS, RankStacks
+from ..stops.by_job import StopsByJob
+from ..stops.hang_verdict import ABSENT
+from ..stops.job_stops import JobStops
 from .base import DigestDetector
 from .policy import POLICIES, policy_of, subject_of
 from .shared_causes import SharedCauses, waits_for_ranks
@@ -20,7 +23,6 @@ from .slowdowns import SlowdownDetector
 
 MAX_INCIDENTS = 256
 MAX_ENDED_JOBS = 16
-_RANKS_NAMED = 16
 
 
 class _Followed:
@@ -51,7 +53,7 @@ class IncidentTracker:
         self.jobs: dict[str, Job] = {}
         self.ranks = RankStacks()
         self._shared = WeakKeyDictionary[Job, SharedCauses]()
-        self._waiting: set[Process] = set()  # long, for other ranks
+        self._stops = StopsByJob(self.ranks)
         self._numbers = itertools.count(1)
         self._followed: defaultdict[Process, _Followed] = defaultdict(_Followed)
 
@@ -60,9 +62,11 @@ class IncidentTracker:
         process, digest, job = batch.process, batch.digest, None
         retold: list[Incident] = []
         found: list[Incident] = []
+        crashes: list[tuple[Process, Incident]] = []
         if digest:
             followed = self._followed[process]
             self.ranks.add(process, digest)
+            crashes = self._stops.add(process, digest, batch.final)
             found += digest.incidents
             for detector in followed.detectors:
                 found += detector.check(digest, batch.final)
@@ -81,7 +85,9 @@ class IncidentTracker:
         news = [(process, incident) for incident in (*retold, *found)]
         if job and digest:
             news += _stragglers(job, digest.end_ns, batch.final)
-        described = [self._describe(owner, incident, job) for owner, incident in news]
+        described = [self._describe(owner, incident, job) for owner, incident in news + crashes]
+        if batch.final:
+            self._stops.forget(process)
         self.incidents += described
         return described
 
@@ -96,7 +102,8 @@ class IncidentTracker:
         shared = self._shared.setdefault(job, SharedCauses())
         for incident in retold:
             shared.note_told(process, incident)
-        found = [_with_absentees(new, process, job) if new.type == "hang" else new for new in found]
+        if (stops := self._stops.of(process)) and stops.is_waiting(process.rank):
+            found = [new.extended("", waits=True) if new.type == "hang" else new for new in found]
         passed = shared.add(process, found, digest)
         # Every sink reads the digest after this, so none shows a hang that is excused.
         if is_excused := self._waits_for_progress(job, process):
@@ -106,24 +113,19 @@ class IncidentTracker:
 
     def _waits_for_progress(self, job: Job, process: Process) -> bool:
         """Whether this rank, if it hangs, waits for one that is at work."""
-        self._waiting.discard(process)
-        if not (hang := self.ranks.hangs.get(process)) or hang.details.get("cause") == "silent":
+        hang, stops = self.ranks.hangs.get(process), self._stops.of(process)
+        if not (hang and stops) or hang.details.get("cause") == "silent":
             return False
-        absent = (job.absentees(process.rank) or {}).get("absent", ())
-        if not (absent or waits_for_ranks(hang)):
+        if not (stops.is_waiting(process.rank) or waits_for_ranks(hang)):
             return False
-        self._waiting.add(process)
-        # An absent rank may itself be waiting, in another group.
-        awaited = {peer for peer in job.living if peer.rank in absent} - self._waiting
-        moving = self.ranks.moving
-        if not (awaited <= moving and not moving.isdisjoint(job.living)):
-            return False
-        ranks = {peer.rank for peer in job.living}
-        return ranks.issuperset(absent)
+        verdict, moving = stops.verdict, self.ranks.moving
+        if verdict.culprits:
+            awaited = (stops.ranks[rank] for rank in verdict.culprits)
+            return verdict.fault == ABSENT and moving.issuperset(awaited)
+        return not verdict.text and not moving.isdisjoint(job.living)
 
     def _forget(self, process: Process) -> None:
         self.ranks.forget(process)
-        self._waiting.discard(process)
         if (followed := self._followed.pop(process, None)) and followed.job:
             followed.job.living.discard(process)
 
@@ -148,30 +150,38 @@ class IncidentTracker:
         return job
 
     def _describe(self, process: Process, incident: Incident, job: Job | None) -> ReportedIncident:
-        if job and incident.type == "hang" and "ranks" not in incident.details:
-            incident = self._with_other_ranks(_with_absentees(incident, process, job), process, job)
+        if incident.type == "hang" and incident not in process.recorded:
+            incident = self._with_verdict(incident, process, job)
         return describe_incident(process, incident, next(self._numbers))
 
-    def _with_other_ranks(self, hang: Incident, process: Process, job: Job) -> Incident:
-        stuck, text = self._stuck_in(job), ""
-        if not (groups := self.ranks.groups(job.living, stuck, MAX_GROUPS, threads=1)):
-            return hang
-        if stuck and process not in stuck and (line := self.ranks.line(stuck[0])):
-            text = f"; rank {stuck[0].rank} is at {line.in_words}"
-        return hang.extended(text, ranks=groups)
+    def _with_verdict(self, hang: Incident, process: Process, job: Job | None) -> Incident:
+        if not (job and (stops := self._stops.of(process))):
+            return hang.extended("", culprits=[process.rank])
+        verdict, stuck = stops.verdict, self._stuck_in(job, stops)
+        said = verdict.sentence(stops.whereabouts)
+        if not said and stuck and process not in stuck and (line := self.ranks.line(stuck[0])):
+            said = f"rank {stuck[0].rank} is at {line.in_words}"
+        if groups := self.ranks.groups(job.living, stuck, MAX_GROUPS, threads=1):
+            hang = hang.extended("", ranks=groups)
+        hang = hang.extended(
+            "", **verdict.details(said) | {"culprits": [own.rank for own in stuck]}
+        )
+        length, _, own = hang.text.partition(": ")
+        return hang._replace(text=f"{length}: {said}. In this rank, {own}") if said else hang
 
-    def _stuck_in(self, job: Job) -> list[Process]:
-        """While the job hangs, the ranks that the others wait for."""
-        hung = (process.rank for process in job.living if process in self.ranks.hangs)
-        found = next(filter(None, map(job.absentees, itertools.islice(hung, _RANKS_NAMED))), None)
-        return self.ranks.stuck(job.living, set(found["absent"]) if found else ())
+    def _stuck_in(self, job: Job, stops: JobStops | None) -> list[Process]:
+        """While the job hangs, the ranks that it goes back to. With no calls, by their stacks."""
+        if stops and (stops.verdict.culprits or stops.verdict.text):
+            return [stops.ranks[rank] for rank in stops.verdict.culprits]
+        return self.ranks.stuck(job.living)
 
     def stuck(self) -> list[Process]:
         """Of all jobs. A process that hangs alone is one of them."""
         jobs = [job for job in self.jobs.values() if not job.living.isdisjoint(self.ranks.hangs)]
         in_jobs = {process for job in jobs for process in job.living}
         alone = [hung for hung in self.ranks.hangs if hung not in in_jobs and not hung.helper]
-        return alone + [process for job in jobs for process in self._stuck_in(job)]
+        stuck = (self._stuck_in(job, self._stops.of(next(iter(job.living)))) for job in jobs)
+        return [*alone, *itertools.chain.from_iterable(stuck)]
 
     def slowdown_ratios(self) -> Iterator[tuple[Process, float]]:
         """Of the slowdowns that are going on."""
@@ -189,18 +199,12 @@ def _stragglers(job: Job, at_ns: int, at_once: bool) -> Iterator[tuple[Process, 
             yield named, Incident("straggler", at_ns, at_ns, late.text, late.details)
 
 
-def _with_absentees(hang: Incident, process: Process, job: Job) -> Incident:
-    if "absent" in hang.details or not (found := job.absentees(process.rank)):
-        return hang
-    absent = found["absent"]
-    ranks = ", ".join(map(str, absent[:_RANKS_NAMED])) + ", …" * (len(absent) > _RANKS_NAMED)
-    text = f"; rank{'s' * (len(absent) > 1)} {ranks} never entered its {found['collective']}"
-    return hang.extended(text + " (inferred)" * found["inferred"], **found)
-
-
 def describe_incident(process: Process, incident: Incident, number: int) -> ReportedIncident:
-    rank = incident.details.get("rank", -1) if policy_of(incident.type).is_of_job else process.rank
-    return ReportedIncident(*incident, number, process.key, process.pid, process.host, rank)
+    pid, host, rank = process.pid, process.host, process.rank
+    if policy_of(incident.type).is_of_job:
+        named = incident.details
+        pid, host, rank = named.get("pid", pid), named.get("host", host), named.get("rank", -1)
+    return ReportedIncident(*incident, number, process.key, pid, host, rank)
 
 
 def _is_same(found: Incident, said: Incident) -> bool:

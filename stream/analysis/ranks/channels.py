@@ -26,6 +26,8 @@ class Identity(NamedTuple):
     name: str
     peers: tuple[tuple[str, int], ...]  # each with "send" or "recv"
     bytes: int
+    elements: int  # that go in
+    repeats: tuple[tuple[str, int], ...]  # for each call of a batch, if it has a peer twice
 
 
 def _peers(values: Mapping[str, Any], name: str, key: str) -> list[tuple[str, int]]:
@@ -42,7 +44,9 @@ def _identify(members: bytes) -> Identity:
     peers = *_peers(values, "send", "Dst Rank"), *_peers(values, "recv", "Src Rank")
     size, sequence = whole(values, "Group size"), whole(values, "Seq", -1)
     name = collective_name[str(values.get("Collective name"))]
-    return Identity(group, size, sequence, name, peers, transfer_of(values).size)
+    repeats = *_peers(values, "send", "Send"), *_peers(values, "recv", "Receive")
+    sizes = transfer_of(values).size, whole(values, "In msg nelems")
+    return Identity(group, size, sequence, name, peers, *sizes, repeats)
 
 
 identities = Memo(_identify, limit=1024)

@@ -13,7 +13,7 @@ from ...model.rows import Rows
 from ...model.tally import OTHER
 from ..tables.classify import GLOO_WAIT, Role, collective_name, span_role
 
-_ELEMENT_BYTES = {
+ELEMENT_BYTES = {
     **dict.fromkeys(("Half", "BFloat16", "Short", "UInt16"), 2),
     **dict.fromkeys(("Float", "Int", "UInt32", "ComplexHalf"), 4),
     **dict.fromkeys(("Double", "Long", "UInt64", "ComplexFloat"), 8),
@@ -35,7 +35,7 @@ class Transfer(NamedTuple):
 def transfer_of(values: Mapping[str, Any]) -> Transfer:
     name, ranks = collective_name[str(values.get("Collective name"))], whole(values, "Group size")
     elements = max(whole(values, "In msg nelems"), whole(values, "Out msg nelems"))
-    size = whole(values, "bytes") or elements * _ELEMENT_BYTES.get(str(values.get("dtype")), 1)
+    size = whole(values, "bytes") or elements * ELEMENT_BYTES.get(str(values.get("dtype")), 1)
     on_bus = size * _CROSSINGS[name] * (ranks - 1) // max(ranks, 1) if name in _CROSSINGS else size
     return Transfer(name, size, on_bus if ranks > 1 else 0)
 

@@ -5,8 +5,7 @@ from typing import Any
 from ...model.digest import CollectiveCall, Digest, Order
 from ...model.process import Process
 from ...model.rows import NO_ROWS, Rows
-from ...model.sampling import is_sampled
-from ..tables.classify import GLOO_WAIT, POINT_TO_POINT, Role, collective_name
+from ..tables.classify import GLOO_WAIT, POINT_TO_POINT, Role
 from .channels import GLOO, GLOO_THREADS, gloo_channel, identities
 
 MAX_HELD = 1 << 14
@@ -28,59 +27,17 @@ class CollectiveNumbers:
         self._process = process
         self._kernels = self._ranges = NO_ROWS  # held until nothing earlier can come
         self._counts: dict[str, int] = {}
-        self._issue_count = 0
         self._lanes: dict[str, dict[int, int]] = {}  # when each last ran a call of no known group
-        self._entered: dict[str, CollectiveCall] = {}
         self._order = Order.COUNTED
-        # Then the ops that ask for collectives are not all seen, and gloo's ranges are counted.
-        self._is_sampled = False
-        self._range_count, self._last_range = 0, (0, "")  # of gloo, while those ops are counted
 
     def note_drop(self) -> None:
         self._order = Order.AFTER_DROP
 
-    def add(self, kernels: Rows, ranges: Rows, spans: Rows, parts: list[Rows]) -> None:
-        """`spans` have a `role`; `parts` are the same activities with all their columns."""
+    def add(self, kernels: Rows, ranges: Rows) -> None:
         self._kernels = Rows.concat([self._kernels, kernels])
-        if not self._is_sampled and any(map(is_sampled, parts)):
-            self._count_ranges_from_now()
-        if not len(spans):
-            return
         self._ranges = Rows.concat([self._ranges, ranges])
-        for start_ns, name in () if self._is_sampled else _listed(ranges, "name"):
-            if name not in POINT_TO_POINT:
-                self._range_count, self._last_range = self._range_count + 1, (start_ns, name)
-        counted = ranges if self._is_sampled else spans.where(spans["role"] == Role.ISSUE.value)
-        for start_ns, op in _listed(counted, "name"):
-            if (name := collective_name[op]) not in POINT_TO_POINT:
-                self._issue_count += 1
-                self._enter("", 0, self._issue_count, name, start_ns, self._order)
-        if (spans["role"] == Role.RECORD.value).any():
-            for part in parts:
-                self._note_records(part)
-
-    def _count_ranges_from_now(self) -> None:
-        """Ranks begin to be sampled at different calls, so a count of ops would differ for good."""
-        self._is_sampled, self._issue_count = True, self._range_count
-        self._entered.pop("", None)
-        if self._range_count:
-            start_ns, name = self._last_range
-            self._enter("", 0, self._range_count, name, start_ns, self._order)
-
-    def _note_records(self, rows: Rows) -> None:
-        records = rows.only("start_ns", "metadata").where(rows["name"] == "record_param_comms")
-        for start_ns, members in _listed(records, "metadata"):
-            group, size, number, name, *_ = identities[members]
-            if group and number >= 0 and name not in {*_BETWEEN_PEERS, "other"}:
-                self._enter(group, size, number, name, start_ns, Order.GIVEN)
-
-    def _enter(self, group: str, size: int, number: int, name: str, at_ns: int, order: int) -> None:
-        if group in self._entered or len(self._entered) < MAX_GROUPS:
-            size = size or self._process.world_size or 0
-            self._entered[group] = CollectiveCall(group, size, number, name, at_ns, at_ns, order)
 
     def number(self, digest: Digest, settled_ns: int, open_spans: Rows) -> None:
-        digest.entered = dict(self._entered)
         if len(kernels := self._kernels):
             ready = kernels["start_ns"] < settled_ns
             ready[:-MAX_HELD] = True
@@ -89,12 +46,6 @@ class CollectiveNumbers:
         # Worker threads end their ranges in any order.
         running = open_spans.where(open_spans["role"] == Role.GLOO.value)
         running = running.where(running["name"] != GLOO_WAIT)
-        number, size = self._issue_count, self._process.world_size or 0
-        for start_ns, span in _listed(running, "name") if self._is_sampled else ():
-            if (name := collective_name[span]) not in POINT_TO_POINT:
-                number += 1
-                call = CollectiveCall("", size, number, name, start_ns, start_ns, self._order)
-                digest.entered[""] = call
         before_ns = int(running["start_ns"].min(initial=settled_ns))
         if len(ranges := self._ranges):
             ready = ranges["start_ns"] < before_ns

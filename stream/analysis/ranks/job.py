@@ -1,7 +1,6 @@
 """The ranks of one distributed job, and the verdict on them. The hosts' clocks need not agree."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -34,7 +33,6 @@ class _Rank:
     def __init__(self, process: Process) -> None:
         self.process, self.waited_ns, self.steps = process, 0, 0
         self.waited_before_ns = 0  # under an earlier process of this rank
-        self.entered: dict[str, CollectiveCall] = {}
 
 
 class Job:
@@ -148,7 +146,7 @@ class Job:
         usage.add(digest)
         own.steps += len(digest.steps)
         usage.has_stacks |= process.stack_lag_ns > 0  # the first are on their way
-        own.entered, self._world_size = digest.entered, process.world_size or 0
+        self._world_size = process.world_size or 0
         self._age_ns = max(self._age_ns, usage.age_ns)
         for (table, _), tally in digest.tables.items():
             # Stacks come after the collectives that they explain.
@@ -158,7 +156,6 @@ class Job:
             self._has_sends |= table == "collectives" and not POINT_TO_POINT.isdisjoint(tally.names)
         for outline in digest.outlines:
             self.add_outline(process, outline)
-        self._has_numbered |= any(call.order == Order.GIVEN for call in digest.entered.values())
         if calls := digest.collectives:
             began_ns = min(call.start_ns for call in calls)
             self._calls_ns[rank] = max(call.end_ns for call in calls) - began_ns
@@ -281,22 +278,3 @@ class Job:
         may_come = bool(self.living) and self._usages[found.rank].has_stacks
         is_on_gpu = any(cause.on_gpu for cause in self._sample.latest.replay.causes)
         return is_recent and may_come and not found.line and not is_on_gpu
-
-    def absentees(self, rank: int) -> dict[str, Any] | None:
-        """The ranks that have not entered a collective which this one has, if that can be told."""
-        entered = self.ranks[rank].entered if rank in self.ranks else {}
-        given = {group: call for group, call in entered.items() if call.order == Order.GIVEN}
-        for group, call in sorted((given or entered).items(), key=lambda item: item[1].start_ns):
-            calls = {
-                at: one.entered[group] for at, one in self.ranks.items() if group in one.entered
-            }
-            if any(one.order > Order.COUNTED for one in calls.values()):
-                continue
-            if not given and not self.is_in_step:
-                continue
-            absent = {at for at, one in calls.items() if one.number < call.number}
-            if call.size == len(self.ranks):
-                absent |= self.ranks.keys() - calls.keys()
-            if absent:
-                return {"collective": call.name, "absent": sorted(absent), "inferred": not given}
-        return None

@@ -55,15 +55,10 @@ class RankStacks:
                 alike.setdefault(self.stacks[process][0].stack, []).append(process)
         return sorted(alike.values(), key=len)
 
-    def stuck(self, ranks: Collection[Process], absent: Collection[int]) -> list[Process]:
-        """Those that the others wait for. `absent` have not entered a collective."""
+    def stuck(self, ranks: Collection[Process]) -> list[Process]:
+        """Those that the others seem to wait for."""
         if not (hung := [process for process in ranks if process in self.hangs]):
             return []
-        if absent:
-            return sorted(
-                (process for process in ranks if process.rank in absent),
-                key=lambda process: process.rank,
-            )
         alike = self._alike(ranks)
         waiting = {
             process for process in hung if self.hangs[process].details.get("cause") in _WAITING

@@ -54,7 +54,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         [packed for packed in incidents if policy_of(packed[0]).is_in_first_field],
         _pack_incident(digest.hang) if digest.hang else None,
         list(digest.collectives),
-        list(digest.entered.values()),
+        [],
         [(valid_unicode(thread.name)[:1024], *thread[1:]) for thread in digest.stacks],
         longest,
         paces if any(paces) else [],
@@ -67,6 +67,8 @@ def pack_digest(digest: Digest) -> PackedDigest:
         digest.judged_ns,
         digest.is_moving,
         pack_outlines(digest.outlines),
+        digest.calls,
+        digest.ending,
     )
 
 
@@ -144,13 +146,14 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         list(map(_unpack_incident, [*packed.incidents, *later])),
         _unpack_incident(packed.hang) if packed.hang else None,
         calls,
-        {call[0]: CollectiveCall(*call) for call in packed.entered},
+        packed.calls,
         [ThreadStack(*thread) for thread in packed.stacks if thread[1]],
         packed.extent or _extent_of(tables, packed.start_ns, packed.end_ns),
         packed.regular,
         packed.judged_ns,
         packed.is_moving,
         unpack_outlines(packed.outlines),
+        packed.ending,
     )
 
 

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ...model.calls import RankCalls
+from ...model.ending import Ending
 from ...model.errors import KinestreamError
 from ...model.extent import Extent
 from ...model.rows import LATEST_NS
@@ -40,7 +42,7 @@ class PackedDigest(Struct, array_like=True):
     incidents: list[PackedIncident]
     hang: PackedIncident | None
     collectives: list[PackedCall]
-    entered: Annotated[list[PackedCall], Meta(max_length=256)]
+    entered: Annotated[list[PackedCall], Meta(max_length=256)]  # empty; only its place is kept
     stacks: Annotated[list[tuple[Name, str, Time, Time]], Meta(max_length=64)] = []
     longest: list[tuple[int, bytes]] = []  # each with its table's place in `tables`
     gpu_paces: list[Count] = []  # of the steps, unless all are 0
@@ -54,6 +56,8 @@ class PackedDigest(Struct, array_like=True):
     judged_ns: Time = 0
     is_moving: bool = False
     outlines: PackedRows | None = None
+    calls: RankCalls | None = None
+    ending: Ending | None = None
 
 
 class PackedProcess(Struct, array_like=True):

@@ -52,14 +52,26 @@ inline bool is_send(const Call &call) { return call.getCollectiveName() == "send
 inline bool is_recv(const Call &call) { return call.getCollectiveName() == "recv"; }
 
 // PyTorch gives a send or a receive the peer's place in the group as its rank.
-inline void peers(std::string &json, const std::string &name, Calls calls, bool (*is)(const Call &))
+inline std::vector<int64_t> peers_of(Calls calls, bool (*is)(const Call &))
 {
     std::vector<int64_t> found;
     for (const Call &call : calls) {
         const auto &ranks = call.getGroupRanks();
         auto at = static_cast<size_t>(call.getRank());
-        if (is(call) && at < ranks.size() && !std::count(found.begin(), found.end(), ranks[at])) {
+        if (is(call) && at < ranks.size()) {
             found.push_back(ranks[at]);
+        }
+    }
+    return found;
+}
+
+// Names each once. Returns whether one has several calls.
+inline bool peers(std::string &json, const std::string &name, const std::vector<int64_t> &all)
+{
+    std::vector<int64_t> found;
+    for (int64_t peer : all) {
+        if (!std::count(found.begin(), found.end(), peer)) {
+            found.push_back(peer);
         }
     }
     if (found.size() == 1) {
@@ -68,6 +80,7 @@ inline void peers(std::string &json, const std::string &name, Calls calls, bool 
         describe::key(json, (name + "s").c_str());
         describe::integers(json, found);
     }
+    return found.size() < all.size();
 }
 
 // Of calls of several types, in bytes. An exchange counts what it sends as in, and receives as out.
@@ -104,8 +117,14 @@ inline void describe_calls(std::string &json, Calls calls)
     if (agree_in(calls, &Call::getRank)) {
         describe::number(json, "Rank", first.getRank());
     }
-    peers(json, "Dst Rank", calls, is_send);
-    peers(json, "Src Rank", calls, is_recv);
+    auto targets = peers_of(calls, is_send), sources = peers_of(calls, is_recv);
+    bool repeats_target = peers(json, "Dst Rank", targets);
+    if (peers(json, "Src Rank", sources) || repeats_target) {
+        describe::key(json, "Sends");
+        describe::integers(json, targets);
+        describe::key(json, "Receives");
+        describe::integers(json, sources);
+    }
     describe::number(json, "Global rank start", first.getGlobalRankStart());
     describe::number(json, "Global rank stride", first.getGlobalRankStride());
     describe::text(json, "Process Group Name", first.getProcessGroupName());

@@ -32,20 +32,22 @@ class Threads
             return "";
         }
         std::string json = found->second;
-        describe::number(json, "bytes", bytes_of(range));
+        sizes(json, range);
         return json + "}";
     }
 
   private:
-    static int64_t bytes_of(const at::RecordFunction &range)
+    static void sizes(std::string &json, const at::RecordFunction &range)
     {
-        int64_t bytes = 0;
+        int64_t bytes = 0, elements = 0;
         for (const c10::IValue &input : range.inputs()) {
             if (input.isTensor() && input.toTensor().defined()) {
                 bytes += input.toTensor().numel() * input.toTensor().element_size();
+                elements += input.toTensor().numel();
             }
         }
-        return bytes;
+        describe::number(json, "bytes", bytes);
+        describe::number(json, "In msg nelems", elements);
     }
 
     std::mutex lock_;
