@@ -12,7 +12,7 @@ from ..sinks.files.free_space import FreeSpace
 from ..sinks.store.sink import StoreSink
 from ..sources.files.loaded_trace import LoadedTrace
 from ..sources.files.loader import NothingToReplayError, find_files
-from ..sources.files.trace_file import current_path
+from ..sources.files.trace_file import current_path, may_be_a_trace
 from ..sources.store.finding import find_stores
 from ..stream.config.selection import Selection
 from ..stream.config.settings import Config
@@ -26,6 +26,7 @@ from ..stream.runtime.observers import Observers, say
 from ..stream.runtime.status import Status
 from ..stream.runtime.supervisor import Sink
 from ..stream.wire.store.bucket import bucket_in
+from .dumps import dumps_among, summarise_dumps
 from .playing import play, warn
 from .reading import open_recordings
 
@@ -41,6 +42,27 @@ def study(
     with_stacks: bool = False,
 ) -> Summary:
     """`by_step` and `with_stacks` ask for what only a diff and a flame graph need."""
+    local = [path for path in paths if not bucket_in(path)]
+    if not (dumps := dumps_among(files := find_files(local))):
+        return _study_recordings(config, paths, selection, by_step, with_stacks)
+    of_dumps = summarise_dumps(dumps)
+    others = (path.name for path in files.keys() - set(dumps))
+    if len(local) == len(paths) and not (find_stores(paths) or any(map(may_be_a_trace, others))):
+        return of_dumps
+    summary = _study_recordings(config, paths, selection, by_step, with_stacks)
+    summary.incidents += of_dumps.incidents
+    return summary
+
+
+def _trace_files(paths: Sequence[Path]) -> dict[Path, bool]:
+    files = find_files(paths)
+    dumps = set(dumps_among(files))
+    return {path: is_named for path, is_named in files.items() if path not in dumps}
+
+
+def _study_recordings(
+    config: Config, paths: Sequence[Path], selection: Selection, by_step: bool, with_stacks: bool
+) -> Summary:
     stores, has_bucket = find_stores(paths), any(map(bucket_in, paths))
     thresholds = "hang_seconds", "slow_step_factor"
     has_threshold = any(getattr(config, name) != getattr(Config, name) for name in thresholds)
@@ -51,7 +73,7 @@ def study(
         else:
             warn("a threshold needs trace files, so these incidents are as they were judged live")
     if not (stores or has_bucket or selection or by_step):
-        return summarise_files(config, find_files(paths))
+        return summarise_files(config, _trace_files(paths))
     from ..sources.store.recording import StoreRecording
 
     with open_store(config, paths, stores) as store:
@@ -86,7 +108,7 @@ def open_store(
     places = list(filter(None, map(bucket_in, paths)))
     paths = [path for path in paths if not bucket_in(path)]
     folders = find_stores(paths) if folders is None else folders
-    files = find_files(paths) if paths else {}
+    files = _trace_files(paths)
     headers = _stored_headers(files, folders)
     if places:
         from ..sources.store.in_bucket import StoreInBuckets

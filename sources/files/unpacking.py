@@ -101,14 +101,14 @@ class Unpacker:
         self._file, self._progress = file, progress
         self._bytes_read = self._size = self._items = 0
 
-    def files(self) -> Iterator[tuple[str, Chunks]]:
+    def files(self, checks_size_first: bool = True) -> Iterator[tuple[str, Chunks]]:
         """Each with its name in the archive, or with none. Each must be read before the next."""
         if self._file.seekable():
             first, _ = self._file.read(len(_ZIP)), self._file.seek(0)
             if first == _ZIP:
                 yield from self._unzip()
                 return
-            if first.startswith(_GZIP):
+            if first.startswith(_GZIP) and checks_size_first:
                 Unpacker(self._file)._check_gzip()
         yield from self._unpack("", self._read(), 0)
 

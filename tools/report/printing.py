@@ -16,8 +16,10 @@ from ...stream.results.encoding import json_text
 from ...stream.results.records import NameRow, ShapeRow
 from ...stream.wire.store.tables import Steps
 from .. import terminal
+from ..dumps import DUMP_HOST
 from . import history_lines
 from .documents import ReportDocument, ReportedRun, listed_steps
+from .stop_lines import stop_lines, stops_among
 
 _RUNS_SHOWN = 4
 _STEPS_AT_ONCE = 1 << 12
@@ -55,6 +57,9 @@ def print_parts(
 
 
 def report_parts(report: ReportDocument, top: int) -> Iterator[RenderableType]:
+    yield from stop_lines(stops_among(report.incidents))
+    if all(process.host == DUMP_HOST for process in report.processes):
+        return
     yield from terminal.finding_lines(report.findings, len(report.runs) > 1)
     yield from history_lines.runs_table(report.runs)
     totals = terminal.line(f"{report.activities:,} activities; {dropped_text(report.dropped)}")
