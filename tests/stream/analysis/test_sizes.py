@@ -132,3 +132,10 @@ def test_a_burst_of_large_batches_is_no_slowdown():
 def test_short_delays_are_told_twice_and_then_taken_for_the_hosts_noise():
     stalls = {300: 65, 420: 85, 490: 70, 610: 90, 700: 400}
     assert serve(as_tokens, [0] * 720, stalls) == [300, 420, 700]
+
+
+@pytest.mark.parametrize("show", [as_tokens, as_steps])
+@pytest.mark.parametrize(("hiccups", "told"), [([60], [90]), ([40, 60], [])])
+def test_one_hiccup_hides_no_stall_and_a_second_raises_the_bar(show, hiccups, told):
+    """The usual time is 101 ms. A hiccup takes 2.7 times that, and the stall 3.6 times."""
+    assert serve(show, [80] * 120, dict.fromkeys(hiccups, 175) | {90: 265}) == told

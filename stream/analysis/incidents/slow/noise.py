@@ -15,7 +15,7 @@ _BLOCKS, _BLOCK_COUNT, _BLOCK_NS = 8, 1024, 1800 * 10**9  # so it remembers four
 class _Block:
     def __init__(self, start_ns: int) -> None:
         self.start_ns, self.count = start_ns, 0
-        self.excess_ns = self.ratio = 0.0  # the highest that were ordinary
+        self.excess_ns, self.ratios = 0.0, [0.0, 0.0]  # the highest that were ordinary
         self.short_ones = 0
 
 
@@ -53,12 +53,14 @@ class Noise:
         elif is_slow or ratio * BEYOND_THE_LONGEST < self._factor:
             return
         elif excess_ns > self.excess_ns:
-            block.ratio = max(block.ratio, ratio)
+            block.ratios = sorted([*block.ratios, ratio])[-2:]
         else:
             block.excess_ns = max(block.excess_ns, excess_ns)
         self._update()
 
     def _update(self) -> None:
         self._excess_ns = BEYOND_THE_LONGEST * max(block.excess_ns for block in self._blocks)
-        ratio = BEYOND_THE_LONGEST * max(block.ratio for block in self._blocks)
+        # The highest alone may be one hiccup of the host, and would hide stalls for hours.
+        second = sorted(ratio for block in self._blocks for ratio in block.ratios)[-2]
+        ratio = BEYOND_THE_LONGEST * second
         self._ratio = min(max(self._factor, ratio), _MOST_RATIO * self._factor)
