@@ -80,6 +80,24 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} on {{ $labels.instance }} has run out of GPU memory"
 
+      - alert: KinestreamCrash
+        # A process can crash before its first scrape, which `increase` alone would not see.
+        expr: |
+          increase(kinestream_crashes_total[10m]) > 0
+          or (kinestream_crashes_total > 0 unless kinestream_crashes_total offset 10m)
+        labels:
+          severity: critical
+        annotations:
+          summary: "Rank {{ $labels.rank }} on {{ $labels.instance }} has crashed"
+
+      - alert: KinestreamLeak
+        expr: kinestream_leak_seconds_left
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Rank {{ $labels.rank }} on {{ $labels.instance }} leaks memory, and runs out in about {{ $value | humanizeDuration }}"
+
       - alert: KinestreamGpuIdle
         expr: sum without (cause) (rate(kinestream_gpu_idle_seconds_total[5m])) > 0.5
         for: 15m

@@ -53,6 +53,48 @@ tests:
           - exp_labels: { severity: warning, rank: "0", device: "0" }
             exp_annotations: { summary: GPU 0 of rank 0 is idle 75% of the time }
 
+  # Rank 0 ends well, rank 1 crashes, and rank 2 crashes before its first scrape.
+  - interval: 1m
+    input_series:
+      - series: kinestream_crashes_total{instance="a",rank="0",process="10"}
+        values: 0x20 stale
+      - series: kinestream_crashes_total{instance="a",rank="1",process="11"}
+        values: 0x14 1x4 stale
+      - series: kinestream_crashes_total{instance="a",rank="2",process="12"}
+        values: _x30 1x4 stale
+    alert_rule_test:
+      - { alertname: KinestreamCrash, eval_time: 14m }
+      - alertname: KinestreamCrash
+        eval_time: 15m
+        exp_alerts: &rank_1_has_crashed
+          - exp_labels: { severity: critical, instance: a, rank: "1", process: "11" }
+            exp_annotations: { summary: Rank 1 on a has crashed }
+      - { alertname: KinestreamCrash, eval_time: 22m, exp_alerts: *rank_1_has_crashed }
+      - { alertname: KinestreamCrash, eval_time: 28m }
+      - alertname: KinestreamCrash
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, rank: "2", process: "12" }
+            exp_annotations: { summary: Rank 2 on a has crashed }
+      - { alertname: KinestreamCrash, eval_time: 36m }
+
+  # Rank 0 leaks for a quarter of an hour, and rank 1 for two minutes.
+  - interval: 1m
+    input_series:
+      - series: kinestream_leak_seconds_left{instance="a",rank="0"}
+        values: _x5 6000-60x14 stale
+      - series: kinestream_leak_seconds_left{instance="a",rank="1"}
+        values: _x8 900x2 stale
+    alert_rule_test:
+      - { alertname: KinestreamLeak, eval_time: 9m }
+      - alertname: KinestreamLeak
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, rank: "0" }
+            exp_annotations:
+              summary: Rank 0 on a leaks memory, and runs out in about 1h 35m 0s
+      - { alertname: KinestreamLeak, eval_time: 21m }
+
   # Rank 0 is restarted after four hours, and then makes half as many steps.
   - interval: 1m
     input_series:
