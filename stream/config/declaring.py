@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .key_values import ConfigError
 
-_SECRET = ("token", "publish", "subscribe", "upload")
+_SECRET = ("token", "publish", "subscribe", "upload", "notify", "notify_page")
 
 
 class Option(NamedTuple):

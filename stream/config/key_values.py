@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..model.errors import KinestreamError, describe
+from ..model.redaction import REDACTED
 
 MAX_BYTES = 1 << 20
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -50,7 +51,8 @@ def parse_entries(text: str, name: str) -> list[Entry]:
         key, equals, value = (part.strip() for part in line.partition("="))
         key = key.removeprefix("export ").strip()
         if not equals or not re.fullmatch(r"[\w.-]+", key):
-            raise ConfigError(f"{place}: expected KEY=VALUE, not {line[:60]!r}")
+            shown = re.sub("://.*", f"://{REDACTED}", line[:60])  # it may be a webhook's
+            raise ConfigError(f"{place}: expected KEY=VALUE, not {shown!r}")
         if quoted := _QUOTED.fullmatch(value):
             value = quoted[2] or quoted[4] or ""
         else:

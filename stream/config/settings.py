@@ -24,6 +24,7 @@ from .values import (
     parse_path,
     parse_switch,
 )
+from .webhook import Webhook, parse_page_url, parse_webhook
 
 DEFAULT_PORT = 9477
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}/"
@@ -206,6 +207,12 @@ class Config:
     )
     slow_step_factor: float = option(
         3.0, "N", _factor, "Call a step slow at this many times the usual; 0 for never."
+    )
+    notify: Webhook | None = option(
+        None, "URL", parse_webhook, "Post each incident to this webhook, such as Slack's."
+    )
+    notify_page: str | None = option(
+        None, "URL", parse_page_url, "Where their readers reach the page. [where it listens]"
     )
     max_series: int = option(10_000, "N", _series, "Keep /metrics to about this many series.")
     targets_dir: Path | None = option(

@@ -30,6 +30,7 @@ _SHAPES = (
     r"\b[Bb]earer +(?![a-z]{1,15}(?![\w~+/=-]))([\w.~+/=-]+)",
     r"(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks|telegram\.org(?=/bot))/([\w:/-]+)",
     r"webhook\.office\.com/\w+/([\w@/-]+)",
+    r"(?i)notify\W{1,8}(https?://[^\s'\"]+)",  # our own webhook, which can be any URL
     r"jdbc:oracle:\w+:\w+/([^\s@]+)@",
     # A database's password that begins like a port.
     r"(?:sql|postgres|mongo|redis|amqp)[\w+]{0,20}://[^\s/:@]+:(\d+[/,][^\s@?=:]*)@",
@@ -40,6 +41,7 @@ _SHAPES = (
 # Programs whose secret has no name, or one that says nothing.
 _BEFORE_A_SECRET = re.compile(
     r"\bwandb login(?: --relogin)? (?!-)|\bsshpass -p ?"
+    r"|--notify (?=\s*(?i:https?)://)"
     r"|\b(?:docker|podman) login\b[^;&|\n]{0,200}? -p ?"
     r"|\b(?:mysql\w*|mariadb)\b[^;&|\n]{0,200}? -p(?=\S)|\bredis-cli\b[^;&|\n]{0,200}? -a "
     r"|\becho (?:-n )?(?=[^;&|\n]{1,200}\|[^;&|\n]{0,200}--(?:password-stdin|with-token))"

@@ -91,6 +91,22 @@ def test_an_old_trace_file_is_redacted_and_its_slow_span_is_logged_without_metad
     assert KEPT in written and "--hf-token " + SECRET not in written
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "kinestream run --notify {} -- true",
+        "kinestream run --notify={} -- true",
+        "env KINESTREAM_NOTIFY={} true",
+        "sh -c 'kinestream serve --notify {} --job a'",
+        """python -c 'profile(notify="{}")'""",
+    ],
+)
+def test_a_recorded_command_has_no_webhook_and_keeps_a_jobs_own_notify(command):
+    url = f"http://{SECRET}.invalid/{SECRET}?a=1&b={SECRET}"
+    assert Process(1, command=command.format(url)).command == command.format("REDACTED")
+    assert Process(1, command=command.format("email")).command == command.format("email")
+
+
 def test_what_an_older_host_sends_is_redacted_on_the_hub():
     process = Process(1)
     vars(process)["command"] = OLD_COMMAND

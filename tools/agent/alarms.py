@@ -1,10 +1,11 @@
-"""What an agent does about an incident: it says so, and saves the flight recorder."""
+"""What an agent does about an incident: it says so, passes it on, and saves the flight recorder."""
 
 import contextlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import trio
+from msgspec import structs
 
 from ...sinks.chrome.flight_recorder import FlightRecorder
 from ...stream.analysis.incidents.policy import policy_of
@@ -17,7 +18,7 @@ QUIET_SECONDS = 60.0
 _GATHER_SECONDS = 1.0  # for the other ranks' side of it
 
 
-def _for_the_log(incident: ReportedIncident) -> str:
+def _without_metadata(incident: ReportedIncident) -> str:
     """The files and hosts of earlier releases have a span's metadata in the text too."""
     if not incident.details.get("metadata"):
         return incident.text
@@ -26,13 +27,21 @@ def _for_the_log(incident: ReportedIncident) -> str:
 
 
 class Alarms:
-    def __init__(self, recorder: FlightRecorder, observers: Observers, live: bool) -> None:
+    def __init__(
+        self,
+        recorder: FlightRecorder,
+        observers: Observers,
+        live: bool,
+        notify: Callable[[ReportedIncident, str], None] | None = None,
+    ) -> None:
         self._recorder, self._observers, self._live = recorder, observers, live
+        self._notify = notify
         self._said: dict[str, tuple[float, int]] = {}
         self._send, self._reasons = trio.open_memory_channel[str](16)
         self._is_over = trio.Event()
 
-    def raise_alarm(self, incident: ReportedIncident) -> None:
+    def raise_alarm(self, incident: ReportedIncident, job: str = "") -> None:
+        incident = structs.replace(incident, text=_without_metadata(incident))
         policy, now = policy_of(incident.type), trio.current_time()
         since, count = self._said.get(incident.type, (now, 0))
         since, count = (now, 0) if now > since + QUIET_SECONDS else (since, count)
@@ -41,9 +50,14 @@ class Alarms:
             who = "" if policy.is_of_job else f"rank {incident.rank}, pid {incident.pid}: "
             # What a file holds is no news, and is saved already.
             is_urgent = self._live and not policy.ends
-            self._observers.log(who + _for_the_log(incident), "warning" if is_urgent else "info")
+            self._observers.log(who + incident.text, "warning" if is_urgent else "info")
         if policy.saves_recorder and not count and self._live:
             self.save(incident.type.replace("_", "-"))
+        if self._notify:
+            try:
+                self._notify(incident, job)
+            except Exception as error:
+                self._observers.log_bug("the notifications", error)
 
     def save(self, reason: str) -> None:
         with contextlib.suppress(trio.WouldBlock):

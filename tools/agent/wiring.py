@@ -16,6 +16,8 @@ from ...sinks.chrome.rolling import RollingFiles
 from ...sinks.chrome.short_windows import Thinning
 from ...sinks.files.budget import WriteBudget
 from ...sinks.files.free_space import FreeSpace
+from ...sinks.notify.messages import Places
+from ...sinks.notify.notifier import Notifier
 from ...sinks.prometheus.sink import Metrics
 from ...sinks.s3.uploads import Uploads
 from ...sinks.store.sink import StoreSink
@@ -220,6 +222,15 @@ class Agent:
             sink = isolated_sink(plugins.load("sink", name), self._session)
             yield NamedSink(name, sink, PLUGIN_SECONDS)
 
+    def _notifier(self, url: str) -> Notifier | None:
+        config = self._config
+        if not (config.notify and self.status.live):
+            return None
+        folder = None if config.no_trace else str(config.trace_dir.absolute())
+        files = f"s3://{config.upload}" if config.upload else folder
+        places = Places(config.notify_page or url, files, socket.gethostname())
+        return Notifier(config.notify, places, self.status, self._observers)
+
     async def _run(self, source: Source, stop: Callable[[], None], tasks: Iterable[Task]) -> None:
         config, status, observers = self._config, self.status, self._observers
         metrics = Metrics(status, self.control, self._session, config.max_series)
@@ -229,7 +240,9 @@ class Agent:
             NamedSink("prometheus", metrics.sink, restarts=True),
             *self._optional_sinks(),
         ]
-        alarms = Alarms(self._recorder, observers, status.live)
+        uploads, url = None, url_of(self._listeners[0])
+        notifier = self._notifier(url)
+        alarms = Alarms(self._recorder, observers, status.live, notifier.add if notifier else None)
         pipeline = Pipeline(
             config,
             self.control,
@@ -241,7 +254,6 @@ class Agent:
             self._session,
             Pool(WORKER_COMMAND, status.workers, observers) if status.live else None,
         )
-        uploads, url = None, url_of(self._listeners[0])
         if config.upload:
             status.uploads = counts = UploadCounts()
             uploads = Uploads(config.trace_dir, config.upload, self._store.agent, counts, observers)
@@ -254,6 +266,8 @@ class Agent:
                 nursery.start_soon(self._handle_signals, signals, stop, nursery.cancel_scope)
                 nursery.start_soon(return_freed_memory)
                 nursery.start_soon(server.run, self._listeners)
+                if notifier:
+                    nursery.start_soon(notifier.run)
                 for task in (self._keep_telling_counts, *tasks):
                     nursery.start_soon(keep_running, "the agent's upkeep", task, observers)
                 observers.tell("destination", kind="url", target=url)
@@ -267,6 +281,8 @@ class Agent:
                 self._tell_counts()
                 for line in self.summary.lines(config):
                     observers.log(line)
+                if notifier:
+                    await notifier.finish()
                 if uploads and not pipeline.has_hung_on_files:
                     await uploads.finish()
                 with self._lingering:

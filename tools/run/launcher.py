@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ...sources.collector.injection import job_variables
 from ...stream.config.settings import Config
+from ...stream.config.webhook import WEBHOOK_VARIABLE
 from ...stream.model.errors import KinestreamError, describe
 from ...stream.model.redaction import redact
 from ...stream.runtime.observers import say
@@ -42,6 +43,7 @@ def check_command(command: str) -> None:
 
 def job_environment(config: Config, path: str, mask: int, url: str | None) -> dict[str, str]:
     environment = dict(os.environ)
+    environment.pop(WEBHOOK_VARIABLE, None)  # jobs print their environment, and trackers upload it
     # Python sets LC_CTYPE for itself when the locale is C, and the job should not inherit that.
     with contextlib.suppress(OSError):
         if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():

@@ -1,0 +1,1 @@
+"""Posts incidents to a webhook."""
