@@ -52,7 +52,7 @@ class Pipeline:
         status: Status,
         observers: Observers,
         sinks: list[NamedSink],
-        on_incident: Callable[[ReportedIncident], object] = lambda _: None,
+        on_incident: Callable[[ReportedIncident, str], object] = lambda _incident, _job: None,
         history: History | None = None,
         ids: TraceIds | None = None,  # without them, a process keeps those of its file
         pool: Pool | None = None,
@@ -210,7 +210,7 @@ class Pipeline:
         status.totals.incidents.update(told.type for told in news if not policy_of(told.type).ends)
         for incident in () if batch.is_repeat else news:
             self._observers.tell("incident", **structs.asdict(incident))
-            self._on_incident(incident)
+            self._on_incident(incident, batch.process.job)
         return replace(batch, incidents=tuple(told.incident for told in news))
 
     def _note_cost(self, process: Process, digest: Digest) -> None:
