@@ -34,8 +34,8 @@ def incident_message(
     incident: ReportedIncident, job: str, places: Places, is_simulated: bool
 ) -> bytes:
     """Its details stay out, since they hold a span's metadata."""
-    # One of the job names its rank itself, and may have come with another rank's process.
-    is_of_process = not policy_of(incident.type).is_of_job
+    # One of the job may have come with another rank's process.
+    is_of_process = not policy_of(incident.type).is_of_job or "pid" in incident.details
     job, host = (_shareable(name, _MOST_NAME_CHARS) for name in (job, incident.host))
     text, sort = _shareable(incident.text, _MOST_CHARS), _shareable(incident.type, _MOST_NAME_CHARS)
     moment = _moment(incident, f"{host}:{incident.pid}" if is_of_process else None)

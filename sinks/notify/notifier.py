@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import trio
 
-from ...stream.analysis.incidents.policy import subject_of
+from ...stream.analysis.incidents.policy import is_users_own, subject_of
 from ...stream.config.webhook import Webhook
 from ...stream.model.incident import ReportedIncident
 from ...stream.runtime.observers import Observers
@@ -52,8 +52,8 @@ class Notifier:
 
     def add(self, incident: ReportedIncident, job: str) -> None:
         """Never waits."""
-        if incident.type == "crash" and incident.details.get("cause") == "interrupted":
-            return  # the user's own Ctrl-C
+        if is_users_own(incident.incident):
+            return
         queue = self._urgent if subject_of(incident.incident) in _URGENT else self._ordinary
         now = trio.current_time()
         if len(queue.messages) >= MOST_WAITING:

@@ -253,6 +253,6 @@ class Connection:
                 f"a process was killed or could not finish sending; what it still held is missing "
                 f"and uncounted ({who}{f' of job {process.job}' * bool(process.job)})"
             )
-            if not ending:  # or else the crash tells of it
+            if not (ending and (process.world_size or 0) > 1):  # most such ranks are victims
                 peer.log(self._observers, text, "warning")
         return peer.with_declared_losses(replace(shipment, ending=ending))

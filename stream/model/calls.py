@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 MAX_CHANNELS = 256
-_Count = Annotated[int, Meta(ge=0, lt=1 << 63)]
+_Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 _Name = Annotated[str, Meta(max_length=1024)]
 _Rank = Annotated[int, Meta(ge=0, lt=1 << 31)]
 

@@ -8,7 +8,7 @@ import trio
 from msgspec import structs
 
 from ...sinks.chrome.flight_recorder import FlightRecorder
-from ...stream.analysis.incidents.policy import policy_of
+from ...stream.analysis.incidents.policy import is_users_own, policy_of
 from ...stream.model.incident import ReportedIncident
 from ...stream.model.text import short_label
 from ...stream.runtime.observers import Observers
@@ -46,12 +46,12 @@ class Alarms:
         since, count = self._said.get(incident.type, (now, 0))
         since, count = (now, 0) if now > since + QUIET_SECONDS else (since, count)
         self._said[incident.type] = since, count + 1
+        # What a file holds is no news, and is saved already.
+        is_urgent = self._live and not policy.ends and not is_users_own(incident.incident)
         if count < policy.logged_per_minute:
             who = "" if policy.is_of_job else f"rank {incident.rank}, pid {incident.pid}: "
-            # What a file holds is no news, and is saved already.
-            is_urgent = self._live and not policy.ends
             self._observers.log(who + incident.text, "warning" if is_urgent else "info")
-        if policy.saves_recorder and not count and self._live:
+        if policy.saves_recorder and count < policy.saves_per_minute and is_urgent:
             self.save(incident.type.replace("_", "-"))
         if self._notify:
             try:

@@ -274,7 +274,7 @@ class Agent:
                 with trio.CancelScope() as saving:
                     async with alarms.saving():
                         await self._stream(source, pipeline)
-                        if self.save_at_end:
+                        if self.save_at_end and not status.totals.incidents["crash"]:
                             alarms.save(self.save_at_end)
                         saving.relative_deadline = 0 if pipeline.has_hung_on_files else DISK_SECONDS
                 self.has_drained = True

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...model.batch import Batch
+from ...model.ending import INTERRUPTED
 from ...model.incident import Incident, ReportedIncident
 from ...model.process import Process
 from .base import Detector, DigestDetector
@@ -30,6 +31,7 @@ class Policy(NamedTuple):
     option: str = ""  # a replay that sets this option judges anew, and does not retell the recorded
     logged_per_minute: int = 1
     saves_recorder: bool = False
+    saves_per_minute: int = 1
     # From its start and end in nanoseconds, the stretch whose exact activities the store keeps.
     kept: Callable[[int, int], tuple[int, int]] | None = _last_seconds
     is_shared: bool = False  # by the job's ranks, so that stretch is kept of each
@@ -105,6 +107,7 @@ POLICIES = {
         metric=("crashes_total", "Crashes of its job that are put down to it, and preemptions."),
         logged_per_minute=8,
         saves_recorder=True,
+        saves_per_minute=4,  # as a launcher restarts the job
         kept=lambda start, end: (start - 15 * _SECOND, end + _SECOND),
         is_shared=True,
         is_of_job=True,
@@ -120,6 +123,11 @@ POLICIES = {
 def policy_of(incident_type: str) -> Policy:
     """A file or a store of another release can hold any type."""
     return POLICIES.get(incident_type, Policy())
+
+
+def is_users_own(incident: Incident) -> bool:
+    """A Ctrl-C is recorded, and alarms nobody."""
+    return incident.type == "crash" and incident.details.get("cause") == INTERRUPTED
 
 
 def subject_of(incident: Incident) -> str:

@@ -1,5 +1,6 @@
 """Which ranks a hang goes back to, and what is wrong. The same live, on a hub and for dumps."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -81,8 +82,7 @@ def hang_verdict(
         )
     if mismatch := _first_mismatch(graph, _MOSTLY_ONE_SIZE):
         return mismatch
-    in_order = graph.waits_in_order()
-    if deadlocked := in_cycles(in_order):
+    if deadlocked := in_cycles(in_order := graph.waits_in_order(in_batches=True)):
         return _deadlock(graph, in_order, deadlocked)
     if behind := _stuck_behind(graph, waits):
         return _absent(graph, waits, behind)
@@ -109,12 +109,15 @@ def _stuck_behind(graph: WaitGraph, waits: Waits) -> set[int]:
     all_waits = {wait for own in waits.values() for wait in own}
     missed = set[int]().union(*{wait.absent for wait in all_waits if graph.is_outnumbered(wait)})
 
+    in_order = functools.cache(lambda: graph.waits_in_order(in_batches=False))
+
     def is_origin(rank: int) -> bool:
+        own = waits.get(rank, []) + (in_order()[rank] if graph.pending.get(rank) else [])
         return all(
             wait.call.name in POINT_TO_POINT
             and wait.absent.isdisjoint(missed)
             and rank in awaited_by(waits, wait.absent)
-            for wait in waits.get(rank, ())
+            for wait in own
         )
 
     return set(filter(is_origin, missed))

@@ -77,11 +77,17 @@ class WaitGraph:
         """For the ranks that have not even issued a call."""
         return {rank: list(_waits_in(calls, self._absent)) for rank, calls in self.pending.items()}
 
-    def waits_in_order(self) -> Waits:
-        """As if each rank did its calls one after another, as a GPU does whose host runs ahead."""
+    def waits_in_order(self, in_batches: bool) -> Waits:
+        """As if each rank did its calls one after another, as a GPU does whose host runs ahead.
+
+        `in_batches` lets sends and receives in a row run side by side, as they may.
+        """
         left = dict(self.pending)
         while True:
-            running = {rank: _first_batch(calls) for rank, calls in left.items()}
+            running = {
+                rank: _first_batch(calls) if in_batches else calls[:1]
+                for rank, calls in left.items()
+            }
             reached = {
                 rank: self._issued[rank] | _before_first(calls[len(running[rank]) :])
                 for rank, calls in left.items()
@@ -130,7 +136,6 @@ def _before_first(calls: list[IssuedCall]) -> dict[str, int]:
 
 
 def _first_batch(calls: list[IssuedCall]) -> list[IssuedCall]:
-    """Sends and receives in a row may run side by side."""
     count = next((at for at, own in enumerate(calls) if own.name not in POINT_TO_POINT), len(calls))
     return calls[: max(count, 1)]
 

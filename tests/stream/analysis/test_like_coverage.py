@@ -9,6 +9,7 @@ from kinestream.stream.analysis.incidents.slow.step_times import StepTimes
 from kinestream.stream.analysis.incidents.slow.workload import Workload
 from kinestream.stream.analysis.incidents.slowdowns import SlowdownDetector
 from kinestream.stream.analysis.incidents.tracker import IncidentTracker
+from kinestream.stream.analysis.stops.hang_verdict import hang_verdict
 from kinestream.stream.model.batch import Batch
 from kinestream.stream.model.digest import CollectiveCall, Digest, Order, Step
 from kinestream.stream.model.extent import CPU
@@ -156,7 +157,7 @@ def test_rank_is_no_straggler_for_being_observed_more(has_bill):
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_ranks_that_were_first_sampled_at_different_calls_do_not_seem_absent(backend):
-    answers, calls = IncidentTracker(), 9
+    standings, calls = {}, 9
     for rank, first_sampled in enumerate((3, 6)):
         driver = Driver(Process(1, rank=rank, world_size=2))
         for at in range(calls):
@@ -168,8 +169,6 @@ def test_ranks_that_were_first_sampled_at_different_calls_do_not_seem_absent(bac
                 rows.append(span("c10d::allreduce_", (start + 990) * MS, (start + 991) * MS))
             else:
                 rows.append(stretches((start, start + 1000, 0)).replace(probability=np.zeros(1)))
-            answers.add(driver.ship((start + 1000) * MS, Rows.concat(rows)))
-    job = answers.jobs[""]
-    assert job.absentees(0) is None and job.absentees(1) is None
-    if backend == "gloo":
-        assert [rank.entered[""].number for rank in job.ranks.values()] == [calls - 1] * 2
+            driver.ship((start + 1000) * MS, Rows.concat(rows))
+        standings[rank] = driver.ship(100_000 * MS).digest.calls
+    assert not hang_verdict(standings, 2).culprits

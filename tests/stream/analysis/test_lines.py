@@ -340,7 +340,7 @@ def test_the_odd_rank_out_comes_first(places, causes, stuck):
         found.add(
             process, Digest(0, 1, hang=hang, stacks=[ThreadStack("main", stack(place), 0, 1)])
         )
-    named = found.stuck(ranks, ())
+    named = found.stuck(ranks)
     assert [one.rank for one in named] == stuck
     groups = found.groups(ranks, named, 8, 1)
     assert len(groups) == len(set(places)) and (not stuck or groups[0]["ranks"] == stuck)

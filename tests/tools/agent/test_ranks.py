@@ -108,9 +108,10 @@ def test_of_ranks_that_take_turns_to_be_last_only_a_slowed_one_is_named(
 def test_a_hang_names_the_rank_that_never_entered_and_its_line(kinestream):
     job = kinestream("run", "--hang-seconds", 4, "--", *torchrun(3), STUCK=1, WORKER=1, **LOOPBACK)
     verdict = (
-        "rank 1 never entered its allreduce (inferred); rank 1 is at `wait_for_weights` (ddp.py:16)"
+        "ranks 0 and 2 are in all_reduce #6; rank 1 never came, and is at `wait_for_weights` "
+        "(ddp.py:16)"
     )
-    job.says(rf"rank 0, pid \d+: hung .* {re.escape(verdict)}")
+    job.says(rf"rank 0, pid \d+: hung for [^:]*: {re.escape(verdict)}")
     (stuck,) = job.samples("stuck_rank")
     assert (stuck.labels["rank"], stuck.labels["line"]) == ("1", "wait_for_weights (ddp.py:16)")
     now = kinestream("stacks", job.url).succeeds().stdout

@@ -1,0 +1,160 @@
+"""Real jobs that crash and hang."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.planted_stops import check_stops
+from tests.sinks.notify.receiver import Receiver
+from tests.support import JOBS, eventually, free_port
+
+GLOO = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": JOBS}
+STEPPING = """
+    import os, signal, sys, threading, kinestream
+    def load(): raise KeyError("shard 7")
+    for _ in range(3):
+        with kinestream.span("work"):
+            kinestream.step()
+"""
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("shape", "culprit"), [("mesh", 2), ("pipeline", 1)])
+def test_each_fault_names_its_rank_live_later_and_on_a_hub(
+    kinestream, report_on, broker, shape, culprit
+):
+    check_stops(kinestream, report_on, broker(), sys.executable, shape, culprit, **GLOO)
+
+
+def test_a_timeout_before_the_limit_of_a_hang_names_the_rank_that_was_waited_for(kinestream, cli):
+    command = sys.executable, JOBS / "stopping.py", "pipeline", 3, "none", "lock", "size_in_pair"
+    options = "--observer", "jsonl", "--hang-seconds", 12
+    job = kinestream("run", *options, "--", *command, TIMEOUT=8, **GLOO)
+    assert [job.line().strip() for _ in range(3)] == ["none", "lock", "size_in_pair"]
+    timeout, abort = job.finish().incidents("crash")
+    assert not job.incidents("hang") and "a process was killed" not in job.stderr
+    assert timeout["details"]["culprits"] == abort["details"]["culprits"] == [3]
+    assert "rank 3 never came, and was at `read_shard`" in timeout["text"]
+    assert (
+        "Timed out" in timeout["details"]["exception"] and timeout["details"]["first_failed"] != 3
+    )
+    assert abort["text"].startswith("rank 3 sends 8 elements")
+    report = cli("report", job.folder, "--job", "lock").succeeds().stdout
+    assert report.startswith("Crash at ") and "Fix:" not in report.partition("Run  Time")[0]
+
+
+def test_each_crash_that_torchrun_restarts_is_saved_counted_and_posted(kinestream, tmp_path):
+    script = """
+        import os, torch, torch.distributed as dist
+        attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
+        if (attempt, rank) == ("0", 0):
+            import no_such_module
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/{attempt}", rank=rank, world_size=2)
+        for step in range(5):
+            if (attempt, rank, step) == ("1", 1, 3):
+                raise RuntimeError("<!channel> ECC error")
+            dist.all_reduce(torch.ones(4))
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(script))
+    launcher = sys.executable, "-m", "torch.distributed.run", "--max-restarts", 2
+    launcher += "--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2
+    with Receiver() as receiver:
+        options = "--observer", "jsonl", "--linger", 100, "--notify", receiver.url
+        job = kinestream("run", *options, "--", *launcher, "job.py", **GLOO)
+        job.says("serving for")
+        posted = [message["kinestream"] for message in receiver.of_type("crash")]
+    first, second = job.incidents("crash")
+    assert (first["rank"], first["details"]["victims"], second["rank"]) == (0, [1], 1)
+    assert first["details"]["exception"].startswith("ModuleNotFoundError")
+    assert [(own["rank"], own["pid"]) for own in posted] == [(0, first["pid"]), (1, second["pid"])]
+    counted = {own.labels["process"] for own in job.samples("crashes_total") if own.value}
+    assert counted == {str(first["pid"]), str(second["pid"])}
+    assert job.stderr.count("crash: saved the flight recorder") == 2
+
+
+ENDINGS = {
+    "load()": ("exception", "KeyError: 'shard 7'", "load"),
+    "sys.excepthook = lambda *_: print('own hook'); load()": ("exception", "KeyError", "load"),
+    "try: load()\nexcept KeyError: sys.exit(1)": ("exception", "KeyError", "load"),
+    "raise ValueError('x' * 5000)": ("exception", "ValueError: xxx", "<module>"),
+    "raise OSError('gave up\\x1b[2J: --api-key s3cr3t')": ("exception", "key REDACTED", "<module>"),
+    "sys.exit(3)": ("exit", "exited with status 3", "<module>"),
+    "raise SystemExit(4)": ("exit", "exited with status 4", None),
+    "os._exit(5)": ("exit", "exited with status 5", "<module>"),
+    "os.kill(os.getpid(), signal.SIGINT); signal.pause()": ("interrupted", "Ctrl-C", "<module>"),
+    "os.kill(os.getpid(), signal.SIGTERM)": ("preempted", "by SIGTERM, as in a preemption", None),
+    "os.kill(os.getpid(), signal.SIGKILL)": ("killed", "was killed by SIGKILL", None),
+    "os.abort()": ("signal", "died of SIGABRT", None),
+    "sys.exit(0)": None,
+    "try: sys.exit(2)\nexcept SystemExit: pass": None,
+    "try: load()\nexcept KeyError: __import__('traceback').print_exc()": None,
+    "threading.Thread(target=sys.exit, args=[1]).start()": None,
+    "os.execv('/bin/true', ['true'])": None,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_each_ending_is_told_apart_and_the_jobs_output_and_status_stay(run, tmp_path, ending):
+    job = run(textwrap.dedent(STEPPING) + ending, "--observer", "jsonl").finish()
+    alone = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    own_lines = [line for line in job.stderr.splitlines() if not line.startswith("kinestream: ")]
+    assert (job.status, job.stdout) == (alone.returncode, alone.stdout)
+    assert own_lines == alone.stderr.splitlines()
+    if not ENDINGS[ending]:
+        assert not job.incidents()
+        return
+    (cause, words, function), (crash,) = ENDINGS[ending], job.incidents("crash")
+    assert crash["details"]["cause"] == cause and words in crash["text"]
+    assert len(crash["text"]) < 400 and "\x1b" not in crash["text"]
+    assert not function or crash["details"]["line"]["function"] == function
+    assert ("warning: rank 0" in job.stderr) == (cause != "interrupted")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_that_raises_has_crashed_and_one_that_its_parent_ends_has_not(run, method):
+    script = f"""
+        import multiprocessing, time, kinestream
+        def work(fails, began):
+            with kinestream.span("work"):
+                pass
+            began.set()
+            time.sleep(0 if fails else 100)
+            raise ValueError("bad batch")
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("{method}")
+            for fails in (False, True):
+                worker = context.Process(target=work, args=[fails, began := context.Event()])
+                worker.start(), began.wait()
+                if not fails:
+                    worker.terminate()
+                worker.join()
+    """
+    (crash,) = run(script, "--observer", "jsonl").finish().incidents("crash")
+    assert "raised ValueError: bad batch, at `work` (job.py:8)" in crash["text"]
+
+
+def test_a_hang_lasts_as_long_for_an_agent_that_was_stopped_during_it(run):
+    script = """
+        import time, kinestream
+        with kinestream.span("dataloader"):
+            print(began := time.time_ns(), flush=True)
+            input()
+        print(time.time_ns() - began, flush=True)
+        kinestream.step(), input()
+    """
+    job = run(script, "--hang-seconds", 2, "--observer", "jsonl")
+    began_ns = int(job.line())
+    eventually(lambda: job.metric("hang_seconds") > 2)
+    os.kill(job.agent_pid, signal.SIGSTOP)
+    subprocess.run(["sleep", "3"], check=True)  # the time that the agent is to be behind by
+    job.tell()
+    lasted_ns = int(job.line())
+    subprocess.run(["sleep", "2"], check=True)
+    os.kill(job.agent_pid, signal.SIGCONT)
+    (over,) = eventually(lambda: job.incidents("hang_ended"))
+    assert over["start_ns"] == pytest.approx(began_ns, abs=10**9)
+    assert over["end_ns"] == pytest.approx(began_ns + lasted_ns, abs=10**9)
