@@ -87,13 +87,20 @@ class Connection:
         is_pooled = peer.has_parent and (peer.process.world_size or 0) < 2
         if not peer.may_be_rank or (is_pooled and peer.process.helper):
             return None
-        is_leaving = not self._we_ended and (
-            peer.is_exiting or not peer.python or not self._said_goodbye
+        is_orderly = self._said_goodbye
+        ending = own_word(self._facts, is_final=is_orderly)
+        if ending and ending.status is None:  # an exception that nothing has caught
+            return None if is_pooled and ending.cause in STOPS else ending
+        # It may go on after its goodbye, as after `profile()`, or be ended by its parent.
+        is_excused = (
+            is_orderly and not ending and (is_pooled or (peer.python and not peer.is_exiting))
         )
-        ending = own_word(self._facts, is_final=self._said_goodbye)
-        if not ending and is_leaving and not (is_pooled and self._said_goodbye):
-            with contextlib.suppress(StillRunningError):
-                ending = ending_by(await watch.status(), self._decoder.heard_ns, self._said_goodbye)
+        if self._we_ended or is_excused:
+            return None
+        try:
+            ending = ending_by(await watch.status(), ending, self._decoder.heard_ns, is_orderly)
+        except StillRunningError:
+            return None
         return None if ending and is_pooled and ending.cause in STOPS | {KILLED} else ending
 
     def end(self, hands_over: bool) -> None:

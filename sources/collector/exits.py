@@ -26,11 +26,11 @@ _TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
 _LOST_PEER = re.compile(
     r"closed|reset|remote|abort|refused|broken pipe|read error|failed to recv", re.I
 )
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 _STOPPING = {
-    signal.SIGINT: causes.INTERRUPTED,
-    signal.SIGKILL: causes.KILLED,
-    **dict.fromkeys((signal.SIGTERM, signal.SIGHUP), causes.PREEMPTED),
-    **dict.fromkeys((signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU), causes.PREEMPTED),
+    "SIGINT": causes.INTERRUPTED,
+    "SIGKILL": causes.KILLED,
+    **dict.fromkeys(("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"), causes.PREEMPTED),
 }
 
 
@@ -110,11 +110,15 @@ def own_word(facts: Mapping[str, str], is_final: bool) -> Ending | None:
     return Ending(cause, int(told[1]), _shortened(text), "", status, line, waited)
 
 
-def ending_by(status: int | None, heard_ns: int, said_goodbye: bool) -> Ending | None:
-    """Of a process that has told of no failure."""
+def ending_by(
+    status: int | None, told: Ending | None, heard_ns: int, is_orderly: bool
+) -> Ending | None:
+    """`told` is an exit that it had begun. Python can abort while it takes itself apart."""
     if status is None:
-        return None if said_goodbye else Ending(causes.KILLED, heard_ns)
+        return told or (None if is_orderly else Ending(causes.KILLED, heard_ns))
+    if told and status and (status == told.status or told.exception):
+        return told
     if status >= 0:
         return Ending(causes.EXIT, heard_ns, status=status) if status else None
-    name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
-    return Ending(_STOPPING.get(-status, causes.SIGNAL), heard_ns, signal=name)  # type: ignore[call-overload]
+    name = _SIGNAL_NAMES.get(-status, f"signal {-status}")
+    return Ending(_STOPPING.get(name, causes.SIGNAL), heard_ns, signal=name)

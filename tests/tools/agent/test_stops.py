@@ -44,7 +44,9 @@ def test_a_timeout_before_the_limit_of_a_hang_names_the_rank_that_was_waited_for
     )
     assert abort["text"].startswith("rank 3 sends 8 elements")
     report = cli("report", job.folder, "--job", "lock").succeeds().stdout
-    assert report.startswith("Crash at ") and "Fix:" not in report.partition("Run  Time")[0]
+    assert (
+        report.startswith("Crash at ") and "bf16" not in report and "Waiting for one" not in report
+    )
 
 
 def test_each_crash_that_torchrun_restarts_is_saved_counted_and_posted(kinestream, tmp_path):
@@ -80,7 +82,7 @@ ENDINGS = {
     "load()": ("exception", "KeyError: 'shard 7'", "load"),
     "sys.excepthook = lambda *_: print('own hook'); load()": ("exception", "KeyError", "load"),
     "try: load()\nexcept KeyError: sys.exit(1)": ("exception", "KeyError", "load"),
-    "raise ValueError('x' * 5000)": ("exception", "ValueError: xxx", "<module>"),
+    "raise ValueError('x ' * 5000)": ("exception", "ValueError: x x", "<module>"),
     "raise OSError('gave up\\x1b[2J: --api-key s3cr3t')": ("exception", "key REDACTED", "<module>"),
     "sys.exit(3)": ("exit", "exited with status 3", "<module>"),
     "raise SystemExit(4)": ("exit", "exited with status 4", None),

@@ -90,7 +90,7 @@ def test_dumps_that_pytorch_writes_give_the_verdict_of_the_live_job(start, repor
     script = """if True:
         import os, torch, torch.distributed as dist, torch._C._distributed_c10d as c10d
         def main(rank):
-            dist.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=3)
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/meet", rank=rank, world_size=3)
             others = dist.new_group()
             for _ in range(3):
                 dist.all_reduce(torch.ones(4))
