@@ -10,10 +10,11 @@ from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.text import short_label
 from ...stream.model.verdict import OF_NO_RANK
+from ...stream.recording.goodput import goodput_of
 from ...stream.runtime.status import Status
 from .exposition import label_text, samples, single
 
-_MOST_STUCK, _MOST_CAUSES = 16, 32
+_MOST_STUCK, _MOST_CAUSES, _MOST_JOBS = 16, 32, 4
 
 
 def _by_reason(values: Mapping[tuple[str, str], float]) -> Iterator[tuple[str, float]]:
@@ -98,6 +99,31 @@ def _replay_metrics(jobs: Mapping[str, JobSummary]) -> Iterator[str]:
     yield from samples("cause_saving_ratio", help_text, largest)
 
 
+def _goodput_metrics(status: Status, ids: TraceIds) -> Iterator[str]:
+    """Gauges, since a restart turns productive steps into steps done twice."""
+    total = goodput_of(status.recording, most_jobs=_MOST_JOBS)
+    jobs = {job.job or ids.group_trace_id: job for job in total.jobs} if total else {}
+    times = (
+        (label_text(group=group, part=part), time_ns / 1e9)
+        for group, job in jobs.items()
+        for part, time_ns in ({"productive": job.productive_ns} | job.lost_ns).items()
+    )
+    yield from samples("goodput_seconds", "The job's wall time across restarts, by part.", times)
+    for name, help_text, field in (
+        ("gpu_hours", "Its wall time, times its GPUs.", "gpu_hours"),
+        ("repeated_steps", "Steps that it is assumed to have done twice.", "repeated_steps"),
+        ("restarts", "Its restarts.", "restarts"),
+        (
+            "best_checkpoint_steps",
+            "The interval that loses least.",
+            "best_checkpoint_interval_steps",
+        ),
+    ):
+        values = ((label_text(group=group), getattr(job, field)) for group, job in jobs.items())
+        known = (own for own in values if own[1] is not None)
+        yield from samples(f"goodput_{name}", help_text, known)
+
+
 def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[str]:
     jobs = {key or ids.group_trace_id: job for key, job in status.answers.jobs.items()}
     waits = (
@@ -129,6 +155,7 @@ def job_metrics(status: Status, ids: TraceIds, most_ranks: int) -> Iterator[str]
         if job.living or not status.is_streaming
     }
     yield from _replay_metrics(judged)
+    yield from _goodput_metrics(status, ids)
 
     slowed = {
         label_text(group=process.job or ids.group_trace_id, rank=process.rank): ratio

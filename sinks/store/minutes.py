@@ -7,12 +7,13 @@ import numpy as np
 from ...stream.analysis.tables.declarations import STORED, RowKey
 from ...stream.analysis.tables.trimming import DigestSum, trim
 from ...stream.model.digest import Digest, Standing
+from ...stream.model.interruption import Interruption, joined
 from ...stream.model.tally import NS, Tally
 from ...stream.recording.minutes import Minute
-from ...stream.wire.store.summaries import stored_tables
+from ...stream.wire.store.summaries import stored_interruptions, stored_tables
 from ...stream.wire.store.tables import Readings, StoreTable
 
-_MOST_NAMES, _MOST_READINGS = 1 << 13, 256
+_MOST_NAMES, _MOST_READINGS, _MOST_INTERRUPTIONS = 1 << 13, 256, 32
 _STARTS_KEPT = 16  # of the names with the most time, and of those with the longest calls
 
 
@@ -24,11 +25,15 @@ class StoredMinute(Minute):
         self.has_news, self._is_trimmed = False, is_trimmed
         self._digests = DigestSum(_MOST_NAMES)
         self._readings = defaultdict[tuple[str, int], list[float]](list)
+        self._interruptions: list[Interruption] = []
 
     def add(self, digest: Digest) -> None:
         super().add(digest)
         self._digests.add({key: tally for key, tally in digest.tables.items() if key[0] in STORED})
         self.has_news = True
+        if digest.interruptions:
+            found = [*self._interruptions, *digest.interruptions]
+            self._interruptions = joined(found, _MOST_INTERRUPTIONS)
         for key, value in digest.readings.items():
             if key in self._readings or len(self._readings) < _MOST_READINGS:
                 self._readings[key].append(value)
@@ -40,7 +45,8 @@ class StoredMinute(Minute):
             tables = {key: _as_stored(key[0], tally) for key, tally in tables.items()}
         digests, period = stored_tables(tables), {"start_ns": self.start_ns, "end_ns": self.end_ns}
         digests = digests.replace(**{edge: np.full(len(digests), period[edge]) for edge in period})
-        return [digests, self._stored_readings(period), self.row()]
+        interruptions = stored_interruptions(self._interruptions)
+        return [digests, self._stored_readings(period), interruptions, self.row()]
 
     def _stored_readings(self, period: dict[str, int]) -> Readings:
         if not self._readings:

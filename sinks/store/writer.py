@@ -37,7 +37,7 @@ _MOST_HELD = 1 << 13  # steps and collectives of one process
 _WIDE = (tables.Processes, tables.Incidents)
 # The minutes tell a reader when a file of digests or steps is missing, but not one of these.
 _NOTED = (tables.Minutes, tables.Incidents, tables.Losses)
-_OF_DIGESTS = (tables.Digests, tables.Minutes, tables.Steps, tables.Readings)
+_OF_DIGESTS = (tables.Digests, tables.Minutes, tables.Steps, tables.Readings, tables.Interruptions)
 _OF_RANKS = (tables.Collectives, tables.Outlines)
 _GIVEN_UP = {
     Level.EXACT: "the oldest exact activities",

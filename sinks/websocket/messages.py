@@ -9,6 +9,7 @@ from ...stream.columns.table import Array
 from ...stream.model.frames import PythonFrame
 from ...stream.model.incident import ReportedIncident
 from ...stream.model.losses import Dropped, LeftOut, Loss
+from ...stream.recording.goodput import TotalGoodput
 from ...stream.results.finding import Finding
 from ...stream.results.flame import Flame
 from ...stream.results.records import (
@@ -45,6 +46,7 @@ class HelloMessage(Record, tag="hello"):
     kinds: list[str]
     causes: dict[str, str]  # of idle time, in words
     tables: list[ListedTable]
+    losses: dict[str, str] | None = None  # of goodput, in words
 
 
 class ShownIncident(Record):
@@ -93,6 +95,7 @@ class StatusMessage(Record, tag="status"):
     jobs: list[JobSummary]
     cpu_share: float | None
     memory_bytes: int
+    goodput: TotalGoodput | None = None
 
 
 class ShownProcess(ProcessInfo):
@@ -240,6 +243,7 @@ class HistoryMessage(Record, tag="history"):
     dropped: list[Dropped]
     left_out: list[LeftOut]
     jobs: list[JobSummary]
+    goodput: TotalGoodput | None = None  # of that run's job, with its other runs
 
 
 class Detail(Record):

@@ -14,6 +14,7 @@ from ...stream.analysis.time.idle import CAUSES
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.kinds import Kind
 from ...stream.model.rows import FOREVER, NO_TIME
+from ...stream.recording.goodput import LOSSES
 from ...stream.results.encoding import encode
 from ...stream.runtime.control import Control
 from ...stream.runtime.status import Status
@@ -90,6 +91,7 @@ class ViewMessages:
             kinds=[kind.label for kind in Kind],
             causes={name: cause.words for name, cause in CAUSES.items()},
             tables=tables,
+            losses=LOSSES,
         )
         return encode(hello)
 

@@ -94,6 +94,7 @@ class Peer:
                 process.name = title.rpartition("/")[2]
         process.pid_names[process.pid] = process.name
         process.simulated = "simulated" in facts
+        process.launched_ns = number_in(facts, "launched_ns") or 0
         self._learn_rank(facts)
         version = number_in(facts, "cupti_version")
         if version not in (None, process.header.get("cupti_version")):

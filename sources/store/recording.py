@@ -23,6 +23,7 @@ from ...stream.wire.store.tables import (
     Collectives,
     Digests,
     Incidents,
+    Interruptions,
     Losses,
     Minutes,
     Outlines,
@@ -99,6 +100,9 @@ class StoreRecording:
 
     def steps(self, periods: Periods) -> dict[RecordedProcess, Steps]:
         return self._by_process(Steps, periods)
+
+    def interruptions(self, periods: Periods) -> dict[RecordedProcess, Interruptions]:
+        return self._by_process(Interruptions, periods)
 
     def readings(self, periods: Periods) -> dict[RecordedProcess, Readings]:
         return self._by_process(Readings, periods)

@@ -20,6 +20,8 @@ from .stops.call_log import CallLog
 from .tables.readings import readings_in
 from .tables.sums import with_roles
 from .time.accountant import Accountant
+from .time.interruptions import InterruptionFinder
+from .time.signs import signs_in
 from .time.split import OPEN_GAP_NS
 from .time.steps import notes_in, steps_among
 
@@ -63,6 +65,7 @@ class Analyser:
 
     def _new_accountant(self, has_startup: bool) -> Accountant:
         judge = self.detectors.step_times.judge
+        self._interruptions = InterruptionFinder(self._process)
         return Accountant(self._process, self._process.cut, judge, has_startup)
 
     def feed(self, batch: Batch, shipment: Shipment, is_paused: bool = False) -> Digest | None:
@@ -194,6 +197,10 @@ class Analyser:
         tables, extent = accountant.settle(until_ns, ends_time)
         digest = Digest(min(self._digested_ns, end_ns), end_ns, tables, readings_in(parts))
         digest.extent, digest.steps = extent, self._ended_steps(FOREVER if final else end_ns)
+        signs = signs_in(parts, sums, extent.main_tid or self._process.pid)
+        digest.interruptions = self._interruptions.take(
+            signs, digest, shipment.stacks.until_ns, ends_time
+        )
         if self._process.origin.has_heartbeat:
             self.meter.measure(digest, parts, accountant.launches_on_idle, self.collects_ops)
         if (self._process.world_size or 0) > 1:

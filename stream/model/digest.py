@@ -15,6 +15,7 @@ from .calls import RankCalls
 from .ending import Ending
 from .extent import Extent, Neighbour
 from .incident import Incident
+from .interruption import Interruption
 from .outline import Outline
 from .rows import Period
 from .stacks import ThreadStack
@@ -124,6 +125,7 @@ class Digest:
     )
     outlines: list[Outline] = field(default_factory=list)  # of sampled steps
     ending: Ending | None = None
+    interruptions: list[Interruption] = field(default_factory=list)  # of earlier steps too
 
 
 def merge_tables(parts: Iterable[Mapping[tuple[str, int], Tally]]) -> Tables:
@@ -153,4 +155,5 @@ def merge_digests(digests: list[Digest]) -> Digest:
         digests[-1].is_moving,
         [outline for one in digests for outline in one.outlines],
         digests[-1].ending,
+        [interruption for one in digests for interruption in one.interruptions],
     )

@@ -56,6 +56,7 @@ class Process:
     simulated: bool = False
     _: KW_ONLY
     origin: Origin = PLUGIN
+    launched_ns: int = 0  # when its Python began, if that is known, which is before `started_ns`
     gpu_status: str = ""  # "on", or why there is no GPU data; empty before CUDA starts
     gpu_lag_ns: int = 0  # the age of the oldest buffer that CUPTI has not handed back
     header: dict[str, Any] = field(default_factory=dict)  # top-level keys for its trace files

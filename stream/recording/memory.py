@@ -13,14 +13,15 @@ from ..analysis.incidents.policy import owner_of
 from ..model.batch import Batch
 from ..model.digest import CollectiveCall, Digest, Standing, Step
 from ..model.incident import Incident
+from ..model.interruption import Interruption, joined
 from ..model.losses import Loss, compact_losses
 from ..model.metadata import mark_unfinished
 from ..model.outline import Outline
 from ..model.process import Process
 from ..model.recorded import RecordedProcess
 from ..model.rows import NO_ROWS, NO_TIME, Period, Rows, overlapping
-from ..wire.store.summaries import stored_calls, stored_steps
-from ..wire.store.tables import Collectives, Minutes, Steps, StoreTable
+from ..wire.store.summaries import stored_calls, stored_interruptions, stored_steps
+from ..wire.store.tables import Collectives, Interruptions, Minutes, Steps, StoreTable
 from .digest_history import DigestHistory
 from .minutes import Minute
 from .recording import Periods, Summed
@@ -32,7 +33,8 @@ ENDED_KEPT = 64
 # Of all processes together, and the least of one.
 _ROWS, _FEWEST_ROWS = 1 << 17, 512
 _PERIODS, _FEWEST_PERIODS, _MOST_PERIODS = 256, 8, 192
-_MOST_LOSSES, _MOST_INCIDENTS = 128, 256
+_MOST_LOSSES, _MOST_INCIDENTS, _MOST_INTERRUPTIONS = 128, 256, 128
+_FIRST_RANKS_KEPT = 16
 _JOINED_AT_ONCE = 256
 _OUTLINE_ROWS = 16
 _CUT_ROWS = 2_000_000
@@ -121,6 +123,7 @@ class _Held:
         self.minutes = _Latest[Minutes, Minutes](Minutes, Minutes.concat)
         self.minute: Minute | None = None
         self.outlines: list[Outline] = []  # never changed, only replaced
+        self.interruptions: list[Interruption] = []  # the same
         self.incidents: deque[Incident] = deque()
         self.losses: tuple[Loss, ...] = ()
 
@@ -193,7 +196,13 @@ class MemoryRecording:
         held.calls.add(digest.collectives, min(most, _ROWS))
         if digest.outlines:
             held.outlines = _last_of([*held.outlines, *digest.outlines], most / 4)
-        before = held.minute
+        if digest.interruptions:
+            held.interruptions = [*held.interruptions, *digest.interruptions]
+            if not self.keeps_all_names and len(held.interruptions) > _MOST_INTERRUPTIONS:
+                held.interruptions = joined(held.interruptions, _MOST_INTERRUPTIONS * 3 // 4)
+        process, before = held.recorded.process, held.minute
+        if not process.rank and not process.helper and not self.keeps_all_names:
+            most = min(most * (process.world_size or 1), _ROWS)  # its minutes are its job's clock
         if before is None or before.is_over or not before.is_continued_by(digest):
             held.minutes.add([before.row()] if before else [], most)
             start_ns = max(digest.start_ns, held.recorded.start_ns)
@@ -210,11 +219,15 @@ class MemoryRecording:
                 latest.add([], max(_ROWS // len(ended), _FEWEST_ROWS))
 
     def _forget_ended(self) -> None:
-        """Helpers come and go, and are forgotten first."""
+        """Helpers come and go, and are forgotten first. Goodput needs each run's first rank."""
         ended = [held.recorded for held in self._held.values() if held.recorded.has_ended]
         self._most_living = max(self._most_living, len(self._held) - len(ended) + 1)
         ended.sort(key=lambda recorded: (not recorded.process.helper, recorded.end_ns))
+        firsts = [own for own in ended if own.step_count and not own.process.rank]
+        spared = firsts[-_FIRST_RANKS_KEPT:]
         for recorded in ended[: -max(ENDED_KEPT, self._most_living)]:
+            if recorded in spared:
+                continue
             self.before_forgetting(recorded)
             del self._held[recorded.process]
 
@@ -283,6 +296,12 @@ class MemoryRecording:
         return {
             own: steps.touching(periods[own]) if steps.forgotten_ns < periods[own][0] else Steps()
             for own, steps in held.items()
+        }
+
+    def interruptions(self, periods: Periods) -> dict[RecordedProcess, Interruptions]:
+        return {
+            own: stored_interruptions(self._held[own.process].interruptions).touching(period)
+            for own, period in periods.items()
         }
 
     def collectives(self, periods: Periods, most: int) -> dict[RecordedProcess, Collectives]:

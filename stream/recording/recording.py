@@ -9,7 +9,7 @@ from ..model.losses import Loss
 from ..model.outline import Outline
 from ..model.recorded import RecordedProcess
 from ..model.rows import Period, Rows
-from ..wire.store.tables import Collectives, Minutes, Steps
+from ..wire.store.tables import Collectives, Interruptions, Minutes, Steps
 
 STORE_STAGES = "store", "sink:store"
 DIGESTS_MISSING = "digests_missing"
@@ -49,6 +49,8 @@ class Recording(Protocol):
     def minutes(self, periods: Periods) -> dict[RecordedProcess, Minutes]: ...
 
     def steps(self, periods: Periods) -> dict[RecordedProcess, Steps]: ...
+
+    def interruptions(self, periods: Periods) -> dict[RecordedProcess, Interruptions]: ...
 
     def collectives(self, periods: Periods, most: int) -> dict[RecordedProcess, Collectives]:
         """The latest, if there are more than about `most`."""

@@ -18,6 +18,7 @@ from ..model.tally import COUNT
 from ..wire.store.summaries import as_minutes, steps_from
 from ..wire.store.tables import MINUTE_NS
 from .exact import accounted, launched_by_steps, neighbours, read_in_order
+from .goodput import goodput_of
 from .jobs import Compared, Outlines, RankReader, compare_ranks
 from .recording import DIGESTS_MISSING, STORE_STAGES, Periods, Recording, holds_all
 from .runs import Run
@@ -46,8 +47,9 @@ def summarise(
     most_rows: int = MOST_EXACT_ROWS,
     with_stacks: bool = False,
     by_step: bool = False,
+    with_goodput: bool = True,
 ) -> Summary:
-    """It reads up to `most_rows` activities. Only a flame graph and a diff need the last two."""
+    """It reads up to `most_rows` activities. A flame graph needs stacks, and a diff `by_step`."""
     sums = _sums(recording, selection, most_rows, with_stacks)
     processes = _with_steps(recording, selection)
     for recorded, own in processes.items():
@@ -71,6 +73,7 @@ def summarise(
         [(run, own.job) for run, own in compared.items()],
         sums.is_exact,
         left_out_of(recording, selection),
+        goodput_of(recording, selection.periods) if with_goodput and selection.runs else None,
     )
 
 

@@ -8,6 +8,7 @@ from ..model.incident import ReportedIncident
 from ..model.losses import Dropped, LeftOut
 from ..model.process import Process
 from ..wire.store.tables import Minutes, Steps
+from .goodput import TotalGoodput
 from .runs import Run
 
 
@@ -41,6 +42,7 @@ class Summary:
     jobs: list[tuple[Run | None, JobSummary]]
     is_exact: bool = True  # False if it rests on summaries alone
     left_out: list[LeftOut] = field(default_factory=list)
+    goodput: TotalGoodput | None = None  # None if nothing trains
 
     @property
     def simulated(self) -> bool:

@@ -16,6 +16,7 @@ from ...stream.model.errors import KinestreamError
 from ...stream.model.losses import dropped_text, left_out_text
 from ...stream.model.text import duration_text
 from .. import terminal
+from ..report.goodput_lines import goodput_lines
 
 _INCIDENTS = 3
 
@@ -70,6 +71,7 @@ def _screen(state: _State, seconds: float, rows: int) -> Iterator[RenderableType
     for hang in status.hangs:
         job = f"{jobs[hang.process]}: " if jobs.get(hang.process) else ""
         yield terminal.line(f"{job}rank {hang.rank}: {hang.text}", "bold red")
+    yield from goodput_lines(status.goodput)
     yield from terminal.job_lines(status.jobs)
     for incident in state.incidents.incidents[-_INCIDENTS:]:
         yield terminal.incident_line(incident, jobs.get(incident.process, ""))

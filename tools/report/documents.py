@@ -8,6 +8,7 @@ from ...stream.analysis.ranks.job_summary import JobSummary
 from ...stream.config.times import zone_text
 from ...stream.model.incident import ReportedIncident
 from ...stream.model.losses import Dropped, LeftOut
+from ...stream.recording.goodput import TotalGoodput
 from ...stream.recording.runs import Run
 from ...stream.recording.summary import Summary, ranks_among
 from ...stream.results.describe import describe_names, describe_time, without_waits
@@ -79,6 +80,7 @@ class ReportDocument(NameTables):
     processes: list[ReportedProcess]
     incidents: list[ReportedIncident]
     jobs: list[ReportedJob]
+    goodput: TotalGoodput | None
 
 
 def report_of(summary: Summary, top: int) -> ReportDocument:
@@ -107,6 +109,7 @@ def report_of(summary: Summary, top: int) -> ReportDocument:
         jobs=[
             ReportedJob(**asdict(job), run=run.number if run else None) for run, job in summary.jobs
         ],
+        goodput=summary.goodput,
         **asdict(source_of(summary)),
         **asdict(describe_names([own.tables for own in summary.processes.values()], top)),
     )

@@ -19,6 +19,7 @@ from .. import terminal
 from ..dumps import DUMP_HOST
 from . import history_lines
 from .documents import ReportDocument, ReportedRun, listed_steps
+from .goodput_lines import goodput_tables
 from .stop_lines import stop_lines, stops_among
 
 _RUNS_SHOWN = 4
@@ -64,6 +65,7 @@ def report_parts(report: ReportDocument, top: int) -> Iterator[RenderableType]:
     yield from history_lines.runs_table(report.runs)
     totals = terminal.line(f"{report.activities:,} activities; {dropped_text(report.dropped)}")
     yield Group(*history_lines.source_lines(report), totals, *history_lines.left_out_lines(report))
+    yield from goodput_tables(report.goodput)
     with_ranks = {own.run for own in report.processes if own.devices or not own.helper}
     runs = [run for run in report.runs if run.run in with_ranks] or report.runs
     if len(runs) > _RUNS_SHOWN:

@@ -19,6 +19,7 @@ from ...stream.model.recorded import RecordedProcess
 from ...stream.model.rows import Period
 from ...stream.model.text import short_label
 from ...stream.recording.excerpts import Excerpt, excerpts_of
+from ...stream.recording.goodput import goodput_of
 from ...stream.recording.runs import Run, unfinished_text
 from ...stream.recording.selection import between, runs_in
 from ...stream.recording.summarise import dropped_in, incidents_of, jobs_of, left_out_of
@@ -100,6 +101,7 @@ class StoredTimeline:
             dropped=dropped_in(recording, selection),
             left_out=left_out_of(recording, selection),
             jobs=[compared.job for compared in jobs.values()],
+            goodput=goodput_of(recording, ranks, is_whole=True),
         )
 
     def load(self, asked: Stretch, instead_of: dict[int, int | None]) -> Loaded:

@@ -8,6 +8,7 @@ import { element } from "./dom.js";
 import { FindingsPanel } from "./findings_panel.js";
 import { FlameGraph } from "./flame_graph.js";
 import { Gestures } from "./gestures.js";
+import { showGoodput } from "./goodput_panel.js";
 import { HistoryStrip } from "./history_strip.js";
 import { Keys } from "./keys.js";
 import { Link } from "./link.js";
@@ -84,6 +85,7 @@ const PANELS = [
     () => showState(model, connection),
   ],
   [["status", "processes", "history"], () => (showHealth(model), showRanks(model, actions))],
+  [["status", "processes", "history"], () => showGoodput(model)],
   [["processes"], () => showChoice(model)],
   [["incidents", "history", "summary"], () => showEvents(model, actions)],
   [["history"], () => showRuns(model)],

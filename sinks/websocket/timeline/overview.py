@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from ....stream.model.incident import Incident, ReportedIncident
+from ....stream.recording.goodput import goodput_of
 from ....stream.recording.summary import Summary
 from ....stream.results.describe import describe_names, describe_process, describe_time
 from ....stream.results.findings import findings_of
@@ -18,7 +19,7 @@ from .timeline import Timeline
 from .track import Track
 
 INCIDENTS_SHOWN = 64
-_NAMES, _CAUSES = 30, 6
+_NAMES, _CAUSES, _JOBS = 30, 6, 4
 
 
 class OwnCost:
@@ -71,6 +72,7 @@ def describe_status(
         jobs=[job.summary(key) for key, job in status.answers.jobs.items()],
         cpu_share=cost.cpu_share(status.workers.cpu_s),
         memory_bytes=resident_bytes() + status.workers.resident_bytes,
+        goodput=goodput_of(status.recording, most_jobs=_JOBS),
     )
 
 

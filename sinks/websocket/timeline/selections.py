@@ -22,7 +22,7 @@ def summary_of(
         return Summary({}, [], period, 0, [], [], [])
     ordered = sorted(selection.periods.items(), key=lambda own: keys.index(own[0].process.key))
     selection.periods = dict(ordered)
-    summary = summarise(recording, selection, most_rows, with_stacks)
+    summary = summarise(recording, selection, most_rows, with_stacks, with_goodput=False)
     for recorded, (_, to_ns) in selection.periods.items() if not most_rows else ():
         own = summary.processes[recorded.process]
         if not own.periods["steps"].any():  # while following a job whose steps are longer

@@ -7,7 +7,9 @@ never annotates pays for three small files.
 
 from __future__ import annotations
 
+import os
 import sys
+import time
 
 from .lending import Lender
 from .targets import Target, names_of_script, targets
@@ -31,7 +33,12 @@ _PROFILERS = {
 }
 _COMPILER = "torch._dynamo.callback"
 _WORKERS = "multiprocessing.popen_fork"
-_WATCHED = {"torch", _COMPILER, _WORKERS, *_PROFILERS}
+_FOR_CHECKPOINTS = (
+    "safetensors.torch",
+    "torch.distributed.checkpoint.state_dict_saver",
+    "torch._dynamo.eval_frame",
+)
+_WATCHED = {"torch", _COMPILER, _WORKERS, *_PROFILERS, *_FOR_CHECKPOINTS}
 # What runs a span's work by turns or in other threads, and the part and function that follow it.
 _SCHEDULERS = {
     "asyncio": ("tasks", "watch_asyncio"),
@@ -40,6 +47,8 @@ _SCHEDULERS = {
     "anyio._backends._asyncio": ("executors", "watch_anyio"),
 }
 _targets: list[Target] = []
+# The collector is loaded well into the imports. This is when the job would say that it began.
+_LAUNCH = os.getpid(), time.time_ns()
 
 
 def _part(name: str) -> ModuleType:
@@ -99,12 +108,16 @@ def _attach(module: ModuleType) -> None:
             _mark(module, target)
     if module.__name__ == "torch":
         _part("pytorch").observe(module)
+        if _LAUNCH[0] == os.getpid() and (library := collector()):
+            library.ks_set_fact(b"launched_ns", b"%d" % _LAUNCH[1])
     elif module.__name__ in _SCHEDULERS:
         _watch_scheduler(module)
     elif module.__name__ == _WORKERS:
         _part("termination").watch(module)
     elif module.__name__ == _COMPILER and (library := collector()):
         _part("hooks").annotate_compiling(library, module)
+    elif module.__name__ in _FOR_CHECKPOINTS and (library := collector()):
+        _part("checkpoints").watch(library, module)
     elif module.__name__ in _PROFILERS and (library := collector()):
         _part("hooks").stand_down_before(library, module, *_PROFILERS[module.__name__])
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from . import (
     backward,
+    checkpoints,
     coalescing,
     gloo,
     graph_steps,
@@ -56,6 +57,8 @@ def observe(torch: ModuleType) -> None:
         backward.watch(keeping_the_gil, torch)
     with contextlib.suppress(AttributeError):
         notebook.watch(keeping_the_gil)
+    with contextlib.suppress(AttributeError):
+        checkpoints.watch(collector, torch.serialization)
     try:
         observer = ctypes.CDLL(build_observer(torch))
         observer.ks_observe_torch(

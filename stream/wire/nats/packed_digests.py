@@ -15,6 +15,7 @@ from ...columns.table import Array
 from ...model.digest import PHASES, CollectiveCall, Digest, Step, Tables
 from ...model.extent import CPU, DevicePeriod, Extent
 from ...model.incident import Incident
+from ...model.interruption import Interruption, joined
 from ...model.metadata import encode_metadata
 from ...model.rows import LATEST_NS
 from ...model.stacks import ThreadStack
@@ -69,6 +70,7 @@ def pack_digest(digest: Digest) -> PackedDigest:
         pack_outlines(digest.outlines),
         digest.calls,
         digest.ending,
+        [*joined(digest.interruptions, 256)],
     )
 
 
@@ -134,7 +136,8 @@ def unpack_digest(packed: PackedDigest) -> Digest:
     if len(steps) < len(packed.steps):
         raise MalformedError("its steps and their coverages do not fit")
     calls = list(map(CollectiveCall._make, packed.collectives))
-    periods: list[Step | CollectiveCall | PackedDigest] = [packed, *steps, *calls]
+    interruptions = list(map(Interruption._make, packed.interruptions))
+    periods: list[Any] = [packed, *steps, *calls, *interruptions]
     if not all(0 <= period.end_ns - period.start_ns < LATEST_NS >> 2 for period in periods):
         raise MalformedError("a period of its digest ends before it starts")
     return Digest(
@@ -154,6 +157,7 @@ def unpack_digest(packed: PackedDigest) -> Digest:
         packed.is_moving,
         unpack_outlines(packed.outlines),
         packed.ending,
+        interruptions,
     )
 
 

@@ -58,6 +58,9 @@ class PackedDigest(Struct, array_like=True):
     outlines: PackedRows | None = None
     calls: RankCalls | None = None
     ending: Ending | None = None
+    interruptions: Annotated[
+        list[tuple[Word, Time, Time, Count, Number]], Meta(max_length=256)
+    ] = []
 
 
 class PackedProcess(Struct, array_like=True):

@@ -11,8 +11,9 @@ from ...analysis.time.split import PARTS
 from ...columns.intervals import groups
 from ...columns.memo import factorize
 from ...model.digest import PHASES, CollectiveCall, Step, Tables
+from ...model.interruption import Interruption
 from ...model.tally import Tally, sum_by, with_longest
-from .tables import NULL, PHASE_COLUMNS, Collectives, Digests, Minutes, Steps
+from .tables import NULL, PHASE_COLUMNS, Collectives, Digests, Interruptions, Minutes, Steps
 
 _SUMS = ("count", "total_ns", "bytes")
 
@@ -88,6 +89,13 @@ def as_minutes(steps: Steps) -> Minutes:
     return Minutes({name: np.maximum(steps[name], 0) for name in parts}).replace(
         start_ns=steps["start_ns"], end_ns=steps.ends, steps=np.ones(len(steps), np.int64), **times
     )
+
+
+def stored_interruptions(interruptions: Sequence[Interruption]) -> Interruptions:
+    if not interruptions:
+        return Interruptions()
+    columns = zip(*interruptions, strict=True)
+    return Interruptions.of(**dict(zip(Interruption._fields, columns, strict=True)))
 
 
 def stored_calls(calls: Sequence[CollectiveCall]) -> Collectives:

@@ -123,6 +123,11 @@ class Readings(StoreTable):
     SCHEMA |= dict.fromkeys(("lowest", "mean", "highest"), _REAL)
 
 
+class Interruptions(StoreTable):
+    FOLDER = "interruptions"
+    SCHEMA = _PERIOD | {"cause": _TEXT, "time_ns": _WHOLE, "visits": _WHOLE}
+
+
 class Incidents(StoreTable):
     FOLDER = "incidents"
     SCHEMA = _PERIOD | {"type": _TEXT, "text": _TEXT, "details": _JSON}
@@ -154,5 +159,5 @@ class Processes(StoreTable):
 
 TABLES = (
     *(Activities, Collectives, Outlines, Steps, Digests, Minutes),
-    *(Readings, Incidents, Losses, Kept, Processes),
+    *(Readings, Interruptions, Incidents, Losses, Kept, Processes),
 )
