@@ -7,11 +7,13 @@ import numpy as np
 
 from ...stream.analysis.budget.cost import COVERAGE, OVERHEAD
 from ...stream.analysis.tables.classify import CLASSES
-from ...stream.analysis.tables.readings import ALLOCATOR
+from ...stream.analysis.tables.host import THROTTLED
+from ...stream.analysis.tables.readings import ALLOCATOR, LEAK_SECONDS_LEFT
 from ...stream.analysis.time.idle import CAUSES, STARTUP, UNOBSERVED
 from ...stream.columns.memo import Memo
 from ...stream.columns.table import Array
 from ...stream.model.frames import parsed_frame
+from ...stream.model.host import LIMITS, MEMORY, WORKERS, State
 from ...stream.model.latencies import COARSE_NS
 from ...stream.model.tally import BUCKETS_NS, BYTES, COUNT, NS, OTHER, Tally
 from ...stream.model.text import kernel_label, short_label
@@ -157,6 +159,27 @@ READINGS = {
 COSTS = {
     OVERHEAD: ("overhead_ratio", "How much slower profiling made it in the last 10 s; 0.01 is 1%."),
     COVERAGE: ("op_coverage_ratio", "The share of the last 10 s in which its ops were observed."),
+}
+# By row of the table "host_time": the counter and its help.
+HOST_TIMES = {
+    State.RUNNING.value: ("host_cpu_seconds_total", "CPU time of all its threads."),
+    State.CORE.value: ("host_core_wait_seconds_total", "Its main thread's wait for a core."),
+    State.DISK.value: ("host_disk_wait_seconds_total", "Its main thread's wait for a disk."),
+    THROTTLED: ("host_throttled_seconds_total", "Periods in which its CPU quota ran out."),
+}
+# The gauges of a living process, each with its help. Of several readings, it is the lowest.
+HOST_GAUGES = {
+    "host_memory_bytes": ("Its memory, without mapped files.", (f"{MEMORY}/bytes",)),
+    "host_memory_free_bytes": (
+        "What is left under its nearest limit.",
+        tuple(f"{name}/free bytes" for name in LIMITS.values()),
+    ),
+    "loader_workers": ("Its DataLoader workers.", (f"{WORKERS}/count",)),
+    "loader_memory_bytes": ("What those have added to their memory.", (f"{MEMORY}/worker bytes",)),
+    "leak_seconds_left": (
+        "Until its growing memory reaches the limit; only during a leak.",
+        (LEAK_SECONDS_LEFT,),
+    ),
 }
 THROTTLING = "GPU throttling/"
 STEP_BUCKETS_NS = np.array([0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100]) * 1e9

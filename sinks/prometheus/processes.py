@@ -6,16 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...stream.analysis.incidents.policy import POLICIES
+from ...stream.analysis.tables.host import OF_WORKERS
 from ...stream.analysis.tables.readings import COUNTER, MAX_COUNTERS
 from ...stream.analysis.time.split import PARTS
 from ...stream.config.trace_ids import TraceIds
 from ...stream.model.digest import Digest
 from ...stream.model.extent import CPU
+from ...stream.model.host import State
 from ...stream.model.process import Process
 from ...stream.model.tally import COUNT, HISTOGRAM_WIDTH, OTHER, column_of
 from ...stream.model.text import short_label
 from .exposition import histograms, label_text, samples
-from .families import COSTS, READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
+from .families import COSTS, HOST_GAUGES, HOST_TIMES, READINGS, SPLIT, STEP_BUCKETS_NS, THROTTLING
 
 OTHER_PROCESSES = label_text(rank=OTHER, process=OTHER)
 REGULAR_PHASES = 4  # that have a series of their own, in one process
@@ -41,6 +43,8 @@ class ProcessMetrics:
         self.split: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.readings: dict[tuple[str, str], float] = {}
         self.costs: dict[str, float] = {}
+        self.host_times_ns = Counter[str]()
+        self.host_gauges: dict[str, float] = {}
         self.is_sampled = False
         self.series = 0  # that are set aside for it
         self.steps = np.zeros(HISTOGRAM_WIDTH, np.int64)
@@ -76,7 +80,9 @@ class ProcessMetrics:
         for name, time_ns in column_of(digest.tables, "regular_phases").items():
             has_room = name in self.regular_phases or len(self.regular_phases) < REGULAR_PHASES
             self.regular_phases[short_label(name) if has_room else OTHER] += time_ns
+        self.host_times_ns.update(column_of(digest.tables, "host_time"))
         if self.labels != OTHER_PROCESSES:  # readings do not add up
+            self._read_host(digest)
             for (name, device), value in digest.readings.items():
                 if device == CPU and name in COSTS:
                     self.costs[name] = value
@@ -87,6 +93,14 @@ class ProcessMetrics:
                         del self.counters[next(iter(self.counters))]
                 elif device in self.devices and len(self.readings) < 20 * len(self.devices):
                     self.readings[name, self.devices[device]] = value
+
+    def _read_host(self, digest: Digest) -> None:
+        self.host_gauges.pop("leak_seconds_left", None)  # every digest has it while it lasts
+        for name, (_, readings) in HOST_GAUGES.items():
+            if found := [
+                digest.readings[key, CPU] for key in readings if (key, CPU) in digest.readings
+            ]:
+                self.host_gauges[name] = min(found)
 
 
 def incident_counters() -> dict[str, tuple[str, str]]:
@@ -121,6 +135,7 @@ def render_processes(
     )
     lags = ((own.labels, max(lags_ns) / 1e9) for own in processes if (lags_ns := own.gpu_lags_ns))
     yield from samples("gpu_lag_seconds", "Age of the oldest buffer that CUPTI holds.", lags)
+    yield from _host(processes)
     yield from _devices(processes)
     yield from _steps([own for own in processes if own.steps[COUNT]])
     regular = (
@@ -134,6 +149,23 @@ def render_processes(
         regular,
     )
     yield from _counters([own for own in processes if own.counters], most_counters)
+
+
+def _host(processes: list[ProcessMetrics]) -> Iterator[str]:
+    read = [(own.labels, own.host_times_ns) for own in processes if own.host_times_ns]
+    for row, (name, help_text) in HOST_TIMES.items():
+        yield from samples(name, help_text, ((labels, ns[row] / 1e9) for labels, ns in read))
+    states = (
+        (f'state="{state}",{labels}', ns[OF_WORKERS + state] / 1e9)
+        for labels, ns in read
+        for state in State
+        if OF_WORKERS + state in ns
+    )
+    yield from samples("loader_seconds_total", "The time of its DataLoader workers.", states)
+    living = [(own.labels, own.host_gauges) for own in processes if own.living]
+    for name, (help_text, _) in HOST_GAUGES.items():
+        values = ((labels, gauges[name]) for labels, gauges in living if name in gauges)
+        yield from samples(name, help_text, values)
 
 
 def _devices(processes: list[ProcessMetrics]) -> Iterator[str]:

@@ -40,7 +40,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 EXPIRY_SECONDS = 300.0  # long enough for the last values to be scraped
 # About how many series each takes, whatever names it has. A process also counts its incidents.
-_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 96, 37, 79
+_AGENT_SERIES, _PROCESS_SERIES, _DEVICE_SERIES = 96, 52, 79
 _ESTIMATE_SERIES = 13  # more for each device under a budget
 _COUNTERS_SHARE = 0.02  # of the cap, for the job's own counters
 _PROCESSES_SHARE = 0.65  # of the cap, at most

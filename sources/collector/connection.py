@@ -234,6 +234,7 @@ class Connection:
         stretch, (count, timed_ns) = self._crowding.stretch(), shipment.timed_ops
         timed_ops, spans_ns = (count, int(timed_ns * stretch)), int(shipment.spans_ns * stretch)
         shipment = replace(shipment, timed_ops=timed_ops, spans_ns=spans_ns)
+        shipment = peer.host.attend(shipment)
         if readings := self._devices.attend(peer):
             return replace(shipment, rows=Rows.concat([shipment.rows, readings]))
         return shipment

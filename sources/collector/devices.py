@@ -23,7 +23,7 @@ class Devices:
     """Does nothing until a process has used CUDA. A GPU in trouble can block NVML, never us."""
 
     def __init__(self, peers: list[Peer]) -> None:
-        self._peers, self._outside = peers, list[Peer]()
+        self._peers, self.outside = peers, list[Peer]()
         self._wanted, self._has_devices = trio.Event(), trio.Event()
         self._driver: Driver | None = None
         self._readings: dict[Peer, Rows] = {}
@@ -31,13 +31,13 @@ class Devices:
     @contextlib.contextmanager
     def reading_for(self, peer: Peer) -> Iterator[None]:
         """A process that has no collector to name its GPUs. NVML is asked which it uses."""
-        self._outside.append(peer)
+        self.outside.append(peer)
         self._wanted.set()
         self._has_devices.set()
         try:
             yield
         finally:
-            self._outside.remove(peer)
+            self.outside.remove(peer)
 
     def attend(self, peer: Peer) -> Rows:
         """Describe the peer's devices once that is possible, and return its new readings."""
@@ -61,7 +61,7 @@ class Devices:
         driver = await trio.to_thread.run_sync(probe, environment, abandon_on_cancel=True)
         if not driver.error:
             self._driver = driver
-        elif not self._outside and not any(peer.process.simulated for peer in self._peers):
+        elif not self.outside and not any(peer.process.simulated for peer in self._peers):
             warn(f"traces will lack device properties: {driver.error}")
         await self._has_devices.wait()
         try:
@@ -73,15 +73,15 @@ class Devices:
             warn(f"no GPU utilisation, memory or power: {describe(error)}")
 
     async def _sample(self, nvml: Nvml) -> None:
-        if self._outside:
+        if self.outside:
             users = await trio.to_thread.run_sync(nvml.users, abandon_on_cancel=True)
-            for peer in self._outside:
+            for peer in self.outside:
                 peer.device_uuids = [uuid for uuid, pids in users.items() if peer.seen_pid in pids]
                 peer.used_devices = set(range(len(peer.device_uuids)))
         # Only those that it works on: a rank usually sees all of its host's GPUs.
         used = [
             (peer, ordinal, uuid)
-            for peer in (*self._peers, *self._outside)
+            for peer in (*self._peers, *self.outside)
             for ordinal, uuid in enumerate(peer.device_uuids)
             if ordinal in peer.used_devices
         ]

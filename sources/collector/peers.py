@@ -21,6 +21,8 @@ from ...stream.model.redaction import redact
 from ...stream.model.rows import LATEST_NS, Rows
 from ...stream.runtime.observers import Observers
 from .frames import ProtocolError
+from .host.meter import HostMeter
+from .host.processes import stat_of
 from .procfs import stat_fields, task_folder
 
 LOST_HOOK = (
@@ -59,6 +61,10 @@ class Peer:
         # A short process has ended by the time that it is read, and so may its parent have.
         if not self._parent and (parent_pid := number_in(facts, "parent_pid")):
             self._parent = others.find(self._launch, parent_pid, started_ns)
+        self.host = HostMeter(pid)
+        # The workers of a short epoch come and go between two readings.
+        if self._parent and (stat := stat_of("", seen_pid)) and stat.is_worker:
+            self._parent.host.waits.note_start(stat.started_ns)
         self._rank_from: tuple[str, int] | None = None
         self._is_distributed = False  # it has set up torch.distributed, and so is a rank
         self._checked_claim: object = None

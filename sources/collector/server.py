@@ -7,6 +7,7 @@ from functools import partial
 import trio
 
 from ...stream.model.batch import Shipment
+from ...stream.model.kinds import Kind
 from ...stream.runtime.control import Control
 from ...stream.runtime.observers import Observers
 from ...stream.runtime.pipeline import Sender
@@ -16,6 +17,7 @@ from .backlog import MOST_SERVED, Backlog
 from .connection import Connection
 from .devices import Devices
 from .gathering import Pace
+from .host.reader import HostReader
 from .missing_marks import MissingMarks
 from .peers import Peers
 
@@ -42,6 +44,10 @@ class Collectors:
         self._status, self._observers = status, observers
         self._peers = Peers()
         self.devices = Devices(self._peers)
+        self._host = HostReader(
+            lambda: (*self._peers, *self.devices.outside),
+            lambda: Kind.COUNTER in control.current.kinds,
+        )
         self._pace = Pace(lambda: control.is_capturing or control.is_watched())
         self._connections: set[Connection] = set()
         self._left: set[Connection] = set()  # those whose process had gone before its turn
@@ -65,6 +71,8 @@ class Collectors:
         async with trio.open_nursery() as nursery:
             read_devices = partial(self.devices.run, self._observers.warn_once)
             nursery.start_soon(keep_running, "the GPUs' readings", read_devices, self._observers)
+            read_host = partial(self._host.run, self._observers.warn_once)
+            nursery.start_soon(keep_running, "the host's readings", read_host, self._observers)
             nursery.start_soon(self._missing_marks.run)
             await self._serve_all(send)
             self._missing_marks.finish()

@@ -16,6 +16,7 @@ from ..model.text import duration_text, ranks_text, short_label
 from ..model.verdict import GOOD_FIT
 from .finding import LEAST_LINE_SHARE, LEAST_USUAL_SHARE, Evidence, Finding, share_of
 from .job_findings import with_job
+from .loader_advice import Advice, loader_advice
 
 MOST_FINDINGS = 5
 _LEAST_SHARE = 0.05
@@ -29,7 +30,7 @@ class SymptomRule:
     symptom: str
     title: str
     evidence: str
-    remedy: str
+    remedy: str | Callable[[Evidence, int], Advice]  # a function also gets the time that was lost
     least_share: float = _LEAST_SHARE
     rule: str = ""  # if it is not named after its symptom
 
@@ -46,10 +47,14 @@ class SymptomRule:
             count=count,
             workers=workers if in_workers else "",
         )
-        finding = Finding(self.rule or self.symptom, self.title, time_ns, evidence, self.remedy)
+        seen, remedy = (
+            ("", self.remedy) if isinstance(self.remedy, str) else self.remedy(own, time_ns)
+        )
+        finding = Finding(self.rule or self.symptom, self.title, time_ns, evidence, remedy)
         _predict(finding, own)
         if finding.saving_ns > 2 * time_ns:
             finding.evidence += ", and the host could not run ahead meanwhile"
+        finding.evidence += f"; {seen}" * bool(seen)
         if finding.saving_ns < self.least_share * own.whole_ns:
             return None
         if self.symptom == "exposed_communication":
@@ -103,7 +108,7 @@ RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
         "data_loading",
         "Waiting for data",
         "{idler} waited {time} for the next batch{workers}",
-        "Give the DataLoader more workers, or prepare each sample ahead of time.",
+        loader_advice,
     ),
     SymptomRule(
         "sync",

@@ -8,6 +8,7 @@ from ...sinks.websocket.timeline.track import Track
 from ...stream.columns.loops import group_rows
 from ...stream.link.steps import STEP_TID
 from ...stream.model.batch import Batch
+from ...stream.model.host import SHOWN
 from ...stream.model.kinds import Kind
 from ...stream.model.losses import Loss
 from ...stream.model.metadata import encode_metadata
@@ -64,7 +65,8 @@ def trend_rows(recorded: RecordedProcess, periods: Minutes, from_ns: int, to_ns:
 
 
 def reading_rows(recorded: RecordedProcess, readings: Readings) -> Rows:
-    readings = readings.where(readings["device"] >= 0)
+    is_of_host = np.array([name.partition("/")[0] in SHOWN for name in readings["name"]], np.bool_)
+    readings = readings.where((readings["device"] >= 0) | is_of_host)
     columns = (readings[name].tolist() for name in ("name", "device", "start_ns", "mean"))
     points = [(name.replace("/", ": "), *rest) for name, *rest in zip(*columns, strict=True)]
     return _counters(recorded, points)

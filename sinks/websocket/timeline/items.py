@@ -13,6 +13,7 @@ import numpy as np
 from ....stream.columns.loops import group_rows
 from ....stream.columns.memo import Memo
 from ....stream.columns.table import Array
+from ....stream.model.host import SHOWN
 from ....stream.model.kinds import Kind
 from ....stream.model.metadata import decode_metadata
 from ....stream.model.rows import NO_ROWS, Rows
@@ -63,6 +64,8 @@ def _counters(rows: Rows, lanes: Lanes, level: int) -> Rows:
     columns = (rows[name].tolist() for name in ("name", "device", "metadata"))
     for at, (name, device, members) in enumerate(zip(*columns, strict=True)):
         for series, value in (readings := _readings[members]):
+            if name in SHOWN and series not in (*SHOWN[name], "value"):
+                continue
             is_plain = len(readings) == 1 and series in ("value", name)
             if lane := lanes.of_counter(name if is_plain else f"{name}: {series}", device):
                 found.append((at, lane, value))

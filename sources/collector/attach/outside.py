@@ -1,4 +1,4 @@
-"""A process that has no collector: its Python stacks and its GPUs' readings."""
+"""A process that has no collector: its Python stacks, and the readings of its host and GPUs."""
 
 import contextlib
 import time
@@ -48,7 +48,7 @@ async def watch_from_outside(
     def shipment(final: bool = False) -> Shipment:
         now_ns, readings = time.time_ns(), devices.attend(peer)
         own = Shipment(peer.process, readings, clock_ns=now_ns, watermark_ns=now_ns, final=final)
-        return stacks.attend(replace(own, steady_ns=time.monotonic_ns()))
+        return stacks.attend(peer.host.attend(replace(own, steady_ns=time.monotonic_ns())))
 
     with devices.reading_for(peer):
         async with trio.open_nursery() as nursery:

@@ -46,7 +46,7 @@ class StackLanes:
         """Returns whether it is a DataLoader worker at all. One that has no task is left out."""
         is_worker = False
         for _, start_ns, end_ns, stack in seen:
-            functions = [frame.function for frame in frames_of(stack)]
+            functions = [frame.function.rpartition(".")[2] for frame in frames_of(stack)]
             if "_worker_loop" in functions:
                 is_worker = True
                 if functions[functions.index("_worker_loop") + 1 :][:1] != ["get"]:

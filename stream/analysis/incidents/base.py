@@ -13,6 +13,7 @@ from ..stacks.lines import StretchLines
 from ..stacks.recent_stacks import RecentStacks
 from ..tables.sums import Sums
 from ..time.steps import SlowStep
+from .memory_watch import MemoryWatch
 from .slow.regular_phases import RegularPhases
 from .slow.span_times import SpanTimes
 from .slow.step_times import StepTimes
@@ -45,6 +46,7 @@ class Context(NamedTuple):
     workload: Workload
     phases: RegularPhases  # of the steps
     hangs: deque[Period]  # the latest
+    memory: MemoryWatch  # it has had each digest before any detector
 
 
 class Candidate(NamedTuple):

@@ -14,6 +14,7 @@ from ..tables.classify import Role, span_role
 from .base import Context, Detector
 from .base import News as News
 from .hangs import HangDetector
+from .memory_watch import MemoryWatch
 from .policy import POLICIES
 from .slow.regular_phases import RegularPhases
 from .slow.span_times import SpanTimes
@@ -28,6 +29,7 @@ class ProcessDetectors:
     def __init__(self, process: Process, hang_seconds: float, slow_step_factor: float) -> None:
         self.workload, self._stacks = Workload(), RecentStacks(process)
         self.step_times = StepTimes(slow_step_factor, self.workload)
+        self._memory = MemoryWatch(process)
         context = Context(
             process,
             round(hang_seconds * 1e9),
@@ -37,6 +39,7 @@ class ProcessDetectors:
             self.workload,
             RegularPhases(),
             hangs=deque(maxlen=8),
+            memory=self._memory,
         )
         self._detectors = [
             policy.detector(context)
@@ -74,12 +77,14 @@ class ProcessDetectors:
 
     def start_over(self) -> None:
         """During a pause, or after a change of the clock."""
+        self._memory.start_over()
         for detector in self._detectors:
             detector.start_over()
 
     def check(self, news: News) -> None:
         """Adds the incidents, the hang and the latest stacks to the digest."""
         digest = news.digest
+        self._memory.add(digest, news.parts)
         found = [item for detector in self._detectors for item in detector.check(news)]
         digest.incidents += self._wait.release(found, news)
         self._last_step = digest.steps[-1].number if digest.steps else self._last_step

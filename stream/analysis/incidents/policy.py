@@ -12,6 +12,7 @@ from ...model.incident import Incident, ReportedIncident
 from ...model.process import Process
 from .base import Detector, DigestDetector
 from .hangs import HangDetector
+from .leaks import LeakDetector
 from .out_of_memory import OutOfMemoryDetector
 from .slow.slow_spans import SlowSpanDetector
 from .slow.slow_steps import SlowStepDetector
@@ -44,6 +45,7 @@ class Policy(NamedTuple):
     recurs: bool = False  # so in a list that is too long, it gives way first
     is_listed_by_rank: bool = False  # though several ranks say it at one time
     shared_as: str = ""  # of those that ranks see at one time under this name, one is told
+    longest_wait_ns: int = 15 * _SECOND  # for the other ranks to say whether they see it too
     is_in_first_field: bool = False  # of a digest for a hub, which takes no other types there
 
 
@@ -102,6 +104,14 @@ POLICIES = {
         shared_as="slowdown",
     ),
     "slowdown_ended": Policy(ends="slowdown", replaces_start=True, kept=None),
+    "leak": Policy(
+        LeakDetector,
+        ("leaks_total", "Times that its memory grew step after step, and did not level off."),
+        is_lasting=True,
+        shared_as="leak",
+        longest_wait_ns=_SECOND,  # the job may have only seconds left
+    ),
+    "leak_ended": Policy(ends="leak", kept=None),
     # The tracker finds these, since it has all ranks.
     "crash": Policy(
         metric=("crashes_total", "Crashes of its job that are put down to it, and preemptions."),

@@ -15,7 +15,6 @@ from .policy import policy_of
 
 _APART_NS = 10**9  # at most, between the ends of one step on two ranks
 _GRACE_NS = 3 * 10**9  # the rank that was waited for may be heard to end before the wait is
-_LONGEST_WAIT_NS = 15 * 10**9
 _MOST_HELD, _MOST_KEPT, _RANKS_LISTED = 1 << 16, 256, 256
 _WAITS_FOR_RANKS = "communication", "collective", "gpu"
 
@@ -132,7 +131,8 @@ class SharedCauses:
 
     def _is_due(self, group: list[_Seen], now_ns: int, living: Collection[Process]) -> bool:
         seen, heard = group[0], {own.process for own in group}
-        if seen.process not in living or abs(now_ns - seen.at_ns) > _LONGEST_WAIT_NS:
+        longest_ns = policy_of(seen.incident.type).longest_wait_ns
+        if seen.process not in living or abs(now_ns - seen.at_ns) > longest_ns:
             return True
         others = (self._heard_ns.get(peer, NO_TIME) for peer in living if peer not in heard)
         return all(heard_ns >= seen.incident.end_ns for heard_ns in others)

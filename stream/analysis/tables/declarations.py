@@ -10,7 +10,7 @@ from ...model.kinds import GPU_WORK, KIND_BY_LABEL, Kind
 from ...model.tally import HISTOGRAM_WIDTH
 from ..time.idle import UNOBSERVED
 from ..time.split import PARTS
-from . import summing
+from . import host, summing
 from .summing import Summing, time_by
 
 
@@ -99,6 +99,8 @@ _DECLARED = (
     Table("shapes"),
     Table("peak_memory", RowKey.PEAK, stored_names=32),
     Table("throttling"),  # NVML's readings, by reason
+    Table("host_time", RowKey.OURS, summing=host.HOST_TIME),  # by state, its own and its workers'
+    Table("loader", RowKey.OURS, summing=host.LOADER),  # waits for batches, by the workers' state
     # Time. With no GPU, all of the main thread's time is "idle".
     Table("split", RowKey.OURS, names=frozenset(PARTS)),
     Table("no_data", RowKey.OURS, names=frozenset({""})),  # neither busy nor idle

@@ -9,6 +9,7 @@ from ...columns.intervals import groups
 from ...columns.memo import factorize
 from ...model.digest import Tables
 from ...model.extent import CPU
+from ...model.host import CATEGORY, SHOWN
 from ...model.kinds import Kind
 from ...model.metadata import decode_metadata
 from ...model.rows import Rows
@@ -19,6 +20,7 @@ from .sums import gather
 ALLOCATOR = "GPU allocator"
 CLOCK, THROTTLING, UNTHROTTLED = "GPU clock", "GPU throttling", ""
 COUNTER = "counter/"  # before the name of one of the job's own
+LEAK_SECONDS_LEFT = "leak/seconds left"  # only while one goes on
 MAX_COUNTERS = 64
 _LATEST = 8  # samples of one counter, each of which may have other series
 
@@ -41,7 +43,11 @@ def readings_in(parts: list[Rows]) -> dict[tuple[str, int], float]:
         readings |= {
             (f"{name}/{key}", device): one for key, one in _numbers(members) if device >= 0
         }
-    own, most = counters.where(counters["device"] < 0), len(readings) + MAX_COUNTERS
+    is_of_host = counters["category"] == CATEGORY
+    for name, members in counters.where(is_of_host).tuples("name", "metadata"):
+        shown = SHOWN.get(name, ())
+        readings |= {(f"{name}/{key}", CPU): one for key, one in _numbers(members) if key in shown}
+    own, most = counters.where((counters["device"] < 0) & ~is_of_host), len(readings) + MAX_COUNTERS
     names, index = factorize(own["name"])
     for number, at in groups(index):
         for members in own["metadata"].take(at[-_LATEST:]).tolist():

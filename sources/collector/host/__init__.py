@@ -1,0 +1,1 @@
+"""Reads each process's use of its host from outside: memory, cores and disks."""
