@@ -108,7 +108,7 @@ def incident_counters() -> dict[str, tuple[str, str]]:
     return {
         name: policy.metric or (f"{name}_incidents_total", f"Incidents of the type {name}.")
         for name, policy in POLICIES.items()
-        if policy.detector
+        if policy.detector or policy.metric
     }
 
 

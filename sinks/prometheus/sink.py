@@ -9,6 +9,8 @@ import trio
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.openmetrics import exposition as openmetrics
 
+from ...stream.analysis.incidents.policy import is_users_own
+from ...stream.analysis.incidents.tracker import describe_incident
 from ...stream.analysis.tables.readings import COUNTER
 from ...stream.analysis.tables.view import only_estimates
 from ...stream.analysis.time.idle import UNOBSERVED
@@ -17,6 +19,7 @@ from ...stream.config.trace_ids import TraceIds
 from ...stream.model.batch import Batch
 from ...stream.model.digest import Digest
 from ...stream.model.extent import CPU
+from ...stream.model.incident import Incident
 from ...stream.model.kinds import KIND_BY_LABEL, Kind
 from ...stream.model.process import Process
 from ...stream.model.tally import COUNT, NS, OTHER
@@ -89,10 +92,19 @@ class Metrics:
             # Launchers and DataLoader workers come and go, and have little to show.
             if process in self._by_process or not process.helper or _has_news(digest):
                 self._add(self._metrics_of(process), process, digest)
-        if batch.incidents and (metrics := self._by_process.get(process)):
-            metrics.incidents.update(incident.type for incident in batch.incidents)
+        for incident in batch.incidents:
+            if not is_users_own(incident) and (metrics := self._counter_of(incident, process)):
+                metrics.incidents[incident.type] += 1
         if batch.final:
             self._end(process)
+
+    def _counter_of(self, incident: Incident, teller: Process) -> ProcessMetrics | None:
+        """A crash is told once the other ranks have ended, which is after its own has."""
+        named = describe_incident(teller, incident, 0)
+        owner = Process(named.pid, named.host, rank=named.rank, key=0, origin=teller.origin)
+        is_another = (named.pid, named.host) != (teller.pid, teller.host)
+        own = self._by_labels.get(labels_of(owner)) if is_another else None
+        return own or self._by_process.get(teller)
 
     def _end(self, process: Process) -> None:
         if metrics := self._by_process.pop(process, None):
@@ -232,7 +244,7 @@ class Metrics:
 def _has_news(digest: Digest) -> bool:
     has_counters = any(name.startswith(COUNTER) for name, _ in digest.readings)
     has_work = any(device != CPU or table == "spans" for table, device in digest.tables)
-    return bool(digest.incidents) or has_counters or has_work
+    return bool(digest.incidents or digest.ending) or has_counters or has_work
 
 
 def _render(

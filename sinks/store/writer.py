@@ -117,7 +117,9 @@ class StoreWriter:
         if not snapshot.origin.is_summarised:
             self._activities.add(member.stored, snapshot.rank, batch.rows, held)
         for incident in batch.incidents:
-            self._add_incident(self._members.get(owner_of(incident, batch), member), incident)
+            self._add_incident(
+                self._members.get(owner_of(incident, batch, self._members), member), incident
+            )
         if batch.digest:
             self._add_digest(member, batch.digest)
         for rank, standing in batch.standings.items():

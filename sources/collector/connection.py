@@ -23,8 +23,9 @@ from . import frames
 from .crowding import Crowding
 from .decoder import Decoder
 from .devices import Devices
-from .exits import ExitWatch, StillRunningError, ending_by, own_word
+from .exits import ExitWatch, own_word
 from .gathering import Gatherer, Pace
+from .host.oom_kills import OomWatch
 from .missing_marks import MissingMarks
 from .peers import LOST_HOOK, Peer, Peers
 from .stacks.sampler import StackSampler
@@ -97,10 +98,7 @@ class Connection:
         )
         if self._we_ended or is_excused:
             return None
-        try:
-            ending = ending_by(await watch.status(), ending, self._decoder.heard_ns, is_orderly)
-        except StillRunningError:
-            return None
+        ending = await watch.ending(ending, self._decoder.heard_ns, is_orderly)
         return None if ending and is_pooled and ending.cause in STOPS | {KILLED} else ending
 
     def end(self, hands_over: bool) -> None:
@@ -195,7 +193,7 @@ class Connection:
             self._decoder = Decoder(peer.process, self._observers.warn_once)
             self.peer, self._was_blind = peer, bool(facts.get("reconnected"))
             self._crowding = Crowding(peer.seen_pid)
-            self._exit = ExitWatch(peer.seen_pid, self._control.reaped)
+            self._exit = ExitWatch(peer.seen_pid, self._control.reaped, OomWatch(peer.seen_pid))
             self._peers.append(peer)
             self._control.acknowledge(self, 0)
             peer.send, tids = self._send_now, self._decoder.tids
@@ -216,6 +214,8 @@ class Connection:
         except Exception as error:
             self._observers.log_bug(f"decoding for pid {peer.process.pid}", error)
             shipment = self._decoder.skip(raw, time.monotonic_ns())
+        if self._exit and peer.may_be_rank:
+            self._exit.oom.poll()
         lag_ns = max(time.time_ns() - shipment.clock_ns, 0)
         shipment = replace(shipment, lag_ns=lag_ns, ending=own_word(self._facts, peer.is_exiting))
         if self._was_blind:

@@ -9,11 +9,13 @@ import struct
 from collections.abc import Mapping
 
 import trio
+from msgspec import structs
 
 from ...stream.model import ending as causes
 from ...stream.model.ending import Ending
 from ...stream.model.redaction import redact
 from ...stream.model.text import printable
+from .host.oom_kills import OomWatch
 from .procfs import stat_fields
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.005
@@ -34,14 +36,15 @@ _STOPPING = {
 }
 
 
-class StillRunningError(Exception):
+class _StillRunningError(Exception):
     pass
 
 
 class ExitWatch:
     """The agent is not the parent. `reaped` has the statuses that a parent has passed on."""
 
-    def __init__(self, pid: int, reaped: Mapping[int, int]) -> None:
+    def __init__(self, pid: int, reaped: Mapping[int, int], oom: OomWatch) -> None:
+        self.oom = oom
         self._pid, self._reaped, self._pidfd = pid, reaped, -1
         with contextlib.suppress(OSError, AttributeError):
             self._pidfd = os.pidfd_open(pid)
@@ -51,8 +54,18 @@ class ExitWatch:
             os.close(self._pidfd)
             self._pidfd = -1
 
-    async def status(self) -> int | None:
-        """As `Popen.returncode`, or None if it cannot be known. Raises StillRunningError."""
+    async def ending(self, told: Ending | None, heard_ns: int, is_orderly: bool) -> Ending | None:
+        """Call once its connection has closed. `told` is an exit that it had begun."""
+        try:
+            ending = _ending_by(await self._status(), told, heard_ns, is_orderly)
+        except _StillRunningError:
+            return None
+        if ending and ending.cause == causes.KILLED and self.oom.struck():
+            return structs.replace(ending, cause=causes.OUT_OF_MEMORY)
+        return ending
+
+    async def _status(self) -> int | None:
+        """As `Popen.returncode`, or None if it cannot be known."""
         with trio.move_on_after(_PATIENCE_SECONDS):
             while fields := stat_fields(self._pid):
                 if int(fields[_FLAGS_FIELD]) & _PF_EXITING:
@@ -61,7 +74,7 @@ class ExitWatch:
                         return _returncode(status)
                 await trio.sleep(_POLL_SECONDS)
         if fields and not int(fields[_FLAGS_FIELD]) & _PF_EXITING:
-            raise StillRunningError
+            raise _StillRunningError
         if (kept := self._kept_status()) is not None:
             return kept
         await trio.sleep(10 * _POLL_SECONDS)
@@ -110,10 +123,10 @@ def own_word(facts: Mapping[str, str], is_final: bool) -> Ending | None:
     return Ending(cause, int(told[1]), _shortened(text), "", status, line, waited)
 
 
-def ending_by(
+def _ending_by(
     status: int | None, told: Ending | None, heard_ns: int, is_orderly: bool
 ) -> Ending | None:
-    """`told` is an exit that it had begun. Python can abort while it takes itself apart."""
+    """Python can abort while it takes itself apart."""
     if status is None:
         return told or (None if is_orderly else Ending(causes.KILLED, heard_ns))
     if told and status and (status == told.status or told.exception):

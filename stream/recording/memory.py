@@ -176,7 +176,7 @@ class MemoryRecording:
             most = _MOST_LOSSES if is_bounded else 1 << 16
             held.losses = compact_losses((*held.losses, *batch.losses), most)
         for incident in batch.incidents:
-            owner = self._held.get(owner_of(incident, batch), held)
+            owner = self._held.get(owner_of(incident, batch, self._held), held)
             owner.incidents.append(incident)
             if is_bounded and len(owner.incidents) > _MOST_INCIDENTS:
                 owner.incidents.popleft()

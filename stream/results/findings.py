@@ -20,6 +20,7 @@ from .loader_advice import Advice, loader_advice
 
 MOST_FINDINGS = 5
 _LEAST_SHARE = 0.05
+_OF_WAITS = "exposed_communication", "waiting_for_a_rank"
 _LEAST_POWER_CAP_SHARE = 1 / 3  # a GPU under full load runs somewhat below its highest clock
 
 
@@ -170,9 +171,9 @@ def _devices(processes: Mapping[Process, Tables]) -> Iterator[tuple[Process, Evi
 
 
 def findings_of(
-    processes: Mapping[Process, Tables], jobs: Iterable[JobSummary] = ()
+    processes: Mapping[Process, Tables], jobs: Iterable[JobSummary] = (), stopped_ns: int = 0
 ) -> list[Finding]:
-    """Each rule's worst case, the largest saving first."""
+    """Each rule's worst case, the largest saving first. `stopped_ns` went to hangs and crashes."""
     devices, found = [*_devices(processes)], []
     for process, own in devices:
         for finding in filter(None, (rule(own) for rule in RULES)):
@@ -184,6 +185,8 @@ def findings_of(
     for job in jobs:
         if members := {key: own for key, own in devices if key.job == job.job and own.whole_ns}:
             found = with_job(found, job, members)
+    # The victims of those wait in collectives, which is no reason to send less or to blame one.
+    found = [own for own in found if own.rule not in _OF_WAITS or own.saving_ns > 2 * stopped_ns]
     by_rule: dict[str, list[Finding]] = {}
     for finding in sorted(found, key=lambda finding: -finding.saving_ns):
         by_rule.setdefault(finding.rule, []).append(finding)

@@ -122,6 +122,7 @@ def _findings(summary: Summary) -> list[Finding]:
         for finding in findings_of(
             {process: own.tables for process, own in summary.of(run).items()},
             [job for owner, job in summary.jobs if owner in (run, None)],
+            summary.stopped_ns(summary.of(run)),
         )
     ]
     return sorted(found, key=lambda finding: -finding.saving_ns)[:MOST_FINDINGS]

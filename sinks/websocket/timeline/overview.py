@@ -128,7 +128,7 @@ def describe_summary(
         exact=summary.is_exact,
         start_ns=summary.period[0],
         end_ns=summary.period[1],
-        findings=findings_of(tables, [job for _, job in summary.jobs]),
+        findings=findings_of(tables, [job for _, job in summary.jobs], summary.stopped_ns(tables)),
         processes=[describe_time(*own, _CAUSES) for own in summary.processes.items()],
         asked_ns=asked_ns if summary.is_exact else None,
         flame=describe_flame(next(iter(tables.values()), {}), flame) if flame else None,

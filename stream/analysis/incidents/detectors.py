@@ -90,7 +90,8 @@ class ProcessDetectors:
         self._last_step = digest.steps[-1].number if digest.steps else self._last_step
         if news.is_final and self._ending:
             stacks = self._stacks.latest(self._hangs.tid)
-            digest.ending = completed(self._ending, self._last_step, self._hangs.unsurvived, stacks)
+            hang, growth = self._hangs.unsurvived, self._memory.host_growth()
+            digest.ending = completed(self._ending, self._last_step, hang, stacks, growth)
         if not news.is_final:
             digest.hang, digest.is_moving = self._hangs.current, self._hangs.is_moving
         if self._stacks.has_news:

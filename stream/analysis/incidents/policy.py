@@ -3,7 +3,7 @@
 To add one, write a `Detector` (see out_of_memory.py) and give it a row in `POLICIES`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ...model.batch import Batch
@@ -145,8 +145,14 @@ def subject_of(incident: Incident) -> str:
     return policy_of(incident.type).ends or incident.type
 
 
-def owner_of(incident: Incident, batch: Batch) -> Process:
-    rank = incident.details.get("rank") if policy_of(incident.type).is_of_job else None
+def owner_of(incident: Incident, batch: Batch, known: Iterable[Process]) -> Process:
+    """A crash names its process, which may have ended. A straggler names its rank."""
+    if not policy_of(incident.type).is_of_job:
+        return batch.process
+    named = incident.details.get("host"), incident.details.get("pid"), batch.process.job
+    if same := [own for own in known if (own.host, own.pid, own.job) == named]:
+        return same[-1]
+    rank = incident.details.get("rank")
     ranks = (peer for peer, standing in batch.standings.items() if standing.rank == rank)
     return next(ranks, batch.process)
 

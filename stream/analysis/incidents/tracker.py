@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from ...model.batch import Batch
 from ...model.digest import Digest
 from ...model.incident import Incident, ReportedIncident
+from ...model.metadata import whole
 from ...model.process import Process
 from ...model.rows import FOREVER
 from ..ranks.job import Job
@@ -202,8 +203,9 @@ def _stragglers(job: Job, at_ns: int, at_once: bool) -> Iterator[tuple[Process, 
 def describe_incident(process: Process, incident: Incident, number: int) -> ReportedIncident:
     pid, host, rank = process.pid, process.host, process.rank
     if policy_of(incident.type).is_of_job:
-        named = incident.details
-        pid, host, rank = named.get("pid", pid), named.get("host", host), named.get("rank", -1)
+        named = incident.details  # of which a file can say anything
+        pid, host = whole(named, "pid", pid), str(named.get("host", host))
+        rank = whole(named, "rank", -1)
     return ReportedIncident(*incident, number, process.key, pid, host, rank)
 
 

@@ -14,6 +14,7 @@ from .hang_verdict import ORDER, SIZE, HangVerdict, odd_size_text
 
 _RANKS_LISTED = 1024
 _LATE_KILL_NS = 2 * 10**9  # after the first failure, when a launcher clears up
+_KILLS = causes.KILLED, causes.OUT_OF_MEMORY
 _ABORT = "SIGABRT"  # which is also how gloo takes a message that is too long
 
 
@@ -81,7 +82,7 @@ def _origin(failures: list[Failure]) -> Failure:
 
 
 def _is_unexplained(ending: Ending) -> bool:
-    return ending.cause == causes.KILLED and not ending.signal
+    return ending.cause in _KILLS and not ending.signal
 
 
 def _explanation(first: Failure, job: Evidence) -> tuple[list[int], str]:
@@ -110,8 +111,8 @@ def what_happened(ending: Ending) -> str:
         + ", as in a preemption" * (not ending.hung_ns),
         causes.INTERRUPTED: "was interrupted by Ctrl-C",
     }.get(ending.cause, "was killed" if ending.signal else "was killed or crashed in native code")
-    if ending.growth and ending.cause in (causes.KILLED, causes.OUT_OF_MEMORY):
-        deed += f" while its memory was growing, {ending.growth}"
+    if ending.growth and ending.cause in _KILLS:
+        deed += f" while its memory was growing {ending.growth}"
     elif ending.cause == causes.KILLED and ending.signal:
         deed += f" by {ending.signal}"
     parts = [deed]

@@ -1,12 +1,16 @@
 """Real jobs that crash and hang."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
+import trio
+from kinestream.sources.collector.exits import ExitWatch
+from kinestream.sources.collector.host.oom_kills import OomWatch
 
 from tests.planted_stops import check_stops
 from tests.sinks.notify.receiver import Receiver
@@ -160,3 +164,34 @@ def test_a_hang_lasts_as_long_for_an_agent_that_was_stopped_during_it(run):
     (over,) = eventually(lambda: job.incidents("hang_ended"))
     assert over["start_ns"] == pytest.approx(began_ns, abs=10**9)
     assert over["end_ns"] == pytest.approx(began_ns + lasted_ns, abs=10**9)
+
+
+@pytest.mark.parametrize(("kills", "cause"), [(1, "out_of_memory"), (0, "killed")])
+def test_only_the_kernels_count_makes_a_kill_one_for_memory(tmp_path, kills, cause):
+    (counts := tmp_path / "proc" / "vmstat").parent.mkdir()
+    counts.write_text("oom_kill 7\n")
+    with subprocess.Popen(["sleep", "100"]) as child:
+        watch = ExitWatch(child.pid, {}, OomWatch(child.pid, str(tmp_path)))
+        assert trio.run(watch.ending, None, 1, False) is None  # only its connection has closed
+        counts.write_text(f"oom_kill {7 + kills}\n")
+        watch.close()  # as on a kernel whose pidfd keeps no status
+        child.kill()
+        ending = trio.run(watch.ending, None, 1, False)
+    assert (ending.cause, ending.signal) == (cause, "SIGKILL")
+
+
+def test_a_kill_is_told_with_the_growth_of_its_memory(run):
+    script = """
+        import os, time, kinestream
+        kept = []
+        for _ in range(160):
+            with kinestream.span("work"):
+                kept.append(b"x" * 3_000_000), time.sleep(0.05)
+            kinestream.step()
+        os.kill(os.getpid(), 9)
+    """
+    (crash,) = run(script, "--observer", "jsonl").finish().incidents("crash")
+    told = re.match(
+        r"rank 0 was killed while its memory was growing by (\S+) MB a step", crash["text"]
+    )
+    assert crash["details"]["cause"] == "killed" and float(told[1]) == pytest.approx(3, rel=0.2)
