@@ -31,6 +31,8 @@ def check_stops(kinestream, report_on, nats, python, shape, culprit, **env):
             for agent in (job, hub):
                 (stuck,) = agent.samples("stuck_rank")
                 assert (stuck.labels["group"], stuck.labels["rank"]) == (fault, str(culprit))
+            shown = kinestream("top", job.url).succeeds().stdout if fault == "skip" else ""
+            assert not shown or " ".join(shown.split()).count("in all_reduce #13") > 1
             job.tell()
         assert job.line().strip() == fault
         crashes = [_next_stop(agent, "crash", fault, told) for agent in (job, hub)]

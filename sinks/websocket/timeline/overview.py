@@ -39,6 +39,8 @@ def describe_status(
 ) -> messages.StatusMessage:
     tracks, totals = timeline.shown(), status.totals
     living = [track for track in tracks if not track.has_ended]
+    hung = [(track.process, track.hang) for track in living if track.hang][:8]
+    hangs = [(process, status.answers.as_shown(process, hang)) for process, hang in hung]
     stuck = {process: status.answers.ranks.line(process) for process in status.answers.stuck()[:8]}
     return messages.StatusMessage(
         ended=has_ended,
@@ -61,10 +63,9 @@ def describe_status(
         lag_ns=round(status.lag_s * 1e9),
         gpu_lag_ns=max((track.process.gpu_lag_ns for track in living), default=0),
         hangs=[
-            messages.ShownIncident(*hang[:4], track.process.key, track.process.rank, _light(hang))
-            for track in living
-            if (hang := track.hang)
-        ][:8],
+            messages.ShownIncident(*hang[:4], process.key, process.rank, _light(hang))
+            for process, hang in hangs
+        ],
         stuck=[
             messages.StuckRank(process.key, process.rank, line.label if line else None)
             for process, line in stuck.items()

@@ -167,8 +167,12 @@ class IncidentTracker:
         hang = hang.extended(
             "", **verdict.details(said) | {"culprits": [own.rank for own in stuck]}
         )
-        length, _, own = hang.text.partition(": ")
-        return hang._replace(text=f"{length}: {said}. In this rank, {own}") if said else hang
+        return _led_by(said, hang)
+
+    def as_shown(self, process: Process, hang: Incident) -> Incident:
+        """A rank's own hang that is going on, with its job's verdict as that now is."""
+        stops = self._stops.of(process)
+        return _led_by(stops.verdict.sentence(stops.whereabouts), hang) if stops else hang
 
     def _stuck_in(self, job: Job, stops: JobStops | None) -> list[Process]:
         """While the job hangs, the ranks that it goes back to. With no calls, by their stacks."""
@@ -190,6 +194,11 @@ class IncidentTracker:
             for detector in followed.detectors:
                 if isinstance(detector, SlowdownDetector) and detector.ratio is not None:
                     yield process, detector.ratio
+
+
+def _led_by(verdict: str, hang: Incident) -> Incident:
+    length, _, own = hang.text.partition(": ")
+    return hang._replace(text=f"{length}: {verdict}. In this rank, {own}") if verdict else hang
 
 
 def _stragglers(job: Job, at_ns: int, at_once: bool) -> Iterator[tuple[Process, Incident]]:

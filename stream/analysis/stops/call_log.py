@@ -149,10 +149,10 @@ class CallLog:
     def standing(self, failed_ns: int | None = None) -> RankCalls:
         """`failed_ns` is when one of its calls has failed for good, if one has."""
         gpu_is_idle = self._process.gpu_status == "on" and self._process.gpu_lag_ns < _IDLE_GPU_NS
-        state = self._active_ns, self._open["id"].tolist(), gpu_is_idle, failed_ns
-        state_with_kernels = state, max(self._finished_ns.values(), default=0)
-        if not self._told or self._told[0] != state_with_kernels:
-            self._told = state_with_kernels, self._standing(gpu_is_idle, failed_ns)
+        latest = self._active_ns, max(self._finished_ns.values(), default=0)
+        state = latest, [*self._open_calls()], len(self._under_way()), gpu_is_idle, failed_ns
+        if not self._told or self._told[0] != state:
+            self._told = state, self._standing(gpu_is_idle, failed_ns)
         return self._told[1]
 
     def _standing(self, gpu_is_idle: bool, failed_ns: int | None) -> RankCalls:

@@ -26,6 +26,7 @@ class JobStops:
         self._ends: dict[int, tuple[int, Ending | None]] = {}
         self._last_lines: dict[int, str] = {}
         self._gone: set[int] = set()  # that died with no warning, so their last calls are missing
+        self._mute: set[int] = set()  # that hang on a host of an earlier release, with no calls
         self._verdict: HangVerdict | None = None
         self._failures: list[Failure] = []
         self._waited_ns = Counter[Process]()
@@ -49,8 +50,10 @@ class JobStops:
         rank, ending = process.rank, digest.ending
         if self.ranks.get(rank) is not process:
             self._seat(process)
-        if digest.calls != self._calls.get(rank) or is_final:
+        is_mute = bool(digest.hang and not digest.calls)
+        if digest.calls != self._calls.get(rank) or is_final or is_mute != (rank in self._mute):
             self._verdict = None
+        (self._mute.add if is_mute else self._mute.discard)(rank)
         if is_final and not (rank in self._calls or (digest.calls and not _is_sudden(ending))):
             self._gone.add(rank)
         self._calls.pop(rank, None)
@@ -92,7 +95,7 @@ class JobStops:
     @property
     def verdict(self) -> HangVerdict:
         if self._verdict is None:
-            unseen = set(range(min(self._world_size, 1 << 16))) - self.ranks.keys()
+            unseen = set(range(min(self._world_size, 1 << 16))) - self.ranks.keys() | self._mute
             self._verdict = hang_verdict(self._calls, self._world_size, unseen, self._gone)
         return self._verdict
 
