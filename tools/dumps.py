@@ -1,10 +1,10 @@
 """The verdict on a hang, from the dumps of PyTorch's Flight Recorder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from ..sinks.chrome.ownership import SUFFIX
-from ..sources.files.dump_calls import calls_in, is_done, world_size_of
+from ..sources.files.dump_calls import calls_in, world_size_of
 from ..sources.files.dump_files import Dump, has_dumps, read_dumps
 from ..sources.files.unpacking import NotATraceError
 from ..stream.analysis.stops.hang_verdict import hang_verdict
@@ -84,15 +84,10 @@ def _hang_in(dumps: dict[int, Dump], world_size: int) -> Incident | None:
     said = verdict.sentence(lambda rank: _whereabouts(dumps.get(rank)))
     if others := missing - set(verdict.culprits):
         said += f"; there is no dump of {ranks_in_words(others)}"
-    since = [*_waiting_since(dumps)] or [0]
+    since = [entry.time_created_ns for dump in dumps.values() for entry in dump.entries[-1:]]
     rank = next((rank for rank in verdict.culprits if rank in dumps), min(dumps))
     details = {"cause": "collective", "rank": rank, **verdict.details(said)}
     return Incident("hang", min(since), max(since), f"hung: {said}", details)
-
-
-def _waiting_since(dumps: dict[int, Dump]) -> Iterator[int]:
-    for dump in dumps.values():
-        yield from [entry.time_created_ns for entry in dump.entries if not is_done(entry)][-1:]
 
 
 def _whereabouts(dump: Dump | None) -> str:

@@ -23,7 +23,7 @@ from . import frames
 from .crowding import Crowding
 from .decoder import Decoder
 from .devices import Devices
-from .exits import ExitWatch, own_word
+from .exits import ExitWatch, on_request, own_word
 from .gathering import Gatherer, Pace
 from .host.oom_kills import OomWatch
 from .missing_marks import MissingMarks
@@ -85,21 +85,18 @@ class Connection:
     async def _ending(self, peer: Peer, watch: ExitWatch) -> Ending | None:
         """That of a worker or a launcher is not the job's. A rank that it harms fails in turn."""
         assert self._decoder is not None
-        is_pooled = peer.has_parent and (peer.process.world_size or 0) < 2
-        if not peer.may_be_rank or (is_pooled and peer.process.helper):
+        if not peer.may_be_rank or (peer.process.helper and (peer.is_child or peer.child_failed)):
             return None
-        is_orderly = self._said_goodbye
-        ending = own_word(self._facts, is_final=is_orderly)
-        if ending and ending.status is None:  # an exception that nothing has caught
-            return None if is_pooled and ending.cause in STOPS else ending
+        is_orderly, ending = self._said_goodbye, own_word(self._facts)
+        printed = own_word(self._facts, even_printed=True)
         # It may go on after its goodbye, as after `profile()`, or be ended by its parent.
-        is_excused = (
-            is_orderly and not ending and (is_pooled or (peer.python and not peer.is_exiting))
-        )
-        if self._we_ended or is_excused:
+        is_excused = is_orderly and (peer.is_child or (peer.python and not peer.is_exiting))
+        if not (ending or self._we_ended or (is_excused and not printed)):
+            ending = await watch.ending(printed, self._decoder.heard_ns, is_orderly)
+        if not ending or (peer.is_child and ending.cause in STOPS | {KILLED}):
             return None
-        ending = await watch.ending(ending, self._decoder.heard_ns, is_orderly)
-        return None if ending and is_pooled and ending.cause in STOPS | {KILLED} else ending
+        peer.note_failure()
+        return on_request(ending, self._control.stop_request)
 
     def end(self, hands_over: bool) -> None:
         """Take no more. A collector that is still there keeps the rest for the next agent.
@@ -217,7 +214,9 @@ class Connection:
         if self._exit and peer.may_be_rank:
             self._exit.oom.poll()
         lag_ns = max(time.time_ns() - shipment.clock_ns, 0)
-        shipment = replace(shipment, lag_ns=lag_ns, ending=own_word(self._facts, peer.is_exiting))
+        shipment = replace(
+            shipment, lag_ns=lag_ns, ending=own_word(self._facts), may_be_rank=peer.may_be_rank
+        )
         if self._was_blind:
             shipment = replace(shipment, after_blindness=True)
         control = self._control
@@ -263,4 +262,6 @@ class Connection:
             )
             if not (ending and (process.world_size or 0) > 1):  # most such ranks are victims
                 peer.log(self._observers, text, "warning")
-        return peer.with_declared_losses(replace(shipment, ending=ending))
+        return peer.with_declared_losses(
+            replace(shipment, ending=ending, may_be_rank=peer.may_be_rank)
+        )

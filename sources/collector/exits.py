@@ -19,12 +19,13 @@ from .host.oom_kills import OomWatch
 from .procfs import stat_fields
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.005
+_HEARD_WITHIN_NS, _GRACE_NS = 10**9, 600 * 10**9
 _LONGEST_EXCEPTION, _LONGEST_FACT = 240, 1000
 _PF_EXITING, _FLAGS_FIELD, _EXIT_FIELD = 4, 6, 49
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
-_FAILURE = re.compile(r"([0-9]{1,18}|[1-3][0-9]{18}) (?:uncaught|exit ([0-9]{1,3}))")
-_OF_TRANSPORT = re.compile(r"^Dist\w+Error|gloo|NCCL", re.IGNORECASE)
-_TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
+_FAILURE = re.compile(r"([0-9]{1,18}|[1-3][0-9]{18}) (uncaught|printed|exit ([0-9]{1,3}))")
+_OF_TRANSPORT = re.compile(r"^Dist\w+Error|gloo|NCCL|monitoredBarrier", re.IGNORECASE)
+_TIMEOUT = re.compile(r"timed? ?out|monitoredBarrier", re.IGNORECASE)
 _LOST_PEER = re.compile(
     r"closed|reset|remote|abort|refused|broken pipe|read error|failed to recv", re.I
 )
@@ -54,15 +55,21 @@ class ExitWatch:
             os.close(self._pidfd)
             self._pidfd = -1
 
-    async def ending(self, told: Ending | None, heard_ns: int, is_orderly: bool) -> Ending | None:
-        """Call once its connection has closed. `told` is an exit that it had begun."""
+    async def ending(
+        self, printed: Ending | None, heard_ns: int, is_orderly: bool
+    ) -> Ending | None:
+        """Call once its connection has closed. `printed` is an exception from just before."""
         try:
-            ending = _ending_by(await self._status(), told, heard_ns, is_orderly)
+            status = await self._status()
         except _StillRunningError:
             return None
-        if ending and ending.cause == causes.KILLED and self.oom.struck():
+        if status == 0 or (status is None and is_orderly):
+            return None
+        ending = Ending(causes.KILLED, heard_ns) if status is None else _by_status(status, heard_ns)
+        if ending.cause == causes.KILLED and self.oom.struck():
             return structs.replace(ending, cause=causes.OUT_OF_MEMORY)
-        return ending
+        # Python can abort while it takes itself apart.
+        return printed if printed and ending.cause in (causes.EXIT, causes.SIGNAL) else ending
 
     async def _status(self) -> int | None:
         """As `Popen.returncode`, or None if it cannot be known."""
@@ -107,31 +114,36 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_EXCEPTION else text[: _LONGEST_EXCEPTION - 1] + "…"
 
 
-def own_word(facts: Mapping[str, str], is_final: bool) -> Ending | None:
-    """What job/failure.py has told. Until it `is_final`, an exit can yet be caught."""
+def own_word(facts: Mapping[str, str], even_printed: bool = False) -> Ending | None:
+    """What job/failure.py has told. An exception that was only printed may have done no harm."""
     told = _FAILURE.fullmatch(facts.get("failure", ""))
-    if not told or (told[2] and not is_final):
+    if not told or (told[2] == "printed" and not even_printed):
         return None
-    text, cause, waited = facts.get("failure.exception", ""), causes.EXCEPTION, ""
+    text, at_ns, status = facts.get("failure.exception", ""), int(told[1]), told[3] and int(told[3])
     if not text:
-        cause = causes.EXIT
-    elif text.partition(":")[0] == "KeyboardInterrupt":
-        cause = causes.INTERRUPTED
+        return _by_status(status or 1, at_ns)
+    cause, waited = causes.EXCEPTION, ""
+    if text.partition(":")[0] == "KeyboardInterrupt":
+        cause, text = causes.INTERRUPTED, ""
     elif _OF_TRANSPORT.search(text) and (_TIMEOUT.search(text) or _LOST_PEER.search(text)):
         waited = causes.TIMEOUT if _TIMEOUT.search(text) else causes.LOST_PEER
-    line, status = printable(facts.get("failure.line", "")), int(told[2]) if told[2] else None
-    return Ending(cause, int(told[1]), _shortened(text), "", status, line, waited)
+    line = printable(facts.get("failure.line", ""))
+    return Ending(cause, at_ns, _shortened(text), line=line, waited=waited)
 
 
-def _ending_by(
-    status: int | None, told: Ending | None, heard_ns: int, is_orderly: bool
-) -> Ending | None:
-    """Python can abort while it takes itself apart."""
-    if status is None:
-        return told or (None if is_orderly else Ending(causes.KILLED, heard_ns))
-    if told and status and (status == told.status or told.exception):
-        return told
-    if status >= 0:
-        return Ending(causes.EXIT, heard_ns, status=status) if status else None
-    name = _SIGNAL_NAMES.get(-status, f"signal {-status}")
-    return Ending(_STOPPING.get(name, causes.SIGNAL), heard_ns, signal=name)
+def _by_status(status: int, at_ns: int) -> Ending:
+    """A handler that exits after a signal tells so by a status of 128 more than its number."""
+    if status < 0 or _SIGNAL_NAMES.get(status - 128) in ("SIGINT", "SIGTERM"):
+        name = _SIGNAL_NAMES.get(abs(status) % 128, f"signal {-status}")
+        return Ending(_STOPPING.get(name, causes.SIGNAL), at_ns, signal=name)
+    return Ending(causes.EXIT, at_ns, status=status)
+
+
+def on_request(ending: Ending, request: tuple[int, int] | None) -> Ending:
+    """`request` is a signal that `run` has had, and when. Launchers answer one with kills."""
+    if not request or ending.cause not in (causes.EXIT, causes.KILLED):
+        return ending
+    name, since_ns = _SIGNAL_NAMES[request[0]], ending.at_ns - request[1]
+    if name not in _STOPPING or not -_HEARD_WITHIN_NS < since_ns < _GRACE_NS:
+        return ending
+    return Ending(_STOPPING[name], ending.at_ns, signal=name)

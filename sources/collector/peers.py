@@ -75,6 +75,7 @@ class Peer:
         self.python = 0  # its version, as 311, if the collector was started from Python
         self.is_exiting = False  # its Python has begun to take itself apart
         self.rank_peer: Peer | None = None  # the rank that this one works for
+        self.child_failed = False
         self.missed_workers = 0  # recordings of it in a row that found no DataLoader worker
         self.losses: list[Loss] = []  # for its next shipment
         self._refused_kinds: set[str] = set()
@@ -137,9 +138,14 @@ class Peer:
             self._parent._launched_ranks = True
 
     @property
-    def has_parent(self) -> bool:
-        """One that is profiled too."""
-        return self._parent is not None
+    def is_child(self) -> bool:
+        """Of a profiled process, with no rank of its own."""
+        is_ranked = self._is_distributed or (self._rank_from and not self._has_inherited_rank)
+        return self._parent is not None and not is_ranked
+
+    def note_failure(self) -> None:
+        if self._parent:
+            self._parent.child_failed = True
 
     @property
     def _has_inherited_rank(self) -> bool:

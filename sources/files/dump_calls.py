@@ -1,6 +1,7 @@
 """Turns Flight Recorder dumps into the calls that a verdict on a hang needs. No I/O."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -37,6 +38,7 @@ class _Reader:
     def __init__(self, rank: int, dump: Dump, world_size: int) -> None:
         self._rank, self._dump, self._world_size = rank, dump, world_size
         self._members: dict[str, Members] = {}
+        self._record_ids = {entry.record_id for entry in dump.entries}
         self._group = functools.cache(self._read_group)
 
     def _read_group(self, name: str) -> tuple[str, tuple[int, ...]]:
@@ -68,21 +70,45 @@ class _Reader:
         past: set[str] = set()  # groups that have completed a later collective
         for entry in reversed(self._dump.entries):
             group, has_ended = entry.process_group[0], is_done(entry)
+            batch = group, entry.p2p_seq_id
             if entry.profiling_name.endswith(":coalesced"):
-                batches[group, entry.p2p_seq_id] = has_ended
+                batches[batch] = has_ended
             elif _PEERS.search(entry.profiling_name):
-                yield self._call(entry, batches.get((group, entry.p2p_seq_id), has_ended))
+                batches.setdefault(batch, has_ended or self._closing_is_left_out(entry))
+                yield self._call(entry, has_ended or batches[batch])
                 continue
             else:
                 yield self._call(entry, has_ended or group in past)
             if has_ended and not entry.profiling_name.startswith("gloo"):
                 past.add(group)
 
+    def _closing_is_left_out(self, last: Entry) -> bool:
+        """Of a dump that has only the entries which are not complete."""
+        status = self._dump.pg_status.get(last.pg_id)
+        is_past = status and 0 < last.p2p_seq_id <= status.last_completed_collective
+        return bool(is_past) and last.record_id + 1 not in self._record_ids
+
+    def _counts_batches(self) -> set[str]:
+        """Groups whose count of collectives also rises with sends, as in torch 2.4 and 2.5."""
+        return {
+            entry.process_group[0]
+            for before, entry in itertools.pairwise(self._dump.entries)
+            if _PEERS.search(entry.profiling_name)
+            and (before.record_id + 1, before.process_group)
+            == (entry.record_id, entry.process_group)
+            and entry.collective_seq_id > before.collective_seq_id
+        }
+
     def read(self) -> RankCalls:
-        calls, habits = [*self._calls_backwards()][::-1], Habits()
-        issued: dict[str, int | None] = {
-            self._group(entry.process_group[0])[0]: entry.collective_seq_id
-            for entry in self._dump.entries
+        calls, habits, uncounted = (
+            [*self._calls_backwards()][::-1],
+            Habits(),
+            self._counts_batches(),
+        )
+        counts = {entry.process_group[0]: entry.collective_seq_id for entry in self._dump.entries}
+        issued = {
+            self._group(name)[0]: None if name in uncounted else count
+            for name, count in counts.items()
         }
         for call in calls:
             habits.add(call)
@@ -117,8 +143,25 @@ def calls_in(dumps: Mapping[int, Dump], world_size: int) -> dict[int, RankCalls]
         for channel, number in readers[rank].statuses().items():
             if channel in latest and number >= 0 and abs(number - latest[channel]) <= _NEAR:
                 own.issued.setdefault(channel, number)
+    ranks = _with_failed_calls(ranks)
     done = _done_anywhere(ranks)
     return {rank: _without_stale(own, done) for rank, own in ranks.items()}
+
+
+def _with_failed_calls(ranks: Mapping[int, RankCalls]) -> dict[int, RankCalls]:
+    """Gloo retires a call that has timed out. None can have ended that a member never issued."""
+    least: dict[str, int] = {}
+    for own in ranks.values():
+        counted = ((name, count) for name, count in own.issued.items() if count is not None)
+        least |= {name: min(count, least.get(name, count)) for name, count in counted}
+    found = {}
+    for rank, own in ranks.items():
+        calls = list(own.calls)
+        for at, call in enumerate(calls):
+            if call.name in SYNCHRONISING and call.number > least.get(call.channel, call.number):
+                calls[at] = structs.replace(call, is_done=False)
+        found[rank] = structs.replace(own, calls=calls)
+    return found
 
 
 def _done_anywhere(ranks: Mapping[int, RankCalls]) -> dict[str, int]:

@@ -42,6 +42,7 @@ class Entry(Struct):
     collective_seq_id: _Count
     p2p_seq_id: _Count = 0
     pg_id: int = -1
+    record_id: int = -1
     state: str = ""
     retired: bool = False
     time_created_ns: _Count = 0
@@ -74,6 +75,7 @@ class Group(Struct):
 
 class GroupStatus(Struct):
     last_enqueued_collective: int = -1
+    last_completed_collective: int = -1
 
 
 class Dump(Struct):

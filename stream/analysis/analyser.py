@@ -209,7 +209,8 @@ class Analyser:
             self._collectives.number(digest, FOREVER if final else settled_ns, open_spans)
             digest.outlines = accountant.outliner.take()
             self._calls.add(sums, parts, None if final else self._open)
-            if final or self._calls.is_stalled(end_ns + self._silent_ns, self._stall_ns):
+            is_stalled = final or self._calls.is_stalled(end_ns + self._silent_ns, self._stall_ns)
+            if is_stalled and shipment.may_be_rank:
                 ending = shipment.ending
                 digest.calls = self._calls.standing(
                     ending.at_ns if ending and ending.waited else None

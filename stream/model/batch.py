@@ -55,6 +55,7 @@ class Shipment:
     spans_ns: int = 0  # what all other spans and marks have cost the job since the last shipment
     stacks: StackProgress = field(default_factory=StackProgress)
     open_calls: Rows = NO_ROWS  # the calls of a file that have yet to end, with their true ends
+    may_be_rank: bool = True  # False for a launcher, and for a worker of a rank
     lag_ns: int = 0  # for how long it has waited for the agent
     ending: Ending | None = None  # once the process is failing, and with its last shipment
 

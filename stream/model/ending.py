@@ -8,6 +8,7 @@ from .rows import LATEST_NS
 
 EXCEPTION, SIGNAL, EXIT, OUT_OF_MEMORY = "exception", "signal", "exit", "out_of_memory"
 KILLED, PREEMPTED, INTERRUPTED = "killed", "preempted", "interrupted"
+KILLS = frozenset({KILLED, OUT_OF_MEMORY})
 STOPS = frozenset({PREEMPTED, INTERRUPTED})  # it was asked to end
 TIMEOUT, LOST_PEER = "timeout", "lost_peer"
 _Count = Annotated[int, Meta(ge=0, le=LATEST_NS)]

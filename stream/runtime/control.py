@@ -35,6 +35,7 @@ class Control:
         self.is_watched: Callable[[], bool] = lambda: False  # by a viewer or a subscriber
         self.gathering: set[Process] = set()  # whose shipments their source is holding back
         self.reaped: dict[int, int] = {}  # the status of each pid that `run` has waited for
+        self.stop_request: tuple[int, int] | None = None  # a signal that `run` has had, and when
         self._busy: dict[Process, trio.Event] = {}
         self._request: tuple[str, Collection] | None = None
         self.serial = 1  # of the settings in force

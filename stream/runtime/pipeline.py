@@ -10,7 +10,7 @@ import trio
 from msgspec import structs
 
 from ..analysis.budget.cost import COVERAGE, OVERHEAD
-from ..analysis.incidents.policy import policy_of
+from ..analysis.incidents.policy import is_users_own, policy_of
 from ..config.settings import Config
 from ..config.trace_ids import TraceIds
 from ..model.batch import Batch, Relayed, Shipment
@@ -207,7 +207,8 @@ class Pipeline:
                 batch = replace(batch, standings=standings)
         if not news:
             return batch
-        status.totals.incidents.update(told.type for told in news if not policy_of(told.type).ends)
+        counted = (told.type for told in news if not is_users_own(told.incident))
+        status.totals.incidents.update(sort for sort in counted if not policy_of(sort).ends)
         for incident in () if batch.is_repeat else news:
             self._observers.tell("incident", **structs.asdict(incident))
             self._on_incident(incident, batch.process.job)

@@ -93,7 +93,7 @@ def test_a_slow_step_on_two_gpus_counts_its_time_once(on_cuda):
             planted() if step == 25 else time.sleep(0.05)
             optimizer.step()
     """
-    job = on_cuda(script).succeeds()
+    job = on_cuda(script, "--stack-hz", 50).succeeds()  # at 10, one late sample is the whole margin
     (slow,) = (one for one in incidents_of(job) if one["details"].get("step") == 25)
     assert slow["details"]["line"]["function"] == "planted"
     assert 0.9e9 < slow["details"]["line_ns"] <= slow["details"]["time_ns"]

@@ -38,6 +38,7 @@ def serve_job(
     earlier_ns: tuple[int, int] | None = None,
 ) -> None:
     """`news` is a pipe that gives the job's status and whether the user has interrupted it.
+    Before those, it may give the signal that has asked the job to end.
 
     `earlier_ns` is when the run began and when its last agent died, if this one replaces it.
     """
@@ -54,10 +55,17 @@ def serve_job(
                 Shipment.declaring(Loss("agent", "stopped", UNCOUNTED, since_ns, NO_END))
             )
 
+    async def read_news() -> list[bytes]:
+        await trio.lowlevel.wait_readable(news)
+        return os.read(news, 128).split()
+
     async def await_end() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
-        await trio.lowlevel.wait_readable(news)
-        if told := os.read(news, 64).split():
+        told = await read_news()
+        if told[:1] == [b"signal"]:
+            agent.control.stop_request = int(told[1]), int(told[2])
+            told = told[3:] or await read_news()
+        if told:
             status, is_interrupted = map(int, told)
             agent.control.reaped[job_pid] = status
             if is_interrupted:

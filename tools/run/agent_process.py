@@ -52,6 +52,7 @@ class AgentProcess:
         self._config, self._port, self._sockets, self._job_pid = config, port, sockets, job_pid
         self._ids = TraceIds().ids()  # here, so that a restart keeps them
         self._starts, self._started_ns = 0, started_ns
+        self._has_told_of_signal = False
         self._start()
 
     def _start(self) -> None:
@@ -109,6 +110,13 @@ class AgentProcess:
                 say("warning: the agent has ended; the job goes on unprofiled")
                 self._port.close()
                 self._sockets.close()
+
+    def tell_of_signal(self, number: int) -> None:
+        """Only of the first, so that an agent which reads nothing cannot fill the pipe."""
+        if self.pid is not None and not self._has_told_of_signal:
+            self._has_told_of_signal = True
+            with contextlib.suppress(OSError):
+                os.write(self._lifeline, b"signal %d %d " % (number, time.time_ns()))
 
     def finish(self, job_status: int, interrupted: bool) -> None:
         """If it dies meanwhile, another finishes its files and sums up the run."""

@@ -87,7 +87,7 @@ def run_job(config: Config, command: Sequence[str]) -> int:
         say(announcement(port, config))
         started_ns, job = time.time_ns(), _start_job(command, environment, mask)
         agent = AgentProcess(config, port, sockets, job.pid, started_ns)
-        interrupted = forward_signals(job, agent.restart_if_dead, origin)
+        interrupted = forward_signals(job, agent.restart_if_dead, agent.tell_of_signal, origin)
         # The signal that ended the job may have reached us too, and is not a second request.
         while signal.sigtimedwait(ENDING, 0):
             interrupted = True

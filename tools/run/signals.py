@@ -27,11 +27,15 @@ def stop_with(number: int) -> None:
 
 
 def forward_signals(
-    job: subprocess.Popen[bytes], on_child: Callable[[], None], origin: SignalOrigin
+    job: subprocess.Popen[bytes],
+    on_child: Callable[[], None],
+    on_ending: Callable[[int], None],
+    origin: SignalOrigin,
 ) -> bool:
     """Until the job ends. Returns whether a signal has asked it to.
 
-    `on_child` is called when another of our children may have ended.
+    `on_child` is called when another of our children may have ended, and `on_ending` with
+    each signal that asks the job to end.
     """
     interrupted, stop_request, stop_until = False, None, 0.0
     while job.poll() is None:
@@ -41,7 +45,9 @@ def forward_signals(
             if job.poll() is None:
                 on_child()
         elif received.si_pid != os.getpid():  # as SIGPIPE is, after a write of our own
-            interrupted |= number in ENDING
+            if number in ENDING:
+                interrupted = True
+                on_ending(number)
             if number in (*_STOPPING, signal.SIGCONT):
                 stop_request = number if number in _STOPPING else None
                 stop_until = time.monotonic() + STOP_SECONDS

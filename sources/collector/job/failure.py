@@ -11,10 +11,13 @@ import threading
 import time
 import traceback
 from types import TracebackType
+from typing import Any
 
 from .hooks import call_first, encode
 
 _LONGEST_PATH, _LONGEST_FUNCTION, _MOST_CAUSES = 350, 100, 8
+_RECENT_NS, _NOTHING = 5 * 10**9, (0, "", "")
+_CATCHERS = ("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
@@ -57,60 +60,76 @@ def _message(error: BaseException) -> str:
     )
 
 
+def _described(error: BaseException) -> tuple[int, str, str]:
+    """With the time, and with nothing that would keep its frames alive."""
+    told = _unwrapped(error)
+    frames = _frames(told.__traceback__) or _frames(error.__traceback__)
+    return time.time_ns(), _message(told), _line(frames)
+
+
+def _ends_a_worker(error: BaseException) -> bool:
+    """A traceback begins at the frame that has caught it."""
+    frame = error.__traceback__.tb_frame if error.__traceback__ else None
+    return (
+        frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) in _CATCHERS
+    )
+
+
 class _Watch:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library, self._failed_pid = library, 0
+        self._printed = _NOTHING
 
-    def _tell(self, how: str, error: BaseException | None, line: str = "") -> None:
-        if error is not None:
-            told = _unwrapped(error)
-            line = _line(_frames(told.__traceback__) or _frames(error.__traceback__))
-        self._library.ks_set_fact(b"failure.exception", encode(_message(told) if error else ""))
-        self._library.ks_set_fact(b"failure.line", encode(line))
-        self._library.ks_set_fact(b"failure", encode(f"{time.time_ns()} {how}"))
+    def _tell(self, how: str, at_ns: int, message: str, line: str) -> None:
+        if self._failed_pid != os.getpid():
+            self._failed_pid = os.getpid() if how != "printed" else 0
+            self._library.ks_set_fact(b"failure.exception", encode(message))
+            self._library.ks_set_fact(b"failure.line", encode(line))
+            self._library.ks_set_fact(b"failure", encode(f"{at_ns} {how}"))
 
-    def _tell_uncaught(self, error: BaseException | None) -> None:
-        if error is not None and self._failed_pid != os.getpid():
-            self._failed_pid = os.getpid()
-            self._tell("uncaught", error)
+    def _just_printed(self) -> tuple[int, str, str] | None:
+        return self._printed if self._printed[0] > time.time_ns() - _RECENT_NS else None
 
     def at_shutdown(self) -> None:
-        """Python keeps the exception that it has printed. So do a debugger and pytest."""
+        """Python keeps the exception that nothing has caught. So do a debugger and pytest."""
         with contextlib.suppress(Exception):
-            trace = getattr(sys, "last_traceback", None)
-            if trace and trace.tb_frame.f_back is None and not hasattr(sys, "ps1"):
-                self._tell_uncaught(sys.last_value)
+            trace, error = getattr(sys, "last_traceback", None), getattr(sys, "last_value", None)
+            if error is not None and trace and trace.tb_frame.f_back is None:
+                if not hasattr(sys, "ps1"):
+                    self._tell("uncaught", *_described(error))
+            elif printed := self._just_printed():  # as Hydra does, before it exits with 1
+                self._tell("printed", *printed)
 
-    def on_print(self, *_: object, **__: object) -> None:
-        """multiprocessing catches what ends a worker, and prints it."""
+    def on_format(
+        self, _self: object, _type: object = None, error: Any = None, *_: object, **more: object
+    ) -> None:
+        """The `traceback` module and `logging` come through here, and again for each cause."""
         with contextlib.suppress(Exception):
-            caller = sys._getframe(2)
-            if caller.f_globals.get("__name__") == "multiprocessing.process":
-                self._tell_uncaught(sys.exc_info()[1])
+            is_main = threading.current_thread() is threading.main_thread()
+            if (
+                is_main
+                and error is sys.exc_info()[1]
+                and error is not None
+                and not more.get("_seen")
+            ):
+                self._printed = _described(error)
+                if _ends_a_worker(error):
+                    self._tell("uncaught", *self._printed)
 
-    def on_exit(self, status: object = None, /, **_: object) -> None:
-        """Hydra and `torch.multiprocessing.spawn` exit while they handle the exception."""
+    def on_exit(self, status: int = 0, *_: object, **__: object) -> None:
         with contextlib.suppress(Exception):
-            error, caller = sys.exc_info()[1], sys._getframe(2)
-            if self._failed_pid == os.getpid():
-                return
-            if status is None or status == 0:
-                self._library.ks_set_fact(b"failure", b"")
-            elif not caller.f_globals.get("__name__", "").startswith("multiprocessing."):
-                stack = traceback.walk_stack(caller)
-                frames = [(own.f_code.co_filename, at, own.f_code.co_name) for own, at in stack]
-                how = f"exit {status & 255 if isinstance(status, int) else 1}"
+            if status & 255:
                 self._tell(
-                    how, None if isinstance(error, SystemExit) else error, _line(frames[::-1])
+                    f"exit {status & 255}", *self._just_printed() or (time.time_ns(), "", "")
                 )
 
 
 def watch(library: ctypes.CDLL) -> None:
+    """`sys.exit` stays as it is, since the job may have taken it by name and may pickle it."""
     own = _Watch(library)
     atexit.register(own.at_shutdown)
     # Sooner, since Python first waits for its threads, and one of those may never end.
     with contextlib.suppress(AttributeError, RuntimeError):
         threading._register_atexit(own.at_shutdown)  # type: ignore[attr-defined]
-    call_first(traceback, "print_exc", own.on_print)
-    call_first(sys, "exit", own.on_exit)
+    call_first(traceback.TracebackException, "__init__", own.on_format)
     call_first(os, "_exit", own.on_exit)

@@ -119,11 +119,11 @@ class IncidentTracker:
             return False
         if not (stops.is_waiting(process.rank) or waits_for_ranks(hang)):
             return False
-        verdict, moving = stops.verdict, self.ranks.moving
+        verdict, is_moving = stops.verdict, self.ranks.is_moving
         if verdict.culprits:
             awaited = (stops.ranks[rank] for rank in verdict.culprits)
-            return verdict.fault == ABSENT and moving.issuperset(awaited)
-        return not verdict.text and not moving.isdisjoint(job.living)
+            return verdict.fault == ABSENT and all(map(is_moving, awaited))
+        return not verdict.text and any(map(is_moving, job.living))
 
     def _forget(self, process: Process) -> None:
         self.ranks.forget(process)

@@ -8,9 +8,11 @@ from ...model.digest import Digest
 from ...model.frames import Frame, frames_of, line_of
 from ...model.incident import Incident
 from ...model.process import Process
+from ...model.rows import NO_TIME
 from ...model.stacks import ThreadStack
 
 MAX_GROUPS, _FRAMES_SHOWN, _RANKS_LISTED = 8, 48, 256
+_SILENT_NS = 30 * 10**9
 _WAITING = ("collective", "gpu")  # causes of a hang that another rank can be to blame for
 
 
@@ -31,7 +33,8 @@ class RankStacks:
     def __init__(self) -> None:
         self.stacks: dict[Process, list[ThreadStack]] = {}
         self.hangs: dict[Process, Incident] = {}
-        self.moving: set[Process] = set()
+        self._moved_ns: dict[Process, int] = {}
+        self._now_ns = 0  # on the clock that is furthest ahead
 
     def add(self, process: Process, digest: Digest) -> None:
         if digest.stacks:
@@ -39,13 +42,18 @@ class RankStacks:
         self.hangs.pop(process, None)
         if digest.hang:
             self.hangs[process] = digest.hang
-        self.moving.discard(process)
+        self._moved_ns.pop(process, None)
+        self._now_ns = max(self._now_ns, digest.end_ns)
         if digest.is_moving:
-            self.moving.add(process)
+            self._moved_ns[process] = self._now_ns
+
+    def is_moving(self, process: Process) -> bool:
+        """Not if that was the last that a hub has heard of its host."""
+        return self._moved_ns.get(process, NO_TIME) > self._now_ns - _SILENT_NS
 
     def forget(self, process: Process) -> None:
         self.stacks.pop(process, None)
-        self.moving.discard(process)
+        self._moved_ns.pop(process, None)
         self.hangs.pop(process, None)
 
     def _alike(self, ranks: Iterable[Process]) -> list[list[Process]]:

@@ -4,8 +4,9 @@ from ...model.digest import Digest
 from ...model.incident import Incident
 from ...model.process import Process
 from ..ranks.rank_stacks import RankStacks
-from .crashes import Evidence, Failure, describe_crash
+from .crashes import Evidence, describe_crash
 from .job_stops import JobStops
+from .origins import Failure
 
 _MOST_ENDED = 16
 
@@ -14,7 +15,7 @@ class StopsByJob:
     def __init__(self, stacks: RankStacks) -> None:
         self._stacks = stacks
         self._jobs: dict[str, JobStops] = {}
-        self._places: dict[Process, tuple[str, int]] = {}
+        self._places: dict[Process, tuple[str, int] | None] = {}
 
     def of(self, process: Process) -> JobStops | None:
         job = self._jobs.get(process.job)
@@ -24,17 +25,23 @@ class StopsByJob:
         self, process: Process, digest: Digest, is_final: bool
     ) -> list[tuple[Process, Incident]]:
         """Returns the crashes that can now be told."""
-        place = process.job, process.rank
-        if (before := self._places.setdefault(process, place)) != place:
-            self._places[process] = place
-            if before[0] in self._jobs:
-                self._jobs[before[0]].leave(process)
-        if (process.world_size or 0) > 1 and (job := self._job_named(process.job)).admits(process):
+        # A rank counts as a helper until its first op. Unlike a launcher, it tells of its calls.
+        is_rank = (process.world_size or 0) > 1 and not (process.helper and not digest.calls)
+        place = (process.job, process.rank) if is_rank else None
+        before, self._places[process] = self._places.get(process), place
+        crashes = []
+        if before and before != place and (left := self._jobs.get(before[0])):
+            left.leave(process, before[1])
+            crashes += left.take_crash()
+        if is_rank and (job := self._job_named(process.job)).admits(process):
+            if job.is_restart(process):
+                crashes += job.take_crash(at_once=True)
+                job.start_over()
             job.add(process, digest, is_final)
-            return [crash] if (crash := job.take_crash()) else []
-        if not digest.ending:
-            return []
-        return [describe_crash([Failure(process, digest.ending)], Evidence({}))]
+            crashes += job.take_crash()
+        elif digest.ending:
+            crashes.append(describe_crash([Failure(process, digest.ending)], Evidence({})))
+        return crashes
 
     def forget(self, process: Process) -> None:
         self._places.pop(process, None)

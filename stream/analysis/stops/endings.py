@@ -8,6 +8,7 @@ from ...model.incident import Incident
 from ...model.stacks import ThreadStack
 from ..incidents.growth import Growth
 from ..incidents.leaks import size_text
+from .origins import ABORT
 
 _FRESH_NS = 2 * 10**9  # a stack that was seen earlier says nothing of the end
 _WAITING = "collective", "gpu"
@@ -29,7 +30,7 @@ def completed(
         ending = structs.replace(ending, growth=f"by {rate} a step, to {size}")
     if hang:
         ending = structs.replace(ending, hung_ns=max(ending.at_ns, hang.end_ns) - hang.start_ns)
-        is_aborted = ending.cause == SIGNAL and ending.signal == "SIGABRT"
+        is_aborted = ending.cause == SIGNAL and ending.signal == ABORT
         if is_aborted and hang.details.get("cause") in _WAITING:  # by NCCL's watchdog
             ending = structs.replace(ending, waited=TIMEOUT)
     return ending

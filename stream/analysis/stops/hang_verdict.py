@@ -20,7 +20,7 @@ _SPELLED = {
     "reducescatter": "reduce_scatter",
     "alltoall": "all_to_all",
 }
-_MOST_DESCRIBED, _SWAPPED = 4, 4
+_MOST_DESCRIBED, _SWAPPED, _LAST_CALLS = 4, 4, 4
 _UNDECIDED = "; nothing shows which of them is wrong"
 
 
@@ -87,6 +87,13 @@ def hang_verdict(
     if behind := _stuck_behind(graph, waits):
         return _absent(graph, waits, behind)
     return _all_there(graph)
+
+
+def last_odd_size(own: RankCalls) -> IssuedCall | None:
+    """One of its last calls, if that must have the size of its peers' and had a new one."""
+    odd, last = own.odd_size, ((call.channel, call.number) for call in own.calls[-_LAST_CALLS:])
+    is_last = odd and (odd.channel, odd.number) in last
+    return odd if odd and is_last and odd.name in _ALWAYS_ONE_SIZE | POINT_TO_POINT else None
 
 
 def odd_size_text(rank: int, call: IssuedCall) -> str:

@@ -18,7 +18,9 @@ from tests.support import JOBS, eventually, free_port
 
 GLOO = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": JOBS}
 STEPPING = """
-    import os, signal, sys, threading, kinestream
+    import logging, os, pickle, signal, sys, threading
+    from sys import exit
+    import kinestream
     def load(): raise KeyError("shard 7")
     for _ in range(3):
         with kinestream.span("work"):
@@ -85,17 +87,22 @@ def test_each_crash_that_torchrun_restarts_is_saved_counted_and_posted(kinestrea
 ENDINGS = {
     "load()": ("exception", "KeyError: 'shard 7'", "load"),
     "sys.excepthook = lambda *_: print('own hook'); load()": ("exception", "KeyError", "load"),
-    "try: load()\nexcept KeyError: sys.exit(1)": ("exception", "KeyError", "load"),
+    "try: load()\nexcept KeyError: logging.exception('so'); sys.exit(1)": (
+        "exception",
+        "KeyError",
+        "load",
+    ),
     "raise ValueError('x ' * 5000)": ("exception", "ValueError: x x", "<module>"),
     "raise OSError('gave up\\x1b[2J: --api-key s3cr3t')": ("exception", "key REDACTED", "<module>"),
-    "sys.exit(3)": ("exit", "exited with status 3", "<module>"),
+    "sys.exit(3)": ("exit", "exited with status 3", None),
     "raise SystemExit(4)": ("exit", "exited with status 4", None),
-    "os._exit(5)": ("exit", "exited with status 5", "<module>"),
+    "os._exit(5)": ("exit", "exited with status 5", None),
+    "sys.exit(143)": ("preempted", "by SIGTERM", None),
     "os.kill(os.getpid(), signal.SIGINT); signal.pause()": ("interrupted", "Ctrl-C", "<module>"),
     "os.kill(os.getpid(), signal.SIGTERM)": ("preempted", "by SIGTERM, as in a preemption", None),
     "os.kill(os.getpid(), signal.SIGKILL)": ("killed", "was killed by SIGKILL", None),
     "os.abort()": ("signal", "died of SIGABRT", None),
-    "sys.exit(0)": None,
+    "pickle.dumps(exit); type('A', (), {'end': sys.exit})().end(0)": None,
     "try: sys.exit(2)\nexcept SystemExit: pass": None,
     "try: load()\nexcept KeyError: __import__('traceback').print_exc()": None,
     "threading.Thread(target=sys.exit, args=[1]).start()": None,
@@ -195,3 +202,33 @@ def test_a_kill_is_told_with_the_growth_of_its_memory(run):
         r"rank 0 was killed while its memory was growing by (\S+) MB a step", crash["text"]
     )
     assert crash["details"]["cause"] == "killed" and float(told[1]) == pytest.approx(3, rel=0.2)
+
+
+@pytest.mark.parametrize(("number", "cause"), [(signal.SIGINT, "interrupted"), (15, "preempted")])
+def test_a_job_that_answers_a_signal_with_a_kill_has_only_been_stopped(run, number, cause):
+    script = """
+        signal.signal(signal.SIGINT, answer := lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        signal.signal(signal.SIGTERM, answer)
+        print(flush=True), input()
+    """
+    job = run(textwrap.dedent(STEPPING) + textwrap.dedent(script), "--observer", "jsonl")
+    job.line(), eventually(lambda: job.metric("processes"))
+    job.process.send_signal(number)
+    (crash,) = eventually(lambda: job.incidents("crash"))
+    assert (crash["details"]["cause"], crash["details"]["culprits"]) == (cause, [])
+
+
+def test_a_child_that_has_only_inherited_its_rank_may_be_ended(run):
+    script = """
+        import subprocess, sys, torch
+        torch.ones(1, requires_grad=True).sum().backward()
+        if sys.argv[1:]:
+            torch.optim.SGD([torch.ones(1)]).step(), input()
+        else:
+            child = subprocess.Popen([sys.executable, "job.py", "child"], stdin=subprocess.PIPE)
+            input(), child.terminate(), child.wait()
+    """
+    job = run(script, "--observer", "jsonl", RANK=0, WORLD_SIZE=2)
+    eventually(lambda: len(job.samples("process_info")) == 2)
+    job.tell()
+    assert not job.succeeds().incidents("crash")

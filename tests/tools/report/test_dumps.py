@@ -125,3 +125,51 @@ def test_a_damaged_dump_gives_a_verdict_or_a_refusal(tmp_path_factory, encode, d
     with contextlib.suppress(KinestreamError):
         if paths := dumps_among(folder.iterdir()):
             assert all(own.type == "hang" for own in summarise_dumps(paths).incidents)
+
+
+def verdict_after(change, tmp_path, report_on, job):
+    for rank, dump in job.dumps().items():
+        change(dump)
+        (tmp_path / f"dump_{rank}").write_bytes(pickle.dumps(dump))
+    return culprits_in(report_on(*tmp_path.glob("dump_*")))
+
+
+def test_gloos_calls_that_have_timed_out_are_not_taken_for_done(report_on, tmp_path):
+    def retire(dump):
+        for entry in dump["entries"]:
+            entry |= {"retired": True, "state": "scheduled"}
+            entry["profiling_name"] = entry["profiling_name"].replace("nccl", "gloo")
+
+    job = StuckJob(1, 3, 1)
+    del job.programs[1][9:]
+    assert verdict_after(retire, tmp_path, report_on, job) == [[1]]
+
+
+@pytest.mark.parametrize("only_active", [False, True])
+def test_the_members_of_a_batch_end_with_the_entry_that_closes_it(report_on, tmp_path, only_active):
+    def in_batches(dump):
+        entries = []
+        for entry in dump["entries"]:
+            is_sent = " " in entry["profiling_name"]
+            entries += [entry | {"state": "scheduled"}] * is_sent
+            entries.append(entry | {"profiling_name": "nccl:coalesced"} if is_sent else entry)
+            if is_sent and entry["state"] == "completed":
+                dump["pg_status"]["0"]["last_completed_collective"] = entry["p2p_seq_id"]
+        numbered = [entry | {"record_id": at} for at, entry in enumerate(entries)][3:]
+        dump["entries"] = [
+            own for own in numbered if not only_active or own["state"] != "completed"
+        ]
+
+    job = StuckJob(4, 1, 1)
+    del job.programs[2][job.place(2, 0.3) :]
+    assert verdict_after(in_batches, tmp_path, report_on, job) == [[2]]
+
+
+def test_a_count_of_collectives_that_rises_with_sends_is_not_compared(report_on, tmp_path):
+    def count_all(dump):
+        for at, entry in enumerate(dump["entries"]):
+            entry |= {"record_id": at, "collective_seq_id": at + 1}
+
+    job = StuckJob(4, 1, 1)
+    del job.programs[1][job.place(1, 0.99) :]
+    assert verdict_after(count_all, tmp_path, report_on, job) == [[1]]
