@@ -89,6 +89,8 @@ class Analyser:
         if is_complete:
             self._open = self._without_skipped_time(batch.open_spans)
             self._open_calls = self._without_skipped_time(shipment.open_calls)
+            if not batch.final:  # what the end of a process cuts short has not finished
+                self._calls.note_open(self._open)
             settled_ns = shipment.settled_ns
             self._settled_ns = batch.clock_ns if settled_ns is None else settled_ns
         if len(batch) or len(batch.open_spans) or batch.losses:
@@ -208,7 +210,7 @@ class Analyser:
             open_spans = with_roles(self._open)[0]
             self._collectives.number(digest, FOREVER if final else settled_ns, open_spans)
             digest.outlines = accountant.outliner.take()
-            self._calls.add(sums, parts, None if final else self._open)
+            self._calls.add(sums, parts)
             is_stalled = final or self._calls.is_stalled(end_ns + self._silent_ns, self._stall_ns)
             if is_stalled and shipment.may_be_rank:
                 ending = shipment.ending

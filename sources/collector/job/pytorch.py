@@ -66,6 +66,7 @@ def observe(torch: ModuleType) -> None:
             collector.ks_end,
             collector.ks_watch_thread,
             collector.ks_watch_settings,
+            collector.ks_ship_soon,
         )
         collector.ks_watch_allocator(observer.ks_read_allocator)
         with contextlib.suppress(AttributeError):  # not every build is distributed

@@ -67,6 +67,8 @@ typedef int ks_allocator_reader(struct ks_allocator *devices, int most);
 KS_EXPORT int ks_start(void);
 /* Ship what has been collected, waiting a bounded time for the agent to take it. */
 KS_EXPORT void ks_flush(void);
+/* Have it shipped now, without waiting for that. */
+KS_EXPORT void ks_ship_soon(void);
 /* ks_flush for a process that is about to exec, or to exit without running its handlers. */
 KS_EXPORT void ks_farewell(void);
 /* Takes that back, after an exec that has failed. */

@@ -65,13 +65,16 @@ class CallLog:
     def note_drop(self) -> None:
         self._has_missed_some = True
 
-    def add(self, sums: Sums, parts: list[Rows], open_spans: Rows | None) -> None:
-        """`open_spans` is None at the end, when those that were last open have stayed so."""
-        if open_spans is not None:
-            self._open = open_spans
+    def note_open(self, spans: Rows) -> None:
+        self._open = spans
+
+    def add(self, sums: Sums, parts: list[Rows]) -> None:
         issued = [(*own, True) for own in _ended(sums.gloo)]
         if len(sums.spans) and (sums.spans["role"] == Role.RECORD.value).any():
             issued += [(*own, False) for own in self._launching_records(sums, parts)]
+        if issued and len(self._open):  # one may have ended in the last shipment of all
+            ended = np.isin(self._open["start_ns"], [start_ns for start_ns, *_ in issued])
+            self._open = self._open.where(~ended)
         for start_ns, end_ns, name, members, is_gloo in sorted(issued):
             for call in self._number(identities[members], name, is_gloo, self._issued):
                 self._log.append(_Logged(start_ns, end_ns if is_gloo else None, call))

@@ -213,6 +213,8 @@ void ks_flush(void)
     }
 }
 
+void ks_ship_soon(void) { ship_soon(); }
+
 void ks_farewell(void)
 {
     departing = getpid();

@@ -3,6 +3,7 @@
 
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "describe.hpp"
 
@@ -21,6 +22,14 @@ class Threads
         } else {
             described_.erase(tid);
         }
+    }
+
+    // Whether no range has had this name and description before.
+    bool is_new(const char *name, const std::string &json)
+    {
+        std::lock_guard<std::mutex> held(lock_);
+        size_t hash = std::hash<std::string>()(json + name);
+        return seen_.size() < kMostSeen && seen_.insert(hash).second;
     }
 
     // Empty if this thread's group is not known.
@@ -50,7 +59,9 @@ class Threads
         describe::number(json, "In msg nelems", elements);
     }
 
+    static constexpr size_t kMostSeen = 4096;
     std::mutex lock_;
+    std::unordered_set<size_t> seen_;
     std::unordered_map<uint32_t, std::string> described_;
 };
 

@@ -23,6 +23,7 @@ namespace
 decltype(&ks_begin) begin;
 decltype(&ks_end) end;
 decltype(&ks_watch_thread) watch_thread;
+decltype(&ks_ship_soon) ship_soon;
 std::atomic<bool> is_sampled;
 
 // While an op runs, its thread has autograd switched off. So has inference mode, which is told by
@@ -147,6 +148,10 @@ Context on_annotation(const at::RecordFunction &fn)
         span.json = json.empty() ? nullptr : json.c_str();
     }
     begin(&span);
+    // A wrong size makes a peer abort, and the launcher ends this rank before its next shipment.
+    if (span.json && gloo_ranges::threads.is_new(span.name, json)) {
+        ship_soon();
+    }
     struct MissedRecord : at::ObserverContext {
     };
     return has_record ? std::make_unique<MissedRecord>() : nullptr;
@@ -213,11 +218,13 @@ void on_settings(uint32_t collect)
 extern "C" KS_EXPORT void ks_observe_torch(decltype(&ks_begin) begin_span,
                                            decltype(&ks_end) end_span,
                                            decltype(&ks_watch_thread) watch_this_thread,
-                                           decltype(&ks_watch_settings) watch)
+                                           decltype(&ks_watch_settings) watch,
+                                           decltype(&ks_ship_soon) ship)
 {
     begin = begin_span;
     end = end_span;
     watch_thread = watch_this_thread;
+    ship_soon = ship;
     watch(on_settings);
 }
 
