@@ -57,10 +57,11 @@ class Peer:
         self.process = Process(pid, started_ns=started_ns, helper=True, origin=COLLECTOR)
         self._launch = facts.get("KINESTREAM_LAUNCH")  # another container may have the same pids
         by_pid = {peer.seen_pid: peer for peer in others if peer._launch == self._launch}
-        self._parent = next((by_pid[up] for up in _ancestors(seen_pid) if up in by_pid), None)
+        self._ancestors, self._parent_pid = _ancestors(seen_pid), number_in(facts, "parent_pid")
+        self._parent = next((by_pid[up] for up in self._ancestors if up in by_pid), None)
         # A short process has ended by the time that it is read, and so may its parent have.
-        if not self._parent and (parent_pid := number_in(facts, "parent_pid")):
-            self._parent = others.find(self._launch, parent_pid, started_ns)
+        if not self._parent and self._parent_pid:
+            self._parent = others.find(self._launch, self._parent_pid, started_ns)
         self.host = HostMeter(pid)
         # The workers of a short epoch come and go between two readings.
         if self._parent and (stat := stat_of("", seen_pid)) and stat.is_worker:
@@ -83,6 +84,20 @@ class Peer:
         if since_s and until_s and max(since_s, until_s) < 1 << 32:
             period = min(since_s, until_s) * 10**9, until_s * 10**9
             self.losses.append(Loss("agent", "died", UNCOUNTED, *period))
+
+    def adopt(self, other: "Peer") -> None:
+        """Connections that have waited are read in any order, so a child can come first."""
+        is_above = self.process.pid == other._parent_pid or self.seen_pid in other._ancestors
+        is_older = self.process.started_ns < other.process.started_ns
+        if is_above and is_older and other._launch == self._launch and other is not self._root:
+            other._parent = other._parent or self
+
+    @property
+    def _root(self) -> "Peer":
+        peer = self
+        while peer._parent:
+            peer = peer._parent
+        return peer
 
     def log(self, observers: Observers, text: str, level: Level = "info") -> None:
         """Once for each launch, since its ranks say the same and `serve` sees many launches."""
@@ -226,6 +241,11 @@ class Peers(list[Peer]):
     def __init__(self) -> None:
         super().__init__()
         self._departed: dict[tuple[str | None, int], tuple[Peer, int]] = {}  # and when
+
+    def append(self, peer: Peer, /) -> None:
+        for other in self:
+            peer.adopt(other)
+        super().append(peer)
 
     def remove(self, peer: Peer, /) -> None:
         super().remove(peer)

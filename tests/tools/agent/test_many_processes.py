@@ -46,6 +46,39 @@ def test_children_that_end_long_before_their_turn_all_reach_the_report(start, re
     assert job.traces().names("user_annotation").count("child") == 150
 
 
+POOL = """
+import multiprocessing, os, signal, time
+from kinestream import span
+def work(ready):
+    with span("child"):
+        ready.wait()
+        time.sleep(100)
+ready = multiprocessing.Barrier(21)
+workers = [multiprocessing.Process(target=work, args=(ready,)) for _ in range(20)]
+with span("parent"):
+    for worker in workers:
+        worker.start()
+ready.wait()
+print("ready", flush=True)
+input()
+for worker in workers:
+    os.kill(worker.pid, signal.SIGTERM)
+"""
+
+
+def test_a_worker_that_is_greeted_before_its_parent_is_no_rank_when_it_is_ended(start):
+    """An agent that starts late reads the waiting connections in any order."""
+    shell = "sh", "-c", 'read line; exec "$@"', "sh"
+    job = start(KINESTREAM, "run", "--", *shell, sys.executable, "-c", POOL)
+    os.kill(job.agent_pid, signal.SIGSTOP)
+    job.tell("start")
+    assert job.line() == "ready"
+    os.kill(job.agent_pid, signal.SIGCONT)
+    eventually(lambda: job.metric("processes"))
+    job.tell("end")
+    assert "crash" not in job.succeeds().stderr
+
+
 def test_children_that_a_full_queue_turns_away_are_declared(start, report_on, tmp_path):
     (tmp_path / "short.c").write_text("""
         #include <sys/syscall.h>
