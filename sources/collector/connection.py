@@ -13,7 +13,7 @@ import trio
 from ...stream.model.batch import Shipment
 from ...stream.model.ending import KILLED, STOPS, Ending
 from ...stream.model.kinds import Kind
-from ...stream.model.losses import UNCOUNTED, Loss
+from ...stream.model.losses import CUT_OFF, UNCOUNTED, Loss
 from ...stream.model.rows import Rows
 from ...stream.runtime.control import Control
 from ...stream.runtime.observers import Observers
@@ -253,7 +253,7 @@ class Connection:
         process.outlives_agent = self._hands_over and self._we_ended and not self._said_goodbye
         if not (self._said_goodbye or self._we_ended):
             since_ns = min(shipment.clock_ns - process.gpu_lag_ns, now_ns)
-            peer.losses.append(Loss("job", "cut_off", UNCOUNTED, since_ns, now_ns))
+            peer.losses.append(Loss("job", CUT_OFF, UNCOUNTED, since_ns, now_ns))
             # A pool of workers is killed all at once, and gets one line.
             who = "a helper" if process.helper else f"rank {process.rank}, pid {process.pid}"
             text = (

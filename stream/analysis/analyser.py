@@ -8,7 +8,7 @@ import numpy as np
 from ..link.steps import Steps
 from ..model.batch import Batch, Shipment
 from ..model.digest import Digest, Step, merge_digests
-from ..model.losses import GPU_STOPPED, PAUSED, UNCOUNTED, Loss, hides_activities
+from ..model.losses import CUT_OFF, GPU_STOPPED, PAUSED, UNCOUNTED, Loss, hides_activities
 from ..model.process import Process
 from ..model.rows import FOREVER, NO_ROWS, NO_TIME, Period, Rows
 from ..model.sampling import is_sampled
@@ -123,6 +123,8 @@ class Analyser:
             batch = replace(batch, losses=tuple(filter(hides_activities, drops)))
         if batch.losses or shipment.after_blindness:
             self._collectives.note_drop()
+        # A kill loses only the last calls, and the others keep their numbers.
+        if shipment.after_blindness or any(loss.reason != CUT_OFF for loss in batch.losses):
             self._calls.note_drop()
         # A backlog is read in less time than it covers, and a clock can be set ahead.
         steady_ns = (shipment.steady_ns - shipment.lag_ns) - (before.steady_ns - before.lag_ns)

@@ -23,6 +23,7 @@ PAUSED = "paused"  # the user asked for it, so it is no drop, and its time is in
 # By plan, to keep the files within their budget. It is no drop, and its time is unknown to a reader
 # of that file's activities.
 LEFT_OUT = "left_out"
+CUT_OFF = "cut_off"
 UNFINISHED_FILE, UNFINISHED_RUN = "unfinished_file", "unfinished_run"
 _LEAVE_THE_REST_WHOLE = "sampler_failed", GPU_STOPPED, UNFINISHED_RUN
 _MOST_APART = 48  # a trace file and a message to a hub hold 64

@@ -55,6 +55,16 @@ def test_a_timeout_before_the_limit_of_a_hang_names_the_rank_that_was_waited_for
     )
 
 
+def test_a_victim_that_is_killed_keeps_the_numbers_of_its_calls(kinestream):
+    """The victims have finished the call of the wrong size, and wait in later ones."""
+    command = sys.executable, JOBS / "stopping.py", "mesh", 2, "size"
+    job = kinestream("run", "--observer", "jsonl", "--", *command, TIMEOUT=8, **GLOO)
+    assert job.line().strip() == "size"
+    (crash,) = job.finish().incidents("crash")
+    assert crash["details"]["culprits"] == [2]
+    assert crash["text"].startswith("rank 2 sends 8 elements and the others 4, in all_reduce #13")
+
+
 def test_each_crash_that_torchrun_restarts_is_saved_counted_and_posted(kinestream, tmp_path):
     script = """
         import os, torch, torch.distributed as dist
