@@ -150,7 +150,8 @@ class JobStops:
         """Once the other ranks have ended too, or have had time to."""
         if not (failures := self._failures):
             return []
-        has_origin = any(not failure.ending.waited for failure in failures)
+        # SIGTERM is also a launcher's answer to a failure that has yet to be heard of.
+        has_origin = any(not (own.ending.waited or own.ending.cause in STOPS) for own in failures)
         wait_ns = _SHORT_WAIT_NS if has_origin else _LONG_WAIT_NS
         if self._living and not at_once and max(self._waited_ns.values(), default=0) < wait_ns:
             return []

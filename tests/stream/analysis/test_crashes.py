@@ -153,3 +153,13 @@ def test_a_launcher_with_a_rank_in_its_environment_is_not_taken_for_that_rank():
     for rank in (2, 3):
         job.end(rank, "times_out", calls=calls(9))
     assert job.culprits == [[]]
+
+
+def test_a_launchers_sigterm_is_no_preemption_though_the_culprit_is_heard_of_late():
+    job = Job().launch(3)
+    job.end(0, "term")
+    for _ in range(8):
+        job.now += SECOND
+        job.say(1)
+    job.end(1, "term", -8000), job.end(2, "raises", -12000)
+    assert job.culprits == [[2]]
